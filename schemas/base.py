@@ -1,0 +1,76 @@
+"""The base class and the field types that the spec's models share."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, model_validator
+
+from recordmill.schemas.errors import Location, unknown
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+
+
+class Misplaced(ValueError):
+    """A validation error that lies at `at`, below the model that raises it."""
+
+    def __init__(self, message: str, *at: str | int) -> None:
+        super().__init__(message)
+        self.at: Location = at
+
+
+class Model(BaseModel):
+    """A frozen part of the spec that refuses unknown keys."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, coerce_numbers_to_str=True, use_attribute_docstrings=True, defer_build=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, data: Any) -> Any:
+        if isinstance(data, dict):
+            valid = [field.alias or name for name, field in cls.model_fields.items()]
+            for key in data:
+                if key not in valid:
+                    raise Misplaced(unknown("key", str(key), valid), str(key))
+        return data
+
+
+def _check_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]*", name) or len(name.encode()) > 100:
+        raise ValueError(f"{name!r} becomes part of a file name; use up to 100 letters, digits, '_', '-' and '.'")
+    return name
+
+
+def _parse_size(value: Any) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmg]i?)?b?)", str(value).strip().lower())
+    size = int(float(match[1]) * _UNITS[match[2] or ""]) if match else 0
+    if size < 1:
+        raise ValueError(f"{value!r} is not a size; write a number of bytes, or one such as 64MiB or 1GB")
+    return size
+
+
+def _parse_sql(value: Any) -> Any:
+    if isinstance(value, list | dict):
+        raise ValueError("YAML read this SQL as a list or mapping; put it in quotes")
+    return str(value).lower() if isinstance(value, bool) else value
+
+
+def listed(value: Any) -> Any:
+    """Let a single item stand for a list of one."""
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def format_size(size: float) -> str:
+    """A number of bytes as a spec would spell it."""
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.4g}{unit}"
+        size /= 1024
+    return f"{size:.4g}TiB"
+
+
+Name = Annotated[str, AfterValidator(_check_name)]
+Size = Annotated[int, BeforeValidator(_parse_size, json_schema_input_type=int | str)]
+Sql = Annotated[str, BeforeValidator(_parse_sql, json_schema_input_type=str | float | bool)]
+Columns = Annotated[list[str], BeforeValidator(listed, json_schema_input_type=str | list[str])]

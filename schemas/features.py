@@ -1,0 +1,81 @@
+"""The `features` and `feature_lists` sections."""
+
+import math
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from recordmill.schemas.base import Misplaced, Model
+
+FeatureType = Literal["int64", "float32", "string", "bytes"]
+RawType = Literal[
+    "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "float16", "float32", "float64"
+]
+
+
+class Packing(Model):
+    """How numbers are stored in one byte string."""
+
+    raw: RawType | None = None
+    """Little-endian numbers of this NumPy type."""
+    quantize: tuple[float, float] | None = None
+    """One byte a number, spread over this range."""
+
+    @model_validator(mode="after")
+    def _check_packing(self) -> Self:
+        if self.raw and self.quantize:
+            raise Misplaced("choose one of `raw` and `quantize`", "quantize")
+        if self.quantize and not -math.inf < self.quantize[0] < self.quantize[1] < math.inf:
+            raise Misplaced("give a finite range with its lower end first, such as [-2, 2]", "quantize")
+        return self
+
+    @property
+    def packed(self) -> bool:
+        return bool(self.raw or self.quantize)
+
+
+class Feature(Packing):
+    """One feature or feature list of a record."""
+
+    type: FeatureType
+    shape: list[Annotated[int, Field(ge=-1)]] = Field(default_factory=list)
+    """The shape of the value or, in a feature list, of one step. A first dimension of -1 has any length."""
+    from_: str | None = Field(None, alias="from")
+    """The column. By default the feature's name."""
+    optional: bool = False
+    """Leave the feature out where its value is missing."""
+    default: Any = None
+    """What stands in for a missing value."""
+    vocabulary: str | None = None
+    """The vocabulary whose ids a derived column holds."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _type_of_packed(cls, data: Any) -> Any:
+        if isinstance(data, dict) and (data.get("raw") or data.get("quantize")):
+            return {"type": "bytes", **data}
+        return data
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if -1 in self.shape[1:] or 0 in self.shape:
+            raise Misplaced("dimensions are positive, and only the first can be -1", "shape")
+        if self.optional and self.default is not None:
+            raise Misplaced("choose one of `optional` and `default`", "default")
+        if self.packed and self.type == "string":
+            raise Misplaced("`raw` and `quantize` store numbers, not strings", "type")
+        return self
+
+    @property
+    def value_type(self) -> str:
+        """The type of the values before any packing."""
+        if self.raw:
+            return {"float16": "float64", "float32": "float32", "float64": "float64"}.get(self.raw, "int64")
+        return "float64" if self.quantize else self.type
+
+
+def _feature(value: Any) -> Any:
+    return {"type": value} if isinstance(value, str) else value
+
+
+Features = dict[str, Annotated[Feature, BeforeValidator(_feature, json_schema_input_type=FeatureType | Feature)]]

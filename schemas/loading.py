@@ -1,0 +1,113 @@
+"""A `Spec` from a file or a dict, with overrides applied and errors that name the line."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from recordmill.schemas.base import Misplaced
+from recordmill.schemas.errors import Location, SpecError, unknown
+from recordmill.schemas.spec import Origin, Spec
+from recordmill.schemas.yaml_file import parse_yaml
+
+MAX_FILE_SIZE = 8 << 20
+
+
+def load_spec(path: str | os.PathLike[str]) -> Spec:
+    """Read and check the spec in a local YAML file."""
+    try:
+        with Path(path).open("rb") as file:
+            content = file.read(MAX_FILE_SIZE + 1)
+    except OSError as error:
+        raise SpecError(f"cannot read the spec {os.fspath(path)}: {error.strerror}") from None
+    return parse_spec(content, os.fspath(path), os.path.dirname(os.path.abspath(path)))
+
+
+def parse_spec(content: bytes, file: str, folder: str) -> Spec:
+    return make_spec(*parse_document(content, file, folder))
+
+
+def parse_document(content: bytes, file: str, folder: str) -> tuple[Any, Origin]:
+    """The unchecked data of a spec file, and its origin."""
+    if len(content) > MAX_FILE_SIZE:
+        raise SpecError(f"{file} is too large to be a spec (over 8MiB); is it a data file?")
+    try:
+        data, lines = parse_yaml(content.decode("utf-8-sig"), file)
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise SpecError(f"{file}, line {line}: a spec must be saved as UTF-8") from None
+    return data, Origin(file=file, folder=folder, lines=lines)
+
+
+def make_spec(data: Any, origin: Origin, inputs: Sequence[str] = (), settings: Sequence[str] = ()) -> Spec:
+    """Check a spec's data, after `inputs` has replaced `source.path` and each KEY=VALUE setting is applied."""
+    if not isinstance(data, Mapping):
+        raise SpecError(origin.describe((), "a spec is a mapping with `name`, `source` and `features`"))
+    for setting in settings:
+        key, equals, text = setting.partition("=")
+        if not (key and equals):
+            raise SpecError(f"--set takes KEY=VALUE, such as output.shuffle=true, not {setting!r}")
+        keys = re.sub(r"\[(\d+)\]", r".\1", key).split(".")
+        data = _with_value(data, keys, parse_yaml(text, f"--set {key}")[0], key)
+    if inputs:
+        data = _with_value(data, ["source", "path"], list(inputs), "source.path")
+        origin = replace(origin, input_folder=os.getcwd())
+    try:
+        spec = Spec.model_validate(data)
+    except ValidationError as error:
+        problems: dict[Location, str] = {}
+        for details in error.errors():
+            problems.setdefault(*_explain(details, data))
+        raise SpecError("\n".join(origin.describe(*problem) for problem in list(problems.items())[:10])) from None
+    spec._origin = origin
+    return spec
+
+
+def spec_data(spec: Spec) -> dict[str, Any]:
+    """The plain data that `make_spec` turns back into the same spec."""
+    return spec.model_dump(mode="python", by_alias=True, exclude_defaults=True)
+
+
+def _with_value(data: Any, keys: list[str], value: Any, setting: str) -> Any:
+    """A copy of `data` with `value` at `keys`."""
+    if not keys:
+        return value
+    key, *rest = keys
+    if isinstance(data, list) and key.isdecimal() and int(key) < len(data):
+        return [_with_value(item, rest, value, setting) if at == int(key) else item for at, item in enumerate(data)]
+    if data is None or isinstance(data, Mapping):
+        return {**(data or {}), key: _with_value((data or {}).get(key), rest, value, setting)}
+    raise SpecError(f"--set {setting}: the spec has no place for {key!r} there")
+
+
+def _explain(details: ErrorDetails, data: Any) -> tuple[Location, str]:
+    at = _place(details["loc"], data)
+    context, kind = details.get("ctx", {}), details["type"]
+    if isinstance(cause := context.get("error"), ValueError):
+        return at + (cause.at if isinstance(cause, Misplaced) else ()), str(cause)
+    if kind == "missing":
+        return at, f"`{details['loc'][-1]}` is required"
+    if kind == "union_tag_not_found":
+        return at, "`format` is required"
+    if kind == "union_tag_invalid":
+        return (*at, "format"), unknown("format", context["tag"], re.findall(r"'(.*?)'", context["expected_tags"]))
+    if kind == "literal_error":
+        return at, unknown("value", str(details["input"]), re.findall(r"'(.*?)'", context["expected"]))
+    if kind in ("model_type", "model_attributes_type", "dict_type"):
+        return at, "this takes a mapping of keys to values"
+    return at, details["msg"].replace("Input should", "this should")
+
+
+def _place(location: Location, data: Any) -> Location:
+    """Drop the parts of pydantic's location that are not keys of the data, such as the names of union members."""
+    at: list[str | int] = []
+    for key in location:
+        if (isinstance(data, Mapping) and key in data) or (isinstance(data, list) and key in range(len(data))):
+            at.append(key)
+            data = data[key]  # type: ignore[index]
+    return tuple(at)

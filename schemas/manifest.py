@@ -1,0 +1,129 @@
+"""`manifest.json`: what a published version holds and how it was made."""
+
+from importlib import metadata
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from recordmill.schemas.features import FeatureType, RawType
+from recordmill.schemas.steps import IdOptions
+from recordmill.schemas.vocabularies import Role
+
+FORMAT_VERSION = 1
+
+
+def release() -> str:
+    return metadata.version("recordmill")
+
+
+class Stored(BaseModel):
+    """Data in a dataset's files. Keys added by later releases are passed over."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class Shard(Stored):
+    path: str
+    records: int
+    bytes: int
+    crc32c: str
+    """Of the file as stored, in eight hexadecimal digits."""
+    input: str | None = None
+    """With `shards: per_file`, the file that the records came from."""
+    index: str | None = None
+
+
+class SplitInfo(Stored):
+    records: int
+    shards: list[Shard]
+
+
+class IdSource(Stored):
+    """The step whose ids a feature holds unchanged."""
+
+    step: Literal["tokenize", "lookup"]
+    column: str
+    """The column that the step read."""
+    to: str
+    """The column that the step wrote, which names its entry in the statistics."""
+    options: IdOptions
+    derived: bool = False
+    """Whether an earlier step made or changed `column`."""
+
+
+class FeatureInfo(Stored):
+    type: FeatureType
+    """As stored: `bytes` for raw and quantized features."""
+    shape: list[int]
+    optional: bool = False
+    raw: RawType | None = None
+    quantize: tuple[float, float] | None = None
+    vocabulary: str | None = None
+    ids: IdSource | None = None
+    image: bool = False
+    """Whether the bytes are JPEG images from a `load` step."""
+
+
+class VocabularyInfo(Stored):
+    path: str
+    size: int
+    special: dict[Role, int]
+
+
+class InputInfo(Stored):
+    path: str
+    size: int
+    modified: str
+
+
+class RowCounts(Stored):
+    read: int
+    rejected: int
+    filtered: int
+
+
+class StageCounts(Stored):
+    """rows_in + added = rows_out + rejected + filtered + merged."""
+
+    name: str
+    rows_in: int
+    rows_out: int
+    rejected: int = 0
+    filtered: int = 0
+    added: int = 0
+    """Rows gained by a fan-out."""
+    merged: int = 0
+    """Rows that became part of another row."""
+    unmatched: int | None = None
+    """For a join, the rows without a match."""
+
+
+class Manifest(Stored):
+    format_version: int
+    name: str
+    version: str
+    created: str
+    release: str
+    fingerprint: str
+    parent: str | None = None
+    """The version that was current when the build started."""
+    record_type: Literal["example", "sequence_example"]
+    compression: Literal["none", "gzip"]
+    rows: RowCounts
+    steps: list[StageCounts]
+    rejected: dict[str, int] = Field(default_factory=dict)
+    """The number of rejected rows by reason."""
+    rejected_files: list[str] = Field(default_factory=list)
+    splits: dict[str, SplitInfo]
+    features: dict[str, FeatureInfo]
+    feature_lists: dict[str, FeatureInfo] = Field(default_factory=dict)
+    vocabularies: dict[str, VocabularyInfo] = Field(default_factory=dict)
+    inputs: list[InputInfo]
+
+    @property
+    def all_features(self) -> dict[str, FeatureInfo]:
+        return {**self.features, **self.feature_lists}
+
+    @property
+    def records(self) -> int:
+        return sum(split.records for split in self.splits.values())

@@ -1,0 +1,24 @@
+"""Why a row is rejected. One code drives the manifest's counter, the reject file and the docs."""
+
+from enum import StrEnum
+
+
+class Reason(StrEnum):
+    FIELD_COUNT = "field_count"
+    BAD_QUOTE = "bad_quote"
+    BAD_ENCODING = "bad_encoding"
+    BAD_JSON = "bad_json"
+    BAD_RECORD = "bad_record"
+    BAD_NUMBER = "bad_number"
+    OUT_OF_RANGE = "out_of_range"
+    BAD_TIMESTAMP = "bad_timestamp"
+    WRONG_TYPE = "wrong_type"
+    WRONG_SHAPE = "wrong_shape"
+    MISSING_VALUE = "missing_value"
+    EXPRESSION_FAILED = "expression_failed"
+    REQUIREMENT_FAILED = "requirement_failed"
+    UNKNOWN_TOKEN = "unknown_token"
+    UNKNOWN_SPLIT = "unknown_split"
+    GROUP_TOO_LARGE = "group_too_large"
+    UNREADABLE_FILE = "unreadable_file"
+    SAMPLE_RATE = "sample_rate"

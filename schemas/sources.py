@@ -1,0 +1,187 @@
+"""The `source` section: one model for each family of formats."""
+
+import codecs
+import os
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, TypeAdapter, field_validator, model_validator
+
+from recordmill.schemas.base import Columns, Misplaced, Model, Name, listed
+from recordmill.schemas.features import Packing
+
+ColumnType = Literal["int64", "float32", "float64", "string", "timestamp"]
+Separator = Annotated[str, Field(min_length=1)]
+
+
+def _check_distinct(names: list[str]) -> None:
+    for index, name in enumerate(names):
+        if name in names[:index]:
+            raise Misplaced(f"column {name!r} is named twice", "columns", index)
+
+
+class BaseSource(Model):
+    """What every format takes."""
+
+    format: str
+    path: str | list[str] | dict[str, str | list[str]]
+    """A file, a glob, a list of them, or a mapping from split name to any of those."""
+    types: dict[str, ColumnType] = Field(default_factory=dict)
+    """The type of a column or, for a list, of its items."""
+    decimal: Literal[".", ","] = "."
+    """The decimal mark of numbers written as text."""
+    date_format: str | dict[str, str] | None = None
+    """A strptime pattern for timestamps that are not ISO 8601: one for all columns, or one for each."""
+    lists: dict[str, Separator] = Field(default_factory=dict)
+    """Text columns that hold lists, with their separators."""
+
+    @field_validator("path", mode="before")
+    @classmethod
+    def _check_path(cls, path: Any) -> Any:
+        def texts(value: Any) -> str | list[str]:
+            items = [os.fspath(item) if isinstance(item, os.PathLike) else item for item in listed(value)]
+            if not items or not all(item and isinstance(item, str) for item in items):
+                raise ValueError("give a file, a glob, a list of them, or a mapping from split name to those")
+            return items if isinstance(value, list | tuple) else items[0]
+
+        if isinstance(path, dict) and path:
+            return {TypeAdapter(Name).validate_python(str(split)): texts(value) for split, value in path.items()}
+        return texts(path)
+
+
+class TextSource(BaseSource):
+    """What every text format takes."""
+
+    encoding: str = "utf-8"
+    """Any text encoding that Python knows. A byte order mark is skipped."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, encoding: str) -> str:
+        try:
+            "".encode(encoding)
+            name = codecs.lookup(encoding).name
+        except LookupError:
+            raise ValueError(f"unknown encoding {encoding!r}; examples are utf-8, gb18030, utf-16, cp1252") from None
+        return "utf-8" if name == "utf-8-sig" else name
+
+
+class ColumnRun(Model):
+    """A column of a file without a header. With `width`, that many fields gathered into a list."""
+
+    name: str
+    width: PositiveInt | Literal["rest"] | None = None
+
+
+def _column_run(value: Any) -> Any:
+    return value if isinstance(value, dict | ColumnRun) else {"name": value}
+
+
+class DelimitedSource(TextSource):
+    """Comma- or tab-separated values."""
+
+    format: Literal["csv", "tsv"]
+    columns: list[Annotated[ColumnRun, BeforeValidator(_column_run, json_schema_input_type=str | ColumnRun)]] | None = (
+        Field(None, min_length=1)
+    )
+    """The names of the fields of a file without a header."""
+    delimiter: Separator | None = None
+    """One or more characters. Left out, the spec's column names settle it."""
+    quoted: bool | None = None
+    """Whether double quotes follow RFC 4180. True for csv, false for tsv."""
+    skip_rows: NonNegativeInt | None = None
+    """Lines to pass over at the top of each file. Left out, the spec's column names find the header."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.delimiter and set(self.delimiter) & set('\r\n"' if self.uses_quotes else "\r\n"):
+            raise Misplaced("a delimiter cannot hold a line break or the quote", "delimiter")
+        if self.delimiter == "\\t":
+            raise Misplaced('write a tab as "\\t", in double quotes', "delimiter")
+        _check_distinct([column.name for column in self.columns or []])
+        for index, column in enumerate((self.columns or [])[:-1]):
+            if column.width == "rest":
+                raise Misplaced("only the last column can have `width: rest`", "columns", index)
+        return self
+
+    @property
+    def uses_quotes(self) -> bool:
+        return self.format == "csv" if self.quoted is None else self.quoted
+
+
+class NamedColumns(BaseSource):
+    """A source whose columns the spec may name."""
+
+    columns: Columns | None = Field(None, min_length=1)
+
+    @model_validator(mode="after")
+    def _check_columns(self) -> Self:
+        _check_distinct(self.columns or [])
+        return self
+
+
+class LinesSource(TextSource, NamedColumns):
+    """A row per line. With `{column}` in the path, line-aligned files side by side."""
+
+    format: Literal["lines"]
+
+
+class JsonSource(TextSource):
+    """One object a line, or an array of objects."""
+
+    format: Literal["jsonl", "json"]
+    at: str | None = None
+    """For json: the key that holds the array."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.at is not None and self.format == "jsonl":
+            raise Misplaced("`at` goes with `format: json`", "at")
+        return self
+
+
+class PickleSource(NamedColumns):
+    """Pickled parallel columns, a DataFrame, a dict of columns or a list of dicts."""
+
+    format: Literal["pickle"]
+    trusted: bool = False
+    """Load any object. This runs code from the file."""
+
+
+class ConllSource(TextSource, NamedColumns):
+    """A row per sentence, every column a list."""
+
+    format: Literal["conll"]
+    columns: Columns = Field(min_length=1)
+
+
+class PlainTextSource(TextSource):
+    """CoNLL-U sentences or FASTA sequences."""
+
+    format: Literal["conllu", "fasta"]
+
+
+class PlainSource(BaseSource):
+    """Parquet or npz columns, or a row per file."""
+
+    format: Literal["parquet", "npz", "files"]
+
+
+class TfrecordSource(BaseSource):
+    """Example or SequenceExample records."""
+
+    format: Literal["tfrecord"]
+    decode: dict[str, Packing] = Field(default_factory=dict)
+    """Byte strings to turn back into numbers."""
+
+
+Source = Annotated[
+    DelimitedSource
+    | LinesSource
+    | JsonSource
+    | PickleSource
+    | ConllSource
+    | PlainTextSource
+    | PlainSource
+    | TfrecordSource,
+    Field(discriminator="format"),
+]

@@ -1,0 +1,118 @@
+"""The whole spec, and the checks that span its sections."""
+
+from dataclasses import dataclass, field
+from typing import Self
+
+from pydantic import Field, PrivateAttr, model_validator
+
+from recordmill.schemas.base import Misplaced, Model, Name
+from recordmill.schemas.errors import Location, unknown
+from recordmill.schemas.features import Feature, Features
+from recordmill.schemas.output import Checks, Limits, Output, Splits
+from recordmill.schemas.sources import Source
+from recordmill.schemas.steps import StepSpec, ToIds
+from recordmill.schemas.vocabularies import SPELLINGS, Role, VocabularyOptions
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a spec came from, for relative paths and for messages."""
+
+    file: str | None = None
+    folder: str = "."
+    input_folder: str | None = None
+    """The folder for `source.path`, where `--input` replaced it."""
+    lines: dict[tuple[str, ...], int] = field(default_factory=dict)
+
+    def describe(self, at: Location, message: str) -> str:
+        """Put the file, line and key of `at` before a message."""
+        keys = tuple(str(key) for key in at)
+        line = next((self.lines[keys[:end]] for end in range(len(keys), -1, -1) if keys[:end] in self.lines), None)
+        place = f"{self.file}, line {line}" if self.file and line else self.file or "spec"
+        path = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in at).removeprefix(".")
+        return ": ".join(part for part in (place, path, message) if part)
+
+
+class Spec(Model):
+    """A recordmill spec: how raw files become a TFRecord dataset."""
+
+    name: Name
+    seed: int = Field(0, ge=-(2**63), lt=2**63)
+    source: Source
+    vocabularies: dict[Name, VocabularyOptions] = Field(default_factory=dict)
+    steps: list[StepSpec] = Field(default_factory=list)
+    features: Features = Field(default_factory=dict)
+    """An Example's features, or a SequenceExample's context."""
+    feature_lists: Features | None = None
+    """If present, the records are SequenceExamples."""
+    splits: Splits | None = None
+    output: Output = Field(default_factory=Output)
+    checks: Checks = Field(default_factory=Checks)
+    limits: Limits = Field(default_factory=Limits)
+
+    _origin: Origin = PrivateAttr(default_factory=Origin)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self.features and not self.feature_lists:
+            raise ValueError("give at least one entry under `features` or `feature_lists`")
+        for name in self.feature_lists or {}:
+            if name in self.features:
+                raise Misplaced(f"{name!r} is also a feature; the two need different names", "feature_lists", name)
+        if self.splits and isinstance(self.source.path, dict):
+            raise Misplaced("`source.path` already names the splits", "splits")
+        for split in self.output.shards if isinstance(self.output.shards, dict) else ():
+            if split not in self.split_names:
+                raise Misplaced(unknown("split", split, self.split_names), "output", "shards", split)
+        for name in self.checks.max_drift if isinstance(self.checks.max_drift, dict) else ():
+            if name not in self.all_features:
+                raise Misplaced(unknown("feature", name, self.all_features), "checks", "max_drift", name)
+        self._check_vocabulary_names()
+        return self
+
+    def _check_vocabulary_names(self) -> None:
+        uses: list[tuple[str | None, Location]] = [
+            (step.options.vocabulary, ("steps", index, step.kind))
+            for index, step in enumerate(self.steps)
+            if isinstance(step.options, ToIds)
+        ]
+        uses += [(feature.vocabulary, self.place_of(name)) for name, feature in self.all_features.items()]
+        for name, at in uses:
+            if name is not None and name not in self.vocabularies:
+                raise Misplaced(unknown("vocabulary", name, self.vocabularies), *at, "vocabulary")
+
+    @property
+    def origin(self) -> Origin:
+        return self._origin
+
+    @property
+    def all_features(self) -> dict[str, Feature]:
+        return {**self.features, **(self.feature_lists or {})}
+
+    @property
+    def split_names(self) -> list[str]:
+        if isinstance(self.source.path, dict):
+            return list(self.source.path)
+        return list(self.splits.fractions or self.splits.names or ()) if self.splits else ["train"]
+
+    def place_of(self, feature: str) -> Location:
+        return ("features" if feature in self.features else "feature_lists", feature)
+
+    def column_of(self, feature: str) -> str:
+        return self.all_features[feature].from_ or feature
+
+    def reserved_tokens(self, name: str) -> list[str]:
+        """The first tokens of a counted vocabulary."""
+        options = self.vocabularies[name]
+        if options.reserved is not None:
+            return options.reserved
+        uses = [s.options for s in self.steps if isinstance(s.options, ToIds) and s.options.vocabulary == name]
+        text = options.tokenizer is not None
+        used: dict[Role, bool] = {
+            "pad": text or any(use.pad for use in uses),
+            "unknown": text or options.unknown in ("token", "characters"),
+            "start": any(use.start for use in uses),
+            "end": any(use.end for use in uses),
+            "number": options.digits == "token",
+        }
+        return list(dict.fromkeys(options.spelling(role) for role in SPELLINGS if used[role]))

@@ -1,0 +1,149 @@
+"""The `steps` section: one model for each step's options."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+
+from recordmill.schemas.base import Columns, Misplaced, Model, Sql, listed
+from recordmill.schemas.errors import unknown
+from recordmill.schemas.sources import Source
+
+
+class IdOptions(Model):
+    """How a list of ids is filtered, cut and filled."""
+
+    max_length: PositiveInt | None = None
+    """The most ids, start and end tokens included."""
+    pad: bool = False
+    """Fill to `max_length`."""
+    start: bool = False
+    end: bool = False
+    min_length: NonNegativeInt = 0
+    """Filter out rows with fewer ids, before start and end tokens are added."""
+    max_unknown: float | None = Field(None, ge=0, le=1)
+    """Filter out rows with a larger share of unknown tokens."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.pad and self.max_length is None:
+            raise Misplaced("`pad` fills to `max_length`, which is not set", "pad")
+        if self.max_length is not None and self.max_length < self.start + self.end:
+            raise Misplaced("`max_length` leaves no room for the start and end tokens", "max_length")
+        return self
+
+
+class ToIds(IdOptions):
+    """Turn a column into ids."""
+
+    from_: str = Field(alias="from")
+    to: str
+    vocabulary: str
+
+
+class Group(Model):
+    """A row per key. The other columns become lists."""
+
+    by: Columns = Field(min_length=1)
+    order_by: Columns = Field(default_factory=list)
+    first: PositiveInt | None = None
+    """Keep only the first N rows of each group."""
+    last: PositiveInt | None = None
+    """Keep only the last N rows of each group."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.first and self.last:
+            raise Misplaced("choose one of `first` and `last`", "last")
+        return self
+
+
+def _key_pairs(value: Any) -> Any:
+    return value if isinstance(value, dict) else {str(name): name for name in listed(value)}
+
+
+class Join(Model):
+    """Add the columns of a second source."""
+
+    source: Source
+    key: Annotated[
+        dict[str, str], BeforeValidator(_key_pairs, json_schema_input_type=str | list[str] | dict[str, str])
+    ] = Field(min_length=1)
+    """A column that both sides have, or a mapping from left name to right name."""
+    how: Literal["inner", "left"] = "inner"
+    prefix: str = ""
+    """Put before the names of the added columns."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if isinstance(self.source.path, dict):
+            raise Misplaced("a joined source has no splits; give a file, a glob or a list", "source", "path")
+        return self
+
+
+class Load(Model):
+    """Read the file that a column names."""
+
+    from_: str = Field(alias="from")
+    to: str
+    as_: Literal["bytes", "image", "audio", "npy"] = Field("bytes", alias="as")
+    root: str | None = None
+    """The folder for relative names. By default the spec's."""
+    resize: tuple[PositiveInt, PositiveInt] | None = None
+    """For images: [height, width]."""
+    sample_rate: PositiveInt | None = None
+    """For audio: resample to this rate."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for key, kind in (("resize", "image"), ("sample_rate", "audio")):
+            if getattr(self, key) and self.as_ != kind:
+                raise Misplaced(f"`{key}` goes with `as: {kind}`", key)
+        return self
+
+
+class StepSpec(Model):
+    """One step: a mapping with a single key."""
+
+    derive: dict[str, Sql] | None = Field(None, min_length=1)
+    """Add or replace columns, in order."""
+    filter: Sql | None = None
+    """Keep the rows where this is true."""
+    require: Sql | None = None
+    """Reject the rows where this is not true."""
+    explode: Columns | None = Field(None, min_length=1)
+    """A row per item of this list column, or of several lists side by side."""
+    tokenize: ToIds | None = None
+    lookup: ToIds | None = None
+    group: Group | None = None
+    join: Join | None = None
+    dedupe: Columns | None = Field(None, min_length=1)
+    """Keep the first row of each key."""
+    load: Load | None = None
+    python: str | None = None
+    """file.py:function, from Arrow batch to Arrow batch."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, data: Any) -> Any:
+        if isinstance(data, dict):
+            for key in data:
+                if key not in cls.model_fields:
+                    raise Misplaced(unknown("step", str(key), cls.model_fields), str(key))
+            if sum(value is not None for value in data.values()) != 1:
+                raise ValueError("a step has exactly one key with a value; start each step with its own '-'")
+        return data
+
+    @field_validator("python")
+    @classmethod
+    def _check_python(cls, value: str | None) -> str | None:
+        if value is not None and not (value.rpartition(":")[0] and value.rpartition(":")[2].isidentifier()):
+            raise ValueError("write it as file.py:function")
+        return value
+
+    @property
+    def kind(self) -> str:
+        return next(name for name in type(self).model_fields if getattr(self, name) is not None)
+
+    @property
+    def options(self) -> Any:
+        return getattr(self, self.kind)

@@ -1,0 +1,89 @@
+"""The `vocabularies` section."""
+
+from typing import Any, Literal, Self, get_args
+
+from pydantic import Field, PositiveInt, field_validator, model_validator
+
+from recordmill.schemas.base import Misplaced, Model
+from recordmill.schemas.errors import unknown
+
+Splitter = Literal["whitespace", "words", "characters", "jieba", "none"]
+Role = Literal["pad", "unknown", "start", "end", "number"]
+SPELLINGS: dict[Role, str] = {"pad": "<pad>", "unknown": "<unk>", "start": "<s>", "end": "</s>", "number": "<num>"}
+
+_COUNTING_KEYS = ("size", "min_count", "order", "reserved", "stable")
+
+
+class Pretrained(Model):
+    """A tokenizer that brings its own ids."""
+
+    huggingface: str | None = None
+    """A model's name on the Hugging Face hub, or a tokenizer.json."""
+    sentencepiece: str | None = None
+    """A SentencePiece model file."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.huggingface is None) == (self.sentencepiece is None):
+            raise ValueError("give one of `huggingface` and `sentencepiece`")
+        return self
+
+
+class VocabularyOptions(Model):
+    """How text is split into tokens, and which tokens have ids."""
+
+    tokenizer: Splitter | Pretrained | None = None
+    """Left out, the vocabulary is a set of labels: nothing reserved, alphabetical order."""
+    lowercase: bool = False
+    normalize: Literal["nfc", "nfkc"] | None = None
+    digits: Literal["keep", "token", "zero"] = "keep"
+    """`token`: an all-digit word outside the vocabulary becomes <num>. `zero`: each digit becomes 0."""
+    size: PositiveInt | None = None
+    """The most tokens besides the reserved ones."""
+    min_count: PositiveInt = 1
+    order: Literal["frequency", "alphabetical"] | None = None
+    reserved: list[str] | None = None
+    """The first ids."""
+    special: dict[Role, str] = Field(default_factory=dict)
+    """Other spellings for the special tokens."""
+    unknown: Literal["token", "drop", "reject", "characters"] | None = None
+    """What becomes of a token outside the vocabulary."""
+    file: str | None = None
+    """A given vocabulary: line N is id N."""
+    tokens: list[str] | None = None
+    """A given vocabulary: item N is id N."""
+    stable: bool = False
+    """Keep every id of the newest published version, and append new tokens."""
+
+    @field_validator("tokenizer", mode="before")
+    @classmethod
+    def _check_tokenizer(cls, value: Any) -> Any:
+        if isinstance(value, dict):
+            return Pretrained.model_validate(value)
+        if value in Pretrained.model_fields if isinstance(value, str) else False:
+            raise ValueError(f"write this tokenizer as {{{value}: NAME_OR_FILE}}")
+        if not (value is None or isinstance(value, Pretrained) or value in get_args(Splitter)):
+            raise ValueError(unknown("tokenizer", str(value), [*get_args(Splitter), *Pretrained.model_fields]))
+        return value
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        origins = [key for key in ("file", "tokens") if getattr(self, key) is not None]
+        if len(origins) + isinstance(self.tokenizer, Pretrained) > 1:
+            raise Misplaced("the ids come from only one of `file`, `tokens` and a pretrained tokenizer", origins[-1])
+        for key in () if self.counted else _COUNTING_KEYS:
+            if getattr(self, key) != type(self).model_fields[key].default:
+                raise Misplaced(f"`{key}` shapes a counted vocabulary, but this one is given and used as it is", key)
+        if isinstance(self.tokenizer, Pretrained) and (self.unknown == "characters" or self.digits == "token"):
+            raise Misplaced("a pretrained tokenizer has its own way with unknown words and numbers", "tokenizer")
+        if self.reserved and len(set(self.reserved)) < len(self.reserved):
+            raise Misplaced("a reserved token is listed twice", "reserved")
+        return self
+
+    @property
+    def counted(self) -> bool:
+        """Whether the tokens come from the data."""
+        return self.file is None and self.tokens is None and not isinstance(self.tokenizer, Pretrained)
+
+    def spelling(self, role: Role) -> str:
+        return self.special.get(role, SPELLINGS[role])

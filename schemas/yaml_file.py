@@ -1,0 +1,95 @@
+"""YAML 1.2 text to plain data with line numbers, and back."""
+
+import io
+import os
+from typing import Any
+
+from ruamel.yaml import YAML, events, nodes
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from recordmill.schemas.errors import SpecError
+
+Lines = dict[tuple[str, ...], int]
+
+
+def parse_yaml(text: str, name: str) -> tuple[Any, Lines]:
+    """The data of a YAML document and the line of each of its keys. `name` is for messages."""
+    try:
+        _check_extent(text, name)
+        yaml = YAML(typ="safe", pure=True)
+        root = yaml.compose(text)
+        if root is None:
+            return None, {}
+        lines: Lines = {}
+        _index(root, (), lines)
+        return yaml.constructor.construct_document(root), lines
+    except MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        raise SpecError(f"{name}, line {mark.line + 1}: not valid YAML: {error.problem or error.context}") from None
+    except (YAMLError, ValueError, TypeError) as error:
+        raise SpecError(f"{name}: not valid YAML: {error}") from None
+
+
+def dump_yaml(data: Any) -> str:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.representer.sort_base_mapping_type_on_output = False
+    yaml.width = 120
+    text = io.StringIO()
+    yaml.dump(data, text)
+    return text.getvalue()
+
+
+def _limit(variable: str, default: int) -> int:
+    value = os.environ.get(variable, str(default))
+    if not value.isdecimal():
+        raise SpecError(f"{variable} must be a whole number, not {value!r}")
+    return int(value)
+
+
+def _check_extent(text: str, name: str) -> None:
+    """Refuse deep nesting and alias bombs from the event stream, before anything is built."""
+    max_depth, max_nodes = _limit("RECORDMILL_MAX_SPEC_DEPTH", 64), _limit("RECORDMILL_MAX_SPEC_NODES", 500_000)
+    sizes: dict[str | None, int] = {}
+    unclosed: list[tuple[str | None, int]] = []
+    total = 0
+    for event in YAML(typ="safe", pure=True).parse(text):
+        place = f"{name}, line {event.start_mark.line + 1}"
+        if isinstance(event, events.AliasEvent):
+            if any(anchor == event.anchor for anchor, _ in unclosed):
+                raise SpecError(f"{place}: the alias *{event.anchor} refers to itself")
+            total += sizes.get(event.anchor, 1)
+        elif isinstance(event, events.CollectionStartEvent):
+            unclosed.append((event.anchor, total))
+            total += 1
+        elif isinstance(event, events.CollectionEndEvent):
+            anchor, before = unclosed.pop()
+            sizes[anchor] = total - before
+        else:
+            total += 1
+        if len(unclosed) > max_depth:
+            raise SpecError(f"{place}: nesting is deeper than the limit of {max_depth} (RECORDMILL_MAX_SPEC_DEPTH)")
+        if total > max_nodes:
+            raise SpecError(
+                f"{place}: with its aliases expanded the spec has more than the limit of {max_nodes:,} values "
+                "(RECORDMILL_MAX_SPEC_NODES)"
+            )
+
+
+def _index(node: nodes.Node, keys: tuple[str, ...], lines: Lines) -> None:
+    """Record the lines below `node`. Keys and dates stay as they are spelled: a column may be named 007 or true."""
+    lines.setdefault(keys, node.start_mark.line + 1)
+    if isinstance(node, nodes.MappingNode):
+        for key, value in node.value:
+            if isinstance(key, nodes.ScalarNode) and key.value != "<<":
+                key.tag = "tag:yaml.org,2002:str"
+            lines[(*keys, str(key.value))] = key.start_mark.line + 1
+            _index(value, (*keys, str(key.value)), lines)
+    elif isinstance(node, nodes.SequenceNode):
+        for index, item in enumerate(node.value):
+            _index(item, (*keys, str(index)), lines)
+    elif node.tag == "tag:yaml.org,2002:timestamp" or _has_leading_zero(node):
+        node.tag = "tag:yaml.org,2002:str"
+
+
+def _has_leading_zero(node: nodes.Node) -> bool:
+    return len(node.value) > 1 and node.value.startswith("0") and node.value.isdecimal()
