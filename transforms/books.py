@@ -1,0 +1,103 @@
+"""What the stages' Beam transforms share: the side outputs that account for every row."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import apache_beam as beam
+from apache_beam.transforms.window import GlobalWindows
+
+from recordmill.transforms.ledger import Ledger, Tally
+from recordmill.transforms.monitor import Monitor, monitor_of
+
+TALLY, REJECTS = "tally", "rejects"
+
+
+def tagged(tag: str, value: Any) -> Any:
+    return beam.pvalue.TaggedOutput(tag, value)
+
+
+class Accounted(beam.DoFn):
+    """A DoFn whose `work` gets a ledger. Its rejects leave as they come, and its tally when the bundle ends."""
+
+    build: str
+    keep: bool
+    max_rejected: int | str
+
+    def work(self, element: Any, ledger: Ledger, *sides: Any) -> Iterable[Any]:
+        raise NotImplementedError
+
+    def flush(self) -> Iterable[tuple[str, Any]]:
+        """Tagged outputs that were held until the end of the bundle."""
+        return ()
+
+    @property
+    def monitor(self) -> Monitor:
+        return monitor_of(self.build)
+
+    def start_bundle(self) -> None:
+        self._ledger = Ledger(keep_rejects=self.keep)
+
+    def process(self, element: Any, *sides: Any) -> Iterator[Any]:
+        self.monitor.check()
+        for output in self.work(element, self._ledger, *sides):
+            yield from self._rejects()
+            yield output
+        yield from self._rejects()
+
+    def finish_bundle(self) -> Iterator[Any]:
+        held = [*self.flush(), *([(TALLY, self._ledger.tally)] if self.keep else [])]
+        for tag, value in held:
+            yield tagged(tag, GlobalWindows.windowed_value(value))
+
+    def _rejects(self) -> Iterator[Any]:
+        while self._ledger.rejects:
+            table = self._ledger.rejects.pop()
+            self.monitor.note_rejects(tuple(column[0].as_py() for column in table.columns[:2]), len(table))
+            yield tagged(REJECTS, table)
+
+
+@dataclass
+class Books:
+    """The tallies and rejects of one pass, gathered while its graph is built. With `keep` off, there are none."""
+
+    build: str
+    max_rejected: int | str
+    keep: bool = True
+    tallies: list[beam.PCollection] = field(default_factory=list)
+    rejects: list[beam.PCollection] = field(default_factory=list)
+
+    def run(
+        self, elements: beam.PCollection, work: Accounted, *sides: Any, tags: Iterable[str] = (), label: str = "Run"
+    ) -> Any:
+        """Apply `work`, and return its outputs: `.main`, and the others by tag."""
+        work.build, work.keep, work.max_rejected = self.build, self.keep, self.max_rejected
+        outputs = elements | label >> beam.ParDo(work, *sides).with_outputs(TALLY, REJECTS, *tags, main="main")
+        if self.keep:
+            self.tallies.append(outputs[TALLY])
+            self.rejects.append(outputs[REJECTS])
+        return outputs
+
+
+def total(tallies: Iterable[Tally]) -> Tally:
+    result: Tally = Counter()
+    for tally in tallies:
+        result.update(tally)
+    return result
+
+
+@dataclass(eq=False)
+class Spread(beam.PTransform):
+    """Deal elements out to the workers by a key that no two share. Unlike `Reshuffle`, it works on every runner."""
+
+    key: Callable[[Any], Any]
+
+    def expand(self, elements: beam.PCollection) -> beam.PCollection:
+        key = self.key
+        return (
+            elements
+            | "Key" >> beam.Map(lambda element: (key(element), element))
+            | beam.GroupByKey()
+            | "Unkey" >> beam.FlatMapTuple(lambda _, group: group)
+        )

@@ -1,0 +1,1 @@
+"""Cells of text and columns of any type to the types that a spec names."""

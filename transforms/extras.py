@@ -1,0 +1,26 @@
+"""Optional dependencies, and the command that installs a missing one."""
+
+from importlib.util import find_spec
+
+from recordmill.schemas.errors import SpecError
+
+MODULES = {
+    "tensorflow": ["tensorflow"],
+    "huggingface": ["tokenizers"],
+    "sentencepiece": ["sentencepiece"],
+    "jieba": ["rjieba"],
+    "images": ["PIL"],
+    "audio": ["soundfile", "soxr"],
+    "gcp": ["gcsfs"],
+    "s3": ["s3fs"],
+    "dask": ["distributed"],
+}
+"""The top-level modules that each extra provides."""
+
+
+def require_extra(extra: str, purpose: str) -> None:
+    """Stop, without importing anything, unless an extra is installed."""
+    if missing := [module for module in MODULES[extra] if find_spec(module) is None]:
+        raise SpecError(
+            f"{purpose} needs {missing[0]}, which is not installed. Install it with: pip install 'recordmill[{extra}]'"
+        )

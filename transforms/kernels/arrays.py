@@ -1,0 +1,172 @@
+"""Between Arrow arrays and the NumPy views that kernels take. Strings and lists always have 64-bit offsets."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import DTypeLike, NDArray
+
+Indices = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+
+STRING, BINARY, TIMESTAMP = pa.large_string(), pa.large_binary(), pa.timestamp("us")
+
+
+def empty(size: int, dtype: DTypeLike = np.int64) -> NDArray[Any]:
+    """An uninitialised array from Arrow's pool, which reuses its pages where malloc would map new ones."""
+    return np.frombuffer(pa.allocate_buffer(int(size) * np.dtype(dtype).itemsize), dtype)
+
+
+def is_text(kind: pa.DataType) -> bool:
+    """Whether values of a canonical type are strings or bytes."""
+    return kind == STRING or kind == BINARY
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_large_list(kind))
+
+
+def leaf_type(kind: pa.DataType) -> pa.DataType:
+    """The type of a column's values, below all its lists."""
+    return leaf_type(kind.value_type) if is_list(kind) else kind
+
+
+def depth_of(kind: pa.DataType) -> int:
+    return 1 + depth_of(kind.value_type) if is_list(kind) else 0
+
+
+def canonical_type(kind: pa.DataType) -> pa.DataType:
+    """The one type that batches use for each family of Arrow types."""
+    types = pa.types
+    if types.is_dictionary(kind):
+        return canonical_type(kind.value_type)
+    if isinstance(kind, pa.BaseExtensionType):
+        return canonical_type(kind.storage_type)
+    if types.is_string(kind) or types.is_string_view(kind):
+        return STRING
+    if types.is_binary(kind) or types.is_binary_view(kind) or types.is_fixed_size_binary(kind):
+        return BINARY
+    if types.is_map(kind):
+        return pa.large_list(canonical_type(pa.struct([("key", kind.key_type), ("value", kind.item_type)])))
+    if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
+        return pa.large_list(canonical_type(kind.value_type))
+    if types.is_struct(kind):
+        return pa.struct([(field.name, canonical_type(field.type)) for field in kind])
+    if types.is_timestamp(kind):
+        return pa.timestamp(kind.unit)
+    return pa.float32() if types.is_float16(kind) else kind
+
+
+def canonical(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """One array of the column's canonical type."""
+    if (kind := canonical_type(column.type)) != column.type:
+        column = column.cast(kind)
+    if isinstance(column, pa.ChunkedArray):
+        return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    return column
+
+
+def offsets_of(array: pa.Array) -> Indices:
+    """The offsets of a string, bytes or list array into its whole data. A slice's first offset is not 0."""
+    if len(array) == 0:
+        return np.zeros(1, np.int64)
+    return np.frombuffer(array.buffers()[1], np.int64, len(array) + 1, 8 * array.offset)
+
+
+def data_of(array: pa.Array) -> NDArray[np.uint8]:
+    """The bytes that `offsets_of` a string or bytes array point into."""
+    return np.frombuffer(array.buffers()[2] or b"", np.uint8)
+
+
+def numbers_of(array: pa.Array, dtype: DTypeLike) -> NDArray[Any]:
+    """A view of an array of fixed-width values. Where it has nulls, the values are arbitrary."""
+    width = np.dtype(dtype).itemsize
+    return np.frombuffer(array.buffers()[1] or b"", dtype, len(array), width * array.offset if len(array) else 0)
+
+
+def valid_of(array: pa.Array) -> Mask | None:
+    """Which values are not null, or None if none is."""
+    return array.is_valid().to_numpy(zero_copy_only=False) if array.null_count else None
+
+
+def mask_of(array: pa.Array) -> Mask:
+    """Where a boolean array is true and not null."""
+    return array.fill_null(False).to_numpy(zero_copy_only=False)
+
+
+def items_of(lists: pa.Array) -> tuple[Indices, pa.Array]:
+    """The offsets, from 0, and the items of a list array. A null list has no items."""
+    offsets = offsets_of(lists)
+    if lists.null_count:
+        return offsets_from(pc.list_value_length(lists).fill_null(0).to_numpy()), lists.flatten()
+    first = int(offsets[0])
+    return (offsets - first if first else offsets), lists.values.slice(first, int(offsets[-1]) - first)
+
+
+def offsets_from(lengths: NDArray[Any]) -> Indices:
+    offsets = empty(len(lengths) + 1)
+    offsets[0] = 0
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def parents_of(offsets: Indices) -> Indices:
+    """For each item, the index of its list."""
+    return np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
+
+
+def ranges(starts: Indices, lengths: Indices) -> Indices:
+    """`arange(start, start + length)` for each pair, end to end."""
+    offsets = offsets_from(lengths)
+    return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)
+
+
+def sums_of(values: NDArray[Any], offsets: Indices) -> Indices:
+    """The sum of each list's integer or boolean items."""
+    return np.diff(offsets_from(values)[offsets])
+
+
+def _bitmap(valid: Mask | None) -> pa.Buffer | None:
+    return None if valid is None else pa.py_buffer(np.packbits(valid, bitorder="little"))
+
+
+def number_array(values: NDArray[Any], valid: Mask | None = None) -> pa.Array:
+    buffers = [_bitmap(valid), pa.py_buffer(np.ascontiguousarray(values))]
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)
+
+
+def text_array(
+    offsets: Indices, data: NDArray[np.uint8], kind: pa.DataType = STRING, valid: Mask | None = None
+) -> pa.Array:
+    """A string or bytes array over `data`, with no copy and no check of its encoding."""
+    return pa.Array.from_buffers(kind, len(offsets) - 1, [_bitmap(valid), pa.py_buffer(offsets), pa.py_buffer(data)])
+
+
+def list_array(offsets: Indices, items: pa.Array, valid: Mask | None = None) -> pa.Array:
+    buffers = [_bitmap(valid), pa.py_buffer(np.ascontiguousarray(offsets))]
+    return pa.Array.from_buffers(pa.large_list(items.type), len(offsets) - 1, buffers, children=[items])
+
+
+def take(array: pa.Array, indices: Indices) -> pa.Array:
+    return array.take(number_array(indices))
+
+
+def joined_bytes(*parts: pa.Array | str) -> bytes:
+    """The text of each row's parts, and of all the rows, end to end."""
+    arguments = [pa.scalar(part, STRING) if isinstance(part, str) else part.cast(STRING) for part in (*parts, "")]
+    rows = pc.binary_join_element_wise(*arguments)
+    return data_of(rows)[: offsets_of(rows)[-1]].tobytes()
+
+
+def row_sizes(array: pa.Array) -> Indices | int:
+    """About how many bytes each value takes: one number if they all take the same."""
+    if is_text(array.type):
+        return np.diff(offsets_of(array)) + 8
+    if is_list(array.type):
+        offsets, items = items_of(array)
+        sizes = row_sizes(items)
+        return 8 + (np.diff(offsets) * sizes if isinstance(sizes, int) else sums_of(sizes, offsets))
+    if pa.types.is_struct(array.type):
+        return sum(row_sizes(field) for field in array.flatten())
+    return 0 if pa.types.is_null(array.type) else max(int(array.type.bit_width) // 8, 1)

@@ -1,0 +1,102 @@
+"""Which columns of a source the spec uses, settled before the build from the head of its first files."""
+
+import difflib
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+
+from recordmill.schemas.errors import Location, SpecError, unknown
+from recordmill.transforms.kernels.arrays import STRING
+from recordmill.transforms.read.reader import FILE_COLUMN, ColumnTypes, InputFile, Reading, Rows
+from recordmill.transforms.read.source import reader_for, to_batch
+from recordmill.transforms.read.streams import compression_of
+
+_PEEK_BYTES = 256 << 10
+_PEEK_FILES = 16
+
+
+@dataclass(frozen=True)
+class Want:
+    """Something that the spec reads: the column named `text` if there is one, or else the columns `refs`."""
+
+    text: str
+    refs: tuple[str, ...]
+    at: Location
+    sql: bool = False
+    """Whether `refs` match in any letter case."""
+
+    @classmethod
+    def column(cls, name: str, *at: str | int) -> "Want":
+        return cls(name, (name,), at)
+
+    @property
+    def names(self) -> set[str]:
+        return {self.text, *self.refs}
+
+    def resolve(self, available: Collection[str]) -> list[str]:
+        """The columns meant, as `available` spells them. Those that it lacks are spelled as in the spec."""
+        if self.text in available:
+            return [self.text]
+        folded = {name.casefold(): name for name in available} if self.sql else {}
+        return [ref if ref in available else folded.get(ref.casefold(), ref) for ref in self.refs]
+
+    def check(self, available: Collection[str]) -> None:
+        for name in self.resolve(available):
+            if name not in available:
+                raise SpecError(unknown("column", name, available), self.at)
+
+
+def settle_columns(
+    reading: Reading, files: Sequence[InputFile], sure: Sequence[Want], possible: Sequence[Want]
+) -> Reading:
+    """Fill in a reading's columns. `sure` wants must come from this source; `possible` ones may come from a step."""
+    options = reading.options
+    keyed = {"types": options.types, "lists": options.lists}
+    keyed |= {"date_format": options.date_format} if isinstance(options.date_format, dict) else {}
+    declared = [Want.column(name, *reading.at, key, name) for key, names in keyed.items() for name in names]
+    wants = [*declared, *sure, *possible]
+    plain = {want.text for want in wants if not want.sql}
+    names = plain | {name for want in wants for name in (want.text, *want.resolve(plain))}
+    reading = replace(reading, names=frozenset(names - {FILE_COLUMN}))
+    seen, complete = _peek(reading, files)
+    if not seen:
+        return reading
+    if reader_for(reading).varying:
+        # A key may first appear further on, unless it looks like a slip for one that the spec does not use.
+        unused = seen.keys() - names
+        later = [name for want in sure if not complete for name in want.resolve(seen)]
+        absent = [name for name in later if name not in seen and not difflib.get_close_matches(name, unused, 1, 0.8)]
+        seen = dict.fromkeys([*options.types, *absent], pa.null()) | seen
+    for want in declared:
+        want.check(seen)
+    required = {name for want in wants for name in want.resolve(seen) if name in seen}
+    return replace(reading, seen=seen, required=frozenset(required - {FILE_COLUMN}))
+
+
+def _peek(reading: Reading, files: Sequence[InputFile]) -> tuple[ColumnTypes, bool]:
+    """The columns in the first rows, and whether those were all the rows."""
+    reader = reader_for(reading, _PEEK_BYTES)
+    seen: ColumnTypes = {}
+    for file in files[:_PEEK_FILES]:
+        found = reader.peek(file)
+        if isinstance(found, Rows):
+            found = {name: column.type for name, column in to_batch(found, reading, [file])[0].columns.items()}
+        if found is None:
+            continue
+        if not reader.varying:
+            return ({**found, FILE_COLUMN: STRING} if found else {}), False
+        for name, kind in {**found, FILE_COLUMN: STRING}.items():
+            seen[name] = _common_type(seen.get(name, kind), kind)
+    small = all(file.size <= _PEEK_BYTES // 4 and not compression_of(file.path) for file in files[:_PEEK_FILES])
+    return seen, small and len(files) <= _PEEK_FILES
+
+
+def _common_type(first: pa.DataType | None, second: pa.DataType | None) -> pa.DataType | None:
+    if first is None or second is None:
+        return None
+    try:
+        schemas = [pa.schema([("column", kind)]) for kind in (first, second)]
+        return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
+    except pa.ArrowException:
+        return first

@@ -1,0 +1,129 @@
+"""What a source format implements. A new format is a `Reader` in a file of its own and a line in `formats`."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import pyarrow as pa
+
+from recordmill.schemas.errors import InputError, Location, unknown
+from recordmill.schemas.output import Limits
+from recordmill.transforms.cells.convert import Cells
+from recordmill.transforms.faults import Fault
+from recordmill.transforms.kernels.arrays import Indices
+from recordmill.transforms.storage import FileInfo
+
+BLOCK_BYTES = 4 << 20
+"""About how much input makes one batch."""
+FILE_COLUMN = "_file"
+
+ColumnTypes = dict[str, pa.DataType | None]
+"""The columns of a source. A type is None where only reading the data would tell."""
+
+
+@dataclass(frozen=True)
+class InputFile(FileInfo):
+    index: int
+    """Its place among the files of the whole spec, joined sources included."""
+    name: str
+    """The path as the spec spells it."""
+    split: int = 0
+    aligned: tuple[FileInfo, ...] = ()
+    """For line-aligned files: one for each column, the first being this file."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """A file, or the bytes from `start` to `end` of one, where line number `line` begins at `start`."""
+
+    file: InputFile
+    start: int = 0
+    end: int | None = None
+    line: int = 1
+
+    @property
+    def size(self) -> int:
+        return (self.file.size if self.end is None else self.end) - self.start
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How one source is read."""
+
+    options: Any
+    """The source's model from the spec."""
+    at: Location = ("source",)
+    limits: Limits = field(default_factory=Limits)
+    names: frozenset[str] = frozenset()
+    """Every name that the spec may mean as a column. A header is matched against these, whatever its letter case."""
+    required: frozenset[str] = frozenset()
+    """The columns that the spec uses, as settled by the first file. Every file must have them."""
+    columns: frozenset[str] | None = None
+    """The columns to produce, or None for all. A reader may produce more."""
+    types: dict[str, str] = field(default_factory=dict)
+    """The declared types, and those of the features that take a text column unchanged."""
+    seen: ColumnTypes = field(default_factory=dict)
+    """What `peek` found, for formats whose batches might otherwise differ in type."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Rows as a format finds them, bad ones included. `source.py` applies `types`, `lists` and the rejects."""
+
+    columns: dict[str, Cells]
+    position: Indices
+    """`position_of(file, line)` for each row, ascending."""
+    faults: Sequence[Fault] = ()
+    originals: pa.Array | None = None
+    """As in `Batch`. Left out, the columns are the original row, and must be Arrow arrays."""
+    origin: Indices | None = None
+
+
+class Reader:
+    """Reads the files of one format. The rows must not depend on how the files were divided into parts."""
+
+    untyped: ClassVar[bool] = False
+    """Whether the cells are text without a type of their own."""
+    varying: ClassVar[bool] = False
+    """Whether rows may lack columns. Then a required column that a row lacks is null."""
+
+    def __init__(self, reading: Reading, block_bytes: int | None = None) -> None:
+        self.reading = reading
+        self.options = reading.options
+        self.block_bytes = block_bytes or BLOCK_BYTES
+
+    def read(self, parts: Sequence[Part]) -> Iterator[Rows]:
+        """The rows of consecutive parts, in bounded batches. A file that cannot be read raises `InputError`."""
+        for part in parts:
+            yield from self.read_part(part)
+
+    def read_part(self, part: Part) -> Iterator[Rows]:
+        raise NotImplementedError
+
+    def peek(self, file: InputFile) -> Rows | ColumnTypes | None:
+        """The first rows, with all their columns, or else what is known without them. It must not scan the file.
+
+        An empty dict says that nothing is known, and None that the file is empty and the next one should be tried.
+        """
+        return next(iter(self.read([Part(file)])), None)
+
+    def divisible(self, file: InputFile) -> bool:
+        """Whether `settle` can turn byte ranges of this file into parts."""
+        return False
+
+    def survey(self, part: Part) -> Any:
+        """What `settle` needs to know about one byte range. Ranges are surveyed in parallel."""
+        return None
+
+    def settle(self, surveys: Sequence[tuple[Part, Any]]) -> Iterable[Part]:
+        """Turn the byte ranges of one file, in order, into the parts to read."""
+        return [part for part, _ in surveys]
+
+    def wants(self, name: str) -> bool:
+        return self.reading.columns is None or name in self.reading.columns
+
+    def check_columns(self, place: str, names: Iterable[str]) -> None:
+        """Stop unless a file has every required column."""
+        names = list(names)
+        for name in sorted(self.reading.required.difference(names)):
+            raise InputError(f"{place}: a column that the spec needs is missing: {unknown('column', name, names)}")

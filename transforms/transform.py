@@ -1,0 +1,115 @@
+"""The stages joined up: from batches to a published version."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import apache_beam as beam
+
+from recordmill.transforms.books import Books
+from recordmill.transforms.encode.transform import EncodeRecords
+from recordmill.transforms.exchange.spool import Spool
+from recordmill.transforms.plan.plan import Pass, Plan
+from recordmill.transforms.read.reader import Reading
+from recordmill.transforms.read.transform import PlanTasks, ReadBatches
+from recordmill.transforms.stats.transform import CombineStatistics
+from recordmill.transforms.steps.transform import ApplySteps
+from recordmill.transforms.text.counting import rank
+from recordmill.transforms.text.transform import RankVocabularies, SaveVocabularies
+from recordmill.transforms.versions import Destination
+from recordmill.transforms.write.order import Sink, output_of_split
+from recordmill.transforms.write.publish import Publication
+from recordmill.transforms.write.transform import Publish, WriteRejects, WriteShards
+
+
+@dataclass(eq=False)
+class ConvertSource(beam.PTransform):
+    """A pipeline to the folder of the version that it publishes from the plan's files."""
+
+    plan: Plan
+    destination: Destination
+    fingerprint: str
+    spool: Spool
+
+    def expand(self, begin: Any) -> beam.PCollection:
+        plan = self.plan
+        tasks = begin | PlanTasks(plan.main.reading, plan.inputs.files, plan.limit)
+
+        def read(reading: Reading, books: Books) -> beam.PTransform:
+            return ReadBatches(reading, books, plan.limit)
+
+        return tasks | Convert(plan, self.destination, self.fingerprint, self.spool, read)
+
+
+@dataclass(eq=False)
+class Convert(beam.PTransform):
+    """Whatever `read` turns into `Batch`es, once for each pass, to the folder of the published version."""
+
+    plan: Plan
+    destination: Destination
+    fingerprint: str
+    spool: Spool
+    read: Callable[[Reading, Books], beam.PTransform]
+
+    def expand(self, source: beam.PCollection) -> beam.PCollection:
+        plan, spec, spool, destination = self.plan, self.plan.spec, self.spool, self.destination
+        joined = {
+            join.label: source.pipeline | f"Plan {join.label}" >> PlanTasks(join.reading, plan.files_of(join))
+            for join in plan.main.joins
+        }
+        vocabularies = self._vocabularies(source, joined)
+        books = Books(destination.version, spec.checks.max_rejected)
+        waits = vocabularies if spec.vocabularies else None
+        batches = self._run("Main", plan.main, source, joined, books, vocabularies=waits)["batches"]
+        outputs = tuple(output_of_split(spec.output, name) for name in spec.split_names)
+        sink = Sink(outputs, spec.seed, spool, plan.exchanged)
+        encoded = batches | EncodeRecords(spec, sink, books, plan.scattered)
+        own = not isinstance(spec.source.path, dict)
+        files = [
+            [file for file in plan.inputs.files if spec.output.shards == "per_file" and (own or file.split == split)]
+            for split in range(len(outputs))
+        ]
+        indices, names = ([[getattr(file, key) for file in split] for split in files] for key in ("index", "name"))
+        results = {
+            "shards": encoded["records"] | WriteShards(spec, destination, sink, indices),
+            "statistics": encoded["summaries"] | CombineStatistics(),
+            "tally": books.tallies | "Tallies" >> beam.Flatten(),
+            "rejected_files": tuple(books.rejects) | WriteRejects(destination.folder, spool, plan.inputs.names),
+            "vocabularies": vocabularies,
+        }
+        inputs = plan.inputs.described()
+        return results | Publish(
+            Publication(spec, destination, self.fingerprint, plan.stages, plan.features, inputs, names)
+        )
+
+    def _vocabularies(self, source: beam.PCollection, joined: dict[str, beam.PCollection]) -> beam.PCollection:
+        plan = self.plan
+        # Where no step feeds a counted vocabulary, it is only its reserved tokens.
+        unfed = {} if plan.counting.steps else {name: rank([], recipe) for name, recipe in plan.recipes.items()}
+        made = source.pipeline | "Given" >> beam.Create(list((plan.given | unfed).items()), reshuffle=False)
+        if plan.counting.steps:
+            books = Books(self.destination.version, plan.spec.checks.max_rejected, keep=False)
+            outputs = self._run("Count", plan.counting, source, joined, books, recipes=plan.recipes)
+            counts = tuple(output for name, output in outputs.items() if name != "batches")
+            made = (made, counts | RankVocabularies(plan.recipes, self.spool)) | "Vocabularies" >> beam.Flatten()
+        return made | SaveVocabularies(self.destination.folder)
+
+    def _run(
+        self,
+        name: str,
+        run: Pass,
+        source: beam.PCollection,
+        joined: dict[str, beam.PCollection],
+        books: Books,
+        **more: Any,
+    ) -> dict[str, beam.PCollection]:
+        seconds = {
+            join.label: joined[join.label] | f"{name} read {join.label}" >> ReadBatches(join.reading, books)
+            for join in run.joins
+        }
+        batches = source | f"{name} read" >> self.read(run.reading, books)
+        if not run.steps:
+            return {"batches": batches}
+        return batches | f"{name} steps" >> ApplySteps(
+            run.steps, books, self.spool, self.destination.folder, seconds, **more
+        )
