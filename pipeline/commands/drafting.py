@@ -1,0 +1,5 @@
+"""`recordmill init` and `preview`."""
+
+import typer
+
+app = typer.Typer()

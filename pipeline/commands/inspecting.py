@@ -1,0 +1,5 @@
+"""The commands that show a dataset."""
+
+import typer
+
+app = typer.Typer()

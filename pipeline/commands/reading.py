@@ -1,0 +1,5 @@
+"""The commands that read a dataset."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,5 @@
+"""The commands that manage versions."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,84 @@
+"""The local runner: Beam's batch engine on threads of this process. It downloads nothing and opens no port."""
+
+import contextlib
+import logging
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import apache_beam as beam
+from apache_beam.options.pipeline_options import PipelineOptions
+from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+
+from recordmill.transforms.monitor import Monitor, forget, monitor_of
+from recordmill.transforms.offload import helper_processes
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def run_locally(graph: beam.PTransform, build: str, workers: int | None, beam_args: Sequence[str] = ()) -> None:
+    """Run the graph of the build named `build`. If it fails, no worker is still writing when the error is raised."""
+    workers = workers or available_cores()
+    options = PipelineOptions(
+        list(beam_args), direct_running_mode="in_memory", direct_num_workers=workers, save_main_session=False
+    )
+    monitor = monitor_of(build)
+    runner = _WatchedRunner(monitor)
+    with _quiet_beam(), helper_processes() if workers > 1 else contextlib.nullcontext():
+        pipeline = beam.Pipeline(runner, options)
+        pipeline | graph
+        try:
+            pipeline.run().wait_until_finish()
+        except BaseException as error:
+            monitor.fail(error)
+            runner.wait_for_workers()
+            raise monitor.failure or error from None
+        finally:
+            forget(build)
+
+
+class _WatchedRunner(FnApiRunner):
+    """Beam lets the other workers run on after one has failed. This tells them at once, and can wait for them."""
+
+    def __init__(self, monitor: Monitor) -> None:
+        super().__init__()
+        self._monitor = monitor
+        self._busy: dict[Any, threading.Lock] = {}
+
+    def wait_for_workers(self) -> None:
+        for lock in self._busy.values():
+            with lock:
+                pass
+
+    def _get_bundle_manager(self, bundle_context_manager: Any) -> Any:
+        for handler in bundle_context_manager.worker_handlers:
+            if handler not in self._busy:
+                self._busy[handler] = threading.Lock()
+                handler.push = self._watched(handler.push, self._busy[handler])
+        return super()._get_bundle_manager(bundle_context_manager)
+
+    def _watched(self, push: Callable[[Any], Any], busy: threading.Lock) -> Callable[[Any], Any]:
+        def watched(request: Any) -> Any:
+            with busy:
+                try:
+                    self._monitor.check()
+                    return push(request)
+                except BaseException as error:
+                    self._monitor.fail(error)
+                    raise
+
+        return watched
+
+
+@contextlib.contextmanager
+def _quiet_beam() -> Iterator[None]:
+    logger = logging.getLogger("apache_beam")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

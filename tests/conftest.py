@@ -1,0 +1,52 @@
+"""Settings that must hold before anything is imported, and the fixtures that most tests use."""
+
+import hashlib
+import os
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def kernel_cache():
+    """Numba's cache ignores the bounds-check setting and edits to shared helpers, so tests keep one of their own."""
+    sources = sorted((ROOT / "transforms" / "kernels").glob("*.py"))
+    return ROOT / ".cache" / "kernels" / hashlib.sha256(b"".join(p.read_bytes() for p in sources)).hexdigest()[:12]
+
+
+os.environ.update(
+    NUMBA_BOUNDSCHECK="1",
+    NUMBA_CACHE_DIR=str(kernel_cache()),
+    # No client may probe a cloud's metadata address.
+    NO_GCE_CHECK="true",
+    AWS_EC2_METADATA_DISABLED="true",
+    TF_CPP_MIN_LOG_LEVEL="3",
+    CUDA_VISIBLE_DEVICES="-1",
+)
+
+
+@pytest.fixture
+def mill(tmp_path):
+    from support import Mill
+
+    return Mill(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of real inputs, which is not part of the project."""
+    folder = Path(os.environ.get("RECORDMILL_TEST_DATA", ROOT.parent / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip(f"the real inputs are not at {folder}; set RECORDMILL_TEST_DATA")
+    return folder
+
+
+@pytest.fixture
+def tiny_pieces(monkeypatch):
+    """Cut files, batches and buckets so small that a few kilobytes take every path that terabytes would."""
+    monkeypatch.setattr("recordmill.transforms.read.listing.TASK_BYTES", (500, 500))
+    monkeypatch.setattr("recordmill.transforms.read.reader.BLOCK_BYTES", 300)
+    monkeypatch.setattr("recordmill.transforms.exchange.runs.RUN_BYTES", 3000)
+    monkeypatch.setattr("recordmill.transforms.exchange.runs.BUCKET_BYTES", (1500, 1500))
+    monkeypatch.setattr("recordmill.transforms.exchange.runs.FAN_OUT", 3)

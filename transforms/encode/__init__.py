@@ -1,0 +1,1 @@
+"""Batches to framed Example and SequenceExample records."""

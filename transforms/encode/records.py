@@ -1,0 +1,74 @@
+"""A batch as the framed records of each split."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from recordmill.schemas.base import format_size
+from recordmill.schemas.errors import InputError, located
+from recordmill.schemas.spec import Spec
+from recordmill.transforms.batch import Batch
+from recordmill.transforms.encode.features import Conformed, conform, packed, to_values
+from recordmill.transforms.encode.wire import Encoder, Values
+from recordmill.transforms.ledger import Ledger
+
+STAGE = "encode"
+
+
+@dataclass(frozen=True)
+class Records:
+    """The records of one split from one batch."""
+
+    split: int
+    rows: Batch
+    """Their positions and notes, without columns."""
+    framed: pa.Array
+    values: dict[str, Values]
+    """Each feature's values before packing."""
+    defaulted: dict[str, int]
+
+
+def encode_batch(batch: Batch, spec: Spec, ledger: Ledger) -> Iterator[Records]:
+    """Reject the rows that do not fit the features, and encode the others."""
+    ledger.count(STAGE, "in", len(batch))
+    columns: dict[str, Conformed] = {}
+    faults = []
+    for name, feature in spec.all_features.items():
+        with located(*spec.place_of(name)):
+            column = batch.column(feature.from_ or name)
+            columns[name], found = conform(
+                column, feature, stepped=name not in spec.features, decimal=spec.source.decimal
+            )
+        faults += [fault.about(name) for fault in found]
+    keep = ledger.screen(STAGE, batch, faults)
+    ledger.count(STAGE, "out", keep.sum())
+    bare = Batch({}, batch.position, batch.split, batch.fan, batch.notes)
+    for split in np.flatnonzero(np.bincount(batch.split[keep])).tolist():
+        chosen = keep & (batch.split == split)
+        if chosen.all():
+            yield _encode(split, bare, columns, spec)
+        else:
+            rows = np.flatnonzero(chosen)
+            yield _encode(split, bare.take(rows), {name: column.take(rows) for name, column in columns.items()}, spec)
+
+
+def _encode(split: int, rows: Batch, columns: dict[str, Conformed], spec: Spec) -> Records:
+    features = spec.all_features
+    values = {
+        name: to_values(name, column.array, features[name], stepped=name not in spec.features)
+        for name, column in columns.items()
+    }
+    stored = [packed(values[name], feature) for name, feature in features.items()]
+    context, lists = stored[: len(spec.features)], stored[len(spec.features) :]
+    encoder = Encoder(len(rows), context, None if spec.feature_lists is None else lists)
+    limit, largest = spec.limits.max_record_size, encoder.sizes.argmax()
+    if encoder.sizes[largest] > limit:
+        raise InputError(
+            f"this row makes a record of {format_size(encoder.sizes[largest])}, over the limit of {format_size(limit)}; "
+            "raise limits.max_record_size if that is meant",
+            int(rows.position[largest]),
+        )
+    defaulted = {name: int(column.defaulted.sum()) for name, column in columns.items() if column.defaulted is not None}
+    return Records(split, rows, encoder.write(), values, defaulted)

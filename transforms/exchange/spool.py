@@ -1,0 +1,78 @@
+"""Tables on their way through Beam's shuffle: as bytes, or, on one machine, as handles to files."""
+
+import contextlib
+import os
+import tempfile
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+
+
+@dataclass(frozen=True)
+class Block:
+    """Rows of a table in Arrow's stream format."""
+
+    place: str | bytes
+    """A file's path, or the content itself."""
+    start: int
+    stop: int
+    nbytes: int
+    alone: bool = True
+    """Whether no other block shares its file."""
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+    def load(self) -> pa.Table:
+        source = pa.memory_map(self.place) if isinstance(self.place, str) else pa.BufferReader(self.place)
+        with source:
+            return pa.ipc.open_stream(source).read_all().slice(self.start, len(self))
+
+    def slice(self, start: int, stop: int) -> "Block":
+        if stop - start == len(self):
+            return self
+        if isinstance(self.place, bytes):
+            return Spool().put(self.load()[start:stop])
+        nbytes = self.nbytes * (stop - start) // len(self)
+        return replace(self, start=self.start + start, stop=self.start + stop, nbytes=nbytes, alone=False)
+
+    def release(self) -> None:
+        """Free the disk after the block's only use. Files are used only where bundles are never retried."""
+        if self.alone and isinstance(self.place, str):
+            os.remove(self.place)
+
+
+@dataclass(frozen=True)
+class Spool:
+    """Where blocks wait: in a folder that every worker can read or, without one, in the blocks themselves."""
+
+    folder: str | None = None
+
+    def put(self, table: pa.Table) -> Block:
+        if self.folder is None:
+            sink = pa.BufferOutputStream()
+            _write(table, sink)
+            return Block(sink.getvalue().to_pybytes(), 0, len(table), table.nbytes)
+        os.makedirs(self.folder, exist_ok=True)
+        path = os.path.join(self.folder, f"{uuid.uuid4().hex}.arrows")
+        with pa.OSFile(path, "wb") as file:
+            _write(table, file)
+        return Block(path, 0, len(table), table.nbytes)
+
+    def park(self, block: Block) -> Block:
+        """The block with its content out of memory."""
+        return self.put(block.load()) if isinstance(block.place, bytes) else block
+
+
+@contextlib.contextmanager
+def scratch_spool() -> Iterator[Spool]:
+    """A spool on this worker's own disk."""
+    with tempfile.TemporaryDirectory(prefix="recordmill-") as folder:
+        yield Spool(folder)
+
+
+def _write(table: pa.Table, sink: pa.NativeFile) -> None:
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)

@@ -1,0 +1,95 @@
+"""Faults of a spec that show before any work: by following its columns, and by running it on no rows."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from recordmill.schemas.errors import SpecError, located
+from recordmill.schemas.manifest import FeatureInfo
+from recordmill.schemas.spec import Spec
+from recordmill.transforms.batch import Batch
+from recordmill.transforms.encode.records import encode_batch
+from recordmill.transforms.ledger import Ledger
+from recordmill.transforms.plan.sources import feature_wants
+from recordmill.transforms.read.columns import Want
+from recordmill.transforms.read.formats import reader_class
+from recordmill.transforms.read.reader import FILE_COLUMN, Reading
+from recordmill.transforms.steps.join import Join
+from recordmill.transforms.steps.run import run_steps
+from recordmill.transforms.steps.step import Context, Lineage, Step
+from recordmill.transforms.text.vocabulary import Vocabulary
+
+
+def trace_columns(spec: Spec, steps: Sequence[Step], reading: Reading) -> dict[str, FeatureInfo]:
+    """Check every name that the spec reads, as far as the columns are known, and describe the features."""
+    columns, known = _lineage(reading), bool(reading.seen)
+    for step in steps:
+        for want in step.wants if known else ():
+            want.check(columns)
+        with located(*step.at):
+            step.trace(columns)
+        if isinstance(step, Join):
+            theirs = _lineage(step.reading)
+            for name in step.options.key.values() if step.reading.seen else ():
+                Want.column(name, *step.at, "key").check(theirs)
+            for name, source in step.added_names(theirs).items() if step.reading.seen else ():
+                if name in columns and known:
+                    raise step.clash(name)
+                columns[name] = theirs[source]
+            known &= bool(step.reading.seen)
+        known &= not step.opaque
+    for want in feature_wants(spec) if known else ():
+        want.check(columns)
+    return {name: _describe(spec, name, columns.get(spec.column_of(name), Lineage())) for name in spec.all_features}
+
+
+def rehearse(spec: Spec, steps: Sequence[Step], reading: Reading, vocabularies: Mapping[str, Vocabulary]) -> None:
+    """Run the steps and the encoder on an empty batch, as far as the columns' types are known."""
+    if not _typed(reading):
+        return
+    none = np.zeros(0, np.int64)
+    batch = Batch({name: pa.nulls(0, kind) for name, kind in reading.seen.items()}, none, none)
+    for step in steps:
+        if step.opaque or (isinstance(step, Join) and not _typed(step.reading)):
+            return
+        context = Context(Ledger(), vocabularies, {step.label: step.index([])} if isinstance(step, Join) else {})
+        with located(*step.at):
+            [batch] = step.apply(batch, context) if isinstance(step, Join) else run_steps([step], [batch], context)
+        if not step.typed:
+            return
+    list(encode_batch(batch, spec, Ledger()))
+
+
+def _typed(reading: Reading) -> bool:
+    """Whether the first rows showed the type of every column that is used."""
+    kinds = reading.seen
+    return (
+        bool(kinds) and None not in kinds.values() and not any("null" in str(kinds[name]) for name in reading.required)
+    )
+
+
+def _lineage(reading: Reading) -> dict[str, Lineage]:
+    untyped = reader_class(reading.options.format).untyped
+    return {
+        name: Lineage(untyped=untyped and name not in reading.types and name != FILE_COLUMN)
+        for name in reading.seen or reading.names
+    }
+
+
+def _describe(spec: Spec, name: str, lineage: Lineage) -> FeatureInfo:
+    feature = spec.all_features[name]
+    tokenized = lineage.ids is not None and lineage.ids.step == "tokenize" and not lineage.exploded
+    if tokenized and name in spec.features and not feature.shape:
+        raise SpecError("tokenizing gives a list of ids; write {type: int64, shape: [-1]}", spec.place_of(name))
+    vocabulary = feature.vocabulary or lineage.vocabulary
+    return FeatureInfo(
+        type="bytes" if feature.packed else feature.type,
+        shape=feature.shape,
+        optional=feature.optional,
+        raw=feature.raw,
+        quantize=feature.quantize,
+        vocabulary=vocabulary,
+        ids=lineage.ids if vocabulary == lineage.vocabulary else None,
+        image=lineage.image and feature.type in ("bytes", "string"),
+    )

@@ -1,0 +1,74 @@
+"""What the steps and features need from each source: its columns and their types."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from recordmill.schemas.sources import TextSource
+from recordmill.schemas.spec import Spec
+from recordmill.transforms.read.columns import Want, settle_columns
+from recordmill.transforms.read.reader import InputFile, Reading
+from recordmill.transforms.steps.join import Join
+from recordmill.transforms.steps.step import Step
+
+
+def feature_wants(spec: Spec) -> list[Want]:
+    return [Want.column(spec.column_of(name), *spec.place_of(name)) for name in spec.all_features]
+
+
+def split_wants(spec: Spec) -> list[Want]:
+    splits = spec.splits
+    if splits is not None and splits.column is not None:
+        return [Want.column(splits.column, "splits", "column")]
+    return [Want.column(name, "splits", "key") for name in (splits and splits.key) or ()]
+
+
+def settle_source(spec: Spec, steps: Sequence[Step], files: Sequence[InputFile]) -> Reading:
+    sure, possible = _unmet_wants(spec, steps)
+    reading = Reading(spec.source, limits=spec.limits)
+    return settle_columns(replace(reading, types=_types(spec, reading, steps, "")), files, sure, possible)
+
+
+def settle_join(spec: Spec, join: Join, later: Sequence[Step], files: Sequence[InputFile]) -> Reading:
+    """The reading of a join's source. `later` are the steps after it."""
+    prefix = join.options.prefix
+    keys = [Want.column(name, *join.at, "key") for name in join.options.key.values()]
+    possible = [
+        replace(want, text=want.text.removeprefix(prefix), refs=tuple(ref.removeprefix(prefix) for ref in want.refs))
+        for wants in _unmet_wants(spec, later)
+        for want in wants
+        if any(name.startswith(prefix) for name in want.names)
+    ]
+    return settle_columns(replace(join.reading, types=_types(spec, join.reading, later, prefix)), files, keys, possible)
+
+
+def _unmet_wants(spec: Spec, steps: Sequence[Step]) -> tuple[list[Want], list[Want]]:
+    """What is read before any step has written it: where only the source can offer it, and where a step may."""
+    sure: list[Want] = []
+    possible: list[Want] = []
+    made: set[str] = set()
+    target = sure
+
+    def note(wants: Sequence[Want]) -> None:
+        for want in wants:
+            if want.text not in made:
+                target.append(replace(want, refs=tuple(name for name in want.resolve(made) if name not in made)))
+
+    for step in steps:
+        note(step.wants)
+        made.update(step.writes)
+        target = possible if step.opaque or isinstance(step, Join) else target
+    note([*feature_wants(spec), *split_wants(spec)])
+    return sure, possible
+
+
+def _types(spec: Spec, reading: Reading, steps: Sequence[Step], prefix: str) -> dict[str, str]:
+    """A text column has the type that is declared, or else that of the features that take it unchanged."""
+    taken: dict[str, set[str]] = {}
+    written = {name for step in steps for name in step.writes}
+    for name, feature in spec.all_features.items() if isinstance(reading.options, TextSource) else ():
+        column = spec.column_of(name)
+        if column not in written and column.startswith(prefix):
+            kind = "string" if feature.value_type == "bytes" else feature.value_type
+            taken.setdefault(column.removeprefix(prefix), set()).add(kind)
+    # Where features disagree the column stays text, and each parses it for itself.
+    return {column: kinds.pop() for column, kinds in taken.items() if len(kinds) == 1} | reading.options.types

@@ -1,0 +1,1 @@
+"""Mergeable summaries of the records, and the files that they become."""

@@ -1,0 +1,85 @@
+"""A mergeable summary of strings or bytes."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from recordmill.schemas.statistics import Frequency
+from recordmill.transforms.kernels.arrays import STRING, Indices, number_array
+from recordmill.transforms.kernels.hashing import hash_spans
+from recordmill.transforms.kernels.spans import Spans
+from recordmill.transforms.stats.numbers import COMMONEST
+from recordmill.transforms.stats.sketches import DistinctKeys
+from recordmill.transforms.text.table import TokenTable
+
+_SHOWN = 200
+"""The characters shown of a common string."""
+
+
+class StringSummary:
+    """Strings are counted exactly until there are too many. Then the rare ones are dropped from time to time, and
+    the counts of the commonest are lower bounds. Bytes, such as images, are only hashed."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.values = self.bytes = 0
+        self.distinct = DistinctKeys(capacity)
+        self.table = TokenTable()
+        self.pruned = False
+
+    def add(self, values: pa.Array) -> None:
+        if not len(values):
+            return
+        spans = Spans.of(values)
+        self.values += len(values)
+        self.bytes += int(spans.ends[-1] - spans.starts[0])
+        if values.type == STRING:
+            self.table.add(spans)
+            self._prune()
+        else:
+            self.distinct.add(hash_spans(spans))
+
+    def merge(self, other: "StringSummary") -> None:
+        self.values += other.values
+        self.bytes += other.bytes
+        self.pruned |= other.pruned
+        self.distinct.merge(other.distinct)
+        self.table.add(other.table.spans, other.table.values)
+        self._prune()
+
+    def describe(self) -> dict[str, Any]:
+        """The fields of a `Distribution`."""
+        fields: dict[str, Any] = {
+            "values": self.values,
+            "mean_bytes": self.bytes / self.values if self.values else None,
+        }
+        if self.table.size:
+            counts = pa.table({"value": self.table.tokens, "count": number_array(self.table.values)})
+            top = pc.select_k_unstable(counts, COMMONEST, [("count", "descending"), ("value", "ascending")])
+            rows = counts.take(top).to_pylist()
+            fields["commonest"] = [Frequency(value=row["value"][:_SHOWN], count=row["count"]) for row in rows]
+            if not self.pruned:
+                return {**fields, "distinct": self.table.size}
+        self.distinct.add(hash_spans(self.table.spans))
+        approximate = [*([] if self.distinct.exact else ["distinct"]), *(["commonest"] if self.pruned else [])]
+        return {**fields, "distinct": min(self.distinct.estimate(), self.values), "approximate": approximate}
+
+    def _prune(self) -> None:
+        table = self.table
+        if table.size <= 16 * self.capacity and table.nbytes <= 2048 * self.capacity:
+            return
+        hashes = hash_spans(table.spans)
+        self.distinct.add(hashes)
+        kept = _commonest(table.values, hashes, self.capacity // 4)
+        sizes = np.cumsum(table.spans.ends[kept] - table.spans.starts[kept])
+        kept = kept[: max(np.searchsorted(sizes, 512 * self.capacity), 1)]
+        self.table, self.pruned = TokenTable(table.spans[kept], table.values[kept], capacity=table.size), True
+
+
+def _commonest(counts: Indices, hashes: Indices, size: int) -> Indices:
+    """The indices of the largest counts, largest first. Ties go by hash."""
+    ranks = -(np.minimum(counts, 2**38) << 24 | hashes & 0xFFFFFF)
+    best = np.argpartition(ranks, size)[:size] if len(ranks) > size else np.arange(len(ranks))
+    return best[np.argsort(ranks[best])]

@@ -1,0 +1,108 @@
+"""The `group` step."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from recordmill.schemas import steps
+from recordmill.schemas.base import format_size
+from recordmill.schemas.errors import Location, SpecError, excerpt
+from recordmill.schemas.reasons import Reason
+from recordmill.schemas.spec import Spec
+from recordmill.transforms.batch import Batch
+from recordmill.transforms.exchange.buckets import Bucket
+from recordmill.transforms.exchange.runs import concat, keys_of
+from recordmill.transforms.faults import faults_at
+from recordmill.transforms.kernels.arrays import Indices, list_array, number_array, offsets_from, ranges, sums_of, take
+from recordmill.transforms.kernels.sorting import sort_keys, sort_order
+from recordmill.transforms.read.columns import Want
+from recordmill.transforms.steps.expression import refuse_untyped
+from recordmill.transforms.steps.keys import ROWS, find_groups, keyed, split_hashes
+from recordmill.transforms.steps.step import Context, Lineage, Step
+
+
+class Group(Step):
+    """A row per key and split, at the position of its earliest row. Rows beyond `first` or `last` are filtered."""
+
+    exchanges = True
+
+    def __init__(self, options: steps.Group, at: Location, spec: Spec) -> None:
+        super().__init__(options, at, spec)
+        self.wants = [Want.column(name, *at, key) for key in ("by", "order_by") for name in getattr(options, key)]
+        self.most = options.first or options.last
+        self.max_size = spec.limits.max_group_size
+
+    def trace(self, columns: dict[str, Lineage]) -> None:
+        for name in self.options.order_by:
+            refuse_untyped(name, columns)
+
+    def send(self, batch: Batch, context: Context) -> Iterator[tuple[str, pa.Table]]:
+        table = keyed(batch, split_hashes(batch, self.options.by), originals=False)
+        yield ROWS, self._trim(table, context) if self.most else table
+
+    def merge(self, bucket: Bucket, context: Context) -> Iterator[Batch]:
+        if self.most:
+            table = None
+            for more in bucket.tables(ROWS):
+                table = self._trim(more if table is None else concat([table, more]), context)
+        elif (
+            bucket.single_key
+            and sum(Batch.from_table(t).row_sizes().sum() for t in bucket.tables(ROWS)) > self.max_size
+        ):
+            for piece in bucket.tables(ROWS):
+                self._reject(Batch.from_table(piece), np.arange(len(piece)), context)
+            return
+        else:
+            table = bucket.table(ROWS)
+        if table is not None:
+            grouped = self._gather(*self._sorted(table), context)
+            del table
+            yield from grouped.slices(grouped.row_sizes())
+
+    def _sorted(self, table: pa.Table) -> tuple[Batch, Indices, Indices]:
+        batch = Batch.from_table(table)
+        if nested := [name for name in self.options.order_by if pa.types.is_nested(batch.column(name).type)]:
+            raise SpecError(f"cannot order by {nested[0]!r}, which holds more than one value", (*self.at, "order_by"))
+        order_by = [key for name in self.options.order_by for key in sort_keys(batch.columns[name])]
+        return batch, *find_groups(batch, keys_of(table), self.options.by, order_by)
+
+    def _trim(self, table: pa.Table, context: Context) -> pa.Table:
+        _, order, offsets = self._sorted(table)
+        lengths = np.minimum(np.diff(offsets), self.most or 0)
+        kept = order[ranges(offsets[:-1] if self.options.first else offsets[1:] - lengths, lengths)]
+        context.ledger.count(self.label, "filtered", len(table) - len(kept))
+        return table.take(number_array(kept))
+
+    def _gather(self, batch: Batch, order: Indices, offsets: Indices, context: Context) -> Batch:
+        sizes, lengths = batch.row_sizes(), np.diff(offsets)
+        if sizes.sum() > self.max_size and (large := sums_of(sizes[order], offsets) > self.max_size).any():
+            rows = np.repeat(large, lengths)
+            self._reject(batch, np.sort(order[rows]), context)
+            order, offsets = order[~rows], offsets_from(lengths[~large])
+        keys = replace(batch.select(self.options.by), notes={})
+        if batch.fan:
+            by_source = sort_order(batch.position, *batch.fan)
+            ranks = np.empty_like(by_source)
+            ranks[by_source] = np.arange(len(batch))
+            grouped = keys.take(by_source[np.minimum.reduceat(ranks[order], offsets[:-1])])
+        else:
+            earliest = np.minimum.reduceat(batch.position[order], offsets[:-1])
+            grouped = replace(keys.take(order[offsets[:-1]]), position=earliest)
+        columns = {name: c for name, c in batch.select(self.keep).columns.items() if name not in self.options.by}
+        lists, notes = (
+            {name: list_array(offsets, take(column, order)) for name, column in part.items()}
+            for part in (columns, batch.notes)
+        )
+        return grouped.with_columns(lists).with_notes(notes)
+
+    def _reject(self, batch: Batch, rows: Indices, context: Context) -> None:
+        def describe(row: int) -> str:
+            key = ", ".join(f"{name} = {excerpt(batch.columns[name][row].as_py())}" for name in self.options.by)
+            return (
+                f"the group with {key} is larger than {format_size(self.max_size)}; "
+                "keep its `first` or `last` rows, or raise limits.max_group_size"
+            )
+
+        context.ledger.screen(self.label, batch, faults_at(rows, Reason.GROUP_TOO_LARGE, describe))

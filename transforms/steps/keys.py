@@ -1,0 +1,73 @@
+"""Rows with equal keys, found by hash and then compared exactly."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from recordmill.transforms.batch import Batch
+from recordmill.transforms.exchange.runs import KEY
+from recordmill.transforms.kernels.arrays import Indices, Mask, is_list, items_of, mask_of, number_array, sums_of, take
+from recordmill.transforms.kernels.hashing import hash_keys
+from recordmill.transforms.kernels.sorting import sort_order
+
+ROWS = "rows"
+"""The side of the exchange on which a step's own rows travel."""
+
+
+def keyed(batch: Batch, hashes: Indices, *, originals: bool) -> pa.Table:
+    return batch.to_table(originals=originals).append_column(KEY, number_array(hashes))
+
+
+def split_hashes(batch: Batch, names: Sequence[str]) -> Indices:
+    """A hash of each row's key within its split."""
+    return hash_keys(batch.split, (batch.column(name) for name in names))
+
+
+def find_groups(
+    batch: Batch, hashes: Indices, names: Sequence[str], order_by: Sequence[Indices] = ()
+) -> tuple[Indices, Indices]:
+    """An order that puts equal keys together, by `order_by` and then source order, and the offsets of the groups."""
+    within = [*order_by, batch.position, *batch.fan]
+    order = sort_order(hashes, *within)
+    offsets = _run_offsets(hashes[order])
+    # Each row is compared with its group's first, in the rows' own order, which reads memory in sequence.
+    leaders = np.empty_like(order)
+    leaders[order] = np.repeat(order[offsets[:-1]], np.diff(offsets))
+    columns = [number_array(batch.split), *(batch.columns[name] for name in names)]
+    same = np.logical_and.reduce([equal_values(column, take(column, leaders)) for column in columns])
+    if same.all():
+        return order, offsets
+    # Different keys share a hash. Number them apart.
+    strays = np.flatnonzero(~same)
+    spellings = [repr(key) for key in zip(*(take(column, strays).to_pylist() for column in columns), strict=True)]
+    variants = np.zeros(len(batch), np.int64)
+    variants[strays] = 1 + np.unique(spellings, return_inverse=True)[1]
+    order = sort_order(hashes, variants, *within)
+    return order, np.union1d(offsets, _run_offsets(variants[order]))
+
+
+def equal_values(left: pa.Array, right: pa.Array) -> Mask:
+    """Where two columns agree. Null equals null, and NaN equals NaN."""
+    both_null = mask_of(pc.and_(left.is_null(), right.is_null())) if left.null_count else False
+    if pa.types.is_null(left.type) or pa.types.is_null(right.type):
+        return np.zeros(len(left), np.bool_) | both_null
+    if is_list(left.type):
+        equal = mask_of(pc.equal(pc.list_value_length(left), pc.list_value_length(right)))
+        (offsets, ours), (_, theirs) = items_of(left.filter(equal)), items_of(right.filter(equal))
+        equal[equal] = sums_of(~equal_values(ours, theirs), offsets) == 0
+    elif pa.types.is_struct(left.type):
+        fields = [equal_values(*pair) for pair in zip(left.flatten(), right.flatten(), strict=True)]
+        equal = np.logical_and.reduce([mask_of(pc.and_(left.is_valid(), right.is_valid())), *fields])
+    else:
+        equal = mask_of(pc.equal(left, right))
+        if pa.types.is_floating(left.type):
+            equal |= mask_of(pc.and_(pc.is_nan(left), pc.is_nan(right)))
+    return equal | both_null
+
+
+def _run_offsets(values: Indices) -> Indices:
+    if not len(values):
+        return np.zeros(1, np.int64)
+    return np.concatenate([[0], np.flatnonzero(values[1:] != values[:-1]) + 1, [len(values)]])

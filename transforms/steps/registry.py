@@ -1,0 +1,34 @@
+"""The class of each step."""
+
+from recordmill.schemas.errors import located
+from recordmill.schemas.spec import Spec
+from recordmill.transforms.steps.dedupe import Dedupe
+from recordmill.transforms.steps.explode import Explode
+from recordmill.transforms.steps.group import Group
+from recordmill.transforms.steps.join import Join
+from recordmill.transforms.steps.sql import Derive, Filter, Require
+from recordmill.transforms.steps.step import Step
+from recordmill.transforms.steps.to_ids import ToIds
+
+_STEPS: dict[str, type[Step]] = {
+    "derive": Derive,
+    "filter": Filter,
+    "require": Require,
+    "explode": Explode,
+    "tokenize": ToIds,
+    "lookup": ToIds,
+    "group": Group,
+    "join": Join,
+    "dedupe": Dedupe,
+}
+
+
+def make_steps(spec: Spec) -> list[Step]:
+    """The spec's steps. Each column of a `derive` is a step of its own."""
+    steps = []
+    for index, step in enumerate(spec.steps):
+        at = ("steps", index, step.kind)
+        for place, options in [((*at, name), sql) for name, sql in (step.derive or {}).items()] or [(at, step.options)]:
+            with located(*place):
+                steps.append(_STEPS[step.kind](options, place, spec))
+    return steps

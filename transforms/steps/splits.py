@@ -1,0 +1,60 @@
+"""Giving each row its split. The plan puts this step where the key or column is ready."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from recordmill.schemas.errors import excerpt
+from recordmill.schemas.output import Splits
+from recordmill.schemas.reasons import Reason
+from recordmill.schemas.spec import Spec
+from recordmill.transforms.batch import Batch
+from recordmill.transforms.cells.convert import convert
+from recordmill.transforms.faults import faults_at
+from recordmill.transforms.kernels.arrays import STRING, Indices
+from recordmill.transforms.kernels.hashing import combine, hash_keys, hash_named
+from recordmill.transforms.read.columns import Want
+from recordmill.transforms.read.reader import FILE_COLUMN
+from recordmill.transforms.steps.step import Context, Step
+
+_SALT = 0x73706C697473
+"""Keeps splits independent of the other uses of the seed."""
+
+
+class AssignSplits(Step):
+    """By a hash of the `key` columns or, without any, of all the source's columns; or by `column`."""
+
+    def __init__(self, options: Splits, key: list[str], spec: Spec) -> None:
+        super().__init__(options, ("splits",), spec)
+        self.key, self.seed = key, spec.seed
+        self.wants = [Want.column(name, "splits", "column" if options.column else "key") for name in key]
+
+    @property
+    def reads_whole_row(self) -> bool:
+        return not self.key
+
+    def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
+        if self.options.column is None:
+            yield replace(batch, split=self._by_hash(batch))
+            return
+        values, faults = convert(batch.column(self.options.column), "string")
+        split = pc.index_in(values, pa.array(self.options.names, STRING)).fill_null(-1).to_numpy().astype(np.int64)
+        names = ", ".join(self.options.names)
+        faults += faults_at(
+            np.flatnonzero(split < 0),
+            Reason.UNKNOWN_SPLIT,
+            lambda row: f"{self.options.column}: {excerpt(values[row].as_py())} is not among `splits.names`: {names}",
+        )
+        yield context.ledger.reject(self.label, replace(batch, split=split), faults)
+
+    def _by_hash(self, batch: Batch) -> Indices:
+        if self.key:
+            hashes = hash_keys(_SALT, (batch.column(name) for name in self.key))
+        else:
+            hashes = hash_named({name: c for name, c in batch.columns.items() if name != FILE_COLUMN}, len(batch))
+        draws = (combine(self.seed, hashes).view(np.uint64) >> 11) / 2**53
+        shares = np.cumsum(list(self.options.fractions.values()))
+        return np.searchsorted(shares[:-1] / shares[-1], draws, side="right")

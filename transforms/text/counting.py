@@ -1,0 +1,131 @@
+"""Counting tokens, and ranking the counts into a vocabulary."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from recordmill.schemas.spec import Spec
+from recordmill.schemas.vocabularies import VocabularyOptions
+from recordmill.transforms.exchange.runs import KEY
+from recordmill.transforms.kernels.arrays import STRING, canonical, is_list, number_array, numbers_of, parents_of
+from recordmill.transforms.kernels.hashing import hash_spans
+from recordmill.transforms.kernels.spans import Spans
+from recordmill.transforms.text.ids import as_texts, takes_whole_values
+from recordmill.transforms.text.splitters import split_texts
+from recordmill.transforms.text.table import TokenTable
+from recordmill.transforms.text.vocabulary import Vocabulary
+
+_MOST_TOKENS, _MOST_BYTES = 1 << 20, 32 << 20
+"""A worker hands on a vocabulary's counts when they pass either size."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How a vocabulary is made from counts."""
+
+    options: VocabularyOptions
+    reserved: list[str]
+    parent: Vocabulary | None = None
+    """What a `stable` vocabulary extends."""
+
+    @classmethod
+    def of(cls, spec: Spec, name: str) -> "Recipe":
+        return cls(spec.vocabularies[name], spec.reserved_tokens(name))
+
+    @property
+    def every_split(self) -> bool:
+        """Without an unknown token, a vocabulary must cover every split."""
+        return self.options.spelling("unknown") not in self.reserved
+
+
+class TokenCounts:
+    """One worker's counts for every vocabulary."""
+
+    def __init__(self, recipes: Mapping[str, Recipe]) -> None:
+        self._recipes = recipes
+        self._tables: dict[str, TokenTable] = {}
+
+    def add(self, name: str, column: pa.Array, *, whole: bool) -> None:
+        options = self._recipes[name].options
+        whole = takes_whole_values(column, options, whole)
+        while is_list(column.type):
+            column = column.flatten()
+        texts, valid, _ = as_texts(column, options)
+        if whole:
+            tokens = Spans.of(texts) if valid is None else Spans.of(texts)[valid]
+        else:
+            tokens = split_texts(texts, str(options.tokenizer))[1]
+        if name not in self._tables:
+            self._tables[name] = TokenTable()
+        self._tables[name].add(tokens)
+
+    def drain(self, *, everything: bool) -> Iterator[tuple[str, pa.Table]]:
+        """Hand on the counts of the vocabularies that have grown large, or of all, keyed for the exchange."""
+        for name, table in list(self._tables.items()):
+            if everything or table.size > _MOST_TOKENS or table.nbytes > _MOST_BYTES:
+                del self._tables[name]
+                if self._recipes[name].options.unknown == "characters":
+                    _count_characters(table, self._recipes[name].reserved)
+                yield name, _as_table(table).append_column(KEY, number_array(hash_spans(table.spans)))
+
+
+def merge_counts(tables: Iterable[pa.Table], recipe: Recipe) -> pa.Table:
+    """Add up all the counts of some tokens, and keep those that could be in the vocabulary."""
+    merged = TokenTable()
+    for table in tables:
+        merged.add(Spans.of(canonical(table["token"])), numbers_of(canonical(table["count"]), np.int64))
+    counts = _as_table(merged)
+    # A parent's tokens stay in any case. Their counts are kept for the record.
+    old = pc.is_in(counts["token"], recipe.parent.tokens if recipe.parent else pa.array(recipe.reserved, STRING))
+    return pa.concat_tables([counts.filter(old), _best(counts.filter(pc.invert(old)), recipe, recipe.options.size)])
+
+
+def rank(tables: Iterable[pa.Table], recipe: Recipe) -> Vocabulary:
+    """The vocabulary from the results of `merge_counts`, which hold no token twice."""
+    options, parent = recipe.options, recipe.parent
+    counts = pa.concat_tables([_as_table(TokenTable()), *tables])
+    first = pa.array(recipe.reserved, STRING)
+    reserved = len(first)
+    room = options.size
+    if parent:
+        added = first.filter(pc.invert(pc.is_in(first, parent.tokens)))
+        first, reserved = pa.concat_arrays([parent.tokens, added]), parent.reserved
+        room = room and max(room - (len(first) - len(recipe.reserved)), 0)
+    new = _best(counts.filter(pc.invert(pc.is_in(counts["token"], first))), recipe, room)
+    alphabetical = (options.order or ("alphabetical" if options.tokenizer is None else "frequency")) == "alphabetical"
+    new = new.sort_by([*([] if alphabetical else [("count", "descending")]), ("token", "ascending")])
+    first_counts = counts["count"].take(pc.index_in(first, counts["token"])).fill_null(0).to_numpy().copy()
+    if options.tokenizer is not None:
+        first_counts[:reserved] = 0
+    tokens = pa.concat_arrays([first, canonical(new["token"])])
+    return Vocabulary.of(options, tokens, reserved=reserved, counts=np.concatenate([first_counts, new["count"]]))
+
+
+def _as_table(table: TokenTable) -> pa.Table:
+    return pa.table({"token": table.tokens, "count": number_array(table.values)})
+
+
+def _best(counts: pa.Table, recipe: Recipe, size: int | None) -> pa.Table:
+    """The commonest `size` tokens that reach `min_count`. Characters to fall back on come before any word."""
+    ranked = counts.append_column("first", pc.equal(pc.utf8_length(counts["token"]), 1))
+    if recipe.options.unknown == "characters":
+        ranked = ranked.filter(pc.or_(ranked["first"], pc.greater_equal(ranked["count"], recipe.options.min_count)))
+        order = [("first", "descending"), ("count", "descending"), ("token", "ascending")]
+    else:
+        ranked = ranked.filter(pc.greater_equal(ranked["count"], recipe.options.min_count))
+        order = [("count", "descending"), ("token", "ascending")]
+    if size is not None and size < len(ranked):
+        ranked = ranked.take(pc.select_k_unstable(ranked, size, order)) if size else ranked[:0]
+    return ranked.select(["token", "count"])
+
+
+def _count_characters(table: TokenTable, reserved: list[str]) -> None:
+    """Count each character of the longer words too."""
+    tokens = table.tokens
+    longer = pc.and_not(pc.greater(pc.utf8_length(tokens), 1), pc.is_in(tokens, pa.array(reserved, STRING)))
+    weights = table.values[longer.to_numpy(zero_copy_only=False)]
+    offsets, characters = split_texts(tokens.filter(longer), "characters")
+    table.add(characters, weights[parents_of(offsets)])

@@ -1,0 +1,110 @@
+"""Vocabularies that a spec gives, and the files in which a dataset keeps every vocabulary."""
+
+import functools
+import json
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from recordmill.schemas.errors import SpecError, excerpt
+from recordmill.schemas.manifest import VocabularyInfo
+from recordmill.schemas.vocabularies import Pretrained, VocabularyOptions
+from recordmill.transforms import storage
+from recordmill.transforms.kernels.arrays import STRING, canonical, joined_bytes, mask_of, number_array
+from recordmill.transforms.text.pretrained import fetch_model, open_model
+from recordmill.transforms.text.vocabulary import Vocabulary
+
+FOLDER = "vocabularies"
+
+
+def given_vocabulary(options: VocabularyOptions, folder: str) -> Vocabulary:
+    """The vocabulary that `tokens`, `file` or a pretrained tokenizer gives. Paths are relative to `folder`."""
+    if isinstance(options.tokenizer, Pretrained):
+        content = fetch_model(options.tokenizer, folder)
+        model = open_model(options.tokenizer, content)
+        vocabulary = Vocabulary.of(options, pa.array(model.tokens(), STRING), model_file=content)
+        named = {role: index for role, index in vocabulary.special.items() if role in options.special}
+        vocabulary = replace(vocabulary, special=model.special() | named)
+    else:
+        tokens = options.tokens if options.file is None else _read_lines(storage.resolve(folder, options.file))
+        _check_distinct(tokens or [], "line" if options.file else "item")
+        vocabulary = Vocabulary.of(options, pa.array(tokens, STRING))
+    for role in options.special:
+        vocabulary.require(role, "`special`")
+    return vocabulary
+
+
+def save_vocabulary(vocabulary: Vocabulary, version_folder: str, name: str) -> VocabularyInfo:
+    import pyarrow.parquet as pq
+
+    stem = storage.join(version_folder, FOLDER, name)
+    storage.write_bytes(f"{stem}.txt", joined_bytes(_one_per_line(vocabulary.tokens), "\n"))
+    counts = pa.nulls(len(vocabulary), pa.int64()) if vocabulary.counts is None else number_array(vocabulary.counts)
+    sink = pa.BufferOutputStream()
+    pq.write_table(pa.table({"token": vocabulary.tokens, "count": counts}), sink, use_dictionary=False)
+    storage.write_bytes(f"{stem}.parquet", sink.getvalue().to_pybytes())
+    if vocabulary.model_file:
+        storage.write_bytes(f"{stem}.model", vocabulary.model_file)
+    settings = {
+        "options": vocabulary.options.model_dump(exclude_defaults=True),
+        "size": len(vocabulary),
+        "reserved": vocabulary.reserved,
+        "special": vocabulary.special,
+    }
+    storage.write_bytes(f"{stem}.json", json.dumps(settings, indent=2, ensure_ascii=False).encode() + b"\n")
+    return VocabularyInfo(path=f"{FOLDER}/{name}.txt", size=len(vocabulary), special=vocabulary.special)
+
+
+@functools.lru_cache(maxsize=32)
+def load_vocabulary(version_folder: str, name: str) -> Vocabulary:
+    """A vocabulary that `save_vocabulary` wrote. The files never change, so a process reads them once."""
+    stem = storage.join(version_folder, FOLDER, name)
+    settings = json.loads(storage.read_bytes(f"{stem}.json"))
+    options = VocabularyOptions.model_validate(settings["options"])
+    table = _read_table(f"{stem}.parquet")
+    return Vocabulary(
+        options=options,
+        tokens=canonical(table["token"]),
+        special=settings["special"],
+        reserved=settings["reserved"],
+        counts=table["count"].to_numpy() if options.counted else None,
+        model_file=storage.read_bytes(f"{stem}.model") if isinstance(options.tokenizer, Pretrained) else None,
+    )
+
+
+def _read_table(path: str) -> pa.Table:
+    import pyarrow.parquet as pq
+
+    return pq.ParquetFile(pa.BufferReader(storage.read_bytes(path))).read(use_threads=False)
+
+
+def _one_per_line(tokens: pa.Array) -> pa.Array:
+    """Tokens that a line cannot hold get a stand-in, so that line N stays id N."""
+    awkward = pc.or_(pc.equal(pc.binary_length(tokens), 0), pc.match_substring_regex(tokens, r"[\r\n\x00]|^\x{feff}"))
+    ids = np.flatnonzero(mask_of(awkward))
+    stand_ins = [f"<id {index}: {json.dumps(tokens[index].as_py())}>" for index in ids]
+    return pc.replace_with_mask(tokens, awkward, pa.array(stand_ins, STRING)) if stand_ins else tokens
+
+
+def _read_lines(path: str) -> list[str]:
+    try:
+        lines = storage.read_bytes(path).decode("utf-8-sig").replace("\r\n", "\n").rstrip("\n").split("\n")
+    except OSError as error:
+        raise SpecError(f"cannot read {path}: {error.strerror or 'there is no such file'}") from None
+    except UnicodeDecodeError as error:
+        raise SpecError(f"{path}, line {error.object.count(10, 0, error.start) + 1}: not UTF-8 text") from None
+    if lines == [""]:
+        raise SpecError(f"{path} has no tokens")
+    for index, line in enumerate(lines):
+        if line.startswith(prefix := f'<id {index}: "') and line.endswith('">'):
+            lines[index] = json.loads(line[len(prefix) - 1 : -1])
+    return lines
+
+
+def _check_distinct(tokens: list[str], unit: str) -> None:
+    seen: dict[str, int] = {}
+    for number, token in enumerate(tokens, 1):
+        if seen.setdefault(token, number) != number:
+            raise SpecError(f"the token {excerpt(token)} is given twice, as {unit} {seen[token]} and {unit} {number}")

@@ -1,0 +1,215 @@
+"""A column of text to ids. The build and the loaders' tokenizer both call `to_ids`, so they cannot differ."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from recordmill.schemas.errors import SpecError, excerpt
+from recordmill.schemas.reasons import Reason
+from recordmill.schemas.steps import IdOptions
+from recordmill.schemas.vocabularies import VocabularyOptions
+from recordmill.transforms.cells.convert import convert
+from recordmill.transforms.faults import Fault, faults_at
+from recordmill.transforms.kernels.arrays import (
+    Indices,
+    Mask,
+    depth_of,
+    empty,
+    is_list,
+    items_of,
+    leaf_type,
+    list_array,
+    mask_of,
+    number_array,
+    offsets_from,
+    ranges,
+    sums_of,
+    valid_of,
+)
+from recordmill.transforms.kernels.jit import Ints, OutInts, kernel
+from recordmill.transforms.kernels.spans import Spans
+from recordmill.transforms.text.pretrained import encode_texts
+from recordmill.transforms.text.splitters import prepare, split_texts
+from recordmill.transforms.text.table import UNKNOWN
+from recordmill.transforms.text.vocabulary import Vocabulary
+
+_ABSENT = -2
+"""In place of an id: a null value, or a special token that is not to be added."""
+
+
+@dataclass(frozen=True)
+class Encoded:
+    ids: pa.Array
+    lengths: pa.Array
+    """For each list of ids, its length before truncation and special tokens."""
+    unknown: pa.Array
+    """For each list of ids, the unknown tokens in its text."""
+    keep: Mask
+    """The rows that pass `min_length` and `max_unknown`."""
+    faults: list[Fault]
+
+
+def to_ids(column: pa.Array, vocabulary: Vocabulary, options: IdOptions, *, whole: bool) -> Encoded:
+    """Tokenize each text or, if `whole`, take each value as one token. Lists of texts give lists of results."""
+    if takes_whole_values(column, vocabulary.options, whole):
+        if not is_list(column.type):
+            return _value_ids(column, vocabulary, options)
+        if depth_of(column.type) == 1:
+            return _sequence_ids(column, vocabulary, options, whole=True)
+    elif not is_list(column.type):
+        return _sequence_ids(column, vocabulary, options, whole=False)
+    (offsets, items), valid = items_of(column), valid_of(column)
+    inner = to_ids(items, vocabulary, options, whole=whole)
+    ids, lengths, unknown = (list_array(offsets, part, valid) for part in (inner.ids, inner.lengths, inner.unknown))
+    return Encoded(
+        ids, lengths, unknown, sums_of(~inner.keep, offsets) == 0, [f.of_lists(offsets) for f in inner.faults]
+    )
+
+
+def takes_whole_values(column: pa.Array, options: VocabularyOptions, whole: bool) -> bool:
+    if whole or options.tokenizer not in (None, "none"):
+        return whole
+    if not (is_list(column.type) or pa.types.is_null(column.type)):
+        raise SpecError("the vocabulary has no tokenizer to split text; give it one, or use `lookup` for whole values")
+    return True
+
+
+def as_texts(values: pa.Array, options: VocabularyOptions) -> tuple[pa.Array, Mask | None, list[Fault]]:
+    """Values as prepared strings with "" for null, which of them are not null, and those that are not text."""
+    if pa.types.is_nested(leaf_type(values.type)):
+        raise SpecError("only text, numbers and lists of them have ids; derive the field that is meant")
+    texts, faults = convert(values, "string")
+    return prepare(texts.fill_null("") if texts.null_count else texts, options), valid_of(texts), faults
+
+
+def _value_ids(column: pa.Array, vocabulary: Vocabulary, options: IdOptions) -> Encoded:
+    if options.model_dump(include=set(IdOptions.model_fields)) != IdOptions().model_dump():
+        if not pa.types.is_null(column.type):
+            raise SpecError(
+                "options such as `max_length`, `pad` and `end` are for lists, but this column has one value"
+            )
+        return _sequence_ids(column.cast(pa.large_list(pa.null())), vocabulary, options, whole=True)
+    texts, valid, faults = as_texts(column, vocabulary.options)
+    tokens = Spans.of(texts)
+    ids = _look_up(tokens, valid, vocabulary)
+    unknown = ids == UNKNOWN
+    if vocabulary.unknown_policy == "reject":
+        faults = [*faults, *_unknown_faults(np.flatnonzero(unknown), tokens)]
+    elif vocabulary.unknown_policy != "drop":
+        ids[unknown] = vocabulary.require("unknown", "`unknown`")
+    present = ids >= 0
+    lengths, counts = number_array(present.astype(np.int64)), number_array(unknown.astype(np.int64))
+    return Encoded(
+        number_array(ids, None if present.all() else present), lengths, counts, np.ones_like(present), faults
+    )
+
+
+def _sequence_ids(column: pa.Array, vocabulary: Vocabulary, options: IdOptions, *, whole: bool) -> Encoded:
+    tokens, filled, policy = None, None, vocabulary.unknown_policy
+    if whole:
+        (offsets, items), valid = items_of(column), valid_of(column)
+        texts, filled, faults = as_texts(items, vocabulary.options)
+        tokens, faults = Spans.of(texts), [fault.of_lists(offsets) for fault in faults]
+    else:
+        texts, valid, faults = as_texts(column, vocabulary.options)
+        if vocabulary.model:
+            offsets, ids = encode_texts(vocabulary.model, texts.to_pylist())
+            ids[ids == vocabulary.special.get("unknown")] = UNKNOWN
+        else:
+            offsets, tokens = split_texts(texts, str(vocabulary.options.tokenizer))
+    if tokens is not None:
+        ids = _look_up(tokens, filled, vocabulary)
+        if policy == "characters":
+            offsets, ids = _spell_out(offsets, ids, tokens, vocabulary)
+    if policy == "reject":
+        faults = [*faults, *(f.of_lists(offsets) for f in _unknown_faults(np.flatnonzero(ids == UNKNOWN), tokens))]
+    seen, unknown = np.diff(offsets), empty(len(offsets) - 1)
+    stand_in = vocabulary.require("unknown", "`unknown`") if policy in ("token", "characters") else UNKNOWN
+    _replace_unknown(ids, offsets, stand_in, unknown)
+    lengths = seen
+    if policy == "drop":
+        lengths = seen - unknown
+        offsets, ids = offsets_from(lengths), ids[ids != UNKNOWN]
+    keep = lengths >= options.min_length
+    if options.max_unknown is not None:
+        keep &= unknown / np.maximum(seen, 1) <= options.max_unknown
+    offsets, ids = _shape(offsets, ids, vocabulary, options)
+    lists = list_array(offsets, number_array(ids, None if filled is None else ids != _ABSENT), valid)
+    return Encoded(lists, number_array(lengths, valid), number_array(unknown, valid), keep, faults)
+
+
+def _look_up(tokens: Spans, valid: Mask | None, vocabulary: Vocabulary) -> Indices:
+    ids = vocabulary.table.lookup(tokens)
+    if valid is not None:
+        ids[~valid] = _ABSENT
+    if vocabulary.options.digits == "token":
+        unknown = np.flatnonzero(ids == UNKNOWN)
+        numbers = unknown[mask_of(pc.utf8_is_decimal(tokens[unknown].to_array()))]
+        ids[numbers] = vocabulary.require("number", "`digits: token`")
+    return ids
+
+
+def _spell_out(offsets: Indices, ids: Indices, tokens: Spans, vocabulary: Vocabulary) -> tuple[Indices, Indices]:
+    """Put the ids of its characters in place of each unknown word."""
+    unknown = np.flatnonzero(ids == UNKNOWN)
+    spellings, characters = split_texts(tokens[unknown].to_array(), "characters")
+    counts = np.diff(spellings)
+    widths = np.ones(len(ids), np.int64)
+    widths[unknown] = np.maximum(counts, 1)
+    places = offsets_from(widths)
+    spelled = np.repeat(ids, widths)
+    spelled[ranges(places[unknown], counts)] = vocabulary.table.lookup(characters)
+    return places[offsets], spelled
+
+
+def _unknown_faults(unknown: Indices, tokens: Spans | None) -> list[Fault]:
+    def describe(index: int) -> str:
+        token = "a token" if tokens is None else excerpt(tokens.item(index))
+        return f"{token} is not in the vocabulary; its `unknown` setting can map or drop such tokens"
+
+    return faults_at(unknown, Reason.UNKNOWN_TOKEN, describe)
+
+
+def _shape(offsets: Indices, ids: Indices, vocabulary: Vocabulary, options: IdOptions) -> tuple[Indices, Indices]:
+    """Truncate, add the start and end tokens, and pad."""
+    extra = options.start + options.end
+    if options.max_length is None and not extra:
+        return offsets, ids
+    start = vocabulary.require("start", "`start`") if options.start else _ABSENT
+    end = vocabulary.require("end", "`end`") if options.end else _ABSENT
+    pad = vocabulary.require("pad", "`pad`") if options.pad else _ABSENT
+    lengths = np.diff(offsets) + extra
+    if options.max_length is not None:
+        lengths = np.full_like(lengths, options.max_length) if options.pad else np.minimum(lengths, options.max_length)
+    shaped = offsets_from(lengths)
+    out = empty(shaped[-1])
+    _fill(ids, offsets, start, end, pad, shaped, out)
+    return shaped, out
+
+
+@kernel
+def _replace_unknown(ids: OutInts, offsets: Ints, stand_in: int, counts: OutInts) -> None:
+    for row in range(len(counts)):
+        part, count = ids[offsets[row] : offsets[row + 1]], 0
+        for index in range(len(part)):
+            count += part[index] == UNKNOWN
+            part[index] = stand_in if part[index] == UNKNOWN else part[index]
+        counts[row] = count
+
+
+@kernel
+def _fill(ids: Ints, offsets: Ints, start: int, end: int, pad: int, shaped: Ints, out: OutInts) -> None:
+    before, after = int(start != _ABSENT), int(end != _ABSENT)
+    for row in range(len(offsets) - 1):
+        body, target = ids[offsets[row] : offsets[row + 1]], out[shaped[row] : shaped[row + 1]]
+        kept = min(len(body), len(target) - before - after)
+        if before:
+            target[0] = start
+        for index in range(kept):
+            target[before + index] = body[index]
+        if after:
+            target[before + kept] = end
+        for index in range(before + kept + after, len(target)):
+            target[index] = pad

@@ -1,0 +1,59 @@
+"""The Beam transform that makes the vocabularies."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import apache_beam as beam
+import pyarrow as pa
+
+from recordmill.schemas.manifest import VocabularyInfo
+from recordmill.transforms.exchange.buckets import open_buckets
+from recordmill.transforms.exchange.spool import Spool
+from recordmill.transforms.exchange.transform import Exchange
+from recordmill.transforms.text.counting import Recipe, merge_counts, rank
+from recordmill.transforms.text.files import save_vocabulary
+from recordmill.transforms.text.vocabulary import Vocabulary
+
+
+@dataclass(eq=False)
+class RankVocabularies(beam.PTransform):
+    """Collections of (name, partial counts) to (name, `Vocabulary`). Counts are merged and pruned by hash partition first."""
+
+    recipes: Mapping[str, Recipe]
+    spool: Spool
+
+    def expand(self, counts: Any) -> beam.PCollection:
+        pruned = counts | Exchange(self.spool) | "Merge" >> beam.FlatMap(_merge, self.recipes)
+        # A vocabulary that no token reached must still be made.
+        names = pruned.pipeline | "Names" >> beam.Create([(name, None) for name in self.recipes], reshuffle=False)
+        return (pruned, names) | beam.Flatten() | beam.GroupByKey() | "Rank" >> beam.Map(_rank, self.recipes)
+
+
+@dataclass(eq=False)
+class SaveVocabularies(beam.PTransform):
+    """(name, `Vocabulary`) to (name, `VocabularyInfo`), once its files are in the version's folder.
+
+    Workers read a vocabulary from those files, so the side input that they wait for stays small.
+    """
+
+    folder: str
+
+    def expand(self, vocabularies: beam.PCollection) -> beam.PCollection:
+        return vocabularies | beam.Map(_save, self.folder)
+
+
+def _merge(element: Any, recipes: Mapping[str, Recipe]) -> Iterator[tuple[str, pa.Table]]:
+    for bucket in open_buckets(element):
+        for name, recipe in recipes.items():
+            yield name, merge_counts(bucket.tables(name), recipe)
+
+
+def _rank(element: tuple[str, Iterable[pa.Table | None]], recipes: Mapping[str, Recipe]) -> tuple[str, Vocabulary]:
+    name, tables = element
+    return name, rank((table for table in tables if table is not None), recipes[name])
+
+
+def _save(element: tuple[str, Vocabulary], folder: str) -> tuple[str, VocabularyInfo]:
+    name, vocabulary = element
+    return name, save_vocabulary(vocabulary, folder, name)

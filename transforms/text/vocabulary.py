@@ -1,0 +1,85 @@
+"""A finished vocabulary: its tokens in id order, and how text becomes those ids and back."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from recordmill.schemas.errors import SpecError
+from recordmill.schemas.vocabularies import SPELLINGS, Pretrained, Role, VocabularyOptions
+from recordmill.transforms.kernels.arrays import STRING, Indices
+from recordmill.transforms.kernels.spans import Spans
+from recordmill.transforms.text.pretrained import Model, open_model
+from recordmill.transforms.text.table import TokenTable
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    options: VocabularyOptions
+    tokens: pa.Array
+    special: dict[Role, int]
+    reserved: int = 0
+    """How many of the first tokens are reserved."""
+    counts: Indices | None = None
+    """For a counted vocabulary, how often each token was seen."""
+    model_file: bytes | None = None
+
+    @classmethod
+    def of(cls, options: VocabularyOptions, tokens: pa.Array, **others: Any) -> "Vocabulary":
+        """A vocabulary whose special tokens are found by their spelling."""
+        roles = [role for role in SPELLINGS if role != "number" or options.digits == "token"]
+        spellings = pa.array([options.spelling(role) for role in roles], STRING)
+        ids = np.flatnonzero(pc.is_in(tokens, spellings).to_numpy(zero_copy_only=False))
+        found = {tokens[index].as_py(): int(index) for index in ids[::-1]}
+        special = {role: found[options.spelling(role)] for role in roles if options.spelling(role) in found}
+        return cls(options, tokens, special, **others)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: self.__dict__[name] for name in self.__dataclass_fields__}
+
+    @property
+    def unknown_policy(self) -> str:
+        return self.options.unknown or ("token" if "unknown" in self.special else "reject")
+
+    @functools.cached_property
+    def model(self) -> Model | None:
+        tokenizer = self.options.tokenizer
+        return open_model(tokenizer, self.model_file) if isinstance(tokenizer, Pretrained) and self.model_file else None
+
+    @functools.cached_property
+    def table(self) -> TokenTable:
+        """The id of every token that text can spell. Reserved labels, such as a tag set's O, are among them."""
+        spelled = np.ones(len(self), np.bool_)
+        spelled[list(self.special.values())] = False
+        if self.options.tokenizer is not None:
+            spelled[: self.reserved] = False
+        ids = np.flatnonzero(spelled)
+        return TokenTable(Spans.of(self.tokens)[ids], ids)
+
+    def require(self, role: Role, purpose: str) -> int:
+        if role not in self.special:
+            raise SpecError(
+                f"{purpose} needs the token {self.options.spelling(role)!r}, which the vocabulary lacks; "
+                f"add it, or name the one to use with `special: {{{role}: ...}}`"
+            )
+        return self.special[role]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of ids up to the end token, without padding and the start token."""
+        start, end, pad = (self.special.get(role) for role in ("start", "end", "pad"))
+        body = [int(index) for index in ids if index >= 0]
+        body = body[1:] if body[:1] == [start] else body
+        body = [index for index in (body[: body.index(end)] if end in body else body) if index not in (pad, start)]
+        if outside := [index for index in body if index >= len(self)]:
+            raise ValueError(f"id {outside[0]} is outside the vocabulary, which has {len(self)} tokens")
+        if self.model:
+            return self.model.decode(body)
+        joiner = "" if self.options.tokenizer in ("characters", "jieba") else " "
+        return joiner.join(self.tokens.take(pa.array(body, pa.int64())).to_pylist())

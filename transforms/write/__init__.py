@@ -1,0 +1,1 @@
+"""Shards, rejected rows and publishing."""

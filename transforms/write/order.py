@@ -1,0 +1,109 @@
+"""Records into their final order, as blocks that know their place in their split."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from recordmill.schemas.output import Output
+from recordmill.transforms.batch import LINE_BITS, Batch
+from recordmill.transforms.encode.records import Records
+from recordmill.transforms.exchange.buckets import open_buckets
+from recordmill.transforms.exchange.runs import KEY, keys_of
+from recordmill.transforms.exchange.spool import Block, Spool
+from recordmill.transforms.kernels.arrays import Indices, canonical, number_array, offsets_of, take
+from recordmill.transforms.kernels.hashing import combine
+from recordmill.transforms.kernels.sorting import sort_order
+
+RECORD = "record"
+_SIDE = "records"
+_SALT = 0x73687566666C65
+"""Keeps the shuffle independent of the other uses of the seed."""
+
+
+@dataclass(frozen=True)
+class Extent:
+    """What the shard plan needs to know about a block of records."""
+
+    split: int
+    order: int
+    """Blocks of a split follow one another by this."""
+    file: int
+    """For `shards: per_file`, the input of all its records."""
+    weight: int
+    heaviest: int
+
+
+def weights_of(framed: pa.Array, output: Output) -> Indices:
+    """What each record counts for when shards are cut: 1, or its size up to half a shard."""
+    if output.shards is not None:
+        return np.ones(len(framed), np.int64)
+    return np.minimum(np.diff(offsets_of(framed)), max(output.shard_size // 2, 1))
+
+
+@dataclass(frozen=True)
+class Sink:
+    """Takes encoded records. They become (`Extent`, `Block`) at once, or after the exchange if `sorts` is set."""
+
+    outputs: tuple[Output, ...]
+    """The output options as they apply to each split."""
+    seed: int
+    spool: Spool
+    exchanged: bool
+    """Whether a step has taken the rows out of source order."""
+
+    @property
+    def sorts(self) -> bool:
+        return self.exchanged or self.outputs[0].shuffle
+
+    def accept(self, records: Records) -> Iterator[Any]:
+        rows = records.rows
+        if not self.sorts:
+            yield from self._blocks(records.split, records.framed, rows.position, rows.position)
+            return
+        key = rows.position
+        if self.outputs[0].shuffle:
+            key = combine(self.seed ^ _SALT, rows.position, *rows.fan)
+            if self.outputs[0].shards == "per_file":
+                key = rows.position >> LINE_BITS << LINE_BITS | key & (1 << LINE_BITS) - 1
+        table = Batch({}, rows.position, rows.split, rows.fan).to_table(originals=False)
+        yield _SIDE, table.append_column(KEY, number_array(key)).append_column(RECORD, records.framed)
+
+    def sort(self, element: Any) -> Iterator[tuple[Extent, Block]]:
+        """The blocks of one output of the exchange."""
+        for bucket in open_buckets(element):
+            table = bucket.table(_SIDE)
+            assert table is not None
+            rows, keys = Batch.from_table(table), keys_of(table)
+            order = sort_order(rows.split, keys, rows.position, *rows.fan)
+            framed = take(canonical(table[RECORD]), order)
+            del table
+            for start, stop in _stretches(rows.split[order]):
+                # Places within a bucket stay far below 2**32.
+                places = (bucket.index << 32) + np.arange(start, stop)
+                yield from self._blocks(
+                    rows.split[order[start]], framed[start:stop], rows.position[order[start:stop]], places
+                )
+
+    def _blocks(
+        self, split: int, framed: pa.Array, position: Indices, places: Indices
+    ) -> Iterator[tuple[Extent, Block]]:
+        output = self.outputs[split]
+        block, weights = self.spool.put(pa.table({RECORD: framed})), weights_of(framed, output)
+        files = position >> LINE_BITS
+        for start, stop in _stretches(files) if output.shards == "per_file" else [(0, len(framed))]:
+            weight, heaviest = int(weights[start:stop].sum()), int(weights[start:stop].max())
+            yield Extent(int(split), int(places[start]), int(files[start]), weight, heaviest), block.slice(start, stop)
+
+
+def output_of_split(output: Output, split: str) -> Output:
+    """The output options with `shards` settled for one split."""
+    return output.model_copy(update={"shards": output.shards.get(split)}) if isinstance(output.shards, dict) else output
+
+
+def _stretches(values: Indices) -> Iterator[tuple[int, int]]:
+    """The start and stop of each run of equal values."""
+    return pairwise([0, *(np.flatnonzero(np.diff(values)) + 1).tolist(), len(values)])
