@@ -1,0 +1,1 @@
+"""TFRecord files back into Arrow columns, by compiled kernels and without TensorFlow."""
