@@ -139,9 +139,9 @@ def _feature(
         while inner < at:
             tag, start, inner = _field(data, inner, at)
             bad |= tag == _MALFORMED
-            if kind == INTS and (tag == _FIELD_1 or tag == _ONE_INT):
+            if kind == INTS and tag in (_FIELD_1, _ONE_INT):
                 items = _count_varints(data, start, inner)
-            elif kind == FLOATS and (tag == _FIELD_1 or tag == _ONE_FLOAT):
+            elif kind == FLOATS and tag in (_FIELD_1, _ONE_FLOAT):
                 items = -1 if inner - start & 3 else inner - start >> 2
             elif tag == _FIELD_1:
                 items = 1
