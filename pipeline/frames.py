@@ -1,0 +1,71 @@
+"""A DataFrame or an Arrow table as the source of a build."""
+
+import contextlib
+import hashlib
+import itertools
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from recordmill.schemas.errors import InputError, SpecError
+from recordmill.schemas.loading import make_spec
+from recordmill.schemas.spec import Spec
+from recordmill.transforms.specs import SpecLike, read_document, with_table_source
+from recordmill.transforms.write_dataset.tables import is_frame, table_of_frame
+
+_FILE = "table.parquet"
+_ROW_GROUP_BYTES = 8 << 20
+
+
+@contextlib.contextmanager
+def frame_as_source(spec: SpecLike, frame: Any = None) -> Iterator[Spec]:
+    """The checked spec. A frame, given here or as the spec's `source`, becomes a temporary Parquet file.
+
+    The file's path and time follow from its content, so that a build can tell that the frame is unchanged.
+    """
+    data, origin = read_document(spec)
+    if frame is None and isinstance(data, Mapping) and is_frame(data.get("source")):
+        frame = data["source"]
+    if frame is None:
+        yield make_spec(data, origin)
+        return
+    if not is_frame(frame):
+        raise SpecError(f"`source` takes a pandas DataFrame or an Arrow table, not a {type(frame).__name__}")
+    with tempfile.TemporaryDirectory(prefix="recordmill-") as scratch:
+        written = os.path.join(scratch, _FILE)
+        with _own_folder(_write(frame, written)) as folder:
+            os.replace(written, os.path.join(folder, _FILE))
+            yield with_table_source(data, replace(origin, input_folder=folder), _FILE)
+
+
+def _write(frame: Any, path: str) -> str:
+    """Returns a hash of the file."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    table = table_of_frame(frame).combine_chunks()
+    rows = max(len(table) * _ROW_GROUP_BYTES // max(table.nbytes, _ROW_GROUP_BYTES), 1)
+    try:
+        pq.write_table(table, path, row_group_size=rows, use_dictionary=False, write_statistics=False)
+    except (pa.ArrowException, OSError) as error:
+        raise InputError(f"cannot save the table in {tempfile.gettempdir()} for the build: {error}") from None
+    os.utime(path, (0, 0))
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+
+
+@contextlib.contextmanager
+def _own_folder(name: str) -> Iterator[str]:
+    """A new temporary folder, under the first numbered form of the name that no other build is using."""
+    for number in itertools.count():
+        folder = os.path.join(tempfile.gettempdir(), f"recordmill-{name}-{number}")
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(folder, 0o700)
+            break
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,53 @@
+"""What users hold in memory, as Arrow tables."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from recordmill.schemas.errors import InputError
+
+
+def is_frame(value: Any) -> bool:
+    """Whether it is a DataFrame, an Arrow table or batch, or anything else that offers itself as one."""
+    return hasattr(value, "__arrow_c_stream__")
+
+
+def table_of_frame(frame: Any) -> pa.Table:
+    """A DataFrame's index is kept only where it has a name."""
+    if "pandas" in sys.modules and isinstance(frame, sys.modules["pandas"].DataFrame):
+        named = [name for name in frame.index.names if name is not None and name not in frame.columns]
+        columns = [(name, frame.index.get_level_values(name)) for name in named] + list(frame.items())
+        table = pa.table([_column(*pair, pandas=True) for pair in columns], [str(name) for name, _ in columns])
+    else:
+        try:
+            table = pa.table(frame).replace_schema_metadata()
+        except (pa.ArrowException, TypeError) as error:
+            raise InputError(f"a {type(frame).__name__} is not a table of columns: {error}") from None
+    for index, name in enumerate(table.column_names):
+        if name in table.column_names[:index]:
+            raise InputError(f"the table has two columns named {name!r}")
+    return table
+
+
+def table_of_dicts(rows: Sequence[Mapping[str, Any]]) -> pa.Table:
+    """A key that a row lacks is null there."""
+    names = set().union(*rows)
+    return pa.table({str(name): _column(name, [row.get(name) for row in rows], pandas=False) for name in names})
+
+
+def _column(name: Any, values: Any, *, pandas: bool) -> pa.Array:
+    try:
+        try:
+            return pa.array(values, from_pandas=pandas)
+        except pa.ArrowException:
+            # Arrow takes NumPy arrays only with one dimension and one type.
+            return pa.array([_listed(value) for value in values], from_pandas=pandas)
+    except (pa.ArrowException, OverflowError, UnicodeError, TypeError) as error:
+        raise InputError(f"the values of {name!r} do not make a column of one type: {error}") from None
+
+
+def _listed(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
