@@ -10,6 +10,7 @@ from typing import Any
 import apache_beam as beam
 from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+from apache_beam.transforms import userstate
 
 from recordmill.transforms.monitor import Monitor, forget, monitor_of
 from recordmill.transforms.offload import helper_processes
@@ -22,12 +23,17 @@ def available_cores() -> int:
 def run_locally(graph: beam.PTransform, build: str, workers: int | None, beam_args: Sequence[str] = ()) -> None:
     """Run the graph of the build named `build`. If it fails, no worker is still writing when the error is raised."""
     workers = workers or available_cores()
-    options = PipelineOptions(
-        list(beam_args), direct_running_mode="in_memory", direct_num_workers=workers, save_main_session=False
+    options = _Options(
+        list(beam_args),
+        direct_running_mode="in_memory",
+        direct_num_workers=workers,
+        save_main_session=False,
+        pipeline_type_check=False,
+        disable_beartype=True,
     )
     monitor = monitor_of(build)
     runner = _WatchedRunner(monitor)
-    with _quiet_beam(), helper_processes() if workers > 1 else contextlib.nullcontext():
+    with _quiet_beam(), _stateless(), helper_processes() if workers > 1 else contextlib.nullcontext():
         pipeline = beam.Pipeline(runner, options)
         pipeline | graph
         try:
@@ -38,6 +44,16 @@ def run_locally(graph: beam.PTransform, build: str, workers: int | None, beam_ar
             raise monitor.failure or error from None
         finally:
             forget(build)
+
+
+class _Options(PipelineOptions):
+    """Beam builds an argument parser for each of the hundreds of views that it takes. Views share their values."""
+
+    def view_as(self, cls: Any) -> Any:
+        views = self.__dict__.setdefault("_views", {})
+        if cls not in views or views[cls]._all_options is not self._all_options:
+            views[cls] = super().view_as(cls)
+        return views[cls]
 
 
 class _WatchedRunner(FnApiRunner):
@@ -71,6 +87,25 @@ class _WatchedRunner(FnApiRunner):
                     raise
 
         return watched
+
+
+@contextlib.contextmanager
+def _stateless() -> Iterator[None]:
+    """Spare Beam its search of every method of every DoFn for state and timers, a third of a small build's time.
+
+    The graph has neither. DoFns of other pipelines in this process are still searched.
+    """
+    search = userstate.get_dofn_specs
+    userstate.get_dofn_specs = lambda dofn: (set(), set()) if _is_ours(dofn) else search(dofn)
+    try:
+        yield
+    finally:
+        userstate.get_dofn_specs = search
+
+
+def _is_ours(dofn: beam.DoFn) -> bool:
+    module = getattr(getattr(dofn, "_fn", dofn), "__module__", None) or ""
+    return module.startswith(("recordmill.", "apache_beam.transforms.core"))
 
 
 @contextlib.contextmanager

@@ -50,6 +50,10 @@ class Batch:
     def __len__(self) -> int:
         return len(self.position)
 
+    @property
+    def nbytes(self) -> int:
+        return sum(column.nbytes for column in self.columns.values())
+
     def column(self, name: str) -> pa.Array:
         if name not in self.columns:
             raise SpecError(unknown("column", name, self.columns))

@@ -1,5 +1,6 @@
 """What the stages' Beam transforms share: the side outputs that account for every row."""
 
+import pickle
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -18,6 +19,29 @@ def tagged(tag: str, value: Any) -> Any:
     return beam.pvalue.TaggedOutput(tag, value)
 
 
+class Bulk:
+    """The element type of collections of batches and tables, which are meant to stay within one fused stage."""
+
+
+class _BulkCoder(beam.coders.Coder):
+    """Beam sizes a sample of every collection's elements, and by default does so by pickling them."""
+
+    def encode(self, value: Any) -> bytes:
+        return pickle.dumps(value, protocol=5)
+
+    def decode(self, encoded: bytes) -> Any:
+        return pickle.loads(encoded)
+
+    def estimate_size(self, value: Any) -> int:
+        return sum(getattr(part, "nbytes", 0) for part in (value if isinstance(value, tuple) else [value]))
+
+    def to_type_hint(self) -> type:
+        return Bulk
+
+
+beam.coders.registry.register_coder(Bulk, _BulkCoder)
+
+
 class Accounted(beam.DoFn):
     """A DoFn whose `work` gets a ledger. Its rejects leave as they come, and its tally when the bundle ends."""
 
@@ -25,7 +49,7 @@ class Accounted(beam.DoFn):
     keep: bool
     max_rejected: int | str
 
-    def work(self, element: Any, ledger: Ledger, *sides: Any) -> Iterable[Any]:
+    def work(self, element: Any, ledger: Ledger) -> Iterable[Any]:
         raise NotImplementedError
 
     def flush(self) -> Iterable[tuple[str, Any]]:
@@ -39,9 +63,9 @@ class Accounted(beam.DoFn):
     def start_bundle(self) -> None:
         self._ledger = Ledger(keep_rejects=self.keep)
 
-    def process(self, element: Any, *sides: Any) -> Iterator[Any]:
+    def process(self, element: Any) -> Iterator[Any]:
         self.monitor.check()
-        for output in self.work(element, self._ledger, *sides):
+        for output in self.work(element, self._ledger):
             yield from self._rejects()
             yield output
         yield from self._rejects()
@@ -68,12 +92,11 @@ class Books:
     tallies: list[beam.PCollection] = field(default_factory=list)
     rejects: list[beam.PCollection] = field(default_factory=list)
 
-    def run(
-        self, elements: beam.PCollection, work: Accounted, *sides: Any, tags: Iterable[str] = (), label: str = "Run"
-    ) -> Any:
+    def run(self, elements: beam.PCollection, work: Accounted, tags: Iterable[str] = (), label: str = "Run") -> Any:
         """Apply `work`, and return its outputs: `.main`, and the others by tag."""
         work.build, work.keep, work.max_rejected = self.build, self.keep, self.max_rejected
-        outputs = elements | label >> beam.ParDo(work, *sides).with_outputs(TALLY, REJECTS, *tags, main="main")
+        outputs = elements | label >> beam.ParDo(work).with_outputs(TALLY, REJECTS, *tags, main="main")
+        outputs.main.element_type = Bulk
         if self.keep:
             self.tallies.append(outputs[TALLY])
             self.rejects.append(outputs[REJECTS])

@@ -9,11 +9,11 @@ import apache_beam as beam
 from recordmill.transforms.books import Books
 from recordmill.transforms.encode.transform import EncodeRecords
 from recordmill.transforms.exchange.spool import Spool
-from recordmill.transforms.plan.plan import Pass, Plan
+from recordmill.transforms.plan.plan import Plan
 from recordmill.transforms.read.reader import Reading
 from recordmill.transforms.read.transform import PlanTasks, ReadBatches
 from recordmill.transforms.stats.transform import CombineStatistics
-from recordmill.transforms.steps.transform import ApplySteps
+from recordmill.transforms.steps.transform import ApplySteps, PrepareJoin
 from recordmill.transforms.text.counting import rank
 from recordmill.transforms.text.transform import RankVocabularies, SaveVocabularies
 from recordmill.transforms.versions import Destination
@@ -59,8 +59,7 @@ class Convert(beam.PTransform):
         }
         vocabularies = self._vocabularies(source, joined)
         books = Books(destination.version, spec.checks.max_rejected)
-        waits = vocabularies if spec.vocabularies else None
-        batches = self._run("Main", plan.main, source, joined, books, vocabularies=waits)["batches"]
+        batches = self._run("Main", source, joined, books, *([vocabularies] if spec.vocabularies else []))["batches"]
         outputs = tuple(output_of_split(spec.output, name) for name in spec.split_names)
         sink = Sink(outputs, spec.seed, spool, plan.exchanged)
         encoded = batches | EncodeRecords(spec, sink, books, plan.scattered)
@@ -89,27 +88,31 @@ class Convert(beam.PTransform):
         made = source.pipeline | "Given" >> beam.Create(list((plan.given | unfed).items()), reshuffle=False)
         if plan.counting.steps:
             books = Books(self.destination.version, plan.spec.checks.max_rejected, keep=False)
-            outputs = self._run("Count", plan.counting, source, joined, books, recipes=plan.recipes)
+            outputs = self._run("Count", source, joined, books)
             counts = tuple(output for name, output in outputs.items() if name != "batches")
             made = (made, counts | RankVocabularies(plan.recipes, self.spool)) | "Vocabularies" >> beam.Flatten()
         return made | SaveVocabularies(self.destination.folder)
 
     def _run(
-        self,
-        name: str,
-        run: Pass,
-        source: beam.PCollection,
-        joined: dict[str, beam.PCollection],
-        books: Books,
-        **more: Any,
+        self, name: str, source: beam.PCollection, joined: dict[str, beam.PCollection], books: Books, *ready: Any
     ) -> dict[str, beam.PCollection]:
+        """One pass, which starts once the `ready` collections are complete. It counts tokens if it keeps no books."""
+        counting, folder = not books.keep, self.destination.folder
+        run = self.plan.counting if counting else self.plan.main
         seconds = {
-            join.label: joined[join.label] | f"{name} read {join.label}" >> ReadBatches(join.reading, books)
+            join.label: joined[join.label]
+            | f"{name} read {join.label}" >> ReadBatches(join.reading, books)
+            | f"{name} prepare {join.label}" >> PrepareJoin(join, folder, counting)
             for join in run.joins
         }
+        if waits := [*ready, *(seconds[join.label] for join in run.joins if join.broadcast)]:
+            source = source | f"{name} wait" >> beam.Map(_after, *map(beam.pvalue.AsList, waits))
         batches = source | f"{name} read" >> self.read(run.reading, books)
         if not run.steps:
             return {"batches": batches}
-        return batches | f"{name} steps" >> ApplySteps(
-            run.steps, books, self.spool, self.destination.folder, seconds, **more
-        )
+        recipes = self.plan.recipes if counting else {}
+        return batches | f"{name} steps" >> ApplySteps(run.steps, books, self.spool, folder, seconds, recipes)
+
+
+def _after(element: Any, *_: Any) -> Any:
+    return element

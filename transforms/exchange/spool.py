@@ -26,9 +26,8 @@ class Block:
         return self.stop - self.start
 
     def load(self) -> pa.Table:
-        source = pa.memory_map(self.place) if isinstance(self.place, str) else pa.BufferReader(self.place)
-        with source:
-            return pa.ipc.open_stream(source).read_all().slice(self.start, len(self))
+        with pa.memory_map(self.place) if isinstance(self.place, str) else contextlib.nullcontext(self.place) as source:
+            return deserialise(source).slice(self.start, len(self))
 
     def slice(self, start: int, stop: int) -> "Block":
         if stop - start == len(self):
@@ -52,9 +51,7 @@ class Spool:
 
     def put(self, table: pa.Table) -> Block:
         if self.folder is None:
-            sink = pa.BufferOutputStream()
-            _write(table, sink)
-            return Block(sink.getvalue().to_pybytes(), 0, len(table), table.nbytes)
+            return Block(serialise(table), 0, len(table), table.nbytes)
         os.makedirs(self.folder, exist_ok=True)
         path = os.path.join(self.folder, f"{uuid.uuid4().hex}.arrows")
         with pa.OSFile(path, "wb") as file:
@@ -71,6 +68,16 @@ def scratch_spool() -> Iterator[Spool]:
     """A spool on this worker's own disk."""
     with tempfile.TemporaryDirectory(prefix="recordmill-") as folder:
         yield Spool(folder)
+
+
+def serialise(table: pa.Table) -> bytes:
+    sink = pa.BufferOutputStream()
+    _write(table, sink)
+    return sink.getvalue().to_pybytes()
+
+
+def deserialise(source: bytes | pa.NativeFile) -> pa.Table:
+    return pa.ipc.open_stream(source, options=pa.ipc.IpcReadOptions(use_threads=False)).read_all()
 
 
 def _write(table: pa.Table, sink: pa.NativeFile) -> None:

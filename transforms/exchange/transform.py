@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import apache_beam as beam
-import pyarrow as pa
 from apache_beam.transforms.window import GlobalWindows
 
 from recordmill.transforms.books import tagged
@@ -42,7 +41,7 @@ class _SortRuns(beam.DoFn):
     def start_bundle(self) -> None:
         self._writer = RunWriter(self.spool)
 
-    def process(self, element: tuple[str, pa.Table]) -> Iterator[Run | Any]:
+    def process(self, element: Any) -> Iterator[Run | Any]:
         for run, sample in self._writer.add(*element):
             yield run
             yield tagged("samples", sample)

@@ -20,7 +20,7 @@ def empty(size: int, dtype: DTypeLike = np.int64) -> NDArray[Any]:
 
 def is_text(kind: pa.DataType) -> bool:
     """Whether values of a canonical type are strings or bytes."""
-    return kind == STRING or kind == BINARY
+    return kind in (STRING, BINARY)
 
 
 def is_list(kind: pa.DataType) -> bool:

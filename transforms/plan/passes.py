@@ -76,7 +76,7 @@ def counting_steps(spec: Spec, steps: Sequence[Step]) -> list[Step]:
             if step in counted:
                 counted.remove(step)
                 waiting.append(CountTokens(step, spec))
-        elif isinstance(step, Group) or not (step.reads_vocabularies or names & (ids | lost)):
+        elif isinstance(step, Group) or not (step.vocabularies or names & (ids | lost)):
             kept.append(copy.copy(step))
             ids, lost = ids - set(step.writes), lost - set(step.writes)
         else:

@@ -30,13 +30,14 @@ class NumberSummary:
     def add(self, values: NDArray[Any], seed: int) -> None:
         """Add int64, float32 or float64 values. `seed` differs between calls, and does not depend on the run."""
         if not len(values):
-            return None
+            return
         low, high = values.min().item(), values.max().item()
         if not (math.isfinite(low) and math.isfinite(high)):
             self.nan += int(np.isnan(values).sum())
             self.positive_infinity += int(np.isposinf(values).sum())
             self.negative_infinity += int(np.isneginf(values).sum())
-            return self.add(values[np.isfinite(values)], seed)
+            self.add(values[np.isfinite(values)], seed)
+            return
         self.finite += len(values)
         self.low, self.high = min(self.low, low), max(self.high, high)
         # Centred on a value and scaled by a power of two, squares neither cancel nor overflow.

@@ -21,7 +21,7 @@ class _SqlStep(Step):
         super().__init__(options, at, spec)
         self.expression = Expression(options, at, spec)
         self.wants = [self.expression.want]
-        self.reads_vocabularies = bool(self.expression.syntax.vocabularies)
+        self.vocabularies = self.expression.syntax.vocabularies
 
     def trace(self, columns: dict[str, Lineage]) -> None:
         self.expression.check(columns)

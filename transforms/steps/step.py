@@ -58,7 +58,8 @@ class Step:
         self.wants: list[Want] = []
         self.writes: list[str] = []
         """The columns that it adds or gives other values."""
-        self.reads_vocabularies = False
+        self.vocabularies: list[str] = []
+        """The vocabularies that it uses."""
         self.typed = True
         """Whether an empty batch shows the types of what it writes."""
         self.keep: frozenset[str] | None = None

@@ -81,11 +81,12 @@ def _visit(node: dict[str, Any], bound: frozenset[str], syntax: Syntax) -> None:
     children = list(_children(node))
     if kind in _REFUSED_CLASSES:
         syntax.problem = _REFUSED_CLASSES[kind]
-        return None
+        return
     if kind == "LAMBDA" and node["expr"]["class"] != "CONSTANT":  # `column -> 'key'` is JSON's arrow.
-        return _visit(node["expr"], bound | _names(node["lhs"]), syntax)
+        _visit(node["expr"], bound | _names(node["lhs"]), syntax)
+        return
     if kind == "LAMBDA" and node.get("syntax_type") == "LAMBDA_KEYWORD":
-        return None
+        return
     # In `text.lower()` the column stands where a schema's name would.
     name = node["column_names"][0] if kind == "COLUMN_REF" else node.get("catalog") or node.get("schema")
     volatile = function in _VOLATILE or function.startswith(_VOLATILE_PREFIXES)

@@ -23,7 +23,7 @@ class ToIds(Step):
         self.whole = at[2] == "lookup"
         self.wants = [Want.column(options.from_, *at, "from")]
         self.writes = [options.to]
-        self.reads_vocabularies = True
+        self.vocabularies = [options.vocabulary]
 
     def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
         options = self.options

@@ -6,12 +6,13 @@ from typing import Any
 
 import apache_beam as beam
 import numpy as np
-import pyarrow as pa
 
+from recordmill.transforms import storage
 from recordmill.transforms.batch import Batch
 from recordmill.transforms.books import Accounted, Books, Spread, tagged
 from recordmill.transforms.exchange.buckets import open_buckets
-from recordmill.transforms.exchange.spool import Block, Spool
+from recordmill.transforms.exchange.runs import concat
+from recordmill.transforms.exchange.spool import Block, Spool, deserialise, serialise
 from recordmill.transforms.exchange.transform import Exchange
 from recordmill.transforms.ledger import Ledger
 from recordmill.transforms.steps.join import JOINED, Join
@@ -19,6 +20,7 @@ from recordmill.transforms.steps.run import merge, run_steps, send
 from recordmill.transforms.steps.step import Context, Step
 from recordmill.transforms.text.counting import Recipe, TokenCounts
 from recordmill.transforms.text.files import load_vocabulary
+from recordmill.transforms.versions import WORK
 
 _COUNTS = "counts"
 
@@ -27,41 +29,60 @@ _COUNTS = "counts"
 class ApplySteps(beam.PTransform):
     """`Batch`es to a dict of `batches` and, in the pass that has `recipes`, of the token `counts`.
 
-    Neighbouring steps run in one DoFn. The graph is cut only where rows are exchanged or dealt out anew.
+    Neighbouring steps run in one DoFn. The graph is cut only where rows are exchanged or dealt out anew. There is no
+    side input, which would cut it too: vocabularies and broadcast joins are read from files that are already saved.
     """
 
     steps: Sequence[Step]
     books: Books
     spool: Spool
     folder: str
-    """The version's folder, which holds the vocabularies."""
+    """The version's folder."""
     joined: Mapping[str, beam.PCollection] = field(default_factory=dict)
-    """The batches of each join's source, by label."""
-    vocabularies: beam.PCollection | None = None
-    """(name, anything) for each vocabulary, once it is saved."""
+    """By label, the keyed second source of each join that is not broadcast."""
     recipes: Mapping[str, Recipe] = field(default_factory=dict)
 
     def expand(self, elements: beam.PCollection) -> Any:
         counts = {}
-        for stretch in _stretches(self.steps):
-            label = (stretch.merges or next(iter(stretch.steps), None) or stretch.next).label  # type: ignore[union-attr]
-            label = f"{'After' if stretch.merges else 'From' if stretch.steps else 'Before'} {label}"
-            work = _Apply(stretch, self.spool, self.folder, self.recipes, self.vocabularies is not None)
-            sides = [] if self.vocabularies is None else [beam.pvalue.AsList(self.vocabularies)]
-            sides += [
-                beam.pvalue.AsIter(self._keyed(join) | f"Values {join.label}" >> beam.Values()) for join in work.joins
-            ]
-            outputs = self.books.run(elements, work, *sides, tags=[_COUNTS], label=label)
-            elements, counts[f"counts {len(counts)}"] = outputs.main, outputs[_COUNTS]
+        for number, stretch in enumerate(_stretches(self.steps)):
+            work = _Apply(stretch, self.spool, self.folder, self.recipes)
+            outputs = self.books.run(elements, work, tags=[_COUNTS], label=stretch.label)
+            elements, counts[f"counts {number}"] = outputs.main, outputs[_COUNTS]
             if stretch.next and stretch.next.exchanges:
-                inputs = (elements, self._keyed(stretch.next)) if isinstance(stretch.next, Join) else elements
+                inputs = (elements, self.joined[stretch.next.label]) if isinstance(stretch.next, Join) else elements
                 elements = inputs | f"Exchange {stretch.next.label}" >> Exchange(self.spool)
             elif stretch.next:
                 elements = elements | f"Spread {stretch.next.label}" >> Spread(lambda piece: piece[0])
         return {"batches": elements, **(counts if self.recipes else {})}
 
-    def _keyed(self, join: Join) -> beam.PCollection:
-        return self.joined[join.label] | f"Key {join.label}" >> beam.Map(lambda b: (JOINED, join.send_joined(b)))
+
+@dataclass(eq=False)
+class PrepareJoin(beam.PTransform):
+    """The `Batch`es of a join's source, keyed for the exchange or, for a broadcast, to the path of their one file."""
+
+    join: Join
+    folder: str
+    counting: bool
+
+    def expand(self, batches: beam.PCollection) -> beam.PCollection:
+        keyed = batches | "Key" >> beam.Map(_key_joined, self.join)
+        if not self.join.broadcast:
+            return keyed
+        path = _broadcast_path(self.folder, self.join, self.counting)
+        return keyed | beam.GroupByKey() | "Save" >> beam.Map(_save_broadcast, path)
+
+
+def _key_joined(batch: Any, join: Join) -> tuple[str, Any]:
+    return JOINED, join.send_joined(batch)
+
+
+def _broadcast_path(folder: str, join: Join, counting: bool) -> str:
+    return storage.join(folder, WORK, f"join-{join.at[1]}{'-counting' * counting}.arrows")
+
+
+def _save_broadcast(element: tuple[str, Iterable[Any]], path: str) -> str:
+    storage.write_bytes(path, serialise(concat(list(element[1]))))
+    return path
 
 
 @dataclass
@@ -72,6 +93,12 @@ class _Stretch:
     dealt: bool = False
     steps: list[Step] = field(default_factory=list)
     next: Step | None = None
+
+    @property
+    def label(self) -> str:
+        if first := self.merges or next(iter(self.steps), None):
+            return f"From {first.label}"
+        return "Send"
 
 
 def _stretches(steps: Sequence[Step]) -> list[_Stretch]:
@@ -86,19 +113,16 @@ def _stretches(steps: Sequence[Step]) -> list[_Stretch]:
 
 
 class _Apply(Accounted):
-    def __init__(
-        self, stretch: _Stretch, spool: Spool, folder: str, recipes: Mapping[str, Recipe], waits: bool
-    ) -> None:
-        self.stretch, self.spool, self.folder, self.recipes, self.waits = stretch, spool, folder, recipes, waits
-        self.joins = [step for step in stretch.steps if isinstance(step, Join)]
+    def __init__(self, stretch: _Stretch, spool: Spool, folder: str, recipes: Mapping[str, Recipe]) -> None:
+        self.stretch, self.spool, self.folder, self.recipes = stretch, spool, folder, recipes
 
     def start_bundle(self) -> None:
         super().start_bundle()
         self._counts = TokenCounts(self.recipes)
         self._context: Context | None = None
 
-    def work(self, element: Any, ledger: Ledger, *sides: Any) -> Iterator[Any]:
-        context = self._context = self._context or self._open(ledger, list(sides))
+    def work(self, element: Any, ledger: Ledger) -> Iterator[Any]:
+        context = self._context = self._context or self._open(ledger)
         following = self.stretch.next
         for batch in run_steps(self.stretch.steps, self._batches(element, context), context):
             if following and following.exchanges:
@@ -113,11 +137,13 @@ class _Apply(Accounted):
     def flush(self) -> Iterable[tuple[str, Any]]:
         return [(_COUNTS, counts) for counts in self._counts.drain(everything=True)]
 
-    def _open(self, ledger: Ledger, sides: list[Iterable[Any]]) -> Context:
-        saved = sides.pop(0) if self.waits else ()
-        vocabularies = {name: load_vocabulary(self.folder, name) for name, _ in saved}
-        broadcast = {join.label: join.index(tables) for join, tables in zip(self.joins, sides, strict=True)}
-        return Context(ledger, vocabularies, broadcast, self._counts)
+    def _open(self, ledger: Ledger) -> Context:
+        names = {name for step in self.stretch.steps for name in step.vocabularies}
+        broadcast = {}
+        for join in (step for step in self.stretch.steps if isinstance(step, Join)):
+            path = _broadcast_path(self.folder, join, bool(self.recipes))
+            broadcast[join.label] = join.index([deserialise(storage.read_bytes(path))] if storage.exists(path) else [])
+        return Context(ledger, {name: load_vocabulary(self.folder, name) for name in names}, broadcast, self._counts)
 
     def _batches(self, element: Any, context: Context) -> Iterator[Batch]:
         if self.stretch.merges:
@@ -127,7 +153,7 @@ class _Apply(Accounted):
             yield Batch.from_table(element[1].load()) if self.stretch.dealt else element
 
     def _pieces(self, batch: Batch, rows: int, ledger: Ledger) -> Iterator[tuple[tuple[int, ...], Block]]:
-        table: pa.Table = batch.to_table(originals=ledger.keep_rejects)
+        table = batch.to_table(originals=ledger.keep_rejects)
         block = self.spool.put(table) if self.spool.folder else None
         # Small batches are cut finer, so that a short list of slow rows still reaches every worker.
         for cut in batch.cuts(np.ones(len(batch), np.int64), min(rows, max(len(batch) // 16, 4))):

@@ -9,7 +9,7 @@ import apache_beam as beam
 from recordmill.schemas.manifest import Shard
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.books import total
-from recordmill.transforms.exchange.spool import Block, Spool
+from recordmill.transforms.exchange.spool import Spool
 from recordmill.transforms.exchange.transform import Exchange
 from recordmill.transforms.monitor import monitor_of
 from recordmill.transforms.versions import Destination
@@ -38,7 +38,7 @@ class WriteShards(beam.PTransform):
     def expand(self, blocks: beam.PCollection) -> beam.PCollection:
         if self.sink.sorts:
             blocks = blocks | Exchange(self.sink.spool) | "Sort" >> beam.FlatMap(self.sink.sort)
-        extents = beam.pvalue.AsIter(blocks | "Extents" >> beam.Keys())
+        extents = beam.pvalue.AsIter(blocks | "Extents" >> beam.Map(lambda block: block[0]))
         plans = blocks.pipeline | _once() | "Plan" >> beam.Map(_plan, extents, self.sink, self.files)
         assigned = blocks | "Assign" >> beam.FlatMap(_assign, beam.pvalue.AsSingleton(plans))
         # A shard without records must still be written.
@@ -83,7 +83,7 @@ def _plan(_: None, extents: Iterable[Extent], sink: Sink, files: Sequence[Sequen
     return plan_shards(extents, sink.outputs, files)
 
 
-def _assign(element: tuple[Extent, Block], plans: list[SplitPlan]) -> Iterator[tuple[_ShardKey, Any]]:
+def _assign(element: Any, plans: list[SplitPlan]) -> Iterator[tuple[_ShardKey, Any]]:
     extent, block = element
     for shard, part in plans[extent.split].assign(extent, block):
         yield astuple(shard), (extent.order, part)
