@@ -9,6 +9,7 @@ from recordmill.schemas.statistics import Statistics
 from recordmill.schemas.yaml_file import dump_yaml
 from recordmill.transforms import versions
 from recordmill.transforms.stats.protos import schema_text, statistics_bytes
+from recordmill.transforms.write.tfds import tfds_files
 
 
 def describe_version(spec: Spec, manifest: Manifest, statistics: Statistics, folder: str) -> dict[str, bytes]:
@@ -18,6 +19,7 @@ def describe_version(spec: Spec, manifest: Manifest, statistics: Statistics, fol
         "schema.pbtxt": schema_text(manifest).encode(),
         "statistics.pb": statistics_bytes(manifest, statistics),
         versions.STATISTICS: json_bytes(statistics),
+        **tfds_files(manifest),
     }
 
 

@@ -1,0 +1,55 @@
+"""The two files with which `tfds.builder_from_directory` reads a version. TFDS is not needed to write them."""
+
+import json
+from typing import Any
+
+from recordmill.schemas.manifest import FeatureInfo, Manifest
+
+_FEATURES = "tensorflow_datasets.core.features"
+
+
+def tfds_files(manifest: Manifest) -> dict[str, bytes]:
+    """The content of each file by name. There are none for SequenceExamples and gzip, which TFDS cannot read."""
+    if manifest.record_type != "example" or manifest.compression != "none":
+        return {}
+    info = {
+        "name": manifest.name,
+        "version": "1.0.0",
+        "description": f"Version {manifest.version}, built by recordmill {manifest.release}.",
+        "fileFormat": "tfrecord",
+        "splits": [
+            {
+                "name": name,
+                "filepathTemplate": "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}",
+                "numBytes": str(sum(shard.bytes for shard in split.shards)),
+                "shardLengths": [str(shard.records) for shard in split.shards],
+            }
+            for name, split in manifest.splits.items()
+        ],
+    }
+    features = {
+        "pythonClassName": f"{_FEATURES}.features_dict.FeaturesDict",
+        "featuresDict": {"features": {name: _tensor(feature) for name, feature in manifest.features.items()}},
+    }
+    return {
+        "dataset_info.json": json.dumps(info).encode() + b"\n",
+        "features.json": json.dumps(features).encode() + b"\n",
+    }
+
+
+def _tensor(feature: FeatureInfo) -> dict[str, Any]:
+    dtype, shape, encoding = "string" if feature.type == "bytes" else feature.type, feature.shape, "none"
+    if feature.raw or feature.quantize:
+        # TFDS can fill no missing byte string with numbers, and TensorFlow unpacks no uint32. Those stay bytes.
+        if feature.optional or feature.raw == "uint32":
+            shape = []
+        else:
+            dtype, encoding = feature.raw or "uint8", "bytes"
+    tensor = {
+        "dtype": dtype,
+        "shape": {"dimensions": [str(size) for size in shape]},
+        "encoding": encoding,
+        # A list of any length needs no default: where it is missing, it reads as empty.
+        "optional": feature.optional and -1 not in shape,
+    }
+    return {"pythonClassName": f"{_FEATURES}.tensor_feature.Tensor", "tensor": tensor}
