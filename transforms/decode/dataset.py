@@ -92,18 +92,14 @@ def present_in(lists: pa.Array) -> Mask | None:
 
 def _column(records: Records, name: str, info: FeatureInfo, stepped: bool) -> tuple[pa.Array, list[Fault]]:
     stored, kind = records.feature(name, stepped=stepped), "bytes" if info.type == "string" else info.type
-    column, faults = stored.column(kind), stored.mismatches(kind)
-    present = present_in(column)
-    if present is not None and not info.optional:
-        faults += faults_at(np.flatnonzero(~present), Reason.MISSING_VALUE, "the feature is missing")
-    if not stepped:
-        cells, found = _cells(column, info)
-        return cells, faults + found
-    cells, found = _cells(column.values, info)
-    if (filled := present_in(cells)) is not None:
-        found += faults_at(np.flatnonzero(~filled), Reason.MISSING_VALUE, "a step is missing")
-    steps = offsets_of(column)
-    return list_array(steps, cells, present), faults + [fault.of_lists(steps) for fault in found]
+    cells, faults = _cells(stored.cells(kind), info)
+    column, faults = stored.by_record(cells, stored.mismatches(kind) + faults + (_missing(cells) if stepped else []))
+    return column, faults + ([] if info.optional else _missing(column))
+
+
+def _missing(values: pa.Array) -> list[Fault]:
+    present = present_in(values)
+    return [] if present is None else faults_at(np.flatnonzero(~present), Reason.MISSING_VALUE, "the value is missing")
 
 
 def _cells(cells: pa.Array, info: FeatureInfo) -> tuple[pa.Array, list[Fault]]:

@@ -45,8 +45,8 @@ def decode_records(payloads: Spans, names: Collection[str] | None = None) -> Dec
         if names is None or name in names:
             feature = records.feature(name, stepped=stepped)
             kind = next(iter(feature.kinds()), None)
-            sections[stepped][name] = feature.column(kind)
-            faults += [fault.about(name) for fault in feature.mismatches(kind)]
+            sections[stepped][name], found = feature.by_record(feature.cells(kind), feature.mismatches(kind))
+            faults += [fault.about(name) for fault in found]
     return Decoded(sections[0], sections[1], faults)
 
 
@@ -92,7 +92,7 @@ class Records:
 
 
 class Stored:
-    """One feature or feature list of a batch. Nothing makes the records agree on its kind."""
+    """One feature or feature list of a batch. A cell is one Feature message; nothing makes their kinds agree."""
 
     def __init__(
         self, records: Records, cells: Indices, steps: Indices | None = None, present: Mask | None = None
@@ -100,31 +100,39 @@ class Stored:
         self._records, self._cells, self._steps, self._present = records, cells, steps, present
         table = records.index.cells
         found = table.take(cells, axis=0) if len(table) else np.zeros((len(cells), 2), np.int64)
-        self._kinds, self._counts = found[:, 0] * (cells >= 0), found[:, 1] * (cells >= 0)
+        self._kinds, self.counts = found[:, 0] * (cells >= 0), found[:, 1] * (cells >= 0)
 
     def kinds(self) -> list[str]:
         """The kinds that hold values, in order of first appearance; or else the kind of the first empty list."""
-        tags = self._kinds[self._counts > 0]
+        tags = self._kinds[self.counts > 0]
         tags = tags if len(tags) else self._kinds[self._kinds != NO_KIND][:1]
         return sorted((name for name, tag in KINDS.items() if tag in tags), key=lambda n: (tags == KINDS[n]).argmax())
 
-    def column(self, kind: str | None) -> pa.Array:
-        """Values of another kind are null. An empty list is one of any kind."""
+    def cells(self, kind: str | None) -> pa.Array:
+        """A list for each record or step. Values of another kind are null, but an empty list is one of any kind."""
         tag = KINDS[kind] if kind else NO_KIND
         matching = self._kinds == tag
-        offsets = offsets_from(self._counts * matching)
-        valid = (matching | (self._counts == 0)) & (self._kinds != NO_KIND)
-        cells = list_array(offsets, self._items(tag, int(offsets[-1])), _unless_all(valid))
-        return cells if self._steps is None else list_array(self._steps, cells, _unless_all(self._present))
+        offsets = offsets_from(self.counts * matching)
+        valid = (matching | (self.counts == 0)) & (self._kinds != NO_KIND)
+        return list_array(offsets, self._items(tag, int(offsets[-1])), _unless_all(valid))
+
+    def holding(self, kind: str) -> Indices:
+        """The cells that hold values of a kind."""
+        return np.flatnonzero((self._kinds == KINDS[kind]) & (self.counts > 0))
 
     def mismatches(self, kind: str | None) -> list[Fault]:
-        """The records that hold values of another kind."""
-        faults = faults_at(
-            np.flatnonzero((self._kinds != KINDS.get(kind or "", NO_KIND)) & (self._counts > 0)),
+        """The cells that hold values of another kind."""
+        return faults_at(
+            np.flatnonzero((self._kinds != KINDS.get(kind or "", NO_KIND)) & (self.counts > 0)),
             Reason.WRONG_TYPE,
             lambda cell: f"found {_NAMES[self._kinds[cell]]} values where the feature has {kind}",
         )
-        return faults if self._steps is None else [fault.of_lists(self._steps) for fault in faults]
+
+    def by_record(self, cells: pa.Array, faults: list[Fault]) -> tuple[pa.Array, list[Fault]]:
+        """A column from a value for each cell, and the faults of cells as those of records."""
+        if self._steps is None:
+            return cells, faults
+        return list_array(self._steps, cells, _unless_all(self._present)), [f.of_lists(self._steps) for f in faults]
 
     def _items(self, tag: int, count: int) -> pa.Array:
         if tag == NO_KIND:

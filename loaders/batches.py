@@ -1,0 +1,96 @@
+"""A selection's records as Arrow batches."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from recordmill.loaders.options import INTERLEAVED, Selection, Stretch
+from recordmill.transforms import storage
+from recordmill.transforms.decode.dataset import arrow_schema, read_shard, to_batch
+from recordmill.transforms.decode.frames import Frames
+from recordmill.transforms.kernels.arrays import number_array
+
+
+def stretch_frames(folder: str, stretch: Stretch) -> Iterator[Frames]:
+    for frames in read_shard(folder, stretch.shard):
+        part = slice(max(stretch.start - frames.first, 0), stretch.stop - frames.first)
+        if part.start < min(len(frames), part.stop):
+            yield replace(
+                frames, payloads=frames.payloads[part], offsets=frames.offsets[part], first=frames.first + part.start
+            )
+        if part.stop <= len(frames) and stretch.stop < stretch.shard.records:
+            return
+
+
+def stored_batches(selection: Selection) -> Iterator[pa.RecordBatch]:
+    """In stored order, and of whatever sizes are quickest."""
+    return chain.from_iterable(_decoded(selection, stretch) for stretch in selection.stretches)
+
+
+def record_batches(
+    selection: Selection, size: int, buffer: int | None, seeds: Sequence[int]
+) -> Iterator[pa.RecordBatch]:
+    """Batches of `size` records, but for the last. With a `buffer`, they are shuffled that many at a time."""
+    if buffer is None:
+        return _resized(stored_batches(selection), size)
+    random = np.random.default_rng([seed % 2**64 for seed in (*seeds, selection.start)])
+    stretches = selection.stretches
+    streams = [_decoded(selection, stretches[index]) for index in random.permutation(len(stretches))]
+    pools = _resized(_interleaved(streams, max(buffer // (4 * INTERLEAVED), 1)), buffer)
+    return _resized((pool.take(number_array(random.permutation(len(pool)))) for pool in pools), size)
+
+
+def to_table(selection: Selection) -> pa.Table:
+    return pa.Table.from_batches(stored_batches(selection), arrow_schema(selection.manifest, selection.names))
+
+
+def to_pandas(selection: Selection) -> Any:
+    import pandas as pd
+
+    table = to_table(selection)
+    frame = table.to_pandas()
+    for name in selection.names:
+        kind = table[name].type
+        if selection.manifest.all_features[name].optional and pa.types.is_integer(kind):
+            nullable = pd.api.types.pandas_dtype(str(kind).title().replace("Ui", "UI"))
+            frame[name] = table[name].to_pandas(types_mapper={kind: nullable}.get)
+    return frame
+
+
+def _decoded(selection: Selection, stretch: Stretch) -> Iterator[pa.RecordBatch]:
+    path = storage.join(selection.folder, stretch.shard.path)
+    for frames in stretch_frames(selection.folder, stretch):
+        yield to_batch(frames, selection.manifest, selection.names, path)
+
+
+def _interleaved(streams: Sequence[Iterator[pa.RecordBatch]], turn: int) -> Iterator[pa.RecordBatch]:
+    """`turn` records from each of a few streams in turn."""
+    waiting = (_resized(stream, turn) for stream in streams[INTERLEAVED:])
+    active = deque(_resized(stream, turn) for stream in streams[:INTERLEAVED])
+    while active:
+        if (batch := next(active[0], None)) is not None:
+            active.rotate(-1)
+            yield batch
+        elif following := next(waiting, None):
+            active[0] = following
+        else:
+            active.popleft()
+
+
+def _resized(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.RecordBatch]:
+    held, count = [], 0
+    for batch in batches:
+        while count + len(batch) >= size:
+            head, batch = batch.slice(0, size - count), batch.slice(size - count)
+            yield pa.concat_batches([*held, head]) if held else head
+            held, count = [], 0
+        if len(batch):
+            held.append(batch)
+            count += len(batch)
+    if held:
+        yield pa.concat_batches(held)

@@ -1,0 +1,166 @@
+"""One version of a dataset, and the ways to read it."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+import pyarrow as pa
+
+from recordmill.loaders import arrays, batches
+from recordmill.loaders.options import Images, Lists, Names, check_names, check_positive, select
+from recordmill.loaders.tokenizer import Tokenizer, open_tokenizer
+from recordmill.schemas.errors import RecordmillError, SpecError
+from recordmill.schemas.manifest import Manifest
+from recordmill.transforms import storage, versions
+from recordmill.transforms.extras import require_extra
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import tensorflow as tf
+    import torch
+
+
+def open_dataset(path: str | os.PathLike[str], version: str | None = None) -> "Dataset":
+    """Open the current or the named version of a dataset, on a disk or at a URL. `path` may be a version's folder."""
+    folder = storage.resolve(".", os.fspath(path))
+    if version is not None and not versions.VERSION_NAME.fullmatch(version):
+        raise SpecError(f"{version!r} is not a version's name; `recordmill versions` lists them")
+    if version := version or versions.current_version(folder):
+        folder = storage.join(folder, version)
+    elif not storage.exists(storage.join(folder, versions.MANIFEST)):
+        raise RecordmillError(f"there is no dataset at {folder}: it has no {versions.CURRENT} file")
+    return Dataset(folder, versions.read_manifest(folder))
+
+
+class Dataset:
+    """What `open_dataset` gives. Versions published later do not affect it. docs/reading.md describes the options."""
+
+    def __init__(self, path: str, manifest: Manifest) -> None:
+        self.path = path
+        """The version's folder."""
+        self.manifest = manifest
+
+    def __repr__(self) -> str:
+        return f"Dataset({self.manifest.name!r}, version={self.version!r}, splits={self.splits})"
+
+    @property
+    def version(self) -> str:
+        return self.manifest.version
+
+    @property
+    def splits(self) -> dict[str, int]:
+        """The number of records in each split."""
+        return {name: split.records for name, split in self.manifest.splits.items()}
+
+    def files(self, split: str = "train") -> list[str]:
+        """The paths of a split's shards, in stored order."""
+        check_names("split", [split], self.manifest.splits)
+        return [storage.join(self.path, shard.path) for shard in self.manifest.splits[split].shards]
+
+    def tf_dataset(
+        self,
+        split: str = "train",
+        batch_size: int | None = None,
+        *,
+        features: Names | None = None,
+        label: Names | None = None,
+        shuffle: bool = False,
+        seed: int = 0,
+        shuffle_buffer: int | None = None,
+        repeat: bool | int = False,
+        shard: tuple[int, int] = (0, 1),
+        lists: Lists = "padded",
+        fill: Mapping[str, Any] | None = None,
+        bucket_by: str | None = None,
+        bucket_boundaries: Sequence[int] | None = None,
+        drop_remainder: bool = False,
+        pad_final_batch: bool = False,
+        images: Images | None = None,
+    ) -> "tf.data.Dataset":
+        """Dicts of tensors, or with `label` pairs: by default one pass in stored order, with lists padded."""
+        require_extra("tensorflow", "tf_dataset")
+        from recordmill.loaders.tf_data import Batching, parsed_batches, serialized_records
+        from recordmill.loaders.tf_parser import Parser
+
+        selection = select(self.path, self.manifest, split, features, label, shard)
+        batching = Batching(batch_size, repeat, shard[1], bucket_by, bucket_boundaries, drop_remainder, pad_final_batch)
+        parser = Parser(self.manifest, selection.names, lists, fill, images)
+        records = serialized_records(selection, selection.buffer_size(shuffle_buffer) if shuffle else None, seed)
+        return parsed_batches(records, selection, batching, parser, label, seed)
+
+    def feature_spec(self) -> dict[str, Any] | tuple[dict[str, Any], dict[str, Any]]:
+        """What `tf.io.parse_*` takes: a dict or, for SequenceExamples, the context's dict and the feature lists'."""
+        require_extra("tensorflow", "feature_spec")
+        from recordmill.loaders.tf_parser import feature_spec
+
+        return feature_spec(self.manifest)
+
+    def arrow_batches(
+        self,
+        split: str = "train",
+        batch_size: int = 1024,
+        *,
+        features: Names | None = None,
+        shuffle: bool = False,
+        seed: int = 0,
+        shuffle_buffer: int | None = None,
+        shard: tuple[int, int] = (0, 1),
+    ) -> Iterator[pa.RecordBatch]:
+        """One pass over a split. Each dimension is a level of lists, and an absent feature is null."""
+        check_positive(batch_size=batch_size)
+        selection = select(self.path, self.manifest, split, features, shard=shard)
+        buffer = selection.buffer_size(shuffle_buffer) if shuffle else None
+        return batches.record_batches(selection, batch_size, buffer, [seed])
+
+    def numpy_batches(
+        self,
+        split: str = "train",
+        batch_size: int = 1024,
+        *,
+        features: Names | None = None,
+        label: Names | None = None,
+        shuffle: bool = False,
+        seed: int = 0,
+        shuffle_buffer: int | None = None,
+        shard: tuple[int, int] = (0, 1),
+        lists: Literal["padded", "ragged"] = "padded",
+        fill: Mapping[str, Any] | None = None,
+    ) -> Iterator[Any]:
+        """One pass over a split, as dicts of arrays or, with `label`, as pairs."""
+        check_positive(batch_size=batch_size)
+        selection = select(self.path, self.manifest, split, features, label, shard)
+        buffer = selection.buffer_size(shuffle_buffer) if shuffle else None
+        converter = arrays.Converter(self.manifest, lists, fill, label)
+        return map(converter.batch, batches.record_batches(selection, batch_size, buffer, [seed]))
+
+    def to_pandas(self, split: str = "train", *, features: Names | None = None) -> "pd.DataFrame":
+        """A whole split. Integers with missing values stay exact, in pandas' nullable types."""
+        return batches.to_pandas(select(self.path, self.manifest, split, features))
+
+    def torch_dataset(
+        self,
+        split: str = "train",
+        batch_size: int | None = None,
+        *,
+        features: Names | None = None,
+        label: Names | None = None,
+        shuffle: bool = False,
+        seed: int = 0,
+        shuffle_buffer: int | None = None,
+        shard: tuple[int, int] = (0, 1),
+        fill: Mapping[str, Any] | None = None,
+    ) -> "torch.utils.data.IterableDataset":
+        """Records or padded batches for a `DataLoader`, whose workers each read a part. `set_epoch` reshuffles."""
+        require_extra("torch", "torch_dataset")
+        from recordmill.loaders.pytorch import TorchDataset
+
+        check_positive(batch_size=batch_size)
+        selection = select(self.path, self.manifest, split, features, label, shard)
+        buffer = selection.buffer_size(shuffle_buffer) if shuffle else None
+        converter = arrays.Converter(self.manifest, "padded" if batch_size else "ragged", fill, label)
+        return TorchDataset(selection, converter, batch_size, buffer, seed)
+
+    def tokenizer(self, feature: str) -> Tokenizer:
+        """What turns text into the ids that `feature` holds, and back."""
+        check_names("feature", [feature], self.manifest.all_features)
+        return open_tokenizer(self.path, self.manifest, feature)

@@ -1,0 +1,168 @@
+"""The `tf.data` pipeline: records are shuffled and batched while still serialized, and parsed a batch at a time."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from recordmill.loaders.batches import stretch_frames
+from recordmill.loaders.options import INTERLEAVED, Names, Selection, check_names, check_positive, labelled
+from recordmill.loaders.tf_parser import Parser, with_rows
+from recordmill.schemas.errors import SpecError
+from recordmill.transforms import storage
+
+_BOUNDARIES = [round(8 * 2 ** (step / 2)) for step in range(24)]
+_PARALLEL = {"num_parallel_calls": tf.data.AUTOTUNE, "deterministic": True}
+_plain = tf.autograph.experimental.do_not_convert
+"""Nothing here needs AutoGraph, whose rewriting of source is slow."""
+
+
+@dataclass(frozen=True)
+class Batching:
+    size: int | None
+    repeat: bool | int
+    hosts: int
+    bucket_by: str | None
+    boundaries: Sequence[int] | None
+    drop_remainder: bool
+    pad_final_batch: bool
+
+    def __post_init__(self) -> None:
+        check_positive(batch_size=self.size, repeat=None if self.repeat is False else self.repeat)
+        if self.size is None and (self.bucket_by or self.drop_remainder or self.pad_final_batch):
+            raise SpecError("`bucket_by`, `drop_remainder` and `pad_final_batch` need a `batch_size`")
+        if self.pad_final_batch and (self.drop_remainder or self.repeat is True):
+            raise SpecError("with `drop_remainder` or `repeat=True` there is no final batch to pad")
+        if self.boundaries is not None and not self.bucket_by:
+            raise SpecError("`bucket_boundaries` needs `bucket_by`")
+
+    @property
+    def passes(self) -> int | None:
+        return None if self.repeat is True else int(self.repeat) or 1
+
+
+def serialized_records(selection: Selection, buffer: int | None, seed: int) -> tf.data.Dataset:
+    """One pass. With a `buffer`, each pass has a shuffled order of its own."""
+    stretches = selection.stretches
+    if not stretches:
+        return tf.data.Dataset.from_tensor_slices(tf.constant([], tf.string))
+    indices = tf.data.Dataset.range(len(stretches))
+    read = _plain(_remote_reader(selection) if storage.is_remote(selection.folder) else _local_reader(selection))
+    if buffer is None:
+        records = indices.flat_map(read)
+    else:
+        seed = _mixed(seed, selection)
+        records = indices.shuffle(len(stretches), seed).interleave(read, INTERLEAVED).shuffle(buffer, seed + 1)
+    return records.apply(tf.data.experimental.assert_cardinality(len(selection)))
+
+
+def parsed_batches(
+    records: tf.data.Dataset, selection: Selection, batching: Batching, parser: Parser, label: Names | None, seed: int
+) -> tf.data.Dataset:
+    size, images = batching.size, parser.images
+    if images and size and not images.size:
+        raise SpecError("images in a batch must be of one size; give Images(size=(height, width))")
+
+    def convert(serialized: tf.Tensor, random: tf.Tensor | None = None) -> Any:
+        tensors = parser.parse(serialized)
+        tensors = parser.decode_images(tensors, random) if images else tensors
+        if size is None:
+            return tensors
+        tensors = parser.finish(tensors)
+        if batching.pad_final_batch:
+            tensors = {name: with_rows(value, size) for name, value in tensors.items()}
+        elif batching.drop_remainder:
+            tensors = {name: _of_known_rows(value, size) for name, value in tensors.items()}
+        return labelled(tensors, label)
+
+    records = records if batching.passes == 1 else records.repeat(batching.passes)
+    if size is None:
+        batches = records.batch(1 if images else selection.records_in(1 << 20, 512))
+    else:
+        batches = _bucketed(records, selection, batching) if batching.bucket_by else _even(records, selection, batching)
+    if images:
+        randoms = tf.data.Dataset.random(_mixed(seed, selection) + 2, rerandomize_each_iteration=True)
+        batches = tf.data.Dataset.zip(batches, randoms)
+    dataset = batches.map(_plain(convert), **_PARALLEL).prefetch(tf.data.AUTOTUNE)
+    if size is not None:
+        return dataset
+    dataset = dataset.unbatch()
+    if parser.varying or label is not None:
+        dataset = dataset.map(_plain(lambda tensors: labelled(parser.finish(tensors), label)))
+    count = len(selection) * (batching.passes or 0)
+    endless = batching.passes is None and len(selection)
+    return dataset.apply(tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY if endless else count))
+
+
+def _mixed(seed: int, selection: Selection) -> int:
+    """A seed that differs between hosts."""
+    return int(np.random.default_rng([seed % 2**64, selection.start]).integers(1, 2**30))
+
+
+def _local_reader(selection: Selection) -> Any:
+    stretches, compression = selection.stretches, "GZIP" if selection.manifest.compression == "gzip" else ""
+    paths = [storage.join(selection.folder, stretch.shard.path) for stretch in stretches]
+    bounds = np.array([(stretch.start, stretch.stop) for stretch in stretches], np.int64)
+    whole = all(stretch.stop - stretch.start == stretch.shard.records for stretch in stretches)
+
+    def read(index: tf.Tensor) -> tf.data.Dataset:
+        records = tf.data.TFRecordDataset(tf.gather(paths, index), compression, buffer_size=1 << 20)
+        start, stop = tf.unstack(tf.gather(bounds, index))
+        return records if whole else records.take(stop).skip(start)
+
+    return read
+
+
+def _remote_reader(selection: Selection) -> Any:
+    """TensorFlow has no file system for most stores. Python fetches blocks, and TensorFlow cuts them into records."""
+    stretches = selection.stretches
+
+    def blocks(index: int) -> Iterator[tuple[bytes, Any, Any]]:
+        for frames in stretch_frames(selection.folder, stretches[index]):
+            spans = frames.payloads
+            yield spans.data.tobytes(), spans.starts, spans.ends - spans.starts
+
+    def read(index: tf.Tensor) -> tf.data.Dataset:
+        signature = tf.TensorSpec([], tf.string), tf.TensorSpec([None], tf.int64), tf.TensorSpec([None], tf.int64)
+        fetched = tf.data.Dataset.from_generator(blocks, args=[index], output_signature=signature).prefetch(2)
+        return fetched.map(_plain(lambda *block: tf.reshape(tf.strings.substr(*block), [-1]))).unbatch()
+
+    return read
+
+
+def _even(records: tf.data.Dataset, selection: Selection, batching: Batching) -> tf.data.Dataset:
+    """Where batches are dropped or padded, every host gets as many, so that none waits for another forever."""
+    size, passes = batching.size or 1, batching.passes
+    batches = records.batch(size, batching.drop_remainder)
+    fewest, spare = divmod(selection.manifest.splits[selection.split].records, batching.hosts)
+    if batching.drop_remainder and passes:
+        return batches.take(fewest * passes // size)
+    if batching.pad_final_batch and passes:
+        lacking = -(-(fewest + bool(spare)) * passes // size) - -(-len(selection) * passes // size)
+        return batches.concatenate(tf.data.Dataset.from_tensors(tf.constant([], tf.string)).repeat(lacking))
+    return batches
+
+
+def _bucketed(records: tf.data.Dataset, selection: Selection, batching: Batching) -> tf.data.Dataset:
+    name, size = str(batching.bucket_by), batching.size
+    check_names("feature", [name], selection.manifest.all_features)
+    parser = Parser(selection.manifest, [name])
+    if not parser.varying:
+        raise SpecError(f"`bucket_by` takes a list of varying length, but {name!r} has a fixed shape")
+    boundaries = np.array(sorted(_BOUNDARIES if batching.boundaries is None else batching.boundaries), np.int64)
+
+    def with_buckets(serialized: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        lengths = parser.parse(serialized)[name].row_lengths()
+        return serialized, tf.searchsorted(boundaries, lengths, side="right", out_type=tf.int64)
+
+    keyed = records.batch(selection.records_in(1 << 20, 512)).map(_plain(with_buckets), **_PARALLEL).unbatch()
+    windows = keyed.group_by_window(
+        _plain(lambda _, bucket: bucket), _plain(lambda _, window: window.batch(size, batching.drop_remainder)), size
+    )
+    return windows.map(_plain(lambda serialized, _: serialized))
+
+
+def _of_known_rows(value: Any, rows: int) -> Any:
+    return tf.ensure_shape(value, [rows, *value.shape[1:]]) if isinstance(value, tf.Tensor) else value

@@ -1,0 +1,190 @@
+"""A batch of serialized records as tensors."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from recordmill.loaders.options import Images, check_names, check_positive, fillers, listed
+from recordmill.loaders.tf_source import SIGNED, declarations, stored_type
+from recordmill.schemas.errors import SpecError
+from recordmill.schemas.manifest import FeatureInfo, Manifest
+from recordmill.transforms.encode.packing import stored_dtype, unpack
+
+Tensors = dict[str, Any]
+
+
+def feature_spec(manifest: Manifest) -> Any:
+    features, lists = ({name: _declared(*found) for name, found in part.items()} for part in declarations(manifest))
+    return features if manifest.record_type == "example" else (features, lists)
+
+
+def _declared(kind: str, dtype: str, options: dict[str, Any]) -> Any:
+    if "partitions" in options:
+        options = {"partitions": [tf.io.RaggedFeature.UniformRowLength(length) for length in options["partitions"]]}
+    if "default_value" in options and options["shape"]:
+        options = {**options, "default_value": _filled(options["shape"], options["default_value"], dtype)}
+    return getattr(tf.io, kind)(dtype=tf.as_dtype(dtype), **options)
+
+
+class Parser:
+    """`parse` gives dense tensors for fixed shapes and ragged ones for the rest; `finish` gives lists their form."""
+
+    def __init__(
+        self,
+        manifest: Manifest,
+        names: Sequence[str],
+        lists: str = "ragged",
+        fill: Mapping[str, Any] | None = None,
+        images: Images | None = None,
+    ) -> None:
+        check_names("form of lists", [lists], ["padded", "ragged", "sparse"])
+        self.manifest, self.lists, self.images = manifest, lists, images
+        self.infos = {name: manifest.all_features[name] for name in names}
+        self.varying = [n for n, info in self.infos.items() if n in manifest.feature_lists or info.shape[:1] == [-1]]
+        self.pictures = _image_names(self.infos, images) if images else []
+        self._fillers = fillers(manifest, fill) | dict.fromkeys(self.pictures, (0, b""))
+
+    def parse(self, serialized: tf.Tensor) -> Tensors:
+        stepped = [name for name in self.infos if name in self.manifest.feature_lists]
+        context = {name: self._context_feature(name) for name in self.infos if name not in stepped}
+        if stepped:
+            lists = {name: _ragged_feature(self.infos[name]) for name in stepped}
+            features, steps, _ = tf.io.parse_sequence_example(serialized, context, lists)
+            parsed = {**features, **steps}
+        else:
+            parsed = tf.io.parse_example(serialized, context)  # It passes over any feature lists.
+        return {name: self._shaped(name, parsed[name]) for name in self.infos}
+
+    def decode_images(self, tensors: Tensors, random: tf.Tensor) -> Tensors:
+        """All the images of one record are flipped alike."""
+        assert self.images is not None
+        rows = first_dimension(tensors[self.pictures[0]])
+        flips = tf.random.stateless_uniform([rows], tf.stack([random, 0])) < (0.5 if self.images.flip else 0)
+        return tensors | {name: _decoded(tensors[name], flips, self.images) for name in self.pictures}
+
+    def finish(self, tensors: Tensors) -> Tensors:
+        """For a batch or for one record."""
+        return tensors | {name: self._formed(tensors[name], self._fillers[name][0]) for name in self.varying}
+
+    def _context_feature(self, name: str) -> Any:
+        info = self.infos[name]
+        if info.raw or info.quantize:
+            return tf.io.FixedLenFeature([], tf.string, b"" if info.optional else None)
+        if name in self.varying:
+            return _ragged_feature(info)
+        default = _filled(info.shape, self._fillers[name][1], stored_type(info)) if info.optional else None
+        return tf.io.FixedLenFeature(info.shape, tf.as_dtype(stored_type(info)), default)
+
+    def _shaped(self, name: str, value: Any) -> Any:
+        info = self.infos[name]
+        packed = bool(info.raw or info.quantize)
+        if name in self.manifest.feature_lists:
+            cells = _unpacked(value.flat_values, info) if packed else value.values
+            return value.with_values(_in_shape(cells, info.shape))
+        if not packed:
+            return _in_shape(value, info.shape) if name in self.varying else value
+        cells = _unpacked(value, info)
+        if info.optional and name not in self.varying:
+            absent = tf.constant(self._fillers[name][1], cells.dtype)
+            return tf.reshape(cells.to_tensor(absent, [None, math.prod(info.shape)]), [-1, *info.shape])
+        return _in_shape(cells, info.shape)
+
+    def _formed(self, value: Any, padding: Any) -> Any:
+        if self.lists == "ragged":
+            return value
+        if isinstance(value, tf.RaggedTensor):
+            return (
+                value.to_sparse() if self.lists == "sparse" else value.to_tensor(np.array(padding, _numpy(value.dtype)))
+            )
+        if self.lists == "padded":
+            return value
+        shape = tf.shape(value, tf.int64)
+        return tf.SparseTensor(tf.where(tf.ones(shape, tf.bool)), tf.reshape(value, [-1]), shape)
+
+
+def first_dimension(value: Any) -> tf.Tensor:
+    return value.nrows() if isinstance(value, tf.RaggedTensor) else tf.shape(value, tf.int64)[0]
+
+
+def with_rows(value: Any, rows: int) -> Any:
+    """Fill a batch up to `rows`: lists with empty ones, and tensors with -1 where their type has it."""
+    missing = rows - first_dimension(value)
+    if isinstance(value, tf.RaggedTensor):
+        splits = tf.concat([value.row_splits, tf.fill([missing], value.row_splits[-1])], 0)
+        return tf.RaggedTensor.from_row_splits(value.values, tf.ensure_shape(splits, [rows + 1]), validate=False)
+    if isinstance(value, tf.SparseTensor):
+        return tf.SparseTensor(value.indices, value.values, tf.concat([[rows], value.dense_shape[1:]], 0))
+    filler = "" if value.dtype == tf.string else 0 if value.dtype.is_unsigned or value.dtype.is_bool else -1
+    shape = tf.concat([[missing], tf.shape(value, tf.int64)[1:]], 0)
+    filled = tf.concat([value, tf.fill(shape, np.array(filler, _numpy(value.dtype)))], 0)
+    return tf.ensure_shape(filled, [rows, *value.shape[1:]])
+
+
+def _numpy(dtype: Any) -> Any:
+    return tf.as_dtype(dtype).as_numpy_dtype
+
+
+def _filled(shape: Sequence[int], value: Any, dtype: str) -> Any:
+    return np.full(shape, value, _numpy(dtype))
+
+
+def _ragged_feature(info: FeatureInfo) -> Any:
+    return tf.io.RaggedFeature(tf.as_dtype(stored_type(info)), row_splits_dtype=tf.int64)
+
+
+def _unpacked(strings: tf.Tensor, info: FeatureInfo) -> tf.RaggedTensor:
+    """The numbers in each of a vector of byte strings."""
+    dtype = stored_dtype(info.raw)
+    numbers = tf.io.decode_raw(tf.strings.reduce_join(strings), SIGNED.get(dtype.name, dtype.name))
+    if info.quantize:
+        numbers = tf.gather(unpack(np.arange(256, dtype=np.uint8), None, info.quantize), tf.cast(numbers, tf.int32))
+    elif dtype.name in SIGNED:
+        numbers = tf.bitcast(numbers, dtype.name)
+    lengths = tf.cast(tf.strings.length(strings), tf.int64) // dtype.itemsize
+    return tf.RaggedTensor.from_row_lengths(numbers, lengths, validate=False)
+
+
+def _in_shape(cells: tf.RaggedTensor, shape: Sequence[int]) -> Any:
+    if list(shape[:1]) != [-1]:
+        return tf.reshape(cells.values, [-1, *shape])
+    splits = cells.row_splits // math.prod(shape[1:])
+    return tf.RaggedTensor.from_row_splits(tf.reshape(cells.values, shape), splits, validate=False)
+
+
+def _image_names(infos: Mapping[str, FeatureInfo], images: Images) -> list[str]:
+    check_positive(**dict(zip(("height", "width"), images.size or (), strict=False)))
+    names = listed(images.features) or [name for name, info in infos.items() if info.image]
+    if not names:
+        raise SpecError("no feature that is read was loaded as an image; name them with Images(features=...)")
+    check_names("feature", names, infos)
+    for name in names:
+        if infos[name].type != "bytes" or infos[name].raw or infos[name].quantize:
+            raise SpecError(f"the feature {name!r} does not hold the bytes of image files")
+    return names
+
+
+def _decoded(encoded: Any, flips: tf.Tensor, images: Images) -> Any:
+    """`flips` has an entry for each row of `encoded`. An absent image is black."""
+    if isinstance(encoded, tf.RaggedTensor):
+        return encoded.with_values(_decoded(encoded.values, tf.gather(flips, encoded.value_rowids()), images))
+
+    def decode(pair: tuple[tf.Tensor, tf.Tensor]) -> tf.Tensor:
+        content, flip = pair
+        image = tf.cond(
+            content == b"",
+            lambda: tf.zeros([1, 1, 3], tf.uint8),
+            lambda: tf.io.decode_image(content, channels=3, expand_animations=False),
+        )
+        image = tf.image.resize(image, images.size) if images.size else tf.cast(image, tf.float32)
+        image = tf.cond(flip, lambda: tf.reverse(image, [1]), lambda: image)
+        return tf.transpose(image, [2, 0, 1]) if images.channels_first else image
+
+    inner, size = encoded.shape[1:], list(images.size or (None, None))
+    shape = [3, *size] if images.channels_first else [*size, 3]
+    pairs = tf.reshape(encoded, [-1]), tf.repeat(flips, inner.num_elements())
+    decoded = tf.map_fn(decode, pairs, fn_output_signature=tf.TensorSpec(shape, tf.float32))
+    decoded = tf.reshape(decoded, tf.concat([tf.shape(encoded), tf.shape(decoded)[1:]], 0))
+    return tf.ensure_shape(decoded / 255 if images.scale else decoded, [None, *inner, *shape])

@@ -1,0 +1,102 @@
+"""A feature spec for `tf.io.parse_*` and a parse function, as Python source that needs only TensorFlow."""
+
+from typing import Any
+
+from recordmill.loaders.options import fillers
+from recordmill.schemas.manifest import FeatureInfo, Manifest
+
+Declaration = tuple[str, str, dict[str, Any]]
+"""A class in `tf.io`, its dtype and its other arguments. `partitions` are uniform row lengths."""
+
+SIGNED = {"uint32": "int32", "uint64": "int64"}
+"""The raw types that `tf.io.decode_raw` can read only as others."""
+
+_UNPACK = '''
+def _unpack(strings, dtype, shape, convert=tf.identity):
+    """The numbers in each byte string. Strings of varying length, as a -1 in `shape` allows, give ragged rows."""
+    flat = tf.reshape(strings, [-1])
+    numbers = convert(tf.io.decode_raw(tf.strings.reduce_join(flat), dtype))
+    if shape[:1] != [-1]:
+        return tf.reshape(numbers, [-1, *shape] if strings.shape.rank else shape)
+    numbers = tf.reshape(numbers, shape)
+    if not strings.shape.rank:
+        return numbers
+    width = dtype.size * tf.TensorShape(shape[1:]).num_elements()
+    return tf.RaggedTensor.from_row_lengths(numbers, tf.cast(tf.strings.length(flat) // width, tf.int64))
+'''
+
+
+def stored_type(info: FeatureInfo) -> str:
+    return "string" if info.type == "bytes" else info.type
+
+
+def declarations(manifest: Manifest) -> tuple[dict[str, Declaration], dict[str, Declaration]]:
+    """For the features and for the feature lists."""
+    absent = {name: pair[1] for name, pair in fillers(manifest, None).items()}
+    return (
+        {name: _declare(info, absent[name], stepped=False) for name, info in manifest.features.items()},
+        {name: _declare(info, absent[name], stepped=True) for name, info in manifest.feature_lists.items()},
+    )
+
+
+def _declare(info: FeatureInfo, absent: Any, *, stepped: bool) -> Declaration:
+    packed, dtype = bool(info.raw or info.quantize), stored_type(info)
+    shape = [] if packed else info.shape
+    if shape[:1] == [-1]:
+        return "RaggedFeature", dtype, {"partitions": shape[1:]} if shape[1:] else {}
+    if stepped:
+        return "FixedLenSequenceFeature", dtype, {"shape": shape} | ({"allow_missing": True} if info.optional else {})
+    default = {"default_value": b"" if packed else absent} if info.optional else {}
+    return "FixedLenFeature", dtype, {"shape": shape} | default
+
+
+def parser_source(manifest: Manifest) -> str:
+    """Names from the dataset appear only as string literals, in ASCII."""
+    features, lists = declarations(manifest)
+    lines = ['"""Parse the records of a recordmill dataset: dataset.map(parse)."""', "", "import tensorflow as tf", ""]
+    lines += _table("FEATURES", features)
+    if manifest.record_type == "example":
+        body = ["record = tf.io.parse_single_example(serialized, FEATURES)"]
+    else:
+        lines += _table("FEATURE_LISTS", lists)
+        body = [
+            "context, steps = tf.io.parse_single_sequence_example(serialized, FEATURES, FEATURE_LISTS)",
+            "record = {**context, **steps}",
+        ]
+    packed = {name: info for name, info in manifest.all_features.items() if info.raw or info.quantize}
+    body += [_unpacking(name, info, name in lists) for name, info in packed.items()]
+    lines += ["", _UNPACK.rstrip()] if packed else []
+    lines += ["", "", "def parse(serialized):", *(f"    {line}" for line in [*body, "return record"])]
+    return "\n".join(lines)
+
+
+def _table(title: str, declared: dict[str, Declaration]) -> list[str]:
+    lines = [f"{title} = {{"]
+    for name, (kind, dtype, options) in declared.items():
+        arguments = [str(options["shape"])] * ("shape" in options) + [f"tf.{dtype}"]
+        arguments += [f"{key}={_argument(key, dtype, options)}" for key in options if key != "shape"]
+        lines.append(f"    {name!a}: tf.io.{kind}({', '.join(arguments)}),")
+    return [*lines, "}"]
+
+
+def _argument(key: str, dtype: str, options: dict[str, Any]) -> str:
+    value = options[key]
+    if key == "partitions":
+        return f"[{', '.join(f'tf.io.RaggedFeature.UniformRowLength({length})' for length in value)}]"
+    literal = 'float("nan")' if value != value else ascii(value)
+    if key == "default_value" and options["shape"]:
+        return f"tf.constant({literal}, shape={options['shape']}, dtype=tf.{dtype})"
+    return literal
+
+
+def _unpacking(name: str, info: FeatureInfo, stepped: bool) -> str:
+    """An optional feature of fixed shape has a first dimension, of length 0 where it is absent."""
+    shape = [-1, *info.shape] if info.optional and not stepped and info.shape[:1] != [-1] else info.shape
+    if info.quantize:
+        low, high = info.quantize
+        scale = f"tf.cast(q, tf.float64) * {high - low!r} / 255 + {(high - low) / 512!r} + {low!r}"
+        dtype, convert = "uint8", f", lambda q: tf.cast({scale}, tf.float32)"
+    else:
+        dtype = SIGNED.get(str(info.raw), str(info.raw))
+        convert = f", lambda bits: tf.bitcast(bits, tf.{info.raw})" if dtype != info.raw else ""
+    return f"record[{name!a}] = _unpack(record[{name!a}], tf.{dtype}, {shape}{convert})"
