@@ -52,7 +52,7 @@ def plan_tasks(reader: Reader, files: Sequence[InputFile]) -> tuple[list[list[Pa
             ranges += [Part(file, *cut) for cut in pairwise(file.size * index // count for index in range(count + 1))]
             room = 0
             continue
-        if file.size > room:
+        if file.size >= room:
             tasks.append([])
             room = target
         tasks[-1].append(Part(file))
