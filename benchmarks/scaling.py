@@ -1,0 +1,98 @@
+#!/usr/bin/env python3
+"""Start-up, workers, shuffle and ten times the data. The last needs about 25 GB of disk."""
+
+import argparse
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from measure import HERE, SCRATCH, Cost, fresh, make_inputs, measure, median, print_header, print_row, time_workload
+
+SHUFFLE = "--set", "output.shuffle=true"
+
+
+def start_up(scratch: Path, repeats: int) -> None:
+    inputs, output = ten_rows(scratch, "pairs"), scratch / "output"
+    with tempfile.TemporaryDirectory() as cache:
+        command = sys.executable, "-m", "recordmill.pipeline", "build", HERE / "workloads" / "pairs.yaml"
+        flags = "--input", inputs / "*", "--output", fresh(output)
+        cold = measure(*command, *flags, environment={"NUMBA_CACHE_DIR": cache})
+    unchanged = median([measure(*command, *flags) for _ in range(repeats)])
+    warm = time_workload("pairs", inputs, output, repeats=repeats + 2)
+    beam = median([measure(sys.executable, "-c", "import apache_beam") for _ in range(repeats + 2)])
+    print_row("Ten rows of pairs", f"{warm.seconds:.2f} s", f"`import apache_beam`: {beam.seconds:.2f} s")
+    print_row("The same, first ever build", f"{cold.seconds:.1f} s", "compiles the kernels")
+    print_row("The same, unchanged", f"{unchanged.seconds:.2f} s", "")
+
+
+def ten_rows(scratch: Path, name: str) -> Path:
+    folder = scratch / f"ten-{name}"
+    folder.mkdir(parents=True, exist_ok=True)
+    first = min(make_inputs(scratch, name).iterdir())
+    with first.open("rb") as file:
+        (folder / first.name).write_bytes(b"".join(file.readline() for _ in range(10)))
+    return folder
+
+
+def one_file(scratch: Path) -> Path:
+    path = scratch / "one-file" / "pairs.tsv"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as joined:
+        for part in sorted(make_inputs(scratch, "pairs").iterdir()):
+            with part.open("rb") as file:
+                shutil.copyfileobj(file, joined)
+    return path.parent
+
+
+def workers(scratch: Path, repeats: int) -> None:
+    cases = [(name, name, make_inputs(scratch, name)) for name in ("pairs", "table", "ratings")]
+    for label, name, inputs in [*cases, ("pairs in one file", "pairs", one_file(scratch))]:
+        one, two = (
+            time_workload(name, inputs, scratch / "output", "--workers", count, repeats=repeats).seconds
+            - time_workload(
+                name, ten_rows(scratch, name), scratch / "output", "--workers", count, repeats=repeats
+            ).seconds
+            for count in (1, 2)
+        )
+        print_row(
+            f"Two workers, {label}", f"{one / two:.2f}× as fast", f"{two:.2f} s against {one:.2f} s after start-up"
+        )
+
+
+def against(label: str, cost: Cost, base: Cost) -> None:
+    ratios = f"{cost.seconds / base.seconds:.2f}× the time, {cost.mebibytes / base.mebibytes:.2f}× the memory"
+    print_row(label, ratios, f"{cost.seconds:.1f} s, {cost.mebibytes:,.0f} MiB")
+
+
+def shuffle(scratch: Path, repeats: int) -> None:
+    for name in ("pairs", "table", "captions"):
+        run = name, make_inputs(scratch, name), scratch / "output"
+        against(
+            f"Shuffled {name}", time_workload(*run, *SHUFFLE, repeats=repeats), time_workload(*run, repeats=repeats)
+        )
+
+
+def scale(scratch: Path, repeats: int) -> None:
+    for label, name, flags in [("ratings", "ratings", ()), ("shuffled pairs", "pairs", SHUFFLE)]:
+        base = time_workload(name, make_inputs(scratch, name), scratch / "output", *flags, repeats=repeats)
+        against(
+            f"Ten times {label}", time_workload(name, make_inputs(scratch, name, 10), scratch / "output", *flags), base
+        )
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (start_up, workers, shuffle, scale)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--scratch", type=Path, default=SCRATCH)
+    options = parser.parse_args()
+    print_header("Case", "Result", "Detail")
+    for name in options.only:
+        parts[name](options.scratch, options.repeats)
+    fresh(options.scratch / "output")
+
+
+if __name__ == "__main__":
+    main()
