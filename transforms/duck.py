@@ -16,6 +16,20 @@ _SETTINGS = {
     "allow_community_extensions": False,
     "arrow_large_buffer_size": True,
 }
+_MACROS = {
+    "url_decode_bytes": r"(text) AS replace(replace(encode(text)::VARCHAR, '+', ' '), '%', '\x')::BLOB",
+    "segments": """(items, size) AS CASE WHEN size > 0 THEN
+        list_transform(range(len(items) // size), lambda _at: items[_at * size + 1 : (_at + 1) * size]) END""",
+    "mean_vector": """(vectors) AS CASE
+        WHEN list_bool_and(list_transform(vectors, lambda _one: coalesce(len(_one) = len(vectors[1]), false)))
+        THEN list_transform(
+            range(1, len(vectors[1]) + 1), lambda _at: list_avg(list_transform(vectors, lambda _one: _one[_at]))
+        ) END""",
+    "multi_hot": """(ids, size) AS CASE
+        WHEN len(list_filter(ids, lambda _id: _id IS NULL OR _id NOT BETWEEN 0 AND size - 1)) = 0
+        THEN list_transform(range(size), lambda _id: list_contains(ids, _id)::BIGINT) END""",
+}
+"""Functions beyond DuckDB's own. Each gives NULL where it has no answer, and is created when a query first names it."""
 _local = threading.local()
 
 
@@ -32,7 +46,7 @@ def connection() -> Any:
     if not hasattr(_local, "connection"):
         import duckdb
 
-        _local.connection = duckdb.connect(config=dict(_SETTINGS))
+        _local.connection, _local.macros = duckdb.connect(config=dict(_SETTINGS)), set()
         _local.connection.execute("SET TimeZone = 'UTC'; SET Calendar = 'gregorian'").fetchall()
     return _local.connection
 
@@ -42,6 +56,10 @@ def query(expression: str, columns: Mapping[str, pa.Array], parameters: Sequence
     import duckdb
 
     database = connection()
+    for name in _MACROS.keys() - _local.macros:
+        if name in expression.lower():
+            database.execute(f"CREATE TEMP MACRO {name}{_MACROS[name]}").fetchall()
+            _local.macros.add(name)
     try:
         database.register("rows", pa.table(dict(columns)))
         result = database.sql(f"SELECT (\n{expression}\n) FROM rows", params=list(parameters)).to_arrow_table()

@@ -6,6 +6,8 @@ from recordmill.transforms.steps.dedupe import Dedupe
 from recordmill.transforms.steps.explode import Explode
 from recordmill.transforms.steps.group import Group
 from recordmill.transforms.steps.join import Join
+from recordmill.transforms.steps.load import Load
+from recordmill.transforms.steps.python import Python
 from recordmill.transforms.steps.sql import Derive, Filter, Require
 from recordmill.transforms.steps.step import Step
 from recordmill.transforms.steps.to_ids import ToIds
@@ -20,6 +22,8 @@ _STEPS: dict[str, type[Step]] = {
     "group": Group,
     "join": Join,
     "dedupe": Dedupe,
+    "load": Load,
+    "python": Python,
 }
 
 

@@ -1,0 +1,66 @@
+"""NumPy's .npy files as nested lists. Nothing is ever unpickled."""
+
+import io
+import math
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+
+from recordmill.schemas.reasons import Reason
+from recordmill.transforms.kernels.arrays import canonical, list_array
+from recordmill.transforms.media.unusable import Unusable, check_size
+
+Form = tuple[int, str]
+"""An array's number of dimensions and its type."""
+
+
+def read_array(content: bytes, limit: int) -> NDArray[Any]:
+    file = io.BytesIO(content)
+    try:
+        read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+        shape, fortran, dtype = read_header(file)
+    except Exception:  # The header is Python's syntax, with all its kinds of error.
+        raise Unusable("is not a .npy file") from None
+    if dtype.kind not in "biufUS" or not dtype.itemsize or (dtype.kind == "f" and dtype.itemsize > 8):
+        raise Unusable(f"holds values of type {dtype}; save it as an array of numbers or text")
+    # An array without values can still have any number of empty rows.
+    check_size(8 * max(math.prod(shape[:level]) for level in range(len(shape) or 1)), limit, "has rows that take")
+    try:
+        array = np.ndarray(shape, dtype, content, file.tell(), order="F" if fortran else "C")
+    except (TypeError, ValueError, OverflowError):
+        raise Unusable(f"is cut short: it does not hold the {shape} values that its header states") from None
+    return array.astype("float32" if dtype.name == "float16" else dtype.newbyteorder("="), copy=False)
+
+
+def form_of(array: NDArray[Any]) -> Form:
+    return array.ndim, {"U": "str", "S": "bytes"}.get(array.dtype.kind, array.dtype.name)
+
+
+def in_form(array: NDArray[Any], form: Form, first: str) -> NDArray[Any]:
+    """The array in the form of the `first` file. No value may change, beyond rounding to a float."""
+    dimensions, kind = form_of(array)
+    if dimensions != form[0]:
+        raise Unusable(f"has {dimensions} dimensions, but {first} has {form[0]}", Reason.WRONG_SHAPE)
+    if kind == form[1]:
+        return array
+    if not {kind, form[1]} & {"str", "bytes"}:
+        with np.errstate(all="ignore"):
+            converted = array.astype(form[1])
+        same = np.isinf(converted) == np.isinf(array) if converted.dtype.kind == "f" else converted == array
+        if same.all():
+            return converted
+    raise Unusable(f"holds {kind} values that do not fit {form[1]}, the type of {first}", Reason.WRONG_TYPE)
+
+
+def as_row(array: NDArray[Any]) -> pa.Array:
+    """An Arrow array whose one row is the NumPy array."""
+    try:
+        values = canonical(pa.array(array.ravel()))
+    except (pa.ArrowException, UnicodeError):
+        raise Unusable("holds text that is not Unicode") from None
+    for level in reversed(range(array.ndim)):
+        values = list_array(np.arange(math.prod(array.shape[:level]) + 1) * array.shape[level], values)
+    return values

@@ -1,0 +1,115 @@
+"""Calling the function of a `python` step. Helper processes import this module, so it imports little."""
+
+import hashlib
+import sys
+import threading
+import traceback
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from recordmill.schemas.errors import RecordmillError, SpecError, unknown
+
+ROW = "_row"
+"""The column that ties each row of the function's result to the row that it came from."""
+_PROBES = 8
+
+_modules: dict[tuple[str, bytes], types.ModuleType] = {}
+_importing = threading.Lock()
+
+
+@dataclass(frozen=True)
+class UserFunction:
+    file: str
+    """As the spec spells it."""
+    path: str
+    source: bytes
+    name: str
+
+    def load(self) -> Callable[[pa.RecordBatch], Any]:
+        """The function. Its file runs once in each process."""
+        with _importing:
+            if (self.path, self.source) not in _modules:
+                _modules[self.path, self.source] = self._run_file()
+        members = vars(_modules[self.path, self.source])
+        if not callable(members.get(self.name)):
+            functions = [name for name, member in members.items() if isinstance(member, types.FunctionType)]
+            raise SpecError(f"{self.file}: {unknown('function', self.name, functions)}")
+        return members[self.name]
+
+    def call(self, batch: pa.RecordBatch) -> pa.Table:
+        function = self.load()
+        try:
+            result = function(batch)
+        except (Exception, SystemExit) as error:
+            raise RecordmillError(self._describe(error)) from None
+        if not isinstance(result, pa.RecordBatch | pa.Table):
+            given = "nothing" if result is None else f"a {type(result).__name__}"
+            raise self.error(f"returned {given}; it must return a pyarrow.RecordBatch or Table")
+        for index, name in enumerate(result.column_names):
+            if name in result.column_names[:index]:
+                raise self.error(f"returned two columns named {name!r}; to replace a column, use set_column")
+        try:
+            result.validate(full=True)
+        except pa.ArrowException as error:
+            raise self.error(f"returned an invalid batch: {error}") from None
+        return pa.table(result)
+
+    def error(self, problem: str) -> RecordmillError:
+        return RecordmillError(f"{self.file}: {self.name} {problem}")
+
+    def _run_file(self) -> types.ModuleType:
+        module = types.ModuleType(f"recordmill_step_{hashlib.sha256(self.source).hexdigest()[:16]}")
+        module.__file__ = self.path
+        sys.modules[module.__name__] = module  # dataclasses and pickle look for it there.
+        try:
+            exec(compile(self.source, self.path, "exec", dont_inherit=True), vars(module))
+        except (Exception, SystemExit) as error:
+            raise SpecError(self._describe(error)) from None
+        return module
+
+    def _describe(self, error: BaseException) -> str:
+        """The exception, with the last line of the user's file that it passed through."""
+        frames = traceback.walk_tb(error.__traceback__)
+        places = [f", line {n}, in {f.f_code.co_name}" for f, n in frames if f.f_code.co_filename == self.path]
+        place, message = places[-1] if places else f", calling {self.name}", str(error)
+        if isinstance(error, SyntaxError) and not places:
+            place, message = f", line {error.lineno or 1}", error.msg
+        return f"{self.file}{place}: {type(error).__name__}{': ' if message else ''}{message}"
+
+
+def apply_function(function: UserFunction, batch: pa.RecordBatch) -> pa.Table:
+    """The function's result for a batch without `ROW`, with a `ROW` column that gives each row's parent."""
+    numbers = np.arange(len(batch))
+    batch = batch.append_column(ROW, pa.array(numbers))
+    result = function.call(batch)
+    if ROW in result.column_names or not len(result):
+        return _checked(function, result, len(batch))
+    probes = np.unique(np.linspace(0, len(batch) - 1, _PROBES).astype(int)).tolist()
+    # Rows that were dropped and added can make up the same count, so a few are tried alone.
+    if len(result) == len(batch) and all(
+        _same(function.call(batch.slice(at, 1)), result[at : at + 1]) for at in probes
+    ):
+        return result.append_column(ROW, pa.array(numbers))
+    results = [(row, function.call(batch.slice(row, 1))) for row in range(len(batch))]
+    tables = [table.append_column(ROW, pa.array(np.full(len(table), row))) for row, table in results if len(table)]
+    try:
+        return pa.concat_tables(tables, promote_options="permissive") if tables else result[:0]
+    except pa.ArrowException as error:
+        raise function.error(f"returned columns whose types differ from row to row: {error}") from None
+
+
+def _checked(function: UserFunction, result: pa.Table, rows: int) -> pa.Table:
+    if len(result):
+        parents = result[ROW]
+        if not pa.types.is_integer(parents.type) or not np.isin(parents.to_numpy(), np.arange(rows)).all():
+            raise function.error(f"changed the values of `{ROW}`; give each row the `{ROW}` of the row it came from")
+    return result
+
+
+def _same(left: pa.Table, right: pa.Table) -> bool:
+    return left.equals(right) or (len(left) == 1 and repr(left.to_pylist()) == repr(right.to_pylist()))
