@@ -1,0 +1,199 @@
+"""Unpickling that runs no code of the file's choosing.
+
+No NumPy, pandas or Arrow callable is ever handed to the unpickler, since even `numpy.ndarray` can be made to treat
+bytes as pointers. Each allowed name maps to a stand-in that only keeps its arguments, or builds plain data from them.
+"""
+
+import collections
+import datetime
+import decimal
+import pickle
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, ClassVar, NoReturn
+
+import numpy as np
+
+
+class Refused(Exception):
+    """The pickle asks for a global that is not allowed. The argument is its name."""
+
+
+class Stored:
+    """What a pickle says about one object. Having `__setstate__` also keeps a pickle from altering the class."""
+
+    build: ClassVar[Callable[..., Any]]
+    arguments: tuple[Any, ...] = ()
+    state: Any = None
+
+    def __new__(cls, *arguments: Any, **_: Any) -> "Stored":
+        stored = super().__new__(cls)
+        stored.arguments = arguments
+        return stored
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    @cached_property
+    def value(self) -> Any:
+        return type(self).build(self)
+
+
+def stand_in(build: Callable[[Stored], Any] = lambda stored: stored) -> type[Stored]:
+    return type("Stored", (Stored,), {"build": build})
+
+
+def resolve(value: Any) -> Any:
+    return value.value if isinstance(value, Stored) else value
+
+
+class Function:
+    """A callable that a pickle cannot alter."""
+
+    __slots__ = ("_function",)
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._function(*arguments)
+
+    def __setstate__(self, state: Any) -> NoReturn:
+        raise pickle.UnpicklingError("it sets attributes of a function")
+
+
+def instance_of(kind: Any, *_: Any) -> Stored:
+    """What the helpers that make an empty instance of a class come to."""
+    if not (isinstance(kind, type) and issubclass(kind, Stored)):
+        raise pickle.UnpicklingError("it makes an instance of something that is no class")
+    return kind()
+
+
+def _bytes(data: Any) -> Any:
+    """Python 2's `str` arrives as text, with surrogates for the bytes that are not UTF-8."""
+    return data.encode(errors="surrogateescape") if isinstance(data, str) else data
+
+
+def _dtype(stored: Stored) -> np.dtype[Any]:
+    name, state = str(stored.arguments[0]), stored.state
+    order, shaped, names, fields = state[1:5]
+    if shaped:
+        return np.dtype((resolve(shaped[0]), shaped[1]))
+    if names:
+        formats, offsets = [resolve(fields[field][0]) for field in names], [fields[field][1] for field in names]
+        return np.dtype({"names": list(names), "formats": formats, "offsets": offsets, "itemsize": state[5]})
+    if name[0] in "Mm":
+        unit, count = state[8][1][:2]
+        name += "" if _bytes(unit) == b"generic" else f"[{count}{_bytes(unit).decode()}]"
+    return np.dtype("O" if name[0] == "O" else order + name)
+
+
+def _array(stored: Stored) -> np.ndarray:
+    shape, kind, by_column, data = stored.state[-4:]
+    dtype = resolve(kind)
+    if not dtype.hasobject:
+        return _from_buffer(data, dtype, shape, "F" if by_column else "C")
+    if dtype.names:
+        return np.fromiter((dict(zip(dtype.names, row, strict=True)) for row in data), object, len(data)).reshape(shape)
+    return np.fromiter(data, object, len(data)).reshape(shape)
+
+
+def _from_buffer(data: Any, dtype: Any, shape: Any, order: Any, axes: Any = None) -> np.ndarray:
+    dtype = resolve(dtype)
+    flat = np.frombuffer(_bytes(data), dtype) if dtype.itemsize else np.zeros(shape, f"{dtype.kind}1")
+    return flat.reshape(shape).transpose(axes) if order == "K" and axes else flat.reshape(shape, order=order)
+
+
+def _scalar(dtype: Any, data: Any) -> Any:
+    return plain_scalar(_from_buffer(data, dtype, (), "C")[()])
+
+
+def plain_scalar(value: np.generic) -> Any:
+    return (value.astype(f"{value.dtype.kind}8[us]") if value.dtype.kind in "Mm" else value).item()
+
+
+def _latin1(text: str, encoding: str = "latin1") -> bytes:
+    """How protocols up to 2 spell bytes. Any other codec's name would import a module."""
+    if encoding not in ("latin1", "latin-1"):
+        raise Refused("_codecs.encode")
+    return text.encode("latin1")
+
+
+def _byte_string(data: Any = b"", *encoding: str) -> bytes:
+    return _latin1(data, *encoding) if encoding else bytes(memoryview(_bytes(data)))
+
+
+def _dated(kind: type) -> Function:
+    return Function(lambda *parts: kind(*(_bytes(resolve(part)) for part in parts)))
+
+
+def _zone(name: str, *_: Any) -> datetime.tzinfo:
+    import zoneinfo
+
+    return zoneinfo.ZoneInfo(name)
+
+
+def _pytz_zone(name: str, offset: int | None = None, *_: Any) -> datetime.tzinfo:
+    return _zone(name) if offset is None else datetime.timezone(datetime.timedelta(seconds=offset))
+
+
+_ZONE_INFO = stand_in()
+
+
+def _getattr(owner: Any, name: Any) -> Function:
+    """The standard library pickles a time zone by way of this one attribute."""
+    if owner is not _ZONE_INFO or name != "_unpickle":
+        raise Refused("builtins.getattr")
+    return Function(_zone)
+
+
+_ARRAY = stand_in(_array)
+PLAIN: dict[str, Any] = {
+    **{f"builtins.{kind.__name__}": Function(kind) for kind in (bool, dict, float, frozenset, int, list, set, tuple)},
+    "builtins.str": stand_in(),
+    "builtins.object": stand_in(),
+    "builtins.slice": Function(slice),
+    "builtins.bytes": Function(_byte_string),
+    "builtins.bytearray": Function(_byte_string),
+    "builtins.getattr": Function(_getattr),
+    "_codecs.encode": Function(_latin1),
+    "copyreg._reconstructor": Function(instance_of),
+    "collections.OrderedDict": Function(collections.OrderedDict),
+    "collections.defaultdict": Function(lambda *_: {}),
+    "collections.Counter": Function(collections.Counter),
+    "collections.deque": Function(collections.deque),
+    "decimal.Decimal": Function(decimal.Decimal),
+    **{f"datetime.{name}": _dated(getattr(datetime, name)) for name in ("date", "datetime", "time", "timedelta")},
+    "datetime.timezone": Function(datetime.timezone),
+    "zoneinfo.ZoneInfo": _ZONE_INFO,
+    "pytz._UTC": Function(lambda: datetime.UTC),
+    "pytz._p": Function(_pytz_zone),
+    "pytz.FixedOffset": Function(lambda minutes: datetime.timezone(datetime.timedelta(minutes=minutes))),
+    "numpy.dtype": stand_in(_dtype),
+    "numpy.ndarray": _ARRAY,
+    "numpy.matrix": _ARRAY,
+    "numpy.recarray": _ARRAY,
+    "numpy.rec.recarray": _ARRAY,
+    **{
+        f"numpy.{core}.{name}": Function(function)
+        for core in ("core", "_core")
+        for name, function in {
+            "multiarray._reconstruct": instance_of,
+            "multiarray.scalar": _scalar,
+            "numeric._frombuffer": _from_buffer,
+        }.items()
+    },
+}
+_PYTHON_2 = {"__builtin__": "builtins", "copy_reg": "copyreg", "unicode": "str", "long": "int"}
+
+
+class SafeUnpickler(pickle.Unpickler):
+    def __init__(self, stream: Any, allowed: dict[str, Any]) -> None:
+        super().__init__(stream, encoding="utf-8", errors="surrogateescape")
+        self.allowed = allowed
+
+    def find_class(self, module: str, name: str) -> Any:
+        known = f"{_PYTHON_2.get(module, module)}.{_PYTHON_2.get(name, name)}"
+        if known not in self.allowed or "." in name:
+            raise Refused(f"{module}.{name}")
+        return self.allowed[known]
