@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""recordmill beside a hand-written script, tfx-bsl and the floor, on five workloads. It checks that the records agree."""
+"""recordmill beside a hand-written script, tfx-bsl and the floor, on five workloads, with equal records."""
 
 import argparse
 import hashlib

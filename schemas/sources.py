@@ -172,6 +172,8 @@ class TfrecordSource(BaseSource):
     format: Literal["tfrecord"]
     decode: dict[str, Packing] = Field(default_factory=dict)
     """Byte strings to turn back into numbers."""
+    repeated: Columns = Field(default_factory=list)
+    """Features that are lists, though their first records hold one value."""
 
 
 Source = Annotated[

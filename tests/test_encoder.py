@@ -167,7 +167,7 @@ def test_steps_are_checked_against_the_shape(mill):
     ],
 )
 def test_a_column_that_can_never_fit_is_a_spec_error(mill, expression, feature, message):
-    with pytest.raises(SpecError, match="features.x") as caught:
+    with pytest.raises(SpecError, match=r"features\.x") as caught:
         derived(mill, expression, feature)
     assert message in str(caught.value)
 

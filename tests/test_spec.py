@@ -73,11 +73,8 @@ def test_errors_name_the_line(mill, old, new, message):
 
 
 def test_yaml_is_version_1_2_and_names_stay_as_spelled(mill):
-    spec = load_spec(
-        mill.spec(
-            "name: no\nsource: {format: csv, path: x, columns: [on, 007, 2024-01-02, 5]}\nfeatures: {true: int64, 1.50: int64}"
-        )
-    )
+    source = "source: {format: csv, path: x, columns: [on, 007, 2024-01-02, 5]}"
+    spec = load_spec(mill.spec(f"name: no\n{source}\nfeatures: {{true: int64, 1.50: int64}}"))
     assert spec.name == "no"
     assert [column.name for column in spec.source.columns] == ["on", "007", "2024-01-02", "5"]
     assert list(spec.features) == ["true", "1.50"]

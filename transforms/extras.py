@@ -13,6 +13,7 @@ MODULES = {
     "audio": ["soundfile", "soxr"],
     "gcp": ["gcsfs"],
     "s3": ["s3fs"],
+    "torch": ["torch"],
     "dask": ["distributed"],
 }
 """The top-level modules that each extra provides."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,8 @@ class Fault:
     reason: Reason
     describe: Callable[[int], str]
     """The message for one of `rows`."""
+    whole: Callable[[int], Any] | None = None
+    """The source row, where the batch's `originals` cannot hold it."""
 
     def of_lists(self, offsets: Indices) -> "Fault":
         """A fault of items as a fault of the lists that hold them, each described by its first."""

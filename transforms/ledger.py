@@ -61,9 +61,10 @@ class Ledger:
 
 def _reject_table(stage: str, batch: Batch, rows: Indices, fault: Fault) -> pa.Table:
     common = f'"reason": "{fault.reason.value}", "step": {_to_json(stage)}'
+    wholes = [plain(fault.whole(row)) for row in rows.tolist()] if fault.whole else _whole_rows(batch, rows)
     details = [
         f'{common}, "message": {_to_json(fault.describe(row))}, "row": {_to_json(whole)}'.encode(errors="replace")
-        for row, whole in zip(rows.tolist(), _whole_rows(batch, rows), strict=True)
+        for row, whole in zip(rows.tolist(), wholes, strict=True)
     ]
     index = batch.fan[-1][rows] if batch.fan else np.zeros(len(rows), np.int64)
     columns = [number_array(batch.position[rows]), number_array(index), pa.array(details, BINARY).view(STRING)]

@@ -1,6 +1,7 @@
 """Any column to one of the spec's types. A value that would change on the way is a fault instead."""
 
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -47,7 +48,7 @@ class TextLists:
     valid: Mask | None = None
 
 
-Cells = Spans | TextLists | pa.Array
+Cells: TypeAlias = Spans | TextLists | pa.Array
 
 
 def convert(cells: Cells, kind: str, decimal: str = ".", date_format: str | None = None) -> Converted:

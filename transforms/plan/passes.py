@@ -110,13 +110,16 @@ def prune(steps: Sequence[Step], reading: Reading, last: Sequence[Want], *, chec
         step.keep = None if live is None else _AnyCase(live)
         if isinstance(step, Join):
             added = [*(name.removeprefix(step.options.prefix) for name in live or ()), *step.options.key.values()]
-            step.reading = _producing(step.reading, None if live is None else added, checks)
+            step.reading = _producing(
+                replace(step.reading, opaque=live is None), None if live is None else added, checks
+            )
         if step.opaque or (isinstance(step, AssignSplits) and step.reads_whole_row):
             live = None
         elif live is not None:
             live = (live - set(step.writes)) | {name for want in step.wants for name in want.names}
         kept.append(step)
-    return kept[::-1], _producing(reading, live, checks)
+    opaque = any(step.opaque for step in kept)
+    return kept[::-1], _producing(replace(reading, opaque=opaque), live, checks)
 
 
 class _AnyCase(frozenset[str]):

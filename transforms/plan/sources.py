@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from recordmill.schemas.sources import TextSource
+from recordmill.schemas.sources import TextSource, TfrecordSource
 from recordmill.schemas.spec import Spec
+from recordmill.transforms.plan.depths import column_depths
 from recordmill.transforms.read.columns import Want, settle_columns
 from recordmill.transforms.read.reader import InputFile, Reading
 from recordmill.transforms.steps.join import Join
@@ -24,7 +25,7 @@ def split_wants(spec: Spec) -> list[Want]:
 
 def settle_source(spec: Spec, steps: Sequence[Step], files: Sequence[InputFile]) -> Reading:
     sure, possible = _unmet_wants(spec, steps)
-    reading = Reading(spec.source, limits=spec.limits)
+    reading = Reading(spec.source, limits=spec.limits, depths=column_depths(spec, steps))
     return settle_columns(replace(reading, types=_types(spec, reading, steps, "")), files, sure, possible)
 
 
@@ -65,9 +66,11 @@ def _types(spec: Spec, reading: Reading, steps: Sequence[Step], prefix: str) -> 
     """A text column has the type that is declared, or else that of the features that take it unchanged."""
     taken: dict[str, set[str]] = {}
     written = {name for step in steps for name in step.writes}
-    for name, feature in spec.all_features.items() if isinstance(reading.options, TextSource) else ():
+    for name, feature in spec.all_features.items():
         column = spec.column_of(name)
-        if column not in written and column.startswith(prefix):
+        # A TFRecord's numbers have types of their own, but its bytes do not say whether they are text.
+        as_text = isinstance(reading.options, TfrecordSource) and feature.value_type == "string"
+        if (as_text or isinstance(reading.options, TextSource)) and column not in written and column.startswith(prefix):
             kind = "string" if feature.value_type == "bytes" else feature.value_type
             taken.setdefault(column.removeprefix(prefix), set()).add(kind)
     # Where features disagree the column stays text, and each parses it for itself.

@@ -52,7 +52,7 @@ def settle_columns(
 ) -> Reading:
     """Fill in a reading's columns. `sure` wants must come from this source; `possible` ones may come from a step."""
     options = reading.options
-    keyed = {"types": options.types, "lists": options.lists}
+    keyed = {key: getattr(options, key, ()) for key in ("types", "lists", "decode", "repeated")}
     keyed |= {"date_format": options.date_format} if isinstance(options.date_format, dict) else {}
     declared = [Want.column(name, *reading.at, key, name) for key, names in keyed.items() for name in names]
     wants = [*declared, *sure, *possible]

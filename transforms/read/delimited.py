@@ -41,7 +41,7 @@ class DelimitedReader(LineReader):
             if width is None:
                 columns[name] = records.fields[first::stride] if stride else _cells(records, first, fits)
             else:
-                lengths = (counts - first if width == "rest" else width) * fits
+                lengths = (width if isinstance(width, int) else counts - first) * fits
                 items = records.fields[ranges(records.offsets[:-1] + first, lengths)]
                 columns[name] = TextLists(offsets_from(lengths), items)
 

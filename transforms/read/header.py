@@ -67,7 +67,7 @@ def find_layout(text: TextFile, reading: Reading) -> Layout | None:
     if options.columns:
         return _layout_by_count(text, reading, dialects, start, line)
     header = _choose_header(text, reading, dialects, start, line)
-    return header and _layout_by_header(text, reading, header)
+    return _layout_by_header(text, reading, header) if header else None
 
 
 def _usual_delimiters(reading: Reading) -> list[bytes]:

@@ -1,6 +1,6 @@
 """What a source format implements. A new format is a `Reader` in a file of its own and a line in `formats`."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -60,10 +60,14 @@ class Reading:
     """The columns that the spec uses, as settled by the first file. Every file must have them."""
     columns: frozenset[str] | None = None
     """The columns to produce, or None for all. A reader may produce more."""
-    types: dict[str, str] = field(default_factory=dict)
+    types: Mapping[str, str] = field(default_factory=dict)
     """The declared types, and those of the features that take a text column unchanged."""
     seen: ColumnTypes = field(default_factory=dict)
     """What `peek` found, for formats whose batches might otherwise differ in type."""
+    depths: dict[str, int] = field(default_factory=dict)
+    """How many levels of lists the spec takes a column to have, where it says."""
+    opaque: bool = False
+    """Whether a step may read columns that the spec does not name."""
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ def open_input(path: str, encoding: str = "utf-8") -> Iterator[BinaryIO]:
     try:
         with storage.open_read(path) as file:
             stream = pa.CompressedInputStream(file, codec) if codec else file
-            yield stream if encoding == "utf-8" else io.BufferedReader(_Transcoder(stream, encoding))  # type: ignore[misc]
+            yield stream if encoding == "utf-8" else io.BufferedReader(_Transcoder(stream, encoding))
     except UnicodeError as error:
         raise InputError(f"{path}: cannot be read with `encoding: {encoding}`: {error}") from None
     except OSError as error:

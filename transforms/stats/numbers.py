@@ -47,7 +47,7 @@ class NumberSummary:
             self._add_integer_keys(values, low, high)
         else:
             moments = _float_moments if values.dtype == np.float32 else _double_moments
-            total, squares, zeros = moments(values, centre * scale, scale)  # type: ignore[arg-type]
+            total, squares, zeros = moments(values, centre * scale, scale)
             self._add_float_keys(values)
         offset, shifted = Fraction(centre), Fraction(total) / Fraction(scale)
         self.zeros += zeros
@@ -89,7 +89,7 @@ class NumberSummary:
         whole = isinstance(self.low, int)
         if self.distinct.exact:
             keys, counts = self.distinct.counts()
-            values = keys if whole else keys.view(np.float64)
+            values: NDArray[Any] = keys if whole else keys.view(np.float64)
             values, counts = np.sort(values), counts[np.argsort(values)]
         else:
             values, counts = np.unique(self.sample.values(), return_counts=True)
@@ -102,7 +102,7 @@ class NumberSummary:
             "min": self.low,
             "max": self.high,
             "mean": float(min(max(mean, self.low), self.high)),
-            "deviation": math.sqrt(max(self.squares / self.finite - mean**2, 0) / unit**2) * float(unit),
+            "deviation": math.sqrt(max(self.squares / self.finite - mean**2, Fraction(0)) / unit**2) * float(unit),
             "quantiles": {f"{share:g}": value for share, value in zip(QUANTILES, values[picks].tolist(), strict=True)},
             "histogram": self._histogram(values, below, whole),
         }

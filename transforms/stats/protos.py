@@ -94,5 +94,5 @@ def _fill_numbers(stats: Any, figures: FeatureStatistics) -> None:
     for (low, high), count in zip(pairwise(figures.histogram.edges), figures.histogram.counts, strict=True):
         standard.buckets.add(low_value=low, high_value=high, sample_count=count)
     deciles = stats.histograms.add(num_nan=figures.nan, type=statistics_pb2.Histogram.QUANTILES)
-    for low, high in pairwise([figures.min, *(figures.quantiles[f"0.{tenth}"] for tenth in range(1, 10)), figures.max]):
+    for low, high in pairwise([stats.min, *(figures.quantiles[f"0.{tenth}"] for tenth in range(1, 10)), stats.max]):
         deciles.buckets.add(low_value=low, high_value=high, sample_count=sum(figures.histogram.counts) / 10)

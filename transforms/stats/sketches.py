@@ -26,6 +26,7 @@ class DistinctKeys:
         self, capacity: int, threshold: int = _ALL, keys: Any = _NO_WEIGHTS, counts: Any = _NO_WEIGHTS
     ) -> None:
         self.capacity, self._threshold = capacity, threshold
+        self._size = 0
         self._refill(keys, counts)
 
     def __reduce__(self) -> tuple[Any, ...]:
