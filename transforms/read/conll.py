@@ -23,7 +23,7 @@ _TAB, _SPACE = b"\t "
 
 
 class ConllReader(StanzaReader):
-    cut = b"(?:^|\n)[ \t\r]*\n"
+    cut = b"[ \t\r]*\n"
 
     @property
     def names(self) -> Sequence[str]:

@@ -23,7 +23,7 @@ _PREAMBLE = re.compile(rb"(?:\s+|(?<![^\r\n]);[^\r\n]*)*+")
 
 
 class FastaReader(StanzaReader):
-    cut = b"(?:^|\n)(?=>)"
+    cut = b"(?=>)"
 
     def layout(self, text: TextFile) -> Layout | None:
         head = text.head[text.start :]

@@ -3,15 +3,17 @@
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from recordmill.schemas.base import format_size
 from recordmill.schemas.errors import InputError, excerpt, unknown
+from recordmill.schemas.output import Limits
 from recordmill.transforms.batch import position_of
 from recordmill.transforms.kernels.arrays import Indices, empty
 from recordmill.transforms.kernels.intrinsics import load8
-from recordmill.transforms.kernels.jit import Bytes, OutInts, kernel
+from recordmill.transforms.kernels.jit import Bytes, Ints, OutInts, kernel
 from recordmill.transforms.kernels.spans import Spans, as_bytes, count_between, count_byte, find_either
 from recordmill.transforms.read.json_rows import json_rows, too_deep
 from recordmill.transforms.read.json_scan import BACKSLASH, COMMA, OPEN_ARRAY, OPEN_OBJECT, QUOTE
@@ -43,7 +45,9 @@ class JsonArrayReader(Reader):
         return self._read(part.file, None)
 
     def _read(self, file: InputFile, reach: int | None) -> Iterator[Rows]:
-        with open_text(file.path, file.index, self.reading) as text:
+        # The whole file may be one line, so its head must not grow until it holds one.
+        short_head = replace(self.reading, limits=Limits(max_line_size=1))
+        with open_text(file.path, file.index, short_head) as text:
             cursor, key = _Cursor(text, self.reading, self.block_bytes, reach), self.options.at
             opening = cursor.next_byte()
             if opening is None:
@@ -62,7 +66,7 @@ class JsonArrayReader(Reader):
                 last = int(lines[-1])
                 yield json_rows(texts, position_of(file.index) + lines, self.reading)
             if opening == OPEN_OBJECT and cursor.skip_value() == COMMA:
-                for name in cursor.keys():
+                for name in cursor.members():
                     if name == key:
                         raise cursor.error(f"the key {key!r} appears twice")
             cursor.expect_end()
@@ -71,7 +75,7 @@ class JsonArrayReader(Reader):
         """Go from the object's opening bracket to that of its array."""
         arrays: list[str] = []
         cursor.at += 1
-        for name in cursor.keys():
+        for name in cursor.members():
             is_array = cursor.next_byte() == OPEN_ARRAY
             if name == key:
                 if is_array:
@@ -117,7 +121,7 @@ class _Cursor:
         if self.next_byte() is not None:
             raise self.error(f"more text follows the first JSON value; {_JSONL}")
 
-    def keys(self) -> Iterator[str]:
+    def members(self) -> Iterator[str]:
         """From within an object, stop at the start of each member's value."""
         while self.next_byte() != OPEN_OBJECT + 2:
             while not (found := _KEY.match(self.data.data, self.at)):
@@ -164,9 +168,9 @@ class _Cursor:
                 if (filled := texts.ends > texts.starts).any():
                     yield texts[filled], lines[filled]
             walked = end - self.at
-            if not closed and walked > self.text.limit:
+            if not closed and walked > self.reading.limits.max_line_size:
                 self.next_byte()
-                limit = format_size(self.text.limit)
+                limit = format_size(self.reading.limits.max_line_size)
                 raise self.error(f"this item does not end within the limit of {limit} (limits.max_line_size)")
             if not closed and end == len(self.data) and not self._refill():
                 self.next_byte()
@@ -220,7 +224,7 @@ def _find_marks(data: Bytes, at: int, max_depth: int, state: OutInts, marks: Out
 
 
 @kernel
-def _trim(data: Bytes, at: int, marks: OutInts, newline: int, bounds: OutInts, lines: OutInts) -> None:
+def _trim(data: Bytes, at: int, marks: Ints, newline: int, bounds: OutInts, lines: OutInts) -> None:
     """The text before each mark without the white space around it, and the line breaks from `at` to its start."""
     line = 0
     for index in range(len(marks)):

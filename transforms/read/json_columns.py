@@ -39,6 +39,8 @@ _KINDS = {
 }
 _UNDECLARED, _DECLARED = (_TEXT, _NUMBER, _BOOLEAN, _ARRAY, _OBJECT), (_SINGLE, _ARRAY, _OBJECT)
 _ANY_DEPTH = 256
+_DEEPEST_TYPE = 32
+"""Values below this level are JSON text. Arrow cannot write types much deeper."""
 
 
 @dataclass(frozen=True)
@@ -51,18 +53,18 @@ class Decoder:
     declared: str | None = None
     named: bool = True
     """Whether the spec names the key. If not, and its values are of several kinds, they are given as JSON text."""
+    depth: int = 0
 
     def decode(self, values: Values) -> Converted:
         counts = np.bincount(values.kinds, minlength=json.OBJECT + 1)
         found = {name: counts[_KINDS[name]].sum() for name in (_DECLARED if self.declared else _UNDECLARED)}
         settled = self._settled_family()
-        if not self.named and (settled == _TEXT or (not settled and np.count_nonzero(list(found.values())) > 1)):
+        mixed = settled == _TEXT or (not settled and np.count_nonzero(list(found.values())) > 1)
+        if (mixed and not self.named) or self.depth > _DEEPEST_TYPE:
             return self._texts(values)
-        family = settled or max(found, key=found.__getitem__)
-        if not (settled or found[family]):
-            if not counts[json.NAN]:
-                return pa.nulls(len(values)), []
-            family = _SINGLE if self.declared else _NUMBER
+        if not (settled or counts[json.NULL] < len(values)):
+            return pa.nulls(len(values)), []
+        family = settled or self._commonest(values, found)
         # Python writes NaN for what pandas holds as missing, so that is its meaning in all but a column of floats.
         floats = family == _NUMBER or (family == _SINGLE and self.declared in ("float32", "float64"))
         kinds = _KINDS[family] + [json.NAN] * floats
@@ -78,6 +80,16 @@ class Decoder:
         column, more = self._decode_as(family, values, bool(counts[json.FLOAT] + counts[json.NAN]))
         return column, faults + more
 
+    def _commonest(self, values: Values, found: dict[str, int]) -> str:
+        """A tie goes to the family that comes first in the rows."""
+        if self.declared and self.usage.reading.seen:
+            del found[_OBJECT]  # It could not become the declared type, and so would stop the build.
+        most = max(found.values())
+        if not most:
+            return _SINGLE if self.declared else _NUMBER
+        tied = [family for family, count in found.items() if count == most]
+        return min(tied, key=lambda family: _among(values, _KINDS[family]).argmax())
+
     def _settled_family(self) -> str | None:
         kind = self.floor
         if kind is None or pa.types.is_null(kind):
@@ -92,7 +104,7 @@ class Decoder:
         if family == _ARRAY:
             children = scan(values.spans, json.OPEN_ARRAY, _ANY_DEPTH)
             floor = self.floor.value_type if self.floor is not None and is_list(self.floor) else None
-            items, faults = replace(self, floor=floor).decode(children.values)
+            items, faults = replace(self, floor=floor, depth=self.depth + 1).decode(children.values)
             return list_array(children.offsets, items, _valid(values)), [f.of_lists(children.offsets) for f in faults]
         if family == _OBJECT:
             return self._structs(values)
@@ -144,7 +156,7 @@ class Decoder:
             return pa.nulls(len(values)), []
         fields, faults = [], []
         for name, rows in zip(names, children.members([name.encode() for name in names])[0], strict=True):
-            decoder = Decoder(usage, floors.get(name), named=usage.field(name))
+            decoder = Decoder(usage, floors.get(name), named=usage.field(name), depth=self.depth + 1)
             field, found = decoder.decode(children.padded[rows])
             fields.append(field)
             faults += [fault.about(name) for fault in found if decoder.named or usage.opaque]

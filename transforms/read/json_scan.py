@@ -69,7 +69,7 @@ class Children:
         return self.padded[:-1]
 
     def members(self, keys: list[bytes]) -> tuple[Indices, Indices]:
-        """For each of `keys` the index of its value in each object, or of the null; and each child's index in `keys`."""
+        """For each of `keys`, the index in `padded` of its value in each object; and each child's index in `keys`."""
         rows = len(self.offsets) - 1
         table, which = empty(len(keys) * rows), empty(len(self.keys))
         table[:] = len(self.keys)
@@ -184,7 +184,7 @@ def _literal(data: Bytes, start: int, end: int) -> tuple[int, int]:
         sound &= at > first
     if _peek(data, at, end) | 0x20 == 0x65:
         sign = _peek(data, at + 1, end)
-        first = at + 1 + (sign == 0x2B or sign == 0x2D)  # noqa: SIM109
+        first = at + 1 + (sign == 0x2B or sign == 0x2D)
         at, kind = _skip_digits(data, first, end), FLOAT
         sound &= at > first
     return (at, kind) if sound else (start, NO_VALUE)

@@ -27,18 +27,10 @@ class _Index:
         return levels[0] if len(levels) == 1 else list(zip(*levels, strict=True))
 
 
-def _fields(stored: Stored, *names: str) -> dict[str, Any]:
-    """An object's attributes. Some classes store them as a tuple, in the order of `names`."""
-    state = stored.state
-    if isinstance(state, tuple) and len(state) == 1:
-        state = state[0]
-    if isinstance(state, tuple):
-        return dict(zip(names, state if _is_dtype(state[0]) else state[1::-1], strict=False))
-    return state
-
-
-def _is_dtype(value: Any) -> bool:
-    return not isinstance(resolve(value), np.ndarray)
+def _fields(stored: Stored) -> dict[str, Any]:
+    """The attributes of an extension array, which pandas stores as a dict or, from 1.3 on, as a tuple."""
+    state = stored.state[0] if isinstance(stored.state, tuple) and len(stored.state) == 1 else stored.state
+    return {"_dtype": state[0], "_ndarray": state[1]} if isinstance(state, tuple) else state
 
 
 def _first(fields: dict[str, Any], *names: str) -> Any:
@@ -47,7 +39,7 @@ def _first(fields: dict[str, Any], *names: str) -> Any:
 
 def _backed(stored: Stored) -> np.ndarray:
     """Strings, and dates and durations, which are in UTC whatever their zone."""
-    return _first(_fields(stored, "_dtype", "_ndarray"), "_ndarray", "_data")
+    return _first(_fields(stored), "_ndarray", "_data")
 
 
 def _coded(categories: _Index, codes: np.ndarray) -> Any:
@@ -58,7 +50,7 @@ def _coded(categories: _Index, codes: np.ndarray) -> Any:
 
 
 def _categorical(stored: Stored) -> Any:
-    fields = _fields(stored, "_dtype", "_ndarray")
+    fields = _fields(stored)
     return _coded(resolve(fields["_dtype"].state["categories"]), _first(fields, "_ndarray", "_codes"))
 
 
@@ -73,12 +65,15 @@ def _arrow_backed(stored: Stored) -> pa.Array:
 def _arrow_array(parts: tuple[Any, ...]) -> pa.Array:
     kind, length, _, offset, buffers, children, *_ = parts
     buffers = [None if data is None else pa.py_buffer(data) for data in buffers]
-    array = pa.Array.from_buffers(kind, length, buffers, -1, offset, [_arrow_array(c) for c in children] or None)
+    children = [_arrow_array(child) for child in children]
+    if [child.type for child in children] != [kind.field(index).type for index in range(kind.num_fields)]:
+        raise ValueError("an Arrow array's children are not of its type")
+    array = pa.Array.from_buffers(kind, length, buffers, -1, offset, children or None)
     array.validate(full=True)
     return array
 
 
-def _index(kind: Any, fields: dict[str, Any]) -> _Index:
+def _index(_: Any, fields: dict[str, Any]) -> _Index:
     if "levels" in fields:
         levels = zip(fields["names"], fields["levels"], fields["codes"], strict=True)
         return _Index([(name, _coded(resolve(level), resolve(codes))) for name, level, codes in levels])
@@ -117,7 +112,7 @@ def _series(stored: Stored) -> Any:
     return values
 
 
-def _timestamp(value: int, _: Any = None, zone: Any = None, unit: int = 10) -> datetime.datetime:
+def _timestamp(value: int, _frequency: Any = None, _zone: Any = None, unit: int = 10) -> datetime.datetime:
     return datetime.datetime(1970, 1, 1) + _timedelta(value, unit)
 
 

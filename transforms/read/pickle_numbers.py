@@ -16,7 +16,7 @@ from recordmill.transforms.kernels.spans import count_byte
 _LIST, _MARK, _APPEND, _APPENDS, _STOP = pickle.EMPTY_LIST + pickle.MARK + pickle.APPEND + pickle.APPENDS + pickle.STOP
 _INT1, _INT2, _INT4, _LONG, _FLOAT = pickle.BININT1 + pickle.BININT2 + pickle.BININT + pickle.LONG1 + pickle.BINFLOAT
 _FRAME, _MEMOIZE, _PUT1, _PUT4 = pickle.FRAME + pickle.MEMOIZE + pickle.BINPUT + pickle.LONG_BINPUT
-_START = re.compile(rb"\x80[\x02-\x05](?:\x95.{8})?(?=\](?:[](\x94]|q.|r.{4})*+[KMJ\x8aG])", re.DOTALL)
+_START = re.compile(rb"\x80[\x02-\x05](?:\x95(.{8}))?(?=\](?:[](\x94]|q.|r.{4})*+[KMJ\x8aG])", re.DOTALL)
 HEAD_BYTES = 4096
 """How much of a dump `may_be_numbers` needs."""
 _STRIDE = 1024
@@ -60,7 +60,8 @@ def may_be_numbers(head: bytes | memoryview) -> bool:
 
 def read_numbers(data: NDArray[np.uint8]) -> NumberDump | None:
     """The dump that `data` starts with, or None if it is anything but whole, plain, and all integers or all floats."""
-    if not (start := _START.match(data.data)):
+    start = _START.match(data.data)
+    if not start or int.from_bytes(start[1] or b"", "little") > len(data) - start.end():
         return None
     most = count_byte(data, _LIST) + len(data) // _STRIDE + 1
     places, offsets = empty(most), empty(most)

@@ -8,6 +8,7 @@ import collections
 import datetime
 import decimal
 import pickle
+import zoneinfo
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any, ClassVar, NoReturn
@@ -100,6 +101,8 @@ def _array(stored: Stored) -> np.ndarray:
 
 def _from_buffer(data: Any, dtype: Any, shape: Any, order: Any, axes: Any = None) -> np.ndarray:
     dtype = resolve(dtype)
+    if not isinstance(dtype, np.dtype) or dtype.hasobject:
+        raise pickle.UnpicklingError("it gives bytes for an array of objects")
     flat = np.frombuffer(_bytes(data), dtype) if dtype.itemsize else np.zeros(shape, f"{dtype.kind}1")
     return flat.reshape(shape).transpose(axes) if order == "K" and axes else flat.reshape(shape, order=order)
 
@@ -128,8 +131,6 @@ def _dated(kind: type) -> Function:
 
 
 def _zone(name: str, *_: Any) -> datetime.tzinfo:
-    import zoneinfo
-
     return zoneinfo.ZoneInfo(name)
 
 
@@ -170,6 +171,7 @@ PLAIN: dict[str, Any] = {
     "pytz._p": Function(_pytz_zone),
     "pytz.FixedOffset": Function(lambda minutes: datetime.timezone(datetime.timedelta(minutes=minutes))),
     "numpy.dtype": stand_in(_dtype),
+    "numpy._core._internal._convert_to_stringdtype_kwargs": stand_in(lambda _: np.dtype(object)),
     "numpy.ndarray": _ARRAY,
     "numpy.matrix": _ARRAY,
     "numpy.recarray": _ARRAY,

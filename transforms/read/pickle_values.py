@@ -5,8 +5,8 @@ import datetime
 import decimal
 import itertools
 import sys
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -43,10 +43,10 @@ class TooLarge(Exception):
 class Converter:
     usage: Usage
     most_items: int
-    latin1: bool = False
-    """Whether Python 2's `str` was loaded as Latin-1."""
+    python2: bool = False
+    """Whether bytes may be Python 2's `str`, and so text."""
     floor: pa.DataType | None = None
-    depth: int = field(default=0)
+    depth: int = 0
 
     def column(self, values: Any) -> Converted:
         if isinstance(values, pa.Array | pa.ChunkedArray):
@@ -113,8 +113,9 @@ class Converter:
         return pa.array(values), []
 
     def _texts(self, values: list[Any], kinds: set[type]) -> pa.Array:
-        if self.latin1:
-            values = [v.encode("latin1", "ignore").decode(errors="surrogateescape") if _wide(v) else v for v in values]
+        if self.python2:
+            values = [v.decode(errors="surrogateescape") if isinstance(v, bytes) else v for v in values]
+            kinds = kinds - {bytes}
         try:
             return pa.array(values, STRING if all(issubclass(kind, str) for kind in kinds) else BINARY)
         except UnicodeError:
@@ -242,10 +243,6 @@ def _exactly(number: Any, floating: bool) -> int | float | None:
     return None if inexact else float(number)
 
 
-def _wide(value: Any) -> bool:
-    return isinstance(value, str) and not value.isascii() and max(value) <= "\xff"
-
-
 def _encoded(text: str) -> bytes:
     try:
         return text.encode(errors="surrogateescape")
@@ -260,18 +257,18 @@ def _in_order(items: Any) -> Iterable[Any]:
     return items.tolist() if isinstance(items, np.ndarray) and items.dtype.kind in "biufSU" else items
 
 
-def whole(value: Any, depth: int = 0) -> Any:
-    """A value as plain data for the reject file."""
-    value = simplify(value)
+def whole(value: Any, budget: Iterator[int] | None = None, depth: int = 0) -> Any:
+    """A value as plain data for the reject file. One that holds itself is cut short."""
+    value, budget = simplify(value), budget or iter(range(1 << 18, 0, -1))
     family = _family(type(value))
-    if family in (_LIST, _DICT) and depth > 32:
+    if family in (_LIST, _DICT) and (depth > 32 or not next(budget, 0)):
         return "..."
     if family == _DICT:
-        return {name_of(key): whole(item, depth + 1) for key, item in value.items()}
+        return {name_of(key): whole(item, budget, depth + 1) for key, item in value.items()}
     if family == _LIST:
-        return [whole(item, depth + 1) for item in _in_order(value)]
+        return [whole(item, budget, depth + 1) for item in _in_order(value)]
     if isinstance(value, int) and value.bit_length() > 4096:
         return hex(value)
-    return (
-        value if value is None or type(value) in _PLAIN_KINDS else str(value) if family else f"<{type(value).__name__}>"
-    )
+    if value is None or type(value) in _PLAIN_KINDS:
+        return value
+    return str(value) if family else f"<{type(value).__name__}>"

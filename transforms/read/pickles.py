@@ -1,7 +1,7 @@
 """The `pickle` format. Plain lists of numbers are read by a kernel, and all else by an unpickler in a helper."""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -14,8 +14,9 @@ from recordmill.schemas.errors import InputError
 from recordmill.transforms.faults import Fault
 from recordmill.transforms.kernels.arrays import empty
 from recordmill.transforms.offload import offload
-from recordmill.transforms.read.pickle_dumps import NOT_A_DICT, Column, count_dumps, load_parallel, load_tables, open_at
+from recordmill.transforms.read.pickle_dumps import Dumps, open_at
 from recordmill.transforms.read.pickle_numbers import HEAD_BYTES, NumberDump, may_be_numbers, read_numbers
+from recordmill.transforms.read.pickle_tables import NOT_A_DICT, Column
 from recordmill.transforms.read.reader import ColumnTypes, InputFile, Part, Reader, Rows
 from recordmill.transforms.read.streams import compression_of
 from recordmill.transforms.read.tables import at_least, floor_of, row_positions
@@ -58,7 +59,7 @@ class PickleReader(Reader):
         while offset is not None:
             # Getting back to an offset in a compressed file means unpacking all before it, so the steps grow.
             step = max(_STEP_BYTES, offset // 4 if compression_of(file.path) else 0)
-            tables, offset = offload(load_tables, file.path, offset, self.reading, before, step, size=file.size)
+            tables, offset = offload(Dumps.tables, Dumps(file.path, offset, before, self.reading), step, size=file.size)
             before += len(tables)
             tables.reverse()
             while tables:
@@ -70,17 +71,19 @@ class PickleReader(Reader):
         offset, dumps = 0, 0
         rest = self._numeric_rest(file, 0)
         while rest is None or len(rest):
+            following = Dumps(path, offset, dumps, self.reading)
             if len(columns) == len(names):
-                dumps = offload(count_dumps, path, offset, self.reading, dumps, size=file.size)
+                dumps = offload(Dumps.count, following, size=file.size)
                 break
             numbers = None if rest is None else read_numbers(rest)
-            # One list that holds a list for each name is a set of columns.
-            if numbers and rest is not None and (dumps or len(names) == 1 or numbers.end < len(rest)):
+            loaded: Sequence[Column | NumberDump]
+            # A file's only list may hold a column for each name.
+            if numbers and (dumps or len(names) == 1 or numbers.end < len(numbers.data)):
                 loaded, end = [numbers], offset + numbers.end
             else:
-                loaded, end = offload(load_parallel, path, offset, self.reading, dumps, size=file.size)  # type: ignore[assignment]
+                loaded, end = offload(Dumps.parallel, following, size=file.size)
             rest = self._numeric_rest(file, end) if rest is None else rest[end - offset :]
-            columns, offset, dumps = columns + loaded, end, dumps + 1
+            columns, offset, dumps = [*columns, *loaded], end, dumps + 1
         if dumps and (len(columns) < len(names) or dumps > len(names)):
             raise InputError(
                 f"{path} holds {dumps} dump{'s' * (dumps > 1)}, but `columns` names {len(names)}; "

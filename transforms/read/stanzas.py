@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,9 +15,9 @@ from recordmill.transforms.faults import Fault
 from recordmill.transforms.kernels.arrays import BINARY, Indices, text_array
 from recordmill.transforms.kernels.spans import Spans, count_byte
 from recordmill.transforms.read.line_reader import Layout, LineReader
-from recordmill.transforms.read.reader import Part, Rows
+from recordmill.transforms.read.reader import InputFile, Part, Rows
 from recordmill.transforms.read.records import Dialect
-from recordmill.transforms.read.text_file import Block, TextFile
+from recordmill.transforms.read.text_file import Block, TextFile, open_text
 
 
 @dataclass(frozen=True)
@@ -26,17 +26,29 @@ class _Stanzas(Dialect):
 
     def boundaries(self, data: NDArray[np.uint8], inside: bool = False) -> tuple[int, int]:
         """The first offset at which a record surely starts. Blocks may end at any line, and are then regrouped."""
-        found = re.search(self.cut.replace(b"\n", bytes([self.newline])), data.data)
-        return found.end() if found else -1, len(data)
+        return next(self.starts(data), -1), len(data)
+
+    def starts(self, data: NDArray[np.uint8]) -> Iterator[int]:
+        newline = bytes([self.newline])
+        cut = self.cut.replace(b"\n", newline)
+        if first := re.match(cut, data.data):
+            yield first.end()
+        yield from (found.end() for found in re.finditer(newline + cut, data.data))
 
 
 class StanzaReader(LineReader):
     untyped = True
     cut: ClassVar[bytes]
-    """A pattern for whole lines whose match ends where a record may start."""
+    """A pattern that matches from the start of a line to where a record may start."""
 
     def layout(self, text: TextFile) -> Layout | None:
         return Layout(_Stanzas(newline=text.newline, cut=self.cut), text.start, 1)
+
+    def peek(self, file: InputFile) -> Rows | None:
+        """The columns are known without a record, which may be a whole chromosome."""
+        with open_text(file.path, file.index, self.reading) as text:
+            layout = self.layout(text)
+        return layout and self.parse(Block(np.zeros(0, np.uint8), 0, [0], [0]), layout)
 
     def stanza_rows(
         self,
@@ -59,23 +71,20 @@ class StanzaReader(LineReader):
             held: list[NDArray[np.uint8]] = []
             base = 0
             for block, layout in super()._blocks([part]):
-                newline = layout.dialect.newline
-                cut = layout.dialect.boundaries(block.data)[0] if held else -1
+                dialect = cast(_Stanzas, layout.dialect)
+                newline = dialect.newline
+                cut = dialect.boundaries(block.data)[0] if held else -1
                 base = base if held else block.bases[0]
                 if cut >= 0:
                     yield (whole := _joined([*held, block.data[:cut]], newline, base)), layout
                     held, base = [], base + whole.line_count
                 elif sum(map(len, held[1:])) > self.reading.limits.max_record_size:
-                    raise self._too_large(base + self._last_start(held[0], layout.dialect))
+                    last = max(dialect.starts(held[0]), default=0)
+                    raise self._too_large(base + count_byte(held[0][:last], newline))
                 held.append(block.data[max(cut, 0) :])
             if held:
                 # The blank line keeps the last record apart from the next file's first.
                 yield _joined([*held, np.full(1, newline, np.uint8)], newline, base), layout
-
-    def _last_start(self, data: NDArray[np.uint8], dialect: Dialect) -> int:
-        """The number of lines before the last record."""
-        cuts = re.finditer(self.cut.replace(b"\n", bytes([dialect.newline])), data.data)
-        return count_byte(data[: max((found.end() for found in cuts), default=0)], dialect.newline)
 
     def _too_large(self, position: int) -> InputError:
         limit = format_size(self.reading.limits.max_record_size)

@@ -27,7 +27,7 @@ def row_positions(file: InputFile, before: int, count: int) -> Indices:
 
 
 def from_numpy(array: NDArray[Any]) -> pa.Array:
-    """An array without objects as a column, its further dimensions as lists. Raises TypeError if Arrow cannot hold it."""
+    """An array as a column, its further dimensions as lists. Raises TypeError for values that Arrow lacks."""
     if array.dtype.names:
         flat = array.reshape(-1)
         column = pa.StructArray.from_arrays([from_numpy(flat[name]) for name in array.dtype.names], array.dtype.names)

@@ -11,7 +11,7 @@ _FIELD = re.compile(r"""\.\s*(\w+)|"((?:[^"]|"")*)"|'((?:[^']|'')*)'""")
 class Usage:
     def __init__(self, reading: Reading) -> None:
         self.reading = reading
-        self.opaque: bool = getattr(reading, "opaque", False)
+        self.opaque = reading.opaque
 
     def column(self, name: str) -> bool:
         reading = self.reading
