@@ -4,7 +4,11 @@ import numpy as np
 import pytest
 
 RAW_TYPES = ["bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint64", "float16", "float32", "float64"]
-ROWS = "n,x,text,four,many,maybe,part\n7,0.5,café,1|0|1|1,1|2,3,train\n-8,-2,,0|0|1|0,,,train\n9,1,z,1|1|1|1,3|4|5|6,4,Dev-1\n"
+ROWS = """n,x,text,four,many,maybe,part
+7,0.5,café,1|0|1|1,1|2,3,train
+-8,-2,,0|0|1|0,,,train
+9,1,z,1|1|1|1,3|4|5|6,4,Dev-1
+"""
 SOURCE = {
     "format": "csv",
     "path": "rows.csv",

@@ -1,5 +1,80 @@
 """`recordmill init` and `preview`."""
 
+from typing import TYPE_CHECKING, Annotated
+
 import typer
 
+from recordmill.pipeline.commands.building import InputOption, SetOption, SpecArgument
+from recordmill.pipeline.commands.console import one_line, say, warn
+from recordmill.pipeline.commands.inspecting import CountOption, say_record
+from recordmill.schemas.errors import excerpt
+
+if TYPE_CHECKING:
+    from recordmill.pipeline.preview import Preview
+    from recordmill.transforms.report.records import Tokens
+    from recordmill.transforms.text.vocabulary import Vocabulary
+
 app = typer.Typer()
+
+
+@app.command()
+def init(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A file, a folder or a quoted glob.", show_default=False)],
+    source_format: Annotated[
+        str | None, typer.Option("--format", metavar="FORMAT", help="The format, where name and content mislead.")
+    ] = None,
+    encoding: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The encoding of text that is not UTF-8.")
+    ] = None,
+) -> None:
+    """Print a draft spec for some data.
+
+    Save it with: recordmill init FILE > spec.yaml
+    """
+    from recordmill.pipeline.draft.draft import draft_spec
+
+    draft = draft_spec(file, source_format, encoding)
+    say(draft.text().rstrip())
+    for warning in draft.warnings:
+        warn(warning)
+
+
+@app.command()
+def preview(
+    spec: SpecArgument,
+    count: CountOption = 5,
+    inputs: InputOption = None,
+    settings: SetOption = None,
+    limit: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Take the first N source rows as the sample.")
+    ] = None,
+) -> None:
+    """Show the first records and rejects of a spec, without a build."""
+    from recordmill.pipeline import preview
+    from recordmill.pipeline.specs import resolve_spec
+
+    found = preview.preview(resolve_spec(spec, inputs or (), settings or ()), count, limit)
+    features = found.plan.features
+    tokens = {name: _tokens(found.vocabularies[info.vocabulary]) for name, info in features.items() if info.vocabulary}
+    for shown in found.records:
+        say_record(f"{shown.file}, line {shown.line} ({shown.split})", shown.record, tokens)
+    for reject in found.rejects:
+        say(one_line(f"rejected: {reject['file']}, line {reject['line']}: {reject['message']} [{reject['reason']}]"))
+        say(f"  {one_line(excerpt(reject['row'], 200))}\n")
+    _summarise(found)
+
+
+def _tokens(vocabulary: "Vocabulary") -> "Tokens":
+    return lambda index: vocabulary.tokens[index].as_py() if 0 <= index < len(vocabulary) else None
+
+
+def _summarise(found: "Preview") -> None:
+    extent = f"{found.read:,} rows" if found.whole else f"A sample of {found.read:,} rows"
+    say(f"{extent}: {found.made:,} records, {found.filtered:,} filtered, {found.rejected:,} rejected")
+    for note in found.notes:
+        warn(note, "note")
+    checks = found.plan.spec.checks
+    if not checks.tolerates(found.rejected, found.read):
+        warn(f"the rejects are more than checks.max_rejected ({checks.max_rejected}) allows a build")
+    if not found.made and not found.whole:
+        warn("the sample gave no records; --limit reads further")

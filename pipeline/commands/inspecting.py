@@ -1,5 +1,160 @@
-"""The commands that show a dataset."""
+"""`recordmill head`, `stats` and `files`."""
+
+import difflib
+import os
+import posixpath
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from recordmill.pipeline.commands.console import one_line, say, say_json, say_table, warn
+from recordmill.schemas.errors import InputError, RecordmillError, SpecError, unknown
+
+if TYPE_CHECKING:
+    from recordmill.loaders import Dataset
+    from recordmill.schemas.manifest import FeatureInfo
+    from recordmill.transforms.report.records import Record, Tokens
+
 app = typer.Typer()
+
+CountOption = Annotated[int, typer.Option("-n", "--records", min=0, metavar="N", help="How many records to show.")]
+_Dataset = Annotated[str, typer.Argument(metavar="DIR", help="The dataset's folder.", show_default=False)]
+_Split = Annotated[str | None, typer.Option(metavar="NAME", help="Only this split.")]
+_Version = Annotated[str | None, typer.Option(metavar="NAME", help="A version other than the current one.")]
+_TEXT_WIDTH, _NUMBERS_WIDTH = 2000, 200
+"""About how many characters are shown of one value."""
+
+
+@app.command()
+def head(
+    target: Annotated[
+        str, typer.Argument(metavar="DATASET_OR_FILE", help="A dataset or any TFRecord file.", show_default=False)
+    ],
+    count: CountOption = 5,
+    split: _Split = None,
+    version: _Version = None,
+    as_json: Annotated[bool, typer.Option("--json", help="One JSON object a line, with full values.")] = False,
+) -> None:
+    """Show the first records of a dataset or a TFRecord file."""
+    from recordmill.transforms import storage
+    from recordmill.transforms.ledger import plain
+    from recordmill.transforms.report.records import listed, stored_tokens
+
+    path = storage.resolve(os.getcwd(), target)
+    tokens: dict[str, Tokens] = {}
+    if storage.info(path):
+        if split or version:
+            raise SpecError(f"--split and --version go with a dataset's folder, but {target} is a file")
+        records = _records([path], None, "record")
+    else:
+        dataset, splits = _open(target, version, split)
+        features, vocabularies = dataset.manifest.all_features, dataset.manifest.vocabularies
+        stored = {name: stored_tokens(storage.join(dataset.path, info.path)) for name, info in vocabularies.items()}
+        tokens = {name: stored[info.vocabulary] for name, info in features.items() if info.vocabulary}
+        records = (r for name in splits for r in _records(dataset.files(name), features, f"{name}, record"))
+    shown = 0
+    for title, record in islice(records, count):
+        shown += 1
+        if as_json:
+            say_json({name: plain(listed(value)) for name, value in record.items()})
+        else:
+            say_record(title, record, tokens)
+    if count and not shown:
+        warn("there are no records")
+
+
+@app.command()
+def stats(
+    folder: _Dataset,
+    split: _Split = None,
+    version: _Version = None,
+    as_json: Annotated[bool, typer.Option("--json", help="All the figures, as in statistics.json.")] = False,
+) -> None:
+    """Show a dataset's statistics as tables."""
+    from recordmill.transforms.report import tables
+    from recordmill.transforms.versions import read_statistics
+
+    dataset, splits = _open(folder, version, split)
+    statistics = {name: part for name, part in read_statistics(dataset.path).splits.items() if name in splits}
+    if as_json:
+        say_json({"splits": {name: part.model_dump(mode="json") for name, part in statistics.items()}})
+        return
+    say(f"{dataset.manifest.name}, version {dataset.version}")
+    for table in tables.overview(dataset.manifest, statistics):
+        say(f"\n{table.title}")
+        say_table([table.header, *table.rows], numbers=table.numbers)
+    if any(map(tables.has_estimates, statistics.values())):
+        say(f"\n{tables.ESTIMATE} marks an approximate figure.")
+
+
+@app.command()
+def files(folder: _Dataset, split: _Split = None, version: _Version = None) -> None:
+    """List a dataset's shards, one full path a line."""
+    dataset, splits = _open(folder, version, split)
+    for name in splits:
+        for path in dataset.files(name):
+            say(path)
+
+
+def say_record(title: str, record: "Record", tokens: Mapping[str, "Tokens"]) -> None:
+    from recordmill.transforms.report.records import brief, is_textual
+
+    say(one_line(title))
+    say_table(
+        [
+            (
+                name,
+                brief(value, _TEXT_WIDTH if name in tokens or is_textual(value) else _NUMBERS_WIDTH, tokens.get(name)),
+            )
+            for name, value in record.items()
+        ]
+    )
+    say()
+
+
+def _open(path: str, version: str | None, split: str | None) -> tuple["Dataset", list[str]]:
+    """A version, and the splits that are asked for."""
+    from recordmill.loaders import open_dataset
+    from recordmill.transforms import storage, versions
+    from recordmill.transforms.write.history import find_published
+
+    folder = storage.resolve(os.getcwd(), path)
+    if not any(storage.exists(storage.join(folder, name)) for name in (versions.CURRENT, versions.MANIFEST)):
+        raise RecordmillError(_no_dataset(folder))
+    dataset = open_dataset(folder, version and find_published(folder, version).name)
+    if split is not None and split not in dataset.splits:
+        raise SpecError(unknown("split", split, dataset.splits))
+    return dataset, list(dataset.splits) if split is None else [split]
+
+
+def _no_dataset(folder: str) -> str:
+    """Say so, and offer a dataset within the folder or with a similar name."""
+    from recordmill.transforms import storage, versions
+
+    parent, name = posixpath.split(folder)
+    near = [storage.join(folder, child) for child in storage.names_in(folder)[:20]]
+    near += [storage.join(parent, other) for other in difflib.get_close_matches(name, storage.names_in(parent))]
+    found = next((path for path in near if storage.exists(storage.join(path, versions.CURRENT))), None)
+    cause = f"it has no {versions.CURRENT} file" if storage.exists(folder) else "nothing has that name"
+    return f"there is no dataset at {folder}: {cause}" + (f"; did you mean {found}?" if found else "")
+
+
+def _records(
+    paths: list[str], features: "Mapping[str, FeatureInfo] | None", title: str
+) -> Iterator[tuple[str, "Record"]]:
+    """Each record with a numbered title."""
+    from recordmill.transforms.decode.frames import read_frames
+    from recordmill.transforms.report.records import parse_record
+
+    number = 0
+    for path in paths:
+        for frames in read_frames(path, max_record_size=2**31, block_bytes=64 << 10):
+            for at in range(len(frames)):
+                try:
+                    record = parse_record(frames.payloads.item(at), features)
+                except ValueError as error:
+                    raise InputError(f"{path}: {frames.place(at)}: {error}") from None
+                number += 1
+                yield f"{title} {number}", record

@@ -8,6 +8,7 @@ from recordmill.schemas.spec import Spec
 from recordmill.schemas.statistics import Statistics
 from recordmill.schemas.yaml_file import dump_yaml
 from recordmill.transforms import versions
+from recordmill.transforms.report.page import REPORT, report_bytes
 from recordmill.transforms.stats.protos import schema_text, statistics_bytes
 from recordmill.transforms.write.tfds import tfds_files
 
@@ -19,6 +20,7 @@ def describe_version(spec: Spec, manifest: Manifest, statistics: Statistics, fol
         "schema.pbtxt": schema_text(manifest).encode(),
         "statistics.pb": statistics_bytes(manifest, statistics),
         versions.STATISTICS: json_bytes(statistics),
+        REPORT: report_bytes(spec, manifest, statistics, folder),
         **tfds_files(manifest),
     }
 

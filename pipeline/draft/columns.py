@@ -1,0 +1,176 @@
+"""What the values of a column say about the feature that can hold them all."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from recordmill.transforms.cells.numbers import parse_numbers
+from recordmill.transforms.kernels.arrays import (
+    BINARY,
+    STRING,
+    is_list,
+    items_of,
+    leaf_type,
+    list_array,
+    numbers_of,
+    offsets_of,
+    valid_of,
+)
+from recordmill.transforms.kernels.spans import Spans
+
+Path = tuple[str | None, ...]
+"""A column's name, and then the way to a value within it: a field's name, or None for each item of a list."""
+_EXAMPLES = 1000
+_FLOAT32_EXACT = 2**24
+
+
+@dataclass
+class Profile:
+    """What has been seen of one column. `kinds` holds int, float, text, bytes, and mixed for depths that differ."""
+
+    kinds: set[str] = field(default_factory=set)
+    present: int = 0
+    lengths: list[tuple[int, int]] = field(default_factory=list)
+    """For each level of lists, the least and the greatest length."""
+    depth: int | None = None
+    gaps: bool = False
+    """Whether items are missing within lists."""
+    wide: bool = False
+    """Whether float32 would change a whole number, or overflow."""
+    examples: list[str] = field(default_factory=list)
+    note: str = ""
+
+    def add(self, column: pa.Array) -> None:
+        self.present += len(column) - column.null_count
+        depth = 0
+        while is_list(column.type):
+            lengths = np.diff(offsets_of(column))
+            lengths = lengths if (valid := valid_of(column)) is None else lengths[valid]
+            if len(lengths):
+                if depth == len(self.lengths):
+                    self.lengths.append((int(lengths[0]),) * 2)
+                least, most = self.lengths[depth]
+                self.lengths[depth] = min(least, int(lengths.min())), max(most, int(lengths.max()))
+            column, depth = column.flatten(), depth + 1
+            self.gaps |= column.null_count > 0
+        if column.null_count < len(column):
+            self.kinds |= {"mixed"} if self.depth not in (None, depth) else set()
+            self.depth = depth
+            self._add_values(column.drop_null() if column.null_count else column)
+
+    def _add_values(self, values: pa.Array) -> None:
+        kind = values.type
+        if kind == pa.uint64() and pc.max(values).as_py() >= 2**63:
+            self.kinds.add("text")
+        elif pa.types.is_integer(kind) or pa.types.is_boolean(kind):
+            self.kinds.add("int")
+            self._add_numbers(numbers_of(values.cast(pa.int64()), np.int64))
+        elif pa.types.is_floating(kind) or pa.types.is_decimal(kind):
+            self.kinds.add("float")
+            self._add_numbers(numbers_of(values.cast(pa.float64()), np.float64))
+        elif kind == BINARY and len(Spans.of(values).not_utf8()):
+            self.kinds.add("bytes")
+        else:
+            self.kinds.add("text")
+            if kind == STRING and not self.examples:
+                self._add_examples(values)
+
+    def _add_numbers(self, numbers: NDArray[Any]) -> None:
+        large = numbers[(numbers > _FLOAT32_EXACT) | (numbers < -_FLOAT32_EXACT)]
+        with np.errstate(over="ignore", invalid="ignore"):
+            narrow = large.astype(np.float32)
+            changed = (narrow.astype(large.dtype) != large) & ((np.abs(large) < 2.0**63) | np.isinf(narrow))
+        self.wide |= bool(changed.any())
+
+    def _add_examples(self, texts: pa.Array) -> None:
+        spans = Spans.of(texts[:: -(-len(texts) // _EXAMPLES)] if len(texts) > _EXAMPLES else texts)
+        self.examples = [spans.item(at)[:500].decode(errors="ignore") for at in range(len(spans))]
+
+    def feature(self, decimal: str) -> dict[str, Any]:
+        """The keys that give the type of the values."""
+        if "bytes" in self.kinds:
+            return {"type": "bytes"}
+        if "text" in self.kinds or not self.kinds:
+            return {"type": "string"}
+        if "float" not in self.kinds:
+            return {"type": "int64"}
+        return {"raw": "float64"} if self.wide else {"type": "float32"}
+
+
+@dataclass
+class TextProfile(Profile):
+    """A column of cells that have no type of their own. They are numbers if the build could read them all as such."""
+
+    marks: set[str] = field(default_factory=set)
+    """The decimal marks that occur."""
+    grouped: bool = True
+    """Whether every comma could as well mark thousands."""
+
+    def add(self, column: pa.Array) -> None:
+        if len(column) and not self.examples:
+            self._add_examples(column)
+        if len(column) and "text" not in self.kinds and not self._add_cells(column):
+            self.kinds.add("text")
+
+    def _add_cells(self, column: pa.Array) -> bool:
+        """Whether all the cells are numbers or missing."""
+        cells = Spans.of(column)
+        text = cells.data[cells.starts[0] : cells.ends[-1]].tobytes()
+        self.marks |= {mark for mark in ".," if mark.encode() in text}
+        mark = "," if "," in self.marks else "."
+        numbers, faults = parse_numbers(cells, "int64", mark)
+        whole = not faults
+        if not whole:
+            numbers, faults = parse_numbers(cells, "float64", mark)
+        if faults or len(self.marks) > 1:
+            return False
+        if _has_leading_zeros(column, cells, text):
+            self.note = "leading zeros are kept"
+            return False
+        values = numbers_of(numbers.drop_null(), np.int64 if whole else np.float64)
+        if not whole and np.nanmax(np.abs(values), initial=0) >= 2**53 and _any_match(column, r"^\s*[+-]?\d{16,}\s*$"):
+            self.note = "too long for a number"
+            return False
+        if b"," in text:
+            self.grouped &= not _any_match(column, r",(\d{0,2}|\d{4,})\s*$|\d{4},|^\s*-?0?,")
+        self.present += len(values)
+        self.kinds |= {"int" if whole else "float"} if len(values) else set()
+        self._add_numbers(values)
+        return True
+
+    def feature(self, decimal: str) -> dict[str, Any]:
+        if self.marks - {decimal}:
+            return {"type": "string"}
+        if self.kinds == {"int"} and self.marks and not self.wide:
+            return {"type": "float32"}
+        return super().feature(decimal)
+
+
+def leaves(path: Path, column: pa.Array) -> Iterator[tuple[Path, pa.Array]]:
+    """A column or, where it holds objects, a column for each of their fields."""
+    if pa.types.is_struct(column.type):
+        for name, child in zip(column.type.names, column.flatten(), strict=True):
+            yield from leaves((*path, name), child)
+    elif pa.types.is_struct(leaf_type(column.type)):
+        offsets, items = items_of(column)
+        for inner, leaf in leaves((*path, None), items):
+            yield inner, list_array(offsets, leaf, valid_of(column))
+    else:
+        yield path, column
+
+
+def _has_leading_zeros(column: pa.Array, cells: Spans, text: bytes) -> bool:
+    if b" " in text or b"\t" in text:
+        return _any_match(column, r"^\s*0\d")
+    starts = cells.starts[cells.ends - cells.starts > 1]
+    seconds = cells.data[starts[cells.data[starts] == ord("0")] + 1]
+    return bool(((seconds >= ord("0")) & (seconds <= ord("9"))).any())
+
+
+def _any_match(column: pa.Array, pattern: str) -> bool:
+    return bool(pc.any(pc.match_substring_regex(column, pattern)).as_py())

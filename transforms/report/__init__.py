@@ -1,0 +1,1 @@
+"""A dataset as people see it: single records, and `report.html`."""

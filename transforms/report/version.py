@@ -1,0 +1,82 @@
+"""What the report reads from a version's folder. Every read is bounded, whatever the size of the dataset."""
+
+import gzip
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from recordmill.schemas.manifest import Manifest
+from recordmill.schemas.spec import Spec
+from recordmill.schemas.statistics import SplitStatistics, Statistics
+from recordmill.transforms import storage
+from recordmill.transforms.kernels.arrays import Indices, canonical, numbers_of
+from recordmill.transforms.report.records import Tokens, stored_tokens
+
+_SPLITS = 4
+_RECORD_BYTES, _REJECT_BYTES, _TOKEN_BYTES = 8 << 20, 8 << 20, 1 << 20
+_FILES, _COUNTED_TOKENS = 4, 2_000_000
+
+
+@dataclass
+class Version:
+    spec: Spec
+    manifest: Manifest
+    statistics: Statistics
+    folder: str
+    _tokens: dict[str, Tokens] = field(default_factory=dict)
+
+    @property
+    def compared(self) -> dict[int, tuple[str, SplitStatistics]]:
+        """The splits that are shown side by side, by their index."""
+        filled = [(index, split) for index, split in enumerate(self.statistics.splits.items()) if split[1].records]
+        return dict(filled[:_SPLITS])
+
+    def tokens(self, vocabulary: str | None) -> Tokens | None:
+        if vocabulary is None:
+            return None
+        path = storage.join(self.folder, self.manifest.vocabularies[vocabulary].path)
+        return self._tokens.setdefault(vocabulary, stored_tokens(path, _TOKEN_BYTES))
+
+    def token_counts(self, vocabulary: str) -> Indices | None:
+        """How often each token was seen, commonest first, if the vocabulary was counted and is not huge."""
+        import pyarrow.parquet as pq
+
+        info = self.manifest.vocabularies[vocabulary]
+        if not self.spec.vocabularies[vocabulary].counted or info.size > _COUNTED_TOKENS:
+            return None
+        with storage.open_read(storage.join(self.folder, f"{info.path.removesuffix('.txt')}.parquet")) as file:
+            column = pq.ParquetFile(file).read(["count"], use_threads=False)["count"]
+        counts = numbers_of(canonical(column), np.int64)
+        return np.sort(counts[counts > 0])[::-1]
+
+    def payloads(self, split: str) -> Iterator[bytes]:
+        """The first records of a split, as far as they are small enough."""
+        room = _RECORD_BYTES
+        for shard in [shard for shard in self.manifest.splits[split].shards if shard.records][:_FILES]:
+            with storage.open_read(storage.join(self.folder, shard.path)) as file:
+                stream = gzip.GzipFile(fileobj=file) if self.manifest.compression == "gzip" else file
+                for _ in range(shard.records):
+                    size = int.from_bytes(stream.read(12)[:8], "little")
+                    if (room := room - size) < 0:
+                        return
+                    yield stream.read(size + 4)[:size]
+
+    def rejects(self, each: int) -> dict[str, list[dict[str, Any]]]:
+        """Up to `each` rejects a reason, from the heads of the first files. A `row` is the start of its JSON."""
+        found: dict[str, list[dict[str, Any]]] = {reason: [] for reason in self.manifest.rejected}
+        paths = self.manifest.rejected_files[:_FILES]
+        for path in paths:
+            with storage.open_read(storage.join(self.folder, path)) as file:
+                content = file.read(_REJECT_BYTES // len(paths))
+            for reason, samples in found.items():
+                at, tries = 0, 20 * each
+                while len(samples) < each and tries and (at := content.find(f'"reason": "{reason}"'.encode(), at)) >= 0:
+                    start, end = content.rfind(b"\n", 0, at) + 1, content.find(b"\n", at) + 1 or len(content)
+                    head, whole, row = content[start:end].partition(b', "row": ')
+                    if whole and (reject := json.loads(head + b"}"))["reason"] == reason:
+                        samples.append({**reject, "row": row[:1200].decode(errors="ignore").removesuffix("}\n")})
+                    at, tries = end, tries - 1
+        return found
