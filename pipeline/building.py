@@ -1,79 +1,180 @@
-"""`build`: from a spec to a published version."""
+"""`build`: from a spec to a published version. Deciding that there is nothing to do imports no Beam."""
 
+import contextlib
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal
 
-from recordmill.pipeline.progress import show_progress
-from recordmill.pipeline.specs import SpecLike, explained, resolve_spec
-from recordmill.schemas.errors import CheckError, RecordmillError, SpecError
+from recordmill.pipeline.flags import DASK, DATAFLOW, LOCAL, Flags, check_with_beam, parse_flags
+from recordmill.pipeline.frames import frame_as_source
+from recordmill.pipeline.specs import SpecLike, explained
+from recordmill.schemas.errors import SpecError
 from recordmill.schemas.manifest import Manifest
-from recordmill.transforms import storage, versions
-from recordmill.transforms.exchange.spool import Spool
-from recordmill.transforms.plan.inputs import fingerprint, list_inputs
-from recordmill.transforms.plan.plan import make_plan
-from recordmill.transforms.versions import Destination
+from recordmill.transforms import leases, storage, versions
+from recordmill.transforms.plan.inputs import fingerprint, list_inputs, with_media
+from recordmill.transforms.versions import DamagedVersion, Destination
+from recordmill.transforms.write.attempt import JobLost, attempt, is_published, writable
+
+if TYPE_CHECKING:
+    from recordmill.transforms.plan.plan import Plan
 
 
 @dataclass(frozen=True)
 class BuildResult:
-    status: str
-    """"published"."""
+    status: Literal["published", "unchanged", "submitted", "validated"]
+    """A job or a template that will publish later is `submitted`, and a dry run `validated`."""
     path: str
     """The version's folder."""
-    manifest: Manifest
+    manifest: Manifest | None = None
+    """Once the version is published."""
+    job: str | None = None
+    """The link to a Dataflow job."""
+
+    @property
+    def version(self) -> str:
+        return self.path.rpartition("/")[2]
 
 
 def build(
     spec: SpecLike,
     output: str | os.PathLike[str],
     *,
+    source: Any = None,
     workers: int | None = None,
     limit: int | None = None,
+    force: bool = False,
+    wait: bool = True,
     progress: bool = False,
     beam_args: Sequence[str] = (),
 ) -> BuildResult:
-    """Build a new version of the dataset in `output`, and make it current.
+    """Build a new version of the dataset in `output` and make it current, unless nothing has changed.
 
     Args:
         spec: The path of a YAML spec, the same as a dict, or a `Spec`.
-        output: The dataset's folder.
+        output: The dataset's folder, local or gs:// or s3://.
+        source: A DataFrame or an Arrow table to read in place of the spec's source.
         workers: The local runner's workers. By default one for each core.
         limit: Read only this many source rows.
+        force: Build even if nothing has changed, or after a rollback. The checks still apply.
+        wait: Wait for a remote job to end.
         progress: Report progress on standard error.
         beam_args: Beam's flags, as on the command line.
 
     Raises:
         SpecError: The spec or an argument is wrong.
-        CheckError: The data failed one of the spec's checks.
+        CheckError: The data failed one of the spec's checks, or a rollback holds builds.
         RecordmillError: Anything else that kept the version from being published.
     """
+    flags = parse_flags(beam_args)
+    workers = _check_arguments(flags, workers, limit, wait)
+    if not os.fspath(output):
+        raise SpecError("the output folder's name is empty")
+    dataset = storage.resolve(os.getcwd(), os.fspath(output))
+    with frame_as_source(spec, source) as spec:
+        with writable(dataset):
+            destination = Destination.new(dataset, force=force)
+        with explained(spec):
+            inputs = with_media(spec, list_inputs(spec))
+        mark, current = fingerprint(spec, inputs, limit), _current_manifest(destination)
+        if current and not force and current.fingerprint == mark:
+            folder = storage.join(dataset, destination.parent or "")
+            if not versions.missing_files(current, folder):
+                if flags.get("template_location"):
+                    from recordmill.pipeline.runners import submit_nothing
+
+                    submit_nothing(flags)
+                return BuildResult("unchanged", folder, current)
+        from recordmill.transforms.plan.plan import make_plan
+        from recordmill.transforms.write.comparison import check_schema
+
+        if flags.given:
+            check_with_beam(flags)
+        with explained(spec, inputs.names):
+            plan = make_plan(spec, inputs, limit)
+            if current:
+                check_schema(spec, plan.features, current)
+            if flags.runner != LOCAL:
+                return _build_remotely(plan, destination, mark, flags, wait=wait, progress=progress)
+            _build_locally(plan, destination, mark, flags, workers=workers, progress=progress)
+    return BuildResult("published", destination.folder, versions.read_manifest(destination.folder))
+
+
+def _check_arguments(flags: Flags, workers: int | None, limit: int | None, wait: bool) -> int | None:
+    """Returns the number of local workers."""
     for name, value in (("workers", workers), ("limit", limit)):
         if value is not None and value < 1:
             raise SpecError(f"{name} must be at least 1, not {value}")
-    spec = resolve_spec(spec)
-    with explained(spec):
-        inputs = list_inputs(spec)
-    with explained(spec, inputs.names):
-        plan = make_plan(spec, inputs, limit)
-        destination = Destination.new(storage.resolve(os.getcwd(), os.fspath(output)))
-        try:
-            os.makedirs(destination.folder)
-        except OSError as error:
-            raise RecordmillError(
-                f"cannot write to the output folder {destination.dataset}: {error.strerror}"
-            ) from None
+    if not wait and flags.runner in (LOCAL, DASK):
+        raise SpecError(f"{flags.runner} needs this process until the build ends; --no-wait is for Dataflow")
+    direct = flags.get("direct_num_workers") or "0"
+    if not direct.isdecimal() or (workers and int(direct) not in (0, workers)):
+        raise SpecError("--direct_num_workers means the same as --workers: give one of them, with a number")
+    return workers or int(direct) or None
+
+
+def _current_manifest(destination: Destination) -> Manifest | None:
+    """A damaged version is replaced like any other."""
+    if destination.parent:
+        with contextlib.suppress(DamagedVersion):
+            return versions.read_manifest(storage.join(destination.dataset, destination.parent))
+    return None
+
+
+def _build_locally(
+    plan: "Plan", destination: Destination, mark: str, flags: Flags, *, workers: int | None, progress: bool
+) -> None:
+    with attempt(destination, plan.inputs.watched, here=True), _scratch(destination) as scratch:
         from recordmill.pipeline.local import run_locally
+        from recordmill.pipeline.progress import show_progress
+        from recordmill.transforms.exchange.spool import Spool
         from recordmill.transforms.transform import ConvertSource
 
-        spool = Spool(storage.join(destination.folder, versions.WORK))
-        graph = ConvertSource(plan, destination, fingerprint(spec, inputs, limit), spool)
-        try:
-            with show_progress(plan, destination.version, enabled=progress):
-                run_locally(graph, destination.version, workers, beam_args)
-        except CheckError:
-            raise
-        except BaseException:
-            storage.remove(destination.folder)
-            raise
-    return BuildResult("published", destination.folder, versions.read_manifest(destination.folder))
+        with show_progress(plan, destination.version, enabled=progress):
+            run_locally(
+                ConvertSource(plan, destination, mark, Spool(scratch)), destination.version, workers, flags.args
+            )
+
+
+@contextlib.contextmanager
+def _scratch(destination: Destination) -> Iterator[str]:
+    if storage.is_remote(destination.dataset):
+        with tempfile.TemporaryDirectory(prefix="recordmill-") as folder:
+            yield folder
+    else:
+        yield storage.join(destination.folder, versions.WORK)
+
+
+def _build_remotely(
+    plan: "Plan", destination: Destination, mark: str, flags: Flags, *, wait: bool, progress: bool
+) -> BuildResult:
+    from recordmill.pipeline import runners
+    from recordmill.transforms.exchange.spool import Spool
+    from recordmill.transforms.transform import ConvertSource
+
+    if flags.runner == DATAFLOW:
+        runners.check_reachable(plan, destination.dataset)
+    # The launcher's own small files travel in the graph, and the workers cannot watch them.
+    carried = [file for file in plan.inputs.carried if storage.is_remote(file.path)]
+    plan = replace(plan, inputs=replace(plan.inputs, carried=carried))
+    graph, name = ConvertSource(plan, destination, mark, Spool()), runners.job_name(plan.spec.name, destination)
+    extras = runners.extras_of(plan, destination.dataset)
+    if flags.is_on("dry_run"):
+        runners.submit(graph, flags, name, extras)
+        return BuildResult("validated", destination.folder)
+    link = None
+    with attempt(destination, plan.inputs.watched, term=leases.ATTENDED if flags.runner == DASK else leases.DETACHED):
+        if progress and flags.runner == DASK:
+            print("Running on the Dask cluster ...", file=sys.stderr, flush=True)
+        job = runners.submit(graph, flags, name, extras)
+        link = job.link
+        if not wait or flags.get("template_location") or flags.is_on("no_wait_until_finish"):
+            return BuildResult("submitted", destination.folder, job=link)
+        if progress and link:
+            print(f"Waiting for the job {link}", file=sys.stderr, flush=True)
+        job.wait()
+        if not is_published(destination):
+            raise JobLost(f"the job ended, but {destination.folder} is not published")
+    return BuildResult("published", destination.folder, versions.read_manifest(destination.folder), link)

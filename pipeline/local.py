@@ -33,7 +33,7 @@ def run_locally(graph: beam.PTransform, build: str, workers: int | None, beam_ar
     )
     monitor = monitor_of(build)
     runner = _WatchedRunner(monitor)
-    with _quiet_beam(), _stateless(), helper_processes() if workers > 1 else contextlib.nullcontext():
+    with quiet_beam(), _stateless(), helper_processes() if workers > 1 else contextlib.nullcontext():
         pipeline = beam.Pipeline(runner, options)
         pipeline | graph
         try:
@@ -109,7 +109,7 @@ def _is_ours(dofn: beam.DoFn) -> bool:
 
 
 @contextlib.contextmanager
-def _quiet_beam() -> Iterator[None]:
+def quiet_beam() -> Iterator[None]:
     logger = logging.getLogger("apache_beam")
     level = logger.level
     logger.setLevel(logging.CRITICAL)

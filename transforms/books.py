@@ -9,10 +9,16 @@ from typing import Any
 import apache_beam as beam
 from apache_beam.transforms.window import GlobalWindows
 
+from recordmill.schemas.errors import RecordmillError
+from recordmill.transforms import leases
 from recordmill.transforms.ledger import Ledger, Tally
 from recordmill.transforms.monitor import Monitor, monitor_of
+from recordmill.transforms.reporting import note_place
+from recordmill.transforms.versions import Destination
 
 TALLY, REJECTS = "tally", "rejects"
+METRICS = "recordmill"
+"""The namespace of the row counts among a job's metrics."""
 
 
 def tagged(tag: str, value: Any) -> Any:
@@ -45,7 +51,7 @@ beam.coders.registry.register_coder(Bulk, _BulkCoder)
 class Accounted(beam.DoFn):
     """A DoFn whose `work` gets a ledger. Its rejects leave as they come, and its tally when the bundle ends."""
 
-    build: str
+    destination: Destination
     keep: bool
     max_rejected: int | str
 
@@ -58,19 +64,26 @@ class Accounted(beam.DoFn):
 
     @property
     def monitor(self) -> Monitor:
-        return monitor_of(self.build)
+        return monitor_of(self.destination.version)
 
     def start_bundle(self) -> None:
         self._ledger = Ledger(keep_rejects=self.keep)
 
     def process(self, element: Any) -> Iterator[Any]:
         self.monitor.check()
-        for output in self.work(element, self._ledger):
-            yield from self._rejects()
-            yield output
+        leases.keep_alive(self.destination.folder)
+        try:
+            for output in self.work(element, self._ledger):
+                yield from self._rejects()
+                yield output
+        except RecordmillError as error:
+            note_place(error)
+            raise
         yield from self._rejects()
 
     def finish_bundle(self) -> Iterator[Any]:
+        for (stage, what), rows in self._ledger.tally.items() if self.keep else ():
+            beam.metrics.Metrics.counter(METRICS, f"{stage}: {what}").inc(rows)
         held = [*self.flush(), *([(TALLY, self._ledger.tally)] if self.keep else [])]
         for tag, value in held:
             yield tagged(tag, GlobalWindows.windowed_value(value))
@@ -86,7 +99,7 @@ class Accounted(beam.DoFn):
 class Books:
     """The tallies and rejects of one pass, gathered while its graph is built. With `keep` off, there are none."""
 
-    build: str
+    destination: Destination
     max_rejected: int | str
     keep: bool = True
     tallies: list[beam.PCollection] = field(default_factory=list)
@@ -94,7 +107,7 @@ class Books:
 
     def run(self, elements: beam.PCollection, work: Accounted, tags: Iterable[str] = (), label: str = "Run") -> Any:
         """Apply `work`, and return its outputs: `.main`, and the others by tag."""
-        work.build, work.keep, work.max_rejected = self.build, self.keep, self.max_rejected
+        work.destination, work.keep, work.max_rejected = self.destination, self.keep, self.max_rejected
         outputs = elements | label >> beam.ParDo(work).with_outputs(TALLY, REJECTS, *tags, main="main")
         outputs.main.element_type = Bulk
         if self.keep:

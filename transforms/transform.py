@@ -19,6 +19,7 @@ from recordmill.transforms.text.transform import RankVocabularies, SaveVocabular
 from recordmill.transforms.versions import Destination
 from recordmill.transforms.write.order import Sink, output_of_split
 from recordmill.transforms.write.publish import Publication
+from recordmill.transforms.write.stable import with_parents
 from recordmill.transforms.write.transform import Publish, WriteRejects, WriteShards
 
 
@@ -57,8 +58,9 @@ class Convert(beam.PTransform):
             join.label: source.pipeline | f"Plan {join.label}" >> PlanTasks(join.reading, plan.files_of(join))
             for join in plan.main.joins
         }
+        plan.recipes.update(with_parents(plan.recipes, destination.dataset))
         vocabularies = self._vocabularies(source, joined)
-        books = Books(destination.version, spec.checks.max_rejected)
+        books = Books(destination, spec.checks.max_rejected)
         batches = self._run("Main", source, joined, books, *([vocabularies] if spec.vocabularies else []))["batches"]
         outputs = tuple(output_of_split(spec.output, name) for name in spec.split_names)
         sink = Sink(outputs, spec.seed, spool, plan.exchanged)
@@ -76,9 +78,9 @@ class Convert(beam.PTransform):
             "rejected_files": tuple(books.rejects) | WriteRejects(destination.folder, spool, plan.inputs.names),
             "vocabularies": vocabularies,
         }
-        inputs = plan.inputs.described()
+        inputs, watched = plan.inputs.described(), plan.inputs.watched()
         return results | Publish(
-            Publication(spec, destination, self.fingerprint, plan.stages, plan.features, inputs, names)
+            Publication(spec, destination, self.fingerprint, plan.stages, plan.features, inputs, names, watched)
         )
 
     def _vocabularies(self, source: beam.PCollection, joined: dict[str, beam.PCollection]) -> beam.PCollection:
@@ -87,7 +89,7 @@ class Convert(beam.PTransform):
         unfed = {} if plan.counting.steps else {name: rank([], recipe) for name, recipe in plan.recipes.items()}
         made = source.pipeline | "Given" >> beam.Create(list((plan.given | unfed).items()), reshuffle=False)
         if plan.counting.steps:
-            books = Books(self.destination.version, plan.spec.checks.max_rejected, keep=False)
+            books = Books(self.destination, plan.spec.checks.max_rejected, keep=False)
             outputs = self._run("Count", source, joined, books)
             counts = tuple(output for name, output in outputs.items() if name != "batches")
             made = (made, counts | RankVocabularies(plan.recipes, self.spool)) | "Vocabularies" >> beam.Flatten()

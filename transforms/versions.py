@@ -1,8 +1,6 @@
 """A dataset's folder: its versions, their manifests, and the `CURRENT` pointer."""
 
-import fcntl
 import json
-import os
 import re
 import secrets
 from dataclasses import dataclass
@@ -10,15 +8,28 @@ from datetime import UTC, datetime
 
 from pydantic import ValidationError
 
-from recordmill.schemas.errors import RecordmillError
+from recordmill.schemas.errors import CheckError, RecordmillError
 from recordmill.schemas.manifest import FORMAT_VERSION, Manifest
 from recordmill.schemas.statistics import Statistics
 from recordmill.transforms import storage
 
 CURRENT, MANIFEST, STATISTICS = "CURRENT", "manifest.json", "statistics.json"
+ROLLBACKS = "ROLLBACKS"
+"""Beside `CURRENT`: a line for each rollback."""
 WORK = "_work"
 """In a version's folder: what a running build needs and a published one does not."""
 VERSION_NAME = re.compile(r"\d{8}-\d{6}-\d{6}-[0-9a-f]{4}")
+
+
+class DamagedVersion(RecordmillError):
+    """A version's manifest or statistics are missing or unreadable."""
+
+
+@dataclass(frozen=True)
+class Rollback:
+    time: str
+    left: str
+    restored: str
 
 
 @dataclass(frozen=True)
@@ -29,11 +40,25 @@ class Destination:
     version: str
     parent: str | None
     """What `CURRENT` named when the build started."""
+    rollbacks: int = 0
+    """How many there had been by then."""
 
     @classmethod
-    def new(cls, dataset: str) -> "Destination":
-        """Names sort by the time at which the build started."""
-        return cls(dataset, f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}-{secrets.token_hex(2)}", current_version(dataset))
+    def new(cls, dataset: str, *, force: bool = False) -> "Destination":
+        """Names sort by the time at which the build started. After a rollback, only `force` starts one."""
+        rollbacks, parent = read_rollbacks(dataset), current_version(dataset)
+        for rollback in () if force else reversed(rollbacks):
+            if rollback.restored == parent:
+                raise CheckError(
+                    f"{dataset} was rolled back from {rollback.left} to {parent} at {rollback.time}. Builds are "
+                    "held so that the same data is not published again; once the cause is mended, build with --force."
+                )
+        version = f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}-{secrets.token_hex(2)}"
+        return cls(dataset, version, parent, len(rollbacks))
+
+    @property
+    def started(self) -> str:
+        return re.sub(r"(....)(..)(..)-(..)(..)(..).*", r"\1-\2-\3T\4:\5:\6Z", self.version)
 
     @property
     def folder(self) -> str:
@@ -42,13 +67,7 @@ class Destination:
 
 def current_version(dataset: str) -> str | None:
     path = storage.join(dataset, CURRENT)
-    try:
-        version = storage.read_bytes(path).decode(errors="replace").strip()
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    if not VERSION_NAME.fullmatch(version):
-        raise RecordmillError(f"{path} does not hold a version's name")
-    return version
+    return _version_in(storage.read_if_present(path), path)
 
 
 def read_manifest(folder: str) -> Manifest:
@@ -62,9 +81,9 @@ def read_manifest(folder: str) -> Manifest:
             )
         return Manifest.model_validate(data)
     except FileNotFoundError:
-        raise RecordmillError(f"{folder} is not a published version: it has no {MANIFEST}") from None
+        raise DamagedVersion(f"{folder} is not a published version: it has no {MANIFEST}") from None
     except (ValidationError, ValueError, KeyError, TypeError):
-        raise RecordmillError(f"{path} is damaged") from None
+        raise DamagedVersion(f"{path} is damaged") from None
 
 
 def read_statistics(folder: str) -> Statistics:
@@ -72,17 +91,52 @@ def read_statistics(folder: str) -> Statistics:
     try:
         return Statistics.model_validate_json(storage.read_bytes(path))
     except (FileNotFoundError, ValidationError):
-        raise RecordmillError(f"{path} is missing or damaged") from None
+        raise DamagedVersion(f"{path} is missing or damaged") from None
+
+
+def missing_files(manifest: Manifest, folder: str) -> list[str]:
+    """The files of a version that are gone, and the shards that have another size than they were written with."""
+    found = {file.path[len(folder) + 1 :]: file.size for file in storage.walk(folder)}
+    shards = [shard for split in manifest.splits.values() for shard in split.shards]
+    others = [*(shard.index for shard in shards), *(each.path for each in manifest.vocabularies.values()), STATISTICS]
+    damaged = [shard.path for shard in shards if found.get(shard.path) != shard.bytes]
+    return damaged + [path for path in others if path and path not in found]
+
+
+def read_rollbacks(dataset: str) -> list[Rollback]:
+    path = storage.join(dataset, ROLLBACKS)
+    lines = (storage.read_if_present(path) or b"").decode(errors="replace").splitlines()
+    try:
+        return [Rollback(*line.split()) for line in lines if line.strip()]
+    except TypeError:
+        raise RecordmillError(f"{path} is damaged; a line holds a time and two versions") from None
+
+
+def check_turn(destination: Destination, current: str | None) -> None:
+    """Stop if the dataset has moved on since a build started. `current` is what `CURRENT` names now."""
+    if current == destination.version:
+        return
+    if len(read_rollbacks(destination.dataset)) > destination.rollbacks:
+        raise CheckError("the dataset was rolled back while this build ran, so this one was not published")
+    if current != destination.parent:
+        cause = f"another build published {current}" if current else f"{CURRENT} was deleted"
+        raise RecordmillError(f"{cause} while this one ran, so this one was not published")
 
 
 def make_current(destination: Destination) -> None:
     """Point `CURRENT` at a version, unless another has been published since its build started."""
-    lock = os.open(destination.dataset, os.O_RDONLY)
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        found = current_version(destination.dataset)
-        if found not in (destination.parent, destination.version):
-            raise RecordmillError(f"another build published {found} while this one ran, so this one was not published")
-        storage.write_bytes(storage.join(destination.dataset, CURRENT), f"{destination.version}\n".encode())
-    finally:
-        os.close(lock)
+    path = storage.join(destination.dataset, CURRENT)
+
+    def change(content: bytes | None) -> bytes | None:
+        current = _version_in(content, path)
+        check_turn(destination, current)
+        return None if current == destination.version else f"{destination.version}\n".encode()
+
+    storage.update(path, change)
+
+
+def _version_in(content: bytes | None, path: str) -> str | None:
+    version = None if content is None else content.decode("utf-8-sig", errors="replace").strip()
+    if version is not None and not VERSION_NAME.fullmatch(version):
+        raise RecordmillError(f"{path} does not hold a version's name")
+    return version

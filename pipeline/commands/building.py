@@ -1,15 +1,22 @@
 """`recordmill build`."""
 
+import contextlib
+import json
+import signal
+import sys
 import time
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from recordmill.pipeline.commands.console import say, warn
 from recordmill.schemas.base import format_size
+from recordmill.schemas.errors import RecordmillError
 
 if TYPE_CHECKING:
     from recordmill.pipeline.building import BuildResult
+    from recordmill.schemas.manifest import Manifest
 
 app = typer.Typer()
 
@@ -24,6 +31,7 @@ SetOption = Annotated[
         "--set", metavar="KEY=VALUE", help="Replace a key of the spec, as in output.shuffle=true; may repeat."
     ),
 ]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
@@ -35,37 +43,113 @@ def build(
     settings: SetOption = None,
     workers: Annotated[int | None, typer.Option(min=1, help="Local workers. By default one for each core.")] = None,
     limit: Annotated[int | None, typer.Option(min=1, help="Read only the first N source rows.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Build even if unchanged, or after a rollback.")] = False,
+    no_wait: Annotated[bool, typer.Option("--no-wait", help="Return once a Dataflow job is submitted.")] = False,
+    as_json: JsonOption = False,
 ) -> None:
-    """Build a new version of a dataset from a spec. Other flags go to Beam."""
-    from recordmill.pipeline import building
-    from recordmill.pipeline.specs import resolve_spec
-
+    """Build a new version of a dataset from a spec, unless nothing has changed. Other flags go to Beam."""
     started = time.monotonic()
-    resolved = resolve_spec(spec, inputs or (), settings or ())
-    result = building.build(resolved, output, workers=workers, limit=limit, progress=True, beam_args=context.args)
-    _summarise(result, time.monotonic() - started)
+    try:
+        # What a python step prints must not mix with the result.
+        with _stopping_cleanly(), contextlib.redirect_stdout(sys.stderr):
+            from recordmill.pipeline import building
+            from recordmill.pipeline.specs import resolve_spec
+
+            result = building.build(
+                resolve_spec(spec, inputs or (), settings or ()),
+                output,
+                workers=workers,
+                limit=limit,
+                force=force,
+                wait=not no_wait,
+                progress=True,
+                beam_args=context.args,
+            )
+    except Exception as error:
+        if as_json:
+            print(json.dumps(_outcome(None) | {"error": str(error), "exit_status": getattr(error, "exit_status", 1)}))
+        raise
+    if as_json:
+        print(json.dumps(_outcome(result)))
+    else:
+        _summarise(result, time.monotonic() - started)
+    if result.status == "published" and result.manifest:
+        _warn_of_oddities(result.manifest, result.path)
+
+
+@contextlib.contextmanager
+def _stopping_cleanly() -> Iterator[None]:
+    """Treat SIGTERM like Ctrl-C: the build clears up and exits as a shell would expect. A second signal ends it at once."""
+    received = signal.SIGINT
+
+    def stop(number: int, _: Any) -> None:
+        nonlocal received
+        received = signal.Signals(number)
+        for each in handlers:
+            signal.signal(each, signal.SIG_DFL)
+        raise KeyboardInterrupt
+
+    handlers = {each: signal.getsignal(each) for each in (signal.SIGINT, signal.SIGTERM)}
+    for each in handlers:
+        signal.signal(each, stop)
+    try:
+        yield
+    except KeyboardInterrupt:
+        error = RecordmillError(f"stopped by {received.name}; nothing was published")
+        error.exit_status = 128 + received
+        raise error from None
+    finally:
+        for each, handler in handlers.items():
+            signal.signal(each, handler)
+
+
+def _outcome(result: "BuildResult | None") -> dict[str, Any]:
+    manifest = result.manifest if result else None
+    return {
+        "status": result.status if result else "failed",
+        **{key: getattr(result, key, None) for key in ("version", "path", "job")},
+        "rows": manifest and manifest.rows.model_dump(),
+        "records": manifest and manifest.records,
+        "splits": manifest and {name: split.records for name, split in manifest.splits.items()},
+        "error": None,
+        "exit_status": 0,
+    }
 
 
 def _summarise(result: "BuildResult", seconds: float) -> None:
-    from recordmill.transforms.versions import read_statistics
+    if result.status == "unchanged":
+        say(f"The spec and its inputs are unchanged, so {result.path} is up to date. --force builds anyway.")
+    elif result.status == "validated":
+        say("The job is valid. This was a dry run, so nothing was submitted.")
+    elif result.manifest is None:
+        say(f"{f'Submitted {result.job}' if result.job else 'The job is handed over.'}\nIt will publish {result.path}")
+    else:
+        say(f"Published {result.path} in {seconds:.1f} s" + (f"\n  job: {result.job}" if result.job else ""))
+        _list_contents(result.manifest)
 
-    manifest, rows = result.manifest, result.manifest.rows
-    say(f"Published {result.path} in {seconds:.1f} s")
+
+def _list_contents(manifest: "Manifest") -> None:
+    rows = manifest.rows
     say(f"  rows: {rows.read:,} read, {rows.filtered:,} filtered, {rows.rejected:,} rejected")
     for name, split in manifest.splits.items():
         shards, size = len(split.shards), format_size(sum(shard.bytes for shard in split.shards))
         say(f"  {name}: {split.records:,} records in {shards} shard{'s' * (shards != 1)}, {size}")
     for name, vocabulary in manifest.vocabularies.items():
         say(f"  vocabulary {name}: {vocabulary.size:,} tokens")
-    if rows.rejected:
+
+
+def _warn_of_oddities(manifest: "Manifest", folder: str) -> None:
+    from recordmill.transforms.versions import read_statistics
+
+    if manifest.rows.rejected:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in manifest.rejected.items())
-        warn(f"rows were rejected ({reasons}); they are in {result.path}/rejected")
+        warn(f"rows were rejected ({reasons}); they are in {folder}/rejected")
     for name, split in manifest.splits.items():
         if not split.records:
             warn(f"the split {name} is empty")
         elif empty := sum(not shard.records for shard in split.shards):
             warn(f"{empty} of the {len(split.shards)} shards of {name} are empty")
-    splits = read_statistics(result.path).splits.values()
+    splits = read_statistics(folder).splits.values()
     for name in manifest.all_features:
         if manifest.records and not any(split.features[name].count for split in splits):
             warn(f"the feature {name} is missing from every record")

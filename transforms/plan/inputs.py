@@ -1,15 +1,24 @@
 """Everything outside the spec that a build depends on, found by listing alone, and the fingerprint of it all."""
 
+import contextlib
+import functools
 import hashlib
 import json
-from dataclasses import dataclass
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 from recordmill.schemas.errors import located
 from recordmill.schemas.loading import spec_data
 from recordmill.schemas.manifest import InputInfo, release
 from recordmill.schemas.spec import Spec
+from recordmill.schemas.steps import Load
+from recordmill.schemas.vocabularies import Pretrained
+from recordmill.transforms import storage
+from recordmill.transforms.plan.watching import MediaFolder, Watched
 from recordmill.transforms.read.listing import list_files
 from recordmill.transforms.read.reader import InputFile
+from recordmill.transforms.storage import FileInfo
 
 
 @dataclass(frozen=True)
@@ -17,6 +26,9 @@ class Inputs:
     files: list[InputFile]
     joined: dict[int, list[InputFile]]
     """The files of each join, by the index of its step."""
+    carried: list[FileInfo] = field(default_factory=list)
+    """The small files whose content travels in the graph: code, given vocabularies and tokenizers."""
+    media: list[MediaFolder] = field(default_factory=list)
 
     @property
     def all_files(self) -> list[InputFile]:
@@ -34,18 +46,69 @@ class Inputs:
             for each in file.aligned or (file,)
         ]
 
+    def watched(self) -> Watched:
+        """What must not change while the build runs. A stand-in for a source without files has no time."""
+        files = (each for file in self.all_files for each in file.aligned or (file,) if each.modified)
+        return Watched([*(FileInfo(f.path, f.size, f.modified) for f in files), *self.carried], self.media)
 
-def list_inputs(spec: Spec) -> Inputs:
+
+def list_inputs(spec: Spec, files: list[InputFile] | None = None) -> Inputs:
+    """`files` stand in for a source that has none."""
     origin = spec.origin
     with located("source", "path"):
-        inputs = Inputs(list_files(spec.source, origin.input_folder or origin.folder), {})
+        inputs = Inputs(files or list_files(spec.source, origin.input_folder or origin.folder), {})
     for index, step in enumerate(spec.steps):
         if step.join:
             with located("steps", index, "join", "source", "path"):
                 inputs.joined[index] = list_files(step.join.source, origin.folder, len(inputs.all_files))
+    # One that is missing is reported by the plan, with its place in the spec.
+    inputs.carried.extend(filter(None, _carried(spec)))
     return inputs
 
 
+def with_media(spec: Spec, inputs: Inputs) -> Inputs:
+    """The inputs with the folders of the `load` steps listed, which only a build needs."""
+    loads = (step.load for step in spec.steps if step.load and not _loads_the_source(spec, step.load))
+    folders = {(storage.resolve(spec.origin.folder, load.root or "."), load.as_): None for load in loads}
+    media = [MediaFolder.of(path, kind, holds_project=path == spec.origin.folder) for path, kind in folders]
+    return Inputs(inputs.files, inputs.joined, inputs.carried, media)
+
+
 def fingerprint(spec: Spec, inputs: Inputs, limit: int | None) -> str:
-    parts = [release(), spec_data(spec), limit, [info.model_dump() for info in inputs.described()]]
+    """The files that `source.path` matches count, and not how it or the spec's own path was spelled."""
+    data = spec_data(spec)
+    data["source"] = {**data["source"], "path": spec.split_names}
+    real_folder = functools.cache(os.path.realpath)
+
+    def identity(file: FileInfo) -> list[object]:
+        folder, name = os.path.split(file.path)
+        return [folder if storage.is_remote(file.path) else real_folder(folder), name, file.size, file.modified]
+
+    # Only in a `files` source does the spelling reach the records.
+    spelled = spec.source.format == "files"
+    files = [[f.split, spelled and f.name, *map(identity, f.aligned or (f,))] for f in inputs.all_files]
+    parts = [release(), data, limit, files, [*map(_hash, inputs.carried)], [folder.digest for folder in inputs.media]]
     return hashlib.sha256(json.dumps(parts, default=repr).encode()).hexdigest()
+
+
+def _carried(spec: Spec) -> Iterator[FileInfo | None]:
+    folder = spec.origin.folder
+    names = [step.python.rpartition(":")[0] for step in spec.steps if step.python]
+    names += [options.file for options in spec.vocabularies.values() if options.file]
+    yield from (storage.info(storage.resolve(folder, name)) for name in names)
+    for options in spec.vocabularies.values():
+        if isinstance(options.tokenizer, Pretrained):
+            path = storage.resolve(folder, options.tokenizer.huggingface or options.tokenizer.sentencepiece or "")
+            yield storage.info(path) or storage.info(storage.join(path, "tokenizer.json"))
+
+
+def _hash(file: FileInfo) -> str | None:
+    """By content, since a fresh checkout or image gives the same code a new time."""
+    with contextlib.suppress(OSError):
+        return hashlib.sha256(storage.read_bytes(file.path)).hexdigest()
+    return None
+
+
+def _loads_the_source(spec: Spec, load: Load) -> bool:
+    rewritten = any(step.python or "path" in (step.derive or ()) for step in spec.steps)
+    return spec.source.format == "files" and load.from_ == "path" and load.root is None and not rewritten

@@ -40,11 +40,11 @@ def save_vocabulary(vocabulary: Vocabulary, version_folder: str, name: str) -> V
     import pyarrow.parquet as pq
 
     stem = storage.join(version_folder, FOLDER, name)
-    storage.write_bytes(f"{stem}.txt", joined_bytes(_one_per_line(vocabulary.tokens), "\n"))
     counts = pa.nulls(len(vocabulary), pa.int64()) if vocabulary.counts is None else number_array(vocabulary.counts)
     sink = pa.BufferOutputStream()
     pq.write_table(pa.table({"token": vocabulary.tokens, "count": counts}), sink, use_dictionary=False)
     storage.write_bytes(f"{stem}.parquet", sink.getvalue().to_pybytes())
+    storage.write_bytes(f"{stem}.txt", joined_bytes(_one_per_line(vocabulary.tokens), "\n"))
     if vocabulary.model_file:
         storage.write_bytes(f"{stem}.model", vocabulary.model_file)
     settings = {

@@ -8,6 +8,7 @@ import apache_beam as beam
 import pyarrow as pa
 
 from recordmill.schemas.manifest import VocabularyInfo
+from recordmill.transforms import leases
 from recordmill.transforms.exchange.buckets import open_buckets
 from recordmill.transforms.exchange.spool import Spool
 from recordmill.transforms.exchange.transform import Exchange
@@ -54,6 +55,6 @@ def _rank(element: tuple[str, Iterable[pa.Table | None]], recipes: Mapping[str, 
     return name, rank((table for table in tables if table is not None), recipes[name])
 
 
-def _save(element: tuple[str, Vocabulary], folder: str) -> tuple[str, VocabularyInfo]:
+def _save(element: tuple[str, Vocabulary], folder: str) -> tuple[str, VocabularyInfo | None]:
     name, vocabulary = element
-    return name, save_vocabulary(vocabulary, folder, name)
+    return name, None if leases.has_manifest(folder) else save_vocabulary(vocabulary, folder, name)

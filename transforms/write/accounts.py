@@ -41,7 +41,8 @@ def row_counts(stages: Sequence[StageCounts]) -> RowCounts:
 
 
 def reason_counts(tally: Tally) -> dict[str, int]:
-    return {reason: count for (stage, reason), count in tally.most_common() if stage == REASONS}
+    ranked = sorted(tally.items(), key=lambda item: (-item[1], item[0]))
+    return {reason: count for (stage, reason), count in ranked if stage == REASONS}
 
 
 def check_consistency(manifest: Manifest, statistics: Statistics) -> None:

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from typing import Any
 
-from recordmill.schemas.errors import CheckError
+from recordmill.schemas.errors import CheckError, RecordmillError
 from recordmill.schemas.manifest import (
     FORMAT_VERSION,
     FeatureInfo,
@@ -17,11 +16,13 @@ from recordmill.schemas.manifest import (
     release,
 )
 from recordmill.schemas.spec import Spec
-from recordmill.transforms import storage, versions
+from recordmill.transforms import leases, storage, versions
 from recordmill.transforms.ledger import STOPPED_EARLY, Tally
+from recordmill.transforms.plan.watching import Watched
 from recordmill.transforms.stats.collector import Key, assemble
 from recordmill.transforms.versions import Destination
-from recordmill.transforms.write import accounts
+from recordmill.transforms.write import accounts, rejects
+from recordmill.transforms.write.comparison import Snapshot, check_against_current
 from recordmill.transforms.write.descriptions import describe_version, json_bytes
 from recordmill.transforms.write.sharding import ShardId
 
@@ -38,6 +39,7 @@ class Publication:
     inputs: list[InputInfo]
     shard_inputs: list[list[str]]
     """For `shards: per_file`, the input of each shard of each split."""
+    watched: Watched
 
 
 @dataclass(frozen=True)
@@ -52,22 +54,55 @@ class Results:
 
 
 def publish(publication: Publication, results: Results) -> str:
-    """Returns the version's folder. The manifest is written last, and `CURRENT` after it."""
-    spec, folder = publication.spec, publication.destination.folder
+    """Returns the version's folder. The manifest is written last, and `CURRENT` after it.
+
+    This may run again at any time, even alongside itself, and then changes nothing.
+    """
+    destination, folder = publication.destination, publication.destination.folder
     storage.remove(storage.join(folder, versions.WORK))
+    current = versions.current_version(destination.dataset)
+    if leases.is_released(folder):
+        return folder
+    versions.check_turn(destination, current)
+    leases.renew(folder)
+    if not leases.has_manifest(folder):
+        _complete(publication, results)
+        # Whoever gives a build up revokes its lease and then looks for a manifest, so one of us sees the other.
+        leases.renew(folder)
+    if leases.read(folder):
+        if destination.parent:
+            leases.release(storage.join(destination.dataset, destination.parent))
+        versions.make_current(destination)
+        leases.release(folder)
+    return folder
+
+
+def _complete(publication: Publication, results: Results) -> None:
+    spec, folder = publication.spec, publication.destination.folder
+    publication.watched.check()
     manifest, statistics = _manifest(publication, results), assemble(spec, results.statistics)
     accounts.check_consistency(manifest, statistics)
     try:
         accounts.check_rows(manifest, spec.checks, folder, stopped_early=results.tally[STOPPED_EARLY] > 0)
+        check_against_current(spec, publication.destination, Snapshot(folder, manifest, statistics))
     except CheckError:
-        for _, shard in results.shards:
-            storage.remove(storage.join(folder, shard.path))
+        _keep_only_rejects(folder)
         raise
-    for name, content in describe_version(spec, manifest, statistics, folder).items():
-        storage.write_bytes(storage.join(folder, name), content)
-    storage.write_bytes(storage.join(folder, versions.MANIFEST), json_bytes(manifest))
-    versions.make_current(publication.destination)
-    return folder
+    if missing := [path for path in versions.missing_files(manifest, folder) if path != versions.STATISTICS]:
+        raise RecordmillError(
+            f"{storage.join(folder, missing[0])} was written but is not there, so nothing was published; "
+            "every worker must see the same output folder"
+        )
+    files = describe_version(spec, manifest, statistics, folder) | {versions.MANIFEST: json_bytes(manifest)}
+    for name, content in files.items():
+        storage.write_once(storage.join(folder, name), content)
+
+
+def _keep_only_rejects(folder: str) -> None:
+    rejected = storage.join(folder, rejects.FOLDER, "")
+    storage.remove_files(file.path for file in storage.walk(folder) if not file.path.startswith(rejected))
+    storage.remove_empty_folders(folder)
+    leases.release(folder)
 
 
 def _manifest(publication: Publication, results: Results) -> Manifest:
@@ -83,7 +118,7 @@ def _manifest(publication: Publication, results: Results) -> Manifest:
         format_version=FORMAT_VERSION,
         name=spec.name,
         version=publication.destination.version,
-        created=f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}",
+        created=publication.destination.started,
         release=release(),
         fingerprint=publication.fingerprint,
         parent=publication.destination.parent,

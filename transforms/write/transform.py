@@ -8,6 +8,7 @@ import apache_beam as beam
 
 from recordmill.schemas.manifest import Shard
 from recordmill.schemas.spec import Spec
+from recordmill.transforms import leases
 from recordmill.transforms.books import total
 from recordmill.transforms.exchange.spool import Spool
 from recordmill.transforms.exchange.transform import Exchange
@@ -44,7 +45,7 @@ class WriteShards(beam.PTransform):
         # A shard without records must still be written.
         every = plans | "Every shard" >> beam.FlatMap(_every_shard)
         grouped = (assigned, every) | beam.Flatten() | beam.GroupByKey()
-        return grouped | "Write" >> beam.Map(_write, self.spec, self.destination)
+        return grouped | "Write" >> beam.FlatMap(_write, self.spec, self.destination)
 
 
 @dataclass(eq=False)
@@ -57,7 +58,7 @@ class WriteRejects(beam.PTransform):
 
     def expand(self, rejects: Any) -> beam.PCollection:
         keyed = tuple(tables | f"Key {index}" >> beam.Map(keyed_rejects) for index, tables in enumerate(rejects))
-        return keyed | Exchange(self.spool) | "Write" >> beam.FlatMap(write_rejects, self.folder, self.files)
+        return keyed | Exchange(self.spool) | "Write" >> beam.FlatMap(_write_rejects, self.folder, self.files)
 
 
 @dataclass(eq=False)
@@ -93,11 +94,18 @@ def _every_shard(plans: list[SplitPlan]) -> Iterator[tuple[_ShardKey, Any]]:
     return ((astuple(shard), None) for plan in plans for shard in plan.shards())
 
 
-def _write(element: tuple[_ShardKey, Iterable[Any]], spec: Spec, destination: Destination) -> tuple[ShardId, Shard]:
+def _write(element: tuple[_ShardKey, Iterable[Any]], spec: Spec, destination: Destination) -> list[tuple[ShardId, Shard]]:
     key, blocks = element
+    leases.keep_alive(destination.folder)
+    if leases.has_manifest(destination.folder):  # Work that runs again must not touch a finished version.
+        return []
     shard = write_shard(spec, destination.folder, ShardId(*key), (block for block in blocks if block is not None))
     monitor_of(destination.version).advance("writing", shard.records)
-    return ShardId(*key), shard
+    return [(ShardId(*key), shard)]
+
+
+def _write_rejects(element: Any, folder: str, files: Sequence[str]) -> Iterable[str]:
+    return () if leases.has_manifest(folder) else write_rejects(element, folder, files)
 
 
 def _publish(_: None, publication: Publication, *sides: list[Any], names: list[str]) -> str:
