@@ -162,5 +162,4 @@ class Dataset:
 
     def tokenizer(self, feature: str) -> Tokenizer:
         """What turns text into the ids that `feature` holds, and back."""
-        check_names("feature", [feature], self.manifest.all_features)
         return open_tokenizer(self.path, self.manifest, feature)

@@ -73,7 +73,7 @@ def parser_source(manifest: Manifest) -> str:
 def _table(title: str, declared: dict[str, Declaration]) -> list[str]:
     lines = [f"{title} = {{"]
     for name, (kind, dtype, options) in declared.items():
-        arguments = [str(options["shape"])] * ("shape" in options) + [f"tf.{dtype}"]
+        arguments = [str(options["shape"]), f"tf.{dtype}"] if "shape" in options else [f"tf.{dtype}"]
         arguments += [f"{key}={_argument(key, dtype, options)}" for key in options if key != "shape"]
         lines.append(f"    {name!a}: tf.io.{kind}({', '.join(arguments)}),")
     return [*lines, "}"]

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from recordmill.loaders.options import check_names
 from recordmill.schemas.errors import InputError, SpecError
 from recordmill.schemas.manifest import Manifest
 from recordmill.schemas.steps import IdOptions
@@ -20,6 +21,7 @@ class FeatureIds:
     """A feature's vocabulary, and how its ids were made from a column."""
 
     def __init__(self, folder: str, manifest: Manifest, name: str) -> None:
+        check_names("feature", [name], manifest.all_features)
         info = manifest.all_features[name]
         if info.vocabulary is None:
             others = ", ".join(repr(other) for other, found in manifest.all_features.items() if found.vocabulary)

@@ -1,5 +1,99 @@
-"""The commands that read a dataset."""
+"""`recordmill verify`, `export`, `encode`, `decode` and `parser`."""
+
+import sys
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from recordmill.pipeline.commands.console import say, warn
+from recordmill.schemas.errors import RecordmillError
+
+if TYPE_CHECKING:
+    from recordmill.loaders import Dataset
+    from recordmill.loaders.tokenizer import FeatureIds
+
 app = typer.Typer()
+
+_Dataset = Annotated[str, typer.Argument(metavar="DIR", help="The dataset's folder.", show_default=False)]
+_Version = Annotated[str | None, typer.Option(metavar="NAME", help="A version other than the current one.")]
+_Feature = Annotated[str, typer.Option(metavar="NAME", help="A feature that holds ids.", show_default=False)]
+
+
+@app.command()
+def verify(dataset: _Dataset, version: _Version = None) -> None:
+    """Check every CRC, count and checksum of a dataset."""
+    from recordmill.pipeline.commands.verifying import find_damage
+
+    opened, found = _open(dataset, version), 0
+    for problem in find_damage(opened.path, opened.manifest):
+        warn(problem, "damage")
+        found += 1
+    if found:
+        raise RecordmillError(f"{opened.path} has {found} damaged file{'s' * (found != 1)}")
+    shards = sum(len(split.shards) for split in opened.manifest.splits.values())
+    say(f"{opened.path} is intact: {opened.manifest.records:,} records in {shards} shard{'s' * (shards != 1)}")
+
+
+@app.command()
+def export(
+    dataset: _Dataset,
+    output: Annotated[
+        str,
+        typer.Option(
+            metavar="PATH", help="A .parquet or .npz file, or a folder for a file per split.", show_default=False
+        ),
+    ],
+    kind: Annotated[
+        Literal["parquet", "npz"] | None, typer.Option("--format", help="By default the suffix of PATH, else parquet.")
+    ] = None,
+    split: Annotated[str | None, typer.Option(metavar="NAME", help="Only this split.")] = None,
+    features: Annotated[
+        list[str] | None, typer.Option("--feature", metavar="NAME", help="Only this feature; may repeat.")
+    ] = None,
+    version: _Version = None,
+) -> None:
+    """Write a dataset's records as Parquet or npz."""
+    from recordmill.pipeline.commands.exporting import export_splits
+
+    for path, records in export_splits(_open(dataset, version), output, kind, split, features):
+        say(f"Wrote {records:,} records to {path}")
+
+
+@app.command()
+def encode(dataset: _Dataset, feature: _Feature, version: _Version = None) -> None:
+    """Turn each line of text on stdin into a feature's ids."""
+    from recordmill.pipeline.commands.id_lines import encode_lines
+
+    ids = _feature_ids(dataset, version, feature)
+    if ids.caveat:
+        warn(ids.caveat)
+    encode_lines(ids, sys.stdin.buffer, sys.stdout.buffer)
+
+
+@app.command()
+def decode(dataset: _Dataset, feature: _Feature, version: _Version = None) -> None:
+    """Turn each line of ids on stdin back into text."""
+    from recordmill.pipeline.commands.id_lines import decode_lines
+
+    decode_lines(_feature_ids(dataset, version, feature).vocabulary, sys.stdin.buffer, sys.stdout.buffer)
+
+
+@app.command()
+def parser(dataset: _Dataset, version: _Version = None) -> None:
+    """Print a TensorFlow parse function that needs no recordmill."""
+    from recordmill.loaders.tf_source import parser_source
+
+    say(parser_source(_open(dataset, version).manifest))
+
+
+def _open(dataset: str, version: str | None) -> "Dataset":
+    from recordmill.loaders import open_dataset
+
+    return open_dataset(dataset, version)
+
+
+def _feature_ids(dataset: str, version: str | None, feature: str) -> "FeatureIds":
+    from recordmill.loaders.tokenizer import FeatureIds
+
+    opened = _open(dataset, version)
+    return FeatureIds(opened.path, opened.manifest, feature)

@@ -77,10 +77,10 @@ class TfrecordReader(Reader):
 
     def _is_list(self, name: str, stored: Stored, stepped: bool, peeking: bool) -> bool:
         """Whether a cell, which is a feature or one step of a feature list, is a list of stored values."""
-        if name in getattr(self.options, "repeated", ()):
+        if name in self.options.repeated:
             return True
         added = (name in self.options.decode) + (name in self.options.lists)
-        depth = None if added else getattr(self.reading, "depths", {}).get(name)
+        depth = None if added else self.reading.depths.get(name)
         if depth is not None and (depth > stepped or not stepped):
             return depth > stepped
         if peeking:

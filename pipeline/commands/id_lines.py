@@ -1,0 +1,115 @@
+"""Lines of text to lines of ids and back. Whatever has arrived is converted at once, be it one line or a million."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from recordmill.loaders.tokenizer import FeatureIds
+from recordmill.schemas.base import format_size
+from recordmill.schemas.errors import InputError, printable
+from recordmill.schemas.output import Limits
+from recordmill.schemas.reasons import Reason
+from recordmill.transforms.cells.convert import Converted, convert
+from recordmill.transforms.cells.numbers import parse_numbers
+from recordmill.transforms.faults import faults_at
+from recordmill.transforms.kernels.arrays import (
+    BINARY,
+    STRING,
+    Indices,
+    is_list,
+    joined_bytes,
+    list_array,
+    numbers_of,
+    offsets_from,
+    parents_of,
+    take,
+)
+from recordmill.transforms.kernels.spans import Spans, as_bytes
+from recordmill.transforms.text.splitters import split_texts
+from recordmill.transforms.text.vocabulary import Vocabulary
+
+_BLOCK_BYTES = 1 << 20
+_BRACKETS_AND_COMMAS = bytes.maketrans(b"[],", b"   ")
+
+
+def encode_lines(ids: FeatureIds, source: BinaryIO, target: BinaryIO) -> None:
+    def encode(texts: pa.Array) -> Converted:
+        if ids.takes_tokens:
+            offsets, tokens = split_texts(texts, "whitespace")
+            texts = list_array(offsets, tokens.to_array())
+        encoded = ids.encode(texts)
+        if is_list(encoded.ids.type):
+            return _joined(encoded.ids.cast(pa.large_list(STRING)), " "), encoded.faults
+        return encoded.ids.cast(STRING).fill_null(""), encoded.faults
+
+    _convert_lines(encode, _blocks(source), target)
+
+
+def decode_lines(vocabulary: Vocabulary, source: BinaryIO, target: BinaryIO) -> None:
+    """Ids are parted by spaces or commas, and may stand in brackets as Python and NumPy print them."""
+
+    def decode(texts: pa.Array) -> Converted:
+        offsets, words = split_texts(texts, "whitespace")
+        parsed, faults = parse_numbers(words, "int64")
+        ids = numbers_of(parsed.fill_null(len(vocabulary)), np.int64)
+        outside = ids >= len(vocabulary)
+        faults += faults_at(
+            np.flatnonzero(outside),
+            Reason.OUT_OF_RANGE,
+            lambda at: f"{words.item(at).decode()} is not an id of the vocabulary, which has {len(vocabulary)} tokens",
+        )
+        texts = _texts_of(vocabulary, offsets, np.where(outside, -1, ids))
+        return pc.replace_substring(texts, "\n", "\\n"), [fault.of_lists(offsets) for fault in faults]
+
+    _convert_lines(decode, (block.translate(_BRACKETS_AND_COMMAS) for block in _blocks(source)), target)
+
+
+def _texts_of(vocabulary: Vocabulary, offsets: Indices, ids: Indices) -> pa.Array:
+    """`Vocabulary.decode` of each list."""
+    if vocabulary.model:
+        return pa.array([vocabulary.decode(row.tolist()) for row in np.split(ids, offsets[1:-1])], STRING)
+    start, end, pad = (vocabulary.special.get(role, -1) for role in ("start", "end", "pad"))
+    offsets, ids = offsets_from(ids >= 0)[offsets], ids[ids >= 0]
+    firsts = offsets[parents_of(offsets)]
+    opening = (ids == start) & (firsts == np.arange(len(ids)))
+    ends = offsets_from((ids == end) & ~opening)
+    keep = (ends[1:] == ends[firsts]) & (ids != start) & (ids != pad)
+    tokens = list_array(offsets_from(keep)[offsets], take(vocabulary.tokens, ids[keep]))
+    return _joined(tokens, "" if vocabulary.options.tokenizer in ("characters", "jieba") else " ")
+
+
+def _joined(lists: pa.Array, separator: str) -> pa.Array:
+    return pc.binary_join(lists, pa.scalar(separator, STRING))
+
+
+def _convert_lines(change: Callable[[pa.Array], Converted], blocks: Iterator[bytes], target: BinaryIO) -> None:
+    """The lines before a bad one are written, so that line N of the output always belongs to line N."""
+    done = 0
+    for block in blocks:
+        data = as_bytes(block)
+        ends = np.flatnonzero(data == ord("\n"))
+        texts, faults = convert(Spans(data, np.append(0, ends[:-1] + 1), ends).to_array(BINARY), "string")
+        results, found = change(texts.fill_null("") if faults else texts)
+        fault = min(faults + found, key=lambda fault: fault.rows[0], default=None)
+        good = fault.rows[0] if fault else len(results)
+        target.write(printable(joined_bytes(results[:good], "\n").decode()).encode())
+        target.flush()
+        if fault:
+            raise InputError(f"stdin, line {done + good + 1}: {fault.describe(good)}")
+        done += good
+
+
+def _blocks(source: Any) -> Iterator[bytes]:
+    """Whole lines, each ended by a line feed alone."""
+    held, mark, limit = bytearray(), b"\xef\xbb\xbf", Limits.model_fields["max_line_size"].default
+    while arrived := source.read1(_BLOCK_BYTES) or (held and b"\n"):
+        whole, newline, rest = arrived.rpartition(b"\n")
+        if newline:
+            yield b"".join([held, whole, newline]).removeprefix(mark).replace(b"\r\n", b"\n")
+            held, mark = bytearray(), b""
+        held += rest
+        if len(held) > limit:
+            raise InputError(f"stdin has a line of more than {format_size(limit)}")

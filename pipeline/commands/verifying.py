@@ -1,0 +1,100 @@
+"""Checking a version's files against its manifest."""
+
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+
+from recordmill.schemas.errors import InputError, RecordmillError
+from recordmill.schemas.manifest import Manifest, Shard
+from recordmill.transforms import storage, versions
+from recordmill.transforms.decode.dataset import read_shard, to_batch
+from recordmill.transforms.encode.wire import FRAMING
+from recordmill.transforms.kernels.arrays import joined_bytes, number_array, offsets_from
+from recordmill.transforms.kernels.crc import crc32c
+from recordmill.transforms.kernels.spans import as_bytes
+from recordmill.transforms.text.files import load_vocabulary
+
+
+def find_damage(folder: str, manifest: Manifest) -> Iterator[str]:
+    """The first problem of each damaged file, in the manifest's order."""
+    shards = [shard for split in manifest.splits.values() for shard in split.shards]
+    checks = [
+        partial(_check_counts, folder, manifest),
+        *(partial(_check_shard, folder, manifest, shard) for shard in shards),
+        *(partial(_check_vocabulary, folder, manifest, name) for name in manifest.vocabularies),
+        partial(_check_rejects, folder, manifest),
+    ]
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
+    try:
+        yield from filter(None, pool.map(_problem, checks))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _problem(check: Callable[[], None]) -> str | None:
+    try:
+        check()
+    except RecordmillError as error:
+        return str(error)
+    except OSError as error:
+        return f"cannot read {error.filename}: {error.strerror}" if error.filename else f"cannot read {error}"
+    return None
+
+
+def _check_counts(folder: str, manifest: Manifest) -> None:
+    versions.read_statistics(folder)
+    for name, split in manifest.splits.items():
+        if (total := sum(shard.records for shard in split.shards)) != split.records:
+            path = storage.join(folder, versions.MANIFEST)
+            raise InputError(f"{path}: the split {name} has {split.records:,} records, but its shards have {total:,}")
+
+
+def _check_shard(folder: str, manifest: Manifest, shard: Shard) -> None:
+    path, sizes, size, crc = storage.join(folder, shard.path), [np.zeros(0, np.int64)], 0, 0
+    for frames in read_shard(folder, shard):
+        to_batch(frames, manifest, None, path)
+        sizes += [frames.payloads.ends - frames.payloads.starts + FRAMING] if shard.index else []
+    for block in _blocks(path):
+        size, crc = size + len(block), crc32c(as_bytes(block), crc)
+    if (size, f"{crc:08x}") != (shard.bytes, shard.crc32c):
+        raise InputError(
+            f"{path}: the file has {size:,} bytes with the checksum {crc:08x}, "
+            f"but the manifest has {shard.bytes:,} bytes with {shard.crc32c}"
+        )
+    if shard.index:
+        lengths = np.concatenate(sizes)
+        expected = joined_bytes(number_array(offsets_from(lengths)[:-1]), " ", number_array(lengths), "\n")
+        if storage.read_bytes(index := storage.join(folder, shard.index)) != expected:
+            raise InputError(f"{index}: the offsets are not those of the shard's records")
+
+
+def _check_vocabulary(folder: str, manifest: Manifest, name: str) -> None:
+    info = manifest.vocabularies[name]
+    path = storage.join(folder, info.path)
+    if (lines := _count_lines(path)) != info.size:
+        raise InputError(f"{path}: found {lines:,} tokens, but the manifest counts {info.size:,}")
+    try:
+        sound = len(load_vocabulary(folder, name)) == info.size
+    except (ValueError, KeyError, TypeError):
+        sound = False
+    if not sound:
+        raise InputError(f"{path}: the files beside it, with the exact tokens and the settings, are damaged")
+
+
+def _check_rejects(folder: str, manifest: Manifest) -> None:
+    lines = sum(_count_lines(storage.join(folder, path)) for path in manifest.rejected_files)
+    if lines != manifest.rows.rejected:
+        raise InputError(f"{folder}/rejected: found {lines:,} rows, but the manifest counts {manifest.rows.rejected:,}")
+
+
+def _count_lines(path: str) -> int:
+    return sum(block.count(b"\n") for block in _blocks(path))
+
+
+def _blocks(path: str) -> Iterator[bytes]:
+    with storage.open_read(path) as file:
+        while block := file.read(4 << 20):
+            yield block
