@@ -33,7 +33,7 @@ def frame_as_source(spec: SpecLike, frame: Any = None) -> Iterator[Spec]:
         yield make_spec(data, origin)
         return
     if not is_frame(frame):
-        raise SpecError(f"`source` takes a pandas DataFrame or an Arrow table, not a {type(frame).__name__}")
+        raise SpecError(f"`source` takes a pandas DataFrame or an Arrow table, not {type(frame).__name__}")
     with tempfile.TemporaryDirectory(prefix="recordmill-") as scratch:
         written = os.path.join(scratch, _FILE)
         with _own_folder(_write(frame, written)) as folder:

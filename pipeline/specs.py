@@ -1,50 +1,14 @@
-"""A spec from whatever the caller has, and errors that point into it and its inputs."""
+"""A checked spec from whatever the caller has."""
 
-import os
-import posixpath
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Sequence
 
-from recordmill.schemas.errors import InputError, SpecError
-from recordmill.schemas.loading import MAX_FILE_SIZE, make_spec, parse_document, spec_data
-from recordmill.schemas.spec import Origin, Spec
-from recordmill.transforms import storage
-from recordmill.transforms.batch import file_and_line
+from recordmill.schemas.loading import make_spec
+from recordmill.schemas.spec import Spec
+from recordmill.transforms.specs import SpecLike, explained, read_document
 
-SpecLike = str | os.PathLike[str] | Mapping[str, Any] | Spec
+__all__ = ["SpecLike", "explained", "resolve_spec"]
 
 
 def resolve_spec(spec: SpecLike, inputs: Sequence[str] = (), settings: Sequence[str] = ()) -> Spec:
     """Paths are relative to a spec file's folder, and else to the working folder."""
-    if isinstance(spec, Spec):
-        data, origin = spec_data(spec), spec.origin
-    elif isinstance(spec, Mapping):
-        data, origin = spec, Origin()
-    else:
-        name = os.fspath(spec)
-        path = storage.resolve(os.getcwd(), name)
-        try:
-            with storage.open_read(path) as file:
-                content = file.read(MAX_FILE_SIZE + 1)
-        except OSError as error:
-            raise SpecError(f"cannot read the spec {name}: {error.strerror or 'there is no such file'}") from None
-        data, origin = parse_document(content, name, posixpath.dirname(path))
-    origin = Origin(origin.file, storage.resolve(os.getcwd(), origin.folder), origin.input_folder, origin.lines)
-    return make_spec(data, origin, inputs, settings)
-
-
-@contextmanager
-def explained(spec: Spec, names: Sequence[str] = ()) -> Iterator[None]:
-    """Put the spec's line, or the input's name and line, into the errors that know where they arose."""
-    try:
-        yield
-    except SpecError as error:
-        if error.at is None:
-            raise
-        raise SpecError(spec.origin.describe(error.at, str(error))) from None
-    except InputError as error:
-        if error.position is None or not names:
-            raise
-        file, line = file_and_line(error.position)
-        raise InputError(f"{names[file]}, line {line}: {error}") from None
+    return make_spec(*read_document(spec), inputs, settings)

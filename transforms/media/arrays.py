@@ -10,8 +10,9 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from recordmill.schemas.reasons import Reason
-from recordmill.transforms.kernels.arrays import canonical, list_array
+from recordmill.transforms.kernels.arrays import STRING, leaf_type
 from recordmill.transforms.media.unusable import Unusable, check_size
+from recordmill.transforms.read.tables import from_numpy
 
 Form = tuple[int, str]
 """An array's number of dimensions and its type."""
@@ -58,9 +59,9 @@ def in_form(array: NDArray[Any], form: Form, first: str) -> NDArray[Any]:
 def as_row(array: NDArray[Any]) -> pa.Array:
     """An Arrow array whose one row is the NumPy array."""
     try:
-        values = canonical(pa.array(array.ravel()))
-    except (pa.ArrowException, UnicodeError):
-        raise Unusable("holds text that is not Unicode") from None
-    for level in reversed(range(array.ndim)):
-        values = list_array(np.arange(math.prod(array.shape[:level]) + 1) * array.shape[level], values)
-    return values
+        row = from_numpy(array[np.newaxis])
+    except (ValueError, SystemError):  # NumPy does not check its characters.
+        row = None
+    if row is None or (array.dtype.kind == "U" and leaf_type(row.type) != STRING):
+        raise Unusable("holds text that is not Unicode")
+    return row

@@ -1,6 +1,5 @@
 """The steps of the two passes: the one that makes the records, and the one before it that counts tokens."""
 
-import copy
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
@@ -77,7 +76,7 @@ def counting_steps(spec: Spec, steps: Sequence[Step]) -> list[Step]:
                 counted.remove(step)
                 waiting.append(CountTokens(step, spec))
         elif isinstance(step, Group) or not (step.vocabularies or names & (ids | lost)):
-            kept.append(copy.copy(step))
+            kept.append(step.without_ids(ids | lost))
             ids, lost = ids - set(step.writes), lost - set(step.writes)
         else:
             lost |= set(step.writes)

@@ -89,7 +89,7 @@ class Load(Step):
         if not len(batch):
             yield self._finish(batch, [], context)
             return
-        if self.surveys and context.broadcast.get(self.label) is None:
+        if self.surveys and context.broadcast.get(self.label) is None:  # Without Beam, the batches come in order.
             context.broadcast[self.label] = min(self.survey(batch), default=None)
         outcomes = self._outcomes(names, context.broadcast.get(self.label))
         held: list[_Outcome] = []

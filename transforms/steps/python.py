@@ -1,5 +1,6 @@
 """The `python` step."""
 
+import copy
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,7 +15,7 @@ from recordmill.transforms.batch import Batch
 from recordmill.transforms.kernels.arrays import BINARY, STRING, canonical, is_list, take
 from recordmill.transforms.offload import WORTH_A_PROCESS, offload
 from recordmill.transforms.steps.step import Context, Lineage, Step
-from recordmill.transforms.steps.user_function import ROW, UserFunction, apply_function
+from recordmill.transforms.steps.user_function import ROW, FunctionFailed, UserFunction, apply_function
 
 
 class Python(Step):
@@ -36,11 +37,18 @@ class Python(Step):
             raise SpecError(f"cannot read {file}: {error.strerror or error}") from None
         self.function.load()
         self.typed = False
+        self._hidden: set[str] = set()
+        """The columns that pass the function by."""
         self._seconds = 0.0
         """How long the last call took, since a slow function is worth a process however small its input."""
 
     def trace(self, columns: dict[str, Lineage]) -> None:
         columns.update({name: replace(known, untyped=False, derived=True) for name, known in columns.items()})
+
+    def without_ids(self, names: set[str]) -> "Python":
+        step = copy.copy(self)
+        step._hidden = names
+        return step
 
     def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
         if ROW in batch.columns:
@@ -55,15 +63,24 @@ class Python(Step):
             if (np.diff(parents) < 0).any():
                 order = np.argsort(parents, kind="stable")
                 parents, columns = parents[order], {name: take(column, order) for name, column in columns.items()}
-            copies = piece.select(()).fan_out(parents, np.arange(len(parents)) - parents.searchsorted(parents))
+            copies = piece.select(self._hidden).fan_out(
+                parents, np.arange(len(parents)) - parents.searchsorted(parents)
+            )
             copies = copies.with_columns(columns).select(self.keep)
             yield from copies.slices(copies.row_sizes())
 
     def _call(self, batch: Batch) -> pa.Table:
         # A slice would be pickled with all of the array that it is cut from.
-        columns = {name: pa.concat_arrays([c]).cast(_ordinary(c.type)) for name, c in batch.columns.items()}
-        given, started = pa.record_batch(columns), time.monotonic()
-        result = offload(apply_function, self.function, given, size=given.nbytes + int(self._seconds * WORTH_A_PROCESS))
+        shown = batch.select(batch.columns.keys() - self._hidden).columns
+        columns = {name: pa.concat_arrays([column]).cast(_ordinary(column.type)) for name, column in shown.items()}
+        given, started = pa.record_batch({**columns, ROW: np.arange(len(batch))}), time.monotonic()
+        size = given.nbytes + int(self._seconds * WORTH_A_PROCESS)
+        try:
+            result = offload(apply_function, self.function, given, size=size)
+        except FunctionFailed:
+            if not self._hidden:
+                raise
+            result = pa.table(given)  # It reads ids, so the counts ignore it. A real fault stops the main pass.
         self._seconds = time.monotonic() - started
         return result
 

@@ -30,6 +30,8 @@ class AssignSplits(Step):
     def __init__(self, options: Splits, key: list[str], spec: Spec) -> None:
         super().__init__(options, ("splits",), spec)
         self.key, self.seed = key, spec.seed
+        self.ignored = {FILE_COLUMN, "path"} if spec.source.format == "files" else {FILE_COLUMN}
+        """The columns that depend on where the input lies."""
         self.wants = [Want.column(name, "splits", "column" if options.column else "key") for name in key]
 
     @property
@@ -54,7 +56,7 @@ class AssignSplits(Step):
         if self.key:
             hashes = hash_keys(_SALT, (batch.column(name) for name in self.key))
         else:
-            hashes = hash_named({name: c for name, c in batch.columns.items() if name != FILE_COLUMN}, len(batch))
+            hashes = hash_named({name: c for name, c in batch.columns.items() if name not in self.ignored}, len(batch))
         draws = (combine(self.seed, hashes).view(np.uint64) >> 11) / 2**53
         shares = np.cumsum(list(self.options.fractions.values()))
         return np.searchsorted(shares[:-1] / shares[-1], draws, side="right")

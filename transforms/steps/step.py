@@ -1,5 +1,6 @@
 """What a step implements. A new step is a `Step` in a file of its own, its model, and a line in `registry`."""
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -36,8 +37,8 @@ class Context:
 
     ledger: Ledger
     vocabularies: Mapping[str, Vocabulary] = field(default_factory=dict)
-    broadcast: Mapping[str, Any] = field(default_factory=dict)
-    """For each join with a small source, by label, that source's index."""
+    broadcast: dict[str, Any] = field(default_factory=dict)
+    """By label: the index of a join's small source, or what a step's survey found."""
     counts: TokenCounts | None = None
 
 
@@ -64,6 +65,8 @@ class Step:
         """Whether an empty batch shows the types of what it writes."""
         self.keep: frozenset[str] | None = None
         """The columns that later steps need, or None for all."""
+        self.surveys = False
+        """Whether it needs the least of what `survey` finds in all the batches. It must have `spread_rows`."""
 
     def apply(self, batch: Batch, context: Context) -> Iterable[Batch]:
         """The resulting rows, in bounded batches. Rows are dropped only through `context.ledger`."""
@@ -72,6 +75,13 @@ class Step:
     def trace(self, columns: dict[str, Lineage]) -> None:
         """Update what is known about the columns, or refuse what the spec asks of them."""
         columns.update(dict.fromkeys(self.writes, Lineage(derived=True)))
+
+    def survey(self, batch: Batch) -> list[Any]:
+        return []
+
+    def without_ids(self, names: set[str]) -> "Step":
+        """A copy for the pass that counts tokens, where the columns `names` do not hold the ids that they will."""
+        return copy.copy(self)
 
     def extras(self) -> list[str]:
         """The optional dependencies that the step needs."""

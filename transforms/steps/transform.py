@@ -7,6 +7,7 @@ from typing import Any
 import apache_beam as beam
 import numpy as np
 
+from recordmill.schemas.errors import located
 from recordmill.transforms import storage
 from recordmill.transforms.batch import Batch
 from recordmill.transforms.books import Accounted, Books, Spread, tagged
@@ -53,7 +54,26 @@ class ApplySteps(beam.PTransform):
                 elements = inputs | f"Exchange {stretch.next.label}" >> Exchange(self.spool)
             elif stretch.next:
                 elements = elements | f"Spread {stretch.next.label}" >> Spread(lambda piece: piece[0])
+                if stretch.next.surveys:
+                    elements = elements | f"Survey {stretch.next.label}" >> _Survey(stretch.next)
         return {"batches": elements, **(counts if self.recipes else {})}
+
+
+@dataclass(eq=False)
+class _Survey(beam.PTransform):
+    """Dealt pieces to the same, each followed by the least of what the step's survey finds in any of them."""
+
+    step: Step
+
+    def expand(self, pieces: beam.PCollection) -> beam.PCollection:
+        found = pieces | "Find" >> beam.FlatMap(_survey, self.step)
+        least = found | "Least" >> beam.CombineGlobally(lambda found: min(filter(None, found), default=None))
+        return pieces | "Attach" >> beam.Map(lambda piece, least: (*piece, least), beam.pvalue.AsSingleton(least))
+
+
+def _survey(piece: Any, step: Step) -> list[Any]:
+    with located(*step.at):
+        return step.survey(Batch.from_table(piece[1].load()))
 
 
 @dataclass(eq=False)
@@ -104,7 +124,8 @@ class _Stretch:
 def _stretches(steps: Sequence[Step]) -> list[_Stretch]:
     stretches = [_Stretch()] if steps else []
     for step in steps:
-        if step.exchanges or (step.spread_rows and not any(other.spread_rows for other in stretches[-1].steps)):
+        dealt = any(other.spread_rows for other in stretches[-1].steps)
+        if step.exchanges or step.surveys or (step.spread_rows and not dealt):
             stretches[-1].next = step
             stretches.append(_Stretch(merges=step) if step.exchanges else _Stretch(dealt=True, steps=[step]))
         else:
@@ -149,8 +170,12 @@ class _Apply(Accounted):
         if self.stretch.merges:
             for bucket in open_buckets(element):
                 yield from merge(self.stretch.merges, bucket, context)
+        elif self.stretch.dealt:
+            if self.stretch.steps[0].surveys:
+                context.broadcast[self.stretch.steps[0].label] = element[2]
+            yield Batch.from_table(element[1].load())
         else:
-            yield Batch.from_table(element[1].load()) if self.stretch.dealt else element
+            yield element
 
     def _pieces(self, batch: Batch, rows: int, ledger: Ledger) -> Iterator[tuple[tuple[int, ...], Block]]:
         table = batch.to_table(originals=ledger.keep_rejects)

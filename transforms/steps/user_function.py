@@ -22,6 +22,10 @@ _modules: dict[tuple[str, bytes], types.ModuleType] = {}
 _importing = threading.Lock()
 
 
+class FunctionFailed(RecordmillError):
+    """The user's function raised an exception."""
+
+
 @dataclass(frozen=True)
 class UserFunction:
     file: str
@@ -46,7 +50,7 @@ class UserFunction:
         try:
             result = function(batch)
         except (Exception, SystemExit) as error:
-            raise RecordmillError(self._describe(error)) from None
+            raise FunctionFailed(self._describe(error)) from None
         if not isinstance(result, pa.RecordBatch | pa.Table):
             given = "nothing" if result is None else f"a {type(result).__name__}"
             raise self.error(f"returned {given}; it must return a pyarrow.RecordBatch or Table")
@@ -83,9 +87,7 @@ class UserFunction:
 
 
 def apply_function(function: UserFunction, batch: pa.RecordBatch) -> pa.Table:
-    """The function's result for a batch without `ROW`, with a `ROW` column that gives each row's parent."""
-    numbers = np.arange(len(batch))
-    batch = batch.append_column(ROW, pa.array(numbers))
+    """The function's result for a batch whose `ROW` counts from 0, with a `ROW` that gives each row's parent."""
     result = function.call(batch)
     if ROW in result.column_names or not len(result):
         return _checked(function, result, len(batch))
@@ -94,7 +96,7 @@ def apply_function(function: UserFunction, batch: pa.RecordBatch) -> pa.Table:
     if len(result) == len(batch) and all(
         _same(function.call(batch.slice(at, 1)), result[at : at + 1]) for at in probes
     ):
-        return result.append_column(ROW, pa.array(numbers))
+        return result.append_column(ROW, batch[ROW])
     results = [(row, function.call(batch.slice(row, 1))) for row in range(len(batch))]
     tables = [table.append_column(ROW, pa.array(np.full(len(table), row))) for row, table in results if len(table)]
     try:

@@ -1,0 +1,20 @@
+# As spec.yaml, but a SequenceExample: the lists of ids are feature lists, and the rest is context.
+name: inline_images
+source:
+  format: tsv
+  path: images.tsv
+  columns: [image_name, encoded]
+vocabularies:
+  words: {tokenizer: whitespace}
+steps:
+  - derive: {image_data: url_decode_bytes(encoded)}
+  - join:
+      source: {format: tsv, path: captions.tsv, columns: [image_name, text_str]}
+      key: image_name
+  - tokenize: {from: text_str, to: text, vocabulary: words, min_length: 1}
+features:
+  image_name: string
+  text_str: string
+  image_data: bytes
+feature_lists:
+  text: int64

@@ -1,0 +1,88 @@
+"""Make the examples' binary inputs again: `python examples/make_inputs.py`. All of them are synthetic."""
+
+import io
+import pickle
+import shutil
+import tempfile
+import wave
+from pathlib import Path
+from urllib.parse import quote_plus
+
+import numpy as np
+from PIL import Image
+
+from recordmill.pipeline import build
+
+HERE = Path(__file__).resolve().parent
+
+
+def place(name: str) -> Path:
+    path = HERE / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def picture(colour: str, kind: str = "JPEG") -> bytes:
+    Image.new("RGB", (12, 8), colour).save(output := io.BytesIO(), kind, optimize=True)
+    return output.getvalue()
+
+
+def images() -> None:
+    colours = {
+        "image_folder/images/warm": {"red.jpg": "red", "orange.png": "orange"},
+        "image_folder/images/cool": {"blue.jpg": "blue", "green.jpg": "green"},
+        "detections/images": {"street.jpg": "gray", "field.jpg": "olive", "yard.jpg": "tan"},
+        "image_captions/images": {"dusk.jpg": "indigo", "lawn.jpg": "lawngreen"},
+        "multi_view/frames": {
+            f"{view}{frame}.jpg": f"hsl({hue}, 80%, {30 + 20 * frame}%)"
+            for view, hue in (("front", 0), ("side", 200))
+            for frame in range(3)
+        },
+    }
+    for folder, files in colours.items():
+        for name, colour in files.items():
+            place(f"{folder}/{name}").write_bytes(picture(colour, "PNG" if name.endswith(".png") else "JPEG"))
+    lines = [f"{colour}.jpg\t{quote_plus(picture(colour))}\n" for colour in ("red", "blue")]
+    place("inline_images/images.tsv").write_text("".join(lines))
+
+
+def pickles(random: np.random.Generator) -> None:
+    for part, rows in enumerate((3, 2)):
+        tokens = [[101, *random.integers(1000, 30000, random.integers(2, 7)).tolist(), 102] for _ in range(rows)]
+        with place(f"bert_pickle/parts/part{part}.pkl").open("wb") as file:
+            for column in (tokens, *random.integers(0, 50, (3, rows)).tolist()):
+                pickle.dump(column, file, protocol=4)
+
+
+def sounds() -> None:
+    for name, hertz, samples in (("high", 880, 650), ("low", 110, 400)):
+        with wave.open(str(place(f"audio_segments/clips/{name}.wav")), "wb") as file:
+            file.setparams((1, 2, 8000, samples, "NONE", ""))
+            file.writeframes((20000 * np.sin(2 * np.pi * hertz * np.arange(samples) / 8000)).astype("<i2").tobytes())
+
+
+def arrays(random: np.random.Generator) -> None:
+    for name, frames in (("mill", 5), ("tea", 3)):
+        np.save(place(f"speech_frames/frames/{name}.npy"), random.normal(size=(frames, 39)).astype(np.float32))
+    for name, frames in (("surf", 3), ("choir", 2)):
+        for kind, width in (("rgb", 1024), ("audio", 128)):
+            embeddings = random.normal(size=(frames, width)).astype(np.float16)
+            np.save(place(f"video_features/embeddings/{name}.{kind}.npy"), embeddings)
+    clips = np.zeros((2, 3, 4, 4, 3), np.float32)
+    for clip, frame in np.ndindex(2, 3):
+        clips[clip, frame, clip, frame, clip] = 1  # A dot that moves to the right.
+    np.savez_compressed(place("moving_objects/clips.npz"), frames=clips)
+
+
+def video_records() -> None:
+    with tempfile.TemporaryDirectory() as output:
+        [shard] = Path(build(HERE / "video_features/spec.yaml", output).path).glob("*.tfrecord-*")
+        shutil.copy(shard, place("video_means/videos.tfrecord"))
+
+
+if __name__ == "__main__":
+    images()
+    pickles(np.random.default_rng(1))
+    sounds()
+    arrays(np.random.default_rng(2))
+    video_records()
