@@ -1,7 +1,17 @@
 """Reading a dataset back. TensorFlow and PyTorch are imported only by the methods that need them."""
 
-from recordmill.loaders.dataset import Dataset, open_dataset
-from recordmill.loaders.options import Images
-from recordmill.loaders.tokenizer import Tokenizer
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from recordmill.loaders.dataset import Dataset, open_dataset
+    from recordmill.loaders.options import Images
+    from recordmill.loaders.tokenizer import Tokenizer
 
 __all__ = ["Dataset", "Images", "Tokenizer", "open_dataset"]
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        return getattr(import_module("recordmill.loaders.dataset"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

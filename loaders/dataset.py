@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, Literal
 import pyarrow as pa
 
 from recordmill.loaders import arrays, batches
+from recordmill.loaders.finding import find_version
 from recordmill.loaders.options import Images, Lists, Names, check_names, check_positive, select
 from recordmill.loaders.tokenizer import Tokenizer, open_tokenizer
-from recordmill.schemas.errors import RecordmillError, SpecError
 from recordmill.schemas.manifest import Manifest
-from recordmill.transforms import storage, versions
+from recordmill.transforms import storage
 from recordmill.transforms.extras import require_extra
 
 if TYPE_CHECKING:
@@ -22,14 +22,7 @@ if TYPE_CHECKING:
 
 def open_dataset(path: str | os.PathLike[str], version: str | None = None) -> "Dataset":
     """Open the current or the named version of a dataset, on a disk or at a URL. `path` may be a version's folder."""
-    folder = storage.resolve(".", os.fspath(path))
-    if version is not None and not versions.VERSION_NAME.fullmatch(version):
-        raise SpecError(f"{version!r} is not a version's name; `recordmill versions` lists them")
-    if version := version or versions.current_version(folder):
-        folder = storage.join(folder, version)
-    elif not storage.exists(storage.join(folder, versions.MANIFEST)):
-        raise RecordmillError(f"there is no dataset at {folder}: it has no {versions.CURRENT} file")
-    return Dataset(folder, versions.read_manifest(folder))
+    return Dataset(*find_version(path, version))
 
 
 class Dataset:

@@ -104,13 +104,12 @@ def _mixed(seed: int, selection: Selection) -> int:
 def _local_reader(selection: Selection) -> Any:
     stretches, compression = selection.stretches, "GZIP" if selection.manifest.compression == "gzip" else ""
     paths = [storage.join(selection.folder, stretch.shard.path) for stretch in stretches]
-    bounds = np.array([(stretch.start, stretch.stop) for stretch in stretches], np.int64)
+    starts, stops = np.array([(stretch.start, stretch.stop) for stretch in stretches], np.int64).T
     whole = all(stretch.stop - stretch.start == stretch.shard.records for stretch in stretches)
 
     def read(index: tf.Tensor) -> tf.data.Dataset:
         records = tf.data.TFRecordDataset(tf.gather(paths, index), compression, buffer_size=1 << 20)
-        start, stop = tf.unstack(tf.gather(bounds, index))
-        return records if whole else records.take(stop).skip(start)
+        return records if whole else records.take(tf.gather(stops, index)).skip(tf.gather(starts, index))
 
     return read
 
@@ -141,7 +140,8 @@ def _even(records: tf.data.Dataset, selection: Selection, batching: Batching) ->
         return batches.take(fewest * passes // size)
     if batching.pad_final_batch and passes:
         lacking = -(-(fewest + bool(spare)) * passes // size) - -(-len(selection) * passes // size)
-        return batches.concatenate(tf.data.Dataset.from_tensors(tf.constant([], tf.string)).repeat(lacking))
+        if lacking:
+            return batches.concatenate(tf.data.Dataset.from_tensor_slices(tf.zeros([lacking, 0], tf.string)))
     return batches
 
 

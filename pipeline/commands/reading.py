@@ -9,7 +9,6 @@ from recordmill.pipeline.commands.console import say, warn
 from recordmill.schemas.errors import RecordmillError
 
 if TYPE_CHECKING:
-    from recordmill.loaders import Dataset
     from recordmill.loaders.tokenizer import FeatureIds
 
 app = typer.Typer()
@@ -22,16 +21,17 @@ _Feature = Annotated[str, typer.Option(metavar="NAME", help="A feature that hold
 @app.command()
 def verify(dataset: _Dataset, version: _Version = None) -> None:
     """Check every CRC, count and checksum of a dataset."""
+    from recordmill.loaders.finding import find_version
     from recordmill.pipeline.commands.verifying import find_damage
 
-    opened, found = _open(dataset, version), 0
-    for problem in find_damage(opened.path, opened.manifest):
+    (folder, manifest), found = find_version(dataset, version), 0
+    for problem in find_damage(folder, manifest):
         warn(problem, "damage")
         found += 1
     if found:
-        raise RecordmillError(f"{opened.path} has {found} damaged file{'s' * (found != 1)}")
-    shards = sum(len(split.shards) for split in opened.manifest.splits.values())
-    say(f"{opened.path} is intact: {opened.manifest.records:,} records in {shards} shard{'s' * (shards != 1)}")
+        raise RecordmillError(f"{folder} has {found} damaged file{'s' * (found != 1)}")
+    shards = sum(len(split.shards) for split in manifest.splits.values())
+    say(f"{folder} is intact: {manifest.records:,} records in {shards} shard{'s' * (shards != 1)}")
 
 
 @app.command()
@@ -53,9 +53,10 @@ def export(
     version: _Version = None,
 ) -> None:
     """Write a dataset's records as Parquet or npz."""
+    from recordmill.loaders import open_dataset
     from recordmill.pipeline.commands.exporting import export_splits
 
-    for path, records in export_splits(_open(dataset, version), output, kind, split, features):
+    for path, records in export_splits(open_dataset(dataset, version), output, kind, split, features):
         say(f"Wrote {records:,} records to {path}")
 
 
@@ -81,19 +82,14 @@ def decode(dataset: _Dataset, feature: _Feature, version: _Version = None) -> No
 @app.command()
 def parser(dataset: _Dataset, version: _Version = None) -> None:
     """Print a TensorFlow parse function that needs no recordmill."""
+    from recordmill.loaders.finding import find_version
     from recordmill.loaders.tf_source import parser_source
 
-    say(parser_source(_open(dataset, version).manifest))
-
-
-def _open(dataset: str, version: str | None) -> "Dataset":
-    from recordmill.loaders import open_dataset
-
-    return open_dataset(dataset, version)
+    say(parser_source(find_version(dataset, version)[1]))
 
 
 def _feature_ids(dataset: str, version: str | None, feature: str) -> "FeatureIds":
+    from recordmill.loaders.finding import find_version
     from recordmill.loaders.tokenizer import FeatureIds
 
-    opened = _open(dataset, version)
-    return FeatureIds(opened.path, opened.manifest, feature)
+    return FeatureIds(*find_version(dataset, version), feature)
