@@ -42,6 +42,7 @@ SAME_AS_CLEAN = {
     "pandas index": ',id,name,price\n0,1,Ann,1.5\n1,2,"Lee, 李",7\n',
     "semicolons": "id;name;price\n1;Ann;1.5\n2;Lee, 李;7\n",
     "tabs": "id\tname\tprice\n1\tAnn\t1.5\n2\tLee, 李\t7\n",
+    "space after each comma": 'id, name, price\n1, Ann, 1.5\n2, "Lee, 李", 7\n',
     "sep line": "sep=;\r\nid;name;price\r\n1;Ann;1.5\r\n2;Lee, 李;7\r\n",
     "title": 'Prices, "final\n\nExported,,\n' + CLEAN,
     "header case and spaces": CLEAN.replace("id,name,price", " ID , Name,PRICE "),

@@ -55,7 +55,7 @@ def find_layout(text: TextFile, reading: Reading) -> Layout | None:
     """The layout of a file, or None if it has no header and so no rows."""
     options = reading.options
     start, line = text.start, 1
-    delimiters = [options.delimiter.encode()] if options.delimiter else _usual_delimiters(reading)
+    delimiters = [options.delimiter.encode()] if options.delimiter else _usual_delimiters(text, reading)
     while line <= (options.skip_rows or 0) and start < len(text.head):
         start, line = text.head.find(text.newline, start) + 1 or len(text.head), line + 1
     if start == len(text.head) and not text.complete:
@@ -70,9 +70,12 @@ def find_layout(text: TextFile, reading: Reading) -> Layout | None:
     return _layout_by_header(text, reading, header) if header else None
 
 
-def _usual_delimiters(reading: Reading) -> list[bytes]:
+def _usual_delimiters(text: TextFile, reading: Reading) -> list[bytes]:
+    """The format's own first. Where a space follows every comma or semicolon, it is part of the delimiter."""
     first = b"\t" if reading.options.format == "tsv" else b";" if reading.options.decimal == "," else b","
-    return [first, *(delimiter for delimiter in _DELIMITERS if delimiter != first)]
+    usual = [first, *(delimiter for delimiter in _DELIMITERS if delimiter != first)]
+    spaced = [mark for mark in (b",", b";") if 0 < text.head.count(mark + b" ") == text.head.count(mark, 0, -1)]
+    return [delimiter + b" " if delimiter in spaced else delimiter for delimiter in usual]
 
 
 def _sample(text: TextFile, dialect: Dialect, start: int) -> Records:

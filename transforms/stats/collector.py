@@ -29,7 +29,7 @@ class Summary(Protocol):
 
 
 class _Rows:
-    """Records and distinct source rows. Unless an exchange has `scattered` them, a source row's records are together."""
+    """Records and distinct source rows. A source row's records are together, unless `scattered`."""
 
     def __init__(self, scattered: bool) -> None:
         self.records = self.source_rows = 0
