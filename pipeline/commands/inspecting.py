@@ -13,8 +13,7 @@ from recordmill.pipeline.commands.console import one_line, say, say_json, say_ta
 from recordmill.schemas.errors import InputError, RecordmillError, SpecError, unknown
 
 if TYPE_CHECKING:
-    from recordmill.loaders import Dataset
-    from recordmill.schemas.manifest import FeatureInfo
+    from recordmill.schemas.manifest import FeatureInfo, Manifest
     from recordmill.transforms.report.records import Record, Tokens
 
 app = typer.Typer()
@@ -49,11 +48,11 @@ def head(
             raise SpecError(f"--split and --version go with a dataset's folder, but {target} is a file")
         records = _records([path], None, "record")
     else:
-        dataset, splits = _open(target, version, split)
-        features, vocabularies = dataset.manifest.all_features, dataset.manifest.vocabularies
-        stored = {name: stored_tokens(storage.join(dataset.path, info.path)) for name, info in vocabularies.items()}
+        folder, manifest, splits = _open(target, version, split)
+        features, vocabularies = manifest.all_features, manifest.vocabularies
+        stored = {name: stored_tokens(storage.join(folder, info.path)) for name, info in vocabularies.items()}
         tokens = {name: stored[info.vocabulary] for name, info in features.items() if info.vocabulary}
-        records = (r for name in splits for r in _records(dataset.files(name), features, f"{name}, record"))
+        records = (r for name, paths in splits.items() for r in _records(paths, features, f"{name}, record"))
     shown = 0
     for title, record in islice(records, count):
         shown += 1
@@ -67,7 +66,7 @@ def head(
 
 @app.command()
 def stats(
-    folder: _Dataset,
+    dataset: _Dataset,
     split: _Split = None,
     version: _Version = None,
     as_json: Annotated[bool, typer.Option("--json", help="All the figures, as in statistics.json.")] = False,
@@ -76,13 +75,13 @@ def stats(
     from recordmill.transforms.report import tables
     from recordmill.transforms.versions import read_statistics
 
-    dataset, splits = _open(folder, version, split)
-    statistics = {name: part for name, part in read_statistics(dataset.path).splits.items() if name in splits}
+    folder, manifest, splits = _open(dataset, version, split)
+    statistics = {name: part for name, part in read_statistics(folder).splits.items() if name in splits}
     if as_json:
         say_json({"splits": {name: part.model_dump(mode="json") for name, part in statistics.items()}})
         return
-    say(f"{dataset.manifest.name}, version {dataset.version}")
-    for table in tables.overview(dataset.manifest, statistics):
+    say(f"{manifest.name}, version {manifest.version}")
+    for table in tables.overview(manifest, statistics):
         say(f"\n{table.title}")
         say_table([table.header, *table.rows], numbers=table.numbers)
     if any(map(tables.has_estimates, statistics.values())):
@@ -90,11 +89,10 @@ def stats(
 
 
 @app.command()
-def files(folder: _Dataset, split: _Split = None, version: _Version = None) -> None:
+def files(dataset: _Dataset, split: _Split = None, version: _Version = None) -> None:
     """List a dataset's shards, one full path a line."""
-    dataset, splits = _open(folder, version, split)
-    for name in splits:
-        for path in dataset.files(name):
+    for paths in _open(dataset, version, split)[2].values():
+        for path in paths:
             say(path)
 
 
@@ -114,19 +112,32 @@ def say_record(title: str, record: "Record", tokens: Mapping[str, "Tokens"]) -> 
     say()
 
 
-def _open(path: str, version: str | None, split: str | None) -> tuple["Dataset", list[str]]:
-    """A version, and the splits that are asked for."""
-    from recordmill.loaders import open_dataset
+def _open(path: str, version: str | None, split: str | None) -> tuple[str, "Manifest", dict[str, list[str]]]:
+    """A version's folder and manifest, and the shards of the splits that are asked for.
+
+    `open_dataset` would load the compiled readers, which `files` and `stats` have no use for.
+    """
     from recordmill.transforms import storage, versions
-    from recordmill.transforms.write.history import find_published
 
     folder = storage.resolve(os.getcwd(), path)
-    if not any(storage.exists(storage.join(folder, name)) for name in (versions.CURRENT, versions.MANIFEST)):
+    if current := versions.current_version(folder):
+        names = [name for name in storage.names_in(folder) if versions.VERSION_NAME.fullmatch(name)] if version else []
+        if version and version not in names:
+            raise SpecError(unknown("version", version, names))
+        folder = storage.join(folder, version or current)
+    elif not storage.exists(storage.join(folder, versions.MANIFEST)):
         raise RecordmillError(_no_dataset(folder))
-    dataset = open_dataset(folder, version and find_published(folder, version).name)
-    if split is not None and split not in dataset.splits:
-        raise SpecError(unknown("split", split, dataset.splits))
-    return dataset, list(dataset.splits) if split is None else [split]
+    manifest = versions.read_manifest(folder)
+    if version and version != manifest.version:
+        raise SpecError(f"--version goes with a dataset's folder, but {path} is the version {manifest.version}")
+    if split is not None and split not in manifest.splits:
+        raise SpecError(unknown("split", split, manifest.splits))
+    chosen = {name: info for name, info in manifest.splits.items() if split in (None, name)}
+    return (
+        folder,
+        manifest,
+        {name: [storage.join(folder, s.path) for s in info.shards] for name, info in chosen.items()},
+    )
 
 
 def _no_dataset(folder: str) -> str:

@@ -14,6 +14,7 @@ from typing import Any
 from recordmill.pipeline.draft import folders, formats
 from recordmill.pipeline.draft.columns import Path, Profile, TextProfile, leaves
 from recordmill.pipeline.draft.features import add_features
+from recordmill.pipeline.draft.pickles import pickle_options
 from recordmill.pipeline.draft.tables import quoting
 from recordmill.pipeline.draft.writing import Draft, Entry, settings
 from recordmill.pipeline.rejects import first_rejects
@@ -57,6 +58,7 @@ def draft_spec(target: str, stated: str | None = None, encoding: str | None = No
     _spec([*draft.source, *encoded], kind if kind not in (None, "conll") else "lines")
     if kind in formats.BINARY_FORMATS:
         draft.source.insert(0, Entry("format", kind))
+        draft.source += pickle_options(first, Reading(_spec(draft.source).source)) if kind == "pickle" else []
     else:
         reading = Reading(_spec([*draft.source, *encoded], "lines").source)
         try:

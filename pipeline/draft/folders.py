@@ -3,17 +3,20 @@
 import posixpath
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 
 from recordmill.pipeline.draft.formats import named_format, suffix_of
 from recordmill.pipeline.draft.writing import Draft, Entry
 from recordmill.schemas.errors import InputError
 from recordmill.transforms import storage
+from recordmill.transforms.extras import require_extra
 
 _LOADED = {
-    "image": ".jpg .jpeg .png .gif .bmp .webp .tif .tiff",
+    "image": ".jpg .jpeg .png .gif .bmp .webp .tif .tiff .ppm .pgm .avif .jp2",
     "audio": ".wav .flac .ogg .mp3",
     "npy": ".npy",
 }
+_PROBED = 1000
 
 
 def loaded_as(path: str) -> str | None:
@@ -47,7 +50,11 @@ def add_loading(draft: Draft, paths: Sequence[str]) -> None:
         draft.steps.append(Entry(None, {"lookup": {"from": "folder", "to": "label", "vocabulary": "classes"}}))
         draft.features.append(Entry("label", "int64"))
     comment = {"image": "to make them one size, add `resize: [224, 224]`", "audio": "to resample, add `sample_rate`"}
-    draft.steps.append(Entry(None, {"load": {"from": "path", "to": column, "as": kind}}, comment.get(kind, "")))
+    options = {"from": "path", "to": column, "as": kind}
+    if kind == "audio" and len(rates := _sample_rates(paths)) > 1:
+        draft.steps.append(Entry(None, {"load": {**options, "sample_rate": max(rates)}}, "the files' rates differ"))
+    else:
+        draft.steps.append(Entry(None, {"load": options}, comment.get(kind, "")))
     if kind == "npy":
         draft.features.append(Entry(column, _array_feature(paths)))
     elif kind == "audio":
@@ -63,6 +70,18 @@ def _ending(name: str) -> str:
     suffix = suffix_of(name)
     ending = name[name.lower().rindex(suffix) :] if suffix else ""
     return f"{ending[: len(suffix)]}-*" if ending[len(suffix) :].startswith("-") else ending
+
+
+def _sample_rates(paths: Sequence[str]) -> set[int]:
+    """The rates of files from all over a list."""
+    require_extra("audio", "audio")
+    import soundfile
+
+    rates = set()
+    for path in paths[:: len(paths) // _PROBED + 1]:
+        with storage.open_read(path) as file, suppress(soundfile.SoundFileError):
+            rates.add(soundfile.info(file).samplerate)
+    return rates
 
 
 def _array_feature(paths: Sequence[str]) -> dict[str, object]:

@@ -56,7 +56,7 @@ def best_table(text: TextFile) -> Table:
         return _read(text, ";", quoted=True)  # One column of numbers with decimal commas.
     if 2 * best.fitting >= len(best.rows) > 0:
         return best
-    singles = (_read(text, delimiter, quoted=True) for delimiter in (",", *_DELIMITERS))
+    singles = (_read(text, delimiter, quoted=True) for delimiter in (",", ";", *_DELIMITERS))
     return next((table for table in singles if all(len(row) == 1 for row in table.rows)), best)
 
 

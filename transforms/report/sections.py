@@ -102,8 +102,10 @@ def _feature(version: Version, name: str) -> Html:
 def _commonest(version: Version, splits: Mapping[int, Distribution], vocabulary: str | None) -> Content:
     first, names = next(iter(splits.values())), version.tokens(vocabulary)
     top = [item.value for item in (first.commonest or [])[:_COMMONEST]]
-    if not first.commonest or (first.commonest[0].count < 2 and first.values > _COMMONEST):
+    if not first.commonest:
         return None
+    if first.commonest[0].count < 2 and first.values > _COMMONEST and not vocabulary:
+        return tag("figure", tag("figcaption", "for example"), tag("ul.examples", (tag("li", str(v)) for v in top)))
     shares = {}
     for index, found in splits.items():
         counts = {item.value: item.count for item in found.commonest or ()}
