@@ -99,7 +99,7 @@ class Spec(Model):
         return ("features" if feature in self.features else "feature_lists", feature)
 
     def column_of(self, feature: str) -> str:
-        return self.all_features[feature].from_ or feature
+        return (self.features.get(feature) or (self.feature_lists or {})[feature]).from_ or feature
 
     def reserved_tokens(self, name: str) -> list[str]:
         """The first tokens of a counted vocabulary."""

@@ -256,6 +256,9 @@ def test_line_aligned_files(mill, tiny_pieces):
     mill.write("train.de", "eins\n")
     with pytest.raises(InputError, match=r"train.en has 20000, .*train.de has 1$"):
         convert(mill, {**spec, "features": {"en": "string"}})
+    (mill.folder / "train.de").rename(mill.folder / "test.de")
+    with pytest.raises(InputError, match=r"train.en would go with .*test.de"):
+        convert(mill, {**spec, "features": {"en": "string"}})
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import re
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
@@ -70,7 +71,12 @@ def _match_aligned(options: Any, folder: str, pattern: str) -> Iterator[tuple[st
     if len({len(found) for found in matches}) > 1:
         counts = ", ".join(f"{each} matches {len(found)}" for each, found in zip(patterns, matches, strict=True))
         raise InputError(f"line-aligned files must come in sets, but {counts}")
+    names = re.compile("|".join(map(re.escape, sorted(columns or [ALIGNED], key=len, reverse=True))))
     for group in zip(*matches, strict=True):
+        if len(group) > 1 and len({names.sub("", file.path) for file in group}) > 1:
+            raise InputError(
+                f"line-aligned files must come in sets, but {group[0].path} would go with {group[-1].path}"
+            )
         yield _spelled(group[0].path, folder, patterns[0]), group
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from recordmill.schemas import steps
 from recordmill.schemas.errors import Location
 from recordmill.schemas.manifest import IdSource
@@ -26,6 +28,11 @@ class ToIds(Step):
         self.vocabularies = [options.vocabulary]
 
     def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
+        # Padding can make short texts many times larger.
+        pieces = batch.slices(np.full(len(batch), 8 * self.options.max_length)) if self.options.pad else [batch]
+        return (self._convert(piece, context) for piece in pieces)
+
+    def _convert(self, batch: Batch, context: Context) -> Batch:
         options = self.options
         encoded = to_ids(
             batch.column(options.from_), context.vocabularies[options.vocabulary], options, whole=self.whole
@@ -34,7 +41,7 @@ class ToIds(Step):
         context.ledger.count(self.label, "filtered", (keep & ~encoded.keep).sum())
         batch = batch.with_columns({options.to: encoded.ids})
         batch = batch.with_notes({LENGTHS + options.to: encoded.lengths, UNKNOWN + options.to: encoded.unknown})
-        yield batch.select(self.keep).filter(keep & encoded.keep)
+        return batch.select(self.keep).filter(keep & encoded.keep)
 
     def trace(self, columns: dict[str, Lineage]) -> None:
         options = self.options
