@@ -18,18 +18,21 @@ _SETTINGS = {
 }
 _MACROS = {
     "url_decode_bytes": r"(text) AS replace(replace(encode(text)::VARCHAR, '+', ' '), '%', '\x')::BLOB",
-    "segments": """(items, size) AS CASE WHEN size > 0 THEN
-        list_transform(range(len(items) // size), lambda _at: items[_at * size + 1 : (_at + 1) * size]) END""",
-    "mean_vector": """(vectors) AS CASE
-        WHEN list_bool_and(list_transform(vectors, lambda _one: coalesce(len(_one) = len(vectors[1]), false)))
-        THEN list_transform(
-            range(1, len(vectors[1]) + 1), lambda _at: list_avg(list_transform(vectors, lambda _one: _one[_at]))
-        ) END""",
-    "multi_hot": """(ids, size) AS CASE
-        WHEN len(list_filter(ids, lambda _id: _id IS NULL OR _id NOT BETWEEN 0 AND size - 1)) = 0
-        THEN list_transform(range(size), lambda _id: list_contains(ids, _id)::BIGINT) END""",
+    "segments": """(items, size) AS [
+        [[_items[_first + _at] FOR _at IN range(size)] FOR _first IN range(1, len(_items) - size + 2, size)]
+        FOR _items IN [items] IF size > 0][1]""",
+    "mean_vector": """(vectors) AS [
+        [list_avg([_one[_at] FOR _one IN _all]) FOR _at IN range(1, len(_all[1]) + 1)]
+        FOR _all IN [vectors] IF list_bool_and([coalesce(len(_one) = len(_all[1]), false) FOR _one IN _all])][1]""",
+    "multi_hot": """(ids, size) AS [
+        [list_contains(_ids, _id)::BIGINT FOR _id IN range(size)]
+        FOR _ids IN [ids] IF len([1 FOR _id IN _ids IF _id IS NULL OR _id NOT BETWEEN 0 AND size - 1]) = 0][1]""",
 }
-"""Functions beyond DuckDB's own. Each gives NULL where it has no answer, and is created when a query first names it."""
+"""Functions beyond DuckDB's own. Each gives NULL where it has no answer, and is created when a query first names it.
+
+DuckDB would evaluate an argument anew for each item, so `FOR _x IN [x]` binds it once. It would also copy a whole list
+for each slice of it, so items are picked one by one.
+"""
 _local = threading.local()
 
 

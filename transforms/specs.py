@@ -19,6 +19,7 @@ SpecLike = str | os.PathLike[str] | Mapping[str, Any] | Spec
 
 def read_document(spec: SpecLike) -> tuple[Any, Origin]:
     """A spec's unchecked data. Paths are relative to a spec file's folder, and else to the working folder."""
+    data: Any
     if isinstance(spec, Spec):
         data, origin = spec_data(spec), spec.origin
     elif isinstance(spec, Mapping):

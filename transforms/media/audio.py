@@ -26,7 +26,7 @@ def to_samples(content: bytes, sample_rate: int | None, limit: int) -> tuple[NDA
                 raise Unusable("does not state its length; it may be cut short")
             check_size(4 * sound.frames * max(sound.channels, rate / sound.samplerate), limit, "has samples that take")
             channels = sound.read(sound.frames, dtype="float32", always_2d=True)
-            if _cut_short(sound, len(channels)):
+            if _cut_short(sound, len(channels), content):
                 raise Unusable(f"is cut short after {len(channels):,} samples")
     except soundfile.LibsndfileError as error:
         raise Unusable(f"is not usable audio: {error.error_string}") from None
@@ -38,10 +38,16 @@ def to_samples(content: bytes, sample_rate: int | None, limit: int) -> tuple[NDA
     return samples.clip(-1, 1), rate
 
 
-def _cut_short(sound: soundfile.SoundFile, frames: int) -> bool:
+def _cut_short(sound: soundfile.SoundFile, frames: int, content: bytes) -> bool:
     sizes = _SHORT_DATA.search(sound.extra_info)
     if sizes and int(sizes[2]) < int(sizes[1]) < _UNKNOWN_SIZE:
         return True
     if sound.format == "OGG":
         return "end-of-stream" in sound.extra_info.lower() or "junk after the last page" in sound.extra_info.lower()
-    return frames < sound.frames and sound.format != "MP3"  # An MP3's length may be an estimate.
+    return frames < sound.frames and (sound.format != "MP3" or _states_length(content))
+
+
+def _states_length(mp3: bytes) -> bool:
+    """Whether the first frame, after any ID3 tag, is a Xing header. Without one, the length is an estimate."""
+    start = 10 + sum(byte << 7 * at for at, byte in enumerate(mp3[9:5:-1])) if mp3.startswith(b"ID3") else 0
+    return re.search(b"Xing|Info", mp3[start : start + 44]) is not None

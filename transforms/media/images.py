@@ -1,6 +1,7 @@
 """Any picture as an upright JPEG with three channels."""
 
 import io
+import re
 import warnings
 
 import numpy as np
@@ -11,6 +12,8 @@ from recordmill.transforms.media.unusable import Unusable, check_size
 _FORMATS = ("JPEG", "PNG", "GIF", "BMP", "WEBP", "TIFF", "PPM", "AVIF", "JPEG2000")
 """Pillow knows more, some of which it hands to other programs."""
 _QUALITY = 95
+_MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd7\xff]")
+"""The end of a JPEG, or the start of a segment that states its length."""
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # `check_size` decides.
 
@@ -25,6 +28,7 @@ def to_jpeg(content: bytes, resize: tuple[int, int] | None, limit: int) -> bytes
             if image.format in ("JPEG", "MPO") and image.mode == "RGB" and not turned and size == image.size:
                 image.draft("RGB", (1, 1))  # The smallest scale still reads every byte.
                 image.load()
+                _check_markers(content)
                 return content
             picture = _rgb(ImageOps.exif_transpose(image))
             if resize:
@@ -38,6 +42,16 @@ def to_jpeg(content: bytes, resize: tuple[int, int] | None, limit: int) -> bytes
         raise Unusable(f"is not an image in one of the formats {', '.join(_FORMATS)}") from None
     except Exception as error:  # Pillow's decoders raise errors of many classes.
         raise Unusable(f"is not a usable image: {error}") from None
+
+
+def _check_markers(jpeg: bytes) -> None:
+    """Pillow is content once it has all the pixels, but TensorFlow reads on to the end-of-image marker."""
+    at = 2
+    while marker := _MARKER.search(jpeg, at):
+        if marker[0] == b"\xff\xd9":
+            return
+        at = marker.end() + int.from_bytes(jpeg[marker.end() : marker.end() + 2])
+    raise Unusable("is a JPEG that is damaged or cut short")
 
 
 def _rgb(image: Image.Image) -> Image.Image:

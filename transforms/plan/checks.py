@@ -33,7 +33,7 @@ def trace_columns(spec: Spec, steps: Sequence[Step], reading: Reading) -> dict[s
             theirs = _lineage(step.reading)
             for name in step.options.key.values() if step.reading.seen else ():
                 Want.column(name, *step.at, "key").check(theirs)
-            for name, source in step.added_names(theirs).items() if step.reading.seen else ():
+            for name, source in step.added_names(theirs, columns).items() if step.reading.seen else ():
                 if name in columns and known:
                     raise step.clash(name)
                 columns[name] = theirs[source]

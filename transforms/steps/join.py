@@ -1,6 +1,6 @@
 """The `join` step. A small source is broadcast to every worker; a large one meets the rows in the exchange."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -67,9 +67,10 @@ class Join(Step):
         size = sum(file.size * (_EXPANSION if packed or compression_of(file.path) else 1) for file in files)
         self.broadcast = size <= BROADCAST_BYTES
 
-    def added_names(self, names: Iterable[str]) -> dict[str, str]:
-        """The columns that the join adds, each with its name in the second source."""
-        shared = {right for left, right in self.options.key.items() if left == right}
+    def added_names(self, names: Iterable[str], taken: Container[str] = ()) -> dict[str, str]:
+        """The columns that the join adds, each with its name in the second source. Its key yields to a `taken` name."""
+        keys = self.options.key.items()
+        shared = {right for left, right in keys if left == right or self.options.prefix + right in taken}
         shared |= set() if self.options.prefix else {FILE_COLUMN}
         return {self.options.prefix + name: name for name in names if name not in shared}
 
@@ -114,7 +115,8 @@ class Join(Step):
                     f"{describe_type(kinds[1])}; give both the same type under `types`",
                     (*self.at, "key"),
                 )
-        if len(right) and (clashing := [name for name in self.added_names(right.columns) if name in batch.columns]):
+        added = self.added_names(right.columns, batch.columns)
+        if len(right) and (clashing := [name for name in added if name in batch.columns]):
             raise self.clash(clashing[0])
 
     def clash(self, name: str) -> SpecError:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from concurrent.futures import Future
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -38,7 +38,7 @@ from recordmill.transforms.steps.step import Context, Lineage, Step
 _TYPES = {"bytes": BINARY, "image": BINARY, "audio": pa.large_list(pa.float32()), "npy": pa.null()}
 _EXTRAS = {"image": ["images"], "audio": ["audio"]}
 
-_Outcome = pa.Array | Unusable | None
+_Outcome: TypeAlias = pa.Array | Unusable | None
 """For one name: an array of one row, or why there is none, or None where the name is null."""
 
 

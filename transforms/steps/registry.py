@@ -1,6 +1,6 @@
 """The class of each step."""
 
-from recordmill.schemas.errors import located
+from recordmill.schemas.errors import Location, located
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.steps.dedupe import Dedupe
 from recordmill.transforms.steps.explode import Explode
@@ -32,7 +32,8 @@ def make_steps(spec: Spec) -> list[Step]:
     steps = []
     for index, step in enumerate(spec.steps):
         at = ("steps", index, step.kind)
-        for place, options in [((*at, name), sql) for name, sql in (step.derive or {}).items()] or [(at, step.options)]:
+        columns: list[tuple[Location, str]] = [((*at, name), sql) for name, sql in (step.derive or {}).items()]
+        for place, options in columns or [(at, step.options)]:
             with located(*place):
                 steps.append(_STEPS[step.kind](options, place, spec))
     return steps

@@ -66,9 +66,10 @@ class WriteDataset(beam.PTransform):
         plan, destination = self._plan, versions.Destination.new(self._output)
         local = isinstance(elements.pipeline.runner, FnApiRunner) and not storage.is_remote(self._output)
         spool = Spool(storage.join(destination.folder, versions.WORK) if local else None)
+        if not elements.windowing.is_default():
+            elements |= beam.WindowInto(GlobalWindows())
         return (
             elements
-            | beam.WindowInto(GlobalWindows())
             | "Number" >> _Number(spool)
             | Convert(plan, destination, fingerprint(plan.spec, plan.inputs, None), spool, _ReadBlocks)
         )
