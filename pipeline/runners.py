@@ -50,7 +50,7 @@ def check_reachable(plan: Plan, dataset: str) -> None:
     """Dataflow's workers cannot see the launcher's disk."""
     if not storage.is_remote(dataset):
         raise SpecError(f"Dataflow cannot write to the local folder {dataset}; give --output gs://BUCKET/FOLDER")
-    for file in (each for file in plan.inputs.all_files for each in file.aligned or (file,)):
+    for file in plan.inputs.all_files:
         if not storage.is_remote(file.path):
             raise SpecError(f"Dataflow cannot read the local file {file.path}; copy the inputs to gs://")
     for folder in plan.inputs.media:

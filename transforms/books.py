@@ -9,7 +9,8 @@ from typing import Any
 import apache_beam as beam
 from apache_beam.transforms.window import GlobalWindows
 
-from recordmill.schemas.errors import RecordmillError
+from recordmill.schemas.errors import RecordmillError, SpecError
+from recordmill.schemas.spec import Origin
 from recordmill.transforms import leases
 from recordmill.transforms.ledger import Ledger, Tally
 from recordmill.transforms.monitor import Monitor, monitor_of
@@ -54,6 +55,7 @@ class Accounted(beam.DoFn):
     destination: Destination
     keep: bool
     max_rejected: int | str
+    origin: Origin
 
     def work(self, element: Any, ledger: Ledger) -> Iterable[Any]:
         raise NotImplementedError
@@ -77,6 +79,9 @@ class Accounted(beam.DoFn):
                 yield from self._rejects()
                 yield output
         except RecordmillError as error:
+            # In a user's own pipeline no launcher of ours would explain it.
+            if isinstance(error, SpecError) and error.at is not None:
+                raise SpecError(self.origin.describe(error.at, str(error))) from None
             note_place(error)
             raise
         yield from self._rejects()
@@ -102,12 +107,14 @@ class Books:
     destination: Destination
     max_rejected: int | str
     keep: bool = True
+    origin: Origin = field(default_factory=Origin)
     tallies: list[beam.PCollection] = field(default_factory=list)
     rejects: list[beam.PCollection] = field(default_factory=list)
 
     def run(self, elements: beam.PCollection, work: Accounted, tags: Iterable[str] = (), label: str = "Run") -> Any:
         """Apply `work`, and return its outputs: `.main`, and the others by tag."""
         work.destination, work.keep, work.max_rejected = self.destination, self.keep, self.max_rejected
+        work.origin = self.origin
         outputs = elements | label >> beam.ParDo(work).with_outputs(TALLY, REJECTS, *tags, main="main")
         outputs.main.element_type = Bulk
         if self.keep:

@@ -1,4 +1,4 @@
-"""Object stores, through fsspec. `storage` is the way in; here every failure becomes an `OSError` that names the URL."""
+"""Object stores, through fsspec, for `storage`. Every failure becomes an `OSError` that names the URL."""
 
 import contextlib
 import errno

@@ -79,7 +79,7 @@ def build(
 
 @contextlib.contextmanager
 def _stopping_cleanly() -> Iterator[None]:
-    """Treat SIGTERM like Ctrl-C: the build clears up and exits as a shell would expect. A second signal ends it at once."""
+    """On SIGTERM as on Ctrl-C, clear up and exit as a shell expects. A second signal ends the process at once."""
     received = signal.SIGINT
 
     def stop(number: int, _: Any) -> None:

@@ -57,7 +57,8 @@ def check_consistency(manifest: Manifest, statistics: Statistics) -> None:
     for first, expected, second, found in pairs:
         if expected != found:
             raise RecordmillError(
-                f"the runner lost or repeated rows, so nothing was published: {first} {expected:,}, but {second} {found:,}"
+                f"the runner lost or repeated rows, so nothing was published: "
+                f"{first} {expected:,}, but {second} {found:,}"
             )
 
 

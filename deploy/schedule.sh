@@ -1,0 +1,90 @@
+#!/usr/bin/env bash
+# Build the Flex Template, and have Cloud Scheduler launch it. Running this again updates both.
+set -euo pipefail
+
+usage() {
+  cat <<'TEXT'
+Usage: deploy/schedule.sh --project ID --region REGION --spec gs://... --output gs://... --work gs://...
+                          --image REGION-docker.pkg.dev/ID/REPOSITORY/NAME:TAG --service-account EMAIL [OPTION...]
+
+  --work gs://...      a folder for the template and Dataflow's temporary files
+  --name NAME          of the schedule and its jobs (default: recordmill)
+  --schedule CRON      default: "0 3 * * *"
+  --time-zone ZONE     default: Etc/UTC
+  --extras A,B         recordmill's extras that the spec needs
+  --dry-run            only print the commands
+TEXT
+}
+
+refuse() {
+  printf 'error: %s\n' "$1" >&2
+  exit 2
+}
+
+project='' region='' spec='' output='' work='' image='' service_account=''
+name=recordmill schedule='0 3 * * *' time_zone=Etc/UTC extras=gcp dry_run=false
+while (($#)); do
+  flag=${1%%=*}
+  case $flag in
+    --dry-run) dry_run=true ;;
+    -h | --help) usage && exit ;;
+    --project | --region | --spec | --output | --work | --image | --service-account | --name | --schedule | --time-zone | --extras)
+      variable=${flag#--}
+      if [[ $1 == *=* ]]; then value=${1#*=}; else
+        (($# > 1)) || refuse "$flag needs a value"
+        value=$2 && shift
+      fi
+      printf -v "${variable//-/_}" %s "$value"
+      ;;
+    *) refuse "unknown flag $flag; see --help" ;;
+  esac
+  shift
+done
+for variable in project region spec output work image service_account; do
+  [[ -n ${!variable} ]] || refuse "--${variable//_/-} is required; see --help"
+  [[ ${!variable} != *[[:cntrl:]]* ]] || refuse "--${variable//_/-} holds a control character"
+done
+for variable in spec output work; do
+  [[ ${!variable} == gs://?* ]] || refuse "--$variable must start with gs://"
+done
+[[ $name =~ ^[a-z]([-a-z0-9]*[a-z0-9])?$ ]] || refuse "--name takes lower-case letters, digits and hyphens"
+
+# Print a command as a shell would take it, and run it.
+run() {
+  local word line='' quote="'\\''"
+  for word; do
+    [[ $word =~ ^[[:alnum:]_./:=@,-]+$ ]] || word="'${word//\'/$quote}'"
+    line+="$word "
+  done
+  printf '%s\n' "${line% }"
+  $dry_run || "$@"
+}
+
+json() {
+  local text=${1//\\/\\\\}
+  printf '"%s"' "${text//\"/\\\"}"
+}
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+template=${work%/}/$name.json
+body=$(
+  printf '{"launchParameter": {"jobName": %s, "containerSpecGcsPath": %s, ' "$(json "$name")" "$(json "$template")"
+  printf '"parameters": {"spec": %s, "output": %s, ' "$(json "$spec")" "$(json "$output")"
+  printf '"sdk_container_image": %s}, "environment": {"serviceAccountEmail": %s, ' "$(json "$image")" "$(json "$service_account")"
+  printf '"tempLocation": %s, "stagingLocation": %s}}}' "$(json "${work%/}/temp")" "$(json "${work%/}/staging")"
+)
+
+run docker build --platform linux/amd64 --file "$root/deploy/Dockerfile" --build-arg "EXTRAS=$extras" --tag "$image" "$root"
+run docker push "$image"
+run gcloud dataflow flex-template build "$template" --project "$project" --image "$image" \
+  --sdk-language PYTHON --metadata-file "$root/deploy/metadata.json"
+
+place=(--project "$project" --location "$region")
+verb=create headers=--headers
+if ! $dry_run && gcloud scheduler jobs describe "$name" "${place[@]}" >/dev/null 2>&1; then
+  verb=update headers=--update-headers
+fi
+run gcloud scheduler jobs "$verb" http "$name" "${place[@]}" --schedule "$schedule" --time-zone "$time_zone" \
+  --uri "https://dataflow.googleapis.com/v1b3/projects/$project/locations/$region/flexTemplates:launch" \
+  --http-method POST "$headers" Content-Type=application/json --message-body "$body" \
+  --oauth-service-account-email "$service_account"
