@@ -101,6 +101,11 @@ def test_conllu_through_a_spec(mill):
     assert built.records == [{"form": [[b"#"], [b"10 000"]], "head": [[0], [1]]}]
 
 
+def test_conllu_is_never_cut_at_spaces(mill):
+    found = read_source(mill.write("in.conllu", "text = a comment that lost its mark on saving\n"), format="conllu")
+    assert "expected 10 fields separated by tabs, found 1" in found.rejects[0]["message"]
+
+
 @pytest.mark.parametrize(("name", "count"), [("wnut17train.conll", 3394), ("wikigold.conll.txt", 1696)])
 def test_real_conll(data, name, count):
     path, names = data / "conll" / name, ["token", "tag"]

@@ -1,6 +1,7 @@
 """The `conll` and `conllu` formats: a line for each token, and a blank line after each sentence."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 import pyarrow.compute as pc
@@ -24,6 +25,7 @@ _TAB, _SPACE = b"\t "
 
 class ConllReader(StanzaReader):
     cut = b"[ \t\r]*\n"
+    tabs_only: ClassVar[bool] = False
 
     @property
     def names(self) -> Sequence[str]:
@@ -35,7 +37,7 @@ class ConllReader(StanzaReader):
 
     def parse(self, block: Block, layout: Layout) -> Rows:
         records = scan_records(block.data, layout.dialect)
-        kept = ~_matching(records.texts, r"^-DOCSTART-(\s|$)")
+        kept = ~_matching(records.texts, block.data[records.texts.starts] == ord("-"), r"^-DOCSTART-(\s|$)")
         lines, numbers = records.texts[kept], records.lines[kept]
         sentences = np.append(np.flatnonzero(np.diff(numbers, prepend=-2) > 1), len(lines))
         is_token = ~self.skipped(lines)
@@ -47,7 +49,7 @@ class ConllReader(StanzaReader):
 
         most = len(lines) + count_byte(block.data, _TAB) + count_byte(block.data, _SPACE)
         offsets, starts, ends = empty(len(lines) + 1), empty(most), empty(most)
-        _split_fields(block.data, lines.starts, lines.ends, offsets, starts, ends)
+        _split_fields(block.data, lines.starts, lines.ends, self.tabs_only, offsets, starts, ends)
         widths, width = np.diff(offsets), len(self.names)
         fits = is_token & (widths == width)
         firsts, tokens = offsets[:-1][fits], offsets_from(fits)[sentences]
@@ -58,7 +60,8 @@ class ConllReader(StanzaReader):
         }
 
         def miscounted(line: int) -> str:
-            return f"expected {width} fields, found {widths[line]} in {excerpt(lines.item(line))}"
+            tabs = " separated by tabs" * self.tabs_only
+            return f"expected {width} fields{tabs}, found {widths[line]} in {excerpt(lines.item(line))}"
 
         places = block.positions(numbers)
         faults = check_texts(lines, places, self.reading)
@@ -72,29 +75,28 @@ class ConllReader(StanzaReader):
 
 
 class ConlluReader(ConllReader):
+    tabs_only = True
+
     @property
     def names(self) -> Sequence[str]:
         return "id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"
 
     def skipped(self, lines: Spans) -> Mask:
         """Comments, multiword ranges such as 1-2, and empty nodes such as 8.1."""
-        return _matching(lines, r"^\s*(#|\d+[-.]\d+\s)")
+        first, second, third = (lines.data.take(lines.starts + at, mode="clip") for at in range(3))
+        plain_id = (first >= ord("0")) & ((second == _TAB) | (third == _TAB))
+        return (first == ord("#")) | _matching(lines, ~plain_id & (first != ord("#")), r"^\s*(#|\d+[-.]\d+\s)")
 
 
-def _matching(lines: Spans, pattern: str) -> Mask:
-    """The lines that match a pattern which needs a `#`, `-` or `.` among their first few bytes."""
-    heads = Spans(lines.data, lines.starts, np.minimum(lines.ends, lines.starts + 16))
-    likely = np.zeros(len(lines), np.bool_)
-    for at in range(6):
-        byte = lines.data.take(heads.starts + at, mode="clip")
-        likely |= (byte == ord("#")) | (byte == ord("-")) | (byte == ord("."))
-    likely[likely] = mask_of(pc.match_substring_regex(heads[likely].to_array(BINARY), pattern))
-    return likely
+def _matching(lines: Spans, candidates: Mask, pattern: str) -> Mask:
+    found = np.zeros(len(lines), np.bool_)
+    found[candidates] = mask_of(pc.match_substring_regex(lines[candidates].to_array(BINARY), pattern))
+    return found
 
 
 @kernel
 def _split_fields(
-    data: Bytes, starts: Strided, ends: Strided, offsets: OutInts, firsts: OutInts, lasts: OutInts
+    data: Bytes, starts: Strided, ends: Strided, tabs_only: bool, offsets: OutInts, firsts: OutInts, lasts: OutInts
 ) -> None:
     """Cut each line at runs of tabs or, if it has none, of spaces. Spaces around a field are not part of it."""
     count = 0
@@ -105,7 +107,7 @@ def _split_fields(
             end -= 1
         while at < end and load8(data, at) == _TAB:
             at += 1
-        separator = _TAB if find(data, at, end, _TAB) < end else _SPACE
+        separator = _TAB if tabs_only or find(data, at, end, _TAB) < end else _SPACE
         while at < end:
             stop = find(data, at, end, separator)
             first, last = at, stop

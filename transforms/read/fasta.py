@@ -9,7 +9,16 @@ from recordmill.schemas.errors import InputError, excerpt
 from recordmill.schemas.reasons import Reason
 from recordmill.transforms.cells.convert import Cells
 from recordmill.transforms.faults import faults_at
-from recordmill.transforms.kernels.arrays import BINARY, data_of, mask_of, offsets_from, offsets_of, text_array
+from recordmill.transforms.kernels.arrays import (
+    BINARY,
+    canonical,
+    data_of,
+    items_of,
+    mask_of,
+    offsets_from,
+    offsets_of,
+    text_array,
+)
 from recordmill.transforms.kernels.spans import Spans, count_byte
 from recordmill.transforms.read.line_reader import Layout
 from recordmill.transforms.read.reader import Rows
@@ -54,10 +63,13 @@ class FastaReader(StanzaReader):
             merged = np.flatnonzero(mask_of(pc.match_substring(sequences, ">")))
             faults += faults_at(merged, Reason.BAD_RECORD, "the sequence holds a `>`; a header must start its line")
 
-        titles = pc.extract_regex(lines[headers].to_array(BINARY), r"(?s)^>\s*(?P<id>\S*)\s*(?P<description>.*?)\s*$")
-        columns: dict[str, Cells] = {
-            "id": Spans.of(titles.field("id")),
-            "description": Spans.of(titles.field("description")),
-            "sequence": Spans.of(sequences),
-        }
+        columns: dict[str, Cells] = {**_split_headers(lines[headers]), "sequence": Spans.of(sequences)}
         return self.stanza_rows(lines, headers, offsets[1:] - 1, places[headers], columns, faults)
+
+
+def _split_headers(headers: Spans) -> dict[str, Spans]:
+    titles = pc.ascii_trim_whitespace(Spans(headers.data, headers.starts + 1, headers.ends).to_array())
+    offsets, items = items_of(canonical(pc.ascii_split_whitespace(titles, max_splits=1)))
+    parts = Spans.of(items)
+    ids = parts[offsets[:-1]]
+    return {"id": ids, "description": Spans(parts.data, ids.ends, parts.ends[offsets[1:] - 1])}

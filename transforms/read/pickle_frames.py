@@ -45,7 +45,7 @@ def _backed(stored: Stored) -> np.ndarray:
 def _coded(categories: _Index, codes: np.ndarray) -> Any:
     [(_, values)] = categories.levels
     if isinstance(values, np.ndarray) and values.dtype == object:
-        return np.append(values, None)[codes]  # type: ignore[arg-type]
+        return np.append(values, np.empty(1, object))[codes]
     return (values if isinstance(values, pa.Array) else from_numpy(values)).take(pa.array(codes, mask=codes < 0))
 
 
@@ -94,7 +94,8 @@ def _manager(stored: Stored) -> tuple[list[tuple[Any, Any]], list[_Index]]:
 
 def _frame(stored: Stored) -> Frame:
     blocks, (header, index) = _first(stored.state, "_mgr", "_data")
-    names, columns = header.labels(), {}
+    names = header.labels()
+    columns: dict[int, Any] = {}
     for values, places in blocks:
         rows = values if isinstance(values, np.ndarray) and values.ndim == 2 else [values]
         columns.update(zip(np.arange(len(names))[places].tolist(), rows, strict=True))

@@ -111,7 +111,7 @@ def _scalar(dtype: Any, data: Any) -> Any:
     return plain_scalar(_from_buffer(data, dtype, (), "C")[()])
 
 
-def plain_scalar(value: np.generic) -> Any:
+def plain_scalar(value: Any) -> Any:
     return (value.astype(f"{value.dtype.kind}8[us]") if value.dtype.kind in "Mm" else value).item()
 
 
@@ -149,6 +149,7 @@ def _getattr(owner: Any, name: Any) -> Function:
 
 
 _ARRAY = stand_in(_array)
+_CORES = ("core", "_core")
 PLAIN: dict[str, Any] = {
     **{f"builtins.{kind.__name__}": Function(kind) for kind in (bool, dict, float, frozenset, int, list, set, tuple)},
     "builtins.str": stand_in(),
@@ -176,15 +177,9 @@ PLAIN: dict[str, Any] = {
     "numpy.matrix": _ARRAY,
     "numpy.recarray": _ARRAY,
     "numpy.rec.recarray": _ARRAY,
-    **{
-        f"numpy.{core}.{name}": Function(function)
-        for core in ("core", "_core")
-        for name, function in {
-            "multiarray._reconstruct": instance_of,
-            "multiarray.scalar": _scalar,
-            "numeric._frombuffer": _from_buffer,
-        }.items()
-    },
+    **{f"numpy.{core}.multiarray._reconstruct": Function(instance_of) for core in _CORES},
+    **{f"numpy.{core}.multiarray.scalar": Function(_scalar) for core in _CORES},
+    **{f"numpy.{core}.numeric._frombuffer": Function(_from_buffer) for core in _CORES},
 }
 _PYTHON_2 = {"__builtin__": "builtins", "copy_reg": "copyreg", "unicode": "str", "long": "int"}
 

@@ -174,8 +174,12 @@ def simplify(value: Any) -> Any:
         value = value.value
         if isinstance(value, Stored):
             return value
-    if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and not value.ndim):
-        return plain_scalar(value[()]) if value.dtype != object else simplify(value[()])
+    if type(value) is np.ndarray and value.ndim:
+        return value
+    if isinstance(value, np.generic):
+        return plain_scalar(value)
+    if type(value) is np.ndarray:
+        return simplify(value[()])
     if isinstance(value, pa.Array):
         return value.to_pylist()
     if (pandas := sys.modules.get("pandas")) and (value is pandas.NA or value is pandas.NaT):

@@ -48,7 +48,7 @@ class StanzaReader(LineReader):
         """The columns are known without a record, which may be a whole chromosome."""
         with open_text(file.path, file.index, self.reading) as text:
             layout = self.layout(text)
-        return layout and self.parse(Block(np.zeros(0, np.uint8), 0, [0], [0]), layout)
+        return None if layout is None else self.parse(Block(np.zeros(0, np.uint8), 0, [0], [0]), layout)
 
     def stanza_rows(
         self,
