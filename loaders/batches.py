@@ -83,7 +83,8 @@ def _interleaved(streams: Sequence[Iterator[pa.RecordBatch]], turn: int) -> Iter
 
 
 def _resized(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.RecordBatch]:
-    held, count = [], 0
+    held: list[pa.RecordBatch] = []
+    count = 0
     for batch in batches:
         while count + len(batch) >= size:
             head, batch = batch.slice(0, size - count), batch.slice(size - count)

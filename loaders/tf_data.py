@@ -1,7 +1,7 @@
 """The `tf.data` pipeline: records are shuffled and batched while still serialized, and parsed a batch at a time."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -65,8 +65,8 @@ def parsed_batches(
     if images and size and not images.size:
         raise SpecError("images in a batch must be of one size; give Images(size=(height, width))")
 
-    def convert(serialized: tf.Tensor, random: tf.Tensor | None = None) -> Any:
-        tensors = parser.parse(serialized)
+    def convert(serialized: tf.Tensor, random: Any = 0, *, blank: bool = False) -> Any:
+        tensors = {name: value[:0] if blank else value for name, value in parser.parse(serialized).items()}
         tensors = parser.decode_images(tensors, random) if images else tensors
         if size is None:
             return tensors
@@ -77,15 +77,25 @@ def parsed_batches(
             tensors = {name: _of_known_rows(value, size) for name, value in tensors.items()}
         return labelled(tensors, label)
 
+    # Where batches are dropped or padded, every host gets as many, so that none waits for another forever.
+    fewest, ours, most = _batch_counts(selection, batching)
     records = records if batching.passes == 1 else records.repeat(batching.passes)
     if size is None:
         batches = records.batch(1 if images else selection.records_in(1 << 20, 512))
+    elif batching.bucket_by:
+        batches = _bucketed(records, selection, batching)
     else:
-        batches = _bucketed(records, selection, batching) if batching.bucket_by else _even(records, selection, batching)
+        batches = records.batch(size, batching.drop_remainder)
+        batches = batches.take(fewest) if batching.drop_remainder and batching.passes else batches
     if images:
         randoms = tf.data.Dataset.random(_mixed(seed, selection) + 2, rerandomize_each_iteration=True)
         batches = tf.data.Dataset.zip(batches, randoms)
-    dataset = batches.map(_plain(convert), **_PARALLEL).prefetch(tf.data.AUTOTUNE)
+    dataset = batches.map(_plain(convert), **_PARALLEL)
+    if batching.pad_final_batch and not batching.bucket_by and ours < most:
+        # TensorFlow cannot parse an empty batch of SequenceExamples, so a record is parsed and left out.
+        sample = serialized_records(replace(selection, start=0, stop=1), None, 0).batch(1)
+        dataset = dataset.concatenate(sample.map(_plain(lambda batch: convert(batch, blank=True))).repeat(most - ours))
+    dataset = dataset.prefetch(tf.data.AUTOTUNE).with_options(_options(batching))
     if size is not None:
         return dataset
     dataset = dataset.unbatch()
@@ -94,6 +104,13 @@ def parsed_batches(
     count = len(selection) * (batching.passes or 0)
     endless = batching.passes is None and len(selection)
     return dataset.apply(tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY if endless else count))
+
+
+def _options(batching: Batching) -> tf.data.Options:
+    """A distribution strategy must not divide a host's share again, nor go by files, which may be too few."""
+    options, policies = tf.data.Options(), tf.data.experimental.AutoShardPolicy
+    options.experimental_distribute.auto_shard_policy = policies.OFF if batching.hosts > 1 else policies.DATA
+    return options
 
 
 def _mixed(seed: int, selection: Selection) -> int:
@@ -131,18 +148,11 @@ def _remote_reader(selection: Selection) -> Any:
     return read
 
 
-def _even(records: tf.data.Dataset, selection: Selection, batching: Batching) -> tf.data.Dataset:
-    """Where batches are dropped or padded, every host gets as many, so that none waits for another forever."""
-    size, passes = batching.size or 1, batching.passes
-    batches = records.batch(size, batching.drop_remainder)
+def _batch_counts(selection: Selection, batching: Batching) -> tuple[int, int, int]:
+    """The fewest whole batches that any host has; the batches of this host; and the most of any host."""
+    size, passes = batching.size or 1, batching.passes or 0
     fewest, spare = divmod(selection.manifest.splits[selection.split].records, batching.hosts)
-    if batching.drop_remainder and passes:
-        return batches.take(fewest * passes // size)
-    if batching.pad_final_batch and passes:
-        lacking = -(-(fewest + bool(spare)) * passes // size) - -(-len(selection) * passes // size)
-        if lacking:
-            return batches.concatenate(tf.data.Dataset.from_tensor_slices(tf.zeros([lacking, 0], tf.string)))
-    return batches
+    return fewest * passes // size, -(-len(selection) * passes // size), -(-(fewest + bool(spare)) * passes // size)
 
 
 def _bucketed(records: tf.data.Dataset, selection: Selection, batching: Batching) -> tf.data.Dataset:

@@ -58,7 +58,7 @@ class Parser:
             parsed = tf.io.parse_example(serialized, context)  # It passes over any feature lists.
         return {name: self._shaped(name, parsed[name]) for name in self.infos}
 
-    def decode_images(self, tensors: Tensors, random: tf.Tensor) -> Tensors:
+    def decode_images(self, tensors: Tensors, random: tf.Tensor | int) -> Tensors:
         """All the images of one record are flipped alike."""
         assert self.images is not None
         rows = first_dimension(tensors[self.pictures[0]])
@@ -89,7 +89,7 @@ class Parser:
         cells = _unpacked(value, info)
         if info.optional and name not in self.varying:
             absent = tf.constant(self._fillers[name][1], cells.dtype)
-            return tf.reshape(cells.to_tensor(absent, [None, math.prod(info.shape)]), [-1, *info.shape])
+            return tf.reshape(cells.to_tensor(absent, shape=[None, math.prod(info.shape)]), [-1, *info.shape])
         return _in_shape(cells, info.shape)
 
     def _formed(self, value: Any, padding: Any) -> Any:
@@ -185,6 +185,10 @@ def _decoded(encoded: Any, flips: tf.Tensor, images: Images) -> Any:
     inner, size = encoded.shape[1:], list(images.size or (None, None))
     shape = [3, *size] if images.channels_first else [*size, 3]
     pairs = tf.reshape(encoded, [-1]), tf.repeat(flips, inner.num_elements())
-    decoded = tf.map_fn(decode, pairs, fn_output_signature=tf.TensorSpec(shape, tf.float32))
+    decoded = tf.cond(
+        tf.size(encoded) > 0,
+        lambda: tf.map_fn(decode, pairs, fn_output_signature=tf.TensorSpec(shape, tf.float32)),
+        lambda: tf.zeros([0, *(length or 0 for length in shape)]),
+    )
     decoded = tf.reshape(decoded, tf.concat([tf.shape(encoded), tf.shape(decoded)[1:]], 0))
     return tf.ensure_shape(decoded / 255 if images.scale else decoded, [None, *inner, *shape])

@@ -42,7 +42,9 @@ def train(path: str, epochs: int = 10, batch_per_device: int = 8) -> dict[str, l
             weighted_metrics=["accuracy"],
         )
     steps = -(-dataset.splits["train"] // batch_size)
-    return model.fit(training, epochs=epochs, steps_per_epoch=steps, validation_data=validation, verbose=2).history
+    return model.fit(
+        training, epochs=epochs, steps_per_epoch=steps, validation_data=validation, shuffle=False, verbose=2
+    ).history
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ def train(path: str, text: str, epochs: int = 5) -> tuple[dict[str, list[float]]
     mean = keras.layers.GlobalAveragePooling1D()(keras.layers.Embedding(words.size, 16)(tokens))
     model = keras.Model({"tokens": tokens}, keras.layers.Dense(labels.size)(mean))
     model.compile(keras.optimizers.Adam(0.02), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-    history = model.fit(training, epochs=epochs, verbose=2).history
+    history = model.fit(training, epochs=epochs, shuffle=False, verbose=2).history
 
     scores = model({"tokens": np.array([words.encode(text)])})
     return history, labels.decode(np.argmax(scores))

@@ -15,7 +15,7 @@ from recordmill.loaders.options import Selection, fillers, select, value_type
 from recordmill.schemas.errors import SpecError
 from recordmill.transforms import storage
 from recordmill.transforms.decode.dataset import arrow_schema
-from recordmill.transforms.kernels.arrays import canonical, offsets_from
+from recordmill.transforms.kernels.arrays import offsets_from
 from recordmill.transforms.kernels.spans import as_bytes
 
 _ROW_GROUP_BYTES = 64 << 20
@@ -58,7 +58,7 @@ def _write_npz(selection: Selection, file: BinaryIO) -> None:
     with zipfile.ZipFile(file, "w") as archive:
         for name in selection.names:
             info = manifest.all_features[name]
-            flat = flatten(canonical(table[name]), manifest, name)
+            flat = flatten(table[name].combine_chunks(), manifest, name)
             for suffix, array in _arrays(flat, len(table), value_type(info), info.optional, fill[name]):
                 if (key := name + suffix) in written or "\0" in key:
                     raise SpecError(

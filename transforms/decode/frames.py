@@ -23,6 +23,7 @@ from recordmill.transforms.read.streams import compression_of
 BLOCK_BYTES = 2 << 20
 MAX_RECORD_SIZE: int = Limits.model_fields["max_record_size"].default
 _HEADER, _FRAMING = 12, 16
+_MARKS = (b"\x1f\x8b", b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")
 _INCOMPLETE, _BAD_LENGTH, _TOO_LARGE, _BAD_CONTENT = range(4)
 
 
@@ -99,10 +100,10 @@ def _open(path: str) -> Iterator[BinaryIO]:
 
 
 def _unnamed_codec(file: BinaryIO) -> str | None:
-    """TensorFlow adds no suffix when it compresses. A length can spell gzip's mark too, but then its CRC matches."""
+    """TensorFlow's GZIP and ZLIB add no suffix, and one codec reads both. A length that looks alike has a sound CRC."""
     head = file.read(_HEADER)
     file.seek(0)
-    return "gzip" if head[:2] == b"\x1f\x8b" and _scan(as_bytes(head), 0, empty(1))[1] == _BAD_LENGTH else None
+    return "gzip" if head[:2] in _MARKS and _scan(as_bytes(head), 0, empty(1))[1] == _BAD_LENGTH else None
 
 
 def _extended(held: NDArray[np.uint8], stream: BinaryIO, more: int) -> NDArray[np.uint8]:

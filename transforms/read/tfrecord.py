@@ -99,7 +99,8 @@ class TfrecordReader(Reader):
         if kinds == [target]:
             return stored.cells(target), []
         fitting = [kind for kind in kinds if declared or (kind == "bytes") == (target in ("bytes", "string"))]
-        parts = [convert(stored.cells(kind), target, self.options.decimal) for kind in fitting or [None]]
+        candidates = [stored.cells(kind) for kind in fitting] or [stored.cells(None)]
+        parts = [convert(cells, target, self.options.decimal) for cells in candidates]
         faults, rows = [fault for _, found in parts for fault in found], np.arange(len(stored.counts))
         for kind in kinds:
             if kind in fitting:
