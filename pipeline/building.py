@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from recordmill.pipeline.flags import DASK, DATAFLOW, LOCAL, Flags, check_with_beam, parse_flags
 from recordmill.pipeline.frames import frame_as_source
 from recordmill.pipeline.specs import SpecLike, explained
+from recordmill.pipeline.startup import import_beam_for_local_run
 from recordmill.schemas.errors import SpecError
 from recordmill.schemas.manifest import Manifest
 from recordmill.transforms import leases, storage, versions
@@ -127,6 +128,7 @@ def _build_locally(
     plan: "Plan", destination: Destination, mark: str, flags: Flags, *, workers: int | None, progress: bool
 ) -> None:
     with attempt(destination, plan.inputs.watched, here=True), _scratch(destination) as scratch:
+        import_beam_for_local_run()
         from recordmill.pipeline.local import run_locally
         from recordmill.pipeline.progress import show_progress
         from recordmill.transforms.exchange.spool import Spool

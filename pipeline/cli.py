@@ -7,6 +7,7 @@ import typer
 
 from recordmill.pipeline.commands import building, drafting, inspecting, reading, versioning
 from recordmill.pipeline.commands.console import warn
+from recordmill.pipeline.startup import own_process
 from recordmill.schemas.errors import RecordmillError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -26,7 +27,8 @@ for family in (building, drafting, inspecting, reading, versioning):
 
 def main() -> None:
     try:
-        app(prog_name="recordmill")
+        with own_process():
+            app(prog_name="recordmill")
     except RecordmillError as error:
         warn(str(error), "error")
         sys.exit(error.exit_status)
