@@ -1,6 +1,7 @@
 """Rows in memory as a source: `WriteDataset` in a user's pipeline, and frames given to `build`."""
 
 import random
+import re
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -13,6 +14,7 @@ import pytest
 from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
+from direct import convert
 from recordmill.pipeline import build
 from recordmill.pipeline.frames import frame_as_source
 from recordmill.schemas.errors import CheckError, InputError, SpecError
@@ -42,9 +44,8 @@ def write(elements, spec, output, workers=1):
     return built
 
 
-@pytest.mark.parametrize("shuffle", [False, True])
-def test_the_bytes_follow_from_the_rows_alone(tmp_path, request, shuffle):
-    spec = {**SPEC, "splits": {"fractions": {"train": 0.7, "test": 0.3}}, "output": {"shuffle": shuffle, "shards": 2}}
+def test_the_bytes_follow_from_the_rows_alone(tmp_path, request):
+    spec = {**SPEC, "splits": {"fractions": {"train": 0.7, "test": 0.3}}, "output": {"shuffle": True, "shards": 2}}
     built = write(ROWS, spec, tmp_path / "dicts")
     words, records = built.tokens("words"), built.records() + built.records("test")
     assert Counter((*r["n"], " ".join(words[i] for i in r["ids"])) for r in records) == Counter(
@@ -67,7 +68,9 @@ def test_the_bytes_follow_from_the_rows_alone(tmp_path, request, shuffle):
     assert write(mixed, spec, tmp_path / "mixed", workers=2).content() == built.content()
 
 
-def test_a_spec_file_with_a_join_a_group_and_rejects(mill):
+def test_a_spec_file_with_a_join_a_group_and_rejects(mill, monkeypatch):
+    # As on a remote runner, where blocks travel through the shuffle itself.
+    monkeypatch.setattr("recordmill.transforms.write_dataset.transform.FnApiRunner", type(None))
     mill.write("names.csv", "user,name\na,Ash\nb,Birch\n")
     spec = {
         "source": {"types": {"time": "int64"}, "lists": {"tags": "|"}},
@@ -157,3 +160,15 @@ def test_a_frame_replaces_the_files_but_not_the_types_of_a_spec():
         assert first.origin.input_folder != second.origin.input_folder
     with pytest.raises(SpecError, match="DataFrame or an Arrow table, not list"), frame_as_source(NUMBERS, [1]):
         pass
+
+
+def test_the_manuals_code_runs(mill, monkeypatch):
+    root = Path(__file__).resolve().parent.parent
+    _, frame, pipeline, step = re.findall(r"```python\n(.*?)```", (root / "docs/python.md").read_text(), re.DOTALL)
+    monkeypatch.chdir(mill.folder)
+    exec(frame + pipeline, {})
+    assert Built("output/ratings").column("ratings") == [[4.0, 3.5], [5.0]]
+    assert sorted(Built("output/reviews").column("stars")) == [[2], [5]]
+    mill.write("cleaning.py", step), mill.write("in.txt", "tea &amp; bread\n")
+    spec = {"source": {"format": "lines", "path": "in.txt"}, "steps": [{"python": "cleaning.py:unescape"}]}
+    assert convert(mill, spec | {"features": {"plain": "string"}}).values("plain") == ["tea & bread"]

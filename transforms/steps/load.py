@@ -54,7 +54,6 @@ class Load(Step):
     """A name gives its file's value, and a list of names a list of values. A row with an unusable file is rejected."""
 
     only_rejects = True
-    spread_rows = 256
 
     def __init__(self, options: steps.Load, at: Location, spec: Spec) -> None:
         super().__init__(options, at, spec)
@@ -62,6 +61,9 @@ class Load(Step):
         self.writes = [options.to]
         self.typed = options.as_ != "npy"
         self.surveys = options.as_ == "npy" or (options.as_ == "audio" and not options.sample_rate)
+        # The tasks of a `files` source are already even in bytes.
+        even = _loads_the_source(options, spec) and not self.surveys
+        self.spread_rows = None if even else 256
         paths = spec.source.path.values() if isinstance(spec.source.path, dict) else [spec.source.path]
         spelled = tuple(pattern for patterns in paths for pattern in listed(patterns))
         self.fetcher = Fetcher(_root(options, at, spec), spec.limits.max_record_size, spelled)
@@ -181,11 +183,15 @@ def _nested_like(names: pa.Array, values: pa.Array, faults: list[Fault]) -> tupl
     return list_array(offsets, values, valid_of(names)), [fault.of_lists(offsets) for fault in faults]
 
 
+def _loads_the_source(options: steps.Load, spec: Spec) -> bool:
+    return spec.source.format == "files" and options.from_ == "path"
+
+
 def _root(options: steps.Load, at: Location, spec: Spec) -> str:
     origin = spec.origin
     if options.root is None:
-        listed_by_source = spec.source.format == "files" and options.from_ == "path"
-        return storage.resolve(os.getcwd(), (listed_by_source and origin.input_folder) or origin.folder)
+        folder = origin.input_folder if _loads_the_source(options, spec) else None
+        return storage.resolve(os.getcwd(), folder or origin.folder)
     root = storage.resolve(origin.folder, options.root)
     if not storage.is_remote(root) and not os.path.isdir(root):
         raise SpecError(f"there is no folder {root}", (*at, "root"))

@@ -50,7 +50,7 @@ class Step:
     only_rejects: ClassVar[bool] = False
     """Whether it leaves the rows as they are, apart from those that it rejects."""
     fans_out: ClassVar[bool] = False
-    spread_rows: ClassVar[int | None] = None
+    spread_rows: int | None = None
     """For a step that is slow for each row: deal its input out to the workers in pieces of this many rows."""
 
     def __init__(self, options: Any, at: Location, spec: Spec) -> None:
