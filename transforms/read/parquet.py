@@ -15,6 +15,7 @@ from recordmill.transforms.read.reader import ColumnTypes, InputFile, Part, Read
 from recordmill.transforms.read.tables import MOST_ROWS, at_least, floor_of, is_packed, open_seekable, row_positions
 
 _SIGNATURE = b"PAR1"
+_SAMPLE_ROWS = 32
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
 
 
@@ -37,16 +38,23 @@ class ParquetReader(Reader):
             return
         with _open(file.path) as parquet:
             names = self._names(file.path, parquet.schema_arrow.names)
-            before, total = 0, parquet.metadata.num_rows
+            before, total = 0, max(parquet.metadata.num_rows, 1)
+            batch = None
             for index in range(parquet.num_row_groups):
-                group = parquet.metadata.row_group(index)
+                count = parquet.metadata.row_group(index).num_rows
                 # A group belongs to the byte range that its first row would lie in if all rows were of one size.
-                if group.num_rows and 0 <= file.size * before // total - part.start < part.size:
+                place = min(max(file.size * before // total, 0), file.size - 1)
+                if count and 0 <= place - part.start < part.size:
+                    # The footer's sizes hide what dictionaries unpack to, so the last rows read set the batch size.
+                    batch = batch or next(parquet.iter_batches(_SAMPLE_ROWS, [index], names, False), None)
+                    step = self.block_bytes * len(batch) // max(batch.nbytes, 1) if batch else 1
                     done = before
-                    for batch in parquet.iter_batches(self._batch_rows(group, names), [index], names, False):
+                    for batch in parquet.iter_batches(min(max(step, 1), MOST_ROWS), [index], names, False):
                         yield self._rows(batch, names, file, done)
                         done += len(batch)
-                before += group.num_rows
+                    if done != before + count:
+                        raise InputError(f"{file.path} is damaged: a group of {count} rows holds {done - before}")
+                before += count
 
     def _names(self, path: str, names: list[str]) -> list[str]:
         self.check_columns(path, names)
@@ -56,32 +64,11 @@ class ParquetReader(Reader):
                 raise InputError(f"{path}: {count} columns are named {name!r}")
         return list(wanted)
 
-    def _batch_rows(self, group: pq.RowGroupMetaData, names: list[str]) -> int:
-        prefixes = tuple(f"{name}." for name in names)
-        chunks = [group.column(index) for index in range(group.num_columns)]
-        size = sum(
-            max(chunk.total_uncompressed_size, 8 * chunk.num_values, _repeated_size(chunk))
-            for chunk in chunks
-            if f"{chunk.path_in_schema}.".startswith(prefixes)
-        )
-        return min(max(self.block_bytes * group.num_rows // max(size, 1), 1), MOST_ROWS)
-
     def _rows(self, batch: pa.RecordBatch, names: list[str], file: InputFile, before: int) -> Rows:
         columns = {name: at_least(canonical(batch[name]), floor_of(self.reading, name)) for name in names}
         for column in columns.values():
             column.validate(full=True)  # Parquet's reader does not check that strings are UTF-8.
         return Rows(columns, row_positions(file, before, len(batch)))
-
-
-def _repeated_size(chunk: pq.ColumnChunkMetaData) -> int:
-    """About what a chunk of strings unpacks to, which a dictionary of a few long ones hides."""
-    statistics = chunk.statistics
-    if chunk.physical_type != "BYTE_ARRAY" or statistics is None:
-        return 0
-    # Writers leave out the bounds when they are kilobytes long.
-    return chunk.num_values * (
-        (len(statistics.min_raw) + len(statistics.max_raw)) // 2 if statistics.has_min_max else 4096
-    )
 
 
 @contextmanager
