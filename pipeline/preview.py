@@ -24,9 +24,8 @@ from recordmill.transforms.text.vocabulary import Vocabulary
 
 SAMPLE_ROWS, SAMPLE_BYTES = 200_000, 16 << 20
 JOINED_BYTES = 128 << 20
-SLOW_ROWS = 256
-"""The most rows for a step that is slow for each row, such as `load`."""
-_PIECE_ROWS = 8
+SLOW_ROWS = {"load": 64, "python": 4096}
+"""The most rows for the steps that may be slow for each row."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +84,9 @@ class _Run:
             joined = self._read(join.reading, self.plan.files_of(join), None, JOINED_BYTES)
             join.broadcast, indices[join.label] = True, join.index(map(join.send_joined, joined))
         for step in work.steps:
-            batches = run_steps([step], self._pieces(batches, step.label) if step.spread_rows else batches, context)
+            if not self.limit and (most := SLOW_ROWS.get(step.label.partition(" ")[2])):
+                batches = self._first(batches, step.label, max(most, self.count))
+            batches = run_steps([step], batches, context)
         return batches
 
     def _source(self, reading: Reading) -> Iterator[Batch]:
@@ -112,15 +113,12 @@ class _Run:
                 self.cut.add(stage)
                 return
 
-    def _pieces(self, batches: Iterable[Batch], stage: str) -> Iterator[Batch]:
-        room = self.limit or max(SLOW_ROWS, self.count)
+    def _first(self, batches: Iterable[Batch], stage: str, rows: int) -> Iterator[Batch]:
         for batch in batches:
-            for start in range(0, len(batch), _PIECE_ROWS):
-                if room <= 0:
-                    self.cut.add(stage)
-                    return
-                yield (piece := batch.take(slice(start, start + _PIECE_ROWS)))
-                room -= len(piece)
+            yield batch.take(slice(0, rows))
+            if (rows := rows - len(batch)) < 0:
+                self.cut.add(stage)
+                return
 
 
 def _count_tokens(found: Preview, run: _Run) -> None:

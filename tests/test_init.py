@@ -55,6 +55,7 @@ CSV, TSV, TWO = {"format": "csv"}, {"format": "tsv"}, ["column_1", "column_2"]
         ("a.csv", "Sales report\n\nn,t\n1,x\n2,y\n", {**CSV, "skip_rows": 2}, {"n": [1], "t": [b"x"]}),
         ("a.csv", "Sales,,\n,,\nn,t,u\n1,x,\n2,y,z\n", {**CSV, "skip_rows": 2}, {"n": [1], "t": [b"x"], "u": [b""]}),
         ("a.csv", "sep=;\nn;t\n1;x\n2;y\n", {**CSV, "delimiter": ";", "skip_rows": 1}, {"n": [1], "t": [b"x"]}),
+        ("a.csv", "Sales, 2020\nn,t\n1,x\n2,y\n", {**CSV, "skip_rows": 1}, {"n": [1], "t": [b"x"]}),
         ("a.csv", "n,t\n1,x,\n2,y,\n", CSV, {"n": [1], "t": [b"x"]}),
         ("a.csv", "n,t,\n1,x\n2,y\n", CSV, {"n": [1], "t": [b"x"]}),
         ("a.csv", "n,t,\n1,x,\n2,y,\n", CSV, {"n": [1], "t": [b"x"]}),
@@ -185,7 +186,7 @@ def test_what_cannot_be_drafted(mill, name, content, message):
 def test_json_with_gaps_objects_and_lists(mill):
     rows = [
         {"id": "007", "x": 1, "v": [1, 2], "tags": ["a"], "who": {"age": 3}, "box": [{"w": 1}], "grid": [[1], [2, 3]]},
-        {"id": "8", "x": 2.5, "v": [3, 4], "tags": [], "box": [], "grid": [], "late": True},
+        {"id": "8", "x": 2.5, "v": [3, 4], "tags": [], "box": [], "grid": [], "late": True, "nothing": {}},
     ]
     spec, outcome = drafted(mill, "a.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
     assert spec["features"]["v"] == {"type": "int64", "shape": [2]}
@@ -222,6 +223,24 @@ def test_binary_formats_are_known_by_their_content(mill, kind, content):
         [[1], [0.5, 1]],
         [[2], [2, 3]],
     ]
+
+
+def test_of_arrays_with_several_lengths_the_longest_are_taken(mill):
+    arrays = {"x_test": np.ones((2, 4)), "y_test": [0, 1], "x": np.ones((3, 2, 2)), "y": [5, 6, 7], "rate": 8}
+    spec, outcome = drafted(mill, "a.npz", saved(lambda file: np.savez(file, **arrays)))
+    assert spec["features"] == {"x": {"type": "float32", "shape": [2, 2]}, "y": "int64"}
+    assert outcome.values("y") == [5, 6, 7]
+
+
+def test_folders_of_arrays_sounds_and_texts(mill):
+    soundfile = pytest.importorskip("soundfile")
+    for size in (1, 2):
+        mill.write(f"frames/{size}.npy", saved(lambda file, size=size: np.save(file, np.ones((size, 3)))))
+        soundfile.write(mill.write(f"clips/{size}.wav", b""), np.zeros(800 * size), 8000 * size)
+        mill.write(f"reviews/{size}/a.txt", "text")
+    assert drafted(mill, "frames")[1].column("array") == [[1] * 3, [1] * 6]
+    assert [len(clip) for clip in drafted(mill, "clips")[1].column("audio")] == [1600, 1600]
+    assert drafted(mill, "reviews")[1].values("label") == [0, 1]
 
 
 def test_a_folder_of_images_is_labelled_by_its_folders(mill):

@@ -8,6 +8,8 @@ ROWS = """n,x,text,four,many,maybe,part
 7,0.5,café,1|0|1|1,1|2,3,train
 -8,-2,,0|0|1|0,,,train
 9,1,z,1|1|1|1,3|4|5|6,4,Dev-1
+10,1,z,1|1|1|1,,4,all
+11,1,z,1|1|1|1,,4,v1.0
 """
 SOURCE = {
     "format": "csv",
@@ -60,7 +62,7 @@ def test_every_kind_of_feature_reads_with_equal_values(mill, open_builder):
             "source": SOURCE,
             "steps": [{"derive": {"listed": "if(maybe is null, null, [maybe])"}}],
             "features": features,
-            "splits": {"column": "part", "names": ["train", "Dev-1", "empty"]},
+            "splits": {"column": "part", "names": ["train", "Dev-1", "empty", "all", "v1.0"]},
             "output": {"shards": 4},
         }
     )
@@ -92,9 +94,11 @@ def test_every_kind_of_feature_reads_with_equal_values(mill, open_builder):
     assert {name: split.num_examples for name, split in builder.info.splits.items()} == {
         "train": 2,
         "Dev-1": 1,
-        "empty": 0,
+        "all_": 1,
+        "v1_0": 1,
     }
-    assert columns(builder, "Dev-1")["n"] == [9]
+    assert columns(builder, "Dev-1+all_+v1_0")["n"] == [9, 10, 11]
+    assert set(builder.as_dataset()) == set(builder.info.splits)
     assert columns(builder, "train[1:]")["n"] == [-8]
 
 

@@ -1,8 +1,6 @@
 """`recordmill head`, `stats` and `files`."""
 
-import difflib
 import os
-import posixpath
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import TYPE_CHECKING, Annotated
@@ -10,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from recordmill.pipeline.commands.console import one_line, say, say_json, say_table, warn
-from recordmill.schemas.errors import InputError, RecordmillError, SpecError, unknown
+from recordmill.schemas.errors import InputError, SpecError, unknown
 
 if TYPE_CHECKING:
     from recordmill.schemas.manifest import FeatureInfo, Manifest
@@ -113,23 +111,11 @@ def say_record(title: str, record: "Record", tokens: Mapping[str, "Tokens"]) -> 
 
 
 def _open(path: str, version: str | None, split: str | None) -> tuple[str, "Manifest", dict[str, list[str]]]:
-    """A version's folder and manifest, and the shards of the splits that are asked for.
+    """A version's folder and manifest, and the shards of the splits that are asked for."""
+    from recordmill.loaders.finding import find_version
+    from recordmill.transforms import storage
 
-    `open_dataset` would load the compiled readers, which `files` and `stats` have no use for.
-    """
-    from recordmill.transforms import storage, versions
-
-    folder = storage.resolve(os.getcwd(), path)
-    if current := versions.current_version(folder):
-        names = [name for name in storage.names_in(folder) if versions.VERSION_NAME.fullmatch(name)] if version else []
-        if version and version not in names:
-            raise SpecError(unknown("version", version, names))
-        folder = storage.join(folder, version or current)
-    elif not storage.exists(storage.join(folder, versions.MANIFEST)):
-        raise RecordmillError(_no_dataset(folder))
-    manifest = versions.read_manifest(folder)
-    if version and version != manifest.version:
-        raise SpecError(f"--version goes with a dataset's folder, but {path} is the version {manifest.version}")
+    folder, manifest = find_version(path, version)
     if split is not None and split not in manifest.splits:
         raise SpecError(unknown("split", split, manifest.splits))
     chosen = {name: info for name, info in manifest.splits.items() if split in (None, name)}
@@ -138,18 +124,6 @@ def _open(path: str, version: str | None, split: str | None) -> tuple[str, "Mani
         manifest,
         {name: [storage.join(folder, s.path) for s in info.shards] for name, info in chosen.items()},
     )
-
-
-def _no_dataset(folder: str) -> str:
-    """Say so, and offer a dataset within the folder or with a similar name."""
-    from recordmill.transforms import storage, versions
-
-    parent, name = posixpath.split(folder)
-    near = [storage.join(folder, child) for child in storage.names_in(folder)[:20]]
-    near += [storage.join(parent, other) for other in difflib.get_close_matches(name, storage.names_in(parent))]
-    found = next((path for path in near if storage.exists(storage.join(path, versions.CURRENT))), None)
-    cause = f"it has no {versions.CURRENT} file" if storage.exists(folder) else "nothing has that name"
-    return f"there is no dataset at {folder}: {cause}" + (f"; did you mean {found}?" if found else "")
 
 
 def _records(

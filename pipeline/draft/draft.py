@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from recordmill.pipeline.draft import folders, formats
+from recordmill.pipeline.draft.arrays import parallel_arrays
 from recordmill.pipeline.draft.columns import Path, Profile, TextProfile, leaves
 from recordmill.pipeline.draft.features import add_features
 from recordmill.pipeline.draft.pickles import pickle_options
@@ -22,6 +23,7 @@ from recordmill.pipeline.specs import explained
 from recordmill.schemas.errors import InputError, SpecError
 from recordmill.schemas.loading import make_spec, parse_spec
 from recordmill.schemas.reasons import Reason
+from recordmill.schemas.sources import TextSource
 from recordmill.schemas.spec import Origin, Spec
 from recordmill.transforms import storage
 from recordmill.transforms.ledger import REASONS, Ledger
@@ -111,7 +113,9 @@ def _holds_output(folder: str) -> bool:
 
 
 def _where(path: str) -> str:
-    return "" if storage.is_remote(path) else "a relative path starts at this spec's folder"
+    if storage.is_remote(path):
+        return ""
+    return f"{'may also be ' * os.path.isabs(path)}relative to this spec's folder"
 
 
 def _name(target: str) -> str:
@@ -130,7 +134,10 @@ def _spec(source: Sequence[Entry], kind: str | None = None) -> Spec:
 
 def _describe_columns(draft: Draft, files: Sequence[InputFile]) -> _Sample:
     kind = settings(draft.source)["format"]
-    sample = _read_table(draft, files) if kind in ("csv", "tsv") else _read(draft.source, files)
+    arrays, others = parallel_arrays(files[0].path) if kind == "npz" else ([], [])
+    if others:
+        draft.notes.append(f"Left out, for another length or a type that cannot be read: {', '.join(others)}.")
+    sample = _read_table(draft, files) if kind in ("csv", "tsv") else _read(draft.source, files, arrays)
     add_features(draft, sample.profiles, sample.read - sample.rejected, wrapped=kind == "tfrecord")
     if not (draft.features or draft.feature_lists) or sample.rejected == sample.read > 0:
         cause = f": line {sample.rejects[0]['line']}: {sample.rejects[0]['message']}" if sample.rejects else ""
@@ -140,7 +147,8 @@ def _describe_columns(draft: Draft, files: Sequence[InputFile]) -> _Sample:
 
 def _read_table(draft: Draft, files: Sequence[InputFile]) -> _Sample:
     """Rows further on may show that the head misled about quotes."""
-    quoted = _spec(draft.source).source.uses_quotes
+    options = settings(draft.source)
+    quoted = options.get("quoted", options["format"] == "csv")
     other = [*(entry for entry in draft.source if entry.key != "quoted"), quoting(not quoted)]
     outcome: _Sample | InputError
     try:
@@ -157,16 +165,16 @@ def _read_table(draft: Draft, files: Sequence[InputFile]) -> _Sample:
     return outcome
 
 
-def _read(source: Sequence[Entry], files: Sequence[InputFile]) -> _Sample:
+def _read(source: Sequence[Entry], files: Sequence[InputFile], required: Sequence[str] = ()) -> _Sample:
     spec, ledger, sample, size = _spec(source), Ledger(), _Sample(), 0
     profile = TextProfile if spec.source.format in ("csv", "tsv") else Profile
-    names = [file.name for file in files]
+    names, reading = [file.name for file in files], Reading(spec.source, required=frozenset(required))
     with explained(spec, names):
-        for batch in read_batches(Reading(spec.source), [Part(file) for file in files], ledger):
+        for batch in read_batches(reading, [Part(file) for file in files], ledger):
             for name, column in batch.columns.items():
                 for path, leaf in leaves((name,), column) if name != FILE_COLUMN else ():
                     sample.profiles.setdefault(path, profile()).add(leaf)
-            if ledger.tally[REASONS, Reason.BAD_ENCODING] and spec.source.format not in formats.BINARY_FORMATS:
+            if ledger.tally[REASONS, Reason.BAD_ENCODING] and isinstance(spec.source, TextSource):
                 rejects = first_rejects(ledger, names, 10_000)
                 bad = next((each for each in rejects if each["reason"] == Reason.BAD_ENCODING), rejects[0])
                 raise InputError(

@@ -32,8 +32,11 @@ def add_features(draft: Draft, profiles: Mapping[Path, Profile], rows: int, *, w
     taken = {str(path[0]).casefold() for path in profiles}
     texts = {}
     for path, profile in profiles.items():
-        if len(path) == 1 and any(len(other) > 1 and other[0] == path[0] for other in profiles if not profile.kinds):
-            continue  # Objects, but null in some batch.
+        if not profile.kinds and not isinstance(profile, TextProfile):
+            # Objects that are null throughout one batch have their fields' profiles from the others.
+            if not any(other[: len(path)] == path != other for other in profiles):
+                draft.notes.append(f"Left out: {'.'.join(filter(None, path))!r}, which has no values.")
+            continue
         name = str(path[0]) if len(path) == 1 else _unused("_".join(filter(None, path)), taken)
         shape = [most if least == most and most and rows > 1 else -1 for least, most in profile.lengths]
         stepped = len(shape) > 1 and (wrapped or -1 in shape[1:])

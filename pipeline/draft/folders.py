@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 
+from recordmill.pipeline.draft.arrays import array_feature
 from recordmill.pipeline.draft.formats import named_format, suffix_of
 from recordmill.pipeline.draft.writing import Draft, Entry
 from recordmill.schemas.errors import InputError
@@ -56,7 +57,7 @@ def add_loading(draft: Draft, paths: Sequence[str]) -> None:
     else:
         draft.steps.append(Entry(None, {"load": options}, comment.get(kind, "")))
     if kind == "npy":
-        draft.features.append(Entry(column, _array_feature(paths)))
+        draft.features.append(Entry(column, array_feature(paths[0])))
     elif kind == "audio":
         draft.features.append(Entry(column, {"type": "float32", "shape": [-1]}))
     else:
@@ -82,16 +83,3 @@ def _sample_rates(paths: Sequence[str]) -> set[int]:
         with storage.open_read(path) as file, suppress(soundfile.SoundFileError):
             rates.add(soundfile.info(file).samplerate)
     return rates
-
-
-def _array_feature(paths: Sequence[str]) -> dict[str, object]:
-    from numpy.lib import format as npy
-
-    with storage.open_read(paths[0]) as file:
-        try:
-            read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-            shape, _, dtype = read(file)
-        except ValueError:
-            raise InputError(f"{paths[0]} is not a NumPy array") from None
-    kind = {"f": "float32", "U": "string", "S": "bytes"}.get(dtype.kind, "int64")
-    return {"type": kind, "shape": [-1, *shape[1:]] if shape else []}

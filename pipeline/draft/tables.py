@@ -44,7 +44,7 @@ class Table:
         titles = next((at for at, row in enumerate(self.rows) if len(row) == self.width), 0)
         if self.fitting < max(0.98 * (len(self.rows) - titles), 2 * titles, 1):
             return False
-        prose = sum(all(cell.startswith(" ") and not _is_numeric(cell) for cell in row[1:]) for row in self.rows)
+        prose = sum(_is_prose(row) and _all_names(row[1:]) for row in self.rows)
         return self.delimiter == "\t" or (len(self.rows) > 1 and 2 * prose < len(self.rows))
 
 
@@ -63,9 +63,10 @@ def best_table(text: TextFile) -> Table:
 def table_options(table: Table, *, expect_header: bool) -> tuple[list[Entry], list[str]]:
     """The source's entries from `format` on, and notes on what is left out."""
     kind = "csv" if table.delimiter != "\t" else "tsv"
-    entries, notes = [Entry("format", kind)], []
+    entries = [Entry("format", kind)]
+    notes: list[str] = []
     if table.delimiter not in (",", "\t"):
-        entries.append(Entry("delimiter", table.delimiter))
+        entries.append(Entry("delimiter", table.delimiter, "the file has one column" * (table.width == 1)))
     if table.quoted != (kind == "csv"):
         entries.append(quoting(table.quoted))
     if not table.rows:
@@ -83,6 +84,8 @@ def table_options(table: Table, *, expect_header: bool) -> tuple[list[Entry], li
         skip, comment = table.lines[at + 1], "in place of the header, which repeats or lacks a name"
     elif unnamed := [str(n + 1) for n, name in enumerate(names[:width]) if not name and any(row[n] for row in body)]:
         notes.append(f"Left out: field {', '.join(unnamed)}, which the header does not name.")
+    if not columns:
+        entries[0] = Entry("format", kind, "with a header; if there is none, name the `columns`")
     if at or (skip and columns):
         entries.append(Entry("skip_rows", skip, "lines before the data" if columns else "lines before the header"))
     return [*entries, *([Entry("columns", columns, comment)] if columns else [])], notes
@@ -120,6 +123,9 @@ def _first_row(table: Table) -> int:
     """The index of the header or, without one, of the first row of data."""
     rows, width = table.rows, table.width
     at = next(at for at, row in enumerate(rows) if len(row) == width)
+    # A title may hold a comma, but then as prose does.
+    if rows[at + 2 :] and _is_prose(rows[at]) and not _is_prose(below := rows[at + 1]):
+        at += _all_names(below) and not _all_names(rows[at + 2])
     # A spreadsheet fills its title rows with empty cells.
     titles = next((n for n, row in enumerate(rows[at : at + 30]) if len(_filled(row)) > 1), 0)
     if titles and _all_names(rows[at + titles]) and (width > 2 or rows[at][0]):
@@ -167,6 +173,10 @@ def _is_numeric(cell: str) -> bool:
 
 def _filled(row: list[str]) -> list[str]:
     return [cell for cell in row if cell.strip()]
+
+
+def _is_prose(row: list[str]) -> bool:
+    return all(cell.startswith(" ") for cell in row[1:])
 
 
 def _all_names(row: list[str]) -> bool:

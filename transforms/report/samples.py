@@ -36,7 +36,7 @@ def sample_records(version: Version) -> Content:
             title = tag("h3", tag(f"i.dot.{colour(index)}"), split, tag("small", f"record {place}"))
             cards.append(tag("article", title, tag("dl", rows)))
     if not cards:
-        return splits and note("The first records are too large to show here. `recordmill head` prints them.")
+        return note("The first records are too large to show here; recordmill head prints them.") if splits else None
     cut = note(f"The first {_FEATURES} of {len(features):,} features.") if len(features) > _FEATURES else None
     return tag("div.cards", cards), cut
 

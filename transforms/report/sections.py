@@ -54,7 +54,9 @@ def features(version: Version) -> Content:
 def tokens(version: Version) -> Content:
     steps = {step.options.to: step.options for step in version.spec.steps if isinstance(step.options, ToIds)}
     cards = [*islice(_lengths(version, steps), _CARDS)]
-    cards += [_vocabulary(version, name) for name in islice(version.manifest.vocabularies, _VOCABULARIES)]
+    # A set of labels shows in its feature's card.
+    texts = (name for name, options in version.spec.vocabularies.items() if options.tokenizer is not None)
+    cards += [_vocabulary(version, name) for name in islice(texts, _VOCABULARIES)]
     return cards and tag("div.cards", cards)
 
 
@@ -81,7 +83,11 @@ def _gauged(figures: Table, bars: list[Html], what: str) -> Content:
 
 
 def _more(shown: int, count: int, what: str) -> Content:
-    return note(f"The first {shown} of {count:,} {what}. `recordmill stats` prints all.") if shown < count else None
+    return (
+        note(f"The first {shown} of {count:,} {what}. The command recordmill stats prints all.")
+        if shown < count
+        else None
+    )
 
 
 def _feature(version: Version, name: str) -> Html:
@@ -142,7 +148,9 @@ def _vocabulary(version: Version, name: str) -> Html:
             "share of known text in the commonest tokens", [(int(n), covered[n - 1]) for n in sizes]
         )
         most, once = int(np.searchsorted(covered, 0.9)) + 1, int((counts == 1).sum())
-        facts = note(f"The commonest {most:,} make up 90% of the known text. {once:,} were seen only once.")
+        facts = note(
+            f"The commonest {most:,} cover 90% of the known text." + f" {once:,} occur only once." * bool(once)
+        )
     return tag("article", title, chart, facts, _side_by_side(version, known))
 
 

@@ -1,11 +1,13 @@
 """The two files with which `tfds.builder_from_directory` reads a version. TFDS is not needed to write them."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 from recordmill.schemas.manifest import FeatureInfo, Manifest
 
 _FEATURES = "tensorflow_datasets.core.features"
+_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 
 
 def tfds_files(manifest: Manifest) -> dict[str, bytes]:
@@ -17,15 +19,7 @@ def tfds_files(manifest: Manifest) -> dict[str, bytes]:
         "version": "1.0.0",
         "description": f"Version {manifest.version}, built by recordmill {manifest.release}.",
         "fileFormat": "tfrecord",
-        "splits": [
-            {
-                "name": name,
-                "filepathTemplate": "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}",
-                "numBytes": str(sum(shard.bytes for shard in split.shards)),
-                "shardLengths": [str(shard.records) for shard in split.shards],
-            }
-            for name, split in manifest.splits.items()
-        ],
+        "splits": list(_splits(manifest)),
     }
     features = {
         "pythonClassName": f"{_FEATURES}.features_dict.FeaturesDict",
@@ -37,8 +31,26 @@ def tfds_files(manifest: Manifest) -> dict[str, bytes]:
     }
 
 
+def _splits(manifest: Manifest) -> Iterator[dict[str, Any]]:
+    """A split that is empty, or has a name that TFDS reads as something else, would keep it from loading them all."""
+    taken = {"all", *manifest.splits}
+    for name, split in manifest.splits.items():
+        alias = name.replace(".", "_")
+        while (alias != name or alias == "all") and alias in taken:
+            alias += "_"
+        taken.add(alias)
+        if split.records:
+            yield {
+                "name": alias,
+                "filepathTemplate": _TEMPLATE if alias == name else _TEMPLATE.replace("{SPLIT}", name),
+                "numBytes": str(sum(shard.bytes for shard in split.shards)),
+                "shardLengths": [str(shard.records) for shard in split.shards],
+            }
+
+
 def _tensor(feature: FeatureInfo) -> dict[str, Any]:
-    dtype, shape, encoding = "string" if feature.type == "bytes" else feature.type, feature.shape, "none"
+    dtype: str = "string" if feature.type == "bytes" else feature.type
+    shape, encoding = feature.shape, "none"
     if feature.raw or feature.quantize:
         # TFDS can fill no missing byte string with numbers, and TensorFlow unpacks no uint32. Those stay bytes.
         if feature.optional or feature.raw == "uint32":

@@ -1,0 +1,43 @@
+"""NumPy files, by their headers alone."""
+
+import zipfile
+from contextlib import suppress
+from typing import IO, Any
+
+import numpy as np
+from numpy.lib import format as npy
+
+from recordmill.schemas.errors import InputError
+from recordmill.transforms import storage
+from recordmill.transforms.read.tables import open_seekable
+
+
+def array_feature(path: str) -> dict[str, Any]:
+    """The feature for .npy files like this one, whatever their first dimension."""
+    with storage.open_read(path) as file:
+        try:
+            shape, dtype = _header(file)
+        except ValueError:
+            raise InputError(f"{path} is not a NumPy array") from None
+    kind = {"f": "float32", "U": "string", "S": "bytes"}.get(dtype.kind, "int64")
+    return {"type": kind, "shape": [-1, *shape[1:]] if shape else []}
+
+
+def parallel_arrays(path: str) -> tuple[list[str], list[str]]:
+    """The largest set of an npz file's arrays that have the same length, and the other arrays."""
+    by_length: dict[int, list[str]] = {}
+    # The reader says what is wrong with a damaged archive.
+    with open_seekable(path, b"PK") as file, suppress(zipfile.BadZipFile, ValueError), zipfile.ZipFile(file) as archive:
+        for name in (name for name in archive.namelist() if name.endswith(".npy")):
+            with archive.open(name) as member:
+                shape, dtype = _header(member)
+            by_length.setdefault(shape[0] if shape and not dtype.hasobject else -1, []).append(name[: -len(".npy")])
+    unusable = by_length.pop(-1, [])
+    chosen = by_length.pop(max(by_length, key=lambda length: (len(by_length[length]), length), default=0), [])
+    return chosen, [*(name for names in by_length.values() for name in names), *unusable]
+
+
+def _header(file: IO[bytes]) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+    shape, _, dtype = read(file)
+    return shape, dtype
