@@ -121,5 +121,5 @@ def _check_dataflow(flags: Flags) -> None:
     if missing := [f"--{name}" for name in ("project", "region", "temp_location") if not flags.get(name)]:
         raise SpecError(f"--runner DataflowRunner also needs {' and '.join(missing)}")
     for name in ("temp_location", "staging_location"):
-        if (place := flags.get(name)) and not re.match(r"gs://[^/]+/.", place):
+        if (place := flags.get(name)) and not re.match(r"gs://[^/]+/", place):
             raise SpecError(f"--{name} must be a folder in a bucket, such as gs://BUCKET/temp, not {place}")

@@ -36,7 +36,8 @@ class Lease:
     """The machine on which a process holds the folder's lock for as long as the build runs."""
 
     def encode(self) -> bytes:
-        return json.dumps(asdict(self)).encode() + b"\n"
+        """A revoked lease is an empty file, which can be written even on a full disk."""
+        return json.dumps(asdict(self)).encode() + b"\n" if self.expires else b""
 
 
 REVOKED = Lease(0)
@@ -138,4 +139,4 @@ def _decode(content: bytes | None) -> Lease | None:
     try:
         return None if content is None else Lease(**json.loads(content))
     except (ValueError, TypeError):
-        return REVOKED  # A power cut can leave an empty file.
+        return REVOKED

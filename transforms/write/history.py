@@ -40,6 +40,13 @@ class Version:
             return versions.read_manifest(self.folder) if self.published else None
         return None
 
+    def vocabularies(self) -> list[str]:
+        """Their names. Their ids count even if the manifest is damaged."""
+        if manifest := self.manifest():
+            return list(manifest.vocabularies)
+        names = storage.names_in(storage.join(self.folder, "vocabularies"))
+        return [name.removesuffix(".parquet") for name in names if name.endswith(".parquet")]
+
 
 @dataclass(frozen=True)
 class Pruned:
@@ -68,8 +75,7 @@ def newest_holders(published: Iterable[Version], vocabularies: Iterable[str]) ->
     """For each vocabulary, the first of the versions that has one by that name. A `stable` one extends that."""
     wanted, found = set(vocabularies), dict[str, Version]()
     for version in published if wanted else ():
-        if manifest := version.manifest():
-            found = dict.fromkeys(wanted.intersection(manifest.vocabularies), version) | found
+        found = dict.fromkeys(wanted.intersection(version.vocabularies()), version) | found
         if len(found) == len(wanted):
             break
     return found
@@ -152,8 +158,8 @@ def _stable_parents(published: list[Version]) -> dict[Version, str]:
     """The versions that the next build may extend a vocabulary of, each with that vocabulary's name."""
     stable = set()
     for version in published:
-        for name, vocabulary in getattr(version.manifest(), "vocabularies", {}).items():
-            path = storage.join(version.folder, vocabulary.path.removesuffix(".txt") + ".json")
+        for name in version.vocabularies():
+            path = storage.join(version.folder, "vocabularies", f"{name}.json")
             with contextlib.suppress(FileNotFoundError, ValueError):
                 if name not in stable and json.loads(storage.read_bytes(path))["options"].get("stable"):
                     stable.add(name)
