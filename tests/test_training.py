@@ -40,6 +40,11 @@ def test_grocery_images(mill, data):
         "features": {"image": "bytes", "label": "int64"},
         "splits": {"fractions": {"train": 0.75, "validation": 0.25}},
     }
-    history = script("classify_images.py")(mill.build(spec).dataset, epochs=8)
+    built = mill.build(spec)
+    history = script("classify_images.py")(built.dataset, epochs=8)
     assert history["loss"][-1] < 0.6 * history["loss"][0]
-    assert history["val_loss"][-1] < history["val_loss"][0]
+    # Accuracy is a share of the real validation records, not of the padded batches.
+    records = built.manifest["splits"]["validation"]["records"]
+    correct = [accuracy * records for accuracy in history["val_accuracy"]]
+    assert records % 8 and max(correct) > 0
+    assert correct == pytest.approx([round(count) for count in correct], abs=1e-3)

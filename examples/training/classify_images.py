@@ -38,8 +38,9 @@ def train(path: str, epochs: int = 10, batch_per_device: int = 8) -> dict[str, l
         model = keras.Model({"image": image}, keras.layers.Dense(dataset.tokenizer("label").size)(hidden))
         model.compile(
             keras.optimizers.Adam(0.01),
-            keras.losses.SparseCategoricalCrossentropy(from_logits=True, reduction="mean_with_sample_weight"),
-            weighted_metrics=["accuracy"],
+            keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+            # Weighted metrics leave the padding out. Keras's own `val_loss` averages it in, as zeros.
+            weighted_metrics=["accuracy", keras.metrics.SparseCategoricalCrossentropy("entropy", from_logits=True)],
         )
     steps = -(-dataset.splits["train"] // batch_size)
     return model.fit(
