@@ -10,5 +10,5 @@ setup(
         f"recordmill.{name}"
         for name in find_packages(include=[pattern for folder in FOLDERS for pattern in (folder, f"{folder}.*")])
     ],
-    package_data={"": ["py.typed", "*.html", "*.css", "*.jinja"]},
+    package_data={"": ["py.typed", "*.css"]},
 )

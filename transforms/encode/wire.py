@@ -26,7 +26,15 @@ from recordmill.transforms.kernels.arrays import (
     text_array,
 )
 from recordmill.transforms.kernels.crc import masked_crc
-from recordmill.transforms.kernels.intrinsics import leading_zeros, load64, shift_right, store8, store32, store64
+from recordmill.transforms.kernels.intrinsics import (
+    leading_zeros,
+    load64,
+    prefetch,
+    shift_right,
+    store8,
+    store32,
+    store64,
+)
 from recordmill.transforms.kernels.jit import Bytes, Flags, Ints, OutBytes, OutInts, inline, kernel, outline
 from recordmill.transforms.kernels.spans import as_bytes, copy_short
 
@@ -210,6 +218,7 @@ def _write(
     out: OutBytes,
 ) -> None:
     for row in range(len(cursors)):
+        prefetch(out, cursors[min(row + 16, len(cursors) - 1)] + 32)
         if len(present) and not present[row]:
             continue
         body = bodies[row] if len(steps) else _nested(_list_size(kind, payloads[row]))

@@ -149,7 +149,19 @@ def list_array(offsets: Indices, items: pa.Array, valid: Mask | None = None) -> 
 
 
 def take(array: pa.Array, indices: Indices) -> pa.Array:
-    return array.take(number_array(indices))
+    if not (is_list(array.type) and _is_number(array.type.value_type)) or array.values.null_count:
+        return array.take(number_array(indices))
+    # Arrow takes lists item by item, but strings whole. So each list of numbers goes as a string of bytes.
+    dtype = np.dtype(f"u{array.type.value_type.bit_width // 8}")
+    content = numbers_of(array.values, dtype).view(np.uint8)
+    taken = text_array(offsets_of(array) * dtype.itemsize, content, BINARY, valid_of(array)).take(number_array(indices))
+    offsets = offsets_of(taken) // dtype.itemsize
+    items = pa.Array.from_buffers(array.type.value_type, offsets[-1], [None, pa.py_buffer(data_of(taken))])
+    return list_array(offsets, items, valid_of(taken))
+
+
+def _is_number(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
 
 
 def joined_bytes(*parts: pa.Array | str) -> bytes:

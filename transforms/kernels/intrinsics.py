@@ -81,6 +81,19 @@ def copy(_: Any, target: Any, at: Any, source: Any, start: Any, size: Any) -> An
     return _operation(types.void, emit, target, at, source, start, size)
 
 
+@intrinsic
+def prefetch(_: Any, array: Any, offset: Any) -> Any:
+    """Start to bring a byte into the cache. Any offset is allowed, since nothing is accessed."""
+
+    def emit(builder: Any, memory: _Memory, offset: Any) -> None:
+        pointer = builder.gep(builder.bitcast(memory.array.data, _I8.as_pointer()), [offset])
+        signature = ir.FunctionType(ir.VoidType(), [pointer.type, _I32, _I32, _I32])
+        function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+        builder.call(function, [pointer, _I32(0), _I32(3), _I32(1)])
+
+    return _operation(types.void, emit, array, offset)
+
+
 def _matcher(operator: str) -> Any:
     def emit(builder: Any, memory: _Memory, offset: Any, byte: Any) -> Any:
         vector = ir.VectorType(_I8, LANES)

@@ -5,27 +5,31 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from recordmill.schemas.errors import RecordmillError
 from recordmill.transforms.kernels.arrays import STRING, Indices, empty, text_array
 from recordmill.transforms.kernels.hashing import first_word, hash_bytes
-from recordmill.transforms.kernels.intrinsics import load64
-from recordmill.transforms.kernels.jit import Bytes, Ints, OutBytes, OutInts, Strided, inline, kernel
+from recordmill.transforms.kernels.intrinsics import fold, load64, prefetch, shift_right, store64
+from recordmill.transforms.kernels.jit import Bytes, Ints, OutBytes, OutInts, Strided, inline, kernel, outline
 from recordmill.transforms.kernels.spans import Spans, copy_short
 
 UNKNOWN = -1
 _NO_WEIGHTS = np.zeros(0, np.int64)
-_INDEX = 0xFFFFFFFF
+_INLINE, _LONG, _KEY_BITS = 12, 15, 36
+_MOST = 1 << 63 - _KEY_BITS
+_SALTS = (0x2D358DCCAA6C78A5, 0x4B33A62ED433D4A3)
+_STAGED = 64
 
 
 class TokenTable:
     """Tokens in the order in which they were first added, each with the sum of its weights.
 
-    A slot is two words: the token's first eight bytes, then its size above its index plus one. Short tokens are
-    thus compared whole within the slot, and longer ones against the stored bytes.
+    A slot is 16 bytes: 12 of the token, 4 bits for its size, and its index plus one. Short tokens are thus compared
+    whole within the slot. A longer one has its hash and size there, and is then compared with the stored bytes.
     """
 
     def __init__(self, spans: Spans | None = None, weights: Indices = _NO_WEIGHTS, capacity: int = 64) -> None:
         self.size = 0
-        self._data, self._offsets = empty(1024, np.uint8), np.zeros(1, np.int64)
+        self._data, self._offsets, self._slots = empty(1024, np.uint8), np.zeros(1, np.int64), _NO_WEIGHTS
         self._resize(max(capacity, len(spans or ())))
         if spans is not None:
             self.add(spans, weights)
@@ -55,7 +59,7 @@ class TokenTable:
         """Add each span's weight, by default 1, to its token."""
         done = 0
         while True:
-            table = self._slots, self._data, self._offsets, self._values
+            table = empty(2 * _STAGED), self._slots, self._data, self._offsets, self._values
             done, self.size = _add(spans.data, spans.starts, spans.ends, weights, done, *table, self.size)
             if done == len(spans):
                 return
@@ -69,44 +73,77 @@ class TokenTable:
     def lookup(self, spans: Spans) -> Indices:
         """Each span's value, or `UNKNOWN`."""
         out = empty(len(spans))
-        _lookup(spans.data, spans.starts, spans.ends, self._slots, self._data, self._offsets, self._values, out)
+        table = empty(2 * _STAGED), self._slots, self._data, self._offsets, self._values
+        _lookup(spans.data, spans.starts, spans.ends, *table, out)
         return out
 
     def _resize(self, capacity: int) -> None:
         capacity = 1 << (capacity - 1).bit_length()
+        if capacity > _MOST:
+            raise RecordmillError(f"a vocabulary cannot hold more than {_MOST:,} tokens; set its `size` or `min_count`")
         offsets, values = empty(capacity + 1), empty(capacity)
         offsets[: self.size + 1] = self._offsets[: self.size + 1]
         if self.size:
             values[: self.size] = self.values
-        self._offsets, self._values, self._slots = offsets, values, empty(4 * capacity)
-        self._slots.fill(0)
+        slots = empty(2 * capacity * (4 if capacity <= 1 << 18 else 2))  # Emptier tables mispredict fewer branches.
+        slots.fill(0)
         if self.size:
-            _rehash(self._slots, self._data, self._offsets, self.size)
+            _rehash(self._slots, slots)
+        self._offsets, self._values, self._slots = offsets, values, slots
 
 
 @inline
-def _same_tail(data: Bytes, start: int, stored: Bytes, at: int, size: int) -> bool:
-    """Whether two strings of over eight bytes agree after the first eight."""
-    offset = 8
-    while offset < size - 8 and load64(data, start + offset) == load64(stored, at + offset):
-        offset += 8
-    return offset >= size - 8 and load64(data, start + size - 8) == load64(stored, at + size - 8)
+def _key(data: Bytes, start: int, size: int) -> tuple[int, int]:
+    """A token as the two words of its slot, without the index."""
+    if size > _INLINE:
+        return hash_bytes(data, start, size, load64(data, start)), size & 0xFFFFFFFF | _LONG << 32
+    return first_word(data, start, size), first_word(data, start + 8, max(size - 8, 0)) | size << 32
 
 
 @inline
-def _probe(data: Bytes, start: int, size: int, word: int, slots: Ints, stored: Bytes, offsets: Ints) -> tuple[int, int]:
+def _home(first: int, second: int, slots: Ints) -> int:
+    """The byte offset of the slot at which a key's search starts."""
+    return fold(first ^ _SALTS[0], second ^ _SALTS[1]) >> 8 & 8 * len(slots) - 16
+
+
+@inline
+def _stage(data: Bytes, starts: Strided, ends: Strided, begin: int, slots: Ints, keys: OutInts) -> int:
+    """Make the keys of the next few spans, and start to fetch their slots. Returns how many."""
+    count = min(len(starts) - begin, _STAGED)
+    for place in range(count):
+        first, second = _key(data, starts[begin + place], ends[begin + place] - starts[begin + place])
+        store64(keys, 16 * place, first)
+        store64(keys, 16 * place + 8, second)
+        prefetch(slots, _home(first, second, slots))
+    return count
+
+
+@outline
+def _same_bytes(data: Bytes, start: int, end: int, stored: Bytes, offsets: Ints, index: int) -> bool:
+    """Whether a span of over eight bytes is a stored token."""
+    at, size, done = offsets[index], end - start, 0
+    if offsets[index + 1] - at != size:
+        return False
+    while done < size - 8 and load64(data, start + done) == load64(stored, at + done):
+        done += 8
+    return done >= size - 8 and load64(data, end - 8) == load64(stored, at + size - 8)
+
+
+@inline
+def _probe(
+    first: int, second: int, data: Bytes, start: int, end: int, slots: Ints, stored: Bytes, offsets: Ints
+) -> tuple[int, int]:
     """The byte offset of a token's slot and its index, or of the free slot where it belongs and -1."""
-    mask = 8 * len(slots) - 16
-    at = hash_bytes(data, start, size, word) & mask
+    at = _home(first, second, slots)
     while True:
         entry = load64(slots, at + 8)
-        index = (entry & _INDEX) - 1
-        if entry == 0:
-            return at, -1
-        alike = (load64(slots, at) == word) & (entry >> 32 == size)
-        if alike and (size <= 8 or _same_tail(data, start, stored, offsets[index], size)):
+        index = shift_right(entry, _KEY_BITS) - 1
+        other = load64(slots, at) ^ first | (entry ^ second) << 64 - _KEY_BITS
+        if min(shift_right(other, 1) | other & 1, index + 1) == 0 and (
+            second >> 32 != _LONG or index < 0 or _same_bytes(data, start, end, stored, offsets, index)
+        ):
             return at, index
-        at = at + 16 & mask
+        at = at + 16 & 8 * len(slots) - 16
 
 
 @kernel
@@ -115,44 +152,56 @@ def _add(
     starts: Strided,
     ends: Strided,
     weights: Ints,
-    first: int,
+    begin: int,
+    keys: OutInts,
     slots: OutInts,
     stored: OutBytes,
     offsets: OutInts,
     values: OutInts,
     count: int,
 ) -> tuple[int, int]:
-    """Add spans from `first` until the table is full. Returns the next span and the number of tokens."""
-    for span in range(first, len(starts)):
-        start, size = starts[span], ends[span] - starts[span]
-        word = first_word(data, start, size)
-        at, index = _probe(data, start, size, word, slots, stored, offsets)
-        if index < 0:
-            if count == len(values) or offsets[count] + size + 16 > len(stored):
-                return span, count
-            copy_short(stored, offsets[count], data, start, size)
-            offsets[count + 1], values[count] = offsets[count] + size, 0
-            slots[at >> 3], slots[(at >> 3) + 1] = word, size << 32 | count + 1
-            index = count
-            count += 1
-        values[index] += weights[span] if len(weights) else 1
+    """Add spans from `begin` until the table is full. Returns the next span and the number of tokens."""
+    for block in range(begin, len(starts), _STAGED):
+        for place in range(_stage(data, starts, ends, block, slots, keys)):
+            span, first, second = block + place, load64(keys, 16 * place), load64(keys, 16 * place + 8)
+            at, index = _probe(first, second, data, starts[span], ends[span], slots, stored, offsets)
+            if index < 0:
+                size = ends[span] - starts[span]
+                if count == len(values) or offsets[count] + size + 16 > len(stored):
+                    return span, count
+                copy_short(stored, offsets[count], data, starts[span], size)
+                offsets[count + 1], values[count] = offsets[count] + size, 0
+                slots[at >> 3], slots[(at >> 3) + 1] = first, second | count + 1 << _KEY_BITS
+                index = count
+                count += 1
+            store64(values, 8 * index, load64(values, 8 * index) + (weights[span] if len(weights) else 1))
     return len(starts), count
 
 
 @kernel
 def _lookup(
-    data: Bytes, starts: Strided, ends: Strided, slots: Ints, stored: Bytes, offsets: Ints, values: Ints, out: OutInts
+    data: Bytes,
+    starts: Strided,
+    ends: Strided,
+    keys: OutInts,
+    slots: Ints,
+    stored: Bytes,
+    offsets: Ints,
+    values: Ints,
+    out: OutInts,
 ) -> None:
-    for span in range(len(starts)):
-        start, size = starts[span], ends[span] - starts[span]
-        _, index = _probe(data, start, size, first_word(data, start, size), slots, stored, offsets)
-        out[span] = UNKNOWN if index < 0 else values[index]
+    for block in range(0, len(starts), _STAGED):
+        for place in range(_stage(data, starts, ends, block, slots, keys)):
+            span, first, second = block + place, load64(keys, 16 * place), load64(keys, 16 * place + 8)
+            _, index = _probe(first, second, data, starts[span], ends[span], slots, stored, offsets)
+            store64(out, 8 * span, load64(values, 8 * max(index, 0)) | index >> 63)
 
 
 @kernel
-def _rehash(slots: OutInts, stored: Bytes, offsets: Ints, count: int) -> None:
-    for index in range(count):
-        start, size = offsets[index], offsets[index + 1] - offsets[index]
-        word = first_word(stored, start, size)
-        at, _ = _probe(stored, start, size, word, slots, stored, offsets)
-        slots[at >> 3], slots[(at >> 3) + 1] = word, size << 32 | index + 1
+def _rehash(old: Ints, slots: OutInts) -> None:
+    for place in range(0, len(old), 2):
+        if old[place + 1]:
+            at = _home(old[place], old[place + 1] & (1 << _KEY_BITS) - 1, slots)
+            while load64(slots, at + 8):
+                at = at + 16 & 8 * len(slots) - 16
+            slots[at >> 3], slots[(at >> 3) + 1] = old[place], old[place + 1]
