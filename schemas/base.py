@@ -33,7 +33,8 @@ class Model(BaseModel):
             for key in data:
                 if key not in valid:
                     raise Misplaced(unknown("key", str(key), valid), str(key))
-        return data
+            return {key: value for key, value in data.items() if value is not None}  # `steps:` with nothing after it.
+        return {} if data is None else data
 
 
 def _check_name(name: str) -> str:

@@ -98,6 +98,8 @@ def _explain(details: ErrorDetails, data: Any) -> tuple[Location, str]:
         return (*at, "format"), unknown("format", context["tag"], re.findall(r"'(.*?)'", context["expected_tags"]))
     if kind == "literal_error":
         return at, unknown("value", str(details["input"]), re.findall(r"'(.*?)'", context["expected"]))
+    if kind == "too_short":
+        return at, "this cannot be empty"
     if kind in ("model_type", "model_attributes_type", "dict_type"):
         return at, "this takes a mapping of keys to values"
     return at, details["msg"].replace("Input should", "this should")

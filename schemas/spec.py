@@ -1,5 +1,6 @@
 """The whole spec, and the checks that span its sections."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -56,6 +57,9 @@ class Spec(Model):
     def _check(self) -> Self:
         if not self.features and not self.feature_lists:
             raise ValueError("give at least one entry under `features` or `feature_lists`")
+        for name, feature in self.all_features.items():
+            if abs(math.prod(feature.shape)) > self.limits.max_record_size:
+                raise Misplaced("so many values would pass limits.max_record_size", *self.place_of(name), "shape")
         for name in self.feature_lists or {}:
             if name in self.features:
                 raise Misplaced(f"{name!r} is also a feature; the two need different names", "feature_lists", name)

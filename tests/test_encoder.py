@@ -151,6 +151,12 @@ def test_a_value_that_does_not_fit_rejects_its_row_alone(mill, expression, featu
     assert len(outcome.records) == 1
 
 
+def test_a_default_fills_missing_steps(mill):
+    flat_steps = derived(mill, "[n, NULL]", {"type": "int64", "default": 7}, "feature_lists")
+    shaped = derived(mill, "[[n, n], NULL]", {"type": "int64", "shape": [2], "default": 7}, "feature_lists")
+    assert (flat_steps.column("x")[0], shaped.column("x")[0]) == ([[1], [7]], [[1, 1], [7, 7]])
+
+
 def test_steps_are_checked_against_the_shape(mill):
     outcome = derived(mill, "[[1, 2], range(n)]", {"type": "int64", "shape": [2]}, "feature_lists")
     assert (outcome.reasons, outcome.column("x")) == ([(2, "wrong_shape")], [[[1, 2], [0, 1]]])

@@ -52,6 +52,9 @@ output: {shuffle: true}
         ("len(text)", "lenn(text)", "line 8: steps[0].filter: Catalog Error"),
         ("{type: int64, shape: [-1]}", "int64", "line 11: features.ids: tokenizing gives a list of ids"),
         ("vocabulary: words}", "vocabulary: words, pad: true}", "line 9: steps[1].tokenize.pad: `pad` fills to"),
+        ("vocabulary: words}", "vocabulary: words, pad: true, max_length: 1e12}", "limits.max_record_size"),
+        ("shape: [-1]", "shape: [99999, 99999]", "line 11: features.ids.shape: so many values"),
+        ("filter: len(text) > 0", "dedupe: []", "line 8: steps[0].dedupe: this cannot be empty"),
         ("name: test", "name: ../test", "line 1: name: '../test' becomes part of a file name"),
         ("words: {", "a/b: {", "'a/b' becomes part of a file name"),
         ("output: {shuffle: true}", "splits: {fractions: {'..': 1}}", "'..' becomes part of a file name"),
@@ -78,6 +81,11 @@ def test_yaml_is_version_1_2_and_names_stay_as_spelled(mill):
     assert spec.name == "no"
     assert [column.name for column in spec.source.columns] == ["on", "007", "2024-01-02", "5"]
     assert list(spec.features) == ["true", "1.50"]
+
+
+def test_a_key_without_a_value_is_left_out(mill):
+    spec = load_spec(mill.spec(SPEC.replace("{tokenizer: words}", "").replace(" {shuffle: true}", "\nsplits:")))
+    assert (spec.vocabularies["words"].tokenizer, spec.output.shuffle, spec.splits) == (None, False, None)
 
 
 def test_settings_and_inputs_replace_keys(mill):

@@ -81,6 +81,24 @@ def test_refused_expressions(mill, expression, message):
     assert message in str(caught.value)
 
 
+def test_names_that_differ_only_in_case_are_not_mixed_up(mill):
+    with pytest.raises(SpecError, match="SQL cannot tell 'a' from 'A'"):
+        run(mill, [{"derive": {"x": "a || A"}}], {"x": "string"}, "a,A\n1,2\n")
+
+
+def test_order_is_by_the_number_and_in_full_precision(mill):
+    content, floats = "u,t,i\n1,1700000050,b\n1,1700000001,a\n", {"type": "float32", "shape": [-1]}
+    outcome = run(mill, [{"group": {"by": "u", "order_by": "t"}}], {"t": floats, "i": STRINGS}, content)
+    assert outcome.column("i") == [[b"a", b"b"]]
+    with pytest.raises(SpecError, match="still text here"):
+        run(mill, [{"derive": {"z": "trim(t)"}}, {"group": {"by": "u", "order_by": "z"}}], {"z": INTS}, content)
+
+
+def test_a_key_of_an_unusable_type_is_a_spec_error(mill):
+    with pytest.raises(SpecError, match=r"steps\[1\].dedupe: a column's type cannot be used"):
+        run(mill, [{"derive": {"z": "INTERVAL 1 DAY"}}, {"dedupe": "z"}], {"n": "int64"})
+
+
 def test_declared_text_may_be_compared(mill):
     outcome = run(mill, [{"filter": "word < 'c'"}], {"n": "int64"}, source={"types": {"word": "string"}})
     assert outcome.values("n") == [1, 2]

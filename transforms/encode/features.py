@@ -48,8 +48,7 @@ def conform(column: pa.Array, feature: Feature, *, stepped: bool, decimal: str =
     if feature.default is not None:
         filler = _default(feature, stepped)
         if (valid := valid_of(array)) is not None:
-            rows = np.where(valid, np.arange(len(array)), len(array))
-            return Conformed(take(pa.concat_arrays([array, filler]), rows), ~valid), faults
+            return Conformed(_with_filler(array, filler), ~valid), faults
     elif array.null_count and not feature.optional:
         advice = "the value is missing; give the feature a `default`, or set `optional: true`"
         faults += faults_at(_nulls(array), Reason.MISSING_VALUE, advice)
@@ -95,9 +94,18 @@ def _conform_values(column: pa.Array, feature: Feature, stepped: bool, decimal: 
     if not is_list(column.type):
         raise SpecError(f"a feature list takes a list of steps, but the column holds one {describe_type(column.type)}")
     offsets, steps = items_of(column)
-    cells, found = _conform_cells(_filled(steps, feature), feature)
+    cells, found = _conform_cells(steps, feature)
+    if cells.null_count and feature.default is not None and not isinstance(feature.default, list):
+        cells = _with_filler(cells, _default(feature, stepped=False))
     found += faults_at(_nulls(cells), Reason.MISSING_VALUE, "a step is missing; a `default` can fill it")
     return list_array(offsets, cells, valid_of(column)), faults + [fault.of_lists(offsets) for fault in found]
+
+
+def _with_filler(array: pa.Array, filler: pa.Array) -> pa.Array:
+    """The array with the one row of `filler` in place of each null."""
+    rows = np.arange(len(array))
+    rows[_nulls(array)] = len(array)
+    return take(pa.concat_arrays([array, filler]), rows)
 
 
 def _filled(items: pa.Array, feature: Feature) -> pa.Array:

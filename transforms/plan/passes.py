@@ -79,7 +79,7 @@ def counting_steps(spec: Spec, steps: Sequence[Step]) -> list[Step]:
             kept.append(step.without_ids(ids | lost))
             ids, lost = ids - set(step.writes), lost - set(step.writes)
         else:
-            lost |= set(step.writes)
+            lost |= set(step.added_names(step.reading.seen) if isinstance(step, Join) else step.writes)
         split |= isinstance(step, AssignSplits)
         kept += [count for count in waiting if split or count.split is None]
         waiting = [count for count in waiting if count not in kept]

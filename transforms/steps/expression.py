@@ -48,6 +48,9 @@ class Expression:
         if self.syntax.problem:
             raise SpecError(self.syntax.problem)
         columns = {name: batch.column(name) for name in self.want.resolve(batch.columns)}
+        for name in columns:
+            if twins := [other for other in columns if other != name and other.casefold() == name.casefold()]:
+                raise SpecError(f"SQL cannot tell {name!r} from {twins[0]!r}; derive one under another name first")
         if self.syntax.seeded or not columns:
             columns[SEED] = number_array(np.full(len(batch), self.seed))
         if self.syntax.vocabularies:

@@ -15,7 +15,16 @@ from recordmill.transforms.batch import Batch
 from recordmill.transforms.exchange.buckets import Bucket
 from recordmill.transforms.exchange.runs import concat, keys_of
 from recordmill.transforms.faults import faults_at
-from recordmill.transforms.kernels.arrays import Indices, list_array, number_array, offsets_from, ranges, sums_of, take
+from recordmill.transforms.kernels.arrays import (
+    Indices,
+    is_text,
+    list_array,
+    number_array,
+    offsets_from,
+    ranges,
+    sums_of,
+    take,
+)
 from recordmill.transforms.kernels.sorting import sort_keys, sort_order
 from recordmill.transforms.read.columns import Want
 from recordmill.transforms.steps.expression import refuse_untyped
@@ -33,6 +42,8 @@ class Group(Step):
         self.wants = [Want.column(name, *at, key) for key in ("by", "order_by") for name in getattr(options, key)]
         self.most = options.first or options.last
         self.max_size = spec.limits.max_group_size
+        features = spec.all_features.items()
+        self.numbers = {spec.column_of(name) for name, f in features if f.value_type not in ("string", "bytes")}
 
     def trace(self, columns: dict[str, Lineage]) -> None:
         for name in self.options.order_by:
@@ -65,6 +76,9 @@ class Group(Step):
         batch = Batch.from_table(table)
         if nested := [name for name in self.options.order_by if pa.types.is_nested(batch.column(name).type)]:
             raise SpecError(f"cannot order by {nested[0]!r}, which holds more than one value", (*self.at, "order_by"))
+        for name in self.numbers.intersection(self.options.order_by):
+            if is_text(batch.columns[name].type):
+                raise SpecError(f"{name!r} is still text here, so 10 would come before 9; cast it to a number first")
         order_by = [key for name in self.options.order_by for key in sort_keys(batch.columns[name])]
         return batch, *find_groups(batch, keys_of(table), self.options.by, order_by)
 

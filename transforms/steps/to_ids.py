@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from recordmill.schemas import steps
-from recordmill.schemas.errors import Location
+from recordmill.schemas.errors import Location, SpecError
 from recordmill.schemas.manifest import IdSource
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.batch import Batch
@@ -26,6 +26,8 @@ class ToIds(Step):
         self.wants = [Want.column(options.from_, *at, "from")]
         self.writes = [options.to]
         self.vocabularies = [options.vocabulary]
+        if options.pad and (options.max_length or 0) > spec.limits.max_record_size // 8:
+            raise SpecError("padding to this length would pass limits.max_record_size", (*at, "max_length"))
 
     def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
         # Padding can make short texts many times larger.
