@@ -3,7 +3,7 @@
 import math
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from recordmill.schemas.base import Misplaced, Model
 
@@ -37,7 +37,10 @@ class Packing(Model):
 class Feature(Packing):
     """One feature or feature list of a record."""
 
+    model_config = ConfigDict(json_schema_extra={"required": []})
+
     type: FeatureType
+    """Required, unless `raw` or `quantize` is set."""
     shape: list[Annotated[int, Field(ge=-1)]] = Field(default_factory=list)
     """The shape of the value or, in a feature list, of one step. A first dimension of -1 has any length."""
     from_: str | None = Field(None, alias="from")

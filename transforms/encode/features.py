@@ -33,7 +33,7 @@ from recordmill.transforms.kernels.arrays import (
 
 @dataclass(frozen=True)
 class Conformed:
-    """A feature's column. A cell is one value if the shape is [], else a flat list; a feature list has lists of cells."""
+    """A feature's column. A cell is one value if the shape is [], else a flat list. A feature list has many."""
 
     array: pa.Array
     defaulted: Mask | None = None

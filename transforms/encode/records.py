@@ -66,8 +66,8 @@ def _encode(split: int, rows: Batch, columns: dict[str, Conformed], spec: Spec) 
     limit, largest = spec.limits.max_record_size, encoder.sizes.argmax()
     if encoder.sizes[largest] > limit:
         raise InputError(
-            f"this row makes a record of {format_size(encoder.sizes[largest])}, over the limit of {format_size(limit)}; "
-            "raise limits.max_record_size if that is meant",
+            f"this row makes a record of {format_size(encoder.sizes[largest])}, "
+            f"over the limit of {format_size(limit)}; raise limits.max_record_size if that is meant",
             int(rows.position[largest]),
         )
     defaulted = {name: int(column.defaulted.sum()) for name, column in columns.items() if column.defaulted is not None}
