@@ -189,7 +189,7 @@ def _share(groups: dict[Any, list[bytes]], keys: bytes) -> dict[Any, list[bytes]
 
 
 def _grouped(*shares: dict[Any, list[bytes]]) -> list[tuple[Any, "_Values"]]:
-    groups = defaultdict(list)
+    groups: dict[Any, list[bytes]] = defaultdict(list)
     for key, values in chain.from_iterable(share.items() for share in shares):
         groups[key] += values
     return [(key, _Values(values)) for key, values in groups.items()]

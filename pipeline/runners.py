@@ -60,7 +60,7 @@ def check_reachable(plan: Plan, dataset: str) -> None:
 
 def extras_of(plan: Plan, dataset: str) -> set[str]:
     """The extras that the workers need, for the steps and for the stores that they reach."""
-    paths = [dataset, *(each.path for each in [*plan.inputs.all_files, *plan.inputs.carried, *plan.inputs.media])]
+    paths = [dataset, *(file.path for file in plan.inputs.watched().files), *(each.path for each in plan.inputs.media)]
     for_stores = {stores.EXTRAS.get(stores.scheme_of(path), "") for path in paths}
     return {*needed_extras(plan.spec, plan.main.steps), *for_stores} - {""}
 

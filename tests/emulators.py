@@ -79,6 +79,7 @@ def _gcs_address():
     server = create_server("127.0.0.1", 0, in_memory=True, default_bucket="bucket")
     server._api.daemon = True
     server.start()
+    server._api._httpd.handle_error = lambda *_: None  # gcsfs hangs up on requests that it no longer needs.
     return f"http://127.0.0.1:{server._api._httpd.server_address[1]}"
 
 

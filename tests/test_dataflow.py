@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -105,6 +106,25 @@ def test_the_staged_graph_needs_only_the_staged_package(gcs, dataflow, tmp_path)
     assert worker.stdout == f"{tmp_path}/site/recordmill/transforms/books.py\n", worker.stderr
     assert versions.current_version(f"{gcs}/out") == result.version
     assert outcome(result.path) == outcome(local.path)
+
+
+def test_reading_and_writing_fan_out_behind_a_shuffle(gcs, dataflow, tiny_pieces):
+    build(write_workload(gcs), f"{gcs}/out", wait=False, beam_args=dataflow.flags)
+    leaves = [each for each in graph_of(dataflow.jobs[0]).components.transforms.values() if not each.subtransforms]
+    makers = {collection: each for each in leaves for collection in each.outputs.values()}
+
+    def sources(transform):
+        """Where the fused stage that holds a transform gets its main input."""
+        if transform.spec.urn not in ("beam:transform:pardo:v1", "beam:transform:flatten:v1"):
+            return {transform.spec.urn}
+        main = [collection for tag, collection in transform.inputs.items() if "side" not in tag]
+        return set().union(*(sources(makers[collection]) for collection in main))
+
+    heavy = [
+        each for each in leaves if re.search(r"(Main|Count) read/|WriteShards/Write|EncodeRecords/", each.unique_name)
+    ]
+    assert len(heavy) >= 4
+    assert set().union(*map(sources, heavy)) == {"beam:transform:group_by_key:v1"}
 
 
 def test_a_job_is_awaited_counts_its_rows_and_changes_nothing_if_it_runs_again(gcs, dataflow, capsys):

@@ -30,14 +30,14 @@ night, s3 = nightly.night, emulators.s3
 
 def after_each_write(monkeypatch, folder, action):
     """Every file gets its name through `os.replace` and loses it through `os.remove`."""
-    for name in ("replace", "remove"):
+    for real in (os.replace, os.remove):
 
-        def watched(*paths, real=getattr(os, name)):
+        def watched(*paths, real=real):
             real(*paths)
             if str(paths[-1]).startswith(folder) and f"/{versions.WORK}/" not in str(paths[-1]):
                 action()
 
-        monkeypatch.setattr(os, name, watched)
+        monkeypatch.setattr(os, real.__name__, watched)
 
 
 def moments_of(night, action):
@@ -112,7 +112,7 @@ def test_a_signal_in_the_middle_of_a_build(night, number):
     night.define(**PLAIN)
     first = night.build().version
     started = night.folder / "started"
-    step = f"import time\ndef run(batch):\n    if len(batch):\n        open({str(started)!r}, 'w')\n        time.sleep(2)\n"
+    step = f"import time\ndef run(batch):\n    open({str(started)!r}, 'w')\n    time.sleep(2)\n"
     night.write("step.py", step + "    return batch\n")
     command = [sys.executable, "-m", "recordmill.pipeline", "build", night.spec, "--output", night.out, "--workers=2"]
     with subprocess.Popen(
@@ -231,7 +231,8 @@ def test_lost_or_repeated_work_is_never_published(night, held):
 
 
 def test_an_output_that_cannot_be_written_is_one_message(night):
-    for night.out in (str(night.spec), f"{night.spec}/out"):
+    for output in (str(night.spec), f"{night.spec}/out"):
+        night.out = output
         assert night.command("build") == (
             1,
             "",

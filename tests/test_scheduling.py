@@ -121,6 +121,19 @@ def test_media_that_arrive_during_a_build_wait_for_the_next(everything):
         watched.check()
 
 
+def test_a_log_of_the_build_among_the_media_is_no_input(everything):
+    everything.define(steps=[{"load": {"from": "text", "to": "content", "root": "media"}}])
+    before, original = mark(everything.spec), os.dup(2)
+    with open(everything.folder / "media" / "progress", "w") as log:
+        os.dup2(log.fileno(), 2)
+        try:
+            during = mark(everything.spec)
+        finally:
+            os.dup2(original, 2)
+            os.close(original)
+    assert before == during != mark(everything.spec)
+
+
 def test_a_stable_vocabulary_keeps_every_id_that_was_ever_published(night):
     night.build()
     night.feed("z z z b")

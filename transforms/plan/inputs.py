@@ -17,7 +17,7 @@ from recordmill.schemas.vocabularies import Pretrained
 from recordmill.transforms import storage
 from recordmill.transforms.plan.watching import MediaFolder, Watched
 from recordmill.transforms.read.listing import list_files
-from recordmill.transforms.read.reader import InputFile
+from recordmill.transforms.read.parts import InputFile
 from recordmill.transforms.storage import FileInfo
 
 

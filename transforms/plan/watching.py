@@ -1,7 +1,10 @@
 """Noticing that what a build reads has changed, by listing alone."""
 
+import contextlib
 import hashlib
+import os
 import posixpath
+import stat
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -19,7 +22,7 @@ class MediaFolder:
 
     path: str
     ignored: frozenset[str]
-    """Suffixes of files that the step does not load."""
+    """The suffixes and the paths of files that the step does not load."""
     digest: str
     newest: str
 
@@ -28,6 +31,8 @@ class MediaFolder:
         """Where the folder is the spec's own, its logs and scripts are no inputs."""
         ignored = _TEXT_SUFFIXES if kind != "bytes" else _PROJECT_SUFFIXES if holds_project else frozenset()
         files = _media(path, ignored)
+        ignored |= _own_output(files)
+        files = [file for file in files if file.path not in ignored]
         return cls(path, ignored, _digest(path, files), max((file.modified for file in files), default=""))
 
     def check(self) -> None:
@@ -68,7 +73,18 @@ def _media(folder: str, ignored: frozenset[str]) -> list[FileInfo]:
         )
 
     files = storage.walk(folder, skip, follow_links=True)
-    return [file for file in files if posixpath.splitext(file.path)[1].lower() not in ignored]
+    return [file for file in files if ignored.isdisjoint([file.path, posixpath.splitext(file.path)[1].lower()])]
+
+
+def _own_output(files: Sequence[FileInfo]) -> set[str]:
+    """The files that this process's standard output and error go to."""
+    paths = set()
+    for stream in (1, 2):
+        with contextlib.suppress(OSError):
+            if stat.S_ISREG((own := os.fstat(stream)).st_mode):
+                alike = (file.path for file in files if file.size == own.st_size and not storage.is_remote(file.path))
+                paths |= {path for path in alike if os.path.samestat(own, os.stat(path))}
+    return paths
 
 
 def _digest(folder: str, files: Sequence[FileInfo]) -> str:

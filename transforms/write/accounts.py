@@ -65,12 +65,14 @@ def check_consistency(manifest: Manifest, statistics: Statistics) -> None:
 def check_rows(manifest: Manifest, checks: Checks, folder: str, *, stopped_early: bool) -> None:
     """Apply `max_rejected` and `min_records`, and refuse a join that matched nothing."""
     rows = manifest.rows
-    read = rows.read + sum(stage.rows_in for stage in manifest.steps if stage.name.endswith(_JOINED))
+    # After a fan-out there are more rows to reject than were read.
+    read = max(stage.rows_in for stage in manifest.steps if stage.rejected or stage is manifest.steps[0])
+    read = max(read, rows.rejected)
     if stopped_early or not checks.tolerates(rows.rejected, read):
-        extent = "before the build stopped early" if stopped_early else "read"
+        extent = " before the build stopped early" if stopped_early else ""
         tolerance = '"100%"' if stopped_early else rows.rejected
         raise CheckError(
-            f"{rows.rejected:,} of {read:,} rows {extent} were rejected, more than checks.max_rejected "
+            f"{rows.rejected:,} of {read:,} rows were rejected{extent}, more than checks.max_rejected "
             f"({checks.max_rejected}) allows. Nothing was published.\n{_show_rejects(manifest, folder)}\n"
             f"To publish without them, set `checks: {{max_rejected: {tolerance}}}` in the spec, "
             f"or add --set checks.max_rejected={tolerance}."

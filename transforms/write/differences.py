@@ -39,7 +39,7 @@ def describe_differences(found: dict[str, Any]) -> Iterator[str]:
         "records": [f"{name}: {_change(pair)}" for name, pair in found["records"].items()],
         "schema": found["schema"],
         "drift": [
-            f"{name}: {drift['distance']:.3f}" + (f"; {drift['cause']}" if drift["cause"] else "")
+            f"{name}: {drift['distance']:.3f}" + (f"; {drift['cause']}" if round(drift["distance"], 3) else "")
             for name, drift in found["drift"].items()
         ],
         "vocabularies": [
