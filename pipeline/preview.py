@@ -14,7 +14,8 @@ from recordmill.transforms.encode.records import encode_batch
 from recordmill.transforms.ledger import Ledger
 from recordmill.transforms.plan.inputs import list_inputs
 from recordmill.transforms.plan.plan import Pass, Plan, make_plan
-from recordmill.transforms.read.reader import InputFile, Part, Reading
+from recordmill.transforms.read.parts import InputFile, Part
+from recordmill.transforms.read.reader import Reading
 from recordmill.transforms.read.source import read_batches, stage_of
 from recordmill.transforms.report.records import Record, parse_record
 from recordmill.transforms.steps.run import run_steps

@@ -34,6 +34,12 @@ class BaseSource(Model):
     lists: dict[str, Separator] = Field(default_factory=dict)
     """Text columns that hold lists, with their separators."""
 
+    @model_validator(mode="after")
+    def _check_date_format(self) -> Self:
+        if self.date_format and "timestamp" not in self.types.values():
+            raise Misplaced("this is for the columns that `types` declares as timestamp", "date_format")
+        return self
+
     @field_validator("path", mode="before")
     @classmethod
     def _check_path(cls, path: Any) -> Any:

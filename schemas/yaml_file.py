@@ -78,10 +78,12 @@ def _check_extent(text: str, name: str) -> None:
 def _index(node: nodes.Node, keys: tuple[str, ...], lines: Lines) -> None:
     """Record the lines below `node`. Keys and dates stay as they are spelled: a column may be named 007 or true."""
     lines.setdefault(keys, node.start_mark.line + 1)
+    _join_surrogates(node)
     if isinstance(node, nodes.MappingNode):
         for key, value in node.value:
             if isinstance(key, nodes.ScalarNode) and key.value != "<<":
                 key.tag = "tag:yaml.org,2002:str"
+                _join_surrogates(key)
             lines[(*keys, str(key.value))] = key.start_mark.line + 1
             _index(value, (*keys, str(key.value)), lines)
     elif isinstance(node, nodes.SequenceNode):
@@ -89,6 +91,12 @@ def _index(node: nodes.Node, keys: tuple[str, ...], lines: Lines) -> None:
             _index(item, (*keys, str(index)), lines)
     elif node.tag == "tag:yaml.org,2002:timestamp" or _has_leading_zero(node):
         node.tag = "tag:yaml.org,2002:str"
+
+
+def _join_surrogates(node: nodes.Node) -> None:
+    """JSON, which is also YAML, spells an emoji as two escapes. Half a pair is an error."""
+    if isinstance(node, nodes.ScalarNode):
+        node.value = node.value.encode("utf-16", "surrogatepass").decode("utf-16")
 
 
 def _has_leading_zero(node: nodes.Node) -> bool:

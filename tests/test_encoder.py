@@ -168,6 +168,7 @@ def test_steps_are_checked_against_the_shape(mill):
         ("n", {"type": "int64", "shape": [-1]}, "holds single values"),
         ("[[n]]", {"type": "int64", "shape": [-1]}, "holds list of list of int64"),
         ("{'a': n}", "int64", "struct of a cannot become int64"),
+        ("INTERVAL 1 DAY", "string", "cannot become string"),
         ("n", {"type": "int64", "default": "abc"}, "the default 'abc' does not fit"),
         ("[n]", {"type": "int64", "shape": [2], "default": [1]}, "the default [1] does not fit"),
     ],

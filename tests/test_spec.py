@@ -78,6 +78,7 @@ def test_errors_name_the_line(mill, old, new, message):
 def test_yaml_is_version_1_2_and_names_stay_as_spelled(mill):
     source = "source: {format: csv, path: x, columns: [on, 007, 2024-01-02, 5]}"
     spec = load_spec(mill.spec(f"name: no\n{source}\nfeatures: {{true: int64, 1.50: int64}}"))
+    assert parse_yaml('"\\ud83d\\ude00": 1', "spec")[0] == {"😀": 1}
     assert spec.name == "no"
     assert [column.name for column in spec.source.columns] == ["on", "007", "2024-01-02", "5"]
     assert list(spec.features) == ["true", "1.50"]

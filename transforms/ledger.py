@@ -73,12 +73,19 @@ def _reject_table(stage: str, batch: Batch, rows: Indices, fault: Fault) -> pa.T
 
 def _whole_rows(batch: Batch, rows: Indices) -> list[Any]:
     if batch.originals is None or batch.origin is None:
-        columns = {name: take(column, rows).to_pylist() for name, column in batch.columns.items()}
+        columns = {name: _listed(take(column, rows)) for name, column in batch.columns.items()}
         return [plain({name: values[index] for name, values in columns.items()}) for index in range(len(rows))]
-    originals = take(batch.originals, batch.origin[rows]).to_pylist()
+    originals = _listed(take(batch.originals, batch.origin[rows]))
     if batch.originals.type == BINARY:
         return [text.decode(errors="backslashreplace") for text in originals]
     return plain(originals)
+
+
+def _listed(values: pa.Array) -> list[Any]:
+    try:
+        return values.to_pylist()
+    except OverflowError:  # A date that Python cannot hold.
+        return [values[row : row + 1].to_string(window=1 << 30, skip_new_lines=True) for row in range(len(values))]
 
 
 def plain(value: Any) -> Any:

@@ -60,7 +60,7 @@ class Convert(beam.PTransform):
         }
         plan.recipes.update(with_parents(plan.recipes, destination.dataset))
         vocabularies = self._vocabularies(source, joined)
-        books = Books(destination, spec.checks.max_rejected)
+        books = Books(destination, spec.checks.max_rejected, origin=spec.origin)
         batches = self._run("Main", source, joined, books, *([vocabularies] if spec.vocabularies else []))["batches"]
         outputs = tuple(output_of_split(spec.output, name) for name in spec.split_names)
         sink = Sink(outputs, spec.seed, spool, plan.exchanged)
@@ -89,7 +89,7 @@ class Convert(beam.PTransform):
         unfed = {} if plan.counting.steps else {name: rank([], recipe) for name, recipe in plan.recipes.items()}
         made = source.pipeline | "Given" >> beam.Create(list((plan.given | unfed).items()), reshuffle=False)
         if plan.counting.steps:
-            books = Books(self.destination, plan.spec.checks.max_rejected, keep=False)
+            books = Books(self.destination, plan.spec.checks.max_rejected, keep=False, origin=plan.spec.origin)
             outputs = self._run("Count", source, joined, books)
             counts = tuple(output for name, output in outputs.items() if name != "batches")
             made = (made, counts | RankVocabularies(plan.recipes, self.spool)) | "Vocabularies" >> beam.Flatten()

@@ -28,7 +28,8 @@ from recordmill.schemas.spec import Origin, Spec
 from recordmill.transforms import storage
 from recordmill.transforms.ledger import REASONS, Ledger
 from recordmill.transforms.read.listing import list_files
-from recordmill.transforms.read.reader import FILE_COLUMN, InputFile, Part, Reading
+from recordmill.transforms.read.parts import InputFile, Part
+from recordmill.transforms.read.reader import FILE_COLUMN, Reading
 from recordmill.transforms.read.source import read_batches
 
 SAMPLE_BYTES = 256 << 20

@@ -222,9 +222,10 @@ def test_missing_columns_and_files(mill):
         read(mill, CLEAN, path=["in.csv", "*.tsv"])
 
 
-def test_a_data_row_is_not_taken_for_a_header(mill):
+@pytest.mark.parametrize("content", ["sentence,label\nhello,1\ntext,2\nbye,3\n", "word\nfoo\ntext\nbar\n"])
+def test_a_data_row_is_not_taken_for_a_header(mill, content):
     with pytest.raises(SpecError, match="unknown column 'text'"):
-        read(mill, "sentence,label\nhello,1\ntext,2\nbye,3\n", {"text": "string"})
+        read(mill, content, {"text": "string"})
 
 
 @pytest.mark.parametrize("row", ["3," + "x" * 3000 + ",1\n", '3,"' + "x\n" * 1500 + '",1\n', "3," + "x" * 300_000])

@@ -100,7 +100,12 @@ def _convert_values(values: pa.Array, kind: str, decimal: str, date_format: str 
             return values.view(BINARY), []
         return convert(Spans.of(values.fill_null("") if values.null_count else values), kind, decimal, date_format)
     dated = pa.types.is_timestamp(have) or pa.types.is_date(have)
-    if pa.types.is_nested(have) or (kind == "timestamp" and not dated):
+    if (
+        pa.types.is_nested(have)
+        or pa.types.is_interval(have)
+        or pa.types.is_duration(have)
+        or (kind == "timestamp" and not dated)
+    ):
         raise SpecError(f"a column of {describe_type(have)} cannot become {kind}; derive the value that is meant")
     if kind in ("string", "bytes"):
         return values.cast(STRING).view(want), []

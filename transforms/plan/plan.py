@@ -12,7 +12,8 @@ from recordmill.transforms.plan.checks import rehearse, trace_columns
 from recordmill.transforms.plan.inputs import Inputs
 from recordmill.transforms.plan.passes import counting_steps, prune, with_splits
 from recordmill.transforms.plan.sources import feature_wants, settle_join, settle_source
-from recordmill.transforms.read.reader import InputFile, Reading
+from recordmill.transforms.read.parts import InputFile
+from recordmill.transforms.read.reader import Reading
 from recordmill.transforms.read.source import stage_of
 from recordmill.transforms.steps.join import Join
 from recordmill.transforms.steps.registry import make_steps

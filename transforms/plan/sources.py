@@ -7,7 +7,8 @@ from recordmill.schemas.sources import TextSource, TfrecordSource
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.plan.depths import column_depths
 from recordmill.transforms.read.columns import Want, settle_columns
-from recordmill.transforms.read.reader import InputFile, Reading
+from recordmill.transforms.read.parts import InputFile
+from recordmill.transforms.read.reader import Reading
 from recordmill.transforms.steps.join import Join
 from recordmill.transforms.steps.step import Step
 
@@ -66,15 +67,16 @@ def _types(spec: Spec, reading: Reading, steps: Sequence[Step], prefix: str) -> 
     """A text column has the type that is declared, or else that of the features that take it unchanged."""
     taken: dict[str, set[str]] = {}
     written = {name for step in steps for name in step.writes}
-    keys = {want.text for step in steps if step.exchanges for want in step.wants}
+    keys = {want.text for want in [*split_wants(spec), *(w for step in steps if step.exchanges for w in step.wants)]}
+    whole_row = spec.splits is not None and not split_wants(spec)
     for name, feature in spec.all_features.items():
         column = spec.column_of(name)
         # A TFRecord's numbers have types of their own, but its bytes do not say whether they are text.
         as_text = isinstance(reading.options, TfrecordSource) and feature.value_type == "string"
         if (as_text or isinstance(reading.options, TextSource)) and column not in written and column.startswith(prefix):
             kind = "string" if feature.value_type == "bytes" else feature.value_type
-            # As float32, close keys would be equal, and a feature would change the order or the groups.
-            kind = "float64" if kind == "float32" and column in keys else kind
+            # As float32, close keys would be equal, and a feature would change the order, groups or splits.
+            kind = "float64" if kind == "float32" and (whole_row or column in keys) else kind
             taken.setdefault(column.removeprefix(prefix), set()).add(kind)
     # Where features disagree the column stays text, and each parses it for itself.
     return {column: kinds.pop() for column, kinds in taken.items() if len(kinds) == 1} | reading.options.types

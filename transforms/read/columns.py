@@ -8,7 +8,8 @@ import pyarrow as pa
 
 from recordmill.schemas.errors import Location, SpecError, unknown
 from recordmill.transforms.kernels.arrays import STRING
-from recordmill.transforms.read.reader import FILE_COLUMN, ColumnTypes, InputFile, Reading, Rows
+from recordmill.transforms.read.parts import InputFile
+from recordmill.transforms.read.reader import FILE_COLUMN, ColumnTypes, Reading, Rows
 from recordmill.transforms.read.source import reader_for, to_batch
 from recordmill.transforms.read.streams import compression_of
 

@@ -9,7 +9,8 @@ import pyarrow as pa
 from recordmill.transforms.batch import position_of
 from recordmill.transforms.cells.convert import convert
 from recordmill.transforms.kernels.arrays import BINARY
-from recordmill.transforms.read.reader import InputFile, Part, Reader, Rows
+from recordmill.transforms.read.parts import InputFile, Part
+from recordmill.transforms.read.reader import Reader, Rows
 
 _ROW_BYTES = 256
 

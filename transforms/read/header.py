@@ -151,7 +151,10 @@ def _choose_header(text: TextFile, reading: Reading, dialects: list[Dialect], st
     best = [header for header, score in zip(candidates, scores, strict=True) if score == max(scores)]
     chosen = best[0]
     above = [header for header in candidates if header.line < chosen.line and header.dialect == chosen.dialect]
-    if max(scores) == 0 or (max(scores) == 1 and any(header.width >= chosen.width > 1 for header in above)):
+    # One matching name may be a value in a data row. Then the lines above look like rows too.
+    rows_above = sum(header.width >= chosen.width for header in above)
+    parted = bool(above) and above[-1].line < chosen.line - 1
+    if max(scores) == 0 or (max(scores) == 1 and rows_above > (chosen.width == 1) and not parted):
         # No header is convincing. Take the first line, so that the error offers its names.
         return max((header for header in candidates if header.line == first.line), key=lambda header: header.width)
     for other in best[1:]:

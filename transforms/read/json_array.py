@@ -17,7 +17,8 @@ from recordmill.transforms.kernels.jit import Bytes, Ints, OutInts, kernel
 from recordmill.transforms.kernels.spans import Spans, as_bytes, count_between, count_byte, find_either
 from recordmill.transforms.read.json_rows import json_rows, too_deep
 from recordmill.transforms.read.json_scan import BACKSLASH, COMMA, OPEN_ARRAY, OPEN_OBJECT, QUOTE
-from recordmill.transforms.read.reader import ColumnTypes, InputFile, Part, Reader, Reading, Rows
+from recordmill.transforms.read.parts import InputFile, Part
+from recordmill.transforms.read.reader import ColumnTypes, Reader, Reading, Rows
 from recordmill.transforms.read.text_file import TextFile, open_text
 
 _PEEK_REACH = 64 << 20

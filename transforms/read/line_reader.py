@@ -10,7 +10,8 @@ from recordmill.transforms.cells.convert import Cells
 from recordmill.transforms.faults import Fault
 from recordmill.transforms.kernels.arrays import BINARY, text_array
 from recordmill.transforms.kernels.spans import count_byte
-from recordmill.transforms.read.reader import InputFile, Part, Reader, Rows
+from recordmill.transforms.read.parts import InputFile, Part
+from recordmill.transforms.read.reader import Reader, Rows
 from recordmill.transforms.read.records import Dialect, Records
 from recordmill.transforms.read.streams import compression_of
 from recordmill.transforms.read.text_file import Block, TextFile, check_texts, open_text

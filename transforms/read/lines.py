@@ -12,7 +12,8 @@ from recordmill.transforms.batch import position_of
 from recordmill.transforms.kernels.arrays import BINARY
 from recordmill.transforms.kernels.spans import Spans
 from recordmill.transforms.read.line_reader import Layout, LineReader
-from recordmill.transforms.read.reader import InputFile, Part, Rows
+from recordmill.transforms.read.parts import InputFile, Part
+from recordmill.transforms.read.reader import Rows
 from recordmill.transforms.read.records import Dialect, scan_records
 from recordmill.transforms.read.text_file import Block, TextFile, check_texts, open_text
 

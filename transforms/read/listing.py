@@ -5,14 +5,17 @@ import posixpath
 import re
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from recordmill.schemas.base import listed
 from recordmill.schemas.errors import InputError, SpecError
 from recordmill.transforms import storage
 from recordmill.transforms.batch import MAX_FILES
-from recordmill.transforms.read.reader import InputFile, Part, Reader
+from recordmill.transforms.read.parts import InputFile, Part
 from recordmill.transforms.storage import FileInfo
+
+if TYPE_CHECKING:
+    from recordmill.transforms.read.reader import Reader
 
 ALIGNED = "{column}"
 TASK_BYTES = (1 << 20, 32 << 20)
@@ -31,6 +34,9 @@ def list_files(options: Any, folder: str, first_index: int = 0) -> list[InputFil
             for pattern in listed(patterns)
             for name, group in _match_aligned(options, folder, pattern)
         }
+        if shared := next((file for file in files if file.path in found), None):
+            names = list(options.path)
+            raise SpecError(f"{shared.name} is in both the splits {names[shared.split]} and {names[split]}")
         for _, (name, group) in sorted(found.items()):
             path, size, modified = group[0].path, group[0].size, group[0].modified
             index = first_index + len(files)
@@ -40,7 +46,7 @@ def list_files(options: Any, folder: str, first_index: int = 0) -> list[InputFil
     return files
 
 
-def plan_tasks(reader: Reader, files: Sequence[InputFile]) -> tuple[list[list[Part]], list[Part]]:
+def plan_tasks(reader: "Reader", files: Sequence[InputFile]) -> tuple[list[list[Part]], list[Part]]:
     """Tasks of whole files, small ones packed together, and the byte ranges of the files that are to be divided."""
     least, most = TASK_BYTES
     target = min(max(sum(file.size + _FILE_OVERHEAD for file in files) // _TASKS, least), most)

@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 
 from recordmill.schemas.base import format_size
 from recordmill.schemas.errors import InputError
-from recordmill.transforms.read.reader import ColumnTypes, InputFile, Part, Reader, Rows
+from recordmill.transforms.read.parts import InputFile, Part
+from recordmill.transforms.read.reader import ColumnTypes, Reader, Rows
 from recordmill.transforms.read.tables import (
     MOST_ROWS,
     at_least,

@@ -11,7 +11,8 @@ import pyarrow.parquet as pq
 
 from recordmill.schemas.errors import InputError
 from recordmill.transforms.kernels.arrays import canonical, canonical_type
-from recordmill.transforms.read.reader import ColumnTypes, InputFile, Part, Reader, Rows
+from recordmill.transforms.read.parts import InputFile, Part
+from recordmill.transforms.read.reader import ColumnTypes, Reader, Rows
 from recordmill.transforms.read.tables import MOST_ROWS, at_least, floor_of, is_packed, open_seekable, row_positions
 
 _SIGNATURE = b"PAR1"

@@ -103,9 +103,14 @@ def _frame(stored: Stored) -> Frame:
 
 
 def frame_of(columns: list[tuple[Any, Any]], levels: list[tuple[Any, Any]]) -> Frame:
-    """A named index is a column too, unless one has its name."""
+    """A named index is a column too, unless one has its name. As in pandas, NaN is a missing value."""
+    columns = [(name, pa.array(values, from_pandas=True) if _floats(values) else values) for name, values in columns]
     taken = {None, *(name for name, _ in columns)}
     return Frame([*(level for level in levels if level[0] not in taken), *columns])
+
+
+def _floats(values: Any) -> bool:
+    return isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype in (np.float32, np.float64)
 
 
 def _series(stored: Stored) -> Any:

@@ -14,10 +14,11 @@ from recordmill.schemas.errors import InputError
 from recordmill.transforms.faults import Fault
 from recordmill.transforms.kernels.arrays import empty
 from recordmill.transforms.offload import offload
+from recordmill.transforms.read.parts import InputFile, Part
 from recordmill.transforms.read.pickle_dumps import Dumps, open_at
 from recordmill.transforms.read.pickle_numbers import HEAD_BYTES, NumberDump, may_be_numbers, read_numbers
 from recordmill.transforms.read.pickle_tables import NOT_A_DICT, Column
-from recordmill.transforms.read.reader import ColumnTypes, InputFile, Part, Reader, Rows
+from recordmill.transforms.read.reader import ColumnTypes, Reader, Rows
 from recordmill.transforms.read.streams import compression_of
 from recordmill.transforms.read.tables import at_least, floor_of, row_positions
 from recordmill.transforms.read.usage import Usage

@@ -11,7 +11,7 @@ from recordmill.schemas.output import Limits
 from recordmill.transforms.cells.convert import Cells
 from recordmill.transforms.faults import Fault
 from recordmill.transforms.kernels.arrays import Indices
-from recordmill.transforms.storage import FileInfo
+from recordmill.transforms.read.parts import InputFile, Part
 
 BLOCK_BYTES = 4 << 20
 """About how much input makes one batch."""
@@ -19,31 +19,6 @@ FILE_COLUMN = "_file"
 
 ColumnTypes = dict[str, pa.DataType | None]
 """The columns of a source. A type is None where only reading the data would tell."""
-
-
-@dataclass(frozen=True)
-class InputFile(FileInfo):
-    index: int
-    """Its place among the files of the whole spec, joined sources included."""
-    name: str
-    """The path as the spec spells it."""
-    split: int = 0
-    aligned: tuple[FileInfo, ...] = ()
-    """For line-aligned files: one for each column, the first being this file."""
-
-
-@dataclass(frozen=True)
-class Part:
-    """A file, or the bytes from `start` to `end` of one, where line number `line` begins at `start`."""
-
-    file: InputFile
-    start: int = 0
-    end: int | None = None
-    line: int = 1
-
-    @property
-    def size(self) -> int:
-        return (self.file.size if self.end is None else self.end) - self.start
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,8 @@ from recordmill.transforms.faults import Fault
 from recordmill.transforms.kernels.arrays import STRING, canonical, take
 from recordmill.transforms.ledger import Ledger
 from recordmill.transforms.read.formats import reader_class
-from recordmill.transforms.read.reader import FILE_COLUMN, InputFile, Part, Reader, Reading, Rows
+from recordmill.transforms.read.parts import InputFile, Part
+from recordmill.transforms.read.reader import FILE_COLUMN, Reader, Reading, Rows
 
 
 def reader_for(reading: Reading, block_bytes: int | None = None) -> Reader:

@@ -15,7 +15,8 @@ from recordmill.transforms.faults import Fault
 from recordmill.transforms.kernels.arrays import BINARY, Indices, text_array
 from recordmill.transforms.kernels.spans import Spans, count_byte
 from recordmill.transforms.read.line_reader import Layout, LineReader
-from recordmill.transforms.read.reader import InputFile, Part, Rows
+from recordmill.transforms.read.parts import InputFile, Part
+from recordmill.transforms.read.reader import Rows
 from recordmill.transforms.read.records import Dialect
 from recordmill.transforms.read.text_file import Block, TextFile, open_text
 

@@ -15,7 +15,8 @@ from recordmill.schemas.errors import InputError
 from recordmill.transforms import storage
 from recordmill.transforms.batch import position_of
 from recordmill.transforms.kernels.arrays import BINARY, STRING, Indices, canonical, list_array
-from recordmill.transforms.read.reader import InputFile, Reading
+from recordmill.transforms.read.parts import InputFile
+from recordmill.transforms.read.reader import Reading
 from recordmill.transforms.read.streams import compression_of, open_input
 
 MOST_ROWS = 1 << 16

@@ -28,7 +28,8 @@ from recordmill.transforms.kernels.arrays import (
     take,
     valid_of,
 )
-from recordmill.transforms.read.reader import InputFile, Part, Reader, Rows
+from recordmill.transforms.read.parts import InputFile, Part
+from recordmill.transforms.read.reader import Reader, Rows
 
 _PEEK_BYTES = 1 << 20
 _TYPE_NAMES = {kind: name for name, kind in ARROW_TYPES.items()}

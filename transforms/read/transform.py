@@ -10,7 +10,8 @@ from recordmill.transforms.batch import Batch
 from recordmill.transforms.books import Accounted, Books, Spread
 from recordmill.transforms.ledger import STOPPED_EARLY, Ledger
 from recordmill.transforms.read.listing import plan_tasks
-from recordmill.transforms.read.reader import InputFile, Part, Reading
+from recordmill.transforms.read.parts import InputFile, Part
+from recordmill.transforms.read.reader import Reading
 from recordmill.transforms.read.source import read_batches, reader_for
 
 

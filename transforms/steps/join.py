@@ -16,7 +16,8 @@ from recordmill.transforms.kernels.arrays import Indices, number_array, offsets_
 from recordmill.transforms.kernels.hashing import hash_keys
 from recordmill.transforms.kernels.sorting import sort_order
 from recordmill.transforms.read.columns import Want
-from recordmill.transforms.read.reader import FILE_COLUMN, InputFile, Reading
+from recordmill.transforms.read.parts import InputFile
+from recordmill.transforms.read.reader import FILE_COLUMN, Reading
 from recordmill.transforms.read.streams import compression_of
 from recordmill.transforms.steps.keys import ROWS, equal_values, keyed
 from recordmill.transforms.steps.step import Context, Step

@@ -14,8 +14,18 @@ from recordmill.schemas.spec import Spec
 from recordmill.transforms.batch import Batch
 from recordmill.transforms.cells.convert import convert
 from recordmill.transforms.faults import faults_at
-from recordmill.transforms.kernels.arrays import STRING, Indices
-from recordmill.transforms.kernels.hashing import combine, hash_keys, hash_named
+from recordmill.transforms.kernels.arrays import (
+    STRING,
+    Indices,
+    is_list,
+    items_of,
+    list_array,
+    mask_of,
+    number_array,
+    take,
+    valid_of,
+)
+from recordmill.transforms.kernels.hashing import combine, hash_keys, hash_named, hash_values
 from recordmill.transforms.read.columns import Want
 from recordmill.transforms.read.reader import FILE_COLUMN
 from recordmill.transforms.steps.step import Context, Step
@@ -54,9 +64,27 @@ class AssignSplits(Step):
 
     def _by_hash(self, batch: Batch) -> Indices:
         if self.key:
-            hashes = hash_keys(_SALT, (batch.column(name) for name in self.key))
+            hashes = hash_keys(_SALT, (_fingerprints(batch.column(name)) for name in self.key))
         else:
-            hashes = hash_named({name: c for name, c in batch.columns.items() if name not in self.ignored}, len(batch))
+            columns = {name: _fingerprints(c) for name, c in batch.columns.items() if name not in self.ignored}
+            hashes = hash_named(columns, len(batch))
         draws = (combine(self.seed, hashes).view(np.uint64) >> 11) / 2**53
         shares = np.cumsum(list(self.options.fractions.values()))
         return np.searchsorted(shares[:-1] / shares[-1], draws, side="right")
+
+
+def _fingerprints(column: pa.Array) -> pa.Array:
+    """A hash in place of each value. Text hashes as the number that it spells, so giving it a type moves no row."""
+    if is_list(column.type):
+        offsets, items = items_of(column)
+        return list_array(offsets, _fingerprints(items), valid_of(column))
+    hashes = hash_values(column)
+    if column.type == STRING:
+        integers, faults = convert(column, "int64")
+        others = np.sort(np.concatenate([np.zeros(0, np.int64), *(fault.rows for fault in faults)]))
+        floats = convert(take(column, others), "float64")[0]
+        # A float could not keep long ids apart.
+        exact = mask_of(pc.invert(pc.and_(pc.is_finite(floats), pc.greater_equal(pc.abs(floats), 2.0**53))))
+        texts, hashes = hashes, hash_values(integers)
+        hashes[others] = np.where(exact, hash_values(floats), texts[others])
+    return number_array(hashes, hashes != 0)

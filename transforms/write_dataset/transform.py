@@ -21,7 +21,8 @@ from recordmill.transforms.ledger import Ledger
 from recordmill.transforms.plan.inputs import fingerprint, list_inputs
 from recordmill.transforms.plan.plan import make_plan
 from recordmill.transforms.read.columns import Want
-from recordmill.transforms.read.reader import InputFile, Reading, Rows
+from recordmill.transforms.read.parts import InputFile
+from recordmill.transforms.read.reader import Reading, Rows
 from recordmill.transforms.read.source import stage_of, to_batch
 from recordmill.transforms.specs import SpecLike, explained, read_document, with_table_source
 from recordmill.transforms.transform import Convert

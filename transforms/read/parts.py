@@ -1,0 +1,30 @@
+"""Input files and pieces of them. Listing them needs no kernel, which keeps an unchanged build quick."""
+
+from dataclasses import dataclass
+
+from recordmill.transforms.storage import FileInfo
+
+
+@dataclass(frozen=True)
+class InputFile(FileInfo):
+    index: int
+    """Its place among the files of the whole spec, joined sources included."""
+    name: str
+    """The path as the spec spells it."""
+    split: int = 0
+    aligned: tuple[FileInfo, ...] = ()
+    """For line-aligned files: one for each column, the first being this file."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """A file, or the bytes from `start` to `end` of one, where line number `line` begins at `start`."""
+
+    file: InputFile
+    start: int = 0
+    end: int | None = None
+    line: int = 1
+
+    @property
+    def size(self) -> int:
+        return (self.file.size if self.end is None else self.end) - self.start
