@@ -3,6 +3,7 @@
 import os
 
 import apache_beam as beam
+import dask
 import pytest
 from apache_beam.options.pipeline_options import PipelineOptions
 from distributed import LocalCluster
@@ -18,7 +19,11 @@ from support import read_rejects
 @pytest.fixture(scope="module")
 def flags():
     settings = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": "127.0.0.1:0", "silence_logs": 50}
-    with LocalCluster(n_workers=2, threads_per_worker=2, processes=True, **settings) as cluster:
+    # A worker would otherwise try for half a minute to reach one that has died.
+    with (
+        dask.config.set({"distributed.comm.timeouts.connect": "10s"}),
+        LocalCluster(n_workers=2, threads_per_worker=2, processes=True, **settings) as cluster,
+    ):
         yield ["--runner", "DaskRunner", "--dask_client_address", cluster.scheduler_address]
 
 
@@ -54,7 +59,7 @@ def test_tags_leaves_and_shared_side_inputs_are_right(flags, tmp_path):
 
 
 def test_a_failed_check_reaches_the_launcher_and_keeps_its_rejects(flags, tmp_path):
-    with pytest.raises(CheckError, match=r"9 of 1,290 rows read were rejected"):
+    with pytest.raises(CheckError, match=r"9 of 1,200 rows were rejected"):
         build(write_workload(tmp_path, checks={}), tmp_path / "out", beam_args=flags)
     (folder,) = (tmp_path / "out").iterdir()
     assert (os.listdir(folder), len(read_rejects(folder))) == (["rejected"], 9)

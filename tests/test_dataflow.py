@@ -148,7 +148,7 @@ def test_a_job_is_awaited_counts_its_rows_and_changes_nothing_if_it_runs_again(g
 
 def test_a_check_that_fails_in_the_job_reaches_the_launcher(gcs, dataflow):
     dataflow.work = lambda job: work(job) and work(job)  # Dataflow tries again.
-    with pytest.raises(CheckError, match=r"(?s)^1 of 2 rows read were rejected.*line 3.*max_rejected=1\.$"):
+    with pytest.raises(CheckError, match=r"(?s)^1 of 2 rows were rejected.*line 3.*max_rejected=1\.$"):
         build(simple(gcs, "x\n1\nbad\n"), f"{gcs}/out", beam_args=dataflow.flags)
     assert [name.partition("/")[2] for name in files_of(f"{gcs}/out")] == ["rejected/part-00000.jsonl"]
 

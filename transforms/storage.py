@@ -48,11 +48,6 @@ def join(folder: str, *names: str) -> str:
     return posixpath.join(folder, *names)
 
 
-def filesystem(url: str) -> Any:
-    """The fsspec file system of a URL."""
-    return stores.filesystem(url)
-
-
 def open_read(path: str) -> BinaryIO:
     if is_remote(path):
         with stores.connected(path) as store:

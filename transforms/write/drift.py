@@ -3,7 +3,7 @@
 The distance is the largest change in any of these shares: values up to some number (Kolmogorov-Smirnov), values in
 some set of categories (total variation), values that are not finite, lists up to some length, and records without the
 feature. Statistics keep only quantiles, a histogram and the commonest values, so a share may be known only to lie in
-a range; the change is then the gap between the two ranges, which never overstates it.
+a range; the change is then the gap between the two ranges, which overstates it only by the noise of a sample.
 """
 
 import math
