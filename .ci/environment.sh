@@ -13,6 +13,11 @@ make_environment() {
         "$python" -m venv "$ROOT/.venv" || { rm -rf "$ROOT/.venv"; exit 1; }
     fi
     echo "Installing recordmill[$extras] into .venv; this takes a few minutes the first time." >&2
-    (cd "$ROOT" && "$PYTHON" -m pip install --quiet --disable-pip-version-check -c constraints.txt -e ".[$extras]" >&2)
+    (
+        cd "$ROOT"
+        "$PYTHON" -m pip install --quiet --disable-pip-version-check --no-compile -c constraints.txt -e ".[$extras]" >&2
+        # pip would compile on one core. Some packages ship files that are not meant to compile.
+        "$PYTHON" -W ignore -m compileall -qq -j0 -x '_test[.]py$|/site-packages/.*/tests/' .venv/lib schemas transforms pipeline loaders || true
+    )
     touch "$stamp"
 }

@@ -20,6 +20,7 @@ from recordmill.pipeline.frames import frame_as_source
 from recordmill.schemas.errors import CheckError, InputError, SpecError
 from recordmill.transforms import WriteDataset
 from recordmill.transforms.batch import Batch
+from recordmill.transforms.write.history import roll_back
 from recordmill.transforms.write_dataset.numbering import _order
 from recordmill.transforms.write_dataset.tables import table_of_dicts, table_of_frame
 from support import Built
@@ -34,10 +35,10 @@ SPEC = {
 NUMBERS = {"name": "numbers", "features": {"n": "int64"}}
 
 
-def write(elements, spec, output, workers=1):
+def write(elements, spec, output, workers=1, force=False):
     options = PipelineOptions([], direct_running_mode="in_memory", direct_num_workers=workers)
     with beam.Pipeline(FnApiRunner(), options) as pipeline:
-        folder = pipeline | beam.Create(elements) | WriteDataset(spec, output)
+        folder = pipeline | beam.Create(elements) | WriteDataset(spec, output, force=force)
         folder | beam.Map(lambda path: Path(f"{output}.txt").write_text(path))
     built = Built(output)
     assert Path(f"{output}.txt").read_text() == str(built.folder)
@@ -115,6 +116,15 @@ def test_nothing_is_published_after_an_error(tmp_path, elements, kind, message):
     with pytest.raises(kind, match=message):
         write(elements, NUMBERS, tmp_path / "out")
     assert not (tmp_path / "out" / "CURRENT").exists()
+
+
+def test_only_a_forced_run_publishes_after_a_rollback(tmp_path):
+    for n in (1, 2):
+        write([{"n": n}], NUMBERS, tmp_path / "out")
+    roll_back(str(tmp_path / "out"))
+    with pytest.raises(CheckError, match="force"):
+        write([{"n": 3}], NUMBERS, tmp_path / "out")
+    assert write([{"n": 3}], NUMBERS, tmp_path / "out", force=True).column("n") == [[3]]
 
 
 def test_a_wrong_spec_fails_before_the_pipeline_runs(mill):

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from recordmill.schemas.errors import InputError
 from recordmill.transforms.batch import position_of
+from recordmill.transforms.cells.convert import Cells
 from recordmill.transforms.kernels.arrays import BINARY
 from recordmill.transforms.kernels.spans import Spans
 from recordmill.transforms.read.line_reader import Layout, LineReader
@@ -65,5 +66,5 @@ class LinesReader(LineReader):
             for fault in check_texts(lines, position, self.reading)
         ]
         originals = pc.binary_join_element_wise(*(lines.to_array(BINARY) for lines in sides), pa.scalar(b"\n", BINARY))
-        columns = dict(zip(self.options.columns, sides, strict=True))
+        columns: dict[str, Cells] = dict(zip(self.options.columns, sides, strict=True))
         return Rows(columns, position, faults, originals, np.arange(len(position)))

@@ -19,7 +19,7 @@ from recordmill.transforms.text.vocabulary import Vocabulary
 
 @dataclass(eq=False)
 class RankVocabularies(beam.PTransform):
-    """Collections of (name, partial counts) to (name, `Vocabulary`). Counts are merged and pruned by hash partition first."""
+    """Collections of (name, partial counts) to (name, `Vocabulary`). Each hash partition is pruned first."""
 
     recipes: Mapping[str, Recipe]
     spool: Spool

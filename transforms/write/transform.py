@@ -94,7 +94,9 @@ def _every_shard(plans: list[SplitPlan]) -> Iterator[tuple[_ShardKey, Any]]:
     return ((astuple(shard), None) for plan in plans for shard in plan.shards())
 
 
-def _write(element: tuple[_ShardKey, Iterable[Any]], spec: Spec, destination: Destination) -> list[tuple[ShardId, Shard]]:
+def _write(
+    element: tuple[_ShardKey, Iterable[Any]], spec: Spec, destination: Destination
+) -> list[tuple[ShardId, Shard]]:
     key, blocks = element
     leases.keep_alive(destination.folder)
     if leases.has_manifest(destination.folder):  # Work that runs again must not touch a finished version.

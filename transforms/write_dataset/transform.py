@@ -12,7 +12,7 @@ from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from apache_beam.transforms.window import GlobalWindows
 
 from recordmill.schemas.errors import InputError, SpecError
-from recordmill.transforms import storage, versions
+from recordmill.transforms import leases, storage, versions
 from recordmill.transforms.batch import Batch
 from recordmill.transforms.books import Accounted, Books, Bulk
 from recordmill.transforms.exchange.spool import Block, Spool
@@ -45,13 +45,15 @@ class WriteDataset(beam.PTransform):
         spec: The path of a YAML spec, the same as a dict, or a `Spec`. It needs no `source`; of one that it has,
             only `types`, `lists`, `decimal` and `date_format` count.
         output: The dataset's folder.
+        force: Publish even after a rollback.
 
     Raises:
         SpecError: The spec is wrong. Mistakes in the names of columns show only once the pipeline runs.
     """
 
-    def __init__(self, spec: SpecLike, output: str | os.PathLike[str]) -> None:
+    def __init__(self, spec: SpecLike, output: str | os.PathLike[str], *, force: bool = False) -> None:
         super().__init__()
+        self._force = force
         self._output = storage.resolve(os.getcwd(), os.fspath(output))
         spec = with_table_source(*read_document(spec), _FILE.name)
         with explained(spec):
@@ -64,14 +66,14 @@ class WriteDataset(beam.PTransform):
     def expand(self, elements: beam.PCollection) -> beam.PCollection:
         if not elements.is_bounded:
             raise SpecError("WriteDataset publishes one finished version, so it needs a bounded PCollection")
-        plan, destination = self._plan, versions.Destination.new(self._output)
+        plan, destination = self._plan, versions.Destination.new(self._output, force=self._force)
         local = isinstance(elements.pipeline.runner, FnApiRunner) and not storage.is_remote(self._output)
         spool = Spool(storage.join(destination.folder, versions.WORK) if local else None)
         if not elements.windowing.is_default():
             elements |= beam.WindowInto(GlobalWindows())
         return (
             elements
-            | "Number" >> _Number(spool)
+            | "Number" >> _Number(spool, destination.folder)
             | Convert(plan, destination, fingerprint(plan.spec, plan.inputs, None), spool, _ReadBlocks)
         )
 
@@ -81,9 +83,10 @@ class _Number(beam.PTransform):
     """The user's elements to (position of the first row, `Block`), all with the same columns."""
 
     spool: Spool
+    folder: str
 
     def expand(self, elements: beam.PCollection) -> beam.PCollection:
-        tables = elements | "Batch" >> beam.ParDo(_KeyTables())
+        tables = elements | "Batch" >> beam.ParDo(_KeyTables(self.folder))
         tables.element_type = Bulk
         schema = tables | "Schemas" >> beam.Map(_schema_of) | "Schema" >> beam.CombineGlobally(common_schema)
         outputs = tables | Exchange(self.spool)
@@ -95,6 +98,9 @@ class _Number(beam.PTransform):
 class _KeyTables(beam.DoFn):
     """Gathers single rows, as many at a time as the last ones suggest will fill a batch."""
 
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+
     def start_bundle(self) -> None:
         self._rows: list[Mapping[str, Any]] = []
         self._most = _BATCH_ROWS[0]
@@ -102,7 +108,7 @@ class _KeyTables(beam.DoFn):
     def process(self, element: Any) -> Any:
         if not isinstance(element, dict | Mapping):
             if is_frame(element):
-                return keyed_by_content(table_of_frame(element))
+                return self._keyed(table_of_frame(element))
             if not hasattr(element, "_asdict"):
                 raise InputError(f"WriteDataset takes dicts or Arrow batches, not {type(element).__name__}")
             element = element._asdict()
@@ -117,6 +123,10 @@ class _KeyTables(beam.DoFn):
     def _flush(self) -> Iterator[tuple[str, pa.Table]]:
         table, self._rows = table_of_dicts(self._rows), []
         self._most = min(len(table) * _BATCH_BYTES // (table.nbytes + 1) + 1, 4 * self._most, _BATCH_ROWS[1])
+        return self._keyed(table)
+
+    def _keyed(self, table: pa.Table) -> Iterator[tuple[str, pa.Table]]:
+        leases.keep_alive(self.folder)  # Or `prune` would take a build with a slow upstream for abandoned.
         return keyed_by_content(table)
 
 
