@@ -9,7 +9,8 @@ from typing import Any
 
 import apache_beam as beam
 from apache_beam.options.pipeline_options import PipelineOptions
-from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+from apache_beam.runners.portability.fn_api_runner import FnApiRunner, worker_handlers
+from apache_beam.runners.worker import statesampler
 from apache_beam.transforms import userstate
 
 from recordmill.transforms.monitor import Monitor, forget, monitor_of
@@ -33,7 +34,7 @@ def run_locally(graph: beam.PTransform, build: str, workers: int | None, beam_ar
     )
     monitor = monitor_of(build)
     runner = _WatchedRunner(monitor)
-    with quiet_beam(), _stateless(), helper_processes() if workers > 1 else contextlib.nullcontext():
+    with quiet_beam(), _without_overheads(), helper_processes() if workers > 1 else contextlib.nullcontext():
         pipeline = beam.Pipeline(runner, options)
         pipeline | graph
         try:
@@ -90,17 +91,22 @@ class _WatchedRunner(FnApiRunner):
 
 
 @contextlib.contextmanager
-def _stateless() -> Iterator[None]:
-    """Spare Beam its search of every method of every DoFn for state and timers, a third of a small build's time.
-
-    The graph has neither. DoFns of other pipelines in this process are still searched.
-    """
+def _without_overheads() -> Iterator[None]:
+    """Change three habits of Beam's for the length of a run. Together they are half of a small build's time."""
     search = userstate.get_dofn_specs
-    userstate.get_dofn_specs = lambda dofn: (set(), set()) if _is_ours(dofn) else search(dofn)
-    try:
+    changes = [
+        # It searches every method of every DoFn for state and timers, of which the graph has none.
+        (userstate, "get_dofn_specs", lambda dofn: (set(), set()) if _is_ours(dofn) else search(dofn)),
+        # Each stage ends by waiting for a sampling thread, which sleeps for up to 200 ms at a time.
+        (statesampler.StateSampler.__init__, "__defaults__", (5,)),
+        # Its cache walks the globals of every module to weigh a side input. Ours are read once a bundle anyway.
+        (worker_handlers, "STATE_CACHE_SIZE_MB", 0),
+    ]
+    with contextlib.ExitStack() as stack:
+        for owner, name, value in changes:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
         yield
-    finally:
-        userstate.get_dofn_specs = search
 
 
 def _is_ours(dofn: beam.DoFn) -> bool:

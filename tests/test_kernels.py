@@ -65,6 +65,13 @@ def test_sort_keys_put_nulls_last(values):
     assert [values[index] for index in order] == [*sorted(v for v in values if v is not None), None]
 
 
+def test_text_sorts_by_its_bytes():
+    rng = random.Random(8)
+    texts = [b"x" * rng.choice([0, 7, 22]) + bytes(rng.choices(b"\0a\xff", k=rng.randrange(6))) for _ in range(3000)]
+    order = sort_order(*sort_keys(pa.array(texts, BINARY)))
+    assert order.tolist() == sorted(range(len(texts)), key=texts.__getitem__)
+
+
 def test_split_and_utf8_check_match_python():
     rng = random.Random(3)
     pieces = [b"a", b":", b"::", b"\xe4\xb8\xad", b"\xf0\x9f\x98\x80", b"x" * 40, b"\xff", b"\xed\xa0\x80", b"\xc0\x80"]

@@ -51,7 +51,7 @@ _monitors: dict[str, Monitor] = {}
 
 
 def monitor_of(build: str) -> Monitor:
-    return _monitors.setdefault(build, Monitor())
+    return _monitors.get(build) or _monitors.setdefault(build, Monitor())
 
 
 def forget(build: str) -> None:

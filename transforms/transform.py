@@ -88,12 +88,15 @@ class Convert(beam.PTransform):
         # Where no step feeds a counted vocabulary, it is only its reserved tokens.
         unfed = {} if plan.counting.steps else {name: rank([], recipe) for name, recipe in plan.recipes.items()}
         made = source.pipeline | "Given" >> beam.Create(list((plan.given | unfed).items()), reshuffle=False)
+        save = SaveVocabularies(self.destination.folder)
+        made |= "Save given" >> save
         if plan.counting.steps:
             books = Books(self.destination, plan.spec.checks.max_rejected, keep=False, origin=plan.spec.origin)
             outputs = self._run("Count", source, joined, books)
             counts = tuple(output for name, output in outputs.items() if name != "batches")
-            made = (made, counts | RankVocabularies(plan.recipes, self.spool)) | "Vocabularies" >> beam.Flatten()
-        return made | SaveVocabularies(self.destination.folder)
+            counted = counts | RankVocabularies(plan.recipes, self.spool) | "Save counted" >> save
+            made = (made, counted) | "Vocabularies" >> beam.Flatten()
+        return made
 
     def _run(
         self, name: str, source: beam.PCollection, joined: dict[str, beam.PCollection], books: Books, *ready: Any

@@ -66,6 +66,13 @@ def test_without_a_header_the_number_of_columns_settles_the_delimiter(mill, cont
     assert read(mill, content, columns=list(FEATURES)).records == ROWS
 
 
+def test_files_with_one_header_may_still_differ(mill):
+    for name, row in enumerate(["1,a,1\n", "2,b,2\n", "3,c,3,\n", "\n4,d,4,\n", "5,e,5\nbad\n"]):
+        mill.write(f"{name}.csv", "id,name,price\n" + row)
+    outcome = convert(mill, {"source": {"format": "csv", "path": "*.csv"}, "features": FEATURES})
+    assert (outcome.values("id"), outcome.reasons) == ([1, 2, 3, 4, 5], [(3, "field_count")])
+
+
 def test_each_file_has_its_own_layout(mill):
     mill.write("a 中[1].csv", "id,name,price\n1,Ann,1.5\n")
     mill.write("b.csv", "")

@@ -6,12 +6,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recordmill.transforms.kernels.arrays import Indices, empty, numbers_of, valid_of
+from recordmill.transforms.kernels.arrays import Indices, empty, is_text, numbers_of, take, valid_of
+from recordmill.transforms.kernels.hashing import first_word
 from recordmill.transforms.kernels.intrinsics import leading_zeros, shift_right, wrapping_subtract
-from recordmill.transforms.kernels.jit import Ints, OutInts, inline, kernel
+from recordmill.transforms.kernels.jit import Bytes, Ints, OutInts, inline, kernel
+from recordmill.transforms.kernels.spans import Spans
 
 _SMALL = 16
 _DIGIT_BITS = 11
+_PREFIX = 24
 
 
 def sort_order(*keys: Indices) -> Indices:
@@ -43,10 +46,32 @@ def sort_keys(column: pa.Array) -> Sequence[Indices]:
         key = bits ^ ((bits >> 63) & np.iinfo(np.int64).max)
     elif pa.types.is_null(kind):
         return []
+    elif is_text(kind) and not column.null_count:
+        return _text_keys(column)
     else:
         return [numbers_of(pc.rank(column, tiebreaker="dense"), np.int64)]
     valid = valid_of(column)
     return [key] if valid is None else [(~valid).astype(np.int64), key * valid]
+
+
+def _text_keys(texts: pa.Array) -> list[Indices]:
+    """The first bytes as big-endian words, then the length or, for the few longer texts, their rank among those."""
+    spans = Spans.of(texts)
+    last = spans.ends - spans.starts
+    keys = [empty(len(texts)) for _ in range(0, min(last.max(initial=0), _PREFIX), 8)]
+    for index, key in enumerate(keys):
+        _words(spans.data, spans.starts, spans.ends, 8 * index, key)
+        key.byteswap(inplace=True)
+        key ^= np.iinfo(np.int64).min
+    long = np.flatnonzero(last > _PREFIX)
+    last[long] = _PREFIX + numbers_of(pc.rank(take(texts, long), tiebreaker="dense"), np.int64)
+    return [*keys, last]
+
+
+@kernel
+def _words(data: Bytes, starts: Ints, ends: Ints, skip: int, out: OutInts) -> None:
+    for index in range(len(out)):
+        out[index] = first_word(data, starts[index] + skip, max(ends[index] - starts[index] - skip, 0))
 
 
 @inline

@@ -22,11 +22,28 @@ _MISQUOTED = (
 class DelimitedReader(LineReader):
     untyped = True
 
+    _known: tuple[bytes, Layout] | None = None
+    """The last plain header, with its layout. Many small files tend to share one."""
+
     def layout(self, text: TextFile) -> Layout | None:
+        if self._known and self._has_plain_header(text, *self._known):
+            return self._known[1]
         layout = find_layout(text, self.reading)
         if layout is not None:
             self.check_columns(text.path, (name for name, _, _ in layout.fields.columns))
+            if not self.options.columns and self._has_plain_header(text, text.head[: layout.start], layout):
+                self._known = text.head[: layout.start], layout
         return layout
+
+    @staticmethod
+    def _has_plain_header(text: TextFile, header: bytes, layout: Layout) -> bool:
+        """Whether a file starts with `header`, and its data can have no say in the layout."""
+        mark, newline = layout.dialect.delimiter, layout.dialect.newline
+        if layout.line != 2 or layout.fields.trailing or text.newline != newline or not text.head.startswith(header):
+            return False
+        row = text.head[len(header) : text.head.find(newline, len(header)) + 1]
+        ends = [line.rstrip(b'\r\n" ') for line in (header, row)]
+        return all(end and not end.endswith(mark) for end in ends) and b", " not in header and b"; " not in header
 
     def parse(self, block: Block, layout: Layout) -> Rows:
         fields: Fields = layout.fields

@@ -100,6 +100,9 @@ def _layout_by_count(text: TextFile, reading: Reading, dialects: list[Dialect], 
         columns.append((column.name, count, column.width))
         count += 0 if column.width == "rest" else column.width or 1
     fields = Fields(tuple(columns), count, rest=columns[-1][2] == "rest")
+    top, mark = text.head[start : max(text.head.find(text.newline, start), 0)].rstrip(b"\r"), dialects[0].delimiter
+    if top.count(mark) == count - 1 and top.rpartition(mark)[2].strip() and b'"' not in top and not fields.rest:
+        return Layout(dialects[0], start, line, fields)  # As below, but cheap enough for many small files.
     fitting = []
     for dialect in dialects:
         records = _sample(text, dialect, start)

@@ -86,6 +86,12 @@ class TextFile:
 
     def blocks(self, dialect: Dialect, start: int, end: int | None, line: int, size: int) -> Iterator[Block]:
         """Blocks of about `size` bytes from a record's start, on `line`, to another's. Each ends with a line break."""
+        if self.complete and end is None and self.head[-1:] == bytes([self.newline]) and b'"' not in self.head:
+            # A small file, done without the calls that would hand the GIL to and fro.
+            count = self.head.count(self.newline, start)
+            if count:
+                yield Block(as_bytes(self.head)[start:], count, [0], [position_of(self.index, line)])
+            return
         pending = as_bytes(self.head)[start:end]
         at = start + len(pending)
         ended = self.complete or at == end

@@ -29,6 +29,11 @@ class StringSummary:
         self.table = TokenTable()
         self.pruned = False
 
+    def __getstate__(self) -> dict[str, Any]:
+        if self.pruned:  # The rare strings can no longer make the result exact, so they need not travel.
+            self._prune()
+        return self.__dict__
+
     def add(self, values: pa.Array) -> None:
         if not len(values):
             return
@@ -36,8 +41,7 @@ class StringSummary:
         self.values += len(values)
         self.bytes += int(spans.ends[-1] - spans.starts[0])
         if values.type == STRING:
-            self.table.add(spans)
-            self._prune()
+            self._count(spans)
         else:
             self.distinct.add(hash_spans(spans))
 
@@ -46,8 +50,7 @@ class StringSummary:
         self.bytes += other.bytes
         self.pruned |= other.pruned
         self.distinct.merge(other.distinct)
-        self.table.add(other.table.spans, other.table.values)
-        self._prune()
+        self._count(other.table.spans, other.table.values)
 
     def describe(self) -> dict[str, Any]:
         """The fields of a `Distribution`."""
@@ -66,10 +69,13 @@ class StringSummary:
         approximate = [*([] if self.distinct.exact else ["distinct"]), *(["commonest"] if self.pruned else [])]
         return {**fields, "distinct": min(self.distinct.estimate(), self.values), "approximate": approximate}
 
+    def _count(self, *strings: Any) -> None:
+        self.table.add(*strings)
+        if self.table.size > 16 * self.capacity or self.table.nbytes > 2048 * self.capacity:
+            self._prune()
+
     def _prune(self) -> None:
         table = self.table
-        if table.size <= 16 * self.capacity and table.nbytes <= 2048 * self.capacity:
-            return
         hashes = hash_spans(table.spans)
         self.distinct.add(hashes)
         kept = _commonest(table.values, hashes, self.capacity // 4)

@@ -1,5 +1,6 @@
 """The Beam transform that applies the steps."""
 
+import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,6 +25,7 @@ from recordmill.transforms.text.files import load_vocabulary
 from recordmill.transforms.versions import WORK
 
 _COUNTS = "counts"
+_LOADING = threading.Lock()
 
 
 @dataclass(eq=False)
@@ -164,7 +166,11 @@ class _Apply(Accounted):
         for join in (step for step in self.stretch.steps if isinstance(step, Join)):
             path = _broadcast_path(self.folder, join, bool(self.recipes))
             broadcast[join.label] = join.index([deserialise(storage.read_bytes(path))] if storage.exists(path) else [])
-        return Context(ledger, {name: load_vocabulary(self.folder, name) for name in names}, broadcast, self._counts)
+        with _LOADING:  # The threads of a process share one copy, and one table of it.
+            vocabularies = {name: load_vocabulary(self.folder, name) for name in names}
+            for vocabulary in vocabularies.values():
+                _ = vocabulary.model or vocabulary.table
+        return Context(ledger, vocabularies, broadcast, self._counts)
 
     def _batches(self, element: Any, context: Context) -> Iterator[Batch]:
         if self.stretch.merges:

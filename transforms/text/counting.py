@@ -10,8 +10,17 @@ import pyarrow.compute as pc
 from recordmill.schemas.spec import Spec
 from recordmill.schemas.vocabularies import VocabularyOptions
 from recordmill.transforms.exchange.runs import KEY
-from recordmill.transforms.kernels.arrays import STRING, canonical, is_list, number_array, numbers_of, parents_of
+from recordmill.transforms.kernels.arrays import (
+    STRING,
+    Indices,
+    canonical,
+    is_list,
+    number_array,
+    numbers_of,
+    parents_of,
+)
 from recordmill.transforms.kernels.hashing import hash_spans
+from recordmill.transforms.kernels.sorting import sort_keys, sort_order
 from recordmill.transforms.kernels.spans import Spans
 from recordmill.transforms.text.ids import as_texts, takes_whole_values
 from recordmill.transforms.text.splitters import split_texts
@@ -94,10 +103,11 @@ def rank(tables: Iterable[pa.Table], recipe: Recipe) -> Vocabulary:
         added = first.filter(pc.invert(pc.is_in(first, parent.tokens)))
         first, reserved = pa.concat_arrays([parent.tokens, added]), parent.reserved
         room = room and max(room - (len(first) - len(recipe.reserved)), 0)
-    new = _best(counts.filter(pc.invert(pc.is_in(counts["token"], first))), recipe, room)
+    known = pc.is_in(counts["token"], first)
+    old, new = counts.filter(known), _best(counts.filter(pc.invert(known)), recipe, room)
     alphabetical = (options.order or ("alphabetical" if options.tokenizer is None else "frequency")) == "alphabetical"
-    new = new.sort_by([*([] if alphabetical else [("count", "descending")]), ("token", "ascending")])
-    first_counts = counts["count"].take(pc.index_in(first, counts["token"])).fill_null(0).to_numpy().copy()
+    new = _sorted(new, *([] if alphabetical else [-new["count"].to_numpy()]))
+    first_counts = old["count"].take(pc.index_in(first, old["token"])).fill_null(0).to_numpy().copy()
     if options.tokenizer is not None:
         first_counts[:reserved] = 0
     tokens = pa.concat_arrays([first, canonical(new["token"])])
@@ -110,16 +120,19 @@ def _as_table(table: TokenTable) -> pa.Table:
 
 def _best(counts: pa.Table, recipe: Recipe, size: int | None) -> pa.Table:
     """The commonest `size` tokens that reach `min_count`. Characters to fall back on come before any word."""
-    ranked = counts.append_column("first", pc.equal(pc.utf8_length(counts["token"]), 1))
+    weights = counts["count"].to_numpy()
     if recipe.options.unknown == "characters":
-        ranked = ranked.filter(pc.or_(ranked["first"], pc.greater_equal(ranked["count"], recipe.options.min_count)))
-        order = [("first", "descending"), ("count", "descending"), ("token", "ascending")]
-    else:
-        ranked = ranked.filter(pc.greater_equal(ranked["count"], recipe.options.min_count))
-        order = [("count", "descending"), ("token", "ascending")]
-    if size is not None and size < len(ranked):
-        ranked = ranked.take(pc.select_k_unstable(ranked, size, order)) if size else ranked[:0]
-    return ranked.select(["token", "count"])
+        weights = weights + (pc.utf8_length(counts["token"]).to_numpy() == 1) * 2**62
+    least = recipe.options.min_count
+    if size and size < len(weights):  # Only the counts that could make it need their tokens compared.
+        least = max(least, np.partition(weights, -size)[-size])
+    counts, weights = counts.filter(weights >= least), weights[weights >= least]
+    return counts if size is None or size >= len(counts) else _sorted(counts, -weights)[:size]
+
+
+def _sorted(counts: pa.Table, *keys: Indices) -> pa.Table:
+    """By `keys`, and then by the tokens' bytes."""
+    return counts.take(number_array(sort_order(*keys, *sort_keys(canonical(counts["token"])))))
 
 
 def _count_characters(table: TokenTable, reserved: list[str]) -> None:

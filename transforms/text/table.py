@@ -8,8 +8,8 @@ import pyarrow as pa
 from recordmill.schemas.errors import RecordmillError
 from recordmill.transforms.kernels.arrays import STRING, Indices, empty, text_array
 from recordmill.transforms.kernels.hashing import first_word, hash_bytes
-from recordmill.transforms.kernels.intrinsics import fold, load64, prefetch, shift_right, store64
-from recordmill.transforms.kernels.jit import Bytes, Ints, OutBytes, OutInts, Strided, inline, kernel, outline
+from recordmill.transforms.kernels.intrinsics import fold, load32, load64, prefetch, shift_right, store64
+from recordmill.transforms.kernels.jit import Bytes, Ints, OutBytes, OutInts, inline, kernel, outline
 from recordmill.transforms.kernels.spans import Spans, copy_short
 
 UNKNOWN = -1
@@ -18,6 +18,8 @@ _INLINE, _LONG, _KEY_BITS = 12, 15, 36
 _MOST = 1 << 63 - _KEY_BITS
 _SALTS = (0x2D358DCCAA6C78A5, 0x4B33A62ED433D4A3)
 _STAGED = 64
+_MASKS = (np.arange(16) < np.arange(_INLINE + 1)[:, None]).astype(np.uint8).ravel() * np.uint8(255)
+"""For each size, 16 bytes that keep that many."""
 
 
 class TokenTable:
@@ -59,8 +61,8 @@ class TokenTable:
         """Add each span's weight, by default 1, to its token."""
         done = 0
         while True:
-            table = empty(2 * _STAGED), self._slots, self._data, self._offsets, self._values
-            done, self.size = _add(spans.data, spans.starts, spans.ends, weights, done, *table, self.size)
+            table = empty(4 * _STAGED), self._slots, self._data, self._offsets, self._values
+            done, self.size = _add(*_packed(spans), weights, done, *table, self.size)
             if done == len(spans):
                 return
             if self.size == len(self._values):
@@ -73,8 +75,8 @@ class TokenTable:
     def lookup(self, spans: Spans) -> Indices:
         """Each span's value, or `UNKNOWN`."""
         out = empty(len(spans))
-        table = empty(2 * _STAGED), self._slots, self._data, self._offsets, self._values
-        _lookup(spans.data, spans.starts, spans.ends, *table, out)
+        table = empty(4 * _STAGED), self._slots, self._data, self._offsets, self._values
+        _lookup(*_packed(spans), *table, out)
         return out
 
     def _resize(self, capacity: int) -> None:
@@ -92,9 +94,13 @@ class TokenTable:
         self._offsets, self._values, self._slots = offsets, values, slots
 
 
-@inline
-def _key(data: Bytes, start: int, size: int) -> tuple[int, int]:
-    """A token as the two words of its slot, without the index."""
+def _packed(spans: Spans) -> tuple[Bytes, Ints, Ints]:
+    return spans.data, np.ascontiguousarray(spans.starts), np.ascontiguousarray(spans.ends)
+
+
+@outline
+def _unusual_key(data: Bytes, start: int, size: int) -> tuple[int, int]:
+    """The two words of a slot, without the index, for a token that is long or at the very end of its buffer."""
     if size > _INLINE:
         return hash_bytes(data, start, size, load64(data, start)), size & 0xFFFFFFFF | _LONG << 32
     return first_word(data, start, size), first_word(data, start + 8, max(size - 8, 0)) | size << 32
@@ -107,14 +113,22 @@ def _home(first: int, second: int, slots: Ints) -> int:
 
 
 @inline
-def _stage(data: Bytes, starts: Strided, ends: Strided, begin: int, slots: Ints, keys: OutInts) -> int:
-    """Make the keys of the next few spans, and start to fetch their slots. Returns how many."""
+def _stage(data: Bytes, starts: Ints, ends: Ints, begin: int, slots: Ints, staged: OutInts) -> int:
+    """Note the key and home of the next few spans, and start to fetch their slots. Returns how many."""
     count = min(len(starts) - begin, _STAGED)
     for place in range(count):
-        first, second = _key(data, starts[begin + place], ends[begin + place] - starts[begin + place])
-        store64(keys, 16 * place, first)
-        store64(keys, 16 * place + 8, second)
-        prefetch(slots, _home(first, second, slots))
+        start = load64(starts, 8 * (begin + place))
+        size = load64(ends, 8 * (begin + place)) - start
+        if size <= _INLINE and start + _INLINE <= len(data):
+            first = load64(data, start) & load64(_MASKS, 16 * size)
+            second = load32(data, start + 8) & load64(_MASKS, 16 * size + 8) | size << 32
+        else:
+            first, second = _unusual_key(data, start, size)
+        home = _home(first, second, slots)
+        store64(staged, 32 * place, first)
+        store64(staged, 32 * place + 8, second)
+        store64(staged, 32 * place + 16, home)
+        prefetch(slots, home)
     return count
 
 
@@ -131,15 +145,16 @@ def _same_bytes(data: Bytes, start: int, end: int, stored: Bytes, offsets: Ints,
 
 @inline
 def _probe(
-    first: int, second: int, data: Bytes, start: int, end: int, slots: Ints, stored: Bytes, offsets: Ints
+    staged: Ints, place: int, data: Bytes, start: int, end: int, slots: Ints, stored: Bytes, offsets: Ints
 ) -> tuple[int, int]:
     """The byte offset of a token's slot and its index, or of the free slot where it belongs and -1."""
-    at = _home(first, second, slots)
+    first, second, at = load64(staged, 32 * place), load64(staged, 32 * place + 8), load64(staged, 32 * place + 16)
     while True:
         entry = load64(slots, at + 8)
         index = shift_right(entry, _KEY_BITS) - 1
         other = load64(slots, at) ^ first | (entry ^ second) << 64 - _KEY_BITS
-        if min(shift_right(other, 1) | other & 1, index + 1) == 0 and (
+        # One branch for both a match and a free slot, since which of the two it is cannot be predicted.
+        if other & ~(index >> 63) == 0 and (
             second >> 32 != _LONG or index < 0 or _same_bytes(data, start, end, stored, offsets, index)
         ):
             return at, index
@@ -149,11 +164,11 @@ def _probe(
 @kernel
 def _add(
     data: Bytes,
-    starts: Strided,
-    ends: Strided,
+    starts: Ints,
+    ends: Ints,
     weights: Ints,
     begin: int,
-    keys: OutInts,
+    staged: OutInts,
     slots: OutInts,
     stored: OutBytes,
     offsets: OutInts,
@@ -162,28 +177,36 @@ def _add(
 ) -> tuple[int, int]:
     """Add spans from `begin` until the table is full. Returns the next span and the number of tokens."""
     for block in range(begin, len(starts), _STAGED):
-        for place in range(_stage(data, starts, ends, block, slots, keys)):
-            span, first, second = block + place, load64(keys, 16 * place), load64(keys, 16 * place + 8)
-            at, index = _probe(first, second, data, starts[span], ends[span], slots, stored, offsets)
+        found = ready = _stage(data, starts, ends, block, slots, staged)
+        for place in range(ready):
+            start, end = load64(starts, 8 * (block + place)), load64(ends, 8 * (block + place))
+            at, index = _probe(staged, place, data, start, end, slots, stored, offsets)
             if index < 0:
-                size = ends[span] - starts[span]
-                if count == len(values) or offsets[count] + size + 16 > len(stored):
-                    return span, count
-                copy_short(stored, offsets[count], data, starts[span], size)
-                offsets[count + 1], values[count] = offsets[count] + size, 0
-                slots[at >> 3], slots[(at >> 3) + 1] = first, second | count + 1 << _KEY_BITS
+                if count == len(values) or offsets[count] + end - start + 16 > len(stored):
+                    found = place
+                    break
+                copy_short(stored, offsets[count], data, start, end - start)
+                offsets[count + 1], values[count] = offsets[count] + end - start, 0
+                slots[at >> 3], slots[(at >> 3) + 1] = staged[4 * place], staged[4 * place + 1] | count + 1 << _KEY_BITS
                 index = count
                 count += 1
-            store64(values, 8 * index, load64(values, 8 * index) + (weights[span] if len(weights) else 1))
+            store64(staged, 32 * place + 24, 8 * index)
+            prefetch(values, 8 * index)
+        # In a loop of their own, these stores do not hold up the loads of the search.
+        for place in range(found):
+            at = load64(staged, 32 * place + 24)
+            store64(values, at, load64(values, at) + (weights[block + place] if len(weights) else 1))
+        if found < ready:
+            return block + found, count
     return len(starts), count
 
 
 @kernel
 def _lookup(
     data: Bytes,
-    starts: Strided,
-    ends: Strided,
-    keys: OutInts,
+    starts: Ints,
+    ends: Ints,
+    staged: OutInts,
     slots: Ints,
     stored: Bytes,
     offsets: Ints,
@@ -191,10 +214,10 @@ def _lookup(
     out: OutInts,
 ) -> None:
     for block in range(0, len(starts), _STAGED):
-        for place in range(_stage(data, starts, ends, block, slots, keys)):
-            span, first, second = block + place, load64(keys, 16 * place), load64(keys, 16 * place + 8)
-            _, index = _probe(first, second, data, starts[span], ends[span], slots, stored, offsets)
-            store64(out, 8 * span, load64(values, 8 * max(index, 0)) | index >> 63)
+        for place in range(_stage(data, starts, ends, block, slots, staged)):
+            start, end = load64(starts, 8 * (block + place)), load64(ends, 8 * (block + place))
+            _, index = _probe(staged, place, data, start, end, slots, stored, offsets)
+            store64(out, 8 * (block + place), load64(values, 8 * max(index, 0)) | index >> 63)
 
 
 @kernel

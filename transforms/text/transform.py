@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import apache_beam as beam
-import pyarrow as pa
 
 from recordmill.schemas.manifest import VocabularyInfo
 from recordmill.transforms import leases
+from recordmill.transforms.books import Bulk
 from recordmill.transforms.exchange.buckets import open_buckets
 from recordmill.transforms.exchange.spool import Spool
 from recordmill.transforms.exchange.transform import Exchange
@@ -25,10 +25,12 @@ class RankVocabularies(beam.PTransform):
     spool: Spool
 
     def expand(self, counts: Any) -> beam.PCollection:
-        pruned = counts | Exchange(self.spool) | "Merge" >> beam.FlatMap(_merge, self.recipes)
+        pruned = counts | Exchange(self.spool) | "Merge" >> beam.FlatMap(_merge, self.recipes, self.spool)
         # A vocabulary that no token reached must still be made.
         names = pruned.pipeline | "Names" >> beam.Create([(name, None) for name in self.recipes], reshuffle=False)
-        return (pruned, names) | beam.Flatten() | beam.GroupByKey() | "Rank" >> beam.Map(_rank, self.recipes)
+        ranked = (pruned, names) | beam.Flatten() | beam.GroupByKey() | "Rank" >> beam.Map(_rank, self.recipes)
+        ranked.element_type = Bulk
+        return ranked
 
 
 @dataclass(eq=False)
@@ -44,17 +46,17 @@ class SaveVocabularies(beam.PTransform):
         return vocabularies | beam.Map(_save, self.folder)
 
 
-def _merge(element: Any, recipes: Mapping[str, Recipe]) -> Iterator[tuple[str, pa.Table]]:
+def _merge(element: Any, recipes: Mapping[str, Recipe], spool: Spool) -> Iterator[tuple[str, Any]]:
     for bucket in open_buckets(element):
         for name, recipe in recipes.items():
-            yield name, merge_counts(bucket.tables(name), recipe)
+            yield name, spool.put(merge_counts(bucket.tables(name), recipe))
 
 
-def _rank(element: tuple[str, Iterable[pa.Table | None]], recipes: Mapping[str, Recipe]) -> tuple[str, Vocabulary]:
-    name, tables = element
-    return name, rank((table for table in tables if table is not None), recipes[name])
+def _rank(element: tuple[str, Iterable[Any]], recipes: Mapping[str, Recipe]) -> tuple[str, Vocabulary]:
+    name, blocks = element
+    return name, rank((block.load() for block in blocks if block is not None), recipes[name])
 
 
-def _save(element: tuple[str, Vocabulary], folder: str) -> tuple[str, VocabularyInfo | None]:
+def _save(element: Any, folder: str) -> tuple[str, VocabularyInfo | None]:
     name, vocabulary = element
     return name, None if leases.has_manifest(folder) else save_vocabulary(vocabulary, folder, name)
