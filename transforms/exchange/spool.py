@@ -27,7 +27,11 @@ class Block:
 
     def load(self) -> pa.Table:
         with pa.memory_map(self.place) if isinstance(self.place, str) else contextlib.nullcontext(self.place) as source:
-            return deserialise(source).slice(self.start, len(self))
+            table = deserialise(source).slice(self.start, len(self))
+        if self.alone or not len(self):
+            return table
+        # A slice would keep megabytes of its file mapped for each column, and a bucket has a slice of every run.
+        return pa.table([pa.concat_arrays(column.chunks) for column in table.columns], schema=table.schema)
 
     def slice(self, start: int, stop: int) -> "Block":
         if stop - start == len(self):
