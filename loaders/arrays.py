@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from recordmill.loaders.options import Names, check_names, fillers, labelled, value_type
 from recordmill.schemas.manifest import Manifest
-from recordmill.transforms.decode.dataset import present_in
 from recordmill.transforms.kernels.arrays import Indices, Mask, is_text, numbers_of, offsets_of
+from recordmill.transforms.tfrecord.decode.shards import present_in
 
 
 @dataclass(frozen=True)

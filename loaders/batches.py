@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 
 from recordmill.loaders.options import INTERLEAVED, Selection, Stretch
-from recordmill.transforms import storage
-from recordmill.transforms.decode.dataset import arrow_schema, read_shard, to_batch
-from recordmill.transforms.decode.frames import Frames
 from recordmill.transforms.kernels.arrays import number_array
+from recordmill.transforms.storage import storage
+from recordmill.transforms.tfrecord.decode.frames import Frames
+from recordmill.transforms.tfrecord.decode.shards import arrow_schema, read_shard, to_batch
 
 
 def stretch_frames(folder: str, stretch: Stretch) -> Iterator[Frames]:

@@ -11,8 +11,8 @@ from recordmill.loaders.finding import find_version
 from recordmill.loaders.options import Images, Lists, Names, check_names, check_positive, select
 from recordmill.loaders.tokenizer import Tokenizer, open_tokenizer
 from recordmill.schemas.manifest import Manifest
-from recordmill.transforms import storage
-from recordmill.transforms.extras import require_extra
+from recordmill.transforms.runtime.extras import require_extra
+from recordmill.transforms.storage import storage
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -6,7 +6,8 @@ import posixpath
 
 from recordmill.schemas.errors import RecordmillError, SpecError, unknown
 from recordmill.schemas.manifest import Manifest
-from recordmill.transforms import storage, versions
+from recordmill.transforms.dataset import versions
+from recordmill.transforms.storage import storage
 
 
 def find_version(path: str | os.PathLike[str], version: str | None) -> tuple[str, Manifest]:

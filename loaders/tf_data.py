@@ -11,7 +11,7 @@ from recordmill.loaders.batches import stretch_frames
 from recordmill.loaders.options import INTERLEAVED, Names, Selection, check_names, check_positive, labelled
 from recordmill.loaders.tf_parser import Parser, with_rows
 from recordmill.schemas.errors import SpecError
-from recordmill.transforms import storage
+from recordmill.transforms.storage import storage
 
 _BOUNDARIES = [round(8 * 2 ** (step / 2)) for step in range(24)]
 _PARALLEL = {"num_parallel_calls": tf.data.AUTOTUNE, "deterministic": True}

@@ -11,7 +11,7 @@ from recordmill.loaders.options import Images, check_names, check_positive, fill
 from recordmill.loaders.tf_source import SIGNED, declarations, stored_type
 from recordmill.schemas.errors import SpecError
 from recordmill.schemas.manifest import FeatureInfo, Manifest
-from recordmill.transforms.encode.packing import stored_dtype, unpack
+from recordmill.transforms.tfrecord.packing import stored_dtype, unpack
 
 Tensors = dict[str, Any]
 

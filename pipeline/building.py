@@ -8,16 +8,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
-from recordmill.pipeline.flags import DASK, DATAFLOW, LOCAL, Flags, check_with_beam, parse_flags
 from recordmill.pipeline.frames import frame_as_source
+from recordmill.pipeline.runners.flags import DASK, DATAFLOW, LOCAL, Flags, check_with_beam, parse_flags
+from recordmill.pipeline.runners.startup import import_beam_for_local_run
 from recordmill.pipeline.specs import SpecLike, explained
-from recordmill.pipeline.startup import import_beam_for_local_run
 from recordmill.schemas.errors import SpecError
 from recordmill.schemas.manifest import Manifest
-from recordmill.transforms import leases, storage, versions
+from recordmill.transforms.dataset import leases, versions
+from recordmill.transforms.dataset.attempt import JobLost, attempt, is_published, writable
+from recordmill.transforms.dataset.versions import DamagedVersion, Destination
 from recordmill.transforms.plan.inputs import fingerprint, list_inputs, with_media
-from recordmill.transforms.versions import DamagedVersion, Destination
-from recordmill.transforms.write.attempt import JobLost, attempt, is_published, writable
+from recordmill.transforms.storage import storage
 
 if TYPE_CHECKING:
     from recordmill.transforms.plan.plan import Plan
@@ -84,12 +85,12 @@ def build(
             folder = storage.join(dataset, destination.parent or "")
             if not versions.missing_files(current, folder):
                 if flags.get("template_location"):
-                    from recordmill.pipeline.runners import submit_nothing
+                    from recordmill.pipeline.runners.remote import submit_nothing
 
                     submit_nothing(flags)
                 return BuildResult("unchanged", folder, current)
+        from recordmill.transforms.dataset.comparison import check_schema
         from recordmill.transforms.plan.plan import make_plan
-        from recordmill.transforms.write.comparison import check_schema
 
         if flags.given:
             check_with_beam(flags)
@@ -129,10 +130,10 @@ def _build_locally(
 ) -> None:
     with attempt(destination, plan.inputs.watched, here=True), _scratch(destination) as scratch:
         import_beam_for_local_run()
-        from recordmill.pipeline.local import run_locally
         from recordmill.pipeline.progress import show_progress
+        from recordmill.pipeline.runners.local import run_locally
         from recordmill.transforms.exchange.spool import Spool
-        from recordmill.transforms.transform import ConvertSource
+        from recordmill.transforms.graph.convert import ConvertSource
 
         with show_progress(plan, destination.version, enabled=progress):
             run_locally(
@@ -152,25 +153,25 @@ def _scratch(destination: Destination) -> Iterator[str]:
 def _build_remotely(
     plan: "Plan", destination: Destination, mark: str, flags: Flags, *, wait: bool, progress: bool
 ) -> BuildResult:
-    from recordmill.pipeline import runners
+    from recordmill.pipeline.runners import remote
     from recordmill.transforms.exchange.spool import Spool
-    from recordmill.transforms.transform import ConvertSource
+    from recordmill.transforms.graph.convert import ConvertSource
 
     if flags.runner == DATAFLOW:
-        runners.check_reachable(plan, destination.dataset)
+        remote.check_reachable(plan, destination.dataset)
     # The launcher's own small files travel in the graph, and the workers cannot watch them.
     carried = [file for file in plan.inputs.carried if storage.is_remote(file.path)]
     plan = replace(plan, inputs=replace(plan.inputs, carried=carried))
-    graph, name = ConvertSource(plan, destination, mark, Spool()), runners.job_name(plan.spec.name, destination)
-    extras = runners.extras_of(plan, destination.dataset)
+    graph, name = ConvertSource(plan, destination, mark, Spool()), remote.job_name(plan.spec.name, destination)
+    extras = remote.extras_of(plan, destination.dataset)
     if flags.is_on("dry_run"):
-        runners.submit(graph, flags, name, extras)
+        remote.submit(graph, flags, name, extras)
         return BuildResult("validated", destination.folder)
     link = None
     with attempt(destination, plan.inputs.watched, term=leases.ATTENDED if flags.runner == DASK else leases.DETACHED):
         if progress and flags.runner == DASK:
             print("Running on the Dask cluster ...", file=sys.stderr, flush=True)
-        job = runners.submit(graph, flags, name, extras)
+        job = remote.submit(graph, flags, name, extras)
         link = job.link
         if not wait or flags.get("template_location") or flags.is_on("no_wait_until_finish"):
             return BuildResult("submitted", destination.folder, job=link)

@@ -7,7 +7,7 @@ import typer
 
 from recordmill.pipeline.commands import building, drafting, inspecting, reading, versioning
 from recordmill.pipeline.commands.console import warn
-from recordmill.pipeline.startup import own_process
+from recordmill.pipeline.runners.startup import own_process
 from recordmill.schemas.errors import RecordmillError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)

@@ -13,8 +13,8 @@ from typing import Any
 from recordmill.schemas.errors import InputError, SpecError
 from recordmill.schemas.loading import make_spec
 from recordmill.schemas.spec import Spec
-from recordmill.transforms.specs import SpecLike, read_document, with_table_source
-from recordmill.transforms.write_dataset.tables import is_frame, table_of_frame
+from recordmill.transforms.graph.specs import SpecLike, read_document, with_table_source
+from recordmill.transforms.graph.write_dataset.tables import is_frame, table_of_frame
 
 _FILE = "table.parquet"
 _ROW_GROUP_BYTES = 8 << 20

@@ -6,8 +6,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from recordmill.transforms.monitor import Monitor, monitor_of
 from recordmill.transforms.plan.plan import Plan
+from recordmill.transforms.runtime.monitor import Monitor, monitor_of
 
 _PHASES = {"counting": "Counting tokens", "reading": "Converting", "writing": "Writing shards"}
 _SECONDS_BETWEEN_LINES = 10

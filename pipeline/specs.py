@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from recordmill.schemas.loading import make_spec
 from recordmill.schemas.spec import Spec
-from recordmill.transforms.specs import SpecLike, explained, read_document
+from recordmill.transforms.graph.specs import SpecLike, explained, read_document
 
 __all__ = ["SpecLike", "explained", "resolve_spec"]
 

@@ -1,6 +1,5 @@
 """Settings that must hold before anything is imported, and the fixtures that most tests use."""
 
-import hashlib
 import os
 from pathlib import Path
 
@@ -8,16 +7,8 @@ import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 
-
-def kernel_cache():
-    """Numba's cache ignores the bounds-check setting and edits to shared helpers, so tests keep one of their own."""
-    sources = sorted((ROOT / "transforms" / "kernels").glob("*.py"))
-    return ROOT / ".cache" / "kernels" / hashlib.sha256(b"".join(p.read_bytes() for p in sources)).hexdigest()[:12]
-
-
 os.environ.update(
     NUMBA_BOUNDSCHECK="1",
-    NUMBA_CACHE_DIR=str(kernel_cache()),
     # No client may probe a cloud's metadata address.
     NO_GCE_CHECK="true",
     AWS_EC2_METADATA_DISABLED="true",
@@ -28,7 +19,7 @@ os.environ.update(
 
 @pytest.fixture
 def mill(tmp_path):
-    from support import Mill
+    from support.builds import Mill
 
     return Mill(tmp_path)
 

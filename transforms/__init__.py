@@ -4,12 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from recordmill.transforms.write_dataset.transform import WriteDataset
+    from recordmill.transforms.graph.write_dataset.sink import WriteDataset
 
 __all__ = ["WriteDataset"]
 
 
 def __getattr__(name: str) -> Any:
     if name == "WriteDataset":
-        return import_module("recordmill.transforms.write_dataset.transform").WriteDataset
+        return import_module("recordmill.transforms.graph.write_dataset.sink").WriteDataset
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

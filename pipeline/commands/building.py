@@ -139,7 +139,7 @@ def _list_contents(manifest: "Manifest") -> None:
 
 
 def _warn_of_oddities(manifest: "Manifest", folder: str) -> None:
-    from recordmill.transforms.versions import read_statistics
+    from recordmill.transforms.dataset.versions import read_statistics
 
     if manifest.rows.rejected:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in manifest.rejected.items())

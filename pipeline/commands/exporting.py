@@ -13,10 +13,10 @@ from recordmill.loaders.arrays import Flat, flatten
 from recordmill.loaders.batches import record_batches, to_table
 from recordmill.loaders.options import Selection, fillers, select, value_type
 from recordmill.schemas.errors import SpecError
-from recordmill.transforms import storage
-from recordmill.transforms.decode.dataset import arrow_schema
 from recordmill.transforms.kernels.arrays import offsets_from
 from recordmill.transforms.kernels.spans import as_bytes
+from recordmill.transforms.storage import storage
+from recordmill.transforms.tfrecord.decode.shards import arrow_schema
 
 _ROW_GROUP_BYTES = 64 << 20
 

@@ -12,9 +12,6 @@ from recordmill.schemas.base import format_size
 from recordmill.schemas.errors import InputError, printable
 from recordmill.schemas.output import Limits
 from recordmill.schemas.reasons import Reason
-from recordmill.transforms.cells.convert import Converted, convert
-from recordmill.transforms.cells.numbers import parse_numbers
-from recordmill.transforms.faults import faults_at
 from recordmill.transforms.kernels.arrays import (
     BINARY,
     STRING,
@@ -28,6 +25,9 @@ from recordmill.transforms.kernels.arrays import (
     take,
 )
 from recordmill.transforms.kernels.spans import Spans, as_bytes
+from recordmill.transforms.rows.cells.convert import Converted, convert
+from recordmill.transforms.rows.cells.numbers import parse_numbers
+from recordmill.transforms.rows.faults import faults_at
 from recordmill.transforms.text.splitters import split_texts
 from recordmill.transforms.text.vocabulary import Vocabulary
 

@@ -12,7 +12,7 @@ from recordmill.schemas.errors import InputError, SpecError, unknown
 
 if TYPE_CHECKING:
     from recordmill.schemas.manifest import FeatureInfo, Manifest
-    from recordmill.transforms.report.records import Record, Tokens
+    from recordmill.transforms.tfrecord.display import Record, Tokens
 
 app = typer.Typer()
 
@@ -35,9 +35,9 @@ def head(
     as_json: Annotated[bool, typer.Option("--json", help="One JSON object a line, with full values.")] = False,
 ) -> None:
     """Show the first records of a dataset or a TFRecord file."""
-    from recordmill.transforms import storage
-    from recordmill.transforms.ledger import plain
-    from recordmill.transforms.report.records import listed, stored_tokens
+    from recordmill.transforms.accounting.counter import plain
+    from recordmill.transforms.storage import storage
+    from recordmill.transforms.tfrecord.display import listed, stored_tokens
 
     path = storage.resolve(os.getcwd(), target)
     tokens: dict[str, Tokens] = {}
@@ -70,8 +70,8 @@ def stats(
     as_json: Annotated[bool, typer.Option("--json", help="All the figures, as in statistics.json.")] = False,
 ) -> None:
     """Show a dataset's statistics as tables."""
+    from recordmill.transforms.dataset.versions import read_statistics
     from recordmill.transforms.report import tables
-    from recordmill.transforms.versions import read_statistics
 
     folder, manifest, splits = _open(dataset, version, split)
     statistics = {name: part for name, part in read_statistics(folder).splits.items() if name in splits}
@@ -95,7 +95,7 @@ def files(dataset: _Dataset, split: _Split = None, version: _Version = None) -> 
 
 
 def say_record(title: str, record: "Record", tokens: Mapping[str, "Tokens"]) -> None:
-    from recordmill.transforms.report.records import brief, is_textual
+    from recordmill.transforms.tfrecord.display import brief, is_textual
 
     say(one_line(title))
     say_table(
@@ -113,7 +113,7 @@ def say_record(title: str, record: "Record", tokens: Mapping[str, "Tokens"]) -> 
 def _open(path: str, version: str | None, split: str | None) -> tuple[str, "Manifest", dict[str, list[str]]]:
     """A version's folder and manifest, and the shards of the splits that are asked for."""
     from recordmill.loaders.finding import find_version
-    from recordmill.transforms import storage
+    from recordmill.transforms.storage import storage
 
     folder, manifest = find_version(path, version)
     if split is not None and split not in manifest.splits:
@@ -130,8 +130,8 @@ def _records(
     paths: list[str], features: "Mapping[str, FeatureInfo] | None", title: str
 ) -> Iterator[tuple[str, "Record"]]:
     """Each record with a numbered title."""
-    from recordmill.transforms.decode.frames import read_frames
-    from recordmill.transforms.report.records import parse_record
+    from recordmill.transforms.tfrecord.decode.frames import read_frames
+    from recordmill.transforms.tfrecord.display import parse_record
 
     number = 0
     for path in paths:

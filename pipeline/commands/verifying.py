@@ -9,13 +9,14 @@ import numpy as np
 
 from recordmill.schemas.errors import InputError, RecordmillError
 from recordmill.schemas.manifest import Manifest, Shard
-from recordmill.transforms import storage, versions
-from recordmill.transforms.decode.dataset import read_shard, to_batch
-from recordmill.transforms.encode.wire import FRAMING
+from recordmill.transforms.dataset import versions
 from recordmill.transforms.kernels.arrays import joined_bytes, number_array, offsets_from
 from recordmill.transforms.kernels.crc import crc32c
 from recordmill.transforms.kernels.spans import as_bytes
+from recordmill.transforms.storage import storage
 from recordmill.transforms.text.files import load_vocabulary
+from recordmill.transforms.tfrecord.decode.shards import read_shard, to_batch
+from recordmill.transforms.tfrecord.encoder import FRAMING
 
 
 def find_damage(folder: str, manifest: Manifest) -> Iterator[str]:

@@ -12,7 +12,7 @@ from recordmill.schemas.base import format_size
 from recordmill.schemas.errors import RecordmillError
 
 if TYPE_CHECKING:
-    from recordmill.transforms.write.history import Version
+    from recordmill.transforms.dataset.history import Version
 
 app = typer.Typer()
 
@@ -22,7 +22,7 @@ DatasetArgument = Annotated[str, typer.Argument(metavar="DIR", help="The dataset
 @app.command()
 def versions(folder: DatasetArgument, as_json: JsonOption = False) -> None:
     """List the versions of a dataset, oldest first, with the builds that are running or abandoned."""
-    from recordmill.transforms.versions import read_rollbacks
+    from recordmill.transforms.dataset.versions import read_rollbacks
 
     dataset, found = _open(folder)
     rollbacks = read_rollbacks(dataset)
@@ -57,9 +57,9 @@ def diff(
     as_json: JsonOption = False,
 ) -> None:
     """Show what changed between two versions: records, schema, drift, vocabularies and inputs."""
-    from recordmill.transforms.write.comparison import Snapshot
-    from recordmill.transforms.write.differences import describe_differences, differences
-    from recordmill.transforms.write.history import find_published
+    from recordmill.transforms.dataset.comparison import Snapshot
+    from recordmill.transforms.dataset.differences import describe_differences, differences
+    from recordmill.transforms.dataset.history import find_published
 
     dataset, found = _open(folder)
     later = find_published(dataset, new) if new else next((v for v in found if v.state == "current"), None)
@@ -85,7 +85,7 @@ def rollback(
     ] = None,
 ) -> None:
     """Make an earlier version current. Builds are then held until one is run with --force."""
-    from recordmill.transforms.write.history import roll_back
+    from recordmill.transforms.dataset.history import roll_back
 
     done = roll_back(_open(folder)[0], version)
     say(f"Rolled back from {done.left} to {done.restored}. Builds now exit 3 until one is run with --force.")
@@ -101,7 +101,7 @@ def prune(
 
     The current version, running builds, what a stable vocabulary extends and other people's files all stay.
     """
-    from recordmill.transforms.write import history
+    from recordmill.transforms.dataset import history
 
     removed = False
     for each in history.prune(_open(folder)[0], keep, dry_run=dry_run):
@@ -114,8 +114,8 @@ def prune(
 
 
 def _open(folder: str) -> tuple[str, list["Version"]]:
-    from recordmill.transforms import storage
-    from recordmill.transforms.write.history import list_versions
+    from recordmill.transforms.dataset.history import list_versions
+    from recordmill.transforms.storage import storage
 
     dataset = storage.resolve(os.getcwd(), folder)
     if found := list(list_versions(dataset)):

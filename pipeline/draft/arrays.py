@@ -8,8 +8,8 @@ import numpy as np
 from numpy.lib import format as npy
 
 from recordmill.schemas.errors import InputError
-from recordmill.transforms import storage
-from recordmill.transforms.read.tables import open_seekable
+from recordmill.transforms.read.formats.tables import open_seekable
+from recordmill.transforms.storage import storage
 
 
 def array_feature(path: str) -> dict[str, Any]:

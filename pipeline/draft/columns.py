@@ -9,7 +9,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from recordmill.transforms.cells.numbers import parse_numbers
 from recordmill.transforms.kernels.arrays import (
     BINARY,
     STRING,
@@ -22,6 +21,7 @@ from recordmill.transforms.kernels.arrays import (
     valid_of,
 )
 from recordmill.transforms.kernels.spans import Spans
+from recordmill.transforms.rows.cells.numbers import parse_numbers
 
 Path = tuple[str | None, ...]
 """A column's name, and then the way to a value within it: a field's name, or None for each item of a list."""

@@ -25,12 +25,12 @@ from recordmill.schemas.loading import make_spec, parse_spec
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.sources import TextSource
 from recordmill.schemas.spec import Origin, Spec
-from recordmill.transforms import storage
-from recordmill.transforms.ledger import REASONS, Ledger
+from recordmill.transforms.accounting.counter import REASONS, RowCounter
 from recordmill.transforms.read.listing import list_files
 from recordmill.transforms.read.parts import InputFile, Part
-from recordmill.transforms.read.reader import FILE_COLUMN, Reading
+from recordmill.transforms.read.reader import FILE_COLUMN, ReadPlan
 from recordmill.transforms.read.source import read_batches
+from recordmill.transforms.storage import storage
 
 SAMPLE_BYTES = 256 << 20
 _TRIED_FILES = 500
@@ -61,11 +61,11 @@ def draft_spec(target: str, stated: str | None = None, encoding: str | None = No
     _spec([*draft.source, *encoded], kind if kind not in (None, "conll") else "lines")
     if kind in formats.BINARY_FORMATS:
         draft.source.insert(0, Entry("format", kind))
-        draft.source += pickle_options(first, Reading(_spec(draft.source).source)) if kind == "pickle" else []
+        draft.source += pickle_options(first, ReadPlan(_spec(draft.source).source)) if kind == "pickle" else []
     else:
-        reading = Reading(_spec([*draft.source, *encoded], "lines").source)
+        read_plan = ReadPlan(_spec([*draft.source, *encoded], "lines").source)
         try:
-            (named, *options), draft.notes = formats.text_options(first, kind, reading)
+            (named, *options), draft.notes = formats.text_options(first, kind, read_plan)
         except InputError as error:
             raise InputError(re.sub(r"set `encoding(: |` to )([^`]*)`?", r"add --encoding \2", str(error))) from None
         draft.source = [named, *draft.source, *encoded, *options]
@@ -167,27 +167,27 @@ def _read_table(draft: Draft, files: Sequence[InputFile]) -> _Sample:
 
 
 def _read(source: Sequence[Entry], files: Sequence[InputFile], required: Sequence[str] = ()) -> _Sample:
-    spec, ledger, sample, size = _spec(source), Ledger(), _Sample(), 0
+    spec, counter, sample, size = _spec(source), RowCounter(), _Sample(), 0
     profile = TextProfile if spec.source.format in ("csv", "tsv") else Profile
-    names, reading = [file.name for file in files], Reading(spec.source, required=frozenset(required))
+    names, read_plan = [file.name for file in files], ReadPlan(spec.source, required=frozenset(required))
     with explained(spec, names):
-        for batch in read_batches(reading, [Part(file) for file in files], ledger):
+        for batch in read_batches(read_plan, [Part(file) for file in files], counter):
             for name, column in batch.columns.items():
                 for path, leaf in leaves((name,), column) if name != FILE_COLUMN else ():
                     sample.profiles.setdefault(path, profile()).add(leaf)
-            if ledger.tally[REASONS, Reason.BAD_ENCODING] and isinstance(spec.source, TextSource):
-                rejects = first_rejects(ledger, names, 10_000)
+            if counter.tally[REASONS, Reason.BAD_ENCODING] and isinstance(spec.source, TextSource):
+                rejects = first_rejects(counter, names, 10_000)
                 bad = next((each for each in rejects if each["reason"] == Reason.BAD_ENCODING), rejects[0])
                 raise InputError(
                     f"{bad['file']}, line {bad['line']}: not {spec.source.encoding} text; {_NAME_ENCODING}"
                 )
-            sample.rejects = sample.rejects or first_rejects(ledger, names, 1)
-            ledger.rejects.clear()
+            sample.rejects = sample.rejects or first_rejects(counter, names, 1)
+            counter.rejects.clear()
             size += batch.nbytes if batch.originals is None else batch.originals.nbytes
             if size > SAMPLE_BYTES:
                 sample.whole = False
                 break
-    return replace(sample, read=ledger.tally["read", "in"], rejected=ledger.tally["read", "rejected"])
+    return replace(sample, read=counter.tally["read", "in"], rejected=counter.tally["read", "rejected"])
 
 
 def _try(draft: Draft, folder: str, sample: _Sample) -> _Sample:

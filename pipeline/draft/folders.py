@@ -9,8 +9,8 @@ from recordmill.pipeline.draft.arrays import array_feature
 from recordmill.pipeline.draft.formats import named_format, suffix_of
 from recordmill.pipeline.draft.writing import Draft, Entry
 from recordmill.schemas.errors import InputError
-from recordmill.transforms import storage
-from recordmill.transforms.extras import require_extra
+from recordmill.transforms.runtime.extras import require_extra
+from recordmill.transforms.storage import storage
 
 _LOADED = {
     "image": ".jpg .jpeg .png .gif .bmp .webp .tif .tiff .ppm .pgm .avif .jp2",

@@ -11,9 +11,9 @@ from recordmill.pipeline.draft.writing import Entry
 from recordmill.schemas.errors import InputError
 from recordmill.transforms.kernels.crc import crc32c
 from recordmill.transforms.kernels.spans import as_bytes
-from recordmill.transforms.read.reader import Reading
-from recordmill.transforms.read.streams import compression_of, open_input
-from recordmill.transforms.read.text_file import TextFile, open_text
+from recordmill.transforms.read.formats.text_file import TextFile, open_text
+from recordmill.transforms.read.reader import ReadPlan
+from recordmill.transforms.storage.streams import compression_of, open_input
 
 _SUFFIXES = {
     "csv": ".csv .psv",
@@ -58,9 +58,9 @@ def binary_format(path: str) -> str | None:
     return "tfrecord" if head[8:12] == struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32) else None
 
 
-def text_options(path: str, stated: str | None, reading: Reading) -> tuple[list[Entry], list[str]]:
+def text_options(path: str, stated: str | None, read_plan: ReadPlan) -> tuple[list[Entry], list[str]]:
     """The source's entries from `format` on, and notes. A format that is `stated` is not questioned."""
-    with open_text(path, 0, reading) as text:
+    with open_text(path, 0, read_plan) as text:
         head = text.head[text.start :].decode(errors="replace")
         if "\0" in head[:1000] and not stated:
             raise InputError(f"{path} is neither text nor in a format that recordmill knows; --format can name one")

@@ -6,16 +6,16 @@ from collections.abc import Mapping
 import numpy as np
 
 from recordmill.pipeline.draft.writing import Entry
-from recordmill.transforms.read.pickle_dumps import Dumps, Loaded
-from recordmill.transforms.read.pickle_tables import is_column, unwrapped
-from recordmill.transforms.read.reader import Reading
+from recordmill.transforms.read.formats.pickle.dumps import Dumps, Loaded
+from recordmill.transforms.read.formats.pickle.tables import is_column, unwrapped
+from recordmill.transforms.read.reader import ReadPlan
 
 _LISTED_COLUMNS = 8
 """A list of no more than this many long lists is taken for columns, not for rows."""
 
 
-def pickle_options(path: str, reading: Reading) -> list[Entry]:
-    width = _Measured(path, 0, 0, reading).width()
+def pickle_options(path: str, read_plan: ReadPlan) -> list[Entry]:
+    width = _Measured(path, 0, 0, read_plan).width()
     columns = [f"column_{number + 1}" for number in range(width)]
     return [Entry("columns", columns, "the file does not name its columns; rename them here")] if width else []
 

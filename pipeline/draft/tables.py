@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from recordmill.pipeline.draft.writing import Entry
 from recordmill.transforms.kernels.spans import as_bytes
-from recordmill.transforms.read.records import Dialect, scan_records
-from recordmill.transforms.read.text_file import TextFile
+from recordmill.transforms.read.formats.delimited.rows import Dialect, scan_records
+from recordmill.transforms.read.formats.text_file import TextFile
 
 _DELIMITERS = ("\t", "::", ";", ",", "|", "\x01")
 """Where two fit alike, the earlier is taken: commas are also decimal marks, and bars also join lists."""

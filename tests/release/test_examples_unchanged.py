@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
-from example_builds import EXAMPLES, built_example
+
+from support.example_builds import EXAMPLES, built_example
 
 RELEASED = json.loads(Path(__file__).with_name("digests.json").read_text())
 

@@ -10,10 +10,6 @@ import pyarrow.compute as pc
 from recordmill.schemas.errors import SpecError, excerpt
 from recordmill.schemas.features import Feature
 from recordmill.schemas.reasons import Reason
-from recordmill.transforms.cells.convert import ARROW_TYPES, convert, describe_type
-from recordmill.transforms.encode.packing import pack, unpackable
-from recordmill.transforms.encode.wire import Values
-from recordmill.transforms.faults import Fault, faults_at
 from recordmill.transforms.kernels.arrays import (
     BINARY,
     Indices,
@@ -29,6 +25,10 @@ from recordmill.transforms.kernels.arrays import (
     text_array,
     valid_of,
 )
+from recordmill.transforms.rows.cells.convert import ARROW_TYPES, convert, describe_type
+from recordmill.transforms.rows.faults import Fault, faults_at
+from recordmill.transforms.tfrecord.encoder import Values
+from recordmill.transforms.tfrecord.packing import pack, unpackable
 
 
 @dataclass(frozen=True)

@@ -9,16 +9,16 @@ import pyarrow as pa
 from recordmill.schemas.base import format_size
 from recordmill.schemas.errors import InputError, located
 from recordmill.schemas.spec import Spec
-from recordmill.transforms.batch import Batch
+from recordmill.transforms.accounting.counter import RowCounter
 from recordmill.transforms.encode.features import Conformed, conform, packed, to_values
-from recordmill.transforms.encode.wire import Encoder, Values
-from recordmill.transforms.ledger import Ledger
+from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.tfrecord.encoder import Encoder, Values
 
 STAGE = "encode"
 
 
 @dataclass(frozen=True)
-class Records:
+class EncodedRecords:
     """The records of one split from one batch."""
 
     split: int
@@ -30,9 +30,9 @@ class Records:
     defaulted: dict[str, int]
 
 
-def encode_batch(batch: Batch, spec: Spec, ledger: Ledger) -> Iterator[Records]:
+def encode_batch(batch: Batch, spec: Spec, counter: RowCounter) -> Iterator[EncodedRecords]:
     """Reject the rows that do not fit the features, and encode the others."""
-    ledger.count(STAGE, "in", len(batch))
+    counter.count(STAGE, "in", len(batch))
     columns: dict[str, Conformed] = {}
     faults = []
     for name, feature in spec.all_features.items():
@@ -42,8 +42,8 @@ def encode_batch(batch: Batch, spec: Spec, ledger: Ledger) -> Iterator[Records]:
                 column, feature, stepped=name not in spec.features, decimal=spec.source.decimal
             )
         faults += [fault.about(name) for fault in found]
-    keep = ledger.screen(STAGE, batch, faults)
-    ledger.count(STAGE, "out", keep.sum())
+    keep = counter.screen(STAGE, batch, faults)
+    counter.count(STAGE, "out", keep.sum())
     bare = Batch({}, batch.position, batch.split, batch.fan, batch.notes)
     for split in np.flatnonzero(np.bincount(batch.split[keep])).tolist():
         chosen = keep & (batch.split == split)
@@ -54,7 +54,7 @@ def encode_batch(batch: Batch, spec: Spec, ledger: Ledger) -> Iterator[Records]:
             yield _encode(split, bare.take(rows), {name: column.take(rows) for name, column in columns.items()}, spec)
 
 
-def _encode(split: int, rows: Batch, columns: dict[str, Conformed], spec: Spec) -> Records:
+def _encode(split: int, rows: Batch, columns: dict[str, Conformed], spec: Spec) -> EncodedRecords:
     features = spec.all_features
     values = {
         name: to_values(name, column.array, features[name], stepped=name not in spec.features)
@@ -71,4 +71,4 @@ def _encode(split: int, rows: Batch, columns: dict[str, Conformed], spec: Spec) 
             int(rows.position[largest]),
         )
     defaulted = {name: int(column.defaulted.sum()) for name, column in columns.items() if column.defaulted is not None}
-    return Records(split, rows, encoder.write(), values, defaulted)
+    return EncodedRecords(split, rows, encoder.write(), values, defaulted)

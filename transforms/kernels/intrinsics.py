@@ -1,7 +1,4 @@
-"""Machine operations that Numba has no spelling for, as portable LLVM code. Offsets count bytes.
-
-Numba's cache does not notice edits to this file; delete the `*.nbi` files after one.
-"""
+"""Machine operations that Numba has no spelling for, as portable LLVM code. Offsets count bytes."""
 
 from collections.abc import Callable
 from typing import Any
@@ -68,7 +65,7 @@ def _storer(bits: int) -> Any:
 
 
 load8, load16, load32, load64 = (_loader(bits) for bits in (8, 16, 32, 64))
-store8, store16, store32, store64 = (_storer(bits) for bits in (8, 16, 32, 64))
+store8, store32, store64 = (_storer(bits) for bits in (8, 32, 64))
 
 
 @intrinsic

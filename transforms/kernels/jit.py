@@ -13,6 +13,8 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from recordmill.transforms.kernels.caching import dependencies_digest
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -32,7 +34,6 @@ Strided = Annotated[NDArray[np.int64], _array(numba.int64, layout="A")]
 OutBytes = Annotated[NDArray[np.uint8], _array(numba.uint8, out=True)]
 OutFlags = Annotated[NDArray[np.bool_], _array(numba.boolean, out=True)]
 OutInts = Annotated[NDArray[np.int64], _array(numba.int64, out=True)]
-OutFloats = Annotated[NDArray[np.float32], _array(numba.float32, out=True)]
 OutDoubles = Annotated[NDArray[np.float64], _array(numba.float64, out=True)]
 
 _SCALARS = {int: numba.int64, float: numba.float64, bool: numba.boolean}
@@ -46,6 +47,8 @@ def kernel(function: Callable[P, R]) -> Callable[P, R]:
         hints = get_type_hints(function, include_extras=True)
         hints.pop("return", None)
         signature = tuple(_SCALARS.get(hint) or get_args(hint)[1] for hint in hints.values())
+        # Numba names the cache's files after the function.
+        function.__qualname__ = f"{function.__name__}_{dependencies_digest(function)}"
         return numba.njit(signature, cache=True, **_OPTIONS)(function)
 
     @functools.wraps(function)

@@ -8,8 +8,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 from recordmill.schemas.errors import InputError, RecordmillError
-from recordmill.transforms import storage
 from recordmill.transforms.media.unusable import Unusable, check_size
+from recordmill.transforms.storage import storage
 
 _STORES = ("gs://", "gcs://", "s3://")
 _OVERLAP = 16

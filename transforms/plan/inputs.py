@@ -14,11 +14,11 @@ from recordmill.schemas.manifest import InputInfo, release
 from recordmill.schemas.spec import Spec
 from recordmill.schemas.steps import Load
 from recordmill.schemas.vocabularies import Pretrained
-from recordmill.transforms import storage
-from recordmill.transforms.plan.watching import MediaFolder, Watched
+from recordmill.transforms.dataset.watching import MediaFolder, Watched
 from recordmill.transforms.read.listing import list_files
 from recordmill.transforms.read.parts import InputFile
-from recordmill.transforms.storage import FileInfo
+from recordmill.transforms.storage import storage
+from recordmill.transforms.storage.storage import FileInfo
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from recordmill.schemas.errors import SpecError
 from recordmill.schemas.spec import Spec
 from recordmill.schemas.steps import Load
 from recordmill.transforms.plan.sources import split_wants
-from recordmill.transforms.read.columns import Want
-from recordmill.transforms.read.reader import FILE_COLUMN, Reading
+from recordmill.transforms.read.columns import ColumnUse
+from recordmill.transforms.read.reader import FILE_COLUMN, ReadPlan
 from recordmill.transforms.steps.group import Group
 from recordmill.transforms.steps.join import Join
 from recordmill.transforms.steps.splits import AssignSplits
@@ -16,7 +16,7 @@ from recordmill.transforms.steps.step import Step
 from recordmill.transforms.steps.to_ids import CountTokens, KeepText, ToIds
 
 
-def with_splits(spec: Spec, steps: list[Step], reading: Reading) -> list[Step]:
+def with_splits(spec: Spec, steps: list[Step], read_plan: ReadPlan) -> list[Step]:
     """The steps with the one that assigns splits, placed as early as its columns have their values."""
     if spec.splits is None:
         return steps
@@ -30,20 +30,20 @@ def with_splits(spec: Spec, steps: list[Step], reading: Reading) -> list[Step]:
                 "name the column that must stay together",
                 ("splits",),
             )
-    place = max((_ready_after(name, steps[:end], reading) for name in key), default=0)
+    place = max((_ready_after(name, steps[:end], read_plan) for name in key), default=0)
     return [*steps[:place], AssignSplits(spec.splits, key, spec), *steps[place:]]
 
 
-def _ready_after(name: str, steps: Sequence[Step], reading: Reading) -> int:
+def _ready_after(name: str, steps: Sequence[Step], read_plan: ReadPlan) -> int:
     """How many steps must run before a column has the values that decide the split."""
-    ready = 0 if name in reading.seen or (not reading.seen and not any(step.opaque for step in steps)) else None
+    ready = 0 if name in read_plan.seen or (not read_plan.seen and not any(step.opaque for step in steps)) else None
     for count, step in enumerate(steps, 1):
         if isinstance(step, Join):
-            adds = ready is None and (not step.reading.seen or name in step.added_names(step.reading.seen))
+            adds = ready is None and (not step.read_plan.seen or name in step.added_names(step.read_plan.seen))
         elif isinstance(step, ToIds):
             adds = name in step.writes and step.options.from_ != name  # A value and its id make the same splits.
         else:
-            adds = name in step.writes or (step.opaque and name not in reading.seen)
+            adds = name in step.writes or (step.opaque and name not in read_plan.seen)
         if adds or (step.fans_out and not isinstance(step, Join) and any(name == want.text for want in step.wants)):
             ready = count
     return ready or 0
@@ -79,7 +79,7 @@ def counting_steps(spec: Spec, steps: Sequence[Step]) -> list[Step]:
             kept.append(step.without_ids(ids | lost))
             ids, lost = ids - set(step.writes), lost - set(step.writes)
         else:
-            lost |= set(step.added_names(step.reading.seen) if isinstance(step, Join) else step.writes)
+            lost |= set(step.added_names(step.read_plan.seen) if isinstance(step, Join) else step.writes)
         split |= isinstance(step, AssignSplits)
         kept += [count for count in waiting if split or count.split is None]
         waiting = [count for count in waiting if count not in kept]
@@ -95,7 +95,9 @@ def _by_split(spec: Spec, steps: Sequence[Step]) -> bool:
     )
 
 
-def prune(steps: Sequence[Step], reading: Reading, last: Sequence[Want], *, checks: bool) -> tuple[list[Step], Reading]:
+def prune(
+    steps: Sequence[Step], read_plan: ReadPlan, last: Sequence[ColumnUse], *, checks: bool
+) -> tuple[list[Step], ReadPlan]:
     """Have each step and source keep only the columns that are needed later, the `last` wants included.
 
     Without `checks`, work that could only reject rows is left out too. That suits the counting pass of a build
@@ -109,8 +111,8 @@ def prune(steps: Sequence[Step], reading: Reading, last: Sequence[Want], *, chec
         step.keep = None if live is None else _AnyCase(live)
         if isinstance(step, Join):
             added = [*(name.removeprefix(step.options.prefix) for name in live or ()), *step.options.key.values()]
-            step.reading = _producing(
-                replace(step.reading, opaque=live is None), None if live is None else added, checks
+            step.read_plan = _producing(
+                replace(step.read_plan, opaque=live is None), None if live is None else added, checks
             )
         if step.opaque or (isinstance(step, AssignSplits) and step.reads_whole_row):
             live = None
@@ -118,7 +120,7 @@ def prune(steps: Sequence[Step], reading: Reading, last: Sequence[Want], *, chec
             live = (live - set(step.writes)) | {name for want in step.wants for name in want.names}
         kept.append(step)
     opaque = any(step.opaque for step in kept)
-    return kept[::-1], _producing(replace(reading, opaque=opaque), live, checks)
+    return kept[::-1], _producing(replace(read_plan, opaque=opaque), live, checks)
 
 
 class _AnyCase(frozenset[str]):
@@ -136,8 +138,8 @@ def _matching(names: Iterable[str], live: Collection[str]) -> set[str]:
     return {name for name in names if name in wanted}
 
 
-def _producing(reading: Reading, live: Collection[str] | None, checks: bool) -> Reading:
-    if live is None or not reading.seen:
-        return replace(reading, columns=None)
-    checked = reading.types.keys() & reading.required if checks else set()
-    return replace(reading, columns=frozenset(_matching([*reading.required, FILE_COLUMN], live) | checked))
+def _producing(read_plan: ReadPlan, live: Collection[str] | None, checks: bool) -> ReadPlan:
+    if live is None or not read_plan.seen:
+        return replace(read_plan, columns=None)
+    checked = read_plan.types.keys() & read_plan.required if checks else set()
+    return replace(read_plan, columns=frozenset(_matching([*read_plan.required, FILE_COLUMN], live) | checked))

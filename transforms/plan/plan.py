@@ -7,18 +7,18 @@ from recordmill.schemas.manifest import FeatureInfo
 from recordmill.schemas.spec import Spec
 from recordmill.schemas.vocabularies import Pretrained
 from recordmill.transforms.encode import records
-from recordmill.transforms.extras import require_extra
 from recordmill.transforms.plan.checks import rehearse, trace_columns
 from recordmill.transforms.plan.inputs import Inputs
 from recordmill.transforms.plan.passes import counting_steps, prune, with_splits
 from recordmill.transforms.plan.sources import feature_wants, settle_join, settle_source
 from recordmill.transforms.read.parts import InputFile
-from recordmill.transforms.read.reader import Reading
+from recordmill.transforms.read.reader import ReadPlan
 from recordmill.transforms.read.source import stage_of
+from recordmill.transforms.runtime.extras import require_extra
 from recordmill.transforms.steps.join import Join
 from recordmill.transforms.steps.registry import make_steps
 from recordmill.transforms.steps.step import Step
-from recordmill.transforms.text.counting import Recipe, rank
+from recordmill.transforms.text.counting import CountingRules, rank
 from recordmill.transforms.text.files import given_vocabulary
 from recordmill.transforms.text.vocabulary import Vocabulary
 
@@ -27,7 +27,7 @@ from recordmill.transforms.text.vocabulary import Vocabulary
 class Pass:
     """One reading of the source, and the steps that follow it."""
 
-    reading: Reading
+    read_plan: ReadPlan
     steps: list[Step]
 
     @property
@@ -43,16 +43,16 @@ class Plan:
     main: Pass
     counting: Pass
     """The pass that counts tokens. Without steps, there is none."""
-    recipes: dict[str, Recipe]
+    recipes: dict[str, CountingRules]
     given: dict[str, Vocabulary]
     features: dict[str, FeatureInfo]
 
     @property
     def stages(self) -> list[str]:
         """The names under which rows are counted, in order."""
-        names = [stage_of(self.main.reading)]
+        names = [stage_of(self.main.read_plan)]
         for step in self.main.steps:
-            names += [stage_of(step.reading), step.label] if isinstance(step, Join) else [step.label]
+            names += [stage_of(step.read_plan), step.label] if isinstance(step, Join) else [step.label]
         return [*names, records.STAGE]
 
     @property
@@ -70,31 +70,31 @@ class Plan:
         return self.inputs.joined[int(join.at[1])]
 
 
-def make_plan(spec: Spec, inputs: Inputs, limit: int | None = None, reading: Reading | None = None) -> Plan:
+def make_plan(spec: Spec, inputs: Inputs, limit: int | None = None, read_plan: ReadPlan | None = None) -> Plan:
     """Check a spec against the heads of its inputs. A `reading` stands in for a source that has no files."""
     steps = make_steps(spec)
     for extra, purpose in needed_extras(spec, steps).items():
         require_extra(extra, purpose)
-    reading = reading or settle_source(spec, steps, inputs.files)
+    read_plan = read_plan or settle_source(spec, steps, inputs.files)
     for index, step in enumerate(steps):
         if isinstance(step, Join):
             files = inputs.joined[int(step.at[1])]
-            step.reading = settle_join(spec, step, steps[index + 1 :], files)
+            step.read_plan = settle_join(spec, step, steps[index + 1 :], files)
             step.choose_method(files)
-    steps = with_splits(spec, steps, reading)
-    features = trace_columns(spec, steps, reading)
+    steps = with_splits(spec, steps, read_plan)
+    features = trace_columns(spec, steps, read_plan)
     recipes, given = {}, {}
     for name, options in spec.vocabularies.items():
         with located("vocabularies", name):
             if options.counted:
-                recipes[name] = Recipe.of(spec, name)
+                recipes[name] = CountingRules.of(spec, name)
             else:
                 given[name] = given_vocabulary(options, spec.origin.folder)
-    rehearse(spec, steps, reading, given | {name: rank([], recipe) for name, recipe in recipes.items()})
+    rehearse(spec, steps, read_plan, given | {name: rank([], rules) for name, rules in recipes.items()})
     strict = spec.checks.max_rejected == 0
-    counting, counted = prune(counting_steps(spec, steps), reading, [], checks=not strict)
-    steps, reading = prune(steps, reading, feature_wants(spec), checks=True)
-    return Plan(spec, inputs, limit, Pass(reading, steps), Pass(counted, counting), recipes, given, features)
+    counting, counted = prune(counting_steps(spec, steps), read_plan, [], checks=not strict)
+    steps, read_plan = prune(steps, read_plan, feature_wants(spec), checks=True)
+    return Plan(spec, inputs, limit, Pass(read_plan, steps), Pass(counted, counting), recipes, given, features)
 
 
 def needed_extras(spec: Spec, steps: list[Step]) -> dict[str, str]:

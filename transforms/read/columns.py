@@ -9,16 +9,16 @@ import pyarrow as pa
 from recordmill.schemas.errors import Location, SpecError, unknown
 from recordmill.transforms.kernels.arrays import STRING
 from recordmill.transforms.read.parts import InputFile
-from recordmill.transforms.read.reader import FILE_COLUMN, ColumnTypes, Reading, Rows
+from recordmill.transforms.read.reader import FILE_COLUMN, ColumnTypes, ReadPlan, Rows
 from recordmill.transforms.read.source import reader_for, to_batch
-from recordmill.transforms.read.streams import compression_of
+from recordmill.transforms.storage.streams import compression_of
 
 _PEEK_BYTES = 256 << 10
 _PEEK_FILES = 16
 
 
 @dataclass(frozen=True)
-class Want:
+class ColumnUse:
     """Something that the spec reads: the column named `text` if there is one, or else the columns `refs`."""
 
     text: str
@@ -28,7 +28,7 @@ class Want:
     """Whether `refs` match in any letter case."""
 
     @classmethod
-    def column(cls, name: str, *at: str | int) -> "Want":
+    def column(cls, name: str, *at: str | int) -> "ColumnUse":
         return cls(name, (name,), at)
 
     @property
@@ -49,21 +49,21 @@ class Want:
 
 
 def settle_columns(
-    reading: Reading, files: Sequence[InputFile], sure: Sequence[Want], possible: Sequence[Want]
-) -> Reading:
+    read_plan: ReadPlan, files: Sequence[InputFile], sure: Sequence[ColumnUse], possible: Sequence[ColumnUse]
+) -> ReadPlan:
     """Fill in a reading's columns. `sure` wants must come from this source; `possible` ones may come from a step."""
-    options = reading.options
+    options = read_plan.options
     keyed = {key: getattr(options, key, ()) for key in ("types", "lists", "decode", "repeated")}
     keyed |= {"date_format": options.date_format} if isinstance(options.date_format, dict) else {}
-    declared = [Want.column(name, *reading.at, key, name) for key, names in keyed.items() for name in names]
+    declared = [ColumnUse.column(name, *read_plan.at, key, name) for key, names in keyed.items() for name in names]
     wants = [*declared, *sure, *possible]
     plain = {want.text for want in wants if not want.sql}
     names = plain | {name for want in wants for name in (want.text, *want.resolve(plain))}
-    reading = replace(reading, names=frozenset(names - {FILE_COLUMN}))
-    seen, complete = _peek(reading, files)
+    read_plan = replace(read_plan, names=frozenset(names - {FILE_COLUMN}))
+    seen, complete = _peek(read_plan, files)
     if not seen:
-        return reading
-    if reader_for(reading).varying:
+        return read_plan
+    if reader_for(read_plan).varying:
         # A key may first appear further on, unless it looks like a slip for one that the spec does not use.
         unused = seen.keys() - names
         later = [name for want in sure if not complete for name in want.resolve(seen)]
@@ -72,17 +72,17 @@ def settle_columns(
     for want in declared:
         want.check(seen)
     required = {name for want in wants for name in want.resolve(seen) if name in seen}
-    return replace(reading, seen=seen, required=frozenset(required - {FILE_COLUMN}))
+    return replace(read_plan, seen=seen, required=frozenset(required - {FILE_COLUMN}))
 
 
-def _peek(reading: Reading, files: Sequence[InputFile]) -> tuple[ColumnTypes, bool]:
+def _peek(read_plan: ReadPlan, files: Sequence[InputFile]) -> tuple[ColumnTypes, bool]:
     """The columns in the first rows, and whether those were all the rows."""
-    reader = reader_for(reading, _PEEK_BYTES)
+    reader = reader_for(read_plan, _PEEK_BYTES)
     seen: ColumnTypes = {}
     for file in files[:_PEEK_FILES]:
         found = reader.peek(file)
         if isinstance(found, Rows):
-            found = {name: column.type for name, column in to_batch(found, reading, [file])[0].columns.items()}
+            found = {name: column.type for name, column in to_batch(found, read_plan, [file])[0].columns.items()}
         if found is None:
             continue
         if not reader.varying:

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from recordmill.schemas.base import listed
 from recordmill.schemas.errors import InputError, SpecError
-from recordmill.transforms import storage
-from recordmill.transforms.batch import MAX_FILES
 from recordmill.transforms.read.parts import InputFile, Part
-from recordmill.transforms.storage import FileInfo
+from recordmill.transforms.rows.batch import MAX_FILES
+from recordmill.transforms.storage import storage
+from recordmill.transforms.storage.storage import FileInfo
 
 if TYPE_CHECKING:
     from recordmill.transforms.read.reader import Reader

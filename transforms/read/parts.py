@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from recordmill.transforms.storage import FileInfo
+from recordmill.transforms.storage.storage import FileInfo
 
 
 @dataclass(frozen=True)

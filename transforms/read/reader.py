@@ -8,10 +8,10 @@ import pyarrow as pa
 
 from recordmill.schemas.errors import InputError, Location, unknown
 from recordmill.schemas.output import Limits
-from recordmill.transforms.cells.convert import Cells
-from recordmill.transforms.faults import Fault
 from recordmill.transforms.kernels.arrays import Indices
 from recordmill.transforms.read.parts import InputFile, Part
+from recordmill.transforms.rows.cells.convert import Cells
+from recordmill.transforms.rows.faults import Fault
 
 BLOCK_BYTES = 4 << 20
 """About how much input makes one batch."""
@@ -22,7 +22,7 @@ ColumnTypes = dict[str, pa.DataType | None]
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadPlan:
     """How one source is read."""
 
     options: Any
@@ -66,9 +66,9 @@ class Reader:
     varying: ClassVar[bool] = False
     """Whether rows may lack columns. Then a required column that a row lacks is null."""
 
-    def __init__(self, reading: Reading, block_bytes: int | None = None) -> None:
-        self.reading = reading
-        self.options = reading.options
+    def __init__(self, read_plan: ReadPlan, block_bytes: int | None = None) -> None:
+        self.read_plan = read_plan
+        self.options = read_plan.options
         self.block_bytes = block_bytes or BLOCK_BYTES
 
     def read(self, parts: Sequence[Part]) -> Iterator[Rows]:
@@ -99,10 +99,10 @@ class Reader:
         return [part for part, _ in surveys]
 
     def wants(self, name: str) -> bool:
-        return self.reading.columns is None or name in self.reading.columns
+        return self.read_plan.columns is None or name in self.read_plan.columns
 
     def check_columns(self, place: str, names: Iterable[str]) -> None:
         """Stop unless a file has every required column."""
         names = list(names)
-        for name in sorted(self.reading.required.difference(names)):
+        for name in sorted(self.read_plan.required.difference(names)):
             raise InputError(f"{place}: a column that the spec needs is missing: {unknown('column', name, names)}")

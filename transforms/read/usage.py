@@ -3,20 +3,22 @@
 import re
 from functools import cached_property
 
-from recordmill.transforms.read.reader import Reading
+from recordmill.transforms.read.reader import ReadPlan
 
 _FIELD = re.compile(r"""\.\s*(\w+)|"((?:[^"]|"")*)"|'((?:[^']|'')*)'""")
 
 
 class Usage:
-    def __init__(self, reading: Reading) -> None:
-        self.reading = reading
-        self.opaque = reading.opaque
+    def __init__(self, read_plan: ReadPlan) -> None:
+        self.read_plan = read_plan
+        self.opaque = read_plan.opaque
 
     def column(self, name: str) -> bool:
-        reading = self.reading
+        read_plan = self.read_plan
         return (
-            name in reading.required or name in reading.types or (not reading.seen and name.casefold() in self._names)
+            name in read_plan.required
+            or name in read_plan.types
+            or (not read_plan.seen and name.casefold() in self._names)
         )
 
     def field(self, name: str) -> bool:
@@ -25,7 +27,7 @@ class Usage:
 
     @cached_property
     def _names(self) -> set[str]:
-        return {name.casefold() for name in self.reading.names}
+        return {name.casefold() for name in self.read_plan.names}
 
     @cached_property
     def _fields(self) -> set[str]:

@@ -11,7 +11,7 @@ from recordmill.transforms.report import sections
 from recordmill.transforms.report.markup import Content, Html, joined, note, tag
 from recordmill.transforms.report.samples import sample_records
 from recordmill.transforms.report.tables import ESTIMATE
-from recordmill.transforms.report.version import Version
+from recordmill.transforms.report.version import ReportedVersion
 
 REPORT = "report.html"
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -19,8 +19,8 @@ _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
 def report_bytes(spec: Spec, manifest: Manifest, statistics: Statistics, folder: str) -> bytes:
     """The page. The shards, vocabularies and rejects are already in `folder`."""
-    version = Version(spec, manifest, statistics, folder)
-    makers: dict[str, Callable[[Version], Content]] = {
+    version = ReportedVersion(spec, manifest, statistics, folder)
+    makers: dict[str, Callable[[ReportedVersion], Content]] = {
         "Rows": sections.rows,
         "Splits": sections.splits,
         "Tokens": sections.tokens,
@@ -55,7 +55,7 @@ def report_bytes(spec: Spec, manifest: Manifest, statistics: Statistics, folder:
     return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n".encode()
 
 
-def _guarded(title: str, maker: Callable[[Version], Content], version: Version) -> Html:
+def _guarded(title: str, maker: Callable[[ReportedVersion], Content], version: ReportedVersion) -> Html:
     """A section that cannot be made says so. The records are sound, so the build goes on."""
     try:
         return joined(maker(version))

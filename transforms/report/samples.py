@@ -10,14 +10,14 @@ import numpy as np
 
 from recordmill.transforms.report.charts import colour
 from recordmill.transforms.report.markup import Content, Html, note, tag
-from recordmill.transforms.report.records import Tokens, brief, image_kind, is_textual, parse_record, runs
-from recordmill.transforms.report.version import Version
+from recordmill.transforms.report.version import ReportedVersion
+from recordmill.transforms.tfrecord.display import Tokens, brief, image_kind, is_textual, parse_record, runs
 
 _RECORDS, _FEATURES, _TOKENS, _THUMBNAILS = 6, 30, 60, 12
 _THUMBNAIL_SIDE, _MOST_PIXELS = 160, 2_000_000
 
 
-def sample_records(version: Version) -> Content:
+def sample_records(version: ReportedVersion) -> Content:
     features = version.manifest.all_features
     shown, splits = dict(islice(features.items(), _FEATURES)), version.compared
     each = max(_RECORDS // max(len(splits), 1), 1)

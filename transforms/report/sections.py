@@ -12,14 +12,14 @@ from recordmill.schemas.steps import ToIds
 from recordmill.transforms.report import charts, tables
 from recordmill.transforms.report.charts import bar, colour
 from recordmill.transforms.report.markup import Content, Html, note, table, tag
-from recordmill.transforms.report.records import brief, describe_feature
 from recordmill.transforms.report.tables import Table, number, share
-from recordmill.transforms.report.version import Version
+from recordmill.transforms.report.version import ReportedVersion
+from recordmill.transforms.tfrecord.display import brief, describe_feature
 
 _CARDS, _ROWS, _COMMONEST, _REJECTS, _VOCABULARIES = 48, 100, 8, 3, 12
 
 
-def totals(version: Version) -> Html:
+def totals(version: ReportedVersion) -> Html:
     manifest = version.manifest
     shards = [shard for split in manifest.splits.values() for shard in split.shards]
     tiles = [
@@ -32,26 +32,26 @@ def totals(version: Version) -> Html:
     return tag("div.tiles", (tag(f"div{kind}", tag("b", figure), label) for kind, figure, label in tiles))
 
 
-def rows(version: Version) -> Content:
+def rows(version: ReportedVersion) -> Content:
     steps = version.manifest.steps
     whole = max(step.rows_out + step.filtered + step.rejected for step in steps)
     bars = [bar([("kept", s.rows_out), ("filtered", s.filtered), ("rejected", s.rejected)], whole) for s in steps]
     return _gauged(tables.steps(version.manifest), bars, "steps")
 
 
-def splits(version: Version) -> Content:
+def splits(version: ReportedVersion) -> Content:
     counts = [split.records for split in version.statistics.splits.values()]
     bars = [bar([(colour(index), count)], max(counts)) for index, count in enumerate(counts)]
     return _gauged(tables.splits(version.manifest, version.statistics.splits), bars, "splits")
 
 
-def features(version: Version) -> Content:
+def features(version: ReportedVersion) -> Content:
     infos = version.manifest.all_features
     cards = [_feature(version, name) for name in islice(infos, _CARDS if version.compared else 0)]
     return cards and (tag("div.cards", cards), _more(len(cards), len(infos), "features"))
 
 
-def tokens(version: Version) -> Content:
+def tokens(version: ReportedVersion) -> Content:
     steps = {step.options.to: step.options for step in version.spec.steps if isinstance(step.options, ToIds)}
     cards = [*islice(_lengths(version, steps), _CARDS)]
     # A set of labels shows in its feature's card.
@@ -60,7 +60,7 @@ def tokens(version: Version) -> Content:
     return cards and tag("div.cards", cards)
 
 
-def rejects(version: Version) -> Content:
+def rejects(version: ReportedVersion) -> Content:
     counts, cards = version.manifest.rejected, []
     for reason, samples in version.rejects(_REJECTS).items():
         shown = [
@@ -90,7 +90,7 @@ def _more(shown: int, count: int, what: str) -> Content:
     )
 
 
-def _feature(version: Version, name: str) -> Html:
+def _feature(version: ReportedVersion, name: str) -> Html:
     info, stepped = version.manifest.all_features[name], name in version.manifest.feature_lists
     found = {index: split.features[name] for index, (_, split) in version.compared.items()}
     lengths = {index: each.lengths for index, each in found.items() if each.lengths}
@@ -105,7 +105,7 @@ def _feature(version: Version, name: str) -> Html:
     return tag("article", title, values, charts.histograms("steps" if stepped else "lengths", lengths), figures)
 
 
-def _commonest(version: Version, splits: Mapping[int, Distribution], vocabulary: str | None) -> Content:
+def _commonest(version: ReportedVersion, splits: Mapping[int, Distribution], vocabulary: str | None) -> Content:
     first, names = next(iter(splits.values())), version.tokens(vocabulary)
     top = [item.value for item in (first.commonest or [])[:_COMMONEST]]
     if not first.commonest:
@@ -121,7 +121,7 @@ def _commonest(version: Version, splits: Mapping[int, Distribution], vocabulary:
     return charts.commonest("commonest", texts, shares, "commonest" in first.approximate)
 
 
-def _lengths(version: Version, steps: Mapping[str, ToIds]) -> Iterator[Html]:
+def _lengths(version: ReportedVersion, steps: Mapping[str, ToIds]) -> Iterator[Html]:
     for name, step in steps.items():
         found = {index: split.tokenized[name] for index, (_, split) in version.compared.items()}
         if not any(each.longest > 1 or each.unknown_share for each in found.values()):
@@ -132,7 +132,7 @@ def _lengths(version: Version, steps: Mapping[str, ToIds]) -> Iterator[Html]:
         yield tag("article", tag("h3", name, tag("small", f"{step.from_} through {step.vocabulary}")), chart, figures)
 
 
-def _vocabulary(version: Version, name: str) -> Html:
+def _vocabulary(version: ReportedVersion, name: str) -> Html:
     size, counts = version.manifest.vocabularies[name].size, version.token_counts(name)
     title = tag("h3", name, tag("small", f"vocabulary of {size:,}"))
 
@@ -155,7 +155,7 @@ def _vocabulary(version: Version, name: str) -> Html:
 
 
 def _side_by_side(
-    version: Version, figures: Callable[[SplitStatistics], dict[str, str]], hidden: tuple[str, ...] = ()
+    version: ReportedVersion, figures: Callable[[SplitStatistics], dict[str, str]], hidden: tuple[str, ...] = ()
 ) -> Content:
     """A row for each figure and a column for each split."""
     columns = [figures(split) for _, split in version.compared.values()]

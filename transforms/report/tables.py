@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from recordmill.schemas.base import format_size
 from recordmill.schemas.manifest import Manifest
 from recordmill.schemas.statistics import Distribution, SplitStatistics
-from recordmill.transforms.report.records import brief, describe_feature
+from recordmill.transforms.tfrecord.display import brief, describe_feature
 
 ESTIMATE = "~"
 

@@ -11,9 +11,9 @@ import numpy as np
 from recordmill.schemas.manifest import Manifest
 from recordmill.schemas.spec import Spec
 from recordmill.schemas.statistics import SplitStatistics, Statistics
-from recordmill.transforms import storage
 from recordmill.transforms.kernels.arrays import Indices, canonical, numbers_of
-from recordmill.transforms.report.records import Tokens, stored_tokens
+from recordmill.transforms.storage import storage
+from recordmill.transforms.tfrecord.display import Tokens, stored_tokens
 
 _SPLITS = 4
 _RECORD_BYTES, _REJECT_BYTES, _TOKEN_BYTES = 8 << 20, 8 << 20, 1 << 20
@@ -21,7 +21,7 @@ _FILES, _COUNTED_TOKENS = 4, 2_000_000
 
 
 @dataclass
-class Version:
+class ReportedVersion:
     spec: Spec
     manifest: Manifest
     statistics: Statistics

@@ -10,14 +10,14 @@ from recordmill.schemas.features import Feature
 from recordmill.schemas.spec import Spec
 from recordmill.schemas.statistics import Distribution, SplitStatistics, Statistics, TokenStatistics
 from recordmill.schemas.steps import ToIds
-from recordmill.transforms.encode.records import Records
-from recordmill.transforms.encode.wire import Values
+from recordmill.transforms.encode.records import EncodedRecords
 from recordmill.transforms.kernels.arrays import Indices, is_list, numbers_of
 from recordmill.transforms.kernels.hashing import combine
 from recordmill.transforms.stats.numbers import NumberSummary
 from recordmill.transforms.stats.sketches import DistinctKeys
 from recordmill.transforms.stats.strings import StringSummary
 from recordmill.transforms.steps.to_ids import LENGTHS, UNKNOWN
+from recordmill.transforms.tfrecord.encoder import Values
 
 Key = tuple[int, str, str]
 """A split's index, "rows", "features" or "tokenized", and a name."""
@@ -130,7 +130,7 @@ class Collector:
         self._capacity = min(max((1 << 19) >> (len(spec.all_features) * len(spec.split_names)).bit_length(), 64), 4096)
         self.summaries: dict[Key, Any] = {}
 
-    def add(self, records: Records) -> None:
+    def add(self, records: EncodedRecords) -> None:
         rows, split = records.rows, records.split
         self.open(split)
         seed = int(combine(len(rows), rows.position[:1], *(index[:1] for index in rows.fan))[0])

@@ -7,11 +7,11 @@ import pyarrow as pa
 
 from recordmill.schemas.errors import Location
 from recordmill.schemas.spec import Spec
-from recordmill.transforms.batch import Batch
 from recordmill.transforms.exchange.buckets import Bucket
 from recordmill.transforms.exchange.runs import concat, keys_of
 from recordmill.transforms.kernels.arrays import Indices, number_array
-from recordmill.transforms.read.columns import Want
+from recordmill.transforms.read.columns import ColumnUse
+from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.steps.keys import ROWS, find_groups, keyed, split_hashes
 from recordmill.transforms.steps.step import Context, Step
 
@@ -23,12 +23,12 @@ class Dedupe(Step):
 
     def __init__(self, options: list[str], at: Location, spec: Spec) -> None:
         super().__init__(options, at, spec)
-        self.wants = [Want.column(name, *at) for name in options]
+        self.wants = [ColumnUse.column(name, *at) for name in options]
 
     def send(self, batch: Batch, context: Context) -> Iterator[tuple[str, pa.Table]]:
         hashes = split_hashes(batch, self.options)
         firsts = self._firsts(batch, hashes, context)
-        yield ROWS, keyed(batch.take(firsts), hashes[firsts], originals=context.ledger.keep_rejects)
+        yield ROWS, keyed(batch.take(firsts), hashes[firsts], originals=context.counter.keep_rejects)
 
     def merge(self, bucket: Bucket, context: Context) -> Iterator[Batch]:
         kept = None
@@ -41,5 +41,5 @@ class Dedupe(Step):
 
     def _firsts(self, batch: Batch, hashes: Indices, context: Context) -> Indices:
         order, offsets = find_groups(batch, hashes, self.options)
-        context.ledger.count(self.label, "filtered", len(batch) - (len(offsets) - 1))
+        context.counter.count(self.label, "filtered", len(batch) - (len(offsets) - 1))
         return np.sort(order[offsets[:-1]])

@@ -10,11 +10,11 @@ import pyarrow.compute as pc
 from recordmill.schemas.errors import Location, SpecError
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.spec import Spec
-from recordmill.transforms.batch import Batch
-from recordmill.transforms.cells.convert import describe_type
-from recordmill.transforms.faults import faults_at
 from recordmill.transforms.kernels.arrays import Indices, is_list, items_of, parents_of
-from recordmill.transforms.read.columns import Want
+from recordmill.transforms.read.columns import ColumnUse
+from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.rows.cells.convert import describe_type
+from recordmill.transforms.rows.faults import faults_at
 from recordmill.transforms.steps.step import Context, Lineage, Step
 
 
@@ -25,7 +25,7 @@ class Explode(Step):
 
     def __init__(self, options: list[str], at: Location, spec: Spec) -> None:
         super().__init__(options, at, spec)
-        self.wants = [Want.column(name, *at) for name in options]
+        self.wants = [ColumnUse.column(name, *at) for name in options]
 
     def trace(self, columns: dict[str, Lineage]) -> None:
         columns.update({name: replace(columns.get(name, Lineage()), exploded=True) for name in self.options})
@@ -39,7 +39,7 @@ class Explode(Step):
             return f"the lists to explode side by side differ in length: {sizes}"
 
         unequal = faults_at(np.flatnonzero((lengths != lengths[0]).any(axis=0)), Reason.WRONG_SHAPE, describe)
-        batch = context.ledger.sift(self.label, batch, lengths[0] > 0, unequal)
+        batch = context.counter.sift(self.label, batch, lengths[0] > 0, unequal)
         others = replace(
             batch, columns={n: c for n, c in batch.select(self.keep).columns.items() if n not in self.options}
         )

@@ -8,11 +8,11 @@ import pyarrow as pa
 from recordmill.schemas.errors import Location, SpecError, unknown
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.spec import Spec
-from recordmill.transforms.batch import Batch
-from recordmill.transforms.duck import DuckError, connection, describe_error, query
-from recordmill.transforms.faults import Fault, faults_at
 from recordmill.transforms.kernels.arrays import mask_of, number_array
-from recordmill.transforms.read.columns import Want
+from recordmill.transforms.read.columns import ColumnUse
+from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.rows.duck import DuckError, connection, describe_error, query
+from recordmill.transforms.rows.faults import Fault, faults_at
 from recordmill.transforms.steps.step import Lineage
 from recordmill.transforms.steps.syntax import SEED, analyse
 
@@ -24,7 +24,7 @@ class Expression:
     def __init__(self, text: str, at: Location, spec: Spec) -> None:
         self.text, self.seed = text.strip(), spec.seed
         self.syntax = analyse(self.text)
-        self.want = Want(self.text, tuple(self.syntax.refs) if not self.syntax.problem else (), at, sql=True)
+        self.want = ColumnUse(self.text, tuple(self.syntax.refs) if not self.syntax.problem else (), at, sql=True)
         for name in self.syntax.vocabularies:
             if name not in spec.vocabularies:
                 raise SpecError(unknown("vocabulary", name, spec.vocabularies))
@@ -39,7 +39,7 @@ class Expression:
         """Refuse to order text whose type was never declared: as text, 10 comes before 9."""
         if self.text in columns:
             return
-        for name in Want("", tuple(self.syntax.ordered), (), sql=True).resolve(columns):
+        for name in ColumnUse("", tuple(self.syntax.ordered), (), sql=True).resolve(columns):
             refuse_untyped(name, columns)
 
     def evaluate(self, batch: Batch, vocabularies: Mapping[str, Sized]) -> tuple[pa.Array, list[Fault]]:

@@ -11,10 +11,8 @@ from recordmill.schemas.base import format_size
 from recordmill.schemas.errors import Location, SpecError, excerpt
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.spec import Spec
-from recordmill.transforms.batch import Batch
 from recordmill.transforms.exchange.buckets import Bucket
 from recordmill.transforms.exchange.runs import concat, keys_of
-from recordmill.transforms.faults import faults_at
 from recordmill.transforms.kernels.arrays import (
     Indices,
     is_text,
@@ -26,7 +24,9 @@ from recordmill.transforms.kernels.arrays import (
     take,
 )
 from recordmill.transforms.kernels.sorting import sort_keys, sort_order
-from recordmill.transforms.read.columns import Want
+from recordmill.transforms.read.columns import ColumnUse
+from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.rows.faults import faults_at
 from recordmill.transforms.steps.expression import refuse_untyped
 from recordmill.transforms.steps.keys import ROWS, find_groups, keyed, split_hashes
 from recordmill.transforms.steps.step import Context, Lineage, Step
@@ -39,7 +39,7 @@ class Group(Step):
 
     def __init__(self, options: steps.Group, at: Location, spec: Spec) -> None:
         super().__init__(options, at, spec)
-        self.wants = [Want.column(name, *at, key) for key in ("by", "order_by") for name in getattr(options, key)]
+        self.wants = [ColumnUse.column(name, *at, key) for key in ("by", "order_by") for name in getattr(options, key)]
         self.most = options.first or options.last
         self.max_size = spec.limits.max_group_size
         features = spec.all_features.items()
@@ -86,7 +86,7 @@ class Group(Step):
         _, order, offsets = self._sorted(table)
         lengths = np.minimum(np.diff(offsets), self.most or 0)
         kept = order[ranges(offsets[:-1] if self.options.first else offsets[1:] - lengths, lengths)]
-        context.ledger.count(self.label, "filtered", len(table) - len(kept))
+        context.counter.count(self.label, "filtered", len(table) - len(kept))
         return table.take(number_array(kept))
 
     def _gather(self, batch: Batch, order: Indices, offsets: Indices, context: Context) -> Batch:
@@ -119,4 +119,4 @@ class Group(Step):
                 "keep its `first` or `last` rows, or raise limits.max_group_size"
             )
 
-        context.ledger.screen(self.label, batch, faults_at(rows, Reason.GROUP_TOO_LARGE, describe))
+        context.counter.screen(self.label, batch, faults_at(rows, Reason.GROUP_TOO_LARGE, describe))

@@ -8,19 +8,19 @@ import pyarrow as pa
 from recordmill.schemas import steps
 from recordmill.schemas.errors import Location, SpecError
 from recordmill.schemas.spec import Spec
-from recordmill.transforms.batch import Batch
-from recordmill.transforms.cells.convert import describe_type
 from recordmill.transforms.exchange.buckets import Bucket
 from recordmill.transforms.exchange.runs import concat, keys_of
 from recordmill.transforms.kernels.arrays import Indices, number_array, offsets_from, parents_of, ranges, take, valid_of
 from recordmill.transforms.kernels.hashing import hash_keys
 from recordmill.transforms.kernels.sorting import sort_order
-from recordmill.transforms.read.columns import Want
+from recordmill.transforms.read.columns import ColumnUse
 from recordmill.transforms.read.parts import InputFile
-from recordmill.transforms.read.reader import FILE_COLUMN, Reading
-from recordmill.transforms.read.streams import compression_of
+from recordmill.transforms.read.reader import FILE_COLUMN, ReadPlan
+from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.rows.cells.convert import describe_type
 from recordmill.transforms.steps.keys import ROWS, equal_values, keyed
 from recordmill.transforms.steps.step import Context, Step
+from recordmill.transforms.storage.streams import compression_of
 
 JOINED = "joined"
 """The side of the exchange on which the second source travels."""
@@ -54,8 +54,8 @@ class Join(Step):
 
     def __init__(self, options: steps.Join, at: Location, spec: Spec) -> None:
         super().__init__(options, at, spec)
-        self.wants = [Want.column(name, *at, "key") for name in options.key]
-        self.reading = Reading(options.source, (*at, "source"), spec.limits)
+        self.wants = [ColumnUse.column(name, *at, "key") for name in options.key]
+        self.read_plan = ReadPlan(options.source, (*at, "source"), spec.limits)
         """How the second source is read. The plan settles its columns."""
         self.broadcast = True
 
@@ -86,16 +86,16 @@ class Join(Step):
         """The index of tables from `send_joined`. Without any, its columns are those that the plan saw."""
         if tables := list(tables):
             return JoinIndex(concat(tables))
-        reading, none = self.reading, np.zeros(0, np.int64)
-        kinds = reading.seen or dict.fromkeys(reading.names)
+        read_plan, none = self.read_plan, np.zeros(0, np.int64)
+        kinds = read_plan.seen or dict.fromkeys(read_plan.names)
         nothing = Batch({name: pa.nulls(0, kind) for name, kind in kinds.items()}, none, none)
-        return JoinIndex(self.send_joined(nothing.select(reading.columns)))
+        return JoinIndex(self.send_joined(nothing.select(read_plan.columns)))
 
     def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
         return self._join(batch, self._hashes(batch), context.broadcast[self.label], context)
 
     def send(self, batch: Batch, context: Context) -> Iterator[tuple[str, pa.Table]]:
-        yield ROWS, keyed(batch, self._hashes(batch), originals=context.ledger.keep_rejects)
+        yield ROWS, keyed(batch, self._hashes(batch), originals=context.counter.keep_rejects)
 
     def merge(self, bucket: Bucket, context: Context) -> Iterator[Batch]:
         index = self.index(bucket.tables(JOINED))
@@ -139,13 +139,13 @@ class Join(Step):
                 equal = equal_values(take(part.columns[ours], left), take(index.batch.columns[theirs], right))
                 left, right = left[equal], right[equal]
             unmatched = np.flatnonzero(np.bincount(left, minlength=len(part)) == 0)
-            context.ledger.count(self.label, "unmatched", len(unmatched))
+            context.counter.count(self.label, "unmatched", len(unmatched))
             places = index.batch.position[right]
             if self.options.how == "left":
                 at = np.searchsorted(left, unmatched)
                 left, right, places = np.insert(left, at, unmatched), np.insert(right, at, -1), np.insert(places, at, 0)
             else:
-                context.ledger.count(self.label, "filtered", len(unmatched))
+                context.counter.count(self.label, "filtered", len(unmatched))
             picks = number_array(right, right >= 0)
             joined = part.select(self.keep).fan_out(left, places)
             yield joined.with_columns({name: column.take(picks) for name, column in added.items()})

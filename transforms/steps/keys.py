@@ -6,11 +6,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recordmill.transforms.batch import Batch
 from recordmill.transforms.exchange.runs import KEY
 from recordmill.transforms.kernels.arrays import Indices, Mask, is_list, items_of, mask_of, number_array, sums_of, take
 from recordmill.transforms.kernels.hashing import hash_keys
 from recordmill.transforms.kernels.sorting import sort_order
+from recordmill.transforms.rows.batch import Batch
 
 ROWS = "rows"
 """The side of the exchange on which a step's own rows travel."""

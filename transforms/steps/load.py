@@ -14,10 +14,6 @@ from recordmill.schemas.base import listed
 from recordmill.schemas.errors import Location, SpecError
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.spec import Spec
-from recordmill.transforms import storage
-from recordmill.transforms.batch import BATCH_BYTES, Batch
-from recordmill.transforms.cells.convert import describe_type
-from recordmill.transforms.faults import Fault
 from recordmill.transforms.kernels.arrays import (
     BINARY,
     STRING,
@@ -32,8 +28,12 @@ from recordmill.transforms.kernels.sorting import sort_order
 from recordmill.transforms.media import arrays
 from recordmill.transforms.media.fetching import Fetcher
 from recordmill.transforms.media.unusable import Unusable
-from recordmill.transforms.read.columns import Want
+from recordmill.transforms.read.columns import ColumnUse
+from recordmill.transforms.rows.batch import BATCH_BYTES, Batch
+from recordmill.transforms.rows.cells.convert import describe_type
+from recordmill.transforms.rows.faults import Fault
 from recordmill.transforms.steps.step import Context, Lineage, Step
+from recordmill.transforms.storage import storage
 
 _TYPES = {"bytes": BINARY, "image": BINARY, "audio": pa.large_list(pa.float32()), "npy": pa.null()}
 _EXTRAS = {"image": ["images"], "audio": ["audio"]}
@@ -57,7 +57,7 @@ class Load(Step):
 
     def __init__(self, options: steps.Load, at: Location, spec: Spec) -> None:
         super().__init__(options, at, spec)
-        self.wants = [Want.column(options.from_, *at, "from")]
+        self.wants = [ColumnUse.column(options.from_, *at, "from")]
         self.writes = [options.to]
         self.typed = options.as_ != "npy"
         self.surveys = options.as_ == "npy" or (options.as_ == "audio" and not options.sample_rate)
@@ -171,7 +171,7 @@ class Load(Step):
             if isinstance(outcome, Unusable)
         ]
         values, faults = _nested_like(batch.column(self.options.from_), values, faults)
-        sound = context.ledger.screen(self.label, batch, faults)
+        sound = context.counter.screen(self.label, batch, faults)
         return batch.with_columns({self.options.to: values}).select(self.keep).filter(sound)
 
 

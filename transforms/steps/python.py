@@ -10,12 +10,12 @@ import pyarrow as pa
 
 from recordmill.schemas.errors import Location, SpecError
 from recordmill.schemas.spec import Spec
-from recordmill.transforms import storage
-from recordmill.transforms.batch import Batch
 from recordmill.transforms.kernels.arrays import BINARY, STRING, canonical, is_list, take
-from recordmill.transforms.offload import WORTH_A_PROCESS, offload
+from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.runtime.offload import WORTH_A_PROCESS, offload
 from recordmill.transforms.steps.step import Context, Lineage, Step
 from recordmill.transforms.steps.user_function import ROW, FunctionFailed, UserFunction, apply_function
+from recordmill.transforms.storage import storage
 
 
 class Python(Step):
@@ -56,7 +56,7 @@ class Python(Step):
         for piece in batch.slices(batch.row_sizes()) if len(batch) else ():
             result = self._call(piece)
             parents = result[ROW].to_numpy().astype(np.int64) if len(result) else np.zeros(0, np.int64)
-            context.ledger.count(self.label, "filtered", len(piece) - len(np.unique(parents)))
+            context.counter.count(self.label, "filtered", len(piece) - len(np.unique(parents)))
             if not len(result):
                 continue
             columns = {name: canonical(result[name]) for name in result.column_names if name != ROW}

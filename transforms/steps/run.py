@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import pyarrow as pa
 
 from recordmill.schemas.errors import SpecError, located
-from recordmill.transforms.batch import Batch
 from recordmill.transforms.exchange.buckets import Bucket
+from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.steps.step import Context, Step
 
 
@@ -23,7 +23,7 @@ def run_steps(steps: Sequence[Step], batches: Iterable[Batch], context: Context)
 
 def send(step: Step, batches: Iterable[Batch], context: Context) -> Iterator[tuple[str, pa.Table]]:
     for batch in batches:
-        context.ledger.count(step.label, "in", len(batch))
+        context.counter.count(step.label, "in", len(batch))
         with _about(step):
             yield from step.send(batch, context)
 
@@ -35,14 +35,14 @@ def merge(step: Step, bucket: Bucket, context: Context) -> Iterator[Batch]:
 
 def _apply(step: Step, batches: Iterable[Batch], context: Context) -> Iterator[Batch]:
     for batch in batches:
-        context.ledger.count(step.label, "in", len(batch))
+        context.counter.count(step.label, "in", len(batch))
         with _about(step):
             yield from _counted(step, step.apply(batch, context), context)
 
 
 def _counted(step: Step, batches: Iterable[Batch], context: Context) -> Iterator[Batch]:
     for batch in batches:
-        context.ledger.count(step.label, "out", len(batch))
+        context.counter.count(step.label, "out", len(batch))
         yield batch.select(step.keep)
 
 

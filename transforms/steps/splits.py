@@ -11,9 +11,6 @@ from recordmill.schemas.errors import excerpt
 from recordmill.schemas.output import Splits
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.spec import Spec
-from recordmill.transforms.batch import Batch
-from recordmill.transforms.cells.convert import convert
-from recordmill.transforms.faults import faults_at
 from recordmill.transforms.kernels.arrays import (
     STRING,
     Indices,
@@ -26,8 +23,11 @@ from recordmill.transforms.kernels.arrays import (
     valid_of,
 )
 from recordmill.transforms.kernels.hashing import combine, hash_keys, hash_named, hash_values
-from recordmill.transforms.read.columns import Want
+from recordmill.transforms.read.columns import ColumnUse
 from recordmill.transforms.read.reader import FILE_COLUMN
+from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.rows.cells.convert import convert
+from recordmill.transforms.rows.faults import faults_at
 from recordmill.transforms.steps.step import Context, Step
 
 _SALT = 0x73706C697473
@@ -42,7 +42,7 @@ class AssignSplits(Step):
         self.key, self.seed = key, spec.seed
         self.ignored = {FILE_COLUMN, "path"} if spec.source.format == "files" else {FILE_COLUMN}
         """The columns that depend on where the input lies."""
-        self.wants = [Want.column(name, "splits", "column" if options.column else "key") for name in key]
+        self.wants = [ColumnUse.column(name, "splits", "column" if options.column else "key") for name in key]
 
     @property
     def reads_whole_row(self) -> bool:
@@ -60,7 +60,7 @@ class AssignSplits(Step):
             Reason.UNKNOWN_SPLIT,
             lambda row: f"{self.options.column}: {excerpt(values[row].as_py())} is not among `splits.names`: {names}",
         )
-        yield context.ledger.reject(self.label, replace(batch, split=split), faults)
+        yield context.counter.reject(self.label, replace(batch, split=split), faults)
 
     def _by_hash(self, batch: Batch) -> Indices:
         if self.key:

@@ -8,10 +8,10 @@ import pyarrow as pa
 from recordmill.schemas.errors import Location, SpecError
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.spec import Spec
-from recordmill.transforms.batch import Batch
-from recordmill.transforms.cells.convert import describe_type
-from recordmill.transforms.faults import Fault, faults_at
 from recordmill.transforms.kernels.arrays import Mask, mask_of
+from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.rows.cells.convert import describe_type
+from recordmill.transforms.rows.faults import Fault, faults_at
 from recordmill.transforms.steps.expression import Expression
 from recordmill.transforms.steps.step import Context, Lineage, Step
 
@@ -46,13 +46,13 @@ class Derive(_SqlStep):
     def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
         values, faults = self.expression.evaluate(batch, context.vocabularies)
         derived = batch.with_columns({self.writes[0]: values})
-        yield derived.filter(context.ledger.screen(self.label, batch, faults)) if faults else derived
+        yield derived.filter(context.counter.screen(self.label, batch, faults)) if faults else derived
 
 
 class Filter(_SqlStep):
     def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
         keep, faults = self.holds(batch, context)
-        yield context.ledger.sift(self.label, batch, keep, faults)
+        yield context.counter.sift(self.label, batch, keep, faults)
 
 
 class Require(_SqlStep):
@@ -61,4 +61,4 @@ class Require(_SqlStep):
     def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
         holds, faults = self.holds(batch, context)
         unmet = faults_at(np.flatnonzero(~holds), Reason.REQUIREMENT_FAILED, f"`{self.expression.text}` is not true")
-        yield context.ledger.reject(self.label, batch, [*faults, *unmet])
+        yield context.counter.reject(self.label, batch, [*faults, *unmet])

@@ -10,10 +10,10 @@ import pyarrow as pa
 from recordmill.schemas.errors import Location
 from recordmill.schemas.manifest import IdSource
 from recordmill.schemas.spec import Spec
-from recordmill.transforms.batch import Batch
+from recordmill.transforms.accounting.counter import RowCounter
 from recordmill.transforms.exchange.buckets import Bucket
-from recordmill.transforms.ledger import Ledger
-from recordmill.transforms.read.columns import Want
+from recordmill.transforms.read.columns import ColumnUse
+from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.text.counting import TokenCounts
 from recordmill.transforms.text.vocabulary import Vocabulary
 
@@ -35,7 +35,7 @@ class Lineage:
 class Context:
     """What a step may use while it runs."""
 
-    ledger: Ledger
+    counter: RowCounter
     vocabularies: Mapping[str, Vocabulary] = field(default_factory=dict)
     broadcast: dict[str, Any] = field(default_factory=dict)
     """By label: the index of a join's small source, or what a step's survey found."""
@@ -56,7 +56,7 @@ class Step:
     def __init__(self, options: Any, at: Location, spec: Spec) -> None:
         self.options, self.at = options, at
         self.label = f"steps[{at[1]}] {at[2]}" if at[0] == "steps" else str(at[0])
-        self.wants: list[Want] = []
+        self.wants: list[ColumnUse] = []
         self.writes: list[str] = []
         """The columns that it adds or gives other values."""
         self.vocabularies: list[str] = []

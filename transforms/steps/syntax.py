@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from recordmill.transforms.duck import connection
+from recordmill.transforms.rows.duck import connection
 
 SEED = "_seed"
 _CLOCK = {"current_date", "current_time", "current_timestamp", "localtime", "localtimestamp"}

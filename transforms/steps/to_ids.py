@@ -9,10 +9,10 @@ from recordmill.schemas import steps
 from recordmill.schemas.errors import Location, SpecError
 from recordmill.schemas.manifest import IdSource
 from recordmill.schemas.spec import Spec
-from recordmill.transforms.batch import Batch
-from recordmill.transforms.read.columns import Want
+from recordmill.transforms.read.columns import ColumnUse
+from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.steps.step import Context, Lineage, Step
-from recordmill.transforms.text.counting import Recipe
+from recordmill.transforms.text.counting import CountingRules
 from recordmill.transforms.text.ids import to_ids
 
 LENGTHS, UNKNOWN = "lengths of ", "unknown in "
@@ -23,7 +23,7 @@ class ToIds(Step):
     def __init__(self, options: steps.ToIds, at: Location, spec: Spec) -> None:
         super().__init__(options, at, spec)
         self.whole = at[2] == "lookup"
-        self.wants = [Want.column(options.from_, *at, "from")]
+        self.wants = [ColumnUse.column(options.from_, *at, "from")]
         self.writes = [options.to]
         self.vocabularies = [options.vocabulary]
         if options.pad and (options.max_length or 0) > spec.limits.max_record_size // 8:
@@ -39,8 +39,8 @@ class ToIds(Step):
         encoded = to_ids(
             batch.column(options.from_), context.vocabularies[options.vocabulary], options, whole=self.whole
         )
-        keep = context.ledger.screen(self.label, batch, [fault.about(options.from_) for fault in encoded.faults])
-        context.ledger.count(self.label, "filtered", (keep & ~encoded.keep).sum())
+        keep = context.counter.screen(self.label, batch, [fault.about(options.from_) for fault in encoded.faults])
+        context.counter.count(self.label, "filtered", (keep & ~encoded.keep).sum())
         batch = batch.with_columns({options.to: encoded.ids})
         batch = batch.with_notes({LENGTHS + options.to: encoded.lengths, UNKNOWN + options.to: encoded.unknown})
         return batch.select(self.keep).filter(keep & encoded.keep)
@@ -76,7 +76,7 @@ class CountTokens(Step):
         super().__init__(step.options, step.at, spec)
         self.whole = step.whole
         names = spec.split_names
-        every = len(names) == 1 or Recipe.of(spec, step.options.vocabulary).every_split
+        every = len(names) == 1 or CountingRules.of(spec, step.options.vocabulary).every_split
         self.split = None if every else names.index("train") if "train" in names else 0
 
     def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:

@@ -32,7 +32,7 @@ _MOST_TOKENS, _MOST_BYTES = 1 << 20, 32 << 20
 
 
 @dataclass(frozen=True)
-class Recipe:
+class CountingRules:
     """How a vocabulary is made from counts."""
 
     options: VocabularyOptions
@@ -41,7 +41,7 @@ class Recipe:
     """What a `stable` vocabulary extends."""
 
     @classmethod
-    def of(cls, spec: Spec, name: str) -> "Recipe":
+    def of(cls, spec: Spec, name: str) -> "CountingRules":
         return cls(spec.vocabularies[name], spec.reserved_tokens(name))
 
     @property
@@ -53,7 +53,7 @@ class Recipe:
 class TokenCounts:
     """One worker's counts for every vocabulary."""
 
-    def __init__(self, recipes: Mapping[str, Recipe]) -> None:
+    def __init__(self, recipes: Mapping[str, CountingRules]) -> None:
         self._recipes = recipes
         self._tables: dict[str, TokenTable] = {}
 
@@ -81,30 +81,30 @@ class TokenCounts:
                 yield name, _as_table(table).append_column(KEY, number_array(hash_spans(table.spans)))
 
 
-def merge_counts(tables: Iterable[pa.Table], recipe: Recipe) -> pa.Table:
+def merge_counts(tables: Iterable[pa.Table], rules: CountingRules) -> pa.Table:
     """Add up all the counts of some tokens, and keep those that could be in the vocabulary."""
     merged = TokenTable()
     for table in tables:
         merged.add(Spans.of(canonical(table["token"])), numbers_of(canonical(table["count"]), np.int64))
     counts = _as_table(merged)
     # A parent's tokens stay in any case. Their counts are kept for the record.
-    old = pc.is_in(counts["token"], recipe.parent.tokens if recipe.parent else pa.array(recipe.reserved, STRING))
-    return pa.concat_tables([counts.filter(old), _best(counts.filter(pc.invert(old)), recipe, recipe.options.size)])
+    old = pc.is_in(counts["token"], rules.parent.tokens if rules.parent else pa.array(rules.reserved, STRING))
+    return pa.concat_tables([counts.filter(old), _best(counts.filter(pc.invert(old)), rules, rules.options.size)])
 
 
-def rank(tables: Iterable[pa.Table], recipe: Recipe) -> Vocabulary:
+def rank(tables: Iterable[pa.Table], rules: CountingRules) -> Vocabulary:
     """The vocabulary from the results of `merge_counts`, which hold no token twice."""
-    options, parent = recipe.options, recipe.parent
+    options, parent = rules.options, rules.parent
     counts = pa.concat_tables([_as_table(TokenTable()), *tables])
-    first = pa.array(recipe.reserved, STRING)
+    first = pa.array(rules.reserved, STRING)
     reserved = len(first)
     room = options.size
     if parent:
         added = first.filter(pc.invert(pc.is_in(first, parent.tokens)))
         first, reserved = pa.concat_arrays([parent.tokens, added]), parent.reserved
-        room = room and max(room - (len(first) - len(recipe.reserved)), 0)
+        room = room and max(room - (len(first) - len(rules.reserved)), 0)
     known = pc.is_in(counts["token"], first)
-    old, new = counts.filter(known), _best(counts.filter(pc.invert(known)), recipe, room)
+    old, new = counts.filter(known), _best(counts.filter(pc.invert(known)), rules, room)
     alphabetical = (options.order or ("alphabetical" if options.tokenizer is None else "frequency")) == "alphabetical"
     new = _sorted(new, *([] if alphabetical else [-new["count"].to_numpy()]))
     first_counts = old["count"].take(pc.index_in(first, old["token"])).fill_null(0).to_numpy().copy()
@@ -118,12 +118,12 @@ def _as_table(table: TokenTable) -> pa.Table:
     return pa.table({"token": table.tokens, "count": number_array(table.values)})
 
 
-def _best(counts: pa.Table, recipe: Recipe, size: int | None) -> pa.Table:
+def _best(counts: pa.Table, rules: CountingRules, size: int | None) -> pa.Table:
     """The commonest `size` tokens that reach `min_count`. Characters to fall back on come before any word."""
     weights = counts["count"].to_numpy()
-    if recipe.options.unknown == "characters":
+    if rules.options.unknown == "characters":
         weights = weights + (pc.utf8_length(counts["token"]).to_numpy() == 1) * 2**62
-    least = recipe.options.min_count
+    least = rules.options.min_count
     if size and size < len(weights):  # Only the counts that could make it need their tokens compared.
         least = max(least, np.partition(weights, -size)[-size])
     counts, weights = counts.filter(weights >= least), weights[weights >= least]

@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 from recordmill.schemas.errors import SpecError, excerpt
 from recordmill.schemas.manifest import VocabularyInfo
 from recordmill.schemas.vocabularies import Pretrained, VocabularyOptions
-from recordmill.transforms import storage
 from recordmill.transforms.kernels.arrays import STRING, canonical, joined_bytes, mask_of, number_array
+from recordmill.transforms.storage import storage
 from recordmill.transforms.text.pretrained import fetch_model, open_model
 from recordmill.transforms.text.vocabulary import Vocabulary
 

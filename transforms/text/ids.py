@@ -10,8 +10,6 @@ from recordmill.schemas.errors import SpecError, excerpt
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.steps import IdOptions
 from recordmill.schemas.vocabularies import VocabularyOptions
-from recordmill.transforms.cells.convert import convert
-from recordmill.transforms.faults import Fault, faults_at
 from recordmill.transforms.kernels.arrays import (
     Indices,
     Mask,
@@ -30,6 +28,8 @@ from recordmill.transforms.kernels.arrays import (
 )
 from recordmill.transforms.kernels.jit import Ints, OutInts, kernel
 from recordmill.transforms.kernels.spans import Spans
+from recordmill.transforms.rows.cells.convert import convert
+from recordmill.transforms.rows.faults import Fault, faults_at
 from recordmill.transforms.text.pretrained import encode_texts
 from recordmill.transforms.text.splitters import prepare, split_texts
 from recordmill.transforms.text.table import UNKNOWN

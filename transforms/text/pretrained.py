@@ -7,9 +7,9 @@ import numpy as np
 
 from recordmill.schemas.errors import SpecError
 from recordmill.schemas.vocabularies import Pretrained, Role
-from recordmill.transforms import storage
-from recordmill.transforms.extras import require_extra
 from recordmill.transforms.kernels.arrays import Indices, offsets_from
+from recordmill.transforms.runtime.extras import require_extra
+from recordmill.transforms.storage import storage
 
 _USUAL_SPELLINGS: dict[Role, tuple[str, ...]] = {
     "pad": ("[PAD]", "<pad>", "<|pad|>"),

@@ -14,7 +14,7 @@ from recordmill.transforms.kernels.arrays import STRING, Indices, data_of, empty
 from recordmill.transforms.kernels.intrinsics import LANES, above_mask, load8, match_mask, trailing_zeros
 from recordmill.transforms.kernels.jit import Bytes, Ints, OutInts, inline, kernel
 from recordmill.transforms.kernels.spans import Spans
-from recordmill.transforms.offload import offload
+from recordmill.transforms.runtime.offload import offload
 
 _SPACE, _WORD, _SINGLE, _MARK = range(4)
 """What a character does: parts tokens, forms words, stands alone, or continues a word and else stands alone."""

@@ -9,14 +9,14 @@ import numpy as np
 import pyarrow as pa
 
 from recordmill.schemas.output import Output
-from recordmill.transforms.batch import LINE_BITS, Batch
-from recordmill.transforms.encode.records import Records
+from recordmill.transforms.encode.records import EncodedRecords
 from recordmill.transforms.exchange.buckets import open_buckets
 from recordmill.transforms.exchange.runs import KEY, keys_of
 from recordmill.transforms.exchange.spool import Block, Spool
 from recordmill.transforms.kernels.arrays import Indices, canonical, number_array, offsets_of, take
 from recordmill.transforms.kernels.hashing import combine
 from recordmill.transforms.kernels.sorting import sort_order
+from recordmill.transforms.rows.batch import LINE_BITS, Batch
 
 RECORD = "record"
 _SIDE = "records"
@@ -59,7 +59,7 @@ class Sink:
     def sorts(self) -> bool:
         return self.exchanged or self.outputs[0].shuffle
 
-    def accept(self, records: Records) -> Iterator[Any]:
+    def accept(self, records: EncodedRecords) -> Iterator[Any]:
         rows = records.rows
         if not self.sorts:
             yield from self._blocks(records.split, records.framed, rows.position, rows.position)

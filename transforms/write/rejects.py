@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from recordmill.transforms import storage
-from recordmill.transforms.batch import LINE_BITS
 from recordmill.transforms.exchange.buckets import open_buckets
 from recordmill.transforms.exchange.runs import KEY, keys_of
 from recordmill.transforms.kernels.arrays import STRING, canonical, joined_bytes, take
+from recordmill.transforms.rows.batch import LINE_BITS
+from recordmill.transforms.storage import storage
 
 FOLDER = "rejected"
 _SIDE = "rejects"

@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from recordmill.schemas.manifest import Shard
 from recordmill.schemas.spec import Spec
-from recordmill.transforms import storage
 from recordmill.transforms.exchange.spool import Block, scratch_spool
 from recordmill.transforms.kernels.arrays import Indices, canonical, data_of, joined_bytes, offsets_from, offsets_of
 from recordmill.transforms.kernels.crc import crc32c
 from recordmill.transforms.kernels.spans import as_bytes
+from recordmill.transforms.storage import storage
 from recordmill.transforms.write.order import RECORD
 from recordmill.transforms.write.sharding import ShardId
 

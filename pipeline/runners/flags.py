@@ -1,0 +1,125 @@
+"""Beam's flags: which runner they choose, and refusing those that are wrong. The usual case imports no Beam."""
+
+import argparse
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NoReturn
+
+from recordmill.schemas.errors import SpecError, unknown
+from recordmill.transforms.runtime.extras import require_extra
+
+LOCAL, DATAFLOW, DASK = "DirectRunner", "DataflowRunner", "DaskRunner"
+_RUNNERS = (LOCAL, DATAFLOW, DASK, "FlinkRunner", "SparkRunner", "PrismRunner", "PortableRunner")
+_ALIASES = {"fnapirunner": LOCAL, "switchingdirectrunner": LOCAL}
+_OUR_FLAGS = ("output", "input", "set", "workers", "limit", "force", "json", "no-wait")
+_OPTION_MODULES = ("options/pipeline_options.py", "runners/dask/dask_runner.py")
+_ONLY_FOR = {
+    "dry_run": DATAFLOW,
+    "template_location": DATAFLOW,
+    "dask_client_address": DASK,
+    "dask_scheduler_file": DASK,
+}
+"""Flags whose loss would make a build do something other than was meant."""
+
+
+@dataclass(frozen=True)
+class Flags:
+    runner: str
+    given: list[tuple[str, str | None]]
+    """Each flag's name and value, in order."""
+
+    def get(self, name: str) -> str | None:
+        return dict(self.given).get(name)
+
+    def is_on(self, name: str) -> bool:
+        return name in dict(self.given) and (self.get(name) or "true").lower() not in ("false", "0")
+
+    @property
+    def args(self) -> list[str]:
+        """For Beam, which would take any value of `--dry_run` for true. The runner is chosen apart."""
+        kept = [(name, value) for name, value in self.given if name not in ("runner", "dry_run")]
+        kept += [("dry_run", "True")] if self.is_on("dry_run") else []
+        return [f"--{name}" if value is None else f"--{name}={value}" for name, value in kept]
+
+
+def parse_flags(args: Sequence[str]) -> Flags:
+    """Check what can be checked without Beam, so that a mistyped flag stops even a build that has nothing to do."""
+    if isinstance(args, str):
+        raise SpecError("`beam_args` takes a list of flags, not one string")
+    given: list[tuple[str, str | None]] = []
+    for arg in args:
+        if arg.startswith("--"):
+            name, equals, value = arg[2:].partition("=")
+            given.append((name, value if equals else None))
+        elif given and given[-1][1] is None:
+            given[-1] = given[-1][0], arg
+        else:
+            hint = "flags start with --" if arg.startswith("-") else "put a glob in quotes, or the shell expands it"
+            raise SpecError(f"unexpected argument {arg!r}; {hint}")
+    flags = Flags(_runner(dict(given).get("runner", LOCAL) or ""), given)
+    if given and not _names_in_beams_source().issuperset(dict(given)):
+        check_with_beam(flags)
+    for name, runner in _ONLY_FOR.items():
+        if flags.is_on(name) and flags.runner != runner:
+            raise SpecError(f"--{name} goes with --runner {runner}")
+    if flags.is_on("streaming"):
+        raise SpecError("a build is a batch job; drop --streaming")
+    if flags.runner == DATAFLOW:
+        _check_dataflow(flags)
+    elif flags.runner == DASK:
+        require_extra("dask", "--runner DaskRunner")
+        if not (flags.get("dask_client_address") or flags.get("dask_scheduler_file")):
+            raise SpecError("--runner DaskRunner needs --dask_client_address or --dask_scheduler_file")
+    return flags
+
+
+def check_with_beam(flags: Flags) -> None:
+    """Beam itself passes over flags that it does not know."""
+    from apache_beam.options import pipeline_options
+
+    if flags.runner == DASK:
+        import apache_beam.runners.dask.dask_runner  # noqa: F401  It defines the Dask flags.
+
+    class Parser(pipeline_options._BeamArgumentParser):
+        def error(self, message: str) -> NoReturn:
+            raise SpecError(message)
+
+    parser: argparse.ArgumentParser = Parser(allow_abbrev=False, add_help=False, conflict_handler="resolve")
+    for options in pipeline_options.PipelineOptions.__subclasses__():
+        options._add_argparse_args(parser)
+    known = {*parser._option_string_actions, *(f"--{name}" for name in _names_in_beams_source())}
+    for name, _ in flags.given:
+        if f"--{name}" not in known:
+            raise SpecError(unknown("flag", f"--{name}", [*(f"--{ours}" for ours in _OUR_FLAGS), *sorted(known)]))
+    parser.parse_known_args(flags.args)
+
+
+def _names_in_beams_source() -> set[str]:
+    """Reading two files takes milliseconds, and importing Beam seconds."""
+    beam = find_spec("apache_beam")
+    paths = [Path(beam.origin).parent / name for name in _OPTION_MODULES] if beam and beam.origin else []
+    sources = (path.read_text(encoding="utf-8") for path in paths if path.exists())
+    return {name for source in sources for name in re.findall(r"^ +['\"]--([\w-]+)['\"],$", source, re.MULTILINE)}
+
+
+def _runner(name: str) -> str:
+    known = {runner.lower(): runner for runner in _RUNNERS} | _ALIASES
+    short = name.rpartition(".")[2].lower() if name.startswith("apache_beam.") else name.lower()
+    if runner := known.get(short) or known.get(f"{short}runner"):
+        return runner
+    if "." in name:
+        return name
+    raise SpecError(unknown("runner", name, _RUNNERS) + " Any other takes its class's full name.")
+
+
+def _check_dataflow(flags: Flags) -> None:
+    """Left to itself, Beam would run gcloud for a region and create a bucket."""
+    require_extra("gcp", "--runner DataflowRunner")
+    if missing := [f"--{name}" for name in ("project", "region", "temp_location") if not flags.get(name)]:
+        raise SpecError(f"--runner DataflowRunner also needs {' and '.join(missing)}")
+    for name in ("temp_location", "staging_location"):
+        if (place := flags.get(name)) and not re.match(r"gs://[^/]+/", place):
+            raise SpecError(f"--{name} must be a folder in a bucket, such as gs://BUCKET/temp, not {place}")

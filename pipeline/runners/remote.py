@@ -1,0 +1,129 @@
+"""Running the graph anywhere but in this process: on Dataflow, on Dask, or on another of Beam's runners."""
+
+import contextlib
+import re
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import apache_beam as beam
+from apache_beam.options.pipeline_options import PipelineOptions, SetupOptions
+from apache_beam.runners.runner import PipelineState, create_runner
+
+from recordmill.pipeline.runners.flags import DASK, DATAFLOW, Flags
+from recordmill.pipeline.runners.local import quiet_beam
+from recordmill.pipeline.runners.staging import build_wheel
+from recordmill.schemas.errors import RecordmillError, SpecError
+from recordmill.transforms.dataset.attempt import JobLost
+from recordmill.transforms.dataset.versions import Destination
+from recordmill.transforms.plan.plan import Plan, needed_extras
+from recordmill.transforms.runtime.remote_errors import recover
+from recordmill.transforms.storage import storage, stores
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a runner has accepted."""
+
+    result: Any
+    link: str | None
+
+    def wait(self) -> None:
+        try:
+            with quiet_beam():
+                self.result.wait_until_finish()
+                state = self.result.state
+        except KeyboardInterrupt:
+            with contextlib.suppress(Exception):
+                self.result.cancel()
+            raise
+        except Exception as error:
+            if isinstance(error, AssertionError) and self.link:  # How Dataflow's client says that polling broke off.
+                raise JobLost(f"lost touch with the job, which may still publish: {self.link}") from None
+            raise _explained(error, self.link) from None
+        if state != PipelineState.DONE:
+            raise RecordmillError(f"the job ended as {state}{f': {self.link}' if self.link else ''}")
+
+
+def check_reachable(plan: Plan, dataset: str) -> None:
+    """Dataflow's workers cannot see the launcher's disk."""
+    if not storage.is_remote(dataset):
+        raise SpecError(f"Dataflow cannot write to the local folder {dataset}; give --output gs://BUCKET/FOLDER")
+    for file in plan.inputs.all_files:
+        if not storage.is_remote(file.path):
+            raise SpecError(f"Dataflow cannot read the local file {file.path}; copy the inputs to gs://")
+    for folder in plan.inputs.media:
+        if not storage.is_remote(folder.path):
+            raise SpecError(f"Dataflow cannot load from the local folder {folder.path}; set `root` to a gs:// folder")
+
+
+def extras_of(plan: Plan, dataset: str) -> set[str]:
+    """The extras that the workers need, for the steps and for the stores that they reach."""
+    paths = [dataset, *(file.path for file in plan.inputs.watched().files), *(each.path for each in plan.inputs.media)]
+    for_stores = {stores.EXTRAS.get(stores.scheme_of(path), "") for path in paths}
+    return {*needed_extras(plan.spec, plan.main.steps), *for_stores} - {""}
+
+
+def submit(graph: beam.PTransform, flags: Flags, name: str, extras: set[str]) -> Job:
+    """Hand a graph to the runner, with a wheel of recordmill unless the workers must have it already."""
+    with _pipeline(flags, name) as pipeline, tempfile.TemporaryDirectory(prefix="recordmill-") as folder:
+        if flags.runner != DASK:
+            setup = pipeline.options.view_as(SetupOptions)
+            setup.extra_packages = [build_wheel(folder, extras), *(setup.extra_packages or ())]
+        pipeline | "Build" >> graph
+        result = pipeline.run()
+    return Job(result, _link(result, flags))
+
+
+def submit_nothing(flags: Flags) -> None:
+    """A template's launch fails unless a job is staged, so with nothing to do this stages one that does nothing."""
+    with _pipeline(flags, "recordmill-unchanged") as pipeline:
+        pipeline | "Unchanged" >> beam.Create([None], reshuffle=False)
+        pipeline.run()
+
+
+def job_name(name: str, destination: Destination) -> str:
+    """Dataflow takes lower-case letters, digits and hyphens, and refuses the name of a job that is running."""
+    return "-".join(["recordmill", *re.findall(r"[a-z0-9]+", name.lower()[:24]), destination.version])
+
+
+@contextlib.contextmanager
+def _pipeline(flags: Flags, name: str) -> Iterator[beam.Pipeline]:
+    settings: dict[str, Any] = {} if flags.get("job_name") else {"job_name": name}
+    settings |= {} if flags.is_on("save_main_session") else {"save_main_session": False}
+    with quiet_beam():
+        try:
+            options = PipelineOptions([*flags.args, f"--runner={flags.runner}"], **settings)
+            pipeline = beam.Pipeline(_runner(flags.runner), options)
+        except (ValueError, ImportError, AttributeError) as error:
+            raise SpecError(" ".join(str(error).replace("Pipeline has validations errors:", "").split())) from None
+        try:
+            yield pipeline
+        except (RecordmillError, OSError):
+            raise
+        except Exception as error:
+            raise _explained(error, None) from error
+
+
+def _runner(name: str) -> Any:
+    if name == DASK:
+        from recordmill.pipeline.runners.dask import DaskRunner
+
+        return DaskRunner()
+    return create_runner(name)
+
+
+def _link(result: Any, flags: Flags) -> str | None:
+    if flags.runner != DATAFLOW or not getattr(result, "has_job", False):
+        return None
+    place = f"{flags.get('region')}/{result.job_id()}?project={flags.get('project')}"
+    return f"https://console.cloud.google.com/dataflow/jobs/{place}"
+
+
+def _explained(error: Exception, link: str | None) -> RecordmillError:
+    """The error that a worker raised, if it was one of ours, and else the runner's own words."""
+    if isinstance(error, RecordmillError):
+        return error
+    cause = str(error).strip() or type(error).__name__
+    return recover(cause) or RecordmillError(f"the runner failed: {cause}" + (f"\nSee {link}" if link else ""))

@@ -1,0 +1,102 @@
+"""The files in deploy/. Requests are parsed with Google's own protos; nothing reaches the service."""
+
+import json
+import os
+import re
+import runpy
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+from google.cloud import dataflow_v1beta3 as api
+
+from recordmill.transforms.dataset import versions
+from recordmill.transforms.storage import storage
+from support import emulators
+from support.emulators import run_staged
+
+gcs, dataflow = emulators.gcs, emulators.dataflow
+
+DEPLOY = Path(__file__).parents[2] / "deploy"
+METADATA = api.TemplateMetadata.from_json((DEPLOY / "metadata.json").read_text())
+SCHEDULE = [
+    *(DEPLOY / "schedule.sh", "--project=some-project", "--region", "europe-west4", "--work", "gs://b/work/"),
+    *("--spec", 'gs://b/it\'s a "spec" $(x) \\ &.yaml', "--output", "gs://b/out", "--image", "host/p/r/image:1"),
+    *("--service-account", "robot@example.com"),
+]
+
+
+def check_launch(body):
+    launch = api.LaunchFlexTemplateRequest.from_json(body).launch_parameter
+    names = {each.name for each in METADATA.parameters}
+    assert {each.name for each in METADATA.parameters if not each.is_optional} <= set(launch.parameters)
+    assert set(launch.parameters) - names == {"sdk_container_image"}
+    return launch
+
+
+def test_the_launcher_only_stages_and_the_job_publishes(gcs, dataflow, monkeypatch, capsys):
+    def launch(*parameters):
+        given = [f"--spec={gcs}/spec.yaml", f"--output={gcs}/out", f"--template_location={gcs}/template", *parameters]
+        monkeypatch.setattr(sys, "argv", ["launcher.py", *given, *dataflow.flags, "--job_name=nightly"])
+        storage.remove(f"{gcs}/template")
+        with pytest.raises(SystemExit, match=r"^0$"):
+            runpy.run_path(str(DEPLOY / "launcher.py"), run_name="__main__")
+        return json.loads(storage.read_bytes(f"{gcs}/template"))
+
+    storage.write_bytes(f"{gcs}/in.csv", b"x\n1\n2\n")
+    storage.write_bytes(f"{gcs}/spec.yaml", b"{name: n, source: {format: csv, path: in.csv}, features: {x: int64}}")
+    job = launch('--settings={"output.shards": 2}', "--force=false")
+    assert (job["name"], dataflow.jobs, versions.current_version(f"{gcs}/out")) == ("nightly", [], None)
+    run_staged(job)
+    first = versions.current_version(f"{gcs}/out")
+    assert len(versions.read_manifest(f"{gcs}/out/{first}").splits["train"].shards) == 2
+
+    before = storage.walk(f"{gcs}/out")
+    run_staged(launch('--settings={"output.shards": 2}'))
+    assert "unchanged" in capsys.readouterr().out
+    assert storage.walk(f"{gcs}/out") == before
+    run_staged(launch('--settings={"output.shards": 2}', "--force=true"))
+    assert versions.current_version(f"{gcs}/out") > first
+
+
+def test_a_dry_run_of_the_script_prints_the_commands_that_a_real_one_runs(tmp_path):
+    for name in ("docker", "gcloud"):
+        fake = f'#!/bin/sh\n[ "$3" != describe ] && printf "%s\\n" {name} "$@" >>"{tmp_path}/ran"\n'
+        (tmp_path / name).write_text(fake)
+        (tmp_path / name).chmod(0o755)
+    environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    printed = subprocess.run([*SCHEDULE, "--dry-run"], env=environment, capture_output=True, text=True, check=True)
+    assert not (tmp_path / "ran").exists()
+    subprocess.run(SCHEDULE, env=environment, capture_output=True, check=True)
+    words = shlex.split(printed.stdout)
+    assert words == (tmp_path / "ran").read_text().splitlines()
+    launch = check_launch(words[words.index("--message-body") + 1])
+    assert launch.parameters["spec"] == SCHEDULE[SCHEDULE.index("--spec") + 1]
+    assert launch.container_spec_gcs_path == "gs://b/work/recordmill.json" in words
+    assert words[words.index("--uri") + 1].endswith("/some-project/locations/europe-west4/flexTemplates:launch")
+
+
+@pytest.mark.parametrize(("extra", "message"), [("--regoin=x", "unknown flag --regoin"), ("--output=/out", "gs://")])
+def test_the_script_refuses_wrong_flags(extra, message):
+    done = subprocess.run([*SCHEDULE, "--dry-run", extra], capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stdout, message in done.stderr) == (2, "", True)
+
+
+def test_the_dag_sends_a_valid_request():
+    airflow = mock.MagicMock()
+    with mock.patch.dict(
+        sys.modules, dict.fromkeys(re.findall(r"from (airflow\S+)", (DEPLOY / "airflow_dag.py").read_text()), airflow)
+    ):
+        runpy.run_path(str(DEPLOY / "airflow_dag.py"))
+    body = airflow.DataflowStartFlexTemplateOperator.call_args.kwargs["body"]
+    assert check_launch(json.dumps(body)).job_name == "recordmill"
+
+
+def test_the_image_copies_files_that_exist():
+    lines = (DEPLOY / "Dockerfile").read_text().splitlines()
+    sources = [name for line in lines if re.match(r"COPY \w", line) for name in line.split()[1:-1]]
+    assert "deploy/launcher.py" in sources
+    assert [name for name in sources if not (DEPLOY.parent / name).exists()] == []

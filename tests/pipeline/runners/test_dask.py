@@ -1,0 +1,99 @@
+"""A real cluster of two worker processes, on 127.0.0.1."""
+
+import os
+
+import apache_beam as beam
+import dask
+import pytest
+from apache_beam.options.pipeline_options import PipelineOptions
+from distributed import LocalCluster
+
+from recordmill.pipeline import build
+from recordmill.pipeline.runners.dask import DaskRunner
+from recordmill.schemas import CheckError, RecordmillError, SpecError
+from recordmill.transforms.dataset import history
+from support.builds import read_rejects
+from support.emulators import SPEC, outcome, write_workload
+
+
+@pytest.fixture(scope="module")
+def flags():
+    settings = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": "127.0.0.1:0", "silence_logs": 50}
+    # A worker would otherwise try for half a minute to reach one that has died.
+    with (
+        dask.config.set({"distributed.comm.timeouts.connect": "10s"}),
+        LocalCluster(n_workers=2, threads_per_worker=2, processes=True, **settings) as cluster,
+    ):
+        yield ["--runner", "DaskRunner", "--dask_client_address", cluster.scheduler_address]
+
+
+@pytest.fixture
+def small_tasks(monkeypatch):
+    monkeypatch.setattr("recordmill.transforms.read.listing.TASK_BYTES", (6000, 6000))
+
+
+def test_a_cluster_gives_the_local_bytes_counts_statistics_and_rejects(flags, tmp_path, small_tasks):
+    spec = write_workload(tmp_path)
+    local, remote = build(spec, tmp_path / "local", workers=1), build(spec, tmp_path / "dask", beam_args=flags)
+    assert remote.manifest.rows.rejected == 9
+    assert outcome(remote.path) == outcome(local.path)
+    assert sorted(os.listdir(tmp_path / "dask")) == [remote.version, "CURRENT"]
+
+
+def test_tags_leaves_and_shared_side_inputs_are_right(flags, tmp_path):
+    """Beam's own translation fails each of these."""
+
+    def tag(number):
+        yield beam.pvalue.TaggedOutput("odd", number) if number % 2 else number
+
+    def save(_, numbers, name):
+        (tmp_path / name).write_text(str(sorted(numbers)))
+
+    pipeline = beam.Pipeline(DaskRunner(), PipelineOptions(flags[2:]))
+    outputs = pipeline | beam.Create(range(6)) | beam.FlatMap(tag).with_outputs("odd", main="even")
+    for name in ("odd", "even"):
+        once = outputs[name] | f"First {name}" >> beam.Filter(lambda number: number < 2)
+        once | name >> beam.Map(save, beam.pvalue.AsList(outputs[name]), name)
+    pipeline.run()
+    assert [(tmp_path / name).read_text() for name in ("odd", "even")] == ["[1, 3, 5]", "[0, 2, 4]"]
+
+
+def test_a_failed_check_reaches_the_launcher_and_keeps_its_rejects(flags, tmp_path):
+    with pytest.raises(CheckError, match=r"9 of 1,200 rows were rejected"):
+        build(write_workload(tmp_path, checks={}), tmp_path / "out", beam_args=flags)
+    (folder,) = (tmp_path / "out").iterdir()
+    assert (os.listdir(folder), len(read_rejects(folder))) == (["rejected"], 9)
+
+
+def test_a_spec_error_on_a_worker_names_its_line(flags, tmp_path):
+    (tmp_path / "step.py").write_text("def run(batch):\n    return batch.drop_columns(['text'])\n")
+    spec = write_workload(tmp_path, steps=[{"python": "step.py:run"}, *SPEC["steps"]])
+    with pytest.raises(SpecError, match=r"spec.yaml, line 1: steps\[3\].*unknown column 'text'"):
+        build(spec, tmp_path / "out", beam_args=flags)
+    assert [each.removed for each in history.prune(str(tmp_path / "out"), 1)] == [True]
+    assert os.listdir(tmp_path / "out") == []
+
+
+def test_a_worker_that_dies_changes_nothing(flags, tmp_path, small_tasks):
+    """It takes results with it, which Dask computes again."""
+    (tmp_path / "step.py").write_text(
+        "import os\n"
+        "def run(batch):\n"
+        "    try:\n"
+        f"        os.remove({str(tmp_path / 'die')!r})\n"
+        "    except FileNotFoundError:\n"
+        "        return batch\n"
+        "    os._exit(9)\n"
+    )
+    spec = write_workload(tmp_path, steps=[*SPEC["steps"], {"python": "step.py:run"}])
+    local = build(spec, tmp_path / "local", workers=1)
+    (tmp_path / "die").touch()
+    remote = build(spec, tmp_path / "dask", beam_args=flags)
+    assert not (tmp_path / "die").exists()
+    assert outcome(remote.path) == outcome(local.path)
+
+
+def test_a_scheduler_that_is_not_there_is_one_message(tmp_path):
+    flags = ["--runner=DaskRunner", "--dask_client_address=tcp://127.0.0.1:1", "--dask_connection_timeout=1"]
+    with pytest.raises(RecordmillError, match="cannot reach the Dask scheduler"):
+        build(write_workload(tmp_path), tmp_path / "out", beam_args=flags)

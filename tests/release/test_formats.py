@@ -1,0 +1,29 @@
+"""A dataset of each released format version opens whole. The fixtures are never rebuilt."""
+
+from pathlib import Path
+
+import pytest
+
+from recordmill.loaders import open_dataset
+from recordmill.schemas.manifest import FORMAT_VERSION
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_stored_dataset_opens(mill, version):
+    folder = FIXTURES / f"format-{version}"
+    dataset = open_dataset(folder)
+    assert (dataset.manifest.format_version, dataset.splits) == (version, {"train": 3})
+    rows = [row for batch in dataset.arrow_batches("train") for row in batch.to_pylist()]
+    assert [(row["text"], row["label"], row["score"], row["exact"]) for row in rows] == [
+        ("The cat sat.", 0, 1.5, [0, 1]),
+        ("A dog ran", 0, None, [-2, 2]),
+        ("The sea", 1, 3, [1, 1]),
+    ]
+    assert rows[1]["coarse"] == [-2 + 4 / 512, 2 + 4 / 512]
+    tokenizer = dataset.tokenizer("ids")
+    assert [tokenizer.decode(row["ids"]) for row in rows] == ["the cat sat", "a dog ran", "the sea"]
+    assert [list(tokenizer.encode(row["text"])) for row in rows] == [row["ids"] for row in rows]
+    assert [record["ids"].numpy().tolist() for record in dataset.tf_dataset("train")] == [row["ids"] for row in rows]
+    assert [mill.run(command, folder).returncode for command in ("verify", "stats")] == [0, 0]

@@ -1,0 +1,198 @@
+"""Stand-ins for Google's and Amazon's services on 127.0.0.1, and a workload that takes every kind of path."""
+
+import functools
+import json
+import logging
+import os
+import random
+import threading
+import time
+import types
+import uuid
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from apache_beam.internal.gcp import auth
+from apache_beam.options.pipeline_options import PipelineOptions
+from apache_beam.portability.api import beam_runner_api_pb2
+from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+
+from recordmill.transforms.storage import storage
+
+SPEC = {
+    "name": "Watch_list",
+    "source": {"format": "csv", "path": "data/*.csv", "types": {"user": "int64", "time": "int64", "score": "float32"}},
+    "vocabularies": {"words": {"tokenizer": "whitespace", "min_count": 2}, "kinds": {"file": "kinds.txt"}},
+    "steps": [
+        {"join": {"source": {"format": "csv", "path": "users.csv", "types": {"user": "int64"}}, "key": "user"}},
+        {"filter": "time % 17 != 0"},
+        {"tokenize": {"from": "text", "to": "ids", "vocabulary": "words"}},
+        {"lookup": {"from": "kind", "to": "kind_id", "vocabulary": "kinds"}},
+        {"group": {"by": "user", "order_by": "time"}},
+    ],
+    "features": {"user": "int64"},
+    "feature_lists": {"ids": {"type": "int64", "shape": [-1]}, "score": "float32", "kind_id": "int64"},
+    "splits": {"fractions": {"train": 0.8, "test": 0.2}},
+    "output": {"shuffle": True, "shards": 3, "index": True},
+    "checks": {"max_rejected": "5%"},
+}
+
+
+def write_workload(folder, rows=400, **changes):
+    """Returns the spec's path. Each file has a few rows that are rejected."""
+    draw = random.Random(5)
+    words = [f"w{index}" for index in range(300)]
+    for part in range(3):
+        lines = [
+            f"{draw.randrange(90)},{draw.randrange(10**6)},{'x' if row % 150 == 7 else draw.randrange(9) / 2},"
+            f"{' '.join(draw.choices(words, [1 / rank for rank in range(1, 301)], k=draw.randint(1, 9)))}\n"
+            for row in range(rows)
+        ]
+        storage.write_bytes(f"{folder}/data/part[{part}].csv", "".join(["user,time,score,text\n", *lines]).encode())
+    users = "".join(f"{user},{'abc'[user % 3]}\n" for user in range(90))
+    storage.write_bytes(f"{folder}/users.csv", f"user,kind\n{users}".encode())
+    storage.write_bytes(f"{folder}/kinds.txt", b"a\nb\nc\n")
+    storage.write_bytes(f"{folder}/spec.yaml", json.dumps(SPEC | changes).encode())
+    return f"{folder}/spec.yaml"
+
+
+def files_of(folder):
+    return {file.path[len(str(folder)) + 1 :]: storage.read_bytes(file.path) for file in storage.walk(str(folder))}
+
+
+def outcome(folder):
+    """All of a version that must not depend on the runner or the storage."""
+    files = files_of(folder)
+    manifest = json.loads(files["manifest.json"])
+    return {
+        **{name: content for name, content in files.items() if ".tfrecord-" in name or "vocabularies/" in name},
+        "rejects": b"".join(content for name, content in files.items() if name.startswith("rejected/")),
+        "statistics": json.loads(files["statistics.json"]),
+        **{key: manifest[key] for key in ("rows", "steps", "rejected", "splits", "vocabularies")},
+    }
+
+
+@functools.cache
+def _gcs_address():
+    from gcp_storage_emulator.server import create_server
+
+    server = create_server("127.0.0.1", 0, in_memory=True, default_bucket="bucket")
+    server._api.daemon = True
+    server.start()
+    server._api._httpd.handle_error = lambda *_: None  # gcsfs hangs up on requests that it no longer needs.
+    return f"http://127.0.0.1:{server._api._httpd.server_address[1]}"
+
+
+@functools.cache
+def _s3_address():
+    import requests
+    from moto.server import ThreadedMotoServer
+
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    address = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+    requests.put(f"{address}/bucket", timeout=30).raise_for_status()
+    return address
+
+
+@pytest.fixture
+def gcs(monkeypatch):
+    """A new folder in the emulator's bucket."""
+    monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
+    monkeypatch.setenv("STORAGE_EMULATOR_HOST", _gcs_address())
+    return f"gs://bucket/{uuid.uuid4().hex}"
+
+
+@pytest.fixture
+def s3(monkeypatch):
+    """A new folder in moto's bucket."""
+    for name in [name for name in os.environ if name.startswith("AWS_") and name != "AWS_EC2_METADATA_DISABLED"]:
+        monkeypatch.delenv(name)
+    for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"):
+        monkeypatch.setenv(name, os.devnull)
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.setenv(name, "dummy")
+    monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", _s3_address())
+    return f"s3://bucket/{uuid.uuid4().hex}"
+
+
+def staged(job, name):
+    folder = job["environment"]["sdkPipelineOptions"]["options"]["staging_location"]
+    return storage.read_bytes(f"{folder}/{name}")
+
+
+def graph_of(job):
+    """The staged graph, with this interpreter in place of Dataflow's containers."""
+    graph = beam_runner_api_pb2.Pipeline.FromString(staged(job, "pipeline.pb"))
+    for environment in graph.components.environments.values():
+        environment.urn, environment.payload = "beam:env:embedded_python:v1", b""
+        del environment.dependencies[:]
+    return graph
+
+
+def run_staged(job):
+    return FnApiRunner().run_via_runner_api(graph_of(job), PipelineOptions([]))
+
+
+class DataflowStub(ThreadingHTTPServer):
+    """Takes job requests. A job ends as `work` says: it gets the request, and returns an error's text or None."""
+
+    def __init__(self, temp):
+        super().__init__(("127.0.0.1", 0), _DataflowHandler)
+        self.jobs, self.updates, self.error, self.work = [], [], None, lambda job: None
+        self.state = "JOB_STATE_RUNNING"
+        self.flags = [
+            *("--runner", "DataflowRunner", "--project", "some-project", "--region", "europe-west4"),
+            *("--temp_location", temp, "--no_auth", f"--dataflow_endpoint=http://localhost:{self.server_port}"),
+            "--experiments=disable_logging_submission_environment",
+        ]
+
+
+class _DataflowHandler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        self.server.jobs.append({"path": self.path, **self._body()})
+        self._answer({"id": "job-1", "currentState": self.server.state})
+
+    def do_PUT(self):
+        self.server.updates.append(self._body())
+        self._answer({"id": "job-1"})
+
+    def do_GET(self):
+        stub = self.server
+        if "/messages" in self.path:
+            error = {"time": "2030-01-01T00:00:00Z", "messageText": stub.error}
+            return self._answer(
+                {"jobMessages": [error | {"messageImportance": "JOB_MESSAGE_ERROR"}] * bool(stub.error)}
+            )
+        if stub.state == "JOB_STATE_RUNNING" and stub.work:
+            stub.error = stub.work(stub.jobs[-1])
+            stub.state = "JOB_STATE_FAILED" if stub.error else "JOB_STATE_DONE"
+        return self._answer({"id": "job-1", "currentState": stub.state})
+
+    def _body(self):
+        return json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+
+    def _answer(self, content):
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps(content).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def dataflow(gcs, monkeypatch):
+    from apache_beam.runners.dataflow import dataflow_runner
+
+    # Beam then looks for no credentials, and polls without its pauses of five seconds.
+    monkeypatch.setattr(auth._Credentials, "_credentials_init", True)
+    monkeypatch.setattr(
+        dataflow_runner, "time", types.SimpleNamespace(time=time.time, sleep=lambda _: time.sleep(0.05))
+    )
+    with DataflowStub(f"{gcs}/temp") as stub:
+        threading.Thread(target=stub.serve_forever, args=(0.05,), daemon=True).start()
+        yield stub
+        stub.shutdown()

@@ -1,0 +1,51 @@
+"""A source read on its own, as Python values, with no steps and no encoder."""
+
+import json
+from dataclasses import dataclass, replace
+
+from pydantic import TypeAdapter
+
+from recordmill.schemas.output import Limits
+from recordmill.schemas.sources import Source
+from recordmill.transforms.accounting.counter import RowCounter
+from recordmill.transforms.read.columns import ColumnUse, settle_columns
+from recordmill.transforms.read.listing import list_files
+from recordmill.transforms.read.reader import FILE_COLUMN, ReadPlan
+from recordmill.transforms.rows.batch import file_and_line
+from support.direct import batches_of
+
+
+@dataclass
+class Read:
+    batches: list
+    rejects: list
+
+    def __getitem__(self, name):
+        return [value for batch in self.batches for value in batch.columns[name].to_pylist()]
+
+    @property
+    def rows(self):
+        names = [name for name in self.batches[0].columns if name != FILE_COLUMN]
+        return [dict(zip(names, row, strict=True)) for row in zip(*(self[name] for name in names), strict=True)]
+
+    @property
+    def lines(self):
+        return [file_and_line(int(position))[1] for batch in self.batches for position in batch.position]
+
+    @property
+    def reasons(self):
+        return [(reject["line"], reject["reason"]) for reject in self.rejects]
+
+
+def read_source(path, use=(), *, whole=False, limits=(), **source):
+    """`use` lists the columns or expressions that a spec would name. Unless `whole`, only those columns are read."""
+    options = TypeAdapter(Source).validate_python({"path": str(path), **source})
+    files, counter = list_files(options, "/"), RowCounter()
+    wants = [ColumnUse(text, (text.split(".")[0],), ()) for text in use]
+    read_plan = ReadPlan(options, limits=Limits(**dict(limits)), types=dict(options.types))
+    read_plan = settle_columns(read_plan, files, wants, [])
+    if use and read_plan.seen and not whole:
+        read_plan = replace(read_plan, columns=read_plan.required)
+    batches = list(batches_of(read_plan, files, counter))
+    found = sorted((row for table in counter.rejects for row in table.to_pylist()), key=lambda row: row["position"])
+    return Read(batches, [{"line": file_and_line(r["position"])[1], **json.loads(f"{{{r['detail']}}}")} for r in found])

@@ -1,0 +1,1 @@
+"""Every row is counted where it enters and leaves a stage, and the counts must balance."""

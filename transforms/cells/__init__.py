@@ -1,1 +1,0 @@
-"""Cells of text and columns of any type to the types that a spec names."""

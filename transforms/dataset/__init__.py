@@ -1,0 +1,1 @@
+"""A dataset's folder holds versions. This package finds, compares, rolls back and prunes them."""

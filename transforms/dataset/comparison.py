@@ -1,0 +1,127 @@
+"""A version against an earlier one: what `diff` shows, and the checks that a build must pass."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from recordmill.schemas.errors import CheckError
+from recordmill.schemas.manifest import FeatureInfo, Manifest
+from recordmill.schemas.output import Checks
+from recordmill.schemas.spec import Spec
+from recordmill.schemas.statistics import Statistics
+from recordmill.transforms.dataset import versions
+from recordmill.transforms.dataset.drift import Drift, Observed, measure_drift
+from recordmill.transforms.dataset.versions import DamagedVersion, Destination
+from recordmill.transforms.storage import storage
+
+Schema = dict[str, str]
+"""How each feature must be parsed, in words."""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    folder: str
+    manifest: Manifest
+    statistics: Statistics
+
+    @classmethod
+    def read(cls, folder: str) -> "Snapshot":
+        return cls(folder, versions.read_manifest(folder), versions.read_statistics(folder))
+
+    def observed(self, feature: str) -> Observed:
+        info = self.manifest.all_features[feature]
+        splits = [split.features[feature] for split in self.statistics.splits.values()]
+        text = info.type in ("string", "bytes") and not (info.raw or info.quantize)
+        return Observed(splits, text or info.vocabulary is not None, self.tokens.get(info.vocabulary or ""))
+
+    @cached_property
+    def tokens(self) -> dict[str, list[str]]:
+        paths = {name: storage.join(self.folder, each.path) for name, each in self.manifest.vocabularies.items()}
+        return {name: (storage.read_if_present(path) or b"").decode().split("\n")[:-1] for name, path in paths.items()}
+
+
+def schema_of(features: Mapping[str, FeatureInfo], feature_lists: Mapping[str, FeatureInfo]) -> Schema:
+    return {name: _describe(info) for name, info in features.items()} | {
+        name: f"feature list of {_describe(info)}" for name, info in feature_lists.items()
+    }
+
+
+def schema_changes(old: Manifest, new: Schema) -> list[str]:
+    before = schema_of(old.features, old.feature_lists)
+    changes = [f"the feature {name} ({kind}) is gone" for name, kind in before.items() if name not in new]
+    for name, kind in new.items():
+        if name not in before:
+            changes.append(f"the feature {name} ({kind}) is new")
+        elif before[name] != kind:
+            changes.append(f"the feature {name} went from {before[name]} to {kind}")
+    return changes
+
+
+def drift_of(feature: str, old: Snapshot, new: Snapshot) -> Drift | None:
+    """None unless both versions have the feature, and records."""
+    if all(feature in each.manifest.all_features and each.manifest.records for each in (old, new)):
+        return measure_drift(old.observed(feature), new.observed(feature))
+    return None
+
+
+def check_schema(spec: Spec, features: Mapping[str, FeatureInfo], current: Manifest) -> None:
+    """Apply `allow_schema_change`, which needs no data."""
+    schema = schema_of(
+        *({name: features[name] for name in names} for names in (spec.features, spec.feature_lists or ()))
+    )
+    if not spec.checks.allow_schema_change and (changes := schema_changes(current, schema)):
+        remedy = "If that is meant, add --set checks.allow_schema_change=true, or set it in the spec."
+        raise CheckError(_failure(current, changes, remedy))
+
+
+def check_against_current(spec: Spec, destination: Destination, new: Snapshot) -> None:
+    """Apply `allow_schema_change`, `max_shrink` and `max_drift`. A damaged version does not block its successor."""
+    if destination.parent is None:
+        return
+    try:
+        old = Snapshot.read(storage.join(destination.dataset, destination.parent))
+    except DamagedVersion:
+        return
+    check_schema(spec, new.manifest.all_features, old.manifest)
+    if problems := [*_shrinkage(spec.checks, old.manifest, new.manifest), *_drifts(spec.checks, old, new)]:
+        remedy = "If that is meant, raise the limit for one build, as in --set checks.{}=1."
+        raise CheckError(
+            _failure(
+                old.manifest, problems, remedy.format("max_shrink" if "max_shrink" in problems[0] else "max_drift")
+            )
+        )
+
+
+def _shrinkage(checks: Checks, old: Manifest, new: Manifest) -> list[str]:
+    problems = []
+    for name, split in old.splits.items() if checks.max_shrink is not None else ():
+        records = new.splits[name].records if name in new.splits else 0
+        lost = round((split.records - records) / max(split.records, 1), 12)
+        if lost > round(checks.max_shrink or 0, 12):
+            problems.append(
+                f"the split {name} went from {split.records:,} records to {records:,}: "
+                f"a loss of {lost * 100:.4g}%, over checks.max_shrink ({(checks.max_shrink or 0) * 100:g}%)"
+            )
+    return problems
+
+
+def _drifts(checks: Checks, old: Snapshot, new: Snapshot) -> list[str]:
+    limits = checks.max_drift
+    if not isinstance(limits, dict):
+        limits = {} if limits is None else dict.fromkeys(new.manifest.all_features, limits)
+    return [
+        f"the feature {name} drifted by {drift.distance:.4g}, over checks.max_drift ({limit:g}): {drift}"
+        for name, limit in limits.items()
+        if (drift := drift_of(name, old, new)) and drift.distance > limit
+    ]
+
+
+def _failure(current: Manifest, problems: list[str], remedy: str) -> str:
+    lines = "".join(f"\n  {problem}" for problem in problems[:20])
+    more = f"\n  and {len(problems) - 20} more" if len(problems) > 20 else ""
+    return f"against the current version, {current.version}:{lines}{more}\nNothing was published. {remedy}"
+
+
+def _describe(info: FeatureInfo) -> str:
+    packing = f"raw {info.raw}" if info.raw else f"quantized to {list(info.quantize)}" if info.quantize else info.type
+    return f"{'optional ' * info.optional}{packing}{f' {info.shape}' if info.shape else ''}"

@@ -1,0 +1,74 @@
+"""What `recordmill diff` reports, as plain data and as lines."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from recordmill.transforms.dataset.comparison import Snapshot, drift_of, schema_changes, schema_of
+
+_SHOWN = 5
+
+
+def differences(old: Snapshot, new: Snapshot) -> dict[str, Any]:
+    before, after = old.manifest, new.manifest
+    drifts = {name: drift for name in after.all_features if (drift := drift_of(name, old, new))}
+    inputs = [{each.path: each for each in manifest.inputs} for manifest in (before, after)]
+    return {
+        "old": before.version,
+        "new": after.version,
+        "rows": _pairs(before.rows.model_dump(), after.rows.model_dump()),
+        "records": _pairs(*({name: split.records for name, split in m.splits.items()} for m in (before, after))),
+        "schema": schema_changes(before, schema_of(after.features, after.feature_lists)),
+        "drift": {
+            name: {"distance": d.distance, "cause": str(d) if d.distance else None} for name, d in drifts.items()
+        },
+        "vocabularies": {
+            name: _vocabulary(old.tokens.get(name, []), new.tokens.get(name, [])) for name in old.tokens | new.tokens
+        },
+        "inputs": {
+            "added": [path for path in inputs[1] if path not in inputs[0]],
+            "removed": [path for path in inputs[0] if path not in inputs[1]],
+            "changed": [path for path, each in inputs[1].items() if inputs[0].get(path, each) != each],
+        },
+    }
+
+
+def describe_differences(found: dict[str, Any]) -> Iterator[str]:
+    yield f"{found['old']} -> {found['new']}"
+    sections = {
+        "rows": [f"{name}: {_change(pair)}" for name, pair in found["rows"].items()],
+        "records": [f"{name}: {_change(pair)}" for name, pair in found["records"].items()],
+        "schema": found["schema"],
+        "drift": [
+            f"{name}: {drift['distance']:.3f}" + (f"; {drift['cause']}" if round(drift["distance"], 3) else "")
+            for name, drift in found["drift"].items()
+        ],
+        "vocabularies": [
+            f"{name}: {_change(each)} tokens; {each['added']:,} added, {each['removed']:,} removed, "
+            f"{each['moved']:,} with another id"
+            for name, each in found["vocabularies"].items()
+        ],
+        "inputs": [
+            f"{what}: {', '.join(paths[:_SHOWN])}" + (f" and {len(paths) - _SHOWN:,} more" if paths[_SHOWN:] else "")
+            for what, paths in found["inputs"].items()
+            if paths
+        ],
+    }
+    for title, lines in sections.items():
+        if lines or title in ("schema", "inputs"):
+            yield f"{title}:" if lines else f"{title}: unchanged"
+            yield from (f"  {line}" for line in lines)
+
+
+def _pairs(old: Mapping[str, int], new: Mapping[str, int]) -> dict[str, dict[str, int]]:
+    return {name: {"old": old.get(name, 0), "new": new.get(name, 0)} for name in {**old, **new}}
+
+
+def _vocabulary(old: list[str], new: list[str]) -> dict[str, int]:
+    shared, same = len(set(old) & set(new)), sum(a == b for a, b in zip(old, new, strict=False))
+    sizes = {"old": len(old), "new": len(new)}
+    return sizes | {"added": len(new) - shared, "removed": len(old) - shared, "moved": shared - same}
+
+
+def _change(pair: Mapping[str, int]) -> str:
+    old, new = pair["old"], pair["new"]
+    return f"{old:,}" if old == new else f"{old:,} -> {new:,}" + (f" ({(new - old) / old:+.1%})" if old else "")

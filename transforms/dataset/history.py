@@ -1,0 +1,189 @@
+"""The versions of a dataset over time: listing them, rolling back, and pruning."""
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Literal
+
+from recordmill.schemas.errors import RecordmillError, SpecError, unknown
+from recordmill.schemas.manifest import Manifest
+from recordmill.transforms.dataset import leases, versions
+from recordmill.transforms.dataset.versions import VERSION_NAME, DamagedVersion
+from recordmill.transforms.storage import storage
+
+State = Literal["current", "published", "running", "abandoned"]
+
+_OUR_FILES = re.compile(
+    r"(index/)?[^/]+\.tfrecord-\d{5}-of-\d{5}(?(1)\.idx|(\.gz)?)|rejected/part-\d+\.jsonl|_work/.*"
+    r"|spec\.yaml|schema\.pbtxt|statistics\.(json|pb)|report\.html|(manifest|dataset_info|features)\.json"
+    rf"|(.*/)?{storage.TEMPORARY_NAME.pattern}"
+)
+_VOCABULARY_FILE = re.compile(r"(vocabularies/[^/]+)\.(txt|parquet|json|model)")
+
+
+@dataclass(frozen=True)
+class Version:
+    name: str
+    folder: str
+    state: State
+
+    @property
+    def published(self) -> bool:
+        return self.state in ("current", "published")
+
+    def manifest(self) -> Manifest | None:
+        """None for a version that was not published, or whose manifest is damaged."""
+        with contextlib.suppress(DamagedVersion):
+            return versions.read_manifest(self.folder) if self.published else None
+        return None
+
+    def vocabularies(self) -> list[str]:
+        """Their names. Their ids count even if the manifest is damaged."""
+        if manifest := self.manifest():
+            return list(manifest.vocabularies)
+        names = storage.names_in(storage.join(self.folder, "vocabularies"))
+        return [name.removesuffix(".parquet") for name in names if name.endswith(".parquet")]
+
+
+@dataclass(frozen=True)
+class Pruned:
+    version: Version
+    removed: bool
+    note: str = ""
+
+
+def list_versions(dataset: str) -> Iterator[Version]:
+    """Every version and every trace of a build, newest first."""
+    current = versions.current_version(dataset)
+    names = {name.removesuffix(leases.SUFFIX) for name in storage.names_in(dataset)}
+    for name in sorted(filter(VERSION_NAME.fullmatch, names), reverse=True):
+        folder = storage.join(dataset, name)
+        yield Version(name, folder, "current" if name == current else _state(folder))
+
+
+def find_published(dataset: str, name: str) -> Version:
+    published = {version.name: version for version in list_versions(dataset) if version.published}
+    if name not in published:
+        raise SpecError(unknown("version", name, published))
+    return published[name]
+
+
+def newest_holders(published: Iterable[Version], vocabularies: Iterable[str]) -> dict[str, Version]:
+    """For each vocabulary, the first of the versions that has one by that name. A `stable` one extends that."""
+    wanted, found = set(vocabularies), dict[str, Version]()
+    for version in published if wanted else ():
+        found = dict.fromkeys(wanted.intersection(version.vocabularies()), version) | found
+        if len(found) == len(wanted):
+            break
+    return found
+
+
+def roll_back(dataset: str, to: str | None = None) -> versions.Rollback:
+    """Make an earlier version current, by default the newest that was not itself rolled back, and hold builds."""
+    current = versions.current_version(dataset)
+    if current is None:
+        raise RecordmillError(f"{dataset} has no current version")
+    if to is None:
+        left = {rollback.left for rollback in versions.read_rollbacks(dataset)}
+        earlier = (v for v in list_versions(dataset) if v.published and v.name < current and v.name not in left)
+        target = next(earlier, None)
+        if target is None:
+            raise RecordmillError(f"there is no earlier version than {current} to roll back to")
+    else:
+        target = find_published(dataset, to)
+    if target.name == current:
+        raise SpecError(f"{current} is already the current version")
+    if missing := versions.missing_files(versions.read_manifest(target.folder), target.folder):
+        raise RecordmillError(f"cannot roll back to {target.name}: {missing[0]} is missing or damaged")
+    rollback = versions.Rollback(f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}", current, target.name)
+    line = f"{rollback.time} {rollback.left} {rollback.restored}\n".encode()
+    # The line comes first: it holds builds from the moment that CURRENT moves, and warns off a prune.
+    storage.update(storage.join(dataset, versions.ROLLBACKS), lambda old: (old or b"") + line)
+    if not leases.is_released(target.folder):
+        raise RecordmillError(f"cannot roll back to {target.name}: it is being pruned")
+    leases.release(storage.join(dataset, current))
+    versions.make_current(versions.Destination(dataset, target.name, current, len(versions.read_rollbacks(dataset))))
+    return rollback
+
+
+def prune(dataset: str, keep: int, *, dry_run: bool = False) -> Iterator[Pruned]:
+    """Remove abandoned builds and all but the newest `keep` versions. Says what became of each of those."""
+    rollbacks = len(versions.read_rollbacks(dataset))
+    found = list(list_versions(dataset))
+    published = [version for version in found if version.published]
+    needed = _stable_parents(published)
+    for version in found:
+        if version in published[:keep]:
+            continue
+        if version.state in ("current", "running"):
+            yield Pruned(version, False, f"it is {version.state}")
+        elif version in needed:
+            yield Pruned(version, False, f"the stable vocabulary {needed[version]} extends it")
+        elif dry_run:
+            yield Pruned(version, True)
+        elif _condemn(dataset, version, rollbacks):
+            others = _erase(version.folder)
+            yield Pruned(version, True, f"recordmill did not write {others[0]}, which stays" if others else "")
+    if not (dry_run or storage.is_remote(dataset)):
+        _remove_temporaries(dataset)
+
+
+def _erase(folder: str) -> list[str]:
+    """Delete what the product wrote of a version that nobody can publish any more. Names the files that remain."""
+    storage.remove(storage.join(folder, versions.MANIFEST))
+    paths = [file.path[len(folder) + 1 :] for file in storage.walk(folder)]
+    # A vocabulary is known by its table, which therefore goes last.
+    tables = {path for path in paths if _VOCABULARY_FILE.fullmatch(path) and path.endswith(".parquet")}
+    ours = {path for path in paths if _OUR_FILES.fullmatch(path)}
+    ours |= {
+        found[0] for path in paths if (found := _VOCABULARY_FILE.fullmatch(path)) and f"{found[1]}.parquet" in tables
+    }
+    for group in (ours - tables, tables):
+        storage.remove_files(storage.join(folder, path) for path in group)
+    storage.remove_empty_folders(folder)
+    leases.release(folder)
+    return [path for path in paths if path not in ours]
+
+
+def _state(folder: str) -> State:
+    if lease := leases.read(folder):
+        return "running" if leases.is_running(folder, lease) else "abandoned"
+    return "published" if leases.has_manifest(folder) else "abandoned"
+
+
+def _stable_parents(published: list[Version]) -> dict[Version, str]:
+    """The versions that the next build may extend a vocabulary of, each with that vocabulary's name."""
+    stable = set()
+    for version in published:
+        for name in version.vocabularies():
+            path = storage.join(version.folder, "vocabularies", f"{name}.json")
+            with contextlib.suppress(FileNotFoundError, ValueError):
+                if name not in stable and json.loads(storage.read_bytes(path))["options"].get("stable"):
+                    stable.add(name)
+    return {version: name for name, version in newest_holders(published, stable).items()}
+
+
+def _condemn(dataset: str, version: Version, rollbacks: int) -> bool:
+    """Keep a version from ever becoming current. False if it came back to life after it was listed."""
+    folder = version.folder
+    if version.published:
+        storage.update(folder + leases.SUFFIX, lambda _: leases.REVOKED.encode())
+    elif not leases.revoke(folder) and _state(folder) != "abandoned":
+        return False
+    wanted = [rollback.restored for rollback in versions.read_rollbacks(dataset)[rollbacks:]]
+    if version.name in (*wanted, versions.current_version(dataset)):
+        leases.release(folder)
+        return False
+    return True
+
+
+def _remove_temporaries(dataset: str) -> None:
+    """Those of `CURRENT` and the leases, which are written under the folder's lock."""
+    with storage.locked(dataset):
+        storage.remove_files(
+            os.path.join(dataset, name) for name in filter(storage.TEMPORARY_NAME.fullmatch, os.listdir(dataset))
+        )

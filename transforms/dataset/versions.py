@@ -1,0 +1,142 @@
+"""A dataset's folder: its versions, their manifests, and the `CURRENT` pointer."""
+
+import json
+import re
+import secrets
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from pydantic import ValidationError
+
+from recordmill.schemas.errors import CheckError, RecordmillError
+from recordmill.schemas.manifest import FORMAT_VERSION, Manifest
+from recordmill.schemas.statistics import Statistics
+from recordmill.transforms.storage import storage
+
+CURRENT, MANIFEST, STATISTICS = "CURRENT", "manifest.json", "statistics.json"
+ROLLBACKS = "ROLLBACKS"
+"""Beside `CURRENT`: a line for each rollback."""
+WORK = "_work"
+"""In a version's folder: what a running build needs and a published one does not."""
+VERSION_NAME = re.compile(r"\d{8}-\d{6}-\d{6}-[0-9a-f]{4}")
+
+
+class DamagedVersion(RecordmillError):
+    """A version's manifest or statistics are missing or unreadable."""
+
+
+@dataclass(frozen=True)
+class Rollback:
+    time: str
+    left: str
+    restored: str
+
+
+@dataclass(frozen=True)
+class Destination:
+    """The version that a build writes."""
+
+    dataset: str
+    version: str
+    parent: str | None
+    """What `CURRENT` named when the build started."""
+    rollbacks: int = 0
+    """How many there had been by then."""
+
+    @classmethod
+    def new(cls, dataset: str, *, force: bool = False) -> "Destination":
+        """Names sort by the time at which the build started. After a rollback, only `force` starts one."""
+        rollbacks, parent = read_rollbacks(dataset), current_version(dataset)
+        for rollback in () if force else reversed(rollbacks):
+            if rollback.restored == parent:
+                raise CheckError(
+                    f"{dataset} was rolled back from {rollback.left} to {parent} at {rollback.time}. Builds are "
+                    "held so that the same data is not published again; once the cause is mended, build with --force."
+                )
+        version = f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}-{secrets.token_hex(2)}"
+        return cls(dataset, version, parent, len(rollbacks))
+
+    @property
+    def started(self) -> str:
+        return re.sub(r"(....)(..)(..)-(..)(..)(..).*", r"\1-\2-\3T\4:\5:\6Z", self.version)
+
+    @property
+    def folder(self) -> str:
+        return storage.join(self.dataset, self.version)
+
+
+def current_version(dataset: str) -> str | None:
+    path = storage.join(dataset, CURRENT)
+    return _version_in(storage.read_if_present(path), path)
+
+
+def read_manifest(folder: str) -> Manifest:
+    """The manifest in a version's folder."""
+    path = storage.join(folder, MANIFEST)
+    try:
+        data = json.loads(storage.read_bytes(path))
+        if data["format_version"] > FORMAT_VERSION:
+            raise RecordmillError(
+                f"{folder} has format version {data['format_version']}; upgrade recordmill to read it"
+            )
+        return Manifest.model_validate(data)
+    except FileNotFoundError:
+        raise DamagedVersion(f"{folder} is not a published version: it has no {MANIFEST}") from None
+    except (ValidationError, ValueError, KeyError, TypeError):
+        raise DamagedVersion(f"{path} is damaged") from None
+
+
+def read_statistics(folder: str) -> Statistics:
+    path = storage.join(folder, STATISTICS)
+    try:
+        return Statistics.model_validate_json(storage.read_bytes(path))
+    except (FileNotFoundError, ValidationError):
+        raise DamagedVersion(f"{path} is missing or damaged") from None
+
+
+def missing_files(manifest: Manifest, folder: str) -> list[str]:
+    """The files of a version that are gone, and the shards that have another size than they were written with."""
+    found = {file.path[len(folder) + 1 :]: file.size for file in storage.walk(folder)}
+    shards = [shard for split in manifest.splits.values() for shard in split.shards]
+    others = [*(shard.index for shard in shards), *(each.path for each in manifest.vocabularies.values()), STATISTICS]
+    damaged = [shard.path for shard in shards if found.get(shard.path) != shard.bytes]
+    return damaged + [path for path in others if path and path not in found]
+
+
+def read_rollbacks(dataset: str) -> list[Rollback]:
+    path = storage.join(dataset, ROLLBACKS)
+    lines = (storage.read_if_present(path) or b"").decode(errors="replace").splitlines()
+    try:
+        return [Rollback(*line.split()) for line in lines if line.strip()]
+    except TypeError:
+        raise RecordmillError(f"{path} is damaged; a line holds a time and two versions") from None
+
+
+def check_turn(destination: Destination, current: str | None) -> None:
+    """Stop if the dataset has moved on since a build started. `current` is what `CURRENT` names now."""
+    if current == destination.version:
+        return
+    if len(read_rollbacks(destination.dataset)) > destination.rollbacks:
+        raise CheckError("the dataset was rolled back while this build ran, so this one was not published")
+    if current != destination.parent:
+        cause = f"another build published {current}" if current else f"{CURRENT} was deleted"
+        raise RecordmillError(f"{cause} while this one ran, so this one was not published")
+
+
+def make_current(destination: Destination) -> None:
+    """Point `CURRENT` at a version, unless another has been published since its build started."""
+    path = storage.join(destination.dataset, CURRENT)
+
+    def change(content: bytes | None) -> bytes | None:
+        current = _version_in(content, path)
+        check_turn(destination, current)
+        return None if current == destination.version else f"{destination.version}\n".encode()
+
+    storage.update(path, change)
+
+
+def _version_in(content: bytes | None, path: str) -> str | None:
+    version = None if content is None else content.decode("utf-8-sig", errors="replace").strip()
+    if version is not None and not VERSION_NAME.fullmatch(version):
+        raise RecordmillError(f"{path} does not hold a version's name")
+    return version

@@ -1,0 +1,93 @@
+"""Noticing that what a build reads has changed, by listing alone."""
+
+import contextlib
+import hashlib
+import os
+import posixpath
+import stat
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from recordmill.schemas.errors import InputError
+from recordmill.transforms.dataset import leases, versions
+from recordmill.transforms.storage import storage
+from recordmill.transforms.storage.storage import FileInfo
+
+_PROJECT_SUFFIXES = frozenset({".log", ".out", ".err", ".yaml", ".yml", ".py", ".pyc", ".ipynb", ".sh"})
+_TEXT_SUFFIXES = _PROJECT_SUFFIXES | {".txt", ".md", ".html", ".json", ".jsonl", ".csv", ".tsv", ".xml"}
+
+
+@dataclass(frozen=True)
+class MediaFolder:
+    """The folder that a `load` step reads from. It may hold millions of files, so only a digest of them is kept."""
+
+    path: str
+    ignored: frozenset[str]
+    """The suffixes and the paths of files that the step does not load."""
+    digest: str
+    newest: str
+
+    @classmethod
+    def of(cls, path: str, kind: str, *, holds_project: bool) -> "MediaFolder":
+        """Where the folder is the spec's own, its logs and scripts are no inputs."""
+        ignored = _TEXT_SUFFIXES if kind != "bytes" else _PROJECT_SUFFIXES if holds_project else frozenset()
+        files = _media(path, ignored)
+        ignored |= _own_output(files)
+        files = [file for file in files if file.path not in ignored]
+        return cls(path, ignored, _digest(path, files), max((file.modified for file in files), default=""))
+
+    def check(self) -> None:
+        """Files that have arrived since are left for the next build. One that was rewritten drops out of the digest."""
+        files = _media(self.path, self.ignored)
+        if _digest(self.path, [file for file in files if file.modified <= self.newest]) != self.digest:
+            newer = [file.path for file in files if file.modified > self.newest]
+            raise InputError(_changed(f"a file in {self.path}{f', perhaps {newer[0]},' if newer else ''}"))
+
+
+@dataclass(frozen=True)
+class Watched:
+    """The inputs as they were when a build started."""
+
+    files: Sequence[FileInfo] = ()
+    folders: Sequence[MediaFolder] = ()
+
+    def check(self) -> None:
+        found = storage.infos(file.path for file in self.files)
+        for file in self.files:
+            if found[file.path] != file:
+                raise InputError(_changed(file.path))
+        for folder in self.folders:
+            folder.check()
+
+
+def _changed(subject: str) -> str:
+    return f"{subject} changed or vanished while the build ran, so nothing was published; build again"
+
+
+def _media(folder: str, ignored: frozenset[str]) -> list[FileInfo]:
+    def skip(name: str) -> bool:
+        """Hidden files, and those of any dataset that lies inside."""
+        return (
+            name.startswith(".")
+            or name in (versions.CURRENT, versions.ROLLBACKS, "__pycache__", "site-packages")
+            or versions.VERSION_NAME.fullmatch(name.removesuffix(leases.SUFFIX)) is not None
+        )
+
+    files = storage.walk(folder, skip, follow_links=True)
+    return [file for file in files if ignored.isdisjoint([file.path, posixpath.splitext(file.path)[1].lower()])]
+
+
+def _own_output(files: Sequence[FileInfo]) -> set[str]:
+    """The files that this process's standard output and error go to."""
+    paths = set()
+    for stream in (1, 2):
+        with contextlib.suppress(OSError):
+            if stat.S_ISREG((own := os.fstat(stream)).st_mode):
+                alike = (file.path for file in files if file.size == own.st_size and not storage.is_remote(file.path))
+                paths |= {path for path in alike if os.path.samestat(own, os.stat(path))}
+    return paths
+
+
+def _digest(folder: str, files: Sequence[FileInfo]) -> str:
+    listing = "".join(f"{file.path[len(folder) :]}\0{file.size}\0{file.modified}\0" for file in files)
+    return hashlib.sha256(listing.encode(errors="surrogatepass")).hexdigest()

@@ -1,1 +1,0 @@
-"""TFRecord files back into Arrow columns, by compiled kernels and without TensorFlow."""

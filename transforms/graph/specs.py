@@ -1,0 +1,61 @@
+"""A spec's data from whatever the caller has, and errors that point into the spec and its inputs."""
+
+import os
+import posixpath
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from recordmill.schemas.errors import InputError, SpecError
+from recordmill.schemas.loading import MAX_FILE_SIZE, make_spec, parse_document, spec_data
+from recordmill.schemas.sources import BaseSource
+from recordmill.schemas.spec import Origin, Spec
+from recordmill.transforms.rows.batch import file_and_line
+from recordmill.transforms.storage import storage
+
+SpecLike = str | os.PathLike[str] | Mapping[str, Any] | Spec
+
+
+def read_document(spec: SpecLike) -> tuple[Any, Origin]:
+    """A spec's unchecked data. Paths are relative to a spec file's folder, and else to the working folder."""
+    data: Any
+    if isinstance(spec, Spec):
+        data, origin = spec_data(spec), spec.origin
+    elif isinstance(spec, Mapping):
+        data, origin = spec, Origin()
+    else:
+        name = os.fspath(spec)
+        path = storage.resolve(os.getcwd(), name)
+        try:
+            with storage.open_read(path) as file:
+                content = file.read(MAX_FILE_SIZE + 1)
+        except OSError as error:
+            raise SpecError(f"cannot read the spec {name}: {error.strerror or 'there is no such file'}") from None
+        data, origin = parse_document(content, name, posixpath.dirname(path))
+    return data, replace(origin, folder=storage.resolve(os.getcwd(), origin.folder))
+
+
+def with_table_source(data: Any, origin: Origin, path: str) -> Spec:
+    """The spec with a Parquet file as its source. Of any source that it had, what concerns the columns stays."""
+    if isinstance(data, Mapping):
+        source = data.get("source")
+        kept = {k: v for k, v in source.items() if k in BaseSource.model_fields} if isinstance(source, Mapping) else {}
+        data = {**data, "source": {**kept, "format": "parquet", "path": path}}
+    return make_spec(data, origin)
+
+
+@contextmanager
+def explained(spec: Spec, names: Sequence[str] = ()) -> Iterator[None]:
+    """Put the spec's line, or the input's name and line, into the errors that know where they arose."""
+    try:
+        yield
+    except SpecError as error:
+        if error.at is None:
+            raise
+        raise SpecError(spec.origin.describe(error.at, str(error))) from None
+    except InputError as error:
+        if error.position is None or not names:
+            raise
+        file, line = file_and_line(error.position)
+        raise InputError(f"{names[file]}, line {line}: {error}") from None

@@ -1,0 +1,1 @@
+"""A finished build is checked, described and made current here."""

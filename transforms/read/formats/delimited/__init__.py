@@ -1,0 +1,1 @@
+"""This package reads comma- and tab-separated values."""

@@ -1,0 +1,96 @@
+"""The `csv` and `tsv` formats."""
+
+import numpy as np
+
+from recordmill.schemas.reasons import Reason
+from recordmill.transforms.kernels.arrays import Indices, Mask, offsets_from, ranges
+from recordmill.transforms.kernels.spans import Spans
+from recordmill.transforms.read.formats.delimited.header import Fields, find_layout
+from recordmill.transforms.read.formats.delimited.rows import DelimitedRows, scan_records
+from recordmill.transforms.read.formats.line_reader import Layout, LineReader
+from recordmill.transforms.read.formats.text_file import Block, TextFile
+from recordmill.transforms.read.reader import Rows
+from recordmill.transforms.rows.cells.convert import Cells, TextLists
+from recordmill.transforms.rows.faults import faults_at
+
+_MISQUOTED = (
+    "text follows a closing quote; double the quotes inside a quoted cell, "
+    "or set `quoted: false` if quotes are ordinary characters"
+)
+
+
+class DelimitedReader(LineReader):
+    untyped = True
+
+    _known: tuple[bytes, Layout] | None = None
+    """The last plain header, with its layout. Many small files tend to share one."""
+
+    def layout(self, text: TextFile) -> Layout | None:
+        if self._known and self._has_plain_header(text, *self._known):
+            return self._known[1]
+        layout = find_layout(text, self.read_plan)
+        if layout is not None:
+            self.check_columns(text.path, (name for name, _, _ in layout.fields.columns))
+            if not self.options.columns and self._has_plain_header(text, text.head[: layout.start], layout):
+                self._known = text.head[: layout.start], layout
+        return layout
+
+    @staticmethod
+    def _has_plain_header(text: TextFile, header: bytes, layout: Layout) -> bool:
+        """Whether a file starts with `header`, and its data can have no say in the layout."""
+        mark, newline = layout.dialect.delimiter, layout.dialect.newline
+        if layout.line != 2 or layout.fields.trailing or text.newline != newline or not text.head.startswith(header):
+            return False
+        row = text.head[len(header) : text.head.find(newline, len(header)) + 1]
+        ends = [line.rstrip(b'\r\n" ') for line in (header, row)]
+        return all(end and not end.endswith(mark) for end in ends) and b", " not in header and b"; " not in header
+
+    def parse(self, block: Block, layout: Layout) -> Rows:
+        fields: Fields = layout.fields
+        records = scan_records(block.data, layout.dialect)
+        counts = np.diff(records.offsets)
+        fits = _fits(records, counts, fields)
+        stride = int(counts[0]) if len(counts) and fits.all() and (counts == counts[0]).all() else None
+        columns: dict[str, Cells] = {}
+        for name, first, width in fields.columns:
+            if not self.wants(name):
+                continue
+            if width is None:
+                columns[name] = records.fields[first::stride] if stride else _cells(records, first, fits)
+            else:
+                lengths = (width if isinstance(width, int) else counts - first) * fits
+                items = records.fields[ranges(records.offsets[:-1] + first, lengths)]
+                columns[name] = TextLists(offsets_from(lengths), items)
+
+        def miscounted(row: int) -> str:
+            expected = f"at least {fields.count}" if fields.rest else fields.count + fields.trailing
+            separator = layout.dialect.delimiter.decode()
+            last = ", the last one empty" if fields.trailing else ""
+            return f"expected {expected} fields separated by {separator!r}{last}, found {counts[row]}"
+
+        faults = [
+            *faults_at(np.flatnonzero(records.misquoted), Reason.BAD_QUOTE, _MISQUOTED),
+            *faults_at(np.flatnonzero(~fits), Reason.FIELD_COUNT, miscounted),
+        ]
+        return self.rows(block, records, columns, faults)
+
+
+def _fits(records: DelimitedRows, counts: Indices, fields: Fields) -> Mask:
+    """Which records have the right number of fields."""
+    if fields.rest:
+        return counts >= fields.count
+    if not fields.trailing:
+        return counts == fields.count
+    # A record without the trailing delimiter fits only if it cannot be a short one that has it.
+    filled = offsets_from(records.fields.ends > records.fields.starts)
+    ends = records.offsets[1:]
+    padded = (counts == fields.count + fields.trailing) & (
+        filled[ends] == filled[np.maximum(ends - fields.trailing, 0)]
+    )
+    return padded | ((counts == fields.count) & (filled[ends] > filled[ends - 1]))
+
+
+def _cells(records: DelimitedRows, field: int, fits: Mask) -> Spans:
+    """One field of each record. Records that do not fit get an empty cell."""
+    cells = records.fields[(records.offsets[:-1] + field) * fits]
+    return Spans(cells.data, cells.starts * fits, cells.ends * fits)

@@ -1,0 +1,39 @@
+"""The `files` format: a row for each file, which is not opened."""
+
+import posixpath
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from recordmill.transforms.kernels.arrays import BINARY
+from recordmill.transforms.read.parts import InputFile, Part
+from recordmill.transforms.read.reader import Reader, Rows
+from recordmill.transforms.rows.batch import position_of
+from recordmill.transforms.rows.cells.convert import convert
+
+_ROW_BYTES = 256
+
+
+class FilesReader(Reader):
+    def read(self, parts: Sequence[Part]) -> Iterator[Rows]:
+        step = max(self.block_bytes // _ROW_BYTES, 1)
+        for start in range(0, len(parts), step):
+            yield _rows([part.file for part in parts[start : start + step]])
+
+
+def _rows(files: Sequence[InputFile]) -> Rows:
+    names = {
+        "path": [file.name for file in files],
+        "name": [posixpath.basename(file.path) for file in files],
+        "folder": [posixpath.basename(posixpath.dirname(file.path)) for file in files],
+    }
+    raw = {key: pa.array([n.encode(errors="surrogateescape") for n in names[key]], BINARY) for key in names}
+    converted = {key: convert(column, "string") for key, column in raw.items()}
+    return Rows(
+        columns={key: column for key, (column, _) in converted.items()},
+        position=np.array([position_of(file.index, 1) for file in files], np.int64),
+        faults=[fault.about(key) for key, (_, faults) in converted.items() for fault in faults],
+        originals=raw["path"],
+        origin=np.arange(len(files)),
+    )

@@ -1,0 +1,1 @@
+"""This package reads JSON lines and JSON arrays."""

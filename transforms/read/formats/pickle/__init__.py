@@ -1,0 +1,1 @@
+"""This package reads pickles, by default without running their code."""

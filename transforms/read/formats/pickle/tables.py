@@ -1,0 +1,109 @@
+"""The columns that an unpickled frame, dict or list holds."""
+
+import itertools
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from recordmill.schemas.errors import InputError, excerpt
+from recordmill.schemas.reasons import Reason
+from recordmill.transforms.kernels.arrays import Indices, row_sizes
+from recordmill.transforms.read.formats.pickle.frames import Frame, frame_of
+from recordmill.transforms.read.formats.pickle.safe import resolve
+from recordmill.transforms.read.formats.pickle.values import Converter, name_of, simplify, whole
+from recordmill.transforms.read.formats.tables import at_least, floor_of
+from recordmill.transforms.read.usage import Usage
+
+_NAME_THEM = "for parallel columns, name them in `columns`"
+NOT_A_DICT = "\0"
+"""The name of a column of nulls whose misfits are the items of a list of dicts that are something else."""
+
+
+@dataclass(frozen=True)
+class Column:
+    array: pa.Array
+    misfits: dict[int, tuple[Reason, str, Any]]
+    """The rows whose values `array` lacks, each with the reason, the message and the value."""
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def sizes(self) -> Indices | int:
+        return row_sizes(self.array)
+
+    def rows(self, start: int, stop: int) -> pa.Array:
+        return self.array[start:stop]
+
+
+def unwrapped(value: Any) -> Any:
+    """A dump or a column as a frame, a dict, a sequence or an array, where it is one."""
+    value, pandas = resolve(value), sys.modules.get("pandas")
+    if pandas and isinstance(value, pandas.DataFrame):
+        levels = [(name, unwrapped(value.index.get_level_values(at))) for at, name in enumerate(value.index.names)]
+        return frame_of([(name, unwrapped(column)) for name, column in value.items()], levels)
+    if pandas and isinstance(value, pandas.Series | pandas.Index):
+        if isinstance(value.dtype, np.dtype):
+            return value.to_numpy()
+        labels = value.dtype.categories if isinstance(value.dtype, pandas.CategoricalDtype) else value
+        if isinstance(labels.dtype, pandas.IntervalDtype | pandas.PeriodDtype):
+            return np.array([None if pandas.isna(item) else str(item) for item in value], object)
+        return pa.array(value.array) if labels.dtype != object else value.to_numpy(object)
+    return value if isinstance(value, Frame | pa.Array | tuple) else simplify(value)
+
+
+def is_column(value: Any) -> bool:
+    return isinstance(value, list | tuple | range | np.ndarray | pa.Array | pa.ChunkedArray)
+
+
+def describe(value: Any) -> str:
+    return "a DataFrame" if isinstance(value, Frame) else f"of type {type(value).__name__}"
+
+
+def named_columns(dump: Any, usage: Usage, place: str) -> dict[str, Any]:
+    if isinstance(dump, Frame | Mapping):
+        pairs = dump.columns if isinstance(dump, Frame) else dump.items()
+        columns: dict[str, Any] = {}
+        for key, values in pairs:
+            if (name := name_of(key)) in columns and usage.column(name):
+                raise InputError(f"{place} has two columns named {name!r}")
+            columns[name] = unwrapped(values)
+        for name, values in columns.items():
+            if not is_column(values) and (usage.column(name) or not any(map(is_column, columns.values()))):
+                raise InputError(f"{place} is a dict, but its {name!r} is {describe(values)}, not a list or an array")
+        return {name: values for name, values in columns.items() if is_column(values)}
+    if isinstance(dump, np.ndarray) and dump.dtype.names:
+        return {name: dump[name] for name in dump.dtype.names}
+    rows = [row if type(row) is dict else simplify(row) for row in dump] if is_column(dump) else [dump]
+    dicts = [row for row in rows if isinstance(row, Mapping)]
+    if 2 * len(dicts) < len(rows):
+        raise InputError(
+            f"{place} is {describe(dump)}, not a DataFrame, a dict of columns or a list of dicts; {_NAME_THEM}"
+        )
+    keys = dict.fromkeys(itertools.chain.from_iterable(dicts))
+    room = 256 + 8 * sum(map(len, dicts)) // max(len(dicts), 1)
+    names = {key: name_of(key) for at, key in enumerate(keys) if at < room or usage.column(name_of(key))}
+    filled = rows if len(dicts) == len(rows) else [row if isinstance(row, Mapping) else {} for row in rows]
+    columns = {name: [row.get(key) for row in filled] for key, name in names.items()}
+    if filled is not rows:
+        columns[NOT_A_DICT] = rows
+    return columns
+
+
+def to_column(converter: Converter, name: str, values: Any) -> Column:
+    if name == NOT_A_DICT:
+        strays = {row: whole(value) for row, value in enumerate(values) if not isinstance(value, Mapping)}
+        misfits = {row: (Reason.WRONG_TYPE, f"expected a dict, found {excerpt(v)}", v) for row, v in strays.items()}
+        return Column(pa.nulls(len(values)), misfits)
+    usage = converter.usage
+    floor = floor_of(usage.read_plan, name)
+    array, faults = replace(converter, floor=floor).column(values)
+    misfits = {
+        row: (fault.reason, f"{name}: {fault.describe(row)}", whole(values[row]))
+        for fault in reversed(faults)
+        for row in fault.rows.tolist()
+    }
+    return Column(at_least(array, floor), misfits)

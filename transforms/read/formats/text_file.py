@@ -1,0 +1,184 @@
+"""A text file as blocks of whole records, each with the line that it starts on."""
+
+import codecs
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from recordmill.schemas.base import format_size
+from recordmill.schemas.errors import InputError
+from recordmill.schemas.reasons import Reason
+from recordmill.transforms.kernels.arrays import Indices, empty
+from recordmill.transforms.kernels.jit import Bytes, kernel
+from recordmill.transforms.kernels.spans import Spans, as_bytes, count_byte
+from recordmill.transforms.read.formats.delimited.rows import CR, LF, Dialect
+from recordmill.transforms.read.reader import ReadPlan
+from recordmill.transforms.rows.batch import position_of
+from recordmill.transforms.rows.faults import Fault, faults_at
+from recordmill.transforms.storage.streams import open_input
+
+_HEAD_BYTES = 64 << 10
+_SIGNATURES = {
+    b"PK\x03\x04": "an Excel workbook (.xlsx) or another zip archive; save it as CSV, or unpack it",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook (.xls); save it as CSV",
+    b"\x1f\x8b\x08": "gzip data; give it the suffix .gz",
+    b"\x28\xb5\x2f\xfd": "zstd data; give it the suffix .zst",
+    b"PAR1\x15": "a Parquet file; use `format: parquet`",
+    codecs.BOM_UTF32_LE: "UTF-32 text; set `encoding: utf-32`",
+    codecs.BOM_UTF16_LE: "UTF-16 text; set `encoding: utf-16`",
+    codecs.BOM_UTF16_BE: "UTF-16 text; set `encoding: utf-16`",
+}
+
+
+@dataclass(frozen=True)
+class Block:
+    """Whole records of one file, or of several small ones. From each of `lines`, positions count up from `bases`."""
+
+    data: NDArray[np.uint8]
+    line_count: int
+    lines: Sequence[int]
+    bases: Sequence[int]
+
+    def positions(self, lines: Indices) -> Indices:
+        """The positions of lines of the block, which count from 0."""
+        if len(self.lines) == 1:
+            return lines + self.bases[0]
+        return lines + np.subtract(self.bases, self.lines)[np.searchsorted(self.lines, lines, side="right") - 1]
+
+    @classmethod
+    def join(cls, blocks: Sequence["Block"]) -> "Block":
+        """One block from several that each hold one file's lines."""
+        if len(blocks) == 1:
+            return blocks[0]
+        lines = np.cumsum([0, *(block.line_count for block in blocks)]).tolist()
+        return cls(np.concatenate([b.data for b in blocks]), lines[-1], lines[:-1], [b.bases[0] for b in blocks])
+
+
+class TextFile:
+    """An open text file. Offsets count the bytes of its UTF-8 form."""
+
+    def __init__(self, stream: BinaryIO, path: str, index: int, read_plan: ReadPlan) -> None:
+        self.stream, self.path, self.index = stream, path, index
+        self.limit = read_plan.limits.max_line_size
+        self.head = stream.read(_HEAD_BYTES)
+        """The start of the file: several lines, unless they are very long."""
+        self.complete = len(self.head) < _HEAD_BYTES
+        """Whether the head is the whole file."""
+        for signature, cause in _SIGNATURES.items():
+            if self.head.startswith(signature):
+                raise InputError(f"{path} is {cause}")
+        if b"\0\0\0\0" in (self.head[0:8:2], self.head[1:8:2]):
+            raise InputError(f"{path} is full of zero bytes; if it is UTF-16, set `encoding` to utf-16-le or utf-16-be")
+        while not self.complete and len(self.head) <= self.limit and self._head_is_short():
+            more = stream.read(len(self.head))
+            self.complete = len(more) < len(self.head)
+            self.head += more
+        self.newline = CR if b"\n" not in self.head and b"\r" in self.head else LF
+        self.start = len(codecs.BOM_UTF8) if self.head.startswith(codecs.BOM_UTF8) else 0
+
+    def _head_is_short(self) -> bool:
+        breaks = self.head.count(b"\n") or self.head.count(b"\r", 0, -1)
+        return breaks < (8 if len(self.head) < 1 << 20 else 1)
+
+    def blocks(self, dialect: Dialect, start: int, end: int | None, line: int, size: int) -> Iterator[Block]:
+        """Blocks of about `size` bytes from a record's start, on `line`, to another's. Each ends with a line break."""
+        if self.complete and end is None and self.head[-1:] == bytes([self.newline]) and b'"' not in self.head:
+            # A small file, done without the calls that would hand the GIL to and fro.
+            count = self.head.count(self.newline, start)
+            if count:
+                yield Block(as_bytes(self.head)[start:], count, [0], [position_of(self.index, line)])
+            return
+        pending = as_bytes(self.head)[start:end]
+        at = start + len(pending)
+        ended = self.complete or at == end
+        if not ended and self.stream.seekable():
+            self.stream.seek(at)
+        if end is not None:
+            size = -(-(end - start) // max(round((end - start) / size), 1))
+        while True:
+            data = pending
+            if not ended:
+                wanted = max(size, len(pending)) if end is None else min(max(size, len(pending)), end - at)
+                data = empty(len(pending) + wanted, np.uint8)
+                data[: len(pending)] = pending
+                got = self.stream.readinto(data[len(pending) :].data)  # type: ignore[attr-defined]
+                at += got
+                data, ended = data[: len(pending) + got], got < wanted or at == end
+            if ended and len(data) and data[-1] != self.newline:
+                data = np.append(data, np.uint8(self.newline))
+            lines_end = _last_line_end(data, self.newline)
+            whole = dialect.boundaries(data[:lines_end])[1]
+            if whole:
+                count = count_byte(data[:whole], self.newline)
+                yield Block(data[:whole], count, [0], [position_of(self.index, line)])
+                line += count
+            pending = data[whole:]
+            if ended and not len(pending):
+                return
+            if ended or len(pending) > self.limit + 1:
+                raise self._unfinished(line, quoted=whole < lines_end, ended=ended)
+
+    def read_lines(self, start: int, end: int) -> tuple[int, NDArray[np.uint8] | None]:
+        """The lines that begin from `start` up to `end`, and their offset. None if the last is over the limit."""
+        first = self._line_start(start, end - start)
+        if first is None or first >= end:
+            return end, np.zeros(0, np.uint8)
+        last = self._line_start(end, self.limit + 2)
+        if last is None:
+            return first, None
+        self.stream.seek(first)
+        data = empty(last - first, np.uint8)
+        return first, data[: self.stream.readinto(data.data)]  # type: ignore[attr-defined]
+
+    def _line_start(self, at: int, reach: int) -> int | None:
+        """The first offset from `at` that starts a line or ends the file, if one is within reach."""
+        if at <= self.start:
+            return self.start
+        self.stream.seek(offset := at - 1)
+        while offset < at + reach:
+            piece = self.stream.read(_HEAD_BYTES)
+            if (found := piece.find(self.newline)) >= 0 or not piece:
+                return offset + found + 1
+            offset += len(piece)
+        return None
+
+    def _unfinished(self, line: int, *, quoted: bool, ended: bool) -> InputError:
+        place = f"{self.path}, line {line}"
+        if not quoted:
+            return InputError(f"{place}: {too_long(self.limit)}")
+        reach = "" if ended else f" within the limit of {format_size(self.limit)} (limits.max_line_size)"
+        return InputError(
+            f"{place}: a quote opens in this row and never closes{reach}; "
+            "if quotes are ordinary characters in this file, set `quoted: false`"
+        )
+
+
+@contextmanager
+def open_text(path: str, index: int, read_plan: ReadPlan) -> Iterator[TextFile]:
+    with open_input(path, read_plan.options.encoding) as stream:
+        yield TextFile(stream, path, index, read_plan)
+
+
+def too_long(limit: int) -> str:
+    return f"this line is longer than the limit of {format_size(limit)}; raise limits.max_line_size if that is meant"
+
+
+def check_texts(texts: Spans, position: Indices, read_plan: ReadPlan) -> list[Fault]:
+    """Stop at a row that is over the limit, and fault those that were not in the source's encoding."""
+    limit = read_plan.limits.max_line_size
+    if len(texts.data) > limit and len(long := np.flatnonzero(texts.ends - texts.starts > limit)):
+        raise InputError(too_long(limit), int(position[long[0]]))
+    message = f"the bytes are not {read_plan.options.encoding} text; set `encoding` to the one the file was saved in"
+    return faults_at(texts.not_utf8(), Reason.BAD_ENCODING, message)
+
+
+@kernel
+def _last_line_end(data: Bytes, newline: int) -> int:
+    end = len(data)
+    while end and data[end - 1] != newline:
+        end -= 1
+    return end

@@ -1,0 +1,1 @@
+"""Rows travel between stages as batches, which this package defines."""

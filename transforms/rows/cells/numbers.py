@@ -1,0 +1,238 @@
+"""Numbers from text, exactly: an integer keeps every digit, and a float is the one that Python's `float` gives."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from recordmill.schemas.errors import excerpt
+from recordmill.schemas.reasons import Reason
+from recordmill.transforms.kernels.arrays import empty, number_array, numbers_of
+from recordmill.transforms.kernels.hashing import first_word
+from recordmill.transforms.kernels.intrinsics import (
+    load8,
+    load64,
+    shift_right,
+    trailing_zeros,
+    wrapping_add,
+    wrapping_multiply,
+    wrapping_subtract,
+)
+from recordmill.transforms.kernels.jit import Bytes, OutBytes, OutDoubles, OutInts, Strided, inline, kernel, outline
+from recordmill.transforms.kernels.spans import Spans
+from recordmill.transforms.rows.faults import Fault, faults_at
+
+_OK, _MISSING, _BAD, _FRACTION, _RANGE, _LONG, _INFINITY, _NAN = range(8)
+"""What became of a cell. `_LONG` is a float whose digits are too many for the exact shortcut."""
+
+_POWERS = np.array([float(10**power) for power in range(23)])
+_LANES = 0x0101010101010101
+_INT64_MAX = 2**63 - 1
+_NA, _N_A, _NULL, _TRUE, _FALSE, _INF, _INFINITY_WORD, _NAN_WORD = (
+    int.from_bytes(word, "little") for word in (b"na", b"n/a", b"null", b"true", b"false", b"inf", b"infinity", b"nan")
+)
+
+
+def parse_numbers(cells: Spans, kind: str, decimal: str = ".") -> tuple[pa.Array, list[Fault]]:
+    """An int64, float32 or float64 array. Missing and faulty cells are null."""
+    status = empty(len(cells), np.uint8)
+    if kind == "int64":
+        values = empty(len(cells))
+        unusual = _parse_integers(cells.data, cells.starts, cells.ends, ord(decimal), values, status)
+    else:
+        values = empty(len(cells), np.float64)
+        unusual = _parse_floats(cells.data, cells.starts, cells.ends, ord(decimal), values, status)
+        if unusual and len(long := np.flatnonzero(status == _LONG)):
+            text = pc.ascii_trim_whitespace(cells[long].to_array())
+            text = text if decimal == "." else pc.replace_substring(text, decimal, ".")
+            values[long] = numbers_of(text.cast(pa.float64()), np.float64)
+            too_large = _overflows(values[long], kind)
+            status[long] = np.where(too_large, _RANGE, _OK)
+        if kind == "float32":
+            values, wide = empty(len(cells), np.float32), values
+            with np.errstate(over="ignore"):
+                np.copyto(values, wide, casting="same_kind")
+    if not unusual:
+        return number_array(values), []
+
+    def malformed(row: int) -> str:
+        text = cells.item(row)
+        return f"{excerpt(text)} is not a number{_advice(text, decimal)}"
+
+    def fraction(row: int) -> str:
+        return f"{excerpt(cells.item(row))} is not a whole number, as int64 needs"
+
+    def out_of_range(row: int) -> str:
+        return f"{excerpt(cells.item(row))} is outside the range of {kind}"
+
+    return number_array(values, status == _OK), [
+        *faults_at(np.flatnonzero(status == _BAD), Reason.BAD_NUMBER, malformed),
+        *faults_at(np.flatnonzero(status == _FRACTION), Reason.BAD_NUMBER, fraction),
+        *faults_at(np.flatnonzero(status == _RANGE), Reason.OUT_OF_RANGE, out_of_range),
+    ]
+
+
+def _overflows(values: np.ndarray, kind: str) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        return np.isinf(values.astype(kind))
+
+
+def _advice(text: bytes, decimal: str) -> str:
+    other = "," if decimal == "." else "."
+    if other.encode() in text and text.translate(None, b"+-., eE").isdigit():
+        return f'; if "{other}" is its decimal mark, set `decimal: "{other}"` (thousands separators are not read)'
+    return ""
+
+
+@inline
+def _digits(word: int, count: int) -> int:
+    """The value of the first 1 to 8 bytes of a word as decimal digits, or -1 if any is not one."""
+    word = (word ^ 0x30 * _LANES) << 64 - 8 * count
+    if (wrapping_add(word, 0x76 * _LANES) | word) & _LANES << 7:
+        return -1
+    word = wrapping_add(wrapping_multiply(word, 10), shift_right(word, 8)) & 0x00FF00FF00FF00FF
+    word = wrapping_add(wrapping_multiply(word, 100), shift_right(word, 16)) & 0x0000FFFF0000FFFF
+    return wrapping_add(wrapping_multiply(word, 10000), shift_right(word, 32)) & 0xFFFFFFFF
+
+
+@inline
+def _is_space(byte: int) -> bool:
+    return byte == 0x20 or 0x09 <= byte <= 0x0D
+
+
+@outline
+def _scan(data: Bytes, at: int, end: int, decimal: int) -> tuple[int, bool, int, int, int]:
+    """Any spelling of a number, as (status, negative, leading digits, next digit, exponent).
+
+    The magnitude is (leading + next / 10) * 10**exponent, where `leading` has at most 18 digits. `next` is 10 more
+    than the digit if any later one is not zero.
+    """
+    while at < end and _is_space(load8(data, at)):
+        at += 1
+    while at < end and _is_space(load8(data, end - 1)):
+        end -= 1
+    if at == end:
+        return _MISSING, False, 0, 0, 0
+    negative = load8(data, at) == 0x2D
+    signed = negative or load8(data, at) == 0x2B
+    at += signed
+    if at < end and load8(data, at) > 0x40 and end - at <= 8:
+        word = first_word(data, at, end - at) | shift_right(0x20 * _LANES, 64 - 8 * (end - at))
+        if word == _INF or word == _INFINITY_WORD or word == _NAN_WORD:  # noqa: SIM109
+            return (_NAN if word == _NAN_WORD else _INFINITY), negative, 0, 0, 0
+        if not signed and (word == _TRUE or word == _FALSE):  # noqa: SIM109
+            return _OK, False, int(word == _TRUE), 0, 0
+        if not signed and (word == _NA or word == _N_A or word == _NULL):  # noqa: SIM109
+            return _MISSING, False, 0, 0, 0
+    leading = following = exponent = digits = dropped = 0
+    pointed = False
+    while at < end:
+        digit = load8(data, at) - 0x30
+        if 0 <= digit <= 9:
+            digits += 1
+            if leading < 10**17:
+                leading = 10 * leading + digit
+                exponent -= pointed
+            else:
+                exponent += not pointed
+                following = digit if dropped == 0 else following + 10 * (digit != 0 and following < 10)
+                dropped += 1
+        elif digit + 0x30 == decimal and not pointed:
+            pointed = True
+        else:
+            break
+        at += 1
+    if digits and at + 1 < end and load8(data, at) | 0x20 == 0x65:
+        sign = -1 if load8(data, at + 1) == 0x2D else 1
+        at += 1 + (at + 2 < end and (sign < 0 or load8(data, at + 1) == 0x2B))
+        power = 0
+        while at < end and 0x30 <= load8(data, at) <= 0x39:
+            power = min(10 * power + load8(data, at) - 0x30, 10**12)
+            at += 1
+        exponent += sign * power
+    return (_OK if digits and at == end else _BAD), negative, leading, following, exponent
+
+
+@outline
+def _any_integer(data: Bytes, start: int, end: int, decimal: int) -> tuple[int, int]:
+    status, negative, value, following, exponent = _scan(data, start, end, decimal)
+    if status != _OK:
+        return (_MISSING if status == _MISSING else _BAD), 0
+    while value and exponent < 0 and value % 10 == 0:
+        value, exponent = value // 10, exponent + 1
+    if value and (exponent < 0 or (following and exponent == 0) or (following > 9 and exponent == 1)):
+        return _FRACTION, 0
+    value = -value  # The negative side has room for one more.
+    while value and exponent > 0:
+        if -value > _INT64_MAX // 10 or (-value == _INT64_MAX // 10 and following > 7 + negative):
+            return _RANGE, 0
+        value, following, exponent = 10 * value - following, 0, exponent - 1
+        if exponent and value < -(_INT64_MAX // 10):
+            return _RANGE, 0
+    return _OK, value if negative else -value
+
+
+@kernel
+def _parse_integers(
+    data: Bytes, starts: Strided, ends: Strided, decimal: int, values: OutInts, status: OutBytes
+) -> int:
+    unusual = 0
+    for index in range(len(starts)):
+        start, end = starts[index], ends[index]
+        value = -1
+        negative = 0
+        if start < end and start + 17 <= len(data):
+            negative = int(load8(data, start) == 0x2D)
+            count = end - start - negative
+            if 0 < count <= 8:
+                value = _digits(load64(data, start + negative), count)
+            elif 8 < count <= 16:
+                high, low = _digits(load64(data, start + negative), count - 8), _digits(load64(data, end - 8), 8)
+                value = high * 10**8 + low if high | low >= 0 else -1
+        if value >= 0:
+            values[index], status[index] = (value ^ -negative) + negative, _OK
+        else:
+            status[index], values[index] = _any_integer(data, start, end, decimal)
+            unusual += status[index] != _OK
+    return unusual
+
+
+@outline
+def _any_float(data: Bytes, start: int, end: int, decimal: int) -> tuple[int, float]:
+    status, negative, leading, following, exponent = _scan(data, start, end, decimal)
+    value = 0.0
+    if status >= _INFINITY:
+        status, value = _OK, np.inf if status == _INFINITY else np.nan
+    elif status == _OK and leading:
+        # Both factors are exact doubles, so one rounding gives the nearest.
+        if leading > 2**53 or following or not -22 <= exponent <= 22:
+            return _LONG, 0.0
+        value = leading / _POWERS[-exponent] if exponent < 0 else leading * _POWERS[exponent]
+    return status, -value if negative else value
+
+
+@kernel
+def _parse_floats(
+    data: Bytes, starts: Strided, ends: Strided, decimal: int, values: OutDoubles, status: OutBytes
+) -> int:
+    unusual = 0
+    for index in range(len(starts)):
+        start, end = starts[index], ends[index]
+        digits = -1
+        negative = places = 0
+        if start < end and start + 10 <= len(data):
+            negative = int(load8(data, start) == 0x2D)
+            size = end - start - negative
+            word = load64(data, start + negative)
+            marks = word ^ decimal * _LANES
+            point = min(trailing_zeros(wrapping_subtract(marks, _LANES) & ~marks & _LANES << 7) >> 3, size)
+            count = size - (point < size)
+            if 0 < count <= 8 and point < 8:
+                before = (1 << 8 * point) - 1
+                digits = _digits(word & before | load64(data, start + negative + 1) & ~before, count)
+                places = count - point
+        if digits >= 0:
+            values[index], status[index] = digits / _POWERS[places] * (1 - 2 * negative), _OK
+        else:
+            status[index], values[index] = _any_float(data, start, end, decimal)
+            unusual += status[index] != _OK
+    return unusual

@@ -1,0 +1,50 @@
+"""Timestamps from text, in UTC whatever the machine's zone and locale."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from recordmill.schemas.errors import SpecError, excerpt
+from recordmill.schemas.reasons import Reason
+from recordmill.transforms.kernels.arrays import BINARY, TIMESTAMP, mask_of
+from recordmill.transforms.rows.duck import DuckError, describe_error, query
+from recordmill.transforms.rows.faults import Fault, faults_at
+
+_MISSING = r"(?i)^(|na|n/a|null|nat)$"
+_YEAR_FIRST = r"^\d{4}-\d\d?-\d\d?($|[ T])"
+_RESPELLINGS = (
+    (r"^(\d{4})(\d\d)(\d\d)$", r"\1-\2-\3"),
+    (r"^(\d{4})(\d\d)(\d\d)T(\d\d)(\d\d)", r"\1-\2-\3T\4:\5"),
+    (r"T(\d\d:\d\d)(\d\d)", r"T\1:\2"),
+    (r"^(\d{4})[/.](\d\d?)[/.](\d\d?)", r"\1-\2-\3"),
+    (r"([ T]\d\d?:\d\d) ?(Z|UTC|[+-][\d:]+)$", r"\1:00\2"),
+    (r"(:\d\d),(\d)", r"\1.\2"),
+    (r"(:[\d.]+) ([+-][\d:]+|Z)$", r"\1\2"),
+)
+"""The other forms of ISO 8601, and year-first dates, as the one form that DuckDB reads."""
+
+
+def parse_timestamps(cells: pa.Array, date_format: str | None) -> tuple[pa.Array, list[Fault]]:
+    """Parse a string array as ISO 8601 or by a strptime pattern. Missing and faulty cells are null."""
+    text = pc.ascii_trim_whitespace(cells)
+    if date_format is None:
+        values = _parse_iso(pc.ascii_upper(text))
+        advice = "an ISO 8601 timestamp; for another form, set `date_format`, such as %d/%m/%Y"
+    else:
+        advice = f"a timestamp of the `date_format` {date_format}"
+        try:
+            values = query("try_strptime(text, $1)::TIMESTAMP", {"text": text}, [date_format])
+        except DuckError as error:
+            raise SpecError(f"date_format {date_format!r}: {describe_error(error)}") from None
+    values = pc.if_else(pc.match_substring_regex(text, r"(?i)^(-?infinity|epoch)$"), None, values.cast(TIMESTAMP))
+    bad = np.flatnonzero(mask_of(pc.and_not(values.is_null(), pc.match_substring_regex(text, _MISSING))))
+    shown = cells.view(BINARY)
+    return values, faults_at(bad, Reason.BAD_TIMESTAMP, lambda row: f"{excerpt(shown[row].as_py())} is not {advice}")
+
+
+def _parse_iso(text: pa.Array) -> pa.Array:
+    if not pc.all(pc.match_substring_regex(text, r"^(\d{4}-\d\d-\d\d([ T]\d\d:\d\d:\d\d[^ ,]*)?)?$")).as_py():
+        for pattern, replacement in _RESPELLINGS:
+            text = pc.replace_substring_regex(text, pattern, replacement)
+    text = pc.if_else(pc.match_substring_regex(text, _YEAR_FIRST), text, None)
+    return query("TRY_CAST(text AS TIMESTAMPTZ)", {"text": text})

@@ -1,0 +1,266 @@
+"""Files on a local disk or an object store. A path is a plain string: absolute, or a URL such as gs://bucket/name."""
+
+import contextlib
+import glob
+import os
+import posixpath
+import re
+import shutil
+import stat
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, BinaryIO
+
+from recordmill.transforms.storage import stores
+
+TEMPORARY_NAME = re.compile(r"\.[0-9a-f]{32}\.tmp")
+"""What `open_write` calls a local file until it is whole."""
+_READ_AHEAD = 4 << 20
+_WORTH_A_LISTING = 200
+
+
+@dataclass(frozen=True)
+class FileInfo:
+    path: str
+    size: int
+    modified: str
+    """Changes whenever the content does."""
+
+
+def is_remote(path: str) -> bool:
+    return re.match(r"[a-z][a-z0-9+]+://", path) is not None
+
+
+def resolve(folder: str, path: str) -> str:
+    """The full form of a path that may be relative to `folder`."""
+    path = path.removeprefix("file://")
+    if is_remote(path):
+        return path.rstrip("/")
+    if is_remote(folder) and not os.path.isabs(path):
+        scheme, _, rest = folder.partition("://")
+        return f"{scheme}://{posixpath.normpath(posixpath.join(rest, path))}"
+    return os.path.abspath(os.path.join(folder, os.path.expanduser(path)))
+
+
+def join(folder: str, *names: str) -> str:
+    return posixpath.join(folder, *names)
+
+
+def open_read(path: str) -> BinaryIO:
+    if is_remote(path):
+        with stores.connected(path) as store:
+            return store.open(path, "rb", block_size=_READ_AHEAD)
+    return open(path, "rb")
+
+
+def read_bytes(path: str) -> bytes:
+    if is_remote(path):
+        with stores.connected(path) as store:
+            return store.cat_file(path)
+    with open(path, "rb") as file:
+        return file.read()
+
+
+@contextlib.contextmanager
+def open_write(path: str) -> Iterator[BinaryIO]:
+    """Write a file that appears under its name only once it is whole, however many attempts run at once."""
+    if is_remote(path):
+        with stores.connected(path) as store:
+            file = store.open(path, "wb")
+        try:
+            yield file
+            with stores.connected(path):
+                file.close()
+        except BaseException:
+            with contextlib.suppress(Exception):
+                file.discard()
+            file.closed = True
+            raise
+        return
+    folder, name = os.path.split(path)
+    os.makedirs(folder, exist_ok=True)
+    temporary = os.path.join(folder, f".{uuid.uuid4().hex}.tmp")
+    try:
+        with open(temporary, "wb") as file:
+            yield file
+        os.replace(temporary, os.path.join(folder, name))
+    finally:
+        remove(temporary)
+
+
+def write_bytes(path: str, content: bytes) -> None:
+    if is_remote(path):
+        with stores.connected(path) as store:
+            store.pipe_file(path, content)
+        return
+    with open_write(path) as file:
+        file.write(content)
+
+
+def update(path: str, change: Callable[[bytes | None], bytes | None]) -> None:
+    """Replace a small file by what `change` makes of it, with no other update in between.
+
+    `change` gets None for no file and returns None for no write. On a store it may be called again.
+    """
+    if not is_remote(path):
+        with locked(os.path.dirname(path)):
+            if (content := change(read_if_present(path))) is not None:
+                write_bytes(path, content)
+        return
+    while True:
+        found = stores.details(path)
+        content = change(None if found is None else read_if_present(path))
+        if content is None or stores.write_if(path, content, found):
+            return
+
+
+def write_once(path: str, content: bytes) -> None:
+    """Write a small file, unless it exists. Attempts that run at once must bring the same content."""
+    if info(path):
+        return
+    if is_remote(path):
+        stores.write_if(path, content, None)
+    else:
+        write_bytes(path, content)
+
+
+def read_if_present(path: str) -> bytes | None:
+    try:
+        return read_bytes(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+@contextlib.contextmanager
+def locked(folder: str, *, wait: bool = True) -> Iterator[None]:
+    """Hold a local folder's lock, which dies with the process. Without `wait`, a taken lock is `BlockingIOError`."""
+    import fcntl
+
+    if not os.path.exists(folder):
+        os.makedirs(folder, exist_ok=True)
+    lock = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        yield
+    finally:
+        os.close(lock)
+
+
+def exists(path: str) -> bool:
+    if is_remote(path):
+        # fsspec's own `exists` takes a lost connection for a missing file.
+        with contextlib.suppress(FileNotFoundError), stores.connected(path) as store:
+            return bool(store.info(path))
+        return False
+    return os.path.exists(path)
+
+
+def remove(path: str) -> None:
+    """Delete a file or a whole folder, if it exists."""
+    if is_remote(path):
+        remove_files([path] if stores.details(path) else stores.listing(path, deep=True))
+    elif os.path.isdir(path) and not os.path.islink(path):
+        # Another attempt may be deleting the same files.
+        shutil.rmtree(path, ignore_errors=True)
+        with contextlib.suppress(FileNotFoundError):
+            shutil.rmtree(path)
+    else:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            os.remove(path)
+
+
+def remove_files(paths: Iterable[str]) -> None:
+    stores.for_each(lambda path: stores.delete(path) if is_remote(path) else remove(path), paths)
+
+
+def remove_empty_folders(folder: str) -> None:
+    for path, _, _ in () if is_remote(folder) else os.walk(folder, topdown=False):
+        with contextlib.suppress(OSError):
+            os.rmdir(path)
+
+
+def names_in(folder: str) -> list[str]:
+    """The names of the files and folders directly in a folder, sorted. A missing folder has none."""
+    if is_remote(folder):
+        return sorted({posixpath.basename(url.rstrip("/")) for url in stores.listing(folder, deep=False)})
+    return sorted(os.listdir(folder)) if os.path.isdir(folder) else []
+
+
+def walk(folder: str, skip: Callable[[str], bool] = lambda _: False, *, follow_links: bool = False) -> list[FileInfo]:
+    """The files anywhere below a folder, sorted, but for the files and folders whose own name is to `skip`."""
+    files: list[FileInfo | None] = []
+    if is_remote(folder):
+        for url, details in stores.listing(folder, deep=True).items():
+            if not any(map(skip, url[len(folder) + 1 :].split("/"))):
+                files.append(_remote_info(url, details))
+    else:
+        seen = set()
+        for path, folders, names in os.walk(folder, followlinks=follow_links):
+            repeated = (real := os.path.realpath(path)) in seen
+            seen.add(real)
+            folders[:] = [] if repeated else sorted(name for name in folders if not skip(name))
+            files += [info(os.path.join(path, name)) for name in names if not (repeated or skip(name))]
+    return sorted((file for file in files if file), key=lambda file: file.path)
+
+
+def info(path: str) -> FileInfo | None:
+    """The size and time of a file, or None if there is no file by that name."""
+    if is_remote(path):
+        return _remote_info(path, stores.details(path))
+    try:
+        status = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    if not stat.S_ISREG(status.st_mode):
+        return None
+    seconds, nanoseconds = divmod(status.st_mtime_ns, 10**9)
+    return FileInfo(path, status.st_size, f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%dT%H:%M:%S}.{nanoseconds:09}Z")
+
+
+def infos(paths: Iterable[str]) -> dict[str, FileInfo | None]:
+    """The `info` of many files. On a store, a folder that holds many of them is listed instead."""
+    found: dict[str, FileInfo | None] = {}
+    by_folder: dict[str, list[str]] = {}
+    for path in paths:
+        if is_remote(path):
+            by_folder.setdefault(posixpath.dirname(path), []).append(path)
+        else:
+            found[path] = info(path)
+    for folder, urls in by_folder.items():
+        if len(urls) >= _WORTH_A_LISTING:
+            listed = stores.listing(folder, deep=False)
+            found |= {url: _remote_info(url, listed.get(url)) for url in urls}
+    rest = [url for urls in by_folder.values() for url in urls if url not in found]
+    return found | dict(zip(rest, stores.for_each(info, rest), strict=True))
+
+
+def match(folder: str, pattern: str) -> list[FileInfo]:
+    """The files that a name or glob matches, sorted. A real name such as `x[1].csv` means itself."""
+    if found := info(resolve(folder, pattern)):
+        return [found]
+    full = resolve(glob.escape(folder), pattern)
+    # Brackets in an existing folder's name are part of the name too.
+    head, tail = re.fullmatch(r"((?:[^*?]*/)?)(.*)", resolve(folder, pattern), re.DOTALL).groups()  # type: ignore[union-attr]
+    if "[" in head and exists(head):
+        full = glob.escape(head) + tail
+    if is_remote(full):
+        listed = {}
+        with contextlib.suppress(FileNotFoundError), stores.connected(full) as store:
+            listed = store.glob(full, detail=True)
+        # As on a disk, a wildcard passes over hidden files and folders.
+        fixed = len(re.split(r"[*?[]", full.partition("://")[2])[0].rpartition("/")[0])
+        if "/." not in full.partition("://")[2][fixed:]:
+            listed = {name: details for name, details in listed.items() if "/." not in name[fixed:]}
+        scheme = stores.scheme_of(full)
+        files = [_remote_info(f"{scheme}://{name.lstrip('/')}", details) for name, details in listed.items()]
+    else:
+        files = [info(name) for name in glob.glob(full, recursive=True)]
+    return sorted((file for file in files if file), key=lambda file: file.path)
+
+
+def _remote_info(path: str, details: dict[str, Any] | None) -> FileInfo | None:
+    if details is None or details["type"] != "file" or path.endswith("/"):
+        return None
+    return FileInfo(path, int(details["size"]), stores.stamp(details))

@@ -1,0 +1,113 @@
+"""Object stores, through fsspec, for `storage`. Every failure becomes an `OSError` that names the URL."""
+
+import contextlib
+import errno
+import os
+import posixpath
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from recordmill.schemas.errors import RecordmillError, SpecError
+from recordmill.transforms.runtime.extras import require_extra
+
+T = TypeVar("T")
+
+EXTRAS = {"gs": "gcp", "gcs": "gcp", "s3": "s3"}
+"""The extra that each scheme needs."""
+_REQUESTS_AT_ONCE = 16
+
+
+def scheme_of(url: str) -> str:
+    return url.partition("://")[0]
+
+
+def filesystem(url: str) -> Any:
+    """The fsspec file system of a URL. Listings are never cached, since other builds write too."""
+    import fsspec
+
+    scheme = scheme_of(url)
+    if scheme in EXTRAS:
+        require_extra(EXTRAS[scheme], f"a {scheme}:// path")
+    if EXTRAS.get(scheme) == "gcp":
+        # The class that gcsfs registers is an experimental one, which asks a second service about every bucket.
+        from gcsfs.core import GCSFileSystem
+
+        emulator = os.environ.get("STORAGE_EMULATOR_HOST")
+        anonymous = {"token": "anon", "endpoint_url": emulator} if emulator and "://" in emulator else {}
+        return GCSFileSystem(use_listings_cache=False, **anonymous)
+    try:
+        return fsspec.filesystem(scheme, use_listings_cache=False)
+    except (ValueError, ImportError):
+        raise SpecError(f"cannot open {url}: use a local path, gs:// or s3://") from None
+
+
+@contextlib.contextmanager
+def connected(url: str) -> Iterator[Any]:
+    """The file system of a URL, for a block whose failures concern that URL."""
+    try:
+        yield filesystem(url)
+    except RecordmillError:
+        raise
+    except FileNotFoundError as error:
+        raise FileNotFoundError(errno.ENOENT, "No such object or bucket", url) from error
+    except FileExistsError as error:
+        raise FileExistsError(errno.EEXIST, "The object has changed", url) from error
+    except Exception as error:  # The clients raise their own classes for lost connections and missing credentials.
+        cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        raise OSError(errno.EIO, " ".join(cause.split()), url) from error
+
+
+def write_if(url: str, content: bytes, found: dict[str, Any] | None) -> bool:
+    """Write an object only if it still has the details `found`, or with None only if there is still none."""
+    conditions: dict[str, Any] = {"mode": "create"}
+    if found is not None:
+        gcs = EXTRAS.get(scheme_of(url)) == "gcp"
+        conditions = {"if_generation_match": int(found["generation"])} if gcs else {"IfMatch": found.get("ETag")}
+    with connected(url) as store:
+        try:
+            store.pipe_file(url, content, **conditions)
+        except FileExistsError:
+            return False
+        except OSError as error:
+            answer = getattr(error.__cause__, "response", {}).get("Error", {}).get("Code")
+            if answer in ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey"):
+                return False
+            raise
+    return True
+
+
+def details(url: str) -> dict[str, Any] | None:
+    """What the store says of an object, or None if there is none by that name."""
+    with contextlib.suppress(FileNotFoundError), connected(url) as store:
+        found = store.info(url)
+        return found if found["type"] == "file" else None
+    return None
+
+
+def listing(url: str, *, deep: bool) -> dict[str, dict[str, Any]]:
+    """The details of what lies in a folder, or anywhere below it, by URL."""
+    with contextlib.suppress(FileNotFoundError), connected(url) as store:
+        found = store.find(url, detail=True).values() if deep else store.ls(url, detail=True)
+        named = ((f"{scheme_of(url)}://{entry['name'].lstrip('/')}", entry) for entry in found)
+        return {name: entry for name, entry in named if name.startswith(posixpath.join(url, "")) and name != f"{url}/"}
+    return {}
+
+
+def delete(url: str) -> None:
+    """Delete one object, if it exists. Unlike fsspec's `rm`, this never reads the name as a pattern."""
+    with contextlib.suppress(FileNotFoundError), connected(url) as store:
+        store.rm_file(url)
+
+
+def for_each(request: Callable[[str], T], urls: Iterable[str]) -> list[T]:
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        return list(pool.map(request, urls))
+
+
+def stamp(found: dict[str, Any]) -> str:
+    """An object's time and revision, spelled alike whether it was listed or asked for by name."""
+    time = found.get("updated") or found.get("LastModified") or found.get("created") or ""
+    time = time if isinstance(time, str) else f"{time:%Y-%m-%dT%H:%M:%SZ}" if hasattr(time, "year") else str(time)
+    revision = str(found.get("generation") or found.get("ETag") or "").strip('"')
+    return f"{time} {revision}".strip()

@@ -1,0 +1,1 @@
+"""This package knows the bytes of TFRecord files and of the messages in them."""

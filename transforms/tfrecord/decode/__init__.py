@@ -1,0 +1,1 @@
+"""TFRecord files are decoded into Arrow arrays here, without TensorFlow."""

@@ -1,0 +1,134 @@
+"""The records of a TFRecord file, with both checksums of each checked."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import BinaryIO
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from recordmill.schemas.base import format_size
+from recordmill.schemas.errors import InputError
+from recordmill.schemas.output import Limits
+from recordmill.transforms.kernels.arrays import Indices, empty
+from recordmill.transforms.kernels.crc import masked_crc
+from recordmill.transforms.kernels.intrinsics import load32, load64
+from recordmill.transforms.kernels.jit import Bytes, OutInts, kernel
+from recordmill.transforms.kernels.spans import Spans, as_bytes
+from recordmill.transforms.storage import storage
+from recordmill.transforms.storage.streams import compression_of
+
+BLOCK_BYTES = 2 << 20
+MAX_RECORD_SIZE: int = Limits.model_fields["max_record_size"].default
+_HEADER, _FRAMING = 12, 16
+_MARKS = (b"\x1f\x8b", b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")
+_INCOMPLETE, _BAD_LENGTH, _TOO_LARGE, _BAD_CONTENT = range(4)
+
+
+@dataclass(frozen=True)
+class Frames:
+    """Consecutive records of one file."""
+
+    payloads: Spans
+    offsets: Indices
+    """Where each record's frame starts in the file, after any decompression."""
+    first: int
+    """How many records come before these."""
+
+    def __len__(self) -> int:
+        return len(self.payloads)
+
+    def place(self, index: int) -> str:
+        return _place(self.first + index, self.offsets[index])
+
+
+def read_frames(
+    path: str, *, max_record_size: int = MAX_RECORD_SIZE, block_bytes: int = BLOCK_BYTES
+) -> Iterator[Frames]:
+    """Batches of about `block_bytes`. The records before any damage come first, and then an `InputError`."""
+    with _open(path) as stream:
+        data, first, offset, needed = as_bytes(b""), 0, 0, 0
+        while True:
+            held = len(data)
+            try:
+                data = _extended(data, stream, max(block_bytes, needed - held))
+            except OSError as error:
+                if error.errno is not None:
+                    raise
+                problem = f"the compressed data is truncated or damaged ({error})"
+                raise InputError(f"{path}: at or after {_place(first, offset)}: {problem}") from None
+            if len(data) == held:
+                break
+            bounds = empty(len(data) // _FRAMING + 1)
+            count, status, size = _scan(data, min(max_record_size, 1 << 62), bounds)
+            if count:
+                starts, ends = bounds[:count], bounds[1 : count + 1]
+                yield Frames(Spans(data, starts + _HEADER, ends - 4), starts + offset, first)
+            used = int(bounds[count])
+            data, first, offset, needed = data[used:], first + count, offset + used, size + _FRAMING
+            if status != _INCOMPLETE:
+                raise InputError(f"{path}: {_place(first, offset)}: {_problem(status, first, size, max_record_size)}")
+    if len(data):
+        raise InputError(f"{path}: {_place(first, offset)}: the file is truncated; it ends within this record")
+
+
+def _place(before: int, offset: int) -> str:
+    return f"record {before + 1}, byte offset {offset}"
+
+
+def _problem(status: int, before: int, size: int, limit: int) -> str:
+    if status == _TOO_LARGE:
+        return (
+            f"the record takes {format_size(size % 2**64)}, over the limit of {format_size(limit)}; "
+            "raise limits.max_record_size if that is meant"
+        )
+    if status == _BAD_CONTENT:
+        return "the record is damaged: its CRC does not match"
+    return f"the file is damaged{'' if before else ' or is not a TFRecord file'}: the CRC of the length does not match"
+
+
+@contextmanager
+def _open(path: str) -> Iterator[BinaryIO]:
+    try:
+        with storage.open_read(path) as file:
+            codec = compression_of(path) or _unnamed_codec(file)
+            yield pa.CompressedInputStream(file, codec) if codec else file
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or error}") from None
+
+
+def _unnamed_codec(file: BinaryIO) -> str | None:
+    """TensorFlow's GZIP and ZLIB add no suffix, and one codec reads both. A length that looks alike has a sound CRC."""
+    head = file.read(_HEADER)
+    file.seek(0)
+    return "gzip" if head[:2] in _MARKS and _scan(as_bytes(head), 0, empty(1))[1] == _BAD_LENGTH else None
+
+
+def _extended(held: NDArray[np.uint8], stream: BinaryIO, more: int) -> NDArray[np.uint8]:
+    """`held` and up to `more` further bytes. Memory grows with what the file holds, not with what a length claims."""
+    data = empty(len(held) + min(more, max(len(held), 16 << 20)), np.uint8)
+    data[: len(held)] = held
+    return data[: len(held) + stream.readinto(data[len(held) :].data)]  # type: ignore[attr-defined]
+
+
+@kernel
+def _scan(data: Bytes, limit: int, bounds: OutInts) -> tuple[int, int, int]:
+    """Find the bounds of whole, sound frames. Return their number, why the next is not one, and its length."""
+    count = at = 0
+    bounds[0] = 0
+    while at + _HEADER <= len(data):
+        size = load64(data, at)
+        if masked_crc(data, at, at + 8) != load32(data, at + 8):
+            return count, _BAD_LENGTH, 0
+        if size < 0 or size > limit:
+            return count, _TOO_LARGE, size
+        end = at + _HEADER + size
+        if end + 4 > len(data):
+            return count, _INCOMPLETE, size
+        if masked_crc(data, at + _HEADER, end) != load32(data, end):
+            return count, _BAD_CONTENT, size
+        count, at = count + 1, end + 4
+        bounds[count] = at
+    return count, _INCOMPLETE, 0

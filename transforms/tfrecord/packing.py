@@ -1,0 +1,45 @@
+"""Numbers in byte strings: `raw` and `quantize`, both ways. Quantization follows YouTube-8M."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from recordmill.schemas.reasons import Reason
+from recordmill.transforms.rows.faults import Fault, faults_at
+
+Range = tuple[float, float]
+
+
+def stored_dtype(raw: str | None) -> np.dtype[Any]:
+    """The type of each stored number. Without `raw`, they are quantized."""
+    return np.dtype(raw or "uint8").newbyteorder("<")
+
+
+def pack(numbers: NDArray[Any], raw: str | None, quantize: Range | None) -> NDArray[Any]:
+    """The numbers as they are stored. Those that `unpackable` finds come out arbitrary."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        if quantize:
+            low, high = quantize
+            numbers = np.rint((np.clip(numbers, low, high) - low) * 255 / (high - low))
+        return numbers.astype(stored_dtype(raw), copy=False)
+
+
+def unpack(stored: NDArray[np.uint8], raw: str | None, quantize: Range | None) -> NDArray[Any]:
+    """The numbers in some stored bytes. Quantized ones come back as float32, as existing readers expect them."""
+    if not quantize:
+        return stored.view(stored_dtype(raw))
+    low, high = quantize
+    return (np.arange(256) * (high - low) / 255 + (high - low) / 512 + low).astype(np.float32)[stored]
+
+
+def unpackable(numbers: NDArray[Any], raw: str | None, quantize: Range | None) -> list[Fault]:
+    if quantize:
+        return faults_at(np.flatnonzero(np.isnan(numbers)), Reason.OUT_OF_RANGE, "NaN cannot be quantized")
+    if numbers.dtype == stored_dtype(raw):
+        return []
+    stored = pack(numbers, raw, None)
+    lost = np.isinf(stored) & np.isfinite(numbers) if stored.dtype.kind == "f" else stored != numbers
+    return faults_at(
+        np.flatnonzero(lost), Reason.OUT_OF_RANGE, lambda at: f"{numbers[at]} is outside the range of {raw}"
+    )
