@@ -1,8 +1,8 @@
-"""Beam's graph on a Dask cluster, in place of Beam's own translation, which is silently wrong in three ways.
+"""This module runs Beam's graph on a Dask cluster, since Beam's own translation is silently wrong in three ways.
 
-That one gives every tag of a `ParDo` all its elements, runs only the last leaf, and runs a `ParDo` twice if it feeds
-both a main and a side input. Here a collection is a list of futures, one for each bundle: each tag has its own, all
-are awaited, and a side input is an ordinary dependency. A bundle gives the same result when Dask runs it again.
+That translation gives every tag of a `ParDo` all its elements, runs only the last leaf, and runs a `ParDo` twice if it
+feeds both a main and a side input. Here a collection is a list of futures, one for each bundle: each tag has its own,
+all are awaited, and a side input is an ordinary dependency. A bundle gives the same result when Dask runs it again.
 """
 
 import functools
@@ -30,7 +30,7 @@ _BUNDLE_BYTES = 64 << 20
 
 
 class DaskRunner(PipelineRunner):
-    """Runs bounded pipelines in the global window, and returns when they have ended."""
+    """This runner runs bounded pipelines in the global window, and returns when they have ended."""
 
     def run_pipeline(self, pipeline: beam.Pipeline, options: Any) -> PipelineResult:
         given = options.view_as(DaskOptions)
@@ -113,7 +113,10 @@ class _Translation(beam.pipeline.PipelineVisitor):
         return [self.submit(_process, work, bundle, *sides) for bundle in inputs[0]]
 
     def _exchange(self, keyed: Bundles, finish: Callable[..., list[Any]]) -> Bundles:
-        """Waits to see the keys, so that work which is being spread out gets a bundle for each piece."""
+        """Regroup keyed bundles so that each key is in one bundle, and return the result of `finish` for each.
+
+        It waits to see the keys, so that work which is being spread out gets a bundle for each piece.
+        """
         sizes = self.client.gather([self.submit(_sizes, bundle) for bundle in keyed])
         places = {key: place for place, key in enumerate(dict.fromkeys(chain.from_iterable(sizes)))}
         # Keys that every bundle has, such as those of statistics, share bundles, or the tasks would be too many.
@@ -142,7 +145,10 @@ class _Output(Receiver):
 
 
 def _process(work: bytes, elements: list[Any], *sides: list[Any]) -> dict[str | None, list[Any]]:
-    """Each bundle gets a DoFn of its own, since one keeps state and a worker has many threads."""
+    """Run a pickled DoFn on one bundle, and return its outputs by tag.
+
+    Each bundle gets a DoFn of its own, since a DoFn keeps state and a worker has many threads.
+    """
     if not elements:
         return {}
     function, args, kwargs, views = pickler.loads(work)
@@ -169,7 +175,10 @@ def _joined(*bundles: list[Any]) -> list[Any]:
 
 
 def _by_key(pairs: list[tuple[Any, Any]]) -> dict[Any, list[bytes]]:
-    """Values are pickled, so that a combiner which changes them cannot change what a second attempt gets."""
+    """Return the pickled values of each key.
+
+    They are pickled so that a combiner which changes them cannot change what a second attempt gets.
+    """
     groups = defaultdict(list)
     for key, value in pairs:
         groups[key].append(pickle.dumps(value, protocol=5))
@@ -200,7 +209,7 @@ def _ungrouped(*shares: dict[Any, list[bytes]]) -> list[Any]:
 
 
 class _Values:
-    """The values of one key, unpickled afresh for each reader."""
+    """This holds the values of one key, and unpickles them afresh for each reader."""
 
     def __init__(self, pickled: list[bytes]) -> None:
         self._pickled = pickled

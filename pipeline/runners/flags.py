@@ -1,4 +1,4 @@
-"""Beam's flags: which runner they choose, and refusing those that are wrong. The usual case imports no Beam."""
+"""This module finds the runner that Beam's flags choose, and refuses wrong flags. The usual case imports no Beam."""
 
 import argparse
 import re
@@ -39,7 +39,10 @@ class Flags:
 
     @property
     def args(self) -> list[str]:
-        """For Beam, which would take any value of `--dry_run` for true. The runner is chosen apart."""
+        """Return the flags to give to Beam, without the runner, which is chosen separately.
+
+        `--dry_run` is left out unless it is on, since Beam would take any value of it for true.
+        """
         kept = [(name, value) for name, value in self.given if name not in ("runner", "dry_run")]
         kept += [("dry_run", "True")] if self.is_on("dry_run") else []
         return [f"--{name}" if value is None else f"--{name}={value}" for name, value in kept]
@@ -77,7 +80,7 @@ def parse_flags(args: Sequence[str]) -> Flags:
 
 
 def check_with_beam(flags: Flags) -> None:
-    """Beam itself passes over flags that it does not know."""
+    """Raise `SpecError` for a flag that Beam does not know or cannot parse. Beam itself skips unknown flags."""
     from apache_beam.options import pipeline_options
 
     if flags.runner == DASK:
@@ -98,7 +101,7 @@ def check_with_beam(flags: Flags) -> None:
 
 
 def _names_in_beams_source() -> set[str]:
-    """Reading two files takes milliseconds, and importing Beam seconds."""
+    """Return the flag names in Beam's source. Reading two files takes milliseconds, and importing Beam seconds."""
     beam = find_spec("apache_beam")
     paths = [Path(beam.origin).parent / name for name in _OPTION_MODULES] if beam and beam.origin else []
     sources = (path.read_text(encoding="utf-8") for path in paths if path.exists())
@@ -116,7 +119,7 @@ def _runner(name: str) -> str:
 
 
 def _check_dataflow(flags: Flags) -> None:
-    """Left to itself, Beam would run gcloud for a region and create a bucket."""
+    """Check the flags that Dataflow needs. Left to itself, Beam would run gcloud for a region and create a bucket."""
     require_extra("gcp", "--runner DataflowRunner")
     if missing := [f"--{name}" for name in ("project", "region", "temp_location") if not flags.get(name)]:
         raise SpecError(f"--runner DataflowRunner also needs {' and '.join(missing)}")

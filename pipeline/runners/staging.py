@@ -1,4 +1,4 @@
-"""The running copy of recordmill as a wheel, for workers that have never heard of it."""
+"""This module packs the running copy of recordmill as a wheel, for workers that do not have it."""
 
 import base64
 import hashlib
@@ -18,8 +18,9 @@ _WHEEL = "Wheel-Version: 1.0\nGenerator: recordmill\nRoot-Is-Purelib: true\nTag:
 
 
 def build_wheel(folder: str, extras: Iterable[str]) -> str:
-    """Pack the files that this process imports, wherever they lie: a checkout and an installed package are alike.
+    """Write a wheel into `folder`, and return its path.
 
+    It holds the files that this process imports, wherever they lie: a checkout and an installed package are alike.
     A worker installs a wheel without its extras, so those that are needed become plain requirements.
     """
     stem = f"recordmill-{release()}"
@@ -41,7 +42,10 @@ def build_wheel(folder: str, extras: Iterable[str]) -> str:
 
 
 def requirements(extras: Iterable[str]) -> list[str]:
-    """Each is pinned to the version installed here, since the graph holds pickled objects of these libraries."""
+    """Return the requirements of recordmill and of `extras`.
+
+    Each is pinned to the version installed here, since the graph holds pickled objects of these libraries.
+    """
     declared = [Requirement(text) for text in metadata.requires("recordmill") or ()]
     if not declared:
         raise RecordmillError("this installation of recordmill does not list its requirements; install it with pip")

@@ -1,4 +1,4 @@
-"""Shortcuts in start-up and exit. They change the whole process, so only the command takes them."""
+"""These shortcuts speed up start-up and exit. They change the whole process, so only the command takes them."""
 
 import contextlib
 import gc

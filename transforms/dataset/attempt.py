@@ -1,4 +1,4 @@
-"""The launcher's part in one build: the lease while it runs, and clearing up if it fails."""
+"""The launcher holds a build's lease while the build runs, and clears up if it fails."""
 
 import contextlib
 import os
@@ -32,8 +32,9 @@ def is_published(destination: Destination) -> bool:
 def attempt(
     destination: Destination, watched: Callable[[], Watched], *, here: bool = False, term: int = leases.ATTENDED
 ) -> Iterator[None]:
-    """Around the running of a graph. With `here`, its workers are in this process, and have stopped if it fails.
+    """Hold the lease while the block runs a graph, and clear up if it fails.
 
+    With `here`, the graph's workers are in this process, and have stopped if it fails.
     A failure that comes after `CURRENT` has moved is no failure.
     """
     with contextlib.ExitStack() as stack:
@@ -74,7 +75,10 @@ def _give_up(destination: Destination, *, here: bool, keep_rejects: bool) -> Non
 
 
 def _plain(error: BaseException) -> BaseException:
-    """A full disk or a lost connection as one line. Beam wraps them in an error of its own."""
+    """Return a one-line error for a lack of memory, a full disk or a lost connection, or else `error` itself.
+
+    The chain of causes is searched, since Beam wraps these in an error of its own.
+    """
     cause: BaseException | None = error
     while isinstance(cause, Exception) and not isinstance(cause, RecordmillError):
         if isinstance(cause, MemoryError):

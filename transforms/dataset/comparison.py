@@ -1,4 +1,4 @@
-"""A version against an earlier one: what `diff` shows, and the checks that a build must pass."""
+"""This module compares a version with an earlier one, for `diff` and for the checks that a build must pass."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -58,7 +58,7 @@ def schema_changes(old: Manifest, new: Schema) -> list[str]:
 
 
 def drift_of(feature: str, old: Snapshot, new: Snapshot) -> Drift | None:
-    """None unless both versions have the feature, and records."""
+    """Return how far a feature has drifted, or None unless both versions have the feature and some records."""
     if all(feature in each.manifest.all_features and each.manifest.records for each in (old, new)):
         return measure_drift(old.observed(feature), new.observed(feature))
     return None

@@ -1,4 +1,4 @@
-"""What `recordmill diff` reports, as plain data and as lines."""
+"""This module makes the report of `recordmill diff`, as plain data and as lines."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""How far a feature's distribution has moved between two versions, from their statistics alone.
+"""This module measures how far a feature's distribution has moved between two versions, from their statistics alone.
 
 The distance is the largest change in any of these shares: values up to some number (Kolmogorov-Smirnov), values in
 some set of categories (total variation), values that are not finite, lists up to some length, and records without the
@@ -22,7 +22,7 @@ _Cut = tuple[float, bool]
 
 @dataclass(frozen=True)
 class Drift:
-    """A share in the old version and in the new."""
+    """A drift gives the share of something in the old version and in the new."""
 
     of: str
     before: float
@@ -38,7 +38,7 @@ class Drift:
 
 @dataclass(frozen=True)
 class Observed:
-    """A feature in one version."""
+    """This holds the statistics of a feature in one version."""
 
     splits: Sequence[FeatureStatistics]
     categorical: bool
@@ -47,7 +47,7 @@ class Observed:
 
 
 def measure_drift(old: Observed, new: Observed) -> Drift:
-    """The share that has changed most. All splits are taken together, since a small one is noisy."""
+    """Return the share that has changed most. All splits are taken together, since a small one is noisy."""
     drifts = [Drift("records that lack it", _missing(old.splits), _missing(new.splits))]
     if old.categorical and new.categorical:
         drifts += _categories(old, new)
@@ -72,7 +72,7 @@ def _finite(part: Distribution) -> int:
 
 
 def _nearest(old: _Range, new: _Range) -> _Range:
-    """The two shares within the ranges that lie closest together."""
+    """Return the two shares, one from each range, that lie closest together."""
     before = min(max(new[0], old[0]), old[1])
     return before, min(max(before, new[0]), new[1])
 
@@ -92,7 +92,7 @@ def _numbers(kind: str, old: Sequence[Distribution], new: Sequence[Distribution]
 
 
 def _knots(part: Distribution) -> list[tuple[_Cut, float, float]]:
-    """Cuts, each with the least and the most that its share of the values can be."""
+    """Return cuts through a distribution, each with the least and the most that its share of the values can be."""
     assert part.quantiles and part.histogram and part.min is not None and part.max is not None
     whole = isinstance(part.min, int)
 
@@ -109,7 +109,7 @@ def _knots(part: Distribution) -> list[tuple[_Cut, float, float]]:
 
 
 def _categories(old: Observed, new: Observed) -> Iterator[Drift]:
-    """The values that surely became rarer, taken together, and likewise those that became commoner."""
+    """Yield one drift for all the values that surely became rarer, and one for all that surely became commoner."""
     sides = [[_counts(split, each.tokens) for split in each.splits] for each in (old, new)]
     totals = [sum(split.values for split in each.splits) for each in (old, new)]
     if not all(totals):
@@ -130,7 +130,7 @@ def _categories(old: Observed, new: Observed) -> Iterator[Drift]:
 
 
 def _counts(split: Distribution, tokens: Sequence[str] | None) -> tuple[Counter[str], int]:
-    """The counts of the commonest values, and the most that any other value can have."""
+    """Return the counts of the commonest values, and the highest count that any other value can have."""
     counts: Counter[str] = Counter()
     for entry in split.commonest or ():
         known = tokens and isinstance(entry.value, int) and 0 <= entry.value < len(tokens)

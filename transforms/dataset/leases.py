@@ -1,4 +1,4 @@
-"""The file `VERSION.lease`, which lies beside a version's folder from the start of its build until it is published.
+"""The file `VERSION.lease` lies beside a version's folder from the start of its build until it is published.
 
 It tells `prune` a running build from an abandoned one. It also tells a published version, which has a manifest and
 no lease, from one that wrote its manifest and then lost the race: whoever moves `CURRENT` away from a version first
@@ -36,7 +36,10 @@ class Lease:
     """The machine on which a process holds the folder's lock for as long as the build runs."""
 
     def encode(self) -> bytes:
-        """A revoked lease is an empty file, which can be written even on a full disk."""
+        """Return the content of the lease's file.
+
+        A revoked lease is empty, so it can be written even on a full disk.
+        """
         return json.dumps(asdict(self)).encode() + b"\n" if self.expires else b""
 
 
@@ -60,7 +63,7 @@ def has_manifest(folder: str) -> bool:
 
 
 def is_released(folder: str) -> bool:
-    """Whether a version has been published, and its build has ended."""
+    """Return whether a version has been published, and its build has ended."""
     return has_manifest(folder) and read(folder) is None
 
 
@@ -81,7 +84,7 @@ def renew(folder: str) -> None:
 
 
 def keep_alive(folder: str) -> None:
-    """`renew` from time to time. Workers call this for every element."""
+    """Call `renew` if this process has not done so lately. Workers call this for every element."""
     if time.monotonic() - _renewed.get(folder, -math.inf) > _SECONDS_BETWEEN_RENEWALS:
         _renewed[folder] = time.monotonic()
         with contextlib.suppress(OSError):
@@ -122,7 +125,7 @@ def is_running(folder: str, lease: Lease) -> bool:
 
 
 def revoke(folder: str, *, even_if_running: bool = False) -> bool:
-    """Keep a build from ever publishing. False if it has no lease, or is still running."""
+    """Keep a build from ever publishing. Return False if it has no lease, or is left alone because it still runs."""
     revoked = False
 
     def change(content: bytes | None) -> bytes | None:

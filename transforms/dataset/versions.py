@@ -1,4 +1,4 @@
-"""A dataset's folder: its versions, their manifests, and the `CURRENT` pointer."""
+"""A dataset's folder holds its versions, their manifests, and the `CURRENT` pointer."""
 
 import json
 import re
@@ -34,7 +34,7 @@ class Rollback:
 
 @dataclass(frozen=True)
 class Destination:
-    """The version that a build writes."""
+    """A destination names the version that a build writes."""
 
     dataset: str
     version: str
@@ -45,7 +45,11 @@ class Destination:
 
     @classmethod
     def new(cls, dataset: str, *, force: bool = False) -> "Destination":
-        """Names sort by the time at which the build started. After a rollback, only `force` starts one."""
+        """Return the destination of a build that starts now.
+
+        After a rollback, raise `CheckError` unless `force` is set. The names of versions sort by the time at which
+        their builds started.
+        """
         rollbacks, parent = read_rollbacks(dataset), current_version(dataset)
         for rollback in () if force else reversed(rollbacks):
             if rollback.restored == parent:
@@ -71,7 +75,7 @@ def current_version(dataset: str) -> str | None:
 
 
 def read_manifest(folder: str) -> Manifest:
-    """The manifest in a version's folder."""
+    """Return the manifest in a version's folder."""
     path = storage.join(folder, MANIFEST)
     try:
         data = json.loads(storage.read_bytes(path))
@@ -95,7 +99,7 @@ def read_statistics(folder: str) -> Statistics:
 
 
 def missing_files(manifest: Manifest, folder: str) -> list[str]:
-    """The files of a version that are gone, and the shards that have another size than they were written with."""
+    """Return the files of a version that are gone, and the shards whose size has changed since they were written."""
     found = {file.path[len(folder) + 1 :]: file.size for file in storage.walk(folder)}
     shards = [shard for split in manifest.splits.values() for shard in split.shards]
     others = [*(shard.index for shard in shards), *(each.path for each in manifest.vocabularies.values()), STATISTICS]

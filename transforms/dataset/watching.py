@@ -1,4 +1,4 @@
-"""Noticing that what a build reads has changed, by listing alone."""
+"""This module notices that a build's inputs have changed. It lists the files, and does not read them."""
 
 import contextlib
 import hashlib
@@ -19,7 +19,7 @@ _TEXT_SUFFIXES = _PROJECT_SUFFIXES | {".txt", ".md", ".html", ".json", ".jsonl",
 
 @dataclass(frozen=True)
 class MediaFolder:
-    """The folder that a `load` step reads from. It may hold millions of files, so only a digest of them is kept."""
+    """A `load` step reads from this folder. It may hold millions of files, so only a digest of them is kept."""
 
     path: str
     ignored: frozenset[str]
@@ -29,7 +29,7 @@ class MediaFolder:
 
     @classmethod
     def of(cls, path: str, kind: str, *, holds_project: bool) -> "MediaFolder":
-        """Where the folder is the spec's own, its logs and scripts are no inputs."""
+        """List a folder and return its present state. If it is the spec's own, its logs and scripts are not inputs."""
         ignored = _TEXT_SUFFIXES if kind != "bytes" else _PROJECT_SUFFIXES if holds_project else frozenset()
         files = _media(path, ignored)
         ignored |= _own_output(files)
@@ -37,7 +37,10 @@ class MediaFolder:
         return cls(path, ignored, _digest(path, files), max((file.modified for file in files), default=""))
 
     def check(self) -> None:
-        """Files that have arrived since are left for the next build. One that was rewritten drops out of the digest."""
+        """Raise `InputError` if a file has changed or vanished since the folder was listed.
+
+        Files that have arrived since are left for the next build. One that was rewritten drops out of the digest.
+        """
         files = _media(self.path, self.ignored)
         if _digest(self.path, [file for file in files if file.modified <= self.newest]) != self.digest:
             newer = [file.path for file in files if file.modified > self.newest]
@@ -46,7 +49,7 @@ class MediaFolder:
 
 @dataclass(frozen=True)
 class Watched:
-    """The inputs as they were when a build started."""
+    """This holds the inputs as they were when a build started."""
 
     files: Sequence[FileInfo] = ()
     folders: Sequence[MediaFolder] = ()
@@ -66,7 +69,7 @@ def _changed(subject: str) -> str:
 
 def _media(folder: str, ignored: frozenset[str]) -> list[FileInfo]:
     def skip(name: str) -> bool:
-        """Hidden files, and those of any dataset that lies inside."""
+        """Return whether a name is hidden, or belongs to Python's own folders or to a dataset that lies inside."""
         return (
             name.startswith(".")
             or name in (versions.CURRENT, versions.ROLLBACKS, "__pycache__", "site-packages")
@@ -78,7 +81,7 @@ def _media(folder: str, ignored: frozenset[str]) -> list[FileInfo]:
 
 
 def _own_output(files: Sequence[FileInfo]) -> set[str]:
-    """The files that this process's standard output and error go to."""
+    """Return the paths, among `files`, that this process's standard output and error go to."""
     paths = set()
     for stream in (1, 2):
         with contextlib.suppress(OSError):

@@ -1,1 +1,1 @@
-"""Compiled building blocks that several stages share."""
+"""This package holds the compiled building blocks that several stages share."""

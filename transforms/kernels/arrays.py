@@ -1,4 +1,7 @@
-"""Between Arrow arrays and the NumPy views that kernels take. Strings and lists always have 64-bit offsets."""
+"""These functions convert between Arrow arrays and the NumPy views that kernels take.
+
+Strings and lists always have 64-bit offsets.
+"""
 
 from typing import Any
 
@@ -14,12 +17,12 @@ STRING, BINARY, TIMESTAMP = pa.large_string(), pa.large_binary(), pa.timestamp("
 
 
 def empty(size: int, dtype: DTypeLike = np.int64) -> NDArray[Any]:
-    """An uninitialised array from Arrow's pool, which reuses its pages where malloc would map new ones."""
+    """Return an uninitialised array from Arrow's pool, which reuses its pages where malloc would map new ones."""
     return np.frombuffer(pa.allocate_buffer(int(size) * np.dtype(dtype).itemsize), dtype)
 
 
 def is_text(kind: pa.DataType) -> bool:
-    """Whether values of a canonical type are strings or bytes."""
+    """Return whether values of a canonical type are strings or bytes."""
     return kind in (STRING, BINARY)
 
 
@@ -28,7 +31,7 @@ def is_list(kind: pa.DataType) -> bool:
 
 
 def leaf_type(kind: pa.DataType) -> pa.DataType:
-    """The type of a column's values, below all its lists."""
+    """Return the type of a column's values, below all its lists."""
     return leaf_type(kind.value_type) if is_list(kind) else kind
 
 
@@ -37,7 +40,7 @@ def depth_of(kind: pa.DataType) -> int:
 
 
 def canonical_type(kind: pa.DataType) -> pa.DataType:
-    """The one type that batches use for each family of Arrow types."""
+    """Return the one type that batches use for the family of Arrow types that `kind` belongs to."""
     types = pa.types
     if types.is_dictionary(kind):
         return canonical_type(kind.value_type)
@@ -59,7 +62,7 @@ def canonical_type(kind: pa.DataType) -> pa.DataType:
 
 
 def canonical(column: pa.Array | pa.ChunkedArray) -> pa.Array:
-    """One array of the column's canonical type."""
+    """Return a column as one array of its canonical type."""
     if (kind := canonical_type(column.type)) != column.type:
         column = column.cast(kind)
     if isinstance(column, pa.ChunkedArray):
@@ -68,35 +71,35 @@ def canonical(column: pa.Array | pa.ChunkedArray) -> pa.Array:
 
 
 def offsets_of(array: pa.Array) -> Indices:
-    """The offsets of a string, bytes or list array into its whole data. A slice's first offset is not 0."""
+    """Return the offsets of a string, bytes or list array into its whole data. A slice's may not start at 0."""
     if len(array) == 0:
         return np.zeros(1, np.int64)
     return np.frombuffer(array.buffers()[1], np.int64, len(array) + 1, 8 * array.offset)
 
 
 def data_of(array: pa.Array) -> NDArray[np.uint8]:
-    """The bytes that `offsets_of` a string or bytes array point into."""
+    """Return the bytes of a string or bytes array. The offsets from `offsets_of` point into them."""
     return np.frombuffer(array.buffers()[2] or b"", np.uint8)
 
 
 def numbers_of(array: pa.Array, dtype: DTypeLike) -> NDArray[Any]:
-    """A view of an array of fixed-width values. Where it has nulls, the values are arbitrary."""
+    """Return a NumPy view of an array of fixed-width values. Where it has nulls, the values are arbitrary."""
     width = np.dtype(dtype).itemsize
     return np.frombuffer(array.buffers()[1] or b"", dtype, len(array), width * array.offset if len(array) else 0)
 
 
 def valid_of(array: pa.Array) -> Mask | None:
-    """Which values are not null, or None if none is."""
+    """Return a mask of the values that are not null, or None if there are no nulls."""
     return array.is_valid().to_numpy(zero_copy_only=False) if array.null_count else None
 
 
 def mask_of(array: pa.Array) -> Mask:
-    """Where a boolean array is true and not null."""
+    """Return a mask of where a boolean array is true and not null."""
     return array.fill_null(False).to_numpy(zero_copy_only=False)
 
 
 def items_of(lists: pa.Array) -> tuple[Indices, pa.Array]:
-    """The offsets, from 0, and the items of a list array. A null list has no items."""
+    """Return the offsets, from 0, and the items of a list array. A null list has no items."""
     offsets = offsets_of(lists)
     if lists.null_count:
         return offsets_from(pc.list_value_length(lists).fill_null(0).to_numpy()), lists.flatten()
@@ -112,18 +115,18 @@ def offsets_from(lengths: NDArray[Any]) -> Indices:
 
 
 def parents_of(offsets: Indices) -> Indices:
-    """For each item, the index of its list."""
+    """Return, for each item, the index of its list."""
     return np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
 
 
 def ranges(starts: Indices, lengths: Indices) -> Indices:
-    """`arange(start, start + length)` for each pair, end to end."""
+    """Return `arange(start, start + length)` for each pair, joined end to end."""
     offsets = offsets_from(lengths)
     return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)
 
 
 def sums_of(values: NDArray[Any], offsets: Indices) -> Indices:
-    """The sum of each list's integer or boolean items."""
+    """Return the sum of each list's integer or boolean items."""
     return np.diff(offsets_from(values)[offsets])
 
 
@@ -139,7 +142,7 @@ def number_array(values: NDArray[Any], valid: Mask | None = None) -> pa.Array:
 def text_array(
     offsets: Indices, data: NDArray[np.uint8], kind: pa.DataType = STRING, valid: Mask | None = None
 ) -> pa.Array:
-    """A string or bytes array over `data`, with no copy and no check of its encoding."""
+    """Return a string or bytes array over `data`, with no copy and no check of its encoding."""
     return pa.Array.from_buffers(kind, len(offsets) - 1, [_bitmap(valid), pa.py_buffer(offsets), pa.py_buffer(data)])
 
 
@@ -165,14 +168,14 @@ def _is_number(kind: pa.DataType) -> bool:
 
 
 def joined_bytes(*parts: pa.Array | str) -> bytes:
-    """The text of each row's parts, and of all the rows, end to end."""
+    """Join the text of each row's parts, and return all the rows end to end."""
     arguments = [pa.scalar(part, STRING) if isinstance(part, str) else part.cast(STRING) for part in (*parts, "")]
     rows = pc.binary_join_element_wise(*arguments)
     return data_of(rows)[: offsets_of(rows)[-1]].tobytes()
 
 
 def row_sizes(array: pa.Array) -> Indices | int:
-    """About how many bytes each value takes: one number if they all take the same."""
+    """Return about how many bytes each value takes, as one number if they all take the same."""
     if is_text(array.type):
         return np.diff(offsets_of(array)) + 8
     if is_list(array.type):

@@ -1,4 +1,4 @@
-"""CRC32C, by the processor's instruction where it has one and by tables elsewhere."""
+"""This module computes CRC32C, by the processor's instruction where it has one and by tables elsewhere."""
 
 import numpy as np
 from numba.core import codegen, config
@@ -11,7 +11,7 @@ _ONES = 0xFFFFFFFF
 
 
 def _make_tables() -> NDArray[np.int64]:
-    """Row `k` holds the CRC of each byte followed by `k` zero bytes."""
+    """Return eight tables as rows. Row `k` holds the CRC of each byte followed by `k` zero bytes."""
     table = np.arange(256)
     for _ in range(8):
         table = (table >> 1) ^ (table & 1) * 0x82F63B78
@@ -55,7 +55,7 @@ def _extend(crc: int, data: Bytes, at: int, end: int) -> int:
 
 @inline
 def masked_crc(data: Bytes, start: int, end: int) -> int:
-    """The checksum of `data[start:end]` as TFRecord framing stores it."""
+    """Return the checksum of `data[start:end]` as TFRecord framing stores it."""
     crc = _extend(0, data, start, end)
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & _ONES
 

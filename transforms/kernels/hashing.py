@@ -1,4 +1,7 @@
-"""64-bit hashes of values and rows. Splits and shuffle order follow from them, so they must never change."""
+"""This module hashes values and rows to 64 bits.
+
+Splits and shuffle order follow from the hashes, so they must never change.
+"""
 
 from collections.abc import Iterable, Mapping
 
@@ -26,7 +29,7 @@ _A, _B, _C = 0x2D358DCCAA6C78A5, 0x4B33A62ED433D4A3, 0x5851F42D4C957F2D
 
 @inline
 def scramble(value: int) -> int:
-    """A one-to-one mix of all 64 bits."""
+    """Return a one-to-one mix of all 64 bits of a value."""
     value = wrapping_multiply(value ^ shift_right(value, 32) ^ _C, _A)
     value = wrapping_multiply(value ^ shift_right(value, 29), _B)
     return value ^ shift_right(value, 32)
@@ -34,7 +37,7 @@ def scramble(value: int) -> int:
 
 @inline
 def first_word(data: Bytes, start: int, size: int) -> int:
-    """Up to eight bytes as a little-endian integer."""
+    """Return up to eight bytes from `start` as a little-endian integer."""
     if start + 8 <= len(data):
         half = 4 * min(size, 8)
         return load64(data, start) & ~(-1 << half << half)
@@ -46,7 +49,7 @@ def first_word(data: Bytes, start: int, size: int) -> int:
 
 @inline
 def hash_bytes(data: Bytes, start: int, size: int, word: int) -> int:
-    """The hash of a span whose `first_word` is `word`."""
+    """Return the hash of a span whose `first_word` is `word`."""
     state = fold(word ^ _A, _B ^ size << 1)
     if size > 8:
         for at in range(start + 8, start + size - 8, 8):
@@ -75,7 +78,7 @@ def hash_spans(spans: Spans) -> Indices:
 
 
 def combine(state: Indices | int, *parts: Indices) -> Indices:
-    """One hash for each row of several integer columns. Their order matters."""
+    """Return one hash for each row of several integer columns. The order of the columns matters."""
     for part in parts:
         out = empty(len(part))
         _absorb(np.broadcast_to(np.int64(state), len(part)) if isinstance(state, int) else state, part, out)
@@ -84,7 +87,7 @@ def combine(state: Indices | int, *parts: Indices) -> Indices:
 
 
 def hash_values(array: pa.Array) -> Indices:
-    """A hash for each value. Equal numbers of any width have equal hashes, and null has 0."""
+    """Return a hash for each value. Equal numbers of any width have equal hashes, and null has 0."""
     hashes = _hash_valid(array)
     valid = valid_of(array)
     return hashes if valid is None else hashes * valid
@@ -95,7 +98,7 @@ def hash_keys(state: Indices | int, columns: Iterable[pa.Array]) -> Indices:
 
 
 def hash_named(columns: Mapping[str, pa.Array], rows: int) -> Indices:
-    """A hash of each row that ignores the order and letter case of the names, and the columns where it is null."""
+    """Return a hash of each row. It ignores the order and letter case of the names, and the row's null columns."""
     total = np.zeros(rows, np.int64)
     for name, column in columns.items():
         data = as_bytes(name.strip().casefold().encode())

@@ -1,4 +1,4 @@
-"""Machine operations that Numba has no spelling for, as portable LLVM code. Offsets count bytes."""
+"""This module writes, as portable LLVM code, machine operations that Numba lacks. Offsets count bytes."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +14,7 @@ LANES = 32
 
 
 def _operation(result: Any, emit: Callable[..., Any], *operands: Any) -> tuple[Any, Callable[..., Any]]:
-    """The signature and code generator of an intrinsic. Arrays keep their types; other operands become int64."""
+    """Return the signature and code generator of an intrinsic. Arrays keep their types; the rest become int64."""
     signature = result(*(kind if isinstance(kind, types.Array) else types.int64 for kind in operands))
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -29,7 +29,7 @@ def _operation(result: Any, emit: Callable[..., Any], *operands: Any) -> tuple[A
 
 
 class _Memory:
-    """An array's bytes while code is being generated."""
+    """This stands for an array's bytes while code is being generated."""
 
     def __init__(self, context: Any, builder: Any, kind: Any, value: Any) -> None:
         self.context, self.builder = context, builder

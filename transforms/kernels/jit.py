@@ -1,4 +1,4 @@
-"""How kernels are declared: their annotations are their Numba signatures.
+"""The decorators here declare kernels. A kernel's annotations are its Numba signature.
 
 A kernel allocates nothing and releases the GIL; its caller passes in the arrays that it fills. All integers are
 int64, since Numba turns a mix of signed and unsigned ones into floats. With NUMBA_BOUNDSCHECK=1 every access is
@@ -59,10 +59,10 @@ def kernel(function: Callable[P, R]) -> Callable[P, R]:
 
 
 def inline(function: Callable[P, R]) -> Callable[P, R]:
-    """A helper that is compiled into the kernels that call it."""
+    """Declare a helper that is compiled into the kernels that call it."""
     return numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
 
 
 def outline(function: Callable[P, R]) -> Callable[P, R]:
-    """A helper for a rare case, which the compiler may keep out of its caller's loop."""
+    """Declare a helper for a rare case, which the compiler may keep out of its caller's loop."""
     return numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)

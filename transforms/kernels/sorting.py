@@ -1,4 +1,7 @@
-"""A stable sort by several int64 keys: most significant digit first, with digits fitted to each range's values."""
+"""This module sorts rows by several int64 keys, and keeps ties in order.
+
+It takes the most significant digit first, and fits the digits to each range's values.
+"""
 
 from collections.abc import Sequence
 
@@ -18,7 +21,7 @@ _PREFIX = 24
 
 
 def sort_order(*keys: Indices) -> Indices:
-    """The indices that sort rows by the first key, then the second, and so on. Ties keep their order."""
+    """Return the indices that sort rows by the first key, then the second, and so on. Ties keep their order."""
     rows = len(keys[0])
     order, starts = np.arange(rows), np.array([0, rows])
     sorted_keys, spare, spare_order = empty(rows), empty(rows), empty(rows)
@@ -34,7 +37,7 @@ def sort_order(*keys: Indices) -> Indices:
 
 
 def sort_keys(column: pa.Array) -> Sequence[Indices]:
-    """Keys that order a column's values, with nulls last. Keys of text compare only within one call."""
+    """Return keys that order a column's values, with nulls last. Keys of text compare only within one call."""
     kind = column.type
     if kind == pa.int64() or pa.types.is_timestamp(kind):
         key = numbers_of(column, np.int64)
@@ -55,7 +58,10 @@ def sort_keys(column: pa.Array) -> Sequence[Indices]:
 
 
 def _text_keys(texts: pa.Array) -> list[Indices]:
-    """The first bytes as big-endian words, then the length or, for the few longer texts, their rank among those."""
+    """Return keys that order texts.
+
+    They are the first bytes as big-endian words, then the length or, for the few longer texts, their rank among those.
+    """
     spans = Spans.of(texts)
     last = spans.ends - spans.starts
     keys = [empty(len(texts)) for _ in range(0, min(last.max(initial=0), _PREFIX), 8)]

@@ -1,4 +1,4 @@
-"""Pieces of a byte buffer. Parsers and tokenizers find spans; strings are made only where one is needed."""
+"""A span is a piece of a byte buffer. Parsers and tokenizers find spans; strings are made only where one is needed."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -34,7 +34,7 @@ class Spans:
 
     @classmethod
     def of(cls, array: pa.Array) -> "Spans":
-        """The values of a string or bytes array. What stands at a null is arbitrary."""
+        """Return the spans of the values of a string or bytes array. The span of a null is arbitrary."""
         offsets = offsets_of(array)
         return cls(data_of(array), offsets[:-1], offsets[1:])
 
@@ -56,7 +56,7 @@ class Spans:
         return text_array(offsets, data[:size], kind, valid)
 
     def split(self, separator: bytes) -> tuple[Indices, "Spans"]:
-        """The offsets and items of each span cut at `separator`. An empty span has no items."""
+        """Cut each span at `separator`, and return the offsets and the items. An empty span has no items."""
         pattern = as_bytes(separator)
         most = len(self) + _count_in_spans(self.data, self.starts, self.ends, separator[0])
         offsets, starts, ends = empty(len(self) + 1), empty(most), empty(most)
@@ -64,7 +64,7 @@ class Spans:
         return offsets, Spans(self.data, starts[:count], ends[:count])
 
     def not_utf8(self) -> Indices:
-        """The indices of the spans that are not valid UTF-8."""
+        """Return the indices of the spans that are not valid UTF-8."""
         bad = empty(len(self), np.bool_)
         _flag_not_utf8(self.data, self.starts, self.ends, bad)
         return np.flatnonzero(bad)
@@ -72,7 +72,7 @@ class Spans:
 
 @inline
 def find_either(data: Bytes, at: int, end: int, first: int, second: int) -> int:
-    """The offset of the next of two bytes, or `end`."""
+    """Return the offset of the next byte that is `first` or `second`, or else `end`."""
     while at < end and at + LANES <= len(data):
         mask = match_mask(data, at, first) | match_mask(data, at, second)
         if mask:
@@ -181,7 +181,7 @@ def _split(
 
 @inline
 def _character_size(data: Bytes, at: int, end: int) -> int:
-    """The size of the valid UTF-8 character at `at`, or 0."""
+    """Return the size of the UTF-8 character at `at`, or 0 if it is not valid."""
     lead = load8(data, at)
     if lead < 0x80:
         return 1

@@ -1,4 +1,4 @@
-"""The files that describe a version, besides its manifest."""
+"""This module makes the files that describe a version, besides its manifest."""
 
 from pydantic import BaseModel
 
@@ -14,7 +14,7 @@ from recordmill.transforms.report.page import REPORT, report_bytes
 
 
 def describe_version(spec: Spec, manifest: Manifest, statistics: Statistics, folder: str) -> dict[str, bytes]:
-    """The content of each file by name. The shards, vocabularies and rejects are already in `folder`."""
+    """Return the content of each file by name. The shards, vocabularies and rejects are already in `folder`."""
     return {
         "spec.yaml": dump_yaml(spec_data(spec)).encode(),
         "schema.pbtxt": schema_text(manifest).encode(),

@@ -1,4 +1,4 @@
-"""The schema and statistics as tensorflow-metadata's messages, for TFX and TensorFlow Data Validation."""
+"""This module writes the schema and statistics as tensorflow-metadata, for TFX and TensorFlow Data Validation."""
 
 import math
 from itertools import pairwise
@@ -29,7 +29,7 @@ def schema_text(manifest: Manifest) -> str:
 
 
 def statistics_bytes(manifest: Manifest, statistics: Statistics) -> bytes:
-    """A DatasetFeatureStatisticsList with a dataset for each split."""
+    """Return a serialized DatasetFeatureStatisticsList with a dataset for each split."""
     message = statistics_pb2.DatasetFeatureStatisticsList()
     for split, figures in statistics.splits.items():
         dataset = message.datasets.add(name=split, num_examples=figures.records)

@@ -1,4 +1,4 @@
-"""The two files with which `tfds.builder_from_directory` reads a version. TFDS is not needed to write them."""
+"""This module makes the two files with which `tfds.builder_from_directory` reads a version. It does not need TFDS."""
 
 import json
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 
 
 def tfds_files(manifest: Manifest) -> dict[str, bytes]:
-    """The content of each file by name. There are none for SequenceExamples and gzip, which TFDS cannot read."""
+    """Return each file's content by name. There are none for SequenceExamples and gzip, which TFDS cannot read."""
     if manifest.record_type != "example" or manifest.compression != "none":
         return {}
     info = {
@@ -32,7 +32,11 @@ def tfds_files(manifest: Manifest) -> dict[str, bytes]:
 
 
 def _splits(manifest: Manifest) -> Iterator[dict[str, Any]]:
-    """A split that is empty, or has a name that TFDS reads as something else, would keep it from loading them all."""
+    """Yield the description of each split for TFDS.
+
+    An empty split is skipped, and one whose name TFDS reads as something else is renamed. Either would keep TFDS from
+    loading them all.
+    """
     taken = {"all", *manifest.splits}
     for name, split in manifest.splits.items():
         alias = name.replace(".", "_")

@@ -1,4 +1,4 @@
-"""Optional dependencies, and the command that installs a missing one."""
+"""This module checks for optional dependencies, and names the command that installs a missing one."""
 
 from importlib.util import find_spec
 

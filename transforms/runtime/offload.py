@@ -1,4 +1,4 @@
-"""Run work that holds the GIL in a helper process, so that the local runner's threads still use every core.
+"""Work that holds the GIL runs in a helper process, so that the local runner's threads still use every core.
 
 A helper is a fresh interpreter that talks over its standard streams: it opens no port, imports nothing of the
 user's main program, and ends when its parent does.

@@ -1,4 +1,4 @@
-"""Errors on their way from a remote worker to the launcher, where all that arrives is the text of a traceback."""
+"""This module gets errors from a remote worker to the launcher, where all that arrives is the text of a traceback."""
 
 import json
 import re
@@ -18,7 +18,7 @@ def note_place(error: RecordmillError) -> None:
 
 
 def recover(text: str) -> RecordmillError | None:
-    """The last of our errors that a runner's message shows."""
+    """Return the last of our errors that a runner's message shows, or None if it shows none."""
     found = _RAISED.findall(text + "\n")
     if not found:
         return None

@@ -1,4 +1,7 @@
-"""Files on a local disk or an object store. A path is a plain string: absolute, or a URL such as gs://bucket/name."""
+"""These functions work on files on a local disk or an object store.
+
+A path is a plain string: absolute, or a URL such as gs://bucket/name.
+"""
 
 import contextlib
 import glob
@@ -34,7 +37,7 @@ def is_remote(path: str) -> bool:
 
 
 def resolve(folder: str, path: str) -> str:
-    """The full form of a path that may be relative to `folder`."""
+    """Return the full form of a path that may be relative to `folder`."""
     path = path.removeprefix("file://")
     if is_remote(path):
         return path.rstrip("/")
@@ -182,14 +185,14 @@ def remove_empty_folders(folder: str) -> None:
 
 
 def names_in(folder: str) -> list[str]:
-    """The names of the files and folders directly in a folder, sorted. A missing folder has none."""
+    """Return the names of the files and folders directly in a folder, sorted. A missing folder has none."""
     if is_remote(folder):
         return sorted({posixpath.basename(url.rstrip("/")) for url in stores.listing(folder, deep=False)})
     return sorted(os.listdir(folder)) if os.path.isdir(folder) else []
 
 
 def walk(folder: str, skip: Callable[[str], bool] = lambda _: False, *, follow_links: bool = False) -> list[FileInfo]:
-    """The files anywhere below a folder, sorted, but for the files and folders whose own name is to `skip`."""
+    """Return the files anywhere below a folder, sorted. Skip each file or folder whose own name `skip` is true of."""
     files: list[FileInfo | None] = []
     if is_remote(folder):
         for url, details in stores.listing(folder, deep=True).items():
@@ -206,7 +209,7 @@ def walk(folder: str, skip: Callable[[str], bool] = lambda _: False, *, follow_l
 
 
 def info(path: str) -> FileInfo | None:
-    """The size and time of a file, or None if there is no file by that name."""
+    """Return the size and time of a file, or None if there is no file by that name."""
     if is_remote(path):
         return _remote_info(path, stores.details(path))
     try:
@@ -220,7 +223,7 @@ def info(path: str) -> FileInfo | None:
 
 
 def infos(paths: Iterable[str]) -> dict[str, FileInfo | None]:
-    """The `info` of many files. On a store, a folder that holds many of them is listed instead."""
+    """Return the `info` of many files, by path. On a store, a folder that holds many of them is listed instead."""
     found: dict[str, FileInfo | None] = {}
     by_folder: dict[str, list[str]] = {}
     for path in paths:
@@ -237,7 +240,7 @@ def infos(paths: Iterable[str]) -> dict[str, FileInfo | None]:
 
 
 def match(folder: str, pattern: str) -> list[FileInfo]:
-    """The files that a name or glob matches, sorted. A real name such as `x[1].csv` means itself."""
+    """Return the files that a name or glob matches, sorted. A real name such as `x[1].csv` means itself."""
     if found := info(resolve(folder, pattern)):
         return [found]
     full = resolve(glob.escape(folder), pattern)
@@ -249,7 +252,7 @@ def match(folder: str, pattern: str) -> list[FileInfo]:
         listed = {}
         with contextlib.suppress(FileNotFoundError), stores.connected(full) as store:
             listed = store.glob(full, detail=True)
-        # As on a disk, a wildcard passes over hidden files and folders.
+        # As on a disk, a wildcard skips hidden files and folders.
         fixed = len(re.split(r"[*?[]", full.partition("://")[2])[0].rpartition("/")[0])
         if "/." not in full.partition("://")[2][fixed:]:
             listed = {name: details for name, details in listed.items() if "/." not in name[fixed:]}

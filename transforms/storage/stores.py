@@ -1,4 +1,4 @@
-"""Object stores, through fsspec, for `storage`. Every failure becomes an `OSError` that names the URL."""
+"""`storage` reaches object stores through this module and fsspec. Every failure is an `OSError` that names the URL."""
 
 import contextlib
 import errno
@@ -23,7 +23,7 @@ def scheme_of(url: str) -> str:
 
 
 def filesystem(url: str) -> Any:
-    """The fsspec file system of a URL. Listings are never cached, since other builds write too."""
+    """Return the fsspec file system of a URL. Listings are never cached, since other builds write too."""
     import fsspec
 
     scheme = scheme_of(url)
@@ -44,7 +44,7 @@ def filesystem(url: str) -> Any:
 
 @contextlib.contextmanager
 def connected(url: str) -> Iterator[Any]:
-    """The file system of a URL, for a block whose failures concern that URL."""
+    """Yield the file system of a URL, and turn a failure in the block into an `OSError` that names the URL."""
     try:
         yield filesystem(url)
     except RecordmillError:
@@ -78,7 +78,7 @@ def write_if(url: str, content: bytes, found: dict[str, Any] | None) -> bool:
 
 
 def details(url: str) -> dict[str, Any] | None:
-    """What the store says of an object, or None if there is none by that name."""
+    """Return what the store says of an object, or None if there is none by that name."""
     with contextlib.suppress(FileNotFoundError), connected(url) as store:
         found = store.info(url)
         return found if found["type"] == "file" else None
@@ -86,7 +86,7 @@ def details(url: str) -> dict[str, Any] | None:
 
 
 def listing(url: str, *, deep: bool) -> dict[str, dict[str, Any]]:
-    """The details of what lies in a folder, or anywhere below it, by URL."""
+    """Return the details, by URL, of what lies in a folder or, with `deep`, anywhere below it."""
     with contextlib.suppress(FileNotFoundError), connected(url) as store:
         found = store.find(url, detail=True).values() if deep else store.ls(url, detail=True)
         named = ((f"{scheme_of(url)}://{entry['name'].lstrip('/')}", entry) for entry in found)
@@ -106,7 +106,7 @@ def for_each(request: Callable[[str], T], urls: Iterable[str]) -> list[T]:
 
 
 def stamp(found: dict[str, Any]) -> str:
-    """An object's time and revision, spelled alike whether it was listed or asked for by name."""
+    """Return an object's time and revision, spelled alike whether it was listed or asked for by name."""
     time = found.get("updated") or found.get("LastModified") or found.get("created") or ""
     time = time if isinstance(time, str) else f"{time:%Y-%m-%dT%H:%M:%SZ}" if hasattr(time, "year") else str(time)
     revision = str(found.get("generation") or found.get("ETag") or "").strip('"')

@@ -1,4 +1,4 @@
-"""An input file as a stream of bytes: decompressed by its suffix and, for text, turned into UTF-8."""
+"""This module opens an input file as a stream of bytes, decompressed by its suffix and, for text, turned into UTF-8."""
 
 import codecs
 import io
@@ -44,7 +44,10 @@ def open_input(path: str, encoding: str = "utf-8") -> Iterator[BinaryIO]:
 
 
 class _Transcoder(io.RawIOBase):
-    """Bytes that are not in the encoding come out as invalid UTF-8, so that only their row is rejected."""
+    """This stream turns text into UTF-8.
+
+    Bytes that are not in the encoding come out as invalid UTF-8, so that only their row is rejected.
+    """
 
     def __init__(self, stream: BinaryIO, encoding: str) -> None:
         self._stream = stream

@@ -1,4 +1,4 @@
-"""Vocabularies that a spec gives, and the files in which a dataset keeps every vocabulary."""
+"""This module reads the vocabularies that a spec gives, and saves and loads the files of a dataset's vocabularies."""
 
 import functools
 import json
@@ -20,7 +20,7 @@ FOLDER = "vocabularies"
 
 
 def given_vocabulary(options: VocabularyOptions, folder: str) -> Vocabulary:
-    """The vocabulary that `tokens`, `file` or a pretrained tokenizer gives. Paths are relative to `folder`."""
+    """Return the vocabulary that `tokens`, `file` or a pretrained tokenizer gives. Paths are relative to `folder`."""
     if isinstance(options.tokenizer, Pretrained):
         content = fetch_model(options.tokenizer, folder)
         model = open_model(options.tokenizer, content)
@@ -59,7 +59,7 @@ def save_vocabulary(vocabulary: Vocabulary, version_folder: str, name: str) -> V
 
 @functools.lru_cache(maxsize=32)
 def load_vocabulary(version_folder: str, name: str) -> Vocabulary:
-    """A vocabulary that `save_vocabulary` wrote. The files never change, so a process reads them once."""
+    """Return a vocabulary that `save_vocabulary` wrote. The files never change, so a process reads them once."""
     stem = storage.join(version_folder, FOLDER, name)
     settings = json.loads(storage.read_bytes(f"{stem}.json"))
     options = VocabularyOptions.model_validate(settings["options"])
@@ -81,7 +81,7 @@ def _read_table(path: str) -> pa.Table:
 
 
 def _one_per_line(tokens: pa.Array) -> pa.Array:
-    """Tokens that a line cannot hold get a stand-in, so that line N stays id N."""
+    """Return the tokens, with a stand-in for each that a line cannot hold, so that line N stays id N."""
     awkward = pc.or_(pc.equal(pc.binary_length(tokens), 0), pc.match_substring_regex(tokens, r"[\r\n\x00]|^\x{feff}"))
     ids = np.flatnonzero(mask_of(awkward))
     stand_ins = [f"<id {index}: {json.dumps(tokens[index].as_py())}>" for index in ids]

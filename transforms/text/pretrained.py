@@ -1,4 +1,7 @@
-"""Tokenizers that bring their own ids. Each is kept as the bytes of its model file, which travel with the dataset."""
+"""Pretrained tokenizers bring their own ids.
+
+Each is kept as the bytes of its model file, which travel with the dataset.
+"""
 
 from itertools import chain
 from typing import Any, Protocol
@@ -85,7 +88,7 @@ def open_model(options: Pretrained, content: bytes) -> Model:
 
 
 def model_file(options: Pretrained, folder: str) -> storage.FileInfo | None:
-    """The file that a tokenizer names, unless it names a model on the hub."""
+    """Return the file that a tokenizer names, or None if there is none, as for a model on the hub."""
     path = storage.resolve(folder, options.huggingface or options.sentencepiece or "")
     return storage.info(path) or (storage.info(storage.join(path, "tokenizer.json")) if options.huggingface else None)
 
@@ -107,7 +110,10 @@ def fetch_model(options: Pretrained, folder: str) -> bytes:
 
 
 def encode_texts(model: Model, texts: list[str]) -> tuple[Indices, Indices]:
-    """The offsets of each text's ids, and the ids. A few texts at a time keep Python's integers few."""
+    """Return the offsets of each text's ids, and the ids.
+
+    Only a few texts are encoded at a time, so that few of Python's integers exist at once.
+    """
     lengths, ids = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
     for start in range(0, len(texts), 1024):
         rows = model.encode(texts[start : start + 1024])

@@ -1,4 +1,4 @@
-"""Texts to tokens, as spans of their bytes."""
+"""This module cuts texts into tokens, which are spans of their bytes."""
 
 import functools
 import unicodedata
@@ -41,7 +41,7 @@ def prepare(texts: pa.Array, options: VocabularyOptions) -> pa.Array:
 
 
 def split_texts(texts: pa.Array, tokenizer: str) -> tuple[Indices, Spans]:
-    """The offsets of each text's tokens, and the tokens. No text is null."""
+    """Return the offsets of each text's tokens, and the tokens. No text may be null."""
     if tokenizer == "jieba":
         return _split_chinese(texts)
     data, bounds = data_of(texts), offsets_of(texts)
@@ -99,7 +99,7 @@ def _between(data: Bytes, at: int, low: int, high: int) -> int:
 
 @inline
 def _character(data: Bytes, at: int, end: int) -> tuple[int, int]:
-    """The code point at `at`, and its size."""
+    """Return the code point at `at`, and its size."""
     point = load8(data, at)
     size = 1 + (point >= 0xC0) + (point >= 0xE0) + (point >= 0xF0)
     if size == 1 or at + size > end:
@@ -121,7 +121,10 @@ def _split(
     starts: OutInts,
     ends: OutInts,
 ) -> int:
-    """Stretches of ASCII go by bit masks, where `letter` and `symbol` give the classes. The rest goes by `classes`."""
+    """Fill in the bounds of each text's tokens, and return the number of tokens.
+
+    Stretches of ASCII go by bit masks, where `letter` and `symbol` give the classes. The rest goes by `classes`.
+    """
     begun = ended = 0
     offsets[0] = 0
     for row in range(len(bounds) - 1):

@@ -1,4 +1,4 @@
-"""A hash table from byte strings to integers, for counting tokens and for looking up their ids."""
+"""A hash table from byte strings to integers counts tokens and looks up their ids."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ _MASKS = (np.arange(16) < np.arange(_INLINE + 1)[:, None]).astype(np.uint8).rave
 
 
 class TokenTable:
-    """Tokens in the order in which they were first added, each with the sum of its weights.
+    """The table holds tokens in the order in which they were first added, each with the sum of its weights.
 
     A slot is 16 bytes: 12 of the token, 4 bits for its size, and its index plus one. Short tokens are thus compared
     whole within the slot. A longer one has its hash and size there, and is then compared with the stored bytes.
@@ -42,7 +42,7 @@ class TokenTable:
 
     @property
     def nbytes(self) -> int:
-        """The size of the tokens."""
+        """Return the size of all the tokens, in bytes."""
         return int(self._offsets[self.size])
 
     @property
@@ -73,7 +73,7 @@ class TokenTable:
                 self._data = data
 
     def lookup(self, spans: Spans) -> Indices:
-        """Each span's value, or `UNKNOWN`."""
+        """Return each span's value, or `UNKNOWN` for one that is not in the table."""
         out = empty(len(spans))
         table = empty(4 * _STAGED), self._slots, self._data, self._offsets, self._values
         _lookup(*_packed(spans), *table, out)
@@ -100,7 +100,7 @@ def _packed(spans: Spans) -> tuple[Bytes, Ints, Ints]:
 
 @outline
 def _unusual_key(data: Bytes, start: int, size: int) -> tuple[int, int]:
-    """The two words of a slot, without the index, for a token that is long or at the very end of its buffer."""
+    """Return the two words of a slot, without the index, for a token that is long or at its buffer's very end."""
     if size > _INLINE:
         return hash_bytes(data, start, size, load64(data, start)), size & 0xFFFFFFFF | _LONG << 32
     return first_word(data, start, size), first_word(data, start + 8, max(size - 8, 0)) | size << 32
@@ -108,13 +108,13 @@ def _unusual_key(data: Bytes, start: int, size: int) -> tuple[int, int]:
 
 @inline
 def _home(first: int, second: int, slots: Ints) -> int:
-    """The byte offset of the slot at which a key's search starts."""
+    """Return the byte offset of the slot at which a key's search starts."""
     return fold(first ^ _SALTS[0], second ^ _SALTS[1]) >> 8 & 8 * len(slots) - 16
 
 
 @inline
 def _stage(data: Bytes, starts: Ints, ends: Ints, begin: int, slots: Ints, staged: OutInts) -> int:
-    """Note the key and home of the next few spans, and start to fetch their slots. Returns how many."""
+    """Note the key and home of the next few spans, and start to fetch their slots. Return how many there are."""
     count = min(len(starts) - begin, _STAGED)
     for place in range(count):
         start = load64(starts, 8 * (begin + place))
@@ -134,7 +134,7 @@ def _stage(data: Bytes, starts: Ints, ends: Ints, begin: int, slots: Ints, stage
 
 @outline
 def _same_bytes(data: Bytes, start: int, end: int, stored: Bytes, offsets: Ints, index: int) -> bool:
-    """Whether a span of over eight bytes is a stored token."""
+    """Return whether a span of over eight bytes equals the stored token at `index`."""
     at, size, done = offsets[index], end - start, 0
     if offsets[index + 1] - at != size:
         return False
@@ -147,7 +147,7 @@ def _same_bytes(data: Bytes, start: int, end: int, stored: Bytes, offsets: Ints,
 def _probe(
     staged: Ints, place: int, data: Bytes, start: int, end: int, slots: Ints, stored: Bytes, offsets: Ints
 ) -> tuple[int, int]:
-    """The byte offset of a token's slot and its index, or of the free slot where it belongs and -1."""
+    """Return the byte offset of a token's slot and its index, or that of the free slot where it belongs and -1."""
     first, second, at = load64(staged, 32 * place), load64(staged, 32 * place + 8), load64(staged, 32 * place + 16)
     while True:
         entry = load64(slots, at + 8)
@@ -175,7 +175,7 @@ def _add(
     values: OutInts,
     count: int,
 ) -> tuple[int, int]:
-    """Add spans from `begin` until the table is full. Returns the next span and the number of tokens."""
+    """Add spans from `begin` until the table is full. Return the next span's index and the number of tokens."""
     for block in range(begin, len(starts), _STAGED):
         found = ready = _stage(data, starts, ends, block, slots, staged)
         for place in range(ready):

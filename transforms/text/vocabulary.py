@@ -1,4 +1,4 @@
-"""A finished vocabulary: its tokens in id order, and how text becomes those ids and back."""
+"""A finished vocabulary holds its tokens in id order, and says how text becomes those ids and back."""
 
 import functools
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ class Vocabulary:
 
     @classmethod
     def of(cls, options: VocabularyOptions, tokens: pa.Array, **others: Any) -> "Vocabulary":
-        """A vocabulary whose special tokens are found by their spelling."""
+        """Return a vocabulary of `tokens`, whose special tokens are found by their spelling."""
         roles = [role for role in SPELLINGS if role != "number" or options.digits == "token"]
         spellings = pa.array([options.spelling(role) for role in roles], STRING)
         ids = np.flatnonzero(pc.is_in(tokens, spellings).to_numpy(zero_copy_only=False))
@@ -55,7 +55,10 @@ class Vocabulary:
 
     @functools.cached_property
     def table(self) -> TokenTable:
-        """The id of every token that text can spell. Reserved labels, such as a tag set's O, are among them."""
+        """Return a table of the id of every token that text can spell.
+
+        Reserved labels, such as a tag set's O, are among them.
+        """
         spelled = np.ones(len(self), np.bool_)
         spelled[list(self.special.values())] = False
         if self.options.tokenizer is not None:
@@ -72,7 +75,7 @@ class Vocabulary:
         return self.special[role]
 
     def decode(self, ids: Sequence[int]) -> str:
-        """The text of ids up to the end token, without padding and the start token."""
+        """Return the text of the ids up to the end token, without padding and the start token."""
         start, end, pad = (self.special.get(role) for role in ("start", "end", "pad"))
         body = [int(index) for index in ids if index >= 0]
         body = body[1:] if body[:1] == [start] else body

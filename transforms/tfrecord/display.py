@@ -1,4 +1,4 @@
-"""Single records as plain values, and those values as short text.
+"""This module turns single records into plain values, and those values into short text.
 
 For a handful of records protobuf's own parser is quicker than `decode`, whose kernels a build would have to compile.
 """
@@ -26,9 +26,10 @@ _IMAGES = {b"\xff\xd8\xff": "JPEG image", b"\x89PNG": "PNG image"}
 
 
 def parse_record(payload: bytes, features: Mapping[str, FeatureInfo] | None = None) -> Record:
-    """A record in the shapes of its `features`. Without them every value is a list, and bytes that are UTF-8 are text.
+    """Return a record in the shapes of its `features`.
 
-    Raises `ValueError` if the payload is no record, or does not fit the features.
+    Without them every value is a list, and bytes that are UTF-8 are text.
+    Raise `ValueError` if the payload is no record, or does not fit the features.
     """
     try:
         message = _message_class().FromString(payload)
@@ -51,14 +52,14 @@ def parse_record(payload: bytes, features: Mapping[str, FeatureInfo] | None = No
 
 
 def listed(value: Any) -> Any:
-    """A value without NumPy's types."""
+    """Return a value with Python's lists and numbers in place of NumPy's types."""
     if isinstance(value, list):
         return [listed(item) for item in value]
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
 
 def brief(value: Any, width: int, tokens: Tokens | None = None) -> str:
-    """A value on one line of about `width` characters at most, ids beside their `tokens`."""
+    """Return a value as one line of about `width` characters at most, with ids beside their `tokens`."""
     if value is None:
         return "missing"
     if isinstance(value, bytes):
@@ -81,14 +82,14 @@ def brief(value: Any, width: int, tokens: Tokens | None = None) -> str:
 
 
 def runs(ids: Any) -> Iterator[tuple[Any, int]]:
-    """Each item with its number of repeats. Only a long run, such as padding, counts as one."""
+    """Yield each item with its number of repeats. Only a long run, such as padding, is yielded as one."""
     for _, group in groupby(ids, lambda item: item if isinstance(item, np.integer) else object()):
         items = list(group)
         yield from [(items[0], len(items))] if len(items) > 3 else ((item, 1) for item in items)
 
 
 def is_textual(value: Any) -> bool:
-    """Whether a value is a string, or holds strings."""
+    """Return whether a value is a string, or holds strings."""
     while isinstance(value, list | np.ndarray) and len(value):
         value = value[0]
     return isinstance(value, str)
@@ -99,7 +100,10 @@ def image_kind(content: bytes) -> str | None:
 
 
 def stored_tokens(path: str, most_bytes: int = -1) -> Tokens:
-    """The tokens in a vocabulary's text file, or in its first bytes. It is read when the first is needed."""
+    """Return a function that looks up tokens in a vocabulary's text file, or in its first `most_bytes`.
+
+    The file is read when the first token is needed.
+    """
 
     @functools.cache
     def lines() -> list[bytes]:
@@ -110,7 +114,7 @@ def stored_tokens(path: str, most_bytes: int = -1) -> Tokens:
 
 
 def describe_feature(info: FeatureInfo, *, stepped: bool) -> str:
-    """A feature's type and shape, such as `int64[-1]` or `steps of raw float32[128]`."""
+    """Return a feature's type and shape, such as `int64[-1]` or `steps of raw float32[128]`."""
     kind = f"raw {info.raw}" if info.raw else "quantized" if info.quantize else "image" if info.image else info.type
     return f"{'steps of ' * stepped}{kind}{info.shape or ''}"
 
@@ -144,7 +148,7 @@ def _text_or_bytes(value: bytes) -> str | bytes:
 
 @functools.cache
 def _message_class() -> Any:
-    """A message with the wire format of SequenceExample. An Example parses as the context of one."""
+    """Return a message class with the wire format of SequenceExample. An Example parses as the context of one."""
     field = descriptor_pb2.FieldDescriptorProto
     scalars = {
         "bytes": field.TYPE_BYTES,

@@ -1,4 +1,4 @@
-"""Kernels that write protobuf's wire format and TFRecord's framing, one feature at a time into one buffer.
+"""These kernels write protobuf's wire format and TFRecord's framing, one feature at a time into one buffer.
 
     Example         1: Features                      Feature      1: BytesList | 2: FloatList | 3: Int64List
     SequenceExample 1: Features, 2: FeatureLists     FeatureList  1: Feature, repeated
@@ -47,11 +47,11 @@ _NO_INTS, _NO_FLAGS = np.zeros(0, np.int64), np.zeros(0, np.bool_)
 
 @dataclass(frozen=True)
 class Values:
-    """One feature of every record. A cell is the values of one Feature message."""
+    """This holds one feature of every record. A cell is the values of one Feature message."""
 
     name: str
     items: pa.Array
-    """int64, float32, strings or bytes."""
+    """The values: int64, float32, strings or bytes."""
     cells: Indices | None = None
     """The offsets of each cell's items. None: one item a cell."""
     steps: Indices | None = None
@@ -60,7 +60,7 @@ class Values:
 
 
 class _Field:
-    """A feature's arrays as the kernels take them, and the sizes that they find."""
+    """This holds a feature's arrays as the kernels take them, and the sizes that they find."""
 
     def __init__(self, values: Values, rows: int) -> None:
         items = values.items
@@ -80,20 +80,20 @@ class _Field:
 
 
 class Encoder:
-    """Sizes the records when it is made, so that the caller can refuse them before `write` allocates."""
+    """An encoder sizes the records when it is made, so that the caller can refuse them before `write` allocates."""
 
     def __init__(self, rows: int, features: Sequence[Values], feature_lists: Sequence[Values] | None) -> None:
         groups = [features] if feature_lists is None else [features, feature_lists]
         self._sections = [([_Field(values, rows) for values in group], np.zeros(rows, np.int64)) for group in groups]
         self.sizes = np.full(rows, FRAMING)
-        """Of each record, with its framing."""
+        """The size of each record, with its framing."""
         for fields, totals in self._sections:
             for field in fields:
                 _measure(*field.arrays, field.key[1], totals)
             _add_section(totals, self.sizes)
 
     def write(self) -> pa.Array:
-        """The framed records. They lie end to end in the array's data, as in a TFRecord file."""
+        """Return the framed records. They lie end to end in the array's data, as in a TFRecord file."""
         offsets = np.concatenate([[0], np.cumsum(self.sizes)])
         out = empty(offsets[-1] + FRAMING, np.uint8)
         cursors = offsets[:-1] + 12
@@ -116,13 +116,13 @@ def _varint_size(value: int) -> int:
 
 @inline
 def _nested(size: int) -> int:
-    """The size of a length-delimited field with `size` bytes of content."""
+    """Return the size of a length-delimited field with `size` bytes of content."""
     return 1 + _varint_size(size) + size
 
 
 @inline
 def _list_size(kind: int, payload: int) -> int:
-    """The size of a BytesList, FloatList or Int64List. Numbers are packed into one field, left out if empty."""
+    """Return the size of a BytesList, FloatList or Int64List. Numbers are packed into one field, left out if empty."""
     return payload if kind == _BYTES or payload == 0 else _nested(payload)
 
 
@@ -138,7 +138,7 @@ def _put_long_varint(out: OutBytes, at: int, value: int) -> int:
 
 @inline
 def _put_varint(out: OutBytes, at: int, value: int) -> int:
-    """Without a branch on the size, below 2**56."""
+    """Write a varint, and return the offset after it. Below 2**56, there is no branch on the size."""
     if shift_right(value, 56):
         return _put_long_varint(out, at, value)
     size = _varint_size(value)
@@ -160,7 +160,7 @@ def _put_header(out: OutBytes, at: int, tag: int, size: int) -> int:
 
 @inline
 def _span(offsets: Ints, index: int) -> tuple[int, int]:
-    """Entries `index` and `index + 1` of some offsets, where no offsets stand for 0, 1, 2 and so on."""
+    """Return entries `index` and `index + 1` of some offsets. Empty offsets stand for 0, 1, 2 and so on."""
     if len(offsets):
         return load64(offsets, 8 * index), load64(offsets, 8 * index + 8)
     return index, index + 1

@@ -1,4 +1,4 @@
-"""Numbers in byte strings: `raw` and `quantize`, both ways. Quantization follows YouTube-8M."""
+"""This module packs and unpacks the numbers of `raw` and `quantize` byte strings. Quantization follows YouTube-8M."""
 
 from typing import Any
 
@@ -12,12 +12,12 @@ Range = tuple[float, float]
 
 
 def stored_dtype(raw: str | None) -> np.dtype[Any]:
-    """The type of each stored number. Without `raw`, they are quantized."""
+    """Return the type of each stored number. Without `raw`, the numbers are quantized."""
     return np.dtype(raw or "uint8").newbyteorder("<")
 
 
 def pack(numbers: NDArray[Any], raw: str | None, quantize: Range | None) -> NDArray[Any]:
-    """The numbers as they are stored. Those that `unpackable` finds come out arbitrary."""
+    """Return the numbers as they are stored. Those that `unpackable` finds come out arbitrary."""
     with np.errstate(over="ignore", invalid="ignore"):
         if quantize:
             low, high = quantize
@@ -26,7 +26,7 @@ def pack(numbers: NDArray[Any], raw: str | None, quantize: Range | None) -> NDAr
 
 
 def unpack(stored: NDArray[np.uint8], raw: str | None, quantize: Range | None) -> NDArray[Any]:
-    """The numbers in some stored bytes. Quantized ones come back as float32, as existing readers expect them."""
+    """Return the numbers in some stored bytes. Quantized ones come back as float32, as existing readers expect."""
     if not quantize:
         return stored.view(stored_dtype(raw))
     low, high = quantize

@@ -1,4 +1,4 @@
-"""The `conll` and `conllu` formats: a line for each token, and a blank line after each sentence."""
+"""The `conll` and `conllu` formats have a line for each token, and a blank line after each sentence."""
 
 from collections.abc import Sequence
 from typing import ClassVar
@@ -32,7 +32,7 @@ class ConllReader(StanzaReader):
         return self.options.columns
 
     def skipped(self, lines: Spans) -> Mask:
-        """The lines within a sentence that are not tokens."""
+        """Return a mask of the lines within a sentence that are not tokens."""
         return np.zeros(len(lines), np.bool_)
 
     def parse(self, block: Block, layout: Layout) -> Rows:
@@ -82,7 +82,7 @@ class ConlluReader(ConllReader):
         return "id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"
 
     def skipped(self, lines: Spans) -> Mask:
-        """Comments, multiword ranges such as 1-2, and empty nodes such as 8.1."""
+        """Return a mask of the comments, the multiword ranges such as 1-2, and the empty nodes such as 8.1."""
         first, second, third = (lines.data.take(lines.starts + at, mode="clip") for at in range(3))
         plain_id = (first >= ord("0")) & ((second == _TAB) | (third == _TAB))
         return (first == ord("#")) | _matching(lines, ~plain_id & (first != ord("#")), r"^\s*(#|\d+[-.]\d+\s)")

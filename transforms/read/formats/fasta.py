@@ -1,4 +1,4 @@
-"""The `fasta` format: a row for each `>` header and the sequence lines below it."""
+"""The `fasta` format gives a row for each `>` header and the sequence lines below it."""
 
 import re
 

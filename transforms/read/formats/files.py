@@ -1,4 +1,4 @@
-"""The `files` format: a row for each file, which is not opened."""
+"""The `files` format gives a row for each file, and does not open it."""
 
 import posixpath
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,4 @@
-"""The base of the formats whose records end at line breaks. It divides large files and packs small ones."""
+"""`LineReader` is the base of formats whose records end at line breaks. It divides large files and packs small ones."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -19,7 +19,10 @@ from recordmill.transforms.storage.streams import compression_of
 
 @dataclass(frozen=True)
 class Layout:
-    """How a file's records are written, and where they start. Files with equal layouts can share a block."""
+    """A layout says how a file's records are written, and where they start.
+
+    Files with equal layouts can share a block.
+    """
 
     dialect: Dialect
     start: int = field(compare=False)
@@ -30,17 +33,20 @@ class Layout:
 
 @dataclass(frozen=True)
 class Survey:
-    """The whole lines of one byte range. Whether they start inside a quoted field is known only in `settle`."""
+    """A survey describes the whole lines of one byte range.
+
+    Whether they start inside a quoted field is known only in `settle`.
+    """
 
     lines: int
     cuts: tuple[tuple[int, int] | None, ...]
-    """If they start outside a quote, and if inside: the first record's offset and the lines before it."""
+    """The first record's offset and the number of lines before it: if the range starts outside a quote, then inside."""
     ends_inside: tuple[bool, ...]
 
 
 class LineReader(Reader):
     def layout(self, text: TextFile) -> Layout | None:
-        """The file's layout, from its head alone, or None if it is empty."""
+        """Return the file's layout, from its head alone, or None if the file is empty."""
         return Layout(Dialect(newline=text.newline), text.start, 1)
 
     def parse(self, block: Block, layout: Layout) -> Rows:
@@ -49,7 +55,7 @@ class LineReader(Reader):
     def rows(
         self, block: Block, records: DelimitedRows, columns: dict[str, Cells], faults: Sequence[Fault] = ()
     ) -> Rows:
-        """Rows with their positions and original text, checked for length and encoding."""
+        """Return rows with their positions and original text, checked for length and encoding."""
         position = block.positions(records.lines)
         originals = text_array(records.bounds, block.data, BINARY) if len(records) else None
         checked = [*check_texts(records.texts, position, self.read_plan), *faults]
@@ -85,7 +91,7 @@ class LineReader(Reader):
         return compression_of(file.path) is None and self.options.encoding == "utf-8"
 
     def survey(self, part: Part) -> tuple[int, Survey | None]:
-        """The first data line of the file, and the survey of the range: None if a line is over the limit."""
+        """Return the file's first data line and the range's survey, which is None if a line is over the limit."""
         with open_text(part.file.path, part.file.index, self.read_plan) as text:
             layout = self.layout(text)
             if layout is None:

@@ -1,4 +1,4 @@
-"""The `lines` format: a row per line, of one file or of line-aligned files side by side."""
+"""The `lines` format gives a row for each line, of one file or of line-aligned files side by side."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack

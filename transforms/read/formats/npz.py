@@ -1,4 +1,4 @@
-"""The `npz` format: a column for each array. The arrays are read side by side, a few rows at a time."""
+"""The `npz` format gives a column for each array. The arrays are read side by side, a few rows at a time."""
 
 import math
 import tokenize
@@ -31,7 +31,7 @@ _SIGNATURE = b"PK"
 
 
 class _Member:
-    """One array of the archive."""
+    """A member is one array of the archive."""
 
     def __init__(self, stream: IO[bytes]) -> None:
         self.stream = stream
@@ -92,7 +92,7 @@ class NpzReader(Reader):
                 yield Rows(columns, row_positions(part.file, done, count))
 
     def _choose(self, path: str, members: dict[str, _Member]) -> tuple[int, dict[str, _Member]]:
-        """The number of rows, and the arrays to read. One that the spec does not use may be of any length or type."""
+        """Return the number of rows, and the arrays to read. An unused array may be of any length or type."""
         self.check_columns(path, members)
         named = self.read_plan.required or self.read_plan.names
         usable = {name: member for name, member in members.items() if not member.problem}

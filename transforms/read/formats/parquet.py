@@ -1,4 +1,4 @@
-"""The `parquet` format. Workers share a large file by its row groups."""
+"""This module reads the `parquet` format. Workers share a large file by its row groups."""
 
 import re
 from collections import Counter

@@ -1,4 +1,4 @@
-"""The base of the formats whose records span several lines."""
+"""`StanzaReader` is the base of the formats whose records span several lines."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -26,7 +26,10 @@ class _Stanzas(Dialect):
     cut: bytes = b""
 
     def boundaries(self, data: NDArray[np.uint8], inside: bool = False) -> tuple[int, int]:
-        """The first offset at which a record surely starts. Blocks may end at any line, and are then regrouped."""
+        """Return the first offset at which a record surely starts, or -1, and the end of the data.
+
+        Blocks may end at any line, and are then regrouped.
+        """
         return next(self.starts(data), -1), len(data)
 
     def starts(self, data: NDArray[np.uint8]) -> Iterator[int]:
@@ -46,7 +49,7 @@ class StanzaReader(LineReader):
         return Layout(_Stanzas(newline=text.newline, cut=self.cut), text.start, 1)
 
     def peek(self, file: InputFile) -> Rows | None:
-        """The columns are known without a record, which may be a whole chromosome."""
+        """Return the columns with no rows. They are known without a record, which may be a whole chromosome."""
         with open_text(file.path, file.index, self.read_plan) as text:
             layout = self.layout(text)
         return None if layout is None else self.parse(Block(np.zeros(0, np.uint8), 0, [0], [0]), layout)
@@ -60,7 +63,7 @@ class StanzaReader(LineReader):
         columns: dict[str, Cells],
         faults: Sequence[Fault],
     ) -> Rows:
-        """Rows whose original text runs from one of `lines` to another."""
+        """Return rows whose original text runs from their line in `firsts` to their line in `lasts`."""
         bounds = np.stack([lines.starts[firsts], lines.ends[lasts]], axis=1).ravel()
         for row in np.flatnonzero(bounds[1::2] - bounds[::2] > self.read_plan.limits.max_record_size)[:1]:
             raise self._too_large(int(position[row]))

@@ -1,4 +1,4 @@
-"""What the formats with types of their own share: NumPy arrays as columns, and rows numbered from 1."""
+"""The formats with types of their own use this module to make columns of NumPy arrays, and to number rows from 1."""
 
 import math
 import shutil
@@ -28,7 +28,7 @@ def row_positions(file: InputFile, before: int, count: int) -> Indices:
 
 
 def from_numpy(array: NDArray[Any]) -> pa.Array:
-    """An array as a column, its further dimensions as lists. Raises TypeError for values that Arrow lacks."""
+    """Return an array as a column, its further dimensions as lists. Raise TypeError for values that Arrow lacks."""
     if array.dtype.names:
         flat = array.reshape(-1)
         column = pa.StructArray.from_arrays([from_numpy(flat[name]) for name in array.dtype.names], array.dtype.names)
@@ -38,7 +38,7 @@ def from_numpy(array: NDArray[Any]) -> pa.Array:
 
 
 def nested(items: pa.Array, shape: tuple[int, ...]) -> pa.Array:
-    """The items of an array of that shape as one list for each row."""
+    """Return the flat items of an array of that shape as one list for each row."""
     for axis in range(len(shape) - 1, 0, -1):
         items = list_array(np.arange(math.prod(shape[:axis]) + 1) * shape[axis], items)
     return items
@@ -59,7 +59,7 @@ def _from_flat(array: NDArray[Any]) -> pa.Array:
 
 
 def at_least(column: pa.Array, floor: pa.DataType | None) -> pa.Array:
-    """The column with the wider type of its own and `floor`, where there is one that keeps every value."""
+    """Return the column in the wider of its own type and `floor`, where there is one that keeps every value."""
     if floor is None or floor == column.type:
         return column
     try:
@@ -71,12 +71,12 @@ def at_least(column: pa.Array, floor: pa.DataType | None) -> pa.Array:
 
 
 def floor_of(read_plan: ReadPlan, name: str) -> pa.DataType | None:
-    """The type that a column had in the first file, unless the spec changes it."""
+    """Return the type that a column had in the first file, or None if the spec changes it."""
     return None if name in read_plan.types or name in read_plan.options.lists else read_plan.seen.get(name)
 
 
 def is_packed(path: str, signature: bytes) -> bool:
-    """Whether a file is compressed as a whole. Some writers add the suffix to a file whose parts are."""
+    """Return whether a file is compressed as a whole. Some writers add the suffix when only its parts are."""
     if compression_of(path) is None:
         return False
     with _open_plain(path) as file:

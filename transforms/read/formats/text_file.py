@@ -1,4 +1,4 @@
-"""A text file as blocks of whole records, each with the line that it starts on."""
+"""This module reads a text file as blocks of whole records, each with the line that it starts on."""
 
 import codecs
 from collections.abc import Iterator, Sequence
@@ -36,7 +36,10 @@ _SIGNATURES = {
 
 @dataclass(frozen=True)
 class Block:
-    """Whole records of one file, or of several small ones. From each of `lines`, positions count up from `bases`."""
+    """A block holds whole records of one file, or of several small ones.
+
+    From each of `lines`, positions count up from the matching one of `bases`.
+    """
 
     data: NDArray[np.uint8]
     line_count: int
@@ -44,14 +47,14 @@ class Block:
     bases: Sequence[int]
 
     def positions(self, lines: Indices) -> Indices:
-        """The positions of lines of the block, which count from 0."""
+        """Return the positions of some lines of the block. The lines count from 0."""
         if len(self.lines) == 1:
             return lines + self.bases[0]
         return lines + np.subtract(self.bases, self.lines)[np.searchsorted(self.lines, lines, side="right") - 1]
 
     @classmethod
     def join(cls, blocks: Sequence["Block"]) -> "Block":
-        """One block from several that each hold one file's lines."""
+        """Return one block made from several that each hold one file's lines."""
         if len(blocks) == 1:
             return blocks[0]
         lines = np.cumsum([0, *(block.line_count for block in blocks)]).tolist()
@@ -59,7 +62,7 @@ class Block:
 
 
 class TextFile:
-    """An open text file. Offsets count the bytes of its UTF-8 form."""
+    """This is an open text file. Offsets count the bytes of its UTF-8 form."""
 
     def __init__(self, stream: BinaryIO, path: str, index: int, read_plan: ReadPlan) -> None:
         self.stream, self.path, self.index = stream, path, index
@@ -85,7 +88,10 @@ class TextFile:
         return breaks < (8 if len(self.head) < 1 << 20 else 1)
 
     def blocks(self, dialect: Dialect, start: int, end: int | None, line: int, size: int) -> Iterator[Block]:
-        """Blocks of about `size` bytes from a record's start, on `line`, to another's. Each ends with a line break."""
+        """Yield blocks of about `size` bytes, each ending with a line break.
+
+        They run from `start`, where a record starts on `line`, to `end`, where another starts.
+        """
         if self.complete and end is None and self.head[-1:] == bytes([self.newline]) and b'"' not in self.head:
             # A small file, done without the calls that would hand the GIL to and fro.
             count = self.head.count(self.newline, start)
@@ -123,7 +129,10 @@ class TextFile:
                 raise self._unfinished(line, quoted=whole < lines_end, ended=ended)
 
     def read_lines(self, start: int, end: int) -> tuple[int, NDArray[np.uint8] | None]:
-        """The lines that begin from `start` up to `end`, and their offset. None if the last is over the limit."""
+        """Return the offset and the bytes of the lines that begin from `start` up to `end`.
+
+        The bytes are None if the last line is over the limit.
+        """
         first = self._line_start(start, end - start)
         if first is None or first >= end:
             return end, np.zeros(0, np.uint8)
@@ -135,7 +144,7 @@ class TextFile:
         return first, data[: self.stream.readinto(data.data)]  # type: ignore[attr-defined]
 
     def _line_start(self, at: int, reach: int) -> int | None:
-        """The first offset from `at` that starts a line or ends the file, if one is within reach."""
+        """Return the first offset from `at` that starts a line or ends the file, or None if none is within reach."""
         if at <= self.start:
             return self.start
         self.stream.seek(offset := at - 1)

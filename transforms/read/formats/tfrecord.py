@@ -1,4 +1,4 @@
-"""The `tfrecord` format: the features and feature lists of Example and SequenceExample records.
+"""The `tfrecord` format gives the features and feature lists of Example and SequenceExample records.
 
 A record cannot tell one value from a list of one. So the spec or else the first records settle each column's type
 before the build, and every batch is made to fit it.
@@ -77,7 +77,7 @@ class TfrecordReader(Reader):
         return Rows(columns, position_of(file.index, frames.first + 1) + rows, faults, originals, rows)
 
     def _is_list(self, name: str, stored: Stored, stepped: bool, peeking: bool) -> bool:
-        """Whether a cell, which is a feature or one step of a feature list, is a list of stored values."""
+        """Return whether a cell, which is a feature or one step of a feature list, is a list of stored values."""
         if name in self.options.repeated:
             return True
         added = (name in self.options.decode) + (name in self.options.lists)
@@ -89,7 +89,10 @@ class TfrecordReader(Reader):
         return depth_of(self.read_plan.seen.get(name) or pa.null()) > stepped + added
 
     def _typed(self, name: str, stored: Stored) -> Converted:
-        """Records may differ in kind. Numbers then take the column's type, as text does too if it is declared."""
+        """Return a feature's cells in one type, and their faults.
+
+        Records may differ in kind. Numbers then take the column's type, as text does too if the type is declared.
+        """
         kinds, declared = stored.kinds(), self.read_plan.types.get(name)
         if not kinds or (declared and len(kinds) == 1):
             return stored.cells(next(iter(kinds), None)), []
@@ -121,7 +124,7 @@ class TfrecordReader(Reader):
 
 
 def _single(cells: pa.Array, stored: Stored) -> Converted:
-    """The one item of each list. An empty list is a missing value."""
+    """Return the one item of each list, and faults for longer lists. An empty list is a missing value."""
     offsets, items = offsets_of(cells), cells.values
     one = np.diff(offsets) == 1
     faults = faults_at(

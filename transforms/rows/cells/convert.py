@@ -1,4 +1,4 @@
-"""Any column to one of the spec's types. A value that would change on the way is a fault instead."""
+"""This module converts any column to one of the spec's types. A value that would change on the way is a fault."""
 
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -41,7 +41,7 @@ Converted = tuple[pa.Array, list[Fault]]
 
 @dataclass(frozen=True)
 class TextLists:
-    """Lists of text cells that are not yet typed."""
+    """This holds lists of text cells that are not yet typed."""
 
     offsets: Indices
     items: Spans
@@ -79,7 +79,7 @@ def split_lists(cells: Cells, separator: str) -> TextLists:
 
 
 def describe_type(kind: pa.DataType) -> str:
-    """An Arrow type in a spec's words."""
+    """Return the name of an Arrow type in a spec's words."""
     if is_list(kind):
         return f"list of {describe_type(kind.value_type)}"
     if pa.types.is_struct(kind):

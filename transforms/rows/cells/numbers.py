@@ -1,4 +1,4 @@
-"""Numbers from text, exactly: an integer keeps every digit, and a float is the one that Python's `float` gives."""
+"""This module parses numbers exactly: an integer keeps every digit, and a float is what Python's `float` gives."""
 
 import numpy as np
 import pyarrow as pa
@@ -33,7 +33,10 @@ _NA, _N_A, _NULL, _TRUE, _FALSE, _INF, _INFINITY_WORD, _NAN_WORD = (
 
 
 def parse_numbers(cells: Spans, kind: str, decimal: str = ".") -> tuple[pa.Array, list[Fault]]:
-    """An int64, float32 or float64 array. Missing and faulty cells are null."""
+    """Parse cells as an int64, float32 or float64 array, and return it with the faults.
+
+    Missing and faulty cells are null.
+    """
     status = empty(len(cells), np.uint8)
     if kind == "int64":
         values = empty(len(cells))
@@ -85,7 +88,7 @@ def _advice(text: bytes, decimal: str) -> str:
 
 @inline
 def _digits(word: int, count: int) -> int:
-    """The value of the first 1 to 8 bytes of a word as decimal digits, or -1 if any is not one."""
+    """Return the value of the first 1 to 8 bytes of a word as decimal digits, or -1 if any is not a digit."""
     word = (word ^ 0x30 * _LANES) << 64 - 8 * count
     if (wrapping_add(word, 0x76 * _LANES) | word) & _LANES << 7:
         return -1
@@ -101,7 +104,7 @@ def _is_space(byte: int) -> bool:
 
 @outline
 def _scan(data: Bytes, at: int, end: int, decimal: int) -> tuple[int, bool, int, int, int]:
-    """Any spelling of a number, as (status, negative, leading digits, next digit, exponent).
+    """Parse any spelling of a number, and return (status, negative, leading digits, next digit, exponent).
 
     The magnitude is (leading + next / 10) * 10**exponent, where `leading` has at most 18 digits. `next` is 10 more
     than the digit if any later one is not zero.

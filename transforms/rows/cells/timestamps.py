@@ -1,4 +1,4 @@
-"""Timestamps from text, in UTC whatever the machine's zone and locale."""
+"""This module parses timestamps from text, in UTC whatever the machine's zone and locale."""
 
 import numpy as np
 import pyarrow as pa

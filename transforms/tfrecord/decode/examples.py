@@ -1,4 +1,4 @@
-"""Serialized Examples and SequenceExamples as Arrow columns, read as protobuf would read them."""
+"""This module reads serialized Examples and SequenceExamples into Arrow columns, as protobuf would read them."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -29,7 +29,10 @@ _NAMES = {tag: name for name, tag in KINDS.items()}
 @dataclass(frozen=True)
 class Decoded:
     features: dict[str, pa.Array]
-    """Lists of int64, float32 or bytes; of null where no record gives a kind. Absent or without a kind is null."""
+    """Each feature as lists of int64, float32 or bytes, or of null where no record gives a kind.
+
+    A record has null if it lacks the feature or gives it no kind.
+    """
     feature_lists: dict[str, pa.Array]
     """Lists of such lists, one for each step."""
     faults: list[Fault]
@@ -37,7 +40,7 @@ class Decoded:
 
 
 def decode_records(payloads: Spans, names: Collection[str] | None = None) -> Decoded:
-    """The features that any of the records has, or those among `names`, in order of first appearance."""
+    """Return the features that any of the records has, or those among `names`, in order of first appearance."""
     records = ParsedRecords(payloads)
     sections: tuple[dict[str, pa.Array], ...] = ({}, {})
     faults = list(records.faults)
@@ -51,7 +54,7 @@ def decode_records(payloads: Spans, names: Collection[str] | None = None) -> Dec
 
 
 class ParsedRecords:
-    """A batch of records, checked and indexed. Only the features that are asked for are copied out."""
+    """This checks and indexes a batch of records. Only the features that are asked for are copied out."""
 
     def __init__(self, payloads: Spans) -> None:
         self.data, self.index = payloads.data, index_records(payloads)
@@ -92,7 +95,7 @@ class ParsedRecords:
 
 
 class Stored:
-    """One feature or feature list of a batch. A cell is one Feature message; nothing makes their kinds agree."""
+    """This holds one feature or feature list of a batch. A cell is one Feature message; their kinds may differ."""
 
     def __init__(
         self, records: ParsedRecords, cells: Indices, steps: Indices | None = None, present: Mask | None = None
@@ -103,13 +106,13 @@ class Stored:
         self._kinds, self.counts = found[:, 0] * (cells >= 0), found[:, 1] * (cells >= 0)
 
     def kinds(self) -> list[str]:
-        """The kinds that hold values, in order of first appearance; or else the kind of the first empty list."""
+        """Return the kinds that hold values, in order of first appearance, or else that of the first empty list."""
         tags = self._kinds[self.counts > 0]
         tags = tags if len(tags) else self._kinds[self._kinds != NO_KIND][:1]
         return sorted((name for name, tag in KINDS.items() if tag in tags), key=lambda n: (tags == KINDS[n]).argmax())
 
     def cells(self, kind: str | None) -> pa.Array:
-        """A list for each record or step. Values of another kind are null, but an empty list is one of any kind."""
+        """Return a list for each record or step. Values of another kind are null, but an empty list fits any kind."""
         tag = KINDS[kind] if kind else NO_KIND
         matching = self._kinds == tag
         offsets = offsets_from(self.counts * matching)
@@ -117,11 +120,11 @@ class Stored:
         return list_array(offsets, self._items(tag, int(offsets[-1])), _unless_all(valid))
 
     def holding(self, kind: str) -> Indices:
-        """The cells that hold values of a kind."""
+        """Return the indices of the cells that hold values of a kind."""
         return np.flatnonzero((self._kinds == KINDS[kind]) & (self.counts > 0))
 
     def mismatches(self, kind: str | None) -> list[Fault]:
-        """The cells that hold values of another kind."""
+        """Return faults for the cells that hold values of another kind."""
         return faults_at(
             np.flatnonzero((self._kinds != KINDS.get(kind or "", NO_KIND)) & (self.counts > 0)),
             Reason.WRONG_TYPE,
@@ -129,7 +132,7 @@ class Stored:
         )
 
     def by_record(self, cells: pa.Array, faults: list[Fault]) -> tuple[pa.Array, list[Fault]]:
-        """A column from a value for each cell, and the faults of cells as those of records."""
+        """Take a value for each cell and the cells' faults, and return them as a column and faults of records."""
         if self._steps is None:
             return cells, faults
         return list_array(self._steps, cells, _unless_all(self._present)), [f.of_lists(self._steps) for f in faults]

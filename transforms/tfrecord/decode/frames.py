@@ -1,4 +1,4 @@
-"""The records of a TFRecord file, with both checksums of each checked."""
+"""This module reads the records of a TFRecord file, and checks both checksums of each."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,7 +29,7 @@ _INCOMPLETE, _BAD_LENGTH, _TOO_LARGE, _BAD_CONTENT = range(4)
 
 @dataclass(frozen=True)
 class Frames:
-    """Consecutive records of one file."""
+    """This holds consecutive records of one file."""
 
     payloads: Spans
     offsets: Indices
@@ -47,7 +47,7 @@ class Frames:
 def read_frames(
     path: str, *, max_record_size: int = MAX_RECORD_SIZE, block_bytes: int = BLOCK_BYTES
 ) -> Iterator[Frames]:
-    """Batches of about `block_bytes`. The records before any damage come first, and then an `InputError`."""
+    """Yield batches of about `block_bytes`. The records before any damage come first, and then an `InputError`."""
     with _open(path) as stream:
         data, first, offset, needed = as_bytes(b""), 0, 0, 0
         while True:
@@ -100,14 +100,21 @@ def _open(path: str) -> Iterator[BinaryIO]:
 
 
 def _unnamed_codec(file: BinaryIO) -> str | None:
-    """TensorFlow's GZIP and ZLIB add no suffix, and one codec reads both. A length that looks alike has a sound CRC."""
+    """Return "gzip" if a file starts as compressed data does, or else None.
+
+    TensorFlow's GZIP and ZLIB add no suffix, and one codec reads both. A record's length that looks like their first
+    bytes is told apart by its sound CRC.
+    """
     head = file.read(_HEADER)
     file.seek(0)
     return "gzip" if head[:2] in _MARKS and _scan(as_bytes(head), 0, empty(1))[1] == _BAD_LENGTH else None
 
 
 def _extended(held: NDArray[np.uint8], stream: BinaryIO, more: int) -> NDArray[np.uint8]:
-    """`held` and up to `more` further bytes. Memory grows with what the file holds, not with what a length claims."""
+    """Return `held` and up to `more` further bytes of the stream.
+
+    Memory grows with what the file holds, not with what a length claims.
+    """
     data = empty(len(held) + min(more, max(len(held), 16 << 20)), np.uint8)
     data[: len(held)] = held
     return data[: len(held) + stream.readinto(data[len(held) :].data)]  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""A dataset's shards as Arrow batches, typed and shaped by its manifest."""
+"""This module reads a dataset's shards as Arrow batches, typed and shaped by its manifest."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -33,13 +33,13 @@ _ANY_SIZE = 1 << 40
 def read_batches(
     version_folder: str, manifest: Manifest, shard: Shard, names: Sequence[str] | None = None
 ) -> Iterator[pa.RecordBatch]:
-    """The records of a shard, in stored order and with the schema of `arrow_schema`."""
+    """Yield the records of a shard in batches, in stored order and with the schema of `arrow_schema`."""
     for frames in read_shard(version_folder, shard):
         yield to_batch(frames, manifest, names, storage.join(version_folder, shard.path))
 
 
 def read_shard(version_folder: str, shard: Shard) -> Iterator[Frames]:
-    """A shard's frames. A file that was cut between two records is caught by their number."""
+    """Yield a shard's frames. A file that was cut between two records is caught by their number."""
     path, count = storage.join(version_folder, shard.path), 0
     for frames in read_frames(path, max_record_size=_ANY_SIZE):
         count += len(frames)
@@ -62,7 +62,10 @@ def to_batch(frames: Frames, manifest: Manifest, names: Sequence[str] | None, pa
 
 
 def arrow_schema(manifest: Manifest, names: Sequence[str] | None = None) -> pa.Schema:
-    """One level of lists for the steps of a feature list, and one for each dimension. An absent feature is null."""
+    """Return the schema of a dataset's batches.
+
+    There is one level of lists for the steps of a feature list, and one for each dimension. An absent feature is null.
+    """
     nothing = np.zeros(0, np.int64)
     return to_batch(Frames(Spans(as_bytes(b""), nothing, nothing), nothing, 0), manifest, names, "").schema
 
@@ -70,7 +73,10 @@ def arrow_schema(manifest: Manifest, names: Sequence[str] | None = None) -> pa.S
 def unpacked(
     strings: pa.Array, raw: str | None, quantize: tuple[float, float] | None
 ) -> tuple[Indices, pa.Array, list[Fault]]:
-    """The offsets and the numbers of byte strings without nulls. One that ends within a number gives none."""
+    """Unpack byte strings without nulls, and return the offsets, the numbers and the faults.
+
+    A string that ends within a number gives no numbers.
+    """
     width, offsets = stored_dtype(raw).itemsize, offsets_of(strings)
     sizes, data = np.diff(offsets), data_of(strings)[offsets[0] : offsets[-1]]
     whole = sizes % width == 0
@@ -83,7 +89,7 @@ def unpacked(
 
 
 def present_in(lists: pa.Array) -> Mask | None:
-    """As `valid_of`, but without Arrow's conversion to NumPy, which imports pandas."""
+    """Return what `valid_of` does, but without Arrow's conversion to NumPy, which imports pandas."""
     if not lists.null_count:
         return None
     bits = np.unpackbits(as_bytes(lists.buffers()[0]), count=lists.offset + len(lists), bitorder="little")
@@ -103,7 +109,7 @@ def _missing(values: pa.Array) -> list[Fault]:
 
 
 def _cells(cells: pa.Array, info: FeatureInfo) -> tuple[pa.Array, list[Fault]]:
-    """Flat lists of stored values in their shape. The result is of no use if there are faults."""
+    """Return flat lists of stored values in their shape, and the faults. With any fault, the lists are of no use."""
     offsets, items, present, faults = offsets_of(cells), cells.values, present_in(cells), []
     if info.raw or info.quantize:
         inner, items, found = unpacked(items, info.raw, info.quantize)

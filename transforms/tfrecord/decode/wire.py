@@ -1,4 +1,4 @@
-"""Kernels that read protobuf's wire format. `encode/wire.py` describes the messages.
+"""These kernels read protobuf's wire format. `tfrecord/encoder.py` describes the messages.
 
 `index_records` checks every byte of each record and fills three tables, from which `collect` copies a column:
 
@@ -36,7 +36,7 @@ class Index:
 
 
 def index_records(payloads: Spans) -> Index:
-    """The tables are sized by a guess, and a second time if it was too small."""
+    """Check records and return their tables. These are sized by a guess, and a second time if it was too small."""
     malformed = empty(len(payloads), np.bool_)
     room = (min(int((payloads.ends - payloads.starts).sum()) // 10, 1 << 20),) * 3
     while True:
@@ -51,7 +51,7 @@ def index_records(payloads: Spans) -> Index:
 
 @inline
 def _varint(data: Bytes, at: int, end: int) -> tuple[int, int]:
-    """A value and the offset after it, which is past `end` if it is cut off or longer than ten bytes."""
+    """Return a varint and the offset after it, which is past `end` if it is cut off or longer than ten bytes."""
     value = shift = 0
     while at < end and shift < 64:
         byte = load8(data, at)
@@ -64,7 +64,10 @@ def _varint(data: Bytes, at: int, end: int) -> tuple[int, int]:
 
 @outline
 def _any_field(data: Bytes, at: int, end: int) -> tuple[int, int, int]:
-    """A group is passed over whole. `path` is a reversible hash of the open groups' numbers, in place of a stack."""
+    """Return the tag and the bounds of a field of any form, as `_field` does.
+
+    A group is skipped whole. `path` is a reversible hash of the open groups' numbers, in place of a stack.
+    """
     depth = path = 0
     while True:
         tag, start = _varint(data, at, end)
@@ -92,7 +95,7 @@ def _any_field(data: Bytes, at: int, end: int) -> tuple[int, int, int]:
 
 @inline
 def _field(data: Bytes, at: int, end: int) -> tuple[int, int, int]:
-    """The tag of the field at `at`, and the bounds of its content. A malformed field reaches to `end`."""
+    """Return the tag of the field at `at`, and the bounds of its content. A malformed field reaches to `end`."""
     if at + 2 <= end:
         tag, size = load8(data, at), load8(data, at + 1)
         if tag & 0x87 == _SIZED and tag >= 8 and size < 0x80 and at + 2 + size <= end:
@@ -102,7 +105,7 @@ def _field(data: Bytes, at: int, end: int) -> tuple[int, int, int]:
 
 @inline
 def _count_varints(data: Bytes, start: int, end: int) -> int:
-    """How many varints fill a span, or -1 if one is cut off or too long."""
+    """Return how many varints fill a span, or -1 if one is cut off or too long."""
     count = streak = longest = 0
     for at in range(start, end):
         more = load8(data, at) >> 7

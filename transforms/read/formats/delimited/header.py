@@ -1,4 +1,4 @@
-"""The delimiter and header of a CSV or TSV file, settled by the column names that the spec uses."""
+"""This module finds the delimiter and header of a CSV or TSV file, by the column names that the spec uses."""
 
 import re
 from collections import Counter
@@ -21,25 +21,25 @@ _SEP_LINE = re.compile(rb'"?sep=([^\r\n])"?[,;\t]*(?:\r*\n|\r)', re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Fields:
-    """Where the columns lie in a record."""
+    """This says where the columns lie in a record."""
 
     columns: tuple[tuple[str, int, int | str | None], ...]
     """Each column's name, first field, and `width`."""
     count: int
-    """The fields of a record; with `width: rest`, the least."""
+    """The number of fields in a record; with `width: rest`, the least number."""
     rest: bool = False
     trailing: int = 0
-    """The empty fields that follow them in every record."""
+    """The number of empty fields that follow those in every record."""
 
 
 @dataclass(frozen=True)
 class _Header:
-    """One way to read a file's header."""
+    """This is one way to read a file's header."""
 
     dialect: Dialect
     line: int
     end: int
-    """The offset after it."""
+    """The offset after the header, or -1 if a quote in it never closes."""
     names: list[str]
 
     @property
@@ -52,7 +52,7 @@ def fold(name: str) -> str:
 
 
 def find_layout(text: TextFile, read_plan: ReadPlan) -> Layout | None:
-    """The layout of a file, or None if it has no header and so no rows."""
+    """Return the layout of a file, or None if it has no header and so no rows."""
     options = read_plan.options
     start, line = text.start, 1
     delimiters = [options.delimiter.encode()] if options.delimiter else _usual_delimiters(text, read_plan)
@@ -71,7 +71,10 @@ def find_layout(text: TextFile, read_plan: ReadPlan) -> Layout | None:
 
 
 def _usual_delimiters(text: TextFile, read_plan: ReadPlan) -> list[bytes]:
-    """The format's own first. Where a space follows every comma or semicolon, it is part of the delimiter."""
+    """Return the delimiters to try, the format's own first.
+
+    Where a space follows every comma or semicolon, it is part of the delimiter.
+    """
     first = b"\t" if read_plan.options.format == "tsv" else b";" if read_plan.options.decimal == "," else b","
     usual = [first, *(delimiter for delimiter in _DELIMITERS if delimiter != first)]
     spaced = [mark for mark in (b",", b";") if 0 < text.head.count(mark + b" ") == text.head.count(mark, 0, -1)]
@@ -79,13 +82,13 @@ def _usual_delimiters(text: TextFile, read_plan: ReadPlan) -> list[bytes]:
 
 
 def _sample(text: TextFile, dialect: Dialect, start: int) -> DelimitedRows:
-    """The whole records in the head from `start`."""
+    """Return the whole records in the file's head, from `start` on."""
     data = as_bytes(text.head)[start : None if text.complete else max(text.head.rfind(text.newline) + 1, start)]
     return scan_records(data[: dialect.boundaries(data)[1]], dialect)
 
 
 def _trailing_empties(records: DelimitedRows, count: int) -> int:
-    """How many empty fields follow the first `count` in every record. The last record may lack them."""
+    """Return how many empty fields follow the first `count` in every record. The last record may lack them."""
     extra = np.diff(records.offsets) - count
     usual = int(extra[0]) if len(records) else 0
     if usual <= 0 or (extra[:-1] != usual).any() or extra[-1] not in (0, usual):
@@ -121,7 +124,7 @@ def _layout_by_count(text: TextFile, read_plan: ReadPlan, dialects: list[Dialect
 
 
 def _headers(text: TextFile, dialects: list[Dialect], start: int, line: int) -> Iterator[_Header]:
-    """Each of the first lines that is not blank, in each dialect."""
+    """Yield each of the first lines that is not blank as a possible header, once in each dialect."""
     data, found = as_bytes(text.head), 0
     while start < len(data) and found < _TITLE_LINES:
         line_end = text.head.find(text.newline, start) + 1 or len(data)

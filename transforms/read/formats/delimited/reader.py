@@ -1,4 +1,4 @@
-"""The `csv` and `tsv` formats."""
+"""This module reads the `csv` and `tsv` formats."""
 
 import numpy as np
 
@@ -37,7 +37,7 @@ class DelimitedReader(LineReader):
 
     @staticmethod
     def _has_plain_header(text: TextFile, header: bytes, layout: Layout) -> bool:
-        """Whether a file starts with `header`, and its data can have no say in the layout."""
+        """Return whether a file starts with `header`, and its data cannot affect the layout."""
         mark, newline = layout.dialect.delimiter, layout.dialect.newline
         if layout.line != 2 or layout.fields.trailing or text.newline != newline or not text.head.startswith(header):
             return False
@@ -76,7 +76,7 @@ class DelimitedReader(LineReader):
 
 
 def _fits(records: DelimitedRows, counts: Indices, fields: Fields) -> Mask:
-    """Which records have the right number of fields."""
+    """Return a mask of the records that have the right number of fields."""
     if fields.rest:
         return counts >= fields.count
     if not fields.trailing:
@@ -91,6 +91,6 @@ def _fits(records: DelimitedRows, counts: Indices, fields: Fields) -> Mask:
 
 
 def _cells(records: DelimitedRows, field: int, fits: Mask) -> Spans:
-    """One field of each record. Records that do not fit get an empty cell."""
+    """Return one field of each record. Records that do not fit get an empty cell."""
     cells = records.fields[(records.offsets[:-1] + field) * fits]
     return Spans(cells.data, cells.starts * fits, cells.ends * fits)

@@ -1,4 +1,4 @@
-"""Kernels that find the records and fields of delimited text.
+"""These kernels find the records and fields of delimited text.
 
 A quote opens a quoted field only as a field's first character, so `5" nail` is plain text. The cutter and the field
 scanner walk a record by the same two helpers, and so cannot disagree on where it ends.
@@ -20,7 +20,7 @@ LF, CR, QUOTE = 0x0A, 0x0D, 0x22
 @dataclass(frozen=True)
 class Dialect:
     delimiter: bytes = b""
-    """Empty where a line is one field."""
+    """It is empty where a line is one field."""
     quoted: bool = False
     newline: int = LF
     """The byte that ends a line: CR only in a file that has no LF."""
@@ -30,7 +30,7 @@ class Dialect:
         return as_bytes(self.delimiter or bytes([self.newline]))
 
     def boundaries(self, data: NDArray[np.uint8], inside: bool = False) -> tuple[int, int]:
-        """The first and last offsets at which a record may start, or -1 and -1, in data that ends with a line.
+        """Return the first and last offsets at which a record may start, or -1 and -1. The data ends with a line.
 
         `inside` says that the data starts within a quoted field. If the last is not the data's end, it ends in one.
         """
@@ -79,7 +79,7 @@ def scan_records(data: NDArray[np.uint8], dialect: Dialect, keep_blank: bool = F
 
 @inline
 def _next_break(data: Bytes, at: int, delimiter: Bytes, newline: int) -> int:
-    """The offset of the next delimiter or line break, or of the end."""
+    """Return the offset of the next delimiter or line break, or of the end."""
     end, lead = len(data), load8(delimiter, 0)
     at = find_either(data, at, end, lead, newline)
     while len(delimiter) > 1 and at < end and load8(data, at) != newline and not starts_with(data, at, end, delimiter):
@@ -89,7 +89,7 @@ def _next_break(data: Bytes, at: int, delimiter: Bytes, newline: int) -> int:
 
 @inline
 def _closing_quote(data: Bytes, at: int) -> tuple[int, bool]:
-    """The offset of the quote that closes a field, or of the end, and whether doubled quotes came before it."""
+    """Return the offset of a field's closing quote, or of the end, and whether doubled quotes came before it."""
     doubled = False
     at = find(data, at, len(data), QUOTE)
     while at + 1 < len(data) and load8(data, at + 1) == QUOTE:
@@ -149,7 +149,10 @@ def _scan(
     misquoted: OutFlags,
     unescaped: OutBytes,
 ) -> tuple[int, int]:
-    """Returns the rows found and the bytes used of `unescaped`, into which spans past the end of `data` point."""
+    """Split `data` into rows and fields, and return the number of rows and of bytes used in `unescaped`.
+
+    Spans past the end of `data` point into `unescaped`.
+    """
     size = len(data)
     at = rows = fields = line = used = 0
     offsets[0] = 0

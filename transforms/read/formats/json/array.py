@@ -1,4 +1,4 @@
-"""The `json` format: an array of objects, at the top of the file or under one key. The file is streamed."""
+"""The `json` format holds an array of objects, at the top of the file or under one key. The file is streamed."""
 
 import json
 import re
@@ -93,7 +93,7 @@ class JsonArrayReader(Reader):
 
 
 class _Cursor:
-    """A place in a JSON file. It follows only strings and brackets, and holds little more than a block."""
+    """A cursor is a place in a JSON file. It follows only strings and brackets, and holds little more than a block."""
 
     def __init__(self, text: TextFile, read_plan: ReadPlan, size: int, reach: int | None) -> None:
         self.text, self.read_plan, self.size, self.reach = text, read_plan, size, reach
@@ -110,7 +110,7 @@ class _Cursor:
         return excerpt(self.data[self.at : self.at + 100].tobytes(), 24)
 
     def next_byte(self) -> int | None:
-        """Go to the next byte that is not white space."""
+        """Go to the next byte that is not white space and return it, or return None at the end of the file."""
         while not (found := _VISIBLE.search(self.data.data, self.at)):
             self.at = len(self.data)
             if not self._refill():
@@ -123,7 +123,7 @@ class _Cursor:
             raise self.error(f"more text follows the first JSON value; {_JSONL}")
 
     def members(self) -> Iterator[str]:
-        """From within an object, stop at the start of each member's value."""
+        """Yield the name of each member of the object that the cursor is in, with the cursor before its value."""
         while self.next_byte() != OPEN_OBJECT + 2:
             while not (found := _KEY.match(self.data.data, self.at)):
                 if len(self.data) - self.at > _KEY_BYTES or not self._refill():
@@ -149,7 +149,10 @@ class _Cursor:
         return int(self.data[self.at - 1])
 
     def items(self) -> Iterator[tuple[Spans, Indices]]:
-        """From an array's opening bracket to past its end: the texts of its items, and the lines that they start on."""
+        """Yield the texts of an array's items in batches, with the lines that they start on.
+
+        The cursor goes from the array's opening bracket to past its end.
+        """
         self.at += 1
         state, walked, closed = np.zeros(3, np.int64), 0, False
         while not closed:
@@ -197,8 +200,9 @@ class _Cursor:
 
 @kernel
 def _find_marks(data: Bytes, at: int, max_depth: int, state: OutInts, marks: OutInts) -> int:
-    """Find the commas of one level, up to its closing bracket or until `marks` is full. Returns -1 if too deep.
+    """Fill `marks` with the offsets of one level's commas and closing bracket, as far as it has room.
 
+    Return how many were found, or -1 if the nesting is too deep.
     `state` carries the depth, whether a string is open, and whether an escape is, from one call to the next.
     """
     depth, quoted, end, count = state[0], state[1], len(data), 0
@@ -226,7 +230,10 @@ def _find_marks(data: Bytes, at: int, max_depth: int, state: OutInts, marks: Out
 
 @kernel
 def _trim(data: Bytes, at: int, marks: Ints, newline: int, bounds: OutInts, lines: OutInts) -> None:
-    """The text before each mark without the white space around it, and the line breaks from `at` to its start."""
+    """Fill `bounds` with the start and end of the text before each mark, without the white space around it.
+
+    Fill `lines` with the number of line breaks from `at` to the start of each text.
+    """
     line = 0
     for index in range(len(marks)):
         start, end = at, marks[index]

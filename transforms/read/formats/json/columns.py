@@ -1,4 +1,7 @@
-"""The values of one JSON key as a column. Its kind is that of the first rows, and a value of another is a fault."""
+"""This module turns the values of one JSON key into a column.
+
+The first rows settle the column's kind, and a value of another kind is a fault.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -45,7 +48,7 @@ _DEEPEST_TYPE = 32
 
 @dataclass(frozen=True)
 class Decoder:
-    """How the values of one key are read."""
+    """A decoder reads the values of one key."""
 
     usage: Usage
     floor: pa.DataType | None = None
@@ -81,7 +84,7 @@ class Decoder:
         return column, faults + more
 
     def _commonest(self, values: Values, found: dict[str, int]) -> str:
-        """A tie goes to the family that comes first in the rows."""
+        """Return the family that most of the values belong to. A tie goes to the one that comes first in the rows."""
         if self.declared and self.usage.read_plan.seen:
             del found[_OBJECT]  # It could not become the declared type, and so would stop the build.
         most = max(found.values())
@@ -164,7 +167,7 @@ class Decoder:
 
 
 def keys_of(children: Children) -> tuple[list[str], list[str]]:
-    """The common keys of some objects, and the rest. Where the keys are data, a column for each would not fit."""
+    """Return the common keys of some objects, and the rest. Where keys are data, a column for each would not fit."""
     tally = pc.value_counts(children.keys.to_array(BINARY))
     keys = [key.decode(errors="replace") for key in tally.field("values").to_pylist()]
     room = 64 + 8 * len(children.keys) // max(len(children.status), 1)
@@ -173,7 +176,7 @@ def keys_of(children: Children) -> tuple[list[str], list[str]]:
 
 
 def hash_members(children: Children, keep: Mask | bool = True) -> Indices:
-    """A hash of each object's members that ignores their order, spacing and escapes, and those that are null."""
+    """Return a hash of each object's members. It ignores their order, spacing and escapes, and null members."""
     values = children.values.only(np.broadcast_to(keep, len(children.keys)))
     return sums_of(combine(hash_spans(children.keys), _hash(values)) * (values.kinds != json.NULL), children.offsets)
 

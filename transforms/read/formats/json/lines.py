@@ -1,4 +1,4 @@
-"""The `jsonl` format: one JSON object a line."""
+"""The `jsonl` format holds one JSON object a line."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""Kernels that check JSON text and find the children of its arrays and objects, one level at a time.
+"""These kernels check JSON text and find the children of its arrays and objects, one level at a time.
 
 They accept what Python's `json` does, NaN and Infinity included.
 """
@@ -30,7 +30,7 @@ _ESCAPES[list(b'"\\/bfnrt')] = list(b'"\\/\b\f\n\r\t')
 
 @dataclass(frozen=True)
 class Values:
-    """JSON values. The span of a string leaves out its quotes, and that of null is empty."""
+    """This holds JSON values as spans and kinds. A string's span leaves out its quotes, and that of null is empty."""
 
     spans: Spans
     kinds: NDArray[np.uint8]
@@ -42,12 +42,15 @@ class Values:
         return Values(self.spans[selection], self.kinds[selection])
 
     def only(self, keep: Mask) -> "Values":
-        """Null in place of the other values."""
+        """Return the values, with null wherever `keep` is false."""
         spans = self.spans
         return Values(Spans(spans.data, spans.starts * keep, spans.ends * keep), self.kinds * keep)
 
     def texts(self) -> Spans:
-        """Strings without their escapes, and other values as they are written. A lone surrogate is not UTF-8."""
+        """Return strings with their escapes decoded, and other values as they are written.
+
+        A lone surrogate gives bytes that are not UTF-8.
+        """
         escaped = self.kinds == ESCAPED
         return _unescaped(self.spans, escaped) if escaped.any() else self.spans
 
@@ -69,7 +72,11 @@ class Children:
         return self.padded[:-1]
 
     def members(self, keys: list[bytes]) -> tuple[Indices, Indices]:
-        """For each of `keys`, the index in `padded` of its value in each object; and each child's index in `keys`."""
+        """Look up `keys` in each object, and return two arrays.
+
+        The first has, for each key, the index in `padded` of its value in each object. The second has each child's
+        index in `keys`.
+        """
         rows = len(self.offsets) - 1
         table, which = empty(len(keys) * rows), empty(len(self.keys))
         table[:] = len(self.keys)
@@ -122,7 +129,7 @@ def _skip_digits(data: Bytes, at: int, end: int) -> int:
 
 @outline
 def _hex(data: Bytes, at: int, end: int) -> int:
-    """The value of four hexadecimal digits, or -1."""
+    """Return the value of four hexadecimal digits, or -1."""
     value = 0
     for index in range(4):
         byte = _peek(data, at + index, end)
@@ -134,7 +141,7 @@ def _hex(data: Bytes, at: int, end: int) -> int:
 
 @inline
 def _string(data: Bytes, at: int, end: int) -> tuple[int, int]:
-    """From within a string to its closing quote and its kind, or else to a fault and the status."""
+    """Scan a string from within. Return its closing quote's offset and its kind, or a fault's offset and status."""
     kind = TEXT
     while at < end:
         if at + LANES <= len(data):
@@ -172,7 +179,7 @@ def _word(data: Bytes, start: int, at: int, end: int) -> tuple[int, int]:
 
 @inline
 def _literal(data: Bytes, start: int, end: int) -> tuple[int, int]:
-    """The end and the kind of a number or a word, or else `NO_VALUE`."""
+    """Return the end and the kind of a number or a word, or else `start` and `NO_VALUE`."""
     first = start + (_peek(data, start, end) == 0x2D)
     at, kind = _skip_digits(data, first, end), INTEGER
     if at == first:
@@ -206,7 +213,10 @@ def _scan(
     ends: OutInts,
     kinds: OutBytes,
 ) -> bool:
-    """Returns whether a child's key has an escape. `closers` has room for the bracket that ends each level."""
+    """Check each text and note its children.
+
+    Return whether a child's key has an escape. `closers` has room for the bracket that ends each level.
+    """
     count, escaped = 0, False
     offsets[0] = closers[0] = 0
     for row in range(len(firsts)):
@@ -308,7 +318,11 @@ def _match(
     table: OutInts,
     which: OutInts,
 ) -> None:
-    """Objects mostly list their keys in one order, so each search starts after the last match. A later twin wins."""
+    """Fill `table` and `which` as `Children.members` returns them.
+
+    Of a repeated key, the last one counts. Objects mostly list their keys in one order, so each search starts after the
+    last match.
+    """
     rows, count, key = len(offsets) - 1, len(bounds) - 1, 0
     for row in range(rows):
         for child in range(offsets[row], offsets[row + 1]):

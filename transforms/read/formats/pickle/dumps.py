@@ -1,4 +1,7 @@
-"""Dumps of a pickle as columns. This holds the GIL, so it runs in a helper process and returns only plain data."""
+"""This module turns the dumps of a pickle into columns.
+
+The work holds the GIL, so it runs in a helper process and returns only plain data.
+"""
 
 import gc
 import io
@@ -31,7 +34,7 @@ _ALLOWED = PLAIN | FRAMES
 
 
 class _Counted(io.RawIOBase):
-    """A stream that can tell its offset even if it is compressed."""
+    """This stream can tell its offset even if it is compressed."""
 
     def __init__(self, stream: BinaryIO, offset: int) -> None:
         self._stream, self._offset = stream, stream.seek(offset) if stream.seekable() else 0
@@ -56,33 +59,39 @@ def open_at(path: str, offset: int) -> Iterator[io.BufferedReader]:
 
 
 class _Python2Unpickler(pickle._Unpickler):
-    """Attribute names must be text and an array's data bytes, but Python 2 stored both as `str`."""
+    """This unpickler reads Python 2's `str` as text if it is ASCII, and else as bytes.
+
+    Attribute names must be text and an array's data bytes, but Python 2 stored both as `str`.
+    """
 
     def _decode_string(self, value: bytes) -> str | bytes:
         return value.decode() if value.isascii() else value
 
 
 class Dumps:
-    """The dumps of a file from one of them on. `before` counts those that have been passed."""
+    """This reads the dumps of a file from the one at `offset` on. `before` counts the earlier ones."""
 
     def __init__(self, path: str, offset: int, before: int, read_plan: ReadPlan) -> None:
         self.path, self.offset, self.before, self.read_plan = path, offset, before, read_plan
         self.usage, self.done = Usage(read_plan), before
 
     def parallel(self) -> tuple[list[Column], int]:
-        """The columns of the next dump, where the spec names them, and the offset of its end."""
+        """Return the columns of the next dump, where the spec names them, and the offset of its end."""
         return self._attempt(self._parallel)
 
     def tables(self, size: int) -> tuple[list[dict[str, Column]], int | None]:
-        """The columns of each dump in about `size` bytes, and the offset of the next dump, if there is one."""
+        """Return the columns of each dump in about `size` bytes, and the offset of the next dump or None."""
         return self._attempt(partial(self._tables, size))
 
     def count(self) -> int:
-        """The number of dumps in the whole file."""
+        """Return the number of dumps in the whole file."""
         return self._attempt(lambda loaded, _: self.before + sum(1 for _ in loaded))
 
     def _attempt(self, work: Callable[[Loaded, io.BufferedReader], R]) -> R:
-        """Even a trusted file goes to the stand-ins first, since they read more versions of pandas than pandas does."""
+        """Return the result of `work` with the first unpickler that can read the dumps.
+
+        Even a trusted file goes to the stand-ins first, since they read more versions of pandas than pandas does.
+        """
         try:
             return self._run(work, lambda stream: SafeUnpickler(stream, _ALLOWED))
         except InputError:
@@ -122,7 +131,10 @@ class Dumps:
         return [to_column(converter, *pair) for pair in zip(names[self.before :], items, strict=False)], stream.tell()
 
     def _items(self, dump: Any, count: int) -> list[Any]:
-        """The columns in a file's only dump. A list of tuples holds rows; a tuple of single values is one column."""
+        """Return the columns in a file's only dump.
+
+        A list of tuples holds rows, and a tuple of single values is one column.
+        """
         listed = isinstance(dump, list) and len(dump) == count > 1 and not any(type(item) is tuple for item in dump)
         if not (listed or (isinstance(dump, tuple) and (count > 1 or len(dump) == 1))):
             return [dump]
@@ -144,7 +156,10 @@ class Dumps:
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
-        """A damaged pickle can make the unpickler, or whatever it calls, raise any error."""
+        """Turn a failure in the block into an `InputError` that explains it.
+
+        A damaged pickle can make the unpickler, or whatever it calls, raise any error.
+        """
         path = self.path
         try:
             yield
@@ -169,7 +184,7 @@ class Dumps:
 
 @contextmanager
 def _without_collection() -> Iterator[None]:
-    """The cycle collector would walk the millions of new lists again and again."""
+    """Pause the cycle collector, which would walk the millions of new lists again and again."""
     enabled = gc.isenabled()
     gc.disable()
     try:

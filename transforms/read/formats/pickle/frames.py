@@ -1,4 +1,4 @@
-"""Stand-ins for pandas and Arrow, which read the pickles of pandas 1, 2 and 3 without importing it."""
+"""These stand-ins for pandas and Arrow read the pickles of pandas 1, 2 and 3 without importing it."""
 
 import datetime
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from recordmill.transforms.read.formats.tables import from_numpy
 
 @dataclass(frozen=True)
 class Frame:
-    """A DataFrame's columns, each a NumPy or an Arrow array. Names may repeat."""
+    """A frame holds a DataFrame's columns, each a NumPy or an Arrow array. Names may repeat."""
 
     columns: list[tuple[Any, Any]]
 
@@ -28,7 +28,7 @@ class _Index:
 
 
 def _fields(stored: Stored) -> dict[str, Any]:
-    """The attributes of an extension array, which pandas stores as a dict or, from 1.3 on, as a tuple."""
+    """Return the attributes of an extension array, which pandas stores as a dict or, from 1.3 on, as a tuple."""
     state = stored.state[0] if isinstance(stored.state, tuple) and len(stored.state) == 1 else stored.state
     return {"_dtype": state[0], "_ndarray": state[1]} if isinstance(state, tuple) else state
 
@@ -38,7 +38,7 @@ def _first(fields: dict[str, Any], *names: str) -> Any:
 
 
 def _backed(stored: Stored) -> np.ndarray:
-    """Strings, and dates and durations, which are in UTC whatever their zone."""
+    """Return the NumPy array behind strings, dates or durations. Dates are in UTC whatever their zone."""
     return _first(_fields(stored), "_ndarray", "_data")
 
 
@@ -83,7 +83,7 @@ def _index(_: Any, fields: dict[str, Any]) -> _Index:
 
 
 def _manager(stored: Stored) -> tuple[list[tuple[Any, Any]], list[_Index]]:
-    """The values and the places of each block, and the axes."""
+    """Return the values and the places of each block of a pandas block manager, and its axes."""
     if stored.state is None:
         blocks, axes = [block.arguments[:2] for block in stored.arguments[0]], stored.arguments[1]
     else:
@@ -103,7 +103,10 @@ def _frame(stored: Stored) -> Frame:
 
 
 def frame_of(columns: list[tuple[Any, Any]], levels: list[tuple[Any, Any]]) -> Frame:
-    """A named index is a column too, unless one has its name. As in pandas, NaN is a missing value."""
+    """Return a frame of some columns and the levels of their index.
+
+    As in pandas, NaN is a missing value. A named level becomes a column too, unless a column has its name.
+    """
     columns = [(name, pa.array(values, from_pandas=True) if _floats(values) else values) for name, values in columns]
     taken = {None, *(name for name, _ in columns)}
     return Frame([*(level for level in levels if level[0] not in taken), *columns])
@@ -123,7 +126,7 @@ def _timestamp(value: int, _frequency: Any = None, _zone: Any = None, unit: int 
 
 
 def _timedelta(value: int, unit: int = 10) -> datetime.timedelta:
-    """`unit` is NumPy's code: 7 for seconds, up to 10 for nanoseconds."""
+    """Return `value` units as a duration. `unit` is NumPy's code: 7 for seconds, up to 10 for nanoseconds."""
     return datetime.timedelta(microseconds=value * 10**9 // {7: 10**3, 8: 10**6, 9: 10**9, 10: 10**12}[unit])
 
 

@@ -1,4 +1,4 @@
-"""A pickled list of numbers, or of lists of numbers, read from its opcodes without making Python objects."""
+"""This module reads a pickled list of numbers, or of lists of numbers, from its opcodes. It makes no Python objects."""
 
 import pickle
 import re
@@ -20,12 +20,12 @@ _START = re.compile(rb"\x80[\x02-\x05](?:\x95(.{8}))?(?=\](?:[](\x94]|q.|r.{4})*
 HEAD_BYTES = 4096
 """How much of a dump `may_be_numbers` needs."""
 _STRIDE = 1024
-"""A flat list notes where every this many numbers start."""
+"""For a flat list, the place of one number in this many is noted."""
 
 
 @dataclass(frozen=True)
 class NumberDump:
-    """A checked dump. Rows are decoded when they are asked for, so that they are still in the cache when used."""
+    """This holds a checked dump. Rows are decoded on demand, so that they are still in the cache when used."""
 
     data: NDArray[np.uint8]
     end: int
@@ -59,7 +59,7 @@ def may_be_numbers(head: bytes | memoryview) -> bool:
 
 
 def read_numbers(data: NDArray[np.uint8]) -> NumberDump | None:
-    """The dump that `data` starts with, or None if it is anything but whole, plain, and all integers or all floats."""
+    """Return the dump that `data` starts with, or None unless it is whole, plain, and all integers or all floats."""
     start = _START.match(data.data)
     if not start or int.from_bytes(start[1] or b"", "little") > len(data) - start.end():
         return None
@@ -75,7 +75,7 @@ def read_numbers(data: NDArray[np.uint8]) -> NumberDump | None:
 
 @inline
 def _size(data: Bytes, at: int) -> int:
-    """The size of an opcode with its argument, for those that plain lists hold."""
+    """Return the size of an opcode with its argument, for the opcodes that plain lists hold."""
     op = load8(data, at)
     if op == _INT4 or op == _PUT4:  # noqa: SIM109
         return 5
@@ -88,8 +88,9 @@ def _size(data: Bytes, at: int) -> int:
 
 @kernel
 def _check(data: Bytes, at: int, places: OutInts, offsets: OutInts) -> tuple[int, int, int, int]:
-    """Follow the unpickler's stack from the outer list on. Returns the dump's end or 0, its lists, numbers and floats.
+    """Check a dump by following the unpickler's stack from the outer list on.
 
+    Return the dump's end, or 0 if it fails the check, and how many inner lists, numbers and floats it has.
     Above the outer list the stack holds, in order: perhaps a mark, `lists` lists, perhaps a mark, and `loose` numbers.
     """
     rows = count = floats = lists = loose = 0
@@ -133,7 +134,10 @@ def _check(data: Bytes, at: int, places: OutInts, offsets: OutInts) -> tuple[int
 
 @kernel
 def _decode(data: Bytes, at: int, values: OutInts) -> None:
-    """The next numbers of a checked dump; a float as its big-endian bytes. A number is never the last opcode."""
+    """Fill `values` with the next numbers of a checked dump.
+
+    A float is given as its big-endian bytes, and a number is never the last opcode.
+    """
     index = 0
     while index < len(values):
         op = load8(data, at)

@@ -1,4 +1,7 @@
-"""The `pickle` format. Plain lists of numbers are read by a kernel, and all else by an unpickler in a helper."""
+"""This module reads the `pickle` format.
+
+A kernel reads plain lists of numbers, and an unpickler in a helper process reads all else.
+"""
 
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
@@ -95,7 +98,7 @@ class PickleReader(Reader):
         return dict(zip(names, columns, strict=False))
 
     def _numeric_rest(self, file: InputFile, offset: int) -> NDArray[np.uint8] | None:
-        """The bytes from `offset` on, unless they start with something that the kernel is sure not to read."""
+        """Return the bytes from `offset` on, or None if they start with what the kernel surely cannot read."""
         with open_at(file.path, offset) as stream:
             if (head := stream.peek(HEAD_BYTES)) and not may_be_numbers(head):
                 return None
@@ -105,7 +108,7 @@ class PickleReader(Reader):
             return data[: stream.readinto(data.data)]
 
     def _misfits(self, table: Table) -> list[tuple[int, Any, str]]:
-        """The rows to reject, in order, each with its reason and message."""
+        """Return the rows to reject, in order, each with its reason and message."""
         usage, found = Usage(self.read_plan), {}
         for name, column in reversed(list(table.items())):
             if isinstance(column, Column) and (name == NOT_A_DICT or usage.opaque or usage.column(name)):
@@ -130,7 +133,7 @@ class PickleReader(Reader):
 
 
 def _whole(table: Table, columns: dict[str, pa.Array], start: int, row: int) -> Any:
-    """A row as the pickle has it, with the values that its columns could not hold."""
+    """Return a row as the pickle has it, with the values that its columns could not hold."""
     values = {name: column[row].as_py() for name, column in columns.items()}
     for name, column in table.items():
         if isinstance(column, Column) and start + row in column.misfits:

@@ -1,4 +1,4 @@
-"""Unpickling that runs no code of the file's choosing.
+"""This module unpickles a file without running any code of the file's choosing.
 
 No NumPy, pandas or Arrow callable is ever handed to the unpickler, since even `numpy.ndarray` can be made to treat
 bytes as pointers. Each allowed name maps to a stand-in that only keeps its arguments, or builds plain data from them.
@@ -21,7 +21,7 @@ class Refused(Exception):
 
 
 class Stored:
-    """What a pickle says about one object. Having `__setstate__` also keeps a pickle from altering the class."""
+    """This keeps what a pickle says about one object. Its `__setstate__` also stops a pickle altering the class."""
 
     build: ClassVar[Callable[..., Any]]
     arguments: tuple[Any, ...] = ()
@@ -49,7 +49,7 @@ def resolve(value: Any) -> Any:
 
 
 class Function:
-    """A callable that a pickle cannot alter."""
+    """This wraps a callable so that a pickle cannot alter it."""
 
     __slots__ = ("_function",)
 
@@ -64,14 +64,17 @@ class Function:
 
 
 def instance_of(kind: Any, *_: Any) -> Stored:
-    """What the helpers that make an empty instance of a class come to."""
+    """Return an empty instance of a stand-in class. This replaces the helpers that a pickle calls to make one."""
     if not (isinstance(kind, type) and issubclass(kind, Stored)):
         raise pickle.UnpicklingError("it makes an instance of something that is no class")
     return kind()
 
 
 def _bytes(data: Any) -> Any:
-    """Python 2's `str` arrives as text, with surrogates for the bytes that are not UTF-8."""
+    """Return text as bytes, and anything else unchanged.
+
+    Python 2's `str` arrives as text, with surrogates for the bytes that are not UTF-8.
+    """
     return data.encode(errors="surrogateescape") if isinstance(data, str) else data
 
 
@@ -116,7 +119,7 @@ def plain_scalar(value: Any) -> Any:
 
 
 def _latin1(text: str, encoding: str = "latin1") -> bytes:
-    """How protocols up to 2 spell bytes. Any other codec's name would import a module."""
+    """Encode text as Latin-1, which is how protocols up to 2 spell bytes. Any other codec would import a module."""
     if encoding not in ("latin1", "latin-1"):
         raise Refused("_codecs.encode")
     return text.encode("latin1")
@@ -142,7 +145,7 @@ _ZONE_INFO = stand_in()
 
 
 def _getattr(owner: Any, name: Any) -> Function:
-    """The standard library pickles a time zone by way of this one attribute."""
+    """Stand in for `getattr`, and allow only the attribute by which the standard library pickles a time zone."""
     if owner is not _ZONE_INFO or name != "_unpickle":
         raise Refused("builtins.getattr")
     return Function(_zone)

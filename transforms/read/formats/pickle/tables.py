@@ -1,4 +1,4 @@
-"""The columns that an unpickled frame, dict or list holds."""
+"""This module finds the columns that an unpickled frame, dict or list holds."""
 
 import itertools
 import sys
@@ -40,7 +40,7 @@ class Column:
 
 
 def unwrapped(value: Any) -> Any:
-    """A dump or a column as a frame, a dict, a sequence or an array, where it is one."""
+    """Return a dump or a column as a frame, a dict, a sequence or an array, where it is one."""
     value, pandas = resolve(value), sys.modules.get("pandas")
     if pandas and isinstance(value, pandas.DataFrame):
         levels = [(name, unwrapped(value.index.get_level_values(at))) for at, name in enumerate(value.index.names)]

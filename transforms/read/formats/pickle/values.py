@@ -1,4 +1,7 @@
-"""Unpickled values as a column, one level of nesting at a time. A value unlike most of its column is a misfit."""
+"""This module turns unpickled values into a column, one level of nesting at a time.
+
+A value unlike most of its column is a misfit.
+"""
 
 import collections
 import datetime
@@ -88,7 +91,7 @@ class Converter:
         return column, faults + more
 
     def _choose(self, values: list[Any], kinds: set[type]) -> str | None:
-        """The commonest family or, where there are several, that of the first file."""
+        """Return the family to read values as: that of the first file if it is among them, or else the commonest."""
         if len(families := {_family(kind) for kind in kinds} - {None}) < 2:
             return next(iter(families), None)
         counts: collections.Counter[str | None] = collections.Counter()
@@ -169,7 +172,10 @@ _PLAIN_KINDS = {type(None), bool, int, float, str, bytes, list, tuple, dict, dat
 
 
 def simplify(value: Any) -> Any:
-    """A stand-in's value. For what only a trusted pickle holds: an array, or an object's attributes."""
+    """Return a value in a plainer form.
+
+    A stand-in gives its value. What only a trusted pickle holds becomes an array, or the object's attributes.
+    """
     if isinstance(value, Stored):
         value = value.value
         if isinstance(value, Stored):
@@ -196,7 +202,7 @@ def simplify(value: Any) -> Any:
 
 
 def name_of(key: Any) -> str:
-    """A key or a label as the name of a column."""
+    """Return a key or a label as the name of a column."""
     if isinstance(key, tuple):
         return "_".join(name_of(part) for part in key if part != "")
     return (key if isinstance(key, bytes) else _encoded(str(key))).decode(errors="replace")
@@ -255,14 +261,14 @@ def _encoded(text: str) -> bytes:
 
 
 def _in_order(items: Any) -> Iterable[Any]:
-    """A set's order differs from one process to the next, so it is sorted."""
+    """Return the items of a collection. A set is sorted, since its order differs from one process to the next."""
     if isinstance(items, set | frozenset):
         return sorted(items, key=lambda v: (0, v) if isinstance(v, int | float) else (1, str(whole(v))))
     return items.tolist() if isinstance(items, np.ndarray) and items.dtype.kind in "biufSU" else items
 
 
 def whole(value: Any, budget: Iterator[int] | None = None, depth: int = 0) -> Any:
-    """A value as plain data for the reject file. One that holds itself is cut short."""
+    """Return a value as plain data for the reject file. One that holds itself is cut short."""
     value, budget = simplify(value), budget or iter(range(1 << 18, 0, -1))
     family = _family(type(value))
     if family in (_LIST, _DICT) and (depth > 32 or not next(budget, 0)):
