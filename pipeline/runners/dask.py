@@ -59,19 +59,19 @@ class _Translation(beam.pipeline.PipelineVisitor):
     def __init__(self, client: distributed.Client) -> None:
         self.client, self.submit = client, functools.partial(client.submit, pure=False)
         self.nodes: list[Any] = []
-        self._within: Any = None
+        self._open_reshuffle: Any = None
 
     def enter_composite_transform(self, node: Any) -> None:
         # Beam's Reshuffle draws random keys, which would differ when a lost bundle is run again.
-        if self._within is None and isinstance(node.transform, beam.Reshuffle):
+        if self._open_reshuffle is None and isinstance(node.transform, beam.Reshuffle):
             self.nodes.append(node)
-            self._within = node
+            self._open_reshuffle = node
 
     def leave_composite_transform(self, node: Any) -> None:
-        self._within = None if node is self._within else self._within
+        self._open_reshuffle = None if node is self._open_reshuffle else self._open_reshuffle
 
     def visit_transform(self, node: Any) -> None:
-        if self._within is None:
+        if self._open_reshuffle is None:
             self.nodes.append(node)
 
     def run(self, pipeline: beam.Pipeline) -> None:
@@ -85,7 +85,7 @@ class _Translation(beam.pipeline.PipelineVisitor):
             results = self._apply(node, [made[collection] for collection in read])
             for collection, tag in wanted.items():
                 tagged = isinstance(node.transform, beam.ParDo)
-                made[collection] = [self.submit(_pick, each, tag) for each in results] if tagged else results
+                made[collection] = [self.submit(_output_of_tag, each, tag) for each in results] if tagged else results
             leaves += [] if wanted else results
             # Dask frees a result once no future names it and no task needs it.
             readers.subtract(read)
@@ -104,7 +104,7 @@ class _Translation(beam.pipeline.PipelineVisitor):
         if isinstance(transform, beam.GroupByKey):
             return self._exchange([self.submit(_by_key, bundle) for bundle in inputs[0]], _grouped)
         if isinstance(transform, beam.Reshuffle):
-            return self._exchange([self.submit(_by_place, *pair) for pair in enumerate(inputs[0])], _ungrouped)
+            return self._exchange([self.submit(_by_position, *pair) for pair in enumerate(inputs[0])], _ungrouped)
         if not isinstance(transform, beam.ParDo):
             raise NotImplementedError(f"{node.full_label} cannot run on Dask")
         views = [(type(side), side._view_options()) for side in node.side_inputs]
@@ -132,7 +132,7 @@ class _Translation(beam.pipeline.PipelineVisitor):
             for key in keys:
                 cut[places[key] % count].append(key)
             for index, some in cut.items():
-                shares[index].append(self.submit(_share, bundle, pickle.dumps(some)))
+                shares[index].append(self.submit(_select_keys, bundle, pickle.dumps(some)))
         return [self.submit(finish, *parts) for _, parts in sorted(shares.items())]
 
 
@@ -166,7 +166,7 @@ def _process(work: bytes, elements: list[Any], *sides: list[Any]) -> dict[str | 
     return {tag: output.values for tag, output in outputs.items()}
 
 
-def _pick(outputs: dict[str | None, list[Any]], tag: str | None) -> list[Any]:
+def _output_of_tag(outputs: dict[str | None, list[Any]], tag: str | None) -> list[Any]:
     return outputs.get(tag, [])
 
 
@@ -185,7 +185,7 @@ def _by_key(pairs: list[tuple[Any, Any]]) -> dict[Any, list[bytes]]:
     return dict(groups)
 
 
-def _by_place(bundle: int, elements: list[Any]) -> dict[Any, list[bytes]]:
+def _by_position(bundle: int, elements: list[Any]) -> dict[Any, list[bytes]]:
     return _by_key([((bundle, index), element) for index, element in enumerate(elements)])
 
 
@@ -193,7 +193,7 @@ def _sizes(groups: dict[Any, list[bytes]]) -> dict[Any, int]:
     return {key: sum(map(len, values)) for key, values in groups.items()}
 
 
-def _share(groups: dict[Any, list[bytes]], keys: bytes) -> dict[Any, list[bytes]]:
+def _select_keys(groups: dict[Any, list[bytes]], keys: bytes) -> dict[Any, list[bytes]]:
     return {key: groups[key] for key in pickle.loads(keys)}
 
 

@@ -56,7 +56,7 @@ def attempt(
             if isinstance(error, Exception) and not isinstance(error, CheckError):
                 with contextlib.suppress(OSError):
                     watched().check()  # An input that changed is the cause of whatever went wrong in reading it.
-            raise _plain(error) from None
+            raise _one_line_error(error) from None
 
 
 def _give_up(destination: Destination, *, here: bool, keep_rejects: bool) -> None:
@@ -74,7 +74,7 @@ def _give_up(destination: Destination, *, here: bool, keep_rejects: bool) -> Non
         leases.release(folder)
 
 
-def _plain(error: BaseException) -> BaseException:
+def _one_line_error(error: BaseException) -> BaseException:
     """Return a one-line error for a lack of memory, a full disk or a lost connection, or else `error` itself.
 
     The chain of causes is searched, since Beam wraps these in an error of its own.

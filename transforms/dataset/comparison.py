@@ -71,7 +71,7 @@ def check_schema(spec: Spec, features: Mapping[str, FeatureInfo], current: Manif
     )
     if not spec.checks.allow_schema_change and (changes := schema_changes(current, schema)):
         remedy = "If that is meant, add --set checks.allow_schema_change=true, or set it in the spec."
-        raise CheckError(_failure(current, changes, remedy))
+        raise CheckError(_failure_message(current, changes, remedy))
 
 
 def check_against_current(spec: Spec, destination: Destination, new: Snapshot) -> None:
@@ -86,21 +86,23 @@ def check_against_current(spec: Spec, destination: Destination, new: Snapshot) -
     if problems := [*_shrinkage(spec.checks, old.manifest, new.manifest), *_drifts(spec.checks, old, new)]:
         remedy = "If that is meant, raise the limit for one build, as in --set checks.{}=1."
         raise CheckError(
-            _failure(
+            _failure_message(
                 old.manifest, problems, remedy.format("max_shrink" if "max_shrink" in problems[0] else "max_drift")
             )
         )
 
 
 def _shrinkage(checks: Checks, old: Manifest, new: Manifest) -> list[str]:
+    if checks.max_shrink is None:
+        return []
     problems = []
-    for name, split in old.splits.items() if checks.max_shrink is not None else ():
+    for name, split in old.splits.items():
         records = new.splits[name].records if name in new.splits else 0
         lost = round((split.records - records) / max(split.records, 1), 12)
-        if lost > round(checks.max_shrink or 0, 12):
+        if lost > round(checks.max_shrink, 12):
             problems.append(
                 f"the split {name} went from {split.records:,} records to {records:,}: "
-                f"a loss of {lost * 100:.4g}%, over checks.max_shrink ({(checks.max_shrink or 0) * 100:g}%)"
+                f"a loss of {lost * 100:.4g}%, over checks.max_shrink ({checks.max_shrink * 100:g}%)"
             )
     return problems
 
@@ -116,7 +118,7 @@ def _drifts(checks: Checks, old: Snapshot, new: Snapshot) -> list[str]:
     ]
 
 
-def _failure(current: Manifest, problems: list[str], remedy: str) -> str:
+def _failure_message(current: Manifest, problems: list[str], remedy: str) -> str:
     lines = "".join(f"\n  {problem}" for problem in problems[:20])
     more = f"\n  and {len(problems) - 20} more" if len(problems) > 20 else ""
     return f"against the current version, {current.version}:{lines}{more}\nNothing was published. {remedy}"

@@ -5,7 +5,7 @@ from typing import Any
 
 from recordmill.transforms.dataset.comparison import Snapshot, drift_of, schema_changes, schema_of
 
-_SHOWN = 5
+_PATHS_SHOWN = 5
 
 
 def differences(old: Snapshot, new: Snapshot) -> dict[str, Any]:
@@ -15,14 +15,15 @@ def differences(old: Snapshot, new: Snapshot) -> dict[str, Any]:
     return {
         "old": before.version,
         "new": after.version,
-        "rows": _pairs(before.rows.model_dump(), after.rows.model_dump()),
-        "records": _pairs(*({name: split.records for name, split in m.splits.items()} for m in (before, after))),
+        "rows": _old_and_new(before.rows.model_dump(), after.rows.model_dump()),
+        "records": _old_and_new(*({name: split.records for name, split in m.splits.items()} for m in (before, after))),
         "schema": schema_changes(before, schema_of(after.features, after.feature_lists)),
         "drift": {
             name: {"distance": d.distance, "cause": str(d) if d.distance else None} for name, d in drifts.items()
         },
         "vocabularies": {
-            name: _vocabulary(old.tokens.get(name, []), new.tokens.get(name, [])) for name in old.tokens | new.tokens
+            name: _vocabulary_changes(old.tokens.get(name, []), new.tokens.get(name, []))
+            for name in old.tokens | new.tokens
         },
         "inputs": {
             "added": [path for path in inputs[1] if path not in inputs[0]],
@@ -35,20 +36,21 @@ def differences(old: Snapshot, new: Snapshot) -> dict[str, Any]:
 def describe_differences(found: dict[str, Any]) -> Iterator[str]:
     yield f"{found['old']} -> {found['new']}"
     sections = {
-        "rows": [f"{name}: {_change(pair)}" for name, pair in found["rows"].items()],
-        "records": [f"{name}: {_change(pair)}" for name, pair in found["records"].items()],
+        "rows": [f"{name}: {_describe_change(pair)}" for name, pair in found["rows"].items()],
+        "records": [f"{name}: {_describe_change(pair)}" for name, pair in found["records"].items()],
         "schema": found["schema"],
         "drift": [
             f"{name}: {drift['distance']:.3f}" + (f"; {drift['cause']}" if round(drift["distance"], 3) else "")
             for name, drift in found["drift"].items()
         ],
         "vocabularies": [
-            f"{name}: {_change(each)} tokens; {each['added']:,} added, {each['removed']:,} removed, "
+            f"{name}: {_describe_change(each)} tokens; {each['added']:,} added, {each['removed']:,} removed, "
             f"{each['moved']:,} with another id"
             for name, each in found["vocabularies"].items()
         ],
         "inputs": [
-            f"{what}: {', '.join(paths[:_SHOWN])}" + (f" and {len(paths) - _SHOWN:,} more" if paths[_SHOWN:] else "")
+            f"{what}: {', '.join(paths[:_PATHS_SHOWN])}"
+            + (f" and {len(paths) - _PATHS_SHOWN:,} more" if paths[_PATHS_SHOWN:] else "")
             for what, paths in found["inputs"].items()
             if paths
         ],
@@ -59,16 +61,16 @@ def describe_differences(found: dict[str, Any]) -> Iterator[str]:
             yield from (f"  {line}" for line in lines)
 
 
-def _pairs(old: Mapping[str, int], new: Mapping[str, int]) -> dict[str, dict[str, int]]:
+def _old_and_new(old: Mapping[str, int], new: Mapping[str, int]) -> dict[str, dict[str, int]]:
     return {name: {"old": old.get(name, 0), "new": new.get(name, 0)} for name in {**old, **new}}
 
 
-def _vocabulary(old: list[str], new: list[str]) -> dict[str, int]:
+def _vocabulary_changes(old: list[str], new: list[str]) -> dict[str, int]:
     shared, same = len(set(old) & set(new)), sum(a == b for a, b in zip(old, new, strict=False))
     sizes = {"old": len(old), "new": len(new)}
     return sizes | {"added": len(new) - shared, "removed": len(old) - shared, "moved": shared - same}
 
 
-def _change(pair: Mapping[str, int]) -> str:
+def _describe_change(pair: Mapping[str, int]) -> str:
     old, new = pair["old"], pair["new"]
     return f"{old:,}" if old == new else f"{old:,} -> {new:,}" + (f" ({(new - old) / old:+.1%})" if old else "")

@@ -48,50 +48,50 @@ class Observed:
 
 def measure_drift(old: Observed, new: Observed) -> Drift:
     """Return the share that has changed most. All splits are taken together, since a small one is noisy."""
-    drifts = [Drift("records that lack it", _missing(old.splits), _missing(new.splits))]
+    drifts = [Drift("records that lack it", _missing_share(old.splits), _missing_share(new.splits))]
     if old.categorical and new.categorical:
-        drifts += _categories(old, new)
+        drifts += _category_drifts(old, new)
     else:
-        drifts += [Drift("values that are not finite", _not_finite(old.splits), _not_finite(new.splits))]
-        drifts += _numbers("values", old.splits, new.splits)
+        drifts += [Drift("values that are not finite", _not_finite_share(old.splits), _not_finite_share(new.splits))]
+        drifts += _number_drifts("values", old.splits, new.splits)
     lengths = ([split.lengths for split in each.splits if split.lengths] for each in (old, new))
-    drifts += _numbers("lengths", *lengths)
+    drifts += _number_drifts("lengths", *lengths)
     return max(drifts, key=lambda drift: drift.distance)
 
 
-def _missing(splits: Sequence[FeatureStatistics]) -> float:
+def _missing_share(splits: Sequence[FeatureStatistics]) -> float:
     return sum(s.missing + s.defaulted for s in splits) / max(sum(s.missing + s.count for s in splits), 1)
 
 
-def _not_finite(splits: Sequence[Distribution]) -> float:
-    return sum(s.values - _finite(s) for s in splits) / max(sum(s.values for s in splits), 1)
+def _not_finite_share(splits: Sequence[Distribution]) -> float:
+    return sum(s.values - _finite_count(s) for s in splits) / max(sum(s.values for s in splits), 1)
 
 
-def _finite(part: Distribution) -> int:
+def _finite_count(part: Distribution) -> int:
     return part.values - (part.nan or 0) - (part.positive_infinity or 0) - (part.negative_infinity or 0)
 
 
-def _nearest(old: _Range, new: _Range) -> _Range:
+def _closest_shares(old: _Range, new: _Range) -> _Range:
     """Return the two shares, one from each range, that lie closest together."""
     before = min(max(new[0], old[0]), old[1])
     return before, min(max(before, new[0]), new[1])
 
 
-def _numbers(kind: str, old: Sequence[Distribution], new: Sequence[Distribution]) -> Iterator[Drift]:
-    sides = [[(_finite(part), _knots(part)) for part in side if part.quantiles] for side in (old, new)]
+def _number_drifts(kind: str, old: Sequence[Distribution], new: Sequence[Distribution]) -> Iterator[Drift]:
+    sides = [[(_finite_count(part), _cuts_with_shares(part)) for part in side if part.quantiles] for side in (old, new)]
     if not all(sides):
         return
-    for cut in sorted({cut for side in sides for _, knots in side for cut, _, _ in knots}):
+    for cut in sorted({cut for side in sides for _, cuts in side for cut, _, _ in cuts}):
         ranges = []
         for side in sides:
             total = sum(weight for weight, _ in side)
-            low = sum(w * max((least for at, least, _ in knots if at <= cut), default=0) for w, knots in side)
-            high = sum(w * min((most for at, _, most in knots if at >= cut), default=1) for w, knots in side)
+            low = sum(w * max((least for at, least, _ in cuts if at <= cut), default=0) for w, cuts in side)
+            high = sum(w * min((most for at, _, most in cuts if at >= cut), default=1) for w, cuts in side)
             ranges.append((min(low, high) / total, max(low, high) / total))
-        yield Drift(f"{kind} {'up to' if cut[1] else 'below'} {cut[0]:.6g}", *_nearest(*ranges))
+        yield Drift(f"{kind} {'up to' if cut[1] else 'below'} {cut[0]:.6g}", *_closest_shares(*ranges))
 
 
-def _knots(part: Distribution) -> list[tuple[_Cut, float, float]]:
+def _cuts_with_shares(part: Distribution) -> list[tuple[_Cut, float, float]]:
     """Return cuts through a distribution, each with the least and the most that its share of the values can be."""
     assert part.quantiles and part.histogram and part.min is not None and part.max is not None
     whole = isinstance(part.min, int)
@@ -99,16 +99,16 @@ def _knots(part: Distribution) -> list[tuple[_Cut, float, float]]:
     def below(value: float) -> _Cut:
         return (value - 1, True) if whole else (value, False)
 
-    knots = [(below(part.min), 0.0, 0.0), ((part.max, True), 1.0, 1.0)]
+    cuts = [(below(part.min), 0.0, 0.0), ((part.max, True), 1.0, 1.0)]
     for share, value in part.quantiles.items():
-        knots += [(below(value), 0, float(share)), ((value, True), float(share), 1)]
-    total = _finite(part)
+        cuts += [(below(value), 0, float(share)), ((value, True), float(share), 1)]
+    total = _finite_count(part)
     for edge, count in zip(part.histogram.edges[1:-1], accumulate(part.histogram.counts), strict=False):
-        knots.append((below(edge), count / total, count / total))
-    return knots
+        cuts.append((below(edge), count / total, count / total))
+    return cuts
 
 
-def _categories(old: Observed, new: Observed) -> Iterator[Drift]:
+def _category_drifts(old: Observed, new: Observed) -> Iterator[Drift]:
     """Yield one drift for all the values that surely became rarer, and one for all that surely became commoner."""
     sides = [[_counts(split, each.tokens) for split in each.splits] for each in (old, new)]
     totals = [sum(split.values for split in each.splits) for each in (old, new)]
@@ -120,7 +120,7 @@ def _categories(old: Observed, new: Observed) -> Iterator[Drift]:
             (sum(counts[value] for counts, _ in side) / total, sum(c[value] or most for c, most in side) / total)
             for side, total in zip(sides, totals, strict=True)
         ]
-        changes[value] = _nearest(*ranges)
+        changes[value] = _closest_shares(*ranges)
     for sign in (1, -1):
         moved = {value: pair for value, pair in changes.items() if sign * (pair[0] - pair[1]) > 0}
         if moved:

@@ -51,12 +51,14 @@ class Destination:
         their builds started.
         """
         rollbacks, parent = read_rollbacks(dataset), current_version(dataset)
-        for rollback in () if force else reversed(rollbacks):
-            if rollback.restored == parent:
-                raise CheckError(
-                    f"{dataset} was rolled back from {rollback.left} to {parent} at {rollback.time}. Builds are "
-                    "held so that the same data is not published again; once the cause is mended, build with --force."
-                )
+        if not force:
+            for rollback in reversed(rollbacks):
+                if rollback.restored == parent:
+                    raise CheckError(
+                        f"{dataset} was rolled back from {rollback.left} to {parent} at {rollback.time}. Builds are "
+                        "held so that the same data is not published again; "
+                        "once the cause is mended, build with --force."
+                    )
         version = f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}-{secrets.token_hex(2)}"
         return cls(dataset, version, parent, len(rollbacks))
 

@@ -31,7 +31,7 @@ class MediaFolder:
     def of(cls, path: str, kind: str, *, holds_project: bool) -> "MediaFolder":
         """List a folder and return its present state. If it is the spec's own, its logs and scripts are not inputs."""
         ignored = _TEXT_SUFFIXES if kind != "bytes" else _PROJECT_SUFFIXES if holds_project else frozenset()
-        files = _media(path, ignored)
+        files = _list_media(path, ignored)
         ignored |= _own_output(files)
         files = [file for file in files if file.path not in ignored]
         return cls(path, ignored, _digest(path, files), max((file.modified for file in files), default=""))
@@ -41,10 +41,10 @@ class MediaFolder:
 
         Files that have arrived since are left for the next build. One that was rewritten drops out of the digest.
         """
-        files = _media(self.path, self.ignored)
+        files = _list_media(self.path, self.ignored)
         if _digest(self.path, [file for file in files if file.modified <= self.newest]) != self.digest:
             newer = [file.path for file in files if file.modified > self.newest]
-            raise InputError(_changed(f"a file in {self.path}{f', perhaps {newer[0]},' if newer else ''}"))
+            raise InputError(_changed_message(f"a file in {self.path}{f', perhaps {newer[0]},' if newer else ''}"))
 
 
 @dataclass(frozen=True)
@@ -58,16 +58,16 @@ class Watched:
         found = storage.infos(file.path for file in self.files)
         for file in self.files:
             if found[file.path] != file:
-                raise InputError(_changed(file.path))
+                raise InputError(_changed_message(file.path))
         for folder in self.folders:
             folder.check()
 
 
-def _changed(subject: str) -> str:
+def _changed_message(subject: str) -> str:
     return f"{subject} changed or vanished while the build ran, so nothing was published; build again"
 
 
-def _media(folder: str, ignored: frozenset[str]) -> list[FileInfo]:
+def _list_media(folder: str, ignored: frozenset[str]) -> list[FileInfo]:
     def skip(name: str) -> bool:
         """Return whether a name is hidden, or belongs to Python's own folders or to a dataset that lies inside."""
         return (

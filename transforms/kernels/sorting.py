@@ -17,7 +17,7 @@ from recordmill.transforms.kernels.spans import Spans
 
 _SMALL = 16
 _DIGIT_BITS = 11
-_PREFIX = 24
+_PREFIX_BYTES = 24
 
 
 def sort_order(*keys: Indices) -> Indices:
@@ -64,18 +64,18 @@ def _text_keys(texts: pa.Array) -> list[Indices]:
     """
     spans = Spans.of(texts)
     last = spans.ends - spans.starts
-    keys = [empty(len(texts)) for _ in range(0, min(last.max(initial=0), _PREFIX), 8)]
+    keys = [empty(len(texts)) for _ in range(0, min(last.max(initial=0), _PREFIX_BYTES), 8)]
     for index, key in enumerate(keys):
-        _words(spans.data, spans.starts, spans.ends, 8 * index, key)
+        _load_words(spans.data, spans.starts, spans.ends, 8 * index, key)
         key.byteswap(inplace=True)
         key ^= np.iinfo(np.int64).min
-    long = np.flatnonzero(last > _PREFIX)
-    last[long] = _PREFIX + numbers_of(pc.rank(take(texts, long), tiebreaker="dense"), np.int64)
+    long = np.flatnonzero(last > _PREFIX_BYTES)
+    last[long] = _PREFIX_BYTES + numbers_of(pc.rank(take(texts, long), tiebreaker="dense"), np.int64)
     return [*keys, last]
 
 
 @kernel
-def _words(data: Bytes, starts: Ints, ends: Ints, skip: int, out: OutInts) -> None:
+def _load_words(data: Bytes, starts: Ints, ends: Ints, skip: int, out: OutInts) -> None:
     for index in range(len(out)):
         out[index] = first_word(data, starts[index] + skip, max(ends[index] - starts[index] - skip, 0))
 

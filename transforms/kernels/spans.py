@@ -50,7 +50,7 @@ class Spans:
     def to_array(self, kind: pa.DataType = STRING, valid: Mask | None = None) -> pa.Array:
         """Copy the spans into an array, without checking their encoding."""
         offsets = empty(len(self) + 1)
-        size = _place(self.starts, self.ends, offsets)
+        size = _fill_offsets(self.starts, self.ends, offsets)
         data = empty(size + LANES, np.uint8)
         _gather(self.data, self.starts, offsets, data)
         return text_array(offsets, data[:size], kind, valid)
@@ -132,7 +132,7 @@ def _count_in_spans(data: Bytes, starts: Strided, ends: Strided, byte: int) -> i
 
 
 @kernel
-def _place(starts: Strided, ends: Strided, offsets: OutInts) -> int:
+def _fill_offsets(starts: Strided, ends: Strided, offsets: OutInts) -> int:
     size = 0
     offsets[0] = 0
     for index in range(len(starts)):

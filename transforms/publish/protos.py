@@ -20,11 +20,11 @@ _STATISTICS_TYPES = {"int64": _Names.INT, "float32": _Names.FLOAT, "string": _Na
 def schema_text(manifest: Manifest) -> str:
     schema = schema_pb2.Schema()
     for name, info in manifest.features.items():
-        _describe(schema.feature.add(name=name), info, manifest, stepped=False)
+        _fill_schema(schema.feature.add(name=name), info, manifest, stepped=False)
     if manifest.record_type == "sequence_example":
         sequence = schema.feature.add(name=SEQUENCE, type=schema_pb2.STRUCT)
         for name, info in manifest.feature_lists.items():
-            _describe(sequence.struct_domain.feature.add(name=name), info, manifest, stepped=True)
+            _fill_schema(sequence.struct_domain.feature.add(name=name), info, manifest, stepped=True)
     return text_format.MessageToString(schema, as_utf8=True)
 
 
@@ -36,11 +36,11 @@ def statistics_bytes(manifest: Manifest, statistics: Statistics) -> bytes:
         for name, info in manifest.all_features.items():
             entry = dataset.features.add(type=_STATISTICS_TYPES[info.type])
             entry.path.step.extend([name] if name in manifest.features else [SEQUENCE, name])
-            _fill(entry, figures.features[name], info)
+            _fill_statistics(entry, figures.features[name], info)
     return message.SerializeToString(deterministic=True)
 
 
-def _describe(feature: Any, info: FeatureInfo, manifest: Manifest, *, stepped: bool) -> None:
+def _fill_schema(feature: Any, info: FeatureInfo, manifest: Manifest, *, stepped: bool) -> None:
     feature.type = _SCHEMA_TYPES.get(info.type, schema_pb2.BYTES)
     shape = [] if info.raw or info.quantize else info.shape
     feature.presence.min_fraction = 0 if info.optional else 1
@@ -60,7 +60,7 @@ def _describe(feature: Any, info: FeatureInfo, manifest: Manifest, *, stepped: b
         feature.image_domain.SetInParent()
 
 
-def _fill(entry: Any, figures: FeatureStatistics, info: FeatureInfo) -> None:
+def _fill_statistics(entry: Any, figures: FeatureStatistics, info: FeatureInfo) -> None:
     if info.type == "bytes":
         stats = entry.bytes_stats
         if figures.mean_bytes is not None:

@@ -179,7 +179,9 @@ def remove_files(paths: Iterable[str]) -> None:
 
 
 def remove_empty_folders(folder: str) -> None:
-    for path, _, _ in () if is_remote(folder) else os.walk(folder, topdown=False):
+    if is_remote(folder):
+        return
+    for path, _, _ in os.walk(folder, topdown=False):
         with contextlib.suppress(OSError):
             os.rmdir(path)
 

@@ -29,12 +29,13 @@ def prepare(texts: pa.Array, options: VocabularyOptions) -> pa.Array:
     if options.normalize:
         # Arrow's own normalizer decomposes but does not compose.
         form = "NFC" if options.normalize == "nfc" else "NFKC"
-        texts = _redo(texts, texts, pc.invert(pc.string_is_ascii(texts)), lambda t: unicodedata.normalize(form, t))  # type: ignore[arg-type]
+        not_ascii = pc.invert(pc.string_is_ascii(texts))
+        texts = _redo_in_python(texts, texts, not_ascii, lambda t: unicodedata.normalize(form, t))  # type: ignore[arg-type]
     if options.lowercase and data_of(texts).max(initial=0) < 0x80:
         texts = pc.ascii_lower(texts)
     elif options.lowercase:
         # Arrow lowers one character at a time, which is wrong for these two.
-        texts = _redo(pc.utf8_lower(texts), texts, pc.match_substring_regex(texts, "[İΣ]"), str.lower)
+        texts = _redo_in_python(pc.utf8_lower(texts), texts, pc.match_substring_regex(texts, "[İΣ]"), str.lower)
     if options.digits == "zero":
         texts = pc.replace_substring_regex(texts, r"\p{Nd}", "0")
     return texts
@@ -52,7 +53,7 @@ def split_texts(texts: pa.Array, tokenizer: str) -> tuple[Indices, Spans]:
     return offsets, Spans(data, starts[:count], ends[:count])
 
 
-def _redo(results: pa.Array, texts: pa.Array, where: pa.Array, function: Callable[[str], str]) -> pa.Array:
+def _redo_in_python(results: pa.Array, texts: pa.Array, where: pa.Array, function: Callable[[str], str]) -> pa.Array:
     chosen = texts.filter(where).to_pylist()
     return pc.replace_with_mask(results, where, pa.array(map(function, chosen), STRING)) if chosen else results
 

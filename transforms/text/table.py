@@ -15,7 +15,7 @@ from recordmill.transforms.kernels.spans import Spans, copy_short
 UNKNOWN = -1
 _NO_WEIGHTS = np.zeros(0, np.int64)
 _INLINE, _LONG, _KEY_BITS = 12, 15, 36
-_MOST = 1 << 63 - _KEY_BITS
+_MOST_TOKENS = 1 << 63 - _KEY_BITS
 _SALTS = (0x2D358DCCAA6C78A5, 0x4B33A62ED433D4A3)
 _STAGED = 64
 _MASKS = (np.arange(16) < np.arange(_INLINE + 1)[:, None]).astype(np.uint8).ravel() * np.uint8(255)
@@ -62,7 +62,7 @@ class TokenTable:
         done = 0
         while True:
             table = empty(4 * _STAGED), self._slots, self._data, self._offsets, self._values
-            done, self.size = _add(*_packed(spans), weights, done, *table, self.size)
+            done, self.size = _add(*_contiguous(spans), weights, done, *table, self.size)
             if done == len(spans):
                 return
             if self.size == len(self._values):
@@ -76,13 +76,15 @@ class TokenTable:
         """Return each span's value, or `UNKNOWN` for one that is not in the table."""
         out = empty(len(spans))
         table = empty(4 * _STAGED), self._slots, self._data, self._offsets, self._values
-        _lookup(*_packed(spans), *table, out)
+        _lookup(*_contiguous(spans), *table, out)
         return out
 
     def _resize(self, capacity: int) -> None:
         capacity = 1 << (capacity - 1).bit_length()
-        if capacity > _MOST:
-            raise RecordmillError(f"a vocabulary cannot hold more than {_MOST:,} tokens; set its `size` or `min_count`")
+        if capacity > _MOST_TOKENS:
+            raise RecordmillError(
+                f"a vocabulary cannot hold more than {_MOST_TOKENS:,} tokens; set its `size` or `min_count`"
+            )
         offsets, values = empty(capacity + 1), empty(capacity)
         offsets[: self.size + 1] = self._offsets[: self.size + 1]
         if self.size:
@@ -94,7 +96,7 @@ class TokenTable:
         self._offsets, self._values, self._slots = offsets, values, slots
 
 
-def _packed(spans: Spans) -> tuple[Bytes, Ints, Ints]:
+def _contiguous(spans: Spans) -> tuple[Bytes, Ints, Ints]:
     return spans.data, np.ascontiguousarray(spans.starts), np.ascontiguousarray(spans.ends)
 
 

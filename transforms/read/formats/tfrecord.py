@@ -61,7 +61,7 @@ class TfrecordReader(Reader):
             cells, found = self._unpacked(name, stored) if name in self.options.decode else self._typed(name, stored)
             # What the spec does not name stays a list, so that its length cannot reject a row.
             if used and not self._is_list(name, stored, stepped, peeking):
-                cells, several = _single(cells, stored)
+                cells, several = _single_values(cells, stored)
                 found += several
             if name in self.options.lists:
                 cells, not_text = convert(cells, "string")
@@ -123,7 +123,7 @@ class TfrecordReader(Reader):
         return cells, stored.mismatches("bytes") + [fault.of_lists(offsets) for fault in faults]
 
 
-def _single(cells: pa.Array, stored: Stored) -> Converted:
+def _single_values(cells: pa.Array, stored: Stored) -> Converted:
     """Return the one item of each list, and faults for longer lists. An empty list is a missing value."""
     offsets, items = offsets_of(cells), cells.values
     one = np.diff(offsets) == 1

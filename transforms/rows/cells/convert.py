@@ -125,7 +125,7 @@ def _convert_values(values: pa.Array, kind: str, decimal: str, date_format: str 
 def _decode(values: pa.Array) -> Converted:
     values = values.take(pa.array(np.arange(len(values)))) if values.null_count else values
     bad = Spans.of(values).not_utf8()
-    text = _without(values, bad).view(STRING)
+    text = _with_nulls_at(values, bad).view(STRING)
     return text, faults_at(bad, Reason.BAD_ENCODING, lambda row: f"{excerpt(values[row].as_py())} is not UTF-8 text")
 
 
@@ -139,11 +139,11 @@ def _convert_numbers(values: pa.Array, kind: str) -> Converted:
     with np.errstate(over="ignore", invalid="ignore"):
         converted = numbers.astype(kind)
     if kind == "float32":
-        outside, broken = np.isinf(converted) & np.isfinite(numbers), np.zeros_like(valid)
+        outside, fractional = np.isinf(converted) & np.isfinite(numbers), np.zeros_like(valid)
     else:
         valid = valid & (numbers == numbers)  # pandas holds a missing integer as NaN.
         outside = (numbers >= 2**63) | (numbers < -(2**63))
-        broken = ~outside & (converted != numbers) if floating else np.zeros_like(valid)
+        fractional = ~outside & (converted != numbers) if floating else np.zeros_like(valid)
     faults = [
         *faults_at(
             np.flatnonzero(outside & valid),
@@ -151,16 +151,16 @@ def _convert_numbers(values: pa.Array, kind: str) -> Converted:
             lambda row: f"{numbers[row]} is outside the range of {kind}",
         ),
         *faults_at(
-            np.flatnonzero(broken & valid),
+            np.flatnonzero(fractional & valid),
             Reason.BAD_NUMBER,
             lambda row: f"{numbers[row]} is not a whole number, as int64 needs",
         ),
     ]
-    keep = valid & ~outside & ~broken
+    keep = valid & ~outside & ~fractional
     return number_array(converted, None if keep.all() else keep), faults
 
 
-def _without(values: pa.Array, rows: Indices) -> pa.Array:
+def _with_nulls_at(values: pa.Array, rows: Indices) -> pa.Array:
     if not len(rows):
         return values
     drop = np.zeros(len(values), np.bool_)

@@ -117,7 +117,7 @@ class Stored:
         matching = self._kinds == tag
         offsets = offsets_from(self.counts * matching)
         valid = (matching | (self.counts == 0)) & (self._kinds != NO_KIND)
-        return list_array(offsets, self._items(tag, int(offsets[-1])), _unless_all(valid))
+        return list_array(offsets, self._items(tag, int(offsets[-1])), _none_if_all_valid(valid))
 
     def holding(self, kind: str) -> Indices:
         """Return the indices of the cells that hold values of a kind."""
@@ -135,7 +135,8 @@ class Stored:
         """Take a value for each cell and the cells' faults, and return them as a column and faults of records."""
         if self._steps is None:
             return cells, faults
-        return list_array(self._steps, cells, _unless_all(self._present)), [f.of_lists(self._steps) for f in faults]
+        column = list_array(self._steps, cells, _none_if_all_valid(self._present))
+        return column, [f.of_lists(self._steps) for f in faults]
 
     def _items(self, tag: int, count: int) -> pa.Array:
         if tag == NO_KIND:
@@ -146,5 +147,5 @@ class Stored:
         return Spans(data, out[::2], out[1::2]).to_array(BINARY) if tag == BYTES else number_array(out)
 
 
-def _unless_all(valid: Mask | None) -> Mask | None:
+def _none_if_all_valid(valid: Mask | None) -> Mask | None:
     return None if valid is None or valid.all() else valid

@@ -23,7 +23,7 @@ from recordmill.transforms.storage.streams import compression_of
 BLOCK_BYTES = 2 << 20
 MAX_RECORD_SIZE: int = Limits.model_fields["max_record_size"].default
 _HEADER, _FRAMING = 12, 16
-_MARKS = (b"\x1f\x8b", b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")
+_CODEC_SIGNATURES = (b"\x1f\x8b", b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")
 _INCOMPLETE, _BAD_LENGTH, _TOO_LARGE, _BAD_CONTENT = range(4)
 
 
@@ -53,7 +53,7 @@ def read_frames(
         while True:
             held = len(data)
             try:
-                data = _extended(data, stream, max(block_bytes, needed - held))
+                data = _read_more(data, stream, max(block_bytes, needed - held))
             except OSError as error:
                 if error.errno is not None:
                     raise
@@ -93,13 +93,13 @@ def _problem(status: int, before: int, size: int, limit: int) -> str:
 def _open(path: str) -> Iterator[BinaryIO]:
     try:
         with storage.open_read(path) as file:
-            codec = compression_of(path) or _unnamed_codec(file)
+            codec = compression_of(path) or _codec_from_content(file)
             yield pa.CompressedInputStream(file, codec) if codec else file
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
 
 
-def _unnamed_codec(file: BinaryIO) -> str | None:
+def _codec_from_content(file: BinaryIO) -> str | None:
     """Return "gzip" if a file starts as compressed data does, or else None.
 
     TensorFlow's GZIP and ZLIB add no suffix, and one codec reads both. A record's length that looks like their first
@@ -107,10 +107,10 @@ def _unnamed_codec(file: BinaryIO) -> str | None:
     """
     head = file.read(_HEADER)
     file.seek(0)
-    return "gzip" if head[:2] in _MARKS and _scan(as_bytes(head), 0, empty(1))[1] == _BAD_LENGTH else None
+    return "gzip" if head[:2] in _CODEC_SIGNATURES and _scan(as_bytes(head), 0, empty(1))[1] == _BAD_LENGTH else None
 
 
-def _extended(held: NDArray[np.uint8], stream: BinaryIO, more: int) -> NDArray[np.uint8]:
+def _read_more(held: NDArray[np.uint8], stream: BinaryIO, more: int) -> NDArray[np.uint8]:
     """Return `held` and up to `more` further bytes of the stream.
 
     Memory grows with what the file holds, not with what a length claims.

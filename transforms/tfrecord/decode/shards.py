@@ -98,7 +98,7 @@ def present_in(lists: pa.Array) -> Mask | None:
 
 def _column(records: ParsedRecords, name: str, info: FeatureInfo, stepped: bool) -> tuple[pa.Array, list[Fault]]:
     stored, kind = records.feature(name, stepped=stepped), "bytes" if info.type == "string" else info.type
-    cells, faults = _cells(stored.cells(kind), info)
+    cells, faults = _shaped_cells(stored.cells(kind), info)
     column, faults = stored.by_record(cells, stored.mismatches(kind) + faults + (_missing(cells) if stepped else []))
     return column, faults + ([] if info.optional else _missing(column))
 
@@ -108,7 +108,7 @@ def _missing(values: pa.Array) -> list[Fault]:
     return [] if present is None else faults_at(np.flatnonzero(~present), Reason.MISSING_VALUE, "the value is missing")
 
 
-def _cells(cells: pa.Array, info: FeatureInfo) -> tuple[pa.Array, list[Fault]]:
+def _shaped_cells(cells: pa.Array, info: FeatureInfo) -> tuple[pa.Array, list[Fault]]:
     """Return flat lists of stored values in their shape, and the faults. With any fault, the lists are of no use."""
     offsets, items, present, faults = offsets_of(cells), cells.values, present_in(cells), []
     if info.raw or info.quantize:

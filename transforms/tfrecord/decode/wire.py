@@ -24,7 +24,7 @@ NO_KIND, BYTES, FLOATS, INTS = 0, 0x0A, 0x12, 0x1A
 _FIELD_1, _FIELD_2, _ONE_INT, _ONE_FLOAT = 0x0A, 0x12, 0x08, 0x0D
 _VARINT, _FIXED_64, _SIZED, _GROUP, _GROUP_END, _FIXED_32 = range(6)
 _MALFORMED = -1
-_WIDTHS = (6, 4, 2)
+_TABLE_WIDTHS = (6, 4, 2)
 
 
 @dataclass(frozen=True)
@@ -40,10 +40,10 @@ def index_records(payloads: Spans) -> Index:
     malformed = empty(len(payloads), np.bool_)
     room = (min(int((payloads.ends - payloads.starts).sum()) // 10, 1 << 20),) * 3
     while True:
-        entries, cells, runs = (empty((rows + 1) * width) for rows, width in zip(room, _WIDTHS, strict=True))
+        entries, cells, runs = (empty((rows + 1) * width) for rows, width in zip(room, _TABLE_WIDTHS, strict=True))
         used = _index(payloads.data, payloads.starts, payloads.ends, entries, cells, runs, malformed)
         if all(count <= rows for count, rows in zip(used, room, strict=True)):
-            tables = zip((entries, cells, runs), used, _WIDTHS, strict=True)
+            tables = zip((entries, cells, runs), used, _TABLE_WIDTHS, strict=True)
             entries, cells, runs = (table.reshape(-1, width)[:count] for table, count, width in tables)
             return Index(entries, cells, runs, malformed)
         room = used

@@ -161,8 +161,8 @@ def _choose_header(
     above = [header for header in candidates if header.line < chosen.line and header.dialect == chosen.dialect]
     # One matching name may be a value in a data row. Then the lines above look like rows too.
     rows_above = sum(header.width >= chosen.width for header in above)
-    parted = bool(above) and above[-1].line < chosen.line - 1
-    if max(scores) == 0 or (max(scores) == 1 and rows_above > (chosen.width == 1) and not parted):
+    blank_line_above = bool(above) and above[-1].line < chosen.line - 1
+    if max(scores) == 0 or (max(scores) == 1 and rows_above > (chosen.width == 1) and not blank_line_above):
         # No header is convincing. Take the first line, so that the error offers its names.
         return max((header for header in candidates if header.line == first.line), key=lambda header: header.width)
     for other in best[1:]:

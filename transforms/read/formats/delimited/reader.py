@@ -22,17 +22,17 @@ _MISQUOTED = (
 class DelimitedReader(LineReader):
     untyped = True
 
-    _known: tuple[bytes, Layout] | None = None
+    _last_header: tuple[bytes, Layout] | None = None
     """The last plain header, with its layout. Many small files tend to share one."""
 
     def layout(self, text: TextFile) -> Layout | None:
-        if self._known and self._has_plain_header(text, *self._known):
-            return self._known[1]
+        if self._last_header and self._has_plain_header(text, *self._last_header):
+            return self._last_header[1]
         layout = find_layout(text, self.read_plan)
         if layout is not None:
             self.check_columns(text.path, (name for name, _, _ in layout.fields.columns))
             if not self.options.columns and self._has_plain_header(text, text.head[: layout.start], layout):
-                self._known = text.head[: layout.start], layout
+                self._last_header = text.head[: layout.start], layout
         return layout
 
     @staticmethod

@@ -26,7 +26,7 @@ _PEEK_REACH = 64 << 20
 _KEY_BYTES = 64 << 10
 _VISIBLE = re.compile(rb"[^ \t\r\n]")
 _KEY = re.compile(rb'("(?:[^"\\]|\\.)*+")\s*:')
-_JSONL = "for one object a line, use `format: jsonl`"
+_JSONL_ADVICE = "for one object a line, use `format: jsonl`"
 
 
 class _OutOfReach(Exception):
@@ -89,7 +89,7 @@ class JsonArrayReader(Reader):
                 f"{cursor.text.path}: `at` names no key that holds an array: {unknown('key', key, arrays)}"
             )
         choice = f"set `at` to the key that holds the rows ({', '.join(map(repr, arrays[:20]))}); " if arrays else ""
-        raise InputError(f"{cursor.text.path} holds a JSON object, not an array; {choice}{_JSONL}")
+        raise InputError(f"{cursor.text.path} holds a JSON object, not an array; {choice}{_JSONL_ADVICE}")
 
 
 class _Cursor:
@@ -100,7 +100,7 @@ class _Cursor:
         self.data, self.at = as_bytes(text.head), text.start
         self.line = 1
         """The line on which `data` starts."""
-        self.passed = 0
+        self.bytes_dropped = 0
 
     def error(self, problem: str, at: int | None = None) -> InputError:
         line = self.line + count_byte(self.data[: self.at if at is None else at], self.text.newline)
@@ -120,7 +120,7 @@ class _Cursor:
 
     def expect_end(self) -> None:
         if self.next_byte() is not None:
-            raise self.error(f"more text follows the first JSON value; {_JSONL}")
+            raise self.error(f"more text follows the first JSON value; {_JSONL_ADVICE}")
 
     def members(self) -> Iterator[str]:
         """Yield the name of each member of the object that the cursor is in, with the cursor before its value."""
@@ -190,8 +190,8 @@ class _Cursor:
         """Drop what lies before the cursor, and read on."""
         more = self.text.stream.read(max(self.size, len(self.data) - self.at))
         if more:
-            self.passed += self.at
-            if self.reach is not None and self.passed > self.reach:
+            self.bytes_dropped += self.at
+            if self.reach is not None and self.bytes_dropped > self.reach:
                 raise _OutOfReach
             self.line += count_byte(self.data[: self.at], self.text.newline)
             self.data, self.at = np.concatenate([self.data[self.at :], as_bytes(more)]), 0

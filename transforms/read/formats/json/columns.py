@@ -73,8 +73,8 @@ class Decoder:
         kinds = _KINDS[family] + [json.NAN] * floats
         faults = []
         if counts[kinds].sum() + counts[json.NULL] < len(values):
-            original, fits = values, _among(values, kinds)
-            misfits = np.flatnonzero(~fits & ~_among(values, [json.NULL, json.NAN]))
+            original, fits = values, _is_of_kinds(values, kinds)
+            misfits = np.flatnonzero(~fits & ~_is_of_kinds(values, [json.NULL, json.NAN]))
             advice = "" if family in _DECLARED else "; `types` can convert single values"
             faults = faults_at(
                 misfits, Reason.WRONG_TYPE, lambda row: f"expected {family}, found {_shown(original, row)}{advice}"
@@ -91,7 +91,7 @@ class Decoder:
         if not most:
             return _SINGLE if self.declared else _NUMBER
         tied = [family for family, count in found.items() if count == most]
-        return min(tied, key=lambda family: _among(values, _KINDS[family]).argmax())
+        return min(tied, key=lambda family: _is_of_kinds(values, _KINDS[family]).argmax())
 
     def _settled_family(self) -> str | None:
         kind = self.floor
@@ -144,7 +144,7 @@ class Decoder:
         decimal = self.usage.read_plan.options.decimal
         if decimal == ".":
             return parse_numbers(values.texts(), kind)
-        quoted = _among(values, _KINDS[_TEXT])
+        quoted = _is_of_kinds(values, _KINDS[_TEXT])
         numbers, faults = parse_numbers(values.only(~quoted).spans, kind)
         strings, more = parse_numbers(values.only(quoted).texts(), kind, decimal)
         return pc.coalesce(numbers, strings), faults + more
@@ -192,7 +192,7 @@ def _hash(values: Values) -> Indices:
     return hashes
 
 
-def _among(values: Values, kinds: list[int]) -> Mask:
+def _is_of_kinds(values: Values, kinds: list[int]) -> Mask:
     return np.isin(np.arange(json.OBJECT + 1), kinds)[values.kinds]
 
 

@@ -33,7 +33,7 @@ Loaded = Iterator[tuple[Any, Converter]]
 _ALLOWED = PLAIN | FRAMES
 
 
-class _Counted(io.RawIOBase):
+class _OffsetStream(io.RawIOBase):
     """This stream can tell its offset even if it is compressed."""
 
     def __init__(self, stream: BinaryIO, offset: int) -> None:
@@ -55,7 +55,7 @@ class _Counted(io.RawIOBase):
 @contextmanager
 def open_at(path: str, offset: int) -> Iterator[io.BufferedReader]:
     with open_input(path) as stream:
-        yield io.BufferedReader(_Counted(stream, offset), 1 << 16)
+        yield io.BufferedReader(_OffsetStream(stream, offset), 1 << 16)
 
 
 class _Python2Unpickler(pickle._Unpickler):
@@ -113,7 +113,7 @@ class Dumps:
                 self.done += 1
 
         self.done = self.before
-        with open_at(self.path, self.offset) as stream, self._explained(), _without_collection():
+        with open_at(self.path, self.offset) as stream, self._explain_errors(), _without_garbage_collection():
             return work(loaded(), stream)
 
     @property
@@ -127,10 +127,10 @@ class Dumps:
             raise InputError(f"{self._place} is {describe(dump)}, which names its own columns; leave out `columns`")
         if not is_column(dump):
             raise InputError(f"{self._place} is {describe(dump)}, but a column must be a list or an array")
-        items = [dump] if self.before or stream.peek(1) else self._items(dump, len(names))
+        items = [dump] if self.before or stream.peek(1) else self._columns_of_only_dump(dump, len(names))
         return [to_column(converter, *pair) for pair in zip(names[self.before :], items, strict=False)], stream.tell()
 
-    def _items(self, dump: Any, count: int) -> list[Any]:
+    def _columns_of_only_dump(self, dump: Any, count: int) -> list[Any]:
         """Return the columns in a file's only dump.
 
         A list of tuples holds rows, and a tuple of single values is one column.
@@ -155,7 +155,7 @@ class Dumps:
         return tables, None
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _explain_errors(self) -> Iterator[None]:
         """Turn a failure in the block into an `InputError` that explains it.
 
         A damaged pickle can make the unpickler, or whatever it calls, raise any error.
@@ -183,7 +183,7 @@ class Dumps:
 
 
 @contextmanager
-def _without_collection() -> Iterator[None]:
+def _without_garbage_collection() -> Iterator[None]:
     """Pause the cycle collector, which would walk the millions of new lists again and again."""
     enabled = gc.isenabled()
     gc.disable()

@@ -33,16 +33,16 @@ def _fields(stored: Stored) -> dict[str, Any]:
     return {"_dtype": state[0], "_ndarray": state[1]} if isinstance(state, tuple) else state
 
 
-def _first(fields: dict[str, Any], *names: str) -> Any:
+def _first_field(fields: dict[str, Any], *names: str) -> Any:
     return resolve(next(fields[name] for name in names if name in fields))
 
 
-def _backed(stored: Stored) -> np.ndarray:
+def _numpy_backed(stored: Stored) -> np.ndarray:
     """Return the NumPy array behind strings, dates or durations. Dates are in UTC whatever their zone."""
-    return _first(_fields(stored), "_ndarray", "_data")
+    return _first_field(_fields(stored), "_ndarray", "_data")
 
 
-def _coded(categories: _Index, codes: np.ndarray) -> Any:
+def _values_of_codes(categories: _Index, codes: np.ndarray) -> Any:
     [(_, values)] = categories.levels
     if isinstance(values, np.ndarray) and values.dtype == object:
         return np.append(values, np.empty(1, object))[codes]
@@ -51,7 +51,7 @@ def _coded(categories: _Index, codes: np.ndarray) -> Any:
 
 def _categorical(stored: Stored) -> Any:
     fields = _fields(stored)
-    return _coded(resolve(fields["_dtype"].state["categories"]), _first(fields, "_ndarray", "_codes"))
+    return _values_of_codes(resolve(fields["_dtype"].state["categories"]), _first_field(fields, "_ndarray", "_codes"))
 
 
 def _masked(stored: Stored) -> pa.Array:
@@ -59,7 +59,7 @@ def _masked(stored: Stored) -> pa.Array:
 
 
 def _arrow_backed(stored: Stored) -> pa.Array:
-    return _first(stored.state, "_pa_array", "_data")
+    return _first_field(stored.state, "_pa_array", "_data")
 
 
 def _arrow_array(parts: tuple[Any, ...]) -> pa.Array:
@@ -76,7 +76,7 @@ def _arrow_array(parts: tuple[Any, ...]) -> pa.Array:
 def _index(_: Any, fields: dict[str, Any]) -> _Index:
     if "levels" in fields:
         levels = zip(fields["names"], fields["levels"], fields["codes"], strict=True)
-        return _Index([(name, _coded(resolve(level), resolve(codes))) for name, level, codes in levels])
+        return _Index([(name, _values_of_codes(resolve(level), resolve(codes))) for name, level, codes in levels])
     if "data" in fields:
         return _Index([(fields.get("name"), resolve(fields["data"]))])
     return _Index([(fields.get("name"), np.arange(fields["start"], fields["stop"], fields["step"]))])
@@ -93,7 +93,7 @@ def _manager(stored: Stored) -> tuple[list[tuple[Any, Any]], list[_Index]]:
 
 
 def _frame(stored: Stored) -> Frame:
-    blocks, (header, index) = _first(stored.state, "_mgr", "_data")
+    blocks, (header, index) = _first_field(stored.state, "_mgr", "_data")
     names = header.labels()
     columns: dict[int, Any] = {}
     for values, places in blocks:
@@ -107,17 +107,19 @@ def frame_of(columns: list[tuple[Any, Any]], levels: list[tuple[Any, Any]]) -> F
 
     As in pandas, NaN is a missing value. A named level becomes a column too, unless a column has its name.
     """
-    columns = [(name, pa.array(values, from_pandas=True) if _floats(values) else values) for name, values in columns]
+    columns = [
+        (name, pa.array(values, from_pandas=True) if _is_float_column(values) else values) for name, values in columns
+    ]
     taken = {None, *(name for name, _ in columns)}
     return Frame([*(level for level in levels if level[0] not in taken), *columns])
 
 
-def _floats(values: Any) -> bool:
+def _is_float_column(values: Any) -> bool:
     return isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype in (np.float32, np.float64)
 
 
 def _series(stored: Stored) -> Any:
-    [(values, _)], _ = _first(stored.state, "_mgr", "_data")
+    [(values, _)], _ = _first_field(stored.state, "_mgr", "_data")
     return values
 
 
@@ -148,7 +150,7 @@ class _Partial(Stored):
 _NEW_INDEX = stand_in(lambda stored: _index(*stored.arguments))
 _NOTHING = Function(lambda *_: None)
 _WIDTHS = (8, 16, 32, 64)
-_OFFSETS = (
+_DATE_OFFSETS = (
     "Nano Micro Milli Second Minute Hour Day BusinessDay BusinessHour Week MonthBegin MonthEnd BusinessMonthBegin "
     "BusinessMonthEnd QuarterBegin QuarterEnd YearBegin YearEnd"
 )
@@ -170,9 +172,9 @@ _PANDAS: list[tuple[str, str, Any]] = [
     ("core.indexes.numeric", "Int64Index UInt64Index Float64Index", _INERT),
     ("_libs.arrays", "__pyx_unpickle_NDArrayBacked", Function(instance_of)),
     ("core.arrays.categorical", "Categorical", stand_in(_categorical)),
-    ("core.arrays.datetimes", "DatetimeArray", stand_in(_backed)),
-    ("core.arrays.timedeltas", "TimedeltaArray", stand_in(_backed)),
-    ("core.arrays.string_", "StringArray StringArrayNumpySemantics", stand_in(_backed)),
+    ("core.arrays.datetimes", "DatetimeArray", stand_in(_numpy_backed)),
+    ("core.arrays.timedeltas", "TimedeltaArray", stand_in(_numpy_backed)),
+    ("core.arrays.string_", "StringArray StringArrayNumpySemantics", stand_in(_numpy_backed)),
     ("core.arrays.string_arrow", "ArrowStringArray ArrowStringArrayNumpySemantics", stand_in(_arrow_backed)),
     ("core.arrays.arrow.array", "ArrowExtensionArray", stand_in(_arrow_backed)),
     ("core.arrays.integer", "IntegerArray", stand_in(_masked)),
@@ -184,7 +186,7 @@ _PANDAS: list[tuple[str, str, Any]] = [
     ("core.arrays.string_", "StringDtype", _INERT),
     ("core.arrays.arrow.dtype", "ArrowDtype", _INERT),
     ("core.dtypes.dtypes", "CategoricalDtype DatetimeTZDtype ArrowDtype", _INERT),
-    ("_libs.tslibs.offsets", _OFFSETS, _INERT),
+    ("_libs.tslibs.offsets", _DATE_OFFSETS, _INERT),
     ("_libs.tslibs.timestamps", "_unpickle_timestamp Timestamp", Function(_timestamp)),
     ("_libs.tslibs.timedeltas", "_timedelta_unpickle Timedelta", Function(_timedelta)),
     ("_libs.tslibs.nattype", "__nat_unpickle _nat_unpickle", _NOTHING),

@@ -43,7 +43,7 @@ class PickleReader(Reader):
 
     def read_part(self, part: Part) -> Iterator[Rows]:
         file, before = part.file, 0
-        for table in [self._parallel(file)] if self.options.columns else self._tables(file):
+        for table in [self._parallel_columns(file)] if self.options.columns else self._tables(file):
             lengths = {len(column) for column in table.values()}
             if len(lengths) > 1:
                 counts = ", ".join(f"{name} has {len(column)}" for name, column in list(table.items())[:20])
@@ -71,7 +71,7 @@ class PickleReader(Reader):
             while tables:
                 yield tables.pop()
 
-    def _parallel(self, file: InputFile) -> Table:
+    def _parallel_columns(self, file: InputFile) -> Table:
         names, path = self.options.columns, file.path
         columns: list[Column | NumberDump] = []
         offset, dumps = 0, 0
@@ -124,7 +124,8 @@ class PickleReader(Reader):
             if name != NOT_A_DICT
         }
         here = misfits[bisect_left(misfits, (start,)) : bisect_left(misfits, (stop,))]
-        messages, whole = {row - start: message for row, _, message in here}, partial(_whole, table, columns, start)
+        messages = {row - start: message for row, _, message in here}
+        whole = partial(_original_row, table, columns, start)
         faults = [
             Fault(np.array([row - start for row, why, _ in here if why == reason]), reason, messages.__getitem__, whole)
             for reason in sorted({reason for _, reason, _ in here})
@@ -132,7 +133,7 @@ class PickleReader(Reader):
         return Rows(dict(columns), row_positions(file, before + start, stop - start), faults)
 
 
-def _whole(table: Table, columns: dict[str, pa.Array], start: int, row: int) -> Any:
+def _original_row(table: Table, columns: dict[str, pa.Array], start: int, row: int) -> Any:
     """Return a row as the pickle has it, with the values that its columns could not hold."""
     values = {name: column[row].as_py() for name, column in columns.items()}
     for name, column in table.items():

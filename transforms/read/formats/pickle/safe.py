@@ -129,7 +129,7 @@ def _byte_string(data: Any = b"", *encoding: str) -> bytes:
     return _latin1(data, *encoding) if encoding else bytes(memoryview(_bytes(data)))
 
 
-def _dated(kind: type) -> Function:
+def _date_maker(kind: type) -> Function:
     return Function(lambda *parts: kind(*(_bytes(resolve(part)) for part in parts)))
 
 
@@ -168,7 +168,7 @@ PLAIN: dict[str, Any] = {
     "collections.Counter": Function(collections.Counter),
     "collections.deque": Function(collections.deque),
     "decimal.Decimal": Function(decimal.Decimal),
-    **{f"datetime.{name}": _dated(getattr(datetime, name)) for name in ("date", "datetime", "time", "timedelta")},
+    **{f"datetime.{name}": _date_maker(getattr(datetime, name)) for name in ("date", "datetime", "time", "timedelta")},
     "datetime.timezone": Function(datetime.timezone),
     "zoneinfo.ZoneInfo": _ZONE_INFO,
     "pytz._UTC": Function(lambda: datetime.UTC),

@@ -24,13 +24,13 @@ from recordmill.transforms.read.usage import Usage
 from recordmill.transforms.rows.faults import Fault, faults_at
 
 Converted = tuple[pa.Array, list[Fault]]
-_NUMBER, _TEXT, _LIST, _DICT, _MOMENT = "a number", "text", "a list", "a dict", "a date"
+_NUMBER, _TEXT, _LIST, _DICT, _DATE = "a number", "text", "a list", "a dict", "a date"
 _FAMILIES: dict[str, Any] = {
     _NUMBER: (int, float, decimal.Decimal),
     _TEXT: (str, bytes, bytearray),
     _LIST: (list, tuple, set, frozenset, collections.deque, range, np.ndarray),
     _DICT: Mapping,
-    _MOMENT: datetime.date,
+    _DATE: datetime.date,
     "a duration": datetime.timedelta,
     "a time of day": datetime.time,
 }
@@ -63,7 +63,7 @@ class Converter:
                 values = values.astype(object)
         inner = self
         for _ in values.shape[1:]:
-            inner = inner._below(values.size)
+            inner = inner._one_level_down(values.size)
         items, faults = inner.convert([None if type(v) is float and v != v else v for v in values.ravel().tolist()])
         offsets = np.arange(len(values) + 1) * (values.size // max(len(values), 1))
         return nested(items, values.shape), [fault.of_lists(offsets) for fault in faults]
@@ -80,8 +80,8 @@ class Converter:
                 values, kinds = present, found - {type(None)}
         if not kinds:
             return pa.nulls(len(values)), []
-        family = self._choose(values, kinds)
-        values, faults = _without(
+        family = self._choose_family(values, kinds)
+        values, faults = _reject_kinds(
             values,
             {kind for kind in kinds if family is None or _family(kind) != family},
             f"expected {family}, found" if family else "there is no way to read",
@@ -90,7 +90,7 @@ class Converter:
         column, more = self._convert_as(family, values, kinds) if family and kinds else (pa.nulls(len(values)), [])
         return column, faults + more
 
-    def _choose(self, values: list[Any], kinds: set[type]) -> str | None:
+    def _choose_family(self, values: list[Any], kinds: set[type]) -> str | None:
         """Return the family to read values as: that of the first file if it is among them, or else the commonest."""
         if len(families := {_family(kind) for kind in kinds} - {None}) < 2:
             return next(iter(families), None)
@@ -109,7 +109,7 @@ class Converter:
             return self._lists(values, kinds)
         if family == _DICT:
             return self._dicts(values, kinds)
-        if family == _MOMENT and kinds != {datetime.date}:
+        if family == _DATE and kinds != {datetime.date}:
             midnight = datetime.time()
             stamps = [datetime.datetime.combine(v, midnight) if type(v) is datetime.date else v for v in values]
             return pa.array(stamps, TIMESTAMP), []
@@ -130,7 +130,7 @@ class Converter:
         lengths = np.zeros(len(values), np.int64)
         lengths[valid] = np.fromiter(map(len, lists), np.int64, len(lists))
         offsets = offsets_from(lengths)
-        inner = self._below(offsets[-1])
+        inner = self._one_level_down(offsets[-1])
         filled = [array for array in lists if len(array)] if kinds == {np.ndarray} else []
         if len({(array.shape[1:], array.dtype.kind) for array in filled}) == 1:
             items, faults = inner.column(np.concatenate(filled))
@@ -150,7 +150,7 @@ class Converter:
         floors = {f.name: f.type for f in self.floor} if self.floor and pa.types.is_struct(self.floor) else {}
         if not (keys := list(dict.fromkeys([*floors, *keys]))):
             return pa.nulls(len(values)), []
-        fields, faults, inner = [], [], self._below(len(keys) * len(values))
+        fields, faults, inner = [], [], self._one_level_down(len(keys) * len(values))
         for key in keys:
             column, found = replace(inner, floor=floors.get(key)).convert([v.get(key) if v else None for v in values])
             fields.append(column)
@@ -158,7 +158,7 @@ class Converter:
         mask = pa.array([value is None for value in values])
         return pa.StructArray.from_arrays(fields, [name_of(key) for key in keys], mask=mask), faults
 
-    def _below(self, items: int) -> "Converter":
+    def _one_level_down(self, items: int) -> "Converter":
         limit = self.usage.read_plan.limits.max_nesting
         if self.depth >= limit:
             raise TooLarge(f"are nested deeper than the limit of {limit} (limits.max_nesting), or hold themselves")
@@ -218,7 +218,7 @@ def _family_of_type(kind: pa.DataType | None) -> str | None:
     return _LIST if pa.types.is_large_list(kind) else _NUMBER if kind in (pa.int64(), pa.float64()) else None
 
 
-def _without(values: list[Any], kinds: set[type], problem: str) -> tuple[list[Any], list[Fault]]:
+def _reject_kinds(values: list[Any], kinds: set[type], problem: str) -> tuple[list[Any], list[Fault]]:
     if not kinds:
         return values, []
     rows = np.flatnonzero(np.fromiter((type(value) in kinds for value in values), np.bool_, len(values)))
@@ -240,13 +240,13 @@ def _numbers(values: list[Any], kinds: set[type]) -> Converted:
     try:
         return pa.array(values, kind), []
     except (pa.ArrowException, OverflowError):
-        numbers = [value if value is None else _exactly(value, floating) for value in values]
+        numbers = [value if value is None else _exact_or_none(value, floating) for value in values]
     rows = np.flatnonzero([new is None and old is not None for old, new in zip(values, numbers, strict=True)])
     problem = "would lose digits in a column of floats" if floating else "is outside the range of int64"
     return pa.array(numbers, kind), faults_at(rows, Reason.OUT_OF_RANGE, lambda row: f"{whole(values[row])} {problem}")
 
 
-def _exactly(number: Any, floating: bool) -> int | float | None:
+def _exact_or_none(number: Any, floating: bool) -> int | float | None:
     if not floating:
         return int(number) if -(2**63) <= number < 2**63 else None
     inexact = isinstance(number, int) and (number.bit_length() > 1023 or float(number) != number)
