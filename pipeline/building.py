@@ -1,4 +1,4 @@
-"""`build`: from a spec to a published version. Deciding that there is nothing to do imports no Beam."""
+"""`build` turns a spec into a published version. Deciding that there is nothing to do imports no Beam."""
 
 import contextlib
 import os
@@ -16,8 +16,9 @@ from recordmill.schemas.errors import SpecError
 from recordmill.schemas.manifest import Manifest
 from recordmill.transforms.dataset import leases, versions
 from recordmill.transforms.dataset.attempt import JobLost, attempt, is_published, writable
-from recordmill.transforms.dataset.versions import DamagedVersion, Destination
+from recordmill.transforms.dataset.versions import Destination
 from recordmill.transforms.plan.inputs import fingerprint, list_inputs, with_media
+from recordmill.transforms.runtime.warnings import log_warnings
 from recordmill.transforms.storage import storage
 
 if TYPE_CHECKING:
@@ -79,10 +80,10 @@ def build(
         with writable(dataset):
             destination = Destination.new(dataset, force=force)
         with explained(spec):
-            inputs = with_media(spec, list_inputs(spec))
-        mark, current = fingerprint(spec, inputs, limit), _current_manifest(destination)
+            inputs = with_media(spec, list_inputs(spec, dataset=dataset))
+        mark, current = fingerprint(spec, inputs, limit), destination.parent_manifest()
         if current and not force and current.fingerprint == mark:
-            folder = storage.join(dataset, destination.parent or "")
+            folder = destination.parent_folder
             if not versions.missing_files(current, folder):
                 if flags.get("template_location"):
                     from recordmill.pipeline.runners.remote import submit_nothing
@@ -95,17 +96,22 @@ def build(
         if flags.given:
             check_with_beam(flags)
         with explained(spec, inputs.names):
-            plan = make_plan(spec, inputs, limit)
+            plan = make_plan(spec, inputs, limit).following(destination)
             if current:
                 check_schema(spec, plan.features, current)
-            if flags.runner != LOCAL:
-                return _build_remotely(plan, destination, mark, flags, wait=wait, progress=progress)
-            _build_locally(plan, destination, mark, flags, workers=workers, progress=progress)
-    return BuildResult("published", destination.folder, versions.read_manifest(destination.folder))
+            log_warnings(plan.certain_warnings)
+            if flags.runner == LOCAL:
+                _build_locally(plan, destination, mark, flags, workers=workers, progress=progress)
+                result = BuildResult("published", destination.folder, versions.read_manifest(destination.folder))
+            else:
+                result = _build_remotely(plan, destination, mark, flags, wait=wait, progress=progress)
+    if result.manifest:
+        log_warnings(warning for warning in result.manifest.warnings if warning not in plan.certain_warnings)
+    return result
 
 
 def _check_arguments(flags: Flags, workers: int | None, limit: int | None, wait: bool) -> int | None:
-    """Returns the number of local workers."""
+    """Return the number of local workers."""
     for name, value in (("workers", workers), ("limit", limit)):
         if value is not None and value < 1:
             raise SpecError(f"{name} must be at least 1, not {value}")
@@ -115,14 +121,6 @@ def _check_arguments(flags: Flags, workers: int | None, limit: int | None, wait:
     if not direct.isdecimal() or (workers and int(direct) not in (0, workers)):
         raise SpecError("--direct_num_workers means the same as --workers: give one of them, with a number")
     return workers or int(direct) or None
-
-
-def _current_manifest(destination: Destination) -> Manifest | None:
-    """A damaged version is replaced like any other."""
-    if destination.parent:
-        with contextlib.suppress(DamagedVersion):
-            return versions.read_manifest(storage.join(destination.dataset, destination.parent))
-    return None
 
 
 def _build_locally(

@@ -1,4 +1,4 @@
-"""Progress of a local build on standard error: a bar on a terminal, and plain lines elsewhere."""
+"""A local build shows its progress on standard error: as a bar on a terminal, and as plain lines elsewhere."""
 
 import contextlib
 import sys
@@ -7,9 +7,8 @@ import time
 from collections.abc import Callable, Iterator
 
 from recordmill.transforms.plan.plan import Plan
-from recordmill.transforms.runtime.monitor import Monitor, monitor_of
+from recordmill.transforms.runtime.monitor import RECORDS_TO_WRITE, WRITING, Monitor, monitor_of
 
-_PHASES = {"counting": "Counting tokens", "reading": "Converting", "writing": "Writing shards"}
 _SECONDS_BETWEEN_LINES = 10
 
 Show = Callable[[str, float], None]
@@ -21,14 +20,14 @@ def show_progress(plan: Plan, build: str, *, enabled: bool) -> Iterator[None]:
         yield
         return
     size = sum(file.size for file in plan.inputs.all_files)
-    first = "counting" if plan.counting.steps else "reading"
+    titles = [plan.analyses[each.makes[0].analysis].activity if each.makes else "Converting" for each in plan.passes]
     monitor, done = monitor_of(build), threading.Event()
     with _bar() if sys.stderr.isatty() else contextlib.nullcontext(_Lines()) as show:
 
         def watch() -> None:
-            show(_PHASES[first], 0)
+            show(titles[0], 0)
             while not done.wait(0.2):
-                show(*_state(monitor, first, size))
+                show(*_state(monitor, titles, size))
 
         watcher = threading.Thread(target=watch, daemon=True)
         watcher.start()
@@ -39,11 +38,13 @@ def show_progress(plan: Plan, build: str, *, enabled: bool) -> Iterator[None]:
             watcher.join()
 
 
-def _state(monitor: Monitor, first: str, size: int) -> tuple[str, float]:
-    """The latest phase that has begun, and the share of it that is done."""
+def _state(monitor: Monitor, titles: list[str], size: int) -> tuple[str, float]:
+    """Return the latest phase that has begun, and the share of it that is done. `titles` names each pass."""
     progress = monitor.progress
-    phase = next((phase for phase in reversed(_PHASES) if progress[phase]), first)
-    return _PHASES[phase], min(progress[phase] / max(progress["writing total"] if phase == "writing" else size, 1), 1)
+    if progress[WRITING]:
+        return "Writing shards", min(progress[WRITING] / max(progress[RECORDS_TO_WRITE], 1), 1)
+    number = max((number for number in range(len(titles)) if progress[number]), default=0)
+    return titles[number], min(progress[number] / max(size, 1), 1)
 
 
 @contextlib.contextmanager
@@ -58,7 +59,7 @@ def _bar() -> Iterator[Show]:
 
 
 class _Lines:
-    """A line when a phase begins, and now and then while it lasts."""
+    """Prints a line when a phase begins, and now and then while it lasts."""
 
     def __init__(self) -> None:
         self._phase, self._time = "", 0.0

@@ -1,18 +1,17 @@
-"""Rejects that are still in a ledger, for the commands that write no dataset."""
+"""The commands that write no dataset read their rejects straight from a counter."""
 
 import json
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
 from recordmill.transforms.accounting.counter import RowCounter
-from recordmill.transforms.rows.batch import file_and_line
+from recordmill.transforms.exchange.buckets import Bucket
+from recordmill.transforms.write.rejects import keyed_rejects, reject_lines
 
 
-def first_rejects(counter: RowCounter, names: Sequence[str], count: int) -> list[dict[str, Any]]:
-    """The first rejects in source order, as a reject file holds them. `names` are those of the inputs."""
-    rows = (row for table in counter.rejects for row in table.sort_by("position")[:count].to_pylist())
-    found = []
-    for row in sorted(rows, key=lambda row: (row["position"], row["index"]))[:count]:
-        file, line = file_and_line(row["position"])
-        found.append({"file": names[file], "line": line, **json.loads(f"{{{row['detail']}}}")})
-    return found
+def first_rejects(counter: RowCounter, names: Sequence[str], count: int | None) -> list[dict[str, Any]]:
+    """Return the first rejects in source order, as a reject file holds them. `names` are those of the inputs."""
+    bucket = Bucket.of(map(keyed_rejects, counter.rejects.tables))
+    lines = (line for lines in reject_lines(bucket, names) for line in lines.split(b"\n")[:-1])
+    return [json.loads(line) for line in islice(lines, count)]

@@ -17,7 +17,7 @@ def release() -> str:
 
 
 class Stored(BaseModel):
-    """Data in a dataset's files. Keys added by later releases are passed over."""
+    """Data in a dataset's files. Keys added by later releases are skipped."""
 
     model_config = ConfigDict(frozen=True, defer_build=True)
 
@@ -98,6 +98,18 @@ class StageCounts(Stored):
     """For a join, the rows without a match."""
 
 
+class SplitRule(Stored):
+    """What decides each row's split. Under another rule, rows may be in other splits."""
+
+    by: Literal["nothing", "files", "column", "key", "row"]
+    key: list[str] = Field(default_factory=list)
+    """In words: each column that counts, and how it is made. For `row`, only those that are read in a special way."""
+    columns: list[str] | None = None
+    """For `row`, the source's columns that count one by one, where they are known."""
+    seed: int | None = None
+    fractions: list[tuple[str, float]] = Field(default_factory=list)
+
+
 class Manifest(Stored):
     format_version: int
     name: str
@@ -119,6 +131,9 @@ class Manifest(Stored):
     feature_lists: dict[str, FeatureInfo] = Field(default_factory=dict)
     vocabularies: dict[str, VocabularyInfo] = Field(default_factory=dict)
     inputs: list[InputInfo]
+    split_rule: SplitRule | None = None
+    """Release 0.1.0 did not record it."""
+    warnings: list[str] = Field(default_factory=list)
 
     @property
     def all_features(self) -> dict[str, FeatureInfo]:

@@ -25,7 +25,7 @@ class Splits(Model):
 
     fractions: dict[Name, Share] | None = Field(None, min_length=1)
     key: Columns | None = Field(None, min_length=1)
-    """Rows with the same key go to the same split. By default the source row's content, or the group key."""
+    """Rows with the same key go to the same split. By default the key of `group` or `dedupe`, or the row."""
     column: str | None = None
     """The column that names each row's split."""
     names: list[Name] | None = Field(None, min_length=1)
@@ -87,10 +87,11 @@ class Checks(Model):
             raise ValueError('give a count, or a share in quotes such as "1%"')
         return value
 
-    def tolerates(self, rejected: int, read: int) -> bool:
+    def tolerates(self, rejected: int, share: float) -> bool:
+        """Return whether `max_rejected` allows rejects of this number and share."""
         if isinstance(self.max_rejected, int):
             return rejected <= self.max_rejected
-        return rejected * 100 <= float(self.max_rejected[:-1]) * read * (1 + 1e-12)
+        return min(share, 1) <= _parse_share(self.max_rejected) * (1 + 1e-12)
 
 
 class Limits(Model):

@@ -65,6 +65,7 @@ class TokenStatistics(Stored):
     unknown_share: float
     """Of the tokens."""
     lengths: Distribution
+    approximate: list[str] = Field(default_factory=list)
 
 
 class SplitStatistics(Stored):

@@ -1,5 +1,6 @@
 """The `steps` section: one model for each step's options."""
 
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
@@ -7,6 +8,16 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_
 from recordmill.schemas.base import Columns, Misplaced, Model, Sql, listed
 from recordmill.schemas.errors import unknown
 from recordmill.schemas.sources import Source
+
+
+@dataclass(frozen=True)
+class StepFiles:
+    """A step names the files that it reads. The models do so, since an unchanged build must not import the steps."""
+
+    source: Source | None = None
+    """A second source, at the key `source`."""
+    code: str | None = None
+    media: "Load | None" = None
 
 
 class IdOptions(Model):
@@ -79,6 +90,10 @@ class Join(Model):
             raise Misplaced("a joined source has no splits; give a file, a glob or a list", "source", "path")
         return self
 
+    @property
+    def files(self) -> StepFiles:
+        return StepFiles(source=self.source)
+
 
 class Load(Model):
     """Read the file that a column names."""
@@ -99,6 +114,10 @@ class Load(Model):
             if getattr(self, key) and self.as_ != kind:
                 raise Misplaced(f"`{key}` goes with `as: {kind}`", key)
         return self
+
+    @property
+    def files(self) -> StepFiles:
+        return StepFiles(media=self)
 
 
 class StepSpec(Model):
@@ -147,3 +166,9 @@ class StepSpec(Model):
     @property
     def options(self) -> Any:
         return getattr(self, self.kind)
+
+    @property
+    def files(self) -> StepFiles:
+        if self.python:
+            return StepFiles(code=self.python.rpartition(":")[0])
+        return getattr(self.options, "files", StepFiles())

@@ -36,7 +36,7 @@ def data():
 @pytest.fixture
 def tiny_pieces(monkeypatch):
     """Cut files, batches and buckets so small that a few kilobytes take every path that terabytes would."""
-    monkeypatch.setattr("recordmill.transforms.read.listing.TASK_BYTES", (500, 500))
+    monkeypatch.setattr("recordmill.transforms.read.tasks.TASK_BYTES", (500, 500))
     monkeypatch.setattr("recordmill.transforms.read.reader.BLOCK_BYTES", 300)
     monkeypatch.setattr("recordmill.transforms.exchange.runs.RUN_BYTES", 3000)
     monkeypatch.setattr("recordmill.transforms.exchange.runs.BUCKET_BYTES", (1500, 1500))

@@ -1,15 +1,15 @@
-"""The stages of a build. `WriteDataset` is imported on first use, so that the plain functions need no Beam."""
+"""A build's stages are here. `WriteDataset` is imported on first use, so that the plain functions need no Beam."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from recordmill.transforms.graph.write_dataset.sink import WriteDataset
+    from recordmill.transforms.graph.write_dataset.write_dataset import WriteDataset
 
 __all__ = ["WriteDataset"]
 
 
 def __getattr__(name: str) -> Any:
     if name == "WriteDataset":
-        return import_module("recordmill.transforms.graph.write_dataset.sink").WriteDataset
+        return import_module("recordmill.transforms.graph.write_dataset.write_dataset").WriteDataset
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

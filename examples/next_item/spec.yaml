@@ -15,7 +15,7 @@ steps:
       last: item[-1]
       hist: item[:-2]  # A slice includes its end, so this drops one item.
       sl: len(hist)
-      sub_sample: "[(hash(_seed, user_id, step) % vocabulary_size('movies'))::BIGINT FOR step IN range(sl)]"
+      sub_sample: "[floor(draw(user_id, step) * vocabulary_size('movies'))::BIGINT FOR step IN range(sl)]"
       mask: "[if(list_contains(hist, sample), 0, 1) FOR sample IN sub_sample]"
 features:
   uid: {type: int64, from: user_id}

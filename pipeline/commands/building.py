@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import signal
 import sys
 import time
@@ -13,6 +14,7 @@ import typer
 from recordmill.pipeline.commands.console import say, warn
 from recordmill.schemas.base import format_size
 from recordmill.schemas.errors import RecordmillError
+from recordmill.transforms.runtime.warnings import LOGGER
 
 if TYPE_CHECKING:
     from recordmill.pipeline.building import BuildResult
@@ -51,7 +53,7 @@ def build(
     started = time.monotonic()
     try:
         # What a python step prints must not mix with the result.
-        with _stopping_cleanly(), contextlib.redirect_stdout(sys.stderr):
+        with _stopping_cleanly(), _showing_warnings(), contextlib.redirect_stdout(sys.stderr):
             from recordmill.pipeline import building
             from recordmill.pipeline.specs import resolve_spec
 
@@ -103,6 +105,24 @@ def _stopping_cleanly() -> Iterator[None]:
             signal.signal(each, handler)
 
 
+class _WarningHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warn(record.getMessage())
+
+
+@contextlib.contextmanager
+def _showing_warnings() -> Iterator[None]:
+    """Show the build's warnings as the command's own, and only so."""
+    handler = _WarningHandler()
+    LOGGER.addHandler(handler)
+    LOGGER.propagate = False
+    try:
+        yield
+    finally:
+        LOGGER.propagate = True
+        LOGGER.removeHandler(handler)
+
+
 def _outcome(result: "BuildResult | None") -> dict[str, Any]:
     manifest = result.manifest if result else None
     return {
@@ -111,6 +131,7 @@ def _outcome(result: "BuildResult | None") -> dict[str, Any]:
         "rows": manifest and manifest.rows.model_dump(),
         "records": manifest and manifest.records,
         "splits": manifest and {name: split.records for name, split in manifest.splits.items()},
+        "warnings": manifest and manifest.warnings,
         "error": None,
         "exit_status": 0,
     }

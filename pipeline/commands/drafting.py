@@ -60,7 +60,7 @@ def preview(
         say_record(f"{shown.file}, line {shown.line} ({shown.split})", shown.record, tokens)
     for reject in found.rejects:
         say(one_line(f"rejected: {reject['file']}, line {reject['line']}: {reject['message']} [{reject['reason']}]"))
-        say(f"  {one_line(excerpt(reject['row'], 200))}\n")
+        say("" if reject["row"] is None else f"  {one_line(excerpt(reject['row'], 200))}\n")
     _summarise(found)
 
 
@@ -73,8 +73,10 @@ def _summarise(found: "Preview") -> None:
     say(f"{extent}: {found.made:,} records, {found.filtered:,} filtered, {found.rejected:,} rejected")
     for note in found.notes:
         warn(note, "note")
+    for warning in found.warnings:
+        warn(warning)
     checks = found.plan.spec.checks
-    if not checks.tolerates(found.rejected, found.read):
+    if not found.rejects_are_tolerated:
         warn(f"the rejects are more than checks.max_rejected ({checks.max_rejected}) allows a build")
     if not found.made and not found.whole:
         warn("the sample gave no records; --limit reads further")

@@ -35,7 +35,7 @@ def head(
     as_json: Annotated[bool, typer.Option("--json", help="One JSON object a line, with full values.")] = False,
 ) -> None:
     """Show the first records of a dataset or a TFRecord file."""
-    from recordmill.transforms.accounting.counter import plain
+    from recordmill.transforms.accounting.rejects import plain
     from recordmill.transforms.storage import storage
     from recordmill.transforms.tfrecord.display import listed, stored_tokens
 

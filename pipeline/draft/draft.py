@@ -25,7 +25,8 @@ from recordmill.schemas.loading import make_spec, parse_spec
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.sources import TextSource
 from recordmill.schemas.spec import Origin, Spec
-from recordmill.transforms.accounting.counter import REASONS, RowCounter
+from recordmill.transforms.accounting.counter import RowCounter
+from recordmill.transforms.accounting.stages import READ
 from recordmill.transforms.read.listing import list_files
 from recordmill.transforms.read.parts import InputFile, Part
 from recordmill.transforms.read.reader import FILE_COLUMN, ReadPlan
@@ -175,19 +176,20 @@ def _read(source: Sequence[Entry], files: Sequence[InputFile], required: Sequenc
             for name, column in batch.columns.items():
                 for path, leaf in leaves((name,), column) if name != FILE_COLUMN else ():
                     sample.profiles.setdefault(path, profile()).add(leaf)
-            if counter.tally[REASONS, Reason.BAD_ENCODING] and isinstance(spec.source, TextSource):
+            if counter.counts.reasons[Reason.BAD_ENCODING] and isinstance(spec.source, TextSource):
                 rejects = first_rejects(counter, names, 10_000)
                 bad = next((each for each in rejects if each["reason"] == Reason.BAD_ENCODING), rejects[0])
                 raise InputError(
                     f"{bad['file']}, line {bad['line']}: not {spec.source.encoding} text; {_NAME_ENCODING}"
                 )
             sample.rejects = sample.rejects or first_rejects(counter, names, 1)
-            counter.rejects.clear()
+            counter.rejects.tables.clear()
             size += batch.nbytes if batch.originals is None else batch.originals.nbytes
             if size > SAMPLE_BYTES:
                 sample.whole = False
                 break
-    return replace(sample, read=counter.tally["read", "in"], rejected=counter.tally["read", "rejected"])
+    counts = counter.counts.of(READ)
+    return replace(sample, read=counts.rows_in, rejected=counts.rejected)
 
 
 def _try(draft: Draft, folder: str, sample: _Sample) -> _Sample:

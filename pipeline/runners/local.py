@@ -1,4 +1,4 @@
-"""The local runner: Beam's batch engine on threads of this process. It downloads nothing and opens no port."""
+"""The local runner is Beam's batch engine on threads of this process. It downloads nothing and opens no port."""
 
 import contextlib
 import logging
@@ -33,6 +33,7 @@ def run_locally(graph: beam.PTransform, build: str, workers: int | None, beam_ar
         disable_beartype=True,
     )
     monitor = monitor_of(build)
+    monitor.has_all_workers = True
     runner = _WatchedRunner(monitor)
     with quiet_beam(), _without_overheads(), helper_processes() if workers > 1 else contextlib.nullcontext():
         pipeline = beam.Pipeline(runner, options)

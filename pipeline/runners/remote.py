@@ -1,4 +1,4 @@
-"""Running the graph anywhere but in this process: on Dataflow, on Dask, or on another of Beam's runners."""
+"""The graph is run outside this process here: on Dataflow, on Dask, or on another of Beam's runners."""
 
 import contextlib
 import re
@@ -17,14 +17,14 @@ from recordmill.pipeline.runners.staging import build_wheel
 from recordmill.schemas.errors import RecordmillError, SpecError
 from recordmill.transforms.dataset.attempt import JobLost
 from recordmill.transforms.dataset.versions import Destination
-from recordmill.transforms.plan.plan import Plan, needed_extras
+from recordmill.transforms.plan.plan import Plan
 from recordmill.transforms.runtime.remote_errors import recover
 from recordmill.transforms.storage import storage, stores
 
 
 @dataclass(frozen=True)
 class Job:
-    """What a runner has accepted."""
+    """A job is what a runner has accepted."""
 
     result: Any
     link: str | None
@@ -59,10 +59,10 @@ def check_reachable(plan: Plan, dataset: str) -> None:
 
 
 def extras_of(plan: Plan, dataset: str) -> set[str]:
-    """The extras that the workers need, for the steps and for the stores that they reach."""
+    """Return the extras that the workers need, for the steps and for the stores that they reach."""
     paths = [dataset, *(file.path for file in plan.inputs.watched().files), *(each.path for each in plan.inputs.media)]
     for_stores = {stores.EXTRAS.get(stores.scheme_of(path), "") for path in paths}
-    return {*needed_extras(plan.spec, plan.main.steps), *for_stores} - {""}
+    return {*plan.extras, *for_stores} - {""}
 
 
 def submit(graph: beam.PTransform, flags: Flags, name: str, extras: set[str]) -> Job:
@@ -122,7 +122,7 @@ def _link(result: Any, flags: Flags) -> str | None:
 
 
 def _explained(error: Exception, link: str | None) -> RecordmillError:
-    """The error that a worker raised, if it was one of ours, and else the runner's own words."""
+    """Return the error that a worker raised, if it was one of ours, and else the runner's own words."""
     if isinstance(error, RecordmillError):
         return error
     cause = str(error).strip() or type(error).__name__

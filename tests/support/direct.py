@@ -1,20 +1,17 @@
-"""A spec run through the stages' plain functions, without Beam. It takes milliseconds where a build takes a second."""
+"""A spec is run by the executor here, without Beam. That takes milliseconds where a build takes a second."""
 
-import json
 from dataclasses import dataclass
 
+from recordmill.pipeline.rejects import first_rejects
 from recordmill.pipeline.specs import explained, resolve_spec
-from recordmill.transforms.accounting.counter import RowCounter
-from recordmill.transforms.encode.records import encode_batch
+from recordmill.transforms.plan.executor import Executor
 from recordmill.transforms.plan.inputs import list_inputs
+from recordmill.transforms.plan.leaks import warnings_that_hold
+from recordmill.transforms.plan.passes import Artifact
 from recordmill.transforms.plan.plan import make_plan
-from recordmill.transforms.read.listing import plan_tasks
-from recordmill.transforms.read.source import read_batches, reader_for
-from recordmill.transforms.rows.batch import file_and_line
+from recordmill.transforms.plan.repeats import repeats_of_notes
 from recordmill.transforms.stats.collector import Collector, assemble
-from recordmill.transforms.steps.run import run_steps
-from recordmill.transforms.steps.step import Context
-from recordmill.transforms.text.counting import TokenCounts, merge_counts, rank
+from recordmill.transforms.steps.vocabularies import analysis_name
 from support.builds import parse_record
 
 
@@ -22,9 +19,12 @@ from support.builds import parse_record
 class Outcome:
     splits: dict
     rejects: list
-    tally: dict
+    stages: dict
+    """Each stage's counts as the manifest gives them, by its name."""
     vocabularies: dict
     statistics: dict
+    warnings: list
+    plan: object
 
     @property
     def records(self):
@@ -34,62 +34,52 @@ class Outcome:
         return [record.get(name) for record in self.records]
 
     def values(self, name):
-        """A scalar feature's values, with strings decoded."""
+        """Return a scalar feature's values, with strings decoded."""
         found = [values and values[0] for values in self.column(name)]
         return [value.decode() if isinstance(value, bytes) else value for value in found]
 
     def tokens(self, name):
         return self.vocabularies[name].tokens.to_pylist()
 
+    def split_of(self, name):
+        """Map each value of a scalar feature to the split that it is in."""
+        return {record[name][0]: split for split, records in self.splits.items() for record in records}
+
     @property
     def reasons(self):
         return [(reject["line"], reject["reason"]) for reject in self.rejects]
 
 
-def batches_of(read_plan, files, counter):
-    reader = reader_for(read_plan)
-    tasks, ranges = plan_tasks(reader, files)
-    for file in files:
-        if surveys := [(part, reader.survey(part)) for part in ranges if part.file == file]:
-            tasks += [[part] for part in reader.settle(surveys)]
-    for task in sorted(tasks, key=lambda task: (task[0].file.index, task[0].start)):
-        yield from read_batches(read_plan, task, counter)
-
-
-def run_pass(plan, run, context):
-    context.broadcast = {
-        join.label: join.index(map(join.send_joined, batches_of(join.read_plan, plan.files_of(join), context.counter)))
-        for join in run.joins
-    }
-    return list(run_steps(run.steps, batches_of(run.read_plan, plan.inputs.files, context.counter), context))
-
-
-def convert(mill, spec):
+def plan_of(mill, spec):
     spec = resolve_spec(mill.spec(spec))
     with explained(spec):
         inputs = list_inputs(spec)
     with explained(spec, inputs.names):
-        plan = make_plan(spec, inputs)
-        counts, counter = TokenCounts(plan.recipes), RowCounter()
-        if plan.counting.steps:
-            run_pass(plan, plan.counting, Context(RowCounter(keep_rejects=False), counts=counts))
-        tables = list(counts.drain(everything=True))
-        vocabularies = plan.given | {
-            name: rank([merge_counts([table for key, table in tables if key == name], rules)], rules)
-            for name, rules in plan.recipes.items()
-        }
-        collector, placed = Collector(spec, plan.scattered), []
-        for batch in run_pass(plan, plan.main, Context(counter, vocabularies)):
-            for records in encode_batch(batch, spec, counter):
-                collector.add(records)
-                places = zip(records.rows.position, *records.rows.fan, strict=True)
-                placed += [(place, records.split, framed) for place, framed in zip(places, records.framed, strict=True)]
+        return make_plan(spec, inputs)
+
+
+def convert(mill, spec):
+    plan = plan_of(mill, spec)
+    spec, executor, repeats = plan.spec, Executor(plan), repeats_of_notes(plan.last_pass.steps)
+    collector, placed = Collector(spec, repeats), []
+    with explained(spec, plan.inputs.names):
+        executor.analyse()
+        for records in executor.records():
+            collector.add(records)
+            placed += [(records.rows.place(row), records.split, framed) for row, framed in enumerate(records.framed)]
+    executor.check_counts()
     placed.sort(key=lambda entry: entry[0])
-    splits = {
-        name: [parse_record(framed.as_py()[12:-4]) for _, split, framed in placed if split == index]
-        for index, name in enumerate(spec.split_names)
-    }
-    rows = sorted((row for table in counter.rejects for row in table.to_pylist()), key=lambda row: row["position"])
-    rejects = [{"line": file_and_line(row["position"])[1], **json.loads(f"{{{row['detail']}}}")} for row in rows]
-    statistics = assemble(spec, [(key, summary.describe()) for key, summary in collector.summaries.items()])
-    return Outcome(splits, rejects, counter.tally, vocabularies, statistics.model_dump()["splits"])
+    counts = executor.counter.counts
+    described = [(key, summary.describe()) for key, summary in collector.summaries.items()]
+    return Outcome(
+        splits={
+            name: [parse_record(framed.as_py()[12:-4]) for _, split, framed in placed if split == index]
+            for index, name in enumerate(spec.split_names)
+        },
+        rejects=first_rejects(executor.counter, plan.inputs.names, None),
+        stages={stage.name: counts.of(stage) for stage in plan.last_pass.stages},
+        vocabularies={name: executor.artifacts[Artifact(analysis_name(name))] for name in spec.vocabularies},
+        statistics=assemble(spec, repeats, described, thinned=counts.thinned_notes).model_dump()["splits"],
+        warnings=warnings_that_hold(plan.warnings, counts),
+        plan=plan,
+    )

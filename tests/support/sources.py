@@ -1,18 +1,19 @@
 """A source read on its own, as Python values, with no steps and no encoder."""
 
-import json
 from dataclasses import dataclass, replace
 
 from pydantic import TypeAdapter
 
+from recordmill.pipeline.rejects import first_rejects
 from recordmill.schemas.output import Limits
 from recordmill.schemas.sources import Source
 from recordmill.transforms.accounting.counter import RowCounter
 from recordmill.transforms.read.columns import ColumnUse, settle_columns
 from recordmill.transforms.read.listing import list_files
 from recordmill.transforms.read.reader import FILE_COLUMN, ReadPlan
+from recordmill.transforms.read.source import read_batches
+from recordmill.transforms.read.tasks import plan_tasks, tasks_in_order
 from recordmill.transforms.rows.batch import file_and_line
-from support.direct import batches_of
 
 
 @dataclass
@@ -46,6 +47,7 @@ def read_source(path, use=(), *, whole=False, limits=(), **source):
     read_plan = settle_columns(read_plan, files, wants, [])
     if use and read_plan.seen and not whole:
         read_plan = replace(read_plan, columns=read_plan.required)
-    batches = list(batches_of(read_plan, files, counter))
-    found = sorted((row for table in counter.rejects for row in table.to_pylist()), key=lambda row: row["position"])
-    return Read(batches, [{"line": file_and_line(r["position"])[1], **json.loads(f"{{{r['detail']}}}")} for r in found])
+    tasks = tasks_in_order(read_plan, plan_tasks(read_plan, files))
+    batches = [batch for task in tasks for batch in read_batches(read_plan, task, counter)]
+    rejects = first_rejects(counter, [file.name for file in files], None)
+    return Read(batches, [{key: value for key, value in reject.items() if key != "file"} for reject in rejects])

@@ -1,101 +1,74 @@
-"""The one place where rows are counted, filtered and rejected, so that every row is accounted for."""
+"""Rows are counted, filtered and rejected in this one place, so that every row is accounted for."""
 
-import base64
-import json
-import math
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pyarrow as pa
 
-from recordmill.transforms.kernels.arrays import BINARY, STRING, Indices, Mask, number_array, take
+from recordmill.transforms.accounting.counts import Count, Counts
+from recordmill.transforms.accounting.rejects import RejectTables
+from recordmill.transforms.accounting.stages import Stage
+from recordmill.transforms.kernels.arrays import Indices, Mask
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.faults import Fault
 
-Tally = Counter[tuple[str, str]]
-"""Counts by (stage, what). Rejects are also counted under (REASONS, code)."""
-REASONS = "reasons"
-STOPPED_EARLY = ("build", "stopped early")
-
-_to_json = json.JSONEncoder(ensure_ascii=False).encode
+_REJECTS_AT_ONCE = 16384
 
 
-@dataclass
 class RowCounter:
-    """Collects counts and rejected rows. A pass that only counts tokens turns `keep_rejects` off."""
+    """Collects one worker's counts and rejected rows.
 
-    keep_rejects: bool = True
-    tally: Tally = field(default_factory=Counter)
-    rejects: list[pa.Table] = field(default_factory=list)
-    """Tables of position, index within any fan-out, and `detail`: the JSON members that follow file and line."""
+    Only the last pass keeps its rejects. `on_rejects` is told the stage, the first row's place and the number of each
+    few rejects, and may raise an exception to stop the work.
+    """
 
-    def count(self, stage: str, what: str, rows: int) -> None:
-        self.tally[stage, what] += int(rows)
+    def __init__(
+        self, keep_rejects: bool = True, on_rejects: Callable[[Stage, tuple[int, ...], int], None] | None = None
+    ) -> None:
+        self.counts = Counts()
+        self.rejects = RejectTables()
+        self._keep_rejects, self._on_rejects = keep_rejects, on_rejects
 
-    def sift(self, stage: str, batch: Batch, keep: Mask, faults: Sequence[Fault] = ()) -> Batch:
-        """The rows to `keep` that have no fault. The others are rejected if they have one, and else filtered."""
+    def count(self, stage: Stage, what: Count, rows: int) -> None:
+        self.counts.rows[stage, what] += int(rows)
+
+    def sent(self, stage: Stage, rows: int, key_sum: int = 0) -> None:
+        """Count rows that leave for other workers. With the sum of their keys, a loss cannot hide behind a repeat."""
+        self.count(stage, Count.SENT, rows)
+        self.counts.key_sums[stage] += key_sum
+
+    def received(self, stage: Stage, rows: int, key_sum: int = 0) -> None:
+        self.count(stage, Count.RECEIVED, rows)
+        self.counts.key_sums[stage] -= key_sum
+
+    def sift(self, stage: Stage, batch: Batch, keep: Mask, faults: Sequence[Fault] = ()) -> Batch:
+        """Return the rows to `keep` that have no fault. The others are rejected if they have one, and else filtered."""
         sound = self.screen(stage, batch, faults)
-        self.count(stage, "filtered", (sound & ~keep).sum())
+        self.count(stage, Count.FILTERED, (sound & ~keep).sum())
         return batch.filter(sound & keep)
 
-    def reject(self, stage: str, batch: Batch, faults: Sequence[Fault]) -> Batch:
-        """The rows without a fault. Each of the others is rejected for its first."""
+    def reject(self, stage: Stage, batch: Batch, faults: Sequence[Fault]) -> Batch:
+        """Return the rows without a fault. Each of the others is rejected for its first."""
         return batch.filter(self.screen(stage, batch, faults)) if faults else batch
 
-    def screen(self, stage: str, batch: Batch, faults: Sequence[Fault]) -> Mask:
-        """Like `reject`, but gives the mask of the rows that remain."""
+    def screen(self, stage: Stage, batch: Batch, faults: Sequence[Fault]) -> Mask:
+        """Reject rows as `reject` does, but return the mask of those that remain."""
         keep = np.ones(len(batch), np.bool_)
         for fault in faults:
             rows = fault.rows[keep[fault.rows]]
             keep[rows] = False
-            if len(rows):
-                self.count(stage, "rejected", len(rows))
-                self.count(REASONS, fault.reason.value, len(rows))
-                if self.keep_rejects:
-                    self.rejects.append(_reject_table(stage, batch, rows, fault))
+            for start in range(0, len(rows), _REJECTS_AT_ONCE):
+                self._reject(stage, batch, rows[start : start + _REJECTS_AT_ONCE], fault)
         return keep
 
+    def to_table(self, batch: Batch) -> pa.Table:
+        """Return an unshared batch as a table for other workers, with what they need to show a rejected row."""
+        return batch.to_table(self.rejects.originals_to_carry(batch) if self._keep_rejects else None)
 
-def _reject_table(stage: str, batch: Batch, rows: Indices, fault: Fault) -> pa.Table:
-    common = f'"reason": "{fault.reason.value}", "step": {_to_json(stage)}'
-    wholes = [plain(fault.whole(row)) for row in rows.tolist()] if fault.whole else _whole_rows(batch, rows)
-    details = [
-        f'{common}, "message": {_to_json(fault.describe(row))}, "row": {_to_json(whole)}'.encode(errors="replace")
-        for row, whole in zip(rows.tolist(), wholes, strict=True)
-    ]
-    index = batch.fan[-1][rows] if batch.fan else np.zeros(len(rows), np.int64)
-    columns = [number_array(batch.position[rows]), number_array(index), pa.array(details, BINARY).view(STRING)]
-    return pa.table(columns, names=["position", "index", "detail"])
-
-
-def _whole_rows(batch: Batch, rows: Indices) -> list[Any]:
-    if batch.originals is None or batch.origin is None:
-        columns = {name: _listed(take(column, rows)) for name, column in batch.columns.items()}
-        return [plain({name: values[index] for name, values in columns.items()}) for index in range(len(rows))]
-    originals = _listed(take(batch.originals, batch.origin[rows]))
-    if batch.originals.type == BINARY:
-        return [text.decode(errors="backslashreplace") for text in originals]
-    return plain(originals)
-
-
-def _listed(values: pa.Array) -> list[Any]:
-    try:
-        return values.to_pylist()
-    except OverflowError:  # A date that Python cannot hold.
-        return [values[row : row + 1].to_string(window=1 << 30, skip_new_lines=True) for row in range(len(values))]
-
-
-def plain(value: Any) -> Any:
-    """A value as strict JSON can hold it: bytes become `{"base64": ...}`, and NaN and dates become text."""
-    if isinstance(value, dict):
-        return {key: plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    if isinstance(value, bytes):
-        return {"base64": base64.b64encode(value).decode()}
-    if value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
-        return value
-    return str(value)
+    def _reject(self, stage: Stage, batch: Batch, rows: Indices, fault: Fault) -> None:
+        self.count(stage, Count.REJECTED, len(rows))
+        self.counts.reasons[fault.reason.value] += len(rows)
+        if self._keep_rejects:
+            self.rejects.add(stage, batch, rows, fault)
+            if self._on_rejects:
+                self._on_rejects(stage, batch.place(rows[0]), len(rows))

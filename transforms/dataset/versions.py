@@ -1,5 +1,6 @@
 """A dataset's folder holds its versions, their manifests, and the `CURRENT` pointer."""
 
+import contextlib
 import json
 import re
 import secrets
@@ -69,6 +70,17 @@ class Destination:
     @property
     def folder(self) -> str:
         return storage.join(self.dataset, self.version)
+
+    @property
+    def parent_folder(self) -> str:
+        return storage.join(self.dataset, self.parent or "")
+
+    def parent_manifest(self) -> Manifest | None:
+        """Return the manifest of the parent, if there is one. A damaged version is replaced like any other."""
+        if self.parent:
+            with contextlib.suppress(DamagedVersion):
+                return read_manifest(self.parent_folder)
+        return None
 
 
 def current_version(dataset: str) -> str | None:

@@ -1,4 +1,4 @@
-"""A batch as the framed records of each split."""
+"""A batch becomes the framed records of each split here."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,16 +10,16 @@ from recordmill.schemas.base import format_size
 from recordmill.schemas.errors import InputError, located
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.counter import RowCounter
+from recordmill.transforms.accounting.counts import Count
+from recordmill.transforms.accounting.stages import ENCODE
 from recordmill.transforms.encode.features import Conformed, conform, packed, to_values
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.tfrecord.encoder import Encoder, Values
 
-STAGE = "encode"
-
 
 @dataclass(frozen=True)
 class EncodedRecords:
-    """The records of one split from one batch."""
+    """These are the records of one split from one batch."""
 
     split: int
     rows: Batch
@@ -32,7 +32,12 @@ class EncodedRecords:
 
 def encode_batch(batch: Batch, spec: Spec, counter: RowCounter) -> Iterator[EncodedRecords]:
     """Reject the rows that do not fit the features, and encode the others."""
-    counter.count(STAGE, "in", len(batch))
+    for piece in batch.unshared({spec.column_of(name) for name in spec.all_features}):
+        yield from _encode_unshared(piece, spec, counter)
+
+
+def _encode_unshared(batch: Batch, spec: Spec, counter: RowCounter) -> Iterator[EncodedRecords]:
+    counter.count(ENCODE, Count.IN, len(batch))
     columns: dict[str, Conformed] = {}
     faults = []
     for name, feature in spec.all_features.items():
@@ -42,8 +47,8 @@ def encode_batch(batch: Batch, spec: Spec, counter: RowCounter) -> Iterator[Enco
                 column, feature, stepped=name not in spec.features, decimal=spec.source.decimal
             )
         faults += [fault.about(name) for fault in found]
-    keep = counter.screen(STAGE, batch, faults)
-    counter.count(STAGE, "out", keep.sum())
+    keep = counter.screen(ENCODE, batch, faults)
+    counter.count(ENCODE, Count.OUT, keep.sum())
     bare = Batch({}, batch.position, batch.split, batch.fan, batch.notes)
     for split in np.flatnonzero(np.bincount(batch.split[keep])).tolist():
         chosen = keep & (batch.split == split)

@@ -1,1 +1,1 @@
-"""The one exchange: rows are brought together by key, in buckets that fit in memory."""
+"""The one exchange brings rows together by key, in buckets that fit in memory."""

@@ -1,4 +1,4 @@
-"""The sending side of the exchange: sorted runs, a sample of their keys, and the bounds that the sample suggests.
+"""The sending side of the exchange makes sorted runs, samples their keys, and chooses bounds from the sample.
 
 Buckets are ranges of an int64 key, which is a hash or a position. Their bounds are chosen after all the data has been
 sampled, so they fit in memory whatever its size and skew. No result depends on where they fall.
@@ -30,15 +30,16 @@ _MOST_SAMPLES = 1 << 21
 
 @dataclass(frozen=True)
 class Run:
-    """Rows sorted by key. Tables with different columns travel as different `side`s."""
+    """A run holds rows sorted by key. Tables with different columns travel as different `side`s."""
 
     side: str
     block: Block
+    key_sum: int
 
 
 @dataclass(frozen=True)
 class Sample:
-    """Keys, each standing for `weights` bytes."""
+    """A sample holds keys, each of which stands for `weights` bytes."""
 
     keys: Indices
     weights: Indices
@@ -53,7 +54,7 @@ class Sample:
         return cls(keys[order[::2]], np.add.reduceat(weights[order], np.arange(0, len(order), 2)))
 
     def bounds(self) -> Indices:
-        """The first key of each bucket but the first. A key that fills half a bucket gets one to itself."""
+        """Return the first key of each bucket but the first. A key that fills half a bucket gets one to itself."""
         if not len(self.keys):
             return self.keys
         keys, firsts = np.unique(self.keys, return_index=True)
@@ -87,15 +88,20 @@ class RunWriter:
             table = concat(tables)
             del tables
             table = table.take(number_array(sort_order(keys_of(table))))
-            yield Run(side, self._spool.put(table)), _sample(table)
+            yield Run(side, self._spool.put(table), key_sum(table)), _sample(table)
 
 
 def keys_of(table: pa.Table) -> Indices:
     return numbers_of(canonical(table[KEY]), np.int64)
 
 
+def key_sum(table: pa.Table) -> int:
+    """Return the sum of a table's keys, wrapped to 64 bits."""
+    return int(keys_of(table).sum())
+
+
 def concat(tables: list[pa.Table]) -> pa.Table:
-    """One table of whole columns. Batches may differ in type where a format infers it, as with 1 and 1.5."""
+    """Return one table of whole columns. Batches may differ in type where a format infers it, as with 1 and 1.5."""
     try:
         return pa.concat_tables(tables, promote_options="permissive").combine_chunks()
     except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
@@ -103,11 +109,12 @@ def concat(tables: list[pa.Table]) -> pa.Table:
 
 
 def cut(run: Run, bounds: Indices) -> Iterator[tuple[int, Run]]:
-    """The run's rows in each bucket that has any."""
-    cuts = [0, *np.searchsorted(keys_of(run.block.load()), bounds).tolist(), len(run.block)]
+    """Yield the run's rows in each bucket that has any, with that bucket's number."""
+    keys = keys_of(run.block.load())
+    cuts = [0, *np.searchsorted(keys, bounds).tolist(), len(run.block)]
     for index, (start, stop) in enumerate(pairwise(cuts)):
         if start < stop:
-            yield index, Run(run.side, run.block.slice(start, stop))
+            yield index, Run(run.side, run.block.slice(start, stop), int(keys[start:stop].sum()))
 
 
 def _sample(table: pa.Table) -> Sample:

@@ -1,4 +1,4 @@
-"""Tables on their way through Beam's shuffle: as bytes, or, on one machine, as handles to files."""
+"""Tables pass through Beam's shuffle as bytes, or, on one machine, as handles to files."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ import pyarrow as pa
 
 @dataclass(frozen=True)
 class Block:
-    """Rows of a table in Arrow's stream format."""
+    """A block holds rows of a table in Arrow's stream format."""
 
     place: str | bytes
     """A file's path, or the content itself."""
@@ -49,7 +49,7 @@ class Block:
 
 @dataclass(frozen=True)
 class Spool:
-    """Where blocks wait: in a folder that every worker can read or, without one, in the blocks themselves."""
+    """Blocks wait in a folder that every worker can read or, without one, in the blocks themselves."""
 
     folder: str | None = None
 
@@ -63,13 +63,13 @@ class Spool:
         return Block(path, 0, len(table), table.nbytes)
 
     def park(self, block: Block) -> Block:
-        """The block with its content out of memory."""
+        """Return the block with its content out of memory."""
         return self.put(block.load()) if isinstance(block.place, bytes) else block
 
 
 @contextlib.contextmanager
 def scratch_spool() -> Iterator[Spool]:
-    """A spool on this worker's own disk."""
+    """Give a spool on this worker's own disk."""
     with tempfile.TemporaryDirectory(prefix="recordmill-") as folder:
         yield Spool(folder)
 

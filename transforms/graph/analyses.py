@@ -1,62 +1,88 @@
-"""The Beam transform that makes the vocabularies."""
+"""These Beam transforms turn partial results into artifacts, and save them in the version's folder."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import apache_beam as beam
 
-from recordmill.schemas.manifest import VocabularyInfo
+from recordmill.transforms.accounting.stages import transfer
 from recordmill.transforms.dataset import leases
 from recordmill.transforms.exchange.buckets import open_buckets
-from recordmill.transforms.exchange.spool import Spool
-from recordmill.transforms.graph.counting import Bulk
+from recordmill.transforms.exchange.spool import Block, Spool
+from recordmill.transforms.graph.counting import CountingDoFn, SideOutputs
 from recordmill.transforms.graph.exchange import Exchange
-from recordmill.transforms.text.counting import CountingRules, merge_counts, rank
-from recordmill.transforms.text.files import save_vocabulary
-from recordmill.transforms.text.vocabulary import Vocabulary
+from recordmill.transforms.plan.passes import Artifact
+from recordmill.transforms.steps.analysis import Analysis
+
+_PARTIALS, _REDUCED = transfer("the exchange of partial results"), transfer("the gathering of reduced results")
+
+Saved = tuple[str | None, Any]
+"""The name of a finished analysis, or None for a draft, and what saving its artifact returned."""
 
 
 @dataclass(eq=False)
-class RankVocabularies(beam.PTransform):
-    """Collections of (name, partial counts) to (name, `Vocabulary`). Each hash partition is pruned first."""
+class SaveConstants(beam.PTransform):
+    """Saves the artifacts that need no pass, and gives a `Saved` for each."""
 
-    recipes: Mapping[str, CountingRules]
-    spool: Spool
-
-    def expand(self, counts: Any) -> beam.PCollection:
-        pruned = counts | Exchange(self.spool) | "Merge" >> beam.FlatMap(_merge, self.recipes, self.spool)
-        # A vocabulary that no token reached must still be made.
-        names = pruned.pipeline | "Names" >> beam.Create([(name, None) for name in self.recipes], reshuffle=False)
-        ranked = (pruned, names) | beam.Flatten() | beam.GroupByKey() | "Rank" >> beam.Map(_rank, self.recipes)
-        ranked.element_type = Bulk
-        return ranked
-
-
-@dataclass(eq=False)
-class SaveVocabularies(beam.PTransform):
-    """(name, `Vocabulary`) to (name, `VocabularyInfo`), once its files are in the version's folder.
-
-    Workers read a vocabulary from those files, so the side input that they wait for stays small.
-    """
-
+    artifacts: Sequence[Artifact]
+    analyses: Mapping[str, Analysis]
     folder: str
 
-    def expand(self, vocabularies: beam.PCollection) -> beam.PCollection:
-        return vocabularies | beam.Map(_save, self.folder)
+    def expand(self, begin: Any) -> beam.PCollection:
+        constants = [(artifact, self.analyses[artifact.analysis]) for artifact in self.artifacts]
+        return begin | beam.Create(constants, reshuffle=False) | "Save" >> beam.Map(_save_constant, self.folder)
 
 
-def _merge(element: Any, recipes: Mapping[str, CountingRules], spool: Spool) -> Iterator[tuple[str, Any]]:
-    for bucket in open_buckets(element):
-        for name, rules in recipes.items():
-            yield name, spool.put(merge_counts(bucket.tables(name), rules))
+@dataclass(eq=False)
+class FinishAnalyses(beam.PTransform):
+    """Takes a pass's collections of partial results, and gives a `Saved` for each of its artifacts."""
+
+    artifacts: Sequence[Artifact]
+    analyses: Mapping[str, Analysis]
+    side_outputs: SideOutputs
+    spool: Spool
+
+    def expand(self, partials: Any) -> beam.PCollection:
+        analyses = {artifact.analysis: self.analyses[artifact.analysis] for artifact in self.artifacts}
+        buckets = partials | Exchange(_PARTIALS, self.side_outputs, self.spool)
+        reduced = self.side_outputs.run(buckets, "Reduce", _Reduce(analyses, self.spool)).main
+        # An analysis that no row reached must still be finished.
+        names = reduced.pipeline | "Names" >> beam.Create([(name, None) for name in analyses], reshuffle=False)
+        together = (reduced, names) | beam.Flatten() | beam.GroupByKey()
+        finish = _Finish({artifact.analysis: artifact for artifact in self.artifacts}, analyses)
+        return self.side_outputs.run(together, "Finish", finish).main
 
 
-def _rank(element: tuple[str, Iterable[Any]], recipes: Mapping[str, CountingRules]) -> tuple[str, Vocabulary]:
-    name, blocks = element
-    return name, rank((block.load() for block in blocks if block is not None), recipes[name])
+class _Reduce(CountingDoFn):
+    def __init__(self, analyses: Mapping[str, Analysis], spool: Spool) -> None:
+        self.analyses, self.spool = analyses, spool
+
+    def work(self, element: Any, *_: Any) -> Iterator[tuple[str, Any]]:
+        for bucket in open_buckets(element, self.counter, _PARTIALS):
+            for name in dict.fromkeys(run.side for run in bucket.runs):
+                block = self.spool.put(self.analyses[name].reduce(bucket.tables(name)))
+                self.counter.sent(_REDUCED, len(block))
+                yield name, block
 
 
-def _save(element: Any, folder: str) -> tuple[str, VocabularyInfo | None]:
-    name, vocabulary = element
-    return name, None if leases.has_manifest(folder) else save_vocabulary(vocabulary, folder, name)
+class _Finish(CountingDoFn):
+    def __init__(self, artifacts: Mapping[str, Artifact], analyses: Mapping[str, Analysis]) -> None:
+        self.artifacts, self.analyses = artifacts, analyses
+
+    def work(self, element: Any, *_: Any) -> Iterator[Saved]:
+        name = element[0]
+        blocks: list[Block] = [block for block in element[1] if block is not None]
+        self.counter.received(_REDUCED, sum(map(len, blocks)))
+        yield _save(self.artifacts[name], self.analyses[name], blocks, self.settings.destination.folder)
+
+
+def _save_constant(element: tuple[Artifact, Analysis], folder: str) -> Saved:
+    return _save(*element, [], folder)
+
+
+def _save(artifact: Artifact, analysis: Analysis, blocks: list[Block], folder: str) -> Saved:
+    name = artifact.analysis if artifact.draft_until is None else None
+    if name and leases.has_manifest(folder):  # Work that runs again must not touch a finished version.
+        return name, None
+    return name, analysis.save(analysis.finish(block.load() for block in blocks), artifact.folder(folder))

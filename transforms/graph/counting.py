@@ -1,146 +1,130 @@
-"""What the stages' Beam transforms share: the side outputs that account for every row."""
+"""Counts and rejects leave every DoFn as side outputs, so a bundle that runs twice is still counted once."""
 
-import pickle
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import apache_beam as beam
 from apache_beam.transforms.window import GlobalWindows
 
 from recordmill.schemas.errors import RecordmillError, SpecError
+from recordmill.schemas.output import Checks
 from recordmill.schemas.spec import Origin
-from recordmill.transforms.accounting.counter import RowCounter, Tally
+from recordmill.transforms.accounting.counter import RowCounter
+from recordmill.transforms.accounting.stages import Stage
+from recordmill.transforms.accounting.tolerance import RejectWatch, SureToFail
 from recordmill.transforms.dataset import leases
 from recordmill.transforms.dataset.versions import Destination
+from recordmill.transforms.graph.elements import Bulk, tagged
 from recordmill.transforms.runtime.monitor import Monitor, monitor_of
 from recordmill.transforms.runtime.remote_errors import note_place
 
-TALLY, REJECTS = "tally", "rejects"
+_COUNTS, _REJECTS = "counts", "rejects"
 METRICS = "recordmill"
 """The namespace of the row counts among a job's metrics."""
 
 
-def tagged(tag: str, value: Any) -> Any:
-    return beam.pvalue.TaggedOutput(tag, value)
-
-
-class Bulk:
-    """The element type of collections of batches and tables, which are meant to stay within one fused stage."""
-
-
-class _BulkCoder(beam.coders.Coder):
-    """Beam sizes a sample of every collection's elements, and by default does so by pickling them."""
-
-    def encode(self, value: Any) -> bytes:
-        return pickle.dumps(value, protocol=5)
-
-    def decode(self, encoded: bytes) -> Any:
-        return pickle.loads(encoded)
-
-    def estimate_size(self, value: Any) -> int:
-        return sum(getattr(part, "nbytes", 0) for part in (value if isinstance(value, tuple) else [value]))
-
-    def to_type_hint(self) -> type:
-        return Bulk
-
-
-beam.coders.registry.register_coder(Bulk, _BulkCoder)
-
-
-class Accounted(beam.DoFn):
-    """A DoFn whose `work` gets a ledger. Its rejects leave as they come, and its tally when the bundle ends."""
+@dataclass(frozen=True)
+class PassSettings:
+    """Every DoFn of a pass knows this much about it."""
 
     destination: Destination
-    keep: bool
-    max_rejected: int | str
+    checks: Checks
     origin: Origin
+    number: int
+    """The index of the pass."""
+    is_last: bool
 
-    def work(self, element: Any, counter: RowCounter) -> Iterable[Any]:
+
+class CountingDoFn(beam.DoFn):
+    """Gives `work` a counter. The rejects leave as they come, and the counts when the bundle ends."""
+
+    handles_rows: ClassVar[bool] = False
+    """Whether it may reject rows. Such work is skipped once the build is sure to fail."""
+    gives_bulk = False
+    settings: PassSettings
+    counter: RowCounter
+
+    def work(self, element: Any, *side_inputs: Any) -> Iterable[Any]:
+        """Give the outputs for one element. A None is no output, but lets the rejects so far leave."""
         raise NotImplementedError
 
-    def flush(self) -> Iterable[tuple[str, Any]]:
-        """Tagged outputs that were held until the end of the bundle."""
+    def flush(self) -> Iterable[tuple[str | None, Any]]:
+        """Give the outputs that were held until the end of the bundle, each with its tag or None."""
         return ()
 
     @property
     def monitor(self) -> Monitor:
-        return monitor_of(self.destination.version)
+        return monitor_of(self.settings.destination.version)
 
     def start_bundle(self) -> None:
-        self._ledger = RowCounter(keep_rejects=self.keep)
+        self.counter = RowCounter(self.settings.is_last, self._note_rejects)
 
-    def process(self, element: Any) -> Iterator[Any]:
+    def process(self, element: Any, *side_inputs: Any) -> Iterator[Any]:
         self.monitor.check()
-        leases.keep_alive(self.destination.folder)
+        leases.keep_alive(self.settings.destination.folder)
         try:
-            for output in self.work(element, self._ledger):
+            self._stop_if_sure_to_fail()
+            for output in self.work(element, *side_inputs):
                 yield from self._rejects()
-                yield output
+                if output is not None:
+                    yield output
+                self._stop_if_sure_to_fail()
+        except SureToFail:
+            self.counter.counts.stopped_early = True
         except RecordmillError as error:
             # In a user's own pipeline no launcher of ours would explain it.
             if isinstance(error, SpecError) and error.at is not None:
-                raise SpecError(self.origin.describe(error.at, str(error))) from None
+                raise SpecError(self.settings.origin.describe(error.at, str(error))) from None
             note_place(error)
             raise
         yield from self._rejects()
 
     def finish_bundle(self) -> Iterator[Any]:
-        for (stage, what), rows in self._ledger.tally.items() if self.keep else ():
-            beam.metrics.Metrics.counter(METRICS, f"{stage}: {what}").inc(rows)
-        held = [*self.flush(), *([(TALLY, self._ledger.tally)] if self.keep else [])]
-        for tag, value in held:
-            yield tagged(tag, GlobalWindows.windowed_value(value))
+        for tag, value in self.flush():
+            yield (
+                GlobalWindows.windowed_value(value) if tag is None else tagged(tag, GlobalWindows.windowed_value(value))
+            )
+        counts = self.counter.counts
+        if self.settings.is_last:
+            for (stage, what), rows in counts.rows.items():
+                beam.metrics.Metrics.counter(METRICS, f"{stage.name}: {what}").inc(rows)
+            if self.monitor.has_all_workers:
+                self.monitor.singleton(RejectWatch).note_finished(counts)
+        if counts.rows or counts.stopped_early:
+            yield tagged(_COUNTS, GlobalWindows.windowed_value((self.settings.number, counts)))
+
+    def _note_rejects(self, stage: Stage, place: tuple[int, ...], rows: int) -> None:
+        self.monitor.singleton(RejectWatch).note_rejects(self.settings.checks, stage, place, rows)
+
+    def _stop_if_sure_to_fail(self) -> None:
+        if self.handles_rows and self.settings.is_last and self.monitor.singleton(RejectWatch).sure_to_fail:
+            raise SureToFail
 
     def _rejects(self) -> Iterator[Any]:
-        while self._ledger.rejects:
-            table = self._ledger.rejects.pop()
-            self.monitor.note_rejects(tuple(column[0].as_py() for column in table.columns[:2]), len(table))
-            yield tagged(REJECTS, table)
+        return (tagged(_REJECTS, table) for table in self.counter.rejects.drain())
 
 
 @dataclass
-class Books:
-    """The tallies and rejects of one pass, gathered while its graph is built. With `keep` off, there are none."""
+class SideOutputs:
+    """Gathers the collections of counts and rejects of one pass while its graph is built."""
 
-    destination: Destination
-    max_rejected: int | str
-    keep: bool = True
-    origin: Origin = field(default_factory=Origin)
-    tallies: list[beam.PCollection] = field(default_factory=list)
+    settings: PassSettings
+    counts: list[beam.PCollection] = field(default_factory=list)
     rejects: list[beam.PCollection] = field(default_factory=list)
 
-    def run(self, elements: beam.PCollection, work: Accounted, tags: Iterable[str] = (), label: str = "Run") -> Any:
-        """Apply `work`, and return its outputs: `.main`, and the others by tag."""
-        work.destination, work.keep, work.max_rejected = self.destination, self.keep, self.max_rejected
-        work.origin = self.origin
-        outputs = elements | label >> beam.ParDo(work).with_outputs(TALLY, REJECTS, *tags, main="main")
-        outputs.main.element_type = Bulk
-        if self.keep:
-            self.tallies.append(outputs[TALLY])
-            self.rejects.append(outputs[REJECTS])
+    def run(
+        self, elements: beam.PCollection, label: str, work: CountingDoFn, *side_inputs: Any, tags: Iterable[str] = ()
+    ) -> Any:
+        """Apply `work`, and return its outputs: `.main`, and the others by their `tags`."""
+        work.settings = self.settings
+        keeps_rejects = work.handles_rows and self.settings.is_last
+        tags = [_COUNTS, *([_REJECTS] if keeps_rejects else []), *tags]
+        outputs = elements | label >> beam.ParDo(work, *side_inputs).with_outputs(*tags, main="main")
+        if work.gives_bulk:
+            outputs.main.element_type = Bulk
+        self.counts.append(outputs[_COUNTS])
+        if keeps_rejects:
+            outputs[_REJECTS].element_type = Bulk
+            self.rejects.append(outputs[_REJECTS])
         return outputs
-
-
-def total(tallies: Iterable[Tally]) -> Tally:
-    result: Tally = Counter()
-    for tally in tallies:
-        result.update(tally)
-    return result
-
-
-@dataclass(eq=False)
-class Spread(beam.PTransform):
-    """Deal elements out to the workers by a key that no two share. Unlike `Reshuffle`, it works on every runner."""
-
-    key: Callable[[Any], Any]
-
-    def expand(self, elements: beam.PCollection) -> beam.PCollection:
-        key = self.key
-        return (
-            elements
-            | "Key" >> beam.Map(lambda element: (key(element), element))
-            | beam.GroupByKey()
-            | "Unkey" >> beam.FlatMapTuple(lambda _, group: group)
-        )

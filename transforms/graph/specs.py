@@ -1,4 +1,4 @@
-"""A spec's data from whatever the caller has, and errors that point into the spec and its inputs."""
+"""A spec is read from whatever the caller has, and errors are made to point into the spec and its inputs."""
 
 import os
 import posixpath
@@ -18,7 +18,7 @@ SpecLike = str | os.PathLike[str] | Mapping[str, Any] | Spec
 
 
 def read_document(spec: SpecLike) -> tuple[Any, Origin]:
-    """A spec's unchecked data. Paths are relative to a spec file's folder, and else to the working folder."""
+    """Return a spec's unchecked data. Paths are relative to a spec file's folder, and else to the working folder."""
     data: Any
     if isinstance(spec, Spec):
         data, origin = spec_data(spec), spec.origin
@@ -37,7 +37,7 @@ def read_document(spec: SpecLike) -> tuple[Any, Origin]:
 
 
 def with_table_source(data: Any, origin: Origin, path: str) -> Spec:
-    """The spec with a Parquet file as its source. Of any source that it had, what concerns the columns stays."""
+    """Return the spec with a Parquet file as its source. Of its old source, what concerns the columns stays."""
     if isinstance(data, Mapping):
         source = data.get("source")
         kept = {k: v for k, v in source.items() if k in BaseSource.model_fields} if isinstance(source, Mapping) else {}

@@ -1,4 +1,4 @@
-"""The Beam transform that merges the statistics."""
+"""This Beam transform merges the statistics."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -9,7 +9,7 @@ from recordmill.transforms.stats.collector import Summary
 
 
 class CombineStatistics(beam.PTransform):
-    """(key, `Summary`) to (key, what the merged summary describes)."""
+    """Takes a key and a `Summary`, and gives each key with what its merged summary describes."""
 
     def expand(self, summaries: beam.PCollection) -> beam.PCollection:
         return summaries | beam.CombinePerKey(_MergeSummaries())

@@ -1,4 +1,4 @@
-"""The Beam transforms that write shards and rejects, and publish."""
+"""These Beam transforms write the shards and the rejects, and publish the version."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import astuple, dataclass
@@ -8,62 +8,70 @@ import apache_beam as beam
 
 from recordmill.schemas.manifest import Shard
 from recordmill.schemas.spec import Spec
+from recordmill.transforms.accounting.stages import transfer
 from recordmill.transforms.dataset import leases
 from recordmill.transforms.dataset.versions import Destination
+from recordmill.transforms.exchange.buckets import open_buckets
 from recordmill.transforms.exchange.spool import Spool
-from recordmill.transforms.graph.counting import total
+from recordmill.transforms.graph.counting import CountingDoFn, SideOutputs
+from recordmill.transforms.graph.elements import Bulk, once
 from recordmill.transforms.graph.exchange import Exchange
 from recordmill.transforms.publish.publish import Publication, Results, publish
-from recordmill.transforms.runtime.monitor import monitor_of
+from recordmill.transforms.runtime.monitor import WRITING, monitor_of
 from recordmill.transforms.write.order import Extent, Sink
 from recordmill.transforms.write.rejects import keyed_rejects, write_rejects
 from recordmill.transforms.write.sharding import ShardId, SplitPlan, plan_shards
 from recordmill.transforms.write.shards import write_shard
 
 _ShardKey = tuple[int, ...]
+_RECORDS, _REJECTS = transfer("the exchange of records"), transfer("the exchange of rejects")
 
 
 @dataclass(eq=False)
 class WriteShards(beam.PTransform):
-    """What `sink` gives for the encoded records to (`ShardId`, `Shard`), once each shard is written.
+    """Takes what `sink` gives for the encoded records, and gives a `ShardId` and a `Shard` once each is written.
 
-    A pass over the blocks' sizes settles where the shards are cut.
+    The sizes of all the blocks settle where the shards are cut.
     """
 
     spec: Spec
-    destination: Destination
     sink: Sink
     files: Sequence[Sequence[int]]
     """For `shards: per_file`, the inputs of each split."""
+    side_outputs: SideOutputs
 
     def expand(self, blocks: beam.PCollection) -> beam.PCollection:
         if self.sink.sorts:
-            blocks = blocks | Exchange(self.sink.spool) | "Sort" >> beam.FlatMap(self.sink.sort)
+            buckets = blocks | Exchange(_RECORDS, self.side_outputs, self.sink.spool)
+            blocks = self.side_outputs.run(buckets, "Sort", _SortRecords(self.sink)).main
         extents = beam.pvalue.AsIter(blocks | "Extents" >> beam.Map(lambda block: block[0]))
-        plans = blocks.pipeline | _once() | "Plan" >> beam.Map(_plan, extents, self.sink, self.files)
+        plans = blocks.pipeline | once() | "Plan" >> beam.Map(_plan, extents, self.sink, self.files)
         assigned = blocks | "Assign" >> beam.FlatMap(_assign, beam.pvalue.AsSingleton(plans))
         # A shard without records must still be written.
         every = plans | "Every shard" >> beam.FlatMap(_every_shard)
         grouped = (assigned, every) | beam.Flatten() | beam.GroupByKey()
-        return grouped | "Write" >> beam.FlatMap(_write, self.spec, self.destination)
+        return grouped | "Write" >> beam.FlatMap(_write, self.spec, self.side_outputs.settings.destination)
 
 
 @dataclass(eq=False)
 class WriteRejects(beam.PTransform):
-    """Collections of ledgers' reject tables to the relative paths of the files written."""
+    """Takes the collections of the counters' reject tables, and gives the relative paths of the files written."""
 
-    folder: str
-    spool: Spool
     files: Sequence[str]
+    side_outputs: SideOutputs
+    spool: Spool
 
     def expand(self, rejects: Any) -> beam.PCollection:
-        keyed = tuple(tables | f"Key {index}" >> beam.Map(keyed_rejects) for index, tables in enumerate(rejects))
-        return keyed | Exchange(self.spool) | "Write" >> beam.FlatMap(_write_rejects, self.folder, self.files)
+        keyed = tuple(tables | f"Key {index}" >> beam.Map(_keyed) for index, tables in enumerate(rejects))
+        for tables in keyed:
+            tables.element_type = Bulk
+        buckets = keyed | Exchange(_REJECTS, self.side_outputs, self.spool)
+        return self.side_outputs.run(buckets, "Write", _WriteRejects(self.files)).main
 
 
 @dataclass(eq=False)
 class Publish(beam.PTransform):
-    """A dict of collections, one for each field of `Results`, to the published version's folder."""
+    """Takes a dict with a collection for each field of `Results`, and gives the published version's folder."""
 
     publication: Publication
 
@@ -71,13 +79,34 @@ class Publish(beam.PTransform):
         sides = {name: beam.pvalue.AsList(collection) for name, collection in results.items()}
         return (
             results["shards"].pipeline
-            | _once()
+            | once()
             | "Publish" >> beam.Map(_publish, self.publication, *sides.values(), names=list(sides))
         )
 
 
-def _once() -> beam.PTransform:
-    return "Once" >> beam.Create([None], reshuffle=False)
+class _SortRecords(CountingDoFn):
+    def __init__(self, sink: Sink) -> None:
+        self.sink = sink
+
+    def work(self, element: Any, *_: Any) -> Iterator[Any]:
+        for bucket in open_buckets(element, self.counter, _RECORDS):
+            yield from self.sink.sort(bucket)
+
+
+class _WriteRejects(CountingDoFn):
+    def __init__(self, files: Sequence[str]) -> None:
+        self.files = files
+
+    def work(self, element: Any, *_: Any) -> Iterator[str | None]:
+        folder = self.settings.destination.folder
+        if not leases.has_manifest(folder):
+            for bucket in open_buckets(element, self.counter, _REJECTS):
+                yield write_rejects(bucket, folder, self.files)
+
+
+def _keyed(element: Any) -> Any:
+    """Hide the annotations of `keyed_rejects`, which Beam would hold against `Bulk`."""
+    return keyed_rejects(element)
 
 
 def _plan(_: None, extents: Iterable[Extent], sink: Sink, files: Sequence[Sequence[int]]) -> list[SplitPlan]:
@@ -102,14 +131,9 @@ def _write(
     if leases.has_manifest(destination.folder):  # Work that runs again must not touch a finished version.
         return []
     shard = write_shard(spec, destination.folder, ShardId(*key), (block for block in blocks if block is not None))
-    monitor_of(destination.version).advance("writing", shard.records)
+    monitor_of(destination.version).advance(WRITING, shard.records)
     return [(ShardId(*key), shard)]
 
 
-def _write_rejects(element: Any, folder: str, files: Sequence[str]) -> Iterable[str]:
-    return () if leases.has_manifest(folder) else write_rejects(element, folder, files)
-
-
 def _publish(_: None, publication: Publication, *sides: list[Any], names: list[str]) -> str:
-    found: dict[str, Any] = dict(zip(names, sides, strict=True))
-    return publish(publication, Results(**{**found, "tally": total(found["tally"])}))
+    return publish(publication, Results(**dict(zip(names, sides, strict=True))))

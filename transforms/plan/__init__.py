@@ -1,1 +1,1 @@
-"""From a spec to what a build will do, checked before any work starts."""
+"""The planner turns a spec into what a build will do, and checks it before any work starts."""

@@ -1,82 +1,64 @@
-"""Faults of a spec that show before any work: by following its columns, and by running it on no rows."""
+"""Some faults of a spec show before any work: by following its columns, and by running it on no rows."""
 
 from collections.abc import Mapping, Sequence
-
-import numpy as np
-import pyarrow as pa
 
 from recordmill.schemas.errors import SpecError, located
 from recordmill.schemas.manifest import FeatureInfo
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.counter import RowCounter
 from recordmill.transforms.encode.records import encode_batch
-from recordmill.transforms.plan.sources import feature_wants
-from recordmill.transforms.read.columns import ColumnUse
-from recordmill.transforms.read.reader import FILE_COLUMN, ReadPlan
-from recordmill.transforms.read.registry import reader_class
+from recordmill.transforms.exchange.buckets import Bucket
+from recordmill.transforms.plan.sources import feature_uses
+from recordmill.transforms.read.reader import ReadPlan
 from recordmill.transforms.rows.batch import Batch
-from recordmill.transforms.steps.join import Join
-from recordmill.transforms.steps.run import run_steps
-from recordmill.transforms.steps.step import Context, Lineage, Step
-from recordmill.transforms.text.vocabulary import Vocabulary
+from recordmill.transforms.steps.analysis import Analysis
+from recordmill.transforms.steps.lineage import KnownColumns, Lineage
+from recordmill.transforms.steps.running import apply_step, merge, send
+from recordmill.transforms.steps.step import Context, Step
 
 
-def trace_columns(spec: Spec, steps: Sequence[Step], read_plan: ReadPlan) -> dict[str, FeatureInfo]:
-    """Check every name that the spec reads, as far as the columns are known, and describe the features."""
-    columns, known = _lineage(read_plan), bool(read_plan.seen)
+def trace_columns(spec: Spec, steps: Sequence[Step], read_plan: ReadPlan) -> tuple[list[Step], dict[str, FeatureInfo]]:
+    """Check every name that the spec reads, as far as the columns are known. Return the steps and the features."""
+    columns, traced = KnownColumns(read_plan), []
     for step in steps:
-        for want in step.wants if known else ():
-            want.check(columns)
+        if columns.complete:
+            for use in step.reads:
+                use.check(columns)
         with located(*step.at):
-            step.trace(columns)
-        if isinstance(step, Join):
-            theirs = _lineage(step.read_plan)
-            for name in step.options.key.values() if step.read_plan.seen else ():
-                ColumnUse.column(name, *step.at, "key").check(theirs)
-            for name, source in step.added_names(theirs, columns).items() if step.read_plan.seen else ():
-                if name in columns and known:
-                    raise step.clash(name)
-                columns[name] = theirs[source]
-            known &= bool(step.read_plan.seen)
-        known &= not step.opaque
-    for want in feature_wants(spec) if known else ():
-        want.check(columns)
-    return {name: _describe(spec, name, columns.get(spec.column_of(name), Lineage())) for name in spec.all_features}
+            traced.append(step.traced(columns))
+    if columns.complete:
+        for use in feature_uses(spec):
+            use.check(columns)
+    lineages = {name: columns.get(spec.column_of(name), Lineage()) for name in spec.all_features}
+    return traced, {name: _describe(spec, name, lineage) for name, lineage in lineages.items()}
 
 
-def rehearse(spec: Spec, steps: Sequence[Step], read_plan: ReadPlan, vocabularies: Mapping[str, Vocabulary]) -> None:
-    """Run the steps and the encoder on an empty batch, as far as the columns' types are known."""
-    if not _typed(read_plan):
+def rehearse(spec: Spec, steps: Sequence[Step], read_plan: ReadPlan, analyses: Mapping[str, Analysis]) -> None:
+    """Run the steps and the encoder on a batch without rows, as far as the columns' types are known."""
+    if not _is_typed(read_plan):
         return
-    none = np.zeros(0, np.int64)
-    batch = Batch({name: pa.nulls(0, kind) for name, kind in read_plan.seen.items()}, none, none)
+    context = Context(RowCounter(), {name: analysis.finish([]) for name, analysis in analyses.items()})
+    batch = Batch.empty(read_plan.seen)
     for step in steps:
-        if step.opaque or (isinstance(step, Join) and not _typed(step.read_plan)):
+        if step.opaque or (step.branch and not _is_typed(step.branch.read_plan)):
             return
-        context = Context(RowCounter(), vocabularies, {step.label: step.index([])} if isinstance(step, Join) else {})
-        with located(*step.at):
-            [batch] = step.apply(batch, context) if isinstance(step, Join) else run_steps([step], [batch], context)
+        if step.branch:
+            context.state[step.stage] = step.gather([])
+        if step.exchanges and not step.branch:
+            [batch] = merge(step, Bucket.of(send(step, batch, context)), context)
+        else:
+            [batch] = apply_step(step, batch, context)
         if not step.typed:
             return
-    list(encode_batch(batch, spec, RowCounter()))
+    list(encode_batch(batch, spec, context.counter))
 
 
-def _typed(read_plan: ReadPlan) -> bool:
-    """Whether the first rows showed the type of every column that is used."""
+def _is_typed(read_plan: ReadPlan) -> bool:
+    """Return whether the first rows showed the type of every column that is used."""
     kinds = read_plan.seen
-    return (
-        bool(kinds)
-        and None not in kinds.values()
-        and not any("null" in str(kinds[name]) for name in read_plan.required)
-    )
-
-
-def _lineage(read_plan: ReadPlan) -> dict[str, Lineage]:
-    untyped = reader_class(read_plan.options.format).untyped
-    return {
-        name: Lineage(untyped=untyped and name not in read_plan.types and name != FILE_COLUMN)
-        for name in read_plan.seen or read_plan.names
-    }
+    if not kinds or None in kinds.values():
+        return False
+    return not any("null" in str(kinds[name]) for name in read_plan.required)
 
 
 def _describe(spec: Spec, name: str, lineage: Lineage) -> FeatureInfo:

@@ -1,4 +1,4 @@
-"""Everything outside the spec that a build depends on, found by listing alone, and the fingerprint of it all."""
+"""Everything outside the spec that a build depends on is found here by listing alone, and given a fingerprint."""
 
 import contextlib
 import functools
@@ -25,14 +25,14 @@ from recordmill.transforms.storage.storage import FileInfo
 class Inputs:
     files: list[InputFile]
     joined: dict[int, list[InputFile]]
-    """The files of each join, by the index of its step."""
+    """The files of each second source, by the index of its step."""
     carried: list[FileInfo] = field(default_factory=list)
     """The small files whose content travels in the graph: code, given vocabularies and tokenizers."""
     media: list[MediaFolder] = field(default_factory=list)
 
     @property
     def all_files(self) -> list[InputFile]:
-        """In the order of their indices."""
+        """Return the files in the order of their indices."""
         return [*self.files, *(file for files in self.joined.values() for file in files)]
 
     @property
@@ -47,35 +47,35 @@ class Inputs:
         ]
 
     def watched(self) -> Watched:
-        """What must not change while the build runs. A stand-in for a source without files has no time."""
+        """Return what must not change while the build runs. A stand-in for a source without files has no time."""
         files = (each for file in self.all_files for each in file.aligned or (file,) if each.modified)
         return Watched([*(FileInfo(f.path, f.size, f.modified) for f in files), *self.carried], self.media)
 
 
-def list_inputs(spec: Spec, files: list[InputFile] | None = None) -> Inputs:
-    """`files` stand in for a source that has none."""
+def list_inputs(spec: Spec, files: list[InputFile] | None = None, dataset: str | None = None) -> Inputs:
+    """List a spec's inputs. `files` stand in for a source that has none, and `dataset` is where the build writes."""
     origin = spec.origin
     with located("source", "path"):
-        inputs = Inputs(files or list_files(spec.source, origin.input_folder or origin.folder), {})
+        inputs = Inputs(files or list_files(spec.source, origin.input_folder or origin.folder, dataset=dataset), {})
     for index, step in enumerate(spec.steps):
-        if step.join:
-            with located("steps", index, "join", "source", "path"):
-                inputs.joined[index] = list_files(step.join.source, origin.folder, len(inputs.all_files))
+        if source := step.files.source:
+            with located("steps", index, step.kind, "source", "path"):
+                inputs.joined[index] = list_files(source, origin.folder, len(inputs.all_files), dataset)
     # One that is missing is reported by the plan, with its place in the spec.
     inputs.carried.extend(filter(None, _carried(spec)))
     return inputs
 
 
 def with_media(spec: Spec, inputs: Inputs) -> Inputs:
-    """The inputs with the folders of the `load` steps listed, which only a build needs."""
-    loads = (step.load for step in spec.steps if step.load and not _loads_the_source(spec, step.load))
+    """Return the inputs with the folders of media files listed, which only a build needs."""
+    loads = (load for step in spec.steps if (load := step.files.media) and not _loads_the_source(spec, load))
     folders = {(storage.resolve(spec.origin.folder, load.root or "."), load.as_): None for load in loads}
     media = [MediaFolder.of(path, kind, holds_project=path == spec.origin.folder) for path, kind in folders]
     return Inputs(inputs.files, inputs.joined, inputs.carried, media)
 
 
 def fingerprint(spec: Spec, inputs: Inputs, limit: int | None) -> str:
-    """The files that `source.path` matches count, and not how it or the spec's own path was spelled."""
+    """Hash what a build depends on. The files that `source.path` matches count, and not how it was spelled."""
     data = spec_data(spec)
     data["source"] = {**data["source"], "path": spec.split_names}
     real_folder = functools.cache(os.path.realpath)
@@ -93,7 +93,7 @@ def fingerprint(spec: Spec, inputs: Inputs, limit: int | None) -> str:
 
 def _carried(spec: Spec) -> Iterator[FileInfo | None]:
     folder = spec.origin.folder
-    names = [step.python.rpartition(":")[0] for step in spec.steps if step.python]
+    names = [code for step in spec.steps if (code := step.files.code)]
     names += [options.file for options in spec.vocabularies.values() if options.file]
     yield from (storage.info(storage.resolve(folder, name)) for name in names)
     for options in spec.vocabularies.values():
@@ -103,12 +103,12 @@ def _carried(spec: Spec) -> Iterator[FileInfo | None]:
 
 
 def _hash(file: FileInfo) -> str | None:
-    """By content, since a fresh checkout or image gives the same code a new time."""
+    """Hash a file by its content, since a fresh checkout or image gives the same code a new time."""
     with contextlib.suppress(OSError):
         return hashlib.sha256(storage.read_bytes(file.path)).hexdigest()
     return None
 
 
 def _loads_the_source(spec: Spec, load: Load) -> bool:
-    rewritten = any(step.python or "path" in (step.derive or ()) for step in spec.steps)
+    rewritten = any(step.files.code or "path" in (step.derive or ()) for step in spec.steps)
     return spec.source.format == "files" and load.from_ == "path" and load.root is None and not rewritten

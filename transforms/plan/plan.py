@@ -1,108 +1,105 @@
-"""The plan of a build."""
+"""A plan holds all that a build will do. It never changes, and nothing that follows from it needs a file read."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from recordmill.schemas.errors import located
-from recordmill.schemas.manifest import FeatureInfo
+from recordmill.schemas.manifest import FeatureInfo, Manifest, SplitRule
 from recordmill.schemas.spec import Spec
-from recordmill.schemas.vocabularies import Pretrained
-from recordmill.transforms.encode import records
+from recordmill.transforms.dataset.versions import Destination
 from recordmill.transforms.plan.checks import rehearse, trace_columns
+from recordmill.transforms.plan.history import History
 from recordmill.transforms.plan.inputs import Inputs
-from recordmill.transforms.plan.passes import counting_steps, prune, with_splits
-from recordmill.transforms.plan.sources import feature_wants, settle_join, settle_source
-from recordmill.transforms.read.parts import InputFile
+from recordmill.transforms.plan.leaks import PlanWarning, split_warnings
+from recordmill.transforms.plan.passes import Artifact, Pass, schedule_passes
+from recordmill.transforms.plan.sources import settle_source, with_branches
+from recordmill.transforms.plan.split_key import SplitKey, choose_split_key, with_split_step
+from recordmill.transforms.plan.split_rule import changed_splits_warning, split_rule
 from recordmill.transforms.read.reader import ReadPlan
-from recordmill.transforms.read.source import stage_of
 from recordmill.transforms.runtime.extras import require_extra
-from recordmill.transforms.steps.join import Join
+from recordmill.transforms.steps.analysis import Analysis
 from recordmill.transforms.steps.registry import make_steps
-from recordmill.transforms.steps.step import Step
-from recordmill.transforms.text.counting import CountingRules, rank
-from recordmill.transforms.text.files import given_vocabulary
-from recordmill.transforms.text.vocabulary import Vocabulary
-
-
-@dataclass(frozen=True)
-class Pass:
-    """One reading of the source, and the steps that follow it."""
-
-    read_plan: ReadPlan
-    steps: list[Step]
-
-    @property
-    def joins(self) -> list[Join]:
-        return [step for step in self.steps if isinstance(step, Join)]
+from recordmill.transforms.steps.step import Branch, Step
+from recordmill.transforms.steps.vocabularies import vocabulary_analyses
 
 
 @dataclass(frozen=True)
 class Plan:
     spec: Spec
     inputs: Inputs
-    limit: int | None
-    main: Pass
-    counting: Pass
-    """The pass that counts tokens. Without steps, there is none."""
-    recipes: dict[str, CountingRules]
-    given: dict[str, Vocabulary]
+    analyses: Mapping[str, Analysis]
+    constants: tuple[Artifact, ...]
+    """The artifacts that need no pass, such as given vocabularies."""
+    passes: tuple[Pass, ...]
     features: dict[str, FeatureInfo]
+    split_rule: SplitRule
+    warnings: tuple[PlanWarning, ...]
 
     @property
-    def stages(self) -> list[str]:
-        """The names under which rows are counted, in order."""
-        names = [stage_of(self.main.read_plan)]
-        for step in self.main.steps:
-            names += [stage_of(step.read_plan), step.label] if isinstance(step, Join) else [step.label]
-        return [*names, records.STAGE]
+    def last_pass(self) -> Pass:
+        return self.passes[-1]
 
     @property
-    def exchanged(self) -> bool:
-        """Whether a step takes the rows out of source order."""
-        return any(step.exchanges for step in self.main.steps)
+    def extras(self) -> dict[str, str]:
+        return _needed_extras(self.last_pass.steps, self.analyses)
 
     @property
-    def scattered(self) -> bool:
-        """Whether an exchange may part the rows that come from one source row."""
-        steps = self.main.steps
-        return any(step.fans_out and any(later.exchanges for later in steps[at + 1 :]) for at, step in enumerate(steps))
+    def certain_warnings(self) -> list[str]:
+        """Return the warnings that hold whatever the data is."""
+        return [warning.message for warning in self.warnings if warning.if_rows_added_by is None]
 
-    def files_of(self, join: Join) -> list[InputFile]:
-        return self.inputs.joined[int(join.at[1])]
+    def following(self, destination: Destination) -> "Plan":
+        """Return the plan with what it takes over from a dataset's earlier versions, or must say about them."""
+        analyses = {name: analysis.continuing(destination.dataset) for name, analysis in self.analyses.items()}
+        current: Manifest | None = destination.parent_manifest()
+        warning = current and changed_splits_warning(self.split_rule, current, destination.parent_folder)
+        return replace(self, analyses=analyses, warnings=self.warnings + ((PlanWarning(warning),) if warning else ()))
 
 
 def make_plan(spec: Spec, inputs: Inputs, limit: int | None = None, read_plan: ReadPlan | None = None) -> Plan:
-    """Check a spec against the heads of its inputs. A `reading` stands in for a source that has no files."""
-    steps = make_steps(spec)
-    for extra, purpose in needed_extras(spec, steps).items():
+    """Check a spec against the heads of its inputs, and plan it. A `read_plan` stands in for a source without files."""
+    steps = []
+    for step in make_steps(spec):
+        with located(*step.at):
+            steps.append(step.prepared())
+    own_analyses = [analysis for step in steps for analysis in step.analyses]
+    analyses = {analysis.name: analysis for analysis in (*vocabulary_analyses(spec), *own_analyses)}
+    for extra, purpose in _needed_extras(steps, analyses).items():
         require_extra(extra, purpose)
-    read_plan = read_plan or settle_source(spec, steps, inputs.files)
-    for index, step in enumerate(steps):
-        if isinstance(step, Join):
-            files = inputs.joined[int(step.at[1])]
-            step.read_plan = settle_join(spec, step, steps[index + 1 :], files)
-            step.choose_method(files)
-    steps = with_splits(spec, steps, read_plan)
-    features = trace_columns(spec, steps, read_plan)
-    recipes, given = {}, {}
-    for name, options in spec.vocabularies.items():
-        with located("vocabularies", name):
-            if options.counted:
-                recipes[name] = CountingRules.of(spec, name)
-            else:
-                given[name] = given_vocabulary(options, spec.origin.folder)
-    rehearse(spec, steps, read_plan, given | {name: rank([], rules) for name, rules in recipes.items()})
-    strict = spec.checks.max_rejected == 0
-    counting, counted = prune(counting_steps(spec, steps), read_plan, [], checks=not strict)
-    steps, read_plan = prune(steps, read_plan, feature_wants(spec), checks=True)
-    return Plan(spec, inputs, limit, Pass(read_plan, steps), Pass(counted, counting), recipes, given, features)
+    source = Branch(read_plan) if read_plan else settle_source(spec, steps, inputs.files, limit)
+    steps = with_branches(spec, steps, inputs)
+    warnings = [PlanWarning(message) for step in steps for message in step.warnings]
+
+    history, key = History(steps, source.read_plan.seen), SplitKey()
+    if spec.splits is not None:
+        key = choose_split_key(spec, history, source.read_plan, analyses)
+        source, steps = with_split_step(spec, source, steps, key)
+        if len(spec.split_names) > 1:
+            warnings += split_warnings(key, history, analyses)
+
+    steps, features = trace_columns(spec, steps, source.read_plan)
+    rehearse(spec, steps, source.read_plan, analyses)
+    schedule = schedule_passes(spec, source, steps, analyses)
+    warnings += _draft_warnings(schedule.passes)
+    rule = split_rule(spec, key, history, source.read_plan)
+    return Plan(
+        spec, inputs, analyses, schedule.constants, schedule.passes, features, rule, tuple(dict.fromkeys(warnings))
+    )
 
 
-def needed_extras(spec: Spec, steps: list[Step]) -> dict[str, str]:
-    """The optional dependencies that the workers need, each with what needs it."""
-    extras = {extra: step.label for step in steps for extra in step.extras()}
-    for name, options in spec.vocabularies.items():
-        if isinstance(options.tokenizer, Pretrained):
-            extras["huggingface" if options.tokenizer.huggingface else "sentencepiece"] = f"the vocabulary {name}"
-        elif options.tokenizer == "jieba":
-            extras["jieba"] = f"the vocabulary {name}"
-    return extras
+def _needed_extras(steps: Sequence[Step], analyses: Mapping[str, Analysis]) -> dict[str, str]:
+    """Return the optional dependencies that the workers need, each with what needs it."""
+    extras = {extra: step.stage.name for step in steps for extra in step.extras}
+    return extras | {extra: name for name, analysis in analyses.items() for extra in analysis.extras()}
+
+
+def _draft_warnings(passes: Sequence[Pass]) -> Iterator[PlanWarning]:
+    for each in passes:
+        opaque = [step.stage.name for step in each.steps if step.opaque]
+        for artifact in each.uses:
+            if opaque and artifact.draft_until is not None:
+                yield PlanWarning(
+                    f"{artifact.analysis} is used before {opaque[-1]} but cannot be finished without it, so that step "
+                    "gets provisional ids while tokens are counted; the counts are right unless the function's text "
+                    "or choice of rows depends on the ids' values"
+                )

@@ -1,76 +1,99 @@
-"""What the steps and features need from each source: its columns and their types."""
+"""Each source is settled here: which of its columns the steps and features need, and with which types."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from recordmill.schemas.sources import TextSource, TfrecordSource
 from recordmill.schemas.spec import Spec
-from recordmill.transforms.plan.depths import column_depths
+from recordmill.transforms.plan.inputs import Inputs
 from recordmill.transforms.read.columns import ColumnUse, settle_columns
 from recordmill.transforms.read.parts import InputFile
 from recordmill.transforms.read.reader import ReadPlan
-from recordmill.transforms.steps.join import Join
-from recordmill.transforms.steps.step import Step
+from recordmill.transforms.read.tasks import plan_tasks
+from recordmill.transforms.steps.step import Branch, SecondSource, Step
 
 
-def feature_wants(spec: Spec) -> list[ColumnUse]:
+def feature_uses(spec: Spec) -> list[ColumnUse]:
     return [ColumnUse.column(spec.column_of(name), *spec.place_of(name)) for name in spec.all_features]
 
 
-def split_wants(spec: Spec) -> list[ColumnUse]:
+def split_uses(spec: Spec) -> list[ColumnUse]:
     splits = spec.splits
-    if splits is not None and splits.column is not None:
+    if splits is None:
+        return []
+    if splits.column is not None:
         return [ColumnUse.column(splits.column, "splits", "column")]
-    return [ColumnUse.column(name, "splits", "key") for name in (splits and splits.key) or ()]
+    return [ColumnUse.column(name, "splits", "key") for name in splits.key or ()]
 
 
-def settle_source(spec: Spec, steps: Sequence[Step], files: Sequence[InputFile]) -> ReadPlan:
-    sure, possible = _unmet_wants(spec, steps)
-    read_plan = ReadPlan(spec.source, limits=spec.limits, depths=column_depths(spec, steps))
-    return settle_columns(replace(read_plan, types=_types(spec, read_plan, steps, "")), files, sure, possible)
+def settle_source(spec: Spec, steps: Sequence[Step], files: Sequence[InputFile], limit: int | None) -> Branch:
+    """Return the main source's branch, as yet without steps."""
+    sure, possible = _unmet_uses(spec, steps)
+    read_plan = ReadPlan(spec.source, limits=spec.limits, depths=_depths(spec, steps))
+    read_plan = settle_columns(replace(read_plan, types=_types(spec, read_plan, steps, "")), files, sure, possible)
+    return Branch(read_plan, tuple(files), plan_tasks(read_plan, files, limit))
 
 
-def settle_join(spec: Spec, join: Join, later: Sequence[Step], files: Sequence[InputFile]) -> ReadPlan:
-    """The reading of a join's source. `later` are the steps after it."""
-    prefix = join.options.prefix
-    keys = [ColumnUse.column(name, *join.at, "key") for name in join.options.key.values()]
+def with_branches(spec: Spec, steps: Sequence[Step], inputs: Inputs) -> list[Step]:
+    """Return the steps, each with its second source settled if it has one."""
+    settled = list(steps)
+    for index, step in enumerate(steps):
+        if step.second_source:
+            files = inputs.joined[int(step.at[1])]
+            read_plan = _settle_second_source(spec, step.second_source, steps[index + 1 :], files)
+            settled[index] = step.with_branch(Branch(read_plan, tuple(files), plan_tasks(read_plan, files)))
+    return settled
+
+
+def _settle_second_source(
+    spec: Spec, source: SecondSource, later: Sequence[Step], files: Sequence[InputFile]
+) -> ReadPlan:
+    prefix = source.prefix
     possible = [
-        replace(want, text=want.text.removeprefix(prefix), refs=tuple(ref.removeprefix(prefix) for ref in want.refs))
-        for wants in _unmet_wants(spec, later)
-        for want in wants
-        if any(name.startswith(prefix) for name in want.names)
+        replace(use, text=use.text.removeprefix(prefix), refs=tuple(ref.removeprefix(prefix) for ref in use.refs))
+        for uses in _unmet_uses(spec, later)
+        for use in uses
+        if any(name.startswith(prefix) for name in use.names)
     ]
-    return settle_columns(
-        replace(join.read_plan, types=_types(spec, join.read_plan, later, prefix)), files, keys, possible
-    )
+    types = _types(spec, source.read_plan, later, prefix, source.reads)
+    return settle_columns(replace(source.read_plan, types=types), files, source.reads, possible)
 
 
-def _unmet_wants(spec: Spec, steps: Sequence[Step]) -> tuple[list[ColumnUse], list[ColumnUse]]:
-    """What is read before any step has written it: where only the source can offer it, and where a step may."""
+def _unmet_uses(spec: Spec, steps: Sequence[Step]) -> tuple[list[ColumnUse], list[ColumnUse]]:
+    """Return what is read before any step has written it: where only the source can offer it, and where a step may."""
     sure: list[ColumnUse] = []
     possible: list[ColumnUse] = []
-    made: set[str] = set()
+    written: set[str] = set()
     target = sure
 
-    def note(wants: Sequence[ColumnUse]) -> None:
-        for want in wants:
-            if want.text not in made:
-                target.append(replace(want, refs=tuple(name for name in want.resolve(made) if name not in made)))
+    def note(uses: Sequence[ColumnUse]) -> None:
+        for use in uses:
+            if use.text not in written:
+                target.append(replace(use, refs=tuple(name for name in use.resolve(written) if name not in written)))
 
     for step in steps:
-        note(step.wants)
-        made.update(step.writes)
-        target = possible if step.opaque or isinstance(step, Join) else target
-    note([*feature_wants(spec), *split_wants(spec)])
+        note(step.reads)
+        written.update(step.writes)
+        if step.opaque or step.second_source:
+            target = possible
+    note([*feature_uses(spec), *split_uses(spec)])
     return sure, possible
 
 
-def _types(spec: Spec, read_plan: ReadPlan, steps: Sequence[Step], prefix: str) -> dict[str, str]:
-    """A text column has the type that is declared, or else that of the features that take it unchanged."""
-    taken: dict[str, set[str]] = {}
+def _types(
+    spec: Spec, read_plan: ReadPlan, steps: Sequence[Step], prefix: str, own_uses: Sequence[ColumnUse] = ()
+) -> dict[str, str]:
+    """Give a text column the type that is declared, or else that of the features that take it unchanged.
+
+    A feature must not round what the steps and the splits see, so float32 is lent only where none of them looks.
+    """
     written = {name for step in steps for name in step.writes}
-    keys = {want.text for want in [*split_wants(spec), *(w for step in steps if step.exchanges for w in step.wants)]}
-    whole_row = spec.splits is not None and not split_wants(spec)
+    uses = [*split_uses(spec), *(use for step in steps for use in step.reads)]
+    read = {name.casefold() for use in uses for name in use.names} | {
+        (prefix + use.text).casefold() for use in own_uses
+    }
+    all_are_read = any(step.opaque for step in steps) or (spec.splits is not None and not split_uses(spec))
+    lent: dict[str, set[str]] = {}
     for name, feature in spec.all_features.items():
         column = spec.column_of(name)
         # A TFRecord's numbers have types of their own, but its bytes do not say whether they are text.
@@ -81,8 +104,19 @@ def _types(spec: Spec, read_plan: ReadPlan, steps: Sequence[Step], prefix: str) 
             and column.startswith(prefix)
         ):
             kind = "string" if feature.value_type == "bytes" else feature.value_type
-            # As float32, close keys would be equal, and a feature would change the order, groups or splits.
-            kind = "float64" if kind == "float32" and (whole_row or column in keys) else kind
-            taken.setdefault(column.removeprefix(prefix), set()).add(kind)
+            if kind == "float32" and (all_are_read or column.casefold() in read):
+                kind = "float64"
+            lent.setdefault(column.removeprefix(prefix), set()).add(kind)
     # Where features disagree the column stays text, and each parses it for itself.
-    return {column: kinds.pop() for column, kinds in taken.items() if len(kinds) == 1} | read_plan.options.types
+    return {column: kinds.pop() for column, kinds in lent.items() if len(kinds) == 1} | read_plan.options.types
+
+
+def _depths(spec: Spec, steps: Sequence[Step]) -> dict[str, int]:
+    """Follow the features' shapes back to the source, as far as the steps leave no doubt. A TFRecord cannot say."""
+    depths: dict[str, int] = {}
+    for name, feature in spec.all_features.items():
+        column = spec.column_of(name)
+        depths[column] = max(depths.get(column, 0), (name not in spec.features) + len(feature.shape))
+    for step in reversed(steps):
+        depths = step.depths_before(depths)
+    return depths

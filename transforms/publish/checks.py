@@ -1,78 +1,36 @@
-"""Every row accounted for: the ledgers' counts as the manifest gives them, and the checks that they must pass."""
+"""A build must pass these checks of its rows before it is published."""
 
-from collections.abc import Sequence
-from itertools import pairwise
+import math
 
-from recordmill.schemas.errors import CheckError, InputError, RecordmillError, excerpt
-from recordmill.schemas.manifest import Manifest, RowCounts, StageCounts
+from recordmill.schemas.errors import CheckError, InputError, excerpt
+from recordmill.schemas.manifest import Manifest
 from recordmill.schemas.output import Checks
 from recordmill.schemas.statistics import Statistics
-from recordmill.transforms.accounting.counter import REASONS, Tally
+from recordmill.transforms.accounting.balance import require_equal
+from recordmill.transforms.accounting.tolerance import is_tolerated, rejected_share
 from recordmill.transforms.storage import storage
 from recordmill.transforms.write import rejects
 
 _SHOWN = 5
-_JOINED = " source"
 
 
-def stage_counts(tally: Tally, stages: Sequence[str]) -> list[StageCounts]:
-    counts = []
-    for stage in stages:
-        rows_in, rows_out, rejected, filtered = (tally[stage, what] for what in ("in", "out", "rejected", "filtered"))
-        change = rows_out + rejected + filtered - rows_in
-        counts.append(
-            StageCounts(
-                name=stage,
-                rows_in=rows_in,
-                rows_out=rows_out,
-                rejected=rejected,
-                filtered=filtered,
-                added=max(change, 0),
-                merged=max(-change, 0),
-                unmatched=tally[stage, "unmatched"] if stage + _JOINED in stages else None,
-            )
+def check_records(manifest: Manifest, statistics: Statistics) -> None:
+    """Refuse a build whose shards or statistics lost or repeated records."""
+    last = manifest.steps[-1]
+    require_equal(f"{last.name} gave", last.rows_out, "the shards hold", manifest.records)
+    for name, split in manifest.splits.items():
+        require_equal(
+            f"the statistics of {name} count", statistics.splits[name].records, "its shards hold", split.records
         )
-    return counts
-
-
-def row_counts(stages: Sequence[StageCounts]) -> RowCounts:
-    rejected, filtered = sum(stage.rejected for stage in stages), sum(stage.filtered for stage in stages)
-    return RowCounts(read=stages[0].rows_in, rejected=rejected, filtered=filtered)
-
-
-def reason_counts(tally: Tally) -> dict[str, int]:
-    ranked = sorted(tally.items(), key=lambda item: (-item[1], item[0]))
-    return {reason: count for (stage, reason), count in ranked if stage == REASONS}
-
-
-def check_consistency(manifest: Manifest, statistics: Statistics) -> None:
-    """Refuse a build in which the runner lost or repeated work."""
-    chain = [stage for stage in manifest.steps if not stage.name.endswith(_JOINED)]
-    pairs = [(f"{a.name} gave", a.rows_out, f"{b.name} took", b.rows_in) for a, b in pairwise(chain)]
-    pairs.append((f"{chain[-1].name} gave", chain[-1].rows_out, "the shards hold", manifest.records))
-    pairs += [
-        (f"the statistics of {name} count", statistics.splits[name].records, "its shards hold", split.records)
-        for name, split in manifest.splits.items()
-    ]
-    for first, expected, second, found in pairs:
-        if expected != found:
-            raise RecordmillError(
-                f"the runner lost or repeated rows, so nothing was published: "
-                f"{first} {expected:,}, but {second} {found:,}"
-            )
 
 
 def check_rows(manifest: Manifest, checks: Checks, folder: str, *, stopped_early: bool) -> None:
     """Apply `max_rejected` and `min_records`, and refuse a join that matched nothing."""
     rows = manifest.rows
-    # After a fan-out there are more rows to reject than were read.
-    read = max(stage.rows_in for stage in manifest.steps if stage.rejected or stage is manifest.steps[0])
-    read = max(read, rows.rejected)
-    if stopped_early or not checks.tolerates(rows.rejected, read):
-        extent = " before the build stopped early" if stopped_early else ""
+    if stopped_early or not is_tolerated(checks, manifest.steps):
         tolerance = '"100%"' if stopped_early else rows.rejected
         raise CheckError(
-            f"{rows.rejected:,} of {read:,} rows were rejected{extent}, more than checks.max_rejected "
+            f"{_extent_of_rejects(manifest, checks, stopped_early)}, more than checks.max_rejected "
             f"({checks.max_rejected}) allows. Nothing was published.\n{_show_rejects(manifest, folder)}\n"
             f"To publish without them, set `checks: {{max_rejected: {tolerance}}}` in the spec, "
             f"or add --set checks.max_rejected={tolerance}."
@@ -92,10 +50,25 @@ def check_rows(manifest: Manifest, checks: Checks, folder: str, *, stopped_early
         )
 
 
+def _extent_of_rejects(manifest: Manifest, checks: Checks, stopped_early: bool) -> str:
+    rows = manifest.rows
+    if stopped_early:
+        return f"{rows.rejected:,} rows were rejected before the build stopped early"
+    rejecting = [stage for stage in manifest.steps if stage.rejected]
+    divisors = {max(stage.rows_in, rows.read) for stage in rejecting}
+    if len(divisors) == 1:
+        return f"{rows.rejected:,} of {divisors.pop():,} rows were rejected"
+    parts = ", ".join(f"{stage.rejected:,} of {max(stage.rows_in, rows.read):,} in {stage.name}" for stage in rejecting)
+    if isinstance(checks.max_rejected, int):
+        return f"{rows.rejected:,} rows were rejected ({parts})"
+    return f"rows were rejected ({parts}), which adds up to {math.ceil(rejected_share(manifest.steps) * 1e4) / 100:g}%"
+
+
 def _show_rejects(manifest: Manifest, folder: str) -> str:
     lines = []
     for reject in rejects.first_rejects(folder, manifest.rejected_files, _SHOWN):
         lines.append(f"  {reject['file']}, line {reject['line']}: {reject['message']} [{reject['reason']}]")
-        lines.append(f"    {excerpt(reject['row'], 110)}")
+        if reject["row"] is not None:
+            lines.append(f"    {excerpt(reject['row'], 110)}")
     reasons = ", ".join(f"{count:,} {reason}" for reason, count in manifest.rejected.items())
     return "\n".join([*lines, f"All of them ({reasons}) are in {storage.join(folder, rejects.FOLDER)}"])

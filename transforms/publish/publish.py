@@ -1,6 +1,6 @@
-"""The graph's last step: check the build, write the version's description, and make it current."""
+"""The graph's last step checks the build, writes the version's description, and makes it current."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,53 +10,82 @@ from recordmill.schemas.manifest import (
     FeatureInfo,
     InputInfo,
     Manifest,
+    RowCounts,
     Shard,
     SplitInfo,
-    VocabularyInfo,
+    SplitRule,
     release,
 )
 from recordmill.schemas.spec import Spec
-from recordmill.transforms.accounting.counter import STOPPED_EARLY, Tally
+from recordmill.transforms.accounting.balance import check_passes
+from recordmill.transforms.accounting.counts import Counts
+from recordmill.transforms.accounting.stages import Stage
 from recordmill.transforms.dataset import leases, versions
 from recordmill.transforms.dataset.comparison import Snapshot, check_against_current
 from recordmill.transforms.dataset.versions import Destination
 from recordmill.transforms.dataset.watching import Watched
+from recordmill.transforms.plan.leaks import PlanWarning, warnings_that_hold
+from recordmill.transforms.plan.plan import Plan
+from recordmill.transforms.plan.repeats import Repeats, repeats_of_notes
 from recordmill.transforms.publish import checks
 from recordmill.transforms.publish.descriptions import describe_version, json_bytes
 from recordmill.transforms.stats.collector import Key, assemble
+from recordmill.transforms.steps.vocabularies import analysis_name
 from recordmill.transforms.storage import storage
 from recordmill.transforms.write import rejects
-from recordmill.transforms.write.sharding import ShardId
+from recordmill.transforms.write.sharding import ShardId, files_with_shards
 
 
 @dataclass(frozen=True)
 class Publication:
-    """What is known about a version before its build runs."""
+    """This is what is known about a version before its build runs. It travels in the graph, as the plan need not."""
 
     spec: Spec
     destination: Destination
     fingerprint: str
-    stages: list[str]
+    stages: list[list[Stage]]
+    """The stages of each pass."""
     features: dict[str, FeatureInfo]
+    repeats: Mapping[str, Repeats]
+    split_rule: SplitRule
+    warnings: Sequence[PlanWarning]
     inputs: list[InputInfo]
     shard_inputs: list[list[str]]
     """For `shards: per_file`, the input of each shard of each split."""
     watched: Watched
 
+    @classmethod
+    def of(cls, plan: Plan, destination: Destination, fingerprint: str) -> "Publication":
+        return cls(
+            spec=plan.spec,
+            destination=destination,
+            fingerprint=fingerprint,
+            stages=[each.stages for each in plan.passes],
+            features=plan.features,
+            repeats=repeats_of_notes(plan.last_pass.steps),
+            split_rule=plan.split_rule,
+            warnings=plan.warnings,
+            inputs=plan.inputs.described(),
+            shard_inputs=[[file.name for file in files] for files in files_with_shards(plan.spec, plan.inputs.files)],
+            watched=plan.inputs.watched(),
+        )
+
 
 @dataclass(frozen=True)
 class Results:
-    """What the graph found."""
+    """This is what the graph found."""
 
     shards: Sequence[tuple[ShardId, Shard]]
     statistics: Sequence[tuple[Key, dict[str, Any]]]
-    tally: Tally
+    counts: Sequence[tuple[int, Counts]]
+    """The counts of each bundle, with the index of its pass."""
     rejected_files: Sequence[str]
-    vocabularies: Sequence[tuple[str, VocabularyInfo]]
+    artifacts: Sequence[tuple[str, Any]]
+    """What saving each finished artifact returned, by the name of its analysis."""
 
 
 def publish(publication: Publication, results: Results) -> str:
-    """Returns the version's folder. The manifest is written last, and `CURRENT` after it.
+    """Publish a version, and return its folder. The manifest is written last, and `CURRENT` after it.
 
     This may run again at any time, even alongside itself, and then changes nothing.
     """
@@ -82,10 +111,18 @@ def publish(publication: Publication, results: Results) -> str:
 def _complete(publication: Publication, results: Results) -> None:
     spec, folder = publication.spec, publication.destination.folder
     publication.watched.check()
-    manifest, statistics = _manifest(publication, results), assemble(spec, results.statistics)
-    checks.check_consistency(manifest, statistics)
+    passes = [
+        (stages, Counts.total(counts for index, counts in results.counts if index == number))
+        for number, stages in enumerate(publication.stages)
+    ]
+    counts = passes[-1][1]
+    manifest = _manifest(publication, results, counts)
+    statistics = assemble(spec, publication.repeats, results.statistics, thinned=counts.thinned_notes)
+    if not counts.stopped_early:
+        check_passes(passes)
+        checks.check_records(manifest, statistics)
     try:
-        checks.check_rows(manifest, spec.checks, folder, stopped_early=results.tally[STOPPED_EARLY] > 0)
+        checks.check_rows(manifest, spec.checks, folder, stopped_early=counts.stopped_early)
         check_against_current(spec, publication.destination, Snapshot(folder, manifest, statistics))
     except CheckError:
         _keep_only_rejects(folder)
@@ -107,7 +144,7 @@ def _keep_only_rejects(folder: str) -> None:
     leases.release(folder)
 
 
-def _manifest(publication: Publication, results: Results) -> Manifest:
+def _manifest(publication: Publication, results: Results, counts: Counts) -> Manifest:
     spec = publication.spec
     shards: dict[str, list[Shard]] = {name: [] for name in spec.split_names}
     for place, shard in sorted(results.shards, key=lambda pair: pair[0].index):
@@ -115,7 +152,8 @@ def _manifest(publication: Publication, results: Results) -> Manifest:
         shards[spec.split_names[place.split]].append(
             shard.model_copy(update={"input": inputs[place.index]}) if inputs else shard
         )
-    stages = checks.stage_counts(results.tally, publication.stages)
+    stages, artifacts = list(map(counts.of, publication.stages[-1])), dict(results.artifacts)
+    rejected, filtered = sum(stage.rejected for stage in stages), sum(stage.filtered for stage in stages)
     return Manifest(
         format_version=FORMAT_VERSION,
         name=spec.name,
@@ -126,13 +164,15 @@ def _manifest(publication: Publication, results: Results) -> Manifest:
         parent=publication.destination.parent,
         record_type="example" if spec.feature_lists is None else "sequence_example",
         compression=spec.output.compression,
-        rows=checks.row_counts(stages),
+        rows=RowCounts(read=stages[0].rows_in, rejected=rejected, filtered=filtered),
         steps=stages,
-        rejected=checks.reason_counts(results.tally),
+        rejected=dict(sorted(counts.reasons.items(), key=lambda reason: (-reason[1], reason[0]))),
         rejected_files=sorted(results.rejected_files),
         splits={name: SplitInfo(records=sum(s.records for s in found), shards=found) for name, found in shards.items()},
         features={name: publication.features[name] for name in spec.features},
         feature_lists={name: publication.features[name] for name in spec.feature_lists or {}},
-        vocabularies=dict(sorted(results.vocabularies, key=lambda pair: pair[0])),
+        vocabularies={name: artifacts[analysis_name(name)] for name in sorted(spec.vocabularies)},
         inputs=publication.inputs,
+        split_rule=publication.split_rule,
+        warnings=warnings_that_hold(publication.warnings, counts),
     )

@@ -1,4 +1,4 @@
-"""Which columns of a source the spec uses, settled before the build from the head of its first files."""
+"""The columns that the spec uses of a source are settled before the build, from the head of its first files."""
 
 import difflib
 from collections.abc import Collection, Sequence
@@ -19,7 +19,7 @@ _PEEK_FILES = 16
 
 @dataclass(frozen=True)
 class ColumnUse:
-    """Something that the spec reads: the column named `text` if there is one, or else the columns `refs`."""
+    """The spec reads the column named `text` if there is one, or else the columns `refs`."""
 
     text: str
     refs: tuple[str, ...]
@@ -36,9 +36,11 @@ class ColumnUse:
         return {self.text, *self.refs}
 
     def resolve(self, available: Collection[str]) -> list[str]:
-        """The columns meant, as `available` spells them. Those that it lacks are spelled as in the spec."""
+        """Return the columns meant, as `available` spells them. Those that it lacks are spelled as in the spec."""
         if self.text in available:
             return [self.text]
+        if all(ref in available for ref in self.refs):
+            return list(self.refs)
         folded = {name.casefold(): name for name in available} if self.sql else {}
         return [ref if ref in available else folded.get(ref.casefold(), ref) for ref in self.refs]
 
@@ -51,14 +53,14 @@ class ColumnUse:
 def settle_columns(
     read_plan: ReadPlan, files: Sequence[InputFile], sure: Sequence[ColumnUse], possible: Sequence[ColumnUse]
 ) -> ReadPlan:
-    """Fill in a reading's columns. `sure` wants must come from this source; `possible` ones may come from a step."""
+    """Fill in a plan's columns. `sure` uses must be met by this source; `possible` ones may be by a step."""
     options = read_plan.options
     keyed = {key: getattr(options, key, ()) for key in ("types", "lists", "decode", "repeated")}
     keyed |= {"date_format": options.date_format} if isinstance(options.date_format, dict) else {}
     declared = [ColumnUse.column(name, *read_plan.at, key, name) for key, names in keyed.items() for name in names]
-    wants = [*declared, *sure, *possible]
-    plain = {want.text for want in wants if not want.sql}
-    names = plain | {name for want in wants for name in (want.text, *want.resolve(plain))}
+    uses = [*declared, *sure, *possible]
+    plain = {use.text for use in uses if not use.sql}
+    names = plain | {name for use in uses for name in (use.text, *use.resolve(plain))}
     read_plan = replace(read_plan, names=frozenset(names - {FILE_COLUMN}))
     seen, complete = _peek(read_plan, files)
     if not seen:
@@ -66,17 +68,21 @@ def settle_columns(
     if reader_for(read_plan).varying:
         # A key may first appear further on, unless it looks like a slip for one that the spec does not use.
         unused = seen.keys() - names
-        later = [name for want in sure if not complete for name in want.resolve(seen)]
+        later = [name for use in sure if not complete for name in use.resolve(seen)]
         absent = [name for name in later if name not in seen and not difflib.get_close_matches(name, unused, 1, 0.8)]
         seen = dict.fromkeys([*options.types, *absent], pa.null()) | seen
-    for want in declared:
-        want.check(seen)
-    required = {name for want in wants for name in want.resolve(seen) if name in seen}
-    return replace(read_plan, seen=seen, required=frozenset(required - {FILE_COLUMN}))
+    for use in declared:
+        use.check(seen)
+    required = {name for use in uses for name in use.resolve(seen) if name in seen}
+    others = [*(use for use in declared if use.at[-2] == "lists"), *sure, *possible]
+    only_declared = options.types.keys() - {name for use in others for name in use.resolve(seen)}
+    return replace(
+        read_plan, seen=seen, required=frozenset(required - {FILE_COLUMN}), only_declared=frozenset(only_declared)
+    )
 
 
 def _peek(read_plan: ReadPlan, files: Sequence[InputFile]) -> tuple[ColumnTypes, bool]:
-    """The columns in the first rows, and whether those were all the rows."""
+    """Return the columns in the first rows, and whether those were all the rows."""
     reader = reader_for(read_plan, _PEEK_BYTES)
     seen: ColumnTypes = {}
     for file in files[:_PEEK_FILES]:

@@ -1,38 +1,34 @@
-"""From a source's `path` to its files, and from files to even tasks."""
+"""A source's `path` is turned into its files here."""
 
 import os
 import posixpath
 import re
-from collections.abc import Iterator, Sequence
-from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import Any
 
 from recordmill.schemas.base import listed
 from recordmill.schemas.errors import InputError, SpecError
-from recordmill.transforms.read.parts import InputFile, Part
+from recordmill.transforms.dataset.outputs import without_outputs
+from recordmill.transforms.read.parts import InputFile
 from recordmill.transforms.rows.batch import MAX_FILES
 from recordmill.transforms.storage import storage
 from recordmill.transforms.storage.storage import FileInfo
 
-if TYPE_CHECKING:
-    from recordmill.transforms.read.reader import Reader
-
 ALIGNED = "{column}"
-TASK_BYTES = (1 << 20, 32 << 20)
-"""The least and the most input for one task. Between them, the input is divided into `_TASKS`."""
-_TASKS = 48
-_FILE_OVERHEAD = 4 << 10
 
 
-def list_files(options: Any, folder: str, first_index: int = 0) -> list[InputFile]:
-    """The files of a source, split by split, in sorted order. A file that two patterns match is read once."""
+def list_files(options: Any, folder: str, first_index: int = 0, dataset: str | None = None) -> list[InputFile]:
+    """Return the files of a source, split by split, in sorted order. A file that two patterns match is read once.
+
+    Wildcards skip the files of `dataset`, which is the folder that the build writes to.
+    """
     files: list[InputFile] = []
     by_split = options.path.values() if isinstance(options.path, dict) else [options.path]
     for split, patterns in enumerate(by_split):
         found = {
             group[0].path: (name, group)
             for pattern in listed(patterns)
-            for name, group in _match_aligned(options, folder, pattern)
+            for name, group in _match_aligned(options, folder, pattern, dataset)
         }
         if shared := next((file for file in files if file.path in found), None):
             names = list(options.path)
@@ -46,34 +42,15 @@ def list_files(options: Any, folder: str, first_index: int = 0) -> list[InputFil
     return files
 
 
-def plan_tasks(reader: "Reader", files: Sequence[InputFile]) -> tuple[list[list[Part]], list[Part]]:
-    """Tasks of whole files, small ones packed together, and the byte ranges of the files that are to be divided."""
-    least, most = TASK_BYTES
-    target = min(max(sum(file.size + _FILE_OVERHEAD for file in files) // _TASKS, least), most)
-    tasks: list[list[Part]] = []
-    ranges: list[Part] = []
-    room = 0
-    for file in files:
-        if file.size > target and reader.divisible(file):
-            count = -(-file.size // target)
-            ranges += [Part(file, *cut) for cut in pairwise(file.size * index // count for index in range(count + 1))]
-            room = 0
-            continue
-        if file.size >= room:
-            tasks.append([])
-            room = target
-        tasks[-1].append(Part(file))
-        room -= file.size + _FILE_OVERHEAD
-    return tasks, ranges
-
-
-def _match_aligned(options: Any, folder: str, pattern: str) -> Iterator[tuple[str, tuple[FileInfo, ...]]]:
-    """Each match's name, with its file or its set of line-aligned files."""
+def _match_aligned(
+    options: Any, folder: str, pattern: str, dataset: str | None
+) -> Iterator[tuple[str, tuple[FileInfo, ...]]]:
+    """Yield each match's name, with its file or its set of line-aligned files."""
     columns = options.columns if options.format == "lines" else None
     if options.format == "lines" and (ALIGNED in pattern) != bool(columns) and len(columns or [0, 0]) > 1:
         raise SpecError(f"line-aligned files take both {ALIGNED} in the path and `columns`")
     patterns = [pattern.replace(ALIGNED, column) for column in columns or ()] or [pattern]
-    matches = [_match(folder, each) for each in patterns]
+    matches = [_match(folder, each, dataset) for each in patterns]
     if len({len(found) for found in matches}) > 1:
         counts = ", ".join(f"{each} matches {len(found)}" for each, found in zip(patterns, matches, strict=True))
         raise InputError(f"line-aligned files must come in sets, but {counts}")
@@ -86,10 +63,12 @@ def _match_aligned(options: Any, folder: str, pattern: str) -> Iterator[tuple[st
         yield _spelled(group[0].path, folder, patterns[0]), group
 
 
-def _match(folder: str, pattern: str) -> list[FileInfo]:
-    if found := storage.match(folder, pattern):
+def _match(folder: str, pattern: str, dataset: str | None) -> list[FileInfo]:
+    full, matches = storage.resolve(folder, pattern), storage.match(folder, pattern)
+    if found := without_outputs(matches, full, dataset):
         return found
-    full = storage.resolve(folder, pattern)
+    if matches:
+        raise InputError(f"{pattern} matches only files of the dataset that is being built, such as {matches[0].path}")
     if storage.exists(full):
         raise InputError(f"{full} is not a regular file; for the files in a folder, write {pattern.rstrip('/')}/*")
     raise InputError(f"no file matches {pattern}" + (f" (looked for {full})" if full != pattern else ""))

@@ -1,4 +1,4 @@
-"""Input files and pieces of them. Listing them needs no kernel, which keeps an unchanged build quick."""
+"""These types name input files and their parts. They need no kernel, which keeps an unchanged build quick."""
 
 from dataclasses import dataclass
 
@@ -18,7 +18,7 @@ class InputFile(FileInfo):
 
 @dataclass(frozen=True)
 class Part:
-    """A file, or the bytes from `start` to `end` of one, where line number `line` begins at `start`."""
+    """A part is a file, or its bytes from `start` to `end`. Line number `line` begins at `start`."""
 
     file: InputFile
     start: int = 0

@@ -1,13 +1,14 @@
-"""What a source format implements. A new format is a `Reader` in a file of its own and a line in `formats`."""
+"""A source format implements `Reader`. A new one is a file in `formats/`, its model, and a line in `registry`."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import pyarrow as pa
 
 from recordmill.schemas.errors import InputError, Location, unknown
 from recordmill.schemas.output import Limits
+from recordmill.transforms.accounting.stages import READ, Stage
 from recordmill.transforms.kernels.arrays import Indices
 from recordmill.transforms.read.parts import InputFile, Part
 from recordmill.transforms.rows.cells.convert import Cells
@@ -23,7 +24,7 @@ ColumnTypes = dict[str, pa.DataType | None]
 
 @dataclass(frozen=True)
 class ReadPlan:
-    """How one source is read."""
+    """A read plan says how one source is read."""
 
     options: Any
     """The source's model from the spec."""
@@ -43,11 +44,27 @@ class ReadPlan:
     """How many levels of lists the spec takes a column to have, where it says."""
     opaque: bool = False
     """Whether a step may read columns that the spec does not name."""
+    as_read: frozenset[str] = frozenset()
+    """The typed columns that decide splits. Each gets a note of its values from before it had its type."""
+    only_declared: frozenset[str] = frozenset()
+    """The columns that the spec names under `types` and nowhere else."""
+    stage: Stage = READ
+
+    def producing(self, live: Container[str] | None, *, checks: bool) -> "ReadPlan":
+        """Return the plan that gives only the `live` columns and, with `checks`, the typed ones that may reject a row.
+
+        None stands for every column.
+        """
+        if live is None or not self.seen:
+            return replace(self, columns=None)
+        needed = {name for name in (*self.required, FILE_COLUMN) if name in live}
+        checked = self.types.keys() & self.required if checks else set()
+        return replace(self, columns=frozenset(needed | checked))
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Rows as a format finds them, bad ones included. `source.py` applies `types`, `lists` and the rejects."""
+    """A format finds these rows, bad ones included. `source.py` applies `types`, `lists` and the rejects."""
 
     columns: dict[str, Cells]
     position: Indices
@@ -56,6 +73,8 @@ class Rows:
     originals: pa.Array | None = None
     """As in `Batch`. Left out, the columns are the original row, and must be Arrow arrays."""
     origin: Indices | None = None
+    untyped: Mapping[str, pa.Array] = field(default_factory=dict)
+    """For a reader that applies types itself: the `as_read` columns as they would be without theirs."""
 
 
 class Reader:
@@ -72,7 +91,7 @@ class Reader:
         self.block_bytes = block_bytes or BLOCK_BYTES
 
     def read(self, parts: Sequence[Part]) -> Iterator[Rows]:
-        """The rows of consecutive parts, in bounded batches. A file that cannot be read raises `InputError`."""
+        """Yield the rows of consecutive parts, in bounded batches. A file that cannot be read raises `InputError`."""
         for part in parts:
             yield from self.read_part(part)
 
@@ -80,18 +99,18 @@ class Reader:
         raise NotImplementedError
 
     def peek(self, file: InputFile) -> Rows | ColumnTypes | None:
-        """The first rows, with all their columns, or else what is known without them. It must not scan the file.
+        """Return the first rows with all their columns, or what is known without them. It must not scan the file.
 
         An empty dict says that nothing is known, and None that the file is empty and the next one should be tried.
         """
         return next(iter(self.read([Part(file)])), None)
 
     def divisible(self, file: InputFile) -> bool:
-        """Whether `settle` can turn byte ranges of this file into parts."""
+        """Return whether `settle` can turn byte ranges of this file into parts."""
         return False
 
     def survey(self, part: Part) -> Any:
-        """What `settle` needs to know about one byte range. Ranges are surveyed in parallel."""
+        """Return what `settle` needs to know about one byte range. Ranges are surveyed in parallel."""
         return None
 
     def settle(self, surveys: Sequence[tuple[Part, Any]]) -> Iterable[Part]:

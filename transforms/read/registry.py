@@ -1,4 +1,4 @@
-"""The reader of each format. A reader's module is imported only when a spec uses it."""
+"""This is where each format's reader is found. A reader's module is imported only when a spec uses it."""
 
 from importlib import import_module
 

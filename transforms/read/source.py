@@ -1,46 +1,56 @@
-"""A source's files as typed batches, with the rows that cannot be read rejected."""
+"""A source's files become typed batches here, and the rows that cannot be read are rejected."""
 
 import posixpath
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from recordmill.schemas.errors import located
 from recordmill.transforms.accounting.counter import RowCounter
+from recordmill.transforms.accounting.counts import Count
 from recordmill.transforms.kernels.arrays import STRING, canonical, take
 from recordmill.transforms.read.parts import InputFile, Part
 from recordmill.transforms.read.reader import FILE_COLUMN, Reader, ReadPlan, Rows
 from recordmill.transforms.read.registry import reader_class
 from recordmill.transforms.rows.batch import LINE_BITS, Batch
-from recordmill.transforms.rows.cells.convert import convert, split_lists
+from recordmill.transforms.rows.cells.convert import Cells, convert, split_lists
 from recordmill.transforms.rows.faults import Fault
+from recordmill.transforms.rows.fingerprints import EXACT_FLOATS, fingerprints
+from recordmill.transforms.rows.notes import as_read_note
 
 
 def reader_for(read_plan: ReadPlan, block_bytes: int | None = None) -> Reader:
     return reader_class(read_plan.options.format)(read_plan, block_bytes)
 
 
-def stage_of(read_plan: ReadPlan) -> str:
-    """The name under which a source's rows are counted."""
-    return "read" if read_plan.at == ("source",) else f"steps[{read_plan.at[1]}] join source"
-
-
 def read_batches(
     read_plan: ReadPlan, parts: Sequence[Part], counter: RowCounter, limit: int | None = None
 ) -> Iterator[Batch]:
-    """The rows of `parts`, or the first `limit` of them, rejected ones included."""
-    stage, files = stage_of(read_plan), [part.file for part in parts]
-    for rows in reader_for(read_plan).read(parts):
+    """Yield the sound rows of `parts`. A `limit` counts the rejected rows too."""
+    found = reader_for(read_plan).read(parts)
+    return count_and_type(found, read_plan, [part.file for part in parts], counter, limit)
+
+
+def count_and_type(
+    found: Iterable[Rows],
+    read_plan: ReadPlan,
+    files: Sequence[InputFile],
+    counter: RowCounter,
+    limit: int | None = None,
+) -> Iterator[Batch]:
+    """Yield the sound ones among the rows that a reader found in `files`, and count them all."""
+    for rows in found:
         batch, faults = to_batch(rows, read_plan, files)
         if limit is not None:
             faults = [replace(fault, rows=fault.rows[fault.rows < limit]) for fault in faults]
             batch = batch.take(slice(0, limit))
             limit -= len(batch)
-        counter.count(stage, "in", len(batch))
-        batch = counter.reject(stage, batch, faults)
-        counter.count(stage, "out", len(batch))
+        counter.count(read_plan.stage, Count.IN, len(batch))
+        batch = counter.reject(read_plan.stage, batch, faults)
+        counter.count(read_plan.stage, Count.OUT, len(batch))
         yield batch
         if limit == 0:
             return
@@ -53,22 +63,46 @@ def to_batch(rows: Rows, read_plan: ReadPlan, files: Sequence[InputFile]) -> tup
     originals, origin = rows.originals, rows.origin
     if originals is None and cells and all(isinstance(column, pa.Array) for column in cells.values()):
         originals, origin = pa.StructArray.from_arrays(list(cells.values()), list(cells)), np.arange(len(rows.position))
-    columns, faults = {}, list(rows.faults)
+    columns, notes, faults = {}, {}, list(rows.faults)
     for name, column in cells.items():
         if wanted is not None and name not in wanted:
             continue
         if name in options.lists:
             with located(*read_plan.at, "lists", name):
                 column = split_lists(column, options.lists[name])
-        if name in read_plan.types or not isinstance(column, pa.Array):
-            pattern = options.date_format.get(name) if isinstance(options.date_format, dict) else options.date_format
-            with located(*read_plan.at, "types", name):
-                column, found = convert(column, read_plan.types.get(name, "string"), options.decimal, pattern)
-            faults += [fault.about(name) for fault in found]
-        columns[name] = column
+        columns[name], found = _typed(name, column, read_plan)
+        faults += found
+        if name in read_plan.as_read:
+            untyped = _without_type(rows.untyped.get(name, column), columns[name])
+            notes[as_read_note(name)] = fingerprints(untyped, options.decimal)
     which = np.searchsorted([file.index for file in files], rows.position >> LINE_BITS)
     if FILE_COLUMN not in columns and (wanted is None or FILE_COLUMN in wanted):
         names = [posixpath.basename(file.path).encode(errors="replace").decode() for file in files]
         columns[FILE_COLUMN] = take(pa.array(names, STRING), which)
     split = np.array([file.split for file in files], np.int64)[which]
-    return Batch(columns, rows.position, split, originals=originals, origin=origin), faults
+    return Batch(columns, rows.position, split, notes=notes, originals=originals, origin=origin), faults
+
+
+def _typed(name: str, cells: Cells, read_plan: ReadPlan) -> tuple[pa.Array, list[Fault]]:
+    options = read_plan.options
+    if name not in read_plan.types and isinstance(cells, pa.Array):
+        return cells, []
+    pattern = options.date_format.get(name) if isinstance(options.date_format, dict) else options.date_format
+    with located(*read_plan.at, "types", name):
+        column, faults = convert(cells, read_plan.types.get(name, "string"), options.decimal, pattern)
+    if read_plan.opaque and name not in options.types:
+        advice = f"the column has its feature's type; to give a python step its text, set `types: {{{name}: string}}`"
+        faults = [fault.advising(advice) for fault in faults]
+    return column, [fault.about(name) for fault in faults]
+
+
+def _without_type(cells: Cells, typed: pa.Array) -> pa.Array:
+    """Return a column that has the fingerprints which the cells would have if no type were declared."""
+    if isinstance(cells, pa.Array):
+        return cells
+    # Parsing the text again is needless where the type has changed no value.
+    if typed.type == pa.int64():
+        return typed
+    if typed.type == pa.float64() and pc.all(pc.less(pc.abs(typed), EXACT_FLOATS), min_count=0).as_py():
+        return typed
+    return convert(cells, "string")[0]

@@ -1,4 +1,4 @@
-"""Which columns and nested fields the spec uses. Only a fault in one of those costs a row."""
+"""`Usage` tells which columns and nested fields the spec uses. Only a fault in one of those costs a row."""
 
 import re
 from functools import cached_property
@@ -22,7 +22,7 @@ class Usage:
         )
 
     def field(self, name: str) -> bool:
-        """Whether some expression may name the field, as in `a.name` or `a['name']`."""
+        """Return whether some expression may name the field, as in `a.name` or `a['name']`."""
         return name.casefold() in self._fields
 
     @cached_property

@@ -21,6 +21,7 @@ def report_bytes(spec: Spec, manifest: Manifest, statistics: Statistics, folder:
     """The page. The shards, vocabularies and rejects are already in `folder`."""
     version = ReportedVersion(spec, manifest, statistics, folder)
     makers: dict[str, Callable[[ReportedVersion], Content]] = {
+        "Warnings": sections.warnings,
         "Rows": sections.rows,
         "Splits": sections.splits,
         "Tokens": sections.tokens,
@@ -49,7 +50,13 @@ def report_bytes(spec: Spec, manifest: Manifest, statistics: Statistics, folder:
             tag("div", tag("h1", manifest.name), tag("p", " · ".join(facts))),
             tag("nav", (tag("a", title, href=f"#{title.lower()}") for title in parts)),
         ),
-        tag("main", sections.totals(version), tag("div.pair", parts.pop("Rows"), parts.pop("Splits")), parts.values()),
+        tag(
+            "main",
+            sections.totals(version),
+            parts.pop("Warnings", None),
+            tag("div.pair", parts.pop("Rows"), parts.pop("Splits")),
+            parts.values(),
+        ),
         tag("footer", f"Built by recordmill {manifest.release}. {ESTIMATE} marks an approximate figure."),
     )
     return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n".encode()

@@ -32,6 +32,11 @@ def totals(version: ReportedVersion) -> Html:
     return tag("div.tiles", (tag(f"div{kind}", tag("b", figure), label) for kind, figure, label in tiles))
 
 
+def warnings(version: ReportedVersion) -> Content:
+    messages = [tag("p", message) for message in version.manifest.warnings]
+    return messages and tag("article", messages)
+
+
 def rows(version: ReportedVersion) -> Content:
     steps = version.manifest.steps
     whole = max(step.rows_out + step.filtered + step.rejected for step in steps)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from recordmill.schemas.base import format_size
 from recordmill.schemas.manifest import Manifest
-from recordmill.schemas.statistics import Distribution, SplitStatistics
+from recordmill.schemas.statistics import Distribution, SplitStatistics, TokenStatistics
 from recordmill.transforms.tfrecord.display import brief, describe_feature
 
 ESTIMATE = "~"
@@ -134,7 +134,7 @@ def tokens(title: str, part: SplitStatistics) -> Table:
 def token_figures(part: SplitStatistics, name: str) -> dict[str, str]:
     found = part.tokenized[name]
     return {
-        "tokens": number(found.total),
+        "tokens": ESTIMATE * bool(found.approximate) + number(found.total),
         "unknown": share(found.unknown_share),
         "mean length": number(found.mean_length),
         "95% within": _quantile(found.lengths, "0.95"),
@@ -145,7 +145,9 @@ def token_figures(part: SplitStatistics, name: str) -> dict[str, str]:
 
 
 def has_estimates(part: SplitStatistics) -> bool:
-    summaries = [*part.features.values(), *(found.lengths for found in part.tokenized.values())]
+    tokenized = part.tokenized.values()
+    summaries: list[Distribution | TokenStatistics] = [*part.features.values(), *tokenized]
+    summaries += [found.lengths for found in tokenized]
     return bool(part.approximate) or any(found.approximate for found in summaries)
 
 

@@ -76,7 +76,11 @@ class ReportedVersion:
                 while len(samples) < each and tries and (at := content.find(f'"reason": "{reason}"'.encode(), at)) >= 0:
                     start, end = content.rfind(b"\n", 0, at) + 1, content.find(b"\n", at) + 1 or len(content)
                     head, whole, row = content[start:end].partition(b', "row": ')
-                    if whole and (reject := json.loads(head + b"}"))["reason"] == reason:
+                    if (
+                        whole
+                        and not row.startswith(b"null}")
+                        and (reject := json.loads(head + b"}"))["reason"] == reason
+                    ):
                         samples.append({**reject, "row": row[:1200].decode(errors="ignore").removesuffix("}\n")})
                     at, tries = end, tries - 1
         return found

@@ -1,4 +1,4 @@
-"""DuckDB, closed off from files and extensions. It is imported on first use, since many specs have no SQL."""
+"""DuckDB runs here, closed off from files and extensions. It is imported on first use, since many specs have no SQL."""
 
 import threading
 from collections.abc import Mapping, Sequence
@@ -27,11 +27,26 @@ _MACROS = {
     "multi_hot": """(ids, size) AS [
         [list_contains(_ids, _id)::BIGINT FOR _id IN range(size)]
         FOR _ids IN [ids] IF len([1 FOR _id IN _ids IF _id IS NULL OR _id NOT BETWEEN 0 AND size - 1]) = 0][1]""",
+    "_number_like": """(text VARCHAR, other HUGEINT) AS CASE
+            WHEN text::DOUBLE = trunc(text::DOUBLE) AND TRY_CAST(text AS HUGEINT) IS NOT NULL
+            THEN TRY_CAST(text AS HUGEINT)
+            WHEN text IS NOT NULL THEN -170141183460469231731687303715884105727::HUGEINT END,
+        (text VARCHAR, other FLOAT) AS text::FLOAT,
+        (text VARCHAR, other DOUBLE) AS text::DOUBLE,
+        (value, other) AS value""",
+    "_slice_of_shared": """(items VARCHAR, first, last) AS items[first:last],
+        (items BLOB, first, last) AS items[first:last],
+        (items, first, last) AS CASE WHEN items IS NOT NULL AND first IS NOT NULL AND last IS NOT NULL THEN [
+            items[_at] FOR _at IN range(
+                greatest(if(first::BIGINT < 0, len(items) + first::BIGINT + 1, first::BIGINT), 1),
+                least(if(last::BIGINT < 0, len(items) + last::BIGINT + 1, last::BIGINT), len(items)) + 1)] END""",
 }
 """Functions beyond DuckDB's own. Each gives NULL where it has no answer, and is created when a query first names it.
 
 DuckDB would evaluate an argument anew for each item, so `FOR _x IN [x]` binds it once. It would also copy a whole list
 for each slice of it, so items are picked one by one.
+
+Those that start with an underscore are put in by `steps/sql/rewriting.py`, which says why.
 """
 _local = threading.local()
 
@@ -45,7 +60,7 @@ class DuckError(Exception):
 
 
 def connection() -> Any:
-    """This thread's connection."""
+    """Return this thread's connection."""
     if not hasattr(_local, "connection"):
         import duckdb
 
@@ -55,7 +70,7 @@ def connection() -> Any:
 
 
 def query(expression: str, columns: Mapping[str, pa.Array], parameters: Sequence[Any] = ()) -> pa.Array:
-    """The value of an expression for each row of the columns, of which there is at least one."""
+    """Return the value of an expression for each row of the columns, of which there is at least one."""
     import duckdb
 
     database = connection()
@@ -75,5 +90,5 @@ def query(expression: str, columns: Mapping[str, pa.Array], parameters: Sequence
 
 
 def describe_error(error: Exception) -> str:
-    """The first line of DuckDB's message, which goes on to quote our own query."""
+    """Return the first line of DuckDB's message, which goes on to quote our own query."""
     return str(error).strip().splitlines()[0][:300]

@@ -1,13 +1,16 @@
-"""What the workers of one process know about a running build. On the local runner that is the whole build."""
+"""A monitor holds what the workers of one process know about a running build."""
 
 import threading
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from recordmill.schemas.errors import RecordmillError
 
-_REJECTS_TO_COLLECT = 10_000
-"""A build that is sure to fail reads on until it has this many rejects to show."""
+T = TypeVar("T")
+
+WRITING, RECORDS_TO_WRITE = "writing", "records to write"
+"""Besides the number of a pass, under which the bytes read are counted, progress has these two keys."""
 
 
 class Cancelled(RecordmillError):
@@ -16,27 +19,24 @@ class Cancelled(RecordmillError):
 
 class Monitor:
     def __init__(self) -> None:
-        self.progress: Counter[str] = Counter()
-        """Work done by phase, and for a phase that learns its own size, that under "PHASE total"."""
+        self.progress: Counter[int | str] = Counter()
         self.failure: BaseException | None = None
         """The first thing that went wrong."""
-        self._rejected: set[Hashable] = set()
-        self._rejected_rows = 0
+        self.has_all_workers = False
+        """Whether the whole build runs in this process, as it does on the local runner."""
+        self._singletons: dict[Callable[[], Any], Any] = {}
         self._lock = threading.Lock()
 
-    def advance(self, phase: str, amount: int) -> None:
+    def advance(self, phase: int | str, amount: int) -> None:
         with self._lock:
             self.progress[phase] += amount
 
-    def note_rejects(self, key: Hashable, rows: int) -> None:
-        """Count rejected rows once, however often their bundle runs."""
+    def singleton(self, kind: Callable[[], T]) -> T:
+        """Return the one object of a kind that this build's workers share."""
         with self._lock:
-            if key not in self._rejected:
-                self._rejected.add(key)
-                self._rejected_rows += rows
-
-    def sure_to_fail(self, max_rejected: int | str) -> bool:
-        return isinstance(max_rejected, int) and self._rejected_rows > max(max_rejected, _REJECTS_TO_COLLECT)
+            if kind not in self._singletons:
+                self._singletons[kind] = kind()
+            return self._singletons[kind]
 
     def check(self) -> None:
         if self.failure:

@@ -1,6 +1,7 @@
-"""The summaries that one worker keeps of its records, and the statistics that the merged ones give."""
+"""Each worker keeps summaries of its records, and the merged summaries give the statistics."""
 
-from collections.abc import Iterable
+import copy
+from collections.abc import Iterable, Mapping
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -13,14 +14,17 @@ from recordmill.schemas.steps import ToIds
 from recordmill.transforms.encode.records import EncodedRecords
 from recordmill.transforms.kernels.arrays import Indices, is_list, numbers_of
 from recordmill.transforms.kernels.hashing import combine
+from recordmill.transforms.plan.repeats import Repeats
+from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.rows.notes import SOURCE_ROWS, text_note, token_note, unpack_token_counts
 from recordmill.transforms.stats.numbers import NumberSummary
-from recordmill.transforms.stats.sketches import DistinctKeys
+from recordmill.transforms.stats.repeats import DistinctItems, items_of_note
 from recordmill.transforms.stats.strings import StringSummary
-from recordmill.transforms.steps.to_ids import LENGTHS, UNKNOWN
 from recordmill.transforms.tfrecord.encoder import Values
 
 Key = tuple[int, str, str]
 """A split's index, "rows", "features" or "tokenized", and a name."""
+_TOKEN_ESTIMATES = ["total", "mean_length", "truncated_share", "unknown_share"]
 
 
 class Summary(Protocol):
@@ -29,17 +33,24 @@ class Summary(Protocol):
 
 
 class _Rows:
-    """Records and distinct source rows. A source row's records are together, unless `scattered`."""
+    """Counts the records, and the distinct source rows behind them."""
 
-    def __init__(self, scattered: bool) -> None:
+    def __init__(self, repeats: Repeats) -> None:
         self.records = self.source_rows = 0
-        self.distinct = DistinctKeys(1 << 16) if scattered else None
+        self.distinct = None if repeats is Repeats.NEVER else DistinctItems(repeats)
 
-    def add(self, position: Indices) -> None:
-        self.records += len(position)
-        self.source_rows += int(np.count_nonzero(np.diff(position))) + 1
-        if self.distinct:
-            self.distinct.add(position)
+    def add(self, rows: Batch) -> None:
+        self.records += len(rows)
+        note = rows.notes.get(SOURCE_ROWS)
+        if self.distinct is None:
+            self.source_rows += len(rows) if note is None else len(_flat(note))
+            return
+        if note is None:
+            owners = np.flatnonzero(np.diff(rows.position, prepend=-1))
+            sources = rows.position[owners]
+        else:
+            sources, owners = items_of_note(note)
+        self.source_rows += len(self.distinct.add(combine(0, sources), sources, rows.position[owners]))
 
     def merge(self, other: "_Rows") -> None:
         self.records += other.records
@@ -48,13 +59,11 @@ class _Rows:
             self.distinct.merge(other.distinct)
 
     def describe(self) -> dict[str, Any]:
-        if not self.distinct:
-            return {"records": self.records, "source_rows": self.source_rows}
-        rows = min(self.distinct.estimate(), self.source_rows)
+        held, weight = self.distinct.held() if self.distinct else ((), 1)
         return {
             "records": self.records,
-            "source_rows": rows,
-            "approximate": [] if self.distinct.exact else ["source_rows"],
+            "source_rows": self.source_rows + round(len(held) * weight),
+            "approximate": [] if weight == 1 else ["source_rows"],
         }
 
 
@@ -90,41 +99,70 @@ class _Feature:
 
 
 class _Tokenized:
-    def __init__(self, step: ToIds, drops_unknown: bool, capacity: int) -> None:
+    """Describes the texts behind a column of ids."""
+
+    def __init__(self, step: ToIds, drops_unknown: bool, capacity: int, repeats: Repeats) -> None:
         self.step, self.drops_unknown = step, drops_unknown
         self.lengths = NumberSummary(capacity)
-        self.total = self.unknown = self.truncated = 0
+        self.total = self.unknown = self.truncated = self.longest = 0
+        self.distinct = None if repeats is Repeats.NEVER else DistinctItems(repeats)
 
-    def add(self, lengths: Indices, unknown: Indices, seed: int) -> None:
-        self.lengths.add(lengths, seed)
-        self.total += int(lengths.sum())
-        self.unknown += int(unknown.sum())
-        if self.step.max_length is not None:
-            self.truncated += int((lengths > self.step.max_length - self.step.start - self.step.end).sum())
+    def add(self, rows: Batch, seed: int) -> None:
+        note = rows.notes[token_note(self.step.to)]
+        if self.distinct is None:
+            self._count(_flat(note), seed)
+            return
+        token_counts, owners = items_of_note(note)
+        self.longest = max(self.longest, int(unpack_token_counts(token_counts)[0].max(initial=0)))
+        text_ids = items_of_note(rows.notes[text_note(self.step.to)])[0]
+        self._count(self.distinct.add(text_ids, token_counts, rows.position[owners]), seed)
 
     def merge(self, other: "_Tokenized") -> None:
         self.lengths.merge(other.lengths)
         self.total += other.total
         self.unknown += other.unknown
         self.truncated += other.truncated
+        self.longest = max(self.longest, other.longest)
+        if self.distinct and other.distinct:
+            self.distinct.merge(other.distinct)
 
     def describe(self) -> dict[str, Any]:
-        lengths = Distribution(**self.lengths.describe())
+        whole, weight = self, 1.0
+        if self.distinct:
+            held, weight = self.distinct.held()
+            whole = copy.deepcopy(self)
+            whole._count(held, seed=0)
+        lengths = whole.lengths.describe()
+        texts = max(lengths["values"], 1)
+        if weight > 1:
+            lengths["approximate"] = [name for name, value in lengths.items() if value and name != "approximate"]
         return {
             "vocabulary": self.step.vocabulary,
             "max_length": self.step.max_length,
-            "total": self.total,
-            "longest": lengths.max or 0,
-            "mean_length": self.total / max(lengths.values, 1),
-            "truncated_share": self.truncated / max(lengths.values, 1),
-            "unknown_share": self.unknown / max(self.total + self.unknown * self.drops_unknown, 1),
-            "lengths": lengths,
+            "total": round(whole.total * weight),
+            "longest": whole.longest,
+            "mean_length": whole.total / texts,
+            "truncated_share": whole.truncated / texts,
+            "unknown_share": whole.unknown / max(whole.total + whole.unknown * self.drops_unknown, 1),
+            "lengths": Distribution(**lengths),
+            "approximate": _TOKEN_ESTIMATES if weight > 1 else [],
         }
+
+    def _count(self, token_counts: Indices, seed: int) -> None:
+        lengths, unknown = unpack_token_counts(token_counts)
+        self.lengths.add(lengths, seed)
+        self.total += int(lengths.sum())
+        self.unknown += int(unknown.sum())
+        self.longest = max(self.longest, int(lengths.max(initial=0)))
+        if self.step.max_length is not None:
+            self.truncated += int((lengths > self.step.max_length - self.step.start - self.step.end).sum())
 
 
 class Collector:
-    def __init__(self, spec: Spec, scattered: bool = False) -> None:
-        self._spec, self._scattered = spec, scattered
+    """Keeps one worker's summaries. `repeats` comes from the plan, and says how each note may be repeated."""
+
+    def __init__(self, spec: Spec, repeats: Mapping[str, Repeats]) -> None:
+        self._spec, self._repeats = spec, repeats
         self._tokenized = {step.options.to: step.options for step in spec.steps if isinstance(step.options, ToIds)}
         # Sketches shrink for very wide specs, so that together they stay within some tens of megabytes.
         self._capacity = min(max((1 << 19) >> (len(spec.all_features) * len(spec.split_names)).bit_length(), 64), 4096)
@@ -134,42 +172,52 @@ class Collector:
         rows, split = records.rows, records.split
         self.open(split)
         seed = int(combine(len(rows), rows.position[:1], *(index[:1] for index in rows.fan))[0])
-        self.summaries[split, "rows", ""].add(rows.position)
+        self.summaries[split, "rows", ""].add(rows)
         for name, values in records.values.items():
             self.summaries[split, "features", name].add(values, len(rows), records.defaulted.get(name, 0), seed)
         for name in self._tokenized:
-            lengths, unknown = (_flat(rows.notes[note + name]) for note in (LENGTHS, UNKNOWN))
-            self.summaries[split, "tokenized", name].add(lengths, unknown, seed)
+            self.summaries[split, "tokenized", name].add(rows, seed)
 
     def open(self, split: int) -> None:
         """Start a split's summaries, unless it has them."""
         if (split, "rows", "") in self.summaries:
             return
         spec = self._spec
-        self.summaries[split, "rows", ""] = _Rows(self._scattered)
+        self.summaries[split, "rows", ""] = _Rows(self._repeats[SOURCE_ROWS])
         for name, feature in spec.all_features.items():
             self.summaries[split, "features", name] = _Feature(feature, name not in spec.features, self._capacity)
         for name, step in self._tokenized.items():
-            drops = spec.vocabularies[step.vocabulary].unknown == "drop"
-            self.summaries[split, "tokenized", name] = _Tokenized(step, drops, self._capacity)
+            drops, repeats = spec.vocabularies[step.vocabulary].unknown == "drop", self._repeats[token_note(name)]
+            self.summaries[split, "tokenized", name] = _Tokenized(step, drops, self._capacity, repeats)
 
 
-def assemble(spec: Spec, described: Iterable[tuple[Key, dict[str, Any]]]) -> Statistics:
-    """The statistics from what the merged summaries describe. A split without records has none of those."""
+def assemble(
+    spec: Spec, repeats: Mapping[str, Repeats], described: Iterable[tuple[Key, dict[str, Any]]], *, thinned: bool
+) -> Statistics:
+    """Return the statistics from what the merged summaries describe. A split without records has no summaries.
+
+    `thinned` says that some rows lost their repeated notes, so that what follows from those may be too low.
+    """
     found = dict(described)
     splits = {}
     for split, name in enumerate(spec.split_names):
-        blank = Collector(spec)
+        blank = Collector(spec, repeats)
         blank.open(split)
         parts: dict[str, dict[str, Any]] = {"rows": {}, "features": {}, "tokenized": {}}
         for key, summary in blank.summaries.items():
             parts[key[1]][key[2]] = found.get(key) or summary.describe()
-        tokenized = {column: TokenStatistics(**fields) for column, fields in parts["tokenized"].items()}
-        splits[name] = SplitStatistics(**parts["rows"][""], features=parts["features"], tokenized=tokenized)
+        rows, tokenized = parts["rows"][""], {}
+        if thinned and repeats[SOURCE_ROWS] is not Repeats.NEVER:
+            rows = rows | {"approximate": ["source_rows"]}
+        for column, fields in parts["tokenized"].items():
+            if thinned and repeats[token_note(column)] is not Repeats.NEVER:
+                fields = fields | {"approximate": _TOKEN_ESTIMATES}
+            tokenized[column] = TokenStatistics(**fields)
+        splits[name] = SplitStatistics(**rows, features=parts["features"], tokenized=tokenized)
     return Statistics(splits=splits)
 
 
-def _flat(notes: pa.Array) -> Indices:
-    while is_list(notes.type):
-        notes = notes.flatten()
-    return numbers_of(notes.drop_null(), np.int64)
+def _flat(note: pa.Array) -> Indices:
+    while is_list(note.type):
+        note = note.flatten()
+    return numbers_of(note.drop_null(), np.int64)

@@ -1,1 +1,1 @@
-"""The steps of a spec, from batch to batch."""
+"""Each step of a spec turns batches into batches, and describes itself to the planner."""

@@ -1,7 +1,8 @@
-"""The `explode` step."""
+"""This is the `explode` step."""
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -10,45 +11,72 @@ import pyarrow.compute as pc
 from recordmill.schemas.errors import Location, SpecError
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.spec import Spec
-from recordmill.transforms.kernels.arrays import Indices, is_list, items_of, parents_of
+from recordmill.transforms.accounting.counts import Count
+from recordmill.transforms.kernels.arrays import Indices, is_list, items_of
 from recordmill.transforms.read.columns import ColumnUse
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.cells.convert import describe_type
+from recordmill.transforms.rows.fan_out import FanOut
 from recordmill.transforms.rows.faults import faults_at
-from recordmill.transforms.steps.step import Context, Lineage, Step
+from recordmill.transforms.rows.shared import is_shared, unshare
+from recordmill.transforms.steps.lineage import KnownColumns, Lineage
+from recordmill.transforms.steps.step import Context, RowEffect, Step
 
 
 class Explode(Step):
-    """A row per item. A row with an empty or missing list is filtered. Several lists go side by side."""
+    """Gives a row per item. A row with an empty or missing list is filtered. Several lists go side by side."""
 
-    fans_out = True
+    effect = RowEffect.MORE
+    _parallel_notes: tuple[str, ...] = ()
+    """The notes that, if they are lists, have an item for each item of the exploded ones."""
 
     def __init__(self, options: list[str], at: Location, spec: Spec) -> None:
         super().__init__(options, at, spec)
-        self.wants = [ColumnUse.column(name, *at) for name in options]
+        self.reads = tuple(ColumnUse.column(name, *at) for name in options)
+        self.reshapes = tuple(options)
 
-    def trace(self, columns: dict[str, Lineage]) -> None:
-        columns.update({name: replace(columns.get(name, Lineage()), exploded=True) for name in self.options})
+    def traced(self, columns: KnownColumns) -> Self:
+        lists = {name: columns.get(name, Lineage()) for name in self.reshapes}
+        outermost = {lineage.levels[0] for lineage in lists.values() if lineage.levels}
+        parallel = [note for note, levels in columns.note_levels.items() if levels and levels[0] in outermost]
+        for note in parallel:
+            columns.note_levels[note] = columns.note_levels[note][1:]
+        for name, lineage in lists.items():
+            columns[name] = replace(lineage, exploded=True, levels=lineage.levels[1:])
+        return self.replaced(_parallel_notes=tuple(parallel))
+
+    def depths_before(self, depths: dict[str, int]) -> dict[str, int]:
+        return depths | {name: depths.get(name, 0) + 1 for name in self.reshapes}
 
     def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
-        batch = batch.with_columns({name: _as_lists(name, batch.column(name)) for name in self.options})
-        lengths = np.array([_lengths(batch.columns[name]) for name in self.options])
+        batch = self._explodable(batch, context)
+        counts = _lengths(batch.columns[self.reshapes[0]])
+        context.counter.count(self.stage, Count.ADDED, (counts - 1).sum())
+        items = {name: items_of(batch.columns[name])[1] for name in self.reshapes}
+        note_items = {
+            name: items_of(unshare(note))[1]
+            for name, note in batch.notes.items()
+            if name in self._parallel_notes and is_list((note.dictionary if is_shared(note) else note).type)
+        }
+        inherited = batch.select(self.keep).columns.keys() - items.keys()
+        fan_out, start = FanOut(batch, counts, inherited), 0
+        for parents, order in fan_out.pieces():
+            piece = slice(start, start + len(parents))
+            children = fan_out.children(parents, order).with_columns({name: c[piece] for name, c in items.items()})
+            yield children.with_notes({name: note[piece] for name, note in note_items.items()})
+            start = piece.stop
+
+    def _explodable(self, batch: Batch, context: Context) -> Batch:
+        """Return the rows whose lists have items, and equally many."""
+        batch = batch.with_columns({name: _as_lists(name, batch.column(name)) for name in self.reshapes})
+        lengths = np.array([_lengths(batch.columns[name]) for name in self.reshapes])
 
         def describe(row: int) -> str:
-            sizes = ", ".join(f"{name} has {count}" for name, count in zip(self.options, lengths[:, row], strict=True))
+            sizes = ", ".join(f"{name} has {count}" for name, count in zip(self.reshapes, lengths[:, row], strict=True))
             return f"the lists to explode side by side differ in length: {sizes}"
 
         unequal = faults_at(np.flatnonzero((lengths != lengths[0]).any(axis=0)), Reason.WRONG_SHAPE, describe)
-        batch = context.counter.sift(self.label, batch, lengths[0] > 0, unequal)
-        others = replace(
-            batch, columns={n: c for n, c in batch.select(self.keep).columns.items() if n not in self.options}
-        )
-        for cut in batch.cuts(others.row_sizes() * _lengths(batch.columns[self.options[0]])):
-            exploded = {name: items_of(batch.columns[name][cut]) for name in self.options}
-            offsets = exploded[self.options[0]][0]
-            parents = parents_of(offsets)
-            copies = others.take(cut).fan_out(parents, np.arange(len(parents)) - offsets[parents])
-            yield copies.with_columns({name: items for name, (_, items) in exploded.items()})
+        return context.counter.sift(self.stage, batch, lengths[0] > 0, unequal)
 
 
 def _as_lists(name: str, column: pa.Array) -> pa.Array:

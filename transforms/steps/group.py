@@ -1,7 +1,9 @@
-"""The `group` step."""
+"""This is the `group` step."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +13,7 @@ from recordmill.schemas.base import format_size
 from recordmill.schemas.errors import Location, SpecError, excerpt
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.spec import Spec
+from recordmill.transforms.accounting.counts import Count
 from recordmill.transforms.exchange.buckets import Bucket
 from recordmill.transforms.exchange.runs import concat, keys_of
 from recordmill.transforms.kernels.arrays import (
@@ -27,30 +30,46 @@ from recordmill.transforms.kernels.sorting import sort_keys, sort_order
 from recordmill.transforms.read.columns import ColumnUse
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.faults import faults_at
-from recordmill.transforms.steps.expression import refuse_untyped
+from recordmill.transforms.rows.notes import SOURCE_ROWS
 from recordmill.transforms.steps.keys import ROWS, find_groups, keyed, split_hashes
-from recordmill.transforms.steps.step import Context, Lineage, Step
+from recordmill.transforms.steps.lineage import KnownColumns
+from recordmill.transforms.steps.sql.expression import refuse_untyped
+from recordmill.transforms.steps.step import Context, RowEffect, Step
+
+_REJECTS_AT_ONCE = 16384
 
 
 class Group(Step):
-    """A row per key and split, at the position of its earliest row. Rows beyond `first` or `last` are filtered."""
+    """Gives a row per key and split, where its earliest row stood. Rows beyond `first` or `last` are filtered."""
 
+    effect = RowEffect.MERGED
     exchanges = True
 
     def __init__(self, options: steps.Group, at: Location, spec: Spec) -> None:
         super().__init__(options, at, spec)
-        self.wants = [ColumnUse.column(name, *at, key) for key in ("by", "order_by") for name in getattr(options, key)]
+        self.reads = tuple(
+            ColumnUse.column(name, *at, option) for option in ("by", "order_by") for name in getattr(options, option)
+        )
+        self.key = tuple(options.by)
         self.most = options.first or options.last
         self.max_size = spec.limits.max_group_size
         features = spec.all_features.items()
         self.numbers = {spec.column_of(name) for name, f in features if f.value_type not in ("string", "bytes")}
 
-    def trace(self, columns: dict[str, Lineage]) -> None:
+    def traced(self, columns: KnownColumns) -> Self:
         for name in self.options.order_by:
             refuse_untyped(name, columns)
+        for name in columns.keys() - set(self.key):
+            columns[name] = replace(columns[name], levels=(self.at, *columns[name].levels))
+        notes = {SOURCE_ROWS: (), **columns.note_levels}
+        columns.note_levels = {note: (self.at, *levels) for note, levels in notes.items()}
+        return self
+
+    def depths_before(self, depths: dict[str, int]) -> dict[str, int]:
+        return {name: max(depth - (name not in self.key), 0) for name, depth in depths.items()}
 
     def send(self, batch: Batch, context: Context) -> Iterator[tuple[str, pa.Table]]:
-        table = keyed(batch, split_hashes(batch, self.options.by), originals=False)
+        table = keyed(batch.to_table(), split_hashes(batch, self.key))
         yield ROWS, self._trim(table, context) if self.most else table
 
     def merge(self, bucket: Bucket, context: Context) -> Iterator[Batch]:
@@ -58,19 +77,29 @@ class Group(Step):
             table = None
             for more in bucket.tables(ROWS):
                 table = self._trim(more if table is None else concat([table, more]), context)
-        elif (
-            bucket.single_key
-            and sum(Batch.from_table(t).row_sizes().sum() for t in bucket.tables(ROWS)) > self.max_size
-        ):
+        elif bucket.single_key and self._size_of(bucket) > self.max_size:
             for piece in bucket.tables(ROWS):
-                self._reject(Batch.from_table(piece), np.arange(len(piece)), context)
+                yield from self._reject(Batch.from_table(piece), np.arange(len(piece)), context)
             return
         else:
             table = bucket.table(ROWS)
-        if table is not None:
-            grouped = self._gather(*self._sorted(table), context)
-            del table
-            yield from grouped.slices(grouped.row_sizes())
+        if table is None:
+            return
+        batch, order, offsets = self._sorted(table)
+        sizes, lengths = batch.row_sizes(), np.diff(offsets)
+        if sizes.sum() > self.max_size and (large := sums_of(sizes[order], offsets) > self.max_size).any():
+            rows = np.repeat(large, lengths)
+            yield from self._reject(batch, np.sort(order[rows]), context)
+            order, offsets = order[~rows], offsets_from(lengths[~large])
+        context.counter.count(self.stage, Count.MERGED, (np.diff(offsets) - 1).sum())
+        if context.makes_records and SOURCE_ROWS not in batch.notes:
+            batch = batch.with_notes({SOURCE_ROWS: number_array(batch.position)})
+        grouped = self._gather(batch, order, offsets)
+        del table, batch, order, sizes
+        yield from grouped.slices(grouped.row_sizes())
+
+    def _size_of(self, bucket: Bucket) -> int:
+        return sum(int(Batch.from_table(table).row_sizes().sum()) for table in bucket.tables(ROWS))
 
     def _sorted(self, table: pa.Table) -> tuple[Batch, Indices, Indices]:
         batch = Batch.from_table(table)
@@ -86,15 +115,10 @@ class Group(Step):
         _, order, offsets = self._sorted(table)
         lengths = np.minimum(np.diff(offsets), self.most or 0)
         kept = order[ranges(offsets[:-1] if self.options.first else offsets[1:] - lengths, lengths)]
-        context.counter.count(self.label, "filtered", len(table) - len(kept))
+        context.counter.count(self.stage, Count.FILTERED, len(table) - len(kept))
         return table.take(number_array(kept))
 
-    def _gather(self, batch: Batch, order: Indices, offsets: Indices, context: Context) -> Batch:
-        sizes, lengths = batch.row_sizes(), np.diff(offsets)
-        if sizes.sum() > self.max_size and (large := sums_of(sizes[order], offsets) > self.max_size).any():
-            rows = np.repeat(large, lengths)
-            self._reject(batch, np.sort(order[rows]), context)
-            order, offsets = order[~rows], offsets_from(lengths[~large])
+    def _gather(self, batch: Batch, order: Indices, offsets: Indices) -> Batch:
         keys = replace(batch.select(self.options.by), notes={})
         if batch.fan:
             by_source = sort_order(batch.position, *batch.fan)
@@ -111,12 +135,21 @@ class Group(Step):
         )
         return grouped.with_columns(lists).with_notes(notes)
 
-    def _reject(self, batch: Batch, rows: Indices, context: Context) -> None:
-        def describe(row: int) -> str:
-            key = ", ".join(f"{name} = {excerpt(batch.columns[name][row].as_py())}" for name in self.options.by)
+    def _reject(self, batch: Batch, rows: Indices, context: Context) -> Iterator[Batch]:
+        """Reject the rows of oversized groups a few at a time. The batches without rows let the rejects leave."""
+
+        @functools.cache
+        def message(*values: str) -> str:
+            key = ", ".join(f"{name} = {value}" for name, value in zip(self.key, values, strict=True))
             return (
                 f"the group with {key} is larger than {format_size(self.max_size)}; "
                 "keep its `first` or `last` rows, or raise limits.max_group_size"
             )
 
-        context.counter.screen(self.label, batch, faults_at(rows, Reason.GROUP_TOO_LARGE, describe))
+        def describe(row: int) -> str:
+            return message(*(excerpt(batch.columns[name][row].as_py()) for name in self.key))
+
+        for start in range(0, len(rows), _REJECTS_AT_ONCE):
+            faults = faults_at(rows[start : start + _REJECTS_AT_ONCE], Reason.GROUP_TOO_LARGE, describe)
+            context.counter.screen(self.stage, batch, faults)
+            yield Batch.empty({})

@@ -1,6 +1,9 @@
-"""The `join` step. A small source is broadcast to every worker; a large one meets the rows in the exchange."""
+"""This is the `join` step. A small source goes to every worker, and a large one meets the rows in the exchange."""
 
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import replace
+from itertools import chain, pairwise
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -8,102 +11,177 @@ import pyarrow as pa
 from recordmill.schemas import steps
 from recordmill.schemas.errors import Location, SpecError
 from recordmill.schemas.spec import Spec
+from recordmill.transforms.accounting.counts import Count
+from recordmill.transforms.accounting.stages import Stage, StageKind
 from recordmill.transforms.exchange.buckets import Bucket
 from recordmill.transforms.exchange.runs import concat, keys_of
-from recordmill.transforms.kernels.arrays import Indices, number_array, offsets_from, parents_of, ranges, take, valid_of
+from recordmill.transforms.kernels.arrays import Indices, Mask, number_array, take, valid_of
 from recordmill.transforms.kernels.hashing import hash_keys
-from recordmill.transforms.kernels.sorting import sort_order
 from recordmill.transforms.read.columns import ColumnUse
-from recordmill.transforms.read.parts import InputFile
 from recordmill.transforms.read.reader import FILE_COLUMN, ReadPlan
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.cells.convert import describe_type
+from recordmill.transforms.rows.fan_out import FanOut
+from recordmill.transforms.rows.notes import as_read_note, column_as_read
+from recordmill.transforms.steps.join_index import JoinIndex
 from recordmill.transforms.steps.keys import ROWS, equal_values, keyed
-from recordmill.transforms.steps.step import Context, Step
+from recordmill.transforms.steps.lineage import KnownColumns
+from recordmill.transforms.steps.step import Branch, Context, RowEffect, SecondSource, Step
 from recordmill.transforms.storage.streams import compression_of
 
-JOINED = "joined"
+_JOINED = "joined"
 """The side of the exchange on which the second source travels."""
 BROADCAST_BYTES = 24 << 20
 _EXPANSION = 5
 """What a compressed or columnar file is taken to grow by."""
 
 
-class JoinIndex:
-    """Rows of the second source, by the hash of their key and then in source order."""
-
-    def __init__(self, table: pa.Table) -> None:
-        self.batch = Batch.from_table(table)
-        self.order = sort_order(keys_of(table), self.batch.position)
-        self.totals = offsets_from(self.batch.row_sizes()[self.order])
-        """The bytes before each place in `order`."""
-        hashes, firsts = np.unique(keys_of(table)[self.order], return_index=True)
-        self.hashes = np.append(hashes, 0)
-        """The distinct hashes, and a last entry without rows for those that are not found."""
-        self.offsets = np.append(firsts, [len(table), len(table)])
-
-    def candidates(self, hashes: Indices) -> tuple[Indices, Indices]:
-        """For each hash, where its rows start in `order`, and how many there are."""
-        places = np.searchsorted(self.hashes[:-1], hashes)
-        places[self.hashes[places] != hashes] = len(self.hashes) - 1
-        return self.offsets[places], self.offsets[places + 1] - self.offsets[places]
-
-
 class Join(Step):
-    fans_out = True
+    """Gives a row for each match in a second source. A row with a missing key matches nothing."""
+
+    effect = RowEffect.MORE
+    adds = None
+    needs_split_key = True
+    second_source: SecondSource
+    branch: Branch
 
     def __init__(self, options: steps.Join, at: Location, spec: Spec) -> None:
         super().__init__(options, at, spec)
-        self.wants = [ColumnUse.column(name, *at, "key") for name in options.key]
-        self.read_plan = ReadPlan(options.source, (*at, "source"), spec.limits)
-        """How the second source is read. The plan settles its columns."""
-        self.broadcast = True
+        self.stage = replace(self.stage, kind=StageKind.JOIN)
+        self.reads = tuple(ColumnUse.column(name, *at, "key") for name in options.key)
+        reading = Stage(StageKind.JOINED_READ, f"{self.stage.name} source")
+        self.second_source = SecondSource(
+            ReadPlan(options.source, (*at, "source"), spec.limits, stage=reading),
+            tuple(ColumnUse.column(name, *at, "key") for name in options.key.values()),
+            options.prefix,
+        )
 
-    @property
-    def exchanges(self) -> bool:
-        return not self.broadcast
-
-    def choose_method(self, files: Sequence[InputFile]) -> None:
+    def with_branch(self, branch: Branch) -> Self:
         packed = self.options.source.format in ("parquet", "npz")
-        size = sum(file.size * (_EXPANSION if packed or compression_of(file.path) else 1) for file in files)
-        self.broadcast = size <= BROADCAST_BYTES
+        size = sum(file.size * (_EXPANSION if packed or compression_of(file.path) else 1) for file in branch.files)
+        adds = tuple(self._added_names(branch.read_plan.seen)) if branch.read_plan.seen else None
+        return self.replaced(branch=branch, adds=adds, exchanges=size > BROADCAST_BYTES)
 
-    def added_names(self, names: Iterable[str], taken: Container[str] = ()) -> dict[str, str]:
-        """The columns that the join adds, each with its name in the second source. Its key yields to a `taken` name."""
-        keys = self.options.key.items()
-        shared = {right for left, right in keys if left == right or self.options.prefix + right in taken}
-        shared |= set() if self.options.prefix else {FILE_COLUMN}
-        return {self.options.prefix + name: name for name in names if name not in shared}
+    def keeping(self, live: Container[str] | None, *, checks: bool) -> Self:
+        read_plan, needed = self.branch.read_plan, None
+        if live is not None:
+            needed = {theirs for theirs in read_plan.seen if self.options.prefix + theirs in live}
+            needed.update(self.options.key.values())
+        read_plan = replace(read_plan, opaque=live is None).producing(needed, checks=checks)
+        return self.replaced(keep=live, branch=replace(self.branch, read_plan=read_plan))
 
-    def send_joined(self, batch: Batch) -> pa.Table:
-        """A batch of the second source, keyed. A row with a missing key matches nothing."""
+    def traced(self, columns: KnownColumns) -> Self:
+        theirs = KnownColumns(self.branch.read_plan)
+        if theirs.complete:
+            for use in self.second_source.reads:
+                use.check(theirs)
+            for name, source in self._added_names(theirs, columns).items():
+                if name in columns and columns.complete:
+                    raise self._clash(name)
+                columns[name] = theirs[source]
+                if source in self.branch.read_plan.as_read:
+                    columns.note_levels[as_read_note(name)] = theirs[source].levels
+        columns.complete &= theirs.complete
+        return self
+
+    def send_branch(self, batch: Batch) -> tuple[str, pa.Table]:
         for name in self.options.key.values():
             valid = valid_of(batch.column(name))
             batch = batch if valid is None else batch.filter(valid)
-        return keyed(batch, hash_keys(0, (batch.columns[name] for name in self.options.key.values())), originals=False)
+        hashes = hash_keys(0, (batch.columns[name] for name in self.options.key.values()))
+        return _JOINED, keyed(batch.to_table(), hashes)
 
-    def index(self, tables: Iterable[pa.Table]) -> JoinIndex:
-        """The index of tables from `send_joined`. Without any, its columns are those that the plan saw."""
+    def gather(self, tables: Iterable[pa.Table]) -> JoinIndex:
+        """Return the index of the tables. Without any, its columns are those that the plan saw."""
         if tables := list(tables):
             return JoinIndex(concat(tables))
-        read_plan, none = self.read_plan, np.zeros(0, np.int64)
-        kinds = read_plan.seen or dict.fromkeys(read_plan.names)
-        nothing = Batch({name: pa.nulls(0, kind) for name, kind in kinds.items()}, none, none)
-        return JoinIndex(self.send_joined(nothing.select(read_plan.columns)))
+        read_plan = self.branch.read_plan
+        nothing = Batch.empty(read_plan.seen or dict.fromkeys(read_plan.names)).select(read_plan.columns)
+        notes = {as_read_note(name): pa.nulls(0) for name in read_plan.as_read}
+        return JoinIndex(self.send_branch(nothing.with_notes(notes))[1])
 
     def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
-        return self._join(batch, self._hashes(batch), context.broadcast[self.label], context)
+        return self._join(batch, hash_keys(0, self._keys(batch)), [context.state[self.stage]], context)
 
     def send(self, batch: Batch, context: Context) -> Iterator[tuple[str, pa.Table]]:
-        yield ROWS, keyed(batch, self._hashes(batch), originals=context.counter.keep_rejects)
+        yield ROWS, keyed(context.counter.to_table(batch), hash_keys(0, self._keys(batch)))
 
     def merge(self, bucket: Bucket, context: Context) -> Iterator[Batch]:
-        index = self.index(bucket.tables(JOINED))
+        if not bucket.is_oversized(_JOINED):
+            index = self.gather(bucket.tables(_JOINED))
+            for table in bucket.tables(ROWS):
+                yield from self._join(Batch.from_table(table), keys_of(table), [index], context)
+            return
+        # Each row has more matches than fit in memory. Taking one row at a time keeps its children together.
         for table in bucket.tables(ROWS):
-            yield from self._join(Batch.from_table(table), keys_of(table), index, context)
+            for row in range(len(table)):
+                indexes = map(JoinIndex, bucket.tables(_JOINED))
+                yield from self._join(Batch.from_table(table.slice(row, 1)), keys_of(table)[[row]], indexes, context)
 
-    def _hashes(self, batch: Batch) -> Indices:
-        return hash_keys(0, (batch.column(name) for name in self.options.key))
+    def _added_names(self, names: Iterable[str], taken: Container[str] = ()) -> dict[str, str]:
+        """Map each added column to its name in the second source. That source's key yields to a `taken` name."""
+        keys = self.options.key.items()
+        common = {theirs for ours, theirs in keys if ours == theirs or self.options.prefix + theirs in taken}
+        common |= set() if self.options.prefix else {FILE_COLUMN}
+        return {self.options.prefix + name: name for name in names if name not in common}
+
+    def _keys(self, batch: Batch) -> list[pa.Array]:
+        """Return the key columns. A float is rounded only where the second source has nothing finer to match it."""
+        keys = []
+        for ours, theirs in self.options.key.items():
+            column = batch.column(ours)
+            is_finer = column.type == pa.float64() and self.branch.read_plan.seen.get(theirs) == pa.float32()
+            keys.append(column.cast(pa.float32(), safe=False) if is_finer else column)
+        return keys
+
+    def _join(self, batch: Batch, hashes: Indices, indexes: Iterable[JoinIndex], context: Context) -> Iterator[Batch]:
+        """Yield the matches of a batch's rows in all the indexes, and then deal with those that have none."""
+        matched = np.zeros(len(batch), np.bool_)
+        for index, following in pairwise(chain(indexes, [None])):
+            assert index is not None
+            self._check(batch, index.batch)
+            yield from self._join_index(batch, hashes, index, matched, following is None, context)
+
+    def _join_index(
+        self, batch: Batch, hashes: Indices, index: JoinIndex, matched: Mask, is_last: bool, context: Context
+    ) -> Iterator[Batch]:
+        starts, counts = index.candidates(hashes)
+        tries = np.maximum(counts, 1)  # A row without a candidate still needs a turn.
+        fan_out, keys = FanOut(batch, tries, self.keep), self._keys(batch)
+        for rows, ranks in fan_out.pieces(index.mean_sizes(starts, counts)):
+            matches = np.full(len(rows), -1)
+            found = np.flatnonzero(ranks < counts[rows])
+            matches[found] = index.order[starts[rows[found]] + ranks[found]]
+            for ours, theirs in zip(keys, self.options.key.values(), strict=True):
+                equal = equal_values(take(ours, rows[found]), take(index.batch.columns[theirs], matches[found]))
+                matches[found[~equal]] = -1
+                found = found[equal]
+            first_matches = np.count_nonzero(np.diff(rows[found], prepend=-1).astype(np.bool_) & ~matched[rows[found]])
+            matched[rows[found]] = True
+            unmatched = (ranks == tries[rows] - 1) & ~matched[rows] & is_last
+            context.counter.count(self.stage, Count.ADDED, len(found) - int(first_matches))
+            context.counter.count(self.stage, Count.UNMATCHED, unmatched.sum())
+            if self.options.how == "left":
+                found = np.flatnonzero((matches >= 0) | unmatched)
+            else:
+                context.counter.count(self.stage, Count.FILTERED, unmatched.sum())
+            yield self._combine(batch, fan_out, rows[found], index.batch, matches[found])
+
+    def _combine(self, batch: Batch, fan_out: FanOut, rows: Indices, theirs: Batch, matches: Indices) -> Batch:
+        """Put each of `rows` beside its match, or beside nulls where that is -1."""
+        found = matches >= 0
+        order, picks = np.zeros(len(rows), np.int64), number_array(matches, found)
+        order[found] = theirs.position[matches[found]]
+        columns = {
+            name: theirs.columns[source].take(picks)
+            for name, source in self._added_names(theirs.columns).items()
+            if name not in batch.columns and (self.keep is None or name in self.keep)
+        }
+        notes = {
+            as_read_note(f"{self.options.prefix}{column_as_read(name)}"): note.take(picks)
+            for name, note in theirs.notes.items()
+        }
+        return fan_out.children(rows, order).with_columns(columns).with_notes(notes)
 
     def _check(self, batch: Batch, right: Batch) -> None:
         for ours, theirs in self.options.key.items():
@@ -116,36 +194,9 @@ class Join(Step):
                     f"{describe_type(kinds[1])}; give both the same type under `types`",
                     (*self.at, "key"),
                 )
-        added = self.added_names(right.columns, batch.columns)
+        added = self._added_names(right.columns, batch.columns)
         if len(right) and (clashing := [name for name in added if name in batch.columns]):
-            raise self.clash(clashing[0])
+            raise self._clash(clashing[0])
 
-    def clash(self, name: str) -> SpecError:
+    def _clash(self, name: str) -> SpecError:
         return SpecError(f"both sides have a column {name!r}; set `prefix` to keep them apart", self.at)
-
-    def _join(self, batch: Batch, hashes: Indices, index: JoinIndex, context: Context) -> Iterator[Batch]:
-        self._check(batch, index.batch)
-        added = {
-            name: index.batch.columns[source]
-            for name, source in self.added_names(index.batch.columns).items()
-            if name not in batch.columns and (self.keep is None or name in self.keep)
-        }
-        starts, counts = index.candidates(hashes)
-        sizes = batch.row_sizes() * np.maximum(counts, 1) + index.totals[starts + counts] - index.totals[starts]
-        for cut in batch.cuts(sizes):
-            part = batch.take(cut)
-            left, right = parents_of(offsets_from(counts[cut])), index.order[ranges(starts[cut], counts[cut])]
-            for ours, theirs in self.options.key.items():
-                equal = equal_values(take(part.columns[ours], left), take(index.batch.columns[theirs], right))
-                left, right = left[equal], right[equal]
-            unmatched = np.flatnonzero(np.bincount(left, minlength=len(part)) == 0)
-            context.counter.count(self.label, "unmatched", len(unmatched))
-            places = index.batch.position[right]
-            if self.options.how == "left":
-                at = np.searchsorted(left, unmatched)
-                left, right, places = np.insert(left, at, unmatched), np.insert(right, at, -1), np.insert(places, at, 0)
-            else:
-                context.counter.count(self.label, "filtered", len(unmatched))
-            picks = number_array(right, right >= 0)
-            joined = part.select(self.keep).fan_out(left, places)
-            yield joined.with_columns({name: column.take(picks) for name, column in added.items()})

@@ -1,4 +1,4 @@
-"""Rows with equal keys, found by hash and then compared exactly."""
+"""Rows with equal keys are found by hash, and then compared exactly."""
 
 from collections.abc import Sequence
 
@@ -16,19 +16,19 @@ ROWS = "rows"
 """The side of the exchange on which a step's own rows travel."""
 
 
-def keyed(batch: Batch, hashes: Indices, *, originals: bool) -> pa.Table:
-    return batch.to_table(originals=originals).append_column(KEY, number_array(hashes))
+def keyed(table: pa.Table, hashes: Indices) -> pa.Table:
+    return table.append_column(KEY, number_array(hashes))
 
 
 def split_hashes(batch: Batch, names: Sequence[str]) -> Indices:
-    """A hash of each row's key within its split."""
+    """Return a hash of each row's key within its split."""
     return hash_keys(batch.split, (batch.column(name) for name in names))
 
 
 def find_groups(
     batch: Batch, hashes: Indices, names: Sequence[str], order_by: Sequence[Indices] = ()
 ) -> tuple[Indices, Indices]:
-    """An order that puts equal keys together, by `order_by` and then source order, and the offsets of the groups."""
+    """Return an order that puts equal keys together, by `order_by` and then source order, and the groups' offsets."""
     within = [*order_by, batch.position, *batch.fan]
     order = sort_order(hashes, *within)
     offsets = _run_offsets(hashes[order])
@@ -49,7 +49,7 @@ def find_groups(
 
 
 def equal_values(left: pa.Array, right: pa.Array) -> Mask:
-    """Where two columns agree. Null equals null, and NaN equals NaN."""
+    """Return where two columns agree. Null equals null, and NaN equals NaN."""
     both_null = mask_of(pc.and_(left.is_null(), right.is_null())) if left.null_count else False
     if pa.types.is_null(left.type) or pa.types.is_null(right.type):
         return np.zeros(len(left), np.bool_) | both_null

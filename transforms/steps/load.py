@@ -1,10 +1,9 @@
-"""The `load` step."""
+"""This is the `load` step."""
 
 import os
 from collections.abc import Iterator
 from concurrent.futures import Future
-from itertools import pairwise
-from typing import Any, NamedTuple, TypeAlias
+from typing import Self, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -16,110 +15,82 @@ from recordmill.schemas.reasons import Reason
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.kernels.arrays import (
     BINARY,
-    STRING,
-    Indices,
     is_list,
     items_of,
     list_array,
     text_array,
     valid_of,
 )
-from recordmill.transforms.kernels.sorting import sort_order
 from recordmill.transforms.media import arrays
+from recordmill.transforms.media.decoding import decode, file_names
 from recordmill.transforms.media.fetching import Fetcher
 from recordmill.transforms.media.unusable import Unusable
 from recordmill.transforms.read.columns import ColumnUse
 from recordmill.transforms.rows.batch import BATCH_BYTES, Batch
-from recordmill.transforms.rows.cells.convert import describe_type
 from recordmill.transforms.rows.faults import Fault
-from recordmill.transforms.steps.step import Context, Lineage, Step
+from recordmill.transforms.steps.analysis import Observation
+from recordmill.transforms.steps.first_file import FindFirstFile, FirstFile
+from recordmill.transforms.steps.lineage import KnownColumns, Lineage
+from recordmill.transforms.steps.step import Context, Step
 from recordmill.transforms.storage import storage
 
 _TYPES = {"bytes": BINARY, "image": BINARY, "audio": pa.large_list(pa.float32()), "npy": pa.null()}
-_EXTRAS = {"image": ["images"], "audio": ["audio"]}
+_EXTRAS = {"image": ("images",), "audio": ("audio",)}
 
 _Outcome: TypeAlias = pa.Array | Unusable | None
 """For one name: an array of one row, or why there is none, or None where the name is null."""
 
 
-class _First(NamedTuple):
-    """The first readable file in source order. The others must share its sample rate, or its dimensions and type."""
-
-    place: tuple[int, ...]
-    name: str
-    form: Any
-
-
 class Load(Step):
     """A name gives its file's value, and a list of names a list of values. A row with an unusable file is rejected."""
 
-    only_rejects = True
+    preview_rows = 64
 
     def __init__(self, options: steps.Load, at: Location, spec: Spec) -> None:
         super().__init__(options, at, spec)
-        self.wants = [ColumnUse.column(options.from_, *at, "from")]
-        self.writes = [options.to]
+        self.reads = (ColumnUse.column(options.from_, *at, "from"),)
+        self.writes = (options.to,)
         self.typed = options.as_ != "npy"
-        self.surveys = options.as_ == "npy" or (options.as_ == "audio" and not options.sample_rate)
+        self.extras = _EXTRAS.get(options.as_, ())
+        self.needs_split_key = spec.source.format != "files"
         # The tasks of a `files` source are already even in bytes.
-        even = _loads_the_source(options, spec) and not self.surveys
-        self.spread_rows = None if even else 256
+        self.spread_rows = None if _loads_the_source(options, spec) else 256
         paths = spec.source.path.values() if isinstance(spec.source.path, dict) else [spec.source.path]
         spelled = tuple(pattern for patterns in paths for pattern in listed(patterns))
-        self.fetcher = Fetcher(_root(options, at, spec), spec.limits.max_record_size, spelled)
+        self.fetcher = Fetcher(_root(options, spec), spec.limits.max_record_size, spelled)
+        if options.as_ == "npy" or (options.as_ == "audio" and not options.sample_rate):
+            name = f"the first file of {self.stage.name}"
+            self.analyses = (FindFirstFile(name, f"analyses/load-{at[1]}.json", options, self.fetcher),)
+            self.observations, self.artifacts = (Observation(name, self.reads),), (name,)
 
-    def extras(self) -> list[str]:
-        return _EXTRAS.get(self.options.as_, [])
+    def prepared(self) -> Self:
+        root = self.fetcher.root
+        if self.options.root is not None and not storage.is_remote(root) and not os.path.isdir(root):
+            raise SpecError(f"there is no folder {root}", (*self.at, "root"))
+        return self
 
-    def trace(self, columns: dict[str, Lineage]) -> None:
+    def traced(self, columns: KnownColumns) -> Self:
         columns[self.options.to] = Lineage(derived=True, image=self.options.as_ == "image")
-
-    def survey(self, batch: Batch) -> list[Any]:
-        """The batch's first readable file, if it has one."""
-        offsets, names = self._names(batch)
-        for row in sort_order(batch.position, *batch.fan).tolist():
-            for name in filter(None, names[offsets[row] : offsets[row + 1]]):
-                try:
-                    form = self._decode(self.fetcher.read(name))[1]
-                except Unusable:
-                    continue
-                return [_First(tuple(int(index[row]) for index in (batch.position, *batch.fan)), name, form)]
-        return []
+        return self
 
     def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
-        offsets, names = self._names(batch)
+        offsets, names = file_names(batch.column(self.options.from_), self.options)
         if not len(batch):
             yield self._finish(batch, [], context)
             return
-        if self.surveys and context.broadcast.get(self.label) is None:  # Without Beam, the batches come in order.
-            context.broadcast[self.label] = min(self.survey(batch), default=None)
-        outcomes = self._outcomes(names, context.broadcast.get(self.label))
+        outcomes = self._outcomes(names, context.artifacts[self.artifacts[0]] if self.artifacts else None)
         held: list[_Outcome] = []
         start = size = 0
-        bounds = [*np.flatnonzero(np.diff(batch.position, prepend=-1)).tolist(), len(batch)]
-        for first, stop in pairwise(bounds):
-            more = [next(outcomes) for _ in range(offsets[stop] - offsets[first])]
+        for stop, count in enumerate(np.diff(offsets).tolist(), 1):
+            more = [next(outcomes) for _ in range(count)]
             held += more
             size += sum(value.nbytes for value in more if isinstance(value, pa.Array))
             if size >= BATCH_BYTES or stop == len(batch):
                 yield self._finish(batch.take(slice(start, stop)), held, context)
                 held, start, size = [], stop, 0
 
-    def _names(self, batch: Batch) -> tuple[Indices, list[str | None]]:
-        """The names of all the rows, and where each row's begin. An empty cell is a missing name."""
-        column = batch.column(self.options.from_)
-        offsets, names = np.arange(len(batch) + 1), column
-        while is_list(names.type):
-            inner, names = items_of(names)
-            offsets = inner[offsets]
-        if names.type not in (STRING, BINARY, pa.null()):
-            raise SpecError(
-                f"{self.options.from_!r} holds {describe_type(column.type)}, not file names; derive the name first"
-            )
-        return offsets, [os.fsdecode(name) if name else None for name in names.to_pylist()]
-
-    def _outcomes(self, names: list[str | None], first: _First | None) -> Iterator[_Outcome]:
-        """A file that is named several times is read once, and kept until its last use."""
+    def _outcomes(self, names: list[str | None], first: FirstFile | None) -> Iterator[_Outcome]:
+        """Yield each name's outcome. A file that is named several times is read once, and kept until its last use."""
         last = {name: index for index, name in enumerate(names)}
         reads = self.fetcher.read_ahead(name for name in last if name is not None)
         kept: dict[str | None, _Outcome] = {}
@@ -128,9 +99,9 @@ class Load(Step):
                 kept[name] = None if name is None else self._load(name, next(reads), first)
             yield kept.pop(name) if last[name] == index else kept[name]
 
-    def _load(self, name: str, read: Future[bytes], first: _First | None) -> _Outcome:
+    def _load(self, name: str, read: Future[bytes], first: FirstFile | None) -> _Outcome:
         try:
-            value, form = self._decode(read.result())
+            value, form = decode(read.result(), self.options, self.fetcher.limit)
             if isinstance(value, bytes):
                 return text_array(np.array([0, len(value)]), np.frombuffer(value, np.uint8), BINARY)
             if first and self.options.as_ == "npy":
@@ -145,22 +116,6 @@ class Load(Step):
         except Unusable as error:
             return Unusable(f"{name!r} {error}", error.reason)
 
-    def _decode(self, content: bytes) -> tuple[Any, Any]:
-        """A file's value, as bytes or a NumPy array, and its form."""
-        options, limit = self.options, self.fetcher.limit
-        if options.as_ == "image":
-            from recordmill.transforms.media.images import to_jpeg
-
-            return to_jpeg(content, options.resize, limit), None
-        if options.as_ == "audio":
-            from recordmill.transforms.media.audio import to_samples
-
-            return to_samples(content, options.sample_rate, limit)
-        if options.as_ == "npy":
-            array = arrays.read_array(content, limit)
-            return array, arrays.form_of(array)
-        return content, None
-
     def _finish(self, batch: Batch, outcomes: list[_Outcome], context: Context) -> Batch:
         kind = next((value.type for value in outcomes if isinstance(value, pa.Array)), _TYPES[self.options.as_])
         null = pa.nulls(1, kind)
@@ -171,7 +126,7 @@ class Load(Step):
             if isinstance(outcome, Unusable)
         ]
         values, faults = _nested_like(batch.column(self.options.from_), values, faults)
-        sound = context.counter.screen(self.label, batch, faults)
+        sound = context.counter.screen(self.stage, batch, faults)
         return batch.with_columns({self.options.to: values}).select(self.keep).filter(sound)
 
 
@@ -187,12 +142,9 @@ def _loads_the_source(options: steps.Load, spec: Spec) -> bool:
     return spec.source.format == "files" and options.from_ == "path"
 
 
-def _root(options: steps.Load, at: Location, spec: Spec) -> str:
+def _root(options: steps.Load, spec: Spec) -> str:
     origin = spec.origin
-    if options.root is None:
-        folder = origin.input_folder if _loads_the_source(options, spec) else None
-        return storage.resolve(os.getcwd(), folder or origin.folder)
-    root = storage.resolve(origin.folder, options.root)
-    if not storage.is_remote(root) and not os.path.isdir(root):
-        raise SpecError(f"there is no folder {root}", (*at, "root"))
-    return root
+    if options.root is not None:
+        return storage.resolve(origin.folder, options.root)
+    folder = origin.input_folder if _loads_the_source(options, spec) else None
+    return storage.resolve(os.getcwd(), folder or origin.folder)

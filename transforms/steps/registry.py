@@ -1,4 +1,4 @@
-"""The class of each step."""
+"""This is where each step's class is found."""
 
 from recordmill.schemas.errors import Location, located
 from recordmill.schemas.spec import Spec
@@ -8,7 +8,7 @@ from recordmill.transforms.steps.group import Group
 from recordmill.transforms.steps.join import Join
 from recordmill.transforms.steps.load import Load
 from recordmill.transforms.steps.python import Python
-from recordmill.transforms.steps.sql import Derive, Filter, Require
+from recordmill.transforms.steps.sql.steps import Derive, Filter, Require
 from recordmill.transforms.steps.step import Step
 from recordmill.transforms.steps.to_ids import ToIds
 
@@ -28,7 +28,7 @@ _STEPS: dict[str, type[Step]] = {
 
 
 def make_steps(spec: Spec) -> list[Step]:
-    """The spec's steps. Each column of a `derive` is a step of its own."""
+    """Return the spec's steps, not yet prepared. Each column of a `derive` is a step of its own."""
     steps = []
     for index, step in enumerate(spec.steps):
         at = ("steps", index, step.kind)

@@ -1,7 +1,7 @@
-"""Giving each row its split. The plan puts this step where the key or column is ready."""
+"""This step gives each row its split. The planner puts it where the key or the column is ready."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -11,46 +11,61 @@ from recordmill.schemas.errors import excerpt
 from recordmill.schemas.output import Splits
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.spec import Spec
-from recordmill.transforms.kernels.arrays import (
-    STRING,
-    Indices,
-    is_list,
-    items_of,
-    list_array,
-    mask_of,
-    number_array,
-    take,
-    valid_of,
-)
-from recordmill.transforms.kernels.hashing import combine, hash_keys, hash_named, hash_values
+from recordmill.schemas.vocabularies import VocabularyOptions
+from recordmill.transforms.kernels.arrays import STRING, Indices, is_list, items_of, list_array, valid_of
+from recordmill.transforms.kernels.hashing import hash_keys, hash_named
 from recordmill.transforms.read.columns import ColumnUse
 from recordmill.transforms.read.reader import FILE_COLUMN
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.cells.convert import convert
 from recordmill.transforms.rows.faults import faults_at
+from recordmill.transforms.rows.fingerprints import fingerprints, uniform
+from recordmill.transforms.rows.notes import as_read_note, column_as_read
+from recordmill.transforms.rows.shared import unshare
 from recordmill.transforms.steps.step import Context, Step
+from recordmill.transforms.text.ids import as_texts
 
 _SALT = 0x73706C697473
 """Keeps splits independent of the other uses of the seed."""
 
 
+@dataclass(frozen=True)
+class KeyPart:
+    """A key part is one column of a split key, with the way in which its values are hashed."""
+
+    column: str
+    normalized_by: VocabularyOptions | None = None
+    """The values are first prepared as this vocabulary would prepare them, so that equal ids have equal splits."""
+    tokens_of: str | None = None
+    """The values are ids, and stand for their tokens in this vocabulary's artifact."""
+    as_read: str | None = None
+    """The values are those of this column of a source. If that has a type, its note is hashed instead."""
+
+
+def placeless_columns(spec: Spec) -> set[str]:
+    """Return the columns that a split by row ignores, because they depend on where the input lies."""
+    return {FILE_COLUMN, "path"} if spec.source.format == "files" else {FILE_COLUMN}
+
+
 class AssignSplits(Step):
-    """By a hash of the `key` columns or, without any, of all the source's columns; or by `column`."""
+    """Divides rows by a hash of the key or, without one, of all the source's columns; or by `splits.column`."""
 
-    def __init__(self, options: Splits, key: list[str], spec: Spec) -> None:
+    assigns_splits = True
+
+    def __init__(self, options: Splits, parts: Sequence[KeyPart], spec: Spec) -> None:
         super().__init__(options, ("splits",), spec)
-        self.key, self.seed = key, spec.seed
-        self.ignored = {FILE_COLUMN, "path"} if spec.source.format == "files" else {FILE_COLUMN}
-        """The columns that depend on where the input lies."""
-        self.wants = [ColumnUse.column(name, "splits", "column" if options.column else "key") for name in key]
-
-    @property
-    def reads_whole_row(self) -> bool:
-        return not self.key
+        self.parts, self._seed, self._decimal = tuple(parts), spec.seed, spec.source.decimal
+        self._ignored = placeless_columns(spec)
+        option = "column" if options.column else "key"
+        self.reads = tuple(ColumnUse.column(part.column, "splits", option) for part in parts)
+        self.reads_whole_row = not parts
+        self.artifacts = tuple(part.tokens_of for part in parts if part.tokens_of)
 
     def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
         if self.options.column is None:
-            yield replace(batch, split=self._by_hash(batch))
+            split = self._by_hash(batch, context)
+            notes = {name: note for name, note in batch.notes.items() if column_as_read(name) is None}
+            yield replace(batch, split=split, notes=notes).select(self.keep)
             return
         values, faults = convert(batch.column(self.options.column), "string")
         split = pc.index_in(values, pa.array(self.options.names, STRING)).fill_null(-1).to_numpy().astype(np.int64)
@@ -60,31 +75,37 @@ class AssignSplits(Step):
             Reason.UNKNOWN_SPLIT,
             lambda row: f"{self.options.column}: {excerpt(values[row].as_py())} is not among `splits.names`: {names}",
         )
-        yield context.counter.reject(self.label, replace(batch, split=split), faults)
+        yield context.counter.reject(self.stage, replace(batch, split=split), faults)
 
-    def _by_hash(self, batch: Batch) -> Indices:
-        if self.key:
-            hashes = hash_keys(_SALT, (_fingerprints(batch.column(name)) for name in self.key))
+    def _by_hash(self, batch: Batch, context: Context) -> Indices:
+        if self.parts:
+            hashes = hash_keys(_SALT, (self._fingerprints(part, batch, context) for part in self.parts))
         else:
-            columns = {name: _fingerprints(c) for name, c in batch.columns.items() if name not in self.ignored}
-            hashes = hash_named(columns, len(batch))
-        draws = (combine(self.seed, hashes).view(np.uint64) >> 11) / 2**53
+            parts = [KeyPart(name, as_read=name) for name in batch.columns if name not in self._ignored]
+            hashes = hash_named({part.column: self._fingerprints(part, batch, context) for part in parts}, len(batch))
         shares = np.cumsum(list(self.options.fractions.values()))
-        return np.searchsorted(shares[:-1] / shares[-1], draws, side="right")
+        return np.searchsorted(shares[:-1] / shares[-1], uniform(self._seed, hashes), side="right")
+
+    def _fingerprints(self, part: KeyPart, batch: Batch, context: Context) -> pa.Array:
+        column = batch.column(part.column)
+        if part.tokens_of:
+            column = _tokens(column, context.artifacts[part.tokens_of].tokens)
+        elif part.normalized_by:
+            column = _normalized(column, part.normalized_by)
+        elif part.as_read and as_read_note(part.as_read) in batch.notes:
+            return unshare(batch.notes[as_read_note(part.as_read)])
+        return fingerprints(column, self._decimal)
 
 
-def _fingerprints(column: pa.Array) -> pa.Array:
-    """A hash in place of each value. Text hashes as the number that it spells, so giving it a type moves no row."""
+def _tokens(ids: pa.Array, tokens: pa.Array) -> pa.Array:
+    if is_list(ids.type):
+        offsets, items = items_of(ids)
+        return list_array(offsets, _tokens(items, tokens), valid_of(ids))
+    return tokens.take(ids.cast(pa.int64()))
+
+
+def _normalized(column: pa.Array, options: VocabularyOptions) -> pa.Array:
     if is_list(column.type):
         offsets, items = items_of(column)
-        return list_array(offsets, _fingerprints(items), valid_of(column))
-    hashes = hash_values(column)
-    if column.type == STRING:
-        integers, faults = convert(column, "int64")
-        others = np.sort(np.concatenate([np.zeros(0, np.int64), *(fault.rows for fault in faults)]))
-        floats = convert(take(column, others), "float64")[0]
-        # A float could not keep long ids apart.
-        exact = mask_of(pc.invert(pc.and_(pc.is_finite(floats), pc.greater_equal(pc.abs(floats), 2.0**53))))
-        texts, hashes = hashes, hash_values(integers)
-        hashes[others] = np.where(exact, hash_values(floats), texts[others])
-    return number_array(hashes, hashes != 0)
+        return list_array(offsets, _normalized(items, options), valid_of(column))
+    return as_texts(column, options)[0]  # The empty text in place of null has the fingerprint of null.

@@ -1,100 +1,214 @@
-"""What a step implements. A new step is a `Step` in a file of its own, its model, and a line in `registry`."""
+"""A step describes itself, so that the planner needs to name no step's class.
+
+A new step is a `Step` in a file of its own, its model in the spec, and a line in `registry`.
+"""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from enum import Enum, auto
+from typing import Any, ClassVar, Self
 
 import pyarrow as pa
 
 from recordmill.schemas.errors import Location
-from recordmill.schemas.manifest import IdSource
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.counter import RowCounter
+from recordmill.transforms.accounting.stages import Stage, StageKind
 from recordmill.transforms.exchange.buckets import Bucket
 from recordmill.transforms.read.columns import ColumnUse
+from recordmill.transforms.read.parts import InputFile
+from recordmill.transforms.read.reader import ReadPlan
+from recordmill.transforms.read.tasks import ReadTasks
 from recordmill.transforms.rows.batch import Batch
-from recordmill.transforms.text.counting import TokenCounts
-from recordmill.transforms.text.vocabulary import Vocabulary
+from recordmill.transforms.steps.analysis import Analysis, Observation, Partial
+from recordmill.transforms.steps.lineage import KnownColumns, Lineage
+
+
+class RowEffect(Enum):
+    """This is what a step does to the number of rows, apart from those that it rejects."""
+
+    SAME = auto()
+    FEWER = auto()
+    MORE = auto()
+    """A row may give any number of children, or none."""
+    MERGED = auto()
 
 
 @dataclass(frozen=True)
-class Lineage:
-    """What is known about a column from the spec alone."""
+class Branch:
+    """A branch is a source: how it is read, its files, and the steps that its rows go through."""
 
-    untyped: bool = False
-    """Text from a source, with no declared type."""
-    derived: bool = False
-    vocabulary: str | None = None
-    ids: IdSource | None = None
-    image: bool = False
-    exploded: bool = False
+    read_plan: ReadPlan
+    files: tuple[InputFile, ...] = ()
+    tasks: ReadTasks = field(default_factory=ReadTasks)
+    steps: tuple["Step", ...] = ()
+
+
+@dataclass(frozen=True)
+class SecondSource:
+    """A step asks for a source of its own. Later steps know that source's columns with `prefix` before their names."""
+
+    read_plan: ReadPlan
+    reads: tuple[ColumnUse, ...]
+    prefix: str
+
+
+@dataclass(frozen=True)
+class IdsOf:
+    """A column holds the ids of another column's values."""
+
+    column: str
+    vocabulary: str
+    whole: bool
+    """Whether each value is one token."""
 
 
 @dataclass
 class Context:
-    """What a step may use while it runs."""
+    """A context holds what a step may use and change while it runs. Each bundle has its own."""
 
     counter: RowCounter
-    vocabularies: Mapping[str, Vocabulary] = field(default_factory=dict)
-    broadcast: dict[str, Any] = field(default_factory=dict)
-    """By label: the index of a join's small source, or what a step's survey found."""
-    counts: TokenCounts | None = None
+    artifacts: Mapping[str, Any] = field(default_factory=dict)
+    """The results of earlier passes, by the name of their analysis."""
+    analyses: Mapping[str, Analysis] = field(default_factory=dict)
+    """The analyses of this pass. The last pass has none."""
+    partials: dict[str, Partial | None] = field(default_factory=dict)
+    state: dict[Stage, Any] = field(default_factory=dict)
+    """What each step keeps between batches. For a branch that is not exchanged, it is the result of `gather`."""
+
+    @property
+    def makes_records(self) -> bool:
+        return not self.analyses
 
 
 class Step:
-    """A step that needs only one batch at a time. It must take an empty batch, which is how a spec is checked."""
+    """A step turns a batch into batches. It must take a batch without rows, which is how a spec is checked.
 
+    A step never changes once it is made. The planner asks for changed copies, and running keeps its state in the
+    context. Making one touches no file.
+    """
+
+    # What the step does to columns.
+    reads: tuple[ColumnUse, ...] = ()
+    writes: tuple[str, ...] = ()
+    """The columns that it makes, or replaces."""
+    reshapes: tuple[str, ...] = ()
+    """The columns whose lists it takes apart."""
+    adds: tuple[str, ...] | None = ()
+    """The columns that it takes from its branch, or None if only the data can tell."""
     opaque: ClassVar[bool] = False
     """Whether it may read and write any column."""
-    only_rejects: ClassVar[bool] = False
-    """Whether it leaves the rows as they are, apart from those that it rejects."""
-    fans_out: ClassVar[bool] = False
+    typed: bool = True
+    """Whether a batch without rows shows the types of what it writes."""
+    statistics_notes: tuple[str, ...] = ()
+    """The notes that it leaves for the statistics, which a later fan-out would repeat."""
+
+    # What it does to rows.
+    effect: RowEffect = RowEffect.SAME
+    key: tuple[str, ...] = ()
+    """The columns on which it compares rows within a split. It asks only whether their values are equal."""
+    assigns_splits: ClassVar[bool] = False
+    reads_whole_row: bool = False
+    needs_split_key: bool = False
+    """Whether rows that differ in the source may share what it adds, so that a split by row would leak."""
+
+    # What it needs besides its batch.
+    artifacts: tuple[str, ...] = ()
+    """The analyses whose artifacts it uses."""
+    observations: tuple[Observation, ...] = ()
+    """What it shows to analyses. The planner adds the steps that do the showing, which have `observes` set."""
+    observes: ClassVar[bool] = False
+    analyses: tuple[Analysis, ...] = ()
+    """The analyses that belong to this step alone."""
+    second_source: SecondSource | None = None
+    extras: tuple[str, ...] = ()
+    """The optional dependencies that it needs."""
+    warnings: tuple[str, ...] = ()
+
+    # How it is run.
+    exchanges: bool = False
+    """Whether rows must meet rows of other batches. Then `send` and `merge` stand in for `apply`."""
+    takes_shared: ClassVar[bool] = False
+    """Whether it can read shared columns. Otherwise those that it reads are unshared for it."""
     spread_rows: int | None = None
     """For a step that is slow for each row: deal its input out to the workers in pieces of this many rows."""
+    preview_rows: int | None = None
+    """For such a step, the most rows that a preview gives it."""
+
+    # What the planner sets on its copies.
+    keep: Container[str] | None = None
+    """The columns that later steps need, or None for all."""
+    is_first: bool = False
+    """Whether it gets the columns as the source gives them, among which some may be needed by no step."""
+    branch: Branch | None = None
+    fan_out_follows: bool = False
+    split_columns: tuple[str, ...] = ()
+    """For an opaque step, the columns that have decided the splits before it."""
 
     def __init__(self, options: Any, at: Location, spec: Spec) -> None:
         self.options, self.at = options, at
-        self.label = f"steps[{at[1]}] {at[2]}" if at[0] == "steps" else str(at[0])
-        self.wants: list[ColumnUse] = []
-        self.writes: list[str] = []
-        """The columns that it adds or gives other values."""
-        self.vocabularies: list[str] = []
-        """The vocabularies that it uses."""
-        self.typed = True
-        """Whether an empty batch shows the types of what it writes."""
-        self.keep: frozenset[str] | None = None
-        """The columns that later steps need, or None for all."""
-        self.surveys = False
-        """Whether it needs the least of what `survey` finds in all the batches. It must have `spread_rows`."""
+        self.stage = Stage(StageKind.STEP, f"steps[{at[1]}] {at[2]}" if at[0] == "steps" else str(at[0]))
+
+    def replaced(self, **changes: Any) -> Self:
+        """Return a copy in which some attributes have other values."""
+        step = copy.copy(self)
+        vars(step).update(changes)
+        return step
+
+    def prepared(self) -> Self:
+        """Return the step after it has read or checked the files that the spec names for it."""
+        return self
+
+    def with_branch(self, branch: Branch) -> Self:
+        """Return the step with its second source settled."""
+        return self.replaced(branch=branch)
+
+    def keeping(self, live: Container[str] | None, *, checks: bool) -> Self:
+        """Return the step for a pass that needs only the `live` columns after it. See `ReadPlan.producing`."""
+        return self.replaced(keep=live)
+
+    def traced(self, columns: KnownColumns) -> Self:
+        """Update what is known about the columns, or refuse what the spec asks of them. Return the step to run."""
+        columns.update(dict.fromkeys(self.writes, Lineage(derived=True)))
+        return self
+
+    def depths_before(self, depths: dict[str, int]) -> dict[str, int]:
+        """Given how many levels of lists some columns have after the step, return those that are sure before it."""
+        return {} if self.opaque else {name: depth for name, depth in depths.items() if name not in self.writes}
+
+    def copies(self, known: Collection[str]) -> str | None:
+        """Return the column that the step writes again under another name, if that is all that it does."""
+        return None
+
+    def ids_of(self) -> IdsOf | None:
+        """Return what the step writes the ids of, if it does."""
+        return None
+
+    def stand_in(self) -> "Step | None":
+        """Return a step that needs no artifact, and writes values that are equal where this step's would be."""
+        return None
+
+    def describe(self) -> str:
+        """Say how the step makes its columns, so that two builds can tell whether they make a split key alike."""
+        return f"{self.at[2]} {', '.join(use.text for use in self.reads)}"
 
     def apply(self, batch: Batch, context: Context) -> Iterable[Batch]:
-        """The resulting rows, in bounded batches. Rows are dropped only through `context.ledger`."""
+        """Give the resulting rows in bounded batches. Every row lost or gained is told to `context.counter`."""
         raise NotImplementedError
 
-    def trace(self, columns: dict[str, Lineage]) -> None:
-        """Update what is known about the columns, or refuse what the spec asks of them."""
-        columns.update(dict.fromkeys(self.writes, Lineage(derived=True)))
-
-    def survey(self, batch: Batch) -> list[Any]:
-        return []
-
-    def without_ids(self, names: set[str]) -> "Step":
-        """A copy for the pass that counts tokens, where the columns `names` do not hold the ids that they will."""
-        return copy.copy(self)
-
-    def extras(self) -> list[str]:
-        """The optional dependencies that the step needs."""
-        return []
-
-    @property
-    def exchanges(self) -> bool:
-        """Whether rows must meet rows of other batches. Then `send` and `merge` stand in for `apply`."""
-        return False
-
     def send(self, batch: Batch, context: Context) -> Iterator[tuple[str, pa.Table]]:
-        """The batch as (side, table with a `KEY` column)."""
+        """Yield the batch for the exchange, as a side and a table with a `KEY` column."""
         raise NotImplementedError
 
     def merge(self, bucket: Bucket, context: Context) -> Iterator[Batch]:
+        """Yield the rows that come of one bucket of the exchange."""
+        raise NotImplementedError
+
+    def send_branch(self, batch: Batch) -> tuple[str, pa.Table]:
+        """Return a batch of the step's branch as `send` would."""
+        raise NotImplementedError
+
+    def gather(self, tables: Iterable[pa.Table]) -> Any:
+        """Turn all the tables of `send_branch` into what `apply` looks for in `context.state`."""
         raise NotImplementedError

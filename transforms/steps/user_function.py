@@ -1,4 +1,4 @@
-"""Calling the function of a `python` step. Helper processes import this module, so it imports little."""
+"""The function of a `python` step is called here. Helper processes import this module, so it imports little."""
 
 import hashlib
 import sys
@@ -22,10 +22,6 @@ _modules: dict[tuple[str, bytes], types.ModuleType] = {}
 _importing = threading.Lock()
 
 
-class FunctionFailed(RecordmillError):
-    """The user's function raised an exception."""
-
-
 @dataclass(frozen=True)
 class UserFunction:
     file: str
@@ -35,7 +31,7 @@ class UserFunction:
     name: str
 
     def load(self) -> Callable[[pa.RecordBatch], Any]:
-        """The function. Its file runs once in each process."""
+        """Return the function. Its file runs once in each process."""
         with _importing:
             if (self.path, self.source) not in _modules:
                 _modules[self.path, self.source] = self._run_file()
@@ -50,7 +46,7 @@ class UserFunction:
         try:
             result = function(batch)
         except (Exception, SystemExit) as error:
-            raise FunctionFailed(self._describe(error)) from None
+            raise RecordmillError(self._describe(error)) from None
         if not isinstance(result, pa.RecordBatch | pa.Table):
             given = "nothing" if result is None else f"a {type(result).__name__}"
             raise self.error(f"returned {given}; it must return a pyarrow.RecordBatch or Table")
@@ -77,7 +73,7 @@ class UserFunction:
         return module
 
     def _describe(self, error: BaseException) -> str:
-        """The exception, with the last line of the user's file that it passed through."""
+        """Describe the exception, with the last line of the user's file that it passed through."""
         frames = traceback.walk_tb(error.__traceback__)
         places = [f", line {n}, in {f.f_code.co_name}" for f, n in frames if f.f_code.co_filename == self.path]
         place, message = places[-1] if places else f", calling {self.name}", str(error)
@@ -87,7 +83,7 @@ class UserFunction:
 
 
 def apply_function(function: UserFunction, batch: pa.RecordBatch) -> pa.Table:
-    """The function's result for a batch whose `ROW` counts from 0, with a `ROW` that gives each row's parent."""
+    """Call the function on a batch whose `ROW` counts from 0. In the result, `ROW` gives each row's parent."""
     result = function.call(batch)
     if ROW in result.column_names or not len(result):
         return _checked(function, result, len(batch))

@@ -1,6 +1,6 @@
-"""Counting tokens, and ranking the counts into a vocabulary."""
+"""Tokens are counted here, and the counts are ranked into a vocabulary."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,7 +33,7 @@ _MOST_TOKENS, _MOST_BYTES = 1 << 20, 32 << 20
 
 @dataclass(frozen=True)
 class CountingRules:
-    """How a vocabulary is made from counts."""
+    """These rules say how a vocabulary is made from counts."""
 
     options: VocabularyOptions
     reserved: list[str]
@@ -51,14 +51,14 @@ class CountingRules:
 
 
 class TokenCounts:
-    """One worker's counts for every vocabulary."""
+    """Holds one worker's counts for a vocabulary."""
 
-    def __init__(self, recipes: Mapping[str, CountingRules]) -> None:
-        self._recipes = recipes
-        self._tables: dict[str, TokenTable] = {}
+    def __init__(self, rules: CountingRules) -> None:
+        self._rules = rules
+        self._table = TokenTable()
 
-    def add(self, name: str, column: pa.Array, *, whole: bool) -> None:
-        options = self._recipes[name].options
+    def add(self, column: pa.Array, *, whole: bool) -> None:
+        options = self._rules.options
         whole = takes_whole_values(column, options, whole)
         while is_list(column.type):
             column = column.flatten()
@@ -67,18 +67,17 @@ class TokenCounts:
             tokens = Spans.of(texts) if valid is None else Spans.of(texts)[valid]
         else:
             tokens = split_texts(texts, str(options.tokenizer))[1]
-        if name not in self._tables:
-            self._tables[name] = TokenTable()
-        self._tables[name].add(tokens)
+        self._table.add(tokens)
 
-    def drain(self, *, everything: bool) -> Iterator[tuple[str, pa.Table]]:
-        """Hand on the counts of the vocabularies that have grown large, or of all, keyed for the exchange."""
-        for name, table in list(self._tables.items()):
-            if everything or table.size > _MOST_TOKENS or table.nbytes > _MOST_BYTES:
-                del self._tables[name]
-                if self._recipes[name].options.unknown == "characters":
-                    _count_characters(table, self._recipes[name].reserved)
-                yield name, _as_table(table).append_column(KEY, number_array(hash_spans(table.spans)))
+    @property
+    def is_large(self) -> bool:
+        return self._table.size > _MOST_TOKENS or self._table.nbytes > _MOST_BYTES
+
+    def table(self) -> pa.Table:
+        """Return the counts, keyed for the exchange. Nothing may be added afterwards."""
+        if self._rules.options.unknown == "characters":
+            _count_characters(self._table, self._rules.reserved)
+        return _as_table(self._table).append_column(KEY, number_array(hash_spans(self._table.spans)))
 
 
 def merge_counts(tables: Iterable[pa.Table], rules: CountingRules) -> pa.Table:
@@ -93,7 +92,7 @@ def merge_counts(tables: Iterable[pa.Table], rules: CountingRules) -> pa.Table:
 
 
 def rank(tables: Iterable[pa.Table], rules: CountingRules) -> Vocabulary:
-    """The vocabulary from the results of `merge_counts`, which hold no token twice."""
+    """Return the vocabulary from the results of `merge_counts`, which hold no token twice."""
     options, parent = rules.options, rules.parent
     counts = pa.concat_tables([_as_table(TokenTable()), *tables])
     first = pa.array(rules.reserved, STRING)
@@ -119,7 +118,7 @@ def _as_table(table: TokenTable) -> pa.Table:
 
 
 def _best(counts: pa.Table, rules: CountingRules, size: int | None) -> pa.Table:
-    """The commonest `size` tokens that reach `min_count`. Characters to fall back on come before any word."""
+    """Return the commonest `size` tokens that reach `min_count`. Characters to fall back on come before any word."""
     weights = counts["count"].to_numpy()
     if rules.options.unknown == "characters":
         weights = weights + (pc.utf8_length(counts["token"]).to_numpy() == 1) * 2**62
@@ -131,7 +130,7 @@ def _best(counts: pa.Table, rules: CountingRules, size: int | None) -> pa.Table:
 
 
 def _sorted(counts: pa.Table, *keys: Indices) -> pa.Table:
-    """By `keys`, and then by the tokens' bytes."""
+    """Sort by `keys`, and then by the tokens' bytes."""
     return counts.take(number_array(sort_order(*keys, *sort_keys(canonical(counts["token"])))))
 
 

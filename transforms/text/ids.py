@@ -1,4 +1,4 @@
-"""A column of text to ids. The build and the loaders' tokenizer both call `to_ids`, so they cannot differ."""
+"""A column of text becomes ids here. The build and the loaders both call `to_ids`, so they cannot differ."""
 
 from dataclasses import dataclass
 
@@ -30,6 +30,7 @@ from recordmill.transforms.kernels.jit import Ints, OutInts, kernel
 from recordmill.transforms.kernels.spans import Spans
 from recordmill.transforms.rows.cells.convert import convert
 from recordmill.transforms.rows.faults import Fault, faults_at
+from recordmill.transforms.rows.notes import pack_token_counts
 from recordmill.transforms.text.pretrained import encode_texts
 from recordmill.transforms.text.splitters import prepare, split_texts
 from recordmill.transforms.text.table import UNKNOWN
@@ -42,10 +43,8 @@ _ABSENT = -2
 @dataclass(frozen=True)
 class Encoded:
     ids: pa.Array
-    lengths: pa.Array
-    """For each list of ids, its length before truncation and special tokens."""
-    unknown: pa.Array
-    """For each list of ids, the unknown tokens in its text."""
+    token_counts: pa.Array
+    """For each text, its tokens before truncation and special tokens, and the unknown ones: see `pack_token_counts`."""
     keep: Mask
     """The rows that pass `min_length` and `max_unknown`."""
     faults: list[Fault]
@@ -62,10 +61,9 @@ def to_ids(column: pa.Array, vocabulary: Vocabulary, options: IdOptions, *, whol
         return _sequence_ids(column, vocabulary, options, whole=False)
     (offsets, items), valid = items_of(column), valid_of(column)
     inner = to_ids(items, vocabulary, options, whole=whole)
-    ids, lengths, unknown = (list_array(offsets, part, valid) for part in (inner.ids, inner.lengths, inner.unknown))
-    return Encoded(
-        ids, lengths, unknown, sums_of(~inner.keep, offsets) == 0, [f.of_lists(offsets) for f in inner.faults]
-    )
+    ids, token_counts = (list_array(offsets, part, valid) for part in (inner.ids, inner.token_counts))
+    keep, faults = sums_of(~inner.keep, offsets) == 0, [fault.of_lists(offsets) for fault in inner.faults]
+    return Encoded(ids, token_counts, keep, faults)
 
 
 def takes_whole_values(column: pa.Array, options: VocabularyOptions, whole: bool) -> bool:
@@ -77,7 +75,7 @@ def takes_whole_values(column: pa.Array, options: VocabularyOptions, whole: bool
 
 
 def as_texts(values: pa.Array, options: VocabularyOptions) -> tuple[pa.Array, Mask | None, list[Fault]]:
-    """Values as prepared strings with "" for null, which of them are not null, and those that are not text."""
+    """Return prepared strings with "" for null, which of them are not null, and the values that are not text."""
     if pa.types.is_nested(leaf_type(values.type)):
         raise SpecError("only text, numbers and lists of them have ids; derive the field that is meant")
     texts, faults = convert(values, "string")
@@ -100,10 +98,8 @@ def _value_ids(column: pa.Array, vocabulary: Vocabulary, options: IdOptions) -> 
     elif vocabulary.unknown_policy != "drop":
         ids[unknown] = vocabulary.require("unknown", "`unknown`")
     present = ids >= 0
-    lengths, counts = number_array(present.astype(np.int64)), number_array(unknown.astype(np.int64))
-    return Encoded(
-        number_array(ids, None if present.all() else present), lengths, counts, np.ones_like(present), faults
-    )
+    token_counts = number_array(pack_token_counts(present.astype(np.int64), unknown.astype(np.int64)))
+    return Encoded(number_array(ids, None if present.all() else present), token_counts, np.ones_like(present), faults)
 
 
 def _sequence_ids(column: pa.Array, vocabulary: Vocabulary, options: IdOptions, *, whole: bool) -> Encoded:
@@ -137,7 +133,7 @@ def _sequence_ids(column: pa.Array, vocabulary: Vocabulary, options: IdOptions, 
         keep &= unknown / np.maximum(seen, 1) <= options.max_unknown
     offsets, ids = _shape(offsets, ids, vocabulary, options)
     lists = list_array(offsets, number_array(ids, None if filled is None else ids != _ABSENT), valid)
-    return Encoded(lists, number_array(lengths, valid), number_array(unknown, valid), keep, faults)
+    return Encoded(lists, number_array(pack_token_counts(lengths, unknown), valid), keep, faults)
 
 
 def _look_up(tokens: Spans, valid: Mask | None, vocabulary: Vocabulary) -> Indices:

@@ -1,4 +1,4 @@
-"""Which shard each record belongs to. It follows from the records' order and sizes, not from how they were batched."""
+"""The shard of each record follows from the records' order and sizes, not from how they were batched."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -7,8 +7,10 @@ import numpy as np
 
 from recordmill.schemas.errors import SpecError
 from recordmill.schemas.output import Output
+from recordmill.schemas.spec import Spec
 from recordmill.transforms.exchange.spool import Block
 from recordmill.transforms.kernels.arrays import Indices, canonical
+from recordmill.transforms.read.parts import InputFile
 from recordmill.transforms.write.order import RECORD, Extent, weights_of
 
 MAX_SHARDS = 99_999
@@ -23,13 +25,13 @@ class ShardId:
 
 @dataclass(frozen=True)
 class SplitPlan:
-    """A split's blocks laid end to end by weight, and cut into `count` shards."""
+    """A split's blocks are laid end to end by weight, and cut into `count` shards."""
 
     split: int
     output: Output
-    orders: Indices
-    starts: Indices
-    """The weight before each block, and the total."""
+    starts: dict[tuple[int, ...], int]
+    """The weight before each block, by its `order`."""
+    total: int
     count: int
     window: int
     """When cutting by size, the weight of a shard."""
@@ -40,8 +42,8 @@ class SplitPlan:
         return (ShardId(self.split, index, self.count) for index in range(self.count))
 
     def assign(self, extent: Extent, block: Block) -> Iterator[tuple[ShardId, Block]]:
-        """The block's records in each shard that has any."""
-        start = self.starts[np.searchsorted(self.orders, extent.order)]
+        """Yield the block's records in each shard that has any."""
+        start = self.starts[extent.order]
         if self.output.shards == "per_file":
             first = last = int(np.searchsorted(self.files, extent.file))
         else:
@@ -55,31 +57,41 @@ class SplitPlan:
             yield ShardId(self.split, shard, self.count), block.slice(row, row + rows)
 
     def _shard_of(self, offsets: Indices) -> Indices:
-        """The shard of the record whose last unit of weight is at each offset."""
-        return offsets // self.window if self.output.shards is None else offsets * self.count // self.starts[-1]
+        """Return the shard of the record whose last unit of weight is at each offset."""
+        return offsets // self.window if self.output.shards is None else offsets * self.count // self.total
+
+
+def files_with_shards(spec: Spec, files: Sequence[InputFile]) -> list[list[InputFile]]:
+    """Return, for each split, the inputs that get a shard of their own in it. Only `shards: per_file` has any."""
+    if spec.output.shards != "per_file":
+        return [[] for _ in spec.split_names]
+    by_path = isinstance(spec.source.path, dict)
+    return [[file for file in files if not by_path or file.split == split] for split in range(len(spec.split_names))]
 
 
 def plan_shards(
     extents: Iterable[Extent], outputs: Sequence[Output], files: Sequence[Sequence[int]]
 ) -> list[SplitPlan]:
-    """A plan for each split. `files` are the inputs that may have rows in each."""
-    by_split: list[list[tuple[int, int, int]]] = [[] for _ in outputs]
+    """Return a plan for each split. `files` are the inputs that may have rows in each."""
+    by_split: list[list[Extent]] = [[] for _ in outputs]
     for extent in extents:
-        by_split[extent.split].append((extent.order, extent.weight, extent.heaviest))
+        by_split[extent.split].append(extent)
     plans = []
     for split, (output, blocks) in enumerate(zip(outputs, by_split, strict=True)):
-        orders, weights, heaviest = np.array(sorted(blocks), np.int64).reshape(-1, 3).T
-        starts = np.concatenate([[0], np.cumsum(weights)])
-        count, window = _divide(int(starts[-1]), int(heaviest.max(initial=1)), output.shard_size)
+        starts, total = {}, 0
+        for extent in sorted(blocks, key=lambda extent: extent.order):
+            starts[extent.order] = total
+            total += extent.weight
+        count, window = _divide(total, max((extent.heaviest for extent in blocks), default=1), output.shard_size)
         count = len(files[split]) if output.shards == "per_file" else output.shards or count  # type: ignore[assignment]
         if count > MAX_SHARDS:
             raise SpecError(f"this gives {count:,} shards, over the limit of {MAX_SHARDS:,} for a split", ("output",))
-        plans.append(SplitPlan(split, output, orders, starts, count, window, np.array(files[split], np.int64)))
+        plans.append(SplitPlan(split, output, starts, total, count, window, np.array(files[split], np.int64)))
     return plans
 
 
 def _divide(total: int, heaviest: int, shard_size: int) -> tuple[int, int]:
-    """The number of even shards and the weight of each. It leaves room for the record that straddles a cut."""
+    """Return the number of even shards and the weight of each. It leaves room for the record that straddles a cut."""
     if total <= shard_size and (2 * heaviest + 1 < shard_size or total <= heaviest):
         return 1, max(total, 1)
     window = max(_ceiling(total, _ceiling(total, max(shard_size - heaviest, 1))), heaviest)

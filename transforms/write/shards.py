@@ -1,4 +1,4 @@
-"""Writing one shard, with its checksum and index."""
+"""One shard is written here, with its checksum and index."""
 
 import zlib
 from collections.abc import Iterable, Iterator
@@ -23,7 +23,7 @@ _GZIP_LEVEL = 2
 """Several times as fast as zlib's default, for files about a tenth larger."""
 
 
-def write_shard(spec: Spec, folder: str, shard: ShardId, blocks: Iterable[tuple[int, Block]]) -> Shard:
+def write_shard(spec: Spec, folder: str, shard: ShardId, blocks: Iterable[tuple[tuple[int, ...], Block]]) -> Shard:
     """Write the blocks, each with its order, in that order."""
     gzip = spec.output.compression == "gzip"
     name = f"{spec.name}-{spec.split_names[shard.split]}.tfrecord-{shard.index:05}-of-{shard.count:05}"
@@ -41,7 +41,7 @@ def write_shard(spec: Spec, folder: str, shard: ShardId, blocks: Iterable[tuple[
 
 
 def _pieces(blocks: list[Block], sizes: list[Indices] | None) -> Iterator[NDArray[np.uint8]]:
-    """The records' bytes, in pieces that stay in the cache between checksum and write."""
+    """Yield the records' bytes, in pieces that stay in the cache between checksum and write."""
     for block in blocks:
         framed = canonical(block.load()[RECORD])
         offsets = offsets_of(framed)
@@ -54,7 +54,7 @@ def _pieces(blocks: list[Block], sizes: list[Indices] | None) -> Iterator[NDArra
 
 
 def _compressed(pieces: Iterable[NDArray[np.uint8]]) -> Iterator[NDArray[np.uint8]]:
-    """One gzip stream, with no time in its header. It is fed equal pieces, so that batching cannot change it."""
+    """Yield one gzip stream, with no time in its header. It is fed equal pieces, so that batching cannot change it."""
     compressor, held = zlib.compressobj(_GZIP_LEVEL, wbits=31), bytearray()
     for piece in pieces:
         held += piece.data

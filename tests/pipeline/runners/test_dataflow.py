@@ -122,7 +122,7 @@ def test_reading_and_writing_fan_out_behind_a_shuffle(gcs, dataflow, tiny_pieces
         return set().union(*(sources(makers[collection]) for collection in main))
 
     heavy = [
-        each for each in leaves if re.search(r"(Main|Count) read/|WriteShards/Write|EncodeRecords/", each.unique_name)
+        each for each in leaves if re.search(r"Pass \d: read \(batches\)|WriteShards/Write|/Encode/", each.unique_name)
     ]
     assert len(heavy) >= 4
     assert set().union(*map(sources, heavy)) == {"beam:transform:group_by_key:v1"}

@@ -204,7 +204,7 @@ def test_no_rows_publish_nothing(mill):
 
 
 def test_mostly_bad_input_stops_early(mill, monkeypatch, tiny_pieces):
-    monkeypatch.setattr("recordmill.transforms.runtime.monitor._REJECTS_TO_COLLECT", 10)
+    monkeypatch.setattr("recordmill.transforms.accounting.tolerance._REJECTS_TO_COLLECT", 10)
     monkeypatch.setattr("recordmill.transforms.read.formats.text_file._HEAD_BYTES", 64)
     mill.write("in.csv", "n,text\n" + "bad,row\n" * 2000)
     with pytest.raises(CheckError, match="before the build stopped early"):

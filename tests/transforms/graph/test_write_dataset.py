@@ -71,7 +71,7 @@ def test_the_bytes_follow_from_the_rows_alone(tmp_path, request):
 
 def test_a_spec_file_with_a_join_a_group_and_rejects(mill, monkeypatch):
     # As on a remote runner, where blocks travel through the shuffle itself.
-    monkeypatch.setattr("recordmill.transforms.graph.write_dataset.sink.FnApiRunner", type(None))
+    monkeypatch.setattr("recordmill.transforms.graph.write_dataset.write_dataset.FnApiRunner", type(None))
     mill.write("names.csv", "user,name\na,Ash\nb,Birch\n")
     spec = {
         "source": {"types": {"time": "int64"}, "lists": {"tags": "|"}},

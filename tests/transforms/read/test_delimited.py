@@ -272,7 +272,7 @@ def test_line_aligned_files(mill, tiny_pieces):
 @pytest.mark.parametrize("seed", range(8))
 def test_any_cut_gives_pythons_rows_and_lines(mill, tiny_pieces, monkeypatch, seed):
     rng = random.Random(seed)
-    monkeypatch.setattr("recordmill.transforms.read.listing.TASK_BYTES", (rng.choice([7, 31, 200]),) * 2)
+    monkeypatch.setattr("recordmill.transforms.read.tasks.TASK_BYTES", (rng.choice([7, 31, 200]),) * 2)
     monkeypatch.setattr("recordmill.transforms.read.formats.text_file._HEAD_BYTES", rng.choice([16, 4096]))
 
     def cell():

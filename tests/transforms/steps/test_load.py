@@ -14,6 +14,7 @@ import tensorflow as tf
 from PIL import Image
 
 from recordmill.pipeline import build
+from recordmill.pipeline.rejects import first_rejects
 from recordmill.pipeline.specs import resolve_spec
 from recordmill.schemas.errors import InputError, SpecError
 from recordmill.transforms.accounting.counter import RowCounter
@@ -61,8 +62,10 @@ def load(mill, names, positions=None, **options):
     spec = mill.spec({"source": {"format": "csv", "path": "x"}, "steps": steps, "features": {"value": "bytes"}})
     [step], context = make_steps(resolve_spec(spec)), Context(RowCounter())
     positions = np.array(range(len(names)) if positions is None else positions, np.int64)
-    batches = list(step.apply(Batch({"name": canonical(pa.array(names))}, positions, 0 * positions), context))
-    return batches, [detail for table in context.counter.rejects for detail in table["detail"].to_pylist()]
+    batches = list(
+        step.prepared().apply(Batch({"name": canonical(pa.array(names))}, positions, 0 * positions), context)
+    )
+    return batches, [reject["message"] for reject in first_rejects(context.counter, ["x"], None)]
 
 
 def values(batches):
@@ -272,11 +275,11 @@ def test_lists_of_names_and_repeats(mill, monkeypatch):
     assert "'gone' does not exist" in rejects[0]
 
 
-def test_batches_are_bounded_and_keep_a_source_rows_copies_together(mill, monkeypatch):
+def test_batches_are_bounded_even_within_one_source_row(mill, monkeypatch):
     monkeypatch.setattr("recordmill.transforms.steps.load.BATCH_BYTES", 150)
     mill.write("a", "x" * 100)
     batches, _ = load(mill, ["a"] * 7, [1, 2, 2, 2, 3, 4, 5])
-    assert [batch.position.tolist() for batch in batches] == [[1, 2, 2, 2], [3, 4], [5]]
+    assert [batch.position.tolist() for batch in batches] == [[1, 2], [2, 2], [3, 4], [5]]
 
 
 def test_mistakes_in_the_spec(mill):

@@ -66,13 +66,13 @@ def run(mill, function, source=FUNCTIONS, size=12):
     """Twelve rows through the step, `size` at a time."""
     mill.write("steps.py", source)
     [step], context = make_steps(resolve_spec(mill.spec(spec_of(function)))), Context(RowCounter())
+    step = step.prepared()
     n = np.arange(12)
     columns = {"n": pa.array(n), "text": canonical(pa.array(list("abcdefghijkl")))}
     whole = Batch(columns, 100 + n, n % 2, notes={"note": pa.array(-n)})
     pieces = [whole.take(slice(0, 0)), *(whole.take(slice(at, at + size)) for at in range(0, 12, size))]
-    return [batch for piece in pieces for batch in step.apply(piece, context)], context.counter.tally[
-        step.label, "filtered"
-    ]
+    batches = [batch for piece in pieces for batch in step.apply(piece, context)]
+    return batches, context.counter.counts.of(step.stage).filtered
 
 
 @pytest.mark.parametrize("size", [1, 3, 5, 12])
@@ -165,8 +165,8 @@ def test_a_build_does_not_depend_on_batches(mill, request):
     assert mill.build(spec, workers=2).content() == built.content()
 
 
-@pytest.mark.parametrize(("kept", "tokens"), [("ids", ["x", "y"]), ("b", ["x"])])
-def test_counts_ignore_a_function_only_if_it_reads_ids(mill, kept, tokens):
+@pytest.mark.parametrize("kept", ["ids", "b"])
+def test_counts_follow_a_function_even_if_it_reads_ids(mill, kept):
     test = {"ids": "pc.equal(batch['ids'], 0)", "b": "pc.equal(batch['b'], 'x')"}[kept]
     mill.write("steps.py", f"import pyarrow.compute as pc\ndef f(batch):\n  return batch.filter({test})")
     mill.write("in.csv", "a,b\np,x\nq,y\n")
@@ -175,7 +175,7 @@ def test_counts_ignore_a_function_only_if_it_reads_ids(mill, kept, tokens):
     )
     more = {"source": {"format": "csv", "path": "in.csv"}, "vocabularies": {"a": {}, "b": {}}}
     outcome = convert(mill, spec_of("f", steps=[first, {"python": "steps.py:f"}, second], **more))
-    assert (outcome.tokens("b"), outcome.values("m")) == (tokens, [0])
+    assert (outcome.tokens("b"), outcome.values("m")) == (["x"], [0])
 
 
 def sql(expression, values):

@@ -25,7 +25,7 @@ def test_derive_works_in_order_and_filter_counts(mill):
     steps = [{"derive": {"n": "n * 10", "m": "N + len(tags)", "mass": "Body Mass (g)"}}, {"filter": "m <> 20"}]
     outcome = run(mill, steps, {"m": "int64", "mass": "int64"})
     assert outcome.records == [{"m": [12], "mass": [10]}, {"m": [31], "mass": [30]}]
-    assert outcome.tally["steps[1] filter", "filtered"] == 1
+    assert outcome.stages["steps[1] filter"].filtered == 1
 
 
 @pytest.mark.parametrize(
@@ -129,7 +129,7 @@ def test_two_explodes_give_the_cross_product(mill):
     outcome = run(mill, steps, {"tags": "string", "k": "int64"})
     pairs = list(zip(outcome.values("tags"), outcome.values("k"), strict=True))
     assert pairs == [(tag, k) for tag in "xyz" for k in (1, 2)]
-    assert outcome.tally["steps[1] explode", "filtered"] == 1
+    assert outcome.stages["steps[1] explode"].filtered == 1
     assert outcome.statistics["train"]["source_rows"] == 2
 
 
@@ -184,7 +184,7 @@ def test_dedupe_keeps_the_first_of_each_key(mill, tiny_pieces, hashes, key):
     firsts = {(user + str(time) if "||" in key else (user, time)): item for user, time, item in reversed(rows)}
     outcome = run(mill, [{"derive": {"key": key}}, {"dedupe": "key"}], {"item": "int64"}, content)
     assert outcome.values("item") == sorted(firsts.values())
-    assert outcome.tally["steps[1] dedupe", "filtered"] == 400 - len(firsts)
+    assert outcome.stages["steps[1] dedupe"].filtered == 400 - len(firsts)
 
 
 def join(mill, features, right="id,label\n3,c\n1,a\n3,d\n,e\n", types=None, **options):
@@ -198,7 +198,7 @@ def test_join(mill, hashes):
     inner, left = join(mill, features), join(mill, features, how="left")
     assert (inner.values("n"), inner.values("label")) == ([1, 3, 3], ["a", "c", "d"])
     assert (left.values("n"), left.values("label")) == ([1, 2, 3, 3], ["a", None, "c", "d"])
-    assert inner.tally["steps[0] join", "unmatched"] == left.tally["steps[0] join", "unmatched"] == 1
+    assert inner.stages["steps[0] join"].unmatched == left.stages["steps[0] join"].unmatched == 1
 
 
 def test_join_errors_and_prefix(mill):

@@ -136,7 +136,7 @@ def test_vocabulary_options(mill, vocabulary, tokens, rows):
 def test_step_options(mill, step, rows):
     outcome = tokenize(mill, TEXT, {"size": 2}, step)
     assert spelled(outcome) == rows
-    assert outcome.tally["steps[0] tokenize", "filtered"] == 3 - len(rows)
+    assert outcome.stages["steps[0] tokenize"].filtered == 3 - len(rows)
 
 
 def test_token_statistics_are_taken_before_truncation(mill):

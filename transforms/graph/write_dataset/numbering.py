@@ -1,4 +1,4 @@
-"""An order for rows that have none. It follows from their content, so no runner or bundling can change it."""
+"""Rows that have no order get one here. It follows from their content, so no runner or bundling can change it."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from recordmill.transforms.exchange.buckets import open_buckets
+from recordmill.transforms.exchange.buckets import Bucket
 from recordmill.transforms.exchange.runs import concat, keys_of
 from recordmill.transforms.kernels.arrays import Indices, canonical, take
 from recordmill.transforms.kernels.hashing import hash_named
@@ -16,28 +16,27 @@ from recordmill.transforms.steps.keys import ROWS, equal_values, keyed
 
 
 def keyed_by_content(table: pa.Table) -> Iterator[tuple[str, pa.Table]]:
-    """A table as bounded inputs of the exchange."""
+    """Yield a table as bounded inputs of the exchange."""
     columns = {name: canonical(table[name]) for name in table.column_names}
     batch = Batch(columns, np.arange(len(table)), np.zeros(len(table), np.int64))
     for piece in batch.slices(batch.row_sizes()) if len(batch) else ():
-        yield ROWS, keyed(piece, hash_named(piece.columns, len(piece)), originals=False)
+        yield ROWS, keyed(piece.to_table(), hash_named(piece.columns, len(piece)))
 
 
 def common_schema(schemas: Iterable[pa.Schema | None]) -> pa.Schema | None:
-    """The columns of all the schemas, in the order of their names, each with a type that holds all its values."""
+    """Return the columns of all the schemas, sorted by name, each with a type that holds all its values."""
     tables = [schema.empty_table() for schema in schemas if schema is not None]
     return pa.schema(sorted(concat(tables).schema, key=lambda field: field.name)) if tables else None
 
 
 def count_rows(element: tuple[int, Iterable[Any]]) -> tuple[int, int]:
-    """The number of an output of the exchange, and of its rows."""
+    """Return the number of an output of the exchange, and of its rows."""
     return element[0], sum(len(share.run.block) for share in element[1])
 
 
-def numbered(element: Any, counts: Iterable[tuple[int, int]], schema: pa.Schema) -> Iterator[Batch]:
-    """The rows of one output of the exchange. Over all outputs, their positions run from 1 without a gap."""
-    first = 1 + sum(count for index, count in counts if index < element[0])
-    for bucket in open_buckets(element):
+def numbered(buckets: Iterable[Bucket], first: int, schema: pa.Schema) -> Iterator[Batch]:
+    """Yield the rows of one output of the exchange, with positions that run from `first` without a gap."""
+    for bucket in buckets:
         # Only copies of one row can overfill a bucket, and their order does not matter.
         for table in bucket.tables(ROWS) if bucket.single_key else [bucket.table(ROWS)]:
             table = concat([schema.empty_table(), table])
@@ -49,7 +48,7 @@ def numbered(element: Any, counts: Iterable[tuple[int, int]], schema: pa.Schema)
 
 
 def _order(rows: Batch, hashes: Indices) -> Indices:
-    """By hash and, where rows that differ share one, by how they are spelled."""
+    """Sort by hash and, where rows that differ share one, by how they are spelled."""
     order = sort_order(hashes)
     tied = np.flatnonzero(np.diff(hashes[order]) == 0)
     differs = np.zeros(len(tied), np.bool_)

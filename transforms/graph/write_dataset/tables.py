@@ -1,4 +1,4 @@
-"""What users hold in memory, as Arrow tables."""
+"""What users hold in memory becomes Arrow tables here."""
 
 import sys
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ from recordmill.schemas.errors import InputError
 
 
 def is_frame(value: Any) -> bool:
-    """Whether it is a DataFrame, an Arrow table or batch, or anything else that offers itself as one."""
+    """Return whether it is a DataFrame, an Arrow table or batch, or anything else that offers itself as one."""
     return hasattr(value, "__arrow_c_stream__")
 
 

@@ -1,11 +1,17 @@
-"""What an SQL expression reads and whether it is allowed, from DuckDB's own syntax tree."""
+"""DuckDB's own syntax tree tells what an SQL expression reads, and whether it is allowed."""
 
-import json
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
-from recordmill.transforms.rows.duck import connection
+from recordmill.transforms.steps.sql import rewriting
+from recordmill.transforms.steps.sql.tree import (
+    Node,
+    children_of,
+    column_of,
+    expression_of,
+    function_of,
+    nodes_in,
+    parse,
+)
 
 SEED = "_seed"
 _CLOCK = {"current_date", "current_time", "current_timestamp", "localtime", "localtimestamp"}
@@ -24,6 +30,7 @@ _REFUSED_CLASSES = {
 }
 _ORDERING = {"COMPARE_LESSTHAN", "COMPARE_GREATERTHAN", "COMPARE_LESSTHANOREQUALTO", "COMPARE_GREATERTHANOREQUALTO"}
 _ORDERING_FUNCTIONS = {"greatest", "least", "list_sort", "list_reverse_sort", "array_sort", "list_max", "list_min"}
+_TOO_DEEP = "this SQL is nested too deeply to handle; derive parts of it as columns of their own first"
 _PLAIN_SELECT = {"type", "cte_map", "select_list", "from_table", "aggregate_handling"}
 
 
@@ -37,20 +44,35 @@ class Syntax:
     """The columns whose values are compared by order."""
     vocabularies: list[str] = field(default_factory=list)
     seeded: bool = False
+    """Whether the result depends on the seed."""
+    draws: bool = False
+    hashes_seed: bool = False
+    """Whether it draws in the old way, as `hash(_seed, ...)`."""
+    only_picked: frozenset[str] = frozenset()
+    """The columns, in lower case, of which it takes only items, slices or the length."""
+    rewritten: dict[rewriting.Rewrite, str] = field(default_factory=dict)
+    """The text after each combination of rewrites that changes it."""
 
 
 def analyse(text: str) -> Syntax:
     if text.isidentifier() and text.lower() not in {"true", "false", "null", SEED, *_CLOCK}:
         return Syntax(refs=[text])
-    query = "SELECT json_serialize_sql($1, skip_null := true, skip_empty := true)"
-    tree = json.loads(connection().execute(query, [f"SELECT {text}\n"]).fetchall()[0][0])
+    try:
+        return _analyse(text)
+    except RecursionError:
+        return Syntax(_TOO_DEEP)
+
+
+def _analyse(text: str) -> Syntax:
+    tree = parse(text)
     if tree["error"]:
-        return Syntax(f"not valid SQL: {tree['error_message'].splitlines()[0]}")
+        message = tree["error_message"].splitlines()[0]
+        return Syntax(_TOO_DEEP if "expression depth" in message else f"not valid SQL: {message}")
     select = tree["statements"][0]["node"]
     plain = len(tree["statements"]) == 1 and select.keys() <= _PLAIN_SELECT and not select["cte_map"]
     if not plain or select["from_table"]["type"] != "EMPTY" or len(select["select_list"]) != 1:
         return Syntax("give a single expression, without FROM, WHERE or a second statement")
-    root = select["select_list"][0]
+    root = expression_of(tree)
     if "alias" in root:
         return Syntax(
             f"SQL reads {root['alias']!r} as an alias, which is not allowed, and no column is named {text!r}; "
@@ -59,26 +81,29 @@ def analyse(text: str) -> Syntax:
     syntax = Syntax()
     _visit(root, frozenset(), syntax)
     syntax.refs = list(dict.fromkeys(syntax.refs))
+    if not syntax.problem:
+        syntax.hashes_seed = _hashes_seed(root)
+        syntax.only_picked = rewriting.only_picked(root)
+        syntax.rewritten = rewriting.variants(text, root)
     return syntax
 
 
-def _children(value: Any) -> Iterator[dict[str, Any]]:
-    """The expressions directly below a node."""
-    for child in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        if isinstance(child, dict) and "class" in child:
-            yield child
-        else:
-            yield from _children(child)
+def _names(root: Node) -> set[str]:
+    return {node["column_names"][0].lower() for node in nodes_in(root) if node["class"] == "COLUMN_REF"}
 
 
-def _names(node: dict[str, Any]) -> set[str]:
-    own = {node["column_names"][0].lower()} if node["class"] == "COLUMN_REF" else set()
-    return own.union(*map(_names, _children(node)))
+def _hashes_seed(root: Node) -> bool:
+    """Return whether the seed is hashed beside other values. Hashing that result again mixes it well enough."""
+    hashes = [node for node in nodes_in(root) if function_of(node) == "hash"]
+    mixed = {id(child) for node in hashes for child in children_of(node)}
+    arguments = [[column_of(child) for child in children_of(node)] for node in hashes if id(node) not in mixed]
+    return any(SEED in names and len(names) > 1 for names in arguments)
 
 
-def _visit(node: dict[str, Any], bound: frozenset[str], syntax: Syntax) -> None:
-    kind, function = node["class"], node.get("function_name", "").lower()
-    children = list(_children(node))
+def _visit(node: Node, bound: frozenset[str], syntax: Syntax) -> None:
+    """Add what a node and those below it read. `bound` holds the parameters of the lambdas around it."""
+    kind, function = node["class"], function_of(node)
+    children = list(children_of(node))
     if kind in _REFUSED_CLASSES:
         syntax.problem = _REFUSED_CLASSES[kind]
         return
@@ -91,11 +116,15 @@ def _visit(node: dict[str, Any], bound: frozenset[str], syntax: Syntax) -> None:
     name = node["column_names"][0] if kind == "COLUMN_REF" else node.get("catalog") or node.get("schema")
     volatile = function in _VOLATILE or function.startswith(_VOLATILE_PREFIXES)
     if volatile or (function == "age" and len(children) == 1) or (name or "").lower() in _CLOCK:
-        syntax.problem = f"{function or name} may differ between runs; for randomness use hash(_seed, ...)"
+        syntax.problem = f"{function or name} may differ between runs; for randomness use draw(...)"
     elif name == SEED:
         syntax.seeded = True
     elif name and name.lower() not in bound and (kind == "COLUMN_REF" or (kind == "FUNCTION" and name != "main")):
         syntax.refs.append(name)
+    if function == "draw":
+        syntax.seeded = syntax.draws = True
+        if not children and not name:
+            syntax.problem = "draw needs something that tells the rows apart, as in draw(user)"
     if function == "vocabulary_size":
         literal = children[0].get("literal", {}) if len(children) == 1 else {}
         if literal.get("kind") == "STRING":

@@ -1,4 +1,4 @@
-"""`WriteDataset`, the end of a user's own Beam pipeline."""
+"""`WriteDataset` is the end of a user's own Beam pipeline."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -12,11 +12,13 @@ from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from apache_beam.transforms.window import GlobalWindows
 
 from recordmill.schemas.errors import InputError, SpecError
-from recordmill.transforms.accounting.counter import RowCounter
+from recordmill.transforms.accounting.stages import transfer
 from recordmill.transforms.dataset import leases, versions
+from recordmill.transforms.exchange.buckets import open_buckets
 from recordmill.transforms.exchange.spool import Block, Spool
-from recordmill.transforms.graph.convert import Convert
-from recordmill.transforms.graph.counting import Accounted, Books, Bulk
+from recordmill.transforms.graph.convert import Convert, side_outputs_of
+from recordmill.transforms.graph.counting import CountingDoFn, SideOutputs
+from recordmill.transforms.graph.elements import Bulk
 from recordmill.transforms.graph.exchange import Exchange
 from recordmill.transforms.graph.specs import SpecLike, explained, read_document, with_table_source
 from recordmill.transforms.graph.write_dataset.numbering import common_schema, count_rows, keyed_by_content, numbered
@@ -26,18 +28,21 @@ from recordmill.transforms.plan.plan import make_plan
 from recordmill.transforms.read.columns import ColumnUse
 from recordmill.transforms.read.parts import InputFile
 from recordmill.transforms.read.reader import ReadPlan, Rows
-from recordmill.transforms.read.source import stage_of, to_batch
+from recordmill.transforms.read.source import count_and_type
 from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.runtime.warnings import log_warnings
+from recordmill.transforms.steps.step import Branch
 from recordmill.transforms.storage import storage
 
 _FILE = InputFile("PCollection", 0, "", 0, "PCollection")
 """Stands for the rows in rejects and in the manifest."""
 _BATCH_ROWS = (16, 16384)
 _BATCH_BYTES = 4 << 20
+_NUMBERING = transfer("the exchange that numbers the rows")
 
 
 class WriteDataset(beam.PTransform):
-    """Rows to a collection of one element: the folder of the version that they are published as.
+    """Takes rows, and gives a collection of one element: the folder of the version that they are published as.
 
     An element is a row (a dict, a named tuple or a `beam.Row`) or many (an Arrow batch or table, or a DataFrame).
     The records are in an order that follows from the rows' content, so their bytes do not depend on the runner.
@@ -58,7 +63,7 @@ class WriteDataset(beam.PTransform):
         self._output = storage.resolve(os.getcwd(), os.fspath(output))
         spec = with_table_source(*read_document(spec), _FILE.name)
         with explained(spec):
-            inputs = list_inputs(spec, [_FILE])
+            inputs = list_inputs(spec, [_FILE], self._output)
         with explained(spec, inputs.names):
             self._plan = make_plan(
                 spec, inputs, read_plan=ReadPlan(spec.source, limits=spec.limits, types=spec.source.types)
@@ -67,33 +72,34 @@ class WriteDataset(beam.PTransform):
     def expand(self, elements: beam.PCollection) -> beam.PCollection:
         if not elements.is_bounded:
             raise SpecError("WriteDataset publishes one finished version, so it needs a bounded PCollection")
-        plan, destination = self._plan, versions.Destination.new(self._output, force=self._force)
+        destination = versions.Destination.new(self._output, force=self._force)
+        plan = self._plan.following(destination)
+        log_warnings(plan.certain_warnings)
         local = isinstance(elements.pipeline.runner, FnApiRunner) and not storage.is_remote(self._output)
         spool = Spool(storage.join(destination.folder, versions.WORK) if local else None)
         if not elements.windowing.is_default():
             elements |= beam.WindowInto(GlobalWindows())
-        return (
-            elements
-            | "Number" >> _Number(spool, destination.folder)
-            | Convert(plan, destination, fingerprint(plan.spec, plan.inputs, None), spool, _ReadBlocks)
-        )
+        side_outputs = side_outputs_of(plan, destination, len(plan.passes) - 1)
+        blocks = elements | "Number" >> _Number(spool, side_outputs)
+        mark = fingerprint(plan.spec, plan.inputs, None)
+        return blocks | Convert(plan, destination, mark, spool, _ReadBlock, side_outputs.counts)
 
 
 @dataclass(eq=False)
 class _Number(beam.PTransform):
-    """The user's elements to (position of the first row, `Block`), all with the same columns."""
+    """Turns the user's elements into blocks that all have the same columns, each with its first row's position."""
 
     spool: Spool
-    folder: str
+    side_outputs: SideOutputs
 
     def expand(self, elements: beam.PCollection) -> beam.PCollection:
-        tables = elements | "Batch" >> beam.ParDo(_KeyTables(self.folder))
+        tables = elements | "Batch" >> beam.ParDo(_KeyTables(self.side_outputs.settings.destination.folder))
         tables.element_type = Bulk
         schema = tables | "Schemas" >> beam.Map(_schema_of) | "Schema" >> beam.CombineGlobally(common_schema)
-        outputs = tables | Exchange(self.spool)
+        outputs = tables | Exchange(_NUMBERING, self.side_outputs, self.spool)
         counts = outputs | "Count" >> beam.Map(count_rows)
         sides = beam.pvalue.AsList(counts), beam.pvalue.AsSingleton(schema)
-        return outputs | "Sort" >> beam.FlatMap(_blocks, *sides, self.spool)
+        return self.side_outputs.run(outputs, "Sort", _NumberRows(self.spool), *sides).main
 
 
 class _KeyTables(beam.DoFn):
@@ -135,33 +141,27 @@ def _schema_of(element: Any) -> Any:
     return element[1].schema
 
 
-def _blocks(element: Any, counts: list[tuple[int, int]], schema: Any, spool: Spool) -> Iterator[Any]:
-    for batch in numbered(element, counts, schema):
-        yield int(batch.position[0]), spool.put(pa.table(batch.columns))
+class _NumberRows(CountingDoFn):
+    def __init__(self, spool: Spool) -> None:
+        self.spool = spool
+
+    def work(self, element: Any, *side_inputs: Any) -> Iterator[tuple[int, Block]]:
+        counts, schema = side_inputs
+        first = 1 + sum(count for index, count in counts if index < element[0])
+        for batch in numbered(open_buckets(element, self.counter, _NUMBERING), first, schema):
+            yield int(batch.position[0]), self.spool.put(pa.table(batch.columns))
 
 
-@dataclass(eq=False)
-class _ReadBlocks(beam.PTransform):
-    read_plan: ReadPlan
-    books: Books
+class _ReadBlock(CountingDoFn):
+    handles_rows = gives_bulk = True
 
-    def expand(self, blocks: beam.PCollection) -> beam.PCollection:
-        return self.books.run(blocks, _Read(self.read_plan)).main
+    def __init__(self, branch: Branch) -> None:
+        self.read_plan = branch.read_plan
 
-
-class _Read(Accounted):
-    def __init__(self, read_plan: ReadPlan) -> None:
-        self.read_plan = read_plan
-
-    def work(self, element: tuple[int, Block], counter: RowCounter) -> Iterator[Batch]:
+    def work(self, element: tuple[int, Block], *_: Any) -> Iterator[Batch]:
         first, table = element[0], element[1].load()
         for key in ("types", "lists"):
             for name in getattr(self.read_plan.options, key):
                 ColumnUse.column(name, "source", key, name).check(table.column_names)
         rows = Rows(dict(zip(table.column_names, table.columns, strict=True)), first + np.arange(len(table)))
-        batch, faults = to_batch(rows, self.read_plan, [_FILE])
-        stage = stage_of(self.read_plan)
-        counter.count(stage, "in", len(batch))
-        batch = counter.reject(stage, batch, faults)
-        counter.count(stage, "out", len(batch))
-        yield batch
+        return count_and_type([rows], self.read_plan, [_FILE], self.counter)

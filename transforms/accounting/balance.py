@@ -1,0 +1,41 @@
+"""The counts of a pass must balance. If they do not, work was lost or repeated, and nothing may be published."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from recordmill.schemas.errors import RecordmillError
+from recordmill.transforms.accounting.counts import Count, Counts
+from recordmill.transforms.accounting.stages import READ, Stage, StageKind
+
+_LOST = "the runner lost or repeated rows, so nothing was published"
+
+
+def require_equal(first: str, expected: int, second: str, found: int) -> None:
+    if expected != found:
+        raise RecordmillError(f"{_LOST}: {first} {expected:,}, but {second} {found:,}")
+
+
+def check_passes(passes: Sequence[tuple[Sequence[Stage], Counts]]) -> None:
+    """Check the stages and counts of each pass of a build, and that all the passes read the same number of rows."""
+    read = passes[-1][1].rows[READ, Count.IN]
+    for number, (stages, counts) in enumerate(passes, 1):
+        _check_exchanges(counts)
+        _check_stages(stages, counts)
+        require_equal(f"pass {number} read", counts.rows[READ, Count.IN], "the last pass read", read)
+
+
+def _check_exchanges(counts: Counts) -> None:
+    for stage in sorted(counts.key_sums, key=lambda stage: stage.name):
+        sent, received = counts.rows[stage, Count.SENT], counts.rows[stage, Count.RECEIVED]
+        require_equal(f"{stage.name} sent", sent, "it received", received)
+        if counts.key_sums[stage] % 2**64:
+            raise RecordmillError(f"{_LOST}: {stage.name} received other rows than it sent")
+
+
+def _check_stages(stages: Sequence[Stage], counts: Counts) -> None:
+    for stage in map(counts.of, stages):
+        left = stage.rows_out + stage.rejected + stage.filtered + stage.merged
+        require_equal(f"{stage.name} took or added", stage.rows_in + stage.added, "it accounts for", left)
+    chain = [counts.of(stage) for stage in stages if stage.kind is not StageKind.JOINED_READ]
+    for earlier, later in pairwise(chain):
+        require_equal(f"{earlier.name} gave", earlier.rows_out, f"{later.name} took", later.rows_in)

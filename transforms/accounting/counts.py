@@ -1,0 +1,62 @@
+"""The counts of a pass say what became of its rows. Those of different workers add up."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from recordmill.schemas.manifest import StageCounts
+from recordmill.transforms.accounting.stages import Stage, StageKind
+
+
+class Count(StrEnum):
+    """Each of these is counted where it happens. None is worked out from the others."""
+
+    IN = "in"
+    OUT = "out"
+    REJECTED = "rejected"
+    FILTERED = "filtered"
+    ADDED = "added"
+    MERGED = "merged"
+    UNMATCHED = "unmatched"
+    SENT = "sent"
+    RECEIVED = "received"
+
+
+@dataclass
+class Counts:
+    rows: Counter[tuple[Stage, Count]] = field(default_factory=Counter)
+    key_sums: Counter[Stage] = field(default_factory=Counter)
+    """For each exchange, the sum of the keys that were sent less the sum of those that were received."""
+    reasons: Counter[str] = field(default_factory=Counter)
+    """The rejected rows by their reason."""
+    warnings: set[str] = field(default_factory=set)
+    stopped_early: bool = False
+    """Whether rows were skipped because the build was sure to fail."""
+    thinned_notes: bool = False
+    """Whether some rows lost their notes for the statistics."""
+
+    @classmethod
+    def total(cls, parts: Iterable["Counts"]) -> "Counts":
+        total = cls()
+        for part in parts:
+            total.rows.update(part.rows)
+            total.key_sums.update(part.key_sums)
+            total.reasons.update(part.reasons)
+            total.warnings |= part.warnings
+            total.stopped_early |= part.stopped_early
+            total.thinned_notes |= part.thinned_notes
+        return total
+
+    def of(self, stage: Stage) -> StageCounts:
+        """Return a stage's counts as the manifest gives them."""
+        return StageCounts(
+            name=stage.name,
+            rows_in=self.rows[stage, Count.IN],
+            rows_out=self.rows[stage, Count.OUT],
+            rejected=self.rows[stage, Count.REJECTED],
+            filtered=self.rows[stage, Count.FILTERED],
+            added=self.rows[stage, Count.ADDED],
+            merged=self.rows[stage, Count.MERGED],
+            unmatched=self.rows[stage, Count.UNMATCHED] if stage.kind is StageKind.JOIN else None,
+        )

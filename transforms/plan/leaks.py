@@ -1,0 +1,58 @@
+"""These warnings say where rows that belong together may land in different splits, or may move between them."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+from recordmill.transforms.accounting.counts import Count, Counts
+from recordmill.transforms.accounting.stages import Stage
+from recordmill.transforms.plan.history import Column, History
+from recordmill.transforms.plan.split_key import SplitKey, artifacts_behind
+from recordmill.transforms.steps.analysis import Analysis
+from recordmill.transforms.steps.step import RowEffect
+
+
+@dataclass(frozen=True)
+class PlanWarning:
+    message: str
+    if_rows_added_by: Stage | None = None
+    """The warning holds only if this stage turns out to add rows."""
+
+
+def warnings_that_hold(warnings: Iterable[PlanWarning], counts: Counts) -> list[str]:
+    """Return the plan's warnings that the counts of the last pass bear out, and those that arose during that pass."""
+    held = [each for each in warnings if not each.if_rows_added_by or counts.rows[each.if_rows_added_by, Count.ADDED]]
+    return [each.message for each in held] + sorted(counts.warnings)
+
+
+def split_warnings(key: SplitKey, history: History, analyses: Mapping[str, Analysis]) -> Iterator[PlanWarning]:
+    for name in dict.fromkeys(artifacts_behind(key, history)):
+        if analyses[name].gives_ids and analyses[name].is_refitted:
+            yield PlanWarning(
+                f"the splits depend on ids of {name}, which new data can change, so rows may move between splits; "
+                "decide them from the text, or make the vocabulary `stable`"
+            )
+    if key.is_default:
+        yield from _leaks_of_default_key(key, history)
+
+
+def _leaks_of_default_key(key: SplitKey, history: History) -> Iterator[PlanWarning]:
+    default = ", ".join(column.name for column in key.columns) or "the source's whole row"
+    advice = f"because `splits.key` is not set and defaults to {default}; set it to what must stay together"
+    origins = {history.origin(column) for column in key.columns}
+    for index, step in enumerate(history.steps):
+        name, columns = step.stage.name, [Column(each, index) for each in step.key]
+        if index < key.place and step.effect is RowEffect.MORE:
+            yield PlanWarning(f"the rows that {name} makes of one row can be in several splits, {advice}", step.stage)
+        if index < key.place or not columns:
+            continue
+        if not origins or not origins <= set(map(history.origin, columns)) or _are_tokenized(columns, key, history):
+            yield PlanWarning(
+                f"{name} works within each split, and rows with the same {', '.join(step.key)} can be in several "
+                f"splits, {advice}"
+            )
+
+
+def _are_tokenized(columns: list[Column], key: SplitKey, history: History) -> bool:
+    """Return whether a key is compared as token ids but hashed as text. Different texts can give the same ids."""
+    makers = [index for column in columns if (index := history.ids_step(column)) is not None and index >= key.place]
+    return any((ids := history.steps[index].ids_of()) and not ids.whole for index in makers)

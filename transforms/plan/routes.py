@@ -1,0 +1,163 @@
+"""A route holds the steps that the rows must go through on their way to one analysis.
+
+It follows from the analysis and the spec alone, so an analysis gives the same result whichever pass it is put in.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+from recordmill.schemas.errors import Location
+from recordmill.transforms.plan import pruning
+from recordmill.transforms.read.columns import ColumnUse
+from recordmill.transforms.steps.analysis import Analysis, Observation
+from recordmill.transforms.steps.observe import Observe, Remember
+from recordmill.transforms.steps.step import RowEffect, Step
+
+
+class _Side(IntEnum):
+    BEFORE = 0
+    AT = 1
+    AFTER = 2
+
+
+@dataclass(frozen=True, order=True)
+class Slot:
+    """A slot is a place in a pass: before, at or after one of the spec's steps. Slots sort in the order of running."""
+
+    index: int
+    side: _Side = _Side.AT
+    name: str = ""
+
+
+@dataclass
+class Route:
+    steps: dict[Slot, Step] = field(default_factory=dict)
+    skipped: set[int] = field(default_factory=set)
+    """The indices of the steps that must not run, or only as their stand-ins."""
+    needs_ids: dict[str, tuple[str, Location]] = field(default_factory=dict)
+    """The artifacts whose ids go into the observed columns or their splits, each with such a column and its step."""
+
+    @property
+    def artifacts(self) -> dict[str, int]:
+        """Map each artifact that the steps use to the index of the last step that does."""
+        return {name: slot.index for slot, step in sorted(self.steps.items()) for name in step.artifacts}
+
+    def agrees_with(self, other: "Route") -> bool:
+        """Return whether one pass can serve both routes."""
+        return not (self._run & other.skipped or other._run & self.skipped)
+
+    @property
+    def _run(self) -> set[int]:
+        return {slot.index for slot in self.steps if slot.side is _Side.AT} - self.skipped
+
+
+def find_route(
+    steps: Sequence[Step],
+    analyses: Mapping[str, Analysis],
+    name: str,
+    *,
+    draft_until: int | None = None,
+    keep_idle_steps: bool,
+) -> Route:
+    """Return the route of an analysis, or of its draft, which observes every split up to the step `draft_until`."""
+    observers = steps if draft_until is None else steps[: draft_until + 1]
+    observed = {
+        index: observation
+        for index, step in enumerate(observers)
+        for observation in step.observations
+        if observation.analysis == name
+    }
+    if not observed:
+        return Route()
+    split = analyses[name].split if draft_until is None else None
+    id_steps = {index for index, step in enumerate(steps) if any(analyses[used].gives_ids for used in step.artifacts)}
+    to_skip = id_steps if analyses[name].skips_ids else set()
+    needs_ids: dict[str, tuple[str, Location]] = {}
+    while True:
+        walk = _Walk(steps, observed, split, to_skip)
+        needs_ids = walk.route.needs_ids | needs_ids
+        if not walk.missed:
+            break
+        to_skip = to_skip - walk.missed
+    route = Route(walk.route.steps, walk.route.skipped, needs_ids)
+    if not keep_idle_steps:
+        idle = pruning.idle_steps([step for _, step in sorted(route.steps.items())])
+        route.steps = {slot: step for slot, step in route.steps.items() if step not in idle}
+    return route
+
+
+class _Walk:
+    """Goes through the steps once, without those in `to_skip` and those that read what they would have written.
+
+    Some steps cannot be left out. Where one of them lacks a column, the skipped steps that are the cause are `missed`.
+    """
+
+    def __init__(
+        self, steps: Sequence[Step], observed: Mapping[int, Observation], split: int | None, to_skip: Collection[int]
+    ) -> None:
+        self.route, self.missed = Route(), set[int]()
+        self._steps, self._split, self._to_skip = steps, split, to_skip
+        self._lacking: dict[str, set[int]] = {}
+        """For each column that does not have its true values, the skipped steps that are the cause."""
+        self._stand_ins: set[str] = set()
+        self._causes_so_far: set[int] = set()
+        assigning = [index for index, step in enumerate(steps) if step.assigns_splits and split is not None]
+        splits_at = assigning[0] if assigning else -1
+        for index, step in enumerate(steps[: max(*observed, splits_at) + 1]):
+            if index in observed:
+                self._observe(index, step, observed[index], splits_at)
+            if index < max(observed) or index <= splits_at:
+                self._take(index, step)
+
+    def _observe(self, index: int, step: Step, observation: Observation, splits_at: int) -> None:
+        self._need_ids(step, observation.columns)
+        observe = Observe(step, observation, self._split, remembered=index < splits_at)
+        if observe.remembered:
+            self.route.steps[Slot(index, _Side.BEFORE, observation.analysis)] = Remember(step, observation)
+            self.route.steps[Slot(splits_at, _Side.AFTER, observe.stage.name)] = observe
+        else:
+            self.route.steps[Slot(index, _Side.BEFORE, observation.analysis)] = observe
+
+    def _take(self, index: int, step: Step) -> None:
+        causes = self._causes(step.reads)
+        itself = {index} if index in self._to_skip else set()
+        if step.opaque:
+            self.missed |= self._causes_so_far
+        elif step.assigns_splits and self._split is not None:
+            self._need_ids(step, step.reads)
+            self.missed |= itself
+        elif step.effect is RowEffect.MERGED:
+            # A key is only compared, which its stand-in allows. A column that is also ordered by is read twice.
+            uses = list(step.reads)
+            for name in self._stand_ins.intersection(step.key):
+                uses.remove(next(use for use in uses if use.text == name))
+            self.missed |= self._causes(uses)
+        elif step.adds is None:
+            self.missed |= causes
+        elif causes or itself:
+            self._skip(index, step, causes | itself, None if causes else step.stand_in())
+            return
+        self.route.steps[Slot(index)] = step
+        for name in step.writes:
+            self._lacking.pop(name, None)
+            self._stand_ins.discard(name)
+
+    def _skip(self, index: int, step: Step, causes: set[int], stand_in: Step | None) -> None:
+        changed = (*step.writes, *step.reshapes, *(step.adds or ()))
+        self.route.skipped.add(index)
+        self._causes_so_far |= causes
+        self._lacking.update(dict.fromkeys(changed, causes))
+        self._stand_ins.difference_update(changed)
+        if stand_in:
+            self.route.steps[Slot(index)] = stand_in
+            self._stand_ins.update(step.writes)
+
+    def _need_ids(self, step: Step, uses: Sequence[ColumnUse]) -> None:
+        for column in (name for use in uses for name in use.resolve(self._lacking)):
+            for cause in self._lacking.get(column, ()):
+                self.missed.add(cause)
+                self.route.needs_ids |= dict.fromkeys(self._steps[cause].artifacts, (column, step.at))
+
+    def _causes(self, uses: Sequence[ColumnUse]) -> set[int]:
+        return {cause for use in uses for name in use.resolve(self._lacking) for cause in self._lacking.get(name, ())}

@@ -1,0 +1,185 @@
+"""The split key is chosen here, with the place among the steps at which the rows get their splits."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from recordmill.schemas.errors import SpecError
+from recordmill.schemas.spec import Spec
+from recordmill.schemas.vocabularies import VocabularyOptions
+from recordmill.transforms.plan.history import Column, History
+from recordmill.transforms.plan.sources import split_uses
+from recordmill.transforms.read.reader import ReadPlan
+from recordmill.transforms.steps.analysis import Analysis
+from recordmill.transforms.steps.splits import AssignSplits, KeyPart
+from recordmill.transforms.steps.step import Branch, RowEffect, Step
+
+
+@dataclass(frozen=True)
+class SplitKey:
+    """This says what is hashed, or read as a split's name. Without any columns, it is the source's whole row."""
+
+    columns: tuple[Column, ...] = ()
+    """The columns that the spec names or, by default, those of a step's key."""
+    hashed: tuple[Column, ...] = ()
+    """For each of those, itself or the column whose ids it holds."""
+    parts: tuple[KeyPart, ...] = ()
+    place: int = 0
+    """How many steps run before the rows get their splits."""
+    is_default: bool = True
+
+
+def default_key_step(steps: Sequence[Step], *, follow_dedupe: bool = True) -> int | None:
+    """Return the index of the first step that merges rows or, with none, that compares rows before any are exploded."""
+    for index, step in enumerate(steps):
+        if step.effect is RowEffect.MERGED:
+            return index
+    for index, step in enumerate(steps):
+        if step.reshapes or not follow_dedupe:
+            break
+        if step.key:
+            return index
+    return None
+
+
+def choose_split_key(spec: Spec, history: History, read_plan: ReadPlan, analyses: Mapping[str, Analysis]) -> SplitKey:
+    steps, chooser = history.steps, _Chooser(spec, history, read_plan, analyses)
+    if named := split_uses(spec):
+        return replace(chooser.key_of([Column(use.text, len(steps)) for use in named]), is_default=False)
+    index = default_key_step(steps)
+    if index is not None and steps[index].effect is RowEffect.MERGED:
+        return chooser.key_of([Column(name, index) for name in steps[index].key])
+    for step in steps:
+        if step.needs_split_key:
+            raise SpecError(
+                f"`key` is required with {step.stage.name}: rows that share what it adds could land in different "
+                "splits; name the column that must stay together",
+                ("splits",),
+            )
+    if index is None:
+        return SplitKey()
+    key = chooser.key_of([Column(name, index) for name in steps[index].key], after_opaque_steps=True)
+    # A key that cannot be had without unsettled ids would move rows, or could not be used to count those ids.
+    needed = [analyses[name] for name in artifacts_behind(key, history)]
+    needed += [
+        analyses[part.tokens_of] for part in key.parts if part.tokens_of and analyses[part.tokens_of].split is not None
+    ]
+    return SplitKey() if any(map(_is_unsettled, needed)) else key
+
+
+def artifacts_behind(key: SplitKey, history: History) -> list[str]:
+    """Return the analyses whose ids go into what is hashed."""
+    columns = [column for column, part in zip(key.hashed, key.parts, strict=True) if not part.tokens_of]
+    return [name for column in columns for step in history.makers(column)[0] for name in step.artifacts]
+
+
+def with_split_step(spec: Spec, source: Branch, steps: Sequence[Step], key: SplitKey) -> tuple[Branch, list[Step]]:
+    """Put in the step that assigns splits, and have the sources note the key's typed columns as they were read."""
+    assert spec.splits is not None
+    hashed = {part.as_read for part in key.parts if part.as_read and not spec.splits.column}
+    earlier = list(steps[: key.place])
+    for index, step in enumerate(earlier):
+        if step.branch and step.second_source:
+            theirs = {name for name in step.branch.read_plan.types if step.second_source.prefix + name in hashed}
+            theirs = {name for name in theirs if step.adds is None or step.second_source.prefix + name in step.adds}
+            earlier[index] = step.with_branch(_noting(step.branch, theirs))
+    typed = source.read_plan.types.keys()
+    source = _noting(source, typed & hashed if key.parts else set(typed))
+    names = tuple(part.column for part in key.parts)
+    later = [step.replaced(split_columns=names) if step.opaque else step for step in steps[key.place :]]
+    return source, [*earlier, AssignSplits(spec.splits, key.parts, spec), *later]
+
+
+def normalizes(options: VocabularyOptions) -> bool:
+    return bool(options.lowercase or options.normalize or options.digits == "zero")
+
+
+def _noting(branch: Branch, columns: set[str]) -> Branch:
+    return replace(branch, read_plan=replace(branch.read_plan, as_read=frozenset(columns)))
+
+
+def _is_unsettled(analysis: Analysis) -> bool:
+    """Return whether an analysis gives ids that may change with new data, or that depend on the splits themselves."""
+    return analysis.gives_ids and (analysis.is_refitted or analysis.split is not None)
+
+
+@dataclass(frozen=True)
+class _Chooser:
+    spec: Spec
+    history: History
+    read_plan: ReadPlan
+    analyses: Mapping[str, Analysis]
+
+    def key_of(self, columns: Sequence[Column], *, after_opaque_steps: bool = False) -> SplitKey:
+        """Hash the values behind ids, where those are all there at one place. Otherwise hash the columns themselves."""
+        ready = {column: self._ready(column, after_opaque_steps) for column in columns}
+        behind = {column: found for column in columns if (found := self._behind(column, ready[column]))}
+        while True:
+            place = max(behind[column][1] if column in behind else ready[column] for column in columns)
+            too_late = [column for column, (text, _) in behind.items() if place > self.history.stays_until(text)]
+            if not too_late:
+                break
+            for column in too_late:
+                del behind[column]
+        hashed = [behind[column][0] if column in behind else Column(column.name, place) for column in columns]
+        parts = [self._part(each, place, column in behind) for column, each in zip(columns, hashed, strict=True)]
+        return SplitKey(tuple(columns), tuple(hashed), tuple(parts), place)
+
+    def _ready(self, column: Column, after_opaque_steps: bool) -> int:
+        """Return how many steps must run before a column has the values that decide the split."""
+        name, steps, seen = column.name, self.history.steps[: column.index], self.read_plan.seen
+        ready = 0 if name in seen or (not seen and not any(step.opaque for step in steps)) else None
+        for count, step in enumerate(steps, 1):
+            ids = step.ids_of()
+            is_written = name in step.writes and not (ids and ids.column == name)  # A value and its id split alike.
+            is_added = ready is None and (step.adds is None or name in step.adds)
+            may_be_written = step.opaque and (after_opaque_steps or name not in seen)
+            if is_written or is_added or may_be_written or name in step.reshapes:
+                ready = count
+        return ready or 0
+
+    def _behind(self, column: Column, ready: int) -> tuple[Column, int] | None:
+        """Return the column whose values are to be hashed in place of these ids, and the earliest place for that."""
+        steps, index = self.history.steps, self.history.ids_step(column)
+        if index is None or (ids := steps[index].ids_of()) is None:
+            return None
+        if ids.column == column.name and ready <= index:
+            return Column(ids.column, index), ready
+        if self.spec.splits and self.spec.splits.column:
+            return None
+        is_plain = not any(step.exchanges or step.opaque for step in steps[index:ready])
+        if is_plain and _is_unsettled(self.analyses[steps[index].artifacts[0]]):
+            return Column(ids.column, index), index
+        return None
+
+    def _part(self, column: Column, place: int, is_behind_ids: bool) -> KeyPart:
+        steps = self.history.steps
+        if is_behind_ids and (ids := steps[column.index].ids_of()):
+            options = self.spec.vocabularies[ids.vocabulary]
+            if normalizes(options):
+                return KeyPart(column.name, normalized_by=options)
+        if not is_behind_ids and (vocabulary := self._refitted_ids(column)):
+            return KeyPart(column.name, tokens_of=vocabulary)
+        return KeyPart(column.name, as_read=self._source_column(column, place))
+
+    def _refitted_ids(self, column: Column) -> str | None:
+        """Return the analysis whose ids a column holds, perhaps exploded, if new data can change them."""
+        steps, end = self.history.steps, column.index
+        while (index := self.history.last_change(self.history.through_copies(column))) is not None:
+            if not steps[index].reshapes:
+                is_intact = steps[index].ids_of() and not any(step.opaque for step in steps[index:end])
+                name = steps[index].artifacts[0] if is_intact else None
+                return name if name and self.analyses[name].is_refitted else None
+            column = Column(self.history.through_copies(column).name, index)
+        return None
+
+    def _source_column(self, column: Column, place: int) -> str | None:
+        """Return the column of a source whose values, or whose items, a column still has."""
+        steps = self.history.steps[:place]
+        if any(step.opaque or step.effect is RowEffect.MERGED for step in steps):
+            return None
+        makers, sources = self.history.makers(column)
+        if all(step.reshapes for step in makers):
+            return column.name
+        original = self.history.through_copies(column)
+        is_copy = self.history.last_change(original) is None and len(sources) == 1
+        return original.name if is_copy and not any(step.reshapes for step in steps) else None

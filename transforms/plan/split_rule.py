@@ -1,0 +1,142 @@
+"""A version records what decided its splits, so that the next build can warn before it moves rows between them."""
+
+import contextlib
+from collections.abc import Callable
+
+from recordmill.schemas.errors import SpecError
+from recordmill.schemas.loading import parse_spec
+from recordmill.schemas.manifest import Manifest, SplitRule
+from recordmill.schemas.sources import JsonSource, TextSource
+from recordmill.schemas.spec import Spec
+from recordmill.transforms.plan.history import Column, History
+from recordmill.transforms.plan.sources import feature_uses, split_uses
+from recordmill.transforms.plan.split_key import SplitKey, default_key_step
+from recordmill.transforms.read.reader import ReadPlan
+from recordmill.transforms.steps.registry import make_steps
+from recordmill.transforms.steps.splits import KeyPart, placeless_columns
+from recordmill.transforms.storage import storage
+
+_LOSSY_TYPES = ("float32", "timestamp")
+
+
+def split_rule(spec: Spec, key: SplitKey, history: History, read_plan: ReadPlan) -> SplitRule:
+    def how_read(name: str, is_input: bool) -> list[str]:
+        return _how_read(spec, name, typed=is_input)
+
+    return _rule(spec, key, history, how_read).model_copy(
+        update={"columns": _counted_columns(spec, key, history, read_plan)}
+    )
+
+
+def changed_splits_warning(rule: SplitRule, current: Manifest, folder: str) -> str | None:
+    """Return a warning if the version in `folder` decided its splits by another rule."""
+    old = current.split_rule
+    if old is None:
+        with contextlib.suppress(OSError, SpecError):
+            old = _rule_of_first_release(parse_spec(storage.read_bytes(storage.join(folder, "spec.yaml")), "", folder))
+    if old is None:
+        return (
+            f"cannot tell how the current version, {current.version}, decided its splits: its spec.yaml is unreadable"
+        )
+    if old.columns is None or rule.columns is None:
+        old, rule = (each.model_copy(update={"columns": None}) for each in (old, rule))
+    if old == rule:
+        return None
+    return (
+        f"the splits are decided otherwise than in the current version, {current.version}, so rows may move between "
+        f"them, and a model trained on that version may have seen test rows of this one. Before: {_in_words(old)}. "
+        f"Now: {_in_words(rule)}"
+    )
+
+
+def _rule(spec: Spec, key: SplitKey, history: History, how_read: Callable[[str, bool], list[str]]) -> SplitRule:
+    """Describe a key. `how_read` tells what is special about a source column that is hashed, or that a step reads."""
+    if spec.splits is None:
+        return SplitRule(by="files" if isinstance(spec.source.path, dict) else "nothing")
+    described = [_describe(column, part, history, how_read) for column, part in zip(key.hashed, key.parts, strict=True)]
+    if spec.splits.fractions is None:
+        return SplitRule(by="column", key=described)
+    if not key.parts:
+        described = [
+            each for name in sorted({*spec.source.types, *spec.source.lists}) for each in how_read(name, False)
+        ]
+    fractions = list(spec.splits.fractions.items())
+    return SplitRule(by="key" if key.parts else "row", key=described, seed=spec.seed, fractions=fractions)
+
+
+def _describe(column: Column, part: KeyPart, history: History, how_read: Callable[[str, bool], list[str]]) -> str:
+    column = history.through_copies(column)
+    makers, inputs = history.makers(column)
+    is_computed = not all(step.reshapes for step in makers)
+    details = [detail for name in sorted(inputs) for detail in how_read(name, is_computed)]
+    details += [step.describe() for step in makers]
+    if part.tokens_of:
+        details.append("as tokens")
+    if options := part.normalized_by:
+        changes = [options.normalize, options.lowercase and "lowercase", options.digits == "zero" and "digits: zero"]
+        details += [change for change in changes if change]
+    return f"{column.name} ({'; '.join(details)})" if details else column.name
+
+
+def _how_read(spec: Spec, name: str, *, typed: bool) -> list[str]:
+    source = spec.source
+    details = [f"{name} cut at {source.lists[name]!r}"] if name in source.lists else []
+    return details + ([f"{name} as {source.types[name]}"] if typed and source.types.get(name) in _LOSSY_TYPES else [])
+
+
+def _counted_columns(spec: Spec, key: SplitKey, history: History, read_plan: ReadPlan) -> list[str] | None:
+    """Return the columns of a split by row. JSON keys that the spec does not use count together, whatever they are."""
+    if spec.splits is None or key.parts or not read_plan.seen:
+        return None
+    names = set(read_plan.seen)
+    if isinstance(spec.source, JsonSource):
+        is_opaque = any(step.opaque for step in history.steps)
+        names = {"all keys"} if is_opaque else set(read_plan.required - read_plan.only_declared)
+    return sorted({name.strip().casefold() for name in names - placeless_columns(spec)})
+
+
+def _rule_of_first_release(spec: Spec) -> SplitRule:
+    """Work out the rule that release 0.1.0 followed.
+
+    Its default key never followed `dedupe`. It hashed ids, unless they replaced their text, and that text unchanged.
+    It hashed a column after giving it its type, and let a float32 feature round what the steps saw.
+    """
+    steps = make_steps(spec)
+    history = History(steps, ())
+    columns = [Column(use.text, len(steps)) for use in split_uses(spec)]
+    if not columns and (index := default_key_step(steps, follow_dedupe=False)) is not None:
+        columns = [Column(name, index) for name in steps[index].key]
+    hashed = []
+    for column in columns:
+        index = history.last_change(column)
+        ids = None if index is None else steps[index].ids_of()
+        hashed.append(Column(column.name, index or 0) if ids and ids.column == column.name else column)
+    used = {name for use in (*feature_uses(spec), *(use for step in steps for use in step.reads)) for name in use.names}
+    rounded = {spec.column_of(name) for name, feature in spec.all_features.items() if feature.value_type == "float32"}
+
+    def how_read(name: str, is_input: bool) -> list[str]:
+        details = _how_read(spec, name, typed=True)
+        if is_input and isinstance(spec.source, TextSource) and name in rounded - spec.source.types.keys():
+            details.append(f"{name} as float32")
+        if not columns and isinstance(spec.source, JsonSource) and name not in used:
+            details.append(f"{name} apart from the other keys")
+        return details
+
+    rule = _rule(
+        spec, SplitKey(tuple(columns), tuple(hashed), tuple(KeyPart(c.name) for c in hashed)), history, how_read
+    )
+    is_all_typed = bool(columns) and all(column.name in spec.source.types for column in hashed)
+    if spec.source.decimal == "," and rule.seed is not None and not is_all_typed:
+        return rule.model_copy(update={"key": [*rule.key, "undeclared numbers with a decimal comma as text"]})
+    return rule
+
+
+def _in_words(rule: SplitRule) -> str:
+    key = ", ".join(rule.key)
+    if rule.by in ("nothing", "files", "column"):
+        return {"nothing": "one split", "files": "by file", "column": f"by the column {key}"}[rule.by]
+    if rule.by == "row":
+        details = "; ".join(filter(None, [", ".join(rule.columns or ()), key]))
+        key = f"the whole row ({details})" if details else "the whole row"
+    fractions = ", ".join(f"{name} {fraction:g}" for name, fraction in rule.fractions)
+    return f"by {key}, with the seed {rule.seed} and the fractions {fractions}"

@@ -1,0 +1,70 @@
+"""A source's files are divided into tasks of about equal size, each of which one worker reads."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import groupby, pairwise
+from typing import Any
+
+from recordmill.transforms.read.parts import InputFile, Part
+from recordmill.transforms.read.reader import ReadPlan
+from recordmill.transforms.read.source import reader_for
+
+TASK_BYTES = (1 << 20, 32 << 20)
+"""The least and the most input for one task. Between them, the input is divided into `_TASKS`."""
+_TASKS = 48
+_FILE_OVERHEAD = 4 << 10
+
+
+@dataclass(frozen=True)
+class ReadTasks:
+    whole: tuple[list[Part], ...] = ()
+    """Tasks of whole files, small ones packed together."""
+    ranges: tuple[Part, ...] = ()
+    """The byte ranges of the large files. They become tasks once a survey has found where their rows begin."""
+    limit: int | None = None
+    """The most rows to read. With a limit there is a single task."""
+
+
+def plan_tasks(read_plan: ReadPlan, files: Sequence[InputFile], limit: int | None = None) -> ReadTasks:
+    if limit is not None:
+        return ReadTasks(([Part(file) for file in files],), (), limit)
+    least, most = TASK_BYTES
+    target = min(max(sum(file.size + _FILE_OVERHEAD for file in files) // _TASKS, least), most)
+    reader = reader_for(read_plan)
+    whole: list[list[Part]] = []
+    ranges: list[Part] = []
+    room = 0
+    for file in files:
+        if file.size > target and reader.divisible(file):
+            count = -(-file.size // target)
+            ranges += [Part(file, *cut) for cut in pairwise(file.size * index // count for index in range(count + 1))]
+            room = 0
+            continue
+        if file.size >= room:
+            whole.append([])
+            room = target
+        whole[-1].append(Part(file))
+        room -= file.size + _FILE_OVERHEAD
+    return ReadTasks(tuple(whole), tuple(ranges))
+
+
+def survey_range(part: Part, read_plan: ReadPlan) -> tuple[Part, Any]:
+    return part, reader_for(read_plan).survey(part)
+
+
+def tasks_of_file(surveys: Iterable[tuple[Part, Any]], read_plan: ReadPlan) -> list[list[Part]]:
+    """Return the tasks of one file from the surveys of all its ranges, which may come in any order."""
+    ordered = sorted(surveys, key=lambda survey: survey[0].start)
+    return [[part] for part in reader_for(read_plan).settle(ordered)]
+
+
+def tasks_in_order(read_plan: ReadPlan, tasks: ReadTasks) -> list[list[Part]]:
+    """Survey the ranges in this process, and return all the tasks in source order."""
+    ordered = list(tasks.whole)
+    for _, ranges in groupby(tasks.ranges, key=lambda part: part.file.index):
+        ordered += tasks_of_file([survey_range(part, read_plan) for part in ranges], read_plan)
+    return sorted(ordered, key=task_key)
+
+
+def task_key(task: list[Part]) -> tuple[int, int]:
+    return task[0].file.index, task[0].start

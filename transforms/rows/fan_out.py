@@ -1,0 +1,70 @@
+"""A fan-out turns a row, the parent, into several children. Its cost must not grow with the parent's size."""
+
+from collections.abc import Container, Iterator
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+
+from recordmill.transforms.kernels.arrays import Indices, offsets_from, parents_of
+from recordmill.transforms.rows import batch as batches
+from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.rows.shared import is_shared, share, unshared_sizes
+
+_CHEAP_TO_COPY = 256
+"""A column whose values have at most this many bytes on average is copied, and a larger one is shared."""
+_CHILD_BYTES = 96
+"""What a child costs besides its columns: its place, its indices, and the framing of its record."""
+
+
+class FanOut:
+    """Makes the children of a batch's rows. `counts` says how many each has, and `inherited` names their columns."""
+
+    def __init__(self, parents: Batch, counts: Indices, inherited: Container[str] | None) -> None:
+        if parents.originals is None and parents.columns:
+            # These rows were merged from others, so a child's reject shows its parent as it is now.
+            originals = pa.StructArray.from_arrays(list(parents.columns.values()), list(parents.columns))
+            origin = np.arange(len(parents))
+            parents = replace(parents, originals=originals, origin=origin, origin_depth=len(parents.fan))
+        self._parents, self._counts = parents.select(inherited), counts
+        self._shared: list[str] = []
+        self._child_sizes = np.full(len(parents), _CHILD_BYTES)
+        for name, column in self._parents.columns.items():
+            if is_shared(column):
+                continue
+            sizes = unshared_sizes(column)
+            if (sizes * counts).sum() > max(_CHEAP_TO_COPY * counts.sum(), 2 * sizes.sum()):
+                self._shared.append(name)
+            else:
+                self._child_sizes += sizes
+
+    def pieces(self, added_sizes: Indices | int = 0) -> Iterator[tuple[Indices, Indices]]:
+        """Yield each child's parent and its index among that parent's children, a bounded number at a time.
+
+        `added_sizes` is what the caller adds to each child of a parent, in bytes. There is at least one piece.
+        """
+        sizes = self._child_sizes + added_sizes
+        offsets, totals = offsets_from(self._counts), offsets_from(self._counts * sizes)
+        if not offsets[-1]:
+            yield np.zeros(0, np.int64), np.zeros(0, np.int64)
+            return
+        marks = np.arange(0, totals[-1], batches.BATCH_BYTES)
+        cut_parents = np.searchsorted(totals, marks, side="right") - 1
+        starts = np.unique(offsets[cut_parents] + (marks - totals[cut_parents]) // sizes[cut_parents])
+        for start, stop in pairwise([*starts.tolist(), int(offsets[-1])]):
+            first, last = np.searchsorted(offsets, [start, stop - 1], side="right") - 1
+            parents = first + parents_of(np.clip(offsets[first : last + 2], start, stop))
+            yield parents, np.arange(start, stop) - offsets[parents]
+
+    def children(self, parents: Indices, order: Indices) -> Batch:
+        """Return a child for each of the ascending `parents`. `order` sorts the children of one parent."""
+        source = self._parents
+        copied = replace(source.drop(self._shared), notes={}).take(parents)
+        shared = {name: share(source.columns[name], parents) for name in self._shared}
+        return replace(
+            copied,
+            columns={name: shared[name] if name in shared else copied.columns[name] for name in source.columns},
+            fan=(*copied.fan, order),
+            notes={name: share(note, parents) for name, note in source.notes.items()},
+        )

@@ -1,0 +1,53 @@
+"""A fingerprint is a hash of a value that ignores its type: text has the fingerprint of the number that it spells.
+
+Splits and `draw` follow from fingerprints, so they must never change.
+"""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from recordmill.transforms.kernels.arrays import (
+    STRING,
+    Indices,
+    is_list,
+    items_of,
+    list_array,
+    mask_of,
+    number_array,
+    take,
+    valid_of,
+)
+from recordmill.transforms.kernels.hashing import combine, hash_values
+from recordmill.transforms.rows.cells.convert import convert
+
+EXACT_FLOATS = 2.0**53
+"""From here on a float cannot keep long ids apart, so text that is no int64 hashes as text."""
+
+
+def fingerprints(column: pa.Array, decimal: str = ".") -> pa.Array:
+    """Return a hash in place of each value, below any lists. Text may use `decimal` or a point as its mark."""
+    if is_list(column.type):
+        offsets, items = items_of(column)
+        return list_array(offsets, fingerprints(items, decimal), valid_of(column))
+    hashes = _hash_texts(column, list(dict.fromkeys([".", decimal]))) if column.type == STRING else hash_values(column)
+    return number_array(hashes, hashes != 0)
+
+
+def uniform(seed: int, hashes: Indices) -> np.ndarray:
+    """Return a number in [0, 1) for each hash."""
+    return (combine(seed, hashes).view(np.uint64) >> 11) / 2**53
+
+
+def _hash_texts(texts: pa.Array, decimal_marks: list[str]) -> Indices:
+    if not decimal_marks:
+        return hash_values(texts)
+    integers, faults = convert(texts, "int64", decimal_marks[0])
+    hashes = hash_values(integers)
+    others = np.sort(np.concatenate([np.zeros(0, np.int64), *(fault.rows for fault in faults)]))
+    floats = convert(take(texts, others), "float64", decimal_marks[0])[0]
+    hashes[others] = hash_values(floats)
+    is_number = mask_of(pc.invert(pc.and_(pc.is_finite(floats), pc.greater_equal(pc.abs(floats), EXACT_FLOATS))))
+    rest = others[~is_number]
+    hashes[rest] = _hash_texts(take(texts, rest), decimal_marks[1:])
+    return hashes

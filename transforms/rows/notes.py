@@ -1,0 +1,64 @@
+"""Notes are columns that a stage leaves for a later one, hidden from the spec. This module names them."""
+
+import numpy as np
+import pyarrow as pa
+
+from recordmill.transforms.kernels.arrays import Indices, number_array
+from recordmill.transforms.rows.shared import is_shared, unshared_sizes, value_numbers
+
+_STATISTIC, _AS_READ, _OBSERVED = "statistic ", "as read ", "observed "
+_SMALL_NOTE_BYTES = 256
+
+SOURCE_ROWS = f"{_STATISTIC}source rows"
+"""After a `group`, this note lists the positions of the rows that were merged."""
+
+
+def token_note(column: str) -> str:
+    """Name the note that has a `pack_token_counts` value for each text behind a column of ids."""
+    return f"{_STATISTIC}tokens of {column}"
+
+
+def text_note(column: str) -> str:
+    """Name the note that tells those texts apart, so that one which a fan-out repeats is counted once."""
+    return f"{_STATISTIC}texts of {column}"
+
+
+def as_read_note(column: str) -> str:
+    """Name the note that has the fingerprints of a source's column from before it was given its type."""
+    return _AS_READ + column
+
+
+def column_as_read(note: str) -> str | None:
+    """Return the column of an `as_read_note`, or None for any other note."""
+    return note.removeprefix(_AS_READ) if note.startswith(_AS_READ) else None
+
+
+def observed_note(observer: str, column: str) -> str:
+    """Name the note that keeps a column for an analysis until the rows have their splits."""
+    return f"{_OBSERVED}{column} by {observer}"
+
+
+def pack_token_counts(lengths: Indices, unknown: Indices) -> Indices:
+    """Put a text's number of tokens and its number of unknown tokens into one integer."""
+    return lengths << 32 | unknown
+
+
+def unpack_token_counts(packed: Indices) -> tuple[Indices, Indices]:
+    return packed >> 32, packed & 0xFFFFFFFF
+
+
+def thin(name: str, note: pa.Array) -> pa.Array:
+    """Leave a long, shared note for the statistics on only a few of the rows that have it.
+
+    A copy for every row would grow with the square of the list's length. The statistics need only one of the rows to
+    become a record. They are marked approximate, since all of the few may be dropped.
+    """
+    if not name.startswith(_STATISTIC) or not is_shared(note):
+        return note
+    numbers = value_numbers(note)
+    ranks = np.arange(len(numbers)) - np.searchsorted(numbers, numbers)
+    is_power_of_two = ranks & (ranks - 1) == 0
+    kept = is_power_of_two | (unshared_sizes(note) <= _SMALL_NOTE_BYTES)
+    if kept.all():
+        return note
+    return pa.DictionaryArray.from_arrays(number_array(numbers, kept), note.dictionary, safe=False)

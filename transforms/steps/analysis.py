@@ -1,0 +1,83 @@
+"""An analysis is the one way to look at all the data. It gives an artifact, which steps of later passes use."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
+
+import pyarrow as pa
+
+from recordmill.transforms.read.columns import ColumnUse
+from recordmill.transforms.rows.batch import Batch
+
+
+@dataclass(frozen=True)
+class Observation:
+    """A step shows some columns to an analysis, as they are when the rows reach the step."""
+
+    analysis: str
+    columns: tuple[ColumnUse, ...]
+    settings: Any = None
+    """Whatever else the analysis must know about this step."""
+
+
+class Partial(Protocol):
+    """A partial result holds what one worker has found so far."""
+
+    @property
+    def is_large(self) -> bool:
+        """Return whether it should be handed on now, and not at the end of the bundle."""
+
+    def table(self) -> pa.Table:
+        """Return it as a table with a `KEY` column. Rows with equal keys meet in one call of `reduce`."""
+
+
+class Analysis:
+    """An analysis runs as `partial` on the workers, `reduce` on each bucket of an exchange, and `finish` once.
+
+    Its artifact must not depend on how the rows were cut into batches, nor on the order in which results arrive.
+    """
+
+    gives_ids: ClassVar[bool] = False
+    """Whether steps use the artifact to make ids."""
+    skips_ids: ClassVar[bool] = False
+    """Whether it goes without the steps that make or read ids, as far as its own columns do not need them."""
+    activity: ClassVar[str] = "Looking at the data"
+    """What the progress display calls it."""
+
+    def __init__(self, name: str, split: int | None = None) -> None:
+        self.name = name
+        self.split = split
+        """The split whose rows it sees, or None for all of them."""
+
+    def partial(self, batch: Batch, observation: Observation, earlier: Any) -> Partial | None:
+        """Add a batch of the observed columns to the `earlier` partial result, which is None at first."""
+        raise NotImplementedError
+
+    def reduce(self, tables: Iterable[pa.Table]) -> pa.Table:
+        """Combine the partial results of one bucket."""
+        raise NotImplementedError
+
+    def finish(self, parts: Iterable[pa.Table]) -> Any:
+        """Return the artifact from the results of `reduce`. There may be none, as when a spec is being checked."""
+        raise NotImplementedError
+
+    def save(self, artifact: Any, folder: str) -> Any:
+        """Write the artifact into a version's folder, and return what the manifest says about it."""
+        raise NotImplementedError
+
+    def loader(self) -> Callable[[str], Any]:
+        """Return a small function that reads the artifact back from such a folder."""
+        raise NotImplementedError
+
+    def continuing(self, dataset: str) -> "Analysis":
+        """Return the analysis with whatever it takes over from the dataset's earlier versions."""
+        return self
+
+    def extras(self) -> list[str]:
+        """Return the optional dependencies that the workers need for it."""
+        return []
+
+    @property
+    def is_refitted(self) -> bool:
+        """Return whether new data can change what the artifact does to old rows."""
+        return True

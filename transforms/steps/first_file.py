@@ -1,0 +1,80 @@
+"""The first readable file of a `load` step sets the sample rate, or the form of the arrays, that all must have."""
+
+import functools
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+
+from recordmill.schemas.steps import Load
+from recordmill.transforms.exchange.runs import KEY
+from recordmill.transforms.kernels.arrays import STRING
+from recordmill.transforms.kernels.sorting import sort_order
+from recordmill.transforms.media.decoding import decode, file_names
+from recordmill.transforms.media.fetching import Fetcher
+from recordmill.transforms.media.unusable import Unusable
+from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.steps.analysis import Analysis, Observation
+from recordmill.transforms.storage import storage
+
+
+@dataclass(frozen=True, order=True)
+class FirstFile:
+    """This is the earliest readable file among some rows. It serves as the partial result and as the artifact."""
+
+    place: list[int]
+    name: str
+    form: Any = field(compare=False)
+    is_large = False
+
+    def table(self) -> pa.Table:
+        return pa.table({KEY: [0], "json": pa.array([json.dumps(vars(self))], STRING)})
+
+
+class FindFirstFile(Analysis):
+    """Finds the first readable file in source order. The artifact is None if there is none."""
+
+    activity = "Finding the first file"
+
+    def __init__(self, name: str, path: str, options: Load, fetcher: Fetcher) -> None:
+        """`path` is where in a version's folder the artifact is kept."""
+        super().__init__(name)
+        self._path, self._options, self._fetcher = path, options, fetcher
+
+    def partial(self, batch: Batch, observation: Observation, earlier: FirstFile | None) -> FirstFile | None:
+        offsets, names = file_names(batch.column(self._options.from_), self._options)
+        for row in sort_order(batch.position, *batch.fan).tolist():
+            place = list(batch.place(row))
+            if earlier and earlier.place < place:
+                break
+            for name in filter(None, names[offsets[row] : offsets[row + 1]]):
+                try:
+                    return FirstFile(
+                        place, name, decode(self._fetcher.read(name), self._options, self._fetcher.limit)[1]
+                    )
+                except Unusable:
+                    continue
+        return earlier
+
+    def reduce(self, tables: Iterable[pa.Table]) -> pa.Table:
+        return min(_files_in(tables)).table()
+
+    def finish(self, parts: Iterable[pa.Table]) -> FirstFile | None:
+        return min(_files_in(parts), default=None)
+
+    def save(self, artifact: FirstFile | None, folder: str) -> None:
+        storage.write_bytes(storage.join(folder, self._path), json.dumps(artifact and vars(artifact)).encode() + b"\n")
+
+    def loader(self) -> Callable[[str], FirstFile | None]:
+        return functools.partial(_load, self._path)
+
+
+def _files_in(tables: Iterable[pa.Table]) -> list[FirstFile]:
+    return [FirstFile(**json.loads(text)) for table in tables for text in table["json"].to_pylist()]
+
+
+def _load(path: str, folder: str) -> FirstFile | None:
+    fields = json.loads(storage.read_bytes(storage.join(folder, path)))
+    return fields and FirstFile(**fields)

@@ -1,0 +1,47 @@
+"""Lineage is what the spec alone tells about the columns at one place in the steps."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from recordmill.schemas.manifest import IdSource
+from recordmill.transforms.read.reader import FILE_COLUMN, ReadPlan
+from recordmill.transforms.read.registry import reader_class
+from recordmill.transforms.rows.notes import as_read_note
+
+Levels = tuple[Hashable, ...]
+"""A marker for each level of lists that a column may have, outermost first.
+
+Where a column and a note have the same marker, their lists run side by side, so `explode` can divide the note too.
+"""
+_DEEPEST_LEVEL = 8
+
+
+@dataclass(frozen=True)
+class Lineage:
+    untyped: bool = False
+    """Whether the column is text from a source, with no declared type."""
+    derived: bool = False
+    vocabulary: str | None = None
+    ids: IdSource | None = None
+    image: bool = False
+    exploded: bool = False
+    levels: Levels = ()
+
+
+class KnownColumns(dict[str, Lineage]):
+    """Maps each column that is known to exist to its lineage."""
+
+    def __init__(self, read_plan: ReadPlan) -> None:
+        """Start from the columns of a source."""
+        untyped = reader_class(read_plan.options.format).untyped
+        for name in read_plan.seen or read_plan.names:
+            is_untyped = untyped and name not in read_plan.types and name != FILE_COLUMN
+            self[name] = Lineage(untyped=is_untyped, levels=new_levels((read_plan.at, name)))
+        self.complete = bool(read_plan.seen)
+        """Whether there can be no other columns."""
+        self.note_levels = {as_read_note(name): self[name].levels for name in read_plan.as_read if name in self}
+
+
+def new_levels(maker: Hashable) -> Levels:
+    """Return the markers of lists that run beside no others yet."""
+    return tuple((maker, level) for level in range(_DEEPEST_LEVEL))

@@ -1,0 +1,1 @@
+"""The `derive`, `filter` and `require` steps evaluate SQL expressions."""

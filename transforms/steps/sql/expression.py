@@ -1,0 +1,145 @@
+"""An SQL expression is evaluated over a batch. A row on which it fails is a fault; its neighbours keep their values."""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from recordmill.schemas.errors import Location, SpecError, unknown
+from recordmill.schemas.reasons import Reason
+from recordmill.schemas.spec import Spec
+from recordmill.transforms.kernels.arrays import mask_of, number_array
+from recordmill.transforms.read.columns import ColumnUse
+from recordmill.transforms.rows import batch as batches
+from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.rows.duck import DuckError, describe_error, query
+from recordmill.transforms.rows.faults import Fault, faults_at
+from recordmill.transforms.rows.shared import is_shared, unshared_sizes
+from recordmill.transforms.steps.lineage import Lineage
+from recordmill.transforms.steps.sql.functions import define_draw, define_vocabulary_size
+from recordmill.transforms.steps.sql.rewriting import Rewrite
+from recordmill.transforms.steps.sql.syntax import SEED, analyse
+from recordmill.transforms.steps.vocabularies import analysis_name
+
+_EXPLAINED = 20
+"""For this many failing rows of a batch, DuckDB is asked for the cause."""
+_GROWTH = 4
+"""Over shared columns, each piece of a batch has at most this many times the rows of the last."""
+
+Evaluated = tuple[Batch, pa.Array, list[Fault]]
+"""A piece of a batch, the expression's value for each of its rows, and the rows on which it failed."""
+
+
+class Expression:
+    def __init__(self, text: str, at: Location, spec: Spec) -> None:
+        self.text, self.seed, self._decimal = text.strip(), spec.seed, spec.source.decimal
+        self.syntax = analyse(self.text)
+        self.use = ColumnUse(self.text, tuple(self.syntax.refs) if not self.syntax.problem else (), at, sql=True)
+        for name in self.syntax.vocabularies:
+            if name not in spec.vocabularies:
+                raise SpecError(unknown("vocabulary", name, spec.vocabularies))
+
+    def copied(self, columns: Collection[str]) -> str | None:
+        """Return the column that the expression is, if it is nothing more."""
+        names = self.use.resolve(columns)
+        plain = len(names) == 1 and self.text.casefold() in (names[0].casefold(), f'"{names[0].casefold()}"')
+        return names[0] if plain and names[0] in columns else None
+
+    def check(self, columns: Mapping[str, Lineage]) -> None:
+        """Refuse to order text whose type was never declared: as text, 10 comes before 9."""
+        if self.text in columns:
+            return
+        for name in ColumnUse("", tuple(self.syntax.ordered), (), sql=True).resolve(columns):
+            refuse_untyped(name, columns)
+
+    def evaluate(self, batch: Batch, artifacts: Mapping[str, Any]) -> Iterator[Evaluated]:
+        """Evaluate the expression over a batch, in pieces if shared columns could make its result too large."""
+        if name := self.copied(batch.columns):
+            yield batch, batch.columns[name], []
+            return
+        if self.syntax.problem:
+            raise SpecError(self.syntax.problem)
+        names = self.use.resolve(batch.columns)
+        for name in names:
+            if twins := [other for other in names if other != name and other.casefold() == name.casefold()]:
+                raise SpecError(f"SQL cannot tell {name!r} from {twins[0]!r}; derive one under another name first")
+        for piece in batch.unshared([name for name in names if name.lower() not in self.syntax.only_picked]):
+            yield from self._in_pieces(piece, names, artifacts)
+
+    def _in_pieces(self, batch: Batch, names: list[str], artifacts: Mapping[str, Any]) -> Iterator[Evaluated]:
+        shared = [column for column in map(batch.column, names) if is_shared(column)]
+        if not shared:
+            yield self._evaluate(batch, names, artifacts)
+            return
+        # A slice may be as long as its list, so the first piece allows for that. The results then set the pace.
+        start, rows = 0, batches.BATCH_BYTES // sum(int(unshared_sizes(column).max(initial=1)) for column in shared) + 1
+        while start < len(batch):
+            piece, values, faults = self._evaluate(batch.take(slice(start, start + rows)), names, artifacts)
+            yield piece, values, faults
+            start += rows
+            rows = min(_GROWTH * rows, rows * batches.BATCH_BYTES // (values.nbytes + 1) + 1)
+
+    def _evaluate(self, batch: Batch, names: list[str], artifacts: Mapping[str, Any]) -> Evaluated:
+        columns = {name: batch.column(name) for name in names}
+        sql = self._sql_for(columns.values())
+        if self.syntax.seeded or not columns:
+            columns[SEED] = number_array(np.full(len(batch), self.seed))
+        if self.syntax.draws:
+            define_draw(self.seed, self._decimal)
+        if self.syntax.vocabularies:
+            define_vocabulary_size({name: len(artifacts[analysis_name(name)]) for name in self.syntax.vocabularies})
+        try:
+            if not len(batch):
+                # WHERE refuses aggregates and unnest, which would change the number of rows.
+                query(f"SELECT 1 WHERE (\n{self.text}\n) IS NULL", columns)
+            values = query(sql, columns)
+        except DuckError as error:
+            if error.static or not len(batch):
+                raise SpecError(_advise(describe_error(error))) from None
+            return batch, *self._evaluate_failing(sql, columns)
+        if len(values) != len(batch):
+            raise SpecError(_advise("aggregates"))
+        return batch, values, []
+
+    def _sql_for(self, columns: Collection[pa.Array]) -> str:
+        """Return the text after the rewrites that these columns need."""
+        rewrites = Rewrite.NONE
+        if any("string" in str(column.type) for column in columns):
+            rewrites |= Rewrite.COMPARISONS
+        if any(map(is_shared, columns)):
+            rewrites |= Rewrite.SLICES
+        return self.syntax.rewritten.get(rewrites, self.text)
+
+    def _evaluate_failing(self, sql: str, columns: dict[str, pa.Array]) -> tuple[pa.Array, list[Fault]]:
+        try:
+            attempts = query(f"TRY({{'value': (\n{sql}\n)}})", columns)
+        except DuckError as error:
+            raise SpecError(describe_error(error)) from None
+        failed = np.flatnonzero(mask_of(attempts.is_null()))
+
+        def describe(row: int) -> str:
+            try:
+                if failed.searchsorted(row) < _EXPLAINED:
+                    query(sql, {name: column[row : row + 1] for name, column in columns.items()})
+            except DuckError as error:
+                return f"`{self.text}` failed: {describe_error(error)}"
+            return f"`{self.text}` failed on this row"
+
+        return attempts.flatten()[0], faults_at(failed, Reason.EXPRESSION_FAILED, describe)
+
+
+def refuse_untyped(name: str, columns: Mapping[str, Lineage]) -> None:
+    if name in columns and columns[name].untyped:
+        raise SpecError(
+            f"{name!r} is text of undeclared type, so its order is unclear; declare it under the source's `types`, "
+            f"as in `types: {{{name}: int64}}`, or as string for the order of text"
+        )
+
+
+def _advise(message: str) -> str:
+    if "aggregate" in message.lower() or "unnest" in message.lower():
+        return "aggregates and unnest are not allowed, since each row has one value; see `group` and `explode`"
+    if "VARCHAR" in message:
+        return f"{message} (a text column is a string unless the source's `types` says otherwise)"
+    return message

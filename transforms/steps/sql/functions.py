@@ -1,0 +1,54 @@
+"""The SQL functions that depend on the spec are defined here: `draw` and `vocabulary_size`."""
+
+import threading
+from collections.abc import Mapping
+
+import numpy as np
+import pyarrow as pa
+
+from recordmill.transforms.kernels.arrays import STRING, canonical, depth_of, leaf_type, number_array
+from recordmill.transforms.kernels.hashing import hash_keys
+from recordmill.transforms.rows.duck import connection
+from recordmill.transforms.rows.fingerprints import fingerprints, uniform
+
+_SALT = 0x64726177
+"""Keeps draws independent of the other uses of the seed."""
+_local = threading.local()
+
+
+def draw(seed: int, *arguments: pa.Array, decimal: str = ".") -> np.ndarray:
+    """Return a number in [0, 1) for each row. It follows from the seed and the values alone, and must never change."""
+    hashes = hash_keys(_SALT, (fingerprints(_without_decimals(column), decimal) for column in arguments))
+    return uniform(seed, hashes)
+
+
+def define_draw(seed: int, decimal: str) -> None:
+    """Have `draw` use this seed on this thread's connection."""
+    if getattr(_local, "settings", None) == (seed, decimal):
+        return
+    if hasattr(_local, "settings"):
+        connection().remove_function("draw")
+
+    def function(*arguments):  # type: ignore[no-untyped-def]  # DuckDB would read annotations as SQL types.
+        return number_array(draw(seed, *map(canonical, arguments), decimal=decimal))
+
+    connection().create_function("draw", function, None, "DOUBLE", type="arrow", null_handling="special")
+    _local.settings = seed, decimal
+
+
+def define_vocabulary_size(sizes: Mapping[str, int]) -> None:
+    # Vocabulary names hold no quote: the spec refuses one.
+    cases = " ".join(f"WHEN '{name}' THEN {size}" for name, size in sizes.items())
+    connection().execute(
+        f"CREATE OR REPLACE TEMP MACRO vocabulary_size(name) AS (CASE name {cases} END)::BIGINT"
+    ).fetchall()
+
+
+def _without_decimals(column: pa.Array) -> pa.Array:
+    """Turn decimals, such as SQL's 1.50, into text, whose fingerprint is that of the number."""
+    if not pa.types.is_decimal(leaf_type(column.type)):
+        return column
+    kind = STRING
+    for _ in range(depth_of(column.type)):
+        kind = pa.large_list(kind)
+    return column.cast(kind)

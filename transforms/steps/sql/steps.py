@@ -1,0 +1,86 @@
+"""These are the `derive`, `filter` and `require` steps."""
+
+from collections.abc import Collection, Iterator
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+
+from recordmill.schemas.errors import Location, SpecError
+from recordmill.schemas.reasons import Reason
+from recordmill.schemas.spec import Spec
+from recordmill.transforms.accounting.stages import Stage, StageKind
+from recordmill.transforms.kernels.arrays import Mask, mask_of
+from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.rows.cells.convert import describe_type
+from recordmill.transforms.rows.faults import faults_at
+from recordmill.transforms.rows.shared import unshare
+from recordmill.transforms.steps.lineage import KnownColumns, Lineage
+from recordmill.transforms.steps.sql.expression import Expression
+from recordmill.transforms.steps.step import Context, RowEffect, Step
+from recordmill.transforms.steps.vocabularies import analysis_name
+
+_OLD_DRAW = (
+    "hash(_seed, ...) is a poor draw: modulo a number, other seeds and salts give the same or related rows; "
+    "write draw(...) < 0.1 for a tenth of the rows, or floor(draw(...) * n) for one of n"
+)
+
+
+class _SqlStep(Step):
+    takes_shared = True
+
+    def __init__(self, options: str, at: Location, spec: Spec) -> None:
+        super().__init__(options, at, spec)
+        self.expression = Expression(options, at, spec)
+        self.reads = (self.expression.use,)
+        self.artifacts = tuple(map(analysis_name, self.expression.syntax.vocabularies))
+        if self.expression.syntax.hashes_seed:
+            self.warnings = (spec.origin.describe(at, _OLD_DRAW),)
+
+    def traced(self, columns: KnownColumns) -> Self:
+        self.expression.check(columns)
+        copied = self.expression.copied(columns)
+        columns.update(dict.fromkeys(self.writes, columns[copied] if copied else Lineage(derived=True)))
+        return self
+
+
+class Derive(_SqlStep):
+    def __init__(self, options: str, at: Location, spec: Spec) -> None:
+        super().__init__(options, at, spec)
+        self.writes = (str(at[3]),)
+        self.stage = Stage(StageKind.STEP, f"{self.stage.name} {at[3]}")
+
+    def copies(self, known: Collection[str]) -> str | None:
+        return self.expression.copied(known)
+
+    def describe(self) -> str:
+        seed = f" with the seed {self.expression.seed}" if self.expression.syntax.seeded else ""
+        return f"{self.writes[0]} = {' '.join(self.expression.text.split())}{seed}"
+
+    def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
+        for piece, values, faults in self.expression.evaluate(batch, context.artifacts):
+            derived = piece.with_columns({self.writes[0]: values})
+            yield derived.filter(context.counter.screen(self.stage, piece, faults)) if faults else derived
+
+
+class Filter(_SqlStep):
+    effect = RowEffect.FEWER
+
+    def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
+        for piece, values, faults in self.expression.evaluate(batch, context.artifacts):
+            yield context.counter.sift(self.stage, piece, _is_true(values), faults)
+
+
+class Require(_SqlStep):
+    def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
+        message = f"`{self.expression.text}` is not true"
+        for piece, values, faults in self.expression.evaluate(batch, context.artifacts):
+            unmet = faults_at(np.flatnonzero(~_is_true(values)), Reason.REQUIREMENT_FAILED, message)
+            yield context.counter.reject(self.stage, piece, [*faults, *unmet])
+
+
+def _is_true(values: pa.Array) -> Mask:
+    values = unshare(values)
+    if not (pa.types.is_boolean(values.type) or pa.types.is_null(values.type) or pa.types.is_integer(values.type)):
+        raise SpecError(f"this gives {describe_type(values.type)}, not true or false; compare it with something")
+    return mask_of(values.cast(pa.bool_()))

@@ -1,0 +1,125 @@
+"""Vocabularies are analyses. A counted one observes text, and a given one needs no pass."""
+
+import copy
+import functools
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+import pyarrow as pa
+
+from recordmill.schemas.errors import RecordmillError, located
+from recordmill.schemas.manifest import VocabularyInfo
+from recordmill.schemas.spec import Spec
+from recordmill.schemas.vocabularies import Pretrained, VocabularyOptions
+from recordmill.transforms.dataset.history import list_versions, newest_holders
+from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.steps.analysis import Analysis, Observation
+from recordmill.transforms.text.counting import CountingRules, TokenCounts, merge_counts, rank
+from recordmill.transforms.text.files import given_vocabulary, load_vocabulary, save_vocabulary
+from recordmill.transforms.text.vocabulary import Vocabulary
+
+_loading = threading.Lock()
+
+
+def analysis_name(vocabulary: str) -> str:
+    return f"the vocabulary {vocabulary}"
+
+
+def vocabulary_analyses(spec: Spec) -> list[Analysis]:
+    return [
+        CountedVocabulary(name, spec) if options.counted else GivenVocabulary(name, options, spec.origin.folder)
+        for name, options in spec.vocabularies.items()
+    ]
+
+
+def counted_split(spec: Spec, vocabulary: str) -> int | None:
+    """Return the split on which a counted vocabulary is counted, or None for all."""
+    names = spec.split_names
+    if len(names) == 1 or CountingRules.of(spec, vocabulary).every_split:
+        return None
+    return names.index("train") if "train" in names else 0
+
+
+class _VocabularyAnalysis(Analysis):
+    gives_ids = True
+
+    def __init__(self, vocabulary: str, options: VocabularyOptions, split: int | None = None) -> None:
+        super().__init__(analysis_name(vocabulary), split)
+        self.vocabulary, self.options = vocabulary, options
+
+    def save(self, artifact: Vocabulary, folder: str) -> VocabularyInfo:
+        return save_vocabulary(artifact, folder, self.vocabulary)
+
+    def loader(self) -> Callable[[str], Vocabulary]:
+        return functools.partial(_load, self.vocabulary)
+
+    def extras(self) -> list[str]:
+        tokenizer = self.options.tokenizer
+        if isinstance(tokenizer, Pretrained):
+            return ["huggingface" if tokenizer.huggingface else "sentencepiece"]
+        return ["jieba"] if tokenizer == "jieba" else []
+
+    @property
+    def is_refitted(self) -> bool:
+        return self.options.counted and not self.options.stable
+
+
+class GivenVocabulary(_VocabularyAnalysis):
+    """Reads its tokens or its model when the plan is made."""
+
+    def __init__(self, vocabulary: str, options: VocabularyOptions, folder: str) -> None:
+        super().__init__(vocabulary, options)
+        with located("vocabularies", vocabulary):
+            self._given = given_vocabulary(options, folder)
+
+    def finish(self, parts: Iterable[pa.Table]) -> Vocabulary:
+        return self._given
+
+
+class CountedVocabulary(_VocabularyAnalysis):
+    """Counts tokens. An observation's `settings` say whether each value is one whole token."""
+
+    skips_ids = True
+    activity = "Counting tokens"
+
+    def __init__(self, vocabulary: str, spec: Spec) -> None:
+        super().__init__(vocabulary, spec.vocabularies[vocabulary], counted_split(spec, vocabulary))
+        self._rules = CountingRules.of(spec, vocabulary)
+
+    def partial(self, batch: Batch, observation: Observation, earlier: TokenCounts | None) -> TokenCounts:
+        counts = earlier or TokenCounts(self._rules)
+        counts.add(batch.column(observation.columns[0].text), whole=observation.settings)
+        return counts
+
+    def reduce(self, tables: Iterable[pa.Table]) -> pa.Table:
+        return merge_counts(tables, self._rules)
+
+    def finish(self, parts: Iterable[pa.Table]) -> Vocabulary:
+        return rank(parts, self._rules)
+
+    def continuing(self, dataset: str) -> Analysis:
+        """Have a `stable` vocabulary extend the one in the newest version ever published, current or not."""
+        if not self.options.stable:
+            return self
+        published = (version for version in list_versions(dataset) if version.published)
+        version = newest_holders(published, [self.vocabulary]).get(self.vocabulary)
+        if version is None:
+            return self
+        try:
+            parent = load_vocabulary(version.folder, self.vocabulary)
+        except (FileNotFoundError, ValueError, KeyError):
+            raise RecordmillError(
+                f"the stable vocabulary {self.vocabulary} must keep the ids that it has in {version.folder}, but its "
+                "files there are missing or damaged; restore them, or build once without `stable` to start afresh"
+            ) from None
+        extending = copy.copy(self)
+        extending._rules = replace(self._rules, parent=parent)
+        return extending
+
+
+def _load(name: str, folder: str) -> Vocabulary:
+    with _loading:  # The threads of a process share one copy, and one table of it.
+        vocabulary = load_vocabulary(folder, name)
+        _ = vocabulary.model or vocabulary.table
+    return vocabulary
