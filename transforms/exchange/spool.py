@@ -6,6 +6,7 @@ import tempfile
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import BinaryIO
 
 import pyarrow as pa
 
@@ -59,7 +60,7 @@ class Spool:
         os.makedirs(self.folder, exist_ok=True)
         path = os.path.join(self.folder, f"{uuid.uuid4().hex}.arrows")
         with pa.OSFile(path, "wb") as file:
-            _write(table, file)
+            write_table(table, file)
         return Block(path, 0, len(table), table.nbytes)
 
     def park(self, block: Block) -> Block:
@@ -76,7 +77,7 @@ def scratch_spool() -> Iterator[Spool]:
 
 def serialise(table: pa.Table) -> bytes:
     sink = pa.BufferOutputStream()
-    _write(table, sink)
+    write_table(table, sink)
     return sink.getvalue().to_pybytes()
 
 
@@ -84,6 +85,6 @@ def deserialise(source: bytes | pa.NativeFile) -> pa.Table:
     return pa.ipc.open_stream(source, options=pa.ipc.IpcReadOptions(use_threads=False)).read_all()
 
 
-def _write(table: pa.Table, sink: pa.NativeFile) -> None:
+def write_table(table: pa.Table, sink: pa.NativeFile | BinaryIO) -> None:
     with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table)

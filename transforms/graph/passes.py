@@ -10,7 +10,7 @@ import apache_beam as beam
 from recordmill.transforms.accounting.stages import READ, Stage
 from recordmill.transforms.dataset.versions import WORK
 from recordmill.transforms.exchange.runs import concat, key_sum
-from recordmill.transforms.exchange.spool import Spool, serialise
+from recordmill.transforms.exchange.spool import Spool, write_table
 from recordmill.transforms.graph.counting import CountingDoFn, SideOutputs
 from recordmill.transforms.graph.elements import Bulk, Spread
 from recordmill.transforms.graph.exchange import Exchange
@@ -85,7 +85,7 @@ class PassBuilder:
 
     def _send_branch(self, step: Step, branch: Branch) -> beam.PCollection:
         batches = self._branch(branch, []).batches
-        return self.side_outputs.run(batches, self._label(step.stage, "key"), _SendBranch(step)).main
+        return self.side_outputs.run(batches, self._label(step.stage, "key"), _SendBranch(step, self.spool)).main
 
     def _gather(self, step: Step, sent: beam.PCollection) -> beam.PCollection:
         together = sent | self._label(step.stage, "together") >> beam.GroupByKey()
@@ -109,15 +109,20 @@ class PassBuilder:
 
 
 class _SendBranch(CountingDoFn):
-    def __init__(self, step: Step) -> None:
-        self.step, self.gives_bulk = step, step.exchanges
+    """Gives a branch's tables to the step's exchange or, as blocks under one key, to `_SaveBranch`."""
+
+    def __init__(self, step: Step, spool: Spool) -> None:
+        self.step, self.spool, self.gives_bulk = step, spool, step.exchanges
 
     def work(self, batch: Any, *_: Any) -> Iterator[tuple[str, Any]]:
-        if len(batch):
-            side, table = self.step.send_branch(batch)
-            if not self.step.exchanges:  # An exchange counts for itself.
-                self.counter.sent(self.step.stage, len(table), key_sum(table))
+        if not len(batch):
+            return
+        side, table = self.step.send_branch(batch)
+        if self.step.exchanges:
             yield side, table
+        else:
+            self.counter.sent(self.step.stage, len(table), key_sum(table))
+            yield side, self.spool.put(table)
 
 
 class _SaveBranch(CountingDoFn):
@@ -125,9 +130,10 @@ class _SaveBranch(CountingDoFn):
         self.stage, self.path = stage, path
 
     def work(self, element: Any, *_: Any) -> Iterator[str]:
-        table = concat(list(element[1]))
+        table = concat([block.load() for block in element[1]])
         self.counter.received(self.stage, len(table), key_sum(table))
-        storage.write_bytes(self.path, serialise(table))
+        with storage.open_write(self.path) as file:
+            write_table(table, file)
         yield self.path
 
 

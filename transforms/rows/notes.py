@@ -8,9 +8,11 @@ from recordmill.transforms.rows.shared import is_shared, unshared_sizes, value_n
 
 _STATISTIC, _AS_READ, _OBSERVED = "statistic ", "as read ", "observed "
 _SMALL_NOTE_BYTES = 256
+_BYTES_PER_ROW = 32
+"""A longer note stays on so many of its rows that it costs this much for each of them."""
 
 SOURCE_ROWS = f"{_STATISTIC}source rows"
-"""After a `group`, this note lists the positions of the rows that were merged."""
+"""After a `group`, this note has an item for each merged row: its position, if a fan-out may repeat it."""
 
 
 def token_note(column: str) -> str:
@@ -57,8 +59,8 @@ def thin(name: str, note: pa.Array) -> pa.Array:
         return note
     numbers = value_numbers(note)
     ranks = np.arange(len(numbers)) - np.searchsorted(numbers, numbers)
-    is_power_of_two = ranks & (ranks - 1) == 0
-    kept = is_power_of_two | (unshared_sizes(note) <= _SMALL_NOTE_BYTES)
+    sizes = unshared_sizes(note)
+    kept = (sizes <= _SMALL_NOTE_BYTES) | (ranks % (sizes // _BYTES_PER_ROW + 1) == 0)
     if kept.all():
         return note
     return pa.DictionaryArray.from_arrays(number_array(numbers, kept), note.dictionary, safe=False)

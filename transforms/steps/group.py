@@ -88,13 +88,15 @@ class Group(Step):
         batch, order, offsets = self._sorted(table)
         sizes, lengths = batch.row_sizes(), np.diff(offsets)
         if sizes.sum() > self.max_size and (large := sums_of(sizes[order], offsets) > self.max_size).any():
-            rows = np.repeat(large, lengths)
-            yield from self._reject(batch, np.sort(order[rows]), context)
-            order, offsets = order[~rows], offsets_from(lengths[~large])
+            is_rejected = np.repeat(large, lengths)
+            yield from self._reject(batch, np.sort(order[is_rejected]), context)
+            order, offsets = order[~is_rejected], offsets_from(lengths[~large])
         context.counter.count(self.stage, Count.MERGED, (np.diff(offsets) - 1).sum())
-        if context.makes_records and SOURCE_ROWS not in batch.notes:
-            batch = batch.with_notes({SOURCE_ROWS: number_array(batch.position)})
         grouped = self._gather(batch, order, offsets)
+        if context.makes_records and SOURCE_ROWS not in batch.notes:
+            # Where nothing fans out, the source rows are only counted, and their positions need not be fetched.
+            rows = batch.position[order] if batch.fan or self.fan_out_follows else order
+            grouped = grouped.with_notes({SOURCE_ROWS: list_array(offsets, number_array(rows))})
         del table, batch, order, sizes
         yield from grouped.slices(grouped.row_sizes())
 

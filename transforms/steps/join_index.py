@@ -7,6 +7,7 @@ from recordmill.transforms.exchange.runs import keys_of
 from recordmill.transforms.kernels.arrays import Indices, offsets_from
 from recordmill.transforms.kernels.sorting import sort_order
 from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.steps.keys import run_offsets
 
 
 class JoinIndex:
@@ -17,10 +18,11 @@ class JoinIndex:
         self.order = sort_order(keys_of(table), self.batch.position)
         self._totals = offsets_from(self.batch.row_sizes()[self.order])
         """The bytes before each place in `order`."""
-        hashes, firsts = np.unique(keys_of(table)[self.order], return_index=True)
-        self._hashes = np.append(hashes, 0)
+        hashes = keys_of(table)[self.order]
+        offsets = run_offsets(hashes)
+        self._hashes = np.append(hashes[offsets[:-1]], 0)
         """The distinct hashes, and a last entry without rows for those that are not found."""
-        self._offsets = np.append(firsts, [len(table), len(table)])
+        self._offsets = np.append(offsets, len(table))
 
     def candidates(self, hashes: Indices) -> tuple[Indices, Indices]:
         """Return, for each hash, where its rows start in `order` and how many there are."""

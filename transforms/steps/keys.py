@@ -31,7 +31,7 @@ def find_groups(
     """Return an order that puts equal keys together, by `order_by` and then source order, and the groups' offsets."""
     within = [*order_by, batch.position, *batch.fan]
     order = sort_order(hashes, *within)
-    offsets = _run_offsets(hashes[order])
+    offsets = run_offsets(hashes[order])
     # Each row is compared with its group's first, in the rows' own order, which reads memory in sequence.
     leaders = np.empty_like(order)
     leaders[order] = np.repeat(order[offsets[:-1]], np.diff(offsets))
@@ -45,7 +45,7 @@ def find_groups(
     variants = np.zeros(len(batch), np.int64)
     variants[strays] = 1 + np.unique(spellings, return_inverse=True)[1]
     order = sort_order(hashes, variants, *within)
-    return order, np.union1d(offsets, _run_offsets(variants[order]))
+    return order, np.union1d(offsets, run_offsets(variants[order]))
 
 
 def equal_values(left: pa.Array, right: pa.Array) -> Mask:
@@ -67,7 +67,8 @@ def equal_values(left: pa.Array, right: pa.Array) -> Mask:
     return equal | both_null
 
 
-def _run_offsets(values: Indices) -> Indices:
+def run_offsets(values: Indices) -> Indices:
+    """Return where each run of equal values starts, and where the last one ends."""
     if not len(values):
         return np.zeros(1, np.int64)
     return np.concatenate([[0], np.flatnonzero(values[1:] != values[:-1]) + 1, [len(values)]])
