@@ -95,7 +95,7 @@ class DelimitedSource(TextSource):
     quoted: bool | None = None
     """Whether double quotes follow RFC 4180. True for csv, false for tsv."""
     skip_rows: NonNegativeInt | None = None
-    """Lines to pass over at the top of each file. Left out, the spec's column names find the header."""
+    """Lines to skip at the top of each file. Left out, the spec's column names find the header."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -23,6 +23,7 @@ def without_outputs(files: Sequence[FileInfo], pattern: str, dataset: str | None
     only if the pattern matches nothing else, since then they are what it means.
     """
     real_path = functools.cache(lambda path: path if storage.is_remote(path) else os.path.realpath(path))
+    is_dataset = functools.cache(_is_dataset)
     inputs, descriptions = [], []
     for file in files:
         found = _OWN_NAME.search(file.path)
@@ -30,8 +31,18 @@ def without_outputs(files: Sequence[FileInfo], pattern: str, dataset: str | None
             inputs.append(file)
         elif dataset is not None and real_path(file.path[: found.start()]) == real_path(dataset):
             continue
-        elif _SHARD.fullmatch(file.path, found.end()):
+        elif _SHARD.fullmatch(file.path, found.end()) or not is_dataset(file.path[: found.start()]):
             inputs.append(file)
         else:
             descriptions.append(file)
     return inputs or descriptions
+
+
+def _is_dataset(folder: str) -> bool:
+    """Return whether a folder has a current version. Names alone would mistake a user's files for a dataset's."""
+    pointer = storage.info(storage.join(folder, versions.CURRENT))
+    if pointer is None or pointer.size > 100:
+        return False
+    return (
+        versions.VERSION_NAME.fullmatch(storage.read_bytes(pointer.path).decode(errors="replace").strip()) is not None
+    )

@@ -42,7 +42,7 @@ beam.coders.registry.register_coder(Bulk, _BulkCoder)
 
 @dataclass(eq=False)
 class Spread(beam.PTransform):
-    """Deals elements out to the workers by a key that no two share. Unlike `Reshuffle`, it works on every runner."""
+    """Deals elements out to the workers by a key. Unlike `Reshuffle`, it ends a fused stage on every runner."""
 
     key: Callable[[Any], Any]
 

@@ -11,7 +11,7 @@ from recordmill.transforms.exchange.buckets import shares
 from recordmill.transforms.exchange.runs import Run, RunWriter, Sample, key_sum
 from recordmill.transforms.exchange.spool import Spool
 from recordmill.transforms.graph.counting import CountingDoFn, SideOutputs
-from recordmill.transforms.graph.elements import tagged
+from recordmill.transforms.graph.elements import Spread, tagged
 from recordmill.transforms.kernels.arrays import Indices
 
 _SAMPLES = "samples"
@@ -34,12 +34,20 @@ class Exchange(beam.PTransform):
             self.side_outputs.run(tables, f"Sort {index}", _SortRuns(self.stage, self.spool), tags=[_SAMPLES])
             for index, tables in enumerate(inputs if isinstance(inputs, tuple) else [inputs])
         ]
-        runs, samples = (
-            outputs[0][tag] if len(outputs) == 1 else [output[tag] for output in outputs] | tag >> beam.Flatten()
-            for tag in ("main", _SAMPLES)
-        )
-        bounds = samples | "Bounds" >> beam.CombineGlobally(_ChooseBounds())
-        return runs | "Cut" >> beam.FlatMap(shares, beam.pvalue.AsSingleton(bounds)) | beam.GroupByKey()
+        runs, samples = [output.main for output in outputs], [output[_SAMPLES] for output in outputs]
+        if self.side_outputs.settings.is_last:
+            runs = [_flattened(runs, "Runs")]
+        elif len(outputs) > 1:
+            # FnApiRunner holds a Flatten back until the inputs of the stages that feed it have been read by all their
+            # readers. Later passes read the same tasks, so another stage must come between those and a Flatten.
+            samples = [each | f"Samples {index}" >> Spread(lambda _: None) for index, each in enumerate(samples)]
+        bounds = beam.pvalue.AsSingleton(_flattened(samples, "Samples") | beam.CombineGlobally(_ChooseBounds()))
+        cut = [each | f"Cut {index}" >> beam.FlatMap(shares, bounds) for index, each in enumerate(runs)]
+        return _flattened(cut, "Shares") | beam.GroupByKey()
+
+
+def _flattened(collections: list[beam.PCollection], label: str) -> beam.PCollection:
+    return collections[0] if len(collections) == 1 else collections | label >> beam.Flatten()
 
 
 class _SortRuns(CountingDoFn):

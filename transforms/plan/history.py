@@ -19,7 +19,7 @@ class History:
         self.steps = steps
         # A plain name in SQL is a column even where the source's columns are not known.
         self._names = {*source_columns, *(name for step in steps for name in (*step.writes, *(step.adds or ())))}
-        if not source_columns:
+        if not source_columns or any(step.opaque for step in steps):
             self._names.update(name for step in steps for use in step.reads for name in use.refs)
 
     def last_change(self, column: Column) -> int | None:

@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
+from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.counts import Count, Counts
 from recordmill.transforms.accounting.stages import Stage
 from recordmill.transforms.plan.history import Column, History
-from recordmill.transforms.plan.split_key import SplitKey, artifacts_behind
+from recordmill.transforms.plan.split_key import SplitKey, artifacts_behind, normalizes
 from recordmill.transforms.steps.analysis import Analysis
 from recordmill.transforms.steps.step import RowEffect
 
@@ -24,7 +25,9 @@ def warnings_that_hold(warnings: Iterable[PlanWarning], counts: Counts) -> list[
     return [each.message for each in held] + sorted(counts.warnings)
 
 
-def split_warnings(key: SplitKey, history: History, analyses: Mapping[str, Analysis]) -> Iterator[PlanWarning]:
+def split_warnings(
+    spec: Spec, key: SplitKey, history: History, analyses: Mapping[str, Analysis]
+) -> Iterator[PlanWarning]:
     for name in dict.fromkeys(artifacts_behind(key, history)):
         if analyses[name].gives_ids and analyses[name].is_refitted:
             yield PlanWarning(
@@ -32,10 +35,10 @@ def split_warnings(key: SplitKey, history: History, analyses: Mapping[str, Analy
                 "decide them from the text, or make the vocabulary `stable`"
             )
     if key.is_default:
-        yield from _leaks_of_default_key(key, history)
+        yield from _leaks_of_default_key(spec, key, history)
 
 
-def _leaks_of_default_key(key: SplitKey, history: History) -> Iterator[PlanWarning]:
+def _leaks_of_default_key(spec: Spec, key: SplitKey, history: History) -> Iterator[PlanWarning]:
     default = ", ".join(column.name for column in key.columns) or "the source's whole row"
     advice = f"because `splits.key` is not set and defaults to {default}; set it to what must stay together"
     origins = {history.origin(column) for column in key.columns}
@@ -45,14 +48,20 @@ def _leaks_of_default_key(key: SplitKey, history: History) -> Iterator[PlanWarni
             yield PlanWarning(f"the rows that {name} makes of one row can be in several splits, {advice}", step.stage)
         if index < key.place or not columns:
             continue
-        if not origins or not origins <= set(map(history.origin, columns)) or _are_tokenized(columns, key, history):
+        is_covered = origins and origins <= set(map(history.origin, columns))
+        if not is_covered or _are_merged_by_ids(spec, columns, key, history):
             yield PlanWarning(
                 f"{name} works within each split, and rows with the same {', '.join(step.key)} can be in several "
                 f"splits, {advice}"
             )
 
 
-def _are_tokenized(columns: list[Column], key: SplitKey, history: History) -> bool:
-    """Return whether a key is compared as token ids but hashed as text. Different texts can give the same ids."""
-    makers = [index for column in columns if (index := history.ids_step(column)) is not None and index >= key.place]
-    return any((ids := history.steps[index].ids_of()) and not ids.whole for index in makers)
+def _are_merged_by_ids(spec: Spec, columns: list[Column], key: SplitKey, history: History) -> bool:
+    """Return whether a key is compared as ids but hashed as text, where different texts give the same ids."""
+    is_normalized = any(part.normalized_by for part in key.parts)
+    for column in columns:
+        index = history.ids_step(column)
+        ids = history.steps[index].ids_of() if index is not None and index >= key.place else None
+        if ids and (not ids.whole or (normalizes(spec.vocabularies[ids.vocabulary]) and not is_normalized)):
+            return True
+    return False

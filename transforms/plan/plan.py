@@ -75,7 +75,7 @@ def make_plan(spec: Spec, inputs: Inputs, limit: int | None = None, read_plan: R
         key = choose_split_key(spec, history, source.read_plan, analyses)
         source, steps = with_split_step(spec, source, steps, key)
         if len(spec.split_names) > 1:
-            warnings += split_warnings(key, history, analyses)
+            warnings += split_warnings(spec, key, history, analyses)
 
     steps, features = trace_columns(spec, steps, source.read_plan)
     rehearse(spec, steps, source.read_plan, analyses)

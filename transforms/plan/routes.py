@@ -81,10 +81,25 @@ def find_route(
             break
         to_skip = to_skip - walk.missed
     route = Route(walk.route.steps, walk.route.skipped, needs_ids)
+    _skip_tests_of_draft_size(route, name)
     if not keep_idle_steps:
         idle = pruning.idle_steps([step for _, step in sorted(route.steps.items())])
         route.steps = {slot: step for slot, step in route.steps.items() if step not in idle}
     return route
+
+
+def _skip_tests_of_draft_size(route: Route, name: str) -> None:
+    """Leave out the steps that would only drop rows by the size of the analysis's draft, which is not final."""
+    unsure: set[str] = set()
+    for slot, step in sorted(route.steps.items()):
+        reads_size = name in step.artifacts and not step.ids_of() and not step.assigns_splits
+        if not reads_size and not any(unsure.intersection(use.resolve(unsure)) for use in step.reads):
+            unsure.difference_update(step.writes)
+        elif step.writes:
+            unsure.update(step.writes)
+        elif not (step.reshapes or step.key or step.second_source or step.assigns_splits or step.observes):
+            del route.steps[slot]
+            route.skipped.add(slot.index)
 
 
 class _Walk:

@@ -59,6 +59,16 @@ def _settle_second_source(
     return settle_columns(replace(source.read_plan, types=types), files, source.reads, possible)
 
 
+def column_types(spec: Spec, steps: Sequence[Step]) -> dict[str, str]:
+    """Return the declared or lent type of each column of any source, by the name that the steps know it by."""
+    types: dict[str, str] = {}
+    for index, step in enumerate(steps):
+        if source := step.second_source:
+            theirs = _types(spec, source.read_plan, steps[index + 1 :], source.prefix, source.reads)
+            types |= {source.prefix + name: kind for name, kind in theirs.items()}
+    return types | _types(spec, ReadPlan(spec.source), steps, "")
+
+
 def _unmet_uses(spec: Spec, steps: Sequence[Step]) -> tuple[list[ColumnUse], list[ColumnUse]]:
     """Return what is read before any step has written it: where only the source can offer it, and where a step may."""
     sure: list[ColumnUse] = []

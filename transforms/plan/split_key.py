@@ -84,7 +84,7 @@ def with_split_step(spec: Spec, source: Branch, steps: Sequence[Step], key: Spli
             earlier[index] = step.with_branch(_noting(step.branch, theirs))
     typed = source.read_plan.types.keys()
     source = _noting(source, typed & hashed if key.parts else set(typed))
-    names = tuple(part.column for part in key.parts)
+    names = tuple(column.name for column in key.columns)
     later = [step.replaced(split_columns=names) if step.opaque else step for step in steps[key.place :]]
     return source, [*earlier, AssignSplits(spec.splits, key.parts, spec), *later]
 
@@ -128,14 +128,24 @@ class _Chooser:
         """Return how many steps must run before a column has the values that decide the split."""
         name, steps, seen = column.name, self.history.steps[: column.index], self.read_plan.seen
         ready = 0 if name in seen or (not seen and not any(step.opaque for step in steps)) else None
+        # A function is taken to leave fresh ids alone, so that the values behind them can be hashed. It is watched.
+        ids_from = self._fresh_ids_step(column)
         for count, step in enumerate(steps, 1):
             ids = step.ids_of()
             is_written = name in step.writes and not (ids and ids.column == name)  # A value and its id split alike.
             is_added = ready is None and (step.adds is None or name in step.adds)
-            may_be_written = step.opaque and (after_opaque_steps or name not in seen)
+            is_trusted = ids_from is not None and count > ids_from
+            may_be_written = step.opaque and not is_trusted and (after_opaque_steps or name not in seen)
             if is_written or is_added or may_be_written or name in step.reshapes:
                 ready = count
         return ready or 0
+
+    def _fresh_ids_step(self, column: Column) -> int | None:
+        """Return the index of the step that wrote a hashed column's ids, if new data can change them."""
+        index = self.history.ids_step(column)
+        if index is None or (self.spec.splits and self.spec.splits.column):
+            return None
+        return index if _is_unsettled(self.analyses[self.history.steps[index].artifacts[0]]) else None
 
     def _behind(self, column: Column, ready: int) -> tuple[Column, int] | None:
         """Return the column whose values are to be hashed in place of these ids, and the earliest place for that."""
@@ -159,7 +169,9 @@ class _Chooser:
                 return KeyPart(column.name, normalized_by=options)
         if not is_behind_ids and (vocabulary := self._refitted_ids(column)):
             return KeyPart(column.name, tokens_of=vocabulary)
-        return KeyPart(column.name, as_read=self._source_column(column, place))
+        compared = {self.history.origin(Column(name, at)) for at, step in enumerate(steps) for name in step.key}
+        is_compared = self.history.origin(column) in compared
+        return KeyPart(column.name, as_read=self._source_column(column, place), is_compared=is_compared)
 
     def _refitted_ids(self, column: Column) -> str | None:
         """Return the analysis whose ids a column holds, perhaps exploded, if new data can change them."""

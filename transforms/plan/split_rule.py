@@ -2,14 +2,15 @@
 
 import contextlib
 from collections.abc import Callable
+from enum import Enum, auto
 
 from recordmill.schemas.errors import SpecError
 from recordmill.schemas.loading import parse_spec
 from recordmill.schemas.manifest import Manifest, SplitRule
-from recordmill.schemas.sources import JsonSource, TextSource
+from recordmill.schemas.sources import JsonSource
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.plan.history import Column, History
-from recordmill.transforms.plan.sources import feature_uses, split_uses
+from recordmill.transforms.plan.sources import column_types, feature_uses, split_uses
 from recordmill.transforms.plan.split_key import SplitKey, default_key_step
 from recordmill.transforms.read.reader import ReadPlan
 from recordmill.transforms.steps.registry import make_steps
@@ -19,13 +20,27 @@ from recordmill.transforms.storage import storage
 _LOSSY_TYPES = ("float32", "timestamp")
 
 
-def split_rule(spec: Spec, key: SplitKey, history: History, read_plan: ReadPlan) -> SplitRule:
-    def how_read(name: str, is_input: bool) -> list[str]:
-        return _how_read(spec, name, typed=is_input)
+class _Hashed(Enum):
+    """This is how a source's column goes into a split key."""
 
-    return _rule(spec, key, history, how_read).model_copy(
-        update={"columns": _counted_columns(spec, key, history, read_plan)}
-    )
+    AS_READ = auto()
+    COMPARED = auto()
+    """It is hashed by its typed values, as `KeyPart.is_compared` has it."""
+    TYPED = auto()
+    COMPUTED_FROM = auto()
+
+
+_HowRead = Callable[[str, _Hashed], list[str]]
+
+
+def split_rule(spec: Spec, key: SplitKey, history: History, read_plan: ReadPlan) -> SplitRule:
+    types = column_types(spec, history.steps)
+
+    def how_read(name: str, hashed: _Hashed) -> list[str]:
+        return _how_read(spec, name, types.get(name), hashed)
+
+    columns = _counted_columns(spec, key, history, read_plan)
+    return _rule(spec, key, history, how_read).model_copy(update={"columns": columns})
 
 
 def changed_splits_warning(rule: SplitRule, current: Manifest, folder: str) -> str | None:
@@ -49,8 +64,8 @@ def changed_splits_warning(rule: SplitRule, current: Manifest, folder: str) -> s
     )
 
 
-def _rule(spec: Spec, key: SplitKey, history: History, how_read: Callable[[str, bool], list[str]]) -> SplitRule:
-    """Describe a key. `how_read` tells what is special about a source column that is hashed, or that a step reads."""
+def _rule(spec: Spec, key: SplitKey, history: History, how_read: _HowRead) -> SplitRule:
+    """Describe a key. `how_read` tells what is special about a source column that goes into it."""
     if spec.splits is None:
         return SplitRule(by="files" if isinstance(spec.source.path, dict) else "nothing")
     described = [_describe(column, part, history, how_read) for column, part in zip(key.hashed, key.parts, strict=True)]
@@ -58,17 +73,24 @@ def _rule(spec: Spec, key: SplitKey, history: History, how_read: Callable[[str, 
         return SplitRule(by="column", key=described)
     if not key.parts:
         described = [
-            each for name in sorted({*spec.source.types, *spec.source.lists}) for each in how_read(name, False)
+            each
+            for name in sorted({*spec.source.types, *spec.source.lists})
+            for each in how_read(name, _Hashed.AS_READ)
         ]
     fractions = list(spec.splits.fractions.items())
     return SplitRule(by="key" if key.parts else "row", key=described, seed=spec.seed, fractions=fractions)
 
 
-def _describe(column: Column, part: KeyPart, history: History, how_read: Callable[[str, bool], list[str]]) -> str:
+def _describe(column: Column, part: KeyPart, history: History, how_read: _HowRead) -> str:
     column = history.through_copies(column)
     makers, inputs = history.makers(column)
-    is_computed = not all(step.reshapes for step in makers)
-    details = [detail for name in sorted(inputs) for detail in how_read(name, is_computed)]
+    if not all(step.reshapes for step in makers):
+        hashed = _Hashed.COMPUTED_FROM
+    elif not part.as_read:
+        hashed = _Hashed.TYPED
+    else:
+        hashed = _Hashed.COMPARED if part.is_compared else _Hashed.AS_READ
+    details = [detail for name in sorted(inputs) for detail in how_read(name, hashed)]
     details += [step.describe() for step in makers]
     if part.tokens_of:
         details.append("as tokens")
@@ -78,10 +100,16 @@ def _describe(column: Column, part: KeyPart, history: History, how_read: Callabl
     return f"{column.name} ({'; '.join(details)})" if details else column.name
 
 
-def _how_read(spec: Spec, name: str, *, typed: bool) -> list[str]:
-    source = spec.source
-    details = [f"{name} cut at {source.lists[name]!r}"] if name in source.lists else []
-    return details + ([f"{name} as {source.types[name]}"] if typed and source.types.get(name) in _LOSSY_TYPES else [])
+def _how_read(spec: Spec, name: str, kind: str | None, hashed: _Hashed) -> list[str]:
+    lists = spec.source.lists
+    details = [f"{name} cut at {lists[name]!r}"] if name in lists else []
+    changes_result = hashed is _Hashed.COMPUTED_FROM and kind not in (None, "string")
+    changes_hash = hashed is not _Hashed.AS_READ and kind in _LOSSY_TYPES
+    if hashed is _Hashed.COMPARED and kind == "float32":
+        details.append(f"{name} as the digits of a float32")
+    elif changes_result or changes_hash:
+        details.append(f"{name} as {kind}")
+    return details
 
 
 def _counted_columns(spec: Spec, key: SplitKey, history: History, read_plan: ReadPlan) -> list[str] | None:
@@ -114,10 +142,21 @@ def _rule_of_first_release(spec: Spec) -> SplitRule:
     used = {name for use in (*feature_uses(spec), *(use for step in steps for use in step.reads)) for name in use.names}
     rounded = {spec.column_of(name) for name, feature in spec.all_features.items() if feature.value_type == "float32"}
 
-    def how_read(name: str, is_input: bool) -> list[str]:
-        details = _how_read(spec, name, typed=True)
-        if is_input and isinstance(spec.source, TextSource) and name in rounded - spec.source.types.keys():
-            details.append(f"{name} as float32")
+    types = column_types(spec, steps)
+    declared = {
+        source.prefix + name
+        for source in (step.second_source for step in steps)
+        if source
+        for name in source.read_plan.options.types
+    } | spec.source.types.keys()
+
+    def how_read(name: str, hashed: _Hashed) -> list[str]:
+        kind = types.get(name)
+        if hashed is not _Hashed.COMPUTED_FROM:
+            kind, hashed = kind if name in declared else None, _Hashed.TYPED
+        elif kind and name in rounded - declared:
+            kind = "float32"
+        details = _how_read(spec, name, kind, hashed)
         if not columns and isinstance(spec.source, JsonSource) and name not in used:
             details.append(f"{name} apart from the other keys")
         return details

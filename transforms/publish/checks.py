@@ -61,7 +61,8 @@ def _extent_of_rejects(manifest: Manifest, checks: Checks, stopped_early: bool) 
     parts = ", ".join(f"{stage.rejected:,} of {max(stage.rows_in, rows.read):,} in {stage.name}" for stage in rejecting)
     if isinstance(checks.max_rejected, int):
         return f"{rows.rejected:,} rows were rejected ({parts})"
-    return f"rows were rejected ({parts}), which adds up to {math.ceil(rejected_share(manifest.steps) * 1e4) / 100:g}%"
+    percent = math.ceil(round(rejected_share(manifest.steps) * 1e4, 6)) / 100
+    return f"rows were rejected ({parts}), which adds up to {percent:g}%"
 
 
 def _show_rejects(manifest: Manifest, folder: str) -> str:

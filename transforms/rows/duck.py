@@ -28,11 +28,14 @@ _MACROS = {
         [list_contains(_ids, _id)::BIGINT FOR _id IN range(size)]
         FOR _ids IN [ids] IF len([1 FOR _id IN _ids IF _id IS NULL OR _id NOT BETWEEN 0 AND size - 1]) = 0][1]""",
     "_number_like": """(text VARCHAR, other HUGEINT) AS CASE
+            WHEN text IS NULL THEN NULL
+            WHEN other IS NULL THEN 0
+            WHEN TRY_CAST(text AS DOUBLE) IS NULL THEN text::BIGINT
             WHEN text::DOUBLE = trunc(text::DOUBLE) AND TRY_CAST(text AS HUGEINT) IS NOT NULL
             THEN TRY_CAST(text AS HUGEINT)
-            WHEN text IS NOT NULL THEN -170141183460469231731687303715884105727::HUGEINT END,
-        (text VARCHAR, other FLOAT) AS text::FLOAT,
-        (text VARCHAR, other DOUBLE) AS text::DOUBLE,
+            ELSE -170141183460469231731687303715884105727::HUGEINT END,
+        (text VARCHAR, other FLOAT) AS CASE WHEN other IS NULL AND text IS NOT NULL THEN 0 ELSE text::FLOAT END,
+        (text VARCHAR, other DOUBLE) AS CASE WHEN other IS NULL AND text IS NOT NULL THEN 0 ELSE text::DOUBLE END,
         (value, other) AS value""",
     "_slice_of_shared": """(items VARCHAR, first, last) AS items[first:last],
         (items BLOB, first, last) AS items[first:last],

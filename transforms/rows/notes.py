@@ -50,7 +50,7 @@ def unpack_token_counts(packed: Indices) -> tuple[Indices, Indices]:
 
 
 def thin(name: str, note: pa.Array) -> pa.Array:
-    """Leave a long, shared note for the statistics on only a few of the rows that have it.
+    """Leave a long, shared note for the statistics on only a few of the rows that have it, the ends included.
 
     A copy for every row would grow with the square of the list's length. The statistics need only one of the rows to
     become a record. They are marked approximate, since all of the few may be dropped.
@@ -60,7 +60,8 @@ def thin(name: str, note: pa.Array) -> pa.Array:
     numbers = value_numbers(note)
     ranks = np.arange(len(numbers)) - np.searchsorted(numbers, numbers)
     sizes = unshared_sizes(note)
-    kept = (sizes <= _SMALL_NOTE_BYTES) | (ranks % (sizes // _BYTES_PER_ROW + 1) == 0)
+    is_last = np.append(numbers[1:] != numbers[:-1], True)[: len(numbers)]
+    kept = (sizes <= _SMALL_NOTE_BYTES) | (ranks % (sizes // _BYTES_PER_ROW + 1) == 0) | is_last
     if kept.all():
         return note
     return pa.DictionaryArray.from_arrays(number_array(numbers, kept), note.dictionary, safe=False)

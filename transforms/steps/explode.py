@@ -12,7 +12,7 @@ from recordmill.schemas.errors import Location, SpecError
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.counts import Count
-from recordmill.transforms.kernels.arrays import Indices, is_list, items_of
+from recordmill.transforms.kernels.arrays import Indices, is_list, items_of, number_array, valid_of
 from recordmill.transforms.read.columns import ColumnUse
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.cells.convert import describe_type
@@ -54,7 +54,7 @@ class Explode(Step):
         context.counter.count(self.stage, Count.ADDED, (counts - 1).sum())
         items = {name: items_of(batch.columns[name])[1] for name in self.reshapes}
         note_items = {
-            name: items_of(unshare(note))[1]
+            name: _items_of_note(unshare(note), counts)
             for name, note in batch.notes.items()
             if name in self._parallel_notes and is_list((note.dictionary if is_shared(note) else note).type)
         }
@@ -77,6 +77,15 @@ class Explode(Step):
 
         unequal = faults_at(np.flatnonzero((lengths != lengths[0]).any(axis=0)), Reason.WRONG_SHAPE, describe)
         return context.counter.sift(self.stage, batch, lengths[0] > 0, unequal)
+
+
+def _items_of_note(note: pa.Array, counts: Indices) -> pa.Array:
+    """Return an item for each child. The children of a row that has lost its note to `thin` get null."""
+    items = items_of(note)[1]
+    if (valid := valid_of(note)) is None:
+        return items
+    has_item = np.repeat(valid, counts)
+    return items.take(number_array(np.maximum(np.cumsum(has_item) - 1, 0), has_item))
 
 
 def _as_lists(name: str, column: pa.Array) -> pa.Array:

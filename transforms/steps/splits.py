@@ -12,8 +12,8 @@ from recordmill.schemas.output import Splits
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.spec import Spec
 from recordmill.schemas.vocabularies import VocabularyOptions
-from recordmill.transforms.kernels.arrays import STRING, Indices, is_list, items_of, list_array, valid_of
-from recordmill.transforms.kernels.hashing import hash_keys, hash_named
+from recordmill.transforms.kernels.arrays import STRING, Indices, is_list, items_of, leaf_type, list_array, valid_of
+from recordmill.transforms.kernels.hashing import combine, hash_keys, hash_named, hash_values
 from recordmill.transforms.read.columns import ColumnUse
 from recordmill.transforms.read.reader import FILE_COLUMN
 from recordmill.transforms.rows.batch import Batch
@@ -40,6 +40,8 @@ class KeyPart:
     """The values are ids, and stand for their tokens in this vocabulary's artifact."""
     as_read: str | None = None
     """The values are those of this column of a source. If that has a type, its note is hashed instead."""
+    is_compared: bool = False
+    """A step compares the column's typed values, so equal ones must share a split however they were spelled."""
 
 
 def placeless_columns(spec: Spec) -> set[str]:
@@ -92,9 +94,34 @@ class AssignSplits(Step):
             column = _tokens(column, context.artifacts[part.tokens_of].tokens)
         elif part.normalized_by:
             column = _normalized(column, part.normalized_by)
+        elif part.is_compared and _has_many_spellings(column):
+            # A float32's shortest digits are those of its text, unless that had more than the type can hold.
+            column = _as_digits(column) if column.type == pa.float32() else column
         elif part.as_read and as_read_note(part.as_read) in batch.notes:
-            return unshare(batch.notes[as_read_note(part.as_read)])
+            as_read = unshare(batch.notes[as_read_note(part.as_read)])
+            if self.parts and _has_many_spellings(column) and _is_spelled_variously(column, as_read):
+                context.counter.counts.warnings.add(
+                    f"equal values of {part.column!r} are spelled in several ways, and a split key is hashed as it is "
+                    "spelled, so they can be in several splits; derive a copy that is computed, such as `epoch(x)` or "
+                    "`x + 0`, and name that one as `splits.key`"
+                )
+            return as_read
         return fingerprints(column, self._decimal)
+
+
+def _has_many_spellings(column: pa.Array) -> bool:
+    """Return whether the column's type makes equal values of texts whose fingerprints differ."""
+    kind = leaf_type(column.type)
+    return bool(kind == pa.float32() or pa.types.is_timestamp(kind))
+
+
+def _as_digits(column: pa.Array) -> pa.Array:
+    return pc.add(column, pa.scalar(0, pa.float32())).cast(STRING)  # Adding zero turns -0.0 into 0.0.
+
+
+def _is_spelled_variously(column: pa.Array, as_read: pa.Array) -> bool:
+    values = hash_values(column)
+    return len(np.unique(values)) < len(np.unique(combine(values, np.where(values, hash_values(as_read), 0))))
 
 
 def _tokens(ids: pa.Array, tokens: pa.Array) -> pa.Array:

@@ -91,8 +91,9 @@ class Expression:
             define_vocabulary_size({name: len(artifacts[analysis_name(name)]) for name in self.syntax.vocabularies})
         try:
             if not len(batch):
-                # WHERE refuses aggregates and unnest, which would change the number of rows.
-                query(f"SELECT 1 WHERE (\n{self.text}\n) IS NULL", columns)
+                # WHERE refuses aggregates and unnest, which would change the number of rows. Without FROM, a column
+                # named `user` would be taken for SQL's function of that name.
+                query(f"SELECT 1 FROM rows WHERE (\n{self.text}\n) IS NULL", columns)
             values = query(sql, columns)
         except DuckError as error:
             if error.static or not len(batch):

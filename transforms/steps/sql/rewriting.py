@@ -47,7 +47,7 @@ def variants(text: str, root: Node) -> dict[Rewrite, str]:
                 _replace(node, _item_by_item(node))
                 changed = True
         if changed:
-            found[rewrites] = to_sql(tree)
+            found[rewrites] = to_sql(expression_of(tree))
     return found
 
 
@@ -92,7 +92,8 @@ def _as_numbers(node: Node) -> Node:
     if node["type"] in _EQUALITIES:
         return {**node, "left": _number_like(first, others[0]), "right": _number_like(others[0], first)}
     if function_of(node) == "nullif":
-        return _fill("CASE WHEN a THEN NULL ELSE b END", a=_equal(first, others[0]), b=first)
+        is_equal = _equal(_fill("_first"), others[0])
+        return _fill("[CASE WHEN a THEN NULL ELSE _first END FOR _first IN [b]][1]", a=is_equal, b=first)
     if all(other["class"] == "CONSTANT" for other in others):
         numbers = [other for kind in ("NUMERIC", "INTEGER") for other in others if _literal_kind(other) == kind]
         return {**node, "children": [_number_like(first, numbers[0]), *others]}
@@ -106,7 +107,12 @@ def _equal(left: Node, right: Node) -> Node:
 
 
 def _number_like(operand: Node, other: Node) -> Node:
-    return _fill("_number_like(a, b)", a=operand, b=other) if _may_mix(operand, other) else operand
+    if not _may_mix(operand, other):
+        return operand
+    # A macro repeats its argument, so one inside another would grow exponentially unless it is bound once.
+    if any(function_of(node) == "_number_like" for node in nodes_in(operand)):
+        return _fill("[_number_like(_text, b) FOR _text IN [a]][1]", a=operand, b=other)
+    return _fill("_number_like(a, b)", a=operand, b=other)
 
 
 def _is_slice(node: Node) -> bool:

@@ -1,12 +1,18 @@
 """DuckDB gives the syntax tree of an expression as JSON, and turns such a tree back into SQL."""
 
 import json
+import re
+import uuid
 from collections.abc import Iterator
 from typing import Any
 
 from recordmill.transforms.rows.duck import connection
 
 Node = dict[str, Any]
+
+_MOST_DEPTH = 100
+"""This many levels of JSON are well within what DuckDB reads back."""
+_SELF_CONTAINED = {"FUNCTION", "CASE", "CAST", "COMPARISON", "CONJUNCTION", "OPERATOR"}
 
 
 def parse(text: str) -> Node:
@@ -19,10 +25,26 @@ def expression_of(tree: Node) -> Node:
     return tree["statements"][0]["node"]["select_list"][0]
 
 
-def to_sql(tree: Node) -> str:
-    """Return the expression in a tree that `parse` gave."""
+def to_sql(root: Node) -> str:
+    """Return the text of an expression. DuckDB takes only shallow trees, so deep parts are written on their own."""
+    parts: dict[str, str] = {}
+    prefix = f"_part_{uuid.uuid4().hex}_"
+
+    def shallow(value: Any, depth: int) -> Any:
+        if isinstance(value, list):
+            return [shallow(each, depth + 1) for each in value]
+        if not isinstance(value, dict):
+            return value
+        if depth > _MOST_DEPTH and value.get("class") in _SELF_CONTAINED and "alias" not in value:
+            name = f"{prefix}{len(parts)}_"
+            parts[name] = f"({to_sql(value)})"
+            return expression_of(parse(name))
+        return {key: shallow(each, depth + 1) for key, each in value.items()}
+
+    tree = parse("1")
+    tree["statements"][0]["node"]["select_list"] = [shallow(root, 0)]
     select = connection().execute("SELECT json_deserialize_sql($1)", [json.dumps(tree)]).fetchall()[0][0]
-    return str(select).removeprefix("SELECT ")
+    return re.sub(rf"{prefix}\d+_", lambda found: parts[found[0]], str(select).removeprefix("SELECT "))
 
 
 def children_of(value: Any) -> Iterator[Node]:

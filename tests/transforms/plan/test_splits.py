@@ -1,0 +1,293 @@
+"""Rows that belong together share a split, old rows stay in theirs, and where that may fail there is a warning."""
+
+import json
+import logging
+import random
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from recordmill.pipeline import build
+from support.direct import convert
+from support.specs import HALVES, INTS, STRINGS, csv_source, jsonl_source, lookup, python_step, tokenize
+
+rng = random.Random(0)
+ROWS = [(n, f"{rng.choice('uU')}{rng.randrange(40)}", f"t{rng.randrange(30)}", "a|b") for n in range(300)]
+LOWER_USER = "return batch.set_column(batch.schema.get_field_index('user'), 'user', pc.utf8_lower(batch['user']))"
+
+
+def spec_of(mill, steps, features, key=None, rows=ROWS, **vocabularies):
+    source = csv_source(mill, "n,user,text,tags", rows, lists={"tags": "|"})
+    splits = {**HALVES, **({"key": key} if key else {})}
+    return {"source": source, "vocabularies": vocabularies, "steps": steps, "features": features, "splits": splits}
+
+
+def in_both(outcome, name):
+    train, test = ({tuple(record[name]) for record in outcome.splits[split]} for split in ("train", "test"))
+    assert train
+    assert test
+    return train & test
+
+
+@pytest.mark.parametrize(
+    ("steps", "column"),
+    [
+        ([{"dedupe": "text"}], "text"),
+        ([{"dedupe": "text"}, {"explode": "tags"}], "text"),
+        ([{"derive": {"user": "lower(user)"}}, {"dedupe": "user"}, {"derive": {"text": "user", "user": "n"}}], "text"),
+        ([lookup("user", "id", "lower"), {"dedupe": "id"}], "id"),
+        ([lookup("user", "user", "lower"), {"dedupe": "user"}], "user"),
+        (["python", {"dedupe": "user"}], "user"),
+    ],
+)
+def test_the_default_key_follows_dedupe(mill, steps, column):
+    steps = [python_step(mill, LOWER_USER) if step == "python" else step for step in steps]
+    outcome = convert(mill, spec_of(mill, steps, {column: "string"}, lower={"lowercase": True}))
+    assert (in_both(outcome, column), outcome.warnings) == (set(), [])
+
+
+@pytest.mark.parametrize(
+    ("steps", "subject"),
+    [
+        ([{"explode": "tags"}, {"dedupe": "text"}], "steps[1] dedupe works within each split"),
+        ([{"dedupe": "text"}, {"dedupe": "user"}], "rows with the same user can be in several splits"),
+        ([{"dedupe": "text"}, {"group": {"by": "user"}}], "rows with the same text"),
+        ([{"group": {"by": "text"}}, {"explode": "user"}, {"group": {"by": "user"}}], "steps[2] group works within"),
+        ([{"explode": "tags"}, {"group": {"by": "tags"}}], "the rows that steps[0] explode makes of one row"),
+        ([tokenize("text", "ids", "words", max_length=1), {"dedupe": "ids"}], "rows with the same ids"),
+        ([tokenize("text", "ids", "words"), {"derive": {"h": "hash(ids)"}}, {"dedupe": "h"}], "whole row"),
+    ],
+)
+def test_a_default_key_that_can_leak_is_warned_of(mill, steps, subject):
+    spec = spec_of(mill, [*steps, {"derive": {"one": "1"}}], {"one": "int64"}, words={"tokenizer": "words"})
+    [warning] = convert(mill, spec).warnings
+    assert subject in warning
+    assert "`splits.key`" in warning
+    spec["splits"]["key"] = "n"
+    assert convert(mill, spec).warnings == []
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [{"dedupe": ["user", "text"]}, {"group": {"by": "user"}}],
+        [{"dedupe": "user"}, {"derive": {"copy": "user"}}, {"dedupe": ["text", "copy"]}],
+        [{"dedupe": ["user", "text"]}, lookup("user", "id", "users"), {"group": {"by": "id"}}],
+    ],
+)
+def test_a_default_key_that_cannot_leak_is_not(mill, steps):
+    assert convert(mill, spec_of(mill, [*steps, {"derive": {"one": "1"}}], {"one": "int64"}, users={})).warnings == []
+
+
+@pytest.mark.parametrize(("body", "warnings"), [(LOWER_USER, 1), ("return batch", 0)])
+def test_a_function_that_changes_the_key_afterwards_is_warned_of(mill, body, warnings):
+    found = convert(mill, spec_of(mill, [python_step(mill, body)], {"n": "int64"}, "user")).warnings
+    assert ["changes 'user' after the splits were decided" in warning for warning in found] == [True] * warnings
+
+
+@pytest.mark.parametrize("vocabulary", [{}, {"order": "frequency"}, {"unknown": "token"}])
+@pytest.mark.parametrize(
+    ("steps", "key"),
+    [
+        ([lookup("user", "id", "v")], "id"),
+        ([lookup("user", "id", "v"), {"derive": {"copy": "ID"}}], "copy"),
+        ([lookup("user", "id", "v"), {"group": {"by": "id"}}, {"explode": "n"}], None),
+    ],
+)
+def test_a_key_of_ids_splits_as_the_values_behind_them(mill, steps, key, vocabulary):
+    by_value = convert(mill, spec_of(mill, [], {"n": "int64"}, "user")).split_of("n")
+    outcome = convert(mill, spec_of(mill, steps, {"n": "int64"}, key, v=vocabulary))
+    assert (outcome.split_of("n"), outcome.warnings) == (by_value, [])
+
+
+@pytest.mark.parametrize(
+    ("steps", "key"),
+    [
+        ([{"derive": {"users": "[user]"}}, lookup("users", "id", "v"), {"explode": "id"}], "id"),
+        ([lookup("user", "user", "v"), {"derive": {"later": "text || 'x'"}}], ["user", "later"]),
+    ],
+)
+def test_ids_whose_values_are_gone_split_as_their_tokens(mill, steps, key):
+    few = convert(mill, spec_of(mill, steps, {"n": "int64"}, key, v={})).split_of("n")
+    many = convert(mill, spec_of(mill, steps, {"n": "int64"}, key, [*ROWS, (999, "AAA", "t", "a")], v={})).split_of("n")
+    assert few.items() <= many.items()
+    assert set(few.values()) == {"train", "test"}
+
+
+def test_ids_that_never_change_are_hashed_as_released(mill):
+    users = sorted({row[1] for row in ROWS})
+    given = convert(mill, spec_of(mill, [lookup("user", "id", "v")], {"n": "int64"}, "id", v={"tokens": users}))
+    numbered = [(n, users.index(user), *rest) for n, user, *rest in ROWS]
+    assert given.split_of("n") == convert(mill, spec_of(mill, [], {"n": "int64"}, "user", numbered)).split_of("n")
+
+
+def test_a_key_computed_from_fresh_ids_is_warned_of(mill):
+    steps = [lookup("user", "id", "v"), {"derive": {"bucket": "id % 7"}}]
+    [warning] = convert(mill, spec_of(mill, steps, {"n": "int64"}, "bucket", v={})).warnings
+    assert "depend on ids of the vocabulary v" in warning
+    assert convert(mill, spec_of(mill, steps, {"n": "int64"}, "bucket", v={"stable": True})).warnings == []
+
+
+VALUES = {
+    "float32": [f"{n}.15" for n in range(58)] + ["1234567.89", ""],
+    "float64": [f"{n}.15" for n in range(56)] + ["9007199254740993", "1e20", "nan", "NA"],
+    "int64": [f"00{n}" for n in range(58)] + ["true", "1e3"],
+    "timestamp": [f"2024-01-{1 + n % 28:02}T00:{n:02}" for n in range(60)],
+    "string": [f"{n}.50" for n in range(60)],
+}
+
+
+@pytest.mark.parametrize("key", [None, "x", ["x", "derived"], "copy"])
+@pytest.mark.parametrize("decimal", [".", ","])
+@pytest.mark.parametrize("kind", VALUES)
+def test_declaring_a_type_moves_no_row(mill, kind, decimal, key):
+    mill.write("in.csv", "n;x\n" + "".join(f"{n};{x.replace('.', decimal)}\n" for n, x in enumerate(VALUES[kind])))
+
+    def splits(types):
+        source = {"format": "csv", "path": "in.csv", "delimiter": ";", "decimal": decimal, "types": types}
+        spec = {"source": source, "steps": [{"derive": {"derived": "n % 3", "copy": "x"}}], "features": {"n": "int64"}}
+        return convert(mill, {**spec, "splits": {**HALVES, "key": key}}).split_of("n")
+
+    assert len(splits({})) == 60
+    assert splits({"x": kind}) == splits({})
+
+
+@pytest.mark.parametrize("is_feature", [False, True])
+@pytest.mark.parametrize("key", [None, "x"])
+@pytest.mark.parametrize("kind", ["jsonl", "parquet"])
+def test_declaring_a_type_moves_no_row_of_a_typed_format(mill, kind, key, is_feature):
+    rows = [{"n": n, "x": n + 0.15, "unused": "a"} for n in range(60)]
+    pq.write_table(pa.Table.from_pylist(rows), mill.folder / "in.parquet")
+    source = jsonl_source(mill, rows) if kind == "jsonl" else {"format": "parquet", "path": "in.parquet"}
+    spec = {"features": {"n": "int64", **({"x": "float32"} if is_feature else {})}, "splits": {**HALVES, "key": key}}
+    plain, *declared = (
+        convert(mill, {**spec, "source": {**source, "types": types}}).split_of("n")
+        for types in ({}, {"x": "float32"}, {"x": "string", "unused": "string"})
+    )
+    assert declared == [plain, plain]
+
+
+@pytest.mark.parametrize("steps", [[], [{"explode": "x"}]])
+def test_declaring_a_type_moves_no_row_of_a_joined_or_exploded_key(mill, steps):
+    def splits(types):
+        right = csv_source(mill, "n,x", [(n, f"{n}.15") for n in range(60)], "right.csv", lists={"x": "|"})
+        join = {"source": {**right, "types": {"n": "int64", **types}}, "key": "n"}
+        source = csv_source(mill, "n", [[n] for n in range(60)])
+        spec = {"source": source, "steps": [{"join": join}, *steps], "features": {"n": "int64"}}
+        return convert(mill, {**spec, "splits": {**HALVES, "key": "x"}}).split_of("n")
+
+    assert splits({"x": "float32"}) == splits({})
+
+
+def rebuild(mill, before, after, *, as_first_release=False):
+    """Build two specs into one dataset, and return whether the second warns that the splits are decided otherwise."""
+    old = mill.build(before, "out")
+    if as_first_release:
+        del old.manifest["split_rule"]
+        (old.folder / "manifest.json").write_text(json.dumps(old.manifest))
+    warnings = mill.build(after, "out", force=True).manifest["warnings"]
+    return any(f"otherwise than in the current version, {old.folder.name}" in warning for warning in warnings)
+
+
+@pytest.mark.parametrize(
+    ("change", "warns"),
+    [
+        ({"seed": 1}, True),
+        ({"splits": {**HALVES, "key": "text"}}, True),
+        ({"splits": {"fractions": {"train": 0.6, "test": 0.4}, "key": "k"}}, True),
+        ({"steps": [{"derive": {"k": "upper(user)"}}]}, True),
+        ({"steps": [{"filter": "n > 5"}, {"derive": {"other": "1", "k": "lower(user)"}}]}, False),
+    ],
+)
+def test_a_build_warns_if_it_decides_the_splits_otherwise(mill, change, warns):
+    spec = spec_of(mill, [{"derive": {"k": "lower(user)"}}], {"n": "int64"}, "k")
+    assert rebuild(mill, spec, {**spec, **change}) == warns
+
+
+def test_a_new_column_changes_a_split_by_row(mill):
+    spec = spec_of(mill, [], {"n": "int64"})
+    wider = csv_source(mill, "n,user,text,tags,new", [(*row, 1) for row in ROWS], "wider.csv", lists={"tags": "|"})
+    assert rebuild(mill, spec, {**spec, "source": wider})
+
+
+@pytest.mark.parametrize(
+    ("steps", "key", "types", "warns"),
+    [
+        ([], None, {"n": "int64"}, False),
+        ([lookup("user", "user", "v"), {"group": {"by": "user"}}, {"explode": "n"}], None, {}, False),
+        ([{"dedupe": "text"}], "user", {}, False),
+        ([{"dedupe": "text"}], None, {}, True),
+        ([lookup("user", "id", "v")], "id", {}, True),
+        ([], None, {"n": "float32"}, True),
+    ],
+)
+def test_the_rule_of_a_version_of_the_first_release_comes_from_its_spec(mill, steps, key, types, warns):
+    spec = spec_of(mill, steps, {"n": "int64"}, key, v={})
+    spec["source"]["types"] = types
+    assert rebuild(mill, spec, spec, as_first_release=True) == warns
+
+
+def test_warnings_reach_the_log_the_command_and_the_report(mill, caplog):
+    spec = mill.spec(spec_of(mill, [{"explode": "tags"}, {"group": {"by": "tags"}}], {"user": STRINGS, "n": INTS}))
+    with caplog.at_level(logging.WARNING, "recordmill"):
+        result = build(spec, mill.folder / "out", workers=1)
+    [warning] = result.manifest.warnings
+    assert [record.getMessage() for record in caplog.records if record.name == "recordmill.build"] == [warning]
+    assert warning in (mill.folder / "out" / result.version / "report.html").read_text()
+    done = mill.run("build", spec, "--output", "other", "--json")
+    assert (json.loads(done.stdout)["warnings"], done.stderr.count(f"warning: {warning}\n")) == ([warning], 1)
+    assert f"warning: {warning}" in mill.run("preview", spec).stderr
+
+
+SPELLINGS = {
+    "timestamp": [text for n in range(60) for text in (f"2024-01-01T10:{n:02}Z", f"2024-01-01T11:{n:02}+01:00")],
+    "float32": [text for n in range(60) for text in (f"{n}.1", f"{n}.1000000001")],
+}
+
+
+def spelled_spec(mill, kind, steps, key):
+    source = csv_source(mill, "x", [[text] for text in SPELLINGS[kind]], types={"x": kind})
+    features = {"x": "int64" if kind == "timestamp" else kind}
+    return {"source": source, "steps": steps, "features": features, "splits": {**HALVES, "key": key}}
+
+
+@pytest.mark.parametrize("key", [None, "x"])
+@pytest.mark.parametrize("step", [{"dedupe": "x"}, {"group": {"by": "x"}}])
+@pytest.mark.parametrize("kind", SPELLINGS)
+def test_two_spellings_of_a_compared_key_meet(mill, kind, step, key):
+    outcome = convert(mill, spelled_spec(mill, kind, [step], key))
+    assert (in_both(outcome, "x"), sum(map(len, outcome.splits.values())), outcome.warnings) == (set(), 60, [])
+
+
+@pytest.mark.parametrize("kind", SPELLINGS)
+def test_two_spellings_of_another_key_are_warned_of(mill, kind):
+    [warning] = convert(mill, spelled_spec(mill, kind, [], "x")).warnings
+    assert "spelled in several ways" in warning
+
+
+@pytest.mark.parametrize(
+    ("steps", "change"),
+    [
+        ([{"derive": {"k": "user || n"}}], {"features": {"user": "string", "n": "int64"}}),
+        ([{"derive": {"k": "user || n"}}], {"types": {"n": "int64"}}),
+        ([{"derive": {"k": "n"}}, {"dedupe": "k"}], {"types": {"n": "float32"}}),
+    ],
+)
+def test_a_type_that_can_move_rows_is_warned_of(mill, steps, change):
+    spec = spec_of(mill, steps, {"user": "string"}, "k")
+    spec["checks"] = {"allow_schema_change": True}
+    source = {**spec["source"], "types": change.get("types", {})}
+    assert rebuild(mill, spec, {**spec, "source": source, "features": change.get("features", spec["features"])})
+
+
+def test_a_function_after_a_lookup_leaves_the_split_to_the_values(mill):
+    steps = [lookup("user", "id", "v"), python_step(mill, "return batch")]
+    by_id, by_value = (convert(mill, spec_of(mill, steps, {"n": "int64"}, key, v={})) for key in ("id", "user"))
+    assert (by_id.split_of("n"), by_id.warnings) == (by_value.split_of("n"), [])
+
+
+def test_ids_that_merge_texts_after_the_default_key_are_warned_of(mill):
+    steps = [{"dedupe": "user"}, lookup("user", "id", "v"), {"dedupe": "id"}]
+    [warning] = convert(mill, spec_of(mill, steps, {"id": "int64"}, v={"lowercase": True})).warnings
+    assert "steps[2] dedupe works within each split" in warning
