@@ -143,6 +143,8 @@ class Step:
     """Whether it gets the columns as the source gives them, among which some may be needed by no step."""
     branch: Branch | None = None
     fan_out_follows: bool = False
+    is_provisional: bool = False
+    """Whether it works from a draft's size. It then rejects no row, since the fault may be the draft's."""
     split_columns: tuple[str, ...] = ()
     """For an opaque step, the columns that have decided the splits before it."""
 

@@ -252,6 +252,7 @@ def test_a_join_through_the_exchange_may_come_before_a_counted_vocabulary(mill, 
 def test_rows_are_not_tested_against_the_size_of_a_draft(mill):
     steps = [
         {"derive": {"size": "vocabulary_size('v')"}},
+        {"derive": {"rest": "7 % size"}},
         {"require": "size > 2"},
         python_step(mill, "return batch"),
         lookup("k", "id", "v"),

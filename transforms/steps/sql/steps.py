@@ -60,7 +60,9 @@ class Derive(_SqlStep):
     def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
         for piece, values, faults in self.expression.evaluate(batch, context.artifacts):
             derived = piece.with_columns({self.writes[0]: values})
-            yield derived.filter(context.counter.screen(self.stage, piece, faults)) if faults else derived
+            if faults and not self.is_provisional:
+                derived = derived.filter(context.counter.screen(self.stage, piece, faults))
+            yield derived
 
 
 class Filter(_SqlStep):
