@@ -33,6 +33,10 @@ class BaseSource(Model):
     """A strptime pattern for timestamps that are not ISO 8601: one for all columns, or one for each."""
     lists: dict[str, Separator] = Field(default_factory=dict)
     """Text columns that hold lists, with their separators."""
+    missing: Columns = Field(default_factory=list)
+    """More spellings of a missing value, in any column."""
+    members: Separator | None = None
+    """A glob: read these members of each tar or zip archive as if they were files."""
 
     @model_validator(mode="after")
     def _check_date_format(self) -> Self:
@@ -91,7 +95,9 @@ class DelimitedSource(TextSource):
     )
     """The names of the fields of a file without a header."""
     delimiter: Separator | None = None
-    """One or more characters. Left out, the spec's column names settle it."""
+    """One or more characters, or `whitespace` for any run of spaces and tabs. Left out, the columns settle it."""
+    escape: Literal["\\"] | None = None
+    """A backslash escapes a quote, as Spark writes."""
     quoted: bool | None = None
     """Whether double quotes follow RFC 4180. True for csv, false for tsv."""
     skip_rows: NonNegativeInt | None = None
@@ -129,10 +135,12 @@ class LinesSource(TextSource, NamedColumns):
     """A row per line. With `{column}` in the path, line-aligned files side by side."""
 
     format: Literal["lines"]
+    documents: Literal["blank_line"] | None = None
+    """A row for each run of lines, with `text` as their list."""
 
 
-class JsonSource(TextSource):
-    """One object a line, or an array of objects."""
+class JsonSource(TextSource, NamedColumns):
+    """One object a line, or an array of objects. With `columns`, the items are arrays."""
 
     format: Literal["jsonl", "json"]
     at: str | None = None
@@ -151,6 +159,8 @@ class PickleSource(NamedColumns):
     format: Literal["pickle"]
     trusted: bool = False
     """Load any object. This runs code from the file."""
+    at: NonNegativeInt | str | list[NonNegativeInt | str] | None = None
+    """Where the data is: a dump's or a tuple item's index from 0, a key, or a list of those."""
 
 
 class ConllSource(TextSource, NamedColumns):

@@ -1,23 +1,14 @@
 """The `steps` section: one model for each step's options."""
 
-from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from recordmill.schemas.base import Columns, Misplaced, Model, Sql, listed
 from recordmill.schemas.errors import unknown
+from recordmill.schemas.load import Load
 from recordmill.schemas.sources import Source
-
-
-@dataclass(frozen=True)
-class StepFiles:
-    """A step names the files that it reads. The models do so, since an unchanged build must not import the steps."""
-
-    source: Source | None = None
-    """A second source, at the key `source`."""
-    code: str | None = None
-    media: "Load | None" = None
+from recordmill.schemas.step_files import StepFiles
 
 
 class IdOptions(Model):
@@ -93,31 +84,6 @@ class Join(Model):
     @property
     def files(self) -> StepFiles:
         return StepFiles(source=self.source)
-
-
-class Load(Model):
-    """Read the file that a column names."""
-
-    from_: str = Field(alias="from")
-    to: str
-    as_: Literal["bytes", "image", "audio", "npy"] = Field("bytes", alias="as")
-    root: str | None = None
-    """The folder for relative names. By default the spec's."""
-    resize: tuple[PositiveInt, PositiveInt] | None = None
-    """For images: [height, width]."""
-    sample_rate: PositiveInt | None = None
-    """For audio: resample to this rate."""
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        for key, kind in (("resize", "image"), ("sample_rate", "audio")):
-            if getattr(self, key) and self.as_ != kind:
-                raise Misplaced(f"`{key}` goes with `as: {kind}`", key)
-        return self
-
-    @property
-    def files(self) -> StepFiles:
-        return StepFiles(media=self)
 
 
 class StepSpec(Model):

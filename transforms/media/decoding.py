@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from recordmill.schemas.errors import SpecError
-from recordmill.schemas.steps import Load
+from recordmill.schemas.load import Load
 from recordmill.transforms.kernels.arrays import BINARY, STRING, Indices, is_list, items_of
 from recordmill.transforms.media import arrays
 from recordmill.transforms.rows.cells.convert import describe_type

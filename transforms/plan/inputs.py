@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from recordmill.schemas.errors import located
+from recordmill.schemas.load import Load
 from recordmill.schemas.loading import spec_data
 from recordmill.schemas.manifest import InputInfo, release
 from recordmill.schemas.spec import Spec
-from recordmill.schemas.steps import Load
 from recordmill.schemas.vocabularies import Pretrained
 from recordmill.transforms.dataset.watching import MediaFolder, Watched
 from recordmill.transforms.read.listing import list_files

@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from recordmill.schemas.steps import Load
+from recordmill.schemas.load import Load
 from recordmill.transforms.exchange.runs import KEY
 from recordmill.transforms.kernels.arrays import STRING
 from recordmill.transforms.kernels.sorting import sort_order
