@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from recordmill.schemas import steps
-from recordmill.schemas.errors import Location, SpecError
+from recordmill.schemas.errors import Location, SpecError, excerpt
 from recordmill.schemas.manifest import IdSource
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.counts import Count
@@ -29,6 +29,7 @@ from recordmill.transforms.steps.lineage import KnownColumns, Lineage, new_level
 from recordmill.transforms.steps.step import Context, IdsOf, RowEffect, Step
 from recordmill.transforms.steps.vocabularies import analysis_name
 from recordmill.transforms.text.ids import to_ids
+from recordmill.transforms.text.vocabulary import Vocabulary
 
 
 class ToIds(Step):
@@ -90,17 +91,37 @@ class ToIds(Step):
         return (self._convert(piece, context) for piece in pieces)
 
     def _convert(self, batch: Batch, context: Context) -> Batch:
-        options = self.options
-        encoded = to_ids(batch.column(options.from_), context.artifacts[self.artifacts[0]], options, whole=self.whole)
+        options, vocabulary = self.options, context.artifacts[self.artifacts[0]]
+        encoded = to_ids(batch.column(options.from_), vocabulary, options, whole=self.whole)
         keep = context.counter.screen(self.stage, batch, [fault.about(options.from_) for fault in encoded.faults])
         context.counter.count(self.stage, Count.FILTERED, (keep & ~encoded.keep).sum())
         batch = batch.with_columns({options.to: encoded.ids})
         if context.makes_records:
+            context.counter.counts.warnings.update(self._warnings(vocabulary))
             notes = {token_note(options.to): encoded.token_counts}
             if self.fan_out_follows:
                 notes[text_note(options.to)] = _text_ids(encoded.token_counts, combine(0, batch.position, *batch.fan))
             batch = batch.with_notes(notes)
         return batch.select(self.keep).filter(keep & encoded.keep)
+
+    def _warnings(self, vocabulary: Vocabulary) -> Iterator[str]:
+        name = self.options.vocabulary
+        for role, doubt in vocabulary.doubts.items():
+            if getattr(self.options, role):
+                index = vocabulary.special[role]
+                yield (
+                    f"`{role}` adds {excerpt(vocabulary.tokens[index].as_py())} (id {index}) of the vocabulary {name}, "
+                    f"but {doubt}; `special: {{{role}: ...}}` names the token to add"
+                )
+        if vocabulary.model is None and len(unlisted := vocabulary.unlisted_ids):
+            token = vocabulary.tokens[unlisted[0]].as_py()
+            subject = f"the token {excerpt(token)}" if token else "the empty token"
+            others = f" and {len(unlisted) - 1:,} more" if len(unlisted) > 1 else ""
+            advice = "" if token else ', or make empty cells missing with `missing: [""]`'
+            yield (
+                f"vocabularies/{name}.txt cannot hold {subject} (id {unlisted[0]}){others}, so a table made from its "
+                f"lines gives other ids than the records have; use {name}.parquet{advice}"
+            )
 
 
 class _CopyText(Step):

@@ -15,8 +15,10 @@ from recordmill.schemas.vocabularies import Pretrained, VocabularyOptions
 from recordmill.transforms.dataset.history import list_versions, newest_holders
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.steps.analysis import Analysis, Observation
+from recordmill.transforms.steps.token_files import read_tokens
+from recordmill.transforms.storage import storage
 from recordmill.transforms.text.counting import CountingRules, TokenCounts, merge_counts, rank
-from recordmill.transforms.text.files import given_vocabulary, load_vocabulary, save_vocabulary
+from recordmill.transforms.text.files import check_distinct, given_vocabulary, load_vocabulary, save_vocabulary
 from recordmill.transforms.text.vocabulary import Vocabulary
 
 _loading = threading.Lock()
@@ -71,7 +73,9 @@ class GivenVocabulary(_VocabularyAnalysis):
     def __init__(self, vocabulary: str, options: VocabularyOptions, folder: str) -> None:
         super().__init__(vocabulary, options)
         with located("vocabularies", vocabulary):
-            self._given = given_vocabulary(options, folder)
+            check_distinct(options.tokens or [], "item")
+            tokens = options.tokens if options.file is None else read_tokens(storage.resolve(folder, options.file))
+            self._given = given_vocabulary(options, folder, tokens)
 
     def finish(self, parts: Iterable[pa.Table]) -> Vocabulary:
         return self._given

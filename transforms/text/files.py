@@ -1,4 +1,4 @@
-"""This module reads the vocabularies that a spec gives, and saves and loads the files of a dataset's vocabularies."""
+"""This module makes the vocabularies that a spec gives, and saves and loads the files of a dataset's vocabularies."""
 
 import functools
 import json
@@ -11,25 +11,30 @@ import pyarrow.compute as pc
 from recordmill.schemas.errors import SpecError, excerpt
 from recordmill.schemas.manifest import VocabularyInfo
 from recordmill.schemas.vocabularies import Pretrained, VocabularyOptions
-from recordmill.transforms.kernels.arrays import STRING, canonical, joined_bytes, mask_of, number_array
+from recordmill.transforms.kernels.arrays import STRING, canonical, joined_bytes, number_array
 from recordmill.transforms.storage import storage
-from recordmill.transforms.text.pretrained import fetch_model, open_model
+from recordmill.transforms.text.model_files import fetch_model, fetch_settings
+from recordmill.transforms.text.pretrained import open_model
 from recordmill.transforms.text.vocabulary import Vocabulary
 
 FOLDER = "vocabularies"
 
 
-def given_vocabulary(options: VocabularyOptions, folder: str) -> Vocabulary:
-    """Return the vocabulary that `tokens`, `file` or a pretrained tokenizer gives. Paths are relative to `folder`."""
+def given_vocabulary(options: VocabularyOptions, folder: str, tokens: list[str] | None) -> Vocabulary:
+    """Return the vocabulary of a pretrained tokenizer, whose path is relative to `folder`, or else of `tokens`."""
     if isinstance(options.tokenizer, Pretrained):
         content = fetch_model(options.tokenizer, folder)
         model = open_model(options.tokenizer, content)
         vocabulary = Vocabulary.of(options, pa.array(model.tokens(), STRING), model_file=content)
-        named = {role: index for role, index in vocabulary.special.items() if role in options.special}
-        vocabulary = replace(vocabulary, special=model.special() | named)
+        named = {role: vocabulary.require(role, "`special`") for role in options.special}
+        own = model.special(fetch_settings(options.tokenizer, folder))
+        vocabulary = replace(
+            vocabulary,
+            special=own.ids | named,
+            doubts={role: doubt for role, doubt in own.doubts.items() if role not in named},
+            unknown_is_nominal=own.unknown_is_nominal and "unknown" not in named,
+        )
     else:
-        tokens = options.tokens if options.file is None else _read_lines(storage.resolve(folder, options.file))
-        _check_distinct(tokens or [], "line" if options.file else "item")
         vocabulary = Vocabulary.of(options, pa.array(tokens, STRING))
     for role in options.special:
         vocabulary.require(role, "`special`")
@@ -44,7 +49,7 @@ def save_vocabulary(vocabulary: Vocabulary, version_folder: str, name: str) -> V
     sink = pa.BufferOutputStream()
     pq.write_table(pa.table({"token": vocabulary.tokens, "count": counts}), sink, use_dictionary=False)
     storage.write_bytes(f"{stem}.parquet", sink.getvalue().to_pybytes())
-    storage.write_bytes(f"{stem}.txt", joined_bytes(_one_per_line(vocabulary.tokens), "\n"))
+    storage.write_bytes(f"{stem}.txt", joined_bytes(_one_per_line(vocabulary), "\n"))
     if vocabulary.model_file:
         storage.write_bytes(f"{stem}.model", vocabulary.model_file)
     settings = {
@@ -53,6 +58,10 @@ def save_vocabulary(vocabulary: Vocabulary, version_folder: str, name: str) -> V
         "reserved": vocabulary.reserved,
         "special": vocabulary.special,
     }
+    if vocabulary.doubts:
+        settings["doubts"] = vocabulary.doubts
+    if vocabulary.unknown_is_nominal:
+        settings["unknown_is_nominal"] = True
     storage.write_bytes(f"{stem}.json", json.dumps(settings, indent=2, ensure_ascii=False).encode() + b"\n")
     return VocabularyInfo(path=f"{FOLDER}/{name}.txt", size=len(vocabulary), special=vocabulary.special)
 
@@ -71,6 +80,8 @@ def load_vocabulary(version_folder: str, name: str) -> Vocabulary:
         reserved=settings["reserved"],
         counts=table["count"].to_numpy() if options.counted else None,
         model_file=storage.read_bytes(f"{stem}.model") if isinstance(options.tokenizer, Pretrained) else None,
+        doubts=settings.get("doubts", {}),
+        unknown_is_nominal=settings.get("unknown_is_nominal", False),
     )
 
 
@@ -80,31 +91,33 @@ def _read_table(path: str) -> pa.Table:
     return pq.ParquetFile(pa.BufferReader(storage.read_bytes(path))).read(use_threads=False)
 
 
-def _one_per_line(tokens: pa.Array) -> pa.Array:
+def _one_per_line(vocabulary: Vocabulary) -> pa.Array:
     """Return the tokens, with a stand-in for each that a line cannot hold, so that line N stays id N."""
-    awkward = pc.or_(pc.equal(pc.binary_length(tokens), 0), pc.match_substring_regex(tokens, r"[\r\n\x00]|^\x{feff}"))
-    ids = np.flatnonzero(mask_of(awkward))
+    tokens, ids = vocabulary.tokens, vocabulary.unlisted_ids
+    if not len(ids):
+        return tokens
+    awkward = np.zeros(len(tokens), np.bool_)
+    awkward[ids] = True
     stand_ins = [f"<id {index}: {json.dumps(tokens[index].as_py())}>" for index in ids]
-    return pc.replace_with_mask(tokens, awkward, pa.array(stand_ins, STRING)) if stand_ins else tokens
+    return pc.replace_with_mask(tokens, pa.array(awkward), pa.array(stand_ins, STRING))
 
 
-def _read_lines(path: str) -> list[str]:
+def tokens_of_lines(content: bytes, path: str) -> list[str]:
+    """Return the tokens of a file with one on each line, in which a stand-in means its token."""
     try:
-        lines = storage.read_bytes(path).decode("utf-8-sig").replace("\r\n", "\n").rstrip("\n").split("\n")
-    except OSError as error:
-        raise SpecError(f"cannot read {path}: {error.strerror or 'there is no such file'}") from None
+        text = content.decode("utf-8-sig").replace("\r\n", "\n").rstrip("\n")
     except UnicodeDecodeError as error:
         raise SpecError(f"{path}, line {error.object.count(10, 0, error.start) + 1}: not UTF-8 text") from None
-    if lines == [""]:
-        raise SpecError(f"{path} has no tokens")
+    lines = text.split("\n") if text else []
     for index, line in enumerate(lines):
         if line.startswith(prefix := f'<id {index}: "') and line.endswith('">'):
             lines[index] = json.loads(line[len(prefix) - 1 : -1])
+    check_distinct(lines, "line")
     return lines
 
 
-def _check_distinct(tokens: list[str], unit: str) -> None:
+def check_distinct(tokens: list[str], unit: str, first: int = 1) -> None:
     seen: dict[str, int] = {}
-    for number, token in enumerate(tokens, 1):
+    for number, token in enumerate(tokens, first):
         if seen.setdefault(token, number) != number:
             raise SpecError(f"the token {excerpt(token)} is given twice, as {unit} {seen[token]} and {unit} {number}")

@@ -112,7 +112,7 @@ def _sequence_ids(column: pa.Array, vocabulary: Vocabulary, options: IdOptions, 
         texts, valid, faults = as_texts(column, vocabulary.options)
         if vocabulary.model:
             offsets, ids = encode_texts(vocabulary.model, texts.to_pylist())
-            ids[ids == vocabulary.special.get("unknown")] = UNKNOWN
+            ids[ids == vocabulary.unknown_id] = UNKNOWN
         else:
             offsets, tokens = split_texts(texts, str(vocabulary.options.tokenizer))
     if tokens is not None:

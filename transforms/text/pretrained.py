@@ -3,6 +3,8 @@
 Each is kept as the bytes of its model file, which travel with the dataset.
 """
 
+import json
+from collections.abc import Mapping
 from itertools import chain
 from typing import Any, Protocol
 
@@ -12,19 +14,12 @@ from recordmill.schemas.errors import SpecError
 from recordmill.schemas.vocabularies import Pretrained, Role
 from recordmill.transforms.kernels.arrays import Indices, offsets_from
 from recordmill.transforms.runtime.extras import require_extra
-from recordmill.transforms.storage import storage
-
-_USUAL_SPELLINGS: dict[Role, tuple[str, ...]] = {
-    "pad": ("[PAD]", "<pad>", "<|pad|>"),
-    "unknown": ("[UNK]", "<unk>"),
-    "start": ("[CLS]", "<s>", "<bos>", "<|begin_of_text|>", "<|endoftext|>"),
-    "end": ("[SEP]", "</s>", "<eos>", "<|end_of_text|>", "<|endoftext|>"),
-}
+from recordmill.transforms.text.special import SpecialIds, special_ids
 
 
 class Model(Protocol):
     def tokens(self) -> list[str]: ...
-    def special(self) -> dict[Role, int]: ...
+    def special(self, settings: Mapping[str, Any]) -> SpecialIds: ...
     def encode(self, texts: list[str]) -> list[list[int]]: ...
     def decode(self, ids: list[int]) -> str: ...
 
@@ -33,16 +28,15 @@ class _HuggingFace:
     def __init__(self, content: bytes) -> None:
         import tokenizers
 
+        self._content = content
         self._tokenizer = tokenizers.Tokenizer.from_str(content.decode()).compile()
 
     def tokens(self) -> list[str]:
         known = {index: token for token, index in self._tokenizer.get_vocab().items()}
         return [known.get(index, f"<unused id {index}>") for index in range(max(known) + 1)]
 
-    def special(self) -> dict[Role, int]:
-        added = {token.content: index for index, token in self._tokenizer.added_tokens.items()}
-        found = {role: [added[name] for name in names if name in added] for role, names in _USUAL_SPELLINGS.items()}
-        return {role: ids[0] for role, ids in found.items() if ids}
+    def special(self, settings: Mapping[str, Any]) -> SpecialIds:
+        return special_ids(json.loads(self._content), settings, self.tokens())
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         encodings = self._tokenizer.encode_batch(texts, add_special_tokens=False, padding=None, truncation=None)
@@ -61,7 +55,7 @@ class _SentencePiece:
     def tokens(self) -> list[str]:
         return self._model.id_to_piece(list(range(self._model.get_piece_size())))
 
-    def special(self) -> dict[Role, int]:
+    def special(self, settings: Mapping[str, Any]) -> SpecialIds:
         model = self._model
         ids: dict[Role, int] = {
             "pad": model.pad_id(),
@@ -69,7 +63,7 @@ class _SentencePiece:
             "start": model.bos_id(),
             "end": model.eos_id(),
         }
-        return {role: index for role, index in ids.items() if index >= 0}
+        return SpecialIds({role: index for role, index in ids.items() if index >= 0})
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         return self._model.encode(texts, num_threads=1) if texts else []
@@ -85,28 +79,6 @@ def open_model(options: Pretrained, content: bytes) -> Model:
         return _HuggingFace(content) if options.huggingface else _SentencePiece(content)
     except Exception as error:  # Both libraries raise plain exceptions for a file of another kind.
         raise SpecError(f"{options.huggingface or options.sentencepiece} is not a {extra} model: {error}") from None
-
-
-def model_file(options: Pretrained, folder: str) -> storage.FileInfo | None:
-    """Return the file that a tokenizer names, or None if there is none, as for a model on the hub."""
-    path = storage.resolve(folder, options.huggingface or options.sentencepiece or "")
-    return storage.info(path) or (storage.info(storage.join(path, "tokenizer.json")) if options.huggingface else None)
-
-
-def fetch_model(options: Pretrained, folder: str) -> bytes:
-    if file := model_file(options, folder):
-        return storage.read_bytes(file.path)
-    name = options.huggingface
-    if name is None or name.endswith(".json"):
-        raise SpecError(f"there is no file {storage.resolve(folder, name or options.sentencepiece or '')}")
-    require_extra("huggingface", "the huggingface tokenizer")
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return storage.read_bytes(hf_hub_download(name, "tokenizer.json"))
-    except Exception as error:  # The hub's client has many ways to fail.
-        cause = str(error).strip().splitlines()[0]
-        raise SpecError(f"{name!r} is not a file, and the Hugging Face hub gave no tokenizer for it: {cause}") from None
 
 
 def encode_texts(model: Model, texts: list[str]) -> tuple[Indices, Indices]:

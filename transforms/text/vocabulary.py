@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,12 @@ import pyarrow.compute as pc
 
 from recordmill.schemas.errors import SpecError
 from recordmill.schemas.vocabularies import SPELLINGS, Pretrained, Role, VocabularyOptions
-from recordmill.transforms.kernels.arrays import STRING, Indices
+from recordmill.transforms.kernels.arrays import STRING, Indices, mask_of
 from recordmill.transforms.kernels.spans import Spans
 from recordmill.transforms.text.pretrained import Model, open_model
 from recordmill.transforms.text.table import TokenTable
+
+_NOT_IN_A_LINE = r"[\r\n\x00]|^\x{feff}"
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,10 @@ class Vocabulary:
     counts: Indices | None = None
     """For a counted vocabulary, how often each token was seen."""
     model_file: bytes | None = None
+    doubts: dict[Role, str] = field(default_factory=dict)
+    """For a pretrained tokenizer: why the id of a special token may not be the one that is meant."""
+    unknown_is_nominal: bool = False
+    """Whether the model only calls a token such as <|endoftext|> its unknown one. In a text, that token is known."""
 
     @classmethod
     def of(cls, options: VocabularyOptions, tokens: pa.Array, **others: Any) -> "Vocabulary":
@@ -45,8 +51,13 @@ class Vocabulary:
         return {name: self.__dict__[name] for name in self.__dataclass_fields__}
 
     @property
+    def unknown_id(self) -> int | None:
+        """Return the id that stands for unknown text, if there is one."""
+        return None if self.unknown_is_nominal else self.special.get("unknown")
+
+    @property
     def unknown_policy(self) -> str:
-        return self.options.unknown or ("token" if "unknown" in self.special else "reject")
+        return self.options.unknown or ("reject" if self.unknown_id is None else "token")
 
     @functools.cached_property
     def model(self) -> Model | None:
@@ -65,6 +76,12 @@ class Vocabulary:
             spelled[: self.reserved] = False
         ids = np.flatnonzero(spelled)
         return TokenTable(Spans.of(self.tokens)[ids], ids)
+
+    @functools.cached_property
+    def unlisted_ids(self) -> Indices:
+        """Return the ids of the tokens that a line of text cannot hold."""
+        is_empty = pc.equal(pc.binary_length(self.tokens), 0)
+        return np.flatnonzero(mask_of(pc.or_(is_empty, pc.match_substring_regex(self.tokens, _NOT_IN_A_LINE))))
 
     def require(self, role: Role, purpose: str) -> int:
         if role not in self.special:
