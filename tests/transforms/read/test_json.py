@@ -268,6 +268,10 @@ def test_items_go_by_their_line_or_else_their_number(mill, tiny_pieces):
         (array, '{"rows": [], "rows": []}', {"at": "rows"}, "appears twice"),
         (array, "[]", {"at": "rows"}, "leave out `at`"),
         (array, '[{"a": 1},\n{"a": ', {}, "line 2: the JSON is truncated"),
+        (array, '[["x", 1], ["y", 2]]', {}, "the rows are arrays.*`columns`"),
+        (lines, '[{"a": 1}]\n[{"a": 2}]', {}, "the rows are arrays.*`columns`"),
+        (lines, '{"a": 1}', {"columns": ["a"]}, "leave out `columns`"),
+        (lines, "[\n [1],\n [2]\n]", {"columns": ["a"]}, "use `format: json`"),
         (array, "a,b", {}, "expected a JSON array or object"),
         (lines, '{"b": ' + "[" * 100_000, {}, "limits.max_nesting"),
         (array, "[" * 100_000, {}, "limits.max_nesting"),
@@ -280,6 +284,19 @@ def test_items_go_by_their_line_or_else_their_number(mill, tiny_pieces):
 def test_the_build_stops(mill, read, content, options, message):
     with pytest.raises(InputError, match=message):
         read(mill, content, **options)
+
+
+def test_rows_that_are_arrays_take_their_names_from_columns(mill, tiny_pieces):
+    rows = [[{"n": row}, f"text {row}", [row / 2]] for row in range(40)]
+    names, wanted = ["m", "text", "v"], [{"m": m, "text": text, "v": v} for m, text, v in rows]
+    assert lines(mill, rows, names, columns=names).rows == wanted
+    assert array(mill, json.dumps({"train": rows}), names, columns=names, at="train").rows == wanted
+
+
+def test_an_array_of_another_length_is_rejected(mill):
+    found = lines(mill, [[1, "x"], [2.5], [3.5, "y", 4], [], {"a": 5}, [6, None]], columns=["a", "b"])
+    assert found.reasons == [(2, "field_count"), (3, "field_count"), (4, "field_count"), (5, "bad_json")]
+    assert json.dumps(found["a"]) == "[1, 6]"
 
 
 def test_nesting_up_to_the_highest_limit(mill):

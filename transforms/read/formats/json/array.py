@@ -14,7 +14,8 @@ from recordmill.transforms.kernels.arrays import Indices, empty
 from recordmill.transforms.kernels.intrinsics import load8
 from recordmill.transforms.kernels.jit import Bytes, Ints, OutInts, kernel
 from recordmill.transforms.kernels.spans import Spans, as_bytes, count_between, count_byte, find_either
-from recordmill.transforms.read.formats.json.rows import json_rows, too_deep
+from recordmill.transforms.read.formats.json.objects import too_deep
+from recordmill.transforms.read.formats.json.rows import json_rows
 from recordmill.transforms.read.formats.json.scanner import BACKSLASH, COMMA, OPEN_ARRAY, OPEN_OBJECT, QUOTE
 from recordmill.transforms.read.formats.text_file import TextFile, open_text
 from recordmill.transforms.read.parts import InputFile, Part
@@ -81,7 +82,7 @@ class JsonArrayReader(Reader):
             if name == key:
                 if is_array:
                     return
-                raise cursor.error(f"the key {key!r} must hold an array of objects, but holds {cursor.shown()}")
+                raise cursor.error(f"the key {key!r} must hold an array of rows, but holds {cursor.shown()}")
             arrays += [name] * (is_array and len(arrays) < 100)
         cursor.expect_end()
         if key is not None:

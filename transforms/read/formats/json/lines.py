@@ -1,4 +1,4 @@
-"""The `jsonl` format holds one JSON object a line."""
+"""The `jsonl` format holds one JSON object a line or, with `columns`, one array."""
 
 import re
 
@@ -10,7 +10,8 @@ from recordmill.transforms.read.formats.text_file import Block, TextFile
 from recordmill.transforms.read.reader import Rows
 
 _ARRAY = re.compile(rb"\s*\[\s*\{")
-_BAD_FIRST_LINE = re.compile(rb"\s*\[[^\r\n]*\]\s*[\r\n]\s*\{")
+_ARRAY_OF_ARRAYS = re.compile(rb"\s*\[[ \t]*[\r\n]\s*\[")
+_FIRST_OF_MANY = re.compile(rb"\s*\[[^\r\n]*\]\s*[\r\n]\s*[{\[]")
 _SPREAD_OBJECT = re.compile(rb'\s*\{[ \t]*[\r\n]\s*"')
 
 
@@ -18,8 +19,9 @@ class JsonLinesReader(LineReader):
     varying = True
 
     def layout(self, text: TextFile) -> Layout | None:
-        if _ARRAY.match(text.head, text.start) and not _BAD_FIRST_LINE.match(text.head, text.start):
-            raise InputError(f"{text.path} holds a JSON array, not one object a line; use `format: json`")
+        opens_array = _ARRAY_OF_ARRAYS if self.options.columns else _ARRAY
+        if opens_array.match(text.head, text.start) and not _FIRST_OF_MANY.match(text.head, text.start):
+            raise InputError(f"{text.path} holds a JSON array, not one row a line; use `format: json`")
         if _SPREAD_OBJECT.match(text.head, text.start):
             raise InputError(
                 f"{text.path} holds a JSON object that spans lines, but `jsonl` takes one a line; "

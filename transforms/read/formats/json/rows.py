@@ -5,48 +5,22 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from recordmill.schemas.errors import InputError, excerpt
-from recordmill.schemas.reasons import Reason
 from recordmill.transforms.kernels.arrays import BINARY, STRING, Indices, number_array, text_array
 from recordmill.transforms.kernels.spans import Spans
-from recordmill.transforms.read.formats.json import scanner as json
 from recordmill.transforms.read.formats.json.columns import Decoder, hash_members, keys_of
-from recordmill.transforms.read.formats.json.scanner import Children, scan
-from recordmill.transforms.read.formats.text_file import check_texts
+from recordmill.transforms.read.formats.json.objects import members_of
+from recordmill.transforms.read.formats.json.scanner import Children
 from recordmill.transforms.read.reader import FILE_COLUMN, ReadPlan, Rows
 from recordmill.transforms.read.usage import Usage
 from recordmill.transforms.rows.cells.convert import Cells
-from recordmill.transforms.rows.faults import Fault, faults_at
 
 _OTHER_KEYS = "_other_keys"
 """Where a row's split follows from all its content, this column is a hash of the keys that have none of their own."""
-_PROBLEMS = {
-    json.NO_VALUE: "expected a value",
-    json.NO_KEY: "expected a key in double quotes",
-    json.NO_COLON: "expected a colon",
-    json.NO_COMMA: "expected a comma or a closing bracket",
-    json.CONTROL: "a control character in a string must be escaped",
-    json.BAD_ESCAPE: "a backslash starts no valid escape",
-    json.TRAILING: "more text follows the value",
-}
-
-
-def too_deep(read_plan: ReadPlan) -> str:
-    limit = read_plan.limits.max_nesting
-    return f"the JSON is nested deeper than the limit of {limit}; raise limits.max_nesting if that is meant"
 
 
 def json_rows(texts: Spans, position: Indices, read_plan: ReadPlan) -> Rows:
     """Return a row for each text. The texts lie one after another."""
-    faults = check_texts(texts, position, read_plan)
-    ends = texts.ends.copy()
-    for fault in faults:
-        ends[fault.rows] = texts.starts[fault.rows]
-    children = scan(Spans(texts.data, texts.starts, ends), json.OPEN_OBJECT, read_plan.limits.max_nesting)
-    for row in np.flatnonzero(children.status == json.TOO_DEEP)[:1]:
-        raise InputError(too_deep(read_plan), int(position[row]))
-    faults += _syntax_faults(texts, children)
-
+    children, faults = members_of(texts, position, read_plan)
     usage = Usage(read_plan)
     names = _names(children, usage)
     table, which = children.members([name.encode() for name in names])
@@ -83,20 +57,3 @@ def _names(children: Children, usage: Usage) -> list[str]:
         common, rare = keys_of(children)
         names = [*read_plan.seen, *common, *filter(usage.column, rare)]
     return [name for name in dict.fromkeys(names) if name != FILE_COLUMN]
-
-
-def _syntax_faults(texts: Spans, children: Children) -> list[Fault]:
-    def broken(row: int) -> str:
-        text, at = texts.item(row), children.stops[row] - texts.starts[row]
-        if at >= len(text):
-            return "the JSON ends too early; a quote or bracket is not closed"
-        column = len(text[:at].decode(errors="replace")) + 1
-        return f"the JSON is broken at character {column}, {excerpt(text[at:], 24)}: {_PROBLEMS[children.status[row]]}"
-
-    def no_object(row: int) -> str:
-        return f"a row must be a JSON object, but this is {excerpt(texts.item(row))}"
-
-    return [
-        *faults_at(np.flatnonzero(children.status > json.OTHER_KIND), Reason.BAD_JSON, broken),
-        *faults_at(np.flatnonzero(children.status == json.OTHER_KIND), Reason.BAD_JSON, no_object),
-    ]
