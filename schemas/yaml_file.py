@@ -2,12 +2,13 @@
 
 import io
 import os
+from itertools import pairwise
 from typing import Any
 
 from ruamel.yaml import YAML, events, nodes
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-from recordmill.schemas.errors import SpecError
+from recordmill.schemas.errors import SpecError, excerpt
 
 Lines = dict[tuple[str, ...], int]
 
@@ -21,11 +22,14 @@ def parse_yaml(text: str, name: str) -> tuple[Any, Lines]:
         if root is None:
             return None, {}
         lines: Lines = {}
-        _index(root, (), lines)
+        _index(root, (), lines, name)
         return yaml.constructor.construct_document(root), lines
     except MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
-        raise SpecError(f"{name}, line {mark.line + 1}: not valid YAML: {error.problem or error.context}") from None
+        problem = error.problem or error.context
+        if error.context == "while parsing a flow mapping" and problem.endswith(("'['", "'{'")):
+            problem += "; inside { }, put an expression that has brackets in quotes"
+        raise SpecError(f"{name}, line {mark.line + 1}: not valid YAML: {problem}") from None
     except (YAMLError, ValueError, TypeError) as error:
         raise SpecError(f"{name}: not valid YAML: {error}") from None
 
@@ -75,22 +79,41 @@ def _check_extent(text: str, name: str) -> None:
             )
 
 
-def _index(node: nodes.Node, keys: tuple[str, ...], lines: Lines) -> None:
+def _index(node: nodes.Node, keys: tuple[str, ...], lines: Lines, name: str) -> None:
     """Record the lines below `node`. Keys and dates stay as they are spelled: a column may be named 007 or true."""
     lines.setdefault(keys, node.start_mark.line + 1)
     _join_surrogates(node)
     if isinstance(node, nodes.MappingNode):
+        _check_commas(node, name)
         for key, value in node.value:
             if isinstance(key, nodes.ScalarNode) and key.value != "<<":
                 key.tag = "tag:yaml.org,2002:str"
                 _join_surrogates(key)
             lines[(*keys, str(key.value))] = key.start_mark.line + 1
-            _index(value, (*keys, str(key.value)), lines)
+            _index(value, (*keys, str(key.value)), lines, name)
     elif isinstance(node, nodes.SequenceNode):
         for index, item in enumerate(node.value):
-            _index(item, (*keys, str(index)), lines)
+            _index(item, (*keys, str(index)), lines, name)
     elif node.tag == "tag:yaml.org,2002:timestamp" or _has_leading_zero(node):
         node.tag = "tag:yaml.org,2002:str"
+
+
+def _check_commas(mapping: nodes.MappingNode, name: str) -> None:
+    """Refuse `{a: f(x, y)}`, which YAML reads as the value `f(x` and then a key `y)` that has no value."""
+    if not mapping.flow_style:
+        return
+    for (_, value), (_, following) in pairwise(mapping.value):
+        if not (_is_unquoted(value) and _is_unquoted(following)) or following.value:
+            continue
+        if value.value.count("(") > value.value.count(")") or value.value.count("'") % 2:
+            raise SpecError(
+                f"{name}, line {value.start_mark.line + 1}: inside {{ }} a comma ends a value, so YAML cut this one "
+                f"after {excerpt(value.value)}; put the whole expression in quotes"
+            )
+
+
+def _is_unquoted(node: nodes.Node) -> bool:
+    return isinstance(node, nodes.ScalarNode) and not node.style
 
 
 def _join_surrogates(node: nodes.Node) -> None:
