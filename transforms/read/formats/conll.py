@@ -14,7 +14,7 @@ from recordmill.transforms.kernels.jit import Bytes, OutInts, Strided, kernel
 from recordmill.transforms.kernels.spans import Spans, count_byte, find
 from recordmill.transforms.read.formats.delimited.rows import scan_records
 from recordmill.transforms.read.formats.line_reader import Layout
-from recordmill.transforms.read.formats.stanzas import StanzaReader
+from recordmill.transforms.read.formats.stanzas import BLANK_LINE, StanzaReader, runs_of
 from recordmill.transforms.read.formats.text_file import Block, check_texts
 from recordmill.transforms.read.reader import Rows
 from recordmill.transforms.rows.cells.convert import TextLists
@@ -24,7 +24,7 @@ _TAB, _SPACE = b"\t "
 
 
 class ConllReader(StanzaReader):
-    cut = b"[ \t\r]*\n"
+    cut = BLANK_LINE
     tabs_only: ClassVar[bool] = False
 
     @property
@@ -39,7 +39,7 @@ class ConllReader(StanzaReader):
         records = scan_records(block.data, layout.dialect)
         kept = ~_matching(records.texts, block.data[records.texts.starts] == ord("-"), r"^-DOCSTART-(\s|$)")
         lines, numbers = records.texts[kept], records.lines[kept]
-        sentences = np.append(np.flatnonzero(np.diff(numbers, prepend=-2) > 1), len(lines))
+        sentences = runs_of(numbers)
         is_token = ~self.skipped(lines)
         lengths = sums_of(is_token, sentences)
         if not lengths.all():  # Comments on their own are no sentence.

@@ -7,10 +7,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recordmill.schemas.errors import InputError
+from recordmill.schemas.errors import InputError, SpecError
 from recordmill.transforms.kernels.arrays import BINARY
 from recordmill.transforms.kernels.spans import Spans
 from recordmill.transforms.read.formats.delimited.rows import Dialect, scan_records
+from recordmill.transforms.read.formats.documents import DocumentsReader
 from recordmill.transforms.read.formats.line_reader import Layout, LineReader
 from recordmill.transforms.read.formats.text_file import Block, TextFile, check_texts, open_text
 from recordmill.transforms.read.parts import InputFile, Part
@@ -22,6 +23,9 @@ from recordmill.transforms.rows.cells.convert import Cells
 class LinesReader(LineReader):
     untyped = True
 
+    def layout(self, text: TextFile) -> Layout | None:
+        return self._documents().layout(text) if self.options.documents else super().layout(text)
+
     def parse(self, block: Block, layout: Layout) -> Rows:
         records = scan_records(block.data, layout.dialect)
         return self.rows(block, records, {(self.options.columns or ["text"])[0]: records.fields})
@@ -31,8 +35,13 @@ class LinesReader(LineReader):
 
     def read(self, parts: Sequence[Part]) -> Iterator[Rows]:
         if not any(part.file.aligned for part in parts):
-            return super().read(parts)
+            return self._documents().read(parts) if self.options.documents else super().read(parts)
+        if self.options.documents:
+            raise SpecError("line-aligned files cannot be read as documents", (*self.read_plan.at, "documents"))
         return (rows for part in parts for rows in self._read_aligned(part.file))
+
+    def _documents(self) -> DocumentsReader:
+        return DocumentsReader(self.read_plan, self.block_bytes)
 
     def _read_aligned(self, file: InputFile) -> Iterator[Rows]:
         with ExitStack() as stack:

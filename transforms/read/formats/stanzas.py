@@ -20,6 +20,8 @@ from recordmill.transforms.read.reader import Rows
 from recordmill.transforms.rows.cells.convert import Cells
 from recordmill.transforms.rows.faults import Fault
 
+BLANK_LINE = b"[ \t\r]*\n"
+
 
 @dataclass(frozen=True)
 class _Stanzas(Dialect):
@@ -94,6 +96,11 @@ class StanzaReader(LineReader):
         limit = format_size(self.read_plan.limits.max_record_size)
         advice = "raise limits.max_record_size if that is meant"
         return InputError(f"the record that starts here is larger than the limit of {limit}; {advice}", position)
+
+
+def runs_of(line_numbers: Indices) -> Indices:
+    """Return the offsets of the runs of consecutive lines."""
+    return np.append(np.flatnonzero(np.diff(line_numbers, prepend=-2) > 1), len(line_numbers))
 
 
 def _joined(pieces: list[NDArray[np.uint8]], newline: int, base: int) -> Block:

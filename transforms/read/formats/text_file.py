@@ -15,12 +15,14 @@ from recordmill.schemas.reasons import Reason
 from recordmill.transforms.kernels.arrays import Indices, empty
 from recordmill.transforms.kernels.jit import Bytes, kernel
 from recordmill.transforms.kernels.spans import Spans, as_bytes, count_byte
-from recordmill.transforms.read.formats.delimited.rows import CR, LF, Dialect
+from recordmill.transforms.read.formats.delimited.rows import Dialect
+from recordmill.transforms.read.formats.delimited.scanner import CR, LF
 from recordmill.transforms.read.reader import ReadPlan
 from recordmill.transforms.rows.batch import position_of
 from recordmill.transforms.rows.faults import Fault, faults_at
 from recordmill.transforms.storage.streams import open_input
 
+ESCAPE_ADVICE = r'if a backslash escapes a quote, set `escape: "\\"`'
 _HEAD_BYTES = 64 << 10
 _SIGNATURES = {
     b"PK\x03\x04": "an Excel workbook (.xlsx) or another zip archive; save it as CSV, or unpack it",
@@ -80,12 +82,25 @@ class TextFile:
             more = stream.read(len(self.head))
             self.complete = len(more) < len(self.head)
             self.head += more
+        if not self.complete and b"\n" not in self.head and b"\r" in self.head:
+            self._look_for_line_feed()
         self.newline = CR if b"\n" not in self.head and b"\r" in self.head else LF
         self.start = len(codecs.BOM_UTF8) if self.head.startswith(codecs.BOM_UTF8) else 0
 
     def _head_is_short(self) -> bool:
         breaks = self.head.count(b"\n") or self.head.count(b"\r", 0, -1)
         return breaks < (8 if len(self.head) < 1 << 20 else 1)
+
+    def _look_for_line_feed(self) -> None:
+        """Extend the head to the first LF, if that could end a line within the limit. `blocks` refuses a later one."""
+        pieces, size = [self.head], len(self.head)
+        while size <= self.limit + len(codecs.BOM_UTF8) + 1 and b"\n" not in pieces[-1] and pieces[-1]:
+            pieces.append(self.stream.read(_HEAD_BYTES))
+            size += len(pieces[-1])
+        if b"\n" not in pieces[-1] and self.stream.seekable():
+            self.stream.seek(len(self.head))
+        else:
+            self.head, self.complete = b"".join(pieces), len(pieces[-1]) < _HEAD_BYTES and len(pieces) > 1
 
     def blocks(self, dialect: Dialect, start: int, end: int | None, line: int, size: int) -> Iterator[Block]:
         """Yield blocks of about `size` bytes, each ending with a line break.
@@ -114,6 +129,10 @@ class TextFile:
                 got = self.stream.readinto(data[len(pending) :].data)  # type: ignore[attr-defined]
                 at += got
                 data, ended = data[: len(pending) + got], got < wanted or at == end
+            if self.newline == CR and count_byte(data, LF):
+                raise InputError(
+                    f"{self.path}, line 1: the file has an LF, so a lone CR ends no line, and {too_long(self.limit)}"
+                )
             if ended and len(data) and data[-1] != self.newline:
                 data = np.append(data, np.uint8(self.newline))
             lines_end = _last_line_end(data, self.newline)
@@ -126,7 +145,8 @@ class TextFile:
             if ended and not len(pending):
                 return
             if ended or len(pending) > self.limit + 1:
-                raise self._unfinished(line, quoted=whole < lines_end, ended=ended)
+                backslashes = not dialect.escape and b'\\"' in pending[:_HEAD_BYTES].tobytes()
+                raise self._unfinished(line, quoted=whole < lines_end, ended=ended, backslashes=backslashes)
 
     def read_lines(self, start: int, end: int) -> tuple[int, NDArray[np.uint8] | None]:
         """Return the offset and the bytes of the lines that begin from `start` up to `end`.
@@ -155,14 +175,15 @@ class TextFile:
             offset += len(piece)
         return None
 
-    def _unfinished(self, line: int, *, quoted: bool, ended: bool) -> InputError:
+    def _unfinished(self, line: int, *, quoted: bool, ended: bool, backslashes: bool) -> InputError:
         place = f"{self.path}, line {line}"
         if not quoted:
             return InputError(f"{place}: {too_long(self.limit)}")
         reach = "" if ended else f" within the limit of {format_size(self.limit)} (limits.max_line_size)"
+        advice = f"; {ESCAPE_ADVICE}" if backslashes else ""
         return InputError(
             f"{place}: a quote opens in this row and never closes{reach}; "
-            "if quotes are ordinary characters in this file, set `quoted: false`"
+            f"if quotes are ordinary characters in this file, set `quoted: false`{advice}"
         )
 
 
@@ -176,11 +197,16 @@ def too_long(limit: int) -> str:
     return f"this line is longer than the limit of {format_size(limit)}; raise limits.max_line_size if that is meant"
 
 
-def check_texts(texts: Spans, position: Indices, read_plan: ReadPlan) -> list[Fault]:
-    """Stop at a row that is over the limit, and fault those that were not in the source's encoding."""
+def check_lengths(texts: Spans, position: Indices, read_plan: ReadPlan) -> None:
+    """Stop at a row that is over the limit."""
     limit = read_plan.limits.max_line_size
     if len(texts.data) > limit and len(long := np.flatnonzero(texts.ends - texts.starts > limit)):
         raise InputError(too_long(limit), int(position[long[0]]))
+
+
+def check_texts(texts: Spans, position: Indices, read_plan: ReadPlan) -> list[Fault]:
+    """Stop at a row that is over the limit, and fault those that were not in the source's encoding."""
+    check_lengths(texts, position, read_plan)
     message = f"the bytes are not {read_plan.options.encoding} text; set `encoding` to the one the file was saved in"
     return faults_at(texts.not_utf8(), Reason.BAD_ENCODING, message)
 

@@ -4,12 +4,15 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from recordmill.schemas.errors import InputError
 from recordmill.transforms.kernels.spans import as_bytes
 from recordmill.transforms.read.formats.delimited.rows import DelimitedRows, Dialect, scan_records
+from recordmill.transforms.read.formats.delimited.scanner import CR
+from recordmill.transforms.read.formats.delimited.titles import is_like_rows
 from recordmill.transforms.read.formats.line_reader import Layout
 from recordmill.transforms.read.formats.text_file import TextFile, too_long
 from recordmill.transforms.read.reader import ReadPlan
@@ -40,7 +43,11 @@ class _Header:
     line: int
     end: int
     """The offset after the header, or -1 if a quote in it never closes."""
-    names: list[str]
+    cells: list[str]
+
+    @cached_property
+    def names(self) -> list[str]:
+        return [cell.strip() for cell in self.cells]
 
     @property
     def width(self) -> int:
@@ -63,7 +70,7 @@ def find_layout(text: TextFile, read_plan: ReadPlan) -> Layout | None:
     if stated := _SEP_LINE.match(text.head, start):
         start, line = stated.end(), line + 1
         delimiters = delimiters if options.delimiter else [stated[1]]
-    dialects = [Dialect(delimiter, options.uses_quotes, text.newline) for delimiter in delimiters]
+    dialects = [Dialect(delimiter, options.uses_quotes, text.newline, bool(options.escape)) for delimiter in delimiters]
     if options.columns:
         return _layout_by_count(text, read_plan, dialects, start, line)
     header = _choose_header(text, read_plan, dialects, start, line)
@@ -104,6 +111,8 @@ def _layout_by_count(text: TextFile, read_plan: ReadPlan, dialects: list[Dialect
         count += 0 if column.width == "rest" else column.width or 1
     fields = Fields(tuple(columns), count, rest=columns[-1][2] == "rest")
     top, mark = text.head[start : max(text.head.find(text.newline, start), 0)].rstrip(b"\r"), dialects[0].delimiter
+    if dialects[0].runs:
+        return Layout(dialects[0], start, line, fields)
     if top.count(mark) == count - 1 and top.rpartition(mark)[2].strip() and b'"' not in top and not fields.rest:
         return Layout(dialects[0], start, line, fields)  # As below, but cheap enough for many small files.
     fitting = []
@@ -139,9 +148,9 @@ def _headers(text: TextFile, dialects: list[Dialect], start: int, line: int) -> 
             records = scan_records(data[start : max(end, line_end)], dialect)
             if not len(records):
                 break
-            names = [name.decode(errors="surrogateescape").strip() for name in records.row(0)]
+            cells = [name.decode(errors="surrogateescape") for name in records.row(0)]
             found += dialect is dialects[0]
-            yield _Header(dialect, line, end if end >= line_end else -1, names)
+            yield _Header(dialect, line, end if end >= line_end else -1, cells)
         start, line = line_end, line + 1
 
 
@@ -174,7 +183,24 @@ def _choose_header(
                 f"{text.path}: two readings fit the spec's columns: the header may be {first_way} or {second_way}; "
                 "set `delimiter` and `skip_rows`"
             )
+    _refuse_rows_above(text, chosen, above)
     return chosen
+
+
+def _refuse_rows_above(text: TextFile, header: _Header, above: list[_Header]) -> None:
+    """Stop if a line above the header is like the rows below it, since skipping it as a title would lose a row."""
+    if not above or header.end < 0:
+        return
+    records = _sample(text, header.dialect, header.end)
+    below = [[cell.decode(errors="replace") for cell in records.row(at)] for at in range(min(len(records), 100))]
+    set_apart = above[-1].line < header.line - 1
+    for line in above:
+        if is_like_rows(line.cells, header.cells, below, set_apart=set_apart):
+            raise InputError(
+                f"{text.path}, line {line.line}: this looks like a row of data, but the header is on line "
+                f"{header.line}; move the header to the top or, if the lines above it are a title, "
+                f"set `skip_rows: {header.line - 1}`"
+            )
 
 
 def _layout_by_header(text: TextFile, read_plan: ReadPlan, header: _Header) -> Layout:
@@ -183,6 +209,9 @@ def _layout_by_header(text: TextFile, read_plan: ReadPlan, header: _Header) -> L
         raise InputError(f"{place}: a quote opens in the header and never closes")
     if re.search("[\udc80-\udcff]", "".join(names)):
         raise InputError(f"{place}: the header is not {read_plan.options.encoding} text; set `encoding` to the file's")
+    start = text.head.rfind(text.newline, 0, header.end - 1) + 1
+    if text.newline != CR and re.match(rb'(?:[^"\r]|"[^"]*")*+\r+[^\s]', text.head[start : header.end]):
+        raise InputError(f"{place}: the header ends with a lone CR, but the file has LFs too; save it with one kind")
     places: dict[str, list[int]] = {}
     for index, name in enumerate(names):
         places.setdefault(fold(name), []).append(index)

@@ -2,21 +2,16 @@
 
 import numpy as np
 
-from recordmill.schemas.reasons import Reason
 from recordmill.transforms.kernels.arrays import Indices, Mask, offsets_from, ranges
 from recordmill.transforms.kernels.spans import Spans
+from recordmill.transforms.read.formats.delimited.broken import reject_broken
 from recordmill.transforms.read.formats.delimited.header import Fields, find_layout
 from recordmill.transforms.read.formats.delimited.rows import DelimitedRows, scan_records
 from recordmill.transforms.read.formats.line_reader import Layout, LineReader
-from recordmill.transforms.read.formats.text_file import Block, TextFile
+from recordmill.transforms.read.formats.text_file import Block, TextFile, check_lengths
 from recordmill.transforms.read.reader import Rows
 from recordmill.transforms.rows.cells.convert import Cells, TextLists
-from recordmill.transforms.rows.faults import faults_at
-
-_MISQUOTED = (
-    "text follows a closing quote; double the quotes inside a quoted cell, "
-    "or set `quoted: false` if quotes are ordinary characters"
-)
+from recordmill.transforms.rows.faults import Fault
 
 
 class DelimitedReader(LineReader):
@@ -50,7 +45,12 @@ class DelimitedReader(LineReader):
         records = scan_records(block.data, layout.dialect)
         counts = np.diff(records.offsets)
         fits = _fits(records, counts, fields)
-        stride = int(counts[0]) if len(counts) and fits.all() and (counts == counts[0]).all() else None
+        faults: list[Fault] = []
+        if records.misquoted.any() or not fits.all():
+            check_lengths(records.texts, block.positions(records.lines), self.read_plan)
+            records, fits, faults = reject_broken(records, fits, block, layout)
+            counts = np.diff(records.offsets)
+        stride = int(counts[0]) if len(counts) and not faults and (counts == counts[0]).all() else None
         columns: dict[str, Cells] = {}
         for name, first, width in fields.columns:
             if not self.wants(name):
@@ -61,17 +61,6 @@ class DelimitedReader(LineReader):
                 lengths = (width if isinstance(width, int) else counts - first) * fits
                 items = records.fields[ranges(records.offsets[:-1] + first, lengths)]
                 columns[name] = TextLists(offsets_from(lengths), items)
-
-        def miscounted(row: int) -> str:
-            expected = f"at least {fields.count}" if fields.rest else fields.count + fields.trailing
-            separator = layout.dialect.delimiter.decode()
-            last = ", the last one empty" if fields.trailing else ""
-            return f"expected {expected} fields separated by {separator!r}{last}, found {counts[row]}"
-
-        faults = [
-            *faults_at(np.flatnonzero(records.misquoted), Reason.BAD_QUOTE, _MISQUOTED),
-            *faults_at(np.flatnonzero(~fits), Reason.FIELD_COUNT, miscounted),
-        ]
         return self.rows(block, records, columns, faults)
 
 
