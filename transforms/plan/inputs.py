@@ -19,6 +19,7 @@ from recordmill.transforms.read.listing import list_files
 from recordmill.transforms.read.parts import InputFile
 from recordmill.transforms.storage import storage
 from recordmill.transforms.storage.storage import FileInfo
+from recordmill.transforms.text.model_files import own_files
 
 
 @dataclass(frozen=True)
@@ -98,8 +99,7 @@ def _carried(spec: Spec) -> Iterator[FileInfo | None]:
     yield from (storage.info(storage.resolve(folder, name)) for name in names)
     for options in spec.vocabularies.values():
         if isinstance(options.tokenizer, Pretrained):
-            path = storage.resolve(folder, options.tokenizer.huggingface or options.tokenizer.sentencepiece or "")
-            yield storage.info(path) or storage.info(storage.join(path, "tokenizer.json"))
+            yield from own_files(options.tokenizer, folder)
 
 
 def _hash(file: FileInfo) -> str | None:
