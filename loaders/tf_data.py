@@ -1,6 +1,7 @@
 """The `tf.data` pipeline: records are shuffled and batched while still serialized, and parsed a batch at a time."""
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,8 +13,11 @@ from recordmill.loaders.options import INTERLEAVED, Names, Selection, check_name
 from recordmill.loaders.tf_parser import Parser, with_rows
 from recordmill.schemas.errors import SpecError
 from recordmill.transforms.storage import storage
+from recordmill.transforms.tfrecord.decode.identity import check_shard
 
 _BOUNDARIES = [round(8 * 2 ** (step / 2)) for step in range(24)]
+_CHECKED_WHOLE = 256 << 20
+"""Shards that TensorFlow will read are first checked whole if together they have no more bytes than this."""
 _PARALLEL = {"num_parallel_calls": tf.data.AUTOTUNE, "deterministic": True}
 _plain = tf.autograph.experimental.do_not_convert
 """Nothing here needs AutoGraph, whose rewriting of source is slow."""
@@ -118,7 +122,16 @@ def _mixed(seed: int, selection: Selection) -> int:
     return int(np.random.default_rng([seed % 2**64, selection.start]).integers(1, 2**30))
 
 
+def _check_shards(selection: Selection) -> None:
+    """Check the shards now. A check within the graph would need Python, and the graph could then not be saved."""
+    shards = [stretch.shard for stretch in selection.stretches]
+    whole = sum(shard.bytes for shard in shards) <= _CHECKED_WHOLE
+    with ThreadPoolExecutor(INTERLEAVED) as pool:
+        list(pool.map(lambda shard: check_shard(selection.folder, shard, whole=whole), shards))
+
+
 def _local_reader(selection: Selection) -> Any:
+    _check_shards(selection)
     stretches, compression = selection.stretches, "GZIP" if selection.manifest.compression == "gzip" else ""
     paths = [storage.join(selection.folder, stretch.shard.path) for stretch in stretches]
     starts, stops = np.array([(stretch.start, stretch.stop) for stretch in stretches], np.int64).T

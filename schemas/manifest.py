@@ -10,6 +10,7 @@ from recordmill.schemas.steps import IdOptions
 from recordmill.schemas.vocabularies import Role
 
 FORMAT_VERSION = 1
+HEAD_BYTES = 64 << 10
 
 
 def release() -> str:
@@ -31,6 +32,8 @@ class Shard(Stored):
     input: str | None = None
     """With `shards: per_file`, the file that the records came from."""
     index: str | None = None
+    head_crc32c: str | None = None
+    """Of the file's first `HEAD_BYTES`, which tell one shard from another at once. Release 0.1.0 did not record it."""
 
 
 class SplitInfo(Stored):

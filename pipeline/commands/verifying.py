@@ -55,7 +55,7 @@ def _check_counts(folder: str, manifest: Manifest) -> None:
 
 def _check_shard(folder: str, manifest: Manifest, shard: Shard) -> None:
     path, sizes, size, crc = storage.join(folder, shard.path), [np.zeros(0, np.int64)], 0, 0
-    for frames in read_shard(folder, shard):
+    for frames in read_shard(folder, shard, check_identity=False):  # A damaged record tells more than a checksum.
         to_batch(frames, manifest, None, path)
         sizes += [frames.payloads.ends - frames.payloads.starts + FRAMING] if shard.index else []
     for block in _blocks(path):

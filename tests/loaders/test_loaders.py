@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 
+import google_crc32c
 import numpy as np
 import pytest
 
@@ -105,6 +106,9 @@ def test_a_shard_that_breaks_its_manifest_is_an_error(dataset, tmp_path, content
     copy = open_dataset(shutil.copytree(dataset.path, tmp_path / "copy"))
     with open(copy.files()[0], "wb") as file:
         file.write(content)
+    shards = copy.manifest.splits["train"].shards
+    checksums = {"bytes": len(content), "crc32c": f"{google_crc32c.value(content):08x}", "head_crc32c": None}
+    shards[0] = shards[0].model_copy(update=checksums)
     with pytest.raises(InputError, match=message):
         list(copy.arrow_batches(features="id"))
 

@@ -8,8 +8,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from recordmill.schemas.manifest import Shard
+from recordmill.schemas.manifest import HEAD_BYTES, Shard
 from recordmill.schemas.spec import Spec
+from recordmill.transforms.dataset.flushing import start_flush
 from recordmill.transforms.exchange.spool import Block, scratch_spool
 from recordmill.transforms.kernels.arrays import Indices, canonical, data_of, joined_bytes, offsets_from, offsets_of
 from recordmill.transforms.kernels.crc import crc32c
@@ -18,7 +19,7 @@ from recordmill.transforms.storage import storage
 from recordmill.transforms.write.order import RECORD
 from recordmill.transforms.write.sharding import ShardId
 
-_PIECE = 1 << 20
+_PIECE, _FLUSHED_PIECE = 1 << 20, 16 << 20
 _GZIP_LEVEL = 2
 """Several times as fast as zlib's default, for files about a tenth larger."""
 
@@ -32,12 +33,19 @@ def write_shard(spec: Spec, folder: str, shard: ShardId, blocks: Iterable[tuple[
     with scratch_spool() as spool, storage.open_write(storage.join(folder, path)) as file:
         ordered = [block for _, block in sorted(((o, spool.park(b)) for o, b in blocks), key=lambda pair: pair[0])]
         pieces = _pieces(ordered, sizes if index else None)
-        size, crc = _write(_compressed(pieces) if gzip else pieces, file)
+        size, crc, head_crc = _write(_compressed(pieces) if gzip else pieces, file, local=not storage.is_remote(folder))
     if index:
         lengths = np.concatenate(sizes)
         lines = joined_bytes(pa.array(offsets_from(lengths)[:-1]), " ", pa.array(lengths), "\n")
         storage.write_bytes(storage.join(folder, index), lines)
-    return Shard(path=path, records=sum(map(len, ordered)), bytes=size, crc32c=f"{crc:08x}", index=index)
+    return Shard(
+        path=path,
+        records=sum(map(len, ordered)),
+        bytes=size,
+        crc32c=f"{crc:08x}",
+        index=index,
+        head_crc32c=f"{head_crc:08x}",
+    )
 
 
 def _pieces(blocks: list[Block], sizes: list[Indices] | None) -> Iterator[NDArray[np.uint8]]:
@@ -64,10 +72,16 @@ def _compressed(pieces: Iterable[NDArray[np.uint8]]) -> Iterator[NDArray[np.uint
     yield as_bytes(compressor.compress(held) + compressor.flush())
 
 
-def _write(pieces: Iterable[NDArray[np.uint8]], file: BinaryIO) -> tuple[int, int]:
-    size = crc = 0
+def _write(pieces: Iterable[NDArray[np.uint8]], file: BinaryIO, *, local: bool) -> tuple[int, int, int]:
+    """Return the file's size, its checksum, and the checksum of its head."""
+    size = crc = head_crc = flushed = 0
     for piece in pieces:
         crc = crc32c(piece, crc)
+        if size < HEAD_BYTES:
+            head_crc = crc32c(piece[: HEAD_BYTES - size], head_crc)
         file.write(piece.data)
         size += len(piece)
-    return size, crc
+        if local and size - flushed >= _FLUSHED_PIECE:
+            start_flush(file, flushed, size)
+            flushed = size
+    return size, crc, head_crc

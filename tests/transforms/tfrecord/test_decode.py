@@ -165,6 +165,16 @@ def test_frames_are_those_that_tensorflow_wrote(tmp_path, name, compression, blo
     assert offsets.tolist() == np.cumsum([0] + [len(payload) + 16 for payload in payloads[:-1]]).tolist()
 
 
+@pytest.mark.parametrize("window_bits", range(9, 16))
+def test_zlib_with_any_window(tmp_path, window_bits):
+    import tensorflow as tf
+
+    options = tf.io.TFRecordOptions("ZLIB", window_bits=window_bits, compression_level=window_bits - 8)
+    with tf.io.TFRecordWriter(str(tmp_path / "a"), options) as writer:
+        writer.write(b"one" * 999)
+    assert payloads_in(tmp_path / "a") == [b"one" * 999]
+
+
 def test_a_length_that_spells_the_gzip_mark_is_no_gzip_file(tmp_path):
     payloads = [bytes(0x088B1F), bytes(40 << 20)]
     assert payloads_in(write_records(tmp_path / "a", payloads)) == payloads

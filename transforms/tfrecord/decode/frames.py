@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from recordmill.schemas.base import format_size
 from recordmill.schemas.errors import InputError
+from recordmill.schemas.manifest import Shard
 from recordmill.schemas.output import Limits
 from recordmill.transforms.kernels.arrays import Indices, empty
 from recordmill.transforms.kernels.crc import masked_crc
@@ -19,11 +20,11 @@ from recordmill.transforms.kernels.jit import Bytes, OutInts, kernel
 from recordmill.transforms.kernels.spans import Spans, as_bytes
 from recordmill.transforms.storage import storage
 from recordmill.transforms.storage.streams import compression_of
+from recordmill.transforms.tfrecord.decode.identity import CheckedShard
 
 BLOCK_BYTES = 2 << 20
 MAX_RECORD_SIZE: int = Limits.model_fields["max_record_size"].default
 _HEADER, _FRAMING = 12, 16
-_CODEC_SIGNATURES = (b"\x1f\x8b", b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")
 _INCOMPLETE, _BAD_LENGTH, _TOO_LARGE, _BAD_CONTENT = range(4)
 
 
@@ -45,10 +46,13 @@ class Frames:
 
 
 def read_frames(
-    path: str, *, max_record_size: int = MAX_RECORD_SIZE, block_bytes: int = BLOCK_BYTES
+    path: str, *, max_record_size: int = MAX_RECORD_SIZE, block_bytes: int = BLOCK_BYTES, shard: Shard | None = None
 ) -> Iterator[Frames]:
-    """Yield batches of about `block_bytes`. The records before any damage come first, and then an `InputError`."""
-    with _open(path) as stream:
+    """Yield batches of about `block_bytes`. The records before any damage come first, and then an `InputError`.
+
+    With `shard`, the file must also be the one that this entry of a manifest describes.
+    """
+    with _open(path, shard) as stream:
         data, first, offset, needed = as_bytes(b""), 0, 0, 0
         while True:
             held = len(data)
@@ -90,11 +94,12 @@ def _problem(status: int, before: int, size: int, limit: int) -> str:
 
 
 @contextmanager
-def _open(path: str) -> Iterator[BinaryIO]:
+def _open(path: str, shard: Shard | None) -> Iterator[BinaryIO]:
     try:
         with storage.open_read(path) as file:
             codec = compression_of(path) or _codec_from_content(file)
-            yield pa.CompressedInputStream(file, codec) if codec else file
+            stored: Any = CheckedShard(file, path, shard) if shard else file
+            yield pa.CompressedInputStream(stored, codec) if codec else stored
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
 
@@ -107,7 +112,13 @@ def _codec_from_content(file: BinaryIO) -> str | None:
     """
     head = file.read(_HEADER)
     file.seek(0)
-    return "gzip" if head[:2] in _CODEC_SIGNATURES and _scan(as_bytes(head), 0, empty(1))[1] == _BAD_LENGTH else None
+    looks_compressed = head.startswith(b"\x1f\x8b") or _is_zlib_header(head[:2])
+    return "gzip" if looks_compressed and _scan(as_bytes(head), 0, empty(1))[1] == _BAD_LENGTH else None
+
+
+def _is_zlib_header(header: bytes) -> bool:
+    """Return whether two bytes name the deflate method and a window of up to 32 KiB, and are a multiple of 31."""
+    return len(header) == 2 and header[0] & 0x8F == 0x08 and int.from_bytes(header) % 31 == 0
 
 
 def _read_more(held: NDArray[np.uint8], stream: BinaryIO, more: int) -> NDArray[np.uint8]:

@@ -38,10 +38,13 @@ def read_batches(
         yield to_batch(frames, manifest, names, storage.join(version_folder, shard.path))
 
 
-def read_shard(version_folder: str, shard: Shard) -> Iterator[Frames]:
-    """Yield a shard's frames. A file that was cut between two records is caught by their number."""
+def read_shard(version_folder: str, shard: Shard, *, check_identity: bool = True) -> Iterator[Frames]:
+    """Yield a shard's frames. A file that was cut between two records is caught by their number.
+
+    With `check_identity`, its size and checksums must also be those in the manifest.
+    """
     path, count = storage.join(version_folder, shard.path), 0
-    for frames in read_frames(path, max_record_size=_ANY_SIZE):
+    for frames in read_frames(path, max_record_size=_ANY_SIZE, shard=shard if check_identity else None):
         count += len(frames)
         yield frames
     if count != shard.records:

@@ -1,0 +1,62 @@
+"""This module checks that a file is the shard that the manifest describes.
+
+The checksums of its records cannot tell: they also hold for a copy of another shard, or for one of another version.
+"""
+
+import io
+import os
+from typing import Any, BinaryIO
+
+from recordmill.schemas.errors import InputError
+from recordmill.schemas.manifest import HEAD_BYTES, Shard
+from recordmill.transforms.kernels.crc import crc32c
+from recordmill.transforms.kernels.spans import as_bytes
+from recordmill.transforms.storage import storage
+
+
+class CheckedShard(io.RawIOBase):
+    """Reads a file once, from its start. It checks the size and the head at once, and the whole with the last bytes."""
+
+    def __init__(self, file: BinaryIO, path: str, shard: Shard) -> None:
+        self._file, self._path, self._shard = file, path, shard
+        self._size = self._crc = 0
+        size = file.seek(0, os.SEEK_END)
+        if size != shard.bytes:
+            raise self._mismatch(f"it has {size:,} bytes instead of {shard.bytes:,}")
+        file.seek(0)
+        if shard.head_crc32c:
+            self._compare(crc32c(as_bytes(file.read(HEAD_BYTES)), 0), shard.head_crc32c)
+            file.seek(0)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        count = self._file.readinto(buffer)  # type: ignore[attr-defined]
+        self._size += count
+        self._crc = crc32c(as_bytes(buffer)[:count], self._crc)
+        if self._size >= self._shard.bytes:
+            self._compare(self._crc, self._shard.crc32c)
+        return count
+
+    def _compare(self, crc: int, expected: str) -> None:
+        if f"{crc:08x}" != expected:
+            raise self._mismatch("its checksum differs")
+
+    def _mismatch(self, detail: str) -> InputError:
+        return InputError(
+            f"{self._path} is not the shard that the manifest describes: {detail}. "
+            "It is damaged or was replaced; `recordmill verify` checks every file."
+        )
+
+
+def check_shard(version_folder: str, shard: Shard, *, whole: bool) -> None:
+    """Check a shard that another program will read. Without `whole`, only its size and its head are checked."""
+    path = storage.join(version_folder, shard.path)
+    try:
+        with storage.open_read(path) as file:
+            checked = CheckedShard(file, path, shard)
+            while whole and checked.read(1 << 20):
+                pass
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or error}") from None
