@@ -8,7 +8,7 @@ import argparse
 import json
 import sys
 
-from recordmill.pipeline.cli import main
+from recordmill.pipeline.__main__ import main
 
 
 def build_arguments(given: list[str]) -> list[str]:

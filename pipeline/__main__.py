@@ -1,5 +1,21 @@
-"""`python -m recordmill.pipeline` is the `recordmill` command."""
+"""The `recordmill` command starts here, as does `python -m recordmill.pipeline`."""
 
-from recordmill.pipeline.cli import main
+import signal
 
-main()
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def main() -> None:
+    """Run the command. A signal during its imports waits for it, and one during the interpreter's exit is too late."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+    from recordmill.pipeline import cli
+
+    try:
+        cli.main()
+    finally:
+        for each in _SIGNALS:
+            signal.signal(each, signal.SIG_IGN)
+
+
+if __name__ == "__main__":
+    main()

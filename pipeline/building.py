@@ -16,8 +16,10 @@ from recordmill.schemas.errors import SpecError
 from recordmill.schemas.manifest import Manifest
 from recordmill.transforms.dataset import leases, versions
 from recordmill.transforms.dataset.attempt import JobLost, attempt, is_published, writable
+from recordmill.transforms.dataset.history import recover_current
 from recordmill.transforms.dataset.versions import Destination
 from recordmill.transforms.plan.inputs import fingerprint, list_inputs, with_media
+from recordmill.transforms.runtime import interrupts
 from recordmill.transforms.runtime.warnings import log_warnings
 from recordmill.transforms.storage import storage
 
@@ -78,11 +80,12 @@ def build(
     dataset = storage.resolve(os.getcwd(), os.fspath(output))
     with frame_as_source(spec, source) as spec:
         with writable(dataset):
+            recovered = not flags.is_on("dry_run") and recover_current(dataset)
             destination = Destination.new(dataset, force=force)
         with explained(spec):
             inputs = with_media(spec, list_inputs(spec, dataset=dataset))
         mark, current = fingerprint(spec, inputs, limit), destination.parent_manifest()
-        if current and not force and current.fingerprint == mark:
+        if current and not (force or recovered) and current.fingerprint == mark:
             folder = destination.parent_folder
             if not versions.missing_files(current, folder):
                 if flags.get("template_location"):
@@ -137,6 +140,7 @@ def _build_locally(
             run_locally(
                 ConvertSource(plan, destination, mark, Spool(scratch)), destination.version, workers, flags.args
             )
+            interrupts.hold()
 
 
 @contextlib.contextmanager

@@ -2,23 +2,39 @@
 
 import os
 import sys
+from typing import Annotated
 
 import typer
 
 from recordmill.pipeline.commands import building, drafting, inspecting, reading, versioning
-from recordmill.pipeline.commands.console import warn
+from recordmill.pipeline.commands.console import say, warn
 from recordmill.pipeline.runners.startup import own_process
 from recordmill.schemas.errors import RecordmillError
+from recordmill.schemas.manifest import release
+from recordmill.transforms.runtime import interrupts
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        say(f"recordmill {release()}")
+        raise typer.Exit
+
+
 @app.callback()
-def _recordmill() -> None:
+def _recordmill(
+    context: typer.Context,
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the release and exit.")
+    ] = False,
+) -> None:
     """Turn raw files into sharded TFRecord datasets with one YAML spec.
 
     Exit status: 0 done or unchanged, 1 failed, 2 bad spec or usage, 3 a check failed and nothing was published.
     """
+    if context.invoked_subcommand != "build":  # A build allows signals once it can report a stop as JSON.
+        interrupts.allow()
 
 
 for family in (building, drafting, inspecting, reading, versioning):
@@ -27,13 +43,32 @@ for family in (building, drafting, inspecting, reading, versioning):
 
 def main() -> None:
     try:
-        with own_process():
-            app(prog_name="recordmill")
+        with own_process(), interrupts.handling_signals():
+            try:
+                app(prog_name="recordmill")
+            finally:
+                _flush_results()
     except RecordmillError as error:
         warn(str(error), "error")
         sys.exit(error.exit_status)
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard_results()
     except OSError as error:
         warn(f"{error.strerror}: {error.filename}" if error.filename and error.strerror else str(error), "error")
         sys.exit(1)
+
+
+def _flush_results() -> None:
+    """Meet a full disk behind standard output here. At exit, Python would report it in its own way, with status 120."""
+    try:
+        if sys.stdout:
+            sys.stdout.flush()
+    except BrokenPipeError:
+        _discard_results()
+    except OSError:
+        _discard_results()
+        raise
+
+
+def _discard_results() -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

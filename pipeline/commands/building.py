@@ -3,7 +3,6 @@
 import contextlib
 import json
 import logging
-import signal
 import sys
 import time
 from collections.abc import Iterator
@@ -13,7 +12,7 @@ import typer
 
 from recordmill.pipeline.commands.console import say, warn
 from recordmill.schemas.base import format_size
-from recordmill.schemas.errors import RecordmillError
+from recordmill.transforms.runtime import interrupts
 from recordmill.transforms.runtime.warnings import LOGGER
 
 if TYPE_CHECKING:
@@ -53,7 +52,12 @@ def build(
     started = time.monotonic()
     try:
         # What a python step prints must not mix with the result.
-        with _stopping_cleanly(), _showing_warnings(), contextlib.redirect_stdout(sys.stderr):
+        with (
+            interrupts.reporting_stop("nothing was published"),
+            _showing_warnings(),
+            contextlib.redirect_stdout(sys.stderr),
+        ):
+            interrupts.allow()
             from recordmill.pipeline import building
             from recordmill.pipeline.specs import resolve_spec
 
@@ -77,32 +81,6 @@ def build(
         _summarise(result, time.monotonic() - started)
     if result.status == "published" and result.manifest:
         _warn_of_oddities(result.manifest, result.path)
-
-
-@contextlib.contextmanager
-def _stopping_cleanly() -> Iterator[None]:
-    """On SIGTERM as on Ctrl-C, clear up and exit as a shell expects. A second signal ends the process at once."""
-    received = signal.SIGINT
-
-    def stop(number: int, _: Any) -> None:
-        nonlocal received
-        received = signal.Signals(number)
-        for each in handlers:
-            signal.signal(each, signal.SIG_DFL)
-        raise KeyboardInterrupt
-
-    handlers = {each: signal.getsignal(each) for each in (signal.SIGINT, signal.SIGTERM)}
-    for each in handlers:
-        signal.signal(each, stop)
-    try:
-        yield
-    except KeyboardInterrupt:
-        error = RecordmillError(f"stopped by {received.name}; nothing was published")
-        error.exit_status = 128 + received
-        raise error from None
-    finally:
-        for each, handler in handlers.items():
-            signal.signal(each, handler)
 
 
 class _WarningHandler(logging.Handler):
@@ -156,7 +134,8 @@ def _list_contents(manifest: "Manifest") -> None:
         shards, size = len(split.shards), format_size(sum(shard.bytes for shard in split.shards))
         say(f"  {name}: {split.records:,} records in {shards} shard{'s' * (shards != 1)}, {size}")
     for name, vocabulary in manifest.vocabularies.items():
-        say(f"  vocabulary {name}: {vocabulary.size:,} tokens")
+        special = ", ".join(f"{role} {number}" for role, number in vocabulary.special.items())
+        say(f"  vocabulary {name}: {vocabulary.size:,} tokens" + (f" (special ids: {special})" if special else ""))
 
 
 def _warn_of_oddities(manifest: "Manifest", folder: str) -> None:

@@ -1,18 +1,19 @@
 """The local runner is Beam's batch engine on threads of this process. It downloads nothing and opens no port."""
 
 import contextlib
-import logging
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import apache_beam as beam
 from apache_beam.options.pipeline_options import PipelineOptions
-from apache_beam.runners.portability.fn_api_runner import FnApiRunner, worker_handlers
-from apache_beam.runners.worker import statesampler
-from apache_beam.transforms import userstate
+from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
+from recordmill.pipeline.runners.patches import quiet_beam, without_overheads
+from recordmill.transforms.dataset.attempt import one_line_error
+from recordmill.transforms.runtime import interrupts
 from recordmill.transforms.runtime.monitor import Monitor, forget, monitor_of
 from recordmill.transforms.runtime.offload import helper_processes
 
@@ -23,7 +24,23 @@ def available_cores() -> int:
 
 def run_locally(graph: beam.PTransform, build: str, workers: int | None, beam_args: Sequence[str] = ()) -> None:
     """Run the graph of the build named `build`. If it fails, no worker is still writing when the error is raised."""
-    workers = workers or available_cores()
+    monitor = monitor_of(build)
+    monitor.has_all_workers = True
+    try:
+        # Beam runs on another thread, so that Ctrl-C strikes this wait and never the middle of Beam's code.
+        with ThreadPoolExecutor(1) as pool:
+            try:
+                interrupts.check()
+                pool.submit(_run, graph, monitor, workers or available_cores(), beam_args).result()
+            except BaseException as error:
+                monitor.fail(error)
+    finally:
+        forget(build)
+    if monitor.failure:
+        raise monitor.failure
+
+
+def _run(graph: beam.PTransform, monitor: Monitor, workers: int, beam_args: Sequence[str]) -> None:
     options = _Options(
         list(beam_args),
         direct_running_mode="in_memory",
@@ -32,20 +49,15 @@ def run_locally(graph: beam.PTransform, build: str, workers: int | None, beam_ar
         pipeline_type_check=False,
         disable_beartype=True,
     )
-    monitor = monitor_of(build)
-    monitor.has_all_workers = True
     runner = _WatchedRunner(monitor)
-    with quiet_beam(), _without_overheads(), helper_processes() if workers > 1 else contextlib.nullcontext():
+    with quiet_beam(), without_overheads(), helper_processes() if workers > 1 else contextlib.nullcontext():
         pipeline = beam.Pipeline(runner, options)
         pipeline | graph
         try:
             pipeline.run().wait_until_finish()
         except BaseException as error:
-            monitor.fail(error)
+            monitor.fail(one_line_error(error))
             runner.wait_for_workers()
-            raise monitor.failure or error from None
-        finally:
-            forget(build)
 
 
 class _Options(PipelineOptions):
@@ -85,42 +97,8 @@ class _WatchedRunner(FnApiRunner):
                     self._monitor.check()
                     return push(request)
                 except BaseException as error:
-                    self._monitor.fail(error)
+                    # Raising the error again elsewhere may replace its chain of causes, so that is read now.
+                    self._monitor.fail(one_line_error(error))
                     raise
 
         return watched
-
-
-@contextlib.contextmanager
-def _without_overheads() -> Iterator[None]:
-    """Change three habits of Beam's for the length of a run. Together they are half of a small build's time."""
-    search = userstate.get_dofn_specs
-    changes = [
-        # It searches every method of every DoFn for state and timers, of which the graph has none.
-        (userstate, "get_dofn_specs", lambda dofn: (set(), set()) if _is_ours(dofn) else search(dofn)),
-        # Each stage ends by waiting for a sampling thread, which sleeps for up to 200 ms at a time.
-        (statesampler.StateSampler.__init__, "__defaults__", (5,)),
-        # Its cache walks the globals of every module to weigh a side input. Ours are read once a bundle anyway.
-        (worker_handlers, "STATE_CACHE_SIZE_MB", 0),
-    ]
-    with contextlib.ExitStack() as stack:
-        for owner, name, value in changes:
-            stack.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, value)
-        yield
-
-
-def _is_ours(dofn: beam.DoFn) -> bool:
-    module = getattr(getattr(dofn, "_fn", dofn), "__module__", None) or ""
-    return module.startswith(("recordmill.", "apache_beam.transforms.core"))
-
-
-@contextlib.contextmanager
-def quiet_beam() -> Iterator[None]:
-    logger = logging.getLogger("apache_beam")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)

@@ -1,6 +1,7 @@
 """The launcher holds a build's lease while the build runs, and clears up if it fails."""
 
 import contextlib
+import errno
 import os
 from collections.abc import Callable, Iterator
 
@@ -8,6 +9,7 @@ from recordmill.schemas.errors import CheckError, RecordmillError
 from recordmill.transforms.dataset import leases, versions
 from recordmill.transforms.dataset.versions import Destination
 from recordmill.transforms.dataset.watching import Watched
+from recordmill.transforms.runtime import interrupts
 from recordmill.transforms.storage import storage
 
 
@@ -42,10 +44,14 @@ def attempt(
             with writable(destination.dataset):
                 leases.take(destination.folder, term)
                 stack.enter_context(leases.attend(destination.folder, lock=here))
+            watched().save(destination.folder)
+            interrupts.check()
             yield
+            interrupts.hold()
         except JobLost:
             raise
         except BaseException as error:
+            interrupts.hold()
             # Where storage itself is failing, what is left stays for `prune`.
             with contextlib.suppress(OSError, RecordmillError):
                 if is_published(destination):
@@ -54,15 +60,19 @@ def attempt(
                     return
                 _give_up(destination, here=here, keep_rejects=isinstance(error, CheckError))
             if isinstance(error, Exception) and not isinstance(error, CheckError):
+                # An input that changed is the cause of whatever went wrong in reading it.
                 with contextlib.suppress(OSError):
-                    watched().check()  # An input that changed is the cause of whatever went wrong in reading it.
-            raise _one_line_error(error) from None
+                    watched().check(destination.folder)
+            raise one_line_error(error) from None
 
 
 def _give_up(destination: Destination, *, here: bool, keep_rejects: bool) -> None:
     folder = destination.folder
     if keep_rejects and leases.read(folder) is None:
-        return  # The publishing step has cleared all else.
+        # The publishing step has cleared all else, and will not run again.
+        storage.remove(storage.join(folder, versions.REFUSAL))
+        storage.remove_empty_folders(folder)
+        return
     if not here:
         # A worker may be publishing even now. The revoked lease stays, to stop it.
         leases.revoke(folder, even_if_running=True)
@@ -74,7 +84,7 @@ def _give_up(destination: Destination, *, here: bool, keep_rejects: bool) -> Non
         leases.release(folder)
 
 
-def _one_line_error(error: BaseException) -> BaseException:
+def one_line_error(error: BaseException) -> BaseException:
     """Return a one-line error for a lack of memory, a full disk or a lost connection, or else `error` itself.
 
     The chain of causes is searched, since Beam wraps these in an error of its own.
@@ -86,5 +96,7 @@ def _one_line_error(error: BaseException) -> BaseException:
         if isinstance(cause, OSError) and cause.errno:
             reason = os.strerror(cause.errno) if cause.filename is None else f"{cause.strerror}: {cause.filename}"
             return RecordmillError(f"{reason}; nothing was published")
+        if (full := os.strerror(errno.ENOSPC)) in str(cause):  # Libraries in C++ give only the words.
+            return RecordmillError(f"{full}; nothing was published")
         cause = cause.__context__
     return error

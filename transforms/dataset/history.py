@@ -12,14 +12,16 @@ from typing import Literal
 from recordmill.schemas.errors import RecordmillError, SpecError, unknown
 from recordmill.schemas.manifest import Manifest
 from recordmill.transforms.dataset import leases, versions
+from recordmill.transforms.dataset.flushing import update_durably
 from recordmill.transforms.dataset.versions import VERSION_NAME, DamagedVersion
+from recordmill.transforms.runtime.warnings import log_warnings
 from recordmill.transforms.storage import storage
 
 State = Literal["current", "published", "running", "abandoned"]
 
 _OUR_FILES = re.compile(
     r"(index/)?[^/]+\.tfrecord-\d{5}-of-\d{5}(?(1)\.idx|(\.gz)?)|rejected/part-\d+\.jsonl|_work/.*"
-    r"|analyses/[^/]+\.json"
+    r"|analyses/[^/]+\.json|statistics/[^/]+\.pb|refused\.txt"
     r"|spec\.yaml|schema\.pbtxt|statistics\.(json|pb)|report\.html|(manifest|dataset_info|features)\.json"
     rf"|(.*/)?{storage.TEMPORARY_NAME.pattern}"
 )
@@ -59,7 +61,10 @@ class Pruned:
 
 def list_versions(dataset: str) -> Iterator[Version]:
     """Every version and every trace of a build, newest first."""
-    current = versions.current_version(dataset)
+    yield from _list_versions(dataset, versions.current_version(dataset))
+
+
+def _list_versions(dataset: str, current: str | None) -> Iterator[Version]:
     names = {name.removesuffix(leases.SUFFIX) for name in storage.names_in(dataset)}
     for name in sorted(filter(VERSION_NAME.fullmatch, names), reverse=True):
         folder = storage.join(dataset, name)
@@ -103,12 +108,49 @@ def roll_back(dataset: str, to: str | None = None) -> versions.Rollback:
     rollback = versions.Rollback(f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}", current, target.name)
     line = f"{rollback.time} {rollback.left} {rollback.restored}\n".encode()
     # The line comes first: it holds builds from the moment that CURRENT moves, and warns off a prune.
-    storage.update(storage.join(dataset, versions.ROLLBACKS), lambda old: (old or b"") + line)
+    update_durably(storage.join(dataset, versions.ROLLBACKS), lambda old: (old or b"") + line)
     if not leases.is_released(target.folder):
         raise RecordmillError(f"cannot roll back to {target.name}: it is being pruned")
     leases.release(storage.join(dataset, current))
     versions.make_current(versions.Destination(dataset, target.name, current, len(versions.read_rollbacks(dataset))))
     return rollback
+
+
+def recover_current(dataset: str) -> bool:
+    """If `CURRENT` is empty, point it at the whole version that was current last, warn, and return True.
+
+    The next version is then checked against that one, and a rollback still holds builds.
+    """
+    path = storage.join(dataset, versions.CURRENT)
+    if not versions.is_blank(storage.read_if_present(path)):
+        return False
+    if version := next(filter(_is_whole, _last_current_first(dataset)), None):
+        line = f"{version.name}\n".encode()
+        update_durably(path, lambda content: line if versions.is_blank(content) else None)
+        log_warnings([f"{path} was empty, and has been set to {version.name}, the latest whole version"])
+        return True
+    with contextlib.nullcontext() if storage.is_remote(dataset) else storage.locked(dataset):
+        if versions.is_blank(storage.read_if_present(path)):
+            storage.remove(path)
+    log_warnings([f"{path} was empty and no version is whole, so this build is checked against none"])
+    return True
+
+
+def _is_whole(version: Version) -> bool:
+    manifest = version.manifest()
+    return manifest is not None and not versions.missing_files(manifest, version.folder)
+
+
+def _last_current_first(dataset: str) -> list[Version]:
+    """Return the versions published since the last rollback, the one that it restored, and then those before."""
+    published = [version for version in _list_versions(dataset, None) if version.published]
+    rollbacks = versions.read_rollbacks(dataset)
+    if not rollbacks:
+        return published
+    left = {rollback.left for rollback in rollbacks}
+    since = [version for version in published if version.name > max(left)]
+    restored = [version for version in published if version.name == rollbacks[-1].restored]
+    return since + restored + [version for version in published if version.name not in left]
 
 
 def prune(dataset: str, keep: int, *, dry_run: bool = False) -> Iterator[Pruned]:

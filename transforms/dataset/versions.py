@@ -12,14 +12,18 @@ from pydantic import ValidationError
 from recordmill.schemas.errors import CheckError, RecordmillError
 from recordmill.schemas.manifest import FORMAT_VERSION, Manifest
 from recordmill.schemas.statistics import Statistics
+from recordmill.transforms.dataset.flushing import update_durably
 from recordmill.transforms.storage import storage
 
 CURRENT, MANIFEST, STATISTICS = "CURRENT", "manifest.json", "statistics.json"
 ROLLBACKS = "ROLLBACKS"
 """Beside `CURRENT`: a line for each rollback."""
+REFUSAL = "refused.txt"
+"""In the folder of a version that failed a check: the message, for a publishing step that runs again."""
 WORK = "_work"
 """In a version's folder: what a running build needs and a published one does not."""
 VERSION_NAME = re.compile(r"\d{8}-\d{6}-\d{6}-[0-9a-f]{4}")
+_REMEDY = "write the name of a version's folder into that file"
 
 
 class DamagedVersion(RecordmillError):
@@ -150,11 +154,18 @@ def make_current(destination: Destination) -> None:
         check_turn(destination, current)
         return None if current == destination.version else f"{destination.version}\n".encode()
 
-    storage.update(path, change)
+    update_durably(path, change)
+
+
+def is_blank(content: bytes | None) -> bool:
+    """Return whether a file is as a power cut can leave it: empty, or filled with zeros."""
+    return content is not None and not content.strip(b"\0 \r\n")
 
 
 def _version_in(content: bytes | None, path: str) -> str | None:
+    if is_blank(content):
+        raise RecordmillError(f"{path} is empty, as after a power cut; build again to mend it, or {_REMEDY}")
     version = None if content is None else content.decode("utf-8-sig", errors="replace").strip()
     if version is not None and not VERSION_NAME.fullmatch(version):
-        raise RecordmillError(f"{path} does not hold a version's name")
+        raise RecordmillError(f"{path} does not hold a version's name; if this is a dataset, {_REMEDY}")
     return version

@@ -5,8 +5,9 @@ import hashlib
 import os
 import posixpath
 import stat
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from recordmill.schemas.errors import InputError
 from recordmill.transforms.dataset import leases, versions
@@ -19,13 +20,20 @@ _TEXT_SUFFIXES = _PROJECT_SUFFIXES | {".txt", ".md", ".html", ".json", ".jsonl",
 
 @dataclass(frozen=True)
 class MediaFolder:
-    """A `load` step reads from this folder. It may hold millions of files, so only a digest of them is kept."""
+    """A `load` step reads from this folder.
+
+    It may hold millions of files, so only a digest of their listing travels in the graph. The listing itself waits in
+    the version's folder, and is read only if the digest no longer matches.
+    """
 
     path: str
     ignored: frozenset[str]
     """The suffixes and the paths of files that the step does not load."""
     digest: str
-    newest: str
+    listing: bytes | None = field(default=None, compare=False, repr=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MediaFolder, (self.path, self.ignored, self.digest)
 
     @classmethod
     def of(cls, path: str, kind: str, *, holds_project: bool) -> "MediaFolder":
@@ -33,18 +41,31 @@ class MediaFolder:
         ignored = _TEXT_SUFFIXES if kind != "bytes" else _PROJECT_SUFFIXES if holds_project else frozenset()
         files = _list_media(path, ignored)
         ignored |= _own_output(files)
-        files = [file for file in files if file.path not in ignored]
-        return cls(path, ignored, _digest(path, files), max((file.modified for file in files), default=""))
+        listing = _encode_listing(path, [file for file in files if file.path not in ignored])
+        return cls(path, ignored, hashlib.sha256(listing).hexdigest(), listing)
 
-    def check(self) -> None:
+    def save(self, version_folder: str) -> None:
+        if self.listing is not None:
+            storage.write_bytes(self._listing_path(version_folder), self.listing)
+
+    def check(self, version_folder: str) -> None:
         """Raise `InputError` if a file has changed or vanished since the folder was listed.
 
-        Files that have arrived since are left for the next build. One that was rewritten drops out of the digest.
+        Files that have arrived since are left for the next build, whatever times they bear.
         """
-        files = _list_media(self.path, self.ignored)
-        if _digest(self.path, [file for file in files if file.modified <= self.newest]) != self.digest:
-            newer = [file.path for file in files if file.modified > self.newest]
-            raise InputError(_changed_message(f"a file in {self.path}{f', perhaps {newer[0]},' if newer else ''}"))
+        now = _encode_listing(self.path, _list_media(self.path, self.ignored))
+        if hashlib.sha256(now).hexdigest() == self.digest:
+            return
+        before = self.listing
+        if before is None:
+            before = storage.read_if_present(self._listing_path(version_folder))
+        if before is None:
+            raise InputError(_changed_message(f"a file in {self.path}"))
+        if gone := set(_listed_files(before)).difference(_listed_files(now)):
+            raise InputError(_changed_message(self.path + min(gone)[0].decode(errors="surrogatepass")))
+
+    def _listing_path(self, version_folder: str) -> str:
+        return storage.join(version_folder, versions.WORK, f"media-{self.digest}")
 
 
 @dataclass(frozen=True)
@@ -54,13 +75,18 @@ class Watched:
     files: Sequence[FileInfo] = ()
     folders: Sequence[MediaFolder] = ()
 
-    def check(self) -> None:
+    def save(self, version_folder: str) -> None:
+        """Leave in the version's folder what `check` needs on a worker."""
+        for folder in self.folders:
+            folder.save(version_folder)
+
+    def check(self, version_folder: str) -> None:
         found = storage.infos(file.path for file in self.files)
         for file in self.files:
             if found[file.path] != file:
                 raise InputError(_changed_message(file.path))
         for folder in self.folders:
-            folder.check()
+            folder.check(version_folder)
 
 
 def _changed_message(subject: str) -> str:
@@ -91,6 +117,12 @@ def _own_output(files: Sequence[FileInfo]) -> set[str]:
     return paths
 
 
-def _digest(folder: str, files: Sequence[FileInfo]) -> str:
+def _encode_listing(folder: str, files: Sequence[FileInfo]) -> bytes:
     listing = "".join(f"{file.path[len(folder) :]}\0{file.size}\0{file.modified}\0" for file in files)
-    return hashlib.sha256(listing.encode(errors="surrogatepass")).hexdigest()
+    return listing.encode(errors="surrogatepass")
+
+
+def _listed_files(listing: bytes) -> Iterator[tuple[bytes, bytes, bytes]]:
+    """Return the name, size and time of each file in a listing."""
+    fields = listing.split(b"\0")[:-1]
+    return zip(fields[0::3], fields[1::3], fields[2::3], strict=True)

@@ -1,8 +1,9 @@
 """The graph's last step checks the build, writes the version's description, and makes it current."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from recordmill.schemas.errors import CheckError, RecordmillError
 from recordmill.schemas.manifest import (
@@ -22,6 +23,7 @@ from recordmill.transforms.accounting.counts import Counts
 from recordmill.transforms.accounting.stages import Stage
 from recordmill.transforms.dataset import leases, versions
 from recordmill.transforms.dataset.comparison import Snapshot, check_against_current
+from recordmill.transforms.dataset.flushing import flush_version
 from recordmill.transforms.dataset.versions import Destination
 from recordmill.transforms.dataset.watching import Watched
 from recordmill.transforms.plan.leaks import PlanWarning, warnings_that_hold
@@ -29,6 +31,8 @@ from recordmill.transforms.plan.plan import Plan
 from recordmill.transforms.plan.repeats import Repeats, repeats_of_notes
 from recordmill.transforms.publish import checks
 from recordmill.transforms.publish.descriptions import describe_version, json_bytes
+from recordmill.transforms.publish.oddities import oddities
+from recordmill.transforms.runtime.monitor import monitor_of
 from recordmill.transforms.stats.collector import Key, assemble
 from recordmill.transforms.steps.vocabularies import analysis_name
 from recordmill.transforms.storage import storage
@@ -85,22 +89,28 @@ class Results:
 
 
 def publish(publication: Publication, results: Results) -> str:
-    """Publish a version, and return its folder. The manifest is written last, and `CURRENT` after it.
+    """Publish a version, and return its folder. The manifest is written last, and `CURRENT` once all is flushed.
 
     This may run again at any time, even alongside itself, and then changes nothing.
     """
     destination, folder = publication.destination, publication.destination.folder
-    storage.remove(storage.join(folder, versions.WORK))
+    work = storage.join(folder, versions.WORK)
     current = versions.current_version(destination.dataset)
     if leases.is_released(folder):
+        storage.remove(work)
         return folder
+    if refusal := _earlier_refusal(folder):
+        _refuse(folder, refusal)
     versions.check_turn(destination, current)
     leases.renew(folder)
     if not leases.has_manifest(folder):
         _complete(publication, results)
         # Whoever gives a build up revokes its lease and then looks for a manifest, so one of us sees the other.
         leases.renew(folder)
+    storage.remove(work)
     if leases.read(folder):
+        flush_version(folder)
+        monitor_of(destination.version).check()
         if destination.parent:
             leases.release(storage.join(destination.dataset, destination.parent))
         versions.make_current(destination)
@@ -110,7 +120,7 @@ def publish(publication: Publication, results: Results) -> str:
 
 def _complete(publication: Publication, results: Results) -> None:
     spec, folder = publication.spec, publication.destination.folder
-    publication.watched.check()
+    publication.watched.check(folder)
     passes = [
         (stages, Counts.total(counts for index, counts in results.counts if index == number))
         for number, stages in enumerate(publication.stages)
@@ -124,24 +134,34 @@ def _complete(publication: Publication, results: Results) -> None:
     try:
         checks.check_rows(manifest, spec.checks, folder, stopped_early=counts.stopped_early)
         check_against_current(spec, publication.destination, Snapshot(folder, manifest, statistics))
-    except CheckError:
-        _keep_only_rejects(folder)
-        raise
+    except CheckError as error:
+        _refuse(folder, _earlier_refusal(folder) or str(error))
     if missing := [path for path in versions.missing_files(manifest, folder) if path != versions.STATISTICS]:
         raise RecordmillError(
             f"{storage.join(folder, missing[0])} was written but is not there, so nothing was published; "
             "every worker must see the same output folder"
         )
+    warnings = [*manifest.warnings, *oddities(spec, Snapshot(folder, manifest, statistics), results.statistics)]
+    manifest = manifest.model_copy(update={"warnings": warnings})
     files = describe_version(spec, manifest, statistics, folder) | {versions.MANIFEST: json_bytes(manifest)}
     for name, content in files.items():
         storage.write_once(storage.join(folder, name), content)
 
 
-def _keep_only_rejects(folder: str) -> None:
-    rejected = storage.join(folder, rejects.FOLDER, "")
-    storage.remove_files(file.path for file in storage.walk(folder) if not file.path.startswith(rejected))
+def _earlier_refusal(folder: str) -> str:
+    return (storage.read_if_present(storage.join(folder, versions.REFUSAL)) or b"").decode()
+
+
+def _refuse(folder: str, message: str) -> NoReturn:
+    """Keep only the rejects and the message. A retry could not work that out again without the other files."""
+    refusal = storage.join(folder, versions.REFUSAL)
+    with contextlib.suppress(OSError):
+        storage.write_once(refusal, message.encode(errors="backslashreplace"))
+    kept = storage.join(folder, rejects.FOLDER, ""), refusal
+    storage.remove_files(file.path for file in storage.walk(folder) if not file.path.startswith(kept))
     storage.remove_empty_folders(folder)
     leases.release(folder)
+    raise CheckError(message) from None
 
 
 def _manifest(publication: Publication, results: Results, counts: Counts) -> Manifest:

@@ -17,6 +17,7 @@ from recordmill.transforms.kernels.hashing import combine
 from recordmill.transforms.plan.repeats import Repeats
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.notes import SOURCE_ROWS, text_note, token_note, unpack_token_counts
+from recordmill.transforms.stats.labels import may_hold_labels
 from recordmill.transforms.stats.numbers import NumberSummary
 from recordmill.transforms.stats.repeats import DistinctItems, items_of_note
 from recordmill.transforms.stats.strings import StringSummary
@@ -24,6 +25,8 @@ from recordmill.transforms.tfrecord.encoder import Values
 
 Key = tuple[int, str, str]
 """A split's index, "rows", "features" or "tokenized", and a name."""
+CATEGORIES = "categories"
+"""A key in the description of a feature that may hold labels: its different values, if few. It is not stored."""
 _TOKEN_ESTIMATES = ["total", "mean_length", "truncated_share", "unknown_share"]
 
 
@@ -68,7 +71,8 @@ class _Rows:
 
 
 class _Feature:
-    def __init__(self, feature: Feature, stepped: bool, capacity: int) -> None:
+    def __init__(self, feature: Feature, stepped: bool, capacity: int, lists_categories: bool) -> None:
+        self.lists_categories = lists_categories
         self.count = self.missing = self.defaulted = 0
         self.dtype = None if feature.value_type in ("string", "bytes") else feature.value_type
         self.values: Any = NumberSummary(capacity) if self.dtype else StringSummary(capacity)
@@ -95,7 +99,8 @@ class _Feature:
     def describe(self) -> dict[str, Any]:
         lengths = self.lengths and Distribution(**self.lengths.describe())
         counts = {"count": self.count, "missing": self.missing, "defaulted": self.defaulted}
-        return {**counts, **self.values.describe(), "lengths": lengths}
+        categories = self.values.categories() if self.lists_categories else None
+        return {**counts, **self.values.describe(), "lengths": lengths, CATEGORIES: categories}
 
 
 class _Tokenized:
@@ -185,7 +190,9 @@ class Collector:
         spec = self._spec
         self.summaries[split, "rows", ""] = _Rows(self._repeats[SOURCE_ROWS])
         for name, feature in spec.all_features.items():
-            self.summaries[split, "features", name] = _Feature(feature, name not in spec.features, self._capacity)
+            self.summaries[split, "features", name] = _Feature(
+                feature, name not in spec.features, self._capacity, may_hold_labels(spec, name)
+            )
         for name, step in self._tokenized.items():
             drops, repeats = spec.vocabularies[step.vocabulary].unknown == "drop", self._repeats[token_note(name)]
             self.summaries[split, "tokenized", name] = _Tokenized(step, drops, self._capacity, repeats)

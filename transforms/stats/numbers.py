@@ -77,6 +77,10 @@ class NumberSummary:
         self.distinct.merge(other.distinct)
         self.sample.merge(other.sample)
 
+    def categories(self) -> list[int] | None:
+        """Return the different integers, or None if there are too many to know them all."""
+        return self.distinct.counts()[0].tolist() if self.distinct.exact else None
+
     def describe(self) -> dict[str, Any]:
         """The fields of a `Distribution`."""
         fields: dict[str, Any] = {

@@ -52,6 +52,10 @@ class StringSummary:
         self.distinct.merge(other.distinct)
         self._count(other.table.spans, other.table.values)
 
+    def categories(self) -> list[str] | None:
+        """Return the different strings, or None if there are many."""
+        return None if self.pruned or self.table.size > self.capacity else self.table.tokens.to_pylist()
+
     def describe(self) -> dict[str, Any]:
         """The fields of a `Distribution`."""
         fields: dict[str, Any] = {

@@ -238,3 +238,39 @@ def test_an_output_that_cannot_be_written_is_one_message(night):
             "",
             f"error: cannot write to the output folder {night.out}: Not a directory\n",
         )
+
+
+def test_a_refused_publishing_step_says_the_same_when_it_runs_again(night, held):
+    night.define(checks={"max_drift": {"ids": 0.1}})
+    night.feed("a a a b")
+    first = night.build().version
+    night.feed("a b b b")
+    step, messages = held(), []
+    for _ in range(3):
+        with pytest.raises(CheckError, match=r"drifted by 0\.5,") as refusal:
+            publish.publish(*step)
+        messages.append(str(refusal.value))
+    assert len(set(messages)) == 1
+    list(history.prune(night.out, 1))
+    assert sorted(os.listdir(night.out)) == [first, "CURRENT"]
+
+
+@pytest.mark.parametrize("name", ["new.bin", "old.bin"])
+def test_a_media_file_with_an_old_time_may_arrive_but_not_replace_one(night, monkeypatch, name):
+    night.write("media/old.bin", "old")
+    night.feed("old.bin")
+    load = {"load": {"from": "text", "to": "data", "as": "bytes", "root": "media"}}
+    night.define(**PLAIN | {"steps": [load], "features": {"data": "bytes"}})
+
+    def arrive_and_publish(*arguments):
+        (night.folder / "media" / name).write_text("new")
+        os.utime(night.folder / "media" / name, (1, 1))
+        return publish.publish(*arguments)
+
+    monkeypatch.setattr(writing, "publish", arrive_and_publish)
+    if name == "old.bin":
+        with pytest.raises(RecordmillError, match=r"media/old\.bin changed or vanished"):
+            night.build()
+    else:
+        assert versions.WORK not in os.listdir(night.build().path)
+        assert Built(night.out).column("data") == [[b"old"]]

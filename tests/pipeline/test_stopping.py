@@ -1,0 +1,134 @@
+"""Signals, a full standard output and builds in threads."""
+
+import errno
+import json
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
+
+import pytest
+from apache_beam.runners.portability.fn_api_runner import worker_handlers
+from apache_beam.runners.worker import statesampler
+from apache_beam.transforms import userstate
+
+from recordmill.pipeline import build, building
+from recordmill.transforms.dataset import versions
+from recordmill.transforms.graph import writing
+from recordmill.transforms.runtime.monitor import monitor_of
+from support import nightly
+from support.nightly import PLAIN
+
+night = nightly.night
+
+
+def disguise(number):
+    try:
+        signal.raise_signal(number)
+    except KeyboardInterrupt:
+        raise RuntimeError("Query interrupted") from None
+
+
+def swallow(number):
+    class Finalized:
+        def __del__(self):
+            signal.raise_signal(number)
+
+    Finalized()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("library", [signal.raise_signal, disguise, swallow])
+def test_a_signal_stops_the_build_whatever_a_library_makes_of_it(night, monkeypatch, library, number):
+    real = building.fingerprint
+    monkeypatch.setattr(building, "fingerprint", lambda *arguments: (library(number), real(*arguments))[1])
+    status, out, err = night.command("build", "--json")
+    assert (status, err) == (128 + number, f"error: stopped by {number.name}; nothing was published\n")
+    assert (json.loads(out)["exit_status"], night.current) == (status, None)
+
+
+def test_a_signal_just_before_publishing(night, monkeypatch):
+    def interrupted(publication, results, real=writing.publish):
+        os.kill(os.getpid(), signal.SIGTERM)
+        while not monitor_of(publication.destination.version).failure:
+            time.sleep(0.01)
+        return real(publication, results)
+
+    monkeypatch.setattr(writing, "publish", interrupted)
+    assert (night.command("build")[0], os.listdir(night.out)) == (143, [])
+
+
+def test_a_signal_after_publishing_is_too_late(night, monkeypatch):
+    real = versions.read_manifest
+    monkeypatch.setattr(versions, "read_manifest", lambda path: (signal.raise_signal(signal.SIGTERM), real(path))[1])
+    status, out, _ = night.command("build", "--json")
+    assert (status, json.loads(out)["version"]) == (0, night.current)
+
+
+def test_a_signal_during_the_commands_imports(night):
+    code = (
+        "import signal, sys; from recordmill.pipeline.__main__ import main; "
+        "sys.addaudithook(lambda event, about: event == 'import' and about[0] == 'typer' and signal.raise_signal(2)); "
+        "main()"
+    )
+    done = subprocess.run([sys.executable, "-c", code, "versions", night.out], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (130, "error: stopped by SIGINT\n")
+
+
+def test_a_full_disk_under_one_of_several_workers(night, monkeypatch):
+    """The other worker's error reaches Beam first."""
+    failed = threading.Event()
+
+    def write_shard(spec, folder, shard, blocks):
+        if shard.index == 1:
+            failed.set()
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        failed.wait(2)
+        time.sleep(0.1)
+        raise ValueError("what the first failure caused")
+
+    night.define(**PLAIN, output={"shards": 2})
+    monkeypatch.setattr(writing, "write_shard", write_shard)
+    status, _, err = night.command("build", "--workers=2")
+    assert (status, err.splitlines()[-1]) == (1, "error: No space left on device; nothing was published")
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_the_version_and_a_full_standard_output(mill):
+    assert mill.run("--version").stdout == f"recordmill {metadata.version('recordmill')}\n"
+    with open("/dev/full", "w") as full:
+        command = [sys.executable, "-m", "recordmill.pipeline", "--version"]
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, len(done.stderr.splitlines()), "No space left" in done.stderr) == (1, 1, True)
+
+
+def beam_globals():
+    level = logging.getLogger("apache_beam").level
+    defaults = statesampler.StateSampler.__init__.__defaults__
+    return userstate.get_dofn_specs, defaults, worker_handlers.STATE_CACHE_SIZE_MB, level
+
+
+def test_builds_that_overlap_leave_beam_as_it_was(night, monkeypatch):
+    """The first to start is also the first to end."""
+    before, started, ended = beam_globals(), [threading.Event(), threading.Event()], threading.Event()
+
+    def publish(publication, results, real=writing.publish):
+        number = int(publication.destination.dataset[-1])
+        started[number].set()
+        assert [started[1], ended][number].wait(60)
+        return real(publication, results)
+
+    monkeypatch.setattr(writing, "publish", publish)
+    with ThreadPoolExecutor(2) as pool:
+        first = pool.submit(build, night.spec, f"{night.out}0", workers=1)
+        assert started[0].wait(120)
+        second = pool.submit(build, night.spec, f"{night.out}1", workers=1)
+        assert first.result().status == "published"
+        ended.set()
+        assert second.result().status == "published"
+    assert beam_globals() == before
