@@ -36,6 +36,10 @@ class InputError(RecordmillError):
         self.position = position
 
 
+class TypesChanged(InputError):
+    """Some rows do not fit the types that the head of the input showed. A launcher plans again from all the input."""
+
+
 class CheckError(RecordmillError):
     """The data failed one of the spec's checks, and nothing was published."""
 

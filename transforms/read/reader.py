@@ -10,6 +10,7 @@ from recordmill.schemas.errors import InputError, Location, unknown
 from recordmill.schemas.output import Limits
 from recordmill.transforms.accounting.stages import READ, Stage
 from recordmill.transforms.kernels.arrays import Indices
+from recordmill.transforms.read.fields import FieldUse
 from recordmill.transforms.read.parts import InputFile, Part
 from recordmill.transforms.rows.cells.convert import Cells
 from recordmill.transforms.rows.faults import Fault
@@ -40,6 +41,8 @@ class ReadPlan:
     """The declared types, and those of the features that take a text column unchanged."""
     seen: ColumnTypes = field(default_factory=dict)
     """What `peek` found, for formats whose batches might otherwise differ in type."""
+    fields: FieldUse | None = None
+    """Where batches must have the types in `seen`. None if that is not checked."""
     depths: dict[str, int] = field(default_factory=dict)
     """How many levels of lists the spec takes a column to have, where it says."""
     opaque: bool = False
@@ -75,6 +78,7 @@ class Rows:
     origin: Indices | None = None
     untyped: Mapping[str, pa.Array] = field(default_factory=dict)
     """For a reader that applies types itself: the `as_read` columns as they would be without theirs."""
+    warnings: Sequence[str] = ()
 
 
 class Reader:

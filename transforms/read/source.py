@@ -48,6 +48,7 @@ def count_and_type(
             faults = [replace(fault, rows=fault.rows[fault.rows < limit]) for fault in faults]
             batch = batch.take(slice(0, limit))
             limit -= len(batch)
+        counter.counts.warnings.update(rows.warnings)
         counter.count(read_plan.stage, Count.IN, len(batch))
         batch = counter.reject(read_plan.stage, batch, faults)
         counter.count(read_plan.stage, Count.OUT, len(batch))

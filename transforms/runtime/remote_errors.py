@@ -4,7 +4,7 @@ import json
 import re
 
 from recordmill.schemas import errors
-from recordmill.schemas.errors import InputError, RecordmillError, SpecError
+from recordmill.schemas.errors import InputError, RecordmillError, SpecError, TypesChanged
 
 _PLACE = "recordmill place: "
 _RAISED = re.compile(rf"recordmill\.[\w.]+\.(\w+): (.*?)\n(?:{_PLACE}([^\n]*)|\n(?=During|The above)|\s*\Z)", re.DOTALL)
@@ -27,5 +27,5 @@ def recover(text: str) -> RecordmillError | None:
     if "at" in place:
         return SpecError(message, tuple(place["at"]))
     if "position" in place:
-        return InputError(message, place["position"])
+        return (TypesChanged if name == TypesChanged.__name__ else InputError)(message, place["position"])
     return getattr(errors, name, RecordmillError)(message)
