@@ -15,7 +15,7 @@ from recordmill.schemas.manifest import InputInfo, release
 from recordmill.schemas.spec import Spec
 from recordmill.schemas.vocabularies import Pretrained
 from recordmill.transforms.dataset.watching import MediaFolder, Watched
-from recordmill.transforms.read.listing import list_files
+from recordmill.transforms.read.listing import list_files, reached_twice
 from recordmill.transforms.read.parts import InputFile
 from recordmill.transforms.storage import storage
 from recordmill.transforms.storage.storage import FileInfo
@@ -49,8 +49,11 @@ class Inputs:
 
     def watched(self) -> Watched:
         """Return what must not change while the build runs. A stand-in for a source without files has no time."""
-        files = (each for file in self.all_files for each in file.aligned or (file,) if each.modified)
-        return Watched([*(FileInfo(f.path, f.size, f.modified) for f in files), *self.carried], self.media)
+        files = {each.path: each for file in self.all_files for each in file.stored if each.modified}
+        return Watched([*files.values(), *self.carried], self.media)
+
+    def warnings(self) -> list[str]:
+        return [warning for files in (self.files, *self.joined.values()) if (warning := reached_twice(files))]
 
 
 def list_inputs(spec: Spec, files: list[InputFile] | None = None, dataset: str | None = None) -> Inputs:

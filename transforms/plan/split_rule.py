@@ -77,6 +77,8 @@ def _rule(spec: Spec, key: SplitKey, history: History, how_read: _HowRead) -> Sp
             for name in sorted({*spec.source.types, *spec.source.lists})
             for each in how_read(name, _Hashed.AS_READ)
         ]
+    if spec.source.missing:
+        described.append(f"{' and '.join(map(repr, sorted(spec.source.missing)))} as missing")
     fractions = list(spec.splits.fractions.items())
     return SplitRule(by="key" if key.parts else "row", key=described, seed=spec.seed, fractions=fractions)
 
@@ -120,7 +122,7 @@ def _counted_columns(spec: Spec, key: SplitKey, history: History, read_plan: Rea
     if isinstance(spec.source, JsonSource):
         is_opaque = any(step.opaque for step in history.steps)
         names = {"all keys"} if is_opaque else set(read_plan.required - read_plan.only_declared)
-    return sorted({name.strip().casefold() for name in names - placeless_columns(spec)})
+    return sorted({name.strip().casefold() for name in names - placeless_columns(spec) - read_plan.from_places})
 
 
 def _rule_of_first_release(spec: Spec) -> SplitRule:

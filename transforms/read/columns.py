@@ -9,8 +9,9 @@ import pyarrow as pa
 from recordmill.schemas.errors import Location, SpecError, unknown
 from recordmill.transforms.read.parts import InputFile
 from recordmill.transforms.read.peeking import peek_columns
+from recordmill.transforms.read.places import check_folders, offered_columns
 from recordmill.transforms.read.reader import FILE_COLUMN, ReadPlan
-from recordmill.transforms.read.source import reader_for
+from recordmill.transforms.read.source import reader_for, typed_places
 
 
 @dataclass(frozen=True)
@@ -59,8 +60,14 @@ def settle_columns(
     names = plain | {name for use in uses for name in (use.text, *use.resolve(plain))}
     read_plan = replace(read_plan, names=frozenset(names - {FILE_COLUMN}))
     seen, complete = peek_columns(read_plan, files)
+    offered = {name: kind for name, kind in offered_columns(files).items() if name not in seen}
+    from_places = {name for use in uses for name in use.resolve(offered | seen) if name in offered}
+    for name in sorted(from_places):
+        check_folders(name, files)
+    read_plan = replace(read_plan, from_places=frozenset(from_places))
     if not seen:
         return read_plan
+    seen = seen | typed_places(read_plan)
     if reader_for(read_plan).varying:
         # A key may first appear further on, unless it looks like a slip for one that the spec does not use.
         unused = seen.keys() - names
@@ -73,5 +80,8 @@ def settle_columns(
     others = [*(use for use in declared if use.at[-2] == "lists"), *sure, *possible]
     only_declared = options.types.keys() - {name for use in others for name in use.resolve(seen)}
     return replace(
-        read_plan, seen=seen, required=frozenset(required - {FILE_COLUMN}), only_declared=frozenset(only_declared)
+        read_plan,
+        seen=seen,
+        required=frozenset(required - from_places - {FILE_COLUMN}),
+        only_declared=frozenset(only_declared),
     )

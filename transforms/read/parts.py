@@ -14,6 +14,15 @@ class InputFile(FileInfo):
     split: int = 0
     aligned: tuple[FileInfo, ...] = ()
     """For line-aligned files: one for each column, the first being this file."""
+    below: int = 0
+    """How much of the path is the glob's fixed folder."""
+    archives: tuple[FileInfo, ...] = ()
+    """For a member: its archive, and those of the files that are aligned with it."""
+
+    @property
+    def stored(self) -> tuple[FileInfo, ...]:
+        """Return the files on a disk or a store that hold the content."""
+        return self.archives or self.aligned or (FileInfo(self.path, self.size, self.modified),)
 
 
 @dataclass(frozen=True)

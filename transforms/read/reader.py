@@ -51,6 +51,8 @@ class ReadPlan:
     """The typed columns that decide splits. Each gets a note of its values from before it had its type."""
     only_declared: frozenset[str] = frozenset()
     """The columns that the spec names under `types` and nowhere else."""
+    from_places: frozenset[str] = frozenset()
+    """The columns that the spec names and that come from where a row lies, since the files lack them."""
     stage: Stage = READ
 
     def producing(self, live: Container[str] | None, *, checks: bool) -> "ReadPlan":
@@ -60,8 +62,8 @@ class ReadPlan:
         """
         if live is None or not self.seen:
             return replace(self, columns=None)
-        needed = {name for name in (*self.required, FILE_COLUMN) if name in live}
-        checked = self.types.keys() & self.required if checks else set()
+        needed = {name for name in (*self.required, *self.from_places, FILE_COLUMN) if name in live}
+        checked = self.types.keys() & (self.required | self.from_places) if checks else set()
         return replace(self, columns=frozenset(needed | checked))
 
 

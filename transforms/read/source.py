@@ -12,14 +12,17 @@ from recordmill.schemas.errors import located
 from recordmill.transforms.accounting.counter import RowCounter
 from recordmill.transforms.accounting.counts import Count
 from recordmill.transforms.kernels.arrays import STRING, canonical, take
+from recordmill.transforms.read.missing import with_missing
 from recordmill.transforms.read.parts import InputFile, Part
-from recordmill.transforms.read.reader import FILE_COLUMN, Reader, ReadPlan, Rows
+from recordmill.transforms.read.places import place_column
+from recordmill.transforms.read.reader import FILE_COLUMN, ColumnTypes, Reader, ReadPlan, Rows
 from recordmill.transforms.read.registry import reader_class
 from recordmill.transforms.rows.batch import LINE_BITS, Batch
 from recordmill.transforms.rows.cells.convert import Cells, convert, split_lists
 from recordmill.transforms.rows.faults import Fault
 from recordmill.transforms.rows.fingerprints import EXACT_FLOATS, fingerprints
 from recordmill.transforms.rows.notes import as_read_note
+from recordmill.transforms.storage.archives import members
 
 
 def reader_for(read_plan: ReadPlan, block_bytes: int | None = None) -> Reader:
@@ -31,7 +34,9 @@ def read_batches(
 ) -> Iterator[Batch]:
     """Yield the sound rows of `parts`. A `limit` counts the rejected rows too."""
     found = reader_for(read_plan).read(parts)
-    return count_and_type(found, read_plan, [part.file for part in parts], counter, limit)
+    # The archive stays open while later steps load from it, however many others are opened meanwhile.
+    with members.holding(archive.path for part in parts[:1] for archive in part.file.archives):
+        yield from count_and_type(found, read_plan, [part.file for part in parts], counter, limit)
 
 
 def count_and_type(
@@ -64,24 +69,52 @@ def to_batch(rows: Rows, read_plan: ReadPlan, files: Sequence[InputFile]) -> tup
     originals, origin = rows.originals, rows.origin
     if originals is None and cells and all(isinstance(column, pa.Array) for column in cells.values()):
         originals, origin = pa.StructArray.from_arrays(list(cells.values()), list(cells)), np.arange(len(rows.position))
+    which = np.searchsorted([file.index for file in files], rows.position >> LINE_BITS)
+    for name in sorted(read_plan.from_places):
+        if wanted is None or name in wanted:
+            cells[name] = _own_or_placed(cells.get(name), place_column(name, rows.position, files, which))
     columns, notes, faults = {}, {}, list(rows.faults)
     for name, column in cells.items():
         if wanted is not None and name not in wanted:
             continue
-        if name in options.lists:
-            with located(*read_plan.at, "lists", name):
-                column = split_lists(column, options.lists[name])
+        column = _prepared(name, column, read_plan)
         columns[name], found = _typed(name, column, read_plan)
         faults += found
         if name in read_plan.as_read:
             untyped = _without_type(rows.untyped.get(name, column), columns[name])
             notes[as_read_note(name)] = fingerprints(untyped, options.decimal)
-    which = np.searchsorted([file.index for file in files], rows.position >> LINE_BITS)
     if FILE_COLUMN not in columns and (wanted is None or FILE_COLUMN in wanted):
         names = [posixpath.basename(file.path).encode(errors="replace").decode() for file in files]
         columns[FILE_COLUMN] = take(pa.array(names, STRING), which)
     split = np.array([file.split for file in files], np.int64)[which]
     return Batch(columns, rows.position, split, notes=notes, originals=originals, origin=origin), faults
+
+
+def typed_places(read_plan: ReadPlan) -> ColumnTypes:
+    """Return the types that the columns from places have, once `lists` and `types` are applied."""
+    batch, _ = to_batch(Rows({}, np.zeros(0, np.int64)), read_plan, [])
+    return {name: batch.columns[name].type for name in sorted(read_plan.from_places)}
+
+
+def _own_or_placed(own: Cells | None, placed: pa.Array) -> Cells:
+    """Return a column from the rows' places, but for the values that a later file or row has under its name."""
+    if not isinstance(own, pa.Array):
+        return placed if own is None else own
+    if own.null_count == len(own):
+        return placed
+    return pc.coalesce(own.cast(placed.type), placed) if own.null_count else own
+
+
+def _prepared(name: str, cells: Cells, read_plan: ReadPlan) -> Cells:
+    """Apply `missing` and `lists` to a column. A list can be missing as a whole, and so can its items."""
+    options = read_plan.options
+    if options.missing:
+        cells = with_missing(cells, options.missing)
+    if name not in options.lists:
+        return cells
+    with located(*read_plan.at, "lists", name):
+        cells = split_lists(cells, options.lists[name])
+    return with_missing(cells, options.missing) if options.missing else cells
 
 
 def _typed(name: str, cells: Cells, read_plan: ReadPlan) -> tuple[pa.Array, list[Fault]]:

@@ -8,6 +8,7 @@ from typing import Any
 from recordmill.transforms.read.parts import InputFile, Part
 from recordmill.transforms.read.reader import ReadPlan
 from recordmill.transforms.read.source import reader_for
+from recordmill.transforms.storage.archives import members
 
 TASK_BYTES = (1 << 20, 32 << 20)
 """The least and the most input for one task. Between them, the input is divided into `_TASKS`."""
@@ -34,8 +35,15 @@ def plan_tasks(read_plan: ReadPlan, files: Sequence[InputFile], limit: int | Non
     whole: list[list[Part]] = []
     ranges: list[Part] = []
     room = 0
+    streamed = _archives_to_keep_whole(files)
     for file in files:
-        if file.size > target and reader.divisible(file):
+        if streamed and file.archives[0].path in streamed:
+            if not whole or whole[-1][-1].file.archives[0] != file.archives[0]:
+                whole.append([])
+            whole[-1].append(Part(file))
+            room = 0
+            continue
+        if file.size > target and not members.in_zip(file.path) and reader.divisible(file):
             count = -(-file.size // target)
             ranges += [Part(file, *cut) for cut in pairwise(file.size * index // count for index in range(count + 1))]
             room = 0
@@ -46,6 +54,13 @@ def plan_tasks(read_plan: ReadPlan, files: Sequence[InputFile], limit: int | Non
         whole[-1].append(Part(file))
         room -= file.size + _FILE_OVERHEAD
     return ReadTasks(tuple(whole), tuple(ranges))
+
+
+def _archives_to_keep_whole(files: Sequence[InputFile]) -> set[str]:
+    """Return the compressed tars, if they are too many to stay open. Each is then one task, so it is streamed once."""
+    paths = {file.archives[0].path for file in files if file.archives}
+    streamed = {path for path in paths if not path.lower().endswith((".zip", ".tar"))}
+    return streamed if len(streamed) > members.KEPT_OPEN else set()
 
 
 def survey_range(part: Part, read_plan: ReadPlan) -> tuple[Part, Any]:

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from recordmill.schemas.manifest import IdSource
+from recordmill.transforms.read.places import LINE_COLUMN, PATH_COLUMN
 from recordmill.transforms.read.reader import FILE_COLUMN, ReadPlan
 from recordmill.transforms.read.registry import reader_class
 from recordmill.transforms.rows.notes import as_read_note
@@ -35,8 +36,13 @@ class KnownColumns(dict[str, Lineage]):
         """Start from the columns of a source."""
         untyped = reader_class(read_plan.options.format).untyped
         for name in read_plan.seen or read_plan.names:
-            is_untyped = untyped and name not in read_plan.types and name != FILE_COLUMN
+            if name in read_plan.from_places:
+                is_text = name not in (PATH_COLUMN, LINE_COLUMN)
+            else:
+                is_text = untyped and name != FILE_COLUMN
+            is_untyped = is_text and name not in read_plan.types
             self[name] = Lineage(untyped=is_untyped, levels=new_levels((read_plan.at, name)))
+        self.from_places = read_plan.from_places
         self.complete = bool(read_plan.seen)
         """Whether there can be no other columns."""
         self.note_levels = {as_read_note(name): self[name].levels for name in read_plan.as_read if name in self}

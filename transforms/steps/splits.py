@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -22,6 +23,7 @@ from recordmill.transforms.rows.faults import faults_at
 from recordmill.transforms.rows.fingerprints import fingerprints, uniform
 from recordmill.transforms.rows.notes import as_read_note, column_as_read
 from recordmill.transforms.rows.shared import unshare
+from recordmill.transforms.steps.lineage import KnownColumns
 from recordmill.transforms.steps.step import Context, Step
 from recordmill.transforms.text.ids import as_texts
 
@@ -62,6 +64,9 @@ class AssignSplits(Step):
         self.reads = tuple(ColumnUse.column(part.column, "splits", option) for part in parts)
         self.reads_whole_row = not parts
         self.artifacts = tuple(part.tokens_of for part in parts if part.tokens_of)
+
+    def traced(self, columns: KnownColumns) -> Self:
+        return super().traced(columns).replaced(_ignored=self._ignored | columns.from_places)
 
     def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
         if self.options.column is None:

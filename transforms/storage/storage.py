@@ -1,39 +1,27 @@
 """These functions work on files on a local disk or an object store.
 
-A path is a plain string: absolute, or a URL such as gs://bucket/name.
+A path is a plain string: absolute, or a URL such as gs://bucket/name. A member of an archive can be read as
+`ARCHIVE!/NAME`.
 """
 
 import contextlib
-import glob
 import os
 import posixpath
 import re
 import shutil
-import stat
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from datetime import UTC, datetime
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
-from recordmill.transforms.storage import stores
+from recordmill.transforms.storage import globs, plain, stores
+from recordmill.transforms.storage.archives import members
+from recordmill.transforms.storage.plain import FileInfo as FileInfo
+from recordmill.transforms.storage.plain import is_remote as is_remote
+from recordmill.transforms.storage.plain import remote_info
 
 TEMPORARY_NAME = re.compile(r"\.[0-9a-f]{32}\.tmp")
 """What `open_write` calls a local file until it is whole."""
-_READ_AHEAD = 4 << 20
 _WORTH_A_LISTING = 200
-
-
-@dataclass(frozen=True)
-class FileInfo:
-    path: str
-    size: int
-    modified: str
-    """Changes whenever the content does."""
-
-
-def is_remote(path: str) -> bool:
-    return re.match(r"[a-z][a-z0-9+]+://", path) is not None
 
 
 def resolve(folder: str, path: str) -> str:
@@ -52,13 +40,15 @@ def join(folder: str, *names: str) -> str:
 
 
 def open_read(path: str) -> BinaryIO:
-    if is_remote(path):
-        with stores.connected(path) as store:
-            return store.open(path, "rb", block_size=_READ_AHEAD)
-    return open(path, "rb")
+    if member := members.split(path):
+        return members.open_read(*member)
+    return plain.open_read(path)
 
 
 def read_bytes(path: str) -> bytes:
+    if member := members.split(path):
+        with members.open_read(*member) as content:
+            return content.read()
     if is_remote(path):
         with stores.connected(path) as store:
             return store.cat_file(path)
@@ -152,6 +142,8 @@ def locked(folder: str, *, wait: bool = True) -> Iterator[None]:
 
 
 def exists(path: str) -> bool:
+    if member := members.split(path):
+        return members.info(*member) is not None
     if is_remote(path):
         # fsspec's own `exists` takes a lost connection for a missing file.
         with contextlib.suppress(FileNotFoundError), stores.connected(path) as store:
@@ -199,7 +191,7 @@ def walk(folder: str, skip: Callable[[str], bool] = lambda _: False, *, follow_l
     if is_remote(folder):
         for url, details in stores.listing(folder, deep=True).items():
             if not any(map(skip, url[len(folder) + 1 :].split("/"))):
-                files.append(_remote_info(url, details))
+                files.append(remote_info(url, details))
     else:
         seen = set()
         for path, folders, names in os.walk(folder, followlinks=follow_links):
@@ -212,16 +204,9 @@ def walk(folder: str, skip: Callable[[str], bool] = lambda _: False, *, follow_l
 
 def info(path: str) -> FileInfo | None:
     """Return the size and time of a file, or None if there is no file by that name."""
-    if is_remote(path):
-        return _remote_info(path, stores.details(path))
-    try:
-        status = os.stat(path)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    if not stat.S_ISREG(status.st_mode):
-        return None
-    seconds, nanoseconds = divmod(status.st_mtime_ns, 10**9)
-    return FileInfo(path, status.st_size, f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%dT%H:%M:%S}.{nanoseconds:09}Z")
+    if member := members.split(path):
+        return members.info(*member)
+    return plain.info(path)
 
 
 def infos(paths: Iterable[str]) -> dict[str, FileInfo | None]:
@@ -229,43 +214,34 @@ def infos(paths: Iterable[str]) -> dict[str, FileInfo | None]:
     found: dict[str, FileInfo | None] = {}
     by_folder: dict[str, list[str]] = {}
     for path in paths:
-        if is_remote(path):
+        if is_remote(path) and not members.split(path):
             by_folder.setdefault(posixpath.dirname(path), []).append(path)
         else:
             found[path] = info(path)
     for folder, urls in by_folder.items():
         if len(urls) >= _WORTH_A_LISTING:
             listed = stores.listing(folder, deep=False)
-            found |= {url: _remote_info(url, listed.get(url)) for url in urls}
+            found |= {url: remote_info(url, listed.get(url)) for url in urls}
     rest = [url for urls in by_folder.values() for url in urls if url not in found]
     return found | dict(zip(rest, stores.for_each(info, rest), strict=True))
 
 
 def match(folder: str, pattern: str) -> list[FileInfo]:
     """Return the files that a name or glob matches, sorted. A real name such as `x[1].csv` means itself."""
-    if found := info(resolve(folder, pattern)):
+    full = resolve(folder, pattern)
+    if found := info(full) if is_remote(full) or members.split(full) else globs.checked_info(full):
         return [found]
-    full = resolve(glob.escape(folder), pattern)
-    # Brackets in an existing folder's name are part of the name too.
-    head, tail = re.fullmatch(r"((?:[^*?]*/)?)(.*)", resolve(folder, pattern), re.DOTALL).groups()  # type: ignore[union-attr]
-    if "[" in head and exists(head):
-        full = glob.escape(head) + tail
-    if is_remote(full):
-        listed = {}
-        with contextlib.suppress(FileNotFoundError), stores.connected(full) as store:
-            listed = store.glob(full, detail=True)
-        # As on a disk, a wildcard skips hidden files and folders.
-        fixed = len(re.split(r"[*?[]", full.partition("://")[2])[0].rpartition("/")[0])
-        if "/." not in full.partition("://")[2][fixed:]:
-            listed = {name: details for name, details in listed.items() if "/." not in name[fixed:]}
-        scheme = stores.scheme_of(full)
-        files = [_remote_info(f"{scheme}://{name.lstrip('/')}", details) for name, details in listed.items()]
-    else:
-        files = [info(name) for name in glob.glob(full, recursive=True)]
-    return sorted((file for file in files if file), key=lambda file: file.path)
+    fixed = fixed_folder(folder, pattern)
+    return globs.files_below(fixed, full[len(fixed) :])
 
 
-def _remote_info(path: str, details: dict[str, Any] | None) -> FileInfo | None:
-    if details is None or details["type"] != "file" or path.endswith("/"):
-        return None
-    return FileInfo(path, int(details["size"]), stores.stamp(details))
+def fixed_folder(folder: str, pattern: str) -> str:
+    """Return the full path, with its last slash, of the folder in which a pattern's wildcards begin."""
+    full = resolve(folder, pattern)
+    # Brackets in an existing folder's name are part of the name, as is anything in `folder`.
+    while folder.strip("/") and not full.startswith(join(folder, "")):
+        folder = posixpath.dirname(folder)
+    start = len(join(folder, "")) if full.startswith(join(folder, "")) else 0
+    fixed = full[:start] + globs.fixed_folder(full[start:])
+    bracketed = full[: start + len(globs.fixed_folder(full[start:].replace("[", "_")))]
+    return bracketed if bracketed != fixed and exists(bracketed) else fixed

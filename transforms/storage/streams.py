@@ -2,17 +2,17 @@
 
 import codecs
 import io
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
-import pyarrow as pa
-
 from recordmill.schemas.errors import InputError
 from recordmill.transforms.storage import storage
+from recordmill.transforms.storage.archives import members
+from recordmill.transforms.storage.compression import SUFFIXES, codec_of, decompressed, head_of
+from recordmill.transforms.storage.compression import compression_of as compression_of
+from recordmill.transforms.storage.signatures import NEEDS_MEMBERS, is_tar, unreadable_kind
 
-_CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 _KEEP_BAD_BYTES = "recordmill.keep_bad_bytes"
 
 
@@ -23,24 +23,53 @@ def _keep_bad_bytes(error: Any) -> tuple[str, int]:
 codecs.register_error(_KEEP_BAD_BYTES, _keep_bad_bytes)
 
 
-def compression_of(path: str) -> str | None:
-    return _CODECS.get(os.path.splitext(path)[1].lower())
+@contextmanager
+def open_stored(path: str) -> Iterator[BinaryIO]:
+    """Open an input as it is stored. A failure to read it, or content that no format reads, is an `InputError`."""
+    try:
+        with storage.open_read(path) as file:
+            _refuse_other_kinds(path, head_of(file))
+            yield file
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or error}") from None
 
 
 @contextmanager
 def open_input(path: str, encoding: str = "utf-8") -> Iterator[BinaryIO]:
-    """Open a file. A failure to read it, such as a truncated archive, becomes an `InputError`."""
+    """Open a file. A failure to read it, such as truncated gzip data, becomes an `InputError`."""
     codec = compression_of(path)
-    try:
-        with storage.open_read(path) as file:
-            stream = pa.CompressedInputStream(file, codec) if codec else file
+    with open_stored(path) as stream:
+        try:
+            if codec:
+                stream = decompressed(stream, codec)
+                _refuse_other_kinds(path, head_of(stream))
+            elif found := codec_of(head_of(stream)):
+                raise InputError(f"{path} is {found} data; give it the suffix {SUFFIXES[found]}")
             yield stream if encoding == "utf-8" else io.BufferedReader(_Transcoder(stream, encoding))
-    except UnicodeError as error:
-        raise InputError(f"{path}: cannot be read with `encoding: {encoding}`: {error}") from None
-    except OSError as error:
-        if codec and error.errno is None:
-            raise InputError(f"{path}: the {codec} data is truncated or damaged ({error})") from None
-        raise InputError(f"cannot read {path}: {error.strerror or error}") from None
+        except UnicodeError as error:
+            raise InputError(f"{path}: cannot be read with `encoding: {encoding}`: {error}") from None
+        except OSError as error:
+            if codec and error.errno is None:
+                raise InputError(f"{path}: the {codec} data is truncated or damaged ({error})") from None
+            raise
+
+
+def check_kind(path: str) -> None:
+    """Stop if a file holds something that no format reads."""
+    with open_stored(path):
+        pass
+
+
+def _refuse_other_kinds(path: str, head: bytes) -> None:
+    if kind := unreadable_kind(head):
+        raise InputError(f"{path} is {kind}")
+    if is_tar(head):
+        rename = (
+            ""
+            if members.is_archive(path)
+            else f"give it the suffix .tar{SUFFIXES.get(compression_of(path) or '', '')}, and "
+        )
+        raise InputError(f"{path} is a tar archive; {rename}{NEEDS_MEMBERS}")
 
 
 class _Transcoder(io.RawIOBase):

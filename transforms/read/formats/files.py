@@ -22,11 +22,19 @@ class FilesReader(Reader):
             yield _rows([part.file for part in parts[start : start + step]])
 
 
+def _folder_of(file: InputFile) -> str:
+    """Return the name of a file's folder. For a member at the top of its archive, that is the archive's name."""
+    folder = posixpath.dirname(file.path)
+    if file.archives and folder == file.archives[0].path + "!":
+        folder = file.archives[0].path
+    return posixpath.basename(folder)
+
+
 def _rows(files: Sequence[InputFile]) -> Rows:
     names = {
         "path": [file.name for file in files],
         "name": [posixpath.basename(file.path) for file in files],
-        "folder": [posixpath.basename(posixpath.dirname(file.path)) for file in files],
+        "folder": [_folder_of(file) for file in files],
     }
     raw = {key: pa.array([n.encode(errors="surrogateescape") for n in names[key]], BINARY) for key in names}
     converted = {key: convert(column, "string") for key, column in raw.items()}

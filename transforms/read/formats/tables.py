@@ -11,13 +11,12 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from recordmill.schemas.errors import InputError
 from recordmill.transforms.kernels.arrays import BINARY, STRING, Indices, canonical, list_array
 from recordmill.transforms.read.parts import InputFile
 from recordmill.transforms.read.reader import ReadPlan
 from recordmill.transforms.rows.batch import position_of
-from recordmill.transforms.storage import storage
-from recordmill.transforms.storage.streams import compression_of, open_input
+from recordmill.transforms.storage.archives.members import in_zip
+from recordmill.transforms.storage.streams import compression_of, open_input, open_stored
 
 MOST_ROWS = 1 << 16
 """The most rows in a batch, however small they are."""
@@ -79,28 +78,20 @@ def is_packed(path: str, signature: bytes) -> bool:
     """Return whether a file is compressed as a whole. Some writers add the suffix when only its parts are."""
     if compression_of(path) is None:
         return False
-    with _open_plain(path) as file:
+    with open_stored(path) as file:
         return file.read(len(signature)) != signature
 
 
 @contextmanager
 def open_seekable(path: str, signature: bytes) -> Iterator[BinaryIO]:
     """Open a file of a format that starts with `signature`. A compressed one is unpacked to a temporary file."""
-    if not is_packed(path, signature):
-        with _open_plain(path) as file:
+    packed = is_packed(path, signature)
+    if not packed and not in_zip(path):
+        with open_stored(path) as file:
             yield file
         return
     with tempfile.TemporaryFile() as unpacked:
-        with open_input(path) as stream:
+        with open_input(path) if packed else open_stored(path) as stream:
             shutil.copyfileobj(stream, unpacked, 1 << 20)
         unpacked.seek(0)
         yield unpacked
-
-
-@contextmanager
-def _open_plain(path: str) -> Iterator[BinaryIO]:
-    try:
-        with storage.open_read(path) as file:
-            yield file
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror or error}") from None

@@ -27,6 +27,8 @@ from recordmill.transforms.read.reader import Reader, Rows
 from recordmill.transforms.rows.batch import position_of
 from recordmill.transforms.rows.cells.convert import ARROW_TYPES, Converted, convert
 from recordmill.transforms.rows.faults import faults_at
+from recordmill.transforms.storage.signatures import LFS_POINTER_BYTES
+from recordmill.transforms.storage.streams import check_kind
 from recordmill.transforms.tfrecord.decode.examples import ParsedRecords, Stored
 from recordmill.transforms.tfrecord.decode.frames import Frames, read_frames
 from recordmill.transforms.tfrecord.decode.shards import unpacked
@@ -47,6 +49,8 @@ class TfrecordReader(Reader):
         return self._rows(frames, file, peeking=True) if frames else None
 
     def _frames(self, file: InputFile, block_bytes: int) -> Iterator[Frames]:
+        if file.size <= LFS_POINTER_BYTES:
+            check_kind(file.path)
         return read_frames(file.path, max_record_size=self.read_plan.limits.max_record_size, block_bytes=block_bytes)
 
     def _rows(self, frames: Frames, file: InputFile, *, peeking: bool) -> Rows:

@@ -1,0 +1,129 @@
+"""The columns that tell where a row lies, and the source key `missing`."""
+
+import json
+import pickle
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from recordmill.schemas import InputError, SpecError
+from support.direct import convert
+from support.sources import read_source
+
+
+def write_rows(mill, name, kind, rows):
+    path = mill.write(name, "")
+    if kind == "csv":
+        path.write_text("\n".join(",".join(map(str, line)) for line in [rows[0], *(row.values() for row in rows)]))
+    elif kind == "jsonl":
+        path.write_text("\n".join(map(json.dumps, rows)))
+    elif kind == "pickle":
+        path.write_bytes(pickle.dumps(rows))
+    else:
+        pq.write_table(pa.Table.from_pylist(rows), path)
+    return path
+
+
+FORMATS = pytest.mark.parametrize("kind", ["csv", "jsonl", "parquet", "pickle"])
+
+
+@FORMATS
+def test_a_row_knows_its_path_its_line_and_its_folders(mill, kind):
+    write_rows(mill, "t/year=2023/city=New%20York%2FNY/p", kind, [{"x": 1}, {"x": 2}])
+    write_rows(mill, "t/year=2024/city=__HIVE_DEFAULT_PARTITION__/p", kind, [{"x": 3}])
+    features = {"x": "int64", "_path": "string", "_line": "int64", "year": "int64", "late": "int64"}
+    made = convert(
+        mill,
+        {
+            "source": {"format": kind, "path": "t/*/*/p", "types": {"year": "int64"}},
+            "steps": [{"derive": {"late": "YEAR - 2023"}}],
+            "features": features | {"city": {"type": "string", "default": "none"}},
+        },
+    )
+    assert made.values("_path")[1:] == [
+        "year=2023/city=New%20York%2FNY/p",
+        "year=2024/city=__HIVE_DEFAULT_PARTITION__/p",
+    ]
+    assert made.values("_line") == ([2, 3, 2] if kind == "csv" else [1, 2, 1])
+    assert (made.values("year"), made.values("late")) == ([2023, 2023, 2024], [0, 0, 1])
+    assert made.values("city") == ["New York/NY", "New York/NY", "none"]
+
+
+def test_folders_give_what_arrow_reads_from_them(mill):
+    table = pa.table({"x": range(6), "label": ["a b", "c/d", "é=%", None, "a b", "1+1"]})
+    pq.write_to_dataset(table, mill.folder / "t", partition_cols=["label"])
+    read = read_source(mill.folder / "t/*/*.parquet", ["x", "label"], whole=True, format="parquet")
+    assert sorted(read.rows, key=lambda row: row["x"]) == table.to_pylist()
+
+
+@FORMATS
+def test_a_files_own_column_wins(mill, kind):
+    write_rows(mill, "k=folder/p", kind, [{"k": "own", "_path": "mine"}])
+    spec = {"source": {"format": kind, "path": "*/p"}, "features": {"k": "string", "_path": "string"}}
+    made = convert(mill, spec)
+    assert (made.values("k"), made.values("_path")) == (["own"], ["mine"])
+    if kind != "jsonl":  # A key that any of the first rows have is a column of all the files.
+        write_rows(mill, "k=a/p", kind, [{"x": 1}])
+        assert convert(mill, spec).values("k") == ["a", "own"]
+
+
+@FORMATS
+@pytest.mark.parametrize("types", [{}, {"day": "int64"}])
+def test_naming_them_moves_no_row_to_another_split(mill, kind, types):
+    write_rows(mill, "day=1/p", kind, [{"x": x} for x in range(200)])
+    spec = {"source": {"format": kind, "path": "*/p"}, "splits": {"fractions": {"train": 0.5, "test": 0.5}}}
+    plain = convert(mill, spec | {"features": {"x": "int64"}})
+    spec["source"]["types"] = types
+    named = convert(mill, spec | {"features": {"x": "int64", "day": "int64", "_line": "int64", "_path": "string"}})
+    assert named.split_of("x") == plain.split_of("x")
+    assert named.plan.split_rule == plain.plan.split_rule
+
+
+def test_a_folder_can_name_the_split_or_be_its_key(mill):
+    for name, first in (("train", 0), ("test", 50)):
+        write_rows(mill, f"part={name}/p", "parquet", [{"x": x} for x in range(first, first + 50)])
+    spec = {"source": {"format": "parquet", "path": "*/p"}, "features": {"x": "int64"}}
+    by_column = convert(mill, spec | {"splits": {"column": "part", "names": ["train", "test"]}}).split_of("x")
+    assert by_column == {x: "train" if x < 50 else "test" for x in range(100)}
+    by_key = convert(mill, spec | {"splits": {"key": "part", "fractions": {"train": 0.5, "test": 0.5}}}).split_of("x")
+    assert len({by_key[x] for x in range(50)}) == 1
+
+
+def test_they_exist_only_where_they_are_named(mill):
+    path = write_rows(mill, "k=1/p", "csv", [{"x": 1}])
+    assert read_source(path, format="csv").rows == [{"x": "1"}]
+    with pytest.raises(SpecError, match="unknown column 'j'"):
+        convert(mill, {"source": {"format": "csv", "path": "*/p"}, "features": {"j": "int64"}})
+
+
+def test_a_file_outside_the_folders_stops_the_build(mill):
+    for folder in ("k=1", "other"):
+        write_rows(mill, f"{folder}/p", "csv", [{"x": 1}])
+    with pytest.raises(InputError, match="other/p: the column 'k' comes from folders named k=VALUE"):
+        convert(mill, {"source": {"format": "csv", "path": "*/p"}, "features": {"k": "int64"}})
+
+
+def test_lines_are_right_wherever_a_file_is_cut(mill, tiny_pieces):
+    path = mill.write("a.txt", "".join(f"{line}\n" if line % 7 else "\n" for line in range(1, 900)))
+    read = read_source(path, ["text", "_line", "_path"], whole=True, format="lines")
+    assert read["_line"] == [int(text) for text in read["text"]]
+    assert set(read["_path"]) == {"a.txt"}
+
+
+def test_missing_spellings_in_text(mill):
+    path = mill.write("a.csv", 'n,s,t,l\n?,?,?,?\n -999 ,"?",2020-01-01,1|?\n3,why?,-999,\n')
+    types = {"n": "int64", "t": "timestamp", "l": "int64"}
+    read = read_source(path, format="csv", missing=["?", -999], types=types, lists={"l": "|"})
+    assert (read["n"], read["s"], read["l"]) == ([None, None, 3], [None, None, "why?"], [None, [1, None], []])
+    assert [time is None for time in read["t"]] == [True, False, True]
+    assert read.rejects == []
+
+
+def test_missing_spellings_in_typed_columns(mill):
+    rows = [
+        {"n": -999, "f": -999.0, "s": "?", "b": b"?", "l": ["?", "a"], "o": {"v": -999}},
+        {"n": 1, "f": 0.5, "s": "x", "b": b"\xff", "l": None, "o": None},
+    ]
+    read = read_source(write_rows(mill, "p", "parquet", rows), format="parquet", missing=["?", -999])
+    assert read.rows == [dict.fromkeys("nfsb") | {"l": [None, "a"], "o": {"v": None}}, rows[1]]

@@ -1,0 +1,55 @@
+"""Some columns tell where a row lies: `_path`, `_line`, and `KEY` for each folder that is named `KEY=VALUE`."""
+
+import posixpath
+from collections.abc import Sequence
+from urllib.parse import unquote
+
+import pyarrow as pa
+
+from recordmill.schemas.errors import InputError
+from recordmill.transforms.kernels.arrays import STRING, Indices, number_array, take
+from recordmill.transforms.read.parts import InputFile
+from recordmill.transforms.read.reader import ColumnTypes
+from recordmill.transforms.rows.batch import LINE_BITS
+
+PATH_COLUMN, LINE_COLUMN = "_path", "_line"
+_NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
+
+
+def folder_values(path: str) -> dict[str, str | None]:
+    """Return the keys and values of a path's folders, with Hive's escapes undone. An inner folder wins."""
+    pairs = (folder.partition("=") for folder in path.split("/")[:-1])
+    return {unquote(key): None if value == _NO_VALUE else unquote(value) for key, sign, value in pairs if key and sign}
+
+
+def offered_columns(files: Sequence[InputFile]) -> ColumnTypes:
+    """Return the columns that the places of these files can give."""
+    folders = dict.fromkeys(posixpath.dirname(file.name) for file in files if "=" in file.name)
+    keys = {key: STRING for folder in folders for key in folder_values(f"{folder}/")}
+    return keys | {PATH_COLUMN: STRING, LINE_COLUMN: pa.int64()}
+
+
+def place_column(name: str, position: Indices, files: Sequence[InputFile], which: Indices) -> pa.Array:
+    """Return one of the offered columns. `which` is the index in `files` of each row's file."""
+    if name == LINE_COLUMN:
+        return number_array(position & ((1 << LINE_BITS) - 1))
+    if not len(which):
+        return pa.array([], STRING)
+    first, last = int(which.min()), int(which.max())
+    values = [_value(name, file) for file in files[first : last + 1]]
+    return take(pa.array([value and value.encode(errors="replace") for value in values], STRING), which - first)
+
+
+def check_folders(name: str, files: Sequence[InputFile]) -> None:
+    """Stop unless every file lies in a folder that gives the column."""
+    if name in (PATH_COLUMN, LINE_COLUMN):
+        return
+    for folder, file in {posixpath.dirname(file.name): file for file in files}.items():
+        if name not in folder_values(f"{folder}/"):
+            raise InputError(
+                f"{file.name}: the column {name!r} comes from folders named {name}=VALUE, and it is in none"
+            )
+
+
+def _value(name: str, file: InputFile) -> str | None:
+    return file.path[file.below :] if name == PATH_COLUMN else folder_values(file.name)[name]

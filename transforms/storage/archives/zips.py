@@ -1,0 +1,97 @@
+"""This module reads zip archives. Each open member reads its own range of the file, so threads share nothing."""
+
+import functools
+import io
+import lzma
+import stat
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, BinaryIO
+
+from recordmill.transforms.storage import plain
+from recordmill.transforms.storage.archives.archive import Archive, Member, member_name, open_window
+from recordmill.transforms.storage.plain import FileInfo
+
+_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
+_ENCRYPTED, _UTF8_NAME = 1, 1 << 11
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+"""The signature, and the lengths of the name and of the extra field that lie before the content."""
+_PIECE_BYTES = 4 << 20
+
+
+class ZipArchive(Archive):
+    """A member's place is its `ZipInfo`."""
+
+    def __init__(self, file: FileInfo, stream: BinaryIO) -> None:
+        super().__init__(file)
+        with _damage_as_os_error(), zipfile.ZipFile(stream) as archive:
+            entries = archive.infolist()
+        self.check_limits(len(entries), sum(entry.file_size for entry in entries))
+        for entry in entries:
+            name = entry.orig_filename.replace("\\", "/")
+            if not entry.flag_bits & _UTF8_NAME:
+                # Such a name is bytes, as on a disk. macOS and Linux write UTF-8 without saying so.
+                name = name.encode("cp437").decode(errors="surrogateescape")
+            if not name.endswith("/"):
+                self.add(member_name(name), Member(entry.file_size, entry, _problem(entry)))
+
+    def open(self, member: Member) -> BinaryIO:
+        entry, read_range = member.place, functools.partial(plain.read_range, self.file.path)
+        with _damage_as_os_error():
+            signature, *lengths = _LOCAL_HEADER.unpack(read_range(entry.header_offset, _LOCAL_HEADER.size))
+        if signature != b"PK\x03\x04":
+            raise OSError("the archive is damaged: the member's header is missing")
+        start = entry.header_offset + _LOCAL_HEADER.size + sum(lengths)
+        packed = open_window(read_range, start, entry.compress_size, remote=plain.is_remote(self.file.path))
+        return io.BufferedReader(_Content(zipfile.ZipExtFile(packed, "r", entry), member.size))
+
+
+def _problem(entry: zipfile.ZipInfo) -> str | None:
+    if entry.flag_bits & _ENCRYPTED:
+        return "is encrypted; unpack the archive"
+    if entry.compress_type not in _METHODS:
+        return f"is packed by the method {entry.compress_type}, not by deflate, bzip2 or LZMA; unpack the archive"
+    if stat.S_ISLNK(entry.external_attr >> 16):
+        return "is a link; unpack the archive"
+    return None
+
+
+@contextmanager
+def _damage_as_os_error() -> Iterator[None]:
+    damage = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, struct.error, EOFError, NotImplementedError, ValueError)
+    try:
+        yield
+    except damage as error:
+        raise OSError(str(error) or "the data ends too early") from None
+
+
+class _Content(io.RawIOBase):
+    """This is a member's content, checked against its CRC and its size. Seeking back unpacks it again."""
+
+    def __init__(self, stream: zipfile.ZipExtFile, size: int) -> None:
+        self._stream, self._size = stream, size
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        with _damage_as_os_error():
+            return self._stream.seek(offset, whence)
+
+    def readinto(self, buffer: Any) -> int:
+        with _damage_as_os_error():
+            content = self._stream.read(min(len(buffer), _PIECE_BYTES))
+        if not content and self._stream.tell() < self._size:
+            raise OSError("the member is shorter than the archive says")
+        buffer[: len(content)] = content
+        return len(content)
+
+    def readall(self) -> bytes:
+        with _damage_as_os_error():
+            return self._stream.read()

@@ -1,0 +1,103 @@
+"""Compressed data is unpacked here. Data that is cut short or damaged raises an `OSError` without a number."""
+
+import io
+import lzma
+import os
+import re
+from collections.abc import Callable
+from typing import Any, BinaryIO
+
+SUFFIXES = {"gzip": ".gz", "bz2": ".bz2", "zstd": ".zst", "xz": ".xz"}
+_CODECS = {suffix: codec for codec, suffix in SUFFIXES.items()}
+_SIGNATURES = re.compile(
+    rb"(?P<gzip>\x1f\x8b\x08)|(?P<bz2>BZh[1-9]1AY&SY)|(?P<zstd>\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18)|(?P<xz>\xfd7zXZ\x00)"
+)
+_HEAD_BYTES = 512
+_ARROWS_WINDOW, _LONGEST_WINDOW = 1 << 27, 1 << 31
+_PIECE_BYTES = 8 << 10
+"""How much input is unpacked at a time. Even at zstd's highest ratio, the result fits in memory."""
+
+
+def compression_of(path: str) -> str | None:
+    """Return the codec that a file's suffix names."""
+    return _CODECS.get(os.path.splitext(path)[1].lower())
+
+
+def codec_of(head: bytes) -> str | None:
+    """Return the codec whose data starts with these bytes."""
+    found = _SIGNATURES.match(head)
+    return found.lastgroup if found else None
+
+
+def head_of(file: BinaryIO) -> bytes:
+    """Return the first bytes of a file that has just been opened, and leave it at its start."""
+    if isinstance(file, io.BufferedReader):
+        return file.peek(_HEAD_BYTES)[:_HEAD_BYTES]
+    head = file.read(_HEAD_BYTES)
+    file.seek(0)
+    return head
+
+
+def decompressed(file: BinaryIO, codec: str) -> BinaryIO:
+    """Return the unpacked content of a file that is at its start."""
+    import pyarrow as pa
+
+    if codec == "xz":
+        return io.BufferedReader(_Frames(file, lzma.LZMADecompressor, lzma.LZMAError))
+    if codec == "zstd" and _has_long_window(head_of(file)):
+        import zstandard
+
+        unpacker = zstandard.ZstdDecompressor(max_window_size=_LONGEST_WINDOW)
+        return io.BufferedReader(_Frames(file, unpacker.decompressobj, zstandard.ZstdError))
+    return io.BufferedReader(pa.CompressedInputStream(file, codec))
+
+
+def _has_long_window(head: bytes) -> bool:
+    """Return whether zstd data needs more memory than Arrow's codec, which is the faster one, will take."""
+    import zstandard
+
+    try:
+        return zstandard.get_frame_parameters(head).window_size > _ARROWS_WINDOW
+    except zstandard.ZstdError:
+        return False
+
+
+class _Frames(io.RawIOBase):
+    """This stream unpacks one frame after another.
+
+    The libraries' own readers end in silence: xz's at a later frame that is damaged, and zstd's at one that is cut.
+    """
+
+    def __init__(self, file: BinaryIO, new_decoder: Callable[[], Any], failure: type[Exception]) -> None:
+        self._file, self._new_decoder, self._failure = file, new_decoder, failure
+        self._decoder: Any = None
+        self._unused, self._ready = b"", memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while not self._ready:
+            packed, self._unused = self._unused or self._file.read(_PIECE_BYTES), b""
+            if not packed and self._decoder is None:
+                return 0
+            if not packed:
+                raise OSError("it ends in the middle of a frame")
+            self._ready = memoryview(self._unpack(packed))
+        size = min(len(buffer), len(self._ready))
+        buffer[:size], self._ready = self._ready[:size], self._ready[size:]
+        return size
+
+    def _unpack(self, packed: bytes) -> bytes:
+        if self._decoder is None:
+            packed = packed.lstrip(b"\0")  # Frames may be padded.
+            if not packed:
+                return b""
+            self._decoder = self._new_decoder()
+        try:
+            content = self._decoder.decompress(packed)
+        except self._failure as error:
+            raise OSError(str(error)) from None
+        if self._decoder.eof:
+            self._unused, self._decoder = self._decoder.unused_data, None
+        return content
