@@ -68,7 +68,8 @@ def make_plan(spec: Spec, inputs: Inputs, limit: int | None = None, read_plan: R
         require_extra(extra, purpose)
     source = Branch(read_plan) if read_plan else settle_source(spec, steps, inputs.files, limit)
     steps = with_branches(spec, steps, inputs)
-    warnings = [PlanWarning(message) for step in steps for message in step.warnings]
+    warnings = [PlanWarning(message) for message in inputs.warnings()]
+    warnings += [PlanWarning(message) for step in steps for message in step.warnings]
 
     history, key = History(steps, source.read_plan.seen), SplitKey()
     if spec.splits is not None:

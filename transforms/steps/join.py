@@ -18,6 +18,7 @@ from recordmill.transforms.exchange.runs import concat, keys_of
 from recordmill.transforms.kernels.arrays import Indices, Mask, number_array, take, valid_of
 from recordmill.transforms.kernels.hashing import hash_keys
 from recordmill.transforms.read.columns import ColumnUse
+from recordmill.transforms.read.places import LINE_COLUMN, PATH_COLUMN
 from recordmill.transforms.read.reader import FILE_COLUMN, ReadPlan
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.cells.convert import describe_type
@@ -59,7 +60,9 @@ class Join(Step):
     def with_branch(self, branch: Branch) -> Self:
         packed = self.options.source.format in ("parquet", "npz")
         size = sum(file.size * (_EXPANSION if packed or compression_of(file.path) else 1) for file in branch.files)
-        adds = tuple(self._added_names(branch.read_plan.seen)) if branch.read_plan.seen else None
+        adds = (
+            tuple(self.replaced(branch=branch)._added_names(branch.read_plan.seen)) if branch.read_plan.seen else None
+        )
         return self.replaced(branch=branch, adds=adds, exchanges=size > BROADCAST_BYTES)
 
     def keeping(self, live: Container[str] | None, *, checks: bool) -> Self:
@@ -122,7 +125,8 @@ class Join(Step):
         """Map each added column to its name in the second source. That source's key yields to a `taken` name."""
         keys = self.options.key.items()
         common = {theirs for ours, theirs in keys if ours == theirs or self.options.prefix + theirs in taken}
-        common |= set() if self.options.prefix else {FILE_COLUMN}
+        if not self.options.prefix:  # These then tell of the main source.
+            common |= {FILE_COLUMN} | (self.branch.read_plan.from_places & {PATH_COLUMN, LINE_COLUMN})
         return {self.options.prefix + name: name for name in names if name not in common}
 
     def _keys(self, batch: Batch) -> list[pa.Array]:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from recordmill.schemas.base import format_size
@@ -19,7 +18,7 @@ from recordmill.transforms.kernels.intrinsics import load32, load64
 from recordmill.transforms.kernels.jit import Bytes, OutInts, kernel
 from recordmill.transforms.kernels.spans import Spans, as_bytes
 from recordmill.transforms.storage import storage
-from recordmill.transforms.storage.streams import compression_of
+from recordmill.transforms.storage.compression import compression_of, decompressed
 from recordmill.transforms.tfrecord.decode.identity import CheckedShard
 
 BLOCK_BYTES = 2 << 20
@@ -99,7 +98,7 @@ def _open(path: str, shard: Shard | None) -> Iterator[BinaryIO]:
         with storage.open_read(path) as file:
             codec = compression_of(path) or _codec_from_content(file)
             stored: Any = CheckedShard(file, path, shard) if shard else file
-            yield pa.CompressedInputStream(stored, codec) if codec else stored
+            yield decompressed(stored, codec) if codec else stored
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
 
