@@ -31,6 +31,8 @@ class Counts:
     reasons: Counter[str] = field(default_factory=Counter)
     """The rejected rows by their reason."""
     warnings: set[str] = field(default_factory=set)
+    tallies: Counter[tuple[str, str]] = field(default_factory=Counter)
+    """The warnings that state a number, by their text before and after it."""
     stopped_early: bool = False
     """Whether rows were skipped because the build was sure to fail."""
     thinned_notes: bool = False
@@ -44,6 +46,7 @@ class Counts:
             total.key_sums.update(part.key_sums)
             total.reasons.update(part.reasons)
             total.warnings |= part.warnings
+            total.tallies.update(part.tallies)
             total.stopped_early |= part.stopped_early
             total.thinned_notes |= part.thinned_notes
         return total

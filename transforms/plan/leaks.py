@@ -22,7 +22,8 @@ class PlanWarning:
 def warnings_that_hold(warnings: Iterable[PlanWarning], counts: Counts) -> list[str]:
     """Return the plan's warnings that the counts of the last pass bear out, and those that arose during that pass."""
     held = [each for each in warnings if not each.if_rows_added_by or counts.rows[each.if_rows_added_by, Count.ADDED]]
-    return [each.message for each in held] + sorted(counts.warnings)
+    tallied = {f"{before}{number:,}{after}" for (before, after), number in counts.tallies.items() if number}
+    return [each.message for each in held] + sorted(counts.warnings | tallied)
 
 
 def split_warnings(
