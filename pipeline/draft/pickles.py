@@ -1,42 +1,181 @@
-"""How many columns a pickle holds, where it does not name them."""
+"""A draft for a pickle says where its data is, how many unnamed columns that has, and what is left out."""
 
 import io
+import itertools
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from recordmill.pipeline.draft.writing import Entry
 from recordmill.transforms.read.formats.pickle.dumps import Dumps, Loaded
-from recordmill.transforms.read.formats.pickle.tables import is_column, unwrapped
+from recordmill.transforms.read.formats.pickle.frames import Frame
+from recordmill.transforms.read.formats.pickle.tables import (
+    commonest_length,
+    is_column,
+    table_of,
+    unwrapped_or_none,
+)
+from recordmill.transforms.read.formats.pickle.values import Converter, name_of
 from recordmill.transforms.read.reader import ReadPlan
 
 _LISTED_COLUMNS = 8
 """A list of no more than this many long lists is taken for columns, not for rows."""
+_MOST_PARTS, _MOST_LEVELS = 32, 3
+"""The data is looked for only this far into tuples and dicts."""
+_ALIKE_TABLES = 16
+"""After this many dumps that are tables alike, the rest are taken to be so too."""
+_MOST_NAMED = 20
+
+
+@dataclass(frozen=True)
+class _Data:
+    """These are rows that a pickle holds somewhere."""
+
+    rows: int
+    width: int = 0
+    """The number of parallel columns, or 0 for a table, which names its own."""
+    at: tuple[int | str, ...] = ()
+    left_out: tuple[str, ...] = ()
+    names: frozenset[str] = frozenset()
+    """A table's columns."""
+    is_loose: bool = False
+    """Whether it is a tuple of single values, which beside other things is seldom the data."""
+
+    @property
+    def cells(self) -> int:
+        return 0 if self.is_loose else self.rows * (self.width or len(self.names))
+
+    def within(self, step: int | str, others: list[str]) -> "_Data":
+        return replace(self, at=(step, *self.at), left_out=(*self.left_out, *others))
 
 
 def pickle_options(path: str, read_plan: ReadPlan) -> list[Entry]:
-    width = _Measured(path, 0, 0, read_plan).width()
-    columns = [f"column_{number + 1}" for number in range(width)]
-    return [Entry("columns", columns, "the file does not name its columns; rename them here")] if width else []
+    data = Dumps(path, 0, 0, read_plan).examine(_data_in_file)
+    if data is None:
+        return []
+    entries = []
+    if data.at:
+        entries.append(Entry("at", list(data.at) if len(data.at) > 1 else data.at[0], "the largest part of the file"))
+    if data.width:
+        columns = [f"column_{number + 1}" for number in range(data.width)]
+        entries.append(Entry("columns", columns, "the file does not name its columns; rename them here"))
+    if data.left_out:
+        named, more = list(data.left_out[:_MOST_NAMED]), len(data.left_out) - _MOST_NAMED
+        comment = f"{f'and {more:,} more; ' if more > 0 else ''}not read as columns of these {data.rows:,} rows"
+        entries.append(Entry("left_out", named, comment, hint=True))
+    return entries
 
 
-class _Measured(Dumps):
-    def width(self) -> int:
-        """The number of parallel columns, or 0 if the dumps are tables."""
-        return self._attempt(_width)
+def _data_in_file(loaded: Loaded, stream: io.BufferedReader) -> _Data | None:
+    found: list[_Data | None] = []
+    for stored, converter in loaded:
+        dump = unwrapped_or_none(stored)
+        is_only = not found and not stream.peek(1)
+        if not is_only and is_column(dump) and not isinstance(dump, tuple) and not _is_table(dump):
+            found.append(_Data(len(dump), 1))
+        else:
+            found.append(_data_in(dump, converter, _MOST_LEVELS))
+        if len(found) == _ALIKE_TABLES and _are_tables_alike(found):
+            break
+    if len(found) < 2:
+        return next(iter(found), None)
+    if _are_tables_alike(found):
+        left_out = dict.fromkeys(name for data in found if data for name in data.left_out)
+        return _Data(sum(data.rows for data in found if data), left_out=tuple(left_out))
+    if found[0] and all(data and (data.rows, data.width, data.at) == (found[0].rows, 1, ()) for data in found):
+        return _Data(found[0].rows, len(found))
+    return _largest(dict(enumerate(found)), "dump ")
 
 
-def _width(loaded: Loaded, _: io.BufferedReader) -> int:
-    dump = next(loaded, (None,))[0]
-    if not is_column(dump) or (isinstance(dump, np.ndarray) and dump.dtype.names):
-        return 0
-    if isinstance(dump, list) and any(isinstance(item, Mapping) for item in dump[:10]):
-        return 0
-    if later := sum(1 for _ in loaded):
-        return 1 + later
-    if isinstance(dump, tuple) or (isinstance(dump, list) and len(dump) <= _LISTED_COLUMNS):
-        items = [unwrapped(item) for item in dump]
-        lengths = {len(item) if is_column(item) else -1 for item in items}
-        if len(lengths) == 1 and min(lengths) > (0 if isinstance(dump, tuple) else 10 * _LISTED_COLUMNS):
-            return len(items)
-    return 1
+def _are_tables_alike(found: list[_Data | None]) -> bool:
+    """Return whether the dumps are pieces of one table, of which some may be empty."""
+    filled = [data for data in found if data is None or data.rows]
+    tables = [data for data in filled if data and not data.width and not data.at]
+    return len(tables) == len(filled) and all(data.names & tables[0].names for data in tables)
+
+
+def _data_in(value: Any, converter: Converter, levels: int) -> _Data | None:
+    """Return the largest part of a value, which may be the value itself."""
+    if _is_table(value):
+        return _table(value, converter)
+    if isinstance(value, Mapping):
+        return _data_in_dict(value, converter, levels)
+    if isinstance(value, tuple) or (isinstance(value, list) and len(value) <= _LISTED_COLUMNS):
+        return _data_in_items(value, converter, levels)
+    return _Data(len(value), 1) if is_column(value) else None
+
+
+def _data_in_dict(value: Mapping[Any, Any], converter: Converter, levels: int) -> _Data | None:
+    items = {name_of(key): unwrapped_or_none(item) for key, item in value.items()}
+    lengths = [len(item) for item in items.values() if is_column(item)]
+    inner = _largest_part(items, "", converter, levels)
+    # One key with a list is a part too, but is better read as a column among the others.
+    if lengths and (inner is None or inner.rows <= commonest_length(lengths) or inner.rows in lengths):
+        return _table(value, converter)
+    return inner
+
+
+def _data_in_items(value: tuple[Any, ...] | list[Any], converter: Converter, levels: int) -> _Data:
+    """Return the data of a tuple or a short list, whose items may be columns, rows, or things of different kinds."""
+    items = [unwrapped_or_none(item) for item in value]
+    lengths = {len(item) if is_column(item) else 0 for item in items}
+    least = 0 if isinstance(value, tuple) else 10 * _LISTED_COLUMNS
+    if len(lengths) == 1 and min(lengths) > least and not any(_are_columns(item) for item in items):
+        return _Data(min(lengths), len(items))
+    if isinstance(value, tuple) or any(
+        isinstance(item, Mapping) or _is_table(item) or _are_columns(item) for item in items
+    ):
+        found = _largest_part(dict(enumerate(items)), "item ", converter, levels)
+        return found or _Data(len(value), 1, is_loose=True)
+    return _Data(len(value), 1)
+
+
+def _are_columns(value: Any) -> bool:
+    """Return whether a value is a tuple of arrays or lists, such as the (x, y) of a split."""
+    if not isinstance(value, tuple) or not 1 < len(value) <= _LISTED_COLUMNS:
+        return False
+    return all(is_column(item) and len(item) > len(value) for item in map(unwrapped_or_none, value))
+
+
+def _largest_part(parts: Mapping[Any, Any], prefix: str, converter: Converter, levels: int) -> _Data | None:
+    if not levels or len(parts) > _MOST_PARTS:
+        return None
+    return _largest({step: _data_in(part, converter, levels - 1) for step, part in parts.items()}, prefix)
+
+
+def _largest(parts: Mapping[Any, _Data | None], prefix: str) -> _Data | None:
+    """Return the first of the largest parts, with the others as left out."""
+    filled = {step: data for step, data in parts.items() if data}
+    if not filled:
+        return None
+    best = max(filled, key=lambda step: filled[step].cells)
+    return filled[best].within(best, [f"{prefix}{step}" for step in parts if step != best])
+
+
+def _is_table(value: Any) -> bool:
+    """Return whether a value is a DataFrame, a structured array, or dicts that are each a row."""
+    if isinstance(value, Frame) or (isinstance(value, np.ndarray) and value.dtype.names):
+        return True
+    if not isinstance(value, list | tuple):
+        return False
+    dicts = [item for item in map(unwrapped_or_none, value[:10]) if isinstance(item, Mapping)]
+    if len(value) > _LISTED_COLUMNS or not dicts:
+        return bool(dicts)
+    share_keys = len(dicts) == len(value) == 1 or any(a.keys() & b.keys() for a, b in itertools.combinations(dicts, 2))
+    hold_columns = all(is_column(unwrapped_or_none(item)) for each in dicts for item in each.values())
+    return share_keys and not (hold_columns and isinstance(value, tuple))
+
+
+def _table(value: Any, converter: Converter) -> _Data:
+    table = table_of(value, converter, "the pickle")
+    if isinstance(value, Frame):
+        keys = [key for key, _ in value.columns]
+    elif isinstance(value, list | tuple):
+        rows = (row for row in map(unwrapped_or_none, value) if isinstance(row, Mapping))
+        keys = list(dict.fromkeys(itertools.chain.from_iterable(rows)))
+    else:
+        keys = list(value) if isinstance(value, Mapping) else []
+    left_out = tuple(name for name in map(name_of, keys) if name not in table)
+    return _Data(max(map(len, table.values()), default=0), left_out=left_out, names=frozenset(table))

@@ -17,7 +17,8 @@ from recordmill.schemas.errors import InputError
 from recordmill.transforms.kernels.arrays import empty
 from recordmill.transforms.read.formats.pickle.dumps import Dumps, open_at
 from recordmill.transforms.read.formats.pickle.numbers import HEAD_BYTES, NumberDump, may_be_numbers, read_numbers
-from recordmill.transforms.read.formats.pickle.tables import NOT_A_DICT, Column
+from recordmill.transforms.read.formats.pickle.picking import path_of
+from recordmill.transforms.read.formats.pickle.tables import NOT_A_DICT, PICK_IT, Column
 from recordmill.transforms.read.formats.tables import at_least, floor_of, row_positions
 from recordmill.transforms.read.parts import InputFile, Part
 from recordmill.transforms.read.reader import ColumnTypes, Reader, Rows
@@ -73,6 +74,9 @@ class PickleReader(Reader):
 
     def _parallel_columns(self, file: InputFile) -> Table:
         names, path = self.options.columns, file.path
+        if path_of(self.options.at):
+            picked = offload(Dumps.parallel_at, Dumps(path, 0, 0, self.read_plan), size=file.size)
+            return dict(zip(names, picked, strict=False))
         columns: list[Column | NumberDump] = []
         offset, dumps = 0, 0
         rest = self._numeric_rest(file, 0)
@@ -93,7 +97,7 @@ class PickleReader(Reader):
         if dumps and (len(columns) < len(names) or dumps > len(names)):
             raise InputError(
                 f"{path} holds {dumps} dump{'s' * (dumps > 1)}, but `columns` names {len(names)}; "
-                "it takes one dump for each name, or one tuple with an item for each"
+                f"it takes one dump for each name, or one tuple with an item for each; {PICK_IT}"
             )
         return dict(zip(names, columns, strict=False))
 

@@ -15,6 +15,8 @@ from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 
+from recordmill.transforms.read.formats.pickle.foreign import check_module
+
 
 class Refused(Exception):
     """The pickle asks for a global that is not allowed. The argument is its name."""
@@ -44,7 +46,27 @@ def stand_in(build: Callable[[Stored], Any] = lambda stored: stored) -> type[Sto
     return type("Stored", (Stored,), {"build": build})
 
 
+class Foreign(Stored):
+    """This stands for a global that is not allowed, and for all that is made of it. To look at it is `Refused`."""
+
+    name: ClassVar[str]
+
+    def __new__(cls, *_: Any, **__: Any) -> "Foreign":
+        return object.__new__(cls)
+
+    def _refuse(self) -> NoReturn:
+        raise Refused(self.name)
+
+    def _ignore(self, *_: Any) -> None:
+        """Take the state or the items that a pickle gives the object."""
+
+    value = arguments = state = property(_refuse)  # type: ignore[assignment]
+    __setstate__ = __setitem__ = append = extend = add = _ignore
+
+
 def resolve(value: Any) -> Any:
+    if isinstance(value, type) and issubclass(value, Foreign):
+        raise Refused(value.name)
     return value.value if isinstance(value, Stored) else value
 
 
@@ -188,12 +210,20 @@ _PYTHON_2 = {"__builtin__": "builtins", "copy_reg": "copyreg", "unicode": "str",
 
 
 class SafeUnpickler(pickle.Unpickler):
-    def __init__(self, stream: Any, allowed: dict[str, Any]) -> None:
+    """A global that is not allowed is `Refused` at once or, given a dict to note it in, only where it is used."""
+
+    def __init__(self, stream: Any, allowed: dict[str, Any], foreign: dict[str, type[Foreign]] | None = None) -> None:
         super().__init__(stream, encoding="utf-8", errors="surrogateescape")
-        self.allowed = allowed
+        self.allowed, self.foreign = allowed, foreign
 
     def find_class(self, module: str, name: str) -> Any:
         known = f"{_PYTHON_2.get(module, module)}.{_PYTHON_2.get(name, name)}"
-        if known not in self.allowed or "." in name:
-            raise Refused(f"{module}.{name}")
-        return self.allowed[known]
+        if known in self.allowed and "." not in name:
+            return self.allowed[known]
+        check_module(module)
+        full_name = f"{module}.{name}"
+        if self.foreign is None:
+            raise Refused(full_name)
+        if full_name not in self.foreign:
+            self.foreign[full_name] = type("Foreign", (Foreign,), {"name": full_name})
+        return self.foreign[full_name]

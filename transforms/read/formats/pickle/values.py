@@ -18,7 +18,7 @@ import pyarrow as pa
 from recordmill.schemas.errors import excerpt
 from recordmill.schemas.reasons import Reason
 from recordmill.transforms.kernels.arrays import BINARY, STRING, TIMESTAMP, canonical, list_array, offsets_from
-from recordmill.transforms.read.formats.pickle.safe import Stored, plain_scalar
+from recordmill.transforms.read.formats.pickle.safe import Stored, plain_scalar, resolve
 from recordmill.transforms.read.formats.tables import from_numpy, nested
 from recordmill.transforms.read.usage import Usage
 from recordmill.transforms.rows.faults import Fault, faults_at
@@ -176,8 +176,8 @@ def simplify(value: Any) -> Any:
 
     A stand-in gives its value. What only a trusted pickle holds becomes an array, or the object's attributes.
     """
-    if isinstance(value, Stored):
-        value = value.value
+    if isinstance(value, Stored | type):
+        value = resolve(value)
         if isinstance(value, Stored):
             return value
     if type(value) is np.ndarray and value.ndim:
@@ -203,6 +203,7 @@ def simplify(value: Any) -> Any:
 
 def name_of(key: Any) -> str:
     """Return a key or a label as the name of a column."""
+    key = resolve(key)
     if isinstance(key, tuple):
         return "_".join(name_of(part) for part in key if part != "")
     return (key if isinstance(key, bytes) else _encoded(str(key))).decode(errors="replace")
