@@ -105,6 +105,14 @@ def test_unused_keys_may_hold_anything_and_run_nothing(mill, protocol):
     assert not made.exists()
 
 
+def test_a_frame_may_have_unused_columns_of_other_types(mill):
+    frame = FRAME.assign(bin=pd.cut([1, 2, 9], [0, 5]), month=pd.period_range("2024-01", periods=3, freq="M"))
+    assert read(mill, dumped(frame)).rows == ROWS
+    for name in ("bin", "month"):
+        with pytest.raises(InputError, match="trusted: true"):
+            read(mill, dumped(frame), [name])
+
+
 def test_the_keys_that_the_spec_uses_set_the_rows(mill):
     content = {"texts": ["a", "b", "c"], "info": [{"label": n} for n in (0, 1, 0)], "train": [0, 2], "test": [1, 3]}
     spec = {

@@ -89,7 +89,15 @@ def _manager(stored: Stored) -> tuple[list[tuple[Any, Any]], list[_Index]]:
     else:
         layout = stored.state[3]["0.14.1"]
         blocks, axes = [(block["values"], block["mgr_locs"]) for block in layout["blocks"]], layout["axes"]
-    return [(resolve(values), resolve(places)) for values, places in blocks], [resolve(axis) for axis in axes]
+    return [(_block(values), resolve(places)) for values, places in blocks], [resolve(axis) for axis in axes]
+
+
+def _block(values: Any) -> Any:
+    """Return a block's values. Those of a type that is not allowed stay stored, to be refused if they are used."""
+    try:
+        return resolve(values)
+    except Refused:
+        return values
 
 
 def _frame(stored: Stored) -> Frame:

@@ -60,8 +60,8 @@ class Foreign(Stored):
     def _ignore(self, *_: Any) -> None:
         """Take the state or the items that a pickle gives the object."""
 
-    value = arguments = state = property(_refuse)  # type: ignore[assignment]
-    __setstate__ = __setitem__ = append = extend = add = _ignore
+    value = arguments = state = property(_refuse)
+    __setstate__ = __setitem__ = append = extend = add = _ignore  # type: ignore[assignment]
 
 
 def resolve(value: Any) -> Any:
