@@ -23,6 +23,17 @@ _ONLY_FOR = {
     "dask_scheduler_file": DASK,
 }
 """Flags whose loss would make a build do something other than was meant."""
+_S3_VARIABLES = {
+    "s3_access_key_id": "AWS_ACCESS_KEY_ID",
+    "s3_secret_access_key": "AWS_SECRET_ACCESS_KEY",
+    "s3_session_token": "AWS_SESSION_TOKEN",
+    "s3_endpoint_url": "AWS_ENDPOINT_URL",
+    "s3_region_name": "AWS_DEFAULT_REGION",
+    "s3_verify": "AWS_CA_BUNDLE",
+    "s3_disable_ssl": "AWS_ENDPOINT_URL",
+    "s3_api_version": "AWS_CONFIG_FILE",
+}
+"""What takes the place of each flag of Beam's own S3 client."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +79,12 @@ def parse_flags(args: Sequence[str]) -> Flags:
     for name, runner in _ONLY_FOR.items():
         if flags.is_on(name) and flags.runner != runner:
             raise SpecError(f"--{name} goes with --runner {runner}")
+    for name, variable in _S3_VARIABLES.items():
+        if name in dict(given):
+            raise SpecError(
+                f"--{name} would have no effect, since recordmill does not use Beam's S3 client; "
+                f"set {variable} in the environment, here and on any workers"
+            )
     if flags.is_on("streaming"):
         raise SpecError("a build is a batch job; drop --streaming")
     if flags.runner == DATAFLOW:

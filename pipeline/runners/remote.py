@@ -19,6 +19,7 @@ from recordmill.transforms.dataset.attempt import JobLost
 from recordmill.transforms.dataset.versions import Destination
 from recordmill.transforms.plan.plan import Plan
 from recordmill.transforms.runtime.remote_errors import recover
+from recordmill.transforms.runtime.warnings import log_warnings
 from recordmill.transforms.storage import storage, stores
 
 
@@ -56,6 +57,16 @@ def check_reachable(plan: Plan, dataset: str) -> None:
     for folder in plan.inputs.media:
         if not storage.is_remote(folder.path):
             raise SpecError(f"Dataflow cannot load from the local folder {folder.path}; set `root` to a gs:// folder")
+
+
+def check_credentials(flags: Flags, extras: set[str]) -> None:
+    """Dataflow's workers get none of the launcher's AWS credentials. Only an image of the user's own can bring some."""
+    if flags.runner != DATAFLOW or "s3" not in extras:
+        return
+    problem = "this build uses s3:// paths, and no AWS credentials are passed to Dataflow's workers"
+    if not flags.get("sdk_container_image"):
+        raise SpecError(f"{problem}; use gs:// paths, or give a --sdk_container_image that can get credentials itself")
+    log_warnings([f"{problem}, so the job fails unless their image can get some itself"])
 
 
 def extras_of(plan: Plan, dataset: str) -> set[str]:

@@ -12,6 +12,7 @@ from recordmill.transforms.exchange.buckets import open_buckets
 from recordmill.transforms.exchange.spool import Block, Spool
 from recordmill.transforms.graph.counting import CountingDoFn, SideOutputs
 from recordmill.transforms.graph.exchange import Exchange
+from recordmill.transforms.graph.parcels import CreateFromParcels
 from recordmill.transforms.plan.passes import Artifact
 from recordmill.transforms.steps.analysis import Analysis
 
@@ -31,7 +32,7 @@ class SaveConstants(beam.PTransform):
 
     def expand(self, begin: Any) -> beam.PCollection:
         constants = [(artifact, self.analyses[artifact.analysis]) for artifact in self.artifacts]
-        return begin | beam.Create(constants, reshuffle=False) | "Save" >> beam.Map(_save_constant, self.folder)
+        return begin | CreateFromParcels(constants, reshuffle=False) | "Save" >> beam.Map(_save_constant, self.folder)
 
 
 @dataclass(eq=False)

@@ -16,6 +16,7 @@ from recordmill.transforms.accounting.tolerance import RejectWatch, SureToFail
 from recordmill.transforms.dataset import leases
 from recordmill.transforms.dataset.versions import Destination
 from recordmill.transforms.graph.elements import Bulk, tagged
+from recordmill.transforms.graph.parcels import shipped
 from recordmill.transforms.runtime.monitor import Monitor, monitor_of
 from recordmill.transforms.runtime.remote_errors import note_place
 
@@ -120,7 +121,9 @@ class SideOutputs:
         work.settings = self.settings
         keeps_rejects = work.handles_rows and self.settings.is_last
         tags = [_COUNTS, *([_REJECTS] if keeps_rejects else []), *tags]
-        outputs = elements | label >> beam.ParDo(work, *side_inputs).with_outputs(*tags, main="main")
+        outputs = elements | label >> beam.ParDo(shipped(work, elements.pipeline), *side_inputs).with_outputs(
+            *tags, main="main"
+        )
         if work.gives_bulk:
             outputs.main.element_type = Bulk
         self.counts.append(outputs[_COUNTS])

@@ -8,6 +8,7 @@ import apache_beam as beam
 
 from recordmill.transforms.graph.counting import CountingDoFn
 from recordmill.transforms.graph.elements import Spread
+from recordmill.transforms.graph.parcels import CreateFromParcels
 from recordmill.transforms.read.parts import Part
 from recordmill.transforms.read.reader import ReadPlan
 from recordmill.transforms.read.source import read_batches
@@ -28,16 +29,16 @@ class CreateTasks(beam.PTransform):
     def expand(self, begin: Any) -> beam.PCollection:
         whole, ranges = self.branch.tasks.whole, self.branch.tasks.ranges
         if not ranges:
-            return begin | beam.Create(whole, reshuffle=len(whole) > 1)
+            return begin | CreateFromParcels(whole, reshuffle=len(whole) > 1)
         tasks = (
             begin
-            | "Ranges" >> beam.Create(ranges)
+            | "Ranges" >> CreateFromParcels(ranges)
             | "Survey" >> beam.Map(_survey, self.branch.read_plan)
             | "By file" >> beam.GroupByKey()
             | "Settle" >> beam.FlatMap(_settle, self.branch.read_plan)
         )
         if whole:
-            tasks = (tasks, begin | "Whole files" >> beam.Create(whole, reshuffle=False)) | beam.Flatten()
+            tasks = (tasks, begin | "Whole files" >> CreateFromParcels(whole, reshuffle=False)) | beam.Flatten()
         return tasks | Spread(task_key)
 
 

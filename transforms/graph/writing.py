@@ -16,6 +16,7 @@ from recordmill.transforms.exchange.spool import Spool
 from recordmill.transforms.graph.counting import CountingDoFn, SideOutputs
 from recordmill.transforms.graph.elements import Bulk, once
 from recordmill.transforms.graph.exchange import Exchange
+from recordmill.transforms.graph.parcels import Parcel
 from recordmill.transforms.publish.publish import Publication, Results, publish
 from recordmill.transforms.runtime.monitor import WRITING, monitor_of
 from recordmill.transforms.write.order import Extent, Sink
@@ -45,7 +46,8 @@ class WriteShards(beam.PTransform):
             buckets = blocks | Exchange(_RECORDS, self.side_outputs, self.sink.spool)
             blocks = self.side_outputs.run(buckets, "Sort", _SortRecords(self.sink)).main
         extents = beam.pvalue.AsIter(blocks | "Extents" >> beam.Map(lambda block: block[0]))
-        plans = blocks.pipeline | once() | "Plan" >> beam.Map(_plan, extents, self.sink, self.files)
+        files = Parcel.of(self.files, blocks.pipeline)
+        plans = blocks.pipeline | once() | "Plan" >> beam.Map(_plan, extents, self.sink, files)
         assigned = blocks | "Assign" >> beam.FlatMap(_assign, beam.pvalue.AsSingleton(plans))
         # A shard without records must still be written.
         every = plans | "Every shard" >> beam.FlatMap(_every_shard)
@@ -77,11 +79,9 @@ class Publish(beam.PTransform):
 
     def expand(self, results: Any) -> beam.PCollection:
         sides = {name: beam.pvalue.AsList(collection) for name, collection in results.items()}
-        return (
-            results["shards"].pipeline
-            | once()
-            | "Publish" >> beam.Map(_publish, self.publication, *sides.values(), names=list(sides))
-        )
+        pipeline = results["shards"].pipeline
+        publication = Parcel.of(self.publication, pipeline)
+        return pipeline | once() | "Publish" >> beam.Map(_publish, publication, *sides.values(), names=list(sides))
 
 
 class _SortRecords(CountingDoFn):
@@ -109,8 +109,8 @@ def _keyed(element: Any) -> Any:
     return keyed_rejects(element)
 
 
-def _plan(_: None, extents: Iterable[Extent], sink: Sink, files: Sequence[Sequence[int]]) -> list[SplitPlan]:
-    return plan_shards(extents, sink.outputs, files)
+def _plan(_: None, extents: Iterable[Extent], sink: Sink, files: Parcel) -> list[SplitPlan]:
+    return plan_shards(extents, sink.outputs, files.open())
 
 
 def _assign(element: Any, plans: list[SplitPlan]) -> Iterator[tuple[_ShardKey, Any]]:
@@ -135,5 +135,5 @@ def _write(
     return [(ShardId(*key), shard)]
 
 
-def _publish(_: None, publication: Publication, *sides: list[Any], names: list[str]) -> str:
-    return publish(publication, Results(**dict(zip(names, sides, strict=True))))
+def _publish(_: None, publication: Parcel, *sides: list[Any], names: list[str]) -> str:
+    return publish(publication.open(), Results(**dict(zip(names, sides, strict=True))))

@@ -2,12 +2,14 @@
 
 import io
 import os
+import random
 import re
 import shutil
 import subprocess
 import sys
 import sysconfig
 import traceback
+import uuid
 import zipfile
 from pathlib import Path
 
@@ -26,7 +28,7 @@ from recordmill.transforms.storage import storage
 from support import emulators
 from support.emulators import SPEC, files_of, graph_of, outcome, run_staged, staged, write_workload
 
-gcs, dataflow = emulators.gcs, emulators.dataflow
+gcs, s3, dataflow = emulators.gcs, emulators.s3, emulators.dataflow
 
 REQUIRED = ["--runner", "DataflowRunner", "--project", "some-project", "--region", "europe-west4"]
 WORKER = """
@@ -107,6 +109,50 @@ def test_the_staged_graph_needs_only_the_staged_package(gcs, dataflow, tmp_path)
     assert worker.stdout == f"{tmp_path}/site/recordmill/transforms/graph/counting.py\n", worker.stderr
     assert versions.current_version(f"{gcs}/out") == result.version
     assert outcome(result.path) == outcome(local.path)
+
+
+def test_what_is_large_is_staged_beside_the_graph(gcs, dataflow, tmp_path):
+    spec = write_workload(gcs)
+    kinds = ["a", "b", "c", *(random.Random(index).randbytes(20).hex() for index in range(30_000))]
+    storage.write_bytes(f"{gcs}/kinds.txt", "\n".join(kinds).encode())
+    flags = [*REQUIRED, "--temp_location", f"{gcs}/temp", "--dry_run", dataflow.flags[-1]]
+    build(spec, f"{gcs}/out", beam_args=flags)
+    assert not storage.exists(f"{gcs}/temp")
+
+    result = build(spec, f"{gcs}/out", wait=False, beam_args=dataflow.flags)
+    assert len(staged(dataflow.jobs[0], "pipeline.pb")) < 400_000  # The vocabulary alone takes 600,000 bytes.
+    run_staged(dataflow.jobs[0])
+    assert outcome(result.path) == outcome(build(spec, tmp_path, workers=1).path)
+    storage.remove(f"{gcs}/temp/recordmill")
+    assert "was staged for this job, but has been deleted" in work(dataflow.jobs[0])
+
+
+def test_the_graph_does_not_grow_with_the_inputs(gcs, dataflow):
+    spec, sizes = simple(gcs, output={"shards": "per_file"}), []
+    spec["source"]["path"] = f"{gcs}/*.csv"
+    for count in (0, 5000):
+        for _ in range(count):
+            emulators.gcs_server().put(f"{gcs.removeprefix('gs://bucket/')}/{uuid.uuid4()}.csv", b"x\n1\n")
+        build(spec, f"{gcs}/out", wait=False, beam_args=dataflow.flags)
+        sizes.append(len(staged(dataflow.jobs[-1], "pipeline.pb")))
+    assert sizes[1] < sizes[0] + 40_000  # The names alone take 80,000 bytes.
+
+
+def test_a_job_runs_with_everything_staged_and_again_after_publishing(gcs, dataflow, tmp_path, monkeypatch):
+    monkeypatch.setattr("recordmill.transforms.graph.parcels.INLINE_BYTES", 0)
+    spec = write_workload(gcs)
+    result = build(spec, f"{gcs}/out", wait=False, beam_args=dataflow.flags)
+    for _ in range(2):
+        run_staged(dataflow.jobs[0])
+    assert outcome(result.path) == outcome(build(spec, tmp_path, workers=1).path)
+
+
+def test_s3_on_dataflow_needs_an_image_with_credentials(gcs, s3, dataflow, caplog):
+    with pytest.raises(SpecError, match="no AWS credentials are passed to Dataflow's workers"):
+        build(simple(s3), f"{gcs}/out", beam_args=dataflow.flags)
+    assert (dataflow.jobs, storage.names_in(gcs)) == ([], [])
+    build(simple(s3), f"{gcs}/out", wait=False, beam_args=[*dataflow.flags, "--sdk_container_image=mine:1"])
+    assert "unless their image can get some" in caplog.text
 
 
 def test_reading_and_writing_fan_out_behind_a_shuffle(gcs, dataflow, tiny_pieces):
@@ -215,6 +261,7 @@ def test_what_dataflow_cannot_reach_is_refused_before_submission(gcs, dataflow, 
         ("--dry_run", "--dry_run goes with --runner DataflowRunner"),
         ("--dask_client_address tcp://127.0.0.1:1", "goes with --runner DaskRunner"),
         ("--runner DaskRunner", "needs --dask_client_address"),
+        ("--s3_endpoint_url http://127.0.0.1:1", "would have no effect.*set AWS_ENDPOINT_URL"),
         ("--streaming", "a batch job"),
         ("b.csv", "unexpected argument 'b.csv'"),
         ("--direct_num_workers two", "means the same as --workers"),
