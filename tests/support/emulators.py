@@ -18,6 +18,7 @@ from apache_beam.portability.api import beam_runner_api_pb2
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
 from recordmill.transforms.storage import storage
+from support.gcs_stub import GcsStub
 
 SPEC = {
     "name": "Watch_list",
@@ -73,14 +74,8 @@ def outcome(folder):
 
 
 @functools.cache
-def _gcs_address():
-    from gcp_storage_emulator.server import create_server
-
-    server = create_server("127.0.0.1", 0, in_memory=True, default_bucket="bucket")
-    server._api.daemon = True
-    server.start()
-    server._api._httpd.handle_error = lambda *_: None  # gcsfs hangs up on requests that it no longer needs.
-    return f"http://127.0.0.1:{server._api._httpd.server_address[1]}"
+def gcs_server():
+    return GcsStub()
 
 
 @functools.cache
@@ -98,9 +93,10 @@ def _s3_address():
 
 @pytest.fixture
 def gcs(monkeypatch):
-    """A new folder in the emulator's bucket."""
+    """A new folder in the stub's bucket."""
     monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
-    monkeypatch.setenv("STORAGE_EMULATOR_HOST", _gcs_address())
+    monkeypatch.setenv("STORAGE_EMULATOR_HOST", gcs_server().address)
+    gcs_server().reset()
     return f"gs://bucket/{uuid.uuid4().hex}"
 
 

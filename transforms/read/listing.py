@@ -80,7 +80,18 @@ def _input_file(group: Sequence[_Match], index: int, split: int) -> InputFile:
     first, file = group[0], group[0].file
     aligned = tuple(match.file for match in group) if len(group) > 1 else ()
     archives = tuple(match.archive for match in group if match.archive) if first.archive else ()
-    return InputFile(file.path, file.size, file.modified, index, first.name, split, aligned, first.below, archives)
+    return InputFile(
+        file.path,
+        file.size,
+        file.modified,
+        index,
+        first.name,
+        split,
+        aligned,
+        first.below,
+        archives,
+        encoded=file.encoded,
+    )
 
 
 def _match_aligned(options: Any, folder: str, pattern: str, dataset: str | None) -> Iterator[tuple[_Match, ...]]:

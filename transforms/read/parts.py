@@ -22,7 +22,7 @@ class InputFile(FileInfo):
     @property
     def stored(self) -> tuple[FileInfo, ...]:
         """Return the files on a disk or a store that hold the content."""
-        return self.archives or self.aligned or (FileInfo(self.path, self.size, self.modified),)
+        return self.archives or self.aligned or (FileInfo(self.path, self.size, self.modified, encoded=self.encoded),)
 
 
 @dataclass(frozen=True)

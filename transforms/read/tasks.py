@@ -43,7 +43,8 @@ def plan_tasks(read_plan: ReadPlan, files: Sequence[InputFile], limit: int | Non
             whole[-1].append(Part(file))
             room = 0
             continue
-        if file.size > target and not members.in_zip(file.path) and reader.divisible(file):
+        is_streamed = file.encoded or members.in_zip(file.path)
+        if file.size > target and not is_streamed and reader.divisible(file):
             count = -(-file.size // target)
             ranges += [Part(file, *cut) for cut in pairwise(file.size * index // count for index in range(count + 1))]
             room = 0

@@ -22,7 +22,7 @@ def scheme_of(url: str) -> str:
     return url.partition("://")[0]
 
 
-def filesystem(url: str) -> Any:
+def filesystem(url: str, **settings: Any) -> Any:
     """Return the fsspec file system of a URL. Listings are never cached, since other builds write too."""
     import fsspec
 
@@ -35,7 +35,7 @@ def filesystem(url: str) -> Any:
 
         emulator = os.environ.get("STORAGE_EMULATOR_HOST")
         anonymous = {"token": "anon", "endpoint_url": emulator} if emulator and "://" in emulator else {}
-        return GCSFileSystem(use_listings_cache=False, **anonymous)
+        return GCSFileSystem(use_listings_cache=False, **anonymous, **settings)
     try:
         return fsspec.filesystem(scheme, use_listings_cache=False)
     except (ValueError, ImportError):
@@ -43,10 +43,10 @@ def filesystem(url: str) -> Any:
 
 
 @contextlib.contextmanager
-def connected(url: str) -> Iterator[Any]:
+def connected(url: str, **settings: Any) -> Iterator[Any]:
     """Yield the file system of a URL, and turn a failure in the block into an `OSError` that names the URL."""
     try:
-        yield filesystem(url)
+        yield filesystem(url, **settings)
     except RecordmillError:
         raise
     except FileNotFoundError as error:
@@ -60,21 +60,44 @@ def connected(url: str) -> Iterator[Any]:
 
 def write_if(url: str, content: bytes, found: dict[str, Any] | None) -> bool:
     """Write an object only if it still has the details `found`, or with None only if there is still none."""
+    is_gcs = EXTRAS.get(scheme_of(url)) == "gcp"
     conditions: dict[str, Any] = {"mode": "create"}
     if found is not None:
-        gcs = EXTRAS.get(scheme_of(url)) == "gcp"
-        conditions = {"if_generation_match": int(found["generation"])} if gcs else {"IfMatch": found.get("ETag")}
+        conditions = {"if_generation_match": int(found["generation"])} if is_gcs else {"IfMatch": found.get("ETag")}
     with connected(url) as store:
         try:
             store.pipe_file(url, content, **conditions)
-        except FileExistsError:
-            return False
+            return True
         except OSError as error:
-            answer = getattr(error.__cause__, "response", {}).get("Error", {}).get("Code")
-            if answer in ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey"):
-                return False
-            raise
-    return True
+            if not _is_refusal(error, is_gcs):
+                raise
+        # A client repeats a write whose answer was lost, and the repeat is refused because of the write itself.
+        with contextlib.suppress(FileNotFoundError):
+            return store.cat_file(url) == content
+    return False
+
+
+def _is_refusal(error: OSError, is_gcs: bool) -> bool:
+    """Return whether an error says that a write's condition did not hold."""
+    if isinstance(error, FileExistsError):
+        return True
+    if is_gcs:
+        from gcsfs.retry import GenerationMismatchError
+
+        return isinstance(error, GenerationMismatchError)
+    answer = getattr(error.__cause__, "response", {}).get("Error", {}).get("Code")
+    return answer in ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey")
+
+
+def is_encoded(found: dict[str, Any]) -> bool:
+    """Return whether Cloud Storage keeps an object gzipped and serves it unpacked, as after `gsutil cp -Z`."""
+    return str(found.get("contentEncoding")).lower() == "gzip"
+
+
+def download_as_stored(url: str, path: str) -> None:
+    """Copy an encoded object to a local file. The client would unpack it, and not notice if it were cut short."""
+    with connected(url, session_kwargs={"auto_decompress": False}) as store:
+        store.get_file(url, path, headers={"Accept-Encoding": "gzip"}, concurrency=1)
 
 
 def details(url: str) -> dict[str, Any] | None:

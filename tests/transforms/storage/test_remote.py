@@ -1,14 +1,24 @@
 """Specs, inputs and outputs on gs:// and s3://, against emulators."""
 
+import contextlib
+import gzip
+import io
+import pickle
+import zipfile
+from dataclasses import replace
+
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from recordmill.loaders import open_dataset
 from recordmill.pipeline import build
-from recordmill.schemas import RecordmillError, SpecError
-from recordmill.transforms.dataset import history, versions
+from recordmill.schemas import InputError, RecordmillError, SpecError
+from recordmill.transforms.dataset import history, leases, versions
 from recordmill.transforms.storage import storage, stores
 from support import emulators
 from support.emulators import outcome, write_workload
+from support.sources import read_source
 
 gcs, s3 = emulators.gcs, emulators.s3
 
@@ -85,8 +95,8 @@ def test_a_write_that_breaks_off_leaves_nothing(anywhere):
 
 
 @pytest.mark.parametrize("first", [None, b"old "])
-def test_an_update_on_s3_starts_again_if_another_came_between(s3, first):
-    path, seen = f"{s3}/file", []
+def test_an_update_starts_again_if_another_came_between(bucket, first):
+    path, seen = f"{bucket}/file", []
     if first:
         storage.write_bytes(path, first)
 
@@ -100,20 +110,105 @@ def test_an_update_on_s3_starts_again_if_another_came_between(s3, first):
     assert (seen, storage.read_bytes(path)) == ([first, b"theirs "], b"theirs mine")
 
 
-def test_an_update_on_gcs_asks_for_the_generation_that_it_read(gcs, monkeypatch):
-    """The emulator does not enforce the condition, so this checks the request."""
-    store, asked = stores.filesystem(gcs), []
-    call = store._call
+def test_a_renewal_does_not_bring_back_a_lease_that_was_released_meanwhile(bucket, monkeypatch):
+    folder, write_if = f"{bucket}/version", stores.write_if
+    storage.write_bytes(folder + leases.SUFFIX, leases.Lease(1).encode())
 
-    async def recording(method, *args, **kwargs):
-        asked.extend([kwargs.get("ifGenerationMatch")] if method == "POST" else [])
-        return await call(method, *args, **kwargs)
+    def publish_first(*arguments):
+        storage.write_bytes(f"{folder}/{versions.MANIFEST}", b"{}")
+        leases.release(folder)
+        return write_if(*arguments)
 
-    monkeypatch.setattr(store, "_call", recording)
-    storage.update(f"{gcs}/file", lambda _: b"1")
-    generation = stores.details(f"{gcs}/file")["generation"]
-    storage.update(f"{gcs}/file", lambda _: b"2")
-    assert [str(each) for each in asked] == ["0", str(generation)]
+    monkeypatch.setattr(stores, "write_if", publish_first)
+    leases.renew(folder)
+    assert leases.is_released(folder)
+
+
+@pytest.mark.parametrize("parent", [None, "20200101-000000-000000-aaaa"])
+def test_of_two_builds_that_read_the_same_current_only_one_publishes(bucket, monkeypatch, parent):
+    if parent:
+        storage.write_bytes(f"{bucket}/CURRENT", parent.encode())
+    ours, theirs = (replace(versions.Destination.new(f"{bucket}/none"), dataset=bucket, parent=parent) for _ in "ab")
+    write_if = stores.write_if
+
+    def let_them_win(*arguments):
+        monkeypatch.setattr(stores, "write_if", write_if)
+        versions.make_current(theirs)
+        return write_if(*arguments)
+
+    monkeypatch.setattr(stores, "write_if", let_them_win)
+    with pytest.raises(RecordmillError, match=f"another build published {theirs.version}"):
+        versions.make_current(ours)
+    assert versions.current_version(bucket) == theirs.version
+
+
+def test_updates_at_once_lose_nothing(gcs):
+    stores.for_each(
+        lambda letter: storage.update(f"{gcs}/file", lambda old: (old or b"") + letter.encode()), "abcdefgh"
+    )
+    assert sorted(storage.read_bytes(f"{gcs}/file")) == list(b"abcdefgh")
+
+
+def test_a_write_whose_answer_is_lost_is_made_once(gcs):
+    storage.write_bytes(f"{gcs}/file", b"a")
+    emulators.gcs_server().loses_answer = lambda _: True
+    storage.update(f"{gcs}/file", lambda old: old + b"b")
+    assert (storage.read_bytes(f"{gcs}/file"), emulators.gcs_server().counts["refused"]) == (b"ab", 1)
+
+
+def test_a_build_publishes_though_the_answers_about_its_lease_and_current_are_lost(gcs, tmp_path, local, monkeypatch):
+    monkeypatch.setattr(leases, "_SECONDS_BETWEEN_RENEWALS", 1e-3)  # Every renewal is due.
+    monkeypatch.setattr(leases, "attend", lambda *_, **__: contextlib.nullcontext())
+    monkeypatch.setattr(leases, "keep_alive", lambda _: None)
+    stub = emulators.gcs_server()
+    stub.loses_answer = lambda name: name.endswith((leases.SUFFIX, "CURRENT"))
+    result = build(write_workload(tmp_path), gcs, workers=1)
+    assert stub.counts["refused"] >= 3
+    assert storage.names_in(gcs) == [result.version, "CURRENT"]
+    assert outcome(result.path) == outcome(local.path)
+
+
+def put_encoded(url, stored):
+    emulators.gcs_server().put(url.removeprefix("gs://bucket/"), stored, contentEncoding="gzip")
+
+
+@pytest.mark.parametrize("always_decodes", [False, True])
+def test_objects_with_a_gzip_encoding_are_read_whole(gcs, tiny_pieces, always_decodes):
+    emulators.gcs_server().always_decodes = always_decodes
+    numbers = list(range(1000))
+    text = "".join(f"{x}\n" for x in ["x", *numbers]).encode()
+    pq.write_table(pa.table({"x": numbers}), parquet := io.BytesIO())
+    with zipfile.ZipFile(archive := io.BytesIO(), "w") as file:
+        file.writestr("a.csv", text)
+    for name, content, source in [
+        ("a.csv", text, {"format": "csv"}),
+        ("twice.csv.gz", gzip.compress(text), {"format": "csv"}),
+        ("a.parquet", parquet.getvalue(), {"format": "parquet"}),
+        ("a.pkl", pickle.dumps(numbers), {"format": "pickle", "columns": ["x"]}),
+        ("a.zip", archive.getvalue(), {"format": "csv", "members": "*"}),
+    ]:
+        put_encoded(f"{gcs}/{name}", gzip.compress(content))
+        assert read_source(f"{gcs}/{name}", ["x"], types={"x": "int64"}, **source)["x"] == numbers, name
+
+
+def test_an_encoded_object_may_be_named_gz_and_must_be_whole(gcs, tmp_path):
+    stored = gzip.compress(b"x\n1\n") + gzip.compress(b"2\n" * 5000)
+    put_encoded(f"{gcs}/a.csv.gz", stored)
+    spec = {"name": "n", "source": {"format": "csv", "path": f"{gcs}/a.*"}, "features": {"x": "int64"}}
+    assert build(spec, tmp_path, workers=1).manifest.records == 5001
+    put_encoded(f"{gcs}/cut.csv", stored[:-12])
+    with pytest.raises(InputError, match=r"cut\.csv: Truncated"):
+        read_source(f"{gcs}/cut.csv", format="csv")
+
+
+def test_a_glob_lists_only_the_folders_that_it_can_match_in(gcs):
+    stub = emulators.gcs_server()
+    stub.page_size = 2
+    for name in ["a.csv", "b.csv", "day=1/c.csv", *(f"day=1/images/{index}.png" for index in range(200))]:
+        stub.put(f"{gcs.removeprefix('gs://bucket/')}/{name}", b"1")
+    assert [len(storage.match(gcs, pattern)) for pattern in ("*.csv", "*/*.csv", "day=*/c.csv")] == [2, 1, 1]
+    assert stub.counts["listed"] < 30
+    assert len(storage.match(gcs, "**/*.png")) == 200
 
 
 def test_a_missing_bucket_is_one_message_before_any_work(bucket, tmp_path):

@@ -24,9 +24,6 @@ class Member:
 
 
 class Archive:
-    is_streamed = False
-    """Whether the archive had to be unpacked from its start, so that opening it again is costly."""
-
     def __init__(self, file: FileInfo) -> None:
         self.file = file
         self.members: dict[str, Member] = {}

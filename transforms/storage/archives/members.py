@@ -155,7 +155,7 @@ def _scan(file: FileInfo, wanted: Callable[[str], bool]) -> Archive:
                 return TarArchive(file, decompressed(stream, codec), wanted, is_streamed=True)
             if not is_tar(head) and (head.startswith(b"PK") or file.path.lower().endswith(".zip")):
                 return ZipArchive(file, stream)
-            return TarArchive(file, stream, wanted, is_streamed=False)
+            return TarArchive(file, stream, wanted, is_streamed=file.encoded)
     except OSError as error:
         if error.errno is None:
             raise InputError(f"{file.path} is not a tar or zip archive, or is truncated or damaged ({error})") from None

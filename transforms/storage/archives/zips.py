@@ -1,10 +1,11 @@
 """This module reads zip archives. Each open member reads its own range of the file, so threads share nothing."""
 
-import functools
 import io
 import lzma
+import os
 import stat
 import struct
+import weakref
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -27,6 +28,9 @@ class ZipArchive(Archive):
 
     def __init__(self, file: FileInfo, stream: BinaryIO) -> None:
         super().__init__(file)
+        if file.encoded:  # The store serves no ranges of it, and `stream` is a whole copy.
+            self._copy = os.dup(stream.fileno())
+            weakref.finalize(self, os.close, self._copy)
         with _damage_as_os_error(), zipfile.ZipFile(stream) as archive:
             entries = archive.infolist()
         self.check_limits(len(entries), sum(entry.file_size for entry in entries))
@@ -39,14 +43,19 @@ class ZipArchive(Archive):
                 self.add(member_name(name), Member(entry.file_size, entry, _problem(entry)))
 
     def open(self, member: Member) -> BinaryIO:
-        entry, read_range = member.place, functools.partial(plain.read_range, self.file.path)
+        entry = member.place
         with _damage_as_os_error():
-            signature, *lengths = _LOCAL_HEADER.unpack(read_range(entry.header_offset, _LOCAL_HEADER.size))
+            signature, *lengths = _LOCAL_HEADER.unpack(self._read_range(entry.header_offset, _LOCAL_HEADER.size))
         if signature != b"PK\x03\x04":
             raise OSError("the archive is damaged: the member's header is missing")
         start = entry.header_offset + _LOCAL_HEADER.size + sum(lengths)
-        packed = open_window(read_range, start, entry.compress_size, remote=plain.is_remote(self.file.path))
+        packed = open_window(self._read_range, start, entry.compress_size, remote=plain.is_remote(self.file.path))
         return io.BufferedReader(_Content(zipfile.ZipExtFile(packed, "r", entry), member.size))
+
+    def _read_range(self, start: int, size: int) -> bytes:
+        if self.file.encoded:
+            return os.pread(self._copy, size, start)
+        return plain.read_range(self.file.path, start, size)
 
 
 def _problem(entry: zipfile.ZipInfo) -> str | None:
