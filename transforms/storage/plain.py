@@ -59,7 +59,7 @@ def _decoded_copy(url: str, stored_size: int) -> BinaryIO:
 def read_range(path: str, start: int, size: int) -> bytes:
     if is_remote(path):
         with stores.connected(path) as store:
-            return store.cat_file(path, start, start + size)
+            return store.cat_file(path, start=start, end=start + size)
     with open(path, "rb", buffering=0) as file:
         return os.pread(file.fileno(), size, start)
 

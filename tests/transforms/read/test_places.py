@@ -90,6 +90,15 @@ def test_a_folder_can_name_the_split_or_be_its_key(mill):
     assert len({by_key[x] for x in range(50)}) == 1
 
 
+def test_a_join_leaves_them_to_the_main_source_unless_it_has_a_prefix(mill):
+    write_rows(mill, "a.csv", "csv", [{"x": 1}])
+    write_rows(mill, "b.csv", "csv", [{"x": 2, "y": 0}, {"x": 1, "y": 0}])
+    join = {"source": {"format": "csv", "path": "b.csv"}, "key": "x"}
+    steps, features = [{"join": join}, {"join": join | {"prefix": "b"}}], {"_line": "int64", "b_line": "int64"}
+    made = convert(mill, {"source": {"format": "csv", "path": "a.csv"}, "steps": steps, "features": features})
+    assert made.records == [{"_line": [2], "b_line": [3]}]
+
+
 def test_they_exist_only_where_they_are_named(mill):
     path = write_rows(mill, "k=1/p", "csv", [{"x": 1}])
     assert read_source(path, format="csv").rows == [{"x": "1"}]

@@ -26,7 +26,7 @@ from support.builds import Built
 from support.direct import convert
 from support.sources import read_source
 
-gcs = emulators.gcs
+gcs, s3 = emulators.gcs, emulators.s3
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'4d' * 32}\nsize 12345\n"
 
 
@@ -119,7 +119,7 @@ def test_aligned_members(mill):
 
 
 @pytest.mark.parametrize("suffix", ["zip", "tar", "tar.gz"])
-@pytest.mark.parametrize("place", ["gcs", "tmp_path"])
+@pytest.mark.parametrize("place", ["gcs", "s3", "tmp_path"])
 def test_a_build_loads_members_and_streams_a_tar_once(request, tmp_path, scans, suffix, place):
     folder, draw = str(request.getfixturevalue(place)), random.Random(1)
     files = {f"{draw.choice(['cat', 'dög'])}/{index}.bin": draw.randbytes(index) for index in range(40)}
