@@ -166,6 +166,7 @@ def _build_remotely(
     plan = replace(plan, inputs=replace(plan.inputs, carried=carried))
     graph, name = ConvertSource(plan, destination, mark, Spool()), remote.job_name(plan.spec.name, destination)
     extras = remote.extras_of(plan, destination.dataset)
+    remote.check_credentials(flags, extras)
     if flags.is_on("dry_run"):
         remote.submit(graph, flags, name, extras)
         return BuildResult("validated", destination.folder)

@@ -106,7 +106,7 @@ class PickleReader(Reader):
         with open_at(file.path, offset) as stream:
             if (head := stream.peek(HEAD_BYTES)) and not may_be_numbers(head):
                 return None
-            if compression_of(file.path):
+            if compression_of(file.path) or file.encoded:
                 return np.frombuffer(stream.read(), np.uint8)
             data = empty(max(file.size - offset, 0), np.uint8)
             return data[: stream.readinto(data.data)]
