@@ -35,27 +35,38 @@ def leaf_type(kind: pa.DataType) -> pa.DataType:
     return leaf_type(kind.value_type) if is_list(kind) else kind
 
 
+def with_leaf_type(kind: pa.DataType, leaf: pa.DataType) -> pa.DataType:
+    """Return the type of the same lists around values of the type `leaf`."""
+    return pa.large_list(with_leaf_type(kind.value_type, leaf)) if is_list(kind) else leaf
+
+
+def count_leaves(kind: pa.DataType) -> int:
+    """Return how many arrays of values a column has below its lists and structs."""
+    kind = leaf_type(kind)
+    return sum(count_leaves(field.type) for field in kind) if pa.types.is_struct(kind) else 1
+
+
 def depth_of(kind: pa.DataType) -> int:
     return 1 + depth_of(kind.value_type) if is_list(kind) else 0
 
 
-def canonical_type(kind: pa.DataType) -> pa.DataType:
+def canonical_type(kind: pa.DataType, uuid: pa.DataType = STRING) -> pa.DataType:
     """Return the one type that batches use for the family of Arrow types that `kind` belongs to."""
     types = pa.types
     if types.is_dictionary(kind):
-        return canonical_type(kind.value_type)
+        return canonical_type(kind.value_type, uuid)
     if isinstance(kind, pa.BaseExtensionType):
-        return canonical_type(kind.storage_type)
+        return uuid if isinstance(kind, pa.UuidType) else canonical_type(kind.storage_type, uuid)
     if types.is_string(kind) or types.is_string_view(kind):
         return STRING
     if types.is_binary(kind) or types.is_binary_view(kind) or types.is_fixed_size_binary(kind):
         return BINARY
     if types.is_map(kind):
-        return pa.large_list(canonical_type(pa.struct([("key", kind.key_type), ("value", kind.item_type)])))
+        return pa.large_list(canonical_type(pa.struct([("key", kind.key_type), ("value", kind.item_type)]), uuid))
     if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
-        return pa.large_list(canonical_type(kind.value_type))
+        return pa.large_list(canonical_type(kind.value_type, uuid))
     if types.is_struct(kind):
-        return pa.struct([(field.name, canonical_type(field.type)) for field in kind])
+        return pa.struct([(field.name, canonical_type(field.type, uuid)) for field in kind])
     if types.is_timestamp(kind):
         return pa.timestamp(kind.unit)
     return pa.float32() if types.is_float16(kind) else kind
@@ -64,10 +75,26 @@ def canonical_type(kind: pa.DataType) -> pa.DataType:
 def canonical(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     """Return a column as one array of its canonical type."""
     if (kind := canonical_type(column.type)) != column.type:
-        column = column.cast(kind)
+        column = column.cast(canonical_type(column.type, uuid=BINARY))
     if isinstance(column, pa.ChunkedArray):
-        return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-    return column
+        column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    return _with_uuids_spelled(column, kind)
+
+
+def _with_uuids_spelled(column: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Return the column in the type `kind`, which has text wherever the column has the 16 bytes of a UUID."""
+    if column.type == kind:
+        return column
+    if is_list(kind):
+        offsets, items = items_of(column)
+        return list_array(offsets, _with_uuids_spelled(items, kind.value_type), valid_of(column))
+    if pa.types.is_struct(kind):
+        fields = [_with_uuids_spelled(values, field.type) for values, field in zip(column.flatten(), kind, strict=True)]
+        return pa.StructArray.from_arrays(fields, kind.names, mask=column.is_null())
+    filled = column.fill_null(bytes(16)).cast(pa.binary(16))
+    digits = np.frombuffer(numbers_of(filled, "V16").tobytes().hex().encode(), np.uint8).reshape(-1, 32)
+    spelled = np.insert(digits, [8, 12, 16, 20], ord("-"), axis=1)
+    return text_array(np.arange(len(column) + 1) * 36, spelled.ravel(), STRING, valid_of(column))
 
 
 def offsets_of(array: pa.Array) -> Indices:

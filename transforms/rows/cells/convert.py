@@ -25,6 +25,7 @@ from recordmill.transforms.kernels.arrays import (
 )
 from recordmill.transforms.kernels.spans import Spans
 from recordmill.transforms.rows.cells.numbers import parse_numbers
+from recordmill.transforms.rows.cells.times import convert_times, is_time
 from recordmill.transforms.rows.cells.timestamps import parse_timestamps
 from recordmill.transforms.rows.faults import Fault, faults_at
 
@@ -103,21 +104,18 @@ def _convert_values(values: pa.Array, kind: str, decimal: str, date_format: str 
     if (
         pa.types.is_nested(have)
         or pa.types.is_interval(have)
-        or pa.types.is_duration(have)
+        or (pa.types.is_duration(have) and kind in ("string", "bytes"))
         or (kind == "timestamp" and not dated)
     ):
         raise SpecError(f"a column of {describe_type(have)} cannot become {kind}; derive the value that is meant")
+    if is_time(have):
+        times, faults = convert_times(values, "string" if kind == "bytes" else kind)
+        return times.cast(want, safe=False), faults
     if kind in ("string", "bytes"):
         return values.cast(STRING).view(want), []
-    if dated:
-        stamps = values.cast(TIMESTAMP, safe=False)
-        if kind == "timestamp":
-            return stamps, []
-        micros = numbers_of(stamps, np.int64)
-        values = number_array(micros // 10**6 if kind == "int64" else micros / 1e6, valid_of(stamps))
-    elif pa.types.is_decimal(have):
+    if pa.types.is_decimal(have):
         return convert(values.cast(STRING), kind)
-    elif not (pa.types.is_integer(have) or pa.types.is_floating(have) or pa.types.is_boolean(have)):
+    if not (pa.types.is_integer(have) or pa.types.is_floating(have) or pa.types.is_boolean(have)):
         raise SpecError(f"a column of {describe_type(have)} cannot become {kind}; derive a number from it")
     return _convert_numbers(values, kind)
 

@@ -1,5 +1,7 @@
 """This module parses timestamps from text, in UTC whatever the machine's zone and locale."""
 
+from datetime import datetime
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -10,6 +12,7 @@ from recordmill.transforms.kernels.arrays import BINARY, TIMESTAMP, mask_of
 from recordmill.transforms.rows.duck import DuckError, describe_error, query
 from recordmill.transforms.rows.faults import Fault, faults_at
 
+_YEAR_1000 = pa.scalar(datetime(1000, 1, 1), TIMESTAMP)
 _MISSING = r"(?i)^(|na|n/a|null|nat)$"
 _YEAR_FIRST = r"^\d{4}-\d\d?-\d\d?($|[ T])"
 _RESPELLINGS = (
@@ -24,22 +27,37 @@ _RESPELLINGS = (
 """The other forms of ISO 8601, and year-first dates, as the one form that DuckDB reads."""
 
 
+_BAD_OFFSET = r"[+-]((2[4-9]|[3-9]\d)(:?\d\d)*|\d\d(:?\d\d)?:?[6-9]\d(:?\d\d)?)$"
+"""DuckDB would take 99 hours or minutes as an offset."""
+
+
 def parse_timestamps(cells: pa.Array, date_format: str | None) -> tuple[pa.Array, list[Fault]]:
     """Parse a string array as ISO 8601 or by a strptime pattern. Missing and faulty cells are null."""
     text = pc.ascii_trim_whitespace(cells)
     if date_format is None:
-        values = _parse_iso(pc.ascii_upper(text))
+        values, refused = _parse_iso(pc.ascii_upper(text)), rf"\d[ Tt]\d[^+-]*{_BAD_OFFSET}"
         advice = "an ISO 8601 timestamp; for another form, set `date_format`, such as %d/%m/%Y"
     else:
         advice = f"a timestamp of the `date_format` {date_format}"
-        try:
-            values = query("try_strptime(text, $1)::TIMESTAMP", {"text": text}, [date_format])
-        except DuckError as error:
-            raise SpecError(f"date_format {date_format!r}: {describe_error(error)}") from None
-    values = pc.if_else(pc.match_substring_regex(text, r"(?i)^(-?infinity|epoch)$"), None, values.cast(TIMESTAMP))
+        values, refused = _parse_by_format(text, date_format), r"(?i)^(-?infinity|epoch)$"
+        refused += f"|{_BAD_OFFSET}" if date_format.endswith("%z") else ""
+        advice += " (%Y is a year of four digits, and %y one of two)" if "%Y" in date_format else ""
+    values = pc.if_else(pc.match_substring_regex(text, refused), None, values.cast(TIMESTAMP))
     bad = np.flatnonzero(mask_of(pc.and_not(values.is_null(), pc.match_substring_regex(text, _MISSING))))
     shown = cells.view(BINARY)
     return values, faults_at(bad, Reason.BAD_TIMESTAMP, lambda row: f"{excerpt(shown[row].as_py())} is not {advice}")
+
+
+def _parse_by_format(text: pa.Array, date_format: str) -> pa.Array:
+    try:
+        values = query("try_strptime(text, $1)::TIMESTAMP", {"text": text}, [date_format])
+    except DuckError as error:
+        raise SpecError(f"date_format {date_format!r}: {describe_error(error)}") from None
+    if not pc.any(pc.less(values, _YEAR_1000)).as_py():
+        return values
+    # DuckDB takes 24 for the year 24, where four digits are called for.
+    in_full = "year(value) >= 1000 OR contains(text, lpad(year(value)::VARCHAR, 4, '0'))"
+    return query(f"CASE WHEN {in_full} THEN value END", {"text": text, "value": values})
 
 
 def _parse_iso(text: pa.Array) -> pa.Array:
