@@ -3,6 +3,7 @@
 import re
 from functools import cached_property
 
+from recordmill.transforms.read.fields import FieldPath
 from recordmill.transforms.read.reader import ReadPlan
 
 _FIELD = re.compile(r"""\.\s*(\w+)|"((?:[^"]|"")*)"|'((?:[^']|'')*)'""")
@@ -12,6 +13,7 @@ class Usage:
     def __init__(self, read_plan: ReadPlan) -> None:
         self.read_plan = read_plan
         self.opaque = read_plan.opaque
+        self.takes_every_key = read_plan.opaque and (read_plan.fields is None or read_plan.fields.opaque)
 
     def column(self, name: str) -> bool:
         read_plan = self.read_plan
@@ -24,6 +26,28 @@ class Usage:
     def field(self, name: str) -> bool:
         """Return whether some expression may name the field, as in `a.name` or `a['name']`."""
         return name.casefold() in self._fields
+
+    def is_named(self, path: FieldPath) -> bool:
+        fields = self.read_plan.fields
+        return self.field(path[-1]) or (fields is not None and bool(fields.spellings(path)))
+
+    def is_whole(self, path: FieldPath) -> bool:
+        """Return whether a step compares, hashes or converts the object at `path`, or one around it."""
+        return self.read_plan.fields is not None and self.read_plan.fields.is_whole(path)
+
+    def is_read(self, path: FieldPath) -> bool:
+        """Return whether the values of a field can change a record, if only by the hash of its whole row."""
+        fields = self.read_plan.fields
+        return fields is None or self.read_plan.columns is None or fields.is_used(path) or self.field(path[-1])
+
+    @cached_property
+    def other_spellings(self) -> set[str]:
+        """Return the names that SQL has matched to a column in another letter case. Their own column would win."""
+        read_plan = self.read_plan
+        if read_plan.fields is None:
+            return set()
+        required = {name.casefold() for name in read_plan.required}
+        return {name for name in read_plan.names.difference(read_plan.seen) if name.casefold() in required}
 
     @cached_property
     def _names(self) -> set[str]:

@@ -120,7 +120,7 @@ def test_compressed_remote_or_only_named_so(mill, kind):
     [
         ("parquet", SAMPLES["parquet"][:-9], "truncated or damaged"),
         ("parquet", SAMPLES["npz"], "not a Parquet file"),
-        ("parquet", parquet({"a": [1]}), "missing: unknown column 'b'"),
+        ("parquet", parquet({"c": [1]}), "missing: unknown column 'a'"),
         ("parquet", parquet(pa.table([[1], [2], [3]], names=["a", "b", "a"])), "2 columns are named 'a'"),
         ("parquet", parquet({"a": pa.array([b"\xff"]).view(pa.string()), "b": [1]}), "UTF8"),
         ("npz", SAMPLES["npz"][:-9], "truncated or damaged"),

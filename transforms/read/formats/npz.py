@@ -6,6 +6,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import IO, Any
 
 import numpy as np
@@ -15,17 +16,16 @@ from numpy.typing import NDArray
 
 from recordmill.schemas.base import format_size
 from recordmill.schemas.errors import InputError
+from recordmill.transforms.read.formats.table_types import FileTypes
 from recordmill.transforms.read.formats.tables import (
     MOST_ROWS,
-    at_least,
-    floor_of,
     from_numpy,
-    is_packed,
     open_seekable,
-    row_positions,
 )
 from recordmill.transforms.read.parts import InputFile, Part
-from recordmill.transforms.read.reader import ColumnTypes, Reader, Rows
+from recordmill.transforms.read.reader import ColumnTypes, Reader, ReadPlan, Rows
+from recordmill.transforms.read.widening import Widened
+from recordmill.transforms.rows.cells.times import numpy_time_faults
 
 _SIGNATURE = b"PK"
 
@@ -51,12 +51,12 @@ class _Member:
             except TypeError:
                 self.problem = f"holds values of type {self.dtype}, which cannot be read"
 
-    def read(self, count: int) -> pa.Array:
+    def read(self, count: int) -> NDArray[Any]:
         if not self.by_column:
-            return from_numpy(self._array(count))
+            return self._array(count)
         rest = self._array(self.shape[0]) if self.rest is None else self.rest
         self.rest = rest[count:]
-        return from_numpy(rest[:count])
+        return rest[:count]
 
     def _array(self, count: int) -> NDArray[Any]:
         items = np.frombuffer(self.stream.read(count * self.row_bytes), self.dtype)
@@ -67,16 +67,22 @@ class NpzReader(Reader):
     def peek(self, file: InputFile) -> Rows | ColumnTypes | None:
         if not file.size:
             return None
-        if is_packed(file.path, _SIGNATURE):
-            return {}
         with _open(file.path) as members:
             return Rows({name: member.sample for name, member in members.items()}, np.zeros(0, np.int64))
+
+    def widen(self, file: InputFile, read_plan: ReadPlan) -> Iterator[Widened]:
+        if file.size:
+            with _open(file.path) as members:
+                length, members = NpzReader(read_plan)._choose(file.path, members)
+            yield _types(file, members, read_plan).widened(length)
 
     def read_part(self, part: Part) -> Iterator[Rows]:
         if not part.file.size:
             return
         with _open(part.file.path) as members:
             length, members = self._choose(part.file.path, members)
+            types = _types(part.file, members, self.read_plan)
+            types.check()
             size, limit = sum(member.row_bytes for member in members.values()), self.read_plan.limits.max_record_size
             if size > limit:
                 raise InputError(
@@ -88,8 +94,11 @@ class NpzReader(Reader):
             step = min(max(self.block_bytes // size, 1), MOST_ROWS)
             for done in range(0, length, step):
                 count = min(step, length - done)
-                columns = {name: at_least(m.read(count), floor_of(self.read_plan, name)) for name, m in members.items()}
-                yield Rows(columns, row_positions(part.file, done, count))
+                arrays = {name: member.read(count) for name, member in members.items()}
+                used = [name for name in arrays if name in self.read_plan.required or self.read_plan.opaque]
+                faults = [fault.about(name) for name in used for fault in numpy_time_faults(arrays[name])]
+                rows = types.rows({name: from_numpy(array) for name, array in arrays.items()}, done, count)
+                yield replace(rows, faults=[*faults, *rows.faults])
 
     def _choose(self, path: str, members: dict[str, _Member]) -> tuple[int, dict[str, _Member]]:
         """Return the number of rows, and the arrays to read. An unused array may be of any length or type."""
@@ -108,6 +117,20 @@ class NpzReader(Reader):
         return length, {name: m for name, m in usable.items() if m.shape[0] == length and self.wants(name)}
 
 
+def _types(file: InputFile, members: dict[str, _Member], read_plan: ReadPlan) -> FileTypes:
+    return FileTypes(file, {name: member.sample.type for name, member in members.items()}, read_plan)
+
+
+def _check_not_sparse(path: str, members: dict[str, _Member]) -> None:
+    """Stop at what `scipy.sparse.save_npz` writes, whose arrays are no columns even if they are of one length."""
+    has_places = {"indices", "indptr"} <= members.keys() or members.keys() & {"row", "coords", "offsets"}
+    if has_places and {"format", "shape", "data"} <= members.keys() and not members["format"].shape:
+        raise InputError(
+            f"{path} is a SciPy sparse matrix, which cannot be read; save its rows as an array, with "
+            "numpy.savez(path, x=matrix.toarray()), or as lists of indices and values in Parquet"
+        )
+
+
 @contextmanager
 def _open(path: str) -> Iterator[dict[str, _Member]]:
     with open_seekable(path, _SIGNATURE) as file, ExitStack() as stack:
@@ -118,6 +141,8 @@ def _open(path: str) -> Iterator[dict[str, _Member]]:
             names = [name for name in archive.namelist() if name.endswith(".npy")]
             if archive.namelist() and not names:
                 raise InputError(f"{path} is a zip archive without NumPy arrays")
-            yield {name.removesuffix(".npy"): _Member(stack.enter_context(archive.open(name))) for name in names}
+            members = {name.removesuffix(".npy"): _Member(stack.enter_context(archive.open(name))) for name in names}
+            _check_not_sparse(path, members)
+            yield members
         except (zipfile.BadZipFile, zlib.error, tokenize.TokenError, ValueError, EOFError, RuntimeError) as error:
             raise InputError(f"{path} is not an npz archive, or is truncated or damaged ({error})") from None

@@ -2,28 +2,27 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from recordmill.schemas.errors import InputError
-from recordmill.transforms.kernels.arrays import canonical, canonical_type
-from recordmill.transforms.read.formats.tables import (
-    MOST_ROWS,
-    at_least,
-    floor_of,
-    is_packed,
-    open_seekable,
-    row_positions,
-)
+from recordmill.transforms.kernels.arrays import canonical, canonical_type, leaf_type
+from recordmill.transforms.read.formats.parquet_sizes import BatchSizes
+from recordmill.transforms.read.formats.table_types import FileTypes
+from recordmill.transforms.read.formats.tables import is_packed, open_seekable
 from recordmill.transforms.read.parts import InputFile, Part
-from recordmill.transforms.read.reader import ColumnTypes, Reader, Rows
+from recordmill.transforms.read.reader import FILE_COLUMN, ColumnTypes, Reader, ReadPlan, Rows
+from recordmill.transforms.read.widening import Widened
+from recordmill.transforms.rows.cells.exact import cast_exactly
+from recordmill.transforms.rows.faults import Fault
 
 _SIGNATURE = b"PAR1"
-_SAMPLE_ROWS = 32
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
 
 
@@ -31,11 +30,14 @@ class ParquetReader(Reader):
     def peek(self, file: InputFile) -> Rows | ColumnTypes | None:
         if not file.size:
             return None
-        if is_packed(file.path, _SIGNATURE):
-            return {}
-        with _open(file.path) as parquet:
-            fields = [field for field in parquet.schema_arrow if not _UNNAMED_INDEX.fullmatch(field.name)]
-        return Rows({field.name: pa.nulls(0, canonical_type(field.type)) for field in fields}, np.zeros(0, np.int64))
+        with self._open(file.path) as (parquet, _):
+            return Rows({name: pa.nulls(0, kind) for name, kind in _types(parquet).items()}, np.zeros(0, np.int64))
+
+    def widen(self, file: InputFile, read_plan: ReadPlan) -> Iterator[Widened]:
+        if file.size:
+            with self._open(file.path) as (parquet, _):
+                found = FileTypes(file, _types(parquet), read_plan).widened(parquet.metadata.num_rows)
+            yield found
 
     def divisible(self, file: InputFile) -> bool:
         return not is_packed(file.path, _SIGNATURE)
@@ -44,45 +46,104 @@ class ParquetReader(Reader):
         file = part.file
         if not file.size:
             return
-        with _open(file.path) as parquet:
-            names = self._names(file.path, parquet.schema_arrow.names)
-            before, total = 0, max(parquet.metadata.num_rows, 1)
-            batch = None
-            for index in range(parquet.num_row_groups):
-                count = parquet.metadata.row_group(index).num_rows
-                # A group belongs to the byte range that its first row would lie in if all rows were of one size.
-                place = min(max(file.size * before // total, 0), file.size - 1)
-                if count and 0 <= place - part.start < part.size:
-                    # The footer's sizes hide what dictionaries unpack to, so the last rows read set the batch size.
-                    batch = batch or next(parquet.iter_batches(_SAMPLE_ROWS, [index], names, False), None)
-                    step = self.block_bytes * len(batch) // max(batch.nbytes, 1) if batch else 1
-                    done = before
-                    for batch in parquet.iter_batches(min(max(step, 1), MOST_ROWS), [index], names, False):
-                        yield self._rows(batch, names, file, done)
-                        done += len(batch)
-                    if done != before + count:
-                        raise InputError(f"{file.path} is damaged: a group of {count} rows holds {done - before}")
-                before += count
+        with self._open(file.path) as (parquet, reopen):
+            types = FileTypes(file, _types(parquet), self.read_plan)
+            names, absent = self._names(file.path, parquet.schema_arrow.names, types), self._absent(file, types)
+            types.check()
+            warnings = [
+                f"some Parquet files lack the column {name!r}, so it is missing in their rows"
+                for name in absent
+                if name in self.read_plan.required
+            ]
+            sizes = BatchSizes(parquet, reopen, names, self.block_bytes)
+            fragile = [name for name in _int96_columns(parquet) if name in names and self._is_used(types.names[name])]
+            for index, before, count in _row_groups(parquet, part):
+                step, done = sizes.rows_for(index), before
+                coarse = reopen(coerce_int96_timestamp_unit="us") if fragile else None
+                micros = coarse and coarse.iter_batches(step, [index], fragile, False)
+                for batch in parquet.iter_batches(step, [index], names, False):
+                    columns, faults = {name: canonical(batch[name]) for name in names}, []
+                    for column in columns.values():
+                        column.validate(full=True)  # Parquet's reader does not check that strings are UTF-8.
+                    if micros:
+                        faults = self._mend_int96(columns, next(micros), fragile, types)
+                    rows = types.rows(columns, done, len(batch), absent)
+                    yield replace(rows, faults=[*faults, *rows.faults], warnings=warnings)
+                    sizes.last, done = batch, done + len(batch)
+                if done != before + count:
+                    raise InputError(f"{file.path} is damaged: a group of {count} rows holds {done - before}")
 
-    def _names(self, path: str, names: list[str]) -> list[str]:
-        self.check_columns(path, names)
-        wanted = Counter(name for name in names if self.wants(name) and not _UNNAMED_INDEX.fullmatch(name))
+    def _names(self, path: str, names: list[str], types: FileTypes) -> list[str]:
+        """Return the columns to read, as the file spells them."""
+        wanted = Counter(name for name in names if name in types.names and self.wants(types.names[name]))
         for name, count in wanted.items():
             if count > 1:
                 raise InputError(f"{path}: {count} columns are named {name!r}")
         return list(wanted)
 
-    def _rows(self, batch: pa.RecordBatch, names: list[str], file: InputFile, before: int) -> Rows:
-        columns = {name: at_least(canonical(batch[name]), floor_of(self.read_plan, name)) for name in names}
-        for column in columns.values():
-            column.validate(full=True)  # Parquet's reader does not check that strings are UTF-8.
-        return Rows(columns, row_positions(file, before, len(batch)))
+    def _absent(self, file: InputFile, types: FileTypes) -> list[str]:
+        """Return the plan's columns that the file lacks. A file with none that the spec needs does not belong."""
+        if self.read_plan.required.isdisjoint(types.types):
+            self.check_columns(file.path, types.types)
+        lacking = [name for name in self.read_plan.seen if name not in types.types and name != FILE_COLUMN]
+        return [name for name in lacking if self.wants(name) and self._is_used(name)]
+
+    def _is_used(self, name: str) -> bool:
+        return name in self.read_plan.required or self.read_plan.opaque or not self.read_plan.seen
+
+    def _mend_int96(
+        self, columns: dict[str, pa.Array], micros: pa.RecordBatch, names: list[str], types: FileTypes
+    ) -> list[Fault]:
+        """Arrow reads INT96 as nanoseconds, which wrap outside the years 1678 to 2261. Microseconds tell where."""
+        faults = []
+        for name in names:
+            known_as, exact = types.names[name], canonical(micros[name])
+            if self.read_plan.types.get(known_as, "string") != "string":
+                columns[name] = exact
+                continue
+            _, wrapped = cast_exactly(exact, columns[name].type)
+            is_declarable = pa.types.is_timestamp(leaf_type(exact.type))
+            for fault in wrapped:
+                advice = f"`types: {{{known_as}: timestamp}}` reads any year, in microseconds"
+                faults.append((fault.advising(advice) if is_declarable else fault).about(known_as))
+                sound = np.ones(len(exact), np.bool_)
+                sound[fault.rows] = False
+                columns[name] = columns[name].take(pa.array(np.arange(len(exact)), mask=~sound))
+        return faults
+
+    @contextmanager
+    def _open(self, path: str) -> Iterator[tuple[pq.ParquetFile, Callable[..., pq.ParquetFile]]]:
+        """Yield the file, and a function that opens it again with other options."""
+        with open_seekable(path, _SIGNATURE) as file:
+            opener = partial(
+                pq.ParquetFile, file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+            )
+            try:
+                parquet = opener()
+                yield parquet, partial(opener, metadata=parquet.metadata)
+            except (pa.ArrowException, OSError, UnicodeError) as error:
+                raise InputError(f"{path} is not a Parquet file, or is truncated or damaged ({error})") from None
 
 
-@contextmanager
-def _open(path: str) -> Iterator[pq.ParquetFile]:
-    with open_seekable(path, _SIGNATURE) as file:
-        try:
-            yield pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
-        except (pa.ArrowException, OSError, UnicodeError) as error:
-            raise InputError(f"{path} is not a Parquet file, or is truncated or damaged ({error})") from None
+def _types(parquet: pq.ParquetFile) -> dict[str, pa.DataType]:
+    fields = [field for field in parquet.schema_arrow if not _UNNAMED_INDEX.fullmatch(field.name)]
+    return {field.name: canonical_type(field.type) for field in fields}
+
+
+def _int96_columns(parquet: pq.ParquetFile) -> list[str]:
+    paths, schema = parquet.reader.column_paths, parquet.schema
+    return list(
+        dict.fromkeys(path[0] for leaf, path in enumerate(paths) if schema.column(leaf).physical_type == "INT96")
+    )
+
+
+def _row_groups(parquet: pq.ParquetFile, part: Part) -> Iterator[tuple[int, int, int]]:
+    """Yield the index of each row group of the part, with the number of rows before it and in it."""
+    before, total, size = 0, max(parquet.metadata.num_rows, 1), part.file.size
+    for index in range(parquet.num_row_groups):
+        count = parquet.metadata.row_group(index).num_rows
+        # A group belongs to the byte range that its first row would lie in if all rows were of one size.
+        place = min(max(size * before // total, 0), size - 1)
+        if count and 0 <= place - part.start < part.size:
+            yield index, before, count
+        before += count

@@ -15,11 +15,12 @@ from recordmill.transforms.kernels.intrinsics import load8
 from recordmill.transforms.kernels.jit import Bytes, Ints, OutInts, kernel
 from recordmill.transforms.kernels.spans import Spans, as_bytes, count_between, count_byte, find_either
 from recordmill.transforms.read.formats.json.objects import too_deep
-from recordmill.transforms.read.formats.json.rows import json_rows
+from recordmill.transforms.read.formats.json.rows import Texts, json_rows, widen_json
 from recordmill.transforms.read.formats.json.scanner import BACKSLASH, COMMA, OPEN_ARRAY, OPEN_OBJECT, QUOTE
 from recordmill.transforms.read.formats.text_file import TextFile, open_text
 from recordmill.transforms.read.parts import InputFile, Part
 from recordmill.transforms.read.reader import ColumnTypes, Reader, ReadPlan, Rows
+from recordmill.transforms.read.widening import Widened
 from recordmill.transforms.rows.batch import position_of
 
 _PEEK_REACH = 64 << 20
@@ -39,14 +40,17 @@ class JsonArrayReader(Reader):
 
     def peek(self, file: InputFile) -> Rows | ColumnTypes | None:
         try:
-            return next(self._read(file, _PEEK_REACH), None)
+            return next(json_rows(self._texts(file, _PEEK_REACH), self.read_plan), None)
         except _OutOfReach:
             return {}
 
     def read_part(self, part: Part) -> Iterator[Rows]:
-        return self._read(part.file, None)
+        return json_rows(self._texts(part.file, None), self.read_plan)
 
-    def _read(self, file: InputFile, reach: int | None) -> Iterator[Rows]:
+    def widen(self, file: InputFile, read_plan: ReadPlan) -> Iterator[Widened]:
+        return widen_json(self._texts(file, None), read_plan)
+
+    def _texts(self, file: InputFile, reach: int | None) -> Iterator[Texts]:
         # The whole file may be one line, so its head must not grow until it holds one.
         short_head = replace(self.read_plan, limits=Limits(max_line_size=1))
         with open_text(file.path, file.index, short_head) as text:
@@ -66,7 +70,7 @@ class JsonArrayReader(Reader):
                 steps = np.arange(1, len(lines) + 1)
                 lines = np.maximum.accumulate(np.maximum(lines - steps, last)) + steps
                 last = int(lines[-1])
-                yield json_rows(texts, position_of(file.index) + lines, self.read_plan)
+                yield texts, position_of(file.index) + lines
             if opening == OPEN_OBJECT and cursor.skip_value() == COMMA:
                 for name in cursor.members():
                     if name == key:

@@ -1,6 +1,7 @@
 """This module turns the values of one JSON key into a column.
 
-The first rows settle the column's kind, and a value of another kind is a fault.
+The first rows settle the column's kind, and a value of another kind is a fault. Where they left it open, or showed
+integers or fewer fields, the column comes out in a wider type than they had, and the caller must deal with that.
 """
 
 from dataclasses import dataclass, replace
@@ -12,19 +13,18 @@ import pyarrow.compute as pc
 from recordmill.schemas.errors import excerpt
 from recordmill.schemas.reasons import Reason
 from recordmill.transforms.kernels.arrays import (
-    BINARY,
     STRING,
     Indices,
     Mask,
     is_list,
     list_array,
     numbers_of,
-    ranges,
-    sums_of,
 )
-from recordmill.transforms.kernels.hashing import combine, hash_spans
+from recordmill.transforms.read.fields import FieldPath
 from recordmill.transforms.read.formats.json import scanner as json
+from recordmill.transforms.read.formats.json.keys import ANY_DEPTH, TooManyKeys, find_members, keys_of
 from recordmill.transforms.read.formats.json.scanner import Children, Values, scan
+from recordmill.transforms.read.missing import is_spelled
 from recordmill.transforms.read.usage import Usage
 from recordmill.transforms.rows.cells.convert import Converted
 from recordmill.transforms.rows.cells.numbers import parse_numbers
@@ -41,7 +41,6 @@ _KINDS = {
     _OBJECT: [json.OBJECT],
 }
 _UNDECLARED, _DECLARED = (_TEXT, _NUMBER, _BOOLEAN, _ARRAY, _OBJECT), (_SINGLE, _ARRAY, _OBJECT)
-_ANY_DEPTH = 256
 _DEEPEST_TYPE = 32
 """Values below this level are JSON text. Arrow cannot write types much deeper."""
 
@@ -51,6 +50,7 @@ class Decoder:
     """A decoder reads the values of one key."""
 
     usage: Usage
+    path: FieldPath
     floor: pa.DataType | None = None
     """The type that the first rows showed."""
     declared: str | None = None
@@ -59,15 +59,18 @@ class Decoder:
     depth: int = 0
 
     def decode(self, values: Values) -> Converted:
+        if spellings := self.usage.read_plan.options.missing:
+            values = _without(values, spellings)
         counts = np.bincount(values.kinds, minlength=json.OBJECT + 1)
         found = {name: counts[_KINDS[name]].sum() for name in (_DECLARED if self.declared else _UNDECLARED)}
         settled = self._settled_family()
-        mixed = settled == _TEXT or (not settled and np.count_nonzero(list(found.values())) > 1)
-        if (mixed and not self.named) or self.depth > _DEEPEST_TYPE:
+        if self.depth > _DEEPEST_TYPE:
             return self._texts(values)
         if not (settled or counts[json.NULL] < len(values)):
             return pa.nulls(len(values)), []
-        family = settled or self._commonest(values, found)
+        family = settled or (self._first(values) if self.usage.read_plan.seen else self._commonest(values, found))
+        if not self.named and self._needs_text(family, settled, found):
+            return self._texts(values)
         # Python writes NaN for what pandas holds as missing, so that is its meaning in all but a column of floats.
         floats = family == _NUMBER or (family == _SINGLE and self.declared in ("float32", "float64"))
         kinds = _KINDS[family] + [json.NAN] * floats
@@ -81,17 +84,33 @@ class Decoder:
             )
             values = values.only(fits)
         column, more = self._decode_as(family, values, bool(counts[json.FLOAT] + counts[json.NAN]))
+        if pa.types.is_null(column.type) and faults and self.usage.read_plan.seen:
+            return self.decode(original.only(original.kinds != json.OBJECT))  # Objects without fields settle nothing.
         return column, faults + more
 
     def _commonest(self, values: Values, found: dict[str, int]) -> str:
         """Return the family that most of the values belong to. A tie goes to the one that comes first in the rows."""
-        if self.declared and self.usage.read_plan.seen:
-            del found[_OBJECT]  # It could not become the declared type, and so would stop the build.
         most = max(found.values())
         if not most:
             return _SINGLE if self.declared else _NUMBER
         tied = [family for family, count in found.items() if count == most]
         return min(tied, key=lambda family: _is_of_kinds(values, _KINDS[family]).argmax())
+
+    def _first(self, values: Values) -> str:
+        """Return the family of the first value. Unlike the commonest, it is the same wherever batches are cut."""
+        if self.declared:
+            # An object could not become the declared type, and so would stop the build.
+            usable = values.kinds[~_is_of_kinds(values, [json.NULL, json.OBJECT])]
+            return _ARRAY if len(usable) and usable[0] == json.ARRAY else _SINGLE
+        kind = values.kinds[(values.kinds != json.NULL).argmax()]
+        return next((family for family in _UNDECLARED if kind in _KINDS[family]), _NUMBER)
+
+    def _needs_text(self, family: str, settled: str | None, found: dict[str, int]) -> bool:
+        """Return whether the values of a key that the spec does not name are kept as JSON text."""
+        if settled == _TEXT:
+            return True
+        mixed = any(count and other != family for other, count in found.items())
+        return mixed and (not self.usage.read_plan.seen or self.usage.is_whole(self.path))
 
     def _settled_family(self) -> str | None:
         kind = self.floor
@@ -105,12 +124,18 @@ class Decoder:
 
     def _decode_as(self, family: str, values: Values, fractional: bool) -> Converted:
         if family == _ARRAY:
-            children = scan(values.spans, json.OPEN_ARRAY, _ANY_DEPTH)
+            children = scan(values.spans, json.OPEN_ARRAY, ANY_DEPTH)
             floor = self.floor.value_type if self.floor is not None and is_list(self.floor) else None
             items, faults = replace(self, floor=floor, depth=self.depth + 1).decode(children.values)
             return list_array(children.offsets, items, _valid(values)), [f.of_lists(children.offsets) for f in faults]
         if family == _OBJECT:
-            return self._structs(values)
+            try:
+                return self._structs(values)
+            except TooManyKeys as error:
+                if not (error.path or self.named or self.usage.is_whole(self.path)):
+                    return self._texts(values)
+                error.path = error.path or self.path
+                raise
         if family == _BOOLEAN:
             return pa.array(values.spans.data[values.spans.starts] == ord("t"), mask=values.kinds == json.NULL), []
         if family == _NUMBER:
@@ -138,7 +163,8 @@ class Decoder:
                 changed = large[(exact != numbers[large].astype(np.int64)) | (numbers[large] >= 2**63)]
             advice = "would lose digits in a column of floats; declare its type in `types`"
             faults += faults_at(changed, Reason.OUT_OF_RANGE, lambda row: f"{excerpt(spans.item(row))} {advice}")
-        return self._texts(values) if faults and not self.named and self.floor is None else (column, faults)
+        is_open = self.floor is None or pa.types.is_null(self.floor)
+        return self._texts(values) if faults and not self.named and is_open else (column, faults)
 
     def _declared_numbers(self, values: Values, kind: str) -> Converted:
         decimal = self.usage.read_plan.options.decimal
@@ -150,46 +176,43 @@ class Decoder:
         return pc.coalesce(numbers, strings), faults + more
 
     def _structs(self, values: Values) -> Converted:
-        usage, children = self.usage, scan(values.spans, json.OPEN_OBJECT, _ANY_DEPTH)
+        usage, children = self.usage, scan(values.spans, json.OPEN_OBJECT, ANY_DEPTH)
         floors = {f.name: f.type for f in self.floor} if self.floor and pa.types.is_struct(self.floor) else {}
-        common, rare = keys_of(children)
-        explore = usage.opaque or not usage.read_plan.seen
-        names = [*floors, *(name for name in common if explore or usage.field(name)), *filter(usage.field, rare)]
-        if not (names := list(dict.fromkeys(names))):
+        names, table = self._find_fields(children, list(floors))
+        if not names:
             return pa.nulls(len(values)), []
         fields, faults = [], []
-        for name, rows in zip(names, children.members([name.encode() for name in names])[0], strict=True):
-            decoder = Decoder(usage, floors.get(name), named=usage.field(name), depth=self.depth + 1)
+        for name, rows in zip(names, table, strict=True):
+            path = (*self.path, name)
+            if name in floors and not usage.is_read(path):
+                fields.append(pa.nulls(len(values), floors[name]))
+                continue
+            decoder = Decoder(usage, path, floors.get(name), named=usage.is_named(path), depth=self.depth + 1)
             field, found = decoder.decode(children.padded[rows])
             fields.append(field)
-            faults += [fault.about(name) for fault in found if decoder.named or usage.opaque]
+            faults += [fault.about(name) for fault in found if decoder.named or usage.opaque or usage.is_whole(path)]
         return pa.StructArray.from_arrays(fields, names, mask=pa.array(values.kinds == json.NULL)), faults
 
+    def _find_fields(self, children: Children, known: list[str]) -> tuple[list[str], Indices]:
+        """Return the keys that become fields, and for each the index of its value in every object."""
+        usage = self.usage
+        if not usage.read_plan.seen:
+            common, rare = keys_of(children)
+            return find_members(children, list(dict.fromkeys([*common, *filter(usage.field, rare)])), None)[:2]
+        if usage.takes_every_key or usage.is_whole(self.path):
+            return find_members(children, known, lambda _: True)[:2]
+        names, table, _ = find_members(children, known, lambda key: usage.is_named((*self.path, key)))
+        if names or not self.named:
+            return names, table
+        # A struct needs a field, even if the spec only asks whether it is there.
+        return find_members(children, keys_of(children)[0][:1], None)[:2]
 
-def keys_of(children: Children) -> tuple[list[str], list[str]]:
-    """Return the common keys of some objects, and the rest. Where keys are data, a column for each would not fit."""
-    tally = pc.value_counts(children.keys.to_array(BINARY))
-    keys = [key.decode(errors="replace") for key in tally.field("values").to_pylist()]
-    room = 64 + 8 * len(children.keys) // max(len(children.status), 1)
-    order = np.argsort(-tally.field("counts").to_numpy(), kind="stable")
-    return [keys[index] for index in np.sort(order[:room])], [keys[index] for index in order[room:]]
 
-
-def hash_members(children: Children, keep: Mask | bool = True) -> Indices:
-    """Return a hash of each object's members. It ignores their order, spacing and escapes, and null members."""
-    values = children.values.only(np.broadcast_to(keep, len(children.keys)))
-    return sums_of(combine(hash_spans(children.keys), _hash(values)) * (values.kinds != json.NULL), children.offsets)
-
-
-def _hash(values: Values) -> Indices:
-    hashes = hash_spans(values.only(values.kinds < json.ARRAY).texts())
-    if len(rows := np.flatnonzero(values.kinds == json.OBJECT)):
-        hashes[rows] = hash_members(scan(values.spans[rows], json.OPEN_OBJECT, _ANY_DEPTH))
-    if len(rows := np.flatnonzero(values.kinds == json.ARRAY)):
-        children = scan(values.spans[rows], json.OPEN_ARRAY, _ANY_DEPTH)
-        places = ranges(np.zeros_like(rows), np.diff(children.offsets))
-        hashes[rows] = sums_of(combine(places, _hash(children.values)), children.offsets)
-    return hashes
+def _without(values: Values, spellings: list[str]) -> Values:
+    """Return the values with null for each single one that is so spelled, before it can count as of another kind."""
+    singles = values.only(values.kinds < json.ARRAY)
+    singles = singles.only(~np.isin(np.arange(len(values)), singles.texts().not_utf8()))
+    return values.only(~is_spelled(singles.texts().to_array(STRING, _valid(singles)), spellings))
 
 
 def _is_of_kinds(values: Values, kinds: list[int]) -> Mask:

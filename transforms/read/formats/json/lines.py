@@ -1,13 +1,18 @@
 """The `jsonl` format holds one JSON object a line or, with `columns`, one array."""
 
 import re
+from collections.abc import Iterator, Sequence
+from typing import cast
 
 from recordmill.schemas.errors import InputError
+from recordmill.transforms.kernels.spans import Spans
 from recordmill.transforms.read.formats.delimited.rows import scan_records
-from recordmill.transforms.read.formats.json.rows import json_rows
+from recordmill.transforms.read.formats.json.rows import Texts, json_rows, widen_json
 from recordmill.transforms.read.formats.line_reader import Layout, LineReader
 from recordmill.transforms.read.formats.text_file import Block, TextFile
-from recordmill.transforms.read.reader import Rows
+from recordmill.transforms.read.parts import InputFile, Part
+from recordmill.transforms.read.reader import ReadPlan, Rows
+from recordmill.transforms.read.widening import Widened
 
 _ARRAY = re.compile(rb"\s*\[\s*\{")
 _ARRAY_OF_ARRAYS = re.compile(rb"\s*\[[ \t]*[\r\n]\s*\[")
@@ -29,6 +34,17 @@ class JsonLinesReader(LineReader):
             )
         return super().layout(text)
 
+    def read(self, parts: Sequence[Part]) -> Iterator[Rows]:
+        return json_rows(self._texts(parts), self.read_plan)
+
+    def widen(self, file: InputFile, read_plan: ReadPlan) -> Iterator[Widened]:
+        return widen_json(self._texts([Part(file)]), read_plan)
+
     def parse(self, block: Block, layout: Layout) -> Rows:
+        """Return the lines as one column, for `_texts`."""
         records = scan_records(block.data, layout.dialect)
-        return json_rows(records.texts, block.positions(records.lines), self.read_plan)
+        return Rows({"line": records.texts}, block.positions(records.lines))
+
+    def _texts(self, parts: Sequence[Part]) -> Iterator[Texts]:
+        for lines in super().read(parts):
+            yield cast(Spans, lines.columns["line"]), lines.position

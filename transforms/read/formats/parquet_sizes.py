@@ -1,0 +1,55 @@
+"""The number of rows in a batch of a Parquet file is chosen here, so that a batch stays small however it unpacks."""
+
+from collections.abc import Callable, Collection
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from recordmill.transforms.read.formats.tables import MOST_ROWS
+
+_SAMPLE_ROWS = 32
+_MOST_EXCESS = 16
+"""If every row has a dictionary's longest value, a batch may be this many times its usual size."""
+_FEW_VALUES = 4096
+_DICTIONARY_BYTES = 2 << 20
+"""Writers give up on a dictionary at half this size, and the footer then tells the size of the values."""
+
+
+class BatchSizes:
+    """The footer hides what dictionaries unpack to, so their longest values count too, and so do the last rows read."""
+
+    def __init__(
+        self, parquet: pq.ParquetFile, reopen: Callable[..., pq.ParquetFile], names: Collection[str], block_bytes: int
+    ) -> None:
+        self.parquet, self.reopen, self.names, self.block_bytes = parquet, reopen, list(names), block_bytes
+        self.leaves = [leaf for leaf, path in enumerate(parquet.reader.column_paths) if path[0] in names]
+        self.last: pa.RecordBatch | None = None
+
+    def rows_for(self, index: int) -> int:
+        """Return how many rows of a row group to read at once."""
+        group = self.parquet.metadata.row_group(index)
+        sample = self.last or next(self.parquet.iter_batches(_SAMPLE_ROWS, [index], self.names, False), None)
+        size = 0
+        for leaf in self.leaves:
+            chunk = group.column(leaf)
+            stored, values = chunk.total_uncompressed_size, chunk.num_values
+            size += max(stored, 4 * values)
+            is_repetitive = values > _FEW_VALUES and stored < _DICTIONARY_BYTES + 4 * values
+            if is_repetitive and chunk.physical_type == "BYTE_ARRAY" and chunk.has_dictionary_page:
+                size += values * self._longest_value(index, leaf) // _MOST_EXCESS
+        row_bytes = max(size / group.num_rows, sample.nbytes / len(sample) if sample else 0, 1)
+        return min(max(int(self.block_bytes / row_bytes), 1), MOST_ROWS)
+
+    def _longest_value(self, index: int, leaf: int) -> int:
+        reader = self.reopen(read_dictionary=[leaf]).reader
+        # The dictionary comes with the first rows that have a value.
+        for batch in reader.iter_batches(_FEW_VALUES, [index], [leaf], False):
+            values = batch.column(0)
+            while pa.types.is_nested(values.type):
+                values = values.field(0) if pa.types.is_struct(values.type) else values.values
+            if not pa.types.is_dictionary(values.type):
+                break
+            if len(values.dictionary):
+                return int(pc.max(pc.binary_length(values.dictionary)).as_py())
+        return 0

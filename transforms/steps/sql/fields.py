@@ -1,0 +1,59 @@
+"""A syntax tree tells which fields an expression names. An object that goes anywhere else is used whole."""
+
+from collections.abc import Mapping
+
+from recordmill.transforms.read.columns import ColumnUse
+from recordmill.transforms.steps.field_trace import NO_PATHS, FieldTrace, Paths
+from recordmill.transforms.steps.sql.tree import Node, children_of, expression_of, function_of, nodes_in, parse
+
+_EXTRACTS = {"array_extract", "struct_extract", "list_extract", "list_element"}
+_SLICES = {"array_slice", "list_slice", "list_reverse", "array_reverse", "flatten"}
+_GLANCES = {"operator_is_null", "operator_is_not_null", "len", "length", "array_length"}
+_MAPS = {"list_transform", "array_transform", "list_apply", "array_apply", "apply"}
+_FILTERS = {"list_filter", "array_filter", "filter"}
+
+
+def trace_expression(use: ColumnUse, trace: FieldTrace) -> Paths:
+    """Note what an expression reads, and return the parts of the source that its value may be."""
+    read = trace.read(use)
+    if use.text in trace.columns or use.text.isidentifier():
+        return NO_PATHS.union(*read.values())
+    if all(path[0] in trace.flat for paths in read.values() for path in paths):
+        return NO_PATHS
+    return _value(expression_of(parse(use.text)), {name.casefold(): paths for name, paths in read.items()}, trace)
+
+
+def _value(node: Node, scope: Mapping[str, Paths], trace: FieldTrace) -> Paths:
+    if node["class"] == "COLUMN_REF":
+        return trace.below(scope.get(node["column_names"][0].casefold(), NO_PATHS), node["column_names"][1:])
+    operands = list(children_of(node))
+    action = function_of(node) or node["type"].lower()
+    # In `a.b.lower()` the first operand stands where a schema's name would.
+    receiver = node.get("qualified_name", {}).get("path", [])[:-1]
+    if receiver and receiver[0].casefold() in scope:
+        operands.insert(0, {"class": "COLUMN_REF", "column_names": receiver})
+    if not operands:
+        return NO_PATHS
+    first, rest = _value(operands[0], scope, trace), operands[1:]
+    if action in _MAPS | _FILTERS and len(rest) == 1 and rest[0]["class"] == "LAMBDA":
+        parameters = [each["column_names"][0] for each in nodes_in(rest[0]["lhs"]) if "column_names" in each]
+        bound = dict.fromkeys(map(str.casefold, parameters), NO_PATHS) | {parameters[0].casefold(): first}
+        result = _value(rest[0]["expr"], {**scope, **bound}, trace)
+        return result if action in _MAPS else first
+    for operand in rest:
+        trace.use_whole(_value(operand, scope, trace))
+    if action in _EXTRACTS and len(rest) == 1:
+        if (field := _text_of(rest[0])) is not None:
+            return trace.below(first, [field])
+        if all(_text_of(each) is None for each in nodes_in(rest[0])):
+            return first
+    if action in _SLICES:
+        return first
+    if action not in _GLANCES:
+        trace.use_whole(first)
+    return NO_PATHS
+
+
+def _text_of(node: Node) -> str | None:
+    literal = node.get("literal", {})
+    return literal.get("text", "") if literal.get("kind") == "STRING" else None
