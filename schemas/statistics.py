@@ -50,6 +50,8 @@ class FeatureStatistics(Distribution):
     """The records in which `default` stands in for it."""
     lengths: Distribution | None = None
     """For a list, its length in each record. For a feature list, its number of steps."""
+    step_lengths: Distribution | None = None
+    """For a feature list whose steps vary in length, the number of values in each step."""
 
 
 class TokenStatistics(Stored):

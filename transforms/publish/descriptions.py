@@ -8,7 +8,7 @@ from recordmill.schemas.spec import Spec
 from recordmill.schemas.statistics import Statistics
 from recordmill.schemas.yaml_file import dump_yaml
 from recordmill.transforms.dataset import versions
-from recordmill.transforms.publish.protos import schema_text, statistics_bytes
+from recordmill.transforms.publish.protos import schema_text, statistics_files
 from recordmill.transforms.publish.tfds import tfds_files
 from recordmill.transforms.report.page import REPORT, report_bytes
 
@@ -18,7 +18,7 @@ def describe_version(spec: Spec, manifest: Manifest, statistics: Statistics, fol
     return {
         "spec.yaml": dump_yaml(spec_data(spec)).encode(),
         "schema.pbtxt": schema_text(manifest).encode(),
-        "statistics.pb": statistics_bytes(manifest, statistics),
+        **statistics_files(manifest, statistics),
         versions.STATISTICS: json_bytes(statistics),
         REPORT: report_bytes(spec, manifest, statistics, folder),
         **tfds_files(manifest),

@@ -1,20 +1,46 @@
-"""This module writes the schema and statistics as tensorflow-metadata, for TFX and TensorFlow Data Validation."""
+"""This module writes the schema and statistics as tensorflow-metadata, for TFX and TensorFlow Data Validation.
+
+Both describe the records as stored, which is how those tools see them: a packed array is one byte string.
+"""
 
 import math
+from collections.abc import Mapping
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from google.protobuf import text_format
 from tensorflow_metadata.proto.v0 import schema_pb2, statistics_pb2
 
 from recordmill.schemas.manifest import FeatureInfo, Manifest
-from recordmill.schemas.statistics import FeatureStatistics, Statistics
+from recordmill.schemas.statistics import Distribution, FeatureStatistics, Statistics
+from recordmill.transforms.stats.pooling import pooled
+from recordmill.transforms.tfrecord.packing import stored_dtype
 
 SEQUENCE = "##SEQUENCE##"
 """The struct feature under which TFX expects a SequenceExample's feature lists."""
+ALL_SPLITS = "All Examples"
+"""TFDV validates a file with several datasets only if one has this name."""
 _Names = statistics_pb2.FeatureNameStatistics
 _SCHEMA_TYPES = {"int64": schema_pb2.INT, "float32": schema_pb2.FLOAT}
 _STATISTICS_TYPES = {"int64": _Names.INT, "float32": _Names.FLOAT, "string": _Names.STRING, "bytes": _Names.BYTES}
+
+
+class _Level(NamedTuple):
+    """One level of a feature's lists: how many there are and are missing, and how long they are."""
+
+    present: int
+    missing: int
+    shortest: int
+    longest: int
+    total: int
+
+    @classmethod
+    def of_length(cls, length: int, present: int, missing: int = 0) -> "_Level":
+        return cls(present, missing, length if present else 0, length if present else 0, present * length)
+
+    @classmethod
+    def of_lengths(cls, lengths: Distribution, total: int, missing: int = 0) -> "_Level":
+        return cls(lengths.values, missing, int(lengths.min or 0), int(lengths.max or 0), total)
 
 
 def schema_text(manifest: Manifest) -> str:
@@ -28,26 +54,53 @@ def schema_text(manifest: Manifest) -> str:
     return text_format.MessageToString(schema, as_utf8=True)
 
 
-def statistics_bytes(manifest: Manifest, statistics: Statistics) -> bytes:
-    """Return a serialized DatasetFeatureStatisticsList with a dataset for each split."""
-    message = statistics_pb2.DatasetFeatureStatisticsList()
-    for split, figures in statistics.splits.items():
-        dataset = message.datasets.add(name=split, num_examples=figures.records)
-        for name, info in manifest.all_features.items():
-            entry = dataset.features.add(type=_STATISTICS_TYPES[info.type])
-            entry.path.step.extend([name] if name in manifest.features else [SEQUENCE, name])
-            _fill_statistics(entry, figures.features[name], info)
-    return message.SerializeToString(deterministic=True)
+def statistics_files(manifest: Manifest, statistics: Statistics) -> dict[str, bytes]:
+    """Return serialized DatasetFeatureStatisticsLists by file name.
+
+    `statistics.pb` has a dataset for each split. With several, it ends with one for them all, and each split also
+    gets a file of its own, since TFDV compares splits file by file.
+    """
+    splits = statistics.splits
+    datasets = [_dataset(name, manifest, split.records, split.features) for name, split in splits.items()]
+    files = {}
+    if len(splits) > 1:
+        files = {f"statistics/{dataset.name}.pb": [dataset] for dataset in datasets}
+        together = {name: pooled([each.features[name] for each in splits.values()]) for name in manifest.all_features}
+        datasets.append(_dataset(ALL_SPLITS, manifest, manifest.records, together))
+    return {
+        name: statistics_pb2.DatasetFeatureStatisticsList(datasets=held).SerializeToString(deterministic=True)
+        for name, held in {"statistics.pb": datasets, **files}.items()
+    }
+
+
+def _dataset(split: str, manifest: Manifest, records: int, features: Mapping[str, FeatureStatistics]) -> Any:
+    dataset = statistics_pb2.DatasetFeatureStatistics(name=split, num_examples=records)
+    for name, info in manifest.all_features.items():
+        stepped = name in manifest.feature_lists
+        entry = dataset.features.add(type=_STATISTICS_TYPES[info.type])
+        entry.path.step.extend([SEQUENCE, name] if stepped else [name])
+        _fill_statistics(entry, features[name], info, _levels(features[name], info, stepped))
+    if manifest.record_type == "sequence_example":
+        entry = dataset.features.add(type=_Names.STRUCT)
+        entry.path.step.append(SEQUENCE)
+        _fill_common(entry.struct_stats.common_stats, [_Level.of_length(1, records)])
+    return dataset
+
+
+def _stored_shape(info: FeatureInfo) -> list[int]:
+    return [] if info.raw or info.quantize else info.shape
 
 
 def _fill_schema(feature: Any, info: FeatureInfo, manifest: Manifest, *, stepped: bool) -> None:
     feature.type = _SCHEMA_TYPES.get(info.type, schema_pb2.BYTES)
-    shape = [] if info.raw or info.quantize else info.shape
+    shape = _stored_shape(info)
+    count = {"min": 0} if -1 in shape else {"min": math.prod(shape), "max": math.prod(shape)}
     feature.presence.min_fraction = 0 if info.optional else 1
-    if -1 in shape:
-        feature.value_count.min = 0
-    elif info.optional or stepped:
-        feature.value_count.min = feature.value_count.max = math.prod(shape)
+    if stepped:
+        feature.value_counts.value_count.add(min=0)
+        feature.value_counts.value_count.add(**count)
+    elif info.optional or -1 in shape:
+        feature.value_count.CopyFrom(schema_pb2.ValueCount(**count))
     else:
         feature.shape.SetInParent()
         for size in shape:
@@ -60,11 +113,26 @@ def _fill_schema(feature: Any, info: FeatureInfo, manifest: Manifest, *, stepped
         feature.image_domain.SetInParent()
 
 
-def _fill_statistics(entry: Any, figures: FeatureStatistics, info: FeatureInfo) -> None:
+def _levels(figures: FeatureStatistics, info: FeatureInfo, stepped: bool) -> list[_Level]:
+    """Return the level of the values, after that of the steps for a feature list."""
+    shape, levels = _stored_shape(info), []
+    cells, missing, lengths = figures.count, figures.missing, figures.lengths
+    if stepped and lengths:
+        steps = figures.step_lengths.values if figures.step_lengths else figures.values // math.prod(info.shape)
+        levels.append(_Level.of_lengths(lengths, steps, missing))
+        cells, missing, lengths = steps, 0, figures.step_lengths
+    if -1 in shape and lengths:
+        return [*levels, _Level.of_lengths(lengths, figures.values, missing)]
+    return [*levels, _Level.of_length(math.prod(shape), cells, missing)]
+
+
+def _fill_statistics(entry: Any, figures: FeatureStatistics, info: FeatureInfo, levels: list[_Level]) -> None:
     if info.type == "bytes":
         stats = entry.bytes_stats
         if figures.mean_bytes is not None:
             stats.unique, stats.avg_num_bytes = figures.distinct, figures.mean_bytes
+        elif levels[-1].total:
+            stats.avg_num_bytes = figures.values * stored_dtype(info.raw).itemsize / levels[-1].total
     elif info.type == "string":
         stats = entry.string_stats
         stats.unique, stats.avg_length = figures.distinct or 0, figures.mean_bytes or 0
@@ -76,23 +144,37 @@ def _fill_statistics(entry: Any, figures: FeatureStatistics, info: FeatureInfo) 
     else:
         stats = entry.num_stats
         _fill_numbers(stats, figures)
-    common, lengths = stats.common_stats, figures.lengths
-    common.num_non_missing, common.num_missing, common.tot_num_values = figures.count, figures.missing, figures.values
-    if figures.count:
-        common.min_num_values, common.max_num_values = (
-            (int(lengths.min or 0), int(lengths.max or 0)) if lengths else (1, 1)
-        )
-        common.avg_num_values = (lengths.mean or 0) if lengths else 1
+    _fill_common(stats.common_stats, levels)
+
+
+def _fill_common(common: Any, levels: list[_Level]) -> None:
+    """TFDV's plain figures count the values of all steps. Where steps vary in length, their extremes are bounds."""
+    whole = levels[0]
+    if len(levels) > 1:
+        steps, values = levels
+        _fill_level(common.presence_and_valency_stats.add(), steps)
+        _fill_level(common.presence_and_valency_stats.add(), values)
+        shortest, longest = steps.shortest * values.shortest, steps.longest * values.longest
+        whole = _Level(steps.present, steps.missing, shortest, longest, values.total)
+    _fill_level(common, whole)
+    common.avg_num_values = whole.total / max(whole.present, 1)
+
+
+def _fill_level(message: Any, level: _Level) -> None:
+    message.num_non_missing, message.num_missing = level.present, level.missing
+    message.min_num_values, message.max_num_values, message.tot_num_values = level.shortest, level.longest, level.total
 
 
 def _fill_numbers(stats: Any, figures: FeatureStatistics) -> None:
-    if figures.histogram is None or figures.quantiles is None:
+    if figures.quantiles is None:
         return
     stats.mean, stats.std_dev, stats.num_zeros = figures.mean, figures.deviation, figures.zeros
     stats.min, stats.max, stats.median = figures.min, figures.max, figures.quantiles["0.5"]
-    standard = stats.histograms.add(num_nan=figures.nan)
-    for (low, high), count in zip(pairwise(figures.histogram.edges), figures.histogram.counts, strict=True):
-        standard.buckets.add(low_value=low, high_value=high, sample_count=count)
+    if figures.histogram:
+        standard = stats.histograms.add(num_nan=figures.nan)
+        for (low, high), count in zip(pairwise(figures.histogram.edges), figures.histogram.counts, strict=True):
+            standard.buckets.add(low_value=low, high_value=high, sample_count=count)
+    finite = figures.values - (figures.nan or 0) - (figures.positive_infinity or 0) - (figures.negative_infinity or 0)
     deciles = stats.histograms.add(num_nan=figures.nan, type=statistics_pb2.Histogram.QUANTILES)
     for low, high in pairwise([stats.min, *(figures.quantiles[f"0.{tenth}"] for tenth in range(1, 10)), stats.max]):
-        deciles.buckets.add(low_value=low, high_value=high, sample_count=sum(figures.histogram.counts) / 10)
+        deciles.buckets.add(low_value=low, high_value=high, sample_count=finite / 10)

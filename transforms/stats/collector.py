@@ -77,6 +77,7 @@ class _Feature:
         self.dtype = None if feature.value_type in ("string", "bytes") else feature.value_type
         self.values: Any = NumberSummary(capacity) if self.dtype else StringSummary(capacity)
         self.lengths = NumberSummary(capacity) if stepped or feature.shape else None
+        self.step_lengths = NumberSummary(capacity) if stepped and -1 in feature.shape else None
 
     def add(self, values: Values, rows: int, defaulted: int, seed: int) -> None:
         count = rows if values.present is None else int(values.present.sum())
@@ -87,6 +88,8 @@ class _Feature:
         offsets = values.cells if values.steps is None else values.steps
         if self.lengths and offsets is not None:
             self.lengths.add(np.diff(offsets) if values.present is None else np.diff(offsets)[values.present], seed)
+        if self.step_lengths and values.cells is not None:
+            self.step_lengths.add(np.diff(values.cells), seed)
 
     def merge(self, other: "_Feature") -> None:
         self.count += other.count
@@ -95,12 +98,21 @@ class _Feature:
         self.values.merge(other.values)
         if self.lengths and other.lengths:
             self.lengths.merge(other.lengths)
+        if self.step_lengths and other.step_lengths:
+            self.step_lengths.merge(other.step_lengths)
 
     def describe(self) -> dict[str, Any]:
         lengths = self.lengths and Distribution(**self.lengths.describe())
+        step_lengths = self.step_lengths and Distribution(**self.step_lengths.describe())
         counts = {"count": self.count, "missing": self.missing, "defaulted": self.defaulted}
         categories = self.values.categories() if self.lists_categories else None
-        return {**counts, **self.values.describe(), "lengths": lengths, CATEGORIES: categories}
+        return {
+            **counts,
+            **self.values.describe(),
+            "lengths": lengths,
+            "step_lengths": step_lengths,
+            CATEGORIES: categories,
+        }
 
 
 class _Tokenized:
