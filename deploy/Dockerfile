@@ -1,22 +1,30 @@
 # One image for a Flex Template's launcher and for its workers. Build it from the project's root:
 #   docker build --platform linux/amd64 --file deploy/Dockerfile --build-arg EXTRAS=gcp,images --tag IMAGE .
+#
+# As the workers' image of a launcher that runs elsewhere, it must match that launcher. Set PYTHON to its version and,
+# unless it was installed with constraints.txt, CONSTRAINTS to a file from `pip freeze --exclude recordmill`.
+# The workers then find every pinned package installed, and need no package index.
+ARG PYTHON=3.12
 ARG BEAM=2.78.0
-FROM apache/beam_python3.12_sdk:${BEAM} AS beam
+FROM apache/beam_python${PYTHON}_sdk:${BEAM} AS beam
+# Only the launcher's program is taken from this image, and none of its Python.
 FROM gcr.io/dataflow-templates-base/python312-template-launcher-base:latest AS launcher
 
-FROM python:3.12-slim
+FROM python:${PYTHON}-slim
 ARG BEAM
 ARG EXTRAS=gcp
+ARG CONSTRAINTS=constraints.txt
 COPY --from=beam /opt/apache/beam /opt/apache/beam
 COPY --from=launcher /opt/google/dataflow/python_template_launcher /opt/google/dataflow/python_template_launcher
 
 WORKDIR /source
 COPY pyproject.toml setup.py README.md ./
+COPY ${CONSTRAINTS} constraints.txt
 COPY schemas schemas
 COPY transforms transforms
 COPY pipeline pipeline
 COPY loaders loaders
-RUN pip install --no-cache-dir "apache-beam[gcp]==${BEAM}" ".[gcp,${EXTRAS}]"
+RUN pip install --no-cache-dir --constraint constraints.txt "apache-beam[gcp]==${BEAM}" ".[gcp,${EXTRAS}]"
 
 WORKDIR /template
 COPY deploy/launcher.py ./

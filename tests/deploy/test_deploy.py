@@ -8,6 +8,7 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
+from string import Template
 from unittest import mock
 
 import pytest
@@ -93,6 +94,15 @@ def test_the_dag_sends_a_valid_request():
         runpy.run_path(str(DEPLOY / "airflow_dag.py"))
     body = airflow.DataflowStartFlexTemplateOperator.call_args.kwargs["body"]
     assert check_launch(json.dumps(body)).job_name == "recordmill"
+
+
+def test_the_image_has_one_python_and_the_pinned_packages():
+    text = (DEPLOY / "Dockerfile").read_text()
+    defaults = dict(re.findall(r"^ARG (\w+)=(.*)", text, re.MULTILINE))
+    images = re.findall(r"^FROM (\S+)", Template(text).substitute(defaults | {"PYTHON": "3.11"}), re.MULTILINE)
+    assert (images[0], images[-1]) == (f"apache/beam_python3.11_sdk:{defaults['BEAM']}", "python:3.11-slim")
+    assert f"apache-beam=={defaults['BEAM']}" in (DEPLOY.parent / defaults["CONSTRAINTS"]).read_text().split()
+    assert "--constraint constraints.txt" in text
 
 
 def test_the_image_copies_files_that_exist():
