@@ -21,27 +21,36 @@ from recordmill.transforms.kernels.arrays import (
     valid_of,
 )
 from recordmill.transforms.kernels.spans import Spans
+from recordmill.transforms.read.formats.delimited.titles import MARKERS
 from recordmill.transforms.rows.cells.numbers import parse_numbers
 
 Path = tuple[str | None, ...]
 """A column's name, and then the way to a value within it: a field's name, or None for each item of a list."""
 _EXAMPLES = 1000
+_ENDS_MARKER = np.isin(np.arange(256), [ord(text[-1]) for text in (*MARKERS, " ", "\t")])
 _FLOAT32_EXACT = 2**24
+_FLOAT32_LEAST = 2.0**-149
+MAX_FIELDS = 200
+"""An object with more keys than this is a map, whose keys are data."""
 
 
 @dataclass
 class Profile:
-    """What has been seen of one column. `kinds` holds int, float, text, bytes, and mixed for depths that differ."""
+    """What has been seen of one column. `kinds` holds int, float, text, bytes, map and, if depths differ, mixed."""
 
     kinds: set[str] = field(default_factory=set)
     present: int = 0
+    optional: bool | None = None
+    """Whether any value is missing, where the count of those `present` does not tell."""
     lengths: list[tuple[int, int]] = field(default_factory=list)
     """For each level of lists, the least and the greatest length."""
     depth: int | None = None
     gaps: bool = False
     """Whether items are missing within lists."""
     wide: bool = False
-    """Whether float32 would change a whole number, or overflow."""
+    """Whether float32 would change a whole number, overflow or underflow."""
+    rounded: bool = False
+    """Whether float32 would change any number, however slightly."""
     examples: list[str] = field(default_factory=list)
     note: str = ""
 
@@ -65,7 +74,9 @@ class Profile:
 
     def _add_values(self, values: pa.Array) -> None:
         kind = values.type
-        if kind == pa.uint64() and pc.max(values).as_py() >= 2**63:
+        if pa.types.is_struct(kind):
+            self.kinds.add("map")
+        elif kind == pa.uint64() and pc.max(values).as_py() >= 2**63:
             self.kinds.add("text")
         elif pa.types.is_integer(kind) or pa.types.is_boolean(kind):
             self.kinds.add("int")
@@ -81,15 +92,19 @@ class Profile:
                 self._add_examples(values)
 
     def _add_numbers(self, numbers: NDArray[Any]) -> None:
-        large = numbers[(numbers > _FLOAT32_EXACT) | (numbers < -_FLOAT32_EXACT)]
+        sizes = np.abs(numbers)
+        large = numbers[(sizes > _FLOAT32_EXACT) | (numbers < -_FLOAT32_EXACT)]
         with np.errstate(over="ignore", invalid="ignore"):
             narrow = large.astype(np.float32)
             changed = (narrow.astype(large.dtype) != large) & ((np.abs(large) < 2.0**63) | np.isinf(narrow))
+            if numbers.dtype == np.float64:
+                self.wide |= bool(((sizes > 0) & (sizes < _FLOAT32_LEAST)).any())
+                self.rounded = self.rounded or not np.array_equal(numbers.astype(np.float32), numbers, equal_nan=True)
         self.wide |= bool(changed.any())
 
     def _add_examples(self, texts: pa.Array) -> None:
-        spans = Spans.of(texts[:: -(-len(texts) // _EXAMPLES)] if len(texts) > _EXAMPLES else texts)
-        self.examples = [spans.item(at)[:500].decode(errors="ignore") for at in range(len(spans))]
+        texts = texts[:: -(-len(texts) // _EXAMPLES)] if len(texts) > _EXAMPLES else texts
+        self.examples = [text[:500].decode(errors="ignore") for text in texts.view(BINARY).to_pylist()]
 
     def feature(self, decimal: str) -> dict[str, Any]:
         """The keys that give the type of the values."""
@@ -110,12 +125,27 @@ class TextProfile(Profile):
     """The decimal marks that occur."""
     grouped: bool = True
     """Whether every comma could as well mark thousands."""
+    markers: set[str] = field(default_factory=set)
+    """The other spellings of a missing number that occur, such as `?`."""
 
     def add(self, column: pa.Array) -> None:
         if len(column) and not self.examples:
             self._add_examples(column)
-        if len(column) and "text" not in self.kinds and not self._add_cells(column):
+        if not len(column):
+            return
+        unmarked = self._without_markers(column)
+        if "text" not in self.kinds and not self._add_cells(unmarked):
             self.kinds.add("text")
+
+    def _without_markers(self, column: pa.Array) -> pa.Array:
+        cells = Spans.of(column)
+        last = cells.data.take(cells.ends - 1, mode="clip") if len(cells.data) else cells.data
+        if not _ENDS_MARKER[last].any():
+            return column
+        trimmed = pc.ascii_trim_whitespace(column)
+        marked = pc.is_in(trimmed, pa.array(MARKERS, STRING))
+        self.markers.update(trimmed.filter(marked).unique().to_pylist())
+        return pc.if_else(marked, pa.scalar("", STRING), column)
 
     def _add_cells(self, column: pa.Array) -> bool:
         """Whether all the cells are numbers or missing."""
@@ -131,6 +161,9 @@ class TextProfile(Profile):
             return False
         if _has_leading_zeros(column, cells, text):
             self.note = "leading zeros are kept"
+            return False
+        if b"+" in text and _any_match(column, r"^\s*\+\d{7,}\s*$"):
+            self.note = "the + of a phone number is kept"
             return False
         values = numbers_of(numbers.drop_null(), np.int64 if whole else np.float64)
         if not whole and np.nanmax(np.abs(values), initial=0) >= 2**53 and _any_match(column, r"^\s*[+-]?\d{16,}\s*$"):
@@ -151,9 +184,15 @@ class TextProfile(Profile):
         return super().feature(decimal)
 
 
+def dotted(path: Path) -> str:
+    return ".".join(filter(None, path))
+
+
 def leaves(path: Path, column: pa.Array) -> Iterator[tuple[Path, pa.Array]]:
-    """A column or, where it holds objects, a column for each of their fields."""
-    if pa.types.is_struct(column.type):
+    """A column or, where it holds objects, a column for each of their fields. A map stays whole."""
+    if pa.types.is_struct(leaf_type(column.type)) and leaf_type(column.type).num_fields > MAX_FIELDS:
+        yield path, column
+    elif pa.types.is_struct(column.type):
         for name, child in zip(column.type.names, column.flatten(), strict=True):
             yield from leaves((*path, name), child)
     elif pa.types.is_struct(leaf_type(column.type)):

@@ -1,16 +1,25 @@
-"""Folders: the pattern that matches their data, and the draft that makes a record of each file."""
+"""Folders and archives: the pattern for their data, the columns in their names, and the loading of each file."""
 
 import posixpath
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from itertools import filterfalse
+
+import pyarrow as pa
 
 from recordmill.pipeline.draft.arrays import array_feature
+from recordmill.pipeline.draft.columns import Path, Profile, TextProfile
 from recordmill.pipeline.draft.formats import named_format, suffix_of
-from recordmill.pipeline.draft.writing import Draft, Entry
+from recordmill.pipeline.draft.writing import Draft, Entry, listing
 from recordmill.schemas.errors import InputError
+from recordmill.transforms.kernels.arrays import STRING
+from recordmill.transforms.read.parts import InputFile
+from recordmill.transforms.read.places import folder_values
 from recordmill.transforms.runtime.extras import require_extra
-from recordmill.transforms.storage import storage
+from recordmill.transforms.storage import globs, storage
+from recordmill.transforms.storage.archives import members
 
 _LOADED = {
     "image": ".jpg .jpeg .png .gif .bmp .webp .tif .tiff .ppm .pgm .avif .jp2",
@@ -26,20 +35,90 @@ def loaded_as(path: str) -> str | None:
     return next((kind for kind, suffixes in _LOADED.items() if suffix in suffixes.split()), None)
 
 
-def folder_patterns(folder: str) -> tuple[list[str], bool]:
-    """Patterns below a folder for its commonest kind of file, and whether each such file is one record."""
-    files = storage.walk(folder, lambda name: name.startswith((".", "_")), follow_links=True)
-    names = [file.path[len(folder) + 1 :] for file in files]
+@dataclass(frozen=True)
+class Selection:
+    """The files of a folder or an archive that a draft reads."""
+
+    patterns: list[str]
+    one_each: bool = False
+    """Whether each file is one record."""
+    others: Sequence[str] = ()
+    """The names of the files that are left out."""
+
+    @property
+    def notes(self) -> list[str]:
+        return [f"Left out, as files of another kind: {listing(self.others)}."] if self.others else []
+
+
+def select_files(folder: str) -> Selection:
+    """Patterns below a folder for its commonest kind of file."""
+    names = [file.path[len(folder) + 1 :] for file in storage.walk(folder, _is_skipped, follow_links=True)]
     if not names:
         raise InputError(f"there are no files in {folder}")
-    kinds = {name: loaded_as(name) or named_format(name) or suffix_of(name) for name in names}
-    kind = Counter(kinds.values()).most_common(1)[0][0]
-    chosen = [name for name in names if kinds[name] == kind]
-    depths = {name.count("/") for name in chosen}
-    folders = "*/" * min(depths) if len(depths) == 1 else "**/"
-    endings = sorted({_ending(name) for name in chosen})
-    classes = len({posixpath.dirname(name) for name in chosen}) > 1 and kind == ".txt"
-    return [f"{folders}*{ending}" for ending in endings], kind in _LOADED or classes
+    folders, endings, one_each = _commonest_kind(names)
+    patterns = [f"{folders}*{ending}" for ending in sorted(endings)]
+    return Selection(patterns, one_each, _unmatched(names, patterns))
+
+
+def select_members(archive: str) -> Selection:
+    """The one pattern that `members` takes, for an archive's commonest kind of file."""
+    names = [name for name in members.names_in(archive) if not any(map(_is_skipped, name.split("/")))]
+    if not names:
+        raise InputError(f"there are no files in {archive}")
+    folders, endings, one_each = _commonest_kind(names)
+    pattern = f"{folders}*{endings.most_common(1)[0][0]}"
+    if len(endings) > 1 and len(names) - len(_unmatched(names, [f"{folders}*"])) == endings.total():
+        pattern = f"{folders}*"
+    return Selection([pattern], one_each, _unmatched(names, [pattern]))
+
+
+def _is_skipped(name: str) -> bool:
+    return name.startswith(".") or globs.is_marker(name)
+
+
+def _commonest_kind(names: Sequence[str]) -> tuple[str, Counter[str], bool]:
+    """The pattern of the folders that hold the commonest kind of file, its endings, and whether a file is a record."""
+    endings = list(map(_ending, names))
+    kinds = {ending: _kind_of(f"file{ending.replace('*', '0-of-1')}") for ending in set(endings)}
+    counts = Counter(kinds[ending] for ending in endings)
+    # Of two as common, a known format is more likely the data than the README beside it.
+    kind = max(counts, key=lambda kind: (counts[kind], bool(kind) and not kind.startswith(".")))
+    chosen = [(name, ending) for name, ending in zip(names, endings, strict=True) if kinds[ending] == kind]
+    depths = {name.count("/") for name, _ in chosen}
+    parents = {posixpath.dirname(name) for name, _ in chosen}
+    one_each = kind in _LOADED or (kind == ".txt" and len(parents) > 1 and not any("=" in name for name in parents))
+    return "*/" * min(depths) if len(depths) == 1 else "**/", Counter(ending for _, ending in chosen), one_each
+
+
+def _kind_of(name: str) -> str:
+    return loaded_as(name) or named_format(name) or suffix_of(name)
+
+
+def _unmatched(names: Sequence[str], patterns: Sequence[str]) -> list[str]:
+    for pattern in patterns:
+        names = list(filterfalse(globs.matcher(pattern), names))
+    return list(names)
+
+
+def folder_columns(draft: Draft, files: Sequence[InputFile], taken: Collection[Path]) -> dict[Path, Profile]:
+    """A profile for each KEY of the folders named KEY=VALUE that the path's wildcards stand for."""
+    folders = {posixpath.dirname(file.path[file.below :]) for file in files}
+    found = [folder_values(f"{folder}/") for folder in sorted(folders)]
+    own = {path[0] for path in taken}
+    profiles: dict[Path, Profile] = {}
+    for key in dict.fromkeys(key for values in found for key in values if key not in own):
+        if not all(key in values for values in found):
+            draft.notes.append(f"Left out: {key!r}, since only some files lie in a folder that is named so.")
+            continue
+        texts = [(values[key] or "").encode(errors="replace") for values in found]
+        profile = TextProfile()
+        profile.add(pa.array(texts, STRING))
+        profile.kinds |= {"text"} if profile.markers or "," in profile.marks else set()
+        numeric = bool(profile.kinds) and "text" not in profile.kinds
+        gaps = profile.present < len(found) if numeric else any(values[key] is None for values in found)
+        profile.optional, profile.note = gaps, "from the folders' names"
+        profiles[(key,)] = profile
+    return profiles
 
 
 def add_loading(draft: Draft, paths: Sequence[str]) -> None:

@@ -1,11 +1,11 @@
 """The format of a file and its options, from its name and its head."""
 
-import json
 import posixpath
 import re
 import struct
 from collections import Counter
 
+from recordmill.pipeline.draft.json_layouts import json_format, json_options, jsonl_options
 from recordmill.pipeline.draft.tables import best_table, table_options
 from recordmill.pipeline.draft.writing import Entry
 from recordmill.schemas.errors import InputError
@@ -29,7 +29,7 @@ _SUFFIXES = {
     "tfrecord": ".tfrecord .tfrecords .tfrec",
 }
 BINARY_FORMATS = ("pickle", "parquet", "npz", "tfrecord", "files")
-_JSON_BYTES = 32 << 20
+_LINES, _LONGEST_TOKEN_LINE = 2000, 100_000
 
 
 def suffix_of(path: str) -> str:
@@ -62,61 +62,40 @@ def text_options(path: str, stated: str | None, read_plan: ReadPlan) -> tuple[li
     """The source's entries from `format` on, and notes. A format that is `stated` is not questioned."""
     with open_text(path, 0, read_plan) as text:
         head = text.head[text.start :].decode(errors="replace")
-        if "\0" in head[:1000] and not stated:
+        if not stated and _is_binary(head[:1000], named=named_format(path) is not None):
             raise InputError(f"{path} is neither text nor in a format that recordmill knows; --format can name one")
-        lines = re.split(r"\r*\n|\r", head)[: None if text.complete else -1][:2000]
+        lines = _first_lines(head, text)
         kind = stated or named_format(path)
         if not stated and kind in (None, "json", "jsonl"):
-            kind = _json_format(head, lines) or kind or _stanza_format(lines)
+            kind = json_format(head, lines, named=kind) or kind or _stanza_format(lines)
         if kind == "json":
-            return _json_options(text)
+            return json_options(text)
+        if kind == "jsonl":
+            return jsonl_options(lines), []
         if kind == "conll":
             widths = Counter(map(_conll_width, filter(str.strip, lines)))
             return [Entry("format", kind), _conll_columns(max(widths, key=widths.__getitem__, default=1))], []
         if kind in (None, "csv", "tsv"):
-            table = best_table(text)
+            table = best_table(text, expected=kind is not None)
             if kind or table.convincing:
                 return table_options(table, expect_header=kind is not None)
-    return [Entry("format", kind or "lines")], []
+    entries = [Entry("format", kind or "lines")]
+    if kind in (None, "lines") and re.search(r"\S\s*\n\s*\n\s*\S", "\n".join(line[:1000].strip() for line in lines)):
+        comment = "blank lines are skipped; this gives a row for each run of lines, and `text` then needs `shape: [-1]`"
+        entries.append(Entry("documents", "blank_line", comment, hint=True))
+    return entries, []
 
 
-def _json_format(head: str, lines: list[str]) -> str | None:
-    if re.match(r"\s*\[\s*\{", head):
-        return "json"
-    if not re.match(r'\s*\{\s*["}]', head):
-        return None
-    filled = [line for line in lines if line.strip()]
-    try:
-        first = json.loads(filled[0])
-    except (IndexError, ValueError, RecursionError):
-        return "jsonl" if filled[1:] and filled[1].startswith("{") else "json"
-    return "json" if len(filled) == 1 and _arrays(first) else "jsonl"
+def _first_lines(head: str, text: TextFile) -> list[str]:
+    *lines, rest = head.split(chr(text.newline), _LINES)
+    lines += [rest] if text.complete and len(lines) < _LINES else []
+    return [line.rstrip("\r") for line in lines]
 
 
-def _arrays(document: object) -> dict[str, int]:
-    """The keys that hold arrays of objects, with their lengths."""
-    items = document.items() if isinstance(document, dict) else ()
-    return {key: len(rows) for key, rows in items if isinstance(rows, list) and rows and isinstance(rows[0], dict)}
-
-
-def _json_options(text: TextFile) -> tuple[list[Entry], list[str]]:
-    entries = [Entry("format", "json")]
-    if not text.head[text.start :].lstrip().startswith(b"{"):
-        return entries, []
-    content = (text.head[text.start :] + text.stream.read(_JSON_BYTES)).decode(errors="replace")
-    try:
-        arrays = _arrays(json.loads(content))
-    except (ValueError, RecursionError):
-        # Too large to parse here. The longest stretch before the next array is likely that of the rows.
-        found = list(re.finditer(r'"([^"\\]+)"\s*:\s*\[\s*\{', content))
-        once = Counter(match[1] for match in found)
-        starts = {match[1]: match.start() for match in found if once[match[1]] == 1}
-        arrays = {key: end - starts[key] for key, end in zip(starts, [*starts.values(), len(content)][1:], strict=True)}
-    if not arrays:
-        raise InputError(f"{text.path} holds a JSON object, but no array of objects that could be the rows")
-    at = max(arrays, key=arrays.__getitem__)
-    others = ", ".join(key for key in list(arrays)[:10] if key != at)
-    return [*entries, Entry("at", at, f"there are also: {others}" if others else "")], []
+def _is_binary(head: str, *, named: bool) -> bool:
+    """Text may hold a stray NUL, but not many control characters, unless its name vouches for it."""
+    controls = len(re.findall(r"[\0\2-\10\16-\32\ufffd]", head))
+    return "\0" in head and controls > len(head) * (0.3 if named else 0.02)
 
 
 def _stanza_format(lines: list[str]) -> str | None:
@@ -136,6 +115,7 @@ def _stanza_format(lines: list[str]) -> str | None:
 
 
 def _conll_width(line: str) -> int:
+    line = line[:_LONGEST_TOKEN_LINE]
     return len([field for field in line.strip(" \t").split("\t" if "\t" in line.strip() else " ") if field])
 
 

@@ -5,15 +5,18 @@ from collections import Counter
 from dataclasses import dataclass
 
 from recordmill.pipeline.draft.writing import Entry
+from recordmill.schemas.errors import excerpt
 from recordmill.transforms.kernels.spans import as_bytes
-from recordmill.transforms.read.formats.delimited.rows import Dialect, scan_records
+from recordmill.transforms.read.formats.delimited.rows import WHITESPACE, Dialect, scan_records
+from recordmill.transforms.read.formats.delimited.titles import MARKERS, holds_numbers, is_missing, is_numeric, is_prose
 from recordmill.transforms.read.formats.text_file import TextFile
 
 _DELIMITERS = ("\t", "::", ";", ",", "|", "\x01")
 """Where two fit alike, the earlier is taken: commas are also decimal marks, and bars also join lists."""
-_ROWS = 300
-_NUMERIC = re.compile(r"[-+]?[.,]?\d[\d.,:/ TZeE+-]*|true|false", re.IGNORECASE)
-_MISSING = ("", "na", "n/a", "null", "nan")
+_BYTES, _ROWS, _CELLS = 4 << 20, 300, 200_000
+"""How much of the head is looked at. A reading whose first row alone has more cells gives no table."""
+_RUNS = WHITESPACE.decode()
+ESCAPE = Entry("escape", "\\", "a backslash escapes a quote")
 _IDENTIFIER = re.compile(r"[A-Za-z_#][\w-]{0,30}", re.ASCII)
 
 
@@ -26,6 +29,8 @@ class Table:
     rows: list[list[str]]
     lines: list[int]
     """The lines before each row."""
+    misquoted: int
+    escape: bool
 
     @property
     def width(self) -> int:
@@ -44,20 +49,42 @@ class Table:
         titles = next((at for at, row in enumerate(self.rows) if len(row) == self.width), 0)
         if self.fitting < max(0.98 * (len(self.rows) - titles), 2 * titles, 1):
             return False
-        prose = sum(_is_prose(row) and _all_names(row[1:]) for row in self.rows)
+        prose = sum(is_prose(row) and _all_names(row[1:]) for row in self.rows)
         return self.delimiter == "\t" or (len(self.rows) > 1 and 2 * prose < len(self.rows))
 
 
-def best_table(text: TextFile) -> Table:
-    """The reading that gives the most rows the same width. Without one, the file has a single column."""
+def best_table(text: TextFile, *, expected: bool) -> Table:
+    """The reading that gives the most rows the same width. Without one, the file has a single column.
+
+    `expected` says that the file's name, or the user, calls it a table.
+    """
     best = max((_table(text, delimiter) for delimiter in _DELIMITERS), key=lambda table: table.fitting)
+    if not best.rows:
+        return _read(text, ",", quoted=True)
+    if spaced := _spaced_table(text, best, expected):
+        return spaced
     plain = best.delimiter == "," and len(best.rows[0]) == 1 and len(best.rows) > 1
     if plain and all(re.fullmatch(r"-?\d+(,\d+)?", ",".join(row)) for row in best.rows[1:]):
         return _read(text, ";", quoted=True)  # One column of numbers with decimal commas.
     if 2 * best.fitting >= len(best.rows) > 0:
         return best
     singles = (_read(text, delimiter, quoted=True) for delimiter in (",", ";", *_DELIMITERS))
-    return next((table for table in singles if all(len(row) == 1 for row in table.rows)), best)
+    return next((table for table in singles if table.rows and all(len(row) == 1 for row in table.rows)), best)
+
+
+def _spaced_table(text: TextFile, best: Table, expected: bool) -> Table | None:
+    """The reading by runs of spaces, if it gives columns of numbers that the `best` other reading does not."""
+    aligned = len(re.findall(rb"\S  +\S[^\r\n]*", text.head[:_BYTES])) >= len(best.rows) / 2
+    if 2 * best.fitting >= len(best.rows) and not (best.delimiter == "\t" and aligned):
+        return None
+    table = _table(text, _RUNS)
+    rows, width = [row for row in table.rows if not row[0].startswith("#")], table.width
+    if len(rows) < 2 or len(rows[0]) != width or table.fitting < 0.98 * len(rows) or width <= best.width:
+        return None
+    if expected and width == 2 and not aligned:  # One column of dates and times looks the same.
+        return None
+    columns = zip(*(row for row in rows[1:] if len(row) == width), strict=True)
+    return table if 2 * sum(map(holds_numbers, columns)) >= width else None
 
 
 def table_options(table: Table, *, expect_header: bool) -> tuple[list[Entry], list[str]]:
@@ -69,6 +96,8 @@ def table_options(table: Table, *, expect_header: bool) -> tuple[list[Entry], li
         entries.append(Entry("delimiter", table.delimiter, "the file has one column" * (table.width == 1)))
     if table.quoted != (kind == "csv"):
         entries.append(quoting(table.quoted))
+    if table.escape:
+        entries.append(ESCAPE)
     if not table.rows:
         return entries, notes
     at = _first_row(table)
@@ -80,12 +109,16 @@ def table_options(table: Table, *, expect_header: bool) -> tuple[list[Entry], li
             width -= 1
         columns, comment = [f"column_{n + 1}" for n in range(width)], "no header was found; name the columns here"
     elif body and (len(_filled(names)) > len(set(_filled(names))) or any(row[len(names) :] > [""] for row in body)):
-        columns = _distinct([""] * (width - len(names)) + names[:width])
+        columns = distinct([""] * (width - len(names)) + names[:width])
         skip, comment = table.lines[at + 1], "in place of the header, which repeats or lacks a name"
     elif unnamed := [str(n + 1) for n, name in enumerate(names[:width]) if not name and any(row[n] for row in body)]:
         notes.append(f"Left out: field {', '.join(unnamed)}, which the header does not name.")
     if not columns:
         entries[0] = Entry("format", kind, "with a header; if there is none, name the `columns`")
+    if titles := [row for row in table.rows[:at] if not row[0].lower().startswith("sep=")]:
+        first = excerpt((" " if table.delimiter == _RUNS else table.delimiter).join(titles[0]))
+        count = f"{len(titles)} lines, from" if titles[1:] else "the line"
+        notes.append(f"Left out as a title: {count} {first}. If that is data, change skip_rows.")
     if at or (skip and columns):
         entries.append(Entry("skip_rows", skip, "lines before the data" if columns else "lines before the header"))
     return [*entries, *([Entry("columns", columns, comment)] if columns else [])], notes
@@ -97,6 +130,10 @@ def quoting(quoted: bool) -> Entry:
 
 def _table(text: TextFile, delimiter: str) -> Table:
     quoted, plain = _read(text, delimiter, quoted=True), _read(text, delimiter, quoted=False)
+    if b'\\"' in text.head:
+        escaped = _read(text, delimiter, quoted=True, escape=True)
+        if not escaped.misquoted and (quoted.misquoted or escaped.fitting > quoted.fitting):
+            return escaped
     if delimiter in ",;":
         return quoted if quoted.fitting or not plain.fitting else plain
     # Elsewhere a cell may well start with a quotation, so quoting takes evidence.
@@ -109,14 +146,15 @@ def _table(text: TextFile, delimiter: str) -> Table:
     return quoted if evident and quoted.rows and quoted.lines[-1] >= plain.lines[-1] // 2 else plain
 
 
-def _read(text: TextFile, delimiter: str, *, quoted: bool) -> Table:
-    dialect, newline = Dialect(delimiter.encode(), quoted, text.newline), bytes([text.newline])
-    head = text.head + newline if text.complete else text.head[: text.head.rfind(newline) + 1]
+def _read(text: TextFile, delimiter: str, *, quoted: bool, escape: bool = False) -> Table:
+    dialect, newline = Dialect(delimiter.encode(), quoted, text.newline, escape), bytes([text.newline])
+    is_whole = text.complete and len(text.head) <= _BYTES
+    head = text.head + newline if is_whole else text.head[: text.head.rfind(newline, 0, _BYTES) + 1]
     data = as_bytes(head)[text.start :]
     records = scan_records(data[: dialect.boundaries(data)[1]], dialect)
-    count = min(len(records), _ROWS)
+    count = min(int(records.offsets.searchsorted(_CELLS, side="right")) - 1, _ROWS)
     rows = [[cell.decode(errors="replace") for cell in records.row(at)] for at in range(count)]
-    return Table(delimiter, quoted, rows, records.lines[:count].tolist())
+    return Table(delimiter, quoted, rows, records.lines[:count].tolist(), int(records.misquoted.sum()), escape)
 
 
 def _first_row(table: Table) -> int:
@@ -124,7 +162,7 @@ def _first_row(table: Table) -> int:
     rows, width = table.rows, table.width
     at = next(at for at, row in enumerate(rows) if len(row) == width)
     # A title may hold a comma, but then as prose does.
-    if rows[at + 2 :] and _is_prose(rows[at]) and not _is_prose(below := rows[at + 1]):
+    if rows[at + 2 :] and is_prose(rows[at]) and not is_prose(below := rows[at + 1]):
         at += _all_names(below) and not _all_names(rows[at + 2])
     # A spreadsheet fills its title rows with empty cells.
     titles = next((n for n, row in enumerate(rows[at : at + 30]) if len(_filled(row)) > 1), 0)
@@ -142,15 +180,12 @@ def _is_header(names: list[str], body: list[list[str]], expected: bool) -> bool:
     if not _filled(names) or max(map(len, names)) > 500:
         return False
     columns = [[cell.strip() for cell in column] for column in zip(*body, strict=True)] or [[] for _ in names]
-    values = [[cell for cell in column if cell.lower() not in _MISSING] for column in columns]
-    over_numbers = [
-        name
-        for name, cells in zip(names, values, strict=True)
-        if cells and sum(map(_is_numeric, cells)) >= 0.8 * len(cells) and name.lower() not in _MISSING
-    ]
-    if over_numbers:
-        counted = _counts(over_numbers) and not _counts([cell for cell in body[0] if _is_numeric(cell)])
-        return counted or not all(map(_is_numeric, over_numbers))
+    number_names = [name for name, column in zip(names, columns, strict=True) if holds_numbers(column)]
+    if any(name in MARKERS for name in number_names) and not any(map(_is_word, number_names)):
+        return False
+    if over_numbers := [name for name in number_names if not is_missing(name)]:
+        counted = _counts(over_numbers) and not _counts([cell for cell in body[0] if is_numeric(cell)])
+        return counted or any(map(_is_word, over_numbers))
     if not _all_names(names) or any(name and name in column for name, column in zip(names, columns, strict=True)):
         return False
     if expected:
@@ -167,23 +202,20 @@ def _counts(cells: list[str]) -> bool:
     return runs and (1800 <= first <= 2100 or (first == 0 and len(cells) > 2))
 
 
-def _is_numeric(cell: str) -> bool:
-    return _NUMERIC.fullmatch(cell.strip()) is not None
+def _is_word(cell: str) -> bool:
+    return not (is_missing(cell) or is_numeric(cell))
 
 
 def _filled(row: list[str]) -> list[str]:
     return [cell for cell in row if cell.strip()]
 
 
-def _is_prose(row: list[str]) -> bool:
-    return all(cell.startswith(" ") for cell in row[1:])
-
-
 def _all_names(row: list[str]) -> bool:
-    return not any(map(_is_numeric, row))
+    return not any(map(is_numeric, row))
 
 
-def _distinct(names: list[str]) -> list[str]:
+def distinct(names: list[str]) -> list[str]:
+    """The names of columns, with numbers for those that are empty or repeated."""
     taken: dict[str, None] = {}
     for number, name in enumerate(names, 1):
         name = name or f"column_{number}"

@@ -2,12 +2,15 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from recordmill.schemas.errors import excerpt
+
 _PLAIN = re.compile(r"[^\W\d][\w./*-]*( [\w./*-]+)*|/[\w./*-]+")
 _COMMENT_COLUMN = 44
+_LISTED = 5
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,11 @@ class Draft:
     feature_lists: list[Entry] = field(default_factory=list)
     checks: list[Entry] = field(default_factory=list)
 
+    def note(self, sentence: str, names: Sequence[str]) -> None:
+        """Add a note that lists some names in place of `{}`, if there are any."""
+        if names:
+            self.notes.append(sentence.format(listing(names)))
+
     def text(self) -> str:
         lines = [f"# {_escaped(note)}" for note in (*self.notes, *self.warnings)]
         lines.append(f"name: {flow(self.name)}")
@@ -49,6 +57,20 @@ class Draft:
 def settings(entries: Iterable[Entry]) -> dict[Any, Any]:
     """What a section says, without its hints."""
     return {entry.key: entry.value for entry in entries if not entry.hint}
+
+
+def listing(names: Sequence[str]) -> str:
+    """Some names for a note: the first few, and how many more there are."""
+    more = f" and {len(names) - _LISTED:,} more" if len(names) > _LISTED else ""
+    return ", ".join(excerpt(name) for name in names[:_LISTED]) + more
+
+
+def unused(name: str, taken: set[str]) -> str:
+    """A name that is not yet taken in any letter case, and from now on is."""
+    while name.casefold() in taken:
+        name += "_"
+    taken.add(name.casefold())
+    return name
 
 
 def flow(value: Any) -> str:

@@ -115,6 +115,7 @@ def test_the_way_a_text_file_is_written(mill, name, content, options, first):
         ("17031081700.0 1.0", "int64"),
         ("16777217 0.5", {"raw": "float64"}),
         ("1e300 0.5", {"raw": "float64"}),
+        ("1e-60 0.5", {"raw": "float64"}),
         ("6.02e23 0.5", "float32"),
         ("12345678901234567890 1", "string"),
         ("9007199254740993 0.5", "string"),
@@ -135,7 +136,7 @@ def test_late_rows_decide_too(mill, tiny_pieces):
 
 
 def test_a_draft_says_when_it_saw_only_a_sample(mill, monkeypatch, tiny_pieces):
-    monkeypatch.setattr("recordmill.pipeline.draft.draft.SAMPLE_BYTES", 1000)
+    monkeypatch.setattr("recordmill.pipeline.draft.sampling.SAMPLE_BYTES", 1000)
     assert "from the first" in draft_spec(str(mill.write("a.csv", "a,b\n" + "1,2\n" * 50_000))).text()
 
 

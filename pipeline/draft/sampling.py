@@ -1,0 +1,146 @@
+"""The head of the data is read here as a build would read it, and each column is profiled."""
+
+import posixpath
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from recordmill.pipeline.draft.columns import Path, Profile, TextProfile, leaves
+from recordmill.pipeline.draft.tables import ESCAPE, quoting
+from recordmill.pipeline.draft.writing import Draft, Entry, settings
+from recordmill.pipeline.specs import explained
+from recordmill.schemas.errors import InputError
+from recordmill.schemas.loading import make_spec
+from recordmill.schemas.reasons import Reason
+from recordmill.schemas.sources import TextSource
+from recordmill.schemas.spec import Origin, Spec
+from recordmill.transforms.read.parts import InputFile, Part
+from recordmill.transforms.read.reader import FILE_COLUMN, ReadPlan
+from recordmill.transforms.read.source import reader_for, to_batch
+from recordmill.transforms.rows.batch import Batch, file_and_line
+from recordmill.transforms.rows.faults import Fault
+from recordmill.transforms.storage import storage
+from recordmill.transforms.storage.streams import compression_of
+
+SAMPLE_BYTES = 256 << 20
+"""The sample ends after as much work as this much plain CSV takes. The costs below are in such bytes."""
+_COLUMN_COST = 16 << 10
+_SLOW_CODECS = {"bz2": 10, "xz": 4}
+_LOCAL_FILES, _REMOTE_FILES, _REJECTS = 2000, 50, 20_000
+_NAME_ENCODING = "name the file's encoding with --encoding, such as cp1252, gb18030 or utf-16"
+
+
+@dataclass
+class Sample:
+    profiles: dict[Path, Profile] = field(default_factory=dict)
+    read: int = 0
+    rejected: int = 0
+    rejects: list[dict[str, Any]] = field(default_factory=list)
+    """The first, if there are any."""
+    whole: bool = True
+
+
+def source_spec(source: Sequence[Entry], kind: str | None = None) -> Spec:
+    """Return a spec with only a checked source."""
+    options = settings(source) | ({"format": kind} if kind else {})
+    return make_spec({"name": "draft", "source": options, "features": {"any": "string"}}, Origin("init"))
+
+
+def read_table(draft: Draft, files: Sequence[InputFile]) -> Sample:
+    """Sample delimited text. Rows further on may show that the head misled about quotes; the draft is then mended."""
+    outcome: Sample | InputError
+    try:
+        outcome = read_sample(draft.source, files)
+    except InputError as error:
+        outcome = error
+    if isinstance(outcome, InputError) or outcome.rejected:
+        for source in _other_quotings(draft.source):
+            with suppress(InputError):
+                if not (second := read_sample(source, files, until_reject=True)).rejected:
+                    if settings(source).get("quoted") is False:
+                        draft.warnings.append("Some quotes do not pair up, so all are kept as part of the values.")
+                    draft.source = source
+                    return second
+    if isinstance(outcome, InputError):
+        raise outcome
+    return outcome
+
+
+def _other_quotings(source: list[Entry]) -> list[list[Entry]]:
+    options = settings(source)
+    quoted = options.get("quoted", options["format"] == "csv")
+    plain = [entry for entry in source if entry.key not in ("quoted", "escape")]
+    enclosed = plain if options["format"] == "csv" else [*plain, quoting(True)]
+    if not quoted:
+        return [enclosed, [*enclosed, ESCAPE]]
+    return [enclosed if "escape" in options else [*enclosed, ESCAPE], [*plain, quoting(False)]]
+
+
+def read_sample(
+    source: Sequence[Entry], files: Sequence[InputFile], required: Sequence[str] = (), *, until_reject: bool = False
+) -> Sample:
+    spec, sample, work = source_spec(source), Sample(), 0
+    is_table = spec.source.format in ("csv", "tsv")
+    # Anything else is read once more, in the trial of the draft.
+    byte_cost = _SLOW_CODECS.get(compression_of(files[0].path) or "", 1) * (1 if is_table and not files[1:] else 3)
+    most_files = _REMOTE_FILES if storage.is_remote(files[0].path) else _LOCAL_FILES
+    most_rejects = 1 if until_reject else _REJECTS
+    sample.whole, files = len(files) <= most_files, files[:most_files]
+    read_plan = ReadPlan(spec.source, required=frozenset(required))
+    with explained(spec, [file.name for file in files]):
+        for rows in reader_for(read_plan).read([Part(file) for file in files]):
+            if work > SAMPLE_BYTES or sample.rejected >= most_rejects:
+                sample.whole = False
+                break
+            batch, faults = to_batch(rows, read_plan, files)
+            _check_encoding(spec, batch, faults, files)
+            work += byte_cost * (batch.nbytes if batch.originals is None else batch.originals.nbytes)
+            batch = _count(sample, batch, faults, files, most_rejects)
+            work += _COLUMN_COST * _add_columns(sample, batch, files, TextProfile if is_table else Profile)
+    return sample
+
+
+def _count(sample: Sample, batch: Batch, faults: list[Fault], files: Sequence[InputFile], most_rejects: int) -> Batch:
+    """Count a batch's rows, as far as `most_rejects` allows, and return the sound ones among them."""
+    sound = np.ones(len(batch), np.bool_)
+    for fault in faults:
+        sound[fault.rows] = False
+    bad = np.flatnonzero(~sound)
+    if len(bad) and not sample.rejects:
+        first = next(fault for fault in faults if bad[0] in fault.rows)
+        index, line = file_and_line(int(batch.position[bad[0]]))
+        sample.rejects = [{"file": files[index].name, "line": line, "message": first.describe(int(bad[0]))}]
+    room = most_rejects - sample.rejected
+    end = int(bad[room]) if len(bad) > room else len(batch)
+    sample.whole &= end == len(batch)
+    sample.read += end
+    sample.rejected += min(len(bad), room)
+    sound[end:] = False
+    return batch.filter(sound) if len(bad) else batch
+
+
+def _add_columns(sample: Sample, batch: Batch, files: Sequence[InputFile], profile: type[Profile]) -> int:
+    """Profile a batch, and return its number of columns and fields."""
+    count = 0
+    for name, column in batch.columns.items():
+        # The reader adds the file's name, unless the data has a column that is called so.
+        if name == FILE_COLUMN and (not len(column) or _is_file_name(column[0].as_py(), files)):
+            continue
+        for path, leaf in leaves((name,), column):
+            sample.profiles.setdefault(path, profile()).add(leaf)
+            count += 1
+    return count
+
+
+def _is_file_name(value: Any, files: Sequence[InputFile]) -> bool:
+    return any(posixpath.basename(file.path).encode(errors="replace").decode() == value for file in files)
+
+
+def _check_encoding(spec: Spec, batch: Batch, faults: list[Fault], files: Sequence[InputFile]) -> None:
+    for fault in faults:
+        if fault.reason == Reason.BAD_ENCODING and isinstance(spec.source, TextSource):
+            index, line = file_and_line(int(batch.position[fault.rows[0]]))
+            raise InputError(f"{files[index].name}, line {line}: not {spec.source.encoding} text; {_NAME_ENCODING}")

@@ -1,0 +1,168 @@
+"""A draft that is built unchanged keeps every row and value, or says what it leaves out."""
+
+import json
+import math
+import tarfile
+import zipfile
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from recordmill.pipeline.draft.draft import draft_spec
+from recordmill.pipeline.draft.writing import settings
+from recordmill.schemas.errors import InputError
+from support.direct import convert
+
+
+def drafted(mill, name, content=None):
+    """Return the draft, and the records that it gives, as lists of values."""
+    draft = draft_spec(str(mill.folder / name if content is None else mill.write(name, content)))
+    outcome = convert(mill, draft.text())
+    assert not outcome.rejects
+    names = [entry.key for entry in draft.features if not entry.hint]
+    return draft, [list(row) for row in zip(*map(outcome.values, names), strict=True)]
+
+
+def jsonl(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "rows"),
+    [
+        ("a.csv", "k,t\n1,a\0b\n2,c\n", [[1, "a\0b"], [2, "c"]]),
+        ("a.csv", "1,?,3.5\n2,7,4.5\n3,8,5.5\n", [[1, None, 3.5], [2, 7, 4.5], [3, 8, 5.5]]),
+        ("a.csv", "x,?\ny,7\nz,8\n", [["x", None], ["y", 7], ["z", 8]]),
+        ("a.csv", "n,t\n1, a\n?,?\n-,b\n", [[1, " a"], [None, "?"], [None, "b"]]),
+        ("a.csv", "n,t\n1,-\n?,?\n-,b\n", [["1", "-"], ["?", "?"], ["-", "b"]]),
+        ("a.csv", "n,t\n1,-\n2,?\n", [[1, "-"], [2, "?"]]),
+        ("a.csv", "n,phone\n+1,+4712345678\n", [[1, "+4712345678"]]),
+        ("a.csv", "_file,n\nx,1\n", [["x", 1]]),
+        ("a.csv", 'k,t\n1,"say \\"hi\\" now"\n2,plain\n', [[1, 'say "hi" now'], [2, "plain"]]),
+        ("a.csv", 'k,t\n1,"5\\""\n2,"a,b"\n', [[1, '5"'], [2, "a,b"]]),
+        ("a.csv", 'k,t\n1,"C:\\"\n2,"a,b"\n', [[1, "C:\\"], [2, "a,b"]]),
+        ("a.tsv", 'k\tt\n1\t"say \\"hi\\""\n2\tx\n', [[1, 'say "hi"'], [2, "x"]]),
+        ("a.data", " 0.5  18.0  2\n 1.5   0.0  3\n", [[0.5, 18, 2], [1.5, 0, 3]]),
+        ("a.txt", "x  y\n1  2\n3  4\n", [[1, 2], [3, 4]]),
+        (
+            "a.data",
+            '18.0   8   ?\t"ford torino"\n15.0   4   3\t"vw"\n',
+            [[18, 8, None, "ford torino"], [15, 4, 3, "vw"]],
+        ),
+        ("a.csv", "seen at\n2024-01-01 10:00\n2024-01-02 11:00\n", [["2024-01-01 10:00"], ["2024-01-02 11:00"]]),
+        ("a.txt", "the cat sat\non the mat\n", [["the cat sat"], ["on the mat"]]),
+        ("a.jsonl", '["a", 1]\n["b", 2]\n', [["a", 1], ["b", 2]]),
+        ("a.json", '[["a", 1],\n["b", 2]]', [["a", 1], ["b", 2]]),
+        ("a.json", '{"columns":["t","n"],"index":[0,1],"data":[["a",1],["b",2]]}', [["a", 1], ["b", 2]]),
+    ],
+)
+def test_every_row_and_value_is_kept(mill, name, content, rows):
+    assert drafted(mill, name, content)[1] == rows
+
+
+def test_a_backslash_far_below_the_head_sets_the_escape(mill):
+    _, rows = drafted(mill, "a.csv", "k,t\n" + '1,"a,b"\n' * 10_000 + '2,"say \\"hi\\" now"\n')
+    assert rows[-2:] == [[1, "a,b"], [2, 'say "hi" now']]
+
+
+@pytest.mark.parametrize(("item", "filler"), [(4, 0), ("x", b""), (0.5, math.nan)])
+def test_a_missing_list_is_not_made_up(mill, item, filler):
+    path = mill.write("a.jsonl", jsonl([{"k": 1, "v": [item, None]}, {"k": 2}, {"k": 3, "v": []}]))
+    draft = draft_spec(str(path))
+    first, *others = convert(mill, draft.text()).column("v")
+    assert (first[1], others) == (pytest.approx(filler, nan_ok=True), [None, []])
+    assert "filled in: 'v'" in draft.text()
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "note"),
+    [
+        ("a.csv", "1,2\na,b,c\n1,2,3\n4,5,6\n", "Left out as a title: the line '1,2'"),
+        ("a.csv", "x\n47.60620951\n", "float32 keeps about 7 digits of 'x'"),
+        ("a.csv", 'n,t\n1,"Go" now\n2,"y"\n', "all are kept as part of the values"),
+        ("a.txt", "One.\nTwo.\n\nThree and more.\n", "blank lines are skipped"),
+        ("a.json", '{"rows": [{"n": 1}], "year": 2020}', "beside 'rows', under 'year'"),
+        ("a.jsonl", jsonl([{"t": "a", "counts": {f"w{n}": n for n in range(1100)}}]), "not columns: 'counts'"),
+        ("a.jsonl", jsonl({"t": "a", "counts": {f"w{n}": n}} for n in range(100)), "not columns: 'counts'"),
+        ("a.jsonl", jsonl({f"w{n}": n} for n in range(100)), "commonest are left out"),
+        ("a.jsonl", jsonl([{f"o{n}": {"a": 1} for n in range(202)}] * 2), "of objects: 'o200.a', 'o201.a'"),
+    ],
+    ids=["title", "digits", "quotes", "blanks", "keys", "map", "sparse map", "rare keys", "many objects"],
+)
+def test_what_is_left_out_or_changed_is_named(mill, name, content, note):
+    draft, rows = drafted(mill, name, content)
+    assert note in draft.text()
+    assert rows
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+@pytest.mark.parametrize(
+    ("document", "layout"),
+    [
+        ({"a": {"0": 1, "1": 2}, "b": {"0": "x", "1": "y"}}, "an object for each column"),
+        ({"0": {"a": 1, "b": "x"}, "1": {"a": 2, "b": "y"}}, "objects by key"),
+        ({"a": [1, 2], "b": ["x", "y"]}, "an array for each column"),
+    ],
+)
+def test_a_json_table_without_rows_is_named(mill, document, layout, indent):
+    with pytest.raises(InputError, match=f"holds {layout}.*records"):
+        draft_spec(str(mill.write("a.json", json.dumps(document, indent=indent))))
+
+
+def test_the_sample_ends_early_among_very_many_rejects(mill):
+    draft = draft_spec(str(mill.write("a.csv", "a,b\n" + "1,2\n1,2\n1,2\n3\n" * 30_000)))
+    assert "from the first 80,003 rows" in draft.notes[0]
+    assert settings(draft.checks) == {"max_rejected": "50%"}
+
+
+def test_a_git_lfs_pointer_is_named(mill):
+    path = mill.write("a.csv", f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12345\n")
+    with pytest.raises(InputError, match="Git LFS pointer"):
+        draft_spec(str(path))
+
+
+def test_hive_folders_become_columns(mill):
+    for x, folder in enumerate(["label=a%2Fb/year=2020/id=01", "label=dog/year=__HIVE_DEFAULT_PARTITION__/id=2"]):
+        pq.write_table(pa.table({"x": [x] * 3}), mill.write(f"t/{folder}/part-0.parquet", b""))
+    mill.write("t/_SUCCESS", "")
+    draft, rows = drafted(mill, "t")
+    assert rows == [[0, "a/b", 2020, "01"]] * 3 + [[1, "dog", None, "2"]] * 3
+    assert "Left out" not in draft.text()
+
+
+def test_a_folder_names_the_files_that_it_leaves_out(mill):
+    for name, content in {"_train.csv": "n\n1\n", "test.csv": "n\n2\n", "more.jsonl": '{"n": 3}'}.items():
+        mill.write(f"data/{name}", content)
+    draft, rows = drafted(mill, "data")
+    assert rows == [[1], [2]]
+    assert "files of another kind: 'more.jsonl'" in draft.text()
+
+
+def test_a_title_that_only_the_first_file_has_is_warned_of(mill):
+    mill.write("data/a.csv", "Title\n1,a\n3,b\n5,c\n")
+    mill.write("data/b.csv", "7,d\n9,e\n")
+    assert "b.csv does not start as the first" in draft_spec(str(mill.folder / "data")).warnings[0]
+
+
+@pytest.mark.parametrize("name", ["data.zip", "data.tar.gz"])
+def test_the_members_of_an_archive(mill, name):
+    files = {"d/README.md": "Read me.", "d/a.csv": "n,t\n1,x\n", "d/b.csv": "n,t\n2,y\n", "__MACOSX/d/._a.csv": "\0"}
+    path = mill.folder / name
+    with zipfile.ZipFile(path, "w") if name.endswith("zip") else tarfile.open(path, "w:gz") as archive:
+        add = archive.write if name.endswith("zip") else archive.add
+        for member, content in files.items():
+            add(mill.write(f"loose/{member}", content), member)
+    draft, rows = drafted(mill, name)
+    assert (draft.name, settings(draft.source)["members"], rows) == ("data", "*/*.csv", [[1, "x"], [2, "y"]])
+    assert "another kind: 'd/README.md'." in draft.text()
+
+
+def test_images_of_several_kinds_in_an_archive(mill):
+    image = pytest.importorskip("PIL.Image").new("RGB", (8, 8))
+    with zipfile.ZipFile(mill.folder / "pets.zip", "w") as archive:
+        for name, kind in (("cat/1.png", "PNG"), ("dog/2.JPG", "JPEG")):
+            with archive.open(name, "w") as member:
+                image.save(member, kind)
+    outcome = convert(mill, draft_spec(str(mill.folder / "pets.zip")).text())
+    assert (outcome.values("name"), outcome.values("label")) == (["1.png", "2.JPG"], [0, 1])
