@@ -14,8 +14,9 @@ Separator = Annotated[str, Field(min_length=1)]
 
 
 def _check_distinct(names: list[str]) -> None:
+    first_index: dict[str, int] = {}
     for index, name in enumerate(names):
-        if name in names[:index]:
+        if first_index.setdefault(name, index) != index:
             raise Misplaced(f"column {name!r} is named twice", "columns", index)
 
 
