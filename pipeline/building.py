@@ -12,7 +12,7 @@ from recordmill.pipeline.frames import frame_as_source
 from recordmill.pipeline.runners.flags import DASK, DATAFLOW, LOCAL, Flags, check_with_beam, parse_flags
 from recordmill.pipeline.runners.startup import import_beam_for_local_run
 from recordmill.pipeline.specs import SpecLike, explained
-from recordmill.schemas.errors import SpecError
+from recordmill.schemas.errors import SpecError, TypesChanged
 from recordmill.schemas.manifest import Manifest
 from recordmill.transforms.dataset import leases, versions
 from recordmill.transforms.dataset.attempt import JobLost, attempt, is_published, writable
@@ -25,6 +25,8 @@ from recordmill.transforms.storage import storage
 
 if TYPE_CHECKING:
     from recordmill.transforms.plan.plan import Plan
+
+_STARTING_AGAIN = "The input has types that its head did not show. Reading all of it for them, and starting again ..."
 
 
 @dataclass(frozen=True)
@@ -95,19 +97,26 @@ def build(
                 return BuildResult("unchanged", folder, current)
         from recordmill.transforms.dataset.comparison import check_schema
         from recordmill.transforms.plan.plan import make_plan
+        from recordmill.transforms.read.widening import EVERYTHING, HEAD
 
         if flags.given:
             check_with_beam(flags)
         with explained(spec, inputs.names):
-            plan = make_plan(spec, inputs, limit).following(destination)
-            if current:
-                check_schema(spec, plan.features, current)
-            log_warnings(plan.certain_warnings)
-            if flags.runner == LOCAL:
-                _build_locally(plan, destination, mark, flags, workers=workers, progress=progress)
-                result = BuildResult("published", destination.folder, versions.read_manifest(destination.folder))
-            else:
-                result = _build_remotely(plan, destination, mark, flags, wait=wait, progress=progress)
+            for reach in (HEAD, EVERYTHING):
+                plan = make_plan(spec, inputs, limit, reach=reach).following(destination)
+                if current:
+                    check_schema(spec, plan.features, current)
+                if reach is HEAD:
+                    log_warnings(plan.certain_warnings)
+                try:
+                    result = _run(plan, destination, mark, flags, workers=workers, wait=wait, progress=progress)
+                    break
+                except TypesChanged:
+                    if reach is EVERYTHING:
+                        raise
+                if progress:
+                    print(_STARTING_AGAIN, file=sys.stderr, flush=True)
+                destination = replace(destination, version=Destination.new(dataset, force=True).version)
     if result.manifest:
         log_warnings(warning for warning in result.manifest.warnings if warning not in plan.certain_warnings)
     return result
@@ -124,6 +133,15 @@ def _check_arguments(flags: Flags, workers: int | None, limit: int | None, wait:
     if not direct.isdecimal() or (workers and int(direct) not in (0, workers)):
         raise SpecError("--direct_num_workers means the same as --workers: give one of them, with a number")
     return workers or int(direct) or None
+
+
+def _run(
+    plan: "Plan", destination: Destination, mark: str, flags: Flags, *, workers: int | None, wait: bool, progress: bool
+) -> BuildResult:
+    if flags.runner != LOCAL:
+        return _build_remotely(plan, destination, mark, flags, wait=wait, progress=progress)
+    _build_locally(plan, destination, mark, flags, workers=workers, progress=progress)
+    return BuildResult("published", destination.folder, versions.read_manifest(destination.folder))
 
 
 def _build_locally(

@@ -1,6 +1,7 @@
 """`preview` runs a spec on the head of its input, in this process and without Beam."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from recordmill.pipeline.rejects import first_rejects
 from recordmill.pipeline.specs import explained
+from recordmill.schemas.errors import TypesChanged
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.counter import RowCounter
 from recordmill.transforms.accounting.counts import Count
@@ -21,6 +23,7 @@ from recordmill.transforms.plan.plan import Plan, make_plan
 from recordmill.transforms.read.parts import InputFile, Part
 from recordmill.transforms.read.reader import ReadPlan
 from recordmill.transforms.read.source import read_batches
+from recordmill.transforms.read.widening import EVERYTHING, Reach
 from recordmill.transforms.rows.batch import Batch, file_and_line
 from recordmill.transforms.steps.step import Branch, Step
 from recordmill.transforms.steps.vocabularies import analysis_name
@@ -63,10 +66,16 @@ def preview(spec: Spec, count: int, limit: int | None = None) -> Preview:
     with explained(spec):
         inputs = list_inputs(spec)
     with explained(spec, inputs.names):
-        found = Preview(make_plan(spec, inputs))
-        executor = _SamplingExecutor(found.plan, count, limit)
-        _analyse(found, executor)
-        _make_records(found, executor)
+        for size in (0, 2 * SAMPLE_BYTES, 2 * JOINED_BYTES):
+            with suppress(TypesChanged):
+                return _preview(make_plan(spec, inputs, reach=Reach(size, sample=True)), count, limit)
+        return _preview(make_plan(spec, inputs, reach=EVERYTHING), count, limit)
+
+
+def _preview(plan: Plan, count: int, limit: int | None) -> Preview:
+    found, executor = Preview(plan), _SamplingExecutor(plan, count, limit)
+    _analyse(found, executor)
+    _make_records(found, executor)
     _summarise(found, executor)
     return found
 

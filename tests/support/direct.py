@@ -1,15 +1,18 @@
 """A spec is run by the executor here, without Beam. That takes milliseconds where a build takes a second."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 from recordmill.pipeline.rejects import first_rejects
 from recordmill.pipeline.specs import explained, resolve_spec
+from recordmill.schemas.errors import TypesChanged
 from recordmill.transforms.plan.executor import Executor
 from recordmill.transforms.plan.inputs import list_inputs
 from recordmill.transforms.plan.leaks import warnings_that_hold
 from recordmill.transforms.plan.passes import Artifact
 from recordmill.transforms.plan.plan import make_plan
 from recordmill.transforms.plan.repeats import repeats_of_notes
+from recordmill.transforms.read.widening import EVERYTHING, HEAD
 from recordmill.transforms.stats.collector import Collector, assemble
 from recordmill.transforms.steps.vocabularies import analysis_name
 from support.builds import parse_record
@@ -50,23 +53,31 @@ class Outcome:
         return [(reject["line"], reject["reason"]) for reject in self.rejects]
 
 
-def plan_of(mill, spec):
+def plan_of(mill, spec, reach=HEAD):
     spec = resolve_spec(mill.spec(spec))
     with explained(spec):
         inputs = list_inputs(spec)
     with explained(spec, inputs.names):
-        return make_plan(spec, inputs)
+        return make_plan(spec, inputs, reach=reach)
 
 
 def convert(mill, spec):
+    """Like a build, this starts again if the data does not fit the types of its head."""
     plan = plan_of(mill, spec)
+    with explained(plan.spec, plan.inputs.names), suppress(TypesChanged):
+        return _run(plan)
+    plan = plan_of(mill, spec, EVERYTHING)
+    with explained(plan.spec, plan.inputs.names):
+        return _run(plan)
+
+
+def _run(plan):
     spec, executor, repeats = plan.spec, Executor(plan), repeats_of_notes(plan.last_pass.steps)
     collector, placed = Collector(spec, repeats), []
-    with explained(spec, plan.inputs.names):
-        executor.analyse()
-        for records in executor.records():
-            collector.add(records)
-            placed += [(records.rows.place(row), records.split, framed) for row, framed in enumerate(records.framed)]
+    executor.analyse()
+    for records in executor.records():
+        collector.add(records)
+        placed += [(records.rows.place(row), records.split, framed) for row, framed in enumerate(records.framed)]
     executor.check_counts()
     placed.sort(key=lambda entry: entry[0])
     counts = executor.counter.counts

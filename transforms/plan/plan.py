@@ -16,6 +16,7 @@ from recordmill.transforms.plan.sources import settle_source, with_branches
 from recordmill.transforms.plan.split_key import SplitKey, choose_split_key, with_split_step
 from recordmill.transforms.plan.split_rule import changed_splits_warning, split_rule
 from recordmill.transforms.read.reader import ReadPlan
+from recordmill.transforms.read.widening import HEAD, Reach
 from recordmill.transforms.runtime.extras import require_extra
 from recordmill.transforms.steps.analysis import Analysis
 from recordmill.transforms.steps.registry import make_steps
@@ -56,8 +57,13 @@ class Plan:
         return replace(self, analyses=analyses, warnings=self.warnings + ((PlanWarning(warning),) if warning else ()))
 
 
-def make_plan(spec: Spec, inputs: Inputs, limit: int | None = None, read_plan: ReadPlan | None = None) -> Plan:
-    """Check a spec against the heads of its inputs, and plan it. A `read_plan` stands in for a source without files."""
+def make_plan(
+    spec: Spec, inputs: Inputs, limit: int | None = None, read_plan: ReadPlan | None = None, reach: Reach = HEAD
+) -> Plan:
+    """Check a spec against the heads of its inputs, and plan it. A `read_plan` stands in for a source without files.
+
+    `reach` says how much more of the inputs is read for their types.
+    """
     steps = []
     for step in make_steps(spec):
         with located(*step.at):
@@ -66,8 +72,8 @@ def make_plan(spec: Spec, inputs: Inputs, limit: int | None = None, read_plan: R
     analyses = {analysis.name: analysis for analysis in (*vocabulary_analyses(spec), *own_analyses)}
     for extra, purpose in _needed_extras(steps, analyses).items():
         require_extra(extra, purpose)
-    source = Branch(read_plan) if read_plan else settle_source(spec, steps, inputs.files, limit)
-    steps = with_branches(spec, steps, inputs)
+    source = Branch(read_plan) if read_plan else settle_source(spec, steps, inputs.files, limit, reach)
+    steps = with_branches(spec, steps, inputs, reach)
     warnings = [PlanWarning(message) for message in inputs.warnings()]
     warnings += [PlanWarning(message) for step in steps for message in step.warnings]
 

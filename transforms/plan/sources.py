@@ -6,10 +6,13 @@ from dataclasses import replace
 from recordmill.schemas.sources import TextSource, TfrecordSource
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.plan.inputs import Inputs
-from recordmill.transforms.read.columns import ColumnUse, settle_columns
+from recordmill.transforms.plan.source_types import field_use, settle_types
+from recordmill.transforms.read.columns import ColumnUse
+from recordmill.transforms.read.fields import FieldUse
 from recordmill.transforms.read.parts import InputFile
-from recordmill.transforms.read.reader import ReadPlan
+from recordmill.transforms.read.reader import ColumnTypes, ReadPlan
 from recordmill.transforms.read.tasks import plan_tasks
+from recordmill.transforms.read.widening import HEAD, Reach
 from recordmill.transforms.steps.step import Branch, SecondSource, Step
 
 
@@ -26,27 +29,34 @@ def split_uses(spec: Spec) -> list[ColumnUse]:
     return [ColumnUse.column(name, "splits", "key") for name in splits.key or ()]
 
 
-def settle_source(spec: Spec, steps: Sequence[Step], files: Sequence[InputFile], limit: int | None) -> Branch:
+def settle_source(
+    spec: Spec, steps: Sequence[Step], files: Sequence[InputFile], limit: int | None, reach: Reach = HEAD
+) -> Branch:
     """Return the main source's branch, as yet without steps."""
     sure, possible = _unmet_uses(spec, steps)
     read_plan = ReadPlan(spec.source, limits=spec.limits, depths=_depths(spec, steps))
-    read_plan = settle_columns(replace(read_plan, types=_types(spec, read_plan, steps, "")), files, sure, possible)
+    read_plan = replace(read_plan, types=_types(spec, read_plan, steps, ""))
+
+    def fields_in(seen: ColumnTypes) -> FieldUse:
+        return field_use(seen, "", split_uses(spec), steps, feature_uses(spec))
+
+    read_plan = settle_types(read_plan, files, sure, possible, fields_in, reach, limit)
     return Branch(read_plan, tuple(files), plan_tasks(read_plan, files, limit))
 
 
-def with_branches(spec: Spec, steps: Sequence[Step], inputs: Inputs) -> list[Step]:
+def with_branches(spec: Spec, steps: Sequence[Step], inputs: Inputs, reach: Reach = HEAD) -> list[Step]:
     """Return the steps, each with its second source settled if it has one."""
     settled = list(steps)
     for index, step in enumerate(steps):
         if step.second_source:
             files = inputs.joined[int(step.at[1])]
-            read_plan = _settle_second_source(spec, step.second_source, steps[index + 1 :], files)
+            read_plan = _settle_second_source(spec, step.second_source, steps[index + 1 :], files, reach)
             settled[index] = step.with_branch(Branch(read_plan, tuple(files), plan_tasks(read_plan, files)))
     return settled
 
 
 def _settle_second_source(
-    spec: Spec, source: SecondSource, later: Sequence[Step], files: Sequence[InputFile]
+    spec: Spec, source: SecondSource, later: Sequence[Step], files: Sequence[InputFile], reach: Reach
 ) -> ReadPlan:
     prefix = source.prefix
     possible = [
@@ -56,7 +66,13 @@ def _settle_second_source(
         if any(name.startswith(prefix) for name in use.names)
     ]
     types = _types(spec, source.read_plan, later, prefix, source.reads)
-    return settle_columns(replace(source.read_plan, types=types), files, source.reads, possible)
+    keys = [*(ColumnUse.column(prefix + use.text) for use in source.reads), *split_uses(spec)]
+
+    def fields_in(seen: ColumnTypes) -> FieldUse:
+        # All the rows of a second source meet in one table.
+        return replace(field_use(seen, prefix, keys, later, feature_uses(spec)), loose=frozenset())
+
+    return settle_types(replace(source.read_plan, types=types), files, source.reads, possible, fields_in, reach)
 
 
 def column_types(spec: Spec, steps: Sequence[Step]) -> dict[str, str]:

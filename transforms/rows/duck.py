@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from recordmill.transforms.kernels.arrays import canonical
 
@@ -83,12 +84,15 @@ def query(expression: str, columns: Mapping[str, pa.Array], parameters: Sequence
             _local.macros.add(name)
     try:
         database.register("rows", pa.table(dict(columns)))
-        result = database.sql(f"SELECT (\n{expression}\n) FROM rows", params=list(parameters)).to_arrow_table()
+        relation = database.sql(f"SELECT (\n{expression}\n) FROM rows", params=list(parameters))
+        is_unsigned, result = relation.types[0].id == "uhugeint", relation.to_arrow_table()
     except (duckdb.Error, pa.ArrowException, OSError) as error:
         static = isinstance(error, duckdb.BinderException | duckdb.CatalogException | duckdb.ParserException)
         raise DuckError(str(error), static) from None
     finally:
         database.unregister("rows")
+    if is_unsigned and pc.any(pc.less(result.column(0), pa.scalar(0, result.column(0).type))).as_py():
+        raise DuckError("a UHUGEINT of 2^127 or more would wrap; cast it to VARCHAR, or take a remainder", static=True)
     return canonical(result.column(0))
 
 

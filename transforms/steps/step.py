@@ -22,6 +22,7 @@ from recordmill.transforms.read.reader import ReadPlan
 from recordmill.transforms.read.tasks import ReadTasks
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.steps.analysis import Analysis, Observation, Partial
+from recordmill.transforms.steps.field_trace import FieldTrace
 from recordmill.transforms.steps.lineage import KnownColumns, Lineage
 
 
@@ -174,6 +175,14 @@ class Step:
         """Update what is known about the columns, or refuse what the spec asks of them. Return the step to run."""
         columns.update(dict.fromkeys(self.writes, Lineage(derived=True)))
         return self
+
+    def trace_fields(self, trace: FieldTrace) -> None:
+        """Tell which parts of a source's objects the step reads. Unless it only takes lists apart, that is all."""
+        for use in self.reads:
+            read = trace.read(use)
+            if use.text not in self.reshapes:
+                trace.use_whole(*read.values())
+        trace.write(self.writes)
 
     def depths_before(self, depths: dict[str, int]) -> dict[str, int]:
         """Given how many levels of lists some columns have after the step, return those that are sure before it."""

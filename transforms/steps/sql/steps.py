@@ -15,8 +15,10 @@ from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.cells.convert import describe_type
 from recordmill.transforms.rows.faults import faults_at
 from recordmill.transforms.rows.shared import unshare
+from recordmill.transforms.steps.field_trace import FieldTrace
 from recordmill.transforms.steps.lineage import KnownColumns, Lineage
 from recordmill.transforms.steps.sql.expression import Expression
+from recordmill.transforms.steps.sql.fields import trace_expression
 from recordmill.transforms.steps.step import Context, RowEffect, Step
 from recordmill.transforms.steps.vocabularies import analysis_name
 
@@ -42,6 +44,9 @@ class _SqlStep(Step):
         copied = self.expression.copied(columns)
         columns.update(dict.fromkeys(self.writes, columns[copied] if copied else Lineage(derived=True)))
         return self
+
+    def trace_fields(self, trace: FieldTrace) -> None:
+        trace.write(self.writes, trace_expression(self.expression.use, trace))
 
 
 class Derive(_SqlStep):

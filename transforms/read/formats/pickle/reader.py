@@ -137,9 +137,16 @@ class PickleReader(Reader):
         return Rows(dict(columns), row_positions(file, before + start, stop - start), faults)
 
 
+def _python_value(column: pa.Array, row: int) -> Any:
+    try:
+        return column[row].as_py()
+    except OverflowError:  # A date that Python cannot hold.
+        return column[row : row + 1].to_string(skip_new_lines=True)
+
+
 def _original_row(table: Table, columns: dict[str, pa.Array], start: int, row: int) -> Any:
     """Return a row as the pickle has it, with the values that its columns could not hold."""
-    values = {name: column[row].as_py() for name, column in columns.items()}
+    values = {name: _python_value(column, row) for name, column in columns.items()}
     for name, column in table.items():
         if isinstance(column, Column) and start + row in column.misfits:
             values[name] = column.misfits[start + row][2]

@@ -21,6 +21,7 @@ from recordmill.transforms.kernels.arrays import BINARY, STRING, TIMESTAMP, cano
 from recordmill.transforms.read.formats.pickle.safe import Stored, plain_scalar, resolve
 from recordmill.transforms.read.formats.tables import from_numpy, nested
 from recordmill.transforms.read.usage import Usage
+from recordmill.transforms.rows.cells.times import numpy_time_faults
 from recordmill.transforms.rows.faults import Fault, faults_at
 
 Converted = tuple[pa.Array, list[Fault]]
@@ -58,7 +59,7 @@ class Converter:
             return self.convert(values if type(values) is list else list(values))
         if values.dtype != object:
             try:
-                return from_numpy(values), []
+                return from_numpy(values), numpy_time_faults(values)
             except TypeError:
                 values = values.astype(object)
         inner = self

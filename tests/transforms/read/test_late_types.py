@@ -1,0 +1,292 @@
+"""Types that the head of the input does not show, in JSON and in files that state their types."""
+
+import gzip
+import json
+import random
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from recordmill.pipeline import build
+from recordmill.pipeline.preview import preview
+from recordmill.pipeline.specs import resolve_spec
+from recordmill.schemas import InputError, SpecError
+from recordmill.schemas.errors import TypesChanged
+from recordmill.transforms.plan.executor import Executor
+from recordmill.transforms.plan.plan import make_plan
+from recordmill.transforms.read.formats.json.lines import JsonLinesReader
+from recordmill.transforms.read.widening import EVERYTHING
+from support.direct import convert, plan_of
+
+TEXT, NUMBER = {"type": "string", "optional": True}, {"type": "int64", "optional": True}
+HEAD = 40
+"""This many rows are more than the head holds."""
+
+
+@pytest.fixture(autouse=True)
+def short_head(monkeypatch):
+    monkeypatch.setattr("recordmill.transforms.read.peeking._PEEK_BYTES", 200)
+    monkeypatch.setattr("recordmill.transforms.read.formats.text_file._HEAD_BYTES", 200)
+    monkeypatch.setattr("recordmill.transforms.plan.source_types._BLOCK_BYTES", 500)
+
+
+@pytest.fixture(params=["whole", "tiny"])
+def any_cuts(request):
+    if request.param == "tiny":
+        request.getfixturevalue("tiny_pieces")
+
+
+def json_spec(mill, rows, steps, features, name="in.jsonl", **source):
+    content = "".join(json.dumps({**row, "pad": "." * 30}) + "\n" for row in rows).encode()
+    mill.write(name, gzip.compress(content) if name.endswith(".gz") else content)
+    return {"source": {"format": "jsonl", "path": name, **source}, "steps": steps, "features": features}
+
+
+def parquet_spec(mill, tables, steps, features, **source):
+    for index, columns in enumerate(tables):
+        pq.write_table(pa.table(columns), mill.folder / f"{index:02}.parquet")
+    return {"source": {"format": "parquet", "path": "*.parquet", **source}, "steps": steps, "features": features}
+
+
+def derive(**columns):
+    return [{"derive": columns}]
+
+
+@pytest.mark.parametrize("name", ["in.jsonl", "in.jsonl.gz"])
+def test_one_late_float_makes_every_row_a_float(mill, any_cuts, name):
+    rows = [{"x": 7.5 if row == 55 else 7} for row in range(60)]
+    built = convert(mill, json_spec(mill, rows, derive(text="'v' || x"), {"text": "string"}, name))
+    assert built.values("text") == [f"v{float(row['x'])}" for row in rows]
+
+
+def test_a_build_and_a_preview_start_again(mill, tiny_pieces):
+    rows = [{"x": 7}] * 60 + [{"x": 7.5}]
+    spec = mill.spec(json_spec(mill, rows, derive(half="x // 2"), {"half": "float32"}))
+    result = build(spec, mill.folder / "out", workers=2)
+    assert [path.name for path in (mill.folder / "out").rglob("manifest.json")] == ["manifest.json"]
+    assert result.manifest.splits["train"].records == 61
+    assert build(spec, mill.folder / "out").status == "unchanged"
+    assert "3.5" in str(preview(resolve_spec(spec), 1).records[0].record)
+
+
+def test_without_a_launcher_the_error_says_what_to_declare(mill):
+    plan = plan_of(mill, json_spec(mill, [{"x": 7}] * HEAD + [{"x": 7.5}], derive(y="x * 2"), {"y": "float32"}))
+    with pytest.raises(TypesChanged, match=r"x needs the type float64.*`types: \{x: float64\}`"):
+        list(Executor(plan).records())
+
+
+@pytest.mark.parametrize(
+    ("steps", "feature"),
+    [
+        (derive(n="m.n"), "n"),
+        (derive(n="m['n'] + len(l)"), "n"),
+        (derive(k="m", n="k.n"), "n"),
+        (derive(n="[e.n FOR e IN l IF e.n > 0][1]"), "n"),
+        (derive(n="list_filter(l, lambda e: e.n > 0)[1].n"), "n"),
+        (derive(n="m.n.abs()"), "n"),
+        ([{"explode": ["l"]}, *derive(n="l.n")], "n"),
+        ([{"filter": "m IS NOT NULL"}], "late"),
+    ],
+)
+def test_what_the_spec_does_not_use_costs_no_second_reading(mill, monkeypatch, tiny_pieces, steps, feature):
+    monkeypatch.setattr(JsonLinesReader, "widen", lambda *_: pytest.fail("read on"))
+    early, late = {"n": 1, "junk": 1, "none": None}, {"n": 1, "junk": 1.5, "none": "x", "new": [2]}
+    rows = [{"m": early, "l": [early]}] * HEAD + [{"m": late, "l": [late], "late": 3, "other": 1}] * HEAD
+    built = convert(mill, json_spec(mill, rows, steps, {feature: NUMBER}))
+    assert (len(built.records), built.rejects) == (2 * HEAD, [])
+    assert built.values(feature)[-1] > 0
+
+
+@pytest.mark.parametrize(
+    ("early", "late", "expression", "wanted"),
+    [
+        ({"m": {"w": 1}}, {"m": {"w": 2, "alt": "late"}}, "m.alt", "late"),
+        ({"m": {"w": 1}}, {"m": {"ALT": "late"}}, "m.alt", "late"),
+        ({"m": None}, {"m": {"a": {"b": "late"}}}, "m.a.b", "late"),
+        ({"m": {}}, {"m": {"a": [{"b": "late"}]}}, "m.a[1].b", "late"),
+        ({}, {"m": ["late"]}, "m[1]", "late"),
+        ({"m": []}, {"m": [{"a": "late"}]}, "m[1]['a']", "late"),
+        ({"m": None}, {"m": {"a": 1}}, "CASE WHEN m IS NOT NULL THEN 'there' END", "there"),
+        ({"Word": "other"}, {"word": "late"}, "upper(word)", "LATE"),
+    ],
+)
+def test_a_late_column_or_field(mill, any_cuts, early, late, expression, wanted):
+    built = convert(mill, json_spec(mill, [early] * HEAD + [late, early], derive(v=expression), {"v": TEXT}))
+    assert (built.values("v"), built.rejects) == ([None] * HEAD + [wanted, None], [])
+
+
+def test_a_declared_column_may_turn_out_to_hold_lists(mill, any_cuts):
+    features = {"a": {**NUMBER, "shape": [-1]}}
+    built = convert(mill, json_spec(mill, [{"a": None}] * HEAD + [{"a": [1, 2]}], [], features))
+    assert built.column("a") == [None] * HEAD + [[1, 2]]
+
+
+def test_the_first_value_gives_a_late_column_its_kind(mill, any_cuts):
+    rows = [{}] * HEAD + [{"a": {}}, {"a": 1}] + [{"a": "x"}] * HEAD
+    built = convert(mill, json_spec(mill, rows, derive(v="a + 1"), {"v": NUMBER}))
+    assert built.values("v") == [None] * HEAD + [2]
+    assert {reason for _, reason in built.reasons} == {"wrong_type"}
+
+
+def test_an_object_used_whole_keeps_every_field(mill, any_cuts):
+    rows = [{"m": [{"text": f"hello {row}"}]} for row in range(HEAD)]
+    rows += [{"m": [{"text": "", "tool": tool}]} for tool in ("search", "mail")]
+    built = convert(mill, json_spec(mill, rows, [{"dedupe": ["m"]}, *derive(v="len(m)")], {"v": "int64"}))
+    assert len(built.records) == HEAD + 2
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_random_late_fields_come_out_as_they_went_in(mill, any_cuts, seed):
+    def value(key, depth):
+        if key[0] == "o":
+            keys = rng.sample(["o1", "o2", "l1", "n1", "n2", "s1", "s2"][2 * (depth > 2) :], rng.randint(1, 3))
+            return {each: value(each, depth + 1) for each in keys}
+        if key[0] == "l":
+            return [value("n" if depth > 2 else "o", depth + 1) for _ in range(rng.randrange(3))]
+        return rng.choice([1, 2, 3, 4.5]) if key[0] == "n" else rng.choice("xyz")
+
+    rng = random.Random(seed)
+    objects = [{"n1": 0}] * HEAD + [value("o", 0) for _ in range(40)]
+    built = convert(mill, json_spec(mill, [{"m": m} for m in objects], derive(v="to_json(m)"), {"v": "string"}))
+    filled = {"object_hook": lambda found: {key: item for key, item in found.items() if item is not None}}
+    assert [json.loads(text, **filled) for text in built.values("v")] == objects
+
+
+def test_a_field_of_several_kinds_is_kept_as_text(mill, any_cuts):
+    rows = [{"m": {"c": 1}}] * HEAD + [{"m": {"c": [2]}}]
+    built = convert(mill, json_spec(mill, rows, derive(v="to_json(m)"), {"v": "string"}))
+    assert built.values("v") == ['{"c":"1"}'] * HEAD + ['{"c":"[2]"}']
+
+
+def test_keys_that_are_data(mill, monkeypatch):
+    monkeypatch.setattr("recordmill.transforms.read.formats.json.keys.MOST_KEYS", 30)
+    monkeypatch.setattr("recordmill.transforms.read.formats.json.keys.MOST_CELLS", 10)
+    rows = [{"m": {f"id{row}": row}} for row in range(60)]
+    assert (
+        len(convert(mill, json_spec(mill, rows[:30], [{"dedupe": ["m"]}, *derive(v="1")], {"v": "int64"})).records)
+        == 30
+    )
+    with pytest.raises(InputError, match=r"the objects in m have more than .* keys"):
+        convert(mill, json_spec(mill, rows, derive(v="to_json(m)"), {"v": "string"}))
+    mill.write("step.py", "def step(batch):\n    return batch.append_column('v', batch['m'])\n")
+    built = convert(mill, json_spec(mill, rows, [{"python": "step.py:step"}], {"v": "string"}))
+    assert [json.loads(text) for text in built.values("v")] == [row["m"] for row in rows]
+
+
+def test_a_python_step_gets_the_same_columns_in_every_batch(mill, tiny_pieces):
+    mill.write("step.py", "def step(batch):\n    return batch.append_column('v', [str(batch.schema)] * len(batch))\n")
+    rows = [{"a": 1}] * HEAD + [{"a": 1.5, "b": {"c": 1}}] + [{"a": 1}] * HEAD
+    [schema] = set(convert(mill, json_spec(mill, rows, [{"python": "step.py:step"}], {"v": "string"})).values("v"))
+    assert "a: double" in schema and "b: struct<c: int64>" in schema
+
+
+def test_the_source_of_a_join_is_widened_too(mill, any_cuts):
+    json_spec(mill, [{"k": k, "m": {"x": 1.5 if k == HEAD else 1}} for k in range(HEAD + 1)], [], {}, "side.jsonl")
+    join = {"source": {"format": "jsonl", "path": "side.jsonl"}, "key": "k", "prefix": "s_"}
+    spec = json_spec(mill, [{"k": 0}, {"k": HEAD}], [{"join": join}, *derive(v="s_m.x::VARCHAR")], {"v": "string"})
+    assert convert(mill, spec).values("v") == ["1.0", "1.5"]
+
+
+def test_splits_by_the_whole_row_do_not_depend_on_the_cuts(mill, request):
+    rows = [{"m": {"id": row, "other": None if row < 30 else [row, str(row)][row % 3 == 0]}} for row in range(90)]
+    spec = json_spec(mill, rows, derive(v="m.id"), {"v": "int64"}) | {
+        "splits": {"fractions": {"train": 0.5, "test": 0.5}}
+    }
+    whole = convert(mill, spec).split_of("v")
+    request.getfixturevalue("tiny_pieces")
+    assert convert(mill, spec).split_of("v") == whole
+
+
+def test_fields_that_differ_only_in_letter_case(mill):
+    rows = [{"o": {"n": 10, "N": 20}}]
+    for name, wanted in rows[0]["o"].items():
+        assert convert(mill, json_spec(mill, rows, derive(v=f"o.{name}"), {"v": "int64"})).values("v") == [wanted]
+        spec = parquet_spec(mill, [{"o": [rows[0]["o"]]}], derive(v=f"o.{name}"), {"v": "int64"})
+        assert convert(mill, spec).values("v") == [wanted]
+    with pytest.raises(SpecError, match="o has the fields 'n' and 'N'"):
+        convert(mill, json_spec(mill, rows, derive(v="o.n + o.N"), {"v": "int64"}))
+    spec = json_spec(mill, rows, derive(v="o.n + (to_json(o) ->> 'N')::BIGINT"), {"v": "int64"})
+    assert convert(mill, spec).values("v") == [30]
+
+
+def test_types_cannot_name_a_nested_field(mill):
+    with pytest.raises(SpecError, match="cannot name a nested field"):
+        convert(mill, json_spec(mill, [{"m": {"w": 1}}], derive(w="m.w"), {"w": NUMBER}, types={"m.w": "int64"}))
+
+
+def test_a_misspelled_field_is_still_an_error(mill):
+    with pytest.raises(SpecError, match='Could not find key "typo"'):
+        convert(mill, json_spec(mill, [{"m": {"w": 1}}] * HEAD, derive(w="m.typo"), {"w": NUMBER}))
+
+
+def test_spellings_of_missing_do_not_count_as_text(mill):
+    rows = [{"a": "?", "b": "?"}, {"a": "?", "b": -9}, {"a": 2, "b": 3}]
+    built = convert(mill, json_spec(mill, rows, derive(v="a + 1"), {"v": NUMBER, "b": NUMBER}, missing=["?", "-9"]))
+    assert (built.values("v"), built.values("b"), built.rejects) == ([None, None, 3], [None, None, 3], [])
+
+
+def test_a_limit_bounds_the_second_reading(mill, monkeypatch):
+    monkeypatch.setattr("recordmill.transforms.read.widening._OVERSHOOT", 100)
+    plan = plan_of(mill, json_spec(mill, [{"x": 7}] * 200 + [{"x": 7.5}], derive(y="x * 2"), {"y": "float32"}))
+    assert make_plan(plan.spec, plan.inputs, 5, reach=EVERYTHING).last_pass.source.read_plan.seen["x"] == pa.int64()
+
+
+@pytest.mark.parametrize(
+    ("tables", "expression", "wanted"),
+    [
+        ([{"c": [{"role": "r"}]}, {"c": [{"role": "r", "extra": "e"}]}], "c.extra", [None, "e"]),
+        ([{"c": [{"role": "r", "extra": "e"}]}, {"c": [{"role": "r"}]}], "c.extra", ["e", None]),
+        (
+            [{"c": [[{"a": 1}]]}, {"c": [[{"b": "x", "A": 2}]]}],
+            "to_json(c[1])",
+            ['{"a":1,"b":null}', '{"a":2,"b":"x"}'],
+        ),
+        ([{"c": [{"a": 1, "junk": 1}]}, {"c": [{"junk": "x", "a": 2}]}], "c.a", ["1", "2"]),
+        ([{"c": [7]}, {"c": [7.5]}], "'v' || c", ["v7.0", "v7.5"]),
+        ([{"c": [None]}, {"c": [["x"]]}], "c[1]", [None, "x"]),
+        ([{"k": [1]}, {"k": [2], "c": ["x"]}, {"k": [3]}], "upper(c)", [None, "X", None]),
+        ([{"k": [1], "c": ["x"]}, {"k": [2], "C": ["y"]}], "c", ["x", "y"]),
+    ],
+)
+def test_parquet_files_that_differ(mill, tables, expression, wanted):
+    tables = [{"k": [1], **table} for table in tables]
+    built = convert(mill, parquet_spec(mill, tables, derive(v=expression), {"v": TEXT, "k": "int64"}))
+    assert (built.values("v"), built.rejects) == (wanted, [])
+
+
+@pytest.mark.parametrize("types", [{}, {"c": "int64"}])
+def test_a_column_that_some_parquet_files_lack_gets_a_warning(mill, types):
+    spec = parquet_spec(mill, [{"k": [1]}, {"k": [2], "c": [5]}], [], {"k": "int64", "c": NUMBER}, types=types)
+    executor = Executor(plan_of(mill, spec))
+    list(executor.records())
+    assert "lack the column 'c'" in executor.counter.counts.warnings.pop()
+    assert convert(mill, spec).values("c") == [None, 5]
+
+
+def test_a_column_that_no_parquet_file_has_is_an_error(mill):
+    with pytest.raises(SpecError, match="did you mean 'label'"):
+        convert(mill, parquet_spec(mill, [{"label": [1]}] * 2, [], {"lable": NUMBER}))
+
+
+def test_parquet_types_that_have_nothing_in_common(mill):
+    tables = [{"c": [2**60 + 1]}, {"c": ["2"]}]
+    assert convert(mill, parquet_spec(mill, tables, [], {"c": "int64"})).values("c") == [2**60 + 1, 2]
+    with pytest.raises(InputError, match=r"01\.parquet: c has the type string here, but int64 .* `types`"):
+        convert(mill, parquet_spec(mill, tables, derive(v="c + 1"), {"v": "int64"}))
+    spec = parquet_spec(mill, tables, derive(v="c + 1"), {"v": "int64"}, types={"c": "int64"})
+    assert convert(mill, spec).values("v") == [2**60 + 2, 3]
+
+
+def test_a_value_that_the_wider_type_would_change_is_rejected(mill):
+    built = convert(mill, parquet_spec(mill, [{"c": [1, 2**60 + 1]}, {"c": [0.5]}], derive(v="c * 2"), {"v": "int64"}))
+    assert (built.values("v"), built.reasons) == ([2, 1], [(2, "out_of_range")])
+    assert built.rejects[0]["row"] == {"c": 2**60 + 1}
+
+
+def test_npz_files_that_differ(mill):
+    np.savez(mill.folder / "1.npz", x=[7])
+    np.savez(mill.folder / "2.npz", x=[7.5])
+    spec = {"source": {"format": "npz", "path": "*.npz"}, "steps": derive(v="'v' || x"), "features": {"v": "string"}}
+    assert convert(mill, spec).values("v") == ["v7.0", "v7.5"]

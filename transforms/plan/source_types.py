@@ -1,0 +1,111 @@
+"""A source's columns get their types here: from the head of its files and, where that is not enough, from more."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import pyarrow as pa
+
+from recordmill.schemas.errors import SpecError, located
+from recordmill.transforms.kernels.arrays import leaf_type
+from recordmill.transforms.read.columns import ColumnUse, settle_columns
+from recordmill.transforms.read.fields import FieldUse
+from recordmill.transforms.read.parts import InputFile
+from recordmill.transforms.read.peeking import peek_columns
+from recordmill.transforms.read.reader import ColumnTypes, ReadPlan
+from recordmill.transforms.read.source import reader_for
+from recordmill.transforms.read.widening import HEAD, Reach, Widening, widened_types, with_meant_fields_first
+from recordmill.transforms.steps.field_trace import FieldTrace
+from recordmill.transforms.steps.step import Step
+
+_BLOCK_BYTES = 1 << 20
+
+
+def settle_types(
+    read_plan: ReadPlan,
+    files: Sequence[InputFile],
+    sure: Sequence[ColumnUse],
+    possible: Sequence[ColumnUse],
+    fields_in: Callable[[ColumnTypes], FieldUse],
+    reach: Reach,
+    limit: int | None = None,
+) -> ReadPlan:
+    """Fill in a plan's columns, as `settle_columns` does, with types that every batch will have or be checked for."""
+    reader = reader_for(read_plan, _BLOCK_BYTES)
+    if not isinstance(reader, Widening):
+        return settle_columns(read_plan, files, sure, possible)
+
+    def settled(late: ColumnTypes) -> ReadPlan:
+        found = settle_columns(replace(read_plan, seen=late), files, sure, possible)
+        return replace(found, fields=fields_in(found.seen))
+
+    late: ColumnTypes = {}
+    try:
+        found = settled(late)
+    except SpecError:
+        if reader.varying or not (late := _late_declared_columns(reader, read_plan, files)):
+            raise
+        found = settled(late)
+    if not found.seen:
+        return replace(found, fields=None)
+    # A new column can change what the spec's names mean, and with that what else is looked for.
+    while True:
+        absent = (
+            []
+            if reader.varying
+            else [name for use in sure for name in use.resolve(found.seen) if name not in found.seen]
+        )
+        opaque = found.fields is not None and found.fields.opaque
+        wider = widened_types(reader, replace(found, opaque=opaque), files, absent, reach, limit)
+        late |= wider
+        known, found = found, settled(late) if wider else found
+        if found.required == known.required:
+            break
+    _check_declared(found)
+    return _with_fields_in_order(found)
+
+
+def field_use(
+    seen: ColumnTypes, prefix: str, keys: Sequence[ColumnUse], steps: Sequence[Step], features: Sequence[ColumnUse]
+) -> FieldUse:
+    """Return how a source is used. The steps know its columns with `prefix`, and `keys` are compared or hashed."""
+    trace = FieldTrace(seen, prefix)
+    for use in keys:
+        trace.use_whole(*trace.read(use).values())
+    for step in steps:
+        step.trace_fields(trace)
+    read_by_steps = {path[0] for path in trace.named}
+    for use in features:
+        trace.read(use)
+    opaque = any(step.opaque for step in steps)
+    batches_meet = opaque or any(step.exchanges or step.second_source for step in steps)
+    loose = frozenset() if batches_meet else frozenset(seen.keys() - read_by_steps)
+    return FieldUse(frozenset(trace.named), frozenset(trace.whole), loose, opaque)
+
+
+def _late_declared_columns(reader: Widening, read_plan: ReadPlan, files: Sequence[InputFile]) -> ColumnTypes:
+    """Return the columns under `types` and `lists` that the first file lacks, as later files have them."""
+    declared = [*read_plan.options.types, *read_plan.options.lists]
+    read_plan = replace(read_plan, names=frozenset(declared))
+    seen, _ = peek_columns(read_plan, files)
+    absent = [name for name in declared if name not in seen]
+    return widened_types(reader, replace(read_plan, seen=seen), files, absent, HEAD, None)
+
+
+def _check_declared(read_plan: ReadPlan) -> None:
+    """Refuse a name under `types` that is no key of the rows, but spells a path into their objects."""
+    seen = read_plan.seen
+    for name in read_plan.options.types:
+        outer = seen.get(name.partition(".")[0])
+        if seen[name] == pa.null() and outer is not None and pa.types.is_struct(leaf_type(outer)):
+            raise SpecError(
+                f"`types` cannot name a nested field, and no row has the key {name!r}; "
+                f"convert the field where it is used, as in `derive: {{value: {name}::BIGINT}}`",
+                (*read_plan.at, "types", name),
+            )
+
+
+def _with_fields_in_order(read_plan: ReadPlan) -> ReadPlan:
+    assert read_plan.fields is not None
+    with located(*read_plan.at):
+        seen = {name: with_meant_fields_first(kind, (name,), read_plan.fields) for name, kind in read_plan.seen.items()}
+    return replace(read_plan, seen=dict(seen))
