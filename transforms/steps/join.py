@@ -7,6 +7,7 @@ from typing import Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from recordmill.schemas import steps
 from recordmill.schemas.errors import Location, SpecError
@@ -15,7 +16,7 @@ from recordmill.transforms.accounting.counts import Count
 from recordmill.transforms.accounting.stages import Stage, StageKind
 from recordmill.transforms.exchange.buckets import Bucket
 from recordmill.transforms.exchange.runs import concat, keys_of
-from recordmill.transforms.kernels.arrays import Indices, Mask, number_array, take, valid_of
+from recordmill.transforms.kernels.arrays import BINARY, STRING, Indices, Mask, mask_of, number_array, take, valid_of
 from recordmill.transforms.kernels.hashing import hash_keys
 from recordmill.transforms.read.columns import ColumnUse
 from recordmill.transforms.read.places import LINE_COLUMN, PATH_COLUMN
@@ -145,6 +146,17 @@ class Join(Step):
             assert index is not None
             self._check(batch, index.batch)
             yield from self._join_index(batch, hashes, index, matched, following is None, context)
+        self._warn_of_empty_keys(batch, matched, context)
+
+    def _warn_of_empty_keys(self, batch: Batch, matched: Mask, context: Context) -> None:
+        """Count the rows that matched on empty text, which in most files stands for a key that is not known."""
+        for name in self.options.key:
+            column = batch.column(name)
+            if column.type in (STRING, BINARY):
+                count = np.count_nonzero(mask_of(pc.equal(pc.binary_length(column), 0)) & matched)
+                subject = f"{self.stage.name}: rows whose key {name!r} is empty and matched other empty keys: "
+                advice = '; if an empty cell means a missing key, give the sources `missing: [""]`'
+                context.counter.counts.tallies[subject, advice] += int(count)
 
     def _join_index(
         self, batch: Batch, hashes: Indices, index: JoinIndex, matched: Mask, is_last: bool, context: Context
