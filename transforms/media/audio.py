@@ -8,6 +8,8 @@ import soundfile
 import soxr
 from numpy.typing import NDArray
 
+from recordmill.schemas.reasons import Reason
+from recordmill.transforms.media.remarks import Remark
 from recordmill.transforms.media.unusable import Unusable, check_size
 
 _SHORT_DATA = re.compile(r"^\s*(?:data|SSND|Data Size)\s*: (\d+) \(should be (\d+)\)", re.MULTILINE)
@@ -15,10 +17,17 @@ _SHORT_DATA = re.compile(r"^\s*(?:data|SSND|Data Size)\s*: (\d+) \(should be (\d
 _UNKNOWN_SIZE = 0x7FFF0000
 """Programs that write to a pipe state at least this size."""
 _UNKNOWN_FRAMES = 2**63 - 1
+_TAGS = (b"LIST", b"ID3", b"id3 ", b"TAG", b"APETAGEX")
+"""How the notes start that programs append to a WAV file, not always as a sound chunk."""
+_CHUNK_NAME = re.compile(rb"[ -~]{4}")
+_LONGEST_EMPTY = 1024
+"""An AIFF, AU, W64 or RF64 file without samples is shorter than this."""
 
 
-def to_samples(content: bytes, sample_rate: int | None, limit: int) -> tuple[NDArray[np.float32], int]:
-    """The samples, with the channels averaged, and their rate."""
+def to_samples(
+    content: bytes, sample_rate: int | None, limit: int, remarks: set[Remark] | None = None
+) -> tuple[NDArray[np.float32], int]:
+    """Return the samples, with the channels averaged, and their rate. Clipping is added to `remarks`."""
     try:
         with soundfile.SoundFile(io.BytesIO(content)) as sound:
             rate = sample_rate or sound.samplerate
@@ -28,14 +37,54 @@ def to_samples(content: bytes, sample_rate: int | None, limit: int) -> tuple[NDA
             channels = sound.read(sound.frames, dtype="float32", always_2d=True)
             if _cut_short(sound, len(channels), content):
                 raise Unusable(f"is cut short after {len(channels):,} samples")
+            _check_stated_size(sound, content)
+            is_float = sound.subtype in ("FLOAT", "DOUBLE")
     except soundfile.LibsndfileError as error:
         raise Unusable(f"is not usable audio: {error.error_string}") from None
     samples = channels.mean(axis=1, dtype=np.float64).astype(np.float32)
     if not np.isfinite(samples).all():
         raise Unusable("has samples that are not finite numbers")
+    if is_float and (peak := np.abs(channels).max(initial=0)) > 1:
+        raise Unusable(
+            f"has float samples as large as {peak:g}, outside [-1, 1]; scale them first", Reason.OUT_OF_RANGE
+        )
     if rate != sound.samplerate:
         samples = soxr.resample(samples, sound.samplerate, rate)
+    if remarks is not None and np.abs(samples).max(initial=0) > 1:
+        remarks.add(Remark.CLIPPED)
     return samples.clip(-1, 1), rate
+
+
+def _check_stated_size(sound: soundfile.SoundFile, content: bytes) -> None:
+    """Refuse a file whose header was not brought up to date, of which libsndfile reads only the stated part."""
+    advice = "the program that wrote it did not finish it"
+    if content.startswith(b"RIFF") and (chunk := _data_chunk(content)):
+        start, size = chunk
+        is_mended = sound.frames and not size  # libsndfile reads some such files to their end.
+        if not is_mended and _are_samples(content[start + size :], size):
+            raise Unusable(f"states {size:,} bytes of samples, but {len(content) - start:,} follow; {advice}")
+    elif not sound.frames and sound.format in ("AIFF", "AU", "W64", "RF64") and len(content) > _LONGEST_EMPTY:
+        raise Unusable(f"states that it has no samples, but holds {len(content):,} bytes; {advice}")
+
+
+def _data_chunk(wav: bytes) -> tuple[int, int] | None:
+    """Return where a WAV file's samples start, and their size as its header states it."""
+    at = 12
+    while at + 8 <= len(wav):
+        size = int.from_bytes(wav[at + 4 : at + 8], "little")
+        if wav[at : at + 4] == b"data":
+            return at + 8, size
+        at += 8 + size + size % 2
+    return None
+
+
+def _are_samples(rest: bytes, stated: int) -> bool:
+    """Return whether the bytes after a WAV file's stated samples are more of them, and not chunks, tags or padding."""
+    for start in range(1 + stated % 2):  # Not every program pads an odd size.
+        size = int.from_bytes(rest[start + 4 : start + 8], "little")
+        if rest.startswith(_TAGS, start) or (_CHUNK_NAME.match(rest, start) and size <= len(rest)):
+            return False
+    return len(rest) > 8 and (not stated or any(rest))
 
 
 def _cut_short(sound: soundfile.SoundFile, frames: int, content: bytes) -> bool:

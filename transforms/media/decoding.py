@@ -1,6 +1,7 @@
-"""A column of file names becomes names here, and a file's content becomes a value."""
+"""A column of a `load` step becomes names or contents here, and a file's content becomes a value."""
 
 import os
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -10,31 +11,55 @@ from recordmill.schemas.errors import SpecError
 from recordmill.schemas.load import Load
 from recordmill.transforms.kernels.arrays import BINARY, STRING, Indices, is_list, items_of
 from recordmill.transforms.media import arrays
+from recordmill.transforms.media.remarks import Remark
 from recordmill.transforms.rows.cells.convert import describe_type
 
+Cell = str | bytes
+"""A file's name or, with `content`, its bytes."""
 
-def file_names(column: pa.Array, options: Load) -> tuple[Indices, list[str | None]]:
-    """Return where each row's names begin, and the names of all the rows. An empty cell is a missing name."""
-    offsets, names = np.arange(len(column) + 1), column
-    while is_list(names.type):
-        inner, names = items_of(names)
+
+@dataclass
+class Decoded:
+    value: Any
+    """Bytes, or a NumPy array."""
+    form: Any = None
+    """What all the files of a step must share: a sample rate, or an array's `Form`."""
+    remarks: set[Remark] = field(default_factory=set)
+    size: tuple[int, int] | None = None
+    """An image's height and width, if the step asks for either."""
+
+
+def cells_of(column: pa.Array, options: Load) -> tuple[Indices, list[Cell | None]]:
+    """Return where each row's cells begin, and the cells of all the rows. An empty name is a missing one."""
+    offsets, cells = np.arange(len(column) + 1), column
+    while is_list(cells.type):
+        inner, cells = items_of(cells)
         offsets = inner[offsets]
-    if names.type not in (STRING, BINARY, pa.null()):
-        raise SpecError(f"{options.from_!r} holds {describe_type(column.type)}, not file names; derive the name first")
-    return offsets, [os.fsdecode(name) if name else None for name in names.to_pylist()]
+    found = f"{options.from_!r} holds {describe_type(column.type)}"
+    if pa.types.is_struct(cells.type) and "bytes" in cells.type.names:
+        raise SpecError(f"{found}; derive its field `bytes`, and load that with `content: true`")
+    if options.content:
+        if cells.type not in (BINARY, pa.null()):
+            raise SpecError(f"{found}, but `content` needs bytes; derive them first, as with from_base64(...)")
+        return offsets, cells.to_pylist()
+    if cells.type not in (STRING, BINARY, pa.null()):
+        raise SpecError(f"{found}, not file names; derive the name first")
+    return offsets, [os.fsdecode(name) if name else None for name in cells.to_pylist()]
 
 
-def decode(content: bytes, options: Load, limit: int) -> tuple[Any, Any]:
-    """Return a file's value, as bytes or a NumPy array, and its form: a sample rate, an array's `Form`, or None."""
+def decode(content: bytes, options: Load, limit: int) -> Decoded:
+    decoded = Decoded(content)
     if options.as_ == "image":
-        from recordmill.transforms.media.images import to_jpeg
+        from recordmill.transforms.media.images import size_of, to_jpeg
 
-        return to_jpeg(content, options.resize, limit), None
-    if options.as_ == "audio":
+        decoded.value = to_jpeg(content, options.resize, limit, decoded.remarks, turn=options.exif == "apply")
+        if options.height is not None or options.width is not None:
+            decoded.size = size_of(decoded.value)
+    elif options.as_ == "audio":
         from recordmill.transforms.media.audio import to_samples
 
-        return to_samples(content, options.sample_rate, limit)
-    if options.as_ == "npy":
-        array = arrays.read_array(content, limit)
-        return array, arrays.form_of(array)
-    return content, None
+        decoded.value, decoded.form = to_samples(content, options.sample_rate, limit, decoded.remarks)
+    elif options.as_ == "npy":
+        decoded.value = arrays.read_array(content, limit)
+        decoded.form = arrays.form_of(decoded.value)
+    return decoded

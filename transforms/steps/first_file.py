@@ -12,7 +12,7 @@ from recordmill.schemas.load import Load
 from recordmill.transforms.exchange.runs import KEY
 from recordmill.transforms.kernels.arrays import STRING
 from recordmill.transforms.kernels.sorting import sort_order
-from recordmill.transforms.media.decoding import decode, file_names
+from recordmill.transforms.media.decoding import cells_of, decode
 from recordmill.transforms.media.fetching import Fetcher
 from recordmill.transforms.media.unusable import Unusable
 from recordmill.transforms.rows.batch import Batch
@@ -26,8 +26,12 @@ class FirstFile:
 
     place: list[int]
     name: str
+    """Empty where the column holds the files' bytes."""
     form: Any = field(compare=False)
     is_large = False
+
+    def describe(self) -> str:
+        return f"the first file ({self.name!r})" if self.name else "the first file"
 
     def table(self) -> pa.Table:
         return pa.table({KEY: [0], "json": pa.array([json.dumps(vars(self))], STRING)})
@@ -44,18 +48,18 @@ class FindFirstFile(Analysis):
         self._path, self._options, self._fetcher = path, options, fetcher
 
     def partial(self, batch: Batch, observation: Observation, earlier: FirstFile | None) -> FirstFile | None:
-        offsets, names = file_names(batch.column(self._options.from_), self._options)
+        offsets, cells = cells_of(batch.column(self._options.from_), self._options)
         for row in sort_order(batch.position, *batch.fan).tolist():
             place = list(batch.place(row))
             if earlier and earlier.place < place:
                 break
-            for name in filter(None, names[offsets[row] : offsets[row + 1]]):
+            for cell in filter(None, cells[offsets[row] : offsets[row + 1]]):
                 try:
-                    return FirstFile(
-                        place, name, decode(self._fetcher.read(name), self._options, self._fetcher.limit)[1]
-                    )
+                    content = cell if isinstance(cell, bytes) else self._fetcher.read(cell)
+                    form = decode(content, self._options, self._fetcher.limit).form
                 except Unusable:
                     continue
+                return FirstFile(place, cell if isinstance(cell, str) else "", form)
         return earlier
 
     def reduce(self, tables: Iterable[pa.Table]) -> pa.Table:

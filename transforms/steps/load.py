@@ -1,8 +1,10 @@
 """This is the `load` step."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import Self, TypeAlias
 
 import numpy as np
@@ -10,7 +12,7 @@ import pyarrow as pa
 
 from recordmill.schemas import steps
 from recordmill.schemas.base import listed
-from recordmill.schemas.errors import Location, SpecError
+from recordmill.schemas.errors import Location, SpecError, excerpt
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.kernels.arrays import (
@@ -22,8 +24,10 @@ from recordmill.transforms.kernels.arrays import (
     valid_of,
 )
 from recordmill.transforms.media import arrays
-from recordmill.transforms.media.decoding import decode, file_names
+from recordmill.transforms.media.decoding import Cell, cells_of, decode
 from recordmill.transforms.media.fetching import Fetcher
+from recordmill.transforms.media.remarks import Remark
+from recordmill.transforms.media.sizes import check_resize
 from recordmill.transforms.media.unusable import Unusable
 from recordmill.transforms.read.columns import ColumnUse
 from recordmill.transforms.rows.batch import BATCH_BYTES, Batch
@@ -36,28 +40,47 @@ from recordmill.transforms.storage import storage
 
 _TYPES = {"bytes": BINARY, "image": BINARY, "audio": pa.large_list(pa.float32()), "npy": pa.null()}
 _EXTRAS = {"image": ("images",), "audio": ("audio",)}
+_LONGEST_SHOWN = 300
+"""A longer name is cut short in a message."""
 
-_Outcome: TypeAlias = pa.Array | Unusable | None
-"""For one name: an array of one row, or why there is none, or None where the name is null."""
+
+@dataclass(frozen=True)
+class _Loaded:
+    row: pa.Array
+    """An array whose one row is the file's value."""
+    size: tuple[int, int] | None
+    remarks: set[Remark]
+
+
+_Outcome: TypeAlias = _Loaded | Unusable | None
+"""For one cell: its value, or why there is none, or None where the cell is missing."""
 
 
 class Load(Step):
     """A name gives its file's value, and a list of names a list of values. A row with an unusable file is rejected."""
 
     preview_rows = 64
+    names_are_data = True
+    """Whether the names come from the data, and not from a pattern in the spec."""
 
     def __init__(self, options: steps.Load, at: Location, spec: Spec) -> None:
         super().__init__(options, at, spec)
         self.reads = (ColumnUse.column(options.from_, *at, "from"),)
-        self.writes = (options.to,)
+        self.writes = tuple(name for name in (options.to, options.height, options.width) if name is not None)
         self.typed = options.as_ != "npy"
         self.extras = _EXTRAS.get(options.as_, ())
-        self.needs_split_key = spec.source.format != "files"
+        self.needs_split_key = spec.source.format != "files" and not options.content
         # The tasks of a `files` source are already even in bytes.
-        self.spread_rows = None if _loads_the_source(options, spec) else 256
+        self._loads_the_source = _loads_the_source(options, spec)
+        self.spread_rows = None if self._loads_the_source else 256
         paths = spec.source.path.values() if isinstance(spec.source.path, dict) else [spec.source.path]
         spelled = tuple(pattern for patterns in paths for pattern in listed(patterns))
-        self.fetcher = Fetcher(_root(options, spec), spec.limits.max_record_size, spelled)
+        self.fetcher = Fetcher(_root(options, spec), spec.limits.max_record_size, spelled, options.confine)
+        if options.resize:
+            try:
+                check_resize(options.resize, spec.limits.max_record_size)
+            except Unusable as error:
+                raise SpecError(f"a resized image {error}", (*at, "resize")) from None
         if options.as_ == "npy" or (options.as_ == "audio" and not options.sample_rate):
             name = f"the first file of {self.stage.name}"
             self.analyses = (FindFirstFile(name, f"analyses/load-{at[1]}.json", options, self.fetcher),)
@@ -70,64 +93,88 @@ class Load(Step):
         return self
 
     def traced(self, columns: KnownColumns) -> Self:
+        is_derived = columns.get(self.options.from_, Lineage(derived=True)).derived
+        columns.update(dict.fromkeys(self.writes, Lineage(derived=True)))
         columns[self.options.to] = Lineage(derived=True, image=self.options.as_ == "image")
-        return self
+        return self.replaced(names_are_data=is_derived or not self._loads_the_source)
 
     def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
-        offsets, names = file_names(batch.column(self.options.from_), self.options)
+        offsets, cells = cells_of(batch.column(self.options.from_), self.options)
         if not len(batch):
             yield self._finish(batch, [], context)
             return
-        outcomes = self._outcomes(names, context.artifacts[self.artifacts[0]] if self.artifacts else None)
+        outcomes = self._outcomes(cells, context.artifacts[self.artifacts[0]] if self.artifacts else None)
         held: list[_Outcome] = []
         start = size = 0
         for stop, count in enumerate(np.diff(offsets).tolist(), 1):
             more = [next(outcomes) for _ in range(count)]
             held += more
-            size += sum(value.nbytes for value in more if isinstance(value, pa.Array))
+            size += sum(outcome.row.nbytes for outcome in more if isinstance(outcome, _Loaded))
             if size >= BATCH_BYTES or stop == len(batch):
                 yield self._finish(batch.take(slice(start, stop)), held, context)
                 held, start, size = [], stop, 0
 
-    def _outcomes(self, names: list[str | None], first: FirstFile | None) -> Iterator[_Outcome]:
-        """Yield each name's outcome. A file that is named several times is read once, and kept until its last use."""
-        last = {name: index for index, name in enumerate(names)}
-        reads = self.fetcher.read_ahead(name for name in last if name is not None)
-        kept: dict[str | None, _Outcome] = {}
-        for index, name in enumerate(names):
-            if name not in kept:
-                kept[name] = None if name is None else self._load(name, next(reads), first)
-            yield kept.pop(name) if last[name] == index else kept[name]
+    def _outcomes(self, cells: list[Cell | None], first: FirstFile | None) -> Iterator[_Outcome]:
+        """Yield each cell's outcome. A file that is named several times is read once, and kept until its last use."""
+        last = {cell: index for index, cell in enumerate(cells)}
+        reads = self.fetcher.read_ahead(cell for cell in last if isinstance(cell, str))
+        kept: dict[Cell | None, _Outcome] = {}
+        for index, cell in enumerate(cells):
+            if cell not in kept:
+                kept[cell] = None if cell is None else self._outcome(cell, reads, first)
+            yield kept.pop(cell) if last[cell] == index else kept[cell]
 
-    def _load(self, name: str, read: Future[bytes], first: FirstFile | None) -> _Outcome:
+    def _outcome(self, cell: Cell, reads: Iterator[Future[bytes]], first: FirstFile | None) -> _Outcome:
+        """Return the outcome of some bytes, or of a name, whose file is the next of `reads`."""
         try:
-            value, form = decode(read.result(), self.options, self.fetcher.limit)
-            if isinstance(value, bytes):
-                return text_array(np.array([0, len(value)]), np.frombuffer(value, np.uint8), BINARY)
-            if first and self.options.as_ == "npy":
-                value = arrays.in_form(value, first.form, f"the first file ({first.name!r})")
-            elif first and form != first.form:
-                raise Unusable(
-                    f"is at {form} Hz, but the first file ({first.name!r}) is at {first.form} Hz; "
-                    "set `sample_rate` to resample",
-                    Reason.SAMPLE_RATE,
-                )
-            return arrays.as_row(value)
+            if isinstance(cell, bytes):
+                return self._load(cell, first)
+            loaded = self._load(next(reads).result(), first)
         except Unusable as error:
-            return Unusable(f"{name!r} {error}", error.reason)
+            if isinstance(cell, bytes):
+                return Unusable(f"the content of {self.options.from_!r} {error}", error.reason)
+            shown = excerpt(cell) if "\0" in cell or len(cell) > _LONGEST_SHOWN else repr(cell)
+            return Unusable(f"{shown} {error}", error.reason)
+        if self.names_are_data and not self.options.confine and self.fetcher.leaves_root(cell):
+            loaded.remarks.add(Remark.OUTSIDE_ROOT)
+        return loaded
+
+    def _load(self, content: bytes, first: FirstFile | None) -> _Loaded:
+        decoded = decode(content, self.options, self.fetcher.limit)
+        value = decoded.value
+        if first and self.options.as_ == "npy":
+            value = arrays.in_form(value, first.form, first.describe())
+        elif first and decoded.form != first.form:
+            raise Unusable(
+                f"is at {decoded.form} Hz, but {first.describe()} is at {first.form} Hz; set `sample_rate` to resample",
+                Reason.SAMPLE_RATE,
+            )
+        if isinstance(value, bytes):
+            row = text_array(np.array([0, len(value)]), np.frombuffer(value, np.uint8), BINARY)
+        else:
+            row = arrays.as_row(value)
+        return _Loaded(row, decoded.size, decoded.remarks)
 
     def _finish(self, batch: Batch, outcomes: list[_Outcome], context: Context) -> Batch:
-        kind = next((value.type for value in outcomes if isinstance(value, pa.Array)), _TYPES[self.options.as_])
-        null = pa.nulls(1, kind)
-        values = pa.concat_arrays([null[:0], *(value if isinstance(value, pa.Array) else null for value in outcomes)])
+        loaded = [outcome if isinstance(outcome, _Loaded) else None for outcome in outcomes]
+        null = pa.nulls(1, next((each.row.type for each in loaded if each), _TYPES[self.options.as_]))
+        values = pa.concat_arrays([null[:0], *(each.row if each else null for each in loaded)])
         faults = [
             Fault(np.array([index]), outcome.reason, lambda index: str(outcomes[index]))
             for index, outcome in enumerate(outcomes)
             if isinstance(outcome, Unusable)
         ]
-        values, faults = _nested_like(batch.column(self.options.from_), values, faults)
+        cells, columns = batch.column(self.options.from_), {}
+        columns[self.options.to], faults = _nested_like(cells, values, faults)
+        for axis, name in enumerate((self.options.height, self.options.width)):
+            if name is not None:
+                sides = pa.array([each.size[axis] if each and each.size else None for each in loaded], pa.int64())
+                columns[name], _ = _nested_like(cells, sides, [])
+        for remark, count in Counter(remark for each in loaded if each for remark in each.remarks).items():
+            subject, advice = remark.value
+            context.counter.counts.tallies[f"{self.stage.name}: {subject}: ", f"; {advice}"] += count
         sound = context.counter.screen(self.stage, batch, faults)
-        return batch.with_columns({self.options.to: values}).select(self.keep).filter(sound)
+        return batch.with_columns(columns).select(self.keep).filter(sound)
 
 
 def _nested_like(names: pa.Array, values: pa.Array, faults: list[Fault]) -> tuple[pa.Array, list[Fault]]:
