@@ -51,6 +51,7 @@ class Fetcher:
         if self.confine and self._escapes(name, path):
             raise Unusable(f"leads outside {self.root}, which `confine` forbids")
         content = self._content(name, path)
+        check_size(len(content), self.limit, "holds")  # A store may unpack an object as it serves it.
         if is_lfs_pointer(content):
             raise Unusable(f"is {LFS_POINTER}")
         return content

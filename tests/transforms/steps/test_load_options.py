@@ -1,5 +1,6 @@
 """What `load` does with bytes in a column, sizes, orientation, samples out of range and names outside its root."""
 
+import gzip
 import io
 import re
 import struct
@@ -238,3 +239,13 @@ def test_a_file_on_a_store_takes_one_request(request, monkeypatch, store, method
     for name, message in refused.items():
         with pytest.raises(Unusable, match=message):
             fetcher.read(name)
+
+
+@pytest.mark.parametrize("always_decodes", [False, True])
+def test_an_object_that_is_stored_in_gzip_is_read_whole(gcs, always_decodes):
+    server = emulators.gcs_server()
+    server.always_decodes = always_decodes
+    server.put(f"{gcs.rpartition('/')[2]}/a", gzip.compress(b"x" * 5000), contentEncoding="gzip")
+    assert Fetcher(gcs, 5000).read("a") == b"x" * 5000
+    with pytest.raises(Unusable, match="max_record_size"):
+        Fetcher(gcs, 4999).read("a")
