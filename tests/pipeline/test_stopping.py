@@ -34,6 +34,15 @@ def disguise(number):
         raise RuntimeError("Query interrupted") from None
 
 
+def print_and_fail(number):
+    """As NumPy's C interface does when its import is interrupted."""
+    try:
+        signal.raise_signal(number)
+    except KeyboardInterrupt:
+        sys.excepthook(*sys.exc_info())
+        raise ImportError("failed to import") from None
+
+
 def swallow(number):
     class Finalized:
         def __del__(self):
@@ -43,7 +52,7 @@ def swallow(number):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-@pytest.mark.parametrize("library", [signal.raise_signal, disguise, swallow])
+@pytest.mark.parametrize("library", [signal.raise_signal, disguise, print_and_fail, swallow])
 def test_a_signal_stops_the_build_whatever_a_library_makes_of_it(night, monkeypatch, library, number):
     real = building.fingerprint
     monkeypatch.setattr(building, "fingerprint", lambda *arguments: (library(number), real(*arguments))[1])

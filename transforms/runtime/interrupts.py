@@ -7,7 +7,7 @@ finalizers swallow it. So the signal is also recorded, and whatever error follow
 import contextlib
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,10 @@ class Stopped(RecordmillError):
     def __init__(self, received: signal.Signals, outcome: str | None) -> None:
         super().__init__(f"stopped by {received.name}" + (f"; {outcome}" if outcome else ""))
         self.exit_status = 128 + received
+
+
+class _Interrupt(KeyboardInterrupt):
+    """If a plain one passes through `exec`, Python ends by SIGINT whatever status the program then exits with."""
 
 
 @dataclass
@@ -35,21 +39,16 @@ _state = _State()
 @contextlib.contextmanager
 def handling_signals() -> Iterator[None]:
     """Record signals, and act on them once `allow` is called. A second signal ends the process at once."""
-    report_unraisable = sys.unraisablehook
-
-    def report_unless_stopping(unraisable: Any) -> None:
-        if _state.received is None:
-            report_unraisable(unraisable)
-
+    hooks = sys.excepthook, sys.unraisablehook
     handlers = {each: signal.signal(each, _receive) for each in SIGNALS}
-    sys.unraisablehook = report_unless_stopping
+    sys.excepthook, sys.unraisablehook = map(_silent_once_stopping, hooks)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
     try:
         with reporting_stop():
             yield
     finally:
         _state.received = None
-        sys.unraisablehook = report_unraisable
+        sys.excepthook, sys.unraisablehook = hooks
         for each, handler in handlers.items():
             signal.signal(each, handler)
 
@@ -83,7 +82,12 @@ def hold() -> None:
 def check() -> None:
     """Interrupt again if a library swallowed the first `KeyboardInterrupt`."""
     if _state.received and _state.interrupts:
-        raise KeyboardInterrupt
+        raise _Interrupt
+
+
+def _silent_once_stopping(hook: Callable[..., Any]) -> Callable[..., Any]:
+    """Extension modules and finalizers print a traceback through these hooks for an error that they cannot pass on."""
+    return lambda *arguments: None if _state.received else hook(*arguments)
 
 
 def _receive(number: int, _: Any) -> None:
