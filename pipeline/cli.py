@@ -45,7 +45,7 @@ def main() -> None:
     try:
         with own_process(), interrupts.handling_signals():
             try:
-                app(prog_name="recordmill")
+                typer.main.get_command(app)(prog_name="recordmill")  # Calling `app` would replace sys.excepthook.
             finally:
                 _flush_results()
     except RecordmillError as error:
