@@ -183,7 +183,7 @@ class _Handler(BaseHTTPRequestHandler):
     def _continue_upload(self):
         name, content, query = self.server.uploads[self.query["upload_id"]]
         content += self.body
-        if self.headers["Content-Range"].endswith("/*"):
+        if self.headers["Content-Range"].rpartition("/")[2] != str(len(content)):
             self._answer(308, headers={"Range": f"bytes=0-{len(content) - 1}"})
         else:
             self._commit(name, bytes(content), query)

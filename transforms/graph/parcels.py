@@ -4,12 +4,14 @@ That concerns whatever grows with the inputs or holds a user's file: lists of fi
 """
 
 import hashlib
+import pickle
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import apache_beam as beam
-from apache_beam.internal import pickler
+from apache_beam.internal.cloudpickle import cloudpickle
 from apache_beam.options.pipeline_options import GoogleCloudOptions, TestOptions
 
 from recordmill.schemas.errors import RecordmillError
@@ -35,7 +37,7 @@ class Parcel(Generic[T]):
         folder = _staging_folder(pipeline)
         if folder is None:
             return cls(value)
-        content = pickler.dumps(value, use_zlib=True)
+        content = zlib.compress(cloudpickle.dumps(value), 1)  # Beam's own `dumps` compresses at a far slower level.
         if inline and len(content) <= INLINE_BYTES:
             return cls(value)
         path = storage.join(folder, hashlib.sha256(content).hexdigest())
@@ -50,7 +52,7 @@ class Parcel(Generic[T]):
         content = storage.read_if_present(self.path)
         if content is None or not self.path.endswith(hashlib.sha256(content).hexdigest()):
             raise RecordmillError(f"{self.path} was staged for this job, but has been deleted or changed; build again")
-        return pickler.loads(content, use_zlib=True)
+        return pickle.loads(zlib.decompress(content))
 
 
 @dataclass(eq=False)
