@@ -15,6 +15,7 @@ from recordmill.transforms.rows.batch import file_and_line
 from recordmill.transforms.storage import storage
 
 SpecLike = str | os.PathLike[str] | Mapping[str, Any] | Spec
+_COLUMN_KEYS = BaseSource.model_fields.keys() - {"members"}
 
 
 def read_document(spec: SpecLike) -> tuple[Any, Origin]:
@@ -40,7 +41,7 @@ def with_table_source(data: Any, origin: Origin, path: str) -> Spec:
     """Return the spec with a Parquet file as its source. Of its old source, what concerns the columns stays."""
     if isinstance(data, Mapping):
         source = data.get("source")
-        kept = {k: v for k, v in source.items() if k in BaseSource.model_fields} if isinstance(source, Mapping) else {}
+        kept = {k: v for k, v in source.items() if k in _COLUMN_KEYS} if isinstance(source, Mapping) else {}
         data = {**data, "source": {**kept, "format": "parquet", "path": path}}
     return make_spec(data, origin)
 

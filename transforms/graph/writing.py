@@ -19,6 +19,7 @@ from recordmill.transforms.graph.exchange import Exchange
 from recordmill.transforms.graph.parcels import Parcel
 from recordmill.transforms.publish.publish import Publication, Results, publish
 from recordmill.transforms.runtime.monitor import WRITING, monitor_of
+from recordmill.transforms.storage.archives import members
 from recordmill.transforms.write.order import Extent, Sink
 from recordmill.transforms.write.rejects import keyed_rejects, write_rejects
 from recordmill.transforms.write.sharding import ShardId, SplitPlan, plan_shards
@@ -136,4 +137,5 @@ def _write(
 
 
 def _publish(_: None, publication: Parcel, *sides: list[Any], names: list[str]) -> str:
+    members.close_all()  # Their temporary files would otherwise last as long as the process.
     return publish(publication.open(), Results(**dict(zip(names, sides, strict=True))))

@@ -16,7 +16,7 @@ from recordmill.schemas.spec import Spec
 from recordmill.schemas.vocabularies import Pretrained
 from recordmill.transforms.dataset.watching import MediaFolder, Watched
 from recordmill.transforms.read.listing import list_files, reached_twice
-from recordmill.transforms.read.parts import InputFile
+from recordmill.transforms.read.parts import PATH_COLUMN, InputFile, folder_values
 from recordmill.transforms.storage import storage
 from recordmill.transforms.storage.storage import FileInfo
 from recordmill.transforms.text.model_files import own_files
@@ -88,9 +88,14 @@ def fingerprint(spec: Spec, inputs: Inputs, limit: int | None) -> str:
         folder, name = os.path.split(file.path)
         return [folder if storage.is_remote(file.path) else real_folder(folder), name, file.size, file.modified]
 
-    # Only in a `files` source does the spelling reach the records.
-    spelled = spec.source.format == "files"
-    files = [[f.split, spelled and f.name, *map(identity, f.aligned or (f,))] for f in inputs.all_files]
+    names_path = PATH_COLUMN in json.dumps(data, default=repr).lower()
+
+    def spelling(file: InputFile) -> list[object]:
+        """Return as much of how a path is spelled as can reach the records."""
+        name = spec.source.format == "files" and file.name
+        return [name, names_path and file.path[file.below :], "=" in file.name and folder_values(file.name)]
+
+    files = [[f.split, *spelling(f), *map(identity, f.aligned or (f,))] for f in inputs.all_files]
     parts = [release(), data, limit, files, [*map(_hash, inputs.carried)], [folder.digest for folder in inputs.media]]
     return hashlib.sha256(json.dumps(parts, default=repr).encode()).hexdigest()
 

@@ -1,8 +1,12 @@
 """These types name input files and their parts. They need no kernel, which keeps an unchanged build quick."""
 
 from dataclasses import dataclass
+from urllib.parse import unquote
 
 from recordmill.transforms.storage.storage import FileInfo
+
+PATH_COLUMN, LINE_COLUMN = "_path", "_line"
+_NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 
 
 @dataclass(frozen=True)
@@ -37,3 +41,9 @@ class Part:
     @property
     def size(self) -> int:
         return (self.file.size if self.end is None else self.end) - self.start
+
+
+def folder_values(path: str) -> dict[str, str | None]:
+    """Return the keys and values of a path's folders, with Hive's escapes undone. An inner folder wins."""
+    pairs = (folder.partition("=") for folder in path.split("/")[:-1])
+    return {unquote(key): None if value == _NO_VALUE else unquote(value) for key, sign, value in pairs if key and sign}

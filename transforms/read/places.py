@@ -2,24 +2,14 @@
 
 import posixpath
 from collections.abc import Sequence
-from urllib.parse import unquote
 
 import pyarrow as pa
 
 from recordmill.schemas.errors import InputError
 from recordmill.transforms.kernels.arrays import STRING, Indices, number_array, take
-from recordmill.transforms.read.parts import InputFile
+from recordmill.transforms.read.parts import LINE_COLUMN, PATH_COLUMN, InputFile, folder_values
 from recordmill.transforms.read.reader import ColumnTypes
 from recordmill.transforms.rows.batch import LINE_BITS
-
-PATH_COLUMN, LINE_COLUMN = "_path", "_line"
-_NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
-
-
-def folder_values(path: str) -> dict[str, str | None]:
-    """Return the keys and values of a path's folders, with Hive's escapes undone. An inner folder wins."""
-    pairs = (folder.partition("=") for folder in path.split("/")[:-1])
-    return {unquote(key): None if value == _NO_VALUE else unquote(value) for key, sign, value in pairs if key and sign}
 
 
 def offered_columns(files: Sequence[InputFile]) -> ColumnTypes:

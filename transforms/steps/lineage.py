@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from recordmill.schemas.manifest import IdSource
-from recordmill.transforms.read.places import LINE_COLUMN, PATH_COLUMN
+from recordmill.transforms.read.parts import LINE_COLUMN, PATH_COLUMN
 from recordmill.transforms.read.reader import FILE_COLUMN, ReadPlan
 from recordmill.transforms.read.registry import reader_class
 from recordmill.transforms.rows.notes import as_read_note

@@ -38,20 +38,21 @@ def open_stored(path: str) -> Iterator[BinaryIO]:
 def open_input(path: str, encoding: str = "utf-8") -> Iterator[BinaryIO]:
     """Open a file. A failure to read it, such as truncated gzip data, becomes an `InputError`."""
     codec = compression_of(path)
-    with open_stored(path) as stream:
-        try:
+    try:
+        with storage.open_read(path) as stream:
+            _refuse_other_kinds(path, head := head_of(stream))
             if codec:
                 stream = decompressed(stream, codec)
                 _refuse_other_kinds(path, head_of(stream))
-            elif found := codec_of(head_of(stream)):
+            elif found := codec_of(head):
                 raise InputError(f"{path} is {found} data; give it the suffix {SUFFIXES[found]}")
             yield stream if encoding == "utf-8" else io.BufferedReader(_Transcoder(stream, encoding))
-        except UnicodeError as error:
-            raise InputError(f"{path}: cannot be read with `encoding: {encoding}`: {error}") from None
-        except OSError as error:
-            if codec and error.errno is None:
-                raise InputError(f"{path}: the {codec} data is truncated or damaged ({error})") from None
-            raise
+    except UnicodeError as error:
+        raise InputError(f"{path}: cannot be read with `encoding: {encoding}`: {error}") from None
+    except OSError as error:
+        if codec and error.errno is None:
+            raise InputError(f"{path}: the {codec} data is truncated or damaged ({error})") from None
+        raise InputError(f"cannot read {path}: {error.strerror or error}") from None
 
 
 def check_kind(path: str) -> None:

@@ -99,6 +99,13 @@ def test_a_join_leaves_them_to_the_main_source_unless_it_has_a_prefix(mill):
     assert made.records == [{"_line": [2], "b_line": [3]}]
 
 
+def test_a_glob_that_gives_another_path_is_a_change(mill):
+    write_rows(mill, "d/a.csv", "csv", [{"x": 1}])
+    for pattern, path in (("d/*.csv", b"a.csv"), ("*/a.csv", b"d/a.csv")):
+        built = mill.build({"source": {"format": "csv", "path": pattern}, "features": {"_path": "string"}}, "out")
+        assert built.column("_path") == [[path]]
+
+
 def test_they_exist_only_where_they_are_named(mill):
     path = write_rows(mill, "k=1/p", "csv", [{"x": 1}])
     assert read_source(path, format="csv").rows == [{"x": "1"}]

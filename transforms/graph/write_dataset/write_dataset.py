@@ -49,7 +49,7 @@ class WriteDataset(beam.PTransform):
 
     Args:
         spec: The path of a YAML spec, the same as a dict, or a `Spec`. It needs no `source`; of one that it has,
-            only `types`, `lists`, `decimal` and `date_format` count.
+            only `types`, `lists`, `missing`, `decimal` and `date_format` count.
         output: The dataset's folder.
         force: Publish even after a rollback.
 
