@@ -106,6 +106,23 @@ def test_a_glob_that_gives_another_path_is_a_change(mill):
         assert built.column("_path") == [[path]]
 
 
+@pytest.mark.parametrize(
+    ("ours", "theirs", "expected"), [({"k": "own"}, {}, "own"), ({}, {"k": "joined"}, "joined"), ({}, {}, "a")]
+)
+def test_a_folder_never_clashes_with_a_column_of_a_join(mill, ours, theirs, expected):
+    write_rows(mill, "k=a/p", "csv", [{"x": 1} | ours])
+    write_rows(mill, "k=b/p", "csv", [{"x": 1} | theirs])
+    steps = [{"join": {"source": {"format": "csv", "path": "k=b/p"}, "key": "x"}}]
+    made = convert(mill, {"source": {"format": "csv", "path": "k=a/p"}, "steps": steps, "features": {"k": "string"}})
+    assert made.values("k") == [expected]
+
+
+def test_missing_spellings_in_json(mill):
+    path = write_rows(mill, "p", "jsonl", [{"n": "?", "s": "?"}, {"n": 2, "s": "x"}])
+    read = read_source(path, ["n", "s"], format="jsonl", missing="?")
+    assert (read.rows, read.rejects) == ([{"n": None, "s": None}, {"n": 2, "s": "x"}], [])
+
+
 def test_they_exist_only_where_they_are_named(mill):
     path = write_rows(mill, "k=1/p", "csv", [{"x": 1}])
     assert read_source(path, format="csv").rows == [{"x": "1"}]
