@@ -12,6 +12,7 @@ from recordmill.transforms.plan.history import History
 from recordmill.transforms.plan.inputs import Inputs
 from recordmill.transforms.plan.leaks import PlanWarning, split_warnings
 from recordmill.transforms.plan.passes import Artifact, Pass, schedule_passes
+from recordmill.transforms.plan.place_columns import settle_place_columns
 from recordmill.transforms.plan.sources import settle_source, with_branches
 from recordmill.transforms.plan.split_key import SplitKey, choose_split_key, with_split_step
 from recordmill.transforms.plan.split_rule import changed_splits_warning, split_rule
@@ -73,7 +74,7 @@ def make_plan(
     for extra, purpose in _needed_extras(steps, analyses).items():
         require_extra(extra, purpose)
     source = Branch(read_plan) if read_plan else settle_source(spec, steps, inputs.files, limit, reach)
-    steps = with_branches(spec, steps, inputs, reach)
+    source, steps = settle_place_columns(source, with_branches(spec, steps, inputs, reach))
     warnings = [PlanWarning(message) for message in inputs.warnings()]
     warnings += [PlanWarning(message) for step in steps for message in step.warnings]
 

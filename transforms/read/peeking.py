@@ -43,7 +43,10 @@ def _peek(read_plan: ReadPlan, files: Sequence[InputFile]) -> tuple[ColumnTypes,
             return ({**found, FILE_COLUMN: STRING} if found else {}), False
         for name, kind in {**found, FILE_COLUMN: STRING}.items():
             seen[name] = _common_type(seen.get(name, kind), kind)
-    small = all(file.size <= _PEEK_BYTES // 4 and not compression_of(file.path) for file in files[:_PEEK_FILES])
+    small = all(
+        file.size <= _PEEK_BYTES // 4 and not (file.encoded or compression_of(file.path))
+        for file in files[:_PEEK_FILES]
+    )
     return seen, small and len(files) <= _PEEK_FILES
 
 
