@@ -22,6 +22,7 @@ from recordmill.transforms.kernels.arrays import (
 )
 from recordmill.transforms.kernels.spans import Spans
 from recordmill.transforms.read.formats.delimited.titles import MARKERS
+from recordmill.transforms.rows.cells.convert import convert
 from recordmill.transforms.rows.cells.numbers import parse_numbers
 
 Path = tuple[str | None, ...]
@@ -76,6 +77,10 @@ class Profile:
         kind = values.type
         if pa.types.is_struct(kind):
             self.kinds.add("map")
+        elif pa.types.is_duration(kind):
+            self.note = "in seconds"
+            whole, exact = (convert(values, name)[0].drop_null() for name in ("int64", "float64"))
+            self._add_values(whole if whole.cast(pa.float64(), safe=False).equals(exact) else exact)
         elif kind == pa.uint64() and pc.max(values).as_py() >= 2**63:
             self.kinds.add("text")
         elif pa.types.is_integer(kind) or pa.types.is_boolean(kind):

@@ -31,7 +31,11 @@ def json_format(head: str, lines: list[str], *, named: str | None) -> str | None
     first = _parsed(filled[0]) if filled and len(filled[0]) <= _PARSED_BYTES else None
     if not isinstance(first, dict):
         return "json"
-    is_table = _arrays(first, dict) or _is_split(first) or (named != "jsonl" and _keyed_layout(first))
+    is_table = (
+        _arrays(first, dict)
+        or _is_split(first)
+        or (named != "jsonl" and (_keyed_layout(first) or _arrays(first, list)))
+    )
     return "json" if len(filled) == 1 and is_table else "jsonl"
 
 

@@ -20,9 +20,11 @@ def usable_profiles(draft: Draft, profiles: Mapping[Path, Profile], rows: int) -
         # The reader has already passed over the rarest keys of such rows, so they cannot be listed.
         columns = dict(sorted(columns.items(), key=lambda column: -column[1])[:MAX_FIELDS])
         draft.warnings.append(f"The rows have many rare keys. Any beyond the {len(columns)} commonest are left out.")
+    twins = _case_twins({path: names for path, names in fields.items() if path not in maps})
+    hidden = maps | twins
     usable, empty, beyond, derived = {}, [], [], 0
     for path, profile in profiles.items():
-        if path[0] not in columns or any(path[:end] in maps for end in range(1, len(path) + 1)):
+        if path[0] not in columns or any(path[:end] in hidden for end in range(1, len(path) + 1)):
             continue
         if not profile.kinds and not isinstance(profile, TextProfile):
             # Objects that are null throughout one batch have their fields' profiles from the others.
@@ -35,6 +37,7 @@ def usable_profiles(draft: Draft, profiles: Mapping[Path, Profile], rows: int) -
         else:
             usable[path] = profile
     draft.note("Left out, as maps whose many keys are data and not columns: {}.", list(map(dotted, maps)))
+    draft.note("Left out, since SQL cannot tell them from fields in another letter case: {}.", list(map(dotted, twins)))
     draft.note("Left out, for having no values: {}.", empty)
     draft.note(f"Left out, past the first {MAX_FIELDS} fields of objects: {{}}.", beyond)
     return usable
@@ -48,6 +51,17 @@ def _fields_of_objects(profiles: Mapping[Path, Profile]) -> dict[Path, dict[str 
             fields = objects.setdefault(path[:end], {})
             fields[path[end]] = max(fields.get(path[end], 0), profile.present)
     return objects
+
+
+def _case_twins(objects: Mapping[Path, Collection[str | None]]) -> dict[Path, None]:
+    """Return the fields whose names differ from an earlier one of their object only in letter case."""
+    twins: dict[Path, None] = {}
+    for path, names in objects.items():
+        firsts: dict[str, str] = {}
+        for name in filter(None, names):
+            if firsts.setdefault(name.casefold(), name) != name:
+                twins[(*path, name)] = None
+    return twins
 
 
 def _is_sparse(present: Collection[int], rows: int) -> bool:

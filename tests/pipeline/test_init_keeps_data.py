@@ -53,6 +53,7 @@ def jsonl(rows):
         ("a.csv", "seen at\n2024-01-01 10:00\n2024-01-02 11:00\n", [["2024-01-01 10:00"], ["2024-01-02 11:00"]]),
         ("a.txt", "the cat sat\non the mat\n", [["the cat sat"], ["on the mat"]]),
         ("a.jsonl", '["a", 1]\n["b", 2]\n', [["a", 1], ["b", 2]]),
+        ("a.json", '{"train": [["a", 1], ["b", 2]]}', [["a", 1], ["b", 2]]),
         ("a.json", '[["a", 1],\n["b", 2]]', [["a", 1], ["b", 2]]),
         ("a.json", '{"columns":["t","n"],"index":[0,1],"data":[["a",1],["b",2]]}', [["a", 1], ["b", 2]]),
     ],
@@ -85,10 +86,11 @@ def test_a_missing_list_is_not_made_up(mill, item, filler):
         ("a.json", '{"rows": [{"n": 1}], "year": 2020}', "beside 'rows', under 'year'"),
         ("a.jsonl", jsonl([{"t": "a", "counts": {f"w{n}": n for n in range(1100)}}]), "not columns: 'counts'"),
         ("a.jsonl", jsonl({"t": "a", "counts": {f"w{n}": n}} for n in range(100)), "not columns: 'counts'"),
+        ("a.jsonl", '{"o": {"n": 1, "N": 2}}', "in another letter case: 'o.N'"),
         ("a.jsonl", jsonl({f"w{n}": n} for n in range(100)), "commonest are left out"),
         ("a.jsonl", jsonl([{f"o{n}": {"a": 1} for n in range(202)}] * 2), "of objects: 'o200.a', 'o201.a'"),
     ],
-    ids=["title", "digits", "quotes", "blanks", "keys", "map", "sparse map", "rare keys", "many objects"],
+    ids=["title", "digits", "quotes", "blanks", "keys", "map", "sparse map", "case", "rare keys", "many objects"],
 )
 def test_what_is_left_out_or_changed_is_named(mill, name, content, note):
     draft, rows = drafted(mill, name, content)
@@ -120,6 +122,21 @@ def test_a_git_lfs_pointer_is_named(mill):
     path = mill.write("a.csv", f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12345\n")
     with pytest.raises(InputError, match="Git LFS pointer"):
         draft_spec(str(path))
+
+
+def test_durations_become_seconds(mill):
+    waits = {"whole": pa.array([90_000, None], pa.duration("ms")), "part": pa.array([1500, 0], pa.duration("ms"))}
+    pq.write_table(pa.table(waits), mill.folder / "a.parquet")
+    assert drafted(mill, "a.parquet")[1] == [[90, 1.5], [None, 0]]
+
+
+def test_a_field_that_appears_late_is_drafted(mill):
+    early, late = {"o": {"w": 1}}, {"o": {"w": 1.5, "alt": "x"}, "extra": 7}
+    _, rows = drafted(mill, "a.jsonl", jsonl([early] * 30_000 + [late]))
+    assert rows[-2:] == [[1, None, None], [1.5, "x", 7]]
+    for name, row in enumerate([{"c": {"a": 1}}, {"c": {"a": 2, "b": "x"}, "extra": 7}]):
+        pq.write_table(pa.Table.from_pylist([row]), mill.write(f"d/{name}.parquet", b""))
+    assert drafted(mill, "d")[1] == [[1, None, None], [2, "x", 7]]
 
 
 def test_hive_folders_become_columns(mill):
