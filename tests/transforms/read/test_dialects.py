@@ -94,6 +94,13 @@ def test_quotes_among_runs_of_spaces(mill):
     assert "delimiter: whitespace" in single.rejects[0]["message"]
 
 
+def test_quotes_in_a_tsv_file_are_named_as_the_cause(mill):
+    with pytest.raises(InputError, match="names are in quotes; set `quoted: true`"):
+        read_source(mill.write("a.tsv", '"a"\t"b"\n1\t2\n'), "ab", format="tsv")
+    found = read_source(mill.write("b.tsv", 'a\tb\n"x\ty"\t2\n'), "ab", format="tsv")
+    assert "`quoted: true`" in found.rejects[0]["message"]
+
+
 def test_backslashes_are_read_as_pythons_csv_writes_them(mill, any_cut):
     rng, stream = random.Random(2), io.StringIO()
     rows = [[str(n), "".join(rng.choices(['"', "\\", ",", "\n", "é", "x" * 40], k=n % 7))] for n in range(300)]

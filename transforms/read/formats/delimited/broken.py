@@ -42,7 +42,10 @@ def reject_broken(
         return f"{extent(row)}text follows a closing quote; {ESCAPE_ADVICE if backslashes else _QUOTE_ADVICE}"
 
     def miscounted(row: int) -> str:
-        return extent(row) + _describe_count(int(rows.offsets[row + 1] - rows.offsets[row]), layout)
+        message = extent(row) + _describe_count(int(rows.offsets[row + 1] - rows.offsets[row]), layout)
+        if not dialect.quoted and any(cell.startswith(b'"') for cell in rows.row(row)):
+            return f"{message}; if quotes enclose cells in this file, set `quoted: true`"
+        return message
 
     def joined(row: int) -> str:
         return f"a quote joins this line to the broken row on line {line_of(int(owners.searchsorted(owners[row])))}"

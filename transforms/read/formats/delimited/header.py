@@ -223,6 +223,8 @@ def _layout_by_header(text: TextFile, read_plan: ReadPlan, header: _Header) -> L
             fields = " and ".join(str(index + 1) for index in matches)
             raise InputError(f"{place}: the column {name!r} is doubled, in fields {fields}; rename or remove one")
         columns.update(dict.fromkeys([name], matches[0]) if matches else {})
+    if not (columns or header.dialect.quoted) and any(f'"{fold(name)}"' in places for name in read_plan.names):
+        raise InputError(f"{place}: the header's names are in quotes; set `quoted: true`")
     taken, repeats = set(columns.values()), Counter(names)
     columns |= {name: at for at, name in enumerate(names) if name and at not in taken and repeats[name] == 1}
     named = max((index + 1 for index, name in enumerate(names) if name), default=0)
