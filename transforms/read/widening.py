@@ -102,10 +102,11 @@ def _bytes_worth_searching(read_plan: ReadPlan, is_sample: bool) -> float:
             return math.inf  # The spec cannot run without it.
         if not pa.types.is_null(leaf_type(kind)):
             continue
-        if name not in read_plan.types:
-            most = max(most, _PATIENCE if is_sample else math.inf)
-        elif name not in fields.loose or read_plan.depths.get(name):
-            most = max(most, _PATIENCE)  # Only whether it holds lists is unknown.
+        if name in fields.loose and not read_plan.depths.get(name):
+            continue  # A feature of single values takes a column without any.
+        # With a declared type, only whether it holds lists is unknown.
+        can_start = is_sample or name in read_plan.types or name in fields.loose
+        most = max(most, _PATIENCE if can_start else math.inf)
     return most
 
 

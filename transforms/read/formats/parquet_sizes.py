@@ -12,8 +12,8 @@ _SAMPLE_ROWS = 32
 _MOST_EXCESS = 16
 """If every row has a dictionary's longest value, a batch may be this many times its usual size."""
 _FEW_VALUES = 4096
-_DICTIONARY_BYTES = 2 << 20
-"""Writers give up on a dictionary at half this size, and the footer then tells the size of the values."""
+_INDEX_BITS = 10
+"""A dictionary with longer indices has over a thousand values, so most are short: writers stop at about a megabyte."""
 
 
 class BatchSizes:
@@ -33,13 +33,20 @@ class BatchSizes:
         size = 0
         for leaf in self.leaves:
             chunk = group.column(leaf)
-            stored, values = chunk.total_uncompressed_size, chunk.num_values
-            size += max(stored, 4 * values)
-            is_repetitive = values > _FEW_VALUES and stored < _DICTIONARY_BYTES + 4 * values
-            if is_repetitive and chunk.physical_type == "BYTE_ARRAY" and chunk.has_dictionary_page:
-                size += values * self._longest_value(index, leaf) // _MOST_EXCESS
+            size += max(chunk.total_uncompressed_size, 4 * chunk.num_values)
+            if self._may_repeat_long_values(chunk):
+                size += chunk.num_values * self._longest_value(index, leaf) // _MOST_EXCESS
         row_bytes = max(size / group.num_rows, sample.nbytes / len(sample) if sample else 0, 1)
         return min(max(int(self.block_bytes / row_bytes), 1), MOST_ROWS)
+
+    def _may_repeat_long_values(self, chunk: pq.ColumnChunkMetaData) -> bool:
+        """Tell from the footer alone whether a dictionary is worth a look, which costs as much as reading it."""
+        if chunk.num_values <= _FEW_VALUES or chunk.physical_type != "BYTE_ARRAY" or not chunk.has_dictionary_page:
+            return False
+        index_bytes = chunk.total_compressed_size - (chunk.data_page_offset - chunk.dictionary_page_offset)
+        dictionary_bytes = chunk.total_uncompressed_size - index_bytes
+        is_large = dictionary_bytes * MOST_ROWS > _MOST_EXCESS * self.block_bytes
+        return bool(is_large and 8 * index_bytes <= _INDEX_BITS * chunk.num_values)
 
     def _longest_value(self, index: int, leaf: int) -> int:
         reader = self.reopen(read_dictionary=[leaf]).reader
