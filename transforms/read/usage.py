@@ -3,6 +3,8 @@
 import re
 from functools import cached_property
 
+import pyarrow as pa
+
 from recordmill.transforms.read.fields import FieldPath
 from recordmill.transforms.read.reader import ReadPlan
 
@@ -40,14 +42,27 @@ class Usage:
         fields = self.read_plan.fields
         return fields is None or self.read_plan.columns is None or fields.is_used(path) or self.field(path[-1])
 
+    @property
+    def awaits_spellings(self) -> bool:
+        return self.read_plan.fields is not None and bool(self._inexact or self._unfound)
+
+    def is_awaited_spelling(self, key: str) -> bool:
+        """Return whether a name in the spec could mean a late key, as it would if the head had shown that key."""
+        return key not in self.read_plan.seen and (key in self._inexact or key.casefold() in self._unfound)
+
     @cached_property
-    def other_spellings(self) -> set[str]:
-        """Return the names that SQL has matched to a column in another letter case. Their own column would win."""
+    def _inexact(self) -> set[str]:
+        """Return the names that SQL has matched to a column in another letter case."""
         read_plan = self.read_plan
-        if read_plan.fields is None:
-            return set()
         required = {name.casefold() for name in read_plan.required}
         return {name for name in read_plan.names.difference(read_plan.seen) if name.casefold() in required}
+
+    @cached_property
+    def _unfound(self) -> set[str]:
+        """Return the used columns without a type or a value so far, in lower case."""
+        read_plan = self.read_plan
+        untyped = read_plan.required.difference(read_plan.types)
+        return {name.casefold() for name in untyped if read_plan.seen.get(name) == pa.null()}
 
     @cached_property
     def _names(self) -> set[str]:

@@ -110,6 +110,7 @@ def test_what_the_spec_does_not_use_costs_no_second_reading(mill, monkeypatch, t
         ({"m": []}, {"m": [{"a": "late"}]}, "m[1]['a']", "late"),
         ({"m": None}, {"m": {"a": 1}}, "CASE WHEN m IS NOT NULL THEN 'there' END", "there"),
         ({"Word": "other"}, {"word": "late"}, "upper(word)", "LATE"),
+        ({}, {"Word": "late"}, "upper(word)", "LATE"),
     ],
 )
 def test_a_late_column_or_field(mill, any_cuts, early, late, expression, wanted):

@@ -121,7 +121,7 @@ def _find_columns(children: Children, usage: Usage) -> tuple[list[str], Indices,
     names = [name for name in dict.fromkeys(names) if name != FILE_COLUMN]
     if read_plan.seen and read_plan.columns is None and usage.takes_every_key:
         return find_members(children, names, lambda key: key != FILE_COLUMN)
-    return find_members(children, names, usage.other_spellings.__contains__ if usage.other_spellings else None)
+    return find_members(children, names, usage.is_awaited_spelling if usage.awaits_spellings else None)
 
 
 def _changed_types(rows: Rows, read_plan: ReadPlan) -> ColumnTypes:
