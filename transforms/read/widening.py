@@ -14,11 +14,11 @@ from typing import Protocol, runtime_checkable
 import pyarrow as pa
 
 from recordmill.schemas.errors import SpecError, TypesChanged
-from recordmill.transforms.kernels.arrays import is_list, leaf_type
+from recordmill.transforms.kernels.arrays import is_list, leaf_type, with_leaf_type
 from recordmill.transforms.read.fields import FieldPath, FieldUse
 from recordmill.transforms.read.parts import InputFile
 from recordmill.transforms.read.reader import ColumnTypes, ReadPlan
-from recordmill.transforms.rows.cells.convert import describe_type
+from recordmill.transforms.rows.cells.convert import ARROW_TYPES, describe_type
 
 _PATIENCE = 64 << 20
 """How many bytes are searched for a first value where the build can start without one."""
@@ -141,6 +141,12 @@ def with_meant_fields_first(kind: pa.DataType, path: FieldPath, fields: FieldUse
         children.remove(meant)
         children.insert(kind.names.index(twins[0]), meant)
     return pa.struct(children)
+
+
+def is_foreseen(name: str, kind: pa.DataType, read_plan: ReadPlan) -> bool:
+    """Return whether batches without a value in a column have this type too, once it is given its declared one."""
+    known, declared = read_plan.seen.get(name), read_plan.types.get(name)
+    return known is not None and declared is not None and with_leaf_type(known, ARROW_TYPES[declared]) == kind
 
 
 def types_changed(read_plan: ReadPlan, changed: ColumnTypes, position: int) -> TypesChanged:

@@ -23,7 +23,7 @@ from recordmill.transforms.read.formats.tables import at_least, floor_of, row_po
 from recordmill.transforms.read.parts import InputFile
 from recordmill.transforms.read.reader import ColumnTypes, ReadPlan, Rows
 from recordmill.transforms.read.usage import Usage
-from recordmill.transforms.read.widening import Widened, types_changed
+from recordmill.transforms.read.widening import Widened, is_foreseen, types_changed
 from recordmill.transforms.rows.batch import position_of
 from recordmill.transforms.rows.cells.convert import ARROW_TYPES, Converted, describe_type
 from recordmill.transforms.rows.cells.exact import cast_exactly
@@ -46,7 +46,9 @@ class FileTypes:
         wider = {
             name: kind
             for name, kind in self._wider_types().items()
-            if self._is_strict(name) and (wanted is None or name in wanted) and not self._is_foreseen(name, kind)
+            if self._is_strict(name)
+            and (wanted is None or name in wanted)
+            and not is_foreseen(name, kind, self.read_plan)
         }
         if wider:
             raise types_changed(self.read_plan, wider, position_of(self.file.index, 1))
@@ -82,10 +84,6 @@ class FileTypes:
         if read_plan.fields is None or not read_plan.seen or name in self.fields.loose:
             return False
         return name in read_plan.required or self.usage.takes_every_key
-
-    def _is_foreseen(self, name: str, kind: pa.DataType) -> bool:
-        known, declared = self.read_plan.seen.get(name), self.read_plan.types.get(name)
-        return known is not None and declared is not None and with_leaf_type(known, ARROW_TYPES[declared]) == kind
 
     def _wider_types(self) -> ColumnTypes:
         read_plan, wider = self.read_plan, {}

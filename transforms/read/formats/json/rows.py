@@ -31,7 +31,7 @@ from recordmill.transforms.read.formats.json.objects import members_of
 from recordmill.transforms.read.formats.json.scanner import Children
 from recordmill.transforms.read.reader import FILE_COLUMN, ColumnTypes, ReadPlan, Rows
 from recordmill.transforms.read.usage import Usage
-from recordmill.transforms.read.widening import Widened, types_changed
+from recordmill.transforms.read.widening import Widened, is_foreseen, types_changed
 from recordmill.transforms.rows.cells.convert import ARROW_TYPES
 
 Texts = tuple[Spans, Indices]
@@ -49,7 +49,7 @@ def json_rows(blocks: Iterable[Texts], read_plan: ReadPlan) -> Iterator[Rows]:
             rows = _rows(texts[start : start + step], position[start : start + step], read_plan)
             if read_plan.fields and read_plan.seen:
                 wider = _changed_types(rows, read_plan)
-                if wider := {name: kind for name, kind in wider.items() if not _is_foreseen(name, kind, read_plan)}:
+                if wider := {name: kind for name, kind in wider.items() if not is_foreseen(name, kind, read_plan)}:
                     raise types_changed(read_plan, wider, int(position[start]))
             yield rows
 
@@ -136,9 +136,3 @@ def _changed_types(rows: Rows, read_plan: ReadPlan) -> ColumnTypes:
         if kind != known:
             changed[name] = kind
     return changed
-
-
-def _is_foreseen(name: str, kind: pa.DataType, read_plan: ReadPlan) -> bool:
-    """Return whether batches without a value in a column have this type too, once it is given its declared one."""
-    known, declared = read_plan.seen.get(name), read_plan.types.get(name)
-    return known is not None and declared is not None and with_leaf_type(known, ARROW_TYPES[declared]) == kind
