@@ -129,6 +129,20 @@ def test_a_pickled_frame_of_any_unit(mill, unit):
     assert (built.values("t"), built.values("wait")) == ([253402214400, -62135596800], [315537811200, 0])
 
 
+def test_pickled_numpy_times_one_by_one(mill):
+    times = [
+        np.datetime64("9999-12-31"),
+        np.datetime64(5 * 10**9, "ns"),
+        np.datetime64("12000"),
+        np.datetime64(2**50, "s"),
+    ]
+    for column, shape in ((times, []), ([np.array([time]) for time in times], [1])):
+        mill.write("in.pickle", pickle.dumps({"t": column}))
+        features = {"t": {"type": "int64", "shape": shape}}
+        built = convert(mill, {"source": {"format": "pickle", "path": "in.pickle"}, "features": features})
+        assert (built.values("t"), [line for line, _ in built.reasons]) == ([253402214400, 5], [3, 4])
+
+
 def test_parquet_uuids_are_text(mill):
     ids = [uuid.UUID(int=3**80), None, uuid.UUID(int=0)]
     column = pa.array([each and each.bytes for each in ids], pa.uuid())

@@ -137,7 +137,13 @@ def _scalar(dtype: Any, data: Any) -> Any:
 
 
 def plain_scalar(value: Any) -> Any:
-    return (value.astype(f"{value.dtype.kind}8[us]") if value.dtype.kind in "Mm" else value).item()
+    if value.dtype.kind not in "Mm":
+        return value.item()
+    micros = value.astype(f"{value.dtype.kind}8[us]")
+    is_finer = np.datetime_data(value.dtype)[0] in ("ns", "ps", "fs", "as")
+    has_wrapped = not is_finer and micros.astype(value.dtype).tobytes() != value.tobytes()
+    # A time that Python cannot hold would come out as a bare number. Left as it is, it rejects its row.
+    return value if has_wrapped or isinstance(micros.item(), int) else micros.item()
 
 
 def _latin1(text: str, encoding: str = "latin1") -> bytes:

@@ -133,7 +133,9 @@ class Converter:
         offsets = offsets_from(lengths)
         inner = self._one_level_down(offsets[-1])
         filled = [array for array in lists if len(array)] if kinds == {np.ndarray} else []
-        if len({(array.shape[1:], array.dtype.kind) for array in filled}) == 1:
+        # Times of different units could wrap on their way to a common one.
+        forms = {(each.shape[1:], each.dtype if each.dtype.kind in "Mm" else each.dtype.kind) for each in filled}
+        if len(forms) == 1:
             items, faults = inner.column(np.concatenate(filled))
         else:
             if kinds - {list, tuple}:
