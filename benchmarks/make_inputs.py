@@ -90,7 +90,21 @@ def bert(rng, path, rows, words):
             pickle.dump(column.tolist(), file)
 
 
-ROWS = {pairs: 2_000_000, table: 2_000_000, bert: 1_000_000, ratings: 10_000_000, captions: 20_000}
+def clicks(rng, path, rows, words):
+    """Criteo's layout, with no header: a label, 13 counts that are a fifth empty, and 26 hexadecimal categories."""
+    columns = {"label": (rng.random(rows) < 0.25).astype(int)}
+    for k in range(1, 14):
+        counts = pd.array((rng.lognormal(k / 3, 1.5, rows) - 2).astype(int), "Int64")
+        counts[rng.random(rows) < 0.2] = pd.NA
+        columns[f"I{k}"] = counts
+    for k in range(1, 27):
+        distinct = int(10 ** (0.5 + k / 5))
+        names = np.array([f"{value:08x}" for value in (np.arange(distinct) * 2654435761 + k) % 2**32], object)
+        columns[f"C{k}"] = names[zipf(rng, distinct, rows)]
+    pd.DataFrame(columns).to_csv(path.with_suffix(".tsv"), sep="\t", header=False, index=False)
+
+
+ROWS = {pairs: 2_000_000, table: 2_000_000, bert: 1_000_000, ratings: 10_000_000, captions: 20_000, clicks: 1_000_000}
 
 
 def main():

@@ -33,6 +33,7 @@ def images() -> None:
         "image_folder/images/cool": {"blue.jpg": "blue", "green.jpg": "green"},
         "detections/images": {"street.jpg": "gray", "field.jpg": "olive", "yard.jpg": "tan"},
         "image_captions/images": {"dusk.jpg": "indigo", "lawn.jpg": "lawngreen"},
+        "coco_boxes/images": {f"{colour}.jpg": colour for colour in ("red", "green", "blue")},
         "multi_view/frames": {
             f"{view}{frame}.jpg": f"hsl({hue}, 80%, {30 + 20 * frame}%)"
             for view, hue in (("front", 0), ("side", 200))

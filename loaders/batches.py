@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from recordmill.loaders.options import INTERLEAVED, Selection, Stretch
+from recordmill.schemas.manifest import Manifest
 from recordmill.transforms.kernels.arrays import number_array
 from recordmill.transforms.storage import storage
 from recordmill.transforms.tfrecord.decode.frames import Frames
@@ -50,13 +51,17 @@ def to_table(selection: Selection) -> pa.Table:
 
 
 def to_pandas(selection: Selection) -> Any:
+    return frame_of(to_table(selection), selection.manifest)
+
+
+def frame_of(table: pa.Table, manifest: Manifest) -> Any:
+    """Return features as a DataFrame. Optional integers get pandas' nullable types, and so stay exact."""
     import pandas as pd
 
-    table = to_table(selection)
     frame = table.to_pandas()
-    for name in selection.names:
+    for name in table.column_names:
         kind = table[name].type
-        if selection.manifest.all_features[name].optional and pa.types.is_integer(kind):
+        if manifest.all_features[name].optional and pa.types.is_integer(kind):
             nullable = pd.api.types.pandas_dtype(str(kind).title().replace("Ui", "UI"))
             frame[name] = table[name].to_pandas(types_mapper={kind: nullable}.get)
     return frame

@@ -1,5 +1,6 @@
 """One version of a dataset, and the ways to read it."""
 
+import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
@@ -8,7 +9,7 @@ import pyarrow as pa
 
 from recordmill.loaders import arrays, batches
 from recordmill.loaders.finding import find_version
-from recordmill.loaders.options import Images, Lists, Names, check_names, check_positive, select
+from recordmill.loaders.options import Images, Lists, Names, check_positive, select, shards_of
 from recordmill.loaders.tokenizer import Tokenizer, open_tokenizer
 from recordmill.schemas.manifest import Manifest
 from recordmill.transforms.runtime.extras import require_extra
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     import pandas as pd
     import tensorflow as tf
     import torch
+
+    from recordmill.loaders.serving import Server
 
 
 def open_dataset(path: str | os.PathLike[str], version: str | None = None) -> "Dataset":
@@ -33,6 +36,9 @@ class Dataset:
         """The version's folder."""
         self.manifest = manifest
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_server"}
+
     def __repr__(self) -> str:
         return f"Dataset({self.manifest.name!r}, version={self.version!r}, splits={self.splits})"
 
@@ -45,14 +51,13 @@ class Dataset:
         """The number of records in each split."""
         return {name: split.records for name, split in self.manifest.splits.items()}
 
-    def files(self, split: str = "train") -> list[str]:
+    def files(self, split: Names = "train") -> list[str]:
         """The paths of a split's shards, in stored order."""
-        check_names("split", [split], self.manifest.splits)
-        return [storage.join(self.path, shard.path) for shard in self.manifest.splits[split].shards]
+        return [storage.join(self.path, shard.path) for shard in shards_of(self.manifest, split)]
 
     def tf_dataset(
         self,
-        split: str = "train",
+        split: Names = "train",
         batch_size: int | None = None,
         *,
         features: Names | None = None,
@@ -90,7 +95,7 @@ class Dataset:
 
     def arrow_batches(
         self,
-        split: str = "train",
+        split: Names = "train",
         batch_size: int = 1024,
         *,
         features: Names | None = None,
@@ -107,7 +112,7 @@ class Dataset:
 
     def numpy_batches(
         self,
-        split: str = "train",
+        split: Names = "train",
         batch_size: int = 1024,
         *,
         features: Names | None = None,
@@ -126,13 +131,13 @@ class Dataset:
         converter = arrays.Converter(self.manifest, lists, fill, label)
         return map(converter.batch, batches.record_batches(selection, batch_size, buffer, [seed]))
 
-    def to_pandas(self, split: str = "train", *, features: Names | None = None) -> "pd.DataFrame":
+    def to_pandas(self, split: Names = "train", *, features: Names | None = None) -> "pd.DataFrame":
         """A whole split. Integers with missing values stay exact, in pandas' nullable types."""
         return batches.to_pandas(select(self.path, self.manifest, split, features))
 
     def torch_dataset(
         self,
-        split: str = "train",
+        split: Names = "train",
         batch_size: int | None = None,
         *,
         features: Names | None = None,
@@ -152,6 +157,27 @@ class Dataset:
         buffer = selection.buffer_size(shuffle_buffer) if shuffle else None
         converter = arrays.Converter(self.manifest, "padded" if batch_size else "ragged", fill, label)
         return TorchDataset(selection, converter, batch_size, buffer, seed)
+
+    def transform(
+        self,
+        rows: Any,
+        features: Names | None = None,
+        without: Names = (),
+        serialized: bool = False,
+        trusted: bool = False,
+    ) -> Any:
+        """Return what the build would have stored for raw rows: a dict, a list of them, a DataFrame or an Arrow table.
+
+        The result has the form of `rows` or, with `serialized`, holds each record's bytes. `trusted` lets the
+        version's `python` steps run. A row that the build would reject raises `InputError`.
+        """
+        return self._server.transform(rows, features, without, serialized, trusted)
+
+    @functools.cached_property
+    def _server(self) -> "Server":
+        from recordmill.loaders.serving import Server
+
+        return Server(self.path, self.manifest)
 
     def tokenizer(self, feature: str) -> Tokenizer:
         """What turns text into the ids that `feature` holds, and back."""

@@ -43,11 +43,11 @@ class Stretch:
 
 @dataclass(frozen=True)
 class Selection:
-    """Some features of a run of a split's records."""
+    """Some features of a run of the records of some splits, which follow one another."""
 
     folder: str
     manifest: Manifest
-    split: str
+    splits: tuple[str, ...]
     names: list[str]
     start: int
     stop: int
@@ -56,9 +56,18 @@ class Selection:
         return self.stop - self.start
 
     @property
+    def shards(self) -> list[Shard]:
+        return shards_of(self.manifest, self.splits)
+
+    @property
+    def total(self) -> int:
+        """The number of records in the splits, for all the hosts together."""
+        return sum(shard.records for shard in self.shards)
+
+    @property
     def stretches(self) -> list[Stretch]:
         found, first = [], 0
-        for shard in self.manifest.splits[self.split].shards:
+        for shard in self.shards:
             start, stop = max(self.start - first, 0), min(self.stop - first, shard.records)
             found += [Stretch(shard, start, stop)] if start < stop else []
             first += shard.records
@@ -66,9 +75,8 @@ class Selection:
 
     def records_in(self, size: int, most: int) -> int:
         """How many records take about `size` bytes, from one to `most`. Gzip is taken to save two thirds."""
-        split = self.manifest.splits[self.split]
-        total = sum(shard.bytes for shard in split.shards) * (3 if self.manifest.compression == "gzip" else 1)
-        return max(1, min(most, size * split.records // max(total, 1)))
+        total = sum(shard.bytes for shard in self.shards) * (3 if self.manifest.compression == "gzip" else 1)
+        return max(1, min(most, size * self.total // max(total, 1)))
 
     def buffer_size(self, requested: int | None) -> int:
         check_positive(shuffle_buffer=requested)
@@ -78,13 +86,13 @@ class Selection:
 def select(
     folder: str,
     manifest: Manifest,
-    split: str,
+    split: Names,
     features: Names | None = None,
     label: Names | None = None,
     shard: tuple[int, int] = (0, 1),
 ) -> Selection:
     """Hosts get runs of records, not files, so their shares differ by one at most however few the shards are."""
-    check_names("split", [split], manifest.splits)
+    records = sum(each.records for each in shards_of(manifest, split))
     names = list(dict.fromkeys([*(manifest.all_features if features is None else listed(features)), *listed(label)]))
     check_names("feature", names, manifest.all_features)
     if not names:
@@ -92,8 +100,18 @@ def select(
     index, count = shard
     if not 0 <= index < count:
         raise SpecError(f"`shard` is (index, count), with the index from 0 and below the count, but got {shard}")
-    records = manifest.splits[split].records
-    return Selection(folder, manifest, split, names, records * index // count, records * (index + 1) // count)
+    return Selection(
+        folder, manifest, tuple(listed(split)), names, records * index // count, records * (index + 1) // count
+    )
+
+
+def shards_of(manifest: Manifest, split: Names) -> list[Shard]:
+    """Return the shards of one split, or of several in the order given."""
+    splits = listed(split)
+    check_names("split", splits, manifest.splits)
+    if not splits or len(set(splits)) < len(splits):
+        raise SpecError(f"`split` takes a name or a list of different names, but got {split!r}")
+    return [shard for name in splits for shard in manifest.splits[name].shards]
 
 
 def listed(names: Names | None) -> list[str]:

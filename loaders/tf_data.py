@@ -164,7 +164,7 @@ def _remote_reader(selection: Selection) -> Any:
 def _batch_counts(selection: Selection, batching: Batching) -> tuple[int, int, int]:
     """The fewest whole batches that any host has; the batches of this host; and the most of any host."""
     size, passes = batching.size or 1, batching.passes or 0
-    fewest, spare = divmod(selection.manifest.splits[selection.split].records, batching.hosts)
+    fewest, spare = divmod(selection.total, batching.hosts)
     return fewest * passes // size, -(-len(selection) * passes // size), -(-(fewest + bool(spare)) * passes // size)
 
 

@@ -61,7 +61,7 @@ class Tokenizer:
 
     @property
     def size(self) -> int:
-        return len(self._ids.vocabulary)
+        return self._ids.vocabulary.id_count
 
     @functools.cached_property
     def tokens(self) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from recordmill.pipeline.commands import building, drafting, inspecting, reading, versioning
+from recordmill.pipeline.commands import building, drafting, inspecting, reading, transforming, versioning
 from recordmill.pipeline.commands.console import say, warn
 from recordmill.pipeline.runners.startup import own_process
 from recordmill.schemas.errors import RecordmillError
@@ -37,7 +37,7 @@ def _recordmill(
         interrupts.allow()
 
 
-for family in (building, drafting, inspecting, reading, versioning):
+for family in (building, drafting, inspecting, reading, transforming, versioning):
     app.add_typer(family.app)
 
 

@@ -131,8 +131,12 @@ def _analyse(found: Preview, executor: _SamplingExecutor) -> None:
     vocabularies = found.plan.spec.vocabularies
     found.vocabularies = {name: executor.artifacts[Artifact(analysis_name(name))] for name in vocabularies}
     counted = [name for name, options in vocabularies.items() if options.counted]
-    if executor.cut and counted:
+    if executor.cut and counted and not found.plan.inputs.lender:
         found.notes.append(f"the ids of {', '.join(counted)} come from a sample and may differ from the build's")
+    fitted = [step.stage.name for step in found.plan.last_pass.steps if step.analyses and step.observations]
+    if executor.cut and fitted:
+        names = ", ".join(fitted[:3]) + (f" and {len(fitted) - 3} more" if fitted[3:] else "")
+        found.notes.append(f"{names}: fitted on the head of the input, so the build's values will differ")
     if stable := [name for name, options in vocabularies.items() if options.stable]:
         found.notes.append(f"the build keeps the published ids of {', '.join(stable)}, which may differ from these")
     found.whole = not executor.cut

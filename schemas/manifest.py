@@ -71,6 +71,8 @@ class VocabularyInfo(Stored):
     path: str
     size: int
     special: dict[Role, int]
+    buckets: int = 0
+    """How many ids for unknown tokens follow the `size` ids of the tokens."""
 
 
 class InputInfo(Stored):

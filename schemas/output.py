@@ -26,6 +26,8 @@ class Splits(Model):
     fractions: dict[Name, Share] | None = Field(None, min_length=1)
     key: Columns | None = Field(None, min_length=1)
     """Rows with the same key go to the same split. By default the key of `group` or `dedupe`, or the row."""
+    stratify: str | None = None
+    """Divide the keys of each value of this column by the fractions."""
     column: str | None = None
     """The column that names each row's split."""
     names: list[Name] | None = Field(None, min_length=1)
@@ -38,6 +40,8 @@ class Splits(Model):
                 raise Misplaced(f"the fractions add up to {total:g}, not 1", "fractions")
         elif self.fractions is not None or self.key is not None or self.column is None or self.names is None:
             raise ValueError("give either `fractions` with an optional `key`, or `column` with `names`")
+        elif self.stratify is not None:
+            raise Misplaced("`stratify` goes with `fractions`", "stratify")
         elif len(set(self.names)) < len(self.names):
             raise Misplaced("a split is named twice", "names")
         return self
@@ -75,6 +79,8 @@ class Checks(Model):
     """The largest share of its records that a split may lose against the current version."""
     max_drift: Share | dict[str, Share] | None = None
     """The largest distance of a feature's distribution from the current version's: one for all, or one for each."""
+    max_skew: Share | dict[str, Share] | None = None
+    """As `max_drift`, for each split against `train`."""
     allow_schema_change: bool = False
     """Publish even if the features differ from the current version's."""
 

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 from pydantic import Field, PrivateAttr, model_validator
 
@@ -40,6 +40,8 @@ class Spec(Model):
     name: Name
     seed: int = Field(0, ge=-(2**63), lt=2**63)
     source: Source
+    fitted_from: str | None = Field(None, min_length=1)
+    """A dataset or version whose vocabularies and fitted values are copied, or `current` for this dataset's own."""
     vocabularies: dict[Name, VocabularyOptions] = Field(default_factory=dict)
     steps: list[StepSpec] = Field(default_factory=list)
     features: Features = Field(default_factory=dict)
@@ -52,6 +54,8 @@ class Spec(Model):
     limits: Limits = Field(default_factory=Limits)
 
     _origin: Origin = PrivateAttr(default_factory=Origin)
+    _written: tuple[Any, Origin, Any] | None = PrivateAttr(None)
+    """If it had ranges: its data and origin as they were written, and the data that came of those."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -68,11 +72,25 @@ class Spec(Model):
         for split in self.output.shards if isinstance(self.output.shards, dict) else ():
             if split not in self.split_names:
                 raise Misplaced(unknown("split", split, self.split_names), "output", "shards", split)
-        for name in self.checks.max_drift if isinstance(self.checks.max_drift, dict) else ():
-            if name not in self.all_features:
-                raise Misplaced(unknown("feature", name, self.all_features), "checks", "max_drift", name)
+        for check, limits in (("max_drift", self.checks.max_drift), ("max_skew", self.checks.max_skew)):
+            for name in limits if isinstance(limits, dict) else ():
+                if name not in self.all_features:
+                    raise Misplaced(unknown("feature", name, self.all_features), "checks", check, name)
         self._check_vocabulary_names()
+        self._check_sampling()
         return self
+
+    def _check_sampling(self) -> None:
+        for index, step in enumerate(self.steps):
+            for split in step.resample.splits if step.resample else ():
+                if split not in self.split_names:
+                    raise Misplaced(unknown("split", split, self.split_names), "steps", index, "resample", "splits")
+            if step.window and not step.window.by and self.splits and self.splits.fractions:
+                raise Misplaced(
+                    "without `by` all the rows are one series, which `splits.fractions` would cut at random; divide it "
+                    "by time with `splits.column`",
+                    *("steps", index, "window"),
+                )
 
     def _check_vocabulary_names(self) -> None:
         uses: list[tuple[str | None, Location]] = [
@@ -84,6 +102,14 @@ class Spec(Model):
         for name, at in uses:
             if name is not None and name not in self.vocabularies:
                 raise Misplaced(unknown("vocabulary", name, self.vocabularies), *at, "vocabulary")
+
+    @property
+    def fitting_split(self) -> int | None:
+        """The index of the split that values are fitted on, or None if there is only one."""
+        names = self.split_names
+        if len(names) == 1:
+            return None
+        return names.index("train") if "train" in names else 0
 
     @property
     def origin(self) -> Origin:
@@ -114,7 +140,7 @@ class Spec(Model):
         text = options.tokenizer is not None
         used: dict[Role, bool] = {
             "pad": text or any(use.pad for use in uses),
-            "unknown": text or options.unknown in ("token", "characters"),
+            "unknown": (text and not options.buckets) or options.unknown in ("token", "characters"),
             "start": any(use.start for use in uses),
             "end": any(use.end for use in uses),
             "number": options.digits == "token",

@@ -6,7 +6,9 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_
 
 from recordmill.schemas.base import Columns, Misplaced, Model, Sql, listed
 from recordmill.schemas.errors import unknown
+from recordmill.schemas.fitted_steps import Bucketize, Fill, Hash, Scale
 from recordmill.schemas.load import Load
+from recordmill.schemas.sampling_steps import Resample, Window
 from recordmill.schemas.sources import Source
 from recordmill.schemas.step_files import StepFiles
 
@@ -86,6 +88,14 @@ class Join(Model):
         return StepFiles(source=self.source)
 
 
+class Each(Model):
+    """Repeat steps for several columns, with each one's name in place of `$column`."""
+
+    column: Columns = Field(min_length=1)
+    """A list of columns, or a range such as I1..I13."""
+    steps: list[dict[str, Any]]
+
+
 class StepSpec(Model):
     """One step: a mapping with a single key."""
 
@@ -106,6 +116,13 @@ class StepSpec(Model):
     load: Load | None = None
     python: str | None = None
     """file.py:function, from Arrow batch to Arrow batch."""
+    fill: Fill | None = None
+    scale: Scale | None = None
+    bucketize: Bucketize | None = None
+    hash: Hash | None = None
+    window: Window | None = None
+    resample: Resample | None = None
+    each: Each | None = None
 
     @model_validator(mode="before")
     @classmethod

@@ -29,6 +29,12 @@ class Pretrained(Model):
         return self
 
 
+class UnknownBuckets(Model):
+    """Ids after the vocabulary's own, among which unknown tokens are spread by a hash."""
+
+    buckets: int = Field(ge=1, le=2**40)
+
+
 class VocabularyOptions(Model):
     """How text is split into tokens, and which tokens have ids."""
 
@@ -46,7 +52,7 @@ class VocabularyOptions(Model):
     """The first ids."""
     special: dict[Role, str] = Field(default_factory=dict)
     """Other spellings for the special tokens."""
-    unknown: Literal["token", "drop", "reject", "characters"] | None = None
+    unknown: Literal["token", "drop", "reject", "characters"] | UnknownBuckets | None = None
     """What becomes of a token outside the vocabulary."""
     file: str | None = None
     """A given vocabulary: line N is id N."""
@@ -66,6 +72,11 @@ class VocabularyOptions(Model):
             raise ValueError(unknown("tokenizer", str(value), [*get_args(Splitter), *Pretrained.model_fields]))
         return value
 
+    @field_validator("unknown", mode="before")
+    @classmethod
+    def _check_unknown(cls, value: Any) -> Any:
+        return UnknownBuckets.model_validate(value) if isinstance(value, dict) else value
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         origins = [key for key in ("file", "tokens") if getattr(self, key) is not None]
@@ -74,7 +85,8 @@ class VocabularyOptions(Model):
         for key in () if self.counted else _COUNTING_KEYS:
             if getattr(self, key) != type(self).model_fields[key].default:
                 raise Misplaced(f"`{key}` shapes a counted vocabulary, but this one is given and used as it is", key)
-        if isinstance(self.tokenizer, Pretrained) and (self.unknown == "characters" or self.digits == "token"):
+        has_own_way = self.unknown == "characters" or self.buckets or self.digits == "token"
+        if isinstance(self.tokenizer, Pretrained) and has_own_way:
             raise Misplaced("a pretrained tokenizer has its own way with unknown words and numbers", "tokenizer")
         if self.reserved and len(set(self.reserved)) < len(self.reserved):
             raise Misplaced("a reserved token is listed twice", "reserved")
@@ -84,6 +96,11 @@ class VocabularyOptions(Model):
     def counted(self) -> bool:
         """Whether the tokens come from the data."""
         return self.file is None and self.tokens is None and not isinstance(self.tokenizer, Pretrained)
+
+    @property
+    def buckets(self) -> int:
+        """How many ids for unknown tokens follow the vocabulary's own."""
+        return self.unknown.buckets if isinstance(self.unknown, UnknownBuckets) else 0
 
     def spelling(self, role: Role) -> str:
         return self.special.get(role, SPELLINGS[role])

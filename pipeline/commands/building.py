@@ -32,6 +32,15 @@ SetOption = Annotated[
         "--set", metavar="KEY=VALUE", help="Replace a key of the spec, as in output.shuffle=true; may repeat."
     ),
 ]
+FittedFromOption = Annotated[
+    str | None, typer.Option(metavar="DIR", help="Copy the vocabularies and fitted values of this dataset or version.")
+]
+IntoSplitOption = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Ignore `splits`, and put every row in this one.")
+]
+WithoutOption = Annotated[
+    list[str] | None, typer.Option(metavar="FEATURE", help="Drop a feature and what only it needs; may repeat.")
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
@@ -46,6 +55,9 @@ def build(
     limit: Annotated[int | None, typer.Option(min=1, help="Read only the first N source rows.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Build even if unchanged, or after a rollback.")] = False,
     no_wait: Annotated[bool, typer.Option("--no-wait", help="Return once a Dataflow job is submitted.")] = False,
+    fitted_from: FittedFromOption = None,
+    into_split: IntoSplitOption = None,
+    without: WithoutOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Build a new version of a dataset from a spec, unless nothing has changed. Other flags go to Beam."""
@@ -59,10 +71,10 @@ def build(
         ):
             interrupts.allow()
             from recordmill.pipeline import building
-            from recordmill.pipeline.specs import resolve_spec
+            from recordmill.pipeline.specs import resolve_spec, varied
 
             result = building.build(
-                resolve_spec(spec, inputs or (), settings or ()),
+                varied(resolve_spec(spec, inputs or (), settings or ()), fitted_from, into_split, without or ()),
                 output,
                 workers=workers,
                 limit=limit,

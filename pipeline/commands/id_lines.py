@@ -45,7 +45,7 @@ def encode_lines(ids: FeatureIds, source: BinaryIO, target: BinaryIO) -> None:
             return _joined(encoded.ids.cast(pa.large_list(STRING)), " "), encoded.faults
         return encoded.ids.cast(STRING).fill_null(""), encoded.faults
 
-    _convert_lines(encode, _blocks(source), target)
+    _convert_lines(encode, line_blocks(source), target)
 
 
 def decode_lines(vocabulary: Vocabulary, source: BinaryIO, target: BinaryIO) -> None:
@@ -54,8 +54,8 @@ def decode_lines(vocabulary: Vocabulary, source: BinaryIO, target: BinaryIO) -> 
     def decode(texts: pa.Array) -> Converted:
         offsets, words = split_texts(texts, "whitespace")
         parsed, faults = parse_numbers(words, "int64")
-        ids = numbers_of(parsed.fill_null(len(vocabulary)), np.int64)
-        outside = ids >= len(vocabulary)
+        ids = numbers_of(parsed.fill_null(vocabulary.id_count), np.int64)
+        outside = ids >= vocabulary.id_count
         faults += faults_at(
             np.flatnonzero(outside),
             Reason.OUT_OF_RANGE,
@@ -64,12 +64,12 @@ def decode_lines(vocabulary: Vocabulary, source: BinaryIO, target: BinaryIO) -> 
         texts = _texts_of(vocabulary, offsets, np.where(outside, -1, ids))
         return pc.replace_substring(texts, "\n", "\\n"), [fault.of_lists(offsets) for fault in faults]
 
-    _convert_lines(decode, (block.translate(_BRACKETS_AND_COMMAS) for block in _blocks(source)), target)
+    _convert_lines(decode, (block.translate(_BRACKETS_AND_COMMAS) for block in line_blocks(source)), target)
 
 
 def _texts_of(vocabulary: Vocabulary, offsets: Indices, ids: Indices) -> pa.Array:
     """`Vocabulary.decode` of each list."""
-    if vocabulary.model:
+    if vocabulary.model or vocabulary.options.buckets:
         return pa.array([vocabulary.decode(row.tolist()) for row in np.split(ids, offsets[1:-1])], STRING)
     start, end, pad = (vocabulary.special.get(role, -1) for role in ("start", "end", "pad"))
     offsets, ids = offsets_from(ids >= 0)[offsets], ids[ids >= 0]
@@ -102,7 +102,7 @@ def _convert_lines(change: Callable[[pa.Array], Converted], blocks: Iterator[byt
         done += good
 
 
-def _blocks(source: Any) -> Iterator[bytes]:
+def line_blocks(source: Any) -> Iterator[bytes]:
     """Whole lines, each ended by a line feed alone."""
     held, mark, limit = bytearray(), b"\xef\xbb\xbf", Limits.model_fields["max_line_size"].default
     while arrived := source.read1(_BLOCK_BYTES) or (held and b"\n"):

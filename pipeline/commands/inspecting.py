@@ -70,16 +70,19 @@ def stats(
     as_json: Annotated[bool, typer.Option("--json", help="All the figures, as in statistics.json.")] = False,
 ) -> None:
     """Show a dataset's statistics as tables."""
+    from recordmill.transforms.dataset.lending import read_fitted
     from recordmill.transforms.dataset.versions import read_statistics
     from recordmill.transforms.report import tables
 
     folder, manifest, splits = _open(dataset, version, split)
     statistics = {name: part for name, part in read_statistics(folder).splits.items() if name in splits}
     if as_json:
-        say_json({"splits": {name: part.model_dump(mode="json") for name, part in statistics.items()}})
+        figures = {"splits": {name: part.model_dump(mode="json") for name, part in statistics.items()}}
+        fitted = [each.model_dump(mode="json") for each in read_fitted(folder).steps]
+        say_json({**figures, "fitted": fitted} if fitted else figures)
         return
     say(f"{manifest.name}, version {manifest.version}")
-    for table in tables.overview(manifest, statistics):
+    for table in tables.overview(manifest, statistics, folder):
         say(f"\n{table.title}")
         say_table([table.header, *table.rows], numbers=table.numbers)
     if any(map(tables.has_estimates, statistics.values())):

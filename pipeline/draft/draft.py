@@ -46,7 +46,10 @@ def draft_spec(target: str, stated: str | None = None, encoding: str | None = No
     source_spec([*draft.source, *encoded], kind if kind not in (None, "conll") else "lines")
     if kind in formats.BINARY_FORMATS:
         draft.source.insert(0, Entry("format", kind))
-        draft.source += pickle_options(first, ReadPlan(source_spec(draft.source).source)) if kind == "pickle" else []
+        if kind == "pickle":
+            entries, notes = pickle_options(first, ReadPlan(source_spec(draft.source).source))
+            draft.source += entries
+            draft.notes += notes
     else:
         read_plan = ReadPlan(source_spec([*draft.source, *encoded], "lines").source)
         try:

@@ -51,21 +51,22 @@ class _Data:
         return replace(self, at=(step, *self.at), left_out=(*self.left_out, *others))
 
 
-def pickle_options(path: str, read_plan: ReadPlan) -> list[Entry]:
+def pickle_options(path: str, read_plan: ReadPlan) -> tuple[list[Entry], list[str]]:
+    """Return the source's entries, and notes on what is left out."""
     data = Dumps(path, 0, 0, read_plan).examine(_data_in_file)
     if data is None:
-        return []
+        return [], []
     entries = []
     if data.at:
         entries.append(Entry("at", list(data.at) if len(data.at) > 1 else data.at[0], "the largest part of the file"))
     if data.width:
         columns = [f"column_{number + 1}" for number in range(data.width)]
         entries.append(Entry("columns", columns, "the file does not name its columns; rename them here"))
-    if data.left_out:
-        named, more = list(data.left_out[:_MOST_NAMED]), len(data.left_out) - _MOST_NAMED
-        comment = f"{f'and {more:,} more; ' if more > 0 else ''}not read as columns of these {data.rows:,} rows"
-        entries.append(Entry("left_out", named, comment, hint=True))
-    return entries
+    if not data.left_out:
+        return entries, []
+    named, more = ", ".join(data.left_out[:_MOST_NAMED]), len(data.left_out) - _MOST_NAMED
+    named += f" and {more:,} more" if more > 0 else ""
+    return entries, [f"Left out, as no columns of these {data.rows:,} rows: {named}."]
 
 
 def _data_in_file(loaded: Loaded, stream: io.BufferedReader) -> _Data | None:

@@ -26,4 +26,6 @@ def test_a_stored_dataset_opens(mill, version):
     assert [tokenizer.decode(row["ids"]) for row in rows] == ["the cat sat", "a dog ran", "the sea"]
     assert [list(tokenizer.encode(row["text"])) for row in rows] == [row["ids"] for row in rows]
     assert [record["ids"].numpy().tolist() for record in dataset.tf_dataset("train")] == [row["ids"] for row in rows]
+    request = {"text": "A dog ran", "label": dataset.tokenizer("label").decode(0), "score": None, "vector": "-2|2"}
+    assert dataset.transform(request) == rows[1]
     assert [mill.run(command, folder).returncode for command in ("verify", "stats")] == [0, 0]

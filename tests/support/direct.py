@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from recordmill.pipeline.rejects import first_rejects
 from recordmill.pipeline.specs import explained, resolve_spec
@@ -54,7 +55,7 @@ class Outcome:
 
 
 def plan_of(mill, spec, reach=HEAD):
-    spec = resolve_spec(mill.spec(spec))
+    spec = resolve_spec(spec if isinstance(spec, Path) else mill.spec(spec))
     with explained(spec):
         inputs = list_inputs(spec)
     with explained(spec, inputs.names):

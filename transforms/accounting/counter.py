@@ -58,14 +58,15 @@ class RowCounter:
             rows = fault.rows[keep[fault.rows]]
             keep[rows] = False
             for start in range(0, len(rows), _REJECTS_AT_ONCE):
-                self._reject(stage, batch, rows[start : start + _REJECTS_AT_ONCE], fault)
+                self.reject_rows(stage, batch, rows[start : start + _REJECTS_AT_ONCE], fault)
         return keep
 
     def to_table(self, batch: Batch) -> pa.Table:
         """Return an unshared batch as a table for other workers, with what they need to show a rejected row."""
         return batch.to_table(self.rejects.originals_to_carry(batch) if self._keep_rejects else None)
 
-    def _reject(self, stage: Stage, batch: Batch, rows: Indices, fault: Fault) -> None:
+    def reject_rows(self, stage: Stage, batch: Batch, rows: Indices, fault: Fault) -> None:
+        """Count and keep some of a fault's rows. The caller takes them out of the batch."""
         self.count(stage, Count.REJECTED, len(rows))
         self.counts.reasons[fault.reason.value] += len(rows)
         if self._keep_rejects:

@@ -28,9 +28,10 @@ class Snapshot:
     def read(cls, folder: str) -> "Snapshot":
         return cls(folder, versions.read_manifest(folder), versions.read_statistics(folder))
 
-    def observed(self, feature: str) -> Observed:
+    def observed(self, feature: str, split: str | None = None) -> Observed:
+        """Return what the statistics say of a feature in one split, or in all."""
         info = self.manifest.all_features[feature]
-        splits = [split.features[feature] for split in self.statistics.splits.values()]
+        splits = [each.features[feature] for name, each in self.statistics.splits.items() if split in (None, name)]
         text = info.type in ("string", "bytes") and not (info.raw or info.quantize)
         return Observed(splits, text or info.vocabulary is not None, self.tokens.get(info.vocabulary or ""))
 
@@ -92,6 +93,27 @@ def check_against_current(spec: Spec, destination: Destination, new: Snapshot) -
         )
 
 
+def check_skew(spec: Spec, new: Snapshot) -> None:
+    """Apply `max_skew`. A split without records has no distribution to compare."""
+    base, splits = spec.split_names[spec.fitting_split or 0], new.manifest.splits
+    others = [name for name, split in splits.items() if name != base and split.records and splits[base].records]
+    problems = []
+    for name, limit in _limits(spec.checks.max_skew, new.manifest).items():
+        for split in others:
+            skew = measure_drift(new.observed(name, base), new.observed(name, split))
+            if skew.distance > limit:
+                cause = f"over checks.max_skew ({limit:g}): {skew}"
+                problems.append(f"the feature {name} differs by {skew.distance:.4g} in {split}, {cause}")
+    if problems:
+        raise CheckError(f"against the split {base}:{_listed(problems)}\nNothing was published.")
+
+
+def _limits(limits: float | dict[str, float] | None, manifest: Manifest) -> dict[str, float]:
+    if isinstance(limits, dict):
+        return limits
+    return {} if limits is None else dict.fromkeys(manifest.all_features, limits)
+
+
 def _shrinkage(checks: Checks, old: Manifest, new: Manifest) -> list[str]:
     if checks.max_shrink is None:
         return []
@@ -108,20 +130,20 @@ def _shrinkage(checks: Checks, old: Manifest, new: Manifest) -> list[str]:
 
 
 def _drifts(checks: Checks, old: Snapshot, new: Snapshot) -> list[str]:
-    limits = checks.max_drift
-    if not isinstance(limits, dict):
-        limits = {} if limits is None else dict.fromkeys(new.manifest.all_features, limits)
     return [
         f"the feature {name} drifted by {drift.distance:.4g}, over checks.max_drift ({limit:g}): {drift}"
-        for name, limit in limits.items()
+        for name, limit in _limits(checks.max_drift, new.manifest).items()
         if (drift := drift_of(name, old, new)) and drift.distance > limit
     ]
 
 
 def _failure_message(current: Manifest, problems: list[str], remedy: str) -> str:
+    return f"against the current version, {current.version}:{_listed(problems)}\nNothing was published. {remedy}"
+
+
+def _listed(problems: list[str]) -> str:
     lines = "".join(f"\n  {problem}" for problem in problems[:20])
-    more = f"\n  and {len(problems) - 20} more" if len(problems) > 20 else ""
-    return f"against the current version, {current.version}:{lines}{more}\nNothing was published. {remedy}"
+    return lines + (f"\n  and {len(problems) - 20} more" if len(problems) > 20 else "")
 
 
 def _describe(info: FeatureInfo) -> str:

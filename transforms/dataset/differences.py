@@ -3,7 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from recordmill.schemas.fitted import FittedValues
 from recordmill.transforms.dataset.comparison import Snapshot, drift_of, schema_changes, schema_of
+from recordmill.transforms.dataset.lending import read_fitted
 
 _PATHS_SHOWN = 5
 
@@ -25,6 +27,7 @@ def differences(old: Snapshot, new: Snapshot) -> dict[str, Any]:
             name: _vocabulary_changes(old.tokens.get(name, []), new.tokens.get(name, []))
             for name in old.tokens | new.tokens
         },
+        "fitted": _fitted_changes(*(read_fitted(each.folder).steps for each in (old, new))),
         "inputs": {
             "added": [path for path in inputs[1] if path not in inputs[0]],
             "removed": [path for path in inputs[0] if path not in inputs[1]],
@@ -48,6 +51,7 @@ def describe_differences(found: dict[str, Any]) -> Iterator[str]:
             f"{each['moved']:,} with another id"
             for name, each in found["vocabularies"].items()
         ],
+        "fitted": [f"{each['step']}: {each['summary']}" for each in found["fitted"]],
         "inputs": [
             f"{what}: {', '.join(paths[:_PATHS_SHOWN])}"
             + (f" and {len(paths) - _PATHS_SHOWN:,} more" if paths[_PATHS_SHOWN:] else "")
@@ -69,6 +73,22 @@ def _vocabulary_changes(old: list[str], new: list[str]) -> dict[str, int]:
     shared, same = len(set(old) & set(new)), sum(a == b for a, b in zip(old, new, strict=False))
     sizes = {"old": len(old), "new": len(new)}
     return sizes | {"added": len(new) - shared, "removed": len(old) - shared, "moved": shared - same}
+
+
+def _fitted_changes(old: list[FittedValues], new: list[FittedValues]) -> list[dict[str, Any]]:
+    """Pair the fitted steps by what they do to which column, since their numbers shift when a spec is edited."""
+    waiting, pairs = list(old), list[tuple[FittedValues | None, FittedValues | None]]()
+    for step in new:
+        match = next((each for each in waiting if each.title == step.title), None)
+        pairs.append((waiting.pop(waiting.index(match)) if match else None, step))
+    changes = []
+    for before, after in [*pairs, *((each, None) for each in waiting)]:
+        values = [each and each.values for each in (before, after)]
+        words = [each.in_words() if each else "none" for each in (before, after)]
+        summary = f"{words[1]}, unchanged" if values[0] == values[1] else " -> ".join(words)
+        title = next(each.title for each in (after, before) if each)
+        changes.append({"step": title, "old": values[0], "new": values[1], "summary": summary})
+    return changes
 
 
 def _describe_change(pair: Mapping[str, int]) -> str:

@@ -8,9 +8,10 @@ from dataclasses import replace
 from typing import Any
 
 from recordmill.schemas.errors import InputError, SpecError
-from recordmill.schemas.loading import MAX_FILE_SIZE, make_spec, parse_document, spec_data
+from recordmill.schemas.loading import MAX_FILE_SIZE, as_written, make_spec, parse_document
 from recordmill.schemas.sources import BaseSource
 from recordmill.schemas.spec import Origin, Spec
+from recordmill.transforms.plan.headers import ranges_that_are_names
 from recordmill.transforms.rows.batch import file_and_line
 from recordmill.transforms.storage import storage
 
@@ -22,7 +23,7 @@ def read_document(spec: SpecLike) -> tuple[Any, Origin]:
     """Return a spec's unchecked data. Paths are relative to a spec file's folder, and else to the working folder."""
     data: Any
     if isinstance(spec, Spec):
-        data, origin = spec_data(spec), spec.origin
+        data, origin = as_written(spec)
     elif isinstance(spec, Mapping):
         data, origin = spec, Origin()
     else:
@@ -37,13 +38,18 @@ def read_document(spec: SpecLike) -> tuple[Any, Origin]:
     return data, replace(origin, folder=storage.resolve(os.getcwd(), origin.folder))
 
 
+def checked_spec(data: Any, origin: Origin, inputs: Sequence[str] = (), settings: Sequence[str] = ()) -> Spec:
+    """Return the spec of some data, as `make_spec` does, with the sources' headers telling ranges from names."""
+    return make_spec(data, origin, inputs, settings, ranges_that_are_names)
+
+
 def with_table_source(data: Any, origin: Origin, path: str) -> Spec:
     """Return the spec with a Parquet file as its source. Of its old source, what concerns the columns stays."""
     if isinstance(data, Mapping):
         source = data.get("source")
         kept = {k: v for k, v in source.items() if k in _COLUMN_KEYS} if isinstance(source, Mapping) else {}
         data = {**data, "source": {**kept, "format": "parquet", "path": path}}
-    return make_spec(data, origin)
+    return checked_spec(data, origin)
 
 
 @contextmanager

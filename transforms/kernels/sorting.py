@@ -64,14 +64,21 @@ def _text_keys(texts: pa.Array) -> list[Indices]:
     """
     spans = Spans.of(texts)
     last = spans.ends - spans.starts
-    keys = [empty(len(texts)) for _ in range(0, min(last.max(initial=0), _PREFIX_BYTES), 8)]
+    keys = first_words(texts, -(-min(int(last.max(initial=0)), _PREFIX_BYTES) // 8))
+    long = np.flatnonzero(last > _PREFIX_BYTES)
+    last[long] = _PREFIX_BYTES + numbers_of(pc.rank(take(texts, long), tiebreaker="dense"), np.int64)
+    return [*keys, last]
+
+
+def first_words(texts: pa.Array, count: int) -> list[Indices]:
+    """Return keys that order texts by so many of their first words of eight bytes."""
+    spans = Spans.of(texts)
+    keys = [empty(len(texts)) for _ in range(count)]
     for index, key in enumerate(keys):
         _load_words(spans.data, spans.starts, spans.ends, 8 * index, key)
         key.byteswap(inplace=True)
         key ^= np.iinfo(np.int64).min
-    long = np.flatnonzero(last > _PREFIX_BYTES)
-    last[long] = _PREFIX_BYTES + numbers_of(pc.rank(take(texts, long), tiebreaker="dense"), np.int64)
-    return [*keys, last]
+    return keys
 
 
 @kernel

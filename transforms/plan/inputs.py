@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from recordmill.schemas.errors import located
 from recordmill.schemas.load import Load
@@ -14,6 +14,7 @@ from recordmill.schemas.loading import spec_data
 from recordmill.schemas.manifest import InputInfo, release
 from recordmill.schemas.spec import Spec
 from recordmill.schemas.vocabularies import Pretrained
+from recordmill.transforms.dataset.lending import Lender, find_lender
 from recordmill.transforms.dataset.watching import MediaFolder, Watched
 from recordmill.transforms.read.listing import list_files, reached_twice
 from recordmill.transforms.read.parts import PATH_COLUMN, InputFile, folder_values
@@ -30,6 +31,7 @@ class Inputs:
     carried: list[FileInfo] = field(default_factory=list)
     """The small files whose content travels in the graph: code, given vocabularies and tokenizers."""
     media: list[MediaFolder] = field(default_factory=list)
+    lender: Lender | None = None
 
     @property
     def all_files(self) -> list[InputFile]:
@@ -67,7 +69,7 @@ def list_inputs(spec: Spec, files: list[InputFile] | None = None, dataset: str |
                 inputs.joined[index] = list_files(source, origin.folder, len(inputs.all_files), dataset)
     # One that is missing is reported by the plan, with its place in the spec.
     inputs.carried.extend(filter(None, _carried(spec)))
-    return inputs
+    return replace(inputs, lender=find_lender(spec, dataset))
 
 
 def with_media(spec: Spec, inputs: Inputs) -> Inputs:
@@ -75,13 +77,15 @@ def with_media(spec: Spec, inputs: Inputs) -> Inputs:
     loads = (load for step in spec.steps if (load := step.files.media) and not _loads_the_source(spec, load))
     folders = {(storage.resolve(spec.origin.folder, load.root or "."), load.as_): None for load in loads}
     media = [MediaFolder.of(path, kind, holds_project=path == spec.origin.folder) for path, kind in folders]
-    return Inputs(inputs.files, inputs.joined, inputs.carried, media)
+    return replace(inputs, media=media)
 
 
 def fingerprint(spec: Spec, inputs: Inputs, limit: int | None) -> str:
     """Hash what a build depends on. The files that `source.path` matches count, and not how it was spelled."""
     data = spec_data(spec)
     data["source"] = {**data["source"], "path": spec.split_names}
+    if inputs.lender and inputs.lender.digest:
+        data["fitted_from"] = inputs.lender.digest
     real_folder = functools.cache(os.path.realpath)
 
     def identity(file: FileInfo) -> list[object]:

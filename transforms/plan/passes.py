@@ -147,5 +147,6 @@ def _stages_of(branch: Branch) -> Iterator[Stage]:
 
 
 def _marking_fan_outs(steps: Sequence[Step]) -> list[Step]:
-    last = max((index for index, step in enumerate(steps) if step.effect is RowEffect.MORE), default=0)
+    repeating = [index for index, step in enumerate(steps) if step.effect is RowEffect.MORE or step.overlaps]
+    last = max(repeating, default=0)
     return [step.replaced(fan_out_follows=index < last) for index, step in enumerate(steps)]

@@ -7,6 +7,7 @@ from recordmill.schemas.errors import located
 from recordmill.schemas.manifest import FeatureInfo, Manifest, SplitRule
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.dataset.versions import Destination
+from recordmill.transforms.plan.borrowing import Borrowing
 from recordmill.transforms.plan.checks import rehearse, trace_columns
 from recordmill.transforms.plan.history import History
 from recordmill.transforms.plan.inputs import Inputs
@@ -14,8 +15,9 @@ from recordmill.transforms.plan.leaks import PlanWarning, split_warnings
 from recordmill.transforms.plan.passes import Artifact, Pass, schedule_passes
 from recordmill.transforms.plan.place_columns import settle_place_columns
 from recordmill.transforms.plan.sources import settle_source, with_branches
-from recordmill.transforms.plan.split_key import SplitKey, choose_split_key, with_split_step
+from recordmill.transforms.plan.split_key import SplitKey, choose_split_key
 from recordmill.transforms.plan.split_rule import changed_splits_warning, split_rule
+from recordmill.transforms.plan.split_steps import check_splits_come_first, with_split_names, with_split_steps
 from recordmill.transforms.read.reader import ReadPlan
 from recordmill.transforms.read.widening import HEAD, Reach
 from recordmill.transforms.runtime.extras import require_extra
@@ -81,10 +83,18 @@ def make_plan(
     history, key = History(steps, source.read_plan.seen), SplitKey()
     if spec.splits is not None:
         key = choose_split_key(spec, history, source.read_plan, analyses)
-        source, steps = with_split_step(spec, source, steps, key)
+        source, steps = with_split_steps(spec, source, steps, key)
+        analyses |= {analysis.name: analysis for step in steps for analysis in step.analyses}
         if len(spec.split_names) > 1:
             warnings += split_warnings(spec, key, history, analyses)
 
+    if inputs.lender:
+        # The splits were chosen as if the values were fitted here, so that borrowing them moves no row.
+        borrowing = Borrowing(spec, steps, analyses, inputs.lender.folder)
+        analyses, steps = analyses | borrowing.analyses, list(map(borrowing.without_observations, steps))
+        warnings += map(PlanWarning, borrowing.warnings)
+    steps = with_split_names(spec, steps, source.read_plan)
+    check_splits_come_first(steps)
     steps, features = trace_columns(spec, steps, source.read_plan)
     rehearse(spec, steps, source.read_plan, analyses)
     schedule = schedule_passes(spec, source, steps, analyses)

@@ -1,9 +1,10 @@
 """Pruning leaves out the columns and steps that a pass does not need. It never changes a result."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from recordmill.transforms.read.columns import ColumnUse
+from recordmill.transforms.steps.running import with_neighbours
 from recordmill.transforms.steps.step import Branch, RowEffect, Step
 
 
@@ -38,7 +39,7 @@ def keep_live_columns(source: Branch, steps: Sequence[Step], last: Sequence[Colu
     if pruned:
         pruned[0] = pruned[0].replaced(is_first=True)
     read_plan = replace(source.read_plan, opaque=any(step.opaque for step in steps))
-    return replace(source, read_plan=read_plan.producing(live_before(0), checks=checks), steps=tuple(pruned))
+    return replace(source, read_plan=read_plan.producing(live_before(0), checks=checks), steps=with_neighbours(pruned))
 
 
 def _spans(steps: Sequence[Step], last: Sequence[ColumnUse]) -> dict[str, list[range]]:
@@ -57,17 +58,18 @@ def _spans(steps: Sequence[Step], last: Sequence[ColumnUse]) -> dict[str, list[r
     return spans
 
 
-def idle_steps(steps: Sequence[Step]) -> set[Step]:
+def idle_steps(steps: Sequence[Step], among: Container[Step] | None = None) -> set[Step]:
     """Return the steps that could only reject rows, since no later step reads what they write.
 
-    An analysis can do without them in a build that any reject will fail.
+    An analysis can do without them in a build that any reject will fail. `among` limits which steps may count.
     """
     idle, live = set(), set[str]()
     for step in reversed(steps):
         if step.opaque:
             break
         is_read = any(name.casefold() in live for name in step.writes)
-        if step.effect is RowEffect.SAME and not (is_read or step.assigns_splits or step.observes):
+        is_needed = is_read or step.assigns_splits or step.observes or (among is not None and step not in among)
+        if step.effect is RowEffect.SAME and not is_needed:
             idle.add(step)
         else:
             live.update(name.casefold() for use in step.reads for name in use.names)

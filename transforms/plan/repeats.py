@@ -20,7 +20,7 @@ def repeats_of_notes(steps: Sequence[Step]) -> dict[str, Repeats]:
     repeats = {SOURCE_ROWS: Repeats.NEVER}
     for step in steps:
         for note, before in repeats.items():
-            if step.exchanges and before is Repeats.ADJACENT:
+            if step.overlaps or (step.exchanges and before is Repeats.ADJACENT):
                 repeats[note] = Repeats.SCATTERED
             elif step.effect is RowEffect.MORE and before is Repeats.NEVER:
                 repeats[note] = Repeats.ADJACENT

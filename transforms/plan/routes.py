@@ -82,10 +82,24 @@ def find_route(
         to_skip = to_skip - walk.missed
     route = Route(walk.route.steps, walk.route.skipped, needs_ids)
     _skip_tests_of_draft_size(route, name)
-    if not keep_idle_steps:
-        idle = pruning.idle_steps([step for _, step in sorted(route.steps.items())])
-        route.steps = {slot: step for slot, step in route.steps.items() if step not in idle}
+    ordered = [step for _, step in sorted(route.steps.items())]
+    idle = pruning.idle_steps(ordered, _working_on_fitted_values(ordered) if keep_idle_steps else None)
+    route.steps = {slot: step for slot, step in route.steps.items() if step not in idle}
     return route
+
+
+def _working_on_fitted_values(steps: Sequence[Step]) -> set[Step]:
+    """Return the fitted steps, and those that derive columns from theirs.
+
+    An analysis never waits for one of these only because it might reject a row, or each fit would need its own pass.
+    """
+    found, columns = set(), set[str]()
+    for step in steps:
+        reads_fitted = any(name.casefold() in columns for use in step.reads for name in use.names)
+        if step.writes and (step.fitted_column is not None or reads_fitted):
+            found.add(step)
+            columns.update(name.casefold() for name in step.writes)
+    return found
 
 
 def _skip_tests_of_draft_size(route: Route, name: str) -> None:
@@ -149,7 +163,7 @@ class _Walk:
             for name in self._stand_ins.intersection(step.key):
                 uses.remove(next(use for use in uses if use.text == name))
             self.missed |= self._causes(uses)
-        elif step.adds is None:
+        elif step.adds is None or step.is_always_run:
             self.missed |= causes
         elif causes or itself:
             self._skip(index, step, causes | itself, None if causes else step.stand_in())

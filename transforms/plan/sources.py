@@ -13,6 +13,7 @@ from recordmill.transforms.read.parts import InputFile
 from recordmill.transforms.read.reader import ColumnTypes, ReadPlan
 from recordmill.transforms.read.tasks import plan_tasks
 from recordmill.transforms.read.widening import HEAD, Reach
+from recordmill.transforms.steps.split_names import SPLIT_COLUMN
 from recordmill.transforms.steps.step import Branch, SecondSource, Step
 
 
@@ -94,6 +95,9 @@ def _unmet_uses(spec: Spec, steps: Sequence[Step]) -> tuple[list[ColumnUse], lis
 
     def note(uses: Sequence[ColumnUse]) -> None:
         for use in uses:
+            if SPLIT_COLUMN in use.names:  # The plan makes this column unless the source has it.
+                possible.append(ColumnUse.column(SPLIT_COLUMN, *use.at))
+                use = replace(use, refs=tuple(name for name in use.refs if name != SPLIT_COLUMN))
             if use.text not in written:
                 target.append(replace(use, refs=tuple(name for name in use.resolve(written) if name not in written)))
 
@@ -103,6 +107,8 @@ def _unmet_uses(spec: Spec, steps: Sequence[Step]) -> tuple[list[ColumnUse], lis
         if step.opaque or step.second_source:
             target = possible
     note([*feature_uses(spec), *split_uses(spec)])
+    if spec.splits and spec.splits.stratify is not None:
+        note([ColumnUse.column(spec.splits.stratify, "splits", "stratify")])
     return sure, possible
 
 

@@ -10,8 +10,8 @@ from recordmill.transforms.plan.history import Column, History
 from recordmill.transforms.plan.sources import split_uses
 from recordmill.transforms.read.reader import ReadPlan
 from recordmill.transforms.steps.analysis import Analysis
-from recordmill.transforms.steps.splits import AssignSplits, KeyPart
-from recordmill.transforms.steps.step import Branch, RowEffect, Step
+from recordmill.transforms.steps.splits import KeyPart
+from recordmill.transforms.steps.step import RowEffect, Step
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,8 @@ class SplitKey:
     place: int = 0
     """How many steps run before the rows get their splits."""
     is_default: bool = True
+    stratum: Column | None = None
+    """The column of `stratify`, at the place where the rows then get their splits."""
 
 
 def default_key_step(steps: Sequence[Step], *, follow_dedupe: bool = True) -> int | None:
@@ -42,7 +44,19 @@ def default_key_step(steps: Sequence[Step], *, follow_dedupe: bool = True) -> in
 
 
 def choose_split_key(spec: Spec, history: History, read_plan: ReadPlan, analyses: Mapping[str, Analysis]) -> SplitKey:
-    steps, chooser = history.steps, _Chooser(spec, history, read_plan, analyses)
+    chooser = _Chooser(spec, history, read_plan, analyses)
+    key = _choose(chooser)
+    if spec.splits is None or spec.splits.stratify is None:
+        return key
+    named = Column(spec.splits.stratify, len(history.steps))
+    stratum = chooser.key_of([named])
+    [column], place = stratum.hashed, max(key.place, stratum.place)
+    name = column.name if place <= history.stays_until(column) else named.name
+    return replace(key, stratum=Column(name, place))
+
+
+def _choose(chooser: "_Chooser") -> SplitKey:
+    spec, history, analyses, steps = chooser.spec, chooser.history, chooser.analyses, chooser.history.steps
     if named := split_uses(spec):
         return replace(chooser.key_of([Column(use.text, len(steps)) for use in named]), is_default=False)
     index = default_key_step(steps)
@@ -72,29 +86,8 @@ def artifacts_behind(key: SplitKey, history: History) -> list[str]:
     return [name for column in columns for step in history.makers(column)[0] for name in step.artifacts]
 
 
-def with_split_step(spec: Spec, source: Branch, steps: Sequence[Step], key: SplitKey) -> tuple[Branch, list[Step]]:
-    """Put in the step that assigns splits, and have the sources note the key's typed columns as they were read."""
-    assert spec.splits is not None
-    hashed = {part.as_read for part in key.parts if part.as_read and not spec.splits.column}
-    earlier = list(steps[: key.place])
-    for index, step in enumerate(earlier):
-        if step.branch and step.second_source:
-            theirs = {name for name in step.branch.read_plan.types if step.second_source.prefix + name in hashed}
-            theirs = {name for name in theirs if step.adds is None or step.second_source.prefix + name in step.adds}
-            earlier[index] = step.with_branch(_noting(step.branch, theirs))
-    typed = source.read_plan.types.keys()
-    source = _noting(source, typed & hashed if key.parts else set(typed))
-    names = tuple(column.name for column in key.columns)
-    later = [step.replaced(split_columns=names) if step.opaque else step for step in steps[key.place :]]
-    return source, [*earlier, AssignSplits(spec.splits, key.parts, spec), *later]
-
-
 def normalizes(options: VocabularyOptions) -> bool:
     return bool(options.lowercase or options.normalize or options.digits == "zero")
-
-
-def _noting(branch: Branch, columns: set[str]) -> Branch:
-    return replace(branch, read_plan=replace(branch.read_plan, as_read=frozenset(columns)))
 
 
 def _is_unsettled(analysis: Analysis) -> bool:
@@ -111,6 +104,7 @@ class _Chooser:
 
     def key_of(self, columns: Sequence[Column], *, after_opaque_steps: bool = False) -> SplitKey:
         """Hash the values behind ids, where those are all there at one place. Otherwise hash the columns themselves."""
+        columns = [self._before_fits(column) for column in columns]
         ready = {column: self._ready(column, after_opaque_steps) for column in columns}
         behind = {column: found for column in columns if (found := self._behind(column, ready[column]))}
         while True:
@@ -121,8 +115,28 @@ class _Chooser:
             for column in too_late:
                 del behind[column]
         hashed = [behind[column][0] if column in behind else Column(column.name, place) for column in columns]
+        for column in hashed:
+            for step in self.history.makers(column)[0]:
+                if step.fitted_column is not None:
+                    raise SpecError(
+                        f"the splits would depend on {column.name!r} as {step.stage.name} leaves it, but that step is "
+                        "fitted on one of them; make the columns that decide them before it",
+                        ("splits",),
+                    )
         parts = [self._part(each, place, column in behind) for column, each in zip(columns, hashed, strict=True)]
         return SplitKey(tuple(columns), tuple(hashed), tuple(parts), place)
+
+    def _before_fits(self, column: Column) -> Column:
+        """Return a column as it was before any fitted step, as far as those and later steps have only replaced it."""
+        steps, earliest = self.history.steps, column
+        while (index := self.history.last_change(column)) is not None:
+            if (fitted := steps[index].fitted_column) is not None:
+                column = earliest = Column(fitted, index)
+            elif any(column.name in use.names for use in steps[index].reads):
+                column = Column(column.name, index)
+            else:
+                break
+        return earliest
 
     def _ready(self, column: Column, after_opaque_steps: bool) -> int:
         """Return how many steps must run before a column has the values that decide the split."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from enum import Enum, auto
 
 from recordmill.schemas.errors import SpecError
-from recordmill.schemas.loading import parse_spec
+from recordmill.schemas.loading import parse_stored_spec
 from recordmill.schemas.manifest import Manifest, SplitRule
 from recordmill.schemas.sources import JsonSource
 from recordmill.schemas.spec import Spec
@@ -48,7 +48,9 @@ def changed_splits_warning(rule: SplitRule, current: Manifest, folder: str) -> s
     old = current.split_rule
     if old is None:
         with contextlib.suppress(OSError, SpecError):
-            old = _rule_of_first_release(parse_spec(storage.read_bytes(storage.join(folder, "spec.yaml")), "", folder))
+            old = _rule_of_first_release(
+                parse_stored_spec(storage.read_bytes(storage.join(folder, "spec.yaml")), "", folder)
+            )
     if old is None:
         return (
             f"cannot tell how the current version, {current.version}, decided its splits: its spec.yaml is unreadable"
@@ -79,6 +81,8 @@ def _rule(spec: Spec, key: SplitKey, history: History, how_read: _HowRead) -> Sp
         ]
     if spec.source.missing:
         described.append(f"{' and '.join(map(repr, sorted(spec.source.missing)))} as missing")
+    if key.stratum:
+        described.append(f"stratified by {key.stratum.name}")
     fractions = list(spec.splits.fractions.items())
     return SplitRule(by="key" if key.parts else "row", key=described, seed=spec.seed, fractions=fractions)
 

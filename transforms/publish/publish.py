@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from recordmill.schemas.errors import CheckError, RecordmillError
+from recordmill.schemas.fitted import FITTED, Fitted
 from recordmill.schemas.manifest import (
     FORMAT_VERSION,
     FeatureInfo,
@@ -22,13 +23,14 @@ from recordmill.transforms.accounting.balance import check_passes
 from recordmill.transforms.accounting.counts import Counts
 from recordmill.transforms.accounting.stages import Stage
 from recordmill.transforms.dataset import leases, versions
-from recordmill.transforms.dataset.comparison import Snapshot, check_against_current
+from recordmill.transforms.dataset.comparison import Snapshot, check_against_current, check_skew
 from recordmill.transforms.dataset.flushing import flush_version
 from recordmill.transforms.dataset.versions import Destination
 from recordmill.transforms.dataset.watching import Watched
 from recordmill.transforms.plan.leaks import PlanWarning, warnings_that_hold
 from recordmill.transforms.plan.plan import Plan
 from recordmill.transforms.plan.repeats import Repeats, repeats_of_notes
+from recordmill.transforms.plan.stored import recipe_files, with_values
 from recordmill.transforms.publish import checks
 from recordmill.transforms.publish.descriptions import describe_version, json_bytes
 from recordmill.transforms.publish.oddities import oddities
@@ -57,10 +59,18 @@ class Publication:
     shard_inputs: list[list[str]]
     """For `shards: per_file`, the input of each shard of each split."""
     watched: Watched
+    fitted: Fitted
+    """All of `fitted.json` but the values, which come in the order of `analyses`."""
+    analyses: Sequence[str]
+    code: Mapping[str, bytes]
 
     @classmethod
     def of(cls, plan: Plan, destination: Destination, fingerprint: str) -> "Publication":
+        fitted, code = recipe_files(plan.spec, plan.last_pass.source)
         return cls(
+            fitted=fitted,
+            analyses=list(plan.analyses),
+            code=code,
             spec=plan.spec,
             destination=destination,
             fingerprint=fingerprint,
@@ -133,6 +143,7 @@ def _complete(publication: Publication, results: Results) -> None:
         checks.check_records(manifest, statistics)
     try:
         checks.check_rows(manifest, spec.checks, folder, stopped_early=counts.stopped_early)
+        check_skew(spec, Snapshot(folder, manifest, statistics))
         check_against_current(spec, publication.destination, Snapshot(folder, manifest, statistics))
     except CheckError as error:
         _refuse(folder, _earlier_refusal(folder) or str(error))
@@ -143,6 +154,9 @@ def _complete(publication: Publication, results: Results) -> None:
         )
     warnings = [*manifest.warnings, *oddities(spec, Snapshot(folder, manifest, statistics), results.statistics)]
     manifest = manifest.model_copy(update={"warnings": warnings})
+    fitted = with_values(publication.fitted, publication.analyses, dict(results.artifacts))
+    for name, content in {FITTED: json_bytes(fitted), **publication.code}.items():
+        storage.write_once(storage.join(folder, name), content)
     files = describe_version(spec, manifest, statistics, folder) | {versions.MANIFEST: json_bytes(manifest)}
     for name, content in files.items():
         storage.write_once(storage.join(folder, name), content)

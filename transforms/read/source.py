@@ -90,6 +90,11 @@ def to_batch(rows: Rows, read_plan: ReadPlan, files: Sequence[InputFile]) -> tup
     return Batch(columns, rows.position, split, notes=notes, originals=originals, origin=origin), faults
 
 
+def typed_column(name: str, cells: Cells, read_plan: ReadPlan) -> tuple[pa.Array, list[Fault]]:
+    """Return one column as `to_batch` would."""
+    return _typed(name, _prepared(name, cells, read_plan), read_plan)
+
+
 def typed_places(read_plan: ReadPlan) -> ColumnTypes:
     """Return the types that the columns from places have, once `lists` and `types` are applied."""
     batch, _ = to_batch(Rows({}, np.zeros(0, np.int64)), read_plan, [])

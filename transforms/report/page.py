@@ -24,6 +24,7 @@ def report_bytes(spec: Spec, manifest: Manifest, statistics: Statistics, folder:
         "Warnings": sections.warnings,
         "Rows": sections.rows,
         "Splits": sections.splits,
+        "Fitted": sections.fitted,
         "Tokens": sections.tokens,
         "Features": sections.features,
         "Samples": sample_records,

@@ -50,6 +50,12 @@ def splits(version: ReportedVersion) -> Content:
     return _gauged(tables.splits(version.manifest, version.statistics.splits), bars, "splits")
 
 
+def fitted(version: ReportedVersion) -> Content:
+    figures = tables.fitted(version.folder)
+    shown = replace(figures, rows=figures.rows[:_ROWS])
+    return shown.rows and (tag("article", table(shown)), _more(len(shown.rows), len(figures.rows), "fitted steps"))
+
+
 def features(version: ReportedVersion) -> Content:
     infos = version.manifest.all_features
     cards = [_feature(version, name) for name in islice(infos, _CARDS if version.compared else 0)]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from recordmill.schemas.base import format_size
 from recordmill.schemas.manifest import Manifest
 from recordmill.schemas.statistics import Distribution, SplitStatistics, TokenStatistics
+from recordmill.transforms.dataset.lending import read_fitted
 from recordmill.transforms.tfrecord.display import brief, describe_feature
 
 ESTIMATE = "~"
@@ -27,9 +28,9 @@ class Table:
         return cls(title, header, [[row[name] for name in header] for row in rows], numbers)
 
 
-def overview(manifest: Manifest, statistics: Mapping[str, SplitStatistics]) -> Iterator[Table]:
+def overview(manifest: Manifest, statistics: Mapping[str, SplitStatistics], folder: str) -> Iterator[Table]:
     """Every table that has rows."""
-    tables = [splits(manifest, statistics), steps(manifest), reasons(manifest), vocabularies(manifest)]
+    tables = [splits(manifest, statistics), steps(manifest), reasons(manifest), vocabularies(manifest), fitted(folder)]
     for name, part in statistics.items():
         tables += [features(f"Features of {name}", manifest, part), tokens(f"Tokens of {name}", part)] * bool(
             part.records
@@ -75,11 +76,20 @@ def vocabularies(manifest: Manifest) -> Table:
         {
             "vocabulary": name,
             "size": number(info.size),
+            "buckets": number(info.buckets or None),
             "special ids": ", ".join(f"{role} {index}" for role, index in info.special.items()),
         }
         for name, info in manifest.vocabularies.items()
     ]
     return Table.of("Vocabularies", rows, ("special ids",))
+
+
+def fitted(folder: str) -> Table:
+    rows = [
+        {"step": each.title, "fitted on": number(each.count), "values": ESTIMATE * each.approximate + each.in_words()}
+        for each in read_fitted(folder).steps
+    ]
+    return Table.of("Fitted values", rows, words=("values",))
 
 
 def features(title: str, manifest: Manifest, part: SplitStatistics) -> Table:

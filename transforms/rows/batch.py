@@ -76,7 +76,9 @@ class Batch:
         return self.columns[name]
 
     def with_columns(self, columns: Mapping[str, pa.Array]) -> "Batch":
-        return replace(self, columns={**self.columns, **columns})
+        # This is on the path of a single served row, where `replace` would take several times as long.
+        others = self.position, self.split, self.fan, self.notes, self.originals, self.origin, self.origin_depth
+        return Batch({**self.columns, **columns}, *others)
 
     def with_notes(self, notes: Mapping[str, pa.Array]) -> "Batch":
         return replace(self, notes={**self.notes, **notes})

@@ -75,27 +75,44 @@ def connection() -> Any:
 
 def query(expression: str, columns: Mapping[str, pa.Array], parameters: Sequence[Any] = ()) -> pa.Array:
     """Return the value of an expression for each row of the columns, of which there is at least one."""
+    return query_several([expression], columns, parameters)[0]
+
+
+def query_several(
+    expressions: Sequence[str], columns: Mapping[str, pa.Array], parameters: Sequence[Any] = ()
+) -> list[pa.Array]:
+    """Return the values of some expressions from one query, which costs little more than that of one."""
     import duckdb
 
-    database = connection()
+    database, selected = connection(), ", ".join(f"(\n{expression}\n)" for expression in expressions)
     for name in _MACROS.keys() - _local.macros:
-        if name in expression.lower():
+        if name in selected.lower():
             database.execute(f"CREATE TEMP MACRO {name}{_MACROS[name]}").fetchall()
             _local.macros.add(name)
+    if "log1p" not in _local.macros and "log1p" in selected.lower():
+        database.create_function("log1p", _log1p, ["DOUBLE"], "DOUBLE", type="arrow")
+        _local.macros.add("log1p")
     try:
         database.register("rows", pa.table(dict(columns)))
-        relation = database.sql(f"SELECT (\n{expression}\n) FROM rows", params=list(parameters))
-        is_unsigned, result = relation.types[0].id == "uhugeint", relation.to_arrow_table()
+        relation = database.sql(f"SELECT {selected} FROM rows", params=list(parameters))
+        kinds, result = [kind.id for kind in relation.types], relation.to_arrow_table()
     except (duckdb.Error, pa.ArrowException, OSError) as error:
         static = isinstance(error, duckdb.BinderException | duckdb.CatalogException | duckdb.ParserException)
         raise DuckError(str(error), static) from None
     finally:
         database.unregister("rows")
-    if is_unsigned and pc.any(pc.less(result.column(0), pa.scalar(0, result.column(0).type))).as_py():
-        raise DuckError("a UHUGEINT of 2^127 or more would wrap; cast it to VARCHAR, or take a remainder", static=True)
-    return canonical(result.column(0))
+    for kind, column in zip(kinds, result.columns, strict=True):
+        if kind == "uhugeint" and pc.any(pc.less(column, pa.scalar(0, column.type))).as_py():
+            message = "a UHUGEINT of 2^127 or more would wrap; cast it to VARCHAR, or take a remainder"
+            raise DuckError(message, static=True)
+    return [canonical(column) for column in result.columns]
 
 
 def describe_error(error: Exception) -> str:
     """Return the first line of DuckDB's message, which goes on to quote our own query."""
     return str(error).strip().splitlines()[0][:300]
+
+
+def _log1p(values):  # type: ignore[no-untyped-def]  # DuckDB would read annotations as SQL types.
+    """DuckDB has no such function, and a macro that kept the digits of small numbers would be slow to plan."""
+    return pc.log1p(values)

@@ -1,13 +1,17 @@
 """An analysis is the one way to look at all the data. It gives an artifact, which steps of later passes use."""
 
+import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
 import pyarrow as pa
 
+from recordmill.transforms.dataset.versions import WORK
+from recordmill.transforms.exchange.spool import deserialise, write_table
 from recordmill.transforms.read.columns import ColumnUse
 from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.storage import storage
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,8 @@ class Analysis:
     """Whether steps use the artifact to make ids."""
     skips_ids: ClassVar[bool] = False
     """Whether it goes without the steps that make or read ids, as far as its own columns do not need them."""
+    fits_values: ClassVar[bool] = False
+    """Whether the artifact is a step's `FittedValues`, which only change that step's column."""
     activity: ClassVar[str] = "Looking at the data"
     """What the progress display calls it."""
 
@@ -69,6 +75,10 @@ class Analysis:
         """Return a small function that reads the artifact back from such a folder."""
         raise NotImplementedError
 
+    def settings(self) -> dict[str, Any] | None:
+        """Return what must be alike for another dataset's artifact to stand in, or None if none can."""
+        return None
+
     def continuing(self, dataset: str) -> "Analysis":
         """Return the analysis with whatever it takes over from the dataset's earlier versions."""
         return self
@@ -81,3 +91,22 @@ class Analysis:
     def is_refitted(self) -> bool:
         """Return whether new data can change what the artifact does to old rows."""
         return True
+
+
+class TableAnalysis(Analysis):
+    """The artifact of such an analysis is a table that only the build needs, and that is not published."""
+
+    def __init__(self, name: str, file_name: str) -> None:
+        super().__init__(name)
+        self._path = storage.join(WORK, f"{file_name}.arrows")
+
+    def save(self, artifact: pa.Table, folder: str) -> None:
+        with storage.open_write(storage.join(folder, self._path)) as file:
+            write_table(artifact, file)
+
+    def loader(self) -> Callable[[str], pa.Table]:
+        return functools.partial(_load_table, self._path)
+
+
+def _load_table(path: str, folder: str) -> pa.Table:
+    return deserialise(storage.read_bytes(storage.join(folder, path)))

@@ -71,6 +71,9 @@ class FindFirstFile(Analysis):
     def save(self, artifact: FirstFile | None, folder: str) -> None:
         storage.write_bytes(storage.join(folder, self._path), json.dumps(artifact and vars(artifact)).encode() + b"\n")
 
+    def settings(self) -> dict[str, Any]:
+        return {"as": self._options.as_}
+
     def loader(self) -> Callable[[str], FirstFile | None]:
         return functools.partial(_load, self._path)
 

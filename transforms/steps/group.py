@@ -3,22 +3,20 @@
 import functools
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Self
 
 import numpy as np
 import pyarrow as pa
 
 from recordmill.schemas import steps
 from recordmill.schemas.base import format_size
-from recordmill.schemas.errors import Location, SpecError, excerpt
+from recordmill.schemas.errors import Location, excerpt
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.counts import Count
 from recordmill.transforms.exchange.buckets import Bucket
-from recordmill.transforms.exchange.runs import concat, keys_of
+from recordmill.transforms.exchange.runs import concat
 from recordmill.transforms.kernels.arrays import (
     Indices,
-    is_text,
     list_array,
     number_array,
     offsets_from,
@@ -26,47 +24,24 @@ from recordmill.transforms.kernels.arrays import (
     sums_of,
     take,
 )
-from recordmill.transforms.kernels.sorting import sort_keys, sort_order
-from recordmill.transforms.read.columns import ColumnUse
+from recordmill.transforms.kernels.sorting import sort_order
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.faults import faults_at
 from recordmill.transforms.rows.notes import SOURCE_ROWS
-from recordmill.transforms.steps.keys import ROWS, find_groups, keyed, split_hashes
-from recordmill.transforms.steps.lineage import KnownColumns
-from recordmill.transforms.steps.sql.expression import refuse_untyped
-from recordmill.transforms.steps.step import Context, RowEffect, Step
+from recordmill.transforms.steps.gathering import GatheringStep
+from recordmill.transforms.steps.keys import ROWS, keyed, split_hashes
+from recordmill.transforms.steps.step import Context
 
 _REJECTS_AT_ONCE = 16384
 
 
-class Group(Step):
+class Group(GatheringStep):
     """Gives a row per key and split, where its earliest row stood. Rows beyond `first` or `last` are filtered."""
-
-    effect = RowEffect.MERGED
-    exchanges = True
 
     def __init__(self, options: steps.Group, at: Location, spec: Spec) -> None:
         super().__init__(options, at, spec)
-        self.reads = tuple(
-            ColumnUse.column(name, *at, option) for option in ("by", "order_by") for name in getattr(options, option)
-        )
-        self.key = tuple(options.by)
         self.most = options.first or options.last
         self.max_size = spec.limits.max_group_size
-        features = spec.all_features.items()
-        self.numbers = {spec.column_of(name) for name, f in features if f.value_type not in ("string", "bytes")}
-
-    def traced(self, columns: KnownColumns) -> Self:
-        for name in self.options.order_by:
-            refuse_untyped(name, columns)
-        for name in columns.keys() - set(self.key):
-            columns[name] = replace(columns[name], levels=(self.at, *columns[name].levels))
-        notes = {SOURCE_ROWS: (), **columns.note_levels}
-        columns.note_levels = {note: (self.at, *levels) for note, levels in notes.items()}
-        return self
-
-    def depths_before(self, depths: dict[str, int]) -> dict[str, int]:
-        return {name: max(depth - (name not in self.key), 0) for name, depth in depths.items()}
 
     def send(self, batch: Batch, context: Context) -> Iterator[tuple[str, pa.Table]]:
         table = keyed(batch.to_table(), split_hashes(batch, self.key))
@@ -85,7 +60,7 @@ class Group(Step):
             table = bucket.table(ROWS)
         if table is None:
             return
-        batch, order, offsets = self._sorted(table)
+        batch, order, offsets = self.in_order(table)
         sizes, lengths = batch.row_sizes(), np.diff(offsets)
         if sizes.sum() > self.max_size and (large := sums_of(sizes[order], offsets) > self.max_size).any():
             is_rejected = np.repeat(large, lengths)
@@ -103,18 +78,8 @@ class Group(Step):
     def _size_of(self, bucket: Bucket) -> int:
         return sum(int(Batch.from_table(table).row_sizes().sum()) for table in bucket.tables(ROWS))
 
-    def _sorted(self, table: pa.Table) -> tuple[Batch, Indices, Indices]:
-        batch = Batch.from_table(table)
-        if nested := [name for name in self.options.order_by if pa.types.is_nested(batch.column(name).type)]:
-            raise SpecError(f"cannot order by {nested[0]!r}, which holds more than one value", (*self.at, "order_by"))
-        for name in self.numbers.intersection(self.options.order_by):
-            if is_text(batch.columns[name].type):
-                raise SpecError(f"{name!r} is still text here, so 10 would come before 9; cast it to a number first")
-        order_by = [key for name in self.options.order_by for key in sort_keys(batch.columns[name])]
-        return batch, *find_groups(batch, keys_of(table), self.options.by, order_by)
-
     def _trim(self, table: pa.Table, context: Context) -> pa.Table:
-        _, order, offsets = self._sorted(table)
+        _, order, offsets = self.in_order(table)
         lengths = np.minimum(np.diff(offsets), self.most or 0)
         kept = order[ranges(offsets[:-1] if self.options.first else offsets[1:] - lengths, lengths)]
         context.counter.count(self.stage, Count.FILTERED, len(table) - len(kept))

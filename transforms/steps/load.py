@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self, TypeAlias
 
 import numpy as np
@@ -91,6 +91,9 @@ class Load(Step):
         if self.options.root is not None and not storage.is_remote(root) and not os.path.isdir(root):
             raise SpecError(f"there is no folder {root}", (*self.at, "root"))
         return self
+
+    def for_serving(self, code_path: str | None) -> Step:
+        return self.replaced(fetcher=replace(self.fetcher, confine=True))
 
     def traced(self, columns: KnownColumns) -> Self:
         is_derived = columns.get(self.options.from_, Lineage(derived=True)).derived

@@ -47,6 +47,13 @@ class Python(Step):
         except OSError as error:
             raise SpecError(f"cannot read {file}: {error.strerror or error}") from None
         function.load()
+        return self.replaced(function=function, code=function.source)
+
+    def for_serving(self, code_path: str | None) -> Step:
+        assert code_path is not None
+        file, _, name = self.options.rpartition(":")
+        function = UserFunction(file, code_path, storage.read_bytes(code_path), name)
+        function.load()
         return self.replaced(function=function)
 
     def traced(self, columns: KnownColumns) -> Self:

@@ -4,13 +4,19 @@ from recordmill.schemas.errors import Location, located
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.steps.dedupe import Dedupe
 from recordmill.transforms.steps.explode import Explode
+from recordmill.transforms.steps.fitting.bucketize import Bucketize
+from recordmill.transforms.steps.fitting.fill import Fill
+from recordmill.transforms.steps.fitting.hash import Hash
+from recordmill.transforms.steps.fitting.scale import Scale
 from recordmill.transforms.steps.group import Group
 from recordmill.transforms.steps.join import Join
 from recordmill.transforms.steps.load import Load
 from recordmill.transforms.steps.python import Python
+from recordmill.transforms.steps.resample.step import Resample
 from recordmill.transforms.steps.sql.steps import Derive, Filter, Require
 from recordmill.transforms.steps.step import Step
 from recordmill.transforms.steps.to_ids import ToIds
+from recordmill.transforms.steps.window import Window
 
 _STEPS: dict[str, type[Step]] = {
     "derive": Derive,
@@ -24,6 +30,12 @@ _STEPS: dict[str, type[Step]] = {
     "dedupe": Dedupe,
     "load": Load,
     "python": Python,
+    "fill": Fill,
+    "scale": Scale,
+    "bucketize": Bucketize,
+    "hash": Hash,
+    "window": Window,
+    "resample": Resample,
 }
 
 
@@ -35,5 +47,6 @@ def make_steps(spec: Spec) -> list[Step]:
         columns: list[tuple[Location, str]] = [((*at, name), sql) for name, sql in (step.derive or {}).items()]
         for place, options in columns or [(at, step.options)]:
             with located(*place):
-                steps.append(_STEPS[step.kind](options, place, spec))
+                made = _STEPS[step.kind](options, place, spec)
+                steps += [*made.preceded_by(spec), made]
     return steps

@@ -14,6 +14,8 @@ from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.notes import thin
 from recordmill.transforms.steps.step import Context, Step
 
+_NEIGHBOURS = 64
+
 
 @dataclass(frozen=True)
 class Segment:
@@ -37,6 +39,11 @@ def segments_of(steps: Sequence[Step]) -> list[Segment]:
         if not step.exchanges:
             members[-1].append(step)
     return [Segment(tuple(each), start) for each, start in zip(members, starts, strict=True)]
+
+
+def with_neighbours(steps: Sequence[Step]) -> tuple[Step, ...]:
+    """Return the steps, each knowing the few that follow it."""
+    return tuple(step.followed_by(steps[index + 1 : index + 1 + _NEIGHBOURS]) for index, step in enumerate(steps))
 
 
 def apply_steps(steps: Sequence[Step], batches: Iterable[Batch], context: Context) -> Iterator[Batch]:

@@ -70,9 +70,9 @@ class AssignSplits(Step):
 
     def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
         if self.options.column is None:
-            split = self._by_hash(batch, context)
-            notes = {name: note for name, note in batch.notes.items() if column_as_read(name) is None}
-            yield replace(batch, split=split, notes=notes).select(self.keep)
+            draws = uniform(self._seed, self.key_hashes(batch, context))
+            split = np.searchsorted(upper_shares(self.options)[:-1], draws, side="right")
+            yield replace(without_key_notes(batch), split=split).select(self.keep)
             return
         values, faults = convert(batch.column(self.options.column), "string")
         split = pc.index_in(values, pa.array(self.options.names, STRING)).fill_null(-1).to_numpy().astype(np.int64)
@@ -84,14 +84,11 @@ class AssignSplits(Step):
         )
         yield context.counter.reject(self.stage, replace(batch, split=split), faults)
 
-    def _by_hash(self, batch: Batch, context: Context) -> Indices:
+    def key_hashes(self, batch: Batch, context: Context) -> Indices:
         if self.parts:
-            hashes = hash_keys(_SALT, (self._fingerprints(part, batch, context) for part in self.parts))
-        else:
-            parts = [KeyPart(name, as_read=name) for name in batch.columns if name not in self._ignored]
-            hashes = hash_named({part.column: self._fingerprints(part, batch, context) for part in parts}, len(batch))
-        shares = np.cumsum(list(self.options.fractions.values()))
-        return np.searchsorted(shares[:-1] / shares[-1], uniform(self._seed, hashes), side="right")
+            return hash_keys(_SALT, (self._fingerprints(part, batch, context) for part in self.parts))
+        parts = [KeyPart(name, as_read=name) for name in batch.columns if name not in self._ignored]
+        return hash_named({part.column: self._fingerprints(part, batch, context) for part in parts}, len(batch))
 
     def _fingerprints(self, part: KeyPart, batch: Batch, context: Context) -> pa.Array:
         column = batch.column(part.column)
@@ -112,6 +109,16 @@ class AssignSplits(Step):
                 )
             return as_read
         return fingerprints(column, self._decimal)
+
+
+def upper_shares(options: Splits) -> np.ndarray:
+    """Return where each split ends, between 0 and 1."""
+    shares = np.cumsum(list((options.fractions or {}).values()))
+    return shares / shares[-1]
+
+
+def without_key_notes(batch: Batch) -> Batch:
+    return replace(batch, notes={name: note for name, note in batch.notes.items() if column_as_read(name) is None})
 
 
 def _has_many_spellings(column: pa.Array) -> bool:

@@ -4,7 +4,7 @@ A new step is a `Step` in a file of its own, its model in the spec, and a line i
 """
 
 import copy
-from collections.abc import Collection, Container, Iterable, Iterator, Mapping
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, ClassVar, Self
@@ -77,6 +77,8 @@ class Context:
     partials: dict[str, Partial | None] = field(default_factory=dict)
     state: dict[Stage, Any] = field(default_factory=dict)
     """What each step keeps between batches. For a branch that is not exchanged, it is the result of `gather`."""
+    has_statistics: bool = True
+    """Whether the statistics will read the records' notes."""
 
     @property
     def makes_records(self) -> bool:
@@ -100,6 +102,8 @@ class Step:
     """The columns that it takes from its branch, or None if only the data can tell."""
     opaque: ClassVar[bool] = False
     """Whether it may read and write any column."""
+    fitted_column: str | None = None
+    """For a fitted step, the column that it makes its own from."""
     typed: bool = True
     """Whether a batch without rows shows the types of what it writes."""
     statistics_notes: tuple[str, ...] = ()
@@ -107,6 +111,12 @@ class Step:
 
     # What it does to rows.
     effect: RowEffect = RowEffect.SAME
+    overlaps: bool = False
+    """For a step that merges rows, whether one row may go into several."""
+    is_always_run: ClassVar[bool] = False
+    """Whether later analyses must see its effect on the rows, even if that needs ids."""
+    needs_splits: bool = False
+    """Whether the rows must have their splits when they reach it."""
     key: tuple[str, ...] = ()
     """The columns on which it compares rows within a split. It asks only whether their values are equal."""
     assigns_splits: ClassVar[bool] = False
@@ -126,10 +136,14 @@ class Step:
     extras: tuple[str, ...] = ()
     """The optional dependencies that it needs."""
     warnings: tuple[str, ...] = ()
+    code: bytes | None = None
+    """The content of a file that the version must keep, so that the step can be applied again."""
 
     # How it is run.
     exchanges: bool = False
     """Whether rows must meet rows of other batches. Then `send` and `merge` stand in for `apply`."""
+    works_with_neighbours: ClassVar[bool] = False
+    """Whether it is quicker beside steps like it."""
     takes_shared: ClassVar[bool] = False
     """Whether it can read shared columns. Otherwise those that it reads are unshared for it."""
     spread_rows: int | None = None
@@ -152,6 +166,10 @@ class Step:
     def __init__(self, options: Any, at: Location, spec: Spec) -> None:
         self.options, self.at = options, at
         self.stage = Stage(StageKind.STEP, f"steps[{at[1]}] {at[2]}" if at[0] == "steps" else str(at[0]))
+
+    def preceded_by(self, spec: Spec) -> list["Step"]:
+        """Return the steps that prepare hidden columns for this one."""
+        return []
 
     def replaced(self, **changes: Any) -> Self:
         """Return a copy in which some attributes have other values."""
@@ -187,6 +205,17 @@ class Step:
     def depths_before(self, depths: dict[str, int]) -> dict[str, int]:
         """Given how many levels of lists some columns have after the step, return those that are sure before it."""
         return {} if self.opaque else {name: depth for name, depth in depths.items() if name not in self.writes}
+
+    def followed_by(self, later: Sequence["Step"]) -> Self:
+        """Return the step as it is run just before some `later` ones, of whose work it may do a part."""
+        return self
+
+    def for_serving(self, code_path: str | None) -> "Step | None":
+        """Return the step as it is applied to new rows, or None if it only chooses rows or joins them.
+
+        `code_path` is where the version keeps the step's `code`.
+        """
+        return self if self.effect is RowEffect.SAME or self.writes else None
 
     def copies(self, known: Collection[str]) -> str | None:
         """Return the column that the step writes again under another name, if that is all that it does."""

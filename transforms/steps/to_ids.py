@@ -79,6 +79,9 @@ class ToIds(Step):
     def ids_of(self) -> IdsOf:
         return IdsOf(self.options.from_, self.options.vocabulary, self.whole)
 
+    def for_serving(self, code_path: str | None) -> Step:
+        return self.replaced(options=self.options.model_copy(update={"min_length": 0, "max_unknown": None}))
+
     def stand_in(self) -> Step:
         return _CopyText(self)
 
@@ -96,7 +99,7 @@ class ToIds(Step):
         keep = context.counter.screen(self.stage, batch, [fault.about(options.from_) for fault in encoded.faults])
         context.counter.count(self.stage, Count.FILTERED, (keep & ~encoded.keep).sum())
         batch = batch.with_columns({options.to: encoded.ids})
-        if context.makes_records:
+        if context.makes_records and context.has_statistics:
             context.counter.counts.warnings.update(self._warnings(vocabulary))
             notes = {token_note(options.to): encoded.token_counts}
             if self.fan_out_follows:

@@ -2,9 +2,11 @@
 
 import copy
 import functools
+import posixpath
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import Any
 
 import pyarrow as pa
 
@@ -35,12 +37,15 @@ def vocabulary_analyses(spec: Spec) -> list[Analysis]:
     ]
 
 
+def vocabulary_settings(options: VocabularyOptions) -> dict[str, Any]:
+    """Return what shapes a vocabulary, apart from where its file lies and whether it grows."""
+    settings = options.model_dump(exclude_defaults=True, exclude={"stable"})
+    return settings | ({"file": posixpath.basename(options.file)} if options.file else {})
+
+
 def counted_split(spec: Spec, vocabulary: str) -> int | None:
     """Return the split on which a counted vocabulary is counted, or None for all."""
-    names = spec.split_names
-    if len(names) == 1 or CountingRules.of(spec, vocabulary).every_split:
-        return None
-    return names.index("train") if "train" in names else 0
+    return None if CountingRules.of(spec, vocabulary).every_split else spec.fitting_split
 
 
 class _VocabularyAnalysis(Analysis):
@@ -54,7 +59,10 @@ class _VocabularyAnalysis(Analysis):
         return save_vocabulary(artifact, folder, self.vocabulary)
 
     def loader(self) -> Callable[[str], Vocabulary]:
-        return functools.partial(_load, self.vocabulary)
+        return functools.partial(ready_vocabulary, self.vocabulary)
+
+    def settings(self) -> dict[str, Any]:
+        return vocabulary_settings(self.options)
 
     def extras(self) -> list[str]:
         tokenizer = self.options.tokenizer
@@ -122,7 +130,7 @@ class CountedVocabulary(_VocabularyAnalysis):
         return extending
 
 
-def _load(name: str, folder: str) -> Vocabulary:
+def ready_vocabulary(name: str, folder: str) -> Vocabulary:
     with _loading:  # The threads of a process share one copy, and one table of it.
         vocabulary = load_vocabulary(folder, name)
         _ = vocabulary.model or vocabulary.table

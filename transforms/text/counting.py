@@ -46,8 +46,8 @@ class CountingRules:
 
     @property
     def every_split(self) -> bool:
-        """Without an unknown token, a vocabulary must cover every split."""
-        return self.options.spelling("unknown") not in self.reserved
+        """Without an unknown token or buckets, a vocabulary must cover every split."""
+        return self.options.spelling("unknown") not in self.reserved and not self.options.buckets
 
 
 class TokenCounts:

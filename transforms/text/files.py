@@ -63,7 +63,10 @@ def save_vocabulary(vocabulary: Vocabulary, version_folder: str, name: str) -> V
     if vocabulary.unknown_is_nominal:
         settings["unknown_is_nominal"] = True
     storage.write_bytes(f"{stem}.json", json.dumps(settings, indent=2, ensure_ascii=False).encode() + b"\n")
-    return VocabularyInfo(path=f"{FOLDER}/{name}.txt", size=len(vocabulary), special=vocabulary.special)
+    buckets = vocabulary.options.buckets
+    return VocabularyInfo(
+        path=f"{FOLDER}/{name}.txt", size=len(vocabulary), special=vocabulary.special, buckets=buckets
+    )
 
 
 @functools.lru_cache(maxsize=32)

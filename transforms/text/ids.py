@@ -26,6 +26,7 @@ from recordmill.transforms.kernels.arrays import (
     sums_of,
     valid_of,
 )
+from recordmill.transforms.kernels.farmhash import hash_buckets
 from recordmill.transforms.kernels.jit import Ints, OutInts, kernel
 from recordmill.transforms.kernels.spans import Spans
 from recordmill.transforms.rows.cells.convert import convert
@@ -36,6 +37,7 @@ from recordmill.transforms.text.splitters import prepare, split_texts
 from recordmill.transforms.text.table import UNKNOWN
 from recordmill.transforms.text.vocabulary import Vocabulary
 
+_DEFAULT_OPTIONS = {name: field.default for name, field in IdOptions.model_fields.items()}
 _ABSENT = -2
 """In place of an id: a null value, or a special token that is not to be added."""
 
@@ -83,7 +85,7 @@ def as_texts(values: pa.Array, options: VocabularyOptions) -> tuple[pa.Array, Ma
 
 
 def _value_ids(column: pa.Array, vocabulary: Vocabulary, options: IdOptions) -> Encoded:
-    if options.model_dump(include=set(IdOptions.model_fields)) != IdOptions().model_dump():
+    if any(getattr(options, name) != default for name, default in _DEFAULT_OPTIONS.items()):
         if not pa.types.is_null(column.type):
             raise SpecError(
                 "options such as `max_length`, `pad` and `end` are for lists, but this column has one value"
@@ -95,6 +97,8 @@ def _value_ids(column: pa.Array, vocabulary: Vocabulary, options: IdOptions) -> 
     unknown = ids == UNKNOWN
     if vocabulary.unknown_policy == "reject":
         faults = [*faults, *_unknown_faults(np.flatnonzero(unknown), tokens)]
+    elif vocabulary.unknown_policy == "buckets":
+        ids[unknown] = _buckets(tokens[unknown], vocabulary)
     elif vocabulary.unknown_policy != "drop":
         ids[unknown] = vocabulary.require("unknown", "`unknown`")
     present = ids >= 0
@@ -125,6 +129,9 @@ def _sequence_ids(column: pa.Array, vocabulary: Vocabulary, options: IdOptions, 
     stand_in = vocabulary.require("unknown", "`unknown`") if policy in ("token", "characters") else UNKNOWN
     _replace_unknown(ids, offsets, stand_in, unknown)
     lengths = seen
+    if policy == "buckets" and tokens is not None:
+        strangers = np.flatnonzero(ids == UNKNOWN)
+        ids[strangers] = _buckets(tokens[strangers], vocabulary)
     if policy == "drop":
         lengths = seen - unknown
         offsets, ids = offsets_from(lengths), ids[ids != UNKNOWN]
@@ -145,6 +152,11 @@ def _look_up(tokens: Spans, valid: Mask | None, vocabulary: Vocabulary) -> Indic
         numbers = unknown[mask_of(pc.utf8_is_decimal(tokens[unknown].to_array()))]
         ids[numbers] = vocabulary.require("number", "`digits: token`")
     return ids
+
+
+def _buckets(tokens: Spans, vocabulary: Vocabulary) -> Indices:
+    """Return the ids of unknown tokens, as `tf.lookup.StaticVocabularyTable` gives them."""
+    return len(vocabulary) + hash_buckets(tokens, vocabulary.options.buckets)
 
 
 def _spell_out(offsets: Indices, ids: Indices, tokens: Spans, vocabulary: Vocabulary) -> tuple[Indices, Indices]:

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from recordmill.schemas.errors import SpecError
-from recordmill.schemas.vocabularies import SPELLINGS, Pretrained, Role, VocabularyOptions
+from recordmill.schemas.vocabularies import SPELLINGS, Pretrained, Role, UnknownBuckets, VocabularyOptions
 from recordmill.transforms.kernels.arrays import STRING, Indices, mask_of
 from recordmill.transforms.kernels.spans import Spans
 from recordmill.transforms.text.pretrained import Model, open_model
@@ -56,7 +56,14 @@ class Vocabulary:
         return None if self.unknown_is_nominal else self.special.get("unknown")
 
     @property
+    def id_count(self) -> int:
+        """Return how many different ids there can be: those of the tokens, and the buckets for unknown ones."""
+        return len(self) + self.options.buckets
+
+    @property
     def unknown_policy(self) -> str:
+        if isinstance(self.options.unknown, UnknownBuckets):
+            return "buckets"
         return self.options.unknown or ("reject" if self.unknown_id is None else "token")
 
     @functools.cached_property
@@ -97,9 +104,10 @@ class Vocabulary:
         body = [int(index) for index in ids if index >= 0]
         body = body[1:] if body[:1] == [start] else body
         body = [index for index in (body[: body.index(end)] if end in body else body) if index not in (pad, start)]
-        if outside := [index for index in body if index >= len(self)]:
-            raise ValueError(f"id {outside[0]} is outside the vocabulary, which has {len(self)} tokens")
+        if outside := [index for index in body if index >= self.id_count]:
+            raise ValueError(f"id {outside[0]} is outside the vocabulary, which has {self.id_count} tokens")
         if self.model:
             return self.model.decode(body)
         joiner = "" if self.options.tokenizer in ("characters", "jieba") else " "
-        return joiner.join(self.tokens.take(pa.array(body, pa.int64())).to_pylist())
+        ids = pa.array([index if index < len(self) else None for index in body], pa.int64())
+        return joiner.join(self.tokens.take(ids).fill_null(self.options.spelling("unknown")).to_pylist())

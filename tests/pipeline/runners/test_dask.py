@@ -14,6 +14,7 @@ from recordmill.schemas import CheckError, RecordmillError, SpecError
 from recordmill.transforms.dataset import history
 from support.builds import read_rejects
 from support.emulators import SPEC, outcome, write_workload
+from support.specs import HALVES, INTS, csv_source
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +39,28 @@ def test_a_cluster_gives_the_local_bytes_counts_statistics_and_rejects(flags, tm
     assert remote.manifest.rows.rejected == 9
     assert outcome(remote.path) == outcome(local.path)
     assert sorted(os.listdir(tmp_path / "dask")) == [remote.version, "CURRENT"]
+
+
+def test_a_cluster_fits_and_samples_as_local_workers_do(flags, mill, small_tasks):
+    rows = [(n, n % 7, n * n % 1013 / 7 if n % 11 else "", f"c{n % 5 // 2}") for n in range(3000)]
+    steps = [
+        {"fill": {"from": "x", "with": "median"}},
+        {"scale": {"from": "x", "to": "z", "how": "z_score"}},
+        {"bucketize": {"from": "x", "buckets": 9}},
+        {"resample": {"by": "kind", "shares": "equal", "total": 2000}},
+        {"window": {"by": "k", "size": 3}},
+    ]
+    spec = {
+        "source": csv_source(mill, "n,k,x,kind", rows),
+        "steps": steps,
+        "features": {"z": {"raw": "float64", "shape": [3]}, "x": INTS},
+        "splits": {**HALVES, "stratify": "kind"},
+    }
+    builds = [mill.build(spec, workers=count) for count in (1, 2, 3)] + [
+        mill.build(spec, workers=None, beam_args=flags)
+    ]
+    results = [(built.content(), (built.folder / "fitted.json").read_text()) for built in builds]
+    assert results[1:] == results[:-1]
 
 
 def test_tags_leaves_and_shared_side_inputs_are_right(flags, tmp_path):

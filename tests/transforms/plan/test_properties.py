@@ -90,7 +90,7 @@ def test_pruning_changes_nothing(mill, monkeypatch, seed):
     spec = random_spec(mill, seed)
     pruned = convert(mill, spec)
     monkeypatch.setattr(pruning, "keep_live_columns", keep_everything)
-    monkeypatch.setattr(pruning, "idle_steps", lambda steps: set())
+    monkeypatch.setattr(pruning, "idle_steps", lambda steps, among: set())
     assert content(convert(mill, spec)) == content(pruned)
     assert any(pruned.splits.values())
 

@@ -176,7 +176,7 @@ def test_a_draft_finds_the_data_and_names_the_rest(mill, dumps, at, left_out):
     text = draft_spec(str(mill.write("in.pkl", dumped(*dumps)))).text()
     spec = yaml.safe_load(text)
     assert spec["source"].get("at") == at
-    assert f" left_out: {left_out}" in text if left_out else "left_out" not in text
+    assert f" rows: {left_out[1:-1]}." in text if left_out else "Left out" not in text
     assert [list(record.values()) for record in convert(mill, spec).records] in (
         [[row["x"], [row["y"]]] for row in ROWS],
         [[[row["y"]], row["x"]] for row in ROWS],

@@ -141,3 +141,30 @@ def test_deep_sql_may_compare_text(mill):
     source = csv_source(mill, "c", [["1.0"], ["0.6"], ["0x10"]])
     outcome = derived(mill, source, total="if(c = 1, 1, 0)" + " + 1" * 150, gone=f"{nested} IS NULL", hex="c = 16")
     assert [outcome.values(name) for name in ("total", "gone", "hex")] == [[151, 150, 150], [1, 0, 0], [0, 0, 1]]
+
+
+def test_log1p_keeps_the_digits_of_small_numbers(mill):
+    values = [0, 1e-300, 1e-17, 1e-9, -0.5, 7, 1e300, float("inf")]
+    source = csv_source(mill, "x", [[value] for value in values], types={"x": "float64"})
+    outcome = derived(mill, source, {"raw": "float64"}, y="log1p(x)")
+    assert np.frombuffer(b"".join(r["y"][0] for r in outcome.records)) == pytest.approx(np.log1p(values), 1e-15, 0)
+
+
+def test_token_id_and_the_name_of_the_split(mill):
+    spec = {
+        "source": csv_source(mill, "k", [[n % 9] for n in range(40)] + [["it's"]]),
+        "vocabularies": {"v": {}},
+        "steps": [
+            {"lookup": {"from": "k", "to": "id", "vocabulary": "v"}},
+            {"filter": "_split = 'test'"},
+            {"group": {"by": "k"}},
+            {"derive": {"last": "token_id('v', 'it''s')", "name": "_split"}},
+        ],
+        "features": {"last": "int64", "name": "string"},
+        "splits": {"fractions": {"train": 0.5, "test": 0.5}},
+    }
+    outcome = convert(mill, spec)
+    assert (outcome.records, outcome.splits["test"][0]) == ([], {"last": [9], "name": [b"test"]})
+    spec["steps"][3]["derive"]["last"] = "token_id('v', 'absent')"
+    with pytest.raises(SpecError, match="does not have the token 'absent'"):
+        convert(mill, spec)

@@ -1,10 +1,11 @@
 """An SQL expression is evaluated over a batch. A row on which it fails is a fault; its neighbours keep their values."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from recordmill.schemas.errors import Location, SpecError, unknown
 from recordmill.schemas.reasons import Reason
@@ -13,11 +14,11 @@ from recordmill.transforms.kernels.arrays import mask_of, number_array
 from recordmill.transforms.read.columns import ColumnUse
 from recordmill.transforms.rows import batch as batches
 from recordmill.transforms.rows.batch import Batch
-from recordmill.transforms.rows.duck import DuckError, describe_error, query
+from recordmill.transforms.rows.duck import DuckError, describe_error, query, query_several
 from recordmill.transforms.rows.faults import Fault, faults_at
 from recordmill.transforms.rows.shared import is_shared, unshared_sizes
 from recordmill.transforms.steps.lineage import Lineage
-from recordmill.transforms.steps.sql.functions import define_draw, define_vocabulary_size
+from recordmill.transforms.steps.sql.functions import define_draw, define_token_id, define_vocabulary_size
 from recordmill.transforms.steps.sql.rewriting import Rewrite
 from recordmill.transforms.steps.sql.syntax import SEED, analyse
 from recordmill.transforms.steps.vocabularies import analysis_name
@@ -80,15 +81,21 @@ class Expression:
             start += rows
             rows = min(_GROWTH * rows, rows * batches.BATCH_BYTES // (values.nbytes + 1) + 1)
 
-    def _evaluate(self, batch: Batch, names: list[str], artifacts: Mapping[str, Any]) -> Evaluated:
-        columns = {name: batch.column(name) for name in names}
-        sql = self._sql_for(columns.values())
-        if self.syntax.seeded or not columns:
+    def prepared(self, names: list[str], batch: Batch, columns: dict[str, pa.Array]) -> str:
+        """Return the SQL to run over the named columns, and add to `columns` what it needs besides."""
+        if self.syntax.seeded or not names:
             columns[SEED] = number_array(np.full(len(batch), self.seed))
         if self.syntax.draws:
             define_draw(self.seed, self._decimal)
+        return self._sql_for([batch.column(name) for name in names])
+
+    def _evaluate(self, batch: Batch, names: list[str], artifacts: Mapping[str, Any]) -> Evaluated:
+        columns = {name: batch.column(name) for name in names}
+        sql = self.prepared(names, batch, columns)
         if self.syntax.vocabularies:
-            define_vocabulary_size({name: len(artifacts[analysis_name(name)]) for name in self.syntax.vocabularies})
+            define_vocabulary_size({name: artifacts[analysis_name(name)].id_count for name in self.syntax.vocabularies})
+        if self.syntax.tokens:
+            define_token_id({pair: _token_id(artifacts, *pair, len(batch) > 0) for pair in self.syntax.tokens})
         try:
             if not len(batch):
                 # WHERE refuses aggregates and unnest, which would change the number of rows. Without FROM, a column
@@ -130,6 +137,33 @@ class Expression:
         return attempts.flatten()[0], faults_at(failed, Reason.EXPRESSION_FAILED, describe)
 
 
+def evaluate_together(expressions: Sequence[Expression], batch: Batch) -> list[pa.Array] | None:
+    """Return the values of several expressions from one query, or None if each must be evaluated on its own."""
+    reads = [expression.use.resolve(batch.columns) for expression in expressions]
+    columns = {name: batch.columns.get(name) for names in reads for name in names}
+    is_plain = all(column is not None and not is_shared(column) for column in columns.values())
+    if not is_plain or len({name.casefold() for name in columns}) < len(columns):
+        return None
+    texts = []
+    for expression, names in zip(expressions, reads, strict=True):
+        if expression.copied(batch.columns):
+            return None
+        texts.append(expression.prepared(names, batch, columns))
+    try:
+        results = query_several(texts, columns)
+    except DuckError:
+        return None
+    return results if all(len(values) == len(batch) for values in results) else None
+
+
+def _token_id(artifacts: Mapping[str, Any], vocabulary: str, token: str, is_required: bool) -> int:
+    """Return a token's id. While a spec is checked on no rows, a counted vocabulary has no tokens yet."""
+    index = int(pc.index(artifacts[analysis_name(vocabulary)].tokens, token).as_py())
+    if index < 0 and is_required:
+        raise SpecError(f"the vocabulary {vocabulary} does not have the token {token!r}; `reserved` can add it")
+    return index
+
+
 def refuse_untyped(name: str, columns: Mapping[str, Lineage]) -> None:
     if name in columns and columns[name].untyped:
         raise SpecError(
@@ -140,7 +174,10 @@ def refuse_untyped(name: str, columns: Mapping[str, Lineage]) -> None:
 
 def _advise(message: str) -> str:
     if "aggregate" in message.lower() or "unnest" in message.lower():
-        return "aggregates and unnest are not allowed, since each row has one value; see `group` and `explode`"
+        return (
+            "aggregates and unnest are not allowed, since each row has one value; for figures of a whole column see "
+            "`scale`, `fill` and `bucketize`, and otherwise `group`, `window` and `explode`"
+        )
     if "VARCHAR" in message:
         return f"{message} (a text column is a string unless the source's `types` says otherwise)"
     return message

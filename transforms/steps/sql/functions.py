@@ -1,4 +1,4 @@
-"""The SQL functions that depend on the spec are defined here: `draw` and `vocabulary_size`."""
+"""The SQL functions that depend on the spec are defined here: `draw`, `vocabulary_size` and `token_id`."""
 
 import threading
 from collections.abc import Mapping
@@ -37,11 +37,29 @@ def define_draw(seed: int, decimal: str) -> None:
 
 
 def define_vocabulary_size(sizes: Mapping[str, int]) -> None:
-    # Vocabulary names hold no quote: the spec refuses one.
-    cases = " ".join(f"WHEN '{name}' THEN {size}" for name, size in sizes.items())
-    connection().execute(
-        f"CREATE OR REPLACE TEMP MACRO vocabulary_size(name) AS (CASE name {cases} END)::BIGINT"
-    ).fetchall()
+    cases = " ".join(f"WHEN {_literal(name)} THEN {size}" for name, size in sizes.items())
+    _define("vocabulary_size", f"(name) AS (CASE name {cases} END)::BIGINT")
+
+
+def define_token_id(ids: Mapping[tuple[str, str], int]) -> None:
+    """Have `token_id` give these ids, each for a vocabulary and a token."""
+    cases = " ".join(
+        f"WHEN name = {_literal(name)} AND token = {_literal(token)} THEN {index}"
+        for (name, token), index in ids.items()
+    )
+    _define("token_id", f"(name, token) AS (CASE {cases} END)::BIGINT")
+
+
+def _define(name: str, definition: str) -> None:
+    """Create a macro on this thread's connection, unless it is already there as it should be."""
+    macros = vars(_local).setdefault("macros", {})
+    if macros.get(name) != definition:
+        connection().execute(f"CREATE OR REPLACE TEMP MACRO {name}{definition}").fetchall()
+        macros[name] = definition
+
+
+def _literal(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
 
 
 def _without_decimals(column: pa.Array) -> pa.Array:

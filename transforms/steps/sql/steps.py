@@ -1,6 +1,6 @@
 """These are the `derive`, `filter` and `require` steps."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Self
 
 import numpy as np
@@ -17,7 +17,7 @@ from recordmill.transforms.rows.faults import faults_at
 from recordmill.transforms.rows.shared import unshare
 from recordmill.transforms.steps.field_trace import FieldTrace
 from recordmill.transforms.steps.lineage import KnownColumns, Lineage
-from recordmill.transforms.steps.sql.expression import Expression
+from recordmill.transforms.steps.sql.expression import Evaluated, Expression, evaluate_together
 from recordmill.transforms.steps.sql.fields import trace_expression
 from recordmill.transforms.steps.step import Context, RowEffect, Step
 from recordmill.transforms.steps.vocabularies import analysis_name
@@ -29,7 +29,9 @@ _OLD_DRAW = (
 
 
 class _SqlStep(Step):
-    takes_shared = True
+    takes_shared = works_with_neighbours = True
+    _neighbours: tuple[tuple[Stage, Expression], ...] = ()
+    """The following steps that this one's query also serves."""
 
     def __init__(self, options: str, at: Location, spec: Spec) -> None:
         super().__init__(options, at, spec)
@@ -48,6 +50,36 @@ class _SqlStep(Step):
     def trace_fields(self, trace: FieldTrace) -> None:
         trace.write(self.writes, trace_expression(self.expression.use, trace))
 
+    def followed_by(self, later: Sequence[Step]) -> Self:
+        """Take in the SQL steps that follow, until one reads what an earlier one writes, or drops rows."""
+        run: list[_SqlStep] = [self]
+        written: set[str] = set()
+        for step in later:
+            written.update(name.casefold() for name in run[-1].writes)
+            if not (run[-1].writes and self._can_share and isinstance(step, _SqlStep) and step._can_share):
+                break
+            if any(name.casefold() in written for name in step.expression.use.names):
+                break
+            run.append(step)
+        return self.replaced(_neighbours=tuple((step.stage, step.expression) for step in run[1:]))
+
+    @property
+    def _can_share(self) -> bool:
+        is_name = self.expression.text in self.expression.use.refs
+        return not (self.artifacts or self.expression.syntax.problem or is_name)
+
+    def _evaluate(self, batch: Batch, context: Context) -> Iterable[Evaluated]:
+        """Evaluate the expression, unless an earlier step's query has done so for these very rows."""
+        rows, values = context.state.pop(self.stage, (None, None))
+        if rows is not batch.position and self._neighbours:
+            stages, expressions = zip(*self._neighbours, strict=True)
+            # If the shared query fails, None tells each of its steps not to try again.
+            values, *others = evaluate_together([self.expression, *expressions], batch) or [None] * (len(stages) + 1)
+            context.state.update({stage: (batch.position, each) for stage, each in zip(stages, others, strict=True)})
+        elif rows is not batch.position:
+            values = None
+        return self.expression.evaluate(batch, context.artifacts) if values is None else [(batch, values, [])]
+
 
 class Derive(_SqlStep):
     def __init__(self, options: str, at: Location, spec: Spec) -> None:
@@ -63,7 +95,7 @@ class Derive(_SqlStep):
         return f"{self.writes[0]} = {' '.join(self.expression.text.split())}{seed}"
 
     def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
-        for piece, values, faults in self.expression.evaluate(batch, context.artifacts):
+        for piece, values, faults in self._evaluate(batch, context):
             derived = piece.with_columns({self.writes[0]: values})
             if faults and not self.is_provisional:
                 derived = derived.filter(context.counter.screen(self.stage, piece, faults))
@@ -74,14 +106,14 @@ class Filter(_SqlStep):
     effect = RowEffect.FEWER
 
     def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
-        for piece, values, faults in self.expression.evaluate(batch, context.artifacts):
+        for piece, values, faults in self._evaluate(batch, context):
             yield context.counter.sift(self.stage, piece, _is_true(values), faults)
 
 
 class Require(_SqlStep):
     def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
         message = f"`{self.expression.text}` is not true"
-        for piece, values, faults in self.expression.evaluate(batch, context.artifacts):
+        for piece, values, faults in self._evaluate(batch, context):
             unmet = faults_at(np.flatnonzero(~_is_true(values)), Reason.REQUIREMENT_FAILED, message)
             yield context.counter.reject(self.stage, piece, [*faults, *unmet])
 

@@ -23,7 +23,7 @@ _VOLATILE = _CLOCK | {
 _VOLATILE_PREFIXES = ("current_", "pg_")
 _REFUSED_CLASSES = {
     "SUBQUERY": "subqueries are not allowed",
-    "WINDOW": "window functions are not allowed; use a `group` step and list functions",
+    "WINDOW": "window functions are not allowed; use a `window` or `group` step, and list functions",
     "STAR": "* and COLUMNS are not allowed; name the columns",
     "PARAMETER": "parameters are not allowed",
     "POSITIONAL_REFERENCE": "columns go by name, not by position",
@@ -43,6 +43,8 @@ class Syntax:
     ordered: list[str] = field(default_factory=list)
     """The columns whose values are compared by order."""
     vocabularies: list[str] = field(default_factory=list)
+    tokens: list[tuple[str, str]] = field(default_factory=list)
+    """The vocabulary and the token of each `token_id`."""
     seeded: bool = False
     """Whether the result depends on the seed."""
     draws: bool = False
@@ -125,6 +127,14 @@ def _visit(node: Node, bound: frozenset[str], syntax: Syntax) -> None:
         syntax.seeded = syntax.draws = True
         if not children and not name:
             syntax.problem = "draw needs something that tells the rows apart, as in draw(user)"
+    if function == "token_id":
+        literals = [child.get("literal", {}) for child in children]
+        if [literal.get("kind") for literal in literals] == ["STRING", "STRING"]:
+            vocabulary, token = (literal.get("text", "") for literal in literals)
+            syntax.vocabularies.append(vocabulary)
+            syntax.tokens.append((vocabulary, token))
+        else:
+            syntax.problem = "token_id takes a vocabulary's name and a token, each in single quotes"
     if function == "vocabulary_size":
         literal = children[0].get("literal", {}) if len(children) == 1 else {}
         if literal.get("kind") == "STRING":

@@ -1,0 +1,82 @@
+"""`Dataset.transform` takes rows in several forms, and gives its result in the same one."""
+
+import functools
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import pyarrow as pa
+
+from recordmill.loaders.batches import frame_of
+from recordmill.loaders.options import Names, check_names
+from recordmill.schemas.base import listed
+from recordmill.schemas.errors import InputError, SpecError
+from recordmill.schemas.manifest import Manifest
+from recordmill.transforms.plan.stored import StoredRecipe
+from recordmill.transforms.serving.rows import GivenRows, names_in
+from recordmill.transforms.serving.transformer import Transformer
+from recordmill.transforms.tfrecord.decode.shards import arrow_schema
+
+
+class Server:
+    """Keeps a version's recipe, and a transformer for each way in which it has lately been asked for."""
+
+    def __init__(self, folder: str, manifest: Manifest) -> None:
+        self._manifest, self._recipe = manifest, StoredRecipe(folder, os.getcwd())
+        self._transformer = functools.lru_cache(maxsize=128)(self._make_transformer)
+
+    def transform(self, rows: Any, features: Names | None, without: Names, serialized: bool, trusted: bool) -> Any:
+        given = _given(rows)
+        wanted = None if features is None else tuple(listed(features))
+        try:
+            if len(given):
+                transformer = self._transformer(wanted, tuple(listed(without)), names_in(given), trusted)
+                result = transformer.records(given) if serialized else transformer.columns(given)
+            else:
+                result = self._nothing(self._names(wanted, tuple(listed(without))), serialized)
+        except SpecError as error:
+            raise SpecError(
+                self._recipe.spec.origin.describe(error.at, str(error)) if error.at else str(error)
+            ) from None
+        if isinstance(rows, Mapping):
+            return result.to_pylist()[0]
+        if serialized or not isinstance(given, pa.Table):
+            return result.to_pylist()
+        return frame_of(result, self._manifest).set_axis(rows.index) if _is_frame(rows) else result
+
+    def _names(self, features: tuple[str, ...] | None, without: tuple[str, ...]) -> list[str]:
+        known = self._manifest.all_features
+        check_names("feature", [*(features or ()), *without], known)
+        names = [name for name in dict.fromkeys(known if features is None else features) if name not in without]
+        if not names:
+            raise SpecError("no feature is left to give")
+        return names
+
+    def _make_transformer(
+        self, features: tuple[str, ...] | None, without: tuple[str, ...], given: frozenset[str], trusted: bool
+    ) -> Transformer:
+        return Transformer(self._recipe, self._manifest, self._names(features, without), given, trusted)
+
+    def _nothing(self, names: list[str], serialized: bool) -> pa.Array | pa.Table:
+        return pa.array([], pa.binary()) if serialized else arrow_schema(self._manifest, names).empty_table()
+
+
+def _is_frame(rows: Any) -> bool:
+    return "pandas" in sys.modules and isinstance(rows, sys.modules["pandas"].DataFrame)
+
+
+def _given(rows: Any) -> GivenRows:
+    if isinstance(rows, Mapping):
+        return [rows]
+    if _is_frame(rows):
+        try:
+            return pa.Table.from_pandas(rows, preserve_index=any(rows.index.names))
+        except (pa.ArrowException, ValueError) as error:
+            raise InputError(f"the DataFrame cannot be read: {error.args[0]}") from None
+    if hasattr(rows, "__arrow_c_stream__"):
+        return pa.table(rows)
+    given = list(rows) if isinstance(rows, Iterable) and not isinstance(rows, str | bytes) else [rows]
+    if not all(isinstance(row, Mapping) for row in given):
+        raise SpecError("`transform` takes a dict, a list of dicts, a DataFrame or an Arrow table")
+    return given

@@ -1,0 +1,58 @@
+"""A version's `fitted.json` holds what its steps found in the data, and what else is needed to apply them again."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from recordmill.schemas.errors import excerpt
+
+FITTED = "fitted.json"
+_ITEMS_SHOWN = 9
+
+
+class FittedValues(BaseModel):
+    """These are the values of one fitted step."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    step: str
+    kind: str
+    column: str
+    to: str
+    settings: dict[str, Any]
+    count: int = 0
+    """How many values it was fitted on."""
+    values: dict[str, Any] = Field(default_factory=dict)
+    """With `elementwise`, each is a list by position. It is empty if there was nothing to fit on."""
+    approximate: bool = False
+
+    @property
+    def title(self) -> str:
+        return f"{self.kind} {self.column}" + (f" to {self.to}" if self.to != self.column else "")
+
+    def in_words(self) -> str:
+        """Return the values on one line, with long lists cut short."""
+        return ", ".join(f"{name} {_brief(value)}" for name, value in self.values.items())
+
+
+class Fitted(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    steps: list[FittedValues] = Field(default_factory=list)
+    columns: str | None = None
+    """The sources' columns with the types that they had, as an Arrow schema in base64."""
+    joined: dict[str, list[str]] = Field(default_factory=dict)
+    """For each `join`, the columns that it added."""
+    folder: str | None = None
+    """The folder that the spec's paths start from."""
+    code: dict[str, str] = Field(default_factory=dict)
+    """For each `python` step, the path of its file's copy in the version."""
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, list):
+        shown = _ITEMS_SHOWN if value and not isinstance(value[0], list) else 1
+        return (
+            f"[{', '.join(map(_brief, value[:shown]))}{f', and {len(value) - shown:,} more' if value[shown:] else ''}]"
+        )
+    return f"{value:.6g}" if isinstance(value, float) else excerpt(value)

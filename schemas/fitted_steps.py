@@ -1,0 +1,65 @@
+"""These are the options of the steps that prepare a column's values, most of which are fitted on the data."""
+
+import math
+from itertools import pairwise
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from recordmill.schemas.base import Misplaced, Model
+
+MOST_BUCKETS = 100_000
+
+
+class ColumnStep(Model):
+    """A step that turns one column into another."""
+
+    from_: str = Field(alias="from")
+    to: str | None = None
+    """By default the column is replaced."""
+
+    @property
+    def target(self) -> str:
+        return self.from_ if self.to is None else self.to
+
+
+class FittedStep(ColumnStep):
+    """A step that is fitted on the training split."""
+
+    elementwise: bool = False
+    """Fit each position of a list apart, and not all its items together."""
+
+
+class Fill(FittedStep):
+    """Replace missing values and NaN."""
+
+    with_: Literal["mean", "median", "commonest"] = Field(alias="with")
+
+
+class Scale(FittedStep):
+    """Shift and stretch numbers."""
+
+    how: Literal["z_score", "range"]
+
+
+class Bucketize(FittedStep):
+    """Turn numbers into the indices of their buckets."""
+
+    buckets: int | None = Field(None, ge=2, le=MOST_BUCKETS)
+    """So many buckets of about equal counts."""
+    boundaries: list[float] | None = Field(None, min_length=1)
+    """The lowest value of each bucket but the first, in place of fitted ones."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.buckets is None) == (self.boundaries is None):
+            raise ValueError("give one of `buckets` and `boundaries`")
+        if not all(low < high for low, high in pairwise([-math.inf, *(self.boundaries or ()), math.inf])):
+            raise Misplaced("the boundaries must be finite and rising", "boundaries")
+        return self
+
+
+class Hash(ColumnStep):
+    """Turn text or integers into ids, as `tf.strings.to_hash_bucket_fast` does."""
+
+    buckets: int = Field(ge=1, lt=2**63)

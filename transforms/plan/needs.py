@@ -1,0 +1,29 @@
+"""Which steps, and which columns of the sources, do some columns come from? That is worked out backwards here."""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+from recordmill.transforms.steps.step import Step
+
+
+@dataclass(frozen=True)
+class Needs:
+    steps: frozenset[int]
+    """The indices of the steps that write what is needed."""
+    inputs: frozenset[str]
+    """The columns that no step writes before they are read."""
+
+
+def needs_of(steps: Sequence[Step], columns: Iterable[str], known: Collection[str], run: Collection[int] = ()) -> Needs:
+    """Return what `columns` need after the last step, and what the steps at the indices in `run` need besides.
+
+    SQL's names are spelled as in `known` or as a step writes them. An opaque step counts only as far as it is in `run`.
+    """
+    names = {*known, *(name for step in steps for name in step.writes)}
+    needed, live = set(), set(columns)
+    for index, step in reversed(list(enumerate(steps))):
+        if index in run or not live.isdisjoint(step.writes):
+            needed.add(index)
+            live.difference_update(step.writes)
+            live.update(name for use in step.reads for name in use.resolve(names))
+    return Needs(frozenset(needed), frozenset(live))

@@ -1,0 +1,63 @@
+"""The steps that give the rows their splits, and that name those, are put among the spec's own steps here."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from recordmill.schemas.errors import SpecError
+from recordmill.schemas.spec import Spec
+from recordmill.transforms.plan.sources import feature_uses
+from recordmill.transforms.plan.split_key import SplitKey
+from recordmill.transforms.read.reader import ReadPlan
+from recordmill.transforms.steps.split_names import SPLIT_COLUMN, NameSplits
+from recordmill.transforms.steps.splits import AssignSplits
+from recordmill.transforms.steps.step import Branch, RowEffect, Step
+from recordmill.transforms.steps.stratify import HashSplitKey, Stratify
+
+
+def with_split_steps(spec: Spec, source: Branch, steps: Sequence[Step], key: SplitKey) -> tuple[Branch, list[Step]]:
+    """Put in the steps that assign splits, and have the sources note the key's typed columns as they were read."""
+    assert spec.splits is not None
+    hashed = {part.as_read for part in key.parts if part.as_read and not spec.splits.column}
+    earlier = list(steps[: key.place])
+    for index, step in enumerate(earlier):
+        if step.branch and step.second_source:
+            theirs = {name for name in step.branch.read_plan.types if step.second_source.prefix + name in hashed}
+            theirs = {name for name in theirs if step.adds is None or step.second_source.prefix + name in step.adds}
+            earlier[index] = step.with_branch(_noting(step.branch, theirs))
+    typed = source.read_plan.types.keys()
+    source = _noting(source, typed & hashed if key.parts else set(typed))
+    names = tuple(column.name for column in key.columns)
+    later = [step.replaced(split_columns=names) if step.opaque else step for step in steps[key.place :]]
+    if key.stratum is None:
+        return source, [*earlier, AssignSplits(spec.splits, key.parts, spec), *later]
+    between, rest = later[: key.stratum.index - key.place], later[key.stratum.index - key.place :]
+    for step in between:
+        if step.effect is RowEffect.MERGED:
+            raise SpecError(f"this column must be there before {step.stage.name}", ("splits", "stratify"))
+    hashing, dividing = HashSplitKey(spec.splits, key.parts, spec), Stratify(spec.splits, key.stratum.name, spec)
+    return source, [*earlier, hashing, *between, dividing, *rest]
+
+
+def with_split_names(spec: Spec, steps: Sequence[Step], read_plan: ReadPlan) -> list[Step]:
+    """Put in a step that makes `_split` wherever it is read, unless the data has a column of that name."""
+    if SPLIT_COLUMN in read_plan.seen or any(SPLIT_COLUMN in (*step.writes, *(step.adds or ())) for step in steps):
+        return list(steps)
+    named: list[Step] = []
+    for step in steps:
+        if any(SPLIT_COLUMN in use.names for use in step.reads):
+            named.append(NameSplits(step, spec))
+        named.append(step)
+    if any(SPLIT_COLUMN in use.names for use in feature_uses(spec)):
+        named.append(NameSplits(None, spec))
+    return named
+
+
+def check_splits_come_first(steps: Sequence[Step]) -> None:
+    assigning = [index for index, step in enumerate(steps) if step.assigns_splits]
+    for step in steps[: max(assigning, default=0)]:
+        if step.needs_splits:
+            raise SpecError("the rows have no splits yet here; make the columns that decide them first", step.at)
+
+
+def _noting(branch: Branch, columns: set[str]) -> Branch:
+    return replace(branch, read_plan=replace(branch.read_plan, as_read=frozenset(columns)))

@@ -1,0 +1,1 @@
+"""A version's recipe is applied to new rows here, without Beam."""

@@ -1,0 +1,120 @@
+"""A transformer gives new rows the values that a version's build would have stored for them."""
+
+import warnings
+from collections.abc import Collection, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from recordmill.schemas.errors import located
+from recordmill.schemas.manifest import Manifest
+from recordmill.transforms.accounting.counter import RowCounter
+from recordmill.transforms.accounting.counts import Count
+from recordmill.transforms.accounting.stages import ENCODE, READ, Stage
+from recordmill.transforms.encode.features import conform
+from recordmill.transforms.encode.records import encode_batch
+from recordmill.transforms.kernels.arrays import BINARY, Indices
+from recordmill.transforms.kernels.spans import Spans
+from recordmill.transforms.plan.stored import NOT_KEPT, StoredRecipe
+from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.rows.faults import Fault
+from recordmill.transforms.serving.rows import GivenRows, InputColumn, RejectedRow, read_rows, types_of
+from recordmill.transforms.serving.selection import select_steps
+from recordmill.transforms.steps.running import apply_steps, with_neighbours
+from recordmill.transforms.steps.step import Context
+from recordmill.transforms.tfrecord.decode.frames import Frames
+from recordmill.transforms.tfrecord.decode.shards import arrow_schema, to_batch
+
+_FRAME_HEAD, _FRAME_TAIL = 12, 4
+
+
+class Transformer:
+    """Serves some features for rows that have the `given` columns. It never changes, so threads may share it."""
+
+    def __init__(
+        self, recipe: StoredRecipe, manifest: Manifest, features: Sequence[str], given: Collection[str], trusted: bool
+    ) -> None:
+        self._manifest, self._features = manifest, list(features)
+        selection, types = select_steps(recipe, features, given, trusted=trusted), types_of(recipe)
+        self._steps = with_neighbours(selection.steps)
+        spellings = {name.strip().casefold(): name for name in (*types, *recipe.types)}
+        offered = {name if name in recipe.types else spellings.get(name.casefold(), name) for name in selection.offered}
+        self._columns = [InputColumn(recipe, name, given, types) for name in sorted(selection.required | offered)]
+        self._artifacts = {name: _artifact(recipe, name) for step in self._steps for name in step.artifacts}
+        spec = recipe.spec
+        context = {name: feature for name, feature in spec.features.items() if name in features}
+        lists = spec.feature_lists and {name: each for name, each in spec.feature_lists.items() if name in features}
+        self._spec = spec.model_copy(update={"features": context, "feature_lists": lists})
+        self._needs_decoding = any(each.packed or len(each.shape) > 1 for each in self._spec.all_features.values())
+        self.schema = arrow_schema(manifest, self._features)
+
+    def columns(self, rows: GivenRows) -> pa.Table:
+        """Return the features as the loaders would read them."""
+        batches = [
+            self._decoded(batch) if self._needs_decoding else self._conformed(batch) for batch in self._run(rows)
+        ]
+        return pa.Table.from_batches(batches, self.schema)
+
+    def records(self, rows: GivenRows) -> pa.Array:
+        """Return each row's serialized record."""
+        pieces = [self._payloads(batch).to_array(BINARY) for batch in self._run(rows)]
+        return pa.concat_arrays(pieces) if pieces else pa.array([], BINARY)
+
+    def _run(self, rows: GivenRows) -> list[Batch]:
+        if not len(rows):
+            return []
+        counter = _StrictCounter()
+        batch, faults = read_rows(self._columns, rows)
+        counter.screen(READ, batch, faults)
+        batches = [
+            each
+            for each in apply_steps(self._steps, [batch], Context(counter, self._artifacts, has_statistics=False))
+            if len(each)
+        ]
+        counts = np.bincount(
+            np.concatenate([batch.position[:0], *(each.position for each in batches)]), None, len(rows)
+        )
+        for index in np.flatnonzero(counts != 1)[:1].tolist():
+            raise RejectedRow(index, f"a python step makes {counts[index]} rows of it, and not one")
+        return [piece for each in batches for piece in each.unshared(each.columns)]
+
+    def _conformed(self, batch: Batch) -> pa.RecordBatch:
+        spec, arrays = self._spec, []
+        for name in self._features:
+            stepped = name not in spec.features
+            feature = (spec.feature_lists or {})[name] if stepped else spec.features[name]
+            with located(*spec.place_of(name)):
+                column = batch.column(feature.from_ or name)
+                conformed, faults = conform(column, feature, stepped=stepped, decimal=spec.source.decimal)
+            if faults:
+                _StrictCounter().screen(ENCODE, batch, [fault.about(name) for fault in faults])
+            arrays.append(conformed.array)
+        return pa.RecordBatch.from_arrays(arrays, schema=self.schema)
+
+    def _payloads(self, batch: Batch) -> Spans:
+        [records] = encode_batch(batch, self._spec, _StrictCounter())
+        framed = Spans.of(records.framed)
+        return Spans(framed.data, framed.starts + _FRAME_HEAD, framed.ends - _FRAME_TAIL)
+
+    def _decoded(self, batch: Batch) -> pa.RecordBatch:
+        payloads = self._payloads(batch)
+        return to_batch(Frames(payloads, payloads.starts, 0), self._manifest, self._features, "the records")
+
+
+class _StrictCounter(RowCounter):
+    """Raises an error for the first row that would be rejected."""
+
+    def count(self, stage: Stage, what: Count, rows: int) -> None:
+        """Count nothing, since nobody reads the counts."""
+
+    def reject_rows(self, stage: Stage, batch: Batch, rows: Indices, fault: Fault) -> None:
+        row = int(rows[0])
+        raise RejectedRow(int(batch.position[row]), f"{fault.describe(row)} [{fault.reason.value}]")
+
+
+def _artifact(recipe: StoredRecipe, name: str) -> object:
+    artifact = recipe.artifact(name)
+    if artifact is not NOT_KEPT:
+        return artifact
+    warnings.warn(f"release 0.1.0 did not keep {name}, so other files are not checked against it", stacklevel=5)
+    return None

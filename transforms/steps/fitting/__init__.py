@@ -1,0 +1,1 @@
+"""The `fill`, `scale` and `bucketize` steps are fitted on the training split."""

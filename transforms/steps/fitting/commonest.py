@@ -1,0 +1,85 @@
+"""This analysis finds a column's commonest value by exact counts. Of several that are as common, it takes the least."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from recordmill.schemas.errors import SpecError
+from recordmill.transforms.exchange.runs import KEY, concat
+from recordmill.transforms.kernels.arrays import STRING, canonical, number_array
+from recordmill.transforms.kernels.hashing import combine, hash_values
+from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.rows.cells.convert import describe_type
+from recordmill.transforms.steps.analysis import Observation
+from recordmill.transforms.steps.fitting.fit import Fit, Found
+from recordmill.transforms.steps.fitting.items import Items, takes_part
+from recordmill.transforms.steps.fitting.numbers import checked_positions
+from recordmill.transforms.steps.keys import run_offsets
+
+_LARGE_BYTES = 8 << 20
+
+
+@dataclass
+class ValueCounts:
+    tables: list[pa.Table] = field(default_factory=list)
+
+    @property
+    def is_large(self) -> bool:
+        return sum(table.nbytes for table in self.tables) > _LARGE_BYTES
+
+    def table(self) -> pa.Table:
+        table = _summed(concat(self.tables))
+        keys = combine(table["position"].to_numpy(), hash_values(canonical(table["value"])))
+        return table.append_column(KEY, number_array(keys))
+
+
+class FitCommonest(Fit):
+    def partial(self, batch: Batch, observation: Observation, earlier: ValueCounts | None) -> ValueCounts | None:
+        items = Items.of(batch.column(self.options.from_))
+        values = countable(items.values)
+        usable = takes_part(values)
+        if not usable.any():
+            return earlier
+        positions = checked_positions(items) if self.options.elementwise else np.zeros(len(values), np.int64)
+        if pa.types.is_floating(values.type):
+            values = pc.add(values.cast(pa.float64()), 0.0)  # This turns -0.0 into 0.0.
+        table = pa.table({"position": positions, "value": values, "count": np.ones(len(values), np.int64)})
+        counts = earlier or ValueCounts()
+        counts.tables.append(_summed(table.filter(usable)))
+        return counts
+
+    def reduce(self, tables: Iterable[pa.Table]) -> pa.Table:
+        table = _summed(concat([_summed(table) for table in tables]))
+        return _winners(table.append_column("total", table["count"]))
+
+    def found(self, parts: Iterable[pa.Table]) -> list[Found]:
+        tables = list(parts)
+        rows = _winners(concat(tables)).to_pylist() if tables else []
+        return [Found(row["position"], row["total"], {"commonest": row["value"]}) for row in rows]
+
+
+def countable(values: pa.Array) -> pa.Array:
+    """Return the values if their commonest can be stored."""
+    kind = values.type
+    is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
+    if pa.types.is_decimal(kind):
+        return values.cast(pa.float64())
+    if not (is_number or kind == STRING or pa.types.is_null(kind)):
+        raise SpecError(f"`commonest` takes text or numbers, but the column holds {describe_type(kind)}")
+    return values
+
+
+def _summed(table: pa.Table) -> pa.Table:
+    summed = table.group_by(["position", "value"], use_threads=False).aggregate([("count", "sum")])
+    return summed.rename_columns({"count_sum": "count"})
+
+
+def _winners(table: pa.Table) -> pa.Table:
+    """Return the row of each position's commonest value, with the `total` of all that position's rows."""
+    table = table.sort_by([("position", "ascending"), ("count", "descending"), ("value", "ascending")])
+    starts = run_offsets(table["position"].to_numpy())[:-1]
+    totals = np.add.reduceat(table["total"].to_numpy(), starts)
+    return table.take(starts).drop_columns("total").append_column("total", number_array(totals))

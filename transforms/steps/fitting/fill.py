@@ -1,0 +1,67 @@
+"""This is the `fill` step."""
+
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from recordmill.schemas.spec import Spec
+from recordmill.transforms.kernels.arrays import STRING, Indices, canonical, number_array
+from recordmill.transforms.rows.cells.convert import Converted
+from recordmill.transforms.steps.fitting.commonest import FitCommonest, countable
+from recordmill.transforms.steps.fitting.fit import Fit, FittedColumn
+from recordmill.transforms.steps.fitting.items import floats_of
+from recordmill.transforms.steps.fitting.moments import Moments
+from recordmill.transforms.steps.fitting.numbers import FitNumbers
+from recordmill.transforms.steps.fitting.ranks import Ranks
+from recordmill.transforms.steps.lineage import KnownColumns, Lineage
+from recordmill.transforms.steps.step import Context
+
+
+class Fill(FittedColumn):
+    """Replaces missing items and NaN. The commonest value keeps the column's type, and the others make it float64."""
+
+    def analysis(self, spec: Spec) -> Fit:
+        if self.options.with_ == "commonest":
+            return FitCommonest(self, spec)
+        if self.options.with_ == "mean":
+            return FitNumbers(self, spec, Moments, _mean)
+        return FitNumbers(self, spec, Ranks, _median)
+
+    def traced(self, columns: KnownColumns) -> Self:
+        if self.options.with_ != "commonest":
+            return super().traced(columns)
+        columns[self.options.target] = replace(columns.get(self.options.from_, Lineage()), derived=True, ids=None)
+        return self
+
+    def read(self, values: pa.Array) -> Converted:
+        return (countable(values), []) if self.options.with_ == "commonest" else super().read(values)
+
+    def change(self, values: pa.Array, fitted: dict[str, Any], positions: Indices | None, context: Context) -> pa.Array:
+        if not len(values):
+            return values
+        if values.type == STRING and pc.any(pc.equal(pc.binary_length(values), 0)).as_py():
+            context.counter.counts.warnings.add(
+                f"{self.stage.name} leaves the empty texts of {self.options.from_!r} as they are; if they mean a "
+                'missing value, give the source `missing: [""]`'
+            )
+        if values.type == pa.float64():
+            numbers, fillers = floats_of(values), np.asarray(fitted[self.options.with_], np.float64)
+            return number_array(
+                np.where(np.isnan(numbers), fillers if positions is None else fillers[positions], numbers)
+            )
+        value, kind = fitted[self.options.with_], None if pa.types.is_null(values.type) else values.type
+        fillers = canonical(pa.array([value] if positions is None else value, kind))
+        values = values.cast(fillers.type)
+        filler = fillers[0] if positions is None else fillers.take(number_array(positions))
+        return pc.if_else(pc.is_null(values, nan_is_null=True), filler, values)
+
+
+def _mean(moments: Moments) -> dict[str, Any]:
+    return {"mean": moments.mean()}
+
+
+def _median(ranks: Ranks) -> dict[str, Any]:
+    return {"median": ranks.median()}

@@ -1,0 +1,148 @@
+"""These are the base of the fitted steps, and of their analyses."""
+
+import functools
+import json
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+import pyarrow as pa
+
+from recordmill.schemas.errors import CheckError, Location
+from recordmill.schemas.fitted import FittedValues
+from recordmill.schemas.fitted_steps import ColumnStep, FittedStep
+from recordmill.schemas.reasons import Reason
+from recordmill.schemas.spec import Spec
+from recordmill.transforms.dataset.versions import WORK
+from recordmill.transforms.kernels.arrays import Indices
+from recordmill.transforms.read.columns import ColumnUse
+from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.rows.cells.convert import Converted, convert
+from recordmill.transforms.rows.faults import faults_at
+from recordmill.transforms.steps.analysis import Analysis, Observation
+from recordmill.transforms.steps.fitting.items import Items
+from recordmill.transforms.steps.lineage import KnownColumns, Lineage
+from recordmill.transforms.steps.step import Context, Step
+from recordmill.transforms.storage import storage
+
+
+@dataclass(frozen=True)
+class Found:
+    """This is what a fit found at one position of a list, or among all the items."""
+
+    position: int
+    count: int
+    values: dict[str, Any]
+    is_exact: bool = True
+
+
+class Fit(Analysis):
+    """A fit gives `FittedValues`. A subclass has `partial` and `reduce`, and reads the latter's results in `found`."""
+
+    activity = "Fitting"
+    fits_values = True
+
+    def __init__(self, step: "FittedColumn", spec: Spec) -> None:
+        super().__init__(step.stage.name, spec.fitting_split)
+        self.options: FittedStep = step.options
+        self.seed, self.decimal = spec.seed, spec.source.decimal
+        self._path = storage.join(WORK, f"fitted-{step.at[1]}.json")
+        settings = self.options.model_dump(by_alias=True, exclude_defaults=True, exclude={"from_", "to"})
+        self.unfitted = FittedValues(
+            step=self.name, kind=str(step.at[2]), column=self.options.from_, to=self.options.target, settings=settings
+        )
+
+    def found(self, parts: Iterable[pa.Table]) -> list[Found]:
+        raise NotImplementedError
+
+    def settings(self) -> dict[str, Any]:
+        return self.unfitted.settings
+
+    def finish(self, parts: Iterable[pa.Table]) -> FittedValues:
+        found = sorted(self.found(parts), key=lambda each: each.position)
+        if not found:
+            return self.unfitted
+        values = found[0].values
+        if self.options.elementwise:
+            by_position = {each.position: each.values for each in found}
+            positions = range(found[-1].position + 1)
+            values = {name: [by_position.get(at, {}).get(name) for at in positions] for name in values}
+        count, approximate = sum(each.count for each in found), not all(each.is_exact for each in found)
+        return self.unfitted.model_copy(update={"count": count, "values": values, "approximate": approximate})
+
+    def save(self, artifact: FittedValues, folder: str) -> FittedValues:
+        storage.write_bytes(storage.join(folder, self._path), artifact.model_dump_json().encode())
+        return artifact
+
+    def loader(self) -> Callable[[str], FittedValues]:
+        return functools.partial(_load, self._path)
+
+
+class FittedColumn(Step):
+    """Turns a column's items into others. A subclass names its `analysis`, and gives the new items in `change`."""
+
+    def __init__(self, options: ColumnStep, at: Location, spec: Spec) -> None:
+        super().__init__(options, at, spec)
+        self.reads = (ColumnUse.column(options.from_, *at, "from"),)
+        self.writes = (options.target,)
+        self._decimal = spec.source.decimal
+        fitted_on = spec.split_names[spec.fitting_split or 0]
+        self._no_values = spec.origin.describe(at, f"{options.from_!r} has no finite value in the split {fitted_on}")
+        if analysis := self.analysis(spec):
+            self.analyses, self.artifacts = (analysis,), (analysis.name,)
+            self.observations = (Observation(analysis.name, self.reads),)
+            self.fitted_column = options.from_
+
+    def analysis(self, spec: Spec) -> Fit | None:
+        raise NotImplementedError
+
+    def read(self, values: pa.Array) -> Converted:
+        """Return the items as the step takes them."""
+        return convert(values, "float64", self._decimal)
+
+    def change(self, values: pa.Array, fitted: dict[str, Any], positions: Indices | None, context: Context) -> pa.Array:
+        """Return the new items. With `positions`, each fitted value is a list, and those are indices into it."""
+        raise NotImplementedError
+
+    def traced(self, columns: KnownColumns) -> Self:
+        levels = columns.get(self.options.from_, Lineage()).levels
+        columns[self.options.target] = Lineage(derived=True, levels=levels)
+        return self
+
+    def depths_before(self, depths: dict[str, int]) -> dict[str, int]:
+        before = super().depths_before(depths)
+        if self.options.target in depths:
+            before[self.options.from_] = depths[self.options.target]
+        return before
+
+    def describe(self) -> str:
+        return f"{self.at[2]} {json.dumps(self.options.model_dump(by_alias=True, exclude_defaults=True))}"
+
+    def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
+        items = Items.of(batch.column(self.options.from_))
+        values, faults = self.read(items.values)
+        fitted = context.artifacts[self.artifacts[0]].values if self.artifacts else {}
+        positions = items.positions() if self.artifacts and self.options.elementwise else None
+        if self.artifacts and len(batch):
+            known = self._fitted_positions(fitted, positions is not None)
+            if positions is not None:
+                message = f"the list is longer than {known}, the longest that the step was fitted on"
+                faults += faults_at((positions >= known).nonzero()[0], Reason.WRONG_SHAPE, message)
+                positions = positions.clip(max=known - 1)
+        changed = items.nested(self.change(values, fitted, positions, context))
+        batch = batch.with_columns({self.options.target: changed})
+        faults = [fault.about(self.options.from_) for fault in items.row_faults(faults)]
+        yield context.counter.reject(self.stage, batch, faults)
+
+    def _fitted_positions(self, fitted: dict[str, Any], elementwise: bool) -> int:
+        """Return how many positions were fitted, or stop if there was nothing to fit on."""
+        if not fitted:
+            raise CheckError(f"{self._no_values} to fit on; no row reached the step there, or none has a value")
+        first = next(iter(fitted.values()))
+        if elementwise and None in first:
+            raise CheckError(f"{self._no_values} to fit on at position {first.index(None) + 1} of its lists")
+        return len(first) if elementwise else 1
+
+
+def _load(path: str, folder: str) -> FittedValues:
+    return FittedValues.model_validate_json(storage.read_bytes(storage.join(folder, path)))

@@ -1,0 +1,78 @@
+"""A fitted step works on a column's items: its single values, or those below all its lists."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from recordmill.schemas.errors import SpecError
+from recordmill.transforms.kernels.arrays import (
+    Indices,
+    Mask,
+    is_list,
+    items_of,
+    list_array,
+    mask_of,
+    numbers_of,
+    parents_of,
+    valid_of,
+)
+from recordmill.transforms.kernels.hashing import combine
+from recordmill.transforms.rows.faults import Fault
+
+
+@dataclass(frozen=True)
+class Items:
+    values: pa.Array
+    levels: tuple[tuple[Indices, Mask | None], ...] = ()
+    """The offsets of each level of lists, outermost first, and which of its lists are there."""
+
+    @classmethod
+    def of(cls, column: pa.Array) -> "Items":
+        levels = []
+        while is_list(column.type):
+            offsets, items = items_of(column)
+            levels.append((offsets, valid_of(column)))
+            column = items
+        return cls(column, tuple(levels))
+
+    def nested(self, values: pa.Array) -> pa.Array:
+        """Return a column that has `values` in place of the items."""
+        for offsets, valid in reversed(self.levels):
+            values = list_array(offsets, values, valid)
+        return values
+
+    def row_faults(self, faults: list[Fault]) -> list[Fault]:
+        """Turn faults of items into faults of their rows."""
+        for offsets, _ in reversed(self.levels):
+            faults = [fault.of_lists(offsets) for fault in faults]
+        return faults
+
+    def positions(self) -> Indices:
+        """Return each item's index in its innermost list."""
+        if self.levels:
+            offsets = self.levels[-1][0]
+            return np.arange(len(self.values)) - offsets[parents_of(offsets)]
+        if not pa.types.is_null(self.values.type):
+            raise SpecError("`elementwise` is for lists, but the column holds single values")
+        return np.zeros(len(self.values), np.int64)
+
+    def draws(self, of_rows: Indices) -> Indices:
+        """Return a hash for each item, from one for each row."""
+        for offsets, _ in self.levels:
+            parents = parents_of(offsets)
+            of_rows = combine(of_rows[parents], np.arange(len(parents)) - offsets[parents])
+        return of_rows
+
+
+def floats_of(values: pa.Array) -> NDArray[np.float64]:
+    """Return float64 values for NumPy, with NaN for the missing ones."""
+    numbers, valid = numbers_of(values, np.float64), valid_of(values)
+    return numbers if valid is None else np.where(valid, numbers, np.nan)
+
+
+def takes_part(values: pa.Array) -> Mask:
+    """Return which values a fit counts: those that are there and, if they are floats, finite."""
+    return mask_of(pc.is_finite(values) if pa.types.is_floating(values.type) else values.is_valid())

@@ -1,0 +1,96 @@
+"""The values at given ranks are found here: exactly among few different numbers, and from a sample among many.
+
+The sample is the values with the lowest draws, and a draw follows from the seed and the row's place. So the result
+does not depend on which worker saw which rows.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from recordmill.transforms.kernels.arrays import Indices, numbers_of
+
+EXACT_VALUES = 262_144
+SAMPLE_SIZE = 393_216
+"""The chance that any rank in a sample of this size is off by 0.5% is below one in a hundred million."""
+
+Numbers = NDArray[np.float64]
+
+
+class Ranks:
+    """Holds finite numbers, as counts of each while those are few enough, and as a sample."""
+
+    needs_draws = True
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._counted: list[tuple[Numbers, Indices]] | None = []
+        self._sampled: list[tuple[Numbers, Indices]] = []
+        self._highest_draw = np.iinfo(np.int64).max
+
+    @property
+    def nbytes(self) -> int:
+        return sum(2 * values.nbytes for values, _ in (*(self._counted or ()), *self._sampled))
+
+    @property
+    def is_exact(self) -> bool:
+        self._compact()
+        return self._counted is not None or self.count <= SAMPLE_SIZE
+
+    def add(self, values: pa.Array, draws: Indices | None) -> None:
+        assert draws is not None
+        numbers = numbers_of(values, np.float64)
+        self.count += len(numbers)
+        if self._counted is not None:
+            self._counted.append(np.unique(numbers, return_counts=True))
+        low = draws <= self._highest_draw
+        self._sampled.append((numbers[low], draws[low]))
+        self._compact_if_large()
+
+    def merge(self, other: "Ranks") -> None:
+        self.count += other.count
+        self._counted = None if self._counted is None or other._counted is None else self._counted + other._counted
+        self._sampled += other._sampled
+        self._compact_if_large()
+
+    def median(self) -> float:
+        values, totals = self._sorted()
+        low, high = values[np.searchsorted(totals, [(totals[-1] - 1) // 2, totals[-1] // 2], side="right")].tolist()
+        middle = (low + high) / 2
+        return middle if np.isfinite(middle) else low / 2 + high / 2
+
+    def boundaries(self, buckets: int) -> list[float]:
+        values, totals = self._sorted()
+        ranks = [index * int(totals[-1]) // buckets for index in range(1, buckets)]
+        return np.unique(values[np.searchsorted(totals, ranks, side="right")]).tolist()
+
+    def _sorted(self) -> tuple[Numbers, Indices]:
+        """Return the values in order, and how many there are up to each."""
+        self._compact()
+        values, counts = self._counted[0] if self._counted else np.unique(self._sampled[0][0], return_counts=True)
+        return values, np.cumsum(counts)
+
+    def _compact_if_large(self) -> None:
+        counted, sampled = (sum(len(values) for values, _ in held or ()) for held in (self._counted, self._sampled))
+        if counted > 2 * EXACT_VALUES or sampled > 3 * SAMPLE_SIZE // 2:
+            self._compact()
+
+    def _compact(self) -> None:
+        if self._counted:
+            values, counts = _joined(self._counted)
+            order = np.argsort(values, kind="stable")
+            distinct, starts = np.unique(values[order], return_index=True)
+            is_small = len(distinct) <= EXACT_VALUES
+            self._counted = [(distinct, np.add.reduceat(counts[order], starts))] if is_small else None
+        values, draws = _joined(self._sampled)
+        if len(draws) > SAMPLE_SIZE:
+            self._highest_draw = int(np.partition(draws, SAMPLE_SIZE - 1)[SAMPLE_SIZE - 1])
+            low = draws <= self._highest_draw
+            values, draws = values[low], draws[low]
+        self._sampled = [(values, draws)]
+
+
+def _joined(pairs: Sequence[tuple[Numbers, Indices]]) -> tuple[Numbers, Indices]:
+    return np.concatenate([values for values, _ in pairs]), np.concatenate([others for _, others in pairs])

@@ -1,0 +1,41 @@
+"""This is the `scale` step."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from recordmill.schemas.spec import Spec
+from recordmill.transforms.kernels.arrays import Indices, number_array, numbers_of, valid_of
+from recordmill.transforms.steps.fitting.fit import Fit, FittedColumn
+from recordmill.transforms.steps.fitting.moments import Moments
+from recordmill.transforms.steps.fitting.numbers import FitNumbers
+from recordmill.transforms.steps.step import Context
+
+
+class Scale(FittedColumn):
+    """Subtracts the mean or the least value, and divides by the deviation or the range unless that is 0."""
+
+    def analysis(self, spec: Spec) -> Fit:
+        return FitNumbers(self, spec, Moments, _mean_and_deviation if self.options.how == "z_score" else _ends)
+
+    def change(self, values: pa.Array, fitted: dict[str, Any], positions: Indices | None, context: Context) -> pa.Array:
+        if not len(values):
+            return values
+        with np.errstate(all="ignore"):
+            if self.options.how == "z_score":
+                offset, spread = np.asarray(fitted["mean"]), np.asarray(fitted["deviation"])
+            else:
+                offset, spread = np.asarray(fitted["min"]), np.subtract(fitted["max"], fitted["min"])
+            divisor = np.where(spread == 0, 1.0, spread)
+            if positions is not None:
+                offset, divisor = offset[positions], divisor[positions]
+            return number_array((numbers_of(values, np.float64) - offset) / divisor, valid_of(values))
+
+
+def _mean_and_deviation(moments: Moments) -> dict[str, Any]:
+    return {"mean": moments.mean(), "deviation": moments.deviation()}
+
+
+def _ends(moments: Moments) -> dict[str, Any]:
+    return {"min": moments.least, "max": moments.most}

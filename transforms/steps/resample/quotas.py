@@ -1,0 +1,177 @@
+"""This analysis works out how often the rows of each value are kept.
+
+Each row has a draw. The rows of a value are all kept equally often, and those with the lowest draws once more. To find
+how many those are, the weights are added up in bins of draws. The bins narrow towards 0, so each holds at most a
+thousandth of the weight below it, or a row or two.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from recordmill.schemas import sampling_steps
+from recordmill.schemas.errors import CheckError, Location, SpecError, unknown
+from recordmill.schemas.reasons import Reason
+from recordmill.schemas.spec import Spec
+from recordmill.transforms.exchange.runs import KEY, concat
+from recordmill.transforms.kernels.arrays import STRING, Indices, Mask, canonical, number_array
+from recordmill.transforms.kernels.hashing import combine, hash_values
+from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.rows.cells.convert import convert, describe_type
+from recordmill.transforms.rows.faults import Fault, faults_at
+from recordmill.transforms.rows.fingerprints import fingerprints, uniform
+from recordmill.transforms.steps.analysis import Observation, TableAnalysis
+from recordmill.transforms.steps.fitting.items import floats_of
+from recordmill.transforms.steps.keys import run_offsets
+
+WEIGHT = "_weight"
+"""This hidden column holds the value of `weight`."""
+MOST_REPEATS = 1_000_000
+
+_SALT = 0x726573616D706C65
+"""Keeps the draws independent of the other uses of the seed."""
+_DROPPED_BITS = 42
+"""A bin is a draw's float64 without these last bits, which leaves 1,024 bins between two powers of two."""
+_EXACT = pa.decimal128(38, 12)
+"""Weights are added in this type, since a sum of floats would depend on their order."""
+_MOST_WEIGHT = 1e15
+_LARGE_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """This describes some rows as the step sees them."""
+
+    values: pa.Array
+    classes: Indices
+    """A hash of each row's split and value."""
+    bins: Indices
+    weights: NDArray[np.float64]
+    is_resampled: Mask
+    faults: list[Fault]
+
+
+@dataclass
+class Bins:
+    tables: list[pa.Table] = field(default_factory=list)
+
+    @property
+    def is_large(self) -> bool:
+        return sum(table.nbytes for table in self.tables) > _LARGE_BYTES
+
+    def table(self) -> pa.Table:
+        return _summed(concat(self.tables))
+
+
+class FindQuotas(TableAnalysis):
+    """The artifact is a table, in the order of its `class`, with how many `copies` each has and its `last_bin`."""
+
+    activity = "Counting rows to resample"
+
+    def __init__(self, name: str, options: sampling_steps.Resample, at: Location, spec: Spec) -> None:
+        super().__init__(name, f"quotas-{at[1]}")
+        self._options, self._place = options, spec.origin.describe(at, "")
+        self._seed, self._step, self._split_names = spec.seed, int(at[1]), spec.split_names
+
+    def drawn(self, batch: Batch) -> Drawn:
+        values = batch.column(self._options.by)
+        if pa.types.is_nested(values.type):
+            raise SpecError(f"`by` takes a column of single values, but this one holds {describe_type(values.type)}")
+        is_resampled = np.isin(self._split_names, self._options.splits)[batch.split]
+        draws = uniform(self._seed, combine(_SALT + self._step, batch.position, *batch.fan))
+        weights, faults = np.ones(len(batch)), []
+        if self._options.weight is not None:
+            column = batch.column(WEIGHT)
+            if pa.types.is_nested(column.type):
+                raise SpecError(f"`weight` must give a number, but gives {describe_type(column.type)}")
+            weights = floats_of(convert(column, "float64")[0])
+            bad = np.flatnonzero(is_resampled & ~((weights >= 0) & (weights <= _MOST_WEIGHT)))
+            message = f"a weight is a number from 0 to {_MOST_WEIGHT:g}, but `{self._options.weight}` gives"
+            faults = faults_at(bad, Reason.BAD_NUMBER, lambda row: f"{message} {column[row].as_py()}")
+            is_resampled[bad] = False
+        classes = combine(batch.split, hash_values(convert(values, "string")[0]))
+        return Drawn(values, classes, draws.view(np.int64) >> _DROPPED_BITS, weights, is_resampled, faults)
+
+    def partial(self, batch: Batch, observation: Observation, earlier: Bins | None) -> Bins | None:
+        drawn = self.drawn(batch)
+        rows = np.flatnonzero(drawn.is_resampled)
+        if not len(rows):
+            return earlier
+        table = {
+            KEY: drawn.classes[rows],
+            "bin": drawn.bins[rows],
+            "split": batch.split[rows],
+            "value": convert(drawn.values.take(rows), "string")[0],
+            "weight": pc.round(drawn.weights[rows], 12).cast(_EXACT, safe=False),
+        }
+        bins = earlier or Bins()
+        bins.tables.append(_summed(pa.table(table)))
+        return bins
+
+    def reduce(self, tables: Iterable[pa.Table]) -> pa.Table:
+        return _summed(concat([_summed(table) for table in tables]))
+
+    def finish(self, parts: Iterable[pa.Table]) -> pa.Table:
+        quotas: list[tuple[int, int, int]] = []
+        if tables := list(parts):
+            table = concat(tables).sort_by([(name, "ascending") for name in ("split", KEY, "bin")])
+            for start, stop in pairwise(run_offsets(table["split"].to_numpy()).tolist()):
+                quotas += self._quotas_of_split(table[start:stop])
+        columns = np.array(sorted(quotas), np.int64).reshape(-1, 3).T
+        return pa.table(dict(zip(("class", "copies", "last_bin"), map(number_array, columns), strict=True)))
+
+    def _quotas_of_split(self, table: pa.Table) -> list[tuple[int, int, int]]:
+        classes, bins = table[KEY].to_numpy(), table["bin"].to_numpy()
+        weights, offsets = table["weight"].cast(pa.float64()).to_numpy(), run_offsets(classes)
+        split = self._split_names[table["split"][0].as_py()]
+        values = canonical(table["value"]).take(offsets[:-1])
+        sizes = np.add.reduceat(weights, offsets[:-1])
+        shares = self._shares(values, sizes, split)
+        wanted = shares > 0
+        for index in np.flatnonzero(wanted & (sizes == 0))[:1]:
+            raise CheckError(f"{self._place}: the rows of {values[index].as_py()!r} weigh nothing in the split {split}")
+        total = self._options.total or (sizes[wanted] / shares[wanted]).min()
+        rates = np.divide(total * shares, sizes, out=np.zeros_like(sizes), where=wanted)
+        if rates.max() > MOST_REPEATS:
+            value = values[int(rates.argmax())].as_py()
+            raise CheckError(f"{self._place}: each row of {value!r} would be repeated over {MOST_REPEATS:,} times")
+        quotas = []
+        for rate, (start, stop) in zip(rates.tolist(), pairwise(offsets.tolist()), strict=True):
+            copies, totals = int(rate + 1e-9), np.cumsum(np.append(0, weights[start:stop]))
+            taken = int(np.abs(totals - (rate - copies) * totals[-1]).argmin())
+            quotas.append((int(classes[start]), copies, int(bins[start + taken - 1]) if taken else -1))
+        return quotas
+
+    def _shares(self, values: pa.Array, sizes: NDArray[np.float64], split: str) -> NDArray[np.float64]:
+        shares = self._options.shares
+        if isinstance(shares, dict):
+            return np.array([shares[name] for name in self._listed_names(values, list(shares), split)])
+        relative = np.ones(len(sizes))
+        if isinstance(shares, sampling_steps.Temperature) and sizes.any():
+            relative = (sizes / sizes.max()) ** (1 / shares.temperature)
+        return relative / relative.sum()
+
+    def _listed_names(self, values: pa.Array, names: list[str], split: str) -> list[str]:
+        """Return the name under `shares` of each value. A number also matches another spelling of it, as 1.0 does 1."""
+        by_number = dict(zip(fingerprints(pa.array(names, STRING)).to_pylist(), names, strict=True))
+        found = []
+        for value, number in zip(values.to_pylist(), fingerprints(values).to_pylist(), strict=True):
+            name = value if value in names else "null" if value is None else by_number.get(number)
+            if name not in names or name in found:
+                problem = unknown("value", "null" if value is None else value, names)
+                raise CheckError(f"{self._place}: `shares` does not list all of {self._options.by!r}: {problem}")
+            found.append(name)
+        for name in names:
+            if name not in found:
+                raise CheckError(f"{self._place}: `shares` lists {name!r}, but no row in the split {split} has it")
+        return found
+
+
+def _summed(table: pa.Table) -> pa.Table:
+    summed = table.group_by([KEY, "bin", "split", "value"], use_threads=False).aggregate([("weight", "sum")])
+    return summed.rename_columns({"weight_sum": "weight"})

@@ -1,0 +1,118 @@
+"""With `splits.stratify`, an analysis gives each key its split, so that every value of a column is divided alike."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import pyarrow as pa
+
+from recordmill.schemas.errors import RecordmillError
+from recordmill.schemas.output import Splits
+from recordmill.schemas.spec import Spec
+from recordmill.transforms.accounting.stages import Stage, StageKind
+from recordmill.transforms.exchange.runs import KEY, concat, keys_of
+from recordmill.transforms.kernels.arrays import number_array
+from recordmill.transforms.kernels.hashing import combine, hash_values
+from recordmill.transforms.kernels.sorting import sort_order
+from recordmill.transforms.read.columns import ColumnUse
+from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.rows.fingerprints import fingerprints
+from recordmill.transforms.steps.analysis import Observation, TableAnalysis
+from recordmill.transforms.steps.keys import run_offsets
+from recordmill.transforms.steps.splits import AssignSplits, upper_shares, without_key_notes
+from recordmill.transforms.steps.step import Context, Step
+
+_KEY_HASH = "_split_key"
+"""This hidden column carries the hash of the key to where the stratum is known."""
+_STRATUM = "stratum"
+_LARGE_BYTES = 16 << 20
+
+
+class HashSplitKey(AssignSplits):
+    """Hashes the key where the rows would get their splits without `stratify`."""
+
+    assigns_splits = False
+    writes = (_KEY_HASH,)
+
+    def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
+        hashes = number_array(self.key_hashes(batch, context))
+        yield without_key_notes(batch).with_columns({_KEY_HASH: hashes}).select(self.keep)
+
+
+class Stratify(Step):
+    assigns_splits = True
+
+    def __init__(self, options: Splits, column: str, spec: Spec) -> None:
+        super().__init__(options, ("splits",), spec)
+        self.stage = Stage(StageKind.STEP, "splits stratify")
+        self.reads = (ColumnUse.column(_KEY_HASH, "splits"), ColumnUse.column(column, "splits", "stratify"))
+        self.analyses = (DivideKeys(self.stage.name, options, spec),)
+        self.artifacts = (self.stage.name,)
+        self.observations = (Observation(self.stage.name, self.reads),)
+
+    def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
+        table = context.artifacts[self.stage.name]
+        keys, hashes = keys_of(table), batch.column(_KEY_HASH).to_numpy()
+        found = np.searchsorted(keys, hashes).clip(max=max(len(keys) - 1, 0))
+        if len(batch) and (not len(keys) or (keys[found] != hashes).any()):
+            raise RecordmillError("`splits.stratify` met a key that was not there when the keys were counted")
+        if (table.schema.metadata or {}).get(b"sparse"):
+            context.counter.counts.warnings.add(
+                f"most values of {self.options.stratify!r} have too few keys to divide, so the splits are far from "
+                "their fractions; stratify by a column with fewer values"
+            )
+        split = table["split"].to_numpy()[found].astype(np.int64)
+        yield replace(batch, split=split).drop([_KEY_HASH]).select(self.keep)
+
+
+@dataclass
+class _FirstRows:
+    tables: list[pa.Table] = field(default_factory=list)
+
+    @property
+    def is_large(self) -> bool:
+        return sum(table.nbytes for table in self.tables) > _LARGE_BYTES
+
+    def table(self) -> pa.Table:
+        return _first_of_each_key(concat(self.tables))
+
+
+class DivideKeys(TableAnalysis):
+    """The artifact is a table of every key's hash, in order, with its `split`."""
+
+    activity = "Dividing the keys"
+
+    def __init__(self, name: str, options: Splits, spec: Spec) -> None:
+        super().__init__(name, "strata")
+        self._shares, self._seed, self._decimal = upper_shares(options), spec.seed, spec.source.decimal
+
+    def partial(self, batch: Batch, observation: Observation, earlier: _FirstRows | None) -> _FirstRows:
+        keys, values = (batch.column(use.text) for use in observation.columns)
+        columns = {KEY: keys, _STRATUM: number_array(hash_values(fingerprints(values, self._decimal)))}
+        columns |= {f"place {level}": number_array(index) for level, index in enumerate((batch.position, *batch.fan))}
+        rows = earlier or _FirstRows()
+        rows.tables.append(_first_of_each_key(pa.table(columns)))
+        return rows
+
+    def reduce(self, tables: Iterable[pa.Table]) -> pa.Table:
+        return _first_of_each_key(concat([_first_of_each_key(table) for table in tables])).select([KEY, _STRATUM])
+
+    def finish(self, parts: Iterable[pa.Table]) -> pa.Table:
+        none = number_array(np.zeros(0, np.int64))
+        table = concat([pa.table({KEY: none, _STRATUM: none}), *parts])
+        keys, strata = keys_of(table), table[_STRATUM].to_numpy()
+        order = sort_order(strata, combine(self._seed, keys))
+        sizes = np.diff(run_offsets(strata[order]))
+        ends = np.floor(np.outer(sizes, self._shares) + 0.5).astype(np.int64)
+        counts = np.diff(ends, prepend=0)
+        splits = np.repeat(np.tile(np.arange(len(self._shares), dtype=np.int16), len(sizes)), counts.ravel())
+        by_key = np.argsort(keys[order])
+        is_sparse = len(keys) >= 100 and np.abs(np.cumsum(counts.sum(axis=0)) / len(keys) - self._shares).max() > 0.05
+        divided = pa.table({KEY: keys[order][by_key], "split": splits[by_key]})
+        return divided.replace_schema_metadata({"sparse": "yes"} if is_sparse else None)
+
+
+def _first_of_each_key(table: pa.Table) -> pa.Table:
+    keys = keys_of(table)
+    order = sort_order(keys, *(table[name].to_numpy() for name in table.column_names if name.startswith("place ")))
+    return table.take(number_array(order[run_offsets(keys[order])[:-1]]))

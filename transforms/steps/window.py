@@ -1,0 +1,136 @@
+"""This is the `window` step."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+
+from recordmill.schemas import sampling_steps
+from recordmill.schemas.errors import Location
+from recordmill.schemas.spec import Spec
+from recordmill.transforms.accounting.counts import Count
+from recordmill.transforms.exchange.buckets import Bucket
+from recordmill.transforms.exchange.runs import KEY, concat
+from recordmill.transforms.kernels.arrays import (
+    Indices,
+    Mask,
+    is_text,
+    list_array,
+    mask_of,
+    number_array,
+    offsets_from,
+    ranges,
+    take,
+    valid_of,
+)
+from recordmill.transforms.kernels.sorting import first_words, sort_keys
+from recordmill.transforms.rows import batch as batches
+from recordmill.transforms.rows.batch import FAN, POSITION, Batch
+from recordmill.transforms.rows.notes import SOURCE_ROWS
+from recordmill.transforms.steps.gathering import GatheringStep
+from recordmill.transforms.steps.keys import ROWS, keyed, split_hashes
+from recordmill.transforms.steps.step import Context
+
+_ORDER, _IN_A_WINDOW = "order:", "in a window:"
+_TEXT_WORDS = 4
+
+
+class Window(GatheringStep):
+    """Gives a row for each run of rows of a key, where the run's first row stood. Rows in no window are filtered.
+
+    A series that is too large for memory is sorted on disk and taken in stretches. The rows that later windows need
+    are carried from one stretch into the next.
+    """
+
+    def __init__(self, options: sampling_steps.Window, at: Location, spec: Spec) -> None:
+        super().__init__(options, at, spec)
+        self.size, self.every = options.size, options.every
+        self.overlaps = self.every < self.size
+
+    def send(self, batch: Batch, context: Context) -> Iterator[tuple[str, pa.Table]]:
+        table = keyed(batch.to_table(), self._hashes(batch))
+        for index, key in enumerate(self._order_keys(batch)):
+            table = table.append_column(f"{_ORDER}{index}", number_array(key))
+        yield ROWS, table
+
+    def merge(self, bucket: Bucket, context: Context) -> Iterator[Batch]:
+        stretches = bucket.ranges(ROWS, self._order_columns(bucket))
+        table, carried = next(stretches, None), None
+        while table is not None:
+            following = next(stretches, None)
+            table = table.drop_columns(KEY).append_column(_IN_A_WINDOW, pa.array(np.zeros(len(table), np.bool_)))
+            table = table if carried is None else concat([carried, table])
+            batch, order, offsets = self.in_order(table, self._hashes(Batch.from_table(table)))
+            starts, kept = self._cut(offsets, is_last=following is None)
+            in_a_window = mask_of(table[_IN_A_WINDOW].combine_chunks())[order] | self._covered(starts, len(order))
+            self._count(np.delete(in_a_window, kept), len(starts), context)
+            yield from self._windows(batch, order, starts, context)
+            carried = table.take(order[kept]).drop_columns(_IN_A_WINDOW)
+            carried = carried.append_column(_IN_A_WINDOW, pa.array(in_a_window[kept]))
+            table = following
+
+    def _hashes(self, batch: Batch) -> Indices:
+        return split_hashes(batch, self.key) if self.key else batch.split
+
+    def _order_keys(self, batch: Batch) -> list[Indices]:
+        """Return keys of the first ordering column that mean the same in every batch. They may leave ties."""
+        if not self.options.order_by:
+            return []
+        column = batch.column(self.options.order_by[0])
+        valid = valid_of(column)
+        is_null = np.zeros(len(batch), np.int64) if valid is None else (~valid).astype(np.int64)
+        kind, keys = column.type, [np.zeros(len(batch), np.int64)] * _TEXT_WORDS
+        if is_text(kind):
+            keys = first_words(column.fill_null(pa.scalar("", kind)), _TEXT_WORDS)
+        elif pa.types.is_date(kind):
+            keys[0] = sort_keys(column.cast(pa.timestamp("s")))[-1]
+        elif pa.types.is_signed_integer(kind) or pa.types.is_floating(kind) or pa.types.is_timestamp(kind):
+            keys[0] = sort_keys(column)[-1]
+        elif pa.types.is_unsigned_integer(kind) or pa.types.is_decimal(kind):
+            keys[0] = sort_keys(column.cast(pa.float64(), safe=False))[-1]
+        return [is_null, *keys[: _TEXT_WORDS if is_text(kind) else 1]]
+
+    def _order_columns(self, bucket: Bucket) -> list[str]:
+        """Return the columns by which an oversized series can be divided into stretches that follow one another."""
+        if not bucket.is_oversized(ROWS):
+            return []
+        prefixes = _ORDER if self.options.order_by else (POSITION, FAN)
+        return [name for name in next(bucket.tables(ROWS)).column_names if name.startswith(prefixes)]
+
+    def _cut(self, offsets: Indices, *, is_last: bool) -> tuple[Indices, Indices]:
+        """Return where the windows start among the ordered rows, and which of those rows the next stretch needs."""
+        lengths = np.diff(offsets)
+        reach = self.size if is_last else max(self.size, self.every)
+        counts = np.maximum((lengths - reach) // self.every + 1, 0)
+        starts = np.repeat(offsets[:-1], counts) + self.every * ranges(np.zeros_like(counts), counts)
+        if is_last:
+            return starts, np.zeros(0, np.int64)
+        return starts, ranges(offsets[:-1] + counts * self.every, lengths - counts * self.every)
+
+    def _covered(self, starts: Indices, rows: int) -> Mask:
+        changes = np.bincount(starts, minlength=rows + 1) - np.bincount(starts + self.size, minlength=rows + 1)
+        return np.cumsum(changes[:rows]) > 0
+
+    def _count(self, in_a_window: Mask, windows: int, context: Context) -> None:
+        """Count the rows that are done with. Each window stands for its first row, so that one is not merged."""
+        context.counter.count(self.stage, Count.FILTERED, (~in_a_window).sum())
+        context.counter.count(self.stage, Count.MERGED, in_a_window.sum() - windows)
+
+    def _windows(self, batch: Batch, order: Indices, starts: Indices, context: Context) -> Iterator[Batch]:
+        keys = replace(batch.select(self.key), notes={})
+        columns = {name: c for name, c in batch.select(self.keep).columns.items() if name not in self.key}
+        notes = dict(batch.notes)
+        if context.makes_records and SOURCE_ROWS not in notes:
+            notes[SOURCE_ROWS] = number_array(batch.position)
+        totals = offsets_from(batch.row_sizes()[order])
+        slots = offsets_from(totals[starts + self.size] - totals[starts])[:-1] // batches.BATCH_BYTES
+        for first, last in pairwise([0, *(np.flatnonzero(np.diff(slots)) + 1).tolist(), len(starts)]):
+            rows = order[(starts[first:last, None] + np.arange(self.size)).ravel()]
+            offsets = np.arange(last - first + 1) * self.size
+            lists, listed_notes = (
+                {name: list_array(offsets, take(column, rows)) for name, column in part.items()}
+                for part in (columns, notes)
+            )
+            yield keys.take(order[starts[first:last]]).with_columns(lists).with_notes(listed_notes)
