@@ -97,7 +97,7 @@ def test_the_result_has_the_form_of_the_rows(reviews):
     frame = dataset.transform(pd.DataFrame([REQUEST, {**REQUEST, "age": None}], index=[7, 3]), ["age_01"])
     assert frame.to_dict() == {"age_01": {7: 0.25, 3: 0.5}}
     assert dataset.transform([]) == []
-    assert dataset.transform({"review": None}, "ids") == {"ids": []}
+    assert dataset.transform([{"review": None}, {"review": float("nan")}], "ids") == [{"ids": []}] * 2
     record = parse_record(pickle.loads(pickle.dumps(dataset)).transform(REQUEST, without="label", serialized=True))
     assert record == {name: value if name == "ids" else [value] for name, value in ANSWER.items()}
 
@@ -185,3 +185,31 @@ def test_load_stays_inside_its_root(mill):
     for name in ("../secret.txt", str(mill.folder / "secret.txt")):
         with pytest.raises(InputError, match="root"):
             open_dataset(built.dataset).transform({"name": name})
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "csv"])
+def test_a_step_before_a_function_is_not_skipped_for_want_of_a_column(mill, kind):
+    steps = [{"derive": {"x": "x / coalesce(w, 2)"}}, python_step(mill, "return batch.append_column('y', batch['x'])")]
+    source = jsonl_source(mill, [{"x": 8, "w": 4}])
+    if kind == "csv":
+        source = csv_source(mill, "x,w", [(8, 4)], types={"x": "int64", "w": "int64"})
+    dataset = open_dataset(mill.build({"source": source, "steps": steps, "features": {"y": "float32"}}).dataset)
+    if kind == "jsonl":
+        assert dataset.transform({"x": 8}, trusted=True) == {"y": 4}
+    else:
+        with pytest.raises(InputError, match="unknown column 'w'"):
+            dataset.transform({"x": 8}, trusted=True)
+
+
+def test_a_typed_value_is_refused_where_its_spelling_matters(mill):
+    mill.write("in.csv", "flag;x\nTrue;1,5\nFalse;2,5\n")
+    spec = {
+        "source": {"format": "csv", "path": "in.csv", "decimal": ","},
+        "vocabularies": {"v": {"unknown": "token"}},
+        "steps": [lookup("flag", "flag", "v"), {"scale": {"from": "x", "how": "range"}}],
+        "features": {"flag": "int64", "x": "float32"},
+    }
+    dataset = open_dataset(mill.build(spec).dataset)
+    assert dataset.transform({"flag": "True", "x": 1.75}) == {"flag": 2, "x": 0.25}
+    with pytest.raises(InputError, match="give it as text"):
+        dataset.transform({"flag": True, "x": 1.75})

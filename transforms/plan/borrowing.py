@@ -1,6 +1,6 @@
 """With `fitted_from`, another version's artifacts take the place of the analyses that would make them."""
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -48,19 +48,26 @@ class Borrowing:
             own = analyses[analysis_name(name)]
             self._check(own, None if theirs is None else vocabulary_settings(theirs), ("vocabularies", name))
             self.analyses[own.name] = Borrowed(own, self._lender.artifact(own.name))
-        waiting: dict[object, deque[tuple[Step, Analysis]]] = defaultdict(deque)
+        waiting: dict[object, list[tuple[Step, Analysis]]] = defaultdict(list)
         for step, analysis in _lendable(self._lender.steps):
             waiting[_likeness(step)].append((step, analysis))
         for step, own in _lendable(steps):
-            if not waiting[_likeness(step)]:
-                self._check(own, None, step.at)
-            their_step, their_analysis = waiting[_likeness(step)].popleft()
+            their_analysis = self._match(step, own, _making(steps, step), waiting[_likeness(step)])
             self._check(own, their_analysis.settings(), step.at)
             self._take(own, self._lender.artifact(their_analysis.name))
-            if _making(steps, step) != _making(self._lender.steps, their_step):
-                self.warnings.append(
-                    f"{step.stage.name} takes its values from {folder}, where other steps made {step.reads[0].text!r}"
-                )
+
+    def _match(self, step: Step, own: Analysis, making: list[str], like: list[tuple[Step, Analysis]]) -> Analysis:
+        """Take the lender's analysis out of the `like` ones: the first whose column was made alike, or the only one."""
+        folder, column = self._lender.folder, step.reads[0].text
+        for index, (theirs, _) in enumerate(like):
+            if _making(self._lender.steps, theirs) == making:
+                return like.pop(index)[1]
+        if not like:
+            self._check(own, None, step.at)
+        if len(like) > 1:
+            raise SpecError(f"{folder} has several such steps, and made {column!r} otherwise for each of them", step.at)
+        self.warnings.append(f"{step.stage.name} takes its values from {folder}, where other steps made {column!r}")
+        return like.pop()[1]
 
     def without_observations(self, step: Step) -> Step:
         kept = tuple(each for each in step.observations if each.analysis not in self.analyses)

@@ -35,6 +35,13 @@ def split_warnings(
                 f"the splits depend on ids of {name}, which new data can change, so rows may move between splits; "
                 "decide them from the text, or make the vocabulary `stable`"
             )
+    origins = {history.origin(column) for column in key.columns}
+    for index, step in enumerate(history.steps[: key.place]):
+        if step.overlaps and not origins <= {history.origin(Column(name, index)) for name in step.key}:
+            yield PlanWarning(
+                f"the splits are decided after {step.stage.name}, so rows that it repeats can be in several of them; "
+                "derive what decides the splits first"
+            )
     if key.is_default:
         yield from _leaks_of_default_key(spec, key, history)
 

@@ -17,7 +17,12 @@ from recordmill.transforms.plan.place_columns import settle_place_columns
 from recordmill.transforms.plan.sources import settle_source, with_branches
 from recordmill.transforms.plan.split_key import SplitKey, choose_split_key
 from recordmill.transforms.plan.split_rule import changed_splits_warning, split_rule
-from recordmill.transforms.plan.split_steps import check_splits_come_first, with_split_names, with_split_steps
+from recordmill.transforms.plan.split_steps import (
+    check_splits_come_first,
+    late_split_warnings,
+    with_split_names,
+    with_split_steps,
+)
 from recordmill.transforms.read.reader import ReadPlan
 from recordmill.transforms.read.widening import HEAD, Reach
 from recordmill.transforms.runtime.extras import require_extra
@@ -95,6 +100,8 @@ def make_plan(
         warnings += map(PlanWarning, borrowing.warnings)
     steps = with_split_names(spec, steps, source.read_plan)
     check_splits_come_first(steps)
+    if len(spec.split_names) > 1:
+        warnings += map(PlanWarning, late_split_warnings(steps))
     steps, features = trace_columns(spec, steps, source.read_plan)
     rehearse(spec, steps, source.read_plan, analyses)
     schedule = schedule_passes(spec, source, steps, analyses)

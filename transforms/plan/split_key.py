@@ -10,6 +10,7 @@ from recordmill.transforms.plan.history import Column, History
 from recordmill.transforms.plan.sources import split_uses
 from recordmill.transforms.read.reader import ReadPlan
 from recordmill.transforms.steps.analysis import Analysis
+from recordmill.transforms.steps.split_names import SPLIT_COLUMN
 from recordmill.transforms.steps.splits import KeyPart
 from recordmill.transforms.steps.step import RowEffect, Step
 
@@ -50,9 +51,24 @@ def choose_split_key(spec: Spec, history: History, read_plan: ReadPlan, analyses
         return key
     named = Column(spec.splits.stratify, len(history.steps))
     stratum = chooser.key_of([named])
+    if stratum.columns[0].name != named.name:
+        raise SpecError("this column is fitted on one of the splits, so it cannot decide them", ("splits", "stratify"))
     [column], place = stratum.hashed, max(key.place, stratum.place)
     name = column.name if place <= history.stays_until(column) else named.name
-    return replace(key, stratum=Column(name, place))
+    return replace(key, stratum=_after_filters(Column(name, place), history))
+
+
+def _after_filters(stratum: Column, history: History) -> Column:
+    """Move the stratum past the filters that follow, as far as no step before them needs the splits."""
+    place = stratum.index
+    for index in range(stratum.index, history.stays_until(stratum)):
+        step = history.steps[index]
+        reads_split = any(SPLIT_COLUMN in use.names for use in step.reads)
+        if step.artifacts or step.exchanges or step.second_source or step.reshapes or reads_split:
+            break
+        if step.effect is RowEffect.FEWER:
+            place = index + 1
+    return Column(stratum.name, place)
 
 
 def _choose(chooser: "_Chooser") -> SplitKey:

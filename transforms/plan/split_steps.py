@@ -1,6 +1,6 @@
 """The steps that give the rows their splits, and that name those, are put among the spec's own steps here."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from recordmill.schemas.errors import SpecError
@@ -57,6 +57,21 @@ def check_splits_come_first(steps: Sequence[Step]) -> None:
     for step in steps[: max(assigning, default=0)]:
         if step.needs_splits:
             raise SpecError("the rows have no splits yet here; make the columns that decide them first", step.at)
+
+
+def late_split_warnings(steps: Sequence[Step]) -> Iterator[str]:
+    """Warn of a fit whose rows are dropped, repeated or merged before they have their splits."""
+    assigning = [index for index, step in enumerate(steps) if step.assigns_splits]
+    fitted = None
+    for step in steps[: max(assigning, default=0)]:
+        if step.fitted_column is not None and step.observations:
+            fitted = fitted or step
+        elif fitted and step.effect is not RowEffect.SAME:
+            yield (
+                f"{fitted.stage.name} is fitted on the rows as {step.stage.name} leaves them, since they get their "
+                "splits only after that; to fit on the rows that reach it, derive what decides the splits first"
+            )
+            return
 
 
 def _noting(branch: Branch, columns: set[str]) -> Branch:

@@ -9,9 +9,11 @@ from recordmill.schemas.errors import SpecError, unknown
 from recordmill.schemas.loading import make_stored_spec, spec_data
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.dataset import lending
-from recordmill.transforms.plan.inputs import list_inputs
+from recordmill.transforms.plan.inputs import Inputs, list_inputs
 from recordmill.transforms.plan.needs import Needs, needs_of
-from recordmill.transforms.plan.sources import split_uses, with_branches
+from recordmill.transforms.plan.sources import column_types, split_uses, with_branches
+from recordmill.transforms.read.peeking import peek_columns
+from recordmill.transforms.read.reader import ReadPlan
 from recordmill.transforms.steps.registry import make_steps
 from recordmill.transforms.steps.step import RowEffect, Step
 from recordmill.transforms.steps.vocabularies import analysis_name
@@ -53,12 +55,18 @@ def without_features(spec: Spec, names: Collection[str]) -> Spec:
     for name in names:
         if name not in spec.all_features:
             raise SpecError(f"--without: {unknown('feature', name, spec.all_features)}")
-    steps = with_branches(spec, make_steps(spec), list_inputs(spec))
+    inputs = list_inputs(spec)
+    steps = with_branches(spec, make_steps(spec), inputs)
     kept = [name for name in spec.all_features if name not in names]
     before, after = (_needs(spec, steps, each) for each in (spec.all_features, kept))
     gone, dropped = before.inputs - after.inputs, set(before.steps - after.steps)
+    if functions := [index for index, step in enumerate(steps) if step.opaque]:
+        # A function may read any column, so only what the files have no columns for can go before it.
+        gone = _absent(spec, inputs, gone)
+        dropped = {index for index in dropped if index > functions[-1] or _lacks(steps, index, gone)}
     dropped |= _only_about(steps, gone, dropped, after)
     data = spec_data(spec)
+    _keep_lent_types(spec, steps, data, {spec.column_of(name) for name in names} - gone)
     for section in (data.get("features", {}), data.get("feature_lists", {}), *_limits_by_feature(data)):
         for name in names:
             section.pop(name, None)
@@ -82,6 +90,29 @@ def _needs(spec: Spec, steps: Sequence[Step], features: Collection[str]) -> Need
     columns += [spec.splits.stratify] if spec.splits and spec.splits.stratify else []
     run = [index for index, step in enumerate(steps) if step.effect is not RowEffect.SAME and not step.writes]
     return needs_of(steps, columns, [*spec.source.types, *columns], run)
+
+
+def _absent(spec: Spec, inputs: Inputs, columns: frozenset[str]) -> frozenset[str]:
+    """Return those of some columns that the head of the source is known to lack."""
+    names = frozenset({*columns, *map(spec.column_of, spec.all_features)})
+    seen = peek_columns(ReadPlan(spec.source, limits=spec.limits, names=names), inputs.files)[0]
+    return columns - seen.keys() if seen else frozenset()
+
+
+def _lacks(steps: Sequence[Step], index: int, gone: Collection[str]) -> bool:
+    return not needs_of(steps[: index + 1], (), gone, [index]).inputs.isdisjoint(gone)
+
+
+def _keep_lent_types(spec: Spec, steps: Sequence[Step], data: dict[str, Any], columns: Collection[str]) -> None:
+    """Declare the types that features lend to some columns, since the steps must go on seeing those."""
+    types = column_types(spec, steps)
+    for name in types.keys() & columns:
+        source, own_name = data["source"], name
+        for step in steps:
+            if step.second_source and name in (step.adds or ()):
+                source = data["steps"][step.at[1]][step.at[2]]["source"]
+                own_name = name.removeprefix(step.second_source.prefix)
+        source["types"] = {own_name: types[name], **source.get("types", {})}
 
 
 def _only_about(steps: Sequence[Step], gone: Collection[str], dropped: Collection[int], after: Needs) -> set[int]:

@@ -7,18 +7,24 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from recordmill.schemas.errors import InputError, unknown
 from recordmill.schemas.sources import BaseSource
 from recordmill.transforms.kernels.arrays import canonical, is_list, is_text, leaf_type
 from recordmill.transforms.plan.sources import column_types
 from recordmill.transforms.plan.stored import StoredRecipe
-from recordmill.transforms.read.reader import ReadPlan
+from recordmill.transforms.read.places import LINE_COLUMN, PATH_COLUMN
+from recordmill.transforms.read.reader import FILE_COLUMN, ReadPlan
 from recordmill.transforms.read.registry import reader_class
 from recordmill.transforms.read.source import typed_column
 from recordmill.transforms.rows.batch import Batch
-from recordmill.transforms.rows.cells.convert import ARROW_TYPES, convert
+from recordmill.transforms.rows.cells.convert import ARROW_TYPES, convert, describe_type
 from recordmill.transforms.rows.faults import Fault
+from recordmill.transforms.steps.split_names import SPLIT_COLUMN
+
+MADE_COLUMNS = (FILE_COLUMN, PATH_COLUMN, LINE_COLUMN, SPLIT_COLUMN)
+"""A build makes these columns itself, so they are never absent there."""
 
 GivenRows: TypeAlias = Sequence[Mapping[str, Any]] | pa.Table
 
@@ -47,20 +53,27 @@ class InputColumn:
         self.name, self._stored = name, recipe.types.get(name)
         self._options, self._own_name, is_joined = _source_of(recipe, name)
         reader = reader_class(self._options.format)
-        self._may_be_absent = reader.varying and not name.startswith("_")
+        self._may_be_absent = reader.varying and name not in MADE_COLUMNS
         self._keeps_null = is_joined or not reader.untyped
-        self._spelling = name if name in given else _in_any_case(name, given)
+        self._spelling = name if name in given else None if reader.varying else _in_any_case(name, given)
         if self._spelling is None and not self._may_be_absent:
             raise InputError(f"the rows lack a column that is needed: {unknown('column', name, given)}")
         kind = types.get(name) or ("string" if reader.untyped and name != "_line" else None)
         self._plan = ReadPlan(self._options, types={self._own_name: kind} if kind else {})
+        is_float = self._stored is None or pa.types.is_floating(leaf_type(self._stored))
+        self._holds_floats = kind.startswith("float") if kind else is_float
+        """Elsewhere NaN is pandas' spelling of a missing value."""
+        self._was_text = reader.untyped and kind == "string"
+        self._spelling_matters = _spelling_matters(recipe, name)
         cut = self._options.model_copy(update={"lists": {}})
         self._plan_for_lists = ReadPlan(cut, types=self._plan.types)
 
     def read(self, rows: GivenRows) -> tuple[pa.Array, list[Fault]]:
         column = self._given(rows)
-        is_text = self._plan.types.get(self._own_name) == "string" or self._own_name in self._options.lists
-        if is_text and not self._keeps_null and column.null_count and not is_list(column.type):
+        if self._was_text and column.null_count < len(column):
+            column = self._spelled(column)
+        has_empty_cells = self._plan.types.get(self._own_name) == "string" or self._own_name in self._options.lists
+        if has_empty_cells and not self._keeps_null and column.null_count and not is_list(column.type):
             # A text file has an empty cell where the caller has no value.
             column = convert(column, "string")[0].fill_null("")
         is_cut = is_list(column.type)
@@ -69,6 +82,20 @@ class InputColumn:
             return column, faults
         column, more = _as_stored(column, self._stored)
         return column, faults + [fault.about(self.name) for fault in more]
+
+    def _spelled(self, column: pa.Array) -> pa.Array:
+        """Return typed values as the source's text would have them, or refuse those with several spellings."""
+        kind = leaf_type(column.type)
+        if is_text(kind) or pa.types.is_integer(kind) or pa.types.is_null(kind):
+            return column
+        if self._spelling_matters:
+            raise InputError(
+                f"{self.name} was text in the source and its spelling matters, but here it is {describe_type(kind)}; "
+                "give it as text, as pandas does with `dtype=str`"
+            )
+        if self._options.decimal == "," and pa.types.is_floating(column.type):
+            return pc.replace_substring(convert(column, "string")[0], ".", ",")
+        return column
 
     def _given(self, rows: GivenRows) -> pa.Array:
         if self._spelling is None:
@@ -81,7 +108,7 @@ class InputColumn:
             lacking = next(index for index, row in enumerate(rows) if self._spelling not in row)
             raise RejectedRow(lacking, f"there is no {self.name!r}; give a missing value as None or null") from None
         try:
-            return canonical(pa.array(values))
+            return canonical(pa.array(values, from_pandas=not self._holds_floats))
         except (pa.ArrowException, OverflowError):
             return self._mixed(values)
 
@@ -121,6 +148,17 @@ def _source_of(recipe: StoredRecipe, name: str) -> tuple[BaseSource, str, bool]:
             if name in recipe.fitted.joined.get(step.stage.name, ()) or (is_declared and not is_key):
                 return options, own_name, True
     return recipe.spec.source, name, False
+
+
+def _spelling_matters(recipe: StoredRecipe, name: str) -> bool:
+    """Return whether a step turns the column's text into ids, or a feature stores that text."""
+    for step in recipe.steps:
+        if step.reads_spelling and any(use.text == name for use in step.reads):
+            return True
+        if name in step.writes:
+            return False
+    features = recipe.spec.all_features.items()
+    return any(recipe.spec.column_of(each) == name and f.value_type in ("string", "bytes") for each, f in features)
 
 
 def _in_any_case(name: str, given: Collection[str]) -> str | None:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from recordmill.schemas.errors import SpecError
 from recordmill.transforms.plan.needs import needs_of
 from recordmill.transforms.plan.stored import StoredRecipe
+from recordmill.transforms.read.registry import reader_class
+from recordmill.transforms.serving.rows import MADE_COLUMNS
 from recordmill.transforms.steps.step import RowEffect, Step
 
 
@@ -26,17 +28,16 @@ def select_steps(recipe: StoredRecipe, features: Sequence[str], given: Collectio
     for name, column in zip(features, columns, strict=True):
         _refuse_other_rows(steps, name, column, known, function)
     needs = needs_of(steps, columns, known)
-    run, required = set(needs.steps), needs.inputs
+    run, required, offered = set(needs.steps), needs.inputs, frozenset[str]()
     if function is not None:
         _check_function(recipe, steps[function], trusted)
-        # The function may read or make any column, so all that can run before it does.
-        folded = {name.casefold() for name in given}
-        run -= set(range(function))
-        run |= {index for index in range(function + 1) if _can_run(steps, index, known, folded)}
-        required = frozenset()
+        # The function may read or make any column, so it gets all that there is, and all that can run before it does.
+        is_varying = reader_class(recipe.spec.source.format).varying
+        offered = frozenset([*given, *(name for name in recipe.types if is_varying and name not in MADE_COLUMNS)])
+        before, required = _steps_up_to(steps[: function + 1], known, offered)
+        run |= before
     run |= _checks_of(steps, run, known, needs.inputs)
     served = (steps[index].for_serving(recipe.code_path(steps[index])) for index in sorted(run))
-    offered = frozenset(() if function is None else given)
     return Selection(_with_like_steps_together([step for step in served if step]), required, offered)
 
 
@@ -68,13 +69,28 @@ def _check_function(recipe: StoredRecipe, step: Step, trusted: bool) -> None:
         raise SpecError(f"{step.stage.name} runs code that is stored with the dataset; allow that with `trusted`")
 
 
-def _can_run(steps: Sequence[Step], index: int, known: Collection[str], given: Collection[str]) -> bool:
-    """Return whether a step's columns are all given, or can come from an earlier function."""
-    if not steps[index].writes and not steps[index].opaque:
-        return False
-    inputs = needs_of(steps[: index + 1], (), known, [index]).inputs
-    follows_function = any(step.opaque for step in steps[:index])
-    return all(name.casefold() in given or (follows_function and name not in known) for name in inputs)
+def _steps_up_to(
+    steps: Sequence[Step], known: Collection[str], given: Collection[str]
+) -> tuple[set[int], frozenset[str]]:
+    """Return the steps to run before a function, and the columns that they need but the caller has not given.
+
+    A step that lacks a column is left out if the function would then lack its result. If it replaces a column, it
+    cannot be, since the function would get the old values.
+    """
+    run, lacking, present = set(), set[str](), {name.casefold() for name in given}
+    names, follows_function = {*known, *(name for step in steps for name in step.writes)}, False
+    for index, step in enumerate(steps):
+        if step.effect is not RowEffect.SAME and not step.writes and not step.opaque:
+            continue
+        reads = {name for use in step.reads for name in use.resolve(names)}
+        absent = {name for name in reads if name.casefold() not in present and (name in names or not follows_function)}
+        writes = {name.casefold() for name in step.writes}
+        if not absent or not present.isdisjoint(writes):
+            run.add(index)
+            lacking |= absent
+            present |= writes
+        follows_function |= step.opaque
+    return run, frozenset(lacking)
 
 
 def _checks_of(steps: Sequence[Step], run: Collection[int], known: Collection[str], inputs: frozenset[str]) -> set[int]:

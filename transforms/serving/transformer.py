@@ -16,6 +16,7 @@ from recordmill.transforms.encode.records import encode_batch
 from recordmill.transforms.kernels.arrays import BINARY, Indices
 from recordmill.transforms.kernels.spans import Spans
 from recordmill.transforms.plan.stored import NOT_KEPT, StoredRecipe
+from recordmill.transforms.read.registry import reader_class
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.faults import Fault
 from recordmill.transforms.serving.rows import GivenRows, InputColumn, RejectedRow, read_rows, types_of
@@ -37,7 +38,8 @@ class Transformer:
         self._manifest, self._features = manifest, list(features)
         selection, types = select_steps(recipe, features, given, trusted=trusted), types_of(recipe)
         self._steps = with_neighbours(selection.steps)
-        spellings = {name.strip().casefold(): name for name in (*types, *recipe.types)}
+        is_varying = reader_class(recipe.spec.source.format).varying
+        spellings = {} if is_varying else {name.strip().casefold(): name for name in (*types, *recipe.types)}
         offered = {name if name in recipe.types else spellings.get(name.casefold(), name) for name in selection.offered}
         self._columns = [InputColumn(recipe, name, given, types) for name in sorted(selection.required | offered)]
         self._artifacts = {name: _artifact(recipe, name) for step in self._steps for name in step.artifacts}

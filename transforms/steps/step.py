@@ -104,6 +104,8 @@ class Step:
     """Whether it may read and write any column."""
     fitted_column: str | None = None
     """For a fitted step, the column that it makes its own from."""
+    reads_spelling: bool = False
+    """Whether it takes text as it is spelled, so that 4 and 4.0 differ."""
     typed: bool = True
     """Whether a batch without rows shows the types of what it writes."""
     statistics_notes: tuple[str, ...] = ()

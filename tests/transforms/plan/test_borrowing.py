@@ -10,7 +10,7 @@ from recordmill.pipeline.specs import resolve_spec, varied
 from recordmill.schemas import CheckError, SpecError
 from support.builds import Built
 from support.direct import convert, plan_of
-from support.specs import HALVES, csv_source, lookup
+from support.specs import HALVES, csv_source, lookup, python_step
 
 SPEC = {
     "source": {"format": "csv", "path": "in.csv", "types": {"label": "string"}},
@@ -140,3 +140,30 @@ def test_a_header_that_looks_like_a_range_is_a_name(mill):
     built = mill.build({"source": source, "features": {"a1..a2": "int64", "b1..b2": "int64"}})
     assert built.records() == [{"a1..a2": [1], "b1": [2], "b2": [3]}]
     assert open_dataset(built.dataset).transform({"a1..a2": 4}, "a1..a2") == {"a1..a2": 4}
+
+
+def scaled(name):
+    return [
+        {"derive": {"scratch": name}},
+        {"scale": {"from": "scratch", "how": "range"}},
+        {"derive": {f"{name}_01": "scratch"}},
+    ]
+
+
+@pytest.mark.parametrize("case", ["scratch column", "function", "lent type"])
+def test_without_leaves_the_other_features_as_they_were(mill, case):
+    steps, features = {
+        "scratch column": ([*scaled("a"), *scaled("b")], {"a_01": "float32", "b_01": "float32"}),
+        "function": (
+            [
+                {"scale": {"from": "a", "how": "range"}},
+                python_step(mill, "return batch.append_column('y', batch['a'])"),
+            ],
+            {"a": "float32", "y": "float32"},
+        ),
+        "lent type": ([{"derive": {"y": "a || '_'"}}], {"a": "int64", "y": "string"}),
+    }[case]
+    spec = {"source": csv_source(mill, "a,b", [("007", 10), ("9", 30)]), "steps": steps, "features": features}
+    whole, (dropped, kept) = mill.build(spec, "whole"), features
+    build(varied(resolve_spec(mill.spec(spec)), str(whole.dataset), "test", [dropped]), mill.folder / "out", workers=1)
+    assert Built(mill.folder / "out").records("test") == [{kept: values} for values in whole.column(kept)]

@@ -160,3 +160,17 @@ def test_sampling_gives_the_same_bytes_however_the_work_is_divided(mill, request
     assert {value for [value] in whole.column("split", "test")} == {b"test"}
     request.getfixturevalue("tiny_pieces")
     assert mill.build(spec, workers=3).content() == whole.content()
+
+
+def test_stratify_counts_the_rows_that_a_filter_leaves(mill):
+    spec = {"source": labelled(mill), "steps": [{"filter": "n % 7 = 0"}], "features": {"label": "string"}}
+    splits = convert(mill, spec | {"splits": {**HALVES, "stratify": "label"}}).splits
+    train, test = (Counter(record["label"][0] for record in records) for records in splits.values())
+    assert {train[label] - test[label] for label in train} <= {0, 1}
+
+
+def test_a_split_that_is_decided_after_overlapping_windows_is_warned_of(mill):
+    steps = [{"window": {"by": "k", "size": 2}}, {"derive": {"first": "n[1]"}}]
+    spec = {"source": series(mill, 3)[1], "steps": steps, "features": {"k": "int64"}}
+    [warning] = convert(mill, spec | {"splits": {**HALVES, "key": "first"}}).warnings
+    assert "rows that it repeats can be in several" in warning

@@ -7,6 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from recordmill.schemas import fitted_steps
+from recordmill.schemas.errors import Location
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.kernels.arrays import STRING, Indices, canonical, number_array
 from recordmill.transforms.rows.cells.convert import Converted
@@ -22,6 +24,10 @@ from recordmill.transforms.steps.step import Context
 
 class Fill(FittedColumn):
     """Replaces missing items and NaN. The commonest value keeps the column's type, and the others make it float64."""
+
+    def __init__(self, options: fitted_steps.Fill, at: Location, spec: Spec) -> None:
+        super().__init__(options, at, spec)
+        self.reads_spelling = options.with_ == "commonest"
 
     def analysis(self, spec: Spec) -> Fit:
         if self.options.with_ == "commonest":

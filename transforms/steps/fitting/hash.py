@@ -16,6 +16,8 @@ from recordmill.transforms.steps.step import Context
 class Hash(FittedColumn):
     """Gives each text its bucket. An integer hashes as its decimal digits."""
 
+    reads_spelling = True
+
     def analysis(self, spec: Spec) -> None:
         return None
 

@@ -76,14 +76,14 @@ class FindQuotas(TableAnalysis):
     def __init__(self, name: str, options: sampling_steps.Resample, at: Location, spec: Spec) -> None:
         super().__init__(name, f"quotas-{at[1]}")
         self._options, self._place = options, spec.origin.describe(at, "")
-        self._seed, self._step, self._split_names = spec.seed, int(at[1]), spec.split_names
+        self._seed, self._split_names = spec.seed, spec.split_names
 
     def drawn(self, batch: Batch) -> Drawn:
         values = batch.column(self._options.by)
         if pa.types.is_nested(values.type):
             raise SpecError(f"`by` takes a column of single values, but this one holds {describe_type(values.type)}")
         is_resampled = np.isin(self._split_names, self._options.splits)[batch.split]
-        draws = uniform(self._seed, combine(_SALT + self._step, batch.position, *batch.fan))
+        draws = uniform(self._seed, combine(_SALT, batch.position, *batch.fan))
         weights, faults = np.ones(len(batch)), []
         if self._options.weight is not None:
             column = batch.column(WEIGHT)
