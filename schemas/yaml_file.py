@@ -94,7 +94,7 @@ def _index(node: nodes.Node, keys: tuple[str, ...], lines: Lines, name: str) -> 
     elif isinstance(node, nodes.SequenceNode):
         for index, item in enumerate(node.value):
             _index(item, (*keys, str(index)), lines, name)
-    elif node.tag == "tag:yaml.org,2002:timestamp" or _has_leading_zero(node):
+    elif node.tag == "tag:yaml.org,2002:timestamp" or _has_leading_zero(node) or _is_missing_marker(node, keys):
         node.tag = "tag:yaml.org,2002:str"
 
 
@@ -124,3 +124,8 @@ def _join_surrogates(node: nodes.Node) -> None:
 
 def _has_leading_zero(node: nodes.Node) -> bool:
     return len(node.value) > 1 and node.value.startswith("0") and node.value.isdecimal()
+
+
+def _is_missing_marker(node: nodes.Node, keys: tuple[str, ...]) -> bool:
+    """Return whether a value is one of a source's spellings of a missing value, such as -99.90 or null."""
+    return bool(node.value) and keys[-3:-1] == ("source", "missing")

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from recordmill.transforms.kernels.arrays import STRING, Mask, is_list, is_text, items_of, list_array, valid_of
 from recordmill.transforms.kernels.spans import Spans
-from recordmill.transforms.rows.cells.convert import Cells, TextLists
+from recordmill.transforms.rows.cells.convert import Cells, TextLists, convert
 
 
 def with_missing(cells: Cells, spellings: Sequence[str]) -> pa.Array:
@@ -38,7 +38,9 @@ def is_spelled(values: pa.Array, spellings: Sequence[str]) -> Mask:
         listed = pa.array([], kind)
         for spelling in spellings:
             with contextlib.suppress(pa.ArrowException):
-                listed = pa.concat_arrays([listed, pa.array([spelling]).cast(kind)])
+                number = pa.array([spelling], STRING)
+                number = convert(number, "int64")[0] if pa.types.is_integer(kind) else number
+                listed = pa.concat_arrays([listed, number.cast(kind).drop_null()])
     else:
         return np.zeros(len(values), np.bool_)
     return pc.is_in(values, listed).to_numpy(zero_copy_only=False)

@@ -14,7 +14,7 @@ from recordmill.transforms.accounting.counts import Count
 from recordmill.transforms.kernels.arrays import STRING, canonical, take
 from recordmill.transforms.read.missing import with_missing
 from recordmill.transforms.read.parts import InputFile, Part
-from recordmill.transforms.read.places import place_column
+from recordmill.transforms.read.places import LINE_COLUMN, place_column
 from recordmill.transforms.read.reader import FILE_COLUMN, ColumnTypes, Reader, ReadPlan, Rows
 from recordmill.transforms.read.registry import reader_class
 from recordmill.transforms.rows.batch import LINE_BITS, Batch
@@ -113,7 +113,7 @@ def _own_or_placed(own: Cells | None, placed: pa.Array) -> Cells:
 def _prepared(name: str, cells: Cells, read_plan: ReadPlan) -> Cells:
     """Apply `missing` and `lists` to a column. A list can be missing as a whole, and so can its items."""
     options = read_plan.options
-    if options.missing:
+    if options.missing and not (name == LINE_COLUMN and name in read_plan.from_places):
         cells = with_missing(cells, options.missing)
     if name not in options.lists:
         return cells
@@ -127,8 +127,11 @@ def _typed(name: str, cells: Cells, read_plan: ReadPlan) -> tuple[pa.Array, list
     if name not in read_plan.types and isinstance(cells, pa.Array):
         return cells, []
     pattern = options.date_format.get(name) if isinstance(options.date_format, dict) else options.date_format
+    kind, is_placed = read_plan.types.get(name, "string"), name in read_plan.from_places
     with located(*read_plan.at, "types", name):
-        column, faults = convert(cells, read_plan.types.get(name, "string"), options.decimal, pattern)
+        column, faults = convert(cells, kind, "." if is_placed else options.decimal, pattern)
+    if options.missing and kind in ("int64", "float32", "float64") and not is_placed:
+        column = with_missing(column, options.missing)  # -999 also stands for -999.0.
     if read_plan.opaque and name not in options.types:
         advice = f"the column has its feature's type; to give a python step its text, set `types: {{{name}: string}}`"
         faults = [fault.advising(advice) for fault in faults]

@@ -52,11 +52,12 @@ def _parts(pattern: str) -> list[str]:
 
 @functools.lru_cache(256)
 def _name_test(part: str) -> Callable[[str], bool]:
-    """Return a test of single names. A wildcard skips markers, and hidden names unless it starts with a dot."""
+    """Return a test of single names. A wildcard skips markers and hidden names, unless it starts as they do."""
     if not _WILDCARD.search(part):
         return part.__eq__
     visible = "" if part.startswith(".") else r"(?!\.)"
-    regex = re.compile(rf"{visible}(?!(?:{_MARKER.pattern})\Z){fnmatch.translate(part)}")
+    no_marker = "" if re.match(r"_[^*?[]", part) else rf"(?!(?:{_MARKER.pattern})\Z)"
+    regex = re.compile(visible + no_marker + fnmatch.translate(part))
     return lambda name: regex.match(name) is not None
 
 

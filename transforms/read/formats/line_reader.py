@@ -1,7 +1,7 @@
 """`LineReader` is the base of formats whose records end at line breaks. It divides large files and packs small ones."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,9 @@ from recordmill.transforms.read.reader import Reader, Rows
 from recordmill.transforms.rows.cells.convert import Cells
 from recordmill.transforms.rows.faults import Fault
 from recordmill.transforms.storage.streams import compression_of
+
+_MOST_WARNINGS = 2
+"""Each task warns about this many of its files, since thousands may be saved alike."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,11 @@ class LineReader(Reader):
         return Rows(columns, position, checked, originals, np.arange(0, 2 * len(records), 2))
 
     def read(self, parts: Sequence[Part]) -> Iterator[Rows]:
+        self._warnings: dict[str, None] = {}
+        for rows in self._parsed(parts):
+            yield replace(rows, warnings=[*rows.warnings, *self._warnings]) if self._warnings else rows
+
+    def _parsed(self, parts: Sequence[Part]) -> Iterator[Rows]:
         held: list[Block] = []
         size, shared = 0, None
         for block, layout in self._blocks(parts):
@@ -81,6 +89,8 @@ class LineReader(Reader):
             with open_text(part.file.path, part.file.index, self.read_plan) as text:
                 if (layout := self.layout(text)) is None:
                     continue
+                if len(self._warnings) < _MOST_WARNINGS:
+                    self._warnings.update(dict.fromkeys(text.warnings))
                 start, line = (part.start, part.line) if part.start > layout.start else (layout.start, layout.line)
                 blocks = text.blocks(layout.dialect, start, part.end, line, self.block_bytes)
                 # A file with only a header still tells its columns.

@@ -85,6 +85,13 @@ class TextFile:
         if not self.complete and b"\n" not in self.head and b"\r" in self.head:
             self._look_for_line_feed()
         self.newline = CR if b"\n" not in self.head and b"\r" in self.head else LF
+        self.warnings: list[str] = []
+        first_line_end = self.head.find(b"\n")
+        if self.head.count(b"\r", 0, max(first_line_end - 2, 0)) > 1:
+            self.warnings.append(
+                f"{path}, line 1 holds CRs that may be meant to end lines, but a lone CR ends none in a file that has "
+                "an LF; save it with one kind of line end"
+            )
         self.start = len(codecs.BOM_UTF8) if self.head.startswith(codecs.BOM_UTF8) else 0
 
     def _head_is_short(self) -> bool:

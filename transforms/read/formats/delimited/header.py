@@ -201,6 +201,13 @@ def _refuse_rows_above(text: TextFile, header: _Header, above: list[_Header]) ->
                 f"{header.line}; move the header to the top or, if the lines above it are a title, "
                 f"set `skip_rows: {header.line - 1}`"
             )
+    if set_apart and (
+        alike := [line for line in above if is_like_rows(line.cells, header.cells, below, set_apart=False)]
+    ):
+        text.warnings.append(
+            f"{text.path}, line {alike[0].line} was skipped as a title, though it could be a row of data; "
+            f"`skip_rows: {header.line - 1}` says that this is meant"
+        )
 
 
 def _layout_by_header(text: TextFile, read_plan: ReadPlan, header: _Header) -> Layout:

@@ -8,6 +8,7 @@ MISSING = ("", "na", "n/a", "null", "nan")
 MARKERS = ("?", "-", "--", ".", "#N/A", "\\N", "None", "n.a.")
 """Other spellings of a missing number that are in common use. A spec must name them under `missing`."""
 _NUMERIC = re.compile(r"[-+]?[.,]?\d[\d.,:/ TZeE+-]*|true|false", re.IGNORECASE)
+_DATE = re.compile(r"\s*\d+([-/.])\d+\1\d")
 
 
 def is_numeric(cell: str) -> bool:
@@ -34,15 +35,19 @@ def is_like_rows(line: list[str], header: list[str], rows: list[list[str]], *, s
     """Return whether a line could be one of the `rows` below a header. `set_apart` says that a blank line is between.
 
     It must have their number of fields, and numbers where they have them. Where no number tells, a title is a line
-    that has one cell filled, is set apart, or reads as a sentence.
+    that has one cell filled, is set apart, starts with #, or reads as a sentence.
     """
     alike = [row for row in rows if len(row) == len(line)]
     if not alike and len(line) != len(header):
         return False
     columns = zip(*alike, strict=True)
-    over_numbers = [cell for cell, column in zip(line, columns, strict=False) if holds_numbers(column)]
-    values = [cell for cell in over_numbers if not is_missing(cell)]
+    over_numbers = [(cell, column) for cell, column in zip(line, columns, strict=False) if holds_numbers(column)]
+    values = [cell for cell, _ in over_numbers if not is_missing(cell)]
     if not all(map(is_numeric, values)):
+        return False
+    if any(_DATE.match(cell) and not any(map(_DATE.match, column)) for cell, column in over_numbers):
+        return False
+    if line[0].startswith("#") and not any(row[0].startswith("#") for row in alike):
         return False
     if len(line) > 1 and is_prose(line) and not any(map(is_prose, [header, *alike])):
         return False

@@ -1,0 +1,41 @@
+"""Input that could be meant in two ways is read in the likelier one, with a warning where that may lose rows."""
+
+import pytest
+
+from support.direct import convert
+from support.specs import csv_source
+
+
+def test_a_file_of_crs_with_one_lf_is_warned_of(mill):
+    mill.write("in.txt", "a\rb\rc\rd\n")
+    outcome = convert(mill, {"source": {"format": "lines", "path": "in.txt"}, "features": {"text": "string"}})
+    assert (len(outcome.records), ["holds CRs" in warning for warning in outcome.warnings]) == (1, [True])
+
+
+@pytest.mark.parametrize(
+    ("content", "warnings"),
+    [
+        ("Exported on,2024-05-01\n\nq,a\nx,1\ny,2\n", 0),
+        ("# source: survey,v2\nq,a\nx,u\ny,v\n", 0),
+        ("hello,world\n\nq,a\nx,u\ny,v\n", 1),
+    ],
+)
+def test_titles_that_resemble_rows(mill, content, warnings):
+    mill.write("in.csv", content)
+    outcome = convert(mill, {"source": {"format": "csv", "path": "in.csv"}, "features": {"q": "string", "a": "string"}})
+    assert (outcome.values("q"), len(outcome.warnings)) == (["x", "y"], warnings)
+
+
+def test_a_missing_number_goes_by_its_spelling_and_by_its_value(mill):
+    csv_source(mill, "text,x", [("-99.90", "-999.0"), ("-99.9", "2")])
+    spec = """name: t
+source: {format: csv, path: in.csv, missing: [-99.90, -999, 3]}
+features: {text: {type: string, optional: true}, x: {type: float32, optional: true}, _line: int64}
+"""
+    assert convert(mill, spec).records == [{"_line": [2]}, {"text": [b"-99.9"], "x": [2], "_line": [3]}]
+
+
+def test_a_pattern_may_spell_the_start_of_a_marker(mill):
+    mill.write("_metadata/a.txt", "text\n")
+    spec = {"source": {"format": "lines", "path": "_meta*/*.txt"}, "features": {"text": "string"}}
+    assert convert(mill, spec).values("text") == ["text"]
