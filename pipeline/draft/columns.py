@@ -167,6 +167,9 @@ class TextProfile(Profile):
         if _has_leading_zeros(column, cells, text):
             self.note = "leading zeros are kept"
             return False
+        if whole and b"E" in text and _any_match(column, r"^\s*\d+E\d+\s*$"):
+            self.note = "codes such as 1E5 are kept"
+            return False
         if b"+" in text and _any_match(column, r"^\s*\+\d{7,}\s*$"):
             self.note = "the + of a phone number is kept"
             return False

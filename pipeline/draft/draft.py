@@ -33,11 +33,15 @@ def draft_spec(target: str, stated: str | None = None, encoding: str | None = No
     folder, paths = _spelling(target, selected.patterns)
     draft = Draft(_name(target), [Entry("path", paths if len(paths) > 1 else paths[0], _where(paths[0]))])
     draft.notes += selected.notes
-    if members.is_archive(paths[0]) and (archives := storage.match(folder, paths[0])):
+    archives = [each for path in paths if members.is_archive(path) for each in storage.match(folder, path)]
+    if archives:
         selected = folders.select_members(archives[0].path)
         draft.source.append(Entry("members", selected.patterns[0]))
         draft.notes += selected.notes
     files = list_files(source_spec(draft.source, "files").source, folder)
+    read = {file.path.partition(members.SEPARATOR)[0] for file in files}
+    if unread := [posixpath.basename(archive.path) for archive in archives if archive.path not in read]:
+        draft.warnings.append(f"Left out, since `members` matches nothing in them: {', '.join(unread[:10])}.")
     first = next((file.path for file in files if file.size), None)
     if first is None:
         raise InputError(f"{target} is empty, so there is nothing to draft from")

@@ -9,8 +9,10 @@ import pyarrow as pa
 from recordmill.schemas.errors import Location, SpecError
 from recordmill.schemas.fitted import FittedValues
 from recordmill.schemas.spec import Spec
+from recordmill.transforms.kernels.arrays import leaf_type
 from recordmill.transforms.plan.history import Column, History
 from recordmill.transforms.plan.stored import NOT_KEPT, StoredRecipe
+from recordmill.transforms.read.reader import ReadPlan
 from recordmill.transforms.steps.analysis import Analysis
 from recordmill.transforms.steps.step import Step
 from recordmill.transforms.steps.vocabularies import analysis_name, vocabulary_settings
@@ -39,8 +41,10 @@ class Borrowed(Analysis):
 class Borrowing:
     """Matches a spec's analyses with those of the lender. A step's match is the like step with the same columns."""
 
-    def __init__(self, spec: Spec, steps: Sequence[Step], analyses: Mapping[str, Analysis], folder: str) -> None:
-        self._lender = StoredRecipe(folder)
+    def __init__(
+        self, spec: Spec, steps: Sequence[Step], analyses: Mapping[str, Analysis], lender: StoredRecipe
+    ) -> None:
+        self._lender = lender
         self.analyses: dict[str, Analysis] = {}
         self.warnings: list[str] = []
         for name in spec.vocabularies:
@@ -88,6 +92,18 @@ class Borrowing:
         if isinstance(artifact, FittedValues):
             artifact = artifact.model_copy(update={"step": own.name})
         self.analyses[own.name] = Borrowed(own, artifact)
+
+
+def with_lenders_floats(spec: Spec, read_plan: ReadPlan, lender: StoredRecipe) -> Spec | None:
+    """Return the spec with float64 declared for whole numbers that were floats in the lender, if there are any."""
+    floats = {
+        name: "float64"
+        for name in read_plan.required - read_plan.types.keys()
+        if (ours := read_plan.seen[name]) is not None and name in lender.types
+        if pa.types.is_integer(leaf_type(ours)) and leaf_type(lender.types[name]) == pa.float64()
+    }
+    source = spec.source.model_copy(update={"types": spec.source.types | floats})
+    return spec.model_copy(update={"source": source}) if floats else None
 
 
 def _lendable(steps: Sequence[Step]) -> Iterator[tuple[Step, Analysis]]:

@@ -21,7 +21,8 @@ def settle_place_columns(source: Branch, steps: Sequence[Step]) -> tuple[Branch,
         taken = {name for name in theirs.from_places if prefix + name in source.read_plan.seen}
         if taken := taken - {use.text for use in step.second_source.reads}:
             settled[index] = step.with_branch(_without(step.branch, taken))
-    return source, settled
+    places = source.read_plan.from_places
+    return source, [step.replaced(place_columns=places) if step.opaque else step for step in settled]
 
 
 def _without(branch: Branch, names: set[str]) -> Branch:

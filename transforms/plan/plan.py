@@ -7,7 +7,7 @@ from recordmill.schemas.errors import located
 from recordmill.schemas.manifest import FeatureInfo, Manifest, SplitRule
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.dataset.versions import Destination
-from recordmill.transforms.plan.borrowing import Borrowing
+from recordmill.transforms.plan.borrowing import Borrowing, with_lenders_floats
 from recordmill.transforms.plan.checks import rehearse, trace_columns
 from recordmill.transforms.plan.history import History
 from recordmill.transforms.plan.inputs import Inputs
@@ -23,6 +23,7 @@ from recordmill.transforms.plan.split_steps import (
     with_split_names,
     with_split_steps,
 )
+from recordmill.transforms.plan.stored import StoredRecipe
 from recordmill.transforms.read.reader import ReadPlan
 from recordmill.transforms.read.widening import HEAD, Reach
 from recordmill.transforms.runtime.extras import require_extra
@@ -81,6 +82,9 @@ def make_plan(
     for extra, purpose in _needed_extras(steps, analyses).items():
         require_extra(extra, purpose)
     source = Branch(read_plan) if read_plan else settle_source(spec, steps, inputs.files, limit, reach)
+    lender = StoredRecipe(inputs.lender.folder) if inputs.lender else None
+    if lender and not read_plan and (typed := with_lenders_floats(spec, source.read_plan, lender)):
+        source = settle_source(typed, steps, inputs.files, limit, reach)
     source, steps = settle_place_columns(source, with_branches(spec, steps, inputs, reach))
     warnings = [PlanWarning(message) for message in inputs.warnings()]
     warnings += [PlanWarning(message) for step in steps for message in step.warnings]
@@ -93,9 +97,9 @@ def make_plan(
         if len(spec.split_names) > 1:
             warnings += split_warnings(spec, key, history, analyses)
 
-    if inputs.lender:
+    if lender:
         # The splits were chosen as if the values were fitted here, so that borrowing them moves no row.
-        borrowing = Borrowing(spec, steps, analyses, inputs.lender.folder)
+        borrowing = Borrowing(spec, steps, analyses, lender)
         analyses, steps = analyses | borrowing.analyses, list(map(borrowing.without_observations, steps))
         warnings += map(PlanWarning, borrowing.warnings)
     steps = with_split_names(spec, steps, source.read_plan)

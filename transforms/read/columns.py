@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
-from recordmill.schemas.errors import Location, SpecError, unknown
+from recordmill.schemas.errors import InputError, Location, SpecError, unknown
 from recordmill.transforms.read.parts import InputFile
 from recordmill.transforms.read.peeking import peek_columns
-from recordmill.transforms.read.places import check_folders, offered_columns
+from recordmill.transforms.read.places import file_outside_folders, offered_columns
 from recordmill.transforms.read.reader import FILE_COLUMN, ReadPlan
 from recordmill.transforms.read.source import reader_for, typed_places
 
@@ -62,8 +62,13 @@ def settle_columns(
     seen, complete = peek_columns(read_plan, files)
     offered = {name: kind for name, kind in offered_columns(files).items() if name not in seen}
     from_places = {name for use in uses for name in use.resolve(offered | seen) if name in offered}
+    certain = {name for use in (*declared, *sure) for name in use.resolve(offered | seen)}
     for name in sorted(from_places):
-        check_folders(name, files)
+        if outside := file_outside_folders(name, files):
+            if name in certain:
+                where = f"the column {name!r} comes from folders named {name}=VALUE"
+                raise InputError(f"{outside.name}: {where}, and it is in none")
+            from_places.remove(name)  # A later step may make it.
     read_plan = replace(read_plan, from_places=frozenset(from_places))
     if not seen:
         return read_plan

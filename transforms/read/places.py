@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import pyarrow as pa
 
-from recordmill.schemas.errors import InputError
 from recordmill.transforms.kernels.arrays import STRING, Indices, number_array, take
 from recordmill.transforms.read.parts import LINE_COLUMN, PATH_COLUMN, InputFile, folder_values
 from recordmill.transforms.read.reader import ColumnTypes
@@ -30,15 +29,12 @@ def place_column(name: str, position: Indices, files: Sequence[InputFile], which
     return take(pa.array([value and value.encode(errors="replace") for value in values], STRING), which - first)
 
 
-def check_folders(name: str, files: Sequence[InputFile]) -> None:
-    """Stop unless every file lies in a folder that gives the column."""
+def file_outside_folders(name: str, files: Sequence[InputFile]) -> InputFile | None:
+    """Return a file that lies in no folder which gives the column, if there is one."""
     if name in (PATH_COLUMN, LINE_COLUMN):
-        return
-    for folder, file in {posixpath.dirname(file.name): file for file in files}.items():
-        if name not in folder_values(f"{folder}/"):
-            raise InputError(
-                f"{file.name}: the column {name!r} comes from folders named {name}=VALUE, and it is in none"
-            )
+        return None
+    by_folder = {posixpath.dirname(file.name): file for file in files}
+    return next((file for folder, file in by_folder.items() if name not in folder_values(f"{folder}/")), None)
 
 
 def _value(name: str, file: InputFile) -> str | None:

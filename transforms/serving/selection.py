@@ -26,7 +26,7 @@ def select_steps(recipe: StoredRecipe, features: Sequence[str], given: Collectio
     columns = [recipe.spec.column_of(name) for name in features]
     function = _last_needed_function(steps, columns, known)
     for name, column in zip(features, columns, strict=True):
-        _refuse_other_rows(steps, name, column, known, function)
+        _refuse_other_rows(recipe, name, column, known, function)
     needs = needs_of(steps, columns, known)
     run, required, offered = set(needs.steps), needs.inputs, frozenset[str]()
     if function is not None:
@@ -47,13 +47,15 @@ def _last_needed_function(steps: Sequence[Step], columns: Sequence[str], known: 
 
 
 def _refuse_other_rows(
-    steps: Sequence[Step], feature: str, column: str, known: Collection[str], function: int | None
+    recipe: StoredRecipe, feature: str, column: str, known: Collection[str], function: int | None
 ) -> None:
     """Refuse a feature whose values a step spreads over several rows, or gathers from several."""
+    steps = recipe.steps
     for index, step in enumerate(steps):
         if not step.reshapes and step.effect is not RowEffect.MERGED:
             continue
-        live = needs_of(steps[index + 1 :], [column], known).inputs
+        joined = {name for later in steps[index + 1 :] for name in recipe.fitted.joined.get(later.stage.name, ())}
+        live = needs_of(steps[index + 1 :], [column], known).inputs - joined
         touched = live - set(step.key) if step.effect is RowEffect.MERGED else live & set(step.reshapes)
         if touched or (function is not None and live):
             raise SpecError(

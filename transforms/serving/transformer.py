@@ -22,7 +22,7 @@ from recordmill.transforms.rows.faults import Fault
 from recordmill.transforms.serving.rows import GivenRows, InputColumn, RejectedRow, read_rows, types_of
 from recordmill.transforms.serving.selection import select_steps
 from recordmill.transforms.steps.running import apply_steps, with_neighbours
-from recordmill.transforms.steps.step import Context
+from recordmill.transforms.steps.step import Context, Step
 from recordmill.transforms.tfrecord.decode.frames import Frames
 from recordmill.transforms.tfrecord.decode.shards import arrow_schema, to_batch
 
@@ -42,6 +42,8 @@ class Transformer:
         spellings = {} if is_varying else {name.strip().casefold(): name for name in (*types, *recipe.types)}
         offered = {name if name in recipe.types else spellings.get(name.casefold(), name) for name in selection.offered}
         self._columns = [InputColumn(recipe, name, given, types) for name in sorted(selection.required | offered)]
+        if recipe.fitted.columns is None and not reader_class(recipe.spec.source.format).untyped:
+            _warn_of_unknown_types(self._steps, selection.required - types.keys())
         self._artifacts = {name: _artifact(recipe, name) for step in self._steps for name in step.artifacts}
         spec = recipe.spec
         context = {name: feature for name, feature in spec.features.items() if name in features}
@@ -112,6 +114,16 @@ class _StrictCounter(RowCounter):
     def reject_rows(self, stage: Stage, batch: Batch, rows: Indices, fault: Fault) -> None:
         row = int(rows[0])
         raise RejectedRow(int(batch.position[row]), f"{fault.describe(row)} [{fault.reason.value}]")
+
+
+def _warn_of_unknown_types(steps: Sequence[Step], undeclared: Collection[str]) -> None:
+    read = {name for step in steps if not step.ids_of() for use in step.reads for name in use.names}
+    if names := sorted(read.intersection(undeclared)):
+        warnings.warn(
+            f"release 0.1.0 did not keep the types of {', '.join(names)}, so they are taken as they are given; "
+            "give 3.0 for 3 where the source had floats, or build the dataset again",
+            stacklevel=6,
+        )
 
 
 def _artifact(recipe: StoredRecipe, name: str) -> object:

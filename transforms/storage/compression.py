@@ -43,7 +43,7 @@ def decompressed(file: BinaryIO, codec: str) -> BinaryIO:
     import pyarrow as pa
 
     if codec == "xz":
-        return io.BufferedReader(_Frames(file, lzma.LZMADecompressor, lzma.LZMAError))
+        return io.BufferedReader(_Frames(file, lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ), lzma.LZMAError))
     if codec == "zstd" and _has_long_window(head_of(file)):
         import zstandard
 
@@ -71,6 +71,7 @@ class _Frames(io.RawIOBase):
     def __init__(self, file: BinaryIO, new_decoder: Callable[[], Any], failure: type[Exception]) -> None:
         self._file, self._new_decoder, self._failure = file, new_decoder, failure
         self._decoder: Any = None
+        self._has_ended_a_frame = False
         self._unused, self._ready = b"", memoryview(b"")
 
     def readable(self) -> bool:
@@ -90,7 +91,7 @@ class _Frames(io.RawIOBase):
 
     def _unpack(self, packed: bytes) -> bytes:
         if self._decoder is None:
-            packed = packed.lstrip(b"\0")  # Frames may be padded.
+            packed = packed.lstrip(b"\0") if self._has_ended_a_frame else packed  # Padding may follow a frame.
             if not packed:
                 return b""
             self._decoder = self._new_decoder()
@@ -100,4 +101,5 @@ class _Frames(io.RawIOBase):
             raise OSError(str(error)) from None
         if self._decoder.eof:
             self._unused, self._decoder = self._decoder.unused_data, None
+            self._has_ended_a_frame = True
         return content

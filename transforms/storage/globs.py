@@ -55,7 +55,7 @@ def _name_test(part: str) -> Callable[[str], bool]:
     """Return a test of single names. A wildcard skips markers and hidden names, unless it starts as they do."""
     if not _WILDCARD.search(part):
         return part.__eq__
-    visible = "" if part.startswith(".") else r"(?!\.)"
+    visible = "" if part.startswith(".") else r"(?!\.(?!\.\Z))"  # In an archive, `..` is a folder like any other.
     no_marker = "" if re.match(r"_[^*?[]", part) else rf"(?!(?:{_MARKER.pattern})\Z)"
     regex = re.compile(visible + no_marker + fnmatch.translate(part))
     return lambda name: regex.match(name) is not None

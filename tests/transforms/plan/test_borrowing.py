@@ -10,7 +10,7 @@ from recordmill.pipeline.specs import resolve_spec, varied
 from recordmill.schemas import CheckError, SpecError
 from support.builds import Built
 from support.direct import convert, plan_of
-from support.specs import HALVES, csv_source, lookup, python_step
+from support.specs import HALVES, csv_source, jsonl_source, lookup, python_step
 
 SPEC = {
     "source": {"format": "csv", "path": "in.csv", "types": {"label": "string"}},
@@ -167,3 +167,11 @@ def test_without_leaves_the_other_features_as_they_were(mill, case):
     whole, (dropped, kept) = mill.build(spec, "whole"), features
     build(varied(resolve_spec(mill.spec(spec)), str(whole.dataset), "test", [dropped]), mill.folder / "out", workers=1)
     assert Built(mill.folder / "out").records("test") == [{kept: values} for values in whole.column(kept)]
+
+
+def test_whole_numbers_are_floats_where_the_lenders_were(mill):
+    steps = [{"fill": {"from": "x", "with": "commonest"}}, {"derive": {"x": "x // 2"}}]
+    spec = {"source": jsonl_source(mill, [{"x": 1.5}]), "steps": steps, "features": {"x": "float32"}}
+    mill.build(spec, "trained")
+    jsonl_source(mill, [{"x": 3}, {"x": None}])
+    assert convert(mill, spec | {"fitted_from": "trained"}).values("x") == [1.5, 0.75]

@@ -8,10 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from recordmill.schemas import fitted_steps
-from recordmill.schemas.errors import Location
+from recordmill.schemas.errors import Location, SpecError
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.kernels.arrays import STRING, Indices, canonical, number_array
-from recordmill.transforms.rows.cells.convert import Converted
+from recordmill.transforms.rows.cells.convert import Converted, describe_type
 from recordmill.transforms.steps.fitting.commonest import FitCommonest, countable
 from recordmill.transforms.steps.fitting.fit import Fit, FittedColumn
 from recordmill.transforms.steps.fitting.items import floats_of
@@ -58,11 +58,21 @@ class Fill(FittedColumn):
             return number_array(
                 np.where(np.isnan(numbers), fillers if positions is None else fillers[positions], numbers)
             )
-        value, kind = fitted[self.options.with_], None if pa.types.is_null(values.type) else values.type
-        fillers = canonical(pa.array([value] if positions is None else value, kind))
-        values = values.cast(fillers.type)
+        value = fitted[self.options.with_]
+        fillers = canonical(pa.array([value] if positions is None else value, _unsigned(values.type)))
+        if not pa.types.is_null(values.type) and (values.type == STRING) != (fillers.type == STRING):
+            fitted_on = describe_type(fillers.type)
+            raise SpecError(f"the step was fitted on {fitted_on}, but the column holds {describe_type(values.type)}")
+        if pa.types.is_null(values.type) or (pa.types.is_floating(fillers.type) and pa.types.is_integer(values.type)):
+            values = values.cast(fillers.type, safe=False)
+        fillers = fillers.cast(values.type)
         filler = fillers[0] if positions is None else fillers.take(number_array(positions))
         return pc.if_else(pc.is_null(values, nan_is_null=True), filler, values)
+
+
+def _unsigned(kind: pa.DataType) -> pa.DataType | None:
+    """Return uint64, which Arrow does not infer for a large integer, if the column has it."""
+    return kind if kind == pa.uint64() else None
 
 
 def _mean(moments: Moments) -> dict[str, Any]:
