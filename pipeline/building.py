@@ -114,6 +114,7 @@ def build(
                 except TypesChanged:
                     if reach is EVERYTHING:
                         raise
+                interrupts.allow()  # Clearing up after the first try held them.
                 if progress:
                     print(_STARTING_AGAIN, file=sys.stderr, flush=True)
                 destination = replace(destination, version=Destination.new(dataset, force=True).version)

@@ -13,6 +13,7 @@ import pytest
 from recordmill.loaders import Images, open_dataset
 from recordmill.loaders.tf_source import parser_source
 from recordmill.pipeline import build
+from recordmill.schemas import InputError
 from recordmill.schemas.errors import SpecError
 from recordmill.transforms.storage import storage
 from support import emulators
@@ -178,7 +179,7 @@ def test_wrong_options(examples, options, message):
 def test_a_shard_cut_between_records_is_an_error(sequences, tmp_path):
     copy = open_dataset(shutil.copytree(sequences.path, tmp_path / "a [copy]*"))
     open(copy.files()[1], "wb").close()
-    with pytest.raises(tf.errors.FailedPreconditionError, match="expected to contain 23 elements"):
+    with pytest.raises(InputError, match="is not the shard that the manifest describes"):
         list(copy.tf_dataset("train", 4, features="id"))
 
 

@@ -18,8 +18,10 @@ from apache_beam.runners.worker import statesampler
 from apache_beam.transforms import userstate
 
 from recordmill.pipeline import build, building
+from recordmill.schemas.errors import TypesChanged
 from recordmill.transforms.dataset import versions
 from recordmill.transforms.graph import writing
+from recordmill.transforms.runtime import interrupts
 from recordmill.transforms.runtime.monitor import monitor_of
 from support import nightly
 from support.nightly import PLAIN
@@ -141,3 +143,17 @@ def test_builds_that_overlap_leave_beam_as_it_was(night, monkeypatch):
         ended.set()
         assert second.result().status == "published"
     assert beam_globals() == before
+
+
+def test_a_signal_after_starting_again_for_late_types(night, monkeypatch):
+    def run(*arguments, real=building._run, **options):
+        if not tries:
+            tries.append(True)
+            interrupts.hold()
+            raise TypesChanged("late")
+        os.kill(os.getpid(), signal.SIGTERM)
+        return real(*arguments, **options)
+
+    tries = []
+    monkeypatch.setattr(building, "_run", run)
+    assert (night.command("build")[0], night.current) == (143, None)

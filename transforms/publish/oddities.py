@@ -51,7 +51,9 @@ def _not_finite(name: str, feature: Feature, splits: Sequence[FeatureStatistics]
 
 
 def _labels_outside_train(name: str, spec: Spec, version: Snapshot, categories: Mapping[str, Any]) -> Iterator[str]:
+    default = spec.all_features[name].default
     seen = set(categories["train"])
+    categories = {split: [value for value in values if value != default] for split, values in categories.items()}
     splits = [split for split, values in categories.items() if not seen.issuperset(values)]
     if not splits:
         return

@@ -41,7 +41,7 @@ def handling_signals() -> Iterator[None]:
     """Record signals, and act on them once `allow` is called. A second signal ends the process at once."""
     hooks = sys.excepthook, sys.unraisablehook
     handlers = {each: signal.signal(each, _receive) for each in SIGNALS}
-    sys.excepthook, sys.unraisablehook = map(_silent_once_stopping, hooks)
+    sys.excepthook, sys.unraisablehook = _silent_once_stopping(hooks[0]), _silent_once_stopping(hooks[1])
     signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
     try:
         with reporting_stop():

@@ -71,3 +71,9 @@ def test_a_folders_column_gives_way_to_one_that_a_step_makes(mill):
     csv_source(mill, "k", [[1]], "data/other/a.csv")
     join = {"join": {"source": csv_source(mill, "k,y", [(1, 8)], "right.csv"), "key": "k"}}
     assert convert(mill, spec | {"steps": [join]}).values("y") == [8, 8]
+
+
+def test_a_default_is_no_label_outside_train(mill):
+    source = csv_source(mill, "label,part", [(0, "train"), (1, "train"), ("", "test")])
+    spec = {"source": source, "features": {"label": {"type": "int64", "default": -1}}}
+    assert mill.build(spec | {"splits": {"column": "part", "names": ["train", "test"]}}).manifest["warnings"] == []
