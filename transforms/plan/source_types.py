@@ -1,6 +1,6 @@
 """A source's columns get their types here: from the head of its files and, where that is not enough, from more."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import pyarrow as pa
@@ -8,12 +8,19 @@ import pyarrow as pa
 from recordmill.schemas.errors import SpecError, located
 from recordmill.transforms.kernels.arrays import leaf_type
 from recordmill.transforms.read.columns import ColumnUse, settle_columns
-from recordmill.transforms.read.fields import FieldUse
+from recordmill.transforms.read.fields import FieldPath, FieldUse
 from recordmill.transforms.read.parts import InputFile
 from recordmill.transforms.read.peeking import peek_columns
 from recordmill.transforms.read.reader import ColumnTypes, ReadPlan
 from recordmill.transforms.read.source import reader_for
-from recordmill.transforms.read.widening import HEAD, Reach, Widening, widened_types, with_meant_fields_first
+from recordmill.transforms.read.widening import (
+    HEAD,
+    Reach,
+    Widening,
+    widened_types,
+    with_meant_fields_first,
+    with_one_spelling,
+)
 from recordmill.transforms.steps.field_trace import FieldTrace
 from recordmill.transforms.steps.step import Step
 
@@ -36,8 +43,9 @@ def settle_types(
 
     def settled(late: ColumnTypes) -> ReadPlan:
         found = settle_columns(replace(read_plan, seen=late), files, sure, possible)
-        return replace(found, fields=fields_in(found.seen))
+        return replace(found, fields=replace(fields_in(found.seen), typed_by_head=frozenset(typed_by_head)))
 
+    typed_by_head: set[FieldPath] = set()
     late: ColumnTypes = {}
     try:
         found = settled(late)
@@ -47,6 +55,13 @@ def settle_types(
         found = settled(late)
     if not found.seen:
         return replace(found, fields=None)
+    typed_by_head.update(path for name, kind in found.seen.items() for path in _typed_paths((name,), kind))
+    fields = replace(fields_in(found.seen), typed_by_head=frozenset(typed_by_head))
+    found = replace(found, fields=fields)
+    if reader.varying and (merged := _merged_spellings(found.seen, fields)):
+        # The first block shows, before the build starts, whether objects have both spellings after all.
+        late, reach = late | merged, replace(reach, size=max(reach.size, 1))
+        found = settled(late)
     # A new column can change what the spec's names mean, and with that what else is looked for.
     while True:
         absent = (
@@ -80,6 +95,20 @@ def field_use(
     batches_meet = opaque or any(step.exchanges or step.second_source for step in steps)
     loose = frozenset() if batches_meet else frozenset(seen.keys() - read_by_steps)
     return FieldUse(frozenset(trace.named), frozenset(trace.whole), loose, opaque)
+
+
+def _merged_spellings(seen: ColumnTypes, fields: FieldUse) -> ColumnTypes:
+    merged = {name: with_one_spelling(kind, (name,), fields) for name, kind in seen.items() if kind is not None}
+    return {name: kind for name, kind in merged.items() if kind != seen[name]}
+
+
+def _typed_paths(path: FieldPath, kind: pa.DataType | None) -> Iterator[FieldPath]:
+    if kind is None or pa.types.is_null(kind):
+        return
+    yield path
+    if pa.types.is_struct(leaf_type(kind)):
+        for field in leaf_type(kind):
+            yield from _typed_paths((*path, field.name), field.type)
 
 
 def _late_declared_columns(reader: Widening, read_plan: ReadPlan, files: Sequence[InputFile]) -> ColumnTypes:

@@ -17,6 +17,8 @@ class FieldUse:
     """The columns that go straight from their batch into features, and so may have another type in each file."""
     opaque: bool = False
     """Whether a step may read anything."""
+    typed_by_head: frozenset[FieldPath] = frozenset()
+    """The columns and fields that have a value in the head. Such a step may rely on their kinds."""
 
     def is_whole(self, path: FieldPath) -> bool:
         """Return whether the path is used whole, or lies below one that is."""
@@ -25,6 +27,10 @@ class FieldUse:
 
     def is_used(self, path: FieldPath) -> bool:
         return self.opaque or self.is_whole(path) or bool(self.spellings(path))
+
+    def ignores_case(self, path: FieldPath) -> bool:
+        """Return whether a field is reached only by its name, which SQL matches in any letter case."""
+        return bool(self.spellings(path)) and not (self.opaque or self.is_whole(path[:-1]))
 
     def spellings(self, path: FieldPath) -> set[str]:
         """Return how the spec spells the last name of a path. SQL matches a field in any letter case."""

@@ -16,6 +16,7 @@ class Usage:
         self.read_plan = read_plan
         self.opaque = read_plan.opaque
         self.takes_every_key = read_plan.opaque and (read_plan.fields is None or read_plan.fields.opaque)
+        self.warnings: set[str] = set()
 
     def column(self, name: str) -> bool:
         read_plan = self.read_plan
@@ -41,6 +42,18 @@ class Usage:
         """Return whether the values of a field can change a record, if only by the hash of its whole row."""
         fields = self.read_plan.fields
         return fields is None or self.read_plan.columns is None or fields.is_used(path) or self.field(path[-1])
+
+    def ignores_case(self, path: FieldPath) -> bool:
+        return self.read_plan.fields is not None and self.read_plan.fields.ignores_case(path)
+
+    def is_late(self, path: FieldPath) -> bool:
+        """Return whether a step that may read anything gets a column or field to which the head gave no type."""
+        fields = self.read_plan.fields
+        return fields is not None and fields.opaque and path not in fields.typed_by_head
+
+    def is_inexact(self, key: str) -> bool:
+        """Return whether the spec spells this key, but SQL has matched that to a column in another letter case."""
+        return self.read_plan.fields is not None and key in self._inexact
 
     @property
     def awaits_spellings(self) -> bool:

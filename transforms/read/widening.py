@@ -121,6 +121,24 @@ def _type_at(seen: ColumnTypes, path: FieldPath) -> pa.DataType | None:
     return kind
 
 
+def with_one_spelling(kind: pa.DataType, path: FieldPath, fields: FieldUse) -> pa.DataType:
+    """Leave out the named fields that repeat an earlier one in another letter case.
+
+    The JSON reader then takes both as one, or widens the type again at an object that has both.
+    """
+    if is_list(kind):
+        return pa.large_list(with_one_spelling(kind.value_type, path, fields))
+    if not pa.types.is_struct(kind) or not fields.spellings(path):
+        return kind
+    firsts: dict[str, pa.Field] = {}
+    children = []
+    for field in kind:
+        first, below = firsts.setdefault(field.name.casefold(), field), (*path, field.name)
+        if first.name == field.name or first.type != field.type or not fields.ignores_case(below):
+            children.append((field.name, with_one_spelling(field.type, below, fields)))
+    return pa.struct(children)
+
+
 def with_meant_fields_first(kind: pa.DataType, path: FieldPath, fields: FieldUse) -> pa.DataType:
     """Order the fields whose names differ only in letter case. SQL takes the first, so it must be the one meant."""
     if is_list(kind):

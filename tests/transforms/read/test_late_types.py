@@ -3,6 +3,8 @@
 import gzip
 import json
 import random
+from datetime import date, datetime
+from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
@@ -109,7 +111,6 @@ def test_what_the_spec_does_not_use_costs_no_second_reading(mill, monkeypatch, t
         ({}, {"m": ["late"]}, "m[1]", "late"),
         ({"m": []}, {"m": [{"a": "late"}]}, "m[1]['a']", "late"),
         ({"m": None}, {"m": {"a": 1}}, "CASE WHEN m IS NOT NULL THEN 'there' END", "there"),
-        ({"Word": "other"}, {"word": "late"}, "upper(word)", "LATE"),
         ({}, {"Word": "late"}, "upper(word)", "LATE"),
     ],
 )
@@ -274,8 +275,9 @@ def test_a_column_that_no_parquet_file_has_is_an_error(mill):
 def test_parquet_types_that_have_nothing_in_common(mill):
     tables = [{"c": [2**60 + 1]}, {"c": ["2"]}]
     assert convert(mill, parquet_spec(mill, tables, [], {"c": "int64"})).values("c") == [2**60 + 1, 2]
-    with pytest.raises(InputError, match=r"01\.parquet: c has the type string here, but int64 .* `types`"):
-        convert(mill, parquet_spec(mill, tables, derive(v="c + 1"), {"v": "int64"}))
+    built = convert(mill, parquet_spec(mill, tables, derive(v="c::BIGINT"), {"v": "int64"}))
+    assert built.values("v") == [2**60 + 1, 2]
+    assert "c has the type int64 in some files and string in others" in built.warnings[0]
     spec = parquet_spec(mill, tables, derive(v="c + 1"), {"v": "int64"}, types={"c": "int64"})
     assert convert(mill, spec).values("v") == [2**60 + 2, 3]
 
@@ -291,3 +293,107 @@ def test_npz_files_that_differ(mill):
     np.savez(mill.folder / "2.npz", x=[7.5])
     spec = {"source": {"format": "npz", "path": "*.npz"}, "steps": derive(v="'v' || x"), "features": {"v": "string"}}
     assert convert(mill, spec).values("v") == ["v7.0", "v7.5"]
+
+
+@pytest.mark.parametrize("count", [2, HEAD])
+@pytest.mark.parametrize("spellings", ["Ww", "wW"])
+def test_a_field_is_one_in_any_letter_case_unless_an_object_has_both(mill, any_cuts, count, spellings):
+    rows = [{"m": {spellings[0]: "a"}}] * count + [{"m": {spellings[1]: "b"}}]
+    built = convert(mill, json_spec(mill, rows, derive(v="m.w"), {"v": TEXT}))
+    assert (built.values("v"), built.warnings) == (["a"] * count + ["b"], [])
+    rows.append({"m": {"W": "c", "w": "d"}})
+    built = convert(mill, json_spec(mill, rows, derive(v="m.w"), {"v": TEXT}))
+    assert built.values("v") == [row["m"].get("w") for row in rows]
+    assert "SQL reads only 'w'" in built.warnings[0]
+
+
+def test_a_late_spelling_of_a_column_hides_no_earlier_value(mill, any_cuts):
+    rows = [{"Word": "a"}] * HEAD + [{"word": "b"}]
+    built = convert(mill, json_spec(mill, rows, derive(v="upper(word)"), {"v": TEXT}))
+    assert built.values("v") == ["A"] * HEAD + ["B"]
+
+
+def test_a_late_field_moves_no_other_row_to_another_split(mill):
+    def splits(rows):
+        spec = json_spec(mill, rows, [{"dedupe": ["id", "m"]}], {"id": "int64"})
+        return convert(mill, spec | {"splits": {"fractions": {"train": 0.5, "test": 0.5}}}).split_of("id")
+
+    rows = [{"id": row, "m": {"a": 1}} for row in range(HEAD)]
+    assert splits(rows).items() < splits([*rows, {"id": HEAD, "m": {"a": 1, "b": 2}}]).items()
+
+
+def test_a_warning_says_when_a_number_and_its_text_become_equal(mill, any_cuts):
+    rows = [{"m": {"a": 1}}] * HEAD + [{"m": {"a": "1"}}]
+    [warning] = convert(mill, json_spec(mill, rows, [{"dedupe": ["m"]}, *derive(v="1")], {"v": "int64"})).warnings
+    assert "m.a holds several kinds of value" in warning
+
+
+@pytest.mark.parametrize(
+    "expression", ["coalesce(m, n).a", "(CASE WHEN n.a > 0 THEN m END).a", "if(n.a > 0, m, n).a", "[m, n][1].a"]
+)
+def test_choosing_among_objects_does_not_use_them_whole(mill, any_cuts, expression):
+    rows = [{"m": {"a": 1}, "n": {"a": 2}}] * HEAD + [{"m": {"a": 3, "b": [1]}, "n": {"a": 2, "b": {"c": 4}}}]
+    built = convert(mill, json_spec(mill, rows, derive(v=expression), {"v": "int64"}))
+    assert built.values("v") == [1] * HEAD + [3]
+
+
+def test_late_keys_of_several_kinds_reach_a_python_step_as_text(mill, any_cuts):
+    mill.write(
+        "step.py",
+        "def step(batch):\n    return batch.append_column('v', batch['b' if 'b' in batch.schema.names else 'a'])\n",
+    )
+    late = [
+        {"b": 1, "e": 1},
+        *[{"a": 1}] * HEAD,
+        {"b": "x"},
+        {"b": [1]},
+        {"c": {"d": 1}},
+        {"c": {"d": "x"}, "e": 2**70},
+    ]
+    rows = [{"a": 1}] * HEAD + late + [{"a": "the head showed numbers"}]
+    built = convert(mill, json_spec(mill, rows, [{"python": "step.py:step"}], {"v": TEXT}))
+    assert list(filter(None, built.values("v"))) == ["1", "x", "[1]"]
+    assert built.reasons == [(len(rows), "wrong_type")]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "expression", "wanted"),
+    [
+        (["é"], [b"b"], "c", ["é", "b"]),
+        (["é"], [b"b"], "c::VARCHAR", ["é", "b"]),
+        ([Decimal("12345678901234567891")], [0.5], "c::VARCHAR", ["12345678901234567891", "0.5"]),
+        ([Decimal("1.5")], [2**62], "c::VARCHAR", ["1.5", str(2**62)]),
+        (pa.array([2], pa.int32()), [Decimal("1.50")], "(c * 2)::INT", ["4", "3"]),
+        ([date(2020, 1, 1)], [datetime(2021, 1, 1)], "year(c)", ["2020", "2021"]),
+        ([datetime(9999, 12, 31)], pa.array([0], pa.timestamp("ns")), "year(c)", ["9999", "1970"]),
+        ([True], [0], "c::INT", ["1", "0"]),
+        (pa.array([2**63 + 5], pa.uint64()), [1], "c % 10", ["3", "1"]),
+        ([2**60], [0.25], "c::BIGINT", [str(2**60), "0"]),
+        (pa.array([0.1], pa.float32()), [0.2], "c::VARCHAR", ["0.1", "0.2"]),
+        ([1], pa.array([], pa.float64()), "'u' || c", ["u1"]),
+        ([1], pa.array([None], pa.float64()), "'u' || c", ["u1", None]),
+        (["a"], pa.array([None], pa.int32()), "upper(c)", ["A", None]),
+    ],
+)
+def test_another_parquet_file_changes_no_value(mill, first, second, expression, wanted):
+    built = convert(mill, parquet_spec(mill, [{"c": first}, {"c": second}], derive(v=expression), {"v": TEXT}))
+    assert (built.values("v"), built.rejects) == (wanted, [])
+
+
+def test_a_decimal_that_floats_would_round_is_rejected(mill):
+    tables = [{"c": [0.5]}, {"c": [Decimal("12345678901234567891"), None, Decimal(2**60)]}]
+    built = convert(mill, parquet_spec(mill, tables, derive(v="c * 2"), {"v": NUMBER}))
+    assert (built.values("v"), built.reasons) == ([1, None, 2**61], [(1, "out_of_range")])
+
+
+def test_a_python_step_loses_no_row_over_columns_that_differ(mill):
+    mill.write("step.py", "def step(batch):\n    return batch\n")
+    tables = [{"k": [1], "a": [1], "b": [2**60 + 1]}, {"k": [2], "a": ["x"], "b": [0.5]}]
+    assert convert(mill, parquet_spec(mill, tables, [{"python": "step.py:step"}], {"k": "int64"})).values("k") == [1, 2]
+
+
+def test_an_empty_npz_file_changes_no_type(mill):
+    np.savez(mill.folder / "1.npz", x=[7])
+    np.savez(mill.folder / "2.npz", x=[])
+    spec = {"source": {"format": "npz", "path": "*.npz"}, "steps": derive(v="'v' || x"), "features": {"v": "string"}}
+    assert convert(mill, spec).values("v") == ["v7"]

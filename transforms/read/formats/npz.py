@@ -118,7 +118,8 @@ class NpzReader(Reader):
 
 
 def _types(file: InputFile, members: dict[str, _Member], read_plan: ReadPlan) -> FileTypes:
-    return FileTypes(file, {name: member.sample.type for name, member in members.items()}, read_plan)
+    types = {name: member.sample.type for name, member in members.items()}
+    return FileTypes(file, types, read_plan, lambda name: not members[name].shape[0])
 
 
 def _check_not_sparse(path: str, members: dict[str, _Member]) -> None:

@@ -36,7 +36,7 @@ class ParquetReader(Reader):
     def widen(self, file: InputFile, read_plan: ReadPlan) -> Iterator[Widened]:
         if file.size:
             with self._open(file.path) as (parquet, _):
-                found = FileTypes(file, _types(parquet), read_plan).widened(parquet.metadata.num_rows)
+                found = _file_types(file, parquet, read_plan).widened(parquet.metadata.num_rows)
             yield found
 
     def divisible(self, file: InputFile) -> bool:
@@ -47,7 +47,7 @@ class ParquetReader(Reader):
         if not file.size:
             return
         with self._open(file.path) as (parquet, reopen):
-            types = FileTypes(file, _types(parquet), self.read_plan)
+            types = _file_types(file, parquet, self.read_plan)
             names, absent = self._names(file.path, parquet.schema_arrow.names, types), self._absent(file, types)
             types.check()
             warnings = [
@@ -68,7 +68,7 @@ class ParquetReader(Reader):
                     if micros:
                         faults = self._mend_int96(columns, next(micros), fragile, types)
                     rows = types.rows(columns, done, len(batch), absent)
-                    yield replace(rows, faults=[*faults, *rows.faults], warnings=warnings)
+                    yield replace(rows, faults=[*faults, *rows.faults], warnings=[*warnings, *rows.warnings])
                     sizes.last, done = batch, done + len(batch)
                 if done != before + count:
                     raise InputError(f"{file.path} is damaged: a group of {count} rows holds {done - before}")
@@ -128,6 +128,24 @@ class ParquetReader(Reader):
 def _types(parquet: pq.ParquetFile) -> dict[str, pa.DataType]:
     fields = [field for field in parquet.schema_arrow if not _UNNAMED_INDEX.fullmatch(field.name)]
     return {field.name: canonical_type(field.type) for field in fields}
+
+
+def _file_types(file: InputFile, parquet: pq.ParquetFile, read_plan: ReadPlan) -> FileTypes:
+    return FileTypes(file, _types(parquet), read_plan, partial(_is_blank, parquet))
+
+
+def _is_blank(parquet: pq.ParquetFile, name: str) -> bool:
+    """Return whether the footer shows that a column has no value."""
+    metadata, paths = parquet.metadata, parquet.reader.column_paths
+    if not metadata.num_rows:
+        return True
+    if [name] not in paths:
+        return False  # The counts of a nested column do not tell null from empty.
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        statistics = group.column(paths.index([name])).statistics
+        if group.num_rows and (statistics is None or statistics.null_count != group.num_rows):
+            return False
+    return True
 
 
 def _int96_columns(parquet: pq.ParquetFile) -> list[str]:

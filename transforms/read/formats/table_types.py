@@ -1,15 +1,15 @@
 """Files that state their types may differ in them. Here each is brought to the types that the plan has settled.
 
-A column or field that a file lacks is null, and one that it spells in another letter case is the same.
+A column or field that a file lacks is null, and one that it spells in another letter case is the same. Integers are
+widened for all files. Other types stay each file's own, since a common one would change digits, text or hashes.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
-from recordmill.schemas.errors import InputError
 from recordmill.transforms.kernels.arrays import (
     is_list,
     items_of,
@@ -33,12 +33,21 @@ from recordmill.transforms.rows.faults import Fault
 class FileTypes:
     """This relates the columns of one file to those of the plan."""
 
-    def __init__(self, file: InputFile, types: Mapping[str, pa.DataType], read_plan: ReadPlan) -> None:
+    def __init__(
+        self, file: InputFile, types: Mapping[str, pa.DataType], read_plan: ReadPlan, is_blank: Callable[[str], bool]
+    ) -> None:
+        """`is_blank` tells whether a column has no value in the file. Its type is then only the writer's default."""
         self.file, self.read_plan, self.usage = file, read_plan, Usage(read_plan)
         self.fields = read_plan.fields or FieldUse()
         self.names = _matched(types, read_plan.seen)
         """The plan's name for each of the file's columns."""
         self.types = {self.names[name]: kind for name, kind in types.items()}
+        self.blank = {
+            known_as
+            for name, known_as in self.names.items()
+            if read_plan.seen.get(known_as) not in (None, pa.null(), types[name]) and is_blank(name)
+        }
+        self.warnings: set[str] = set()
 
     def check(self) -> None:
         """Raise `TypesChanged` if the file needs wider types than the plan has."""
@@ -66,11 +75,12 @@ class FileTypes:
             if settled is not None and pa.types.is_null(leaf_type(column.type)) and name in read_plan.types:
                 columns[name] = at_least(column, settled)
             elif settled is not None and self._is_strict(name) and name not in read_plan.types:
-                columns[name], misfits = self._conform(column, settled, (name,))
+                values = pa.nulls(count) if name in self.blank else column
+                columns[name], misfits = self._conform(values, settled, (name,))
                 faults += [fault.about(name) for fault in misfits]
             else:
                 columns[name] = at_least(column, floor_of(read_plan, name))
-        rows = Rows(dict(columns), row_positions(self.file, before, count), faults)
+        rows = Rows(dict(columns), row_positions(self.file, before, count), faults, warnings=sorted(self.warnings))
         if not faults:
             return rows
         # A reject shows the value that could not be kept.
@@ -90,6 +100,8 @@ class FileTypes:
         named = {name.casefold() for name in read_plan.names}
         for name, kind in self.types.items():
             known = read_plan.seen.get(name)
+            if name in self.blank:
+                continue
             if name in read_plan.options.lists:
                 kind = pa.large_list(ARROW_TYPES["string"])
             if name in read_plan.types and not pa.types.is_null(leaf_type(kind)):
@@ -115,15 +127,7 @@ class FileTypes:
                 if name in fields or self.usage.is_read((*path, name)):
                     fields[name] = self._common(fields.get(name, pa.null()), field.type, (*path, name))
             return pa.struct(fields)
-        if (common := _unified(known, kind)) is not None:
-            return common
-        if not self.fields.is_used(path):
-            return known
-        advice = f"; declare one under `types`, as in `types: {{{path[0]}: string}}`" if len(path) == 1 else ""
-        raise InputError(
-            f"{self.file.path}: {'.'.join(path)} has the type {describe_type(kind)} here, but "
-            f"{describe_type(known)} in an earlier file{advice if path[0] not in self.read_plan.types else ''}"
-        )
+        return _wider_number(known, kind) or known
 
     def _conform(self, column: pa.Array, kind: pa.DataType, path: FieldPath) -> Converted:
         if column.type == kind:
@@ -142,11 +146,23 @@ class FileTypes:
                     found.get(field.name, pa.nulls(len(column))), field.type, (*path, field.name)
                 )
                 children.append(child)
-                faults += [fault.about(field.name) for fault in misfits if self.fields.is_used((*path, field.name))]
+                faults += [fault.about(field.name) for fault in misfits]
             return pa.StructArray.from_arrays(children, kind.names, mask=column.is_null()), faults
-        if _unified(kind, column.type) != kind:
-            return pa.nulls(len(column), kind), []  # `check` lets this pass only for a field that no step uses.
+        return self._conform_values(column, kind, path)
+
+    def _conform_values(self, column: pa.Array, kind: pa.DataType, path: FieldPath) -> Converted:
+        common, own = _unified(kind, column.type), column.type
+        if common is None and self.fields.is_used(path):
+            advice = f"; `types: {{{path[0]}: TYPE}}` gives them one" if len(path) == 1 else ""
+            self.warnings.add(
+                f"{'.'.join(path)} has the type {describe_type(kind)} in some files and {describe_type(own)} in "
+                f"others, and the steps see each file's own{advice}"
+            )
+        if common != kind or not pa.types.is_floating(kind):
+            return at_least(column, kind), []
         converted, faults = cast_exactly(column, kind)
+        if faults and not (self.fields.spellings(path) or self.fields.is_whole(path)):
+            return column, []  # No row is lost over values that the spec may never look at.
         return converted, [fault.advising("the files differ in this type; `types` can declare one") for fault in faults]
 
 
@@ -154,6 +170,17 @@ def _matched(names: Collection[str], known: Collection[str]) -> dict[str, str]:
     """Map each name to itself, or to the known one that differs from it only in letter case and is not there too."""
     free = {name.casefold(): name for name in known if name not in names}
     return {name: name if name in known else free.pop(name.casefold(), name) for name in names}
+
+
+def _wider_number(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
+    """Return the type that holds both integers and other integers or floats, if these are such and there is one."""
+    integers = [kind for kind in (first, second) if pa.types.is_integer(kind)]
+    floats = [kind for kind in (first, second) if pa.types.is_floating(kind)]
+    if not integers or len(integers) + len(floats) < 2:
+        return None
+    if pa.uint64() in integers and any(map(pa.types.is_signed_integer, integers)):
+        return None
+    return _unified(first, second)
 
 
 def _unified(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:

@@ -5,21 +5,36 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from recordmill.schemas.reasons import Reason
+from recordmill.transforms.kernels.arrays import Indices
 from recordmill.transforms.rows.faults import Fault, faults_at
 
 
 def cast_exactly(column: pa.Array, kind: pa.DataType) -> tuple[pa.Array, list[Fault]]:
     """Return the column in the type `kind`, with null for each row that would change."""
-    try:
-        return column.cast(kind), []
-    except pa.ArrowInvalid:
-        bad = np.array(_failing_rows(column, kind, 0), np.int64)
+    rounds = pa.types.is_floating(kind) and (pa.types.is_integer(column.type) or pa.types.is_decimal(column.type))
+    if rounds:
+        floats = column.cast(kind, safe=False)
+        if not len(bad := _rounded_rows(column, floats)):
+            return floats, []
+    else:
+        try:
+            return column.cast(kind), []
+        except pa.ArrowInvalid:
+            bad = np.array(_failing_rows(column, kind, 0), np.int64)
     kept = pc.take(column, pa.array(np.arange(len(column)), mask=np.isin(np.arange(len(column)), bad)))
 
     def describe(row: int) -> str:
         return f"{_shown(column[row : row + 1])} does not fit the type {kind}"
 
-    return kept.cast(kind), faults_at(bad, Reason.OUT_OF_RANGE, describe)
+    return kept.cast(kind, safe=not rounds), faults_at(bad, Reason.OUT_OF_RANGE, describe)
+
+
+def _rounded_rows(column: pa.Array, floats: pa.Array) -> Indices:
+    """Return the rows whose whole part the floats changed. Arrow refuses every large integer, and no decimal."""
+    numbers = floats.to_numpy(zero_copy_only=False)
+    large = np.flatnonzero(np.abs(numbers) >= 2.0 ** (np.finfo(numbers.dtype).nmant + 1))
+    exact = column.take(large).to_numpy(zero_copy_only=False)
+    return large[exact.astype(object) != numbers[large].astype(object)]  # Python compares them without rounding.
 
 
 def _failing_rows(column: pa.Array, kind: pa.DataType, start: int) -> list[int]:

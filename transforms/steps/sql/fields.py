@@ -8,6 +8,7 @@ from recordmill.transforms.steps.sql.tree import Node, children_of, expression_o
 
 _EXTRACTS = {"array_extract", "struct_extract", "list_extract", "list_element"}
 _SLICES = {"array_slice", "list_slice", "list_reverse", "array_reverse", "flatten"}
+_GATHERS = {"operator_coalesce", "list_value", "list_pack", "list_concat", "list_cat", "array_concat", "array_cat"}
 _GLANCES = {"operator_is_null", "operator_is_not_null", "len", "length", "array_length"}
 _MAPS = {"list_transform", "array_transform", "list_apply", "array_apply", "apply"}
 _FILTERS = {"list_filter", "array_filter", "filter"}
@@ -26,6 +27,11 @@ def trace_expression(use: ColumnUse, trace: FieldTrace) -> Paths:
 def _value(node: Node, scope: Mapping[str, Paths], trace: FieldTrace) -> Paths:
     if node["class"] == "COLUMN_REF":
         return trace.below(scope.get(node["column_names"][0].casefold(), NO_PATHS), node["column_names"][1:])
+    if node["class"] == "CASE":
+        for check in node["case_checks"]:
+            trace.use_whole(_value(check["when_expr"], scope, trace))
+        results = [*(check["then_expr"] for check in node["case_checks"]), node["else_expr"]]
+        return NO_PATHS.union(*(_value(result, scope, trace) for result in results))
     operands = list(children_of(node))
     action = function_of(node) or node["type"].lower()
     # In `a.b.lower()` the first operand stands where a schema's name would.
@@ -35,6 +41,10 @@ def _value(node: Node, scope: Mapping[str, Paths], trace: FieldTrace) -> Paths:
     if not operands:
         return NO_PATHS
     first, rest = _value(operands[0], scope, trace), operands[1:]
+    if action == "if":
+        return NO_PATHS.union(*(_value(operand, scope, trace) for operand in rest))
+    if action in _GATHERS:
+        return first.union(*(_value(operand, scope, trace) for operand in rest))
     if action in _MAPS | _FILTERS and len(rest) == 1 and rest[0]["class"] == "LAMBDA":
         parameters = [each["column_names"][0] for each in nodes_in(rest[0]["lhs"]) if "column_names" in each]
         bound = dict.fromkeys(map(str.casefold, parameters), NO_PATHS) | {parameters[0].casefold(): first}

@@ -22,7 +22,7 @@ from recordmill.transforms.kernels.arrays import (
 )
 from recordmill.transforms.read.fields import FieldPath
 from recordmill.transforms.read.formats.json import scanner as json
-from recordmill.transforms.read.formats.json.keys import ANY_DEPTH, TooManyKeys, find_members, keys_of
+from recordmill.transforms.read.formats.json.keys import ANY_DEPTH, TooManyKeys, find_members, keys_of, merge_spellings
 from recordmill.transforms.read.formats.json.scanner import Children, Values, scan
 from recordmill.transforms.read.missing import is_spelled
 from recordmill.transforms.read.usage import Usage
@@ -70,6 +70,11 @@ class Decoder:
             return pa.nulls(len(values)), []
         family = settled or (self._first(values) if self.usage.read_plan.seen else self._commonest(values, found))
         if not self.named and self._needs_text(family, settled, found):
+            if self.usage.is_whole(self.path) and sum(found.values()) > found.get(_TEXT, 0):
+                self.usage.warnings.add(
+                    f"{'.'.join(self.path)} holds several kinds of value, so it is read as text, in which "
+                    '1 and "1" are equal'
+                )
             return self._texts(values)
         # Python writes NaN for what pandas holds as missing, so that is its meaning in all but a column of floats.
         floats = family == _NUMBER or (family == _SINGLE and self.declared in ("float32", "float64"))
@@ -110,7 +115,9 @@ class Decoder:
         if settled == _TEXT:
             return True
         mixed = any(count and other != family for other, count in found.items())
-        return mixed and (not self.usage.read_plan.seen or self.usage.is_whole(self.path))
+        return mixed and (
+            not self.usage.read_plan.seen or self.usage.is_whole(self.path) or self.usage.is_late(self.path)
+        )
 
     def _settled_family(self) -> str | None:
         kind = self.floor
@@ -164,6 +171,7 @@ class Decoder:
             advice = "would lose digits in a column of floats; declare its type in `types`"
             faults += faults_at(changed, Reason.OUT_OF_RANGE, lambda row: f"{excerpt(spans.item(row))} {advice}")
         is_open = self.floor is None or pa.types.is_null(self.floor)
+        is_open = is_open or (self.floor == pa.int64() and self.usage.is_late(self.path))
         return self._texts(values) if faults and not self.named and is_open else (column, faults)
 
     def _declared_numbers(self, values: Values, kind: str) -> Converted:
@@ -179,6 +187,10 @@ class Decoder:
         usage, children = self.usage, scan(values.spans, json.OPEN_OBJECT, ANY_DEPTH)
         floors = {f.name: f.type for f in self.floor} if self.floor and pa.types.is_struct(self.floor) else {}
         names, table = self._find_fields(children, list(floors))
+        names, table = merge_spellings(
+            children, names, table, floors, lambda key: usage.ignores_case((*self.path, key))
+        )
+        self._warn_of_hidden_fields(names, table, len(children.keys))
         if not names:
             return pa.nulls(len(values)), []
         fields, faults = [], []
@@ -192,6 +204,19 @@ class Decoder:
             fields.append(field)
             faults += [fault.about(name) for fault in found if decoder.named or usage.opaque or usage.is_whole(path)]
         return pa.StructArray.from_arrays(fields, names, mask=pa.array(values.kinds == json.NULL)), faults
+
+    def _warn_of_hidden_fields(self, names: list[str], table: Indices, absent: int) -> None:
+        """Warn where an object has a named field only in the letter case that SQL does not read."""
+        fields, firsts = self.usage.read_plan.fields, dict[str, int]()
+        for index, name in enumerate(names):
+            first = firsts.setdefault(name.casefold(), index)
+            if first == index or fields is None or not fields.spellings((*self.path, name)):
+                continue
+            if ((table[first] == absent) & (table[index] != absent)).any():
+                self.usage.warnings.add(
+                    f"{'.'.join(self.path)} has the fields {names[first]!r} and {name!r}, and SQL reads only "
+                    f"{names[first]!r}, which some objects with {name!r} lack"
+                )
 
     def _find_fields(self, children: Children, known: list[str]) -> tuple[list[str], Indices]:
         """Return the keys that become fields, and for each the index of its value in every object."""

@@ -1,6 +1,6 @@
 """This module tells which keys some JSON objects have, and hashes the members that get no column."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 import numpy as np
 import pyarrow.compute as pc
@@ -53,6 +53,21 @@ def find_members(
         raise TooManyKeys
     names = names + late[: MOST_CELLS // len(children.status) + 1]
     return names, *children.members([name.encode() for name in names])
+
+
+def merge_spellings(
+    children: Children, names: list[str], table: Indices, known: Container[str], may_merge: Callable[[str], bool]
+) -> tuple[list[str], Indices]:
+    """Give a new key's values to the earlier one that differs only in letter case, unless some object has both."""
+    firsts: dict[str, int] = {}
+    kept, absent = [], len(children.keys)
+    for index, name in enumerate(names):
+        first = firsts.setdefault(name.casefold(), index)
+        if first == index or name in known or not may_merge(name) or (table[[first, index]] < absent).all(axis=0).any():
+            kept.append(index)
+        else:
+            table[first] = np.minimum(table[first], table[index])
+    return (names, table) if len(kept) == len(names) else ([names[index] for index in kept], table[kept])
 
 
 def hash_members(children: Children, keep: Mask | bool = True) -> Indices:

@@ -26,6 +26,7 @@ from recordmill.transforms.read.formats.json.keys import (
     find_members,
     hash_members,
     keys_of,
+    merge_spellings,
 )
 from recordmill.transforms.read.formats.json.objects import members_of
 from recordmill.transforms.read.formats.json.scanner import Children
@@ -105,7 +106,9 @@ def _rows(texts: Spans, position: Indices, read_plan: ReadPlan, *, hashed: bool 
         columns[_OTHER_KEYS] = number_array(hashes, hashes != 0)
     bounds = np.stack([texts.starts, texts.ends], axis=1).ravel()
     originals = text_array(bounds, texts.data, BINARY) if len(texts) else pa.array([], BINARY)
-    return Rows(dict(columns), position, faults, originals, np.arange(0, len(bounds), 2), untyped)
+    return Rows(
+        dict(columns), position, faults, originals, np.arange(0, len(bounds), 2), untyped, sorted(usage.warnings)
+    )
 
 
 def _find_columns(children: Children, usage: Usage) -> tuple[list[str], Indices, Indices]:
@@ -120,8 +123,12 @@ def _find_columns(children: Children, usage: Usage) -> tuple[list[str], Indices,
         names = [*common, *filter(usage.column, rare)]
     names = [name for name in dict.fromkeys(names) if name != FILE_COLUMN]
     if read_plan.seen and read_plan.columns is None and usage.takes_every_key:
-        return find_members(children, names, lambda key: key != FILE_COLUMN)
-    return find_members(children, names, usage.is_awaited_spelling if usage.awaits_spellings else None)
+        names, table, which = find_members(children, names, lambda key: key != FILE_COLUMN)
+    else:
+        wanted = usage.is_awaited_spelling if usage.awaits_spellings else None
+        names, table, which = find_members(children, names, wanted)
+    # Only keys that follow the plan's own are dropped, so `which` still holds for those.
+    return *merge_spellings(children, names, table, read_plan.seen, usage.is_inexact), which
 
 
 def _changed_types(rows: Rows, read_plan: ReadPlan) -> ColumnTypes:
