@@ -18,24 +18,25 @@ def with_split_steps(spec: Spec, source: Branch, steps: Sequence[Step], key: Spl
     """Put in the steps that assign splits, and have the sources note the key's typed columns as they were read."""
     assert spec.splits is not None
     hashed = {part.as_read for part in key.parts if part.as_read and not spec.splits.column}
-    earlier = list(steps[: key.place])
+    earlier, uuids = list(steps[: key.place]), source.read_plan.uuids
     for index, step in enumerate(earlier):
         if step.branch and step.second_source:
             theirs = {name for name in step.branch.read_plan.types if step.second_source.prefix + name in hashed}
             theirs = {name for name in theirs if step.adds is None or step.second_source.prefix + name in step.adds}
             earlier[index] = step.with_branch(_noting(step.branch, theirs))
+            uuids |= {(step.second_source.prefix + name, *below) for name, *below in step.branch.read_plan.uuids}
     typed = source.read_plan.types.keys()
     source = _noting(source, typed & hashed if key.parts else set(typed))
     names = tuple(column.name for column in key.columns)
     later = [step.replaced(split_columns=names) if step.opaque else step for step in steps[key.place :]]
     if key.stratum is None:
-        return source, [*earlier, AssignSplits(spec.splits, key.parts, spec), *later]
+        return source, [*earlier, AssignSplits(spec.splits, key.parts, spec).replaced(uuids=uuids), *later]
     between, rest = later[: key.stratum.index - key.place], later[key.stratum.index - key.place :]
     for step in between:
         if step.effect is RowEffect.MERGED:
             raise SpecError(f"this column must be there before {step.stage.name}", ("splits", "stratify"))
     hashing, dividing = HashSplitKey(spec.splits, key.parts, spec), Stratify(spec.splits, key.stratum.name, spec)
-    return source, [*earlier, hashing, *between, dividing, *rest]
+    return source, [*earlier, hashing.replaced(uuids=uuids), *between, dividing, *rest]
 
 
 def with_split_names(spec: Spec, steps: Sequence[Step], read_plan: ReadPlan) -> list[Step]:

@@ -10,7 +10,7 @@ from recordmill.schemas.errors import InputError, Location, unknown
 from recordmill.schemas.output import Limits
 from recordmill.transforms.accounting.stages import READ, Stage
 from recordmill.transforms.kernels.arrays import Indices
-from recordmill.transforms.read.fields import FieldUse
+from recordmill.transforms.read.fields import FieldPath, FieldUse
 from recordmill.transforms.read.parts import InputFile, Part
 from recordmill.transforms.rows.cells.convert import Cells
 from recordmill.transforms.rows.faults import Fault
@@ -43,6 +43,8 @@ class ReadPlan:
     """What `peek` found, for formats whose batches might otherwise differ in type."""
     fields: FieldUse | None = None
     """Where batches must have the types in `seen`. None if that is not checked."""
+    uuids: frozenset[FieldPath] = frozenset()
+    """The columns and fields that the first file stores as UUIDs."""
     depths: dict[str, int] = field(default_factory=dict)
     """How many levels of lists the spec takes a column to have, where it says."""
     opaque: bool = False
@@ -110,6 +112,10 @@ class Reader:
         An empty dict says that nothing is known, and None that the file is empty and the next one should be tried.
         """
         return next(iter(self.read([Part(file)])), None)
+
+    def uuids(self, files: Sequence[InputFile]) -> frozenset[FieldPath]:
+        """Return the columns and fields that are stored as UUIDs."""
+        return frozenset()
 
     def divisible(self, file: InputFile) -> bool:
         """Return whether `settle` can turn byte ranges of this file into parts."""

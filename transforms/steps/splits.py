@@ -16,6 +16,7 @@ from recordmill.schemas.vocabularies import VocabularyOptions
 from recordmill.transforms.kernels.arrays import STRING, Indices, is_list, items_of, leaf_type, list_array, valid_of
 from recordmill.transforms.kernels.hashing import combine, hash_keys, hash_named, hash_values
 from recordmill.transforms.read.columns import ColumnUse
+from recordmill.transforms.read.fields import FieldPath
 from recordmill.transforms.read.reader import FILE_COLUMN
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.cells.convert import convert
@@ -23,6 +24,7 @@ from recordmill.transforms.rows.faults import faults_at
 from recordmill.transforms.rows.fingerprints import fingerprints, uniform
 from recordmill.transforms.rows.notes import as_read_note, column_as_read
 from recordmill.transforms.rows.shared import unshare
+from recordmill.transforms.rows.uuids import with_uuid_bytes
 from recordmill.transforms.steps.lineage import KnownColumns
 from recordmill.transforms.steps.step import Context, Step
 from recordmill.transforms.text.ids import as_texts
@@ -55,6 +57,8 @@ class AssignSplits(Step):
     """Divides rows by a hash of the key or, without one, of all the source's columns; or by `splits.column`."""
 
     assigns_splits = True
+    uuids: frozenset[FieldPath] = frozenset()
+    """The columns and fields that hold UUIDs, which are hashed by their bytes however a file stores them."""
 
     def __init__(self, options: Splits, parts: Sequence[KeyPart], spec: Spec) -> None:
         super().__init__(options, ("splits",), spec)
@@ -108,7 +112,7 @@ class AssignSplits(Step):
                     "`x + 0`, and name that one as `splits.key`"
                 )
             return as_read
-        return fingerprints(column, self._decimal)
+        return fingerprints(with_uuid_bytes(column, (part.as_read or part.column,), self.uuids), self._decimal)
 
 
 def upper_shares(options: Splits) -> np.ndarray:

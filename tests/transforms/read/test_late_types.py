@@ -3,6 +3,7 @@
 import gzip
 import json
 import random
+import uuid
 from datetime import date, datetime
 from decimal import Decimal
 
@@ -397,3 +398,37 @@ def test_an_empty_npz_file_changes_no_type(mill):
     np.savez(mill.folder / "2.npz", x=[])
     spec = {"source": {"format": "npz", "path": "*.npz"}, "steps": derive(v="'v' || x"), "features": {"v": "string"}}
     assert convert(mill, spec).values("v") == ["v7"]
+
+
+def test_a_key_read_as_json_leaves_the_other_fields_alone(mill, any_cuts):
+    rows = [{"m": {"z": 1}}] * HEAD + [{"m": {"a": {"b": 1}, "z": 2**64}}, {"m": {"a": {"c": 2}}}]
+    built = convert(mill, json_spec(mill, rows, derive(v="m ->> 'a'"), {"v": TEXT}))
+    assert built.values("v") == [None] * HEAD + ['{"b":1,"c":null}', '{"b":null,"c":2}']
+
+
+@pytest.mark.parametrize(
+    ("steps", "key"),
+    [
+        ([], {}),
+        ([{"filter": "u IS NOT NULL OR l[1].id IS NULL"}], {}),
+        ([], {"key": ["u", "l"]}),
+        (derive(copy="u"), {"key": ["copy"]}),
+        ([{"group": {"by": "u"}}, *derive(k="k[1]")], {}),
+    ],
+)
+def test_uuids_have_the_splits_of_their_bytes(mill, steps, key):
+    def splits(kind):
+        ids = pa.array([None, *(uuid.UUID(int=row * 7**40).bytes for row in range(HEAD))], kind)
+        lists = pa.ListArray.from_arrays(range(HEAD + 2), pa.StructArray.from_arrays([ids], ["id"]))
+        spec = parquet_spec(mill, [{"k": range(HEAD + 1), "u": ids, "l": lists}], steps, {"k": "int64"})
+        return convert(mill, spec | {"splits": {"fractions": {"train": 0.5, "test": 0.5}, **key}}).split_of("k")
+
+    assert splits(pa.uuid()) == splits(pa.binary(16))
+
+
+@pytest.mark.parametrize("kinds", [(pa.uuid(), pa.binary(16)), (pa.binary(16), pa.uuid())])
+def test_a_uuid_equals_its_bytes_in_another_file(mill, kinds):
+    value = uuid.UUID(int=7**40).bytes
+    tables = [{"k": [1], "u": pa.array([value], kind)} for kind in kinds]
+    assert len(convert(mill, parquet_spec(mill, tables, [{"dedupe": ["u"]}], {"k": "int64"})).records) == 1
+    assert convert(mill, parquet_spec(mill, tables, [], {"u": "bytes"})).column("u") == [[value]] * 2

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -12,7 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from recordmill.schemas.errors import InputError
-from recordmill.transforms.kernels.arrays import canonical, canonical_type, leaf_type
+from recordmill.transforms.kernels.arrays import BINARY, canonical, canonical_type, leaf_type
+from recordmill.transforms.read.fields import FieldPath
 from recordmill.transforms.read.formats.parquet_sizes import BatchSizes
 from recordmill.transforms.read.formats.table_types import FileTypes
 from recordmill.transforms.read.formats.tables import is_packed, open_seekable
@@ -21,6 +22,7 @@ from recordmill.transforms.read.reader import FILE_COLUMN, ColumnTypes, Reader, 
 from recordmill.transforms.read.widening import Widened
 from recordmill.transforms.rows.cells.exact import cast_exactly
 from recordmill.transforms.rows.faults import Fault
+from recordmill.transforms.rows.uuids import uuid_paths
 
 _SIGNATURE = b"PAR1"
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
@@ -38,6 +40,13 @@ class ParquetReader(Reader):
             with self._open(file.path) as (parquet, _):
                 found = _file_types(file, parquet, read_plan).widened(parquet.metadata.num_rows)
             yield found
+
+    def uuids(self, files: Sequence[InputFile]) -> frozenset[FieldPath]:
+        file = next((file for file in files if file.size), None)
+        if file is None:
+            return frozenset()
+        with self._open(file.path) as (parquet, _):
+            return frozenset(path for field in parquet.schema_arrow for path in uuid_paths((field.name,), field.type))
 
     def divisible(self, file: InputFile) -> bool:
         return not is_packed(file.path, _SIGNATURE)
@@ -62,7 +71,7 @@ class ParquetReader(Reader):
                 coarse = reopen(coerce_int96_timestamp_unit="us") if fragile else None
                 micros = coarse and coarse.iter_batches(step, [index], fragile, False)
                 for batch in parquet.iter_batches(step, [index], names, False):
-                    columns, faults = {name: canonical(batch[name]) for name in names}, []
+                    columns, faults = {name: self._column(types.names[name], batch[name]) for name in names}, []
                     for column in columns.values():
                         column.validate(full=True)  # Parquet's reader does not check that strings are UTF-8.
                     if micros:
@@ -72,6 +81,15 @@ class ParquetReader(Reader):
                     sizes.last, done = batch, done + len(batch)
                 if done != before + count:
                     raise InputError(f"{file.path} is damaged: a group of {count} rows holds {done - before}")
+
+    def _column(self, name: str, stored: pa.Array) -> pa.Array:
+        """Return a column in its canonical type. UUIDs stay bytes where the plan has bytes, or no such column."""
+        read_plan = self.read_plan
+        if read_plan.fields is not None and leaf_type(read_plan.seen.get(name, BINARY)) == BINARY:
+            return canonical(stored.cast(canonical_type(stored.type, uuid=BINARY)))
+        if stored.type == pa.binary(16) and (name,) in read_plan.uuids:
+            stored = pa.ExtensionArray.from_storage(pa.uuid(), stored)
+        return canonical(stored)
 
     def _names(self, path: str, names: list[str], types: FileTypes) -> list[str]:
         """Return the columns to read, as the file spells them."""

@@ -7,6 +7,7 @@ from recordmill.transforms.steps.field_trace import NO_PATHS, FieldTrace, Paths
 from recordmill.transforms.steps.sql.tree import Node, children_of, expression_of, function_of, nodes_in, parse
 
 _EXTRACTS = {"array_extract", "struct_extract", "list_extract", "list_element"}
+_JSON_EXTRACTS = {"->>", "json_extract", "json_extract_string"}
 _SLICES = {"array_slice", "list_slice", "list_reverse", "array_reverse", "flatten"}
 _GATHERS = {"operator_coalesce", "list_value", "list_pack", "list_concat", "list_cat", "array_concat", "array_cat"}
 _GLANCES = {"operator_is_null", "operator_is_not_null", "len", "length", "array_length"}
@@ -41,6 +42,9 @@ def _value(node: Node, scope: Mapping[str, Paths], trace: FieldTrace) -> Paths:
     if not operands:
         return NO_PATHS
     first, rest = _value(operands[0], scope, trace), operands[1:]
+    if action in _JSON_EXTRACTS and len(rest) == 1 and (key := _text_of(rest[0])) and key.isidentifier():
+        trace.use_whole(frozenset((*path, key) for path in first))
+        return NO_PATHS
     if action == "if":
         return NO_PATHS.union(*(_value(operand, scope, trace) for operand in rest))
     if action in _GATHERS:
