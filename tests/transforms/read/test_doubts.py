@@ -7,7 +7,7 @@ import pytest
 from recordmill.pipeline.draft.draft import draft_spec
 from recordmill.schemas import InputError
 from support.direct import convert
-from support.specs import csv_source, python_step
+from support.specs import csv_source, jsonl_source, python_step
 
 
 def test_a_file_of_crs_with_one_lf_is_warned_of(mill):
@@ -77,3 +77,10 @@ def test_a_default_is_no_label_outside_train(mill):
     source = csv_source(mill, "label,part", [(0, "train"), (1, "train"), ("", "test")])
     spec = {"source": source, "features": {"label": {"type": "int64", "default": -1}}}
     assert mill.build(spec | {"splits": {"column": "part", "names": ["train", "test"]}}).manifest["warnings"] == []
+
+
+def test_a_json_key_in_another_letter_case_is_warned_of(mill):
+    source = jsonl_source(mill, [{"word": "a", "Word": "x"}, {"ward": "c"}, {"WORD": "b"}])
+    outcome = convert(mill, {"source": source, "features": {"word": {"type": "string", "optional": True}}})
+    assert outcome.values("word") == ["a", None, None]
+    assert outcome.warnings == ["some rows have the key 'WORD' in place of 'word', which is therefore missing in them"]

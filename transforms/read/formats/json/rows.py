@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from recordmill.schemas.errors import InputError
 from recordmill.transforms.kernels.arrays import (
@@ -13,6 +14,7 @@ from recordmill.transforms.kernels.arrays import (
     Indices,
     count_leaves,
     leaf_type,
+    mask_of,
     number_array,
     text_array,
     with_leaf_type,
@@ -82,6 +84,7 @@ def _rows(texts: Spans, position: Indices, read_plan: ReadPlan, *, hashed: bool 
     columns, untyped = {}, {}
     try:
         names, table, which = _find_columns(children, usage)
+        usage.warnings.update(_other_spellings(children, names, table, which, usage))
         for name, rows in zip(names, table, strict=True):
             floor, declared = read_plan.seen.get(name), read_plan.types.get(name)
             if name in read_plan.options.lists:
@@ -129,6 +132,27 @@ def _find_columns(children: Children, usage: Usage) -> tuple[list[str], Indices,
         names, table, which = find_members(children, names, wanted)
     # Only keys that follow the plan's own are dropped, so `which` still holds for those.
     return *merge_spellings(children, names, table, read_plan.seen, usage.is_inexact), which
+
+
+def _other_spellings(
+    children: Children, names: list[str], table: Indices, which: Indices, usage: Usage
+) -> Iterator[str]:
+    """Warn of rows that lack a used key but have it in another letter case, since their value is taken as missing."""
+    keys = children.keys
+    lacking = {name: absent for name, absent in zip(names, table == len(keys), strict=True) if absent.any()}
+    by_folded = {name.casefold(): name for name in lacking if usage.column(name)}
+    if not by_folded:
+        return
+    others = np.flatnonzero(which < 0)
+    others = others[np.isin(keys.ends[others] - keys.starts[others], [len(name.encode()) for name in lacking])]
+    spellings = keys[others].to_array(BINARY)
+    for key in pc.unique(spellings):
+        spelling = key.as_py().decode(errors="replace")
+        name = by_folded.get(spelling.casefold(), spelling)
+        if name != spelling:
+            rows = np.searchsorted(children.offsets, others[mask_of(pc.equal(spellings, key))], side="right") - 1
+            if lacking[name][rows].any():
+                yield f"some rows have the key {spelling!r} in place of {name!r}, which is therefore missing in them"
 
 
 def _changed_types(rows: Rows, read_plan: ReadPlan) -> ColumnTypes:
