@@ -161,7 +161,7 @@ def test_a_member_can_be_read_by_its_path_alone_and_a_changed_archive_is_read_an
 
 def test_names_that_lead_outside_are_only_names(mill):
     path = mill.write("in/a.tar.gz", packed_as("tar.gz", {"../up.txt": b"up\n", f"{mill.folder}/abs.txt": b"abs\n"}))
-    assert (lines_in(path, "../*"), lines_in(path)) == (["up"], ["abs"])
+    assert (lines_in(path, "../*"), lines_in(path)) == (["up"], ["up", "abs"])
     assert [each.name for each in mill.folder.rglob("*")] == ["in", "a.tar.gz"]
 
 
