@@ -8,7 +8,7 @@ from recordmill.schemas.base import Misplaced, Model
 from recordmill.schemas.errors import unknown
 
 Splitter = Literal["whitespace", "words", "characters", "jieba", "none"]
-Role = Literal["pad", "unknown", "start", "end", "number"]
+Role = Literal["pad", "unknown", "start", "end", "number", "mask"]
 SPELLINGS: dict[Role, str] = {"pad": "<pad>", "unknown": "<unk>", "start": "<s>", "end": "</s>", "number": "<num>"}
 
 _COUNTING_KEYS = ("size", "min_count", "order", "reserved", "stable")
@@ -103,4 +103,4 @@ class VocabularyOptions(Model):
         return self.unknown.buckets if isinstance(self.unknown, UnknownBuckets) else 0
 
     def spelling(self, role: Role) -> str:
-        return self.special.get(role, SPELLINGS[role])
+        return self.special.get(role, SPELLINGS.get(role, "<mask>"))

@@ -19,7 +19,7 @@ from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.steps.analysis import Analysis, Observation
 from recordmill.transforms.steps.token_files import read_tokens
 from recordmill.transforms.storage import storage
-from recordmill.transforms.text.counting import CountingRules, TokenCounts, merge_counts, rank
+from recordmill.transforms.text.counting import CountingRules, TokenCounts, is_masked, merge_counts, rank
 from recordmill.transforms.text.files import check_distinct, given_vocabulary, load_vocabulary, save_vocabulary
 from recordmill.transforms.text.vocabulary import Vocabulary
 
@@ -32,7 +32,7 @@ def analysis_name(vocabulary: str) -> str:
 
 def vocabulary_analyses(spec: Spec) -> list[Analysis]:
     return [
-        CountedVocabulary(name, spec) if options.counted else GivenVocabulary(name, options, spec.origin.folder)
+        CountedVocabulary(name, spec) if options.counted else GivenVocabulary(name, spec)
         for name, options in spec.vocabularies.items()
     ]
 
@@ -78,12 +78,13 @@ class _VocabularyAnalysis(Analysis):
 class GivenVocabulary(_VocabularyAnalysis):
     """Reads its tokens or its model when the plan is made."""
 
-    def __init__(self, vocabulary: str, options: VocabularyOptions, folder: str) -> None:
+    def __init__(self, vocabulary: str, spec: Spec) -> None:
+        options, folder = spec.vocabularies[vocabulary], spec.origin.folder
         super().__init__(vocabulary, options)
         with located("vocabularies", vocabulary):
             check_distinct(options.tokens or [], "item")
             tokens = options.tokens if options.file is None else read_tokens(storage.resolve(folder, options.file))
-            self._given = given_vocabulary(options, folder, tokens)
+            self._given = given_vocabulary(options, folder, tokens, masked=is_masked(spec, vocabulary))
 
     def finish(self, parts: Iterable[pa.Table]) -> Vocabulary:
         return self._given

@@ -31,6 +31,10 @@ _MOST_TOKENS, _MOST_BYTES = 1 << 20, 32 << 20
 """A worker hands on a vocabulary's counts when they pass either size."""
 
 
+def is_masked(spec: Spec, name: str) -> bool:
+    return any(step.kind == "mask" and step.options.vocabulary == name for step in spec.steps)
+
+
 @dataclass(frozen=True)
 class CountingRules:
     """These rules say how a vocabulary is made from counts."""
@@ -39,10 +43,11 @@ class CountingRules:
     reserved: list[str]
     parent: Vocabulary | None = None
     """What a `stable` vocabulary extends."""
+    masked: bool = False
 
     @classmethod
     def of(cls, spec: Spec, name: str) -> "CountingRules":
-        return cls(spec.vocabularies[name], spec.reserved_tokens(name))
+        return cls(spec.vocabularies[name], spec.reserved_tokens(name), masked=is_masked(spec, name))
 
     @property
     def every_split(self) -> bool:
@@ -110,7 +115,9 @@ def rank(tables: Iterable[pa.Table], rules: CountingRules) -> Vocabulary:
     if options.tokenizer is not None:
         first_counts[:reserved] = 0
     tokens = pa.concat_arrays([first, canonical(new["token"])])
-    return Vocabulary.of(options, tokens, reserved=reserved, counts=np.concatenate([first_counts, new["count"]]))
+    all_counts = np.concatenate([first_counts, new["count"]])
+    masked = rules.masked and options.spelling("mask") in rules.reserved
+    return Vocabulary.of(options, tokens, masked=masked, reserved=reserved, counts=all_counts)
 
 
 def _as_table(table: TokenTable) -> pa.Table:

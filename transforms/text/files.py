@@ -20,7 +20,9 @@ from recordmill.transforms.text.vocabulary import Vocabulary
 FOLDER = "vocabularies"
 
 
-def given_vocabulary(options: VocabularyOptions, folder: str, tokens: list[str] | None) -> Vocabulary:
+def given_vocabulary(
+    options: VocabularyOptions, folder: str, tokens: list[str] | None, *, masked: bool = False
+) -> Vocabulary:
     """Return the vocabulary of a pretrained tokenizer, whose path is relative to `folder`, or else of `tokens`."""
     if isinstance(options.tokenizer, Pretrained):
         content = fetch_model(options.tokenizer, folder)
@@ -28,6 +30,8 @@ def given_vocabulary(options: VocabularyOptions, folder: str, tokens: list[str] 
         vocabulary = Vocabulary.of(options, pa.array(model.tokens(), STRING), model_file=content)
         named = {role: vocabulary.require(role, "`special`") for role in options.special}
         own = model.special(fetch_settings(options.tokenizer, folder))
+        if not masked:
+            own.ids.pop("mask", None)
         vocabulary = replace(
             vocabulary,
             special=own.ids | named,
@@ -35,7 +39,7 @@ def given_vocabulary(options: VocabularyOptions, folder: str, tokens: list[str] 
             unknown_is_nominal=own.unknown_is_nominal and "unknown" not in named,
         )
     else:
-        vocabulary = Vocabulary.of(options, pa.array(tokens, STRING))
+        vocabulary = Vocabulary.of(options, pa.array(tokens, STRING), masked=masked)
     for role in options.special:
         vocabulary.require(role, "`special`")
     return vocabulary

@@ -12,14 +12,20 @@ import numpy as np
 
 from recordmill.schemas.errors import SpecError
 from recordmill.schemas.vocabularies import Pretrained, Role
-from recordmill.transforms.kernels.arrays import Indices, offsets_from
+from recordmill.transforms.kernels.arrays import Indices, Mask, offsets_from
 from recordmill.transforms.runtime.extras import require_extra
 from recordmill.transforms.text.special import SpecialIds, special_ids
+
+_WORD_START = "\u2581"
+_BYTE_LEVEL_SPACES = "ĠĊĉč"
+"""How a byte-level tokenizer spells a space, a line feed, a tab and a carriage return."""
 
 
 class Model(Protocol):
     def tokens(self) -> list[str]: ...
     def special(self, settings: Mapping[str, Any]) -> SpecialIds: ...
+    def control_ids(self) -> list[int]: ...
+    def continues_word(self) -> Mask | None: ...
     def encode(self, texts: list[str]) -> list[list[int]]: ...
     def decode(self, ids: list[int]) -> str: ...
 
@@ -37,6 +43,24 @@ class _HuggingFace:
 
     def special(self, settings: Mapping[str, Any]) -> SpecialIds:
         return special_ids(json.loads(self._content), settings, self.tokens())
+
+    def control_ids(self) -> list[int]:
+        return [index for index, token in self._tokenizer.added_tokens.items() if token.special]
+
+    def continues_word(self) -> Mask | None:
+        description, tokens = json.loads(self._content), self.tokens()
+        model = description.pop("model")
+        parts = json.dumps({name: part for name, part in description.items() if name != "added_tokens"})
+        if prefix := model.get("continuing_subword_prefix"):
+            continues = _start_with(tokens, prefix)
+        elif model.get("byte_level") or '"ByteLevel"' in parts:
+            continues = ~_start_with(tokens, *_BYTE_LEVEL_SPACES)
+        elif '"Metaspace"' in parts or json.dumps(_WORD_START) in parts:
+            continues = ~_start_with(tokens, _WORD_START)
+        else:
+            return None
+        continues[list(self._tokenizer.added_tokens)] = False
+        return continues
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         encodings = self._tokenizer.encode_batch(texts, add_special_tokens=False, padding=None, truncation=None)
@@ -65,11 +89,21 @@ class _SentencePiece:
         }
         return SpecialIds({role: index for role, index in ids.items() if index >= 0})
 
+    def control_ids(self) -> list[int]:
+        return np.flatnonzero(self._model.is_control(list(range(self._model.get_piece_size())))).tolist()
+
+    def continues_word(self) -> Mask | None:
+        return ~_start_with(self.tokens(), _WORD_START)
+
     def encode(self, texts: list[str]) -> list[list[int]]:
         return self._model.encode(texts, num_threads=1) if texts else []
 
     def decode(self, ids: list[int]) -> str:
         return self._model.decode(ids)
+
+
+def _start_with(tokens: list[str], *prefixes: str) -> Mask:
+    return np.array([token.startswith(prefixes) for token in tokens])
 
 
 def open_model(options: Pretrained, content: bytes) -> Model:

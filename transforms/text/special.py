@@ -16,12 +16,14 @@ _USUAL_SPELLINGS: dict[Role, tuple[str, ...]] = {
     "unknown": ("[UNK]", "<unk>"),
     "start": ("[CLS]", "<s>", "<bos>", "<|begin_of_text|>", "<|startoftext|>", "<|endoftext|>"),
     "end": ("[SEP]", "</s>", "<eos>", "<|end_of_text|>", "<|endoftext|>"),
+    "mask": ("[MASK]", "<mask>"),
 }
 _SETTINGS: dict[Role, tuple[str, ...]] = {
     "pad": ("pad_token",),
     "unknown": ("unk_token",),
     "start": ("bos_token", "cls_token"),
     "end": ("eos_token", "sep_token"),
+    "mask": ("mask_token",),
 }
 
 

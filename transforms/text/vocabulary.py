@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from recordmill.schemas.errors import SpecError
-from recordmill.schemas.vocabularies import SPELLINGS, Pretrained, Role, UnknownBuckets, VocabularyOptions
-from recordmill.transforms.kernels.arrays import STRING, Indices, mask_of
+from recordmill.schemas.vocabularies import Pretrained, Role, UnknownBuckets, VocabularyOptions
+from recordmill.transforms.kernels.arrays import STRING, Indices, Mask, mask_of
 from recordmill.transforms.kernels.spans import Spans
 from recordmill.transforms.text.pretrained import Model, open_model
 from recordmill.transforms.text.table import TokenTable
@@ -35,9 +35,16 @@ class Vocabulary:
     """Whether the model only calls a token such as <|endoftext|> its unknown one. In a text, that token is known."""
 
     @classmethod
-    def of(cls, options: VocabularyOptions, tokens: pa.Array, **others: Any) -> "Vocabulary":
-        """Return a vocabulary of `tokens`, whose special tokens are found by their spelling."""
-        roles = [role for role in SPELLINGS if role != "number" or options.digits == "token"]
+    def of(cls, options: VocabularyOptions, tokens: pa.Array, *, masked: bool = False, **others: Any) -> "Vocabulary":
+        """Return a vocabulary of `tokens`, whose special tokens are found by their spelling.
+
+        The mask token is one of them only if the options name it or the ids are to be `masked`.
+        """
+        roles: list[Role] = ["pad", "unknown", "start", "end"]
+        if options.digits == "token":
+            roles.append("number")
+        if masked or "mask" in options.special:
+            roles.append("mask")
         spellings = pa.array([options.spelling(role) for role in roles], STRING)
         ids = np.flatnonzero(pc.is_in(tokens, spellings).to_numpy(zero_copy_only=False))
         found = {tokens[index].as_py(): int(index) for index in ids[::-1]}
@@ -72,6 +79,22 @@ class Vocabulary:
         return open_model(tokenizer, self.model_file) if isinstance(tokenizer, Pretrained) and self.model_file else None
 
     @functools.cached_property
+    def all_special_ids(self) -> Indices:
+        """Return the sorted ids that stand for no text: the roles but <num>, reserved tokens and a model's own."""
+        ids = {*self.special.values(), *(self.model.control_ids() if self.model else ())}
+        if self.options.tokenizer is not None:
+            ids.update(range(self.reserved))
+        return np.array(sorted(ids - {self.special.get("number")}), np.int64)
+
+    @functools.cached_property
+    def continues_word(self) -> Mask | None:
+        """Return for each id whether it continues the word before it, or None if the tokens do not tell."""
+        continues = self.model.continues_word() if self.model else None
+        if continues is not None:
+            continues[self.all_special_ids] = False
+        return continues
+
+    @functools.cached_property
     def table(self) -> TokenTable:
         """Return a table of the id of every token that text can spell.
 
@@ -91,6 +114,9 @@ class Vocabulary:
         return np.flatnonzero(mask_of(pc.or_(is_empty, pc.match_substring_regex(self.tokens, _NOT_IN_A_LINE))))
 
     def require(self, role: Role, purpose: str) -> int:
+        if role == "mask" and role not in self.special and self.model and role in (own := self.model.special({}).ids):
+            # A borrowed vocabulary has not noted its mask token if its own dataset had no use for one.
+            return own[role]
         if role not in self.special:
             raise SpecError(
                 f"{purpose} needs the token {self.options.spelling(role)!r}, which the vocabulary lacks; "
