@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from recordmill.schemas.features import FeatureType, RawType
-from recordmill.schemas.steps import IdOptions
+from recordmill.schemas.id_steps import IdOptions
 from recordmill.schemas.vocabularies import Role
 
 FORMAT_VERSION = 1

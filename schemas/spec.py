@@ -9,10 +9,11 @@ from pydantic import Field, PrivateAttr, model_validator
 from recordmill.schemas.base import Misplaced, Model, Name
 from recordmill.schemas.errors import Location, unknown
 from recordmill.schemas.features import Feature, Features
+from recordmill.schemas.id_steps import ToIds
 from recordmill.schemas.output import Checks, Limits, Output, Splits
 from recordmill.schemas.sources import Source
-from recordmill.schemas.steps import StepSpec, ToIds
-from recordmill.schemas.vocabularies import SPELLINGS, Role, VocabularyOptions
+from recordmill.schemas.steps import StepSpec
+from recordmill.schemas.vocabularies import Role, VocabularyOptions
 
 
 @dataclass(frozen=True)
@@ -144,5 +145,6 @@ class Spec(Model):
             "start": any(use.start for use in uses),
             "end": any(use.end for use in uses),
             "number": options.digits == "token",
+            "mask": any(step.kind == "mask" and step.options.vocabulary == name for step in self.steps),
         }
-        return list(dict.fromkeys(options.spelling(role) for role in SPELLINGS if used[role]))
+        return list(dict.fromkeys(options.spelling(role) for role in used if used[role]))

@@ -2,46 +2,18 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model_validator
 
 from recordmill.schemas.base import Columns, Misplaced, Model, Sql, listed
 from recordmill.schemas.errors import unknown
 from recordmill.schemas.fitted_steps import Bucketize, Fill, Hash, Scale
+from recordmill.schemas.id_steps import IdOptions as IdOptions
+from recordmill.schemas.id_steps import ToIds as ToIds
+from recordmill.schemas.id_steps import Tokenize
 from recordmill.schemas.load import Load
 from recordmill.schemas.sampling_steps import Resample, Window
 from recordmill.schemas.sources import Source
 from recordmill.schemas.step_files import StepFiles
-
-
-class IdOptions(Model):
-    """How a list of ids is filtered, cut and filled."""
-
-    max_length: PositiveInt | None = None
-    """The most ids, start and end tokens included."""
-    pad: bool = False
-    """Fill to `max_length`."""
-    start: bool = False
-    end: bool = False
-    min_length: NonNegativeInt = 0
-    """Filter out rows with fewer ids, before start and end tokens are added."""
-    max_unknown: float | None = Field(None, ge=0, le=1)
-    """Filter out rows with a larger share of unknown tokens."""
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.pad and self.max_length is None:
-            raise Misplaced("`pad` fills to `max_length`, which is not set", "pad")
-        if self.max_length is not None and self.max_length < self.start + self.end:
-            raise Misplaced("`max_length` leaves no room for the start and end tokens", "max_length")
-        return self
-
-
-class ToIds(IdOptions):
-    """Turn a column into ids."""
-
-    from_: str = Field(alias="from")
-    to: str
-    vocabulary: str
 
 
 class Group(Model):
@@ -107,7 +79,7 @@ class StepSpec(Model):
     """Reject the rows where this is not true."""
     explode: Columns | None = Field(None, min_length=1)
     """A row per item of this list column, or of several lists side by side."""
-    tokenize: ToIds | None = None
+    tokenize: Tokenize | None = None
     lookup: ToIds | None = None
     group: Group | None = None
     join: Join | None = None

@@ -7,8 +7,8 @@ from itertools import islice
 import numpy as np
 
 from recordmill.schemas.base import format_size
+from recordmill.schemas.id_steps import ToIds
 from recordmill.schemas.statistics import Distribution, SplitStatistics
-from recordmill.schemas.steps import ToIds
 from recordmill.transforms.report import charts, tables
 from recordmill.transforms.report.charts import bar, colour
 from recordmill.transforms.report.markup import Content, Html, note, table, tag

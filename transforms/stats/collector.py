@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from recordmill.schemas.features import Feature
+from recordmill.schemas.id_steps import ToIds
 from recordmill.schemas.spec import Spec
 from recordmill.schemas.statistics import Distribution, SplitStatistics, Statistics, TokenStatistics
-from recordmill.schemas.steps import ToIds
 from recordmill.transforms.encode.records import EncodedRecords
 from recordmill.transforms.kernels.arrays import Indices, is_list, numbers_of
 from recordmill.transforms.kernels.hashing import combine
