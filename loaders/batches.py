@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -19,12 +18,10 @@ from recordmill.transforms.tfrecord.decode.shards import arrow_schema, read_shar
 
 def stretch_frames(folder: str, stretch: Stretch) -> Iterator[Frames]:
     for frames in read_shard(folder, stretch.shard):
-        part = slice(max(stretch.start - frames.first, 0), stretch.stop - frames.first)
-        if part.start < min(len(frames), part.stop):
-            yield replace(
-                frames, payloads=frames.payloads[part], offsets=frames.offsets[part], first=frames.first + part.start
-            )
-        if part.stop <= len(frames) and stretch.stop < stretch.shard.records:
+        start, stop = max(stretch.start - frames.first, 0), stretch.stop - frames.first
+        if start < min(len(frames), stop):
+            yield frames.slice(start, stop)
+        if stop <= len(frames) and stretch.stop < stretch.shard.records:
             return
 
 

@@ -1,43 +1,44 @@
 """One shard is written here, with its checksum and index."""
 
-import zlib
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from recordmill.schemas.manifest import HEAD_BYTES, Shard
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.dataset.flushing import start_flush
 from recordmill.transforms.exchange.spool import Block, scratch_spool
-from recordmill.transforms.kernels.arrays import Indices, canonical, data_of, joined_bytes, offsets_from, offsets_of
+from recordmill.transforms.kernels.arrays import Indices, canonical, offsets_of
 from recordmill.transforms.kernels.crc import crc32c
-from recordmill.transforms.kernels.spans import as_bytes
 from recordmill.transforms.storage import storage
+from recordmill.transforms.tfrecord.containers.container import Piece
+from recordmill.transforms.tfrecord.containers.tfrecord import TFRecord, index_lines
 from recordmill.transforms.write.order import RECORD
 from recordmill.transforms.write.sharding import ShardId
 
-_PIECE, _FLUSHED_PIECE = 1 << 20, 16 << 20
-_GZIP_LEVEL = 2
-"""Several times as fast as zlib's default, for files about a tenth larger."""
+_FLUSHED_PIECE = 16 << 20
+
+
+def shard_paths(spec: Spec, shard: ShardId) -> tuple[str, str | None]:
+    """Return the relative path of a shard, and that of its index if it has one."""
+    name = TFRecord(spec.output.compression).shard_name(
+        spec.name, spec.split_names[shard.split], shard.index, shard.count
+    )
+    return name, f"index/{name}.idx" if spec.output.index else None
 
 
 def write_shard(spec: Spec, folder: str, shard: ShardId, blocks: Iterable[tuple[tuple[int, ...], Block]]) -> Shard:
-    """Write the blocks, each with its order, in that order."""
-    gzip = spec.output.compression == "gzip"
-    name = f"{spec.name}-{spec.split_names[shard.split]}.tfrecord-{shard.index:05}-of-{shard.count:05}"
-    path, index = f"{name}.gz" if gzip else name, f"index/{name}.idx" if spec.output.index else None
+    """Write the blocks, each with its order, in that order. The bytes do not depend on `shard` or `folder`."""
+    path, index = shard_paths(spec, shard)
     sizes: list[Indices] = [np.zeros(0, np.int64)]
     with scratch_spool() as spool, storage.open_write(storage.join(folder, path)) as file:
         ordered = [block for _, block in sorted(((o, spool.park(b)) for o, b in blocks), key=lambda pair: pair[0])]
-        pieces = _pieces(ordered, sizes if index else None)
-        size, crc, head_crc = _write(_compressed(pieces) if gzip else pieces, file, local=not storage.is_remote(folder))
+        pieces = TFRecord(spec.output.compression).encode(_framed(ordered, sizes if index else None))
+        size, crc, head_crc = _write(pieces, file, local=not storage.is_remote(folder))
     if index:
-        lengths = np.concatenate(sizes)
-        lines = joined_bytes(pa.array(offsets_from(lengths)[:-1]), " ", pa.array(lengths), "\n")
-        storage.write_bytes(storage.join(folder, index), lines)
+        storage.write_bytes(storage.join(folder, index), index_lines(np.concatenate(sizes)))
     return Shard(
         path=path,
         records=sum(map(len, ordered)),
@@ -48,31 +49,17 @@ def write_shard(spec: Spec, folder: str, shard: ShardId, blocks: Iterable[tuple[
     )
 
 
-def _pieces(blocks: list[Block], sizes: list[Indices] | None) -> Iterator[NDArray[np.uint8]]:
-    """Yield the records' bytes, in pieces that stay in the cache between checksum and write."""
+def _framed(blocks: list[Block], sizes: list[Indices] | None) -> Iterator[pa.Array]:
+    """Yield each block's records, add their sizes to `sizes`, and free the block once it is used."""
     for block in blocks:
         framed = canonical(block.load()[RECORD])
-        offsets = offsets_of(framed)
         if sizes is not None:
-            sizes.append(np.diff(offsets))
-        data = data_of(framed)[offsets[0] : offsets[-1]]
-        for start in range(0, len(data), _PIECE):
-            yield data[start : start + _PIECE]
+            sizes.append(np.diff(offsets_of(framed)))
+        yield framed
         block.release()
 
 
-def _compressed(pieces: Iterable[NDArray[np.uint8]]) -> Iterator[NDArray[np.uint8]]:
-    """Yield one gzip stream, with no time in its header. It is fed equal pieces, so that batching cannot change it."""
-    compressor, held = zlib.compressobj(_GZIP_LEVEL, wbits=31), bytearray()
-    for piece in pieces:
-        held += piece.data
-        if len(held) >= _PIECE:
-            yield as_bytes(compressor.compress(held[:_PIECE]))
-            del held[:_PIECE]
-    yield as_bytes(compressor.compress(held) + compressor.flush())
-
-
-def _write(pieces: Iterable[NDArray[np.uint8]], file: BinaryIO, *, local: bool) -> tuple[int, int, int]:
+def _write(pieces: Iterable[Piece], file: BinaryIO, *, local: bool) -> tuple[int, int, int]:
     """Return the file's size, its checksum, and the checksum of its head."""
     size = crc = head_crc = flushed = 0
     for piece in pieces:

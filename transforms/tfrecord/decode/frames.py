@@ -1,6 +1,6 @@
 """This module reads the records of a TFRecord file, and checks both checksums of each."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, BinaryIO
@@ -12,14 +12,14 @@ from recordmill.schemas.base import format_size
 from recordmill.schemas.errors import InputError
 from recordmill.schemas.manifest import Shard
 from recordmill.schemas.output import Limits
-from recordmill.transforms.kernels.arrays import Indices, empty
+from recordmill.transforms.kernels.arrays import Indices, empty, offsets_from
 from recordmill.transforms.kernels.crc import masked_crc
 from recordmill.transforms.kernels.intrinsics import load32, load64
 from recordmill.transforms.kernels.jit import Bytes, OutInts, kernel
 from recordmill.transforms.kernels.spans import Spans, as_bytes
 from recordmill.transforms.storage import storage
 from recordmill.transforms.storage.compression import compression_of, decompressed
-from recordmill.transforms.tfrecord.decode.identity import CheckedShard
+from recordmill.transforms.tfrecord.decode.identity import CheckedShard, reading
 
 BLOCK_BYTES = 2 << 20
 MAX_RECORD_SIZE: int = Limits.model_fields["max_record_size"].default
@@ -32,15 +32,26 @@ class Frames:
     """This holds consecutive records of one file."""
 
     payloads: Spans
-    offsets: Indices
-    """Where each record's frame starts in the file, after any decompression."""
+    offsets: Indices | None
+    """Where each record's frame starts in a TFRecord file, after any decompression."""
     first: int
     """How many records come before these."""
+
+    @classmethod
+    def of(cls, payloads: Sequence[bytes], first: int = 0) -> "Frames":
+        bounds = offsets_from(np.fromiter(map(len, payloads), np.int64, len(payloads)))
+        return cls(Spans(as_bytes(b"".join(payloads)), bounds[:-1], bounds[1:]), None, first)
 
     def __len__(self) -> int:
         return len(self.payloads)
 
+    def slice(self, start: int, stop: int) -> "Frames":
+        offsets = None if self.offsets is None else self.offsets[start:stop]
+        return Frames(self.payloads[start:stop], offsets, self.first + start)
+
     def place(self, index: int) -> str:
+        if self.offsets is None:
+            return f"record {self.first + index + 1}"
         return _place(self.first + index, self.offsets[index])
 
 
@@ -77,6 +88,13 @@ def read_frames(
         raise InputError(f"{path}: {_place(first, offset)}: the file is truncated; it ends within this record")
 
 
+def unframed(frame: bytes) -> bytes | None:
+    """Return the payload of one framed record, or None unless the bytes are just that and both checksums hold."""
+    bounds = empty(len(frame) // _FRAMING + 1)
+    count = _scan(as_bytes(frame), len(frame), bounds)[0]
+    return frame[_HEADER:-4] if count == 1 and bounds[1] == len(frame) else None
+
+
 def _place(before: int, offset: int) -> str:
     return f"record {before + 1}, byte offset {offset}"
 
@@ -94,13 +112,10 @@ def _problem(status: int, before: int, size: int, limit: int) -> str:
 
 @contextmanager
 def _open(path: str, shard: Shard | None) -> Iterator[BinaryIO]:
-    try:
-        with storage.open_read(path) as file:
-            codec = compression_of(path) or _codec_from_content(file)
-            stored: Any = CheckedShard(file, path, shard) if shard else file
-            yield decompressed(stored, codec) if codec else stored
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror or error}") from None
+    with reading(path), storage.open_read(path) as file:
+        codec = compression_of(path) or _codec_from_content(file)
+        stored: Any = CheckedShard(file, path, shard) if shard else file
+        yield decompressed(stored, codec) if codec else stored
 
 
 def _codec_from_content(file: BinaryIO) -> str | None:

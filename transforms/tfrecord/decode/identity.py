@@ -5,6 +5,8 @@ The checksums of its records cannot tell: they also hold for a copy of another s
 
 import io
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 from recordmill.schemas.errors import InputError
@@ -53,10 +55,21 @@ class CheckedShard(io.RawIOBase):
 def check_shard(version_folder: str, shard: Shard, *, whole: bool) -> None:
     """Check a shard that another program will read. Without `whole`, only its size and its head are checked."""
     path = storage.join(version_folder, shard.path)
+    with reading(path), storage.open_read(path) as file:
+        checked = CheckedShard(file, path, shard)
+        while whole and checked.read(1 << 20):
+            pass
+
+
+def check_count(path: str, records: int, shard: Shard) -> None:
+    if records != shard.records:
+        raise InputError(f"{path}: found {records:,} records, but the manifest counts {shard.records:,}")
+
+
+@contextmanager
+def reading(path: str) -> Iterator[None]:
+    """Turn a failure to read a file into an `InputError` that names it."""
     try:
-        with storage.open_read(path) as file:
-            checked = CheckedShard(file, path, shard)
-            while whole and checked.read(1 << 20):
-                pass
+        yield
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
