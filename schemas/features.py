@@ -1,6 +1,7 @@
 """The `features` and `feature_lists` sections."""
 
 import math
+import sys
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
@@ -11,6 +12,8 @@ FeatureType = Literal["int64", "float32", "string", "bytes"]
 RawType = Literal[
     "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "float16", "float32", "float64"
 ]
+Fill = bool | int | float | str
+_LARGEST_FLOAT = {"float16": 65504.0, "float32": 3.4028235e38, "float64": sys.float_info.max}
 
 
 class Packing(Model):
@@ -49,6 +52,8 @@ class Feature(Packing):
     """Leave the feature out where its value is missing."""
     default: Any = None
     """What stands in for a missing value."""
+    fill: Fill | None = None
+    """What the loaders pad its lists with, and give where it is absent."""
     vocabulary: str | None = None
     """The vocabulary whose ids a derived column holds."""
 
@@ -67,7 +72,30 @@ class Feature(Packing):
             raise Misplaced("choose one of `optional` and `default`", "default")
         if self.packed and self.type == "string":
             raise Misplaced("`raw` and `quantize` store numbers, not strings", "type")
+        if self.fill is not None and (wanted := self._wanted_fill(self.fill)):
+            raise Misplaced(f"the fill {self.fill!r} does not fit the feature; give {wanted}", "fill")
         return self
+
+    def _wanted_fill(self, fill: Fill) -> str | None:
+        """Say what a fill must be, if the type in which the loaders give the feature cannot hold this one."""
+        kind = self.raw or ("float32" if self.quantize else self.type)
+        if kind in ("string", "bytes"):
+            return None if isinstance(fill, str) else "text, in quotes"
+        if kind == "bool":
+            return None if fill in (0, 1) else "true or false"
+        is_number = not isinstance(fill, str | bool)
+        if kind in _LARGEST_FLOAT:
+            too_large = isinstance(fill, int | float) and _LARGEST_FLOAT[kind] < abs(fill) < math.inf
+            return None if is_number and not too_large else f"a number within the range of {kind}"
+        bits = int(kind.partition("int")[2])
+        low = 0 if kind.startswith("u") else -(2 ** (bits - 1))
+        fits = is_number and isinstance(fill, int) and low <= fill < low + 2**bits
+        return None if fits else f"an integer from {low} to {low + 2**bits - 1}"
+
+    @property
+    def stored_fill(self) -> Fill | None:
+        """The fill as the manifest has it. JSON has no NaN or infinity, so those are text."""
+        return str(self.fill) if isinstance(self.fill, float) and not math.isfinite(self.fill) else self.fill
 
     @property
     def value_type(self) -> str:
