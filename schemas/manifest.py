@@ -5,11 +5,12 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from recordmill.schemas.features import FeatureType, RawType
+from recordmill.schemas.features import FeatureType, Fill, RawType
 from recordmill.schemas.id_steps import IdOptions
 from recordmill.schemas.vocabularies import Role
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The latest that this release reads. A version states the earliest that can read it."""
 HEAD_BYTES = 64 << 10
 
 
@@ -61,6 +62,8 @@ class FeatureInfo(Stored):
     optional: bool = False
     raw: RawType | None = None
     quantize: tuple[float, float] | None = None
+    fill: Fill | None = None
+    """What the loaders pad it with. NaN and the infinities are text."""
     vocabulary: str | None = None
     ids: IdSource | None = None
     image: bool = False
@@ -125,7 +128,8 @@ class Manifest(Stored):
     parent: str | None = None
     """The version that was current when the build started."""
     record_type: Literal["example", "sequence_example"]
-    compression: Literal["none", "gzip"]
+    format: Literal["tfrecord", "arrayrecord"] = "tfrecord"
+    compression: Literal["none", "gzip", "zstd"]
     rows: RowCounts
     steps: list[StageCounts]
     rejected: dict[str, int] = Field(default_factory=dict)

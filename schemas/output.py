@@ -53,8 +53,10 @@ ShardCount = Annotated[int, Field(ge=1, le=99_999)]
 class Output(Model):
     """How the records are laid out in files."""
 
+    format: Literal["tfrecord", "arrayrecord"] = "tfrecord"
     shuffle: bool = False
-    compression: Literal["none", "gzip"] = "none"
+    compression: Literal["none", "gzip", "zstd"] = "none"
+    """`gzip` goes with TFRecord, and `zstd` with ArrayRecord."""
     shard_size: Size = 128 << 20
     """The most bytes in a shard, before compression."""
     shards: ShardCount | Literal["per_file"] | dict[str, ShardCount] | None = None
@@ -64,6 +66,11 @@ class Output(Model):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        codec = "zstd" if self.format == "arrayrecord" else "gzip"
+        if self.compression not in ("none", codec):
+            raise Misplaced(f"with `format: {self.format}`, the compression is `none` or `{codec}`", "compression")
+        if self.index and self.format == "arrayrecord":
+            raise Misplaced("an ArrayRecord file holds its own index; drop `index`", "index")
         if self.index and self.compression != "none":
             raise Misplaced("an index holds offsets into uncompressed shards; drop `compression`", "index")
         return self

@@ -13,7 +13,7 @@ _OWN_NAME = re.compile(
     rf"/(?P<version>{versions.VERSION_NAME.pattern})(?:/|{re.escape(leases.SUFFIX)}$)"
     rf"|/(?:{versions.CURRENT}|{versions.ROLLBACKS})$"
 )
-_SHARD = re.compile(r"[^/]+\.tfrecord-\d{5}-of-\d{5}(\.gz)?")
+_SHARD = re.compile(r"[^/]+\.(tf|array_)record-\d{5}-of-\d{5}(\.gz)?")
 
 
 def without_outputs(files: Sequence[FileInfo], pattern: str, dataset: str | None) -> list[FileInfo]:

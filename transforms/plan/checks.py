@@ -73,6 +73,7 @@ def _describe(spec: Spec, name: str, lineage: Lineage) -> FeatureInfo:
         optional=feature.optional,
         raw=feature.raw,
         quantize=feature.quantize,
+        fill=feature.stored_fill,
         vocabulary=vocabulary,
         ids=lineage.ids if vocabulary == lineage.vocabulary else None,
         image=lineage.image and feature.type in ("bytes", "string"),

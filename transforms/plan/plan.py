@@ -32,6 +32,7 @@ from recordmill.transforms.steps.analysis import Analysis
 from recordmill.transforms.steps.registry import make_steps
 from recordmill.transforms.steps.step import Branch, Step
 from recordmill.transforms.steps.vocabularies import vocabulary_analyses
+from recordmill.transforms.tfrecord.containers.registry import container_of
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Plan:
 
     @property
     def extras(self) -> dict[str, str]:
-        return _needed_extras(self.last_pass.steps, self.analyses)
+        return _needed_extras(self.spec, self.last_pass.steps, self.analyses)
 
     @property
     def certain_warnings(self) -> list[str]:
@@ -80,7 +81,7 @@ def make_plan(
             steps.append(step.prepared())
     own_analyses = [analysis for step in steps for analysis in step.analyses]
     analyses = {analysis.name: analysis for analysis in (*vocabulary_analyses(spec), *own_analyses)}
-    for extra, purpose in _needed_extras(steps, analyses).items():
+    for extra, purpose in _needed_extras(spec, steps, analyses).items():
         require_extra(extra, purpose)
     source = Branch(read_plan) if read_plan else settle_source(spec, steps, inputs.files, limit, reach)
     lender = StoredRecipe(inputs.lender.folder) if inputs.lender else None
@@ -117,9 +118,11 @@ def make_plan(
     )
 
 
-def _needed_extras(steps: Sequence[Step], analyses: Mapping[str, Analysis]) -> dict[str, str]:
+def _needed_extras(spec: Spec, steps: Sequence[Step], analyses: Mapping[str, Analysis]) -> dict[str, str]:
     """Return the optional dependencies that the workers need, each with what needs it."""
     extras = {extra: step.stage.name for step in steps for extra in step.extras}
+    if container_extra := container_of(spec.output).extra:
+        extras[container_extra] = f"output.format: {spec.output.format}"
     return extras | {extra: name for name, analysis in analyses.items() for extra in analysis.extras()}
 
 

@@ -8,7 +8,6 @@ from typing import Any, NoReturn
 from recordmill.schemas.errors import CheckError, RecordmillError
 from recordmill.schemas.fitted import FITTED, Fitted
 from recordmill.schemas.manifest import (
-    FORMAT_VERSION,
     FeatureInfo,
     InputInfo,
     Manifest,
@@ -38,6 +37,7 @@ from recordmill.transforms.runtime.monitor import monitor_of
 from recordmill.transforms.stats.collector import Key, assemble
 from recordmill.transforms.steps.vocabularies import analysis_name
 from recordmill.transforms.storage import storage
+from recordmill.transforms.tfrecord.containers.registry import container_of
 from recordmill.transforms.write import rejects
 from recordmill.transforms.write.sharding import ShardId, files_with_shards
 
@@ -189,7 +189,7 @@ def _manifest(publication: Publication, results: Results, counts: Counts) -> Man
     stages, artifacts = list(map(counts.of, publication.stages[-1])), dict(results.artifacts)
     rejected, filtered = sum(stage.rejected for stage in stages), sum(stage.filtered for stage in stages)
     return Manifest(
-        format_version=FORMAT_VERSION,
+        format_version=container_of(spec.output).format_version,
         name=spec.name,
         version=publication.destination.version,
         created=publication.destination.started,
@@ -197,6 +197,7 @@ def _manifest(publication: Publication, results: Results, counts: Counts) -> Man
         fingerprint=publication.fingerprint,
         parent=publication.destination.parent,
         record_type="example" if spec.feature_lists is None else "sequence_example",
+        format=spec.output.format,
         compression=spec.output.compression,
         rows=RowCounts(read=stages[0].rows_in, rejected=rejected, filtered=filtered),
         steps=stages,

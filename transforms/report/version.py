@@ -1,6 +1,5 @@
 """What the report reads from a version's folder. Every read is bounded, whatever the size of the dataset."""
 
-import gzip
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ from recordmill.schemas.spec import Spec
 from recordmill.schemas.statistics import SplitStatistics, Statistics
 from recordmill.transforms.kernels.arrays import Indices, canonical, numbers_of
 from recordmill.transforms.storage import storage
+from recordmill.transforms.tfrecord.containers.registry import container_of
 from recordmill.transforms.tfrecord.display import Tokens, stored_tokens
 
 _SPLITS = 4
@@ -56,13 +56,12 @@ class ReportedVersion:
         """The first records of a split, as far as they are small enough."""
         room = _RECORD_BYTES
         for shard in [shard for shard in self.manifest.splits[split].shards if shard.records][:_FILES]:
-            with storage.open_read(storage.join(self.folder, shard.path)) as file:
-                stream = gzip.GzipFile(fileobj=file) if self.manifest.compression == "gzip" else file
-                for _ in range(shard.records):
-                    size = int.from_bytes(stream.read(12)[:8], "little")
-                    if (room := room - size) < 0:
-                        return
-                    yield stream.read(size + 4)[:size]
+            taken = 0
+            for payload in container_of(self.manifest).first_payloads(self.folder, shard, room):
+                room, taken = room - len(payload), taken + 1
+                yield payload
+            if taken < shard.records:
+                return
 
     def rejects(self, each: int) -> dict[str, list[dict[str, Any]]]:
         """Up to `each` rejects a reason, from the heads of the first files. A `row` is the start of its JSON."""

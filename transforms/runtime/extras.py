@@ -14,6 +14,7 @@ MODULES = {
     "gcp": ["gcsfs"],
     "s3": ["s3fs"],
     "torch": ["torch"],
+    "arrayrecord": ["array_record"],
     "dask": ["distributed"],
 }
 """The top-level modules that each extra provides."""
