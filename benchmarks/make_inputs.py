@@ -1,11 +1,13 @@
 #!/usr/bin/env python3
-"""Write the five seeded benchmark inputs. Needs numpy, pandas and pyarrow.
+"""Write the seeded benchmark inputs. Needs numpy, pandas and pyarrow. `corpus` fetches GPT-2's tokenizer from the hub.
 
 make_inputs.py OUT_DIR [--scale 1.0] [--only pairs,table]
 """
 
 import argparse
+import json
 import pickle
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -104,6 +106,44 @@ def clicks(rng, path, rows, words):
     pd.DataFrame(columns).to_csv(path.with_suffix(".tsv"), sep="\t", header=False, index=False)
 
 
+def gpt2_words(tokenizer):
+    """GPT-2's whole words, commonest first, and then a long tail of compounds that it must cut."""
+    ids = json.loads(tokenizer.read_text(encoding="utf-8"))["model"]["vocab"]
+    words = [token[1:] for token in sorted(ids, key=ids.get) if token.startswith("Ġ")]
+    words = [word for word in words if word.isascii() and word.isalpha()]
+    halves = np.random.default_rng(0).integers(0, len(words), (200_000, 2))
+    return np.array(words + [words[first] + words[second].lower() for first, second in halves], object)
+
+
+def documents(rng, path, first_id, rows, words):
+    """Texts of 60 to 4,000 words. A tenth repeat an earlier one, named in `copy_of`, with a word added at each end."""
+    lengths = np.clip(rng.lognormal(5.5, 0.8, rows), 60, 4000).astype(int)
+    drawn = words[zipf(rng, len(words), lengths.sum())]
+    marks = rng.choice(np.array(["", ",", ".", ".\n"], object), len(drawn), p=[0.88, 0.06, 0.05, 0.01])
+    texts = [" ".join(part) for part in np.split(drawn + marks, np.cumsum(lengths)[:-1])]
+    originals = [0]
+    with path.open("w", encoding="utf-8") as file:
+        for row, text in enumerate(texts):
+            if row and rng.random() < 0.1:
+                source = originals[rng.integers(len(originals))]
+                copy_of, text = first_id + source, f"{rng.choice(words)} {texts[source]} {rng.choice(words)}"
+            else:
+                copy_of = -1
+                originals.append(row)
+            file.write(json.dumps({"id": first_id + row, "copy_of": copy_of, "text": text}) + "\n")
+
+
+def corpus(out, parts, scale):
+    """200,000 documents as JSON lines, with the tokenizer beside their folder."""
+    from huggingface_hub import hf_hub_download
+
+    (out / "corpus").mkdir(parents=True, exist_ok=True)
+    words = gpt2_words(shutil.copyfile(hf_hub_download("openai-community/gpt2", "tokenizer.json"), out / "gpt2.json"))
+    rows = int(200_000 * scale / parts)
+    for part in range(parts):
+        documents(np.random.default_rng(part), out / "corpus" / f"part-{part:02}.jsonl", part * rows, rows, words)
+
+
 ROWS = {pairs: 2_000_000, table: 2_000_000, bert: 1_000_000, ratings: 10_000_000, captions: 20_000, clicks: 1_000_000}
 
 
@@ -113,13 +153,14 @@ def main():
     parser.add_argument("--scale", type=float, default=1.0)
     parser.add_argument("--only", default="")
     args = parser.parse_args()
-    words = lexicon()
+    words, parts = lexicon(), max(PARTS, round(PARTS * args.scale))
+    if not args.only or "corpus" in args.only.split(","):
+        corpus(args.out, parts, args.scale)
     for seed, (make, rows) in enumerate(ROWS.items()):
         name = make.__name__
         if args.only and name not in args.only.split(","):
             continue
         (args.out / name).mkdir(parents=True, exist_ok=True)
-        parts = max(PARTS, round(PARTS * args.scale))
         for part in range(parts):
             rng = np.random.default_rng([seed, part])
             make(rng, args.out / name / f"part-{part:02}", int(rows * args.scale / parts), words)

@@ -2,54 +2,14 @@
 """recordmill beside a hand-written script, tfx-bsl and the floor, on five workloads, with equal records."""
 
 import argparse
-import hashlib
-import os
-import struct
-import subprocess
 import sys
-from collections.abc import Iterator
-from multiprocessing import Pool
 from pathlib import Path
 
 from measure import HERE, SCRATCH, fresh, make_inputs, measure, median, print_header, print_row, time_workload
+from peers import digest, tfx_python
 
 WORKLOADS = ("pairs", "table", "bert", "ratings", "captions")
 TFX_WORKLOADS = WORKLOADS[:3]
-
-
-def tfx_python(scratch: Path) -> Path:
-    """tfx-bsl pins other versions than recordmill, so it gets an environment of its own."""
-    folder = scratch / "tfx"
-    if not (folder / "done").exists():
-        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        packages = "tfx-bsl==1.21.0", "tensorflow==2.21.0"
-        subprocess.run([folder / "bin" / "python", "-m", "pip", "install", "--quiet", *packages], check=True)
-        (folder / "done").touch()
-    return folder / "bin" / "python"
-
-
-def payloads(path: Path) -> Iterator[bytes]:
-    with path.open("rb") as file:
-        while header := file.read(12):
-            yield file.read(struct.unpack("<Q", header[:8])[0] + 4)[:-4]
-
-
-def digest_shard(path: Path) -> tuple[int, int]:
-    """The number of records, and a sum of their hashes that ignores their order and the order of their features."""
-    from tensorflow.core.example.example_pb2 import SequenceExample
-
-    canonical = (SequenceExample.FromString(record).SerializeToString(deterministic=True) for record in payloads(path))
-    hashes = [int.from_bytes(hashlib.blake2b(record, digest_size=16).digest()) for record in canonical]
-    return len(hashes), sum(hashes)
-
-
-def digest(shards: list[Path]) -> tuple[int, ...]:
-    with Pool(initializer=quieten) as pool:
-        return tuple(map(sum, zip(*pool.map(digest_shard, shards, chunksize=1), strict=True)))
-
-
-def quieten() -> None:
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # TensorFlow greets on import.
 
 
 def compare(name: str, options: argparse.Namespace) -> bool:

@@ -1,0 +1,47 @@
+"""The environment in which the alternatives run, and the comparison of their records with recordmill's."""
+
+import hashlib
+import os
+import struct
+import subprocess
+import sys
+from collections.abc import Iterator
+from multiprocessing import Pool
+from pathlib import Path
+
+PACKAGES = "tfx-bsl==1.21.0", "tensorflow==2.21.0", "tokenizers==1.0.0", "rensa==0.5.0"
+
+
+def tfx_python(scratch: Path) -> Path:
+    """tfx-bsl pins other versions than recordmill, so it gets an environment of its own."""
+    folder = scratch / "tfx"
+    python, installed = folder / "bin" / "python", folder / "installed"
+    if not installed.exists() or installed.read_text() != " ".join(PACKAGES):
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *PACKAGES], check=True)
+        installed.write_text(" ".join(PACKAGES))
+    return python
+
+
+def payloads(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        while header := file.read(12):
+            yield file.read(struct.unpack("<Q", header[:8])[0] + 4)[:-4]
+
+
+def digest_shard(path: Path) -> tuple[int, int]:
+    """The number of records, and a sum of their hashes that ignores their order and the order of their features."""
+    from tensorflow.core.example.example_pb2 import SequenceExample
+
+    canonical = (SequenceExample.FromString(record).SerializeToString(deterministic=True) for record in payloads(path))
+    hashes = [int.from_bytes(hashlib.blake2b(record, digest_size=16).digest()) for record in canonical]
+    return len(hashes), sum(hashes)
+
+
+def digest(shards: list[Path]) -> tuple[int, ...]:
+    with Pool(initializer=quieten) as pool:
+        return tuple(map(sum, zip(*pool.map(digest_shard, shards, chunksize=1), strict=True)))
+
+
+def quieten() -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # TensorFlow greets on import.
