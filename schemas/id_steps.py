@@ -1,10 +1,10 @@
 """The options of the `tokenize` and `lookup` steps."""
 
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from recordmill.schemas.base import Misplaced, Model
+from recordmill.schemas.base import Misplaced, Model, listed
 
 
 class IdOptions(Model):
@@ -36,6 +36,23 @@ class ToIds(IdOptions):
     from_: str = Field(alias="from")
     to: str
     vocabulary: str
+
+    @property
+    def inputs(self) -> list[str]:
+        return listed(self.from_)
+
+
+class TextOptions(Model):
+    """What kind of text `tokenize` reads, and what becomes of a long one."""
+
+    truncate: Literal["longest_first", "first", "second"] = "longest_first"
+    """Which text of a pair loses its last tokens."""
+    every: PositiveInt | None = None
+    """Instead of truncating, give a row for each window of the text. Windows start this many tokens apart."""
+    words: bool = False
+    """The column is a list of words, and gives one list of ids."""
+    chat: bool | str = False
+    """The column is a list of {role, content}. `true` takes the model's template, and text is a template itself."""
 
 
 class Tokenize(ToIds):
