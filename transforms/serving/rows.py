@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import sys
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -9,9 +10,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recordmill.schemas.errors import InputError, unknown
+from recordmill.schemas.errors import InputError, SpecError, unknown
 from recordmill.schemas.sources import BaseSource
 from recordmill.transforms.kernels.arrays import canonical, is_list, is_text, leaf_type
+from recordmill.transforms.plan import first_release
 from recordmill.transforms.plan.sources import column_types
 from recordmill.transforms.plan.stored import StoredRecipe
 from recordmill.transforms.read.places import LINE_COLUMN, PATH_COLUMN
@@ -58,7 +60,7 @@ class InputColumn:
         self._spelling = name if name in given else None if reader.varying else _in_any_case(name, given)
         if self._spelling is None and not self._may_be_absent:
             raise InputError(f"the rows lack a column that is needed: {unknown('column', name, given)}")
-        kind = types.get(name) or ("string" if reader.untyped and name != "_line" else None)
+        kind = types.get(name) or ("string" if reader.untyped and name != LINE_COLUMN else None)
         self._plan = ReadPlan(self._options, types={self._own_name: kind} if kind else {})
         is_float = self._stored is None or pa.types.is_floating(leaf_type(self._stored))
         self._holds_floats = kind.startswith("float") if kind else is_float
@@ -69,7 +71,43 @@ class InputColumn:
         self._plan_for_lists = ReadPlan(cut, types=self._plan.types)
 
     def read(self, rows: GivenRows) -> tuple[pa.Array, list[Fault]]:
-        column = self._given(rows)
+        if self._spelling is None:
+            return self._typed(pa.nulls(len(rows)))
+        if isinstance(rows, pa.Table):
+            return self._typed(canonical(rows[self._spelling]))
+        try:
+            values = [row.get(self._spelling) if self._may_be_absent else row[self._spelling] for row in rows]
+        except KeyError:
+            lacking = next(index for index, row in enumerate(rows) if self._spelling not in row)
+            raise RejectedRow(lacking, f"there is no {self.name!r}; give a missing value as None or null") from None
+        if len(set(map(type, values)) - {type(None)}) > 1:
+            return self._kind_by_kind(values)
+        return self._typed(self._array(values))
+
+    def _kind_by_kind(self, values: list[Any]) -> tuple[pa.Array, list[Fault]]:
+        """Read values of several kinds, such as 7 and "8", each as it would be read without the others."""
+        values = [None if self._is_missing(value) else value for value in values]
+        first = next((type(value) for value in values if value is not None), type(None))
+        places: dict[type, list[int]] = {}
+        for index, value in enumerate(values):
+            places.setdefault(first if value is None else type(value), []).append(index)
+        pieces, faults = [], []
+        for indices in places.values():
+            piece, found = self._typed(self._array([values[index] for index in indices]))
+            pieces.append(piece)
+            faults += [fault.of_rows(np.array(indices)) for fault in found]
+        return self._joined(pieces).take(np.argsort(np.concatenate(list(places.values())))), faults
+
+    def _joined(self, pieces: list[pa.Array]) -> pa.Array:
+        """Return pieces of a column as one: in a type that holds them all, or else as text."""
+        with contextlib.suppress(pa.ArrowException):
+            tables = [pa.table({"column": piece}) for piece in pieces]
+            return canonical(pa.concat_tables(tables, promote_options="permissive")["column"])
+        with contextlib.suppress(pa.ArrowException, SpecError):
+            return pa.concat_arrays([convert(piece, "string")[0] for piece in pieces])
+        raise self._unlike()
+
+    def _typed(self, column: pa.Array) -> tuple[pa.Array, list[Fault]]:
         if self._was_text and column.null_count < len(column):
             column = self._spelled(column)
         has_empty_cells = self._plan.types.get(self._own_name) == "string" or self._own_name in self._options.lists
@@ -97,26 +135,34 @@ class InputColumn:
             return pc.replace_substring(convert(column, "string")[0], ".", ",")
         return column
 
-    def _given(self, rows: GivenRows) -> pa.Array:
-        if self._spelling is None:
-            return pa.nulls(len(rows))
-        if isinstance(rows, pa.Table):
-            return canonical(rows[self._spelling])
-        try:
-            values = [row.get(self._spelling) if self._may_be_absent else row[self._spelling] for row in rows]
-        except KeyError:
-            lacking = next(index for index, row in enumerate(rows) if self._spelling not in row)
-            raise RejectedRow(lacking, f"there is no {self.name!r}; give a missing value as None or null") from None
-        try:
+    def _array(self, values: list[Any]) -> pa.Array:
+        """Return values as a column. Lists of mixed items, and integers past int64, become text for the type to read."""
+        with contextlib.suppress(pa.ArrowException, OverflowError):
             return canonical(pa.array(values, from_pandas=not self._holds_floats))
-        except (pa.ArrowException, OverflowError):
-            return self._mixed(values)
+        with contextlib.suppress(pa.ArrowException, OverflowError, SpecError, UnicodeError):
+            return canonical(pa.array(list(map(self._as_text, values))))
+        raise self._unlike()
 
-    def _mixed(self, values: list[Any]) -> pa.Array:
-        """Return values of several kinds, such as 7 and "8", as text. The column's type then reads them all."""
-        with contextlib.suppress(pa.ArrowException):
-            return canonical(pa.array(list(map(_as_text, values))))
-        raise InputError(f"{self.name}: the rows hold values of different kinds")
+    def _as_text(self, value: Any) -> Any:
+        if isinstance(value, list | tuple | np.ndarray):
+            return list(map(self._as_text, value))
+        if self._is_missing(value):
+            return None
+        if isinstance(value, bytes):
+            return value.decode()
+        if isinstance(value, str) or type(value) is int:
+            return str(value)
+        cell = canonical(pa.array([value]))
+        return convert(self._spelled(cell) if self._was_text else cell, "string")[0][0].as_py()
+
+    def _is_missing(self, value: Any) -> bool:
+        if isinstance(value, float | np.floating):
+            return math.isnan(value) and not self._holds_floats
+        pandas = sys.modules.get("pandas")
+        return value is None or (pandas is not None and (value is pandas.NA or value is pandas.NaT))
+
+    def _unlike(self) -> InputError:
+        return InputError(f"{self.name}: the rows hold values of different kinds, or of one that cannot be read")
 
 
 def read_rows(columns: Sequence[InputColumn], rows: GivenRows) -> tuple[Batch, list[Fault]]:
@@ -129,13 +175,9 @@ def read_rows(columns: Sequence[InputColumn], rows: GivenRows) -> tuple[Batch, l
 
 
 def types_of(recipe: StoredRecipe) -> dict[str, str]:
-    """Return the types that the spec declares or lends. Release 0.1.0 let a float32 feature round what steps saw."""
-    spec = recipe.spec
-    types = column_types(spec, recipe.steps)
-    if recipe.fitted.columns is None:
-        rounded = {spec.column_of(name) for name, each in spec.all_features.items() if each.value_type == "float32"}
-        types |= dict.fromkeys((rounded & types.keys()) - spec.source.types.keys(), "float32")
-    return types
+    """Return the types that the spec declared or lent, in the release that built it."""
+    is_of_first_release = recipe.fitted.columns is None
+    return (first_release.column_types if is_of_first_release else column_types)(recipe.spec, recipe.steps)
 
 
 def _source_of(recipe: StoredRecipe, name: str) -> tuple[BaseSource, str, bool]:
@@ -164,14 +206,6 @@ def _spelling_matters(recipe: StoredRecipe, name: str) -> bool:
 def _in_any_case(name: str, given: Collection[str]) -> str | None:
     matches = [each for each in given if each.strip().casefold() == name.strip().casefold()]
     return matches[0] if len(matches) == 1 else None
-
-
-def _as_text(value: Any) -> Any:
-    if isinstance(value, list | tuple | np.ndarray):
-        return list(map(_as_text, value))
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return None
-    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _as_stored(column: pa.Array, stored: pa.DataType) -> tuple[pa.Array, list[Fault]]:
