@@ -7,6 +7,7 @@ import posixpath
 from recordmill.schemas.errors import RecordmillError, SpecError, unknown
 from recordmill.schemas.manifest import Manifest
 from recordmill.transforms.dataset import versions
+from recordmill.transforms.dataset.locating import version_folder
 from recordmill.transforms.storage import storage
 
 
@@ -18,9 +19,9 @@ def find_version(path: str | os.PathLike[str], version: str | None) -> tuple[str
         if version not in names:
             raise SpecError(unknown("version", version, names)) if names else RecordmillError(_no_dataset(folder))
         folder = storage.join(folder, version)
-    elif current := versions.current_version(folder):
-        folder = storage.join(folder, current)
-    elif not storage.exists(storage.join(folder, versions.MANIFEST)):
+    elif found := version_folder(folder):
+        folder = found
+    else:
         raise RecordmillError(_no_dataset(folder))
     manifest = versions.read_manifest(folder)
     if version not in (None, manifest.version):

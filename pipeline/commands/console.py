@@ -1,8 +1,10 @@
 """Text for the terminal. Data never reaches it with its control characters raw."""
 
 import json
+import os
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from recordmill.schemas.errors import printable
@@ -15,6 +17,28 @@ def say(text: str = "") -> None:
 
 def warn(text: str, kind: str = "warning") -> None:
     print(f"{kind}: {printable(text)}", file=sys.stderr)
+
+
+@contextmanager
+def reporting_done(outcome: str) -> Iterator[None]:
+    """Print the report of a change that has been made. If that fails, the exit status must not deny the change."""
+    try:
+        yield
+        if sys.stdout:
+            sys.stdout.flush()
+    except BrokenPipeError:
+        discard_results()
+    except OSError as error:
+        discard_results()
+        try:
+            warn(f"{outcome}, but the result could not be printed: {error.strerror or error}")
+        except OSError:  # Both streams go to the same full disk.
+            os.dup2(sys.stdout.fileno(), sys.stderr.fileno())
+
+
+def discard_results() -> None:
+    """Send what standard output still holds, and all that follows, nowhere."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def say_json(value: Any) -> None:

@@ -7,6 +7,7 @@ from recordmill.schemas.errors import SpecError
 from recordmill.schemas.fitted import FITTED, Fitted
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.dataset import versions
+from recordmill.transforms.dataset.locating import version_folder
 from recordmill.transforms.storage import storage
 
 CURRENT = "current"
@@ -27,11 +28,9 @@ def find_lender(spec: Spec, dataset: str | None) -> Lender | None:
     if spec.fitted_from == CURRENT:
         version = dataset and versions.current_version(dataset)
         return Lender(storage.join(dataset, version), None) if dataset and version else None
-    folder = storage.resolve(spec.origin.folder, spec.fitted_from)
-    if version := versions.current_version(folder):
-        folder = storage.join(folder, version)
-    elif not storage.exists(storage.join(folder, versions.MANIFEST)):
-        raise SpecError(f"there is no dataset or version at {folder}", ("fitted_from",))
+    named = storage.resolve(spec.origin.folder, spec.fitted_from)
+    if (folder := version_folder(named)) is None:
+        raise SpecError(f"there is no dataset or version at {named}", ("fitted_from",))
     return Lender(folder, _digest(folder))
 
 

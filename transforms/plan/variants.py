@@ -38,12 +38,13 @@ def into_split(spec: Spec, name: str) -> Spec:
     return _without_steps(spec, data, dropped)
 
 
-def check_fitting_split(spec: Spec) -> None:
-    """Refuse to fit on a spec's only split unless that is `train`."""
+def check_fitting_split(spec: Spec, dataset: str | None = None) -> None:
+    """Refuse to fit on a spec's only split unless that is `train`. `dataset` is where the build writes."""
     [name] = spec.split_names
     fitted = [f"the vocabulary {each}" for each, options in spec.vocabularies.items() if options.counted]
     fitted += [step.stage.name for step in make_steps(spec) if step.fitted_column is not None]
-    if fitted and name != "train" and spec.fitted_from in (None, lending.CURRENT):
+    may_fit = spec.fitted_from in (None, lending.CURRENT)
+    if fitted and name != "train" and may_fit and lending.find_lender(spec, dataset) is None:
         raise SpecError(
             f"--into-split {name} would fit {fitted[0]} on these rows, so it would not match the training data; "
             "add --fitted-from with the dataset that was trained on"
@@ -99,8 +100,10 @@ def _absent(spec: Spec, inputs: Inputs, columns: frozenset[str]) -> frozenset[st
     return columns - seen.keys() if seen else frozenset()
 
 
-def _lacks(steps: Sequence[Step], index: int, gone: Collection[str]) -> bool:
-    return not needs_of(steps[: index + 1], (), gone, [index]).inputs.isdisjoint(gone)
+def _lacks(steps: Sequence[Step], index: int, gone: Collection[str], dropped: Collection[int] = ()) -> bool:
+    """Return whether a step needs a column that is `gone`, or a step that is `dropped`."""
+    needs = needs_of(steps[: index + 1], (), gone, [index])
+    return not (needs.inputs.isdisjoint(gone) and needs.steps.isdisjoint(dropped))
 
 
 def _keep_lent_types(spec: Spec, steps: Sequence[Step], data: dict[str, Any], columns: Collection[str]) -> None:
@@ -122,10 +125,8 @@ def _only_about(steps: Sequence[Step], gone: Collection[str], dropped: Collectio
         if step.adds:
             if not set(gone).isdisjoint(step.adds) and after.inputs.isdisjoint(step.adds):
                 found.add(index)
-        elif index not in after.steps:
-            needs = needs_of(steps[: index + 1], (), gone, [index])
-            if not (needs.inputs.isdisjoint(gone) and needs.steps.isdisjoint(dropped)):
-                found.add(index)
+        elif index not in after.steps and _lacks(steps, index, gone, dropped):
+            found.add(index)
     return found
 
 
