@@ -70,7 +70,7 @@ class _Rows:
         }
 
 
-class _Feature:
+class FeatureSummary:
     def __init__(self, feature: Feature, stepped: bool, capacity: int, lists_categories: bool) -> None:
         self.lists_categories = lists_categories
         self.count = self.missing = self.defaulted = 0
@@ -91,7 +91,7 @@ class _Feature:
         if self.step_lengths and values.cells is not None:
             self.step_lengths.add(np.diff(values.cells), seed)
 
-    def merge(self, other: "_Feature") -> None:
+    def merge(self, other: "FeatureSummary") -> None:
         self.count += other.count
         self.missing += other.missing
         self.defaulted += other.defaulted
@@ -181,8 +181,7 @@ class Collector:
     def __init__(self, spec: Spec, repeats: Mapping[str, Repeats]) -> None:
         self._spec, self._repeats = spec, repeats
         self._tokenized = {step.options.to: step.options for step in spec.steps if isinstance(step.options, ToIds)}
-        # Sketches shrink for very wide specs, so that together they stay within some tens of megabytes.
-        self._capacity = min(max((1 << 19) >> (len(spec.all_features) * len(spec.split_names)).bit_length(), 64), 4096)
+        self._capacity = sketch_capacity(len(spec.all_features) * len(spec.split_names))
         self.summaries: dict[Key, Any] = {}
 
     def add(self, records: EncodedRecords) -> None:
@@ -202,12 +201,17 @@ class Collector:
         spec = self._spec
         self.summaries[split, "rows", ""] = _Rows(self._repeats[SOURCE_ROWS])
         for name, feature in spec.all_features.items():
-            self.summaries[split, "features", name] = _Feature(
+            self.summaries[split, "features", name] = FeatureSummary(
                 feature, name not in spec.features, self._capacity, may_hold_labels(spec, name)
             )
         for name, step in self._tokenized.items():
             drops, repeats = spec.vocabularies[step.vocabulary].unknown == "drop", self._repeats[token_note(name)]
             self.summaries[split, "tokenized", name] = _Tokenized(step, drops, self._capacity, repeats)
+
+
+def sketch_capacity(summaries: int) -> int:
+    """Sketches shrink where there are very many, so that together they stay within some tens of megabytes."""
+    return min(max((1 << 19) >> summaries.bit_length(), 64), 4096)
 
 
 def assemble(
