@@ -1,13 +1,12 @@
 """The `recordmill` command."""
 
-import os
 import sys
 from typing import Annotated
 
 import typer
 
 from recordmill.pipeline.commands import building, drafting, inspecting, reading, transforming, versioning
-from recordmill.pipeline.commands.console import say, warn
+from recordmill.pipeline.commands.console import discard_results, say, warn
 from recordmill.pipeline.runners.startup import own_process
 from recordmill.schemas.errors import RecordmillError
 from recordmill.schemas.manifest import release
@@ -52,7 +51,7 @@ def main() -> None:
         warn(str(error), "error")
         sys.exit(error.exit_status)
     except BrokenPipeError:
-        _discard_results()
+        discard_results()
     except OSError as error:
         warn(f"{error.strerror}: {error.filename}" if error.filename and error.strerror else str(error), "error")
         sys.exit(1)
@@ -64,11 +63,7 @@ def _flush_results() -> None:
         if sys.stdout:
             sys.stdout.flush()
     except BrokenPipeError:
-        _discard_results()
+        discard_results()
     except OSError:
-        _discard_results()
+        discard_results()
         raise
-
-
-def _discard_results() -> None:
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -17,8 +17,10 @@ def resolve_spec(spec: SpecLike, inputs: Sequence[str] = (), settings: Sequence[
     return checked_spec(*read_document(spec), inputs, settings)
 
 
-def varied(spec: Spec, fitted_from: str | None, into_split: str | None, without: Sequence[str]) -> Spec:
-    """Return a spec as `--fitted-from`, `--into-split` and `--without` change it."""
+def varied(
+    spec: Spec, fitted_from: str | None, into_split: str | None, without: Sequence[str], output: str | None = None
+) -> Spec:
+    """Return a spec as `--fitted-from`, `--into-split` and `--without` change it for a build in `output`."""
     if fitted_from is not None:
         folder = fitted_from if fitted_from == lending.CURRENT else storage.resolve(os.getcwd(), fitted_from)
         spec = make_stored_spec(spec_data(spec) | {"fitted_from": folder}, spec.origin)
@@ -31,5 +33,5 @@ def varied(spec: Spec, fitted_from: str | None, into_split: str | None, without:
         spec = variants.without_features(spec, without) if without else spec
     if into_split is not None:
         with explained(spec):
-            variants.check_fitting_split(spec)
+            variants.check_fitting_split(spec, output and storage.resolve(os.getcwd(), output))
     return spec

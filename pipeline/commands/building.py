@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from recordmill.pipeline.commands.console import say, warn
+from recordmill.pipeline.commands.console import reporting_done, say, warn
 from recordmill.schemas.base import format_size
 from recordmill.transforms.runtime import interrupts
 from recordmill.transforms.runtime.warnings import LOGGER
@@ -73,8 +73,9 @@ def build(
             from recordmill.pipeline import building
             from recordmill.pipeline.specs import resolve_spec, varied
 
+            resolved = resolve_spec(spec, inputs or (), settings or ())
             result = building.build(
-                varied(resolve_spec(spec, inputs or (), settings or ()), fitted_from, into_split, without or ()),
+                varied(resolved, fitted_from, into_split, without or (), output),
                 output,
                 workers=workers,
                 limit=limit,
@@ -87,10 +88,11 @@ def build(
         if as_json:
             print(json.dumps(_outcome(None) | {"error": str(error), "exit_status": getattr(error, "exit_status", 1)}))
         raise
-    if as_json:
-        print(json.dumps(_outcome(result)))
-    else:
-        _summarise(result, time.monotonic() - started)
+    with reporting_done(f"the build succeeded ({result.status}: {result.path})"):
+        if as_json:
+            print(json.dumps(_outcome(result)))
+        else:
+            _summarise(result, time.monotonic() - started)
     if result.status == "published" and result.manifest:
         _warn_of_oddities(result.manifest, result.path)
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from recordmill.pipeline.commands.building import JsonOption
-from recordmill.pipeline.commands.console import say
+from recordmill.pipeline.commands.console import reporting_done, say
 from recordmill.schemas.base import format_size
 from recordmill.schemas.errors import RecordmillError
 
@@ -88,7 +88,8 @@ def rollback(
     from recordmill.transforms.dataset.history import roll_back
 
     done = roll_back(_open(folder)[0], version)
-    say(f"Rolled back from {done.left} to {done.restored}. Builds now exit 3 until one is run with --force.")
+    with reporting_done(f"{done.restored} is now current"):
+        say(f"Rolled back from {done.left} to {done.restored}. Builds now exit 3 until one is run with --force.")
 
 
 @app.command()

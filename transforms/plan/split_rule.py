@@ -9,6 +9,7 @@ from recordmill.schemas.loading import parse_stored_spec
 from recordmill.schemas.manifest import Manifest, SplitRule
 from recordmill.schemas.sources import JsonSource
 from recordmill.schemas.spec import Spec
+from recordmill.transforms.plan import first_release
 from recordmill.transforms.plan.history import Column, History
 from recordmill.transforms.plan.sources import column_types, feature_uses, split_uses
 from recordmill.transforms.plan.split_key import SplitKey, default_key_step
@@ -146,22 +147,12 @@ def _rule_of_first_release(spec: Spec) -> SplitRule:
         ids = None if index is None else steps[index].ids_of()
         hashed.append(Column(column.name, index or 0) if ids and ids.column == column.name else column)
     used = {name for use in (*feature_uses(spec), *(use for step in steps for use in step.reads)) for name in use.names}
-    rounded = {spec.column_of(name) for name, feature in spec.all_features.items() if feature.value_type == "float32"}
-
-    types = column_types(spec, steps)
-    declared = {
-        source.prefix + name
-        for source in (step.second_source for step in steps)
-        if source
-        for name in source.read_plan.options.types
-    } | spec.source.types.keys()
+    types, declared = first_release.column_types(spec, steps), first_release.declared_columns(spec, steps)
 
     def how_read(name: str, hashed: _Hashed) -> list[str]:
         kind = types.get(name)
         if hashed is not _Hashed.COMPUTED_FROM:
             kind, hashed = kind if name in declared else None, _Hashed.TYPED
-        elif kind and name in rounded - declared:
-            kind = "float32"
         details = _how_read(spec, name, kind, hashed)
         if not columns and isinstance(spec.source, JsonSource) and name not in used:
             details.append(f"{name} apart from the other keys")
