@@ -90,6 +90,18 @@ class RowCounts(Stored):
     filtered: int
 
 
+class TokenCounts(Stored):
+    """What a `pack` step did with the tokens of one split. tokens_in = packed + truncated + remainder."""
+
+    tokens_in: int
+    packed: int
+    padding: int
+    truncated: int
+    """Cut off the ends of rows that were too long."""
+    remainder: int
+    """Dropped at the end of the stream."""
+
+
 class StageCounts(Stored):
     """rows_in + added = rows_out + rejected + filtered + merged."""
 
@@ -104,6 +116,8 @@ class StageCounts(Stored):
     """Rows that became part of another row."""
     unmatched: int | None = None
     """For a join, the rows without a match."""
+    tokens: dict[str, TokenCounts] | None = None
+    """For `pack`, the tokens of each split that has any."""
 
 
 class SplitRule(Stored):
@@ -147,6 +161,11 @@ class Manifest(Stored):
     @property
     def all_features(self) -> dict[str, FeatureInfo]:
         return {**self.features, **self.feature_lists}
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether a record may hold several texts."""
+        return any(step.tokens for step in self.steps)
 
     @property
     def records(self) -> int:

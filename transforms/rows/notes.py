@@ -25,6 +25,11 @@ def text_note(column: str) -> str:
     return f"{_STATISTIC}texts of {column}"
 
 
+def length_note(padder: str) -> str:
+    """Name the note that has the length of each list before a step padded it."""
+    return f"length before {padder}"
+
+
 def as_read_note(column: str) -> str:
     """Name the note that has the fingerprints of a source's column from before it was given its type."""
     return _AS_READ + column

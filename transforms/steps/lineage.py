@@ -27,6 +27,12 @@ class Lineage:
     image: bool = False
     exploded: bool = False
     levels: Levels = ()
+    length_note: str | None = None
+    """For padded lists, the note that has their lengths before the padding."""
+
+    @property
+    def is_padded(self) -> bool:
+        return self.length_note is not None or (self.ids is not None and self.ids.options.pad)
 
 
 class KnownColumns(dict[str, Lineage]):

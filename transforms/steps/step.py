@@ -108,6 +108,8 @@ class Step:
     """Whether it takes text as it is spelled, so that 4 and 4.0 differ."""
     typed: bool = True
     """Whether a batch without rows shows the types of what it writes."""
+    draws: ClassVar[bool] = False
+    """Whether what it writes is drawn anew for each row's place, so that it cannot be served."""
     statistics_notes: tuple[str, ...] = ()
     """The notes that it leaves for the statistics, which a later fan-out would repeat."""
 
@@ -144,6 +146,8 @@ class Step:
     # How it is run.
     exchanges: bool = False
     """Whether rows must meet rows of other batches. Then `send` and `merge` stand in for `apply`."""
+    lines_up: bool = False
+    """Whether what it sends is first lined up as a stream, for `relay`. It then gives its rows in a new source order."""
     works_with_neighbours: ClassVar[bool] = False
     """Whether it is quicker beside steps like it."""
     takes_shared: ClassVar[bool] = False
@@ -243,6 +247,10 @@ class Step:
 
     def send(self, batch: Batch, context: Context) -> Iterator[tuple[str, pa.Table]]:
         """Yield the batch for the exchange, as a side and a table with a `KEY` column."""
+        raise NotImplementedError
+
+    def relay(self, table: pa.Table) -> Iterator[tuple[str, pa.Table]]:
+        """Yield rows that `exchange.stream` has lined up, for the step's own exchange."""
         raise NotImplementedError
 
     def merge(self, bucket: Bucket, context: Context) -> Iterator[Batch]:
