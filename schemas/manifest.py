@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from recordmill.schemas.features import FeatureType, Fill, RawType
-from recordmill.schemas.id_steps import IdOptions
+from recordmill.schemas.id_steps import IdOptions, TextOptions
 from recordmill.schemas.vocabularies import Role
 
 FORMAT_VERSION = 2
@@ -53,6 +53,10 @@ class IdSource(Stored):
     options: IdOptions
     derived: bool = False
     """Whether an earlier step made or changed `column`."""
+    second_column: str | None = None
+    """The other text of a pair."""
+    text: TextOptions | None = None
+    """Left out where all of these options have their defaults."""
 
 
 class FeatureInfo(Stored):

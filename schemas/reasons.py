@@ -18,6 +18,8 @@ class Reason(StrEnum):
     EXPRESSION_FAILED = "expression_failed"
     REQUIREMENT_FAILED = "requirement_failed"
     UNKNOWN_TOKEN = "unknown_token"
+    SPECIAL_TOKEN = "special_token"
+    BAD_CHAT = "bad_chat"
     UNKNOWN_SPLIT = "unknown_split"
     GROUP_TOO_LARGE = "group_too_large"
     UNREADABLE_FILE = "unreadable_file"

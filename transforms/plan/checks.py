@@ -73,7 +73,7 @@ def _describe(spec: Spec, name: str, lineage: Lineage) -> FeatureInfo:
         optional=feature.optional,
         raw=feature.raw,
         quantize=feature.quantize,
-        fill=feature.stored_fill,
+        fill=lineage.fill if feature.fill is None and feature.value_type == "int64" else feature.stored_fill,
         vocabulary=vocabulary,
         ids=lineage.ids if vocabulary == lineage.vocabulary else None,
         image=lineage.image and feature.type in ("bytes", "string"),

@@ -24,5 +24,6 @@ def repeats_of_notes(steps: Sequence[Step]) -> dict[str, Repeats]:
                 repeats[note] = Repeats.SCATTERED
             elif step.effect is RowEffect.MORE and before is Repeats.NEVER:
                 repeats[note] = Repeats.ADJACENT
-        repeats.update(dict.fromkeys(step.statistics_notes, Repeats.NEVER))
+        own = Repeats.ADJACENT if step.effect is RowEffect.MORE else Repeats.NEVER
+        repeats.update(dict.fromkeys(step.statistics_notes, own))
     return repeats

@@ -109,6 +109,8 @@ def _fill_schema(feature: Any, info: FeatureInfo, manifest: Manifest, *, stepped
         domain = feature.int_domain
         domain.name, domain.is_categorical = info.vocabulary, True
         domain.min, domain.max = 0, max(manifest.vocabularies[info.vocabulary].size - 1, 0)
+        if isinstance(info.fill, int):
+            domain.min, domain.max = min(domain.min, info.fill), max(domain.max, info.fill)
     elif info.image:
         feature.image_domain.SetInParent()
 

@@ -140,7 +140,8 @@ def _lengths(version: ReportedVersion, steps: Mapping[str, ToIds]) -> Iterator[H
         cut = None if step.max_length is None else step.max_length - step.start - step.end
         chart = charts.histograms("tokens in a text", {index: each.lengths for index, each in found.items()}, cut)
         figures = _side_by_side(version, lambda split, name=name: tables.token_figures(split, name))  # type: ignore[misc]
-        yield tag("article", tag("h3", name, tag("small", f"{step.from_} through {step.vocabulary}")), chart, figures)
+        origin = f"{' and '.join(step.inputs)} through {step.vocabulary}"
+        yield tag("article", tag("h3", name, tag("small", origin)), chart, figures)
 
 
 def _vocabulary(version: ReportedVersion, name: str) -> Html:

@@ -3,10 +3,11 @@
 import numpy as np
 import pyarrow as pa
 
-from recordmill.transforms.kernels.arrays import Indices, number_array
+from recordmill.transforms.kernels.arrays import Indices, Mask, number_array
 from recordmill.transforms.rows.shared import is_shared, unshared_sizes, value_numbers
 
 _STATISTIC, _AS_READ, _OBSERVED = "statistic ", "as read ", "observed "
+_TRUNCATED = 1 << 31
 _SMALL_NOTE_BYTES = 256
 _BYTES_PER_ROW = 32
 """A longer note stays on so many of its rows that it costs this much for each of them."""
@@ -45,13 +46,17 @@ def observed_note(observer: str, column: str) -> str:
     return f"{_OBSERVED}{column} by {observer}"
 
 
-def pack_token_counts(lengths: Indices, unknown: Indices) -> Indices:
-    """Put a text's number of tokens and its number of unknown tokens into one integer."""
-    return lengths << 32 | unknown
+def pack_token_counts(lengths: Indices, unknown: Indices, truncated: Mask | bool = False) -> Indices:
+    """Put a text's number of tokens, its number of unknown tokens and whether it was cut into one integer."""
+    return lengths << 32 | truncated * _TRUNCATED | unknown
 
 
 def unpack_token_counts(packed: Indices) -> tuple[Indices, Indices]:
-    return packed >> 32, packed & 0xFFFFFFFF
+    return packed >> 32, packed & _TRUNCATED - 1
+
+
+def count_truncated(packed: Indices) -> int:
+    return int(np.count_nonzero(packed & _TRUNCATED))
 
 
 def thin(name: str, note: pa.Array) -> pa.Array:

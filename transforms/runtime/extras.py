@@ -7,6 +7,7 @@ from recordmill.schemas.errors import SpecError
 MODULES = {
     "tensorflow": ["tensorflow"],
     "huggingface": ["tokenizers"],
+    "chat": ["tokenizers", "jinja2"],
     "sentencepiece": ["sentencepiece"],
     "jieba": ["rjieba"],
     "images": ["PIL"],

@@ -16,7 +16,7 @@ from recordmill.transforms.kernels.arrays import Indices, is_list, numbers_of
 from recordmill.transforms.kernels.hashing import combine
 from recordmill.transforms.plan.repeats import Repeats
 from recordmill.transforms.rows.batch import Batch
-from recordmill.transforms.rows.notes import SOURCE_ROWS, text_note, token_note, unpack_token_counts
+from recordmill.transforms.rows.notes import SOURCE_ROWS, count_truncated, text_note, token_note, unpack_token_counts
 from recordmill.transforms.stats.labels import may_hold_labels
 from recordmill.transforms.stats.numbers import NumberSummary
 from recordmill.transforms.stats.repeats import DistinctItems, items_of_note
@@ -171,8 +171,7 @@ class _Tokenized:
         self.total += int(lengths.sum())
         self.unknown += int(unknown.sum())
         self.longest = max(self.longest, int(lengths.max(initial=0)))
-        if self.step.max_length is not None:
-            self.truncated += int((lengths > self.step.max_length - self.step.start - self.step.end).sum())
+        self.truncated += count_truncated(token_counts)
 
 
 class Collector:

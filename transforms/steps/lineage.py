@@ -24,6 +24,8 @@ class Lineage:
     derived: bool = False
     vocabulary: str | None = None
     ids: IdSource | None = None
+    fill: int | None = None
+    """What must pad it, where neither 0 nor a vocabulary's pad id may."""
     image: bool = False
     exploded: bool = False
     levels: Levels = ()

@@ -138,9 +138,10 @@ def _sequence_ids(column: pa.Array, vocabulary: Vocabulary, options: IdOptions, 
     keep = lengths >= options.min_length
     if options.max_unknown is not None:
         keep &= unknown / np.maximum(seen, 1) <= options.max_unknown
+    truncated = options.max_length is not None and lengths > options.max_length - options.start - options.end
     offsets, ids = _shape(offsets, ids, vocabulary, options)
     lists = list_array(offsets, number_array(ids, None if filled is None else ids != _ABSENT), valid)
-    return Encoded(lists, number_array(pack_token_counts(lengths, unknown), valid), keep, faults)
+    return Encoded(lists, number_array(pack_token_counts(lengths, unknown, truncated), valid), keep, faults)
 
 
 def _look_up(tokens: Spans, valid: Mask | None, vocabulary: Vocabulary) -> Indices:
