@@ -13,7 +13,7 @@ _SIGNATURES = re.compile(
     rb"(?P<gzip>\x1f\x8b\x08)|(?P<bz2>BZh[1-9]1AY&SY)|(?P<zstd>\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18)|(?P<xz>\xfd7zXZ\x00)"
 )
 _HEAD_BYTES = 512
-_ARROWS_WINDOW, _LONGEST_WINDOW = 1 << 27, 1 << 31
+_LONGEST_WINDOW = 1 << 31
 _PIECE_BYTES = 8 << 10
 """How much input is unpacked at a time. Even at zstd's highest ratio, the result fits in memory."""
 
@@ -44,22 +44,45 @@ def decompressed(file: BinaryIO, codec: str) -> BinaryIO:
 
     if codec == "xz":
         return io.BufferedReader(_Frames(file, lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ), lzma.LZMAError))
-    if codec == "zstd" and _has_long_window(head_of(file)):
-        import zstandard
-
-        unpacker = zstandard.ZstdDecompressor(max_window_size=_LONGEST_WINDOW)
-        return io.BufferedReader(_Frames(file, unpacker.decompressobj, zstandard.ZstdError))
+    if codec == "zstd":
+        return io.BufferedReader(_Zstd(file))
     return io.BufferedReader(pa.CompressedInputStream(file, codec))
 
 
-def _has_long_window(head: bytes) -> bool:
-    """Return whether zstd data needs more memory than Arrow's codec, which is the faster one, will take."""
-    import zstandard
+class _Zstd(io.RawIOBase):
+    """This stream unpacks with Arrow's codec, which is the faster one, until a frame's window is too long for that."""
 
-    try:
-        return zstandard.get_frame_parameters(head).window_size > _ARROWS_WINDOW
-    except zstandard.ZstdError:
-        return False
+    def __init__(self, file: BinaryIO) -> None:
+        import pyarrow as pa
+
+        self._file, self._given = file, 0
+        # Arrow closes the file along with its stream, so that is kept even when it is no longer read.
+        self._stream = self._arrows = pa.CompressedInputStream(file, "zstd")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            size = self._stream.readinto(buffer)
+        except OSError as error:
+            if self._stream is not self._arrows or "too much memory" not in str(error):
+                raise
+            self._start_again()
+            size = self._stream.readinto(buffer)
+        self._given += size
+        return size
+
+    def _start_again(self) -> None:
+        """Change to the codec that takes long windows, and pass over what has been given."""
+        import zstandard
+
+        self._file.seek(0)
+        unpacker = zstandard.ZstdDecompressor(max_window_size=_LONGEST_WINDOW)
+        self._stream = io.BufferedReader(_Frames(self._file, unpacker.decompressobj, zstandard.ZstdError))
+        left = self._given
+        while left and (piece := self._stream.read(min(left, 1 << 20))):
+            left -= len(piece)
 
 
 class _Frames(io.RawIOBase):
