@@ -20,7 +20,7 @@ def test_a_file_of_crs_with_one_lf_is_warned_of(mill):
     ("content", "warnings"),
     [
         ("Exported on,2024-05-01\n\nq,a\nx,1\ny,2\n", 0),
-        ("# source: survey,v2\nq,a\nx,u\ny,v\n", 0),
+        ("# source: survey,v2\nq,a\nx,u\ny,v\n", 1),
         ("hello,world\n\nq,a\nx,u\ny,v\n", 1),
     ],
 )

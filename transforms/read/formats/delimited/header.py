@@ -8,11 +8,11 @@ from functools import cached_property
 
 import numpy as np
 
-from recordmill.schemas.errors import InputError
+from recordmill.schemas.errors import InputError, excerpt
 from recordmill.transforms.kernels.spans import as_bytes
 from recordmill.transforms.read.formats.delimited.rows import DelimitedRows, Dialect, scan_records
 from recordmill.transforms.read.formats.delimited.scanner import CR
-from recordmill.transforms.read.formats.delimited.titles import is_like_rows
+from recordmill.transforms.read.formats.delimited.titles import fits_rows, is_like_rows
 from recordmill.transforms.read.formats.line_reader import Layout
 from recordmill.transforms.read.formats.text_file import TextFile, too_long
 from recordmill.transforms.read.reader import ReadPlan
@@ -188,7 +188,7 @@ def _choose_header(
 
 
 def _refuse_rows_above(text: TextFile, header: _Header, above: list[_Header]) -> None:
-    """Stop if a line above the header is like the rows below it, since skipping it as a title would lose a row."""
+    """Stop if a line above the header is like the rows below it, and warn if it only could be one of them."""
     if not above or header.end < 0:
         return
     records = _sample(text, header.dialect, header.end)
@@ -201,12 +201,12 @@ def _refuse_rows_above(text: TextFile, header: _Header, above: list[_Header]) ->
                 f"{header.line}; move the header to the top or, if the lines above it are a title, "
                 f"set `skip_rows: {header.line - 1}`"
             )
-    if set_apart and (
-        alike := [line for line in above if is_like_rows(line.cells, header.cells, below, set_apart=False)]
-    ):
+    if fitting := [line for line in above if fits_rows(line.cells, header.cells, below)]:
+        shown = excerpt(header.dialect.delimiter.decode().join(fitting[0].cells).encode(errors="replace").decode())
+        more = f", as could {len(fitting) - 1} more" if fitting[1:] else ""
         text.warnings.append(
-            f"{text.path}, line {alike[0].line} was skipped as a title, though it could be a row of data; "
-            f"`skip_rows: {header.line - 1}` says that this is meant"
+            f"{text.path}, line {fitting[0].line} was skipped as a title, though it could be a row of data{more}: "
+            f"{shown}; `skip_rows: {header.line - 1}` says that this is meant"
         )
 
 

@@ -31,24 +31,34 @@ def is_prose(row: Sequence[str]) -> bool:
     return all(cell.startswith(" ") for cell in row[1:])
 
 
-def is_like_rows(line: list[str], header: list[str], rows: list[list[str]], *, set_apart: bool) -> bool:
-    """Return whether a line could be one of the `rows` below a header. `set_apart` says that a blank line is between.
+def fits_rows(line: list[str], header: list[str], rows: list[list[str]]) -> bool:
+    """Return whether a line has the fields of the `rows` below a header, and no text where they have numbers."""
+    if len(line) != len(header) and not any(len(row) == len(line) for row in rows):
+        return False
+    return all(
+        is_numeric(cell) and (not _DATE.match(cell) or any(map(_DATE.match, column)))
+        for cell, column in _over_numbers(line, rows)
+    )
 
-    It must have their number of fields, and numbers where they have them. Where no number tells, a title is a line
-    that has one cell filled, is set apart, starts with #, or reads as a sentence.
+
+def is_like_rows(line: list[str], header: list[str], rows: list[list[str]], *, set_apart: bool) -> bool:
+    """Return whether a line is more likely one of the `rows` than a title. `set_apart` means by a blank line.
+
+    It must fit them. Where no number tells, a title is a line that has one cell filled, is set apart, starts with #,
+    or reads as a sentence.
     """
     alike = [row for row in rows if len(row) == len(line)]
-    if not alike and len(line) != len(header):
-        return False
-    columns = zip(*alike, strict=True)
-    over_numbers = [(cell, column) for cell, column in zip(line, columns, strict=False) if holds_numbers(column)]
-    values = [cell for cell, _ in over_numbers if not is_missing(cell)]
-    if not all(map(is_numeric, values)):
-        return False
-    if any(_DATE.match(cell) and not any(map(_DATE.match, column)) for cell, column in over_numbers):
+    if not fits_rows(line, header, rows):
         return False
     if line[0].startswith("#") and not any(row[0].startswith("#") for row in alike):
         return False
     if len(line) > 1 and is_prose(line) and not any(map(is_prose, [header, *alike])):
         return False
-    return bool(values) or (not set_apart and sum(bool(cell.strip()) for cell in line) > 1)
+    return bool(_over_numbers(line, rows)) or (not set_apart and sum(bool(cell.strip()) for cell in line) > 1)
+
+
+def _over_numbers(line: list[str], rows: list[list[str]]) -> list[tuple[str, tuple[str, ...]]]:
+    """Return the values of a line that stand above columns of numbers, each with its column."""
+    columns = zip(*(row for row in rows if len(row) == len(line)), strict=True)
+    pairs = zip(line, columns, strict=False)
+    return [(cell, column) for cell, column in pairs if holds_numbers(column) and not is_missing(cell)]
