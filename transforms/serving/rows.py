@@ -136,7 +136,7 @@ class InputColumn:
         return column
 
     def _array(self, values: list[Any]) -> pa.Array:
-        """Return values as a column. Lists of mixed items, and integers past int64, become text for the type to read."""
+        """Return values as a column. Lists of mixed items, and integers past int64, become text first."""
         with contextlib.suppress(pa.ArrowException, OverflowError):
             return canonical(pa.array(values, from_pandas=not self._holds_floats))
         with contextlib.suppress(pa.ArrowException, OverflowError, SpecError, UnicodeError):

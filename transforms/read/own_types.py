@@ -1,0 +1,38 @@
+"""Only reading a pickle or a TFRecord tells its types. They are noted batch by batch, and compared after the pass."""
+
+from collections.abc import Iterator, Mapping
+
+import pyarrow as pa
+
+from recordmill.transforms.accounting.stages import READ
+from recordmill.transforms.kernels.arrays import is_list
+from recordmill.transforms.read.reader import ReadPlan
+from recordmill.transforms.read.usage import Usage
+from recordmill.transforms.rows.cells.convert import describe_type
+
+
+def own_types(columns: Mapping[str, pa.Array], read_plan: ReadPlan) -> list[tuple[str, str]]:
+    """Return a name and a type, in words, for each used column or field that has values and no declared type."""
+    usage, source = Usage(read_plan), "" if read_plan.stage == READ else f"{read_plan.stage.name}: "
+    return [
+        found
+        for name, column in columns.items()
+        if (usage.opaque or usage.column(name)) and name not in read_plan.types and column.null_count < len(column)
+        for found in _leaves(source + name, column.type, "", usage)
+    ]
+
+
+def _leaves(name: str, kind: pa.DataType, lists: str, usage: Usage) -> Iterator[tuple[str, str]]:
+    if is_list(kind):
+        yield from _leaves(name, kind.value_type, f"{lists}lists of ", usage)
+    elif pa.types.is_struct(kind):
+        yield name, f"{lists}objects"
+        for field in kind:
+            if usage.opaque or usage.field(field.name):
+                yield from _leaves(f"{name}.{field.name}", field.type, "", usage)
+    elif pa.types.is_integer(kind):
+        yield name, f"{lists}integers"
+    elif pa.types.is_decimal(kind):
+        yield name, f"{lists}decimals"
+    elif not pa.types.is_null(kind):
+        yield name, lists + describe_type(kind)
