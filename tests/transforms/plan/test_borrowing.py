@@ -175,3 +175,12 @@ def test_whole_numbers_are_floats_where_the_lenders_were(mill):
     mill.build(spec, "trained")
     jsonl_source(mill, [{"x": 3}, {"x": None}])
     assert convert(mill, spec | {"fitted_from": "trained"}).values("x") == [1.5, 0.75]
+
+
+def test_into_split_borrows_from_the_current_version_if_there_is_one(mill, trained):
+    spec = resolve_spec(mill.spec(SPEC))
+    with pytest.raises(SpecError, match="--into-split test would fit"):
+        varied(spec, "current", "test", [], str(mill.folder / "empty"))
+    done = mill.run("build", "spec.yaml", "--output", "trained", "--fitted-from", "current", "--into-split", "test")
+    assert done.returncode == 0, done.stderr
+    assert [record["x"] for record in Built(mill.folder / "trained").records("test")] == [[0.5], [2]]
