@@ -13,7 +13,7 @@ from recordmill.schemas.errors import TypesChanged
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.counter import RowCounter
 from recordmill.transforms.accounting.counts import Count
-from recordmill.transforms.accounting.stages import ENCODE, READ, Stage
+from recordmill.transforms.accounting.stages import ENCODE, Stage, StageKind
 from recordmill.transforms.accounting.tolerance import is_tolerated
 from recordmill.transforms.plan.executor import Executor
 from recordmill.transforms.plan.inputs import list_inputs
@@ -90,14 +90,15 @@ class _SamplingExecutor(Executor):
         """The stages that did not see all their rows."""
 
     def read(self, branch: Branch, counter: RowCounter) -> Iterator[Batch]:
-        if branch.read_plan.stage != READ:
+        if branch.read_plan.stage.kind is StageKind.JOINED_READ:
             yield from self._read_head(branch.read_plan, branch.files, counter, None, JOINED_BYTES)
         elif self.limit:
             yield from self._read_head(branch.read_plan, branch.files, counter, self.limit, None)
         else:
-            # Where the path names the splits, each has its share of the sample.
+            # Each source has its share of the sample, and so has each split that its path names.
             splits = sorted({file.split for file in branch.files})
-            rows, size = max(SAMPLE_ROWS // len(splits), self.count), SAMPLE_BYTES // len(splits)
+            shares = len(splits) * len(self.plan.last_pass.source.readers)
+            rows, size = max(SAMPLE_ROWS // shares, self.count), SAMPLE_BYTES // shares
             for split in splits:
                 files = [file for file in branch.files if file.split == split]
                 yield from self._read_head(branch.read_plan, files, counter, rows, size)
@@ -181,12 +182,13 @@ def _summarise(found: Preview, executor: _SamplingExecutor) -> None:
 
 def _caveats(executor: _SamplingExecutor) -> Iterator[str]:
     counts = executor.counter.counts
-    for step in executor.plan.last_pass.steps:
+    source = executor.plan.last_pass.source
+    for step in (*source.member_steps, *source.steps):
         found = counts.of(step.stage)
         if step.stage in executor.cut:
             yield f"{found.name} ran on its first {found.rows_in:,} rows only"
-        elif step.branch and (source := step.branch.read_plan.stage) in executor.cut:
-            yield f"{found.name} saw only the first {counts.of(source).rows_in:,} rows of its source"
+        elif step.branch and (second := step.branch.read_plan.stage) in executor.cut:
+            yield f"{found.name} saw only the first {counts.of(second).rows_in:,} rows of its source"
         elif found.rows_in and found.unmatched == found.rows_in:
             yield f"{found.name}: no row has a match; check that both sides spell the key alike"
         elif step.exchanges and not step.branch and executor.cut:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 
+from recordmill.schemas.errors import SpecError
 from recordmill.schemas.loading import make_stored_spec, spec_data
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.dataset import lending
@@ -26,6 +27,8 @@ def varied(
         spec = make_stored_spec(spec_data(spec) | {"fitted_from": folder}, spec.origin)
     if into_split is None and not without:
         return spec
+    if without and spec.sources:
+        raise SpecError("--without does not take a spec with `sources`; remove the features from a copy of the spec")
     from recordmill.transforms.plan import variants  # This imports the kernels.
 
     with explained(spec):

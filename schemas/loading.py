@@ -64,6 +64,12 @@ def make_spec(
             raise SpecError(f"--set takes KEY=VALUE, such as output.shuffle=true, not {setting!r}")
         keys = re.sub(r"\[(\d+)\]", r".\1", key).split(".")
         data = _with_value(data, keys, parse_yaml(text, f"--set {key}")[0], key)
+    if inputs and isinstance(data.get("sources"), Mapping):
+        name = next(iter(data["sources"]), "NAME")
+        raise SpecError(
+            f"--input cannot tell which of the `sources` is meant; write --set sources.{name}.path=GLOB, "
+            "which starts from the spec's folder"
+        )
     if inputs:
         data = _with_value(data, ["source", "path"], list(inputs), "source.path")
         origin = replace(origin, input_folder=os.getcwd())

@@ -31,8 +31,10 @@ def expand(data: Mapping[str, Any], lines: Lines, names: Collection[str] = ()) -
         for keys in lines:
             for end in range(1, len(keys) + 1):
                 below.setdefault(keys[:end], []).append(keys)
-        if expander.has_each:
-            moved = {keys: line for keys, line in lines.items() if keys[0:1] != ("steps",) or len(keys) == 1}
+        for steps in expander.renumbered:
+            for keys in below.get(tuple(map(str, steps)), ()):
+                if len(keys) > len(steps):
+                    del moved[keys]
         for old, new, column in expander.moves:
             start, target = tuple(map(str, old)), tuple(map(str, new))
             for keys in below.get(start, ()):
@@ -68,7 +70,8 @@ class _Expander:
     def __init__(self, names: Collection[str], *, only_looks: bool = False) -> None:
         self._names, self._only_looks, self._room = names, only_looks, MOST_NAMES
         self.found: set[str] = set()
-        self.has_each = False
+        self.renumbered: set[Location] = set()
+        """The lists of steps that hold an `each`."""
         self.moves: list[tuple[Location, Location, str | None]] = []
         """The old and the new place of each value that has moved, with what `$column` stands for in it."""
 
@@ -81,18 +84,30 @@ class _Expander:
         ):
             if section in spec:
                 spec[section] = self._within(spec[section], (section,), lists, maps)
-        if isinstance(spec.get("steps"), list):
-            steps = [each for at, step in enumerate(spec["steps"]) for each in self._repeated(step, ("steps", at))]
-            self.moves += [(old, ("steps", at), column) for at, (_, old, column) in enumerate(steps) if self.has_each]
-            spec["steps"] = [self._step(step, old) for step, old, _ in steps]
-        return spec
+        if isinstance(spec.get("sources"), Mapping):
+            spec["sources"] = {name: self._source(each, ("sources", name)) for name, each in spec["sources"].items()}
+        return dict(self._with_steps(spec, ()))
+
+    def _source(self, source: Any, at: Location) -> Any:
+        return self._with_steps(self._within(source, at, _SOURCE_LISTS, _SOURCE_MAPS), at)
+
+    def _with_steps(self, section: Any, at: Location) -> Any:
+        """Return the spec, or one of its sources, with its steps written out."""
+        if not (isinstance(section, Mapping) and isinstance(section.get("steps"), list)):
+            return section
+        at = (*at, "steps")
+        steps = [each for index, step in enumerate(section["steps"]) for each in self._repeated(step, (*at, index))]
+        if at in self.renumbered:
+            self.moves += [(old, (*at, index), column) for index, (_, old, column) in enumerate(steps)]
+        return {**section, "steps": [self._step(step, old) for step, old, _ in steps]}
 
     def _repeated(self, step: Any, at: Location) -> Iterator[tuple[Any, Location, str | None]]:
         """Yield a step or, for `each`, its steps for every column. Each comes with its place and that column."""
         if not (isinstance(step, Mapping) and list(step) == ["each"]):
             yield step, at, None
             return
-        self.has_each, options, at = True, step["each"], (*at, "each")
+        self.renumbered.add(at[:-1])
+        options, at = step["each"], (*at, "each")
         for key in options if isinstance(options, Mapping) else ():
             if key not in ("column", "steps"):
                 raise Misplaced(unknown("key", str(key), ["column", "steps"]), *at, str(key))
@@ -188,7 +203,9 @@ def _filled(value: Any, column: str | None) -> Any:
 def _single_names(data: Mapping[str, Any]) -> set[str]:
     """Return what the steps name where only one column or vocabulary can stand. None of those is a range."""
     names: set[Any] = set()
-    for step in data["steps"] if isinstance(data.get("steps"), list) else ():
+    sources = data["sources"].values() if isinstance(data.get("sources"), Mapping) else ()
+    lists = [section.get("steps") for section in (data, *sources) if isinstance(section, Mapping)]
+    for step in (step for steps in lists if isinstance(steps, list) for step in steps):
         for kind, options in step.items() if isinstance(step, Mapping) else ():
             if isinstance(options, Mapping):
                 named = options if kind == "derive" else [options.get(key) for key in ("from", "to", "vocabulary")]

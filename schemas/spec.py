@@ -10,6 +10,7 @@ from recordmill.schemas.base import Misplaced, Model, Name
 from recordmill.schemas.errors import Location, unknown
 from recordmill.schemas.features import Feature, Features
 from recordmill.schemas.id_steps import ToIds
+from recordmill.schemas.named_sources import NamedSource
 from recordmill.schemas.output import Checks, Limits, Output, Splits
 from recordmill.schemas.sources import Source
 from recordmill.schemas.steps import StepSpec
@@ -40,7 +41,9 @@ class Spec(Model):
 
     name: Name
     seed: int = Field(0, ge=-(2**63), lt=2**63)
-    source: Source
+    source: Source | None = None
+    sources: dict[Name, NamedSource] | None = Field(None, min_length=1)
+    """In place of `source`: several, each with its own steps. The column `_source` holds the name."""
     fitted_from: str | None = Field(None, min_length=1)
     """A dataset or version whose vocabularies and fitted values are copied, or `current` for this dataset's own."""
     vocabularies: dict[Name, VocabularyOptions] = Field(default_factory=dict)
@@ -60,6 +63,10 @@ class Spec(Model):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.source is None and self.sources is None:
+            raise ValueError("`source` is required")
+        if self.source is not None and self.sources is not None:
+            raise Misplaced("this takes the place of `source`, and of a table in memory; give only one", "sources")
         if not self.features and not self.feature_lists:
             raise ValueError("give at least one entry under `features` or `feature_lists`")
         for name, feature in self.all_features.items():
@@ -68,8 +75,9 @@ class Spec(Model):
         for name in self.feature_lists or {}:
             if name in self.features:
                 raise Misplaced(f"{name!r} is also a feature; the two need different names", "feature_lists", name)
-        if self.splits and isinstance(self.source.path, dict):
-            raise Misplaced("`source.path` already names the splits", "splits")
+        if self.splits and self.splits_by_path:
+            path = "`source.path`" if self.source else "a `path` under `sources`"
+            raise Misplaced(f"{path} already names the splits", "splits")
         for split in self.output.shards if isinstance(self.output.shards, dict) else ():
             if split not in self.split_names:
                 raise Misplaced(unknown("split", split, self.split_names), "output", "shards", split)
@@ -121,9 +129,38 @@ class Spec(Model):
         return {**self.features, **(self.feature_lists or {})}
 
     @property
+    def all_sources(self) -> list[Source]:
+        """The one `source`, or the `sources` in their order."""
+        if self.sources:
+            return list(self.sources.values())
+        return [self.source] if self.source else []
+
+    @property
+    def main_source(self) -> Source:
+        """The `source`, for callers that cannot have a spec with `sources`."""
+        assert self.source is not None
+        return self.source
+
+    @property
+    def decimal(self) -> str:
+        """The decimal mark of the text that steps and features read as numbers."""
+        if self.source:
+            return self.source.decimal
+        return "," if all(source.decimal == "," for source in self.all_sources) else "."
+
+    @property
+    def splits_by_path(self) -> bool:
+        return any(isinstance(source.path, dict) for source in self.all_sources)
+
+    def with_only(self, name: str) -> Self:
+        """The spec with one of its `sources` as its `source`, which is how that one's own steps see it."""
+        return self.model_copy(update={"source": (self.sources or {})[name]})
+
+    @property
     def split_names(self) -> list[str]:
-        if isinstance(self.source.path, dict):
-            return list(self.source.path)
+        if self.splits_by_path:
+            paths = (source.path if isinstance(source.path, dict) else ["train"] for source in self.all_sources)
+            return list(dict.fromkeys(name for names in paths for name in names))
         return list(self.splits.fractions or self.splits.names or ()) if self.splits else ["train"]
 
     def place_of(self, feature: str) -> Location:

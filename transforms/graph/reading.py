@@ -1,6 +1,6 @@
 """These Beam transforms read a source."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,8 @@ from recordmill.transforms.read.reader import ReadPlan
 from recordmill.transforms.read.source import read_batches
 from recordmill.transforms.read.tasks import survey_range, task_key, tasks_of_file
 from recordmill.transforms.rows.batch import Batch
-from recordmill.transforms.steps.step import Branch
+from recordmill.transforms.steps.running import apply_steps
+from recordmill.transforms.steps.step import Branch, Context
 
 
 @dataclass(eq=False)
@@ -30,12 +31,13 @@ class CreateTasks(beam.PTransform):
         whole, ranges = self.branch.tasks.whole, self.branch.tasks.ranges
         if not ranges:
             return begin | CreateFromParcels(whole, reshuffle=len(whole) > 1)
+        read_plans = [reader.read_plan for reader in self.branch.readers]
         tasks = (
             begin
             | "Ranges" >> CreateFromParcels(ranges)
-            | "Survey" >> beam.Map(_survey, self.branch.read_plan)
+            | "Survey" >> beam.Map(_survey, read_plans)
             | "By file" >> beam.GroupByKey()
-            | "Settle" >> beam.FlatMap(_settle, self.branch.read_plan)
+            | "Settle" >> beam.FlatMap(_settle, read_plans)
         )
         if whole:
             tasks = (tasks, begin | "Whole files" >> CreateFromParcels(whole, reshuffle=False)) | beam.Flatten()
@@ -43,21 +45,29 @@ class CreateTasks(beam.PTransform):
 
 
 class ReadTask(CountingDoFn):
-    """Turns a read task into batches."""
+    """Turns a read task into batches. With several sources, those have been through their source's own steps."""
 
     handles_rows = gives_bulk = True
 
     def __init__(self, branch: Branch) -> None:
-        self.read_plan, self.limit = branch.read_plan, branch.tasks.limit
+        self.read_plans, self.limit = [reader.read_plan for reader in branch.readers], branch.tasks.limit
+        self.own_steps = [member.steps for member in branch.members] or [()]
+
+    def start_bundle(self) -> None:
+        super().start_bundle()
+        self._context = Context(self.counter)
 
     def work(self, task: list[Part], *_: Any) -> Iterator[Batch]:
-        yield from read_batches(self.read_plan, task, self.counter, self.limit)
+        source = task[0].file.source
+        batches = read_batches(self.read_plans[source], task, self.counter, self.limit)
+        yield from apply_steps(self.own_steps[source], batches, self._context)
         self.monitor.advance(self.settings.number, sum(part.size for part in task))
 
 
-def _survey(part: Part, read_plan: ReadPlan) -> tuple[int, tuple[Part, Any]]:
-    return part.file.index, survey_range(part, read_plan)
+def _survey(part: Part, read_plans: Sequence[ReadPlan]) -> tuple[int, tuple[Part, Any]]:
+    return part.file.index, survey_range(part, read_plans[part.file.source])
 
 
-def _settle(file: tuple[int, Iterable[tuple[Part, Any]]], read_plan: ReadPlan) -> list[list[Part]]:
-    return tasks_of_file(file[1], read_plan)
+def _settle(file: tuple[int, Iterable[tuple[Part, Any]]], read_plans: Sequence[ReadPlan]) -> list[list[Part]]:
+    surveys = list(file[1])
+    return tasks_of_file(surveys, read_plans[surveys[0][0].file.source])

@@ -1,9 +1,12 @@
 """Some faults of a spec show before any work: by following its columns, and by running it on no rows."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 from recordmill.schemas.errors import SpecError, located
 from recordmill.schemas.manifest import FeatureInfo
+from recordmill.schemas.named_sources import SOURCE_COLUMN
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.counter import RowCounter
 from recordmill.transforms.encode.records import encode_batch
@@ -14,34 +17,72 @@ from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.steps.analysis import Analysis
 from recordmill.transforms.steps.lineage import KnownColumns, Lineage
 from recordmill.transforms.steps.running import apply_step, merge, send
-from recordmill.transforms.steps.step import Context, Step
+from recordmill.transforms.steps.step import Branch, Context, Step
 
 
-def trace_columns(spec: Spec, steps: Sequence[Step], read_plan: ReadPlan) -> tuple[list[Step], dict[str, FeatureInfo]]:
-    """Check every name that the spec reads, as far as the columns are known. Return the steps and the features."""
-    columns, traced = KnownColumns(read_plan), []
+def trace_columns(
+    spec: Spec, steps: Sequence[Step], source: Branch
+) -> tuple[Branch, list[Step], dict[str, FeatureInfo]]:
+    """Check every name that the spec reads, as far as the columns are known.
+
+    Return the source and the steps as they are to run, and the features.
+    """
+    columns = KnownColumns(source.read_plan)
+    if source.members:
+        source = replace(source, members=_trace_members(source.members, columns))
+    traced = trace_steps(steps, columns)
+    if columns.complete:
+        for use in feature_uses(spec):
+            use.check(columns)
+    lineages = {name: columns.get(spec.column_of(name), Lineage()) for name in spec.all_features}
+    return source, traced, {name: _describe(spec, name, lineage) for name, lineage in lineages.items()}
+
+
+def trace_steps(steps: Sequence[Step], columns: KnownColumns) -> list[Step]:
+    """Return the steps as they are to run, and leave in `columns` what is known after them."""
+    traced = []
     for step in steps:
         if columns.complete:
             for use in step.reads:
                 use.check(columns)
         with located(*step.at):
             traced.append(step.traced(columns))
-    if columns.complete:
-        for use in feature_uses(spec):
-            use.check(columns)
-    lineages = {name: columns.get(spec.column_of(name), Lineage()) for name in spec.all_features}
-    return traced, {name: _describe(spec, name, lineage) for name, lineage in lineages.items()}
+    return traced
+
+
+def _trace_members(members: Sequence[Branch], united: KnownColumns) -> tuple[Branch, ...]:
+    """Trace the steps of each source, and tell `united` what is known of its columns in all of them."""
+    known = [KnownColumns(member.read_plan) for member in members]
+    traced = [
+        replace(each, steps=tuple(trace_steps(each.steps, own))) for each, own in zip(members, known, strict=True)
+    ]
+    united.complete = all(own.complete for own in known)
+    for name in united.keys() - {SOURCE_COLUMN}:
+        found = [own[name] for own in known if name in own]
+        united[name] = replace(
+            united[name],
+            untyped=any(each.untyped for each in found),
+            derived=any(each.derived for each in found),
+            image=bool(found) and all(each.image for each in found),
+        )
+    return tuple(traced)
 
 
 def rehearse(spec: Spec, steps: Sequence[Step], read_plan: ReadPlan, analyses: Mapping[str, Analysis]) -> None:
     """Run the steps and the encoder on a batch without rows, as far as the columns' types are known."""
-    if not _is_typed(read_plan):
+    if not is_typed(read_plan):
         return
-    context = Context(RowCounter(), {name: analysis.finish([]) for name, analysis in analyses.items()})
-    batch = Batch.empty(read_plan.seen)
+    artifacts = {name: analysis.finish([]) for name, analysis in analyses.items()}
+    if (batch := rehearse_steps(steps, Batch.empty(read_plan.seen), artifacts)) is not None:
+        list(encode_batch(batch, spec, RowCounter()))
+
+
+def rehearse_steps(steps: Sequence[Step], batch: Batch, artifacts: Mapping[str, Any] | None = None) -> Batch | None:
+    """Return a batch without rows as the steps leave it, or None if one of them hides the types."""
+    context = Context(RowCounter(), artifacts or {})
     for step in steps:
-        if step.opaque or (step.branch and not _is_typed(step.branch.read_plan)):
-            return
+        if step.opaque or (step.branch and not is_typed(step.branch.read_plan)):
+            return None
         if step.branch:
             context.state[step.stage] = step.gather([])
         if step.exchanges and not step.branch:
@@ -49,11 +90,11 @@ def rehearse(spec: Spec, steps: Sequence[Step], read_plan: ReadPlan, analyses: M
         else:
             [batch] = apply_step(step, batch, context)
         if not step.typed:
-            return
-    list(encode_batch(batch, spec, context.counter))
+            return None
+    return batch
 
 
-def _is_typed(read_plan: ReadPlan) -> bool:
+def is_typed(read_plan: ReadPlan) -> bool:
     """Return whether the first rows showed the type of every column that is used."""
     kinds = read_plan.seen
     if not kinds or None in kinds.values():

@@ -66,8 +66,13 @@ class Executor:
         artifacts = {artifact.analysis: self.artifacts[artifact] for artifact in each.uses}
         return Context(counter, artifacts, {made.analysis: self.plan.analyses[made.analysis] for made in each.makes})
 
+    def _rows_of(self, branch: Branch, context: Context) -> Iterable[Batch]:
+        if branch.members:
+            return (batch for member in branch.members for batch in self._run(member, context))
+        return self.read(branch, context.counter)
+
     def _run(self, branch: Branch, context: Context) -> Iterable[Batch]:
-        batches, waiting = self.read(branch, context.counter), list[Step]()
+        batches, waiting = self._rows_of(branch, context), list[Step]()
         for step in branch.steps:
             if step.branch:
                 sent = (step.send_branch(batch) for batch in self._run(step.branch, context) if len(batch))

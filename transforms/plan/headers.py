@@ -11,6 +11,8 @@ from recordmill.schemas.ranges import ranges_in
 from recordmill.schemas.sources import Source
 from recordmill.schemas.spec import Origin
 
+_NOT_FOR_HEADERS = ("types", "lists", "date_format", "steps")
+
 
 def ranges_that_are_names(data: Mapping[str, Any], origin: Origin) -> set[str]:
     """Return the spec's ranges that name a column. A source that cannot be read is left for the plan to report."""
@@ -24,7 +26,7 @@ def ranges_that_are_names(data: Mapping[str, Any], origin: Origin) -> set[str]:
         from recordmill.transforms.read.reader import ReadPlan
 
         with contextlib.suppress(ValidationError, RecordmillError, OSError):
-            untyped = {key: value for key, value in source.items() if key not in ("types", "lists", "date_format")}
+            untyped = {key: value for key, value in source.items() if key not in _NOT_FOR_HEADERS}
             options: Any = TypeAdapter(Source).validate_python(untyped)
             files = list_files(options, folder)
             found |= ranges & peek_columns(ReadPlan(options, names=frozenset(ranges)), files[:1])[0].keys()
@@ -35,6 +37,8 @@ def _sources_with_headers(data: Mapping[str, Any], origin: Origin) -> Iterator[t
     steps = data["steps"] if isinstance(data.get("steps"), list) else []
     joins = [step["join"] for step in steps if isinstance(step, Mapping) and isinstance(step.get("join"), Mapping)]
     sources = [(data.get("source"), origin.input_folder or origin.folder)]
-    for source, folder in sources + [(join.get("source"), origin.folder) for join in joins]:
+    named = data["sources"].values() if isinstance(data.get("sources"), Mapping) else ()
+    sources += [(source, origin.folder) for source in (*named, *(join.get("source") for join in joins))]
+    for source, folder in sources:
         if isinstance(source, Mapping) and not source.get("columns"):
             yield source, folder

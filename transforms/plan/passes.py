@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from recordmill.schemas.errors import SpecError
 from recordmill.schemas.spec import Spec
-from recordmill.transforms.accounting.stages import ENCODE, Stage
+from recordmill.transforms.accounting.stages import ENCODE, UNITE, Stage
 from recordmill.transforms.dataset.versions import WORK
 from recordmill.transforms.plan import pruning
 from recordmill.transforms.plan.routes import Route, find_route
@@ -140,6 +140,10 @@ class _Scheduler:
 
 def _stages_of(branch: Branch) -> Iterator[Stage]:
     yield branch.read_plan.stage
+    for member in branch.members:
+        yield from (stage for stage in _stages_of(member) if stage != UNITE)
+    if branch.members:
+        yield UNITE
     for step in branch.steps:
         if step.branch:
             yield from _stages_of(step.branch)

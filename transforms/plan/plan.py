@@ -25,6 +25,7 @@ from recordmill.transforms.plan.split_steps import (
     with_split_steps,
 )
 from recordmill.transforms.plan.stored import StoredRecipe
+from recordmill.transforms.plan.union import settle_sources
 from recordmill.transforms.read.reader import ReadPlan
 from recordmill.transforms.read.widening import HEAD, Reach
 from recordmill.transforms.runtime.extras import require_extra
@@ -53,7 +54,7 @@ class Plan:
 
     @property
     def extras(self) -> dict[str, str]:
-        return _needed_extras(self.spec, self.last_pass.steps, self.analyses)
+        return _needed_extras(self.spec, [*self.last_pass.source.member_steps, *self.last_pass.steps], self.analyses)
 
     @property
     def certain_warnings(self) -> list[str]:
@@ -83,17 +84,21 @@ def make_plan(
     analyses = {analysis.name: analysis for analysis in (*vocabulary_analyses(spec), *own_analyses)}
     for extra, purpose in _needed_extras(spec, steps, analyses).items():
         require_extra(extra, purpose)
-    source = Branch(read_plan) if read_plan else settle_source(spec, steps, inputs.files, limit, reach)
     lender = StoredRecipe(inputs.lender.folder) if inputs.lender else None
-    if lender and not read_plan and (typed := with_lenders_floats(spec, source.read_plan, lender)):
-        source = settle_source(typed, steps, inputs.files, limit, reach)
-    source, steps = settle_place_columns(keeping_uuid_bytes(source, spec), with_branches(spec, steps, inputs, reach))
     warnings = [PlanWarning(message) for message in inputs.warnings()]
+    if spec.sources:
+        source, found = settle_sources(spec, steps, inputs.files, limit, reach, lender)
+        warnings += found
+    else:
+        source = Branch(read_plan) if read_plan else settle_source(spec, steps, inputs.files, limit, reach)
+        if lender and not read_plan and (typed := with_lenders_floats(spec, source.read_plan, lender)):
+            source = settle_source(typed, steps, inputs.files, limit, reach)
+    source, steps = settle_place_columns(keeping_uuid_bytes(source, spec), with_branches(spec, steps, inputs, reach))
     warnings += [PlanWarning(message) for step in steps for message in step.warnings]
 
     history, key = History(steps, source.read_plan.seen), SplitKey()
     if spec.splits is not None:
-        key = choose_split_key(spec, history, source.read_plan, analyses)
+        key = choose_split_key(spec, history, source, analyses)
         source, steps = with_split_steps(spec, source, steps, key)
         analyses |= {analysis.name: analysis for step in steps for analysis in step.analyses}
         if len(spec.split_names) > 1:
@@ -108,11 +113,11 @@ def make_plan(
     check_splits_come_first(steps)
     if len(spec.split_names) > 1:
         warnings += map(PlanWarning, late_split_warnings(steps))
-    steps, features = trace_columns(spec, steps, source.read_plan)
+    source, steps, features = trace_columns(spec, steps, source)
     rehearse(spec, steps, source.read_plan, analyses)
     schedule = schedule_passes(spec, source, steps, analyses)
     warnings += _draft_warnings(schedule.passes)
-    rule = split_rule(spec, key, history, source.read_plan)
+    rule = split_rule(spec, key, history, source)
     return Plan(
         spec, inputs, analyses, schedule.constants, schedule.passes, features, rule, tuple(dict.fromkeys(warnings))
     )

@@ -39,7 +39,12 @@ def keep_live_columns(source: Branch, steps: Sequence[Step], last: Sequence[Colu
     if pruned:
         pruned[0] = pruned[0].replaced(is_first=True)
     read_plan = replace(source.read_plan, opaque=any(step.opaque for step in steps))
-    return replace(source, read_plan=read_plan.producing(live_before(0), checks=checks), steps=with_neighbours(pruned))
+    members = []
+    for member in source.members:
+        whole = keep_live_columns(member, [*member.steps, *steps], last, checks=checks)
+        members.append(replace(whole, steps=whole.steps[: len(member.steps)]))
+    read_plan = read_plan.producing(live_before(0), checks=checks)
+    return replace(source, read_plan=read_plan, steps=with_neighbours(pruned), members=tuple(members))
 
 
 def _spans(steps: Sequence[Step], last: Sequence[ColumnUse]) -> dict[str, list[range]]:

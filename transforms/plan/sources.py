@@ -31,15 +31,21 @@ def split_uses(spec: Spec) -> list[ColumnUse]:
 
 
 def settle_source(
-    spec: Spec, steps: Sequence[Step], files: Sequence[InputFile], limit: int | None, reach: Reach = HEAD
+    spec: Spec,
+    steps: Sequence[Step],
+    files: Sequence[InputFile],
+    limit: int | None,
+    reach: Reach = HEAD,
+    start: ReadPlan | None = None,
 ) -> Branch:
-    """Return the main source's branch, as yet without steps."""
-    sure, possible = _unmet_uses(spec, steps)
-    read_plan = ReadPlan(spec.source, limits=spec.limits, depths=_depths(spec, steps))
+    """Return the branch of `spec.source`, as yet without steps. `start` has the place and stage of one of several."""
+    sure, possible = unmet_uses(spec, steps)
+    read_plan = replace(start or ReadPlan(None), options=spec.source, limits=spec.limits, depths=_depths(spec, steps))
     read_plan = replace(read_plan, types=_types(spec, read_plan, steps, ""))
 
     def fields_in(seen: ColumnTypes) -> FieldUse:
-        return field_use(seen, "", split_uses(spec), steps, feature_uses(spec))
+        fields = field_use(seen, "", split_uses(spec), steps, feature_uses(spec))
+        return replace(fields, loose=frozenset()) if spec.sources else fields  # The sources' types must agree.
 
     read_plan = settle_types(read_plan, files, sure, possible, fields_in, reach, limit)
     return Branch(read_plan, tuple(files), plan_tasks(read_plan, files, limit))
@@ -62,7 +68,7 @@ def _settle_second_source(
     prefix = source.prefix
     possible = [
         replace(use, text=use.text.removeprefix(prefix), refs=tuple(ref.removeprefix(prefix) for ref in use.refs))
-        for uses in _unmet_uses(spec, later)
+        for uses in unmet_uses(spec, later)
         for use in uses
         if any(name.startswith(prefix) for name in use.names)
     ]
@@ -83,10 +89,12 @@ def column_types(spec: Spec, steps: Sequence[Step]) -> dict[str, str]:
         if source := step.second_source:
             theirs = _types(spec, source.read_plan, steps[index + 1 :], source.prefix, source.reads)
             types |= {source.prefix + name: kind for name, kind in theirs.items()}
-    return types | _types(spec, ReadPlan(spec.source), steps, "")
+    for options in [spec.source] if spec.source else spec.all_sources:
+        types |= _types(spec, ReadPlan(options), steps, "")
+    return types
 
 
-def _unmet_uses(spec: Spec, steps: Sequence[Step]) -> tuple[list[ColumnUse], list[ColumnUse]]:
+def unmet_uses(spec: Spec, steps: Sequence[Step]) -> tuple[list[ColumnUse], list[ColumnUse]]:
     """Return what is read before any step has written it: where only the source can offer it, and where a step may."""
     sure: list[ColumnUse] = []
     possible: list[ColumnUse] = []

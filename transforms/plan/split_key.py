@@ -12,7 +12,7 @@ from recordmill.transforms.read.reader import ReadPlan
 from recordmill.transforms.steps.analysis import Analysis
 from recordmill.transforms.steps.split_names import SPLIT_COLUMN
 from recordmill.transforms.steps.splits import KeyPart
-from recordmill.transforms.steps.step import RowEffect, Step
+from recordmill.transforms.steps.step import Branch, RowEffect, Step
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,9 @@ def default_key_step(steps: Sequence[Step], *, follow_dedupe: bool = True) -> in
     return None
 
 
-def choose_split_key(spec: Spec, history: History, read_plan: ReadPlan, analyses: Mapping[str, Analysis]) -> SplitKey:
-    chooser = _Chooser(spec, history, read_plan, analyses)
-    key = _choose(chooser)
+def choose_split_key(spec: Spec, history: History, source: Branch, analyses: Mapping[str, Analysis]) -> SplitKey:
+    chooser = _Chooser(spec, history, source.read_plan, analyses)
+    key = _choose(chooser, source.member_steps)
     if spec.splits is None or spec.splits.stratify is None:
         return key
     named = Column(spec.splits.stratify, len(history.steps))
@@ -71,14 +71,14 @@ def _after_filters(stratum: Column, history: History) -> Column:
     return Column(stratum.name, place)
 
 
-def _choose(chooser: "_Chooser") -> SplitKey:
+def _choose(chooser: "_Chooser", member_steps: Sequence[Step]) -> SplitKey:
     spec, history, analyses, steps = chooser.spec, chooser.history, chooser.analyses, chooser.history.steps
     if named := split_uses(spec):
         return replace(chooser.key_of([Column(use.text, len(steps)) for use in named]), is_default=False)
-    index = default_key_step(steps)
+    index = default_key_step(steps, follow_dedupe=not any(step.reshapes for step in member_steps))
     if index is not None and steps[index].effect is RowEffect.MERGED:
         return chooser.key_of([Column(name, index) for name in steps[index].key])
-    for step in steps:
+    for step in (*member_steps, *steps):
         if step.needs_split_key:
             raise SpecError(
                 f"`key` is required with {step.stage.name}: rows that share what it adds could land in different "

@@ -16,6 +16,7 @@ from recordmill.transforms.plan.split_key import SplitKey, default_key_step
 from recordmill.transforms.read.reader import ReadPlan
 from recordmill.transforms.steps.registry import make_steps
 from recordmill.transforms.steps.splits import KeyPart, placeless_columns
+from recordmill.transforms.steps.step import Branch
 from recordmill.transforms.storage import storage
 
 _LOSSY_TYPES = ("float32", "timestamp")
@@ -34,13 +35,18 @@ class _Hashed(Enum):
 _HowRead = Callable[[str, _Hashed], list[str]]
 
 
-def split_rule(spec: Spec, key: SplitKey, history: History, read_plan: ReadPlan) -> SplitRule:
+def split_rule(spec: Spec, key: SplitKey, history: History, source: Branch) -> SplitRule:
     types = column_types(spec, history.steps)
 
     def how_read(name: str, hashed: _Hashed) -> list[str]:
-        return _how_read(spec, name, types.get(name), hashed)
+        details = _how_read(spec, name, types.get(name), hashed)
+        if key.parts:
+            for member in source.members:
+                makers, _ = History(member.steps[:-1], member.read_plan.seen).makers(Column(name, len(member.steps)))
+                details += [f"in {step.stage.source}, {step.describe()}" for step in makers]
+        return details
 
-    columns = _counted_columns(spec, key, history, read_plan)
+    columns = None if source.members else _counted_columns(spec, key, history, source.read_plan)
     return _rule(spec, key, history, how_read).model_copy(update={"columns": columns})
 
 
@@ -70,18 +76,16 @@ def changed_splits_warning(rule: SplitRule, current: Manifest, folder: str) -> s
 def _rule(spec: Spec, key: SplitKey, history: History, how_read: _HowRead) -> SplitRule:
     """Describe a key. `how_read` tells what is special about a source column that goes into it."""
     if spec.splits is None:
-        return SplitRule(by="files" if isinstance(spec.source.path, dict) else "nothing")
+        return SplitRule(by="files" if spec.splits_by_path else "nothing")
     described = [_describe(column, part, history, how_read) for column, part in zip(key.hashed, key.parts, strict=True)]
     if spec.splits.fractions is None:
         return SplitRule(by="column", key=described)
     if not key.parts:
-        described = [
-            each
-            for name in sorted({*spec.source.types, *spec.source.lists})
-            for each in how_read(name, _Hashed.AS_READ)
-        ]
-    if spec.source.missing:
-        described.append(f"{' and '.join(map(repr, sorted(spec.source.missing)))} as missing")
+        declared = {name for source in spec.all_sources for name in (*source.types, *source.lists)}
+        described = [each for name in sorted(declared) for each in how_read(name, _Hashed.AS_READ)]
+    for source in spec.all_sources:
+        if source.missing:
+            described.append(f"{' and '.join(map(repr, sorted(source.missing)))} as missing")
     if key.stratum:
         described.append(f"stratified by {key.stratum.name}")
     fractions = list(spec.splits.fractions.items())
@@ -108,8 +112,7 @@ def _describe(column: Column, part: KeyPart, history: History, how_read: _HowRea
 
 
 def _how_read(spec: Spec, name: str, kind: str | None, hashed: _Hashed) -> list[str]:
-    lists = spec.source.lists
-    details = [f"{name} cut at {lists[name]!r}"] if name in lists else []
+    details = [f"{name} cut at {source.lists[name]!r}" for source in spec.all_sources if name in source.lists]
     changes_result = hashed is _Hashed.COMPUTED_FROM and kind not in (None, "string")
     changes_hash = hashed is not _Hashed.AS_READ and kind in _LOSSY_TYPES
     if hashed is _Hashed.COMPARED and kind == "float32":
@@ -136,7 +139,7 @@ def _rule_of_first_release(spec: Spec) -> SplitRule:
     Its default key never followed `dedupe`. It hashed ids, unless they replaced their text, and that text unchanged.
     It hashed a column after giving it its type, and let a float32 feature round what the steps saw.
     """
-    steps = make_steps(spec)
+    steps, main = make_steps(spec), spec.main_source
     history = History(steps, ())
     columns = [Column(use.text, len(steps)) for use in split_uses(spec)]
     if not columns and (index := default_key_step(steps, follow_dedupe=False)) is not None:
@@ -154,15 +157,15 @@ def _rule_of_first_release(spec: Spec) -> SplitRule:
         if hashed is not _Hashed.COMPUTED_FROM:
             kind, hashed = kind if name in declared else None, _Hashed.TYPED
         details = _how_read(spec, name, kind, hashed)
-        if not columns and isinstance(spec.source, JsonSource) and name not in used:
+        if not columns and isinstance(main, JsonSource) and name not in used:
             details.append(f"{name} apart from the other keys")
         return details
 
     rule = _rule(
         spec, SplitKey(tuple(columns), tuple(hashed), tuple(KeyPart(c.name) for c in hashed)), history, how_read
     )
-    is_all_typed = bool(columns) and all(column.name in spec.source.types for column in hashed)
-    if spec.source.decimal == "," and rule.seed is not None and not is_all_typed:
+    is_all_typed = bool(columns) and all(column.name in main.types for column in hashed)
+    if main.decimal == "," and rule.seed is not None and not is_all_typed:
         return rule.model_copy(update={"key": [*rule.key, "undeclared numbers with a decimal comma as text"]})
     return rule
 

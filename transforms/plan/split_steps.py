@@ -3,8 +3,11 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+import pyarrow as pa
+
 from recordmill.schemas.errors import SpecError
 from recordmill.schemas.spec import Spec
+from recordmill.transforms.accounting.stages import Stage, StageKind
 from recordmill.transforms.plan.sources import feature_uses
 from recordmill.transforms.plan.split_key import SplitKey
 from recordmill.transforms.read.reader import ReadPlan
@@ -29,14 +32,30 @@ def with_split_steps(spec: Spec, source: Branch, steps: Sequence[Step], key: Spl
     source = _noting(source, typed & hashed if key.parts else set(typed))
     names = tuple(column.name for column in key.columns)
     later = [step.replaced(split_columns=names) if step.opaque else step for step in steps[key.place :]]
+    kind = AssignSplits if key.stratum is None else HashSplitKey
+    if source.members and not key.parts:
+        source = _hashing_rows_in_members(spec, source, kind)
+    else:
+        earlier.append(kind(spec.splits, key.parts, spec).replaced(uuids=uuids))
     if key.stratum is None:
-        return source, [*earlier, AssignSplits(spec.splits, key.parts, spec).replaced(uuids=uuids), *later]
+        return source, [*earlier, *later]
     between, rest = later[: key.stratum.index - key.place], later[key.stratum.index - key.place :]
     for step in between:
         if step.effect is RowEffect.MERGED:
             raise SpecError(f"this column must be there before {step.stage.name}", ("splits", "stratify"))
-    hashing, dividing = HashSplitKey(spec.splits, key.parts, spec), Stratify(spec.splits, key.stratum.name, spec)
-    return source, [*earlier, hashing.replaced(uuids=uuids), *between, dividing, *rest]
+    return source, [*earlier, *between, Stratify(spec.splits, key.stratum.name, spec), *rest]
+
+
+def _hashing_rows_in_members(spec: Spec, source: Branch, kind: type[AssignSplits]) -> Branch:
+    """Have each of several sources hash its whole rows before its own steps, just as it would alone."""
+    assert spec.splits is not None and spec.sources is not None
+    members, seen = [], dict(source.read_plan.seen)
+    for name, member in zip(spec.sources, source.members, strict=True):
+        stage = Stage(StageKind.STEP, f"sources.{name} splits", name)
+        step = kind(spec.splits, (), spec.with_only(name)).replaced(uuids=member.read_plan.uuids, stage=stage)
+        members.append(replace(_noting(member, set(member.read_plan.types)), steps=(step, *member.steps)))
+        seen |= dict.fromkeys(step.writes, pa.int64())
+    return replace(source, read_plan=replace(source.read_plan, seen=seen), members=tuple(members))
 
 
 def with_split_names(spec: Spec, steps: Sequence[Step], read_plan: ReadPlan) -> list[Step]:

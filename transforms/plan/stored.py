@@ -1,6 +1,7 @@
 """A published version keeps its recipe: the spec, and what the analyses found. It is read back here."""
 
 import base64
+import copy
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,11 +16,13 @@ from recordmill.transforms.dataset.versions import DamagedVersion
 from recordmill.transforms.read.reader import ColumnTypes
 from recordmill.transforms.steps.registry import make_steps
 from recordmill.transforms.steps.step import Branch, Step
+from recordmill.transforms.steps.unite import NameSource
 from recordmill.transforms.steps.vocabularies import analysis_name, ready_vocabulary
 from recordmill.transforms.storage import storage
 
 NOT_KEPT = object()
 """This stands for an artifact that the version's release did not keep."""
+_UNITED_COLUMNS = "columns of all sources"
 
 
 class StoredRecipe:
@@ -43,6 +46,22 @@ class StoredRecipe:
         return {
             field.name: field.type for field in pa.ipc.read_schema(pa.py_buffer(base64.b64decode(self.fitted.columns)))
         }
+
+    def of_source(self, name: str) -> "StoredRecipe":
+        """Return the recipe for the rows of one of several sources. Any other recipe is returned as it is."""
+        if name not in (self.spec.sources or ()):
+            return self
+        recipe, own_types = copy.copy(self), {field.name: field.type for field in self.types[_own_columns(name)]}
+        recipe.spec = self.spec.with_only(name)
+        own_steps = make_steps(recipe.spec, name)
+        made = {column.casefold() for column in (*own_types, *(each for step in own_steps for each in step.writes))}
+        united = {field.name: field.type for field in self.types[_UNITED_COLUMNS]}
+        lacking = {column: kind for column, kind in united.items() if column.casefold() not in made}
+        is_known = own_types and not any(step.opaque for step in own_steps)
+        recipe.steps = [*own_steps, NameSource(name, lacking if is_known else {}), *self.steps]
+        kept_apart = {_UNITED_COLUMNS, *map(_own_columns, self.spec.sources or ())}
+        recipe.types = {column: kind for column, kind in self.types.items() if column not in kept_apart} | own_types
+        return recipe
 
     def code_path(self, step: Step) -> str | None:
         path = self.fitted.code.get(step.stage.name)
@@ -69,8 +88,15 @@ def recipe_files(spec: Spec, source: Branch) -> tuple[Fitted, dict[str, bytes]]:
     for step in source.steps:
         if step.branch and step.second_source:
             types |= {step.second_source.prefix + name: kind for name, kind in step.branch.read_plan.seen.items()}
-    schema = pa.schema((name, kind) for name, kind in (types | source.read_plan.seen).items() if kind is not None)
-    with_code = {f"code/step-{step.at[1]}.py": step for step in source.steps if step.code is not None}
+    if spec.sources:
+        # Each source's columns are kept as the fields of one struct.
+        types[_UNITED_COLUMNS] = pa.struct(_typed(source.read_plan.seen))
+        for name, member in zip(spec.sources, source.members, strict=True):
+            types[_own_columns(name)] = pa.struct(_typed(member.read_plan.seen))
+    else:
+        types |= source.read_plan.seen
+    schema = pa.schema(_typed(types))
+    with_code = {_code_path(step): step for step in (*source.member_steps, *source.steps) if step.code is not None}
     fitted = Fitted(
         columns=base64.b64encode(schema.serialize()).decode(),
         joined={step.stage.name: list(step.adds) for step in source.steps if step.adds},
@@ -78,6 +104,20 @@ def recipe_files(spec: Spec, source: Branch) -> tuple[Fitted, dict[str, bytes]]:
         code={step.stage.name: path for path, step in with_code.items()},
     )
     return fitted, {path: step.code or b"" for path, step in with_code.items()}
+
+
+def _own_columns(source: str) -> str:
+    return f"columns of the source {source}"
+
+
+def _typed(types: ColumnTypes) -> list[tuple[str, pa.DataType]]:
+    return [(name, kind) for name, kind in types.items() if kind is not None]
+
+
+def _code_path(step: Step) -> str:
+    if step.stage.source:
+        return f"code/source-{step.stage.source}-step-{step.at[3]}.py"
+    return f"code/step-{step.at[1]}.py"
 
 
 def with_values(fitted: Fitted, names: Sequence[str], saved: Mapping[str, Any]) -> Fitted:

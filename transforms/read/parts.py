@@ -22,6 +22,8 @@ class InputFile(FileInfo):
     """How much of the path is the glob's fixed folder."""
     archives: tuple[FileInfo, ...] = ()
     """For a member: its archive, and those of the files that are aligned with it."""
+    source: int = 0
+    """Which of the spec's `sources` it belongs to."""
 
     @property
     def stored(self) -> tuple[FileInfo, ...]:

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from recordmill.schemas.errors import located
 from recordmill.transforms.accounting.counter import RowCounter
 from recordmill.transforms.accounting.counts import Count
+from recordmill.transforms.accounting.stages import READ, StageKind
 from recordmill.transforms.kernels.arrays import STRING, canonical, take
 from recordmill.transforms.read.missing import with_missing
 from recordmill.transforms.read.parts import InputFile, Part
@@ -54,6 +55,9 @@ def count_and_type(
             batch = batch.take(slice(0, limit))
             limit -= len(batch)
         counter.counts.warnings.update(rows.warnings)
+        if read_plan.stage.kind is StageKind.SOURCE_READ:
+            counter.count(READ, Count.IN, len(batch))
+            counter.count(READ, Count.OUT, len(batch))
         counter.count(read_plan.stage, Count.IN, len(batch))
         batch = counter.reject(read_plan.stage, batch, faults)
         counter.count(read_plan.stage, Count.OUT, len(batch))

@@ -27,6 +27,8 @@ class ReadTasks:
 
 
 def plan_tasks(read_plan: ReadPlan, files: Sequence[InputFile], limit: int | None = None) -> ReadTasks:
+    if not files:
+        return ReadTasks(limit=limit)
     if limit is not None:
         return ReadTasks(([Part(file) for file in files],), (), limit)
     least, most = TASK_BYTES

@@ -44,6 +44,17 @@ class Branch:
     files: tuple[InputFile, ...] = ()
     tasks: ReadTasks = field(default_factory=ReadTasks)
     steps: tuple["Step", ...] = ()
+    members: tuple["Branch", ...] = ()
+    """For a spec with `sources`, a branch for each. `read_plan` then only tells which columns they all give."""
+
+    @property
+    def readers(self) -> tuple["Branch", ...]:
+        """Return the branches that read the files, by `InputFile.source`."""
+        return self.members or (self,)
+
+    @property
+    def member_steps(self) -> list["Step"]:
+        return [step for member in self.members for step in member.steps]
 
 
 @dataclass(frozen=True)
@@ -173,7 +184,10 @@ class Step:
 
     def __init__(self, options: Any, at: Location, spec: Spec) -> None:
         self.options, self.at = options, at
-        self.stage = Stage(StageKind.STEP, f"steps[{at[1]}] {at[2]}" if at[0] == "steps" else str(at[0]))
+        if at[0] == "sources":
+            self.stage = Stage(StageKind.STEP, f"sources.{at[1]}.steps[{at[3]}] {at[4]}", str(at[1]))
+        else:
+            self.stage = Stage(StageKind.STEP, f"steps[{at[1]}] {at[2]}" if at[0] == "steps" else str(at[0]))
 
     def preceded_by(self, spec: Spec) -> list["Step"]:
         """Return the steps that prepare hidden columns for this one."""
@@ -239,7 +253,8 @@ class Step:
 
     def describe(self) -> str:
         """Say how the step makes its columns, so that two builds can tell whether they make a split key alike."""
-        return f"{self.at[2]} {', '.join(use.text for use in self.reads)}"
+        kind = self.at[4 if self.stage.source else 2]
+        return f"{kind} {', '.join(use.text for use in self.reads)}"
 
     def apply(self, batch: Batch, context: Context) -> Iterable[Batch]:
         """Give the resulting rows in bounded batches. Every row lost or gained is told to `context.counter`."""

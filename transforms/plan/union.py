@@ -1,0 +1,199 @@
+"""Several sources are planned here. To the rest of the planner they are one, with the columns that the spec reads."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+
+from recordmill.schemas.errors import SpecError, located
+from recordmill.schemas.named_sources import SOURCE_COLUMN
+from recordmill.schemas.sources import PlainSource
+from recordmill.schemas.spec import Spec
+from recordmill.transforms.accounting.stages import source_read
+from recordmill.transforms.kernels.arrays import STRING, leaf_type
+from recordmill.transforms.plan.borrowing import with_lenders_floats
+from recordmill.transforms.plan.checks import is_typed, rehearse_steps, trace_steps
+from recordmill.transforms.plan.leaks import PlanWarning
+from recordmill.transforms.plan.source_types import keeping_uuid_bytes
+from recordmill.transforms.plan.sources import settle_source, unmet_uses
+from recordmill.transforms.plan.stored import StoredRecipe
+from recordmill.transforms.read.columns import ColumnUse
+from recordmill.transforms.read.parts import InputFile
+from recordmill.transforms.read.reader import ColumnTypes, ReadPlan
+from recordmill.transforms.read.tasks import ReadTasks
+from recordmill.transforms.read.widening import Reach
+from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.runtime.extras import require_extra
+from recordmill.transforms.steps.lineage import KnownColumns
+from recordmill.transforms.steps.registry import make_steps
+from recordmill.transforms.steps.step import Branch, RowEffect, Step
+from recordmill.transforms.steps.unite import Typed, Unite, lacking_column, united_type
+
+
+@dataclass(frozen=True)
+class _Member:
+    """This is one of the sources, with the columns that it has after its own steps."""
+
+    name: str
+    branch: Branch
+    columns: ColumnTypes
+    complete: bool
+    """Whether it can have no other columns."""
+
+    def type_of(self, use: ColumnUse) -> pa.DataType | None:
+        return self.columns.get(use.resolve(self.columns)[0])
+
+
+def settle_sources(
+    spec: Spec,
+    steps: Sequence[Step],
+    files: Sequence[InputFile],
+    limit: int | None,
+    reach: Reach,
+    lender: StoredRecipe | None,
+) -> tuple[Branch, list[PlanWarning]]:
+    """Return the branch of all the spec's `sources`, as yet without the spec's `steps`. Each is read up to `limit`."""
+    members = []
+    for index, name in enumerate(spec.sources or ()):
+        own_files = [file for file in files if file.source == index]
+        members.append(_settle_member(spec.with_only(name), name, steps, own_files, limit, reach, lender))
+    wanted, required, optional = _wanted_columns(spec, steps, members)
+    types = dict(_united_types(wanted, members))
+    _check_decimal_marks(spec, steps, wanted, members)
+    fan_outs = max(sum(step.effect is RowEffect.MORE for step in each.branch.steps) for each in members)
+    settings = {"wanted": wanted, "required": required, "optional": optional, "types": types, "fan_outs": fan_outs}
+    branches = [
+        replace(each.branch, steps=(*each.branch.steps, Unite(each.name).replaced(**settings))) for each in members
+    ]
+    for member, branch in zip(members, branches, strict=True):
+        if member.complete and branch.files:
+            rehearse_steps(branch.steps[-1:], Batch.empty(dict.fromkeys(member.columns, pa.null())))
+    seen: ColumnTypes = {use.text: types[use.text][1] if use.text in types else None for use in wanted}
+    read_plan = ReadPlan(
+        PlainSource(format="parquet", path="sources"),  # This stands for typed columns. No file is read by it.
+        ("sources",),
+        seen=seen | {SOURCE_COLUMN: STRING},
+        required=frozenset(seen),
+    )
+    tasks = ReadTasks(
+        tuple(task for branch in branches for task in branch.tasks.whole),
+        tuple(part for branch in branches for part in branch.tasks.ranges),
+        limit,
+    )
+    union = Branch(read_plan, tuple(files), tasks, members=tuple(branches))
+    return union, list(_warnings([use for use in wanted if use.text not in optional], members))
+
+
+def _settle_member(
+    alone: Spec,
+    name: str,
+    later: Sequence[Step],
+    files: Sequence[InputFile],
+    limit: int | None,
+    reach: Reach,
+    lender: StoredRecipe | None,
+) -> _Member:
+    """Settle one source. `alone` is the spec with that as its only one."""
+    own = [_prepared(step) for step in make_steps(alone, name)]
+    steps, start = [*own, Unite(name), *later], ReadPlan(None, ("sources", name), stage=source_read(name))
+    branch = settle_source(alone, steps, files, limit, reach, start)
+    if lender and (typed := with_lenders_floats(alone, branch.read_plan, lender.of_source(name))):
+        branch = settle_source(typed, steps, files, limit, reach, start)
+    read_plan = keeping_uuid_bytes(branch, alone).read_plan
+    own = [step.replaced(place_columns=read_plan.from_places) if step.opaque else step for step in own]
+    known = KnownColumns(read_plan)
+    traced = trace_steps(own, known)
+    columns = _types_after(traced, read_plan, known)
+    return _Member(name, replace(branch, read_plan=read_plan, steps=tuple(own)), columns, known.complete)
+
+
+def _prepared(step: Step) -> Step:
+    if step.artifacts:
+        raise SpecError(f"this needs {step.artifacts[0]}, so it belongs under the spec's `steps`", step.at)
+    for extra in step.extras:
+        require_extra(extra, step.stage.name)
+    with located(*step.at):
+        return step.prepared()
+
+
+def _types_after(steps: Sequence[Step], read_plan: ReadPlan, known: KnownColumns) -> ColumnTypes:
+    """Return the columns that some steps leave, with their types as far as a batch without rows shows those."""
+    if not known.complete:
+        return {}
+    if is_typed(read_plan) and (batch := rehearse_steps(steps, Batch.empty(read_plan.seen))) is not None:
+        return {name: column.type for piece in batch.unshared(batch.columns) for name, column in piece.columns.items()}
+    changed = {name for step in steps for name in (*step.writes, *step.reshapes)}
+    return {name: None if name in changed else read_plan.seen[name] for name in known}
+
+
+def _wanted_columns(
+    spec: Spec, steps: Sequence[Step], members: Sequence[_Member]
+) -> tuple[tuple[ColumnUse, ...], frozenset[str], frozenset[str]]:
+    """Return a use for each column that the sources must agree on, the required ones, and the optional ones."""
+    known = {name: None for member in members for name in member.columns}
+    sure, possible = unmet_uses(spec, [Unite(""), *steps])
+    may_be_missing = {
+        spec.place_of(name) for name, each in spec.all_features.items() if each.optional or each.default is not None
+    }
+    wanted: dict[str, ColumnUse] = {}
+    required, expected = set(), set()
+    for use, is_sure in [*((use, True) for use in sure), *((use, False) for use in possible)]:
+        if is_sure and all(member.complete for member in members):
+            use.check(known)
+        for name in use.resolve(known):
+            if name in known or is_sure:
+                wanted[name] = ColumnUse(name, (name,), use.at, use.sql or (name in wanted and wanted[name].sql))
+            if is_sure and use.at not in may_be_missing:
+                expected.add(name)
+                if not use.sql:
+                    required.add(name)
+    if any(step.opaque for step in steps):
+        wanted = {name: ColumnUse.column(name, "sources") for name in known} | wanted
+    wanted.pop(SOURCE_COLUMN, None)
+    return tuple(wanted.values()), frozenset(required), frozenset(wanted.keys() - expected)
+
+
+def _united_types(wanted: Sequence[ColumnUse], members: Sequence[_Member]) -> Iterator[tuple[str, Typed]]:
+    for use in wanted:
+        found = [(member.name, kind) for member in members if (kind := member.type_of(use)) is not None]
+        found = [(name, kind) for name, kind in found if not pa.types.is_null(kind)]
+        if not found:
+            continue
+        first, united = found[0]
+        for index, typed in enumerate(found):
+            for earlier in found[:index]:  # Pair by pair, so that an error names the two that differ.
+                united_type(use.text, earlier, typed)
+            united = united_type(use.text, (first, united), typed)
+        yield use.text, (first, united)
+
+
+def _check_decimal_marks(
+    spec: Spec, steps: Sequence[Step], wanted: Sequence[ColumnUse], members: Sequence[_Member]
+) -> None:
+    """Refuse to read text as numbers where the sources, and with them their decimal marks, are no longer told apart."""
+    numbers = {step.fitted_column for step in steps} | {
+        spec.column_of(name) for name, each in spec.all_features.items() if each.value_type not in ("string", "bytes")
+    }
+    written = {name for step in steps if step.fitted_column is None for name in step.writes}
+    for member in members:
+        if member.branch.read_plan.options.decimal == spec.decimal:
+            continue
+        for use in wanted:
+            kind = member.type_of(use)
+            if use.text in numbers - written and kind is not None and leaf_type(kind) == STRING:
+                raise SpecError(
+                    f"the sources differ in `decimal`, so {use.text!r} must have its type under `types`",
+                    ("sources", member.name),
+                )
+
+
+def _warnings(expected: Sequence[ColumnUse], members: Sequence[_Member]) -> Iterator[PlanWarning]:
+    """Warn of the keys that no row of a source has shown. Its reader gives them as missing values."""
+    for member in members:
+        yield from (PlanWarning(message) for step in member.branch.steps for message in step.warnings)
+        written = {name for step in member.branch.steps for name in step.writes}
+        seen = member.branch.read_plan.seen
+        for use in expected:
+            [name] = use.resolve(member.columns)
+            if name not in written and name not in member.branch.read_plan.types and seen.get(name) == pa.null():
+                yield PlanWarning(lacking_column(member.name, use.text))

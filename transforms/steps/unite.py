@@ -1,0 +1,138 @@
+"""This step ends each of several sources. After it their rows are alike, and can meet in one table."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from recordmill.schemas.errors import SpecError, unknown
+from recordmill.schemas.named_sources import SOURCE_COLUMN
+from recordmill.transforms.accounting.stages import UNITE
+from recordmill.transforms.kernels.arrays import STRING, is_list
+from recordmill.transforms.read.columns import ColumnUse
+from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.rows.cells.convert import describe_type
+from recordmill.transforms.rows.originals import from_source
+from recordmill.transforms.rows.shared import is_shared
+from recordmill.transforms.steps.step import Context, Step
+
+Typed = tuple[str, pa.DataType]
+"""The name of a source, and the type that a column has in it."""
+
+
+class Unite(Step):
+    """Adds `_source`, and gives the columns that later steps read the same names and types in every source."""
+
+    writes = (SOURCE_COLUMN,)
+    wanted: tuple[ColumnUse, ...] = ()
+    """A use for each column that is read later, by the name that it is to have."""
+    required: frozenset[str] = frozenset()
+    """Those that every source must have. The others are missing values where it does not."""
+    optional: frozenset[str] = frozenset()
+    """Those that the spec expects to be missing at times, so that no warning is due."""
+    types: Mapping[str, Typed] = {}
+    """For each column whose type the plan knows: a source that has it, and the type that holds those of all."""
+    fan_outs = 0
+    """The most fan-outs that the steps of any source make."""
+
+    def __init__(self, source: str) -> None:
+        self.options, self.at, self.stage = None, ("sources", source), UNITE
+        self.source = source
+
+    def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
+        wanted = [use for use in self.wanted if self.keep is None or use.text in self.keep]
+        own_names = {use.text: use.resolve(batch.columns)[0] for use in wanted}
+        for piece in batch.unshared([own for name, own in own_names.items() if self._needs_cast(batch, name, own)]):
+            columns = {name: self._column(piece, name, own, context) for name, own in own_names.items()}
+            columns[SOURCE_COLUMN] = pa.repeat(pa.scalar(self.source, STRING), len(piece))
+            united = self._with_like_originals(piece).drop(own_names.values()).with_columns(columns)
+            padding = (np.zeros(len(piece), np.int64),) * (self.fan_outs - len(piece.fan))
+            yield replace(united, fan=piece.fan + padding).select(self.keep)
+
+    def _needs_cast(self, batch: Batch, name: str, own_name: str) -> bool:
+        column = batch.columns.get(own_name)
+        if column is None or name not in self.types:
+            return False
+        return bool((column.dictionary if is_shared(column) else column).type != self.types[name][1])
+
+    def _column(self, batch: Batch, name: str, own_name: str, context: Context) -> pa.Array:
+        if own_name not in batch.columns:
+            if name in self.required:
+                raise SpecError(
+                    f"{unknown('column', name, batch.columns)}\nEvery source must have it: make it in this source's "
+                    f"`steps`, if only as `derive: {{{name}: 'NULL'}}`"
+                )
+            if name not in self.optional:
+                context.counter.counts.warnings.add(lacking_column(self.source, name))
+            return pa.nulls(len(batch), self.types[name][1] if name in self.types else pa.null())
+        column = batch.columns[own_name]
+        if not self._needs_cast(batch, name, own_name):
+            return column
+        kind = united_type(name, self.types[name], (self.source, column.type))
+        try:
+            return column.cast(kind, safe=not pa.types.is_floating(kind))
+        except pa.ArrowInvalid as error:
+            raise SpecError(f"{name!r} does not fit {describe_type(kind)}, as other sources need: {error}") from None
+
+    def _with_like_originals(self, batch: Batch) -> Batch:
+        if batch.originals is not None:
+            return replace(batch, originals=from_source(batch.originals, self.source))
+        if not batch.columns:
+            return batch
+        rows = pa.StructArray.from_arrays(list(batch.columns.values()), list(batch.columns))
+        return replace(batch, originals=from_source(rows, self.source), origin=np.arange(len(batch)))
+
+
+class NameSource(Step):
+    """Stands in for `Unite` where rows are served. It adds `_source`, and the columns that the source is `lacking`."""
+
+    def __init__(self, source: str, lacking: Mapping[str, pa.DataType]) -> None:
+        self.options, self.at, self.stage = None, ("sources", source), UNITE
+        self._values = {name: pa.scalar(None, kind) for name, kind in lacking.items()}
+        self._values[SOURCE_COLUMN] = pa.scalar(source, STRING)
+        self.writes = tuple(self._values)
+
+    def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
+        yield batch.with_columns({name: pa.repeat(value, len(batch)) for name, value in self._values.items()})
+
+
+def lacking_column(source: str, name: str) -> str:
+    return (
+        f"the source {source} has no column {name!r}, so its value is missing in all those rows; "
+        f"if that is meant, add `derive: {{{name}: 'NULL'}}` to the source's steps"
+    )
+
+
+def united_type(name: str, first: Typed, second: Typed) -> pa.DataType:
+    """Return the type that holds a column of two sources. Only widths, and the fields of objects, may differ."""
+
+    def unite(path: str, ours: pa.DataType, theirs: pa.DataType) -> pa.DataType:
+        if ours == theirs or pa.types.is_null(theirs):
+            return ours
+        if pa.types.is_null(ours):
+            return theirs
+        if is_list(ours) and is_list(theirs):
+            return pa.large_list(unite(f"{path}[]", ours.value_type, theirs.value_type))
+        if pa.types.is_struct(ours) and pa.types.is_struct(theirs):
+            fields = {field.name: field.type for field in ours}
+            for field in theirs:
+                fields[field.name] = unite(f"{path}.{field.name}", fields.get(field.name, pa.null()), field.type)
+            return pa.struct(fields.items())
+        if (widest := _widest_of_family(ours)) == _widest_of_family(theirs):
+            return widest
+        raise SpecError(
+            f"the column {path!r} is {describe_type(ours)} in the source {first[0]}, but {describe_type(theirs)} in "
+            f"{second[0]}; give it one type, under a source's `types` or with a `derive` in its `steps`",
+            ("sources", second[0]),
+        )
+
+    return unite(name, first[1], second[1])
+
+
+def _widest_of_family(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_integer(kind):
+        return pa.int64()
+    if pa.types.is_floating(kind) or (pa.types.is_decimal(kind) and kind.scale > 0):  # SQL's 0.5 is a decimal.
+        return pa.float64()
+    return pa.timestamp("us") if pa.types.is_timestamp(kind) else kind
