@@ -14,6 +14,7 @@ from recordmill.schemas.base import listed
 from recordmill.schemas.errors import InputError, SpecError
 from recordmill.schemas.manifest import Manifest
 from recordmill.transforms.plan.stored import StoredRecipe
+from recordmill.transforms.serving.by_source import Served, serve_by_source
 from recordmill.transforms.serving.rows import GivenRows, names_in
 from recordmill.transforms.serving.transformer import Transformer
 from recordmill.transforms.tfrecord.decode.shards import arrow_schema
@@ -29,10 +30,15 @@ class Server:
     def transform(self, rows: Any, features: Names | None, without: Names, serialized: bool, trusted: bool) -> Any:
         given = _given(rows)
         wanted = None if features is None else tuple(listed(features))
+
+        def serve(source: str | None, part: GivenRows) -> Served:
+            transformer = self._transformer(source, wanted, tuple(listed(without)), names_in(part), trusted)
+            return transformer.records(part) if serialized else transformer.columns(part)
+
         try:
             if len(given):
-                transformer = self._transformer(wanted, tuple(listed(without)), names_in(given), trusted)
-                result = transformer.records(given) if serialized else transformer.columns(given)
+                sources = self._recipe.spec.sources
+                result = serve_by_source(list(sources), given, serve) if sources else serve(None, given)
             else:
                 result = self._nothing(self._names(wanted, tuple(listed(without))), serialized)
         except SpecError as error:
@@ -54,9 +60,15 @@ class Server:
         return names
 
     def _make_transformer(
-        self, features: tuple[str, ...] | None, without: tuple[str, ...], given: frozenset[str], trusted: bool
+        self,
+        source: str | None,
+        features: tuple[str, ...] | None,
+        without: tuple[str, ...],
+        given: frozenset[str],
+        trusted: bool,
     ) -> Transformer:
-        return Transformer(self._recipe, self._manifest, self._names(features, without), given, trusted)
+        recipe = self._recipe if source is None else self._recipe.of_source(source)
+        return Transformer(recipe, self._manifest, self._names(features, without), given, trusted)
 
     def _nothing(self, names: list[str], serialized: bool) -> pa.Array | pa.Table:
         return pa.array([], pa.binary()) if serialized else arrow_schema(self._manifest, names).empty_table()

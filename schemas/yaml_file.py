@@ -128,4 +128,5 @@ def _has_leading_zero(node: nodes.Node) -> bool:
 
 def _is_missing_marker(node: nodes.Node, keys: tuple[str, ...]) -> bool:
     """Return whether a value is one of a source's spellings of a missing value, such as -99.90 or null."""
-    return bool(node.value) and keys[-3:-1] == ("source", "missing")
+    is_named = len(keys) == 4 and keys[0] == "sources" and keys[2] == "missing"
+    return bool(node.value) and (keys[-3:-1] == ("source", "missing") or is_named)

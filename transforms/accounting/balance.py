@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from recordmill.schemas.errors import RecordmillError
+from recordmill.schemas.manifest import StageCounts
 from recordmill.transforms.accounting.counts import Count, Counts
-from recordmill.transforms.accounting.stages import READ, Stage, StageKind
+from recordmill.transforms.accounting.stages import READ, UNITE, Stage, StageKind
 
 _LOST = "the runner lost or repeated rows, so nothing was published"
 
@@ -36,6 +37,16 @@ def _check_stages(stages: Sequence[Stage], counts: Counts) -> None:
     for stage in map(counts.of, stages):
         left = stage.rows_out + stage.rejected + stage.filtered + stage.merged
         require_equal(f"{stage.name} took or added", stage.rows_in + stage.added, "it accounts for", left)
-    chain = [counts.of(stage) for stage in stages if stage.kind is not StageKind.JOINED_READ]
-    for earlier, later in pairwise(chain):
-        require_equal(f"{earlier.name} gave", earlier.rows_out, f"{later.name} took", later.rows_in)
+    chains: dict[str | None, list[StageCounts]] = {}
+    for each in stages:
+        if each.kind is not StageKind.JOINED_READ:
+            chains.setdefault(each.source, []).append(counts.of(each))
+    main = chains.pop(None)
+    if chains:
+        read, united = main.pop(0), counts.of(UNITE)
+        require_equal("the sources read", sum(own[0].rows_in for own in chains.values()), "the sum is", read.rows_in)
+        given = sum(own[-1].rows_out for own in chains.values())
+        require_equal("the sources gave", given, f"{united.name} took", united.rows_in)
+    for chain in (*chains.values(), main):
+        for earlier, later in pairwise(chain):
+            require_equal(f"{earlier.name} gave", earlier.rows_out, f"{later.name} took", later.rows_in)

@@ -12,12 +12,14 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from recordmill.transforms.accounting.stages import Stage
 from recordmill.transforms.kernels.arrays import BINARY, STRING, Indices, number_array, take
 from recordmill.transforms.kernels.hashing import combine
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.faults import Fault
+from recordmill.transforms.rows.originals import by_source
 from recordmill.transforms.rows.shared import unshared_sizes
 
 REJECTS, CONTENTS, ORIGINALS = "rejects", "contents", "originals"
@@ -91,9 +93,12 @@ class RejectTables:
 
 
 def originals_as_json(originals: pa.Array) -> pa.Array:
+    if sources := by_source(originals):
+        texts = [pc.if_else(each.is_valid(), originals_as_json(each), None) for each in sources]
+        return pc.coalesce(*texts).fill_null("null")
     values = _listed(originals)
     if originals.type == BINARY:
-        values = [text.decode(errors="backslashreplace") for text in values]
+        values = [None if text is None else text.decode(errors="backslashreplace") for text in values]
     return _text_column([_to_json(plain(value)) for value in values])
 
 

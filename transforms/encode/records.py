@@ -43,9 +43,7 @@ def _encode_unshared(batch: Batch, spec: Spec, counter: RowCounter) -> Iterator[
     for name, feature in spec.all_features.items():
         with located(*spec.place_of(name)):
             column = batch.column(feature.from_ or name)
-            columns[name], found = conform(
-                column, feature, stepped=name not in spec.features, decimal=spec.source.decimal
-            )
+            columns[name], found = conform(column, feature, stepped=name not in spec.features, decimal=spec.decimal)
         faults += [fault.about(name) for fault in found]
     keep = counter.screen(ENCODE, batch, faults)
     counter.count(ENCODE, Count.OUT, keep.sum())

@@ -102,7 +102,7 @@ def with_lenders_floats(spec: Spec, read_plan: ReadPlan, lender: StoredRecipe) -
         if (ours := read_plan.seen[name]) is not None and name in lender.types
         if pa.types.is_integer(leaf_type(ours)) and leaf_type(lender.types[name]) == pa.float64()
     }
-    source = spec.source.model_copy(update={"types": spec.source.types | floats})
+    source = read_plan.options.model_copy(update={"types": read_plan.options.types | floats})
     return spec.model_copy(update={"source": source}) if floats else None
 
 

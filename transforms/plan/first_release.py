@@ -10,7 +10,8 @@ from recordmill.transforms.steps.step import Step
 def declared_columns(spec: Spec, steps: Sequence[Step]) -> set[str]:
     """Return the columns under the `types` of any source, by the names that the steps know them by."""
     joined = [step.second_source for step in steps if step.second_source]
-    return {source.prefix + name for source in joined for name in source.read_plan.options.types} | {*spec.source.types}
+    declared = {source.prefix + name for source in joined for name in source.read_plan.options.types}
+    return declared | spec.main_source.types.keys()
 
 
 def column_types(spec: Spec, steps: Sequence[Step]) -> dict[str, str]:

@@ -21,9 +21,10 @@ from recordmill.transforms.steps.vocabularies import analysis_name
 
 def into_split(spec: Spec, name: str) -> Spec:
     """Return the spec with every row in the one split `name`."""
-    data, path = spec_data(spec), spec.source.path
-    patterns = [each for value in (path.values() if isinstance(path, dict) else [path]) for each in listed(value)]
-    data["source"] = {**data["source"], "path": {name: patterns}}
+    data = spec_data(spec)
+    for source in data["sources"].values() if spec.sources else [data["source"]]:
+        paths = source["path"].values() if isinstance(source["path"], dict) else [source["path"]]
+        source["path"] = {name: [each for value in paths for each in listed(value)]}
     data.pop("splits", None)
     data.get("checks", {}).pop("max_skew", None)
     if isinstance(shards := spec.output.shards, dict):
@@ -90,7 +91,7 @@ def _needs(spec: Spec, steps: Sequence[Step], features: Collection[str]) -> Need
     columns = [*map(spec.column_of, features), *(use.text for use in split_uses(spec))]
     columns += [spec.splits.stratify] if spec.splits and spec.splits.stratify else []
     run = [index for index, step in enumerate(steps) if step.effect is not RowEffect.SAME and not step.writes]
-    return needs_of(steps, columns, [*spec.source.types, *columns], run)
+    return needs_of(steps, columns, [*spec.main_source.types, *columns], run)
 
 
 def _absent(spec: Spec, inputs: Inputs, columns: frozenset[str]) -> frozenset[str]:

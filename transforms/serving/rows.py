@@ -189,7 +189,7 @@ def _source_of(recipe: StoredRecipe, name: str) -> tuple[BaseSource, str, bool]:
             is_key = any(use.text == name for use in step.reads)
             if name in recipe.fitted.joined.get(step.stage.name, ()) or (is_declared and not is_key):
                 return options, own_name, True
-    return recipe.spec.source, name, False
+    return recipe.spec.main_source, name, False
 
 
 def _spelling_matters(recipe: StoredRecipe, name: str) -> bool:

@@ -22,7 +22,7 @@ class Selection:
 
 def select_steps(recipe: StoredRecipe, features: Sequence[str], given: Collection[str], *, trusted: bool) -> Selection:
     """Choose the steps for some features, for rows that have the `given` columns."""
-    steps, known = recipe.steps, {*recipe.types, *recipe.spec.source.types} or set(given)
+    steps, known = recipe.steps, {*recipe.types, *recipe.spec.main_source.types} or set(given)
     columns = [recipe.spec.column_of(name) for name in features]
     function = _last_needed_function(steps, columns, known)
     for name, column in zip(features, columns, strict=True):
@@ -32,7 +32,7 @@ def select_steps(recipe: StoredRecipe, features: Sequence[str], given: Collectio
     if function is not None:
         _check_function(recipe, steps[function], trusted)
         # The function may read or make any column, so it gets all that there is, and all that can run before it does.
-        is_varying = reader_class(recipe.spec.source.format).varying
+        is_varying = reader_class(recipe.spec.main_source.format).varying
         offered = frozenset([*given, *(name for name in recipe.types if is_varying and name not in MADE_COLUMNS)])
         before, required = _steps_up_to(steps[: function + 1], known, offered)
         run |= before

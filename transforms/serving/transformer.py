@@ -38,11 +38,11 @@ class Transformer:
         self._manifest, self._features = manifest, list(features)
         selection, types = select_steps(recipe, features, given, trusted=trusted), types_of(recipe)
         self._steps = with_neighbours(selection.steps)
-        is_varying = reader_class(recipe.spec.source.format).varying
+        is_varying = reader_class(recipe.spec.main_source.format).varying
         spellings = {} if is_varying else {name.strip().casefold(): name for name in (*types, *recipe.types)}
         offered = {name if name in recipe.types else spellings.get(name.casefold(), name) for name in selection.offered}
         self._columns = [InputColumn(recipe, name, given, types) for name in sorted(selection.required | offered)]
-        if recipe.fitted.columns is None and not reader_class(recipe.spec.source.format).untyped:
+        if recipe.fitted.columns is None and not reader_class(recipe.spec.main_source.format).untyped:
             _warn_of_unknown_types(self._steps, selection.required - types.keys())
         self._artifacts = {name: _artifact(recipe, name) for step in self._steps for name in step.artifacts}
         spec = recipe.spec
@@ -89,7 +89,7 @@ class Transformer:
             feature = (spec.feature_lists or {})[name] if stepped else spec.features[name]
             with located(*spec.place_of(name)):
                 column = batch.column(feature.from_ or name)
-                conformed, faults = conform(column, feature, stepped=stepped, decimal=spec.source.decimal)
+                conformed, faults = conform(column, feature, stepped=stepped, decimal=spec.decimal)
             if faults:
                 _StrictCounter().screen(ENCODE, batch, [fault.about(name) for fault in faults])
             arrays.append(conformed.array)

@@ -69,11 +69,14 @@ class Load(Step):
         self.writes = tuple(name for name in (options.to, options.height, options.width) if name is not None)
         self.typed = options.as_ != "npy"
         self.extras = _EXTRAS.get(options.as_, ())
-        self.needs_split_key = spec.source.format != "files" and not options.content
+        sources = [spec.source] if spec.source else spec.all_sources
+        self.needs_split_key = any(source.format != "files" for source in sources) and not options.content
         # The tasks of a `files` source are already even in bytes.
         self._loads_the_source = _loads_the_source(options, spec)
         self.spread_rows = None if self._loads_the_source else 256
-        paths = spec.source.path.values() if isinstance(spec.source.path, dict) else [spec.source.path]
+        paths = [
+            path for each in sources for path in (each.path.values() if isinstance(each.path, dict) else [each.path])
+        ]
         spelled = tuple(pattern for patterns in paths for pattern in listed(patterns))
         self.fetcher = Fetcher(_root(options, spec), spec.limits.max_record_size, spelled, options.confine)
         if options.resize:
@@ -189,7 +192,7 @@ def _nested_like(names: pa.Array, values: pa.Array, faults: list[Fault]) -> tupl
 
 
 def _loads_the_source(options: steps.Load, spec: Spec) -> bool:
-    return spec.source.format == "files" and options.from_ == "path"
+    return spec.source is not None and spec.source.format == "files" and options.from_ == "path"
 
 
 def _root(options: steps.Load, spec: Spec) -> str:

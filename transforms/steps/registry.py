@@ -39,11 +39,11 @@ _STEPS: dict[str, type[Step]] = {
 }
 
 
-def make_steps(spec: Spec) -> list[Step]:
-    """Return the spec's steps, not yet prepared. Each column of a `derive` is a step of its own."""
-    steps = []
-    for index, step in enumerate(spec.steps):
-        at = ("steps", index, step.kind)
+def make_steps(spec: Spec, source: str | None = None) -> list[Step]:
+    """Return the steps of the spec, or of one of its `sources`, not yet prepared. Each derived column is a step."""
+    steps, within = [], () if source is None else ("sources", source)
+    for index, step in enumerate(spec.steps if source is None else (spec.sources or {})[source].steps):
+        at = (*within, "steps", index, step.kind)
         columns: list[tuple[Location, str]] = [((*at, name), sql) for name, sql in (step.derive or {}).items()]
         for place, options in columns or [(at, step.options)]:
             with located(*place):

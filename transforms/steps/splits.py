@@ -50,7 +50,7 @@ class KeyPart:
 
 def placeless_columns(spec: Spec) -> set[str]:
     """Return the columns that a split by row ignores, because they depend on where the input lies."""
-    return {FILE_COLUMN, "path"} if spec.source.format == "files" else {FILE_COLUMN}
+    return {FILE_COLUMN, "path"} if spec.source and spec.source.format == "files" else {FILE_COLUMN}
 
 
 class AssignSplits(Step):
@@ -62,7 +62,7 @@ class AssignSplits(Step):
 
     def __init__(self, options: Splits, parts: Sequence[KeyPart], spec: Spec) -> None:
         super().__init__(options, ("splits",), spec)
-        self.parts, self._seed, self._decimal = tuple(parts), spec.seed, spec.source.decimal
+        self.parts, self._seed, self._decimal = tuple(parts), spec.seed, spec.decimal
         self._ignored = placeless_columns(spec)
         option = "column" if options.column else "key"
         self.reads = tuple(ColumnUse.column(part.column, "splits", option) for part in parts)

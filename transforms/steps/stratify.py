@@ -84,7 +84,7 @@ class DivideKeys(TableAnalysis):
 
     def __init__(self, name: str, options: Splits, spec: Spec) -> None:
         super().__init__(name, "strata")
-        self._shares, self._seed, self._decimal = upper_shares(options), spec.seed, spec.source.decimal
+        self._shares, self._seed, self._decimal = upper_shares(options), spec.seed, spec.decimal
 
     def partial(self, batch: Batch, observation: Observation, earlier: _FirstRows | None) -> _FirstRows:
         keys, values = (batch.column(use.text) for use in observation.columns)

@@ -65,7 +65,7 @@ def files_with_shards(spec: Spec, files: Sequence[InputFile]) -> list[list[Input
     """Return, for each split, the inputs that get a shard of their own in it. Only `shards: per_file` has any."""
     if spec.output.shards != "per_file":
         return [[] for _ in spec.split_names]
-    by_path = isinstance(spec.source.path, dict)
+    by_path = spec.splits_by_path
     return [[file for file in files if not by_path or file.split == split] for split in range(len(spec.split_names))]
 
 

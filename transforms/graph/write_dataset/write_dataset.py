@@ -66,7 +66,7 @@ class WriteDataset(beam.PTransform):
             inputs = list_inputs(spec, [_FILE], self._output)
         with explained(spec, inputs.names):
             self._plan = make_plan(
-                spec, inputs, read_plan=ReadPlan(spec.source, limits=spec.limits, types=spec.source.types)
+                spec, inputs, read_plan=ReadPlan(spec.source, limits=spec.limits, types=spec.main_source.types)
             )
 
     def expand(self, elements: beam.PCollection) -> beam.PCollection:

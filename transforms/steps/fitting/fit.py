@@ -45,7 +45,7 @@ class Fit(Analysis):
     def __init__(self, step: "FittedColumn", spec: Spec) -> None:
         super().__init__(step.stage.name, spec.fitting_split)
         self.options: FittedStep = step.options
-        self.seed, self.decimal = spec.seed, spec.source.decimal
+        self.seed, self.decimal = spec.seed, spec.decimal
         self._path = storage.join(WORK, f"fitted-{step.at[1]}.json")
         settings = self.options.model_dump(by_alias=True, exclude_defaults=True, exclude={"from_", "to"})
         self.unfitted = FittedValues(
@@ -85,7 +85,7 @@ class FittedColumn(Step):
         super().__init__(options, at, spec)
         self.reads = (ColumnUse.column(options.from_, *at, "from"),)
         self.writes = (options.target,)
-        self._decimal = spec.source.decimal
+        self._decimal = spec.decimal
         fitted_on = spec.split_names[spec.fitting_split or 0]
         self._no_values = spec.origin.describe(at, f"{options.from_!r} has no finite value in the split {fitted_on}")
         if analysis := self.analysis(spec):

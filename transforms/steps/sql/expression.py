@@ -34,7 +34,7 @@ Evaluated = tuple[Batch, pa.Array, list[Fault]]
 
 class Expression:
     def __init__(self, text: str, at: Location, spec: Spec) -> None:
-        self.text, self.seed, self._decimal = text.strip(), spec.seed, spec.source.decimal
+        self.text, self.seed, self._decimal = text.strip(), spec.seed, spec.decimal
         self.syntax = analyse(self.text)
         self.use = ColumnUse(self.text, tuple(self.syntax.refs) if not self.syntax.problem else (), at, sql=True)
         for name in self.syntax.vocabularies:

@@ -1,6 +1,7 @@
 """These are the `derive`, `filter` and `require` steps."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Self
 
 import numpy as np
@@ -9,7 +10,7 @@ import pyarrow as pa
 from recordmill.schemas.errors import Location, SpecError
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.spec import Spec
-from recordmill.transforms.accounting.stages import Stage, StageKind
+from recordmill.transforms.accounting.stages import Stage
 from recordmill.transforms.kernels.arrays import Mask, mask_of
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.cells.convert import describe_type
@@ -84,8 +85,8 @@ class _SqlStep(Step):
 class Derive(_SqlStep):
     def __init__(self, options: str, at: Location, spec: Spec) -> None:
         super().__init__(options, at, spec)
-        self.writes = (str(at[3]),)
-        self.stage = Stage(StageKind.STEP, f"{self.stage.name} {at[3]}")
+        self.writes = (str(at[-1]),)
+        self.stage = replace(self.stage, name=f"{self.stage.name} {at[-1]}")
 
     def copies(self, known: Collection[str]) -> str | None:
         return self.expression.copied(known)
