@@ -12,12 +12,13 @@ from recordmill.loaders.options import INTERLEAVED, Selection, Stretch
 from recordmill.schemas.manifest import Manifest
 from recordmill.transforms.kernels.arrays import number_array
 from recordmill.transforms.storage import storage
+from recordmill.transforms.tfrecord.containers.registry import container_of
 from recordmill.transforms.tfrecord.decode.frames import Frames
-from recordmill.transforms.tfrecord.decode.shards import arrow_schema, read_shard, to_batch
+from recordmill.transforms.tfrecord.decode.shards import arrow_schema, to_batch
 
 
-def stretch_frames(folder: str, stretch: Stretch) -> Iterator[Frames]:
-    for frames in read_shard(folder, stretch.shard):
+def stretch_frames(selection: Selection, stretch: Stretch) -> Iterator[Frames]:
+    for frames in container_of(selection.manifest).read(selection.folder, stretch.shard, stretch.start):
         start, stop = max(stretch.start - frames.first, 0), stretch.stop - frames.first
         if start < min(len(frames), stop):
             yield frames.slice(start, stop)
@@ -66,7 +67,7 @@ def frame_of(table: pa.Table, manifest: Manifest) -> Any:
 
 def _decoded(selection: Selection, stretch: Stretch) -> Iterator[pa.RecordBatch]:
     path = storage.join(selection.folder, stretch.shard.path)
-    for frames in stretch_frames(selection.folder, stretch):
+    for frames in stretch_frames(selection, stretch):
         yield to_batch(frames, selection.manifest, selection.names, path)
 
 

@@ -11,6 +11,7 @@ from recordmill.loaders import arrays, batches
 from recordmill.loaders.finding import find_version
 from recordmill.loaders.options import Images, Lists, Names, check_positive, select, shards_of
 from recordmill.loaders.tokenizer import Tokenizer, open_tokenizer
+from recordmill.schemas.errors import SpecError
 from recordmill.schemas.manifest import Manifest
 from recordmill.transforms.runtime.extras import require_extra
 from recordmill.transforms.storage import storage
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     import tensorflow as tf
     import torch
 
+    from recordmill.loaders.random_access import RandomAccess
     from recordmill.loaders.serving import Server
 
 
@@ -157,6 +159,22 @@ class Dataset:
         buffer = selection.buffer_size(shuffle_buffer) if shuffle else None
         converter = arrays.Converter(self.manifest, "padded" if batch_size else "ragged", fill, label)
         return TorchDataset(selection, converter, batch_size, buffer, seed)
+
+    def random_access(
+        self,
+        split: Names = "train",
+        *,
+        features: Names | None = None,
+        label: Names | None = None,
+        fill: Mapping[str, Any] | None = None,
+        serialized: bool = False,
+    ) -> "RandomAccess":
+        """Records by their number, for Grain and PyTorch's map-style loaders. It needs ArrayRecord or an index."""
+        from recordmill.loaders.random_access import RandomAccess
+
+        if serialized and not (features is None and label is None and fill is None):
+            raise SpecError("`serialized` gives whole records, so it takes no `features`, `label` or `fill`")
+        return RandomAccess(select(self.path, self.manifest, split, features, label), label, fill, serialized)
 
     def transform(
         self,

@@ -74,8 +74,8 @@ class Selection:
         return found
 
     def records_in(self, size: int, most: int) -> int:
-        """How many records take about `size` bytes, from one to `most`. Gzip is taken to save two thirds."""
-        total = sum(shard.bytes for shard in self.shards) * (3 if self.manifest.compression == "gzip" else 1)
+        """How many records take about `size` bytes, from one to `most`. Compression is taken to save two thirds."""
+        total = sum(shard.bytes for shard in self.shards) * (1 if self.manifest.compression == "none" else 3)
         return max(1, min(most, size * self.total // max(total, 1)))
 
     def buffer_size(self, requested: int | None) -> int:
@@ -144,6 +144,8 @@ def fillers(manifest: Manifest, fill: Mapping[str, Any] | None) -> dict[str, tup
         special = manifest.vocabularies[info.vocabulary].special if info.vocabulary else {}
         if fill and name in fill:
             found[name] = fill[name], fill[name]
+        elif info.fill is not None:
+            found[name] = (_typed(info.fill, kind),) * 2
         elif kind in ("string", "bytes"):
             found[name] = ("", "") if kind == "string" else (b"", b"")
         elif "pad" in special:
@@ -151,6 +153,13 @@ def fillers(manifest: Manifest, fill: Mapping[str, Any] | None) -> dict[str, tup
         else:
             found[name] = 0, {"f": math.nan, "i": -1}.get(np.dtype(kind).kind, 0)
     return found
+
+
+def _typed(fill: Any, kind: str) -> Any:
+    """Return the manifest's `fill` as a value of a feature's type."""
+    if kind in ("string", "bytes"):
+        return fill if kind == "string" else fill.encode()
+    return {"f": float, "b": bool}.get(np.dtype(kind).kind, int)(fill)
 
 
 def labelled(values: dict[str, Any], label: Names | None) -> Any:

@@ -53,7 +53,11 @@ def serialized_records(selection: Selection, buffer: int | None, seed: int) -> t
     if not stretches:
         return tf.data.Dataset.from_tensor_slices(tf.constant([], tf.string))
     indices = tf.data.Dataset.range(len(stretches))
-    read = _plain(_remote_reader(selection) if storage.is_remote(selection.folder) else _local_reader(selection))
+    local = not storage.is_remote(selection.folder)
+    if local:
+        _check_shards(selection)
+    native = local and selection.manifest.format == "tfrecord"
+    read = _plain(_native_reader(selection) if native else _python_reader(selection))
     if buffer is None:
         records = indices.flat_map(read)
     else:
@@ -76,7 +80,7 @@ def parsed_batches(
             return tensors
         tensors = parser.finish(tensors)
         if batching.pad_final_batch:
-            tensors = {name: with_rows(value, size) for name, value in tensors.items()}
+            tensors = {name: with_rows(value, size, parser.own_fill(name)) for name, value in tensors.items()}
         elif batching.drop_remainder:
             tensors = {name: _of_known_rows(value, size) for name, value in tensors.items()}
         return labelled(tensors, label)
@@ -130,8 +134,7 @@ def _check_shards(selection: Selection) -> None:
         list(pool.map(lambda shard: check_shard(selection.folder, shard, whole=whole), shards))
 
 
-def _local_reader(selection: Selection) -> Any:
-    _check_shards(selection)
+def _native_reader(selection: Selection) -> Any:
     stretches, compression = selection.stretches, "GZIP" if selection.manifest.compression == "gzip" else ""
     paths = [storage.join(selection.folder, stretch.shard.path) for stretch in stretches]
     starts, stops = np.array([(stretch.start, stretch.stop) for stretch in stretches], np.int64).T
@@ -144,12 +147,12 @@ def _local_reader(selection: Selection) -> Any:
     return read
 
 
-def _remote_reader(selection: Selection) -> Any:
-    """TensorFlow has no file system for most stores. Python fetches blocks, and TensorFlow cuts them into records."""
+def _python_reader(selection: Selection) -> Any:
+    """TensorFlow reads neither ArrayRecord nor most stores. Python fetches blocks, and TensorFlow cuts them up."""
     stretches = selection.stretches
 
     def blocks(index: int) -> Iterator[tuple[bytes, Any, Any]]:
-        for frames in stretch_frames(selection.folder, stretches[index]):
+        for frames in stretch_frames(selection, stretches[index]):
             spans = frames.payloads
             yield spans.data.tobytes(), spans.starts, spans.ends - spans.starts
 

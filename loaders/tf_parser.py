@@ -69,6 +69,10 @@ class Parser:
         """For a batch or for one record."""
         return tensors | {name: self._formed(tensors[name], self._fillers[name][0]) for name in self.varying}
 
+    def own_fill(self, name: str) -> Any:
+        """What pads a feature whose spec has a `fill`, or else None."""
+        return None if self.infos[name].fill is None else self._fillers[name][0]
+
     def _context_feature(self, name: str) -> Any:
         info = self.infos[name]
         if info.raw or info.quantize:
@@ -109,15 +113,16 @@ def first_dimension(value: Any) -> tf.Tensor:
     return value.nrows() if isinstance(value, tf.RaggedTensor) else tf.shape(value, tf.int64)[0]
 
 
-def with_rows(value: Any, rows: int) -> Any:
-    """Fill a batch up to `rows`: lists with empty ones, and tensors with -1 where their type has it."""
+def with_rows(value: Any, rows: int, filler: Any = None) -> Any:
+    """Fill a batch up to `rows`: lists with empty ones, and tensors with `filler`, or -1 where their type has it."""
     missing = rows - first_dimension(value)
     if isinstance(value, tf.RaggedTensor):
         splits = tf.concat([value.row_splits, tf.fill([missing], value.row_splits[-1])], 0)
         return tf.RaggedTensor.from_row_splits(value.values, tf.ensure_shape(splits, [rows + 1]), validate=False)
     if isinstance(value, tf.SparseTensor):
         return tf.SparseTensor(value.indices, value.values, tf.concat([[rows], value.dense_shape[1:]], 0))
-    filler = "" if value.dtype == tf.string else 0 if value.dtype.is_unsigned or value.dtype.is_bool else -1
+    if filler is None:
+        filler = "" if value.dtype == tf.string else 0 if value.dtype.is_unsigned or value.dtype.is_bool else -1
     shape = tf.concat([[missing], tf.shape(value, tf.int64)[1:]], 0)
     filled = tf.concat([value, tf.fill(shape, np.array(filler, _numpy(value.dtype)))], 0)
     return tf.ensure_shape(filled, [rows, *value.shape[1:]])

@@ -1,5 +1,6 @@
 """A feature spec for `tf.io.parse_*` and a parse function, as Python source that needs only TensorFlow."""
 
+import math
 from typing import Any
 
 from recordmill.loaders.options import fillers
@@ -24,6 +25,14 @@ def _unpack(strings, dtype, shape, convert=tf.identity):
     width = dtype.size * tf.TensorShape(shape[1:]).num_elements()
     return tf.RaggedTensor.from_row_lengths(numbers, tf.cast(tf.strings.length(flat) // width, tf.int64))
 '''
+_PAD = '''
+def pad(batch):
+    """Pad the lists of a batch: dataset.map(parse).ragged_batch(32).map(pad)."""
+    padded = dict(batch)
+    for name, value in batch.items():
+        if isinstance(value, tf.RaggedTensor):
+            padded[name] = value.to_tensor(tf.constant(PADDING[name], value.dtype))
+    return padded'''
 
 
 def stored_type(info: FeatureInfo) -> str:
@@ -67,7 +76,7 @@ def parser_source(manifest: Manifest) -> str:
     body += [_unpacking(name, info, name in lists) for name, info in packed.items()]
     lines += ["", _UNPACK.rstrip()] if packed else []
     lines += ["", "", "def parse(serialized):", *(f"    {line}" for line in [*body, "return record"])]
-    return "\n".join(lines)
+    return "\n".join([*lines, *_padding(manifest)])
 
 
 def _table(title: str, declared: dict[str, Declaration]) -> list[str]:
@@ -83,10 +92,28 @@ def _argument(key: str, dtype: str, options: dict[str, Any]) -> str:
     value = options[key]
     if key == "partitions":
         return f"[{', '.join(f'tf.io.RaggedFeature.UniformRowLength({length})' for length in value)}]"
-    literal = 'float("nan")' if value != value else ascii(value)
+    literal = _literal(value)
     if key == "default_value" and options["shape"]:
         return f"tf.constant({literal}, shape={options['shape']}, dtype=tf.{dtype})"
     return literal
+
+
+def _literal(value: Any) -> str:
+    return f'float("{value}")' if isinstance(value, float) and not math.isfinite(value) else ascii(value)
+
+
+def _padding(manifest: Manifest) -> list[str]:
+    """Return the lines of the function `pad`, or none if no feature's length varies."""
+    padding = {}
+    for name, (pad, absent) in fillers(manifest, None).items():
+        info = manifest.all_features[name]
+        if name in manifest.feature_lists or info.shape[:1] == [-1]:
+            padding[name] = pad
+        elif info.optional and (info.raw or info.quantize):
+            padding[name] = absent
+    if not padding:
+        return []
+    return ["", "", "PADDING = {", *(f"    {name!a}: {_literal(pad)}," for name, pad in padding.items()), "}", "", _PAD]
 
 
 def _unpacking(name: str, info: FeatureInfo, stepped: bool) -> str:

@@ -1,62 +1,112 @@
-"""A dataset's splits as Parquet or npz files."""
+"""A dataset's splits, or anyone's record files, as Parquet or npz files."""
 
 import os
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from recordmill.loaders import Dataset
 from recordmill.loaders.arrays import Flat, flatten
-from recordmill.loaders.batches import record_batches, to_table
-from recordmill.loaders.options import Selection, fillers, select, value_type
-from recordmill.schemas.errors import SpecError
+from recordmill.loaders.batches import stored_batches
+from recordmill.loaders.foreign import ForeignFiles
+from recordmill.loaders.options import fillers, select, value_type
+from recordmill.pipeline.commands.console import warn
+from recordmill.schemas.errors import InputError, SpecError
+from recordmill.schemas.manifest import Manifest
 from recordmill.transforms.kernels.arrays import offsets_from
 from recordmill.transforms.kernels.spans import as_bytes
 from recordmill.transforms.storage import storage
 from recordmill.transforms.tfrecord.decode.shards import arrow_schema
 
 _ROW_GROUP_BYTES = 64 << 20
+_ALL_RECORDS = "records"
+
+
+@dataclass(frozen=True)
+class _Export:
+    """These are the records of one file to write."""
+
+    manifest: Manifest
+    names: list[str]
+    batches: Iterable[pa.RecordBatch]
+
+    @property
+    def schema(self) -> pa.Schema:
+        return arrow_schema(self.manifest, self.names)
 
 
 def export_splits(
     dataset: Dataset, output: str, kind: str | None, split: str | None, features: Sequence[str] | None
 ) -> Iterator[tuple[str, int]]:
     """Write each file, and give its path and its number of records."""
-    target, splits = storage.resolve(".", output), list(dataset.splits) if split is None else [split]
-    suffix = os.path.splitext(target)[1][1:].lower()
-    if suffix not in _WRITERS:
-        kind = kind or "parquet"
-        paths = {name: storage.join(target, f"{name}.{kind}") for name in splits}
-    elif kind not in (None, suffix):
-        raise SpecError(f"--format {kind} does not fit the name {output}")
-    elif len(splits) > 1:
-        raise SpecError(f"one file takes one split; choose from {', '.join(splits)} with --split, or give a folder")
-    else:
-        kind, paths = suffix, {splits[0]: target}
+    kind, paths = _destinations(output, kind, list(dataset.splits) if split is None else [split])
     for name, path in paths.items():
         selection = select(dataset.path, dataset.manifest, name, features)
         with storage.open_write(path) as file:
-            _WRITERS[kind](selection, file)
+            _WRITERS[kind](_Export(dataset.manifest, selection.names, stored_batches(selection)), file)
         yield path, len(selection)
 
 
-def _write_parquet(selection: Selection, file: BinaryIO) -> None:
+def export_files(
+    paths: Sequence[str], output: str, kind: str | None, features: Sequence[str] | None
+) -> Iterator[tuple[str, int]]:
+    """Write the records of anyone's files as one file, and give its path and its number of records."""
+    kind, destinations = _destinations(output, kind, [_ALL_RECORDS])
+    files = ForeignFiles(paths, features)
+    if not files.names:
+        raise InputError(f"there is nothing to export: {'no record has a feature' if len(files) else 'no records'}")
+    for warning in files.warnings:
+        warn(warning)
+    with storage.open_write(destinations[_ALL_RECORDS]) as file:
+        _WRITERS[kind](_Export(files.manifest, files.names, files.batches()), file)
+    yield destinations[_ALL_RECORDS], len(files)
+
+
+def _destinations(output: str, kind: str | None, splits: Sequence[str]) -> tuple[str, dict[str, str]]:
+    """Return the format, and the path of each split's file."""
+    target = storage.resolve(".", output)
+    suffix = os.path.splitext(target)[1][1:].lower()
+    if suffix not in _WRITERS:
+        kind = kind or "parquet"
+        return kind, {name: storage.join(target, f"{name}.{kind}") for name in splits}
+    if kind not in (None, suffix):
+        raise SpecError(f"--format {kind} does not fit the name {output}")
+    if len(splits) > 1:
+        raise SpecError(f"one file takes one split; choose from {', '.join(splits)} with --split, or give a folder")
+    return suffix, {splits[0]: target}
+
+
+def _write_parquet(export: _Export, file: BinaryIO) -> None:
     import pyarrow.parquet as pq
 
-    with pq.ParquetWriter(file, arrow_schema(selection.manifest, selection.names)) as writer:
-        for batch in record_batches(selection, selection.records_in(_ROW_GROUP_BYTES, 1 << 20), None, ()):
-            writer.write_batch(batch)
+    with pq.ParquetWriter(file, export.schema) as writer:
+        for group in _row_groups(export.batches):
+            writer.write_table(pa.Table.from_batches(group))
 
 
-def _write_npz(selection: Selection, file: BinaryIO) -> None:
+def _row_groups(batches: Iterable[pa.RecordBatch]) -> Iterator[list[pa.RecordBatch]]:
+    group, size = [], 0
+    for batch in batches:
+        group.append(batch)
+        size += batch.nbytes
+        if size >= _ROW_GROUP_BYTES:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
+def _write_npz(export: _Export, file: BinaryIO) -> None:
     """Not by `np.savez`, which takes the names as keyword arguments and needs all the arrays at once."""
-    table, manifest = to_table(selection), selection.manifest
+    table, manifest = pa.Table.from_batches(export.batches, export.schema), export.manifest
     fill, written = fillers(manifest, None), set()
     with zipfile.ZipFile(file, "w") as archive:
-        for name in selection.names:
+        for name in export.names:
             info = manifest.all_features[name]
             flat = flatten(table[name].combine_chunks(), manifest, name)
             for suffix, array in _arrays(flat, len(table), value_type(info), info.optional, fill[name]):

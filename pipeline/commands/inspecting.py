@@ -1,17 +1,20 @@
 """`recordmill head`, `stats` and `files`."""
 
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from recordmill.pipeline.commands.console import one_line, say, say_json, say_table, warn
+from recordmill.pipeline.commands.targets import Targets, record_files
 from recordmill.schemas.errors import InputError, SpecError, unknown
 
 if TYPE_CHECKING:
     from recordmill.schemas.manifest import FeatureInfo, Manifest
+    from recordmill.schemas.statistics import SplitStatistics
+    from recordmill.transforms.report.tables import Table
+    from recordmill.transforms.tfrecord.decode.frames import Frames
     from recordmill.transforms.tfrecord.display import Record, Tokens
 
 app = typer.Typer()
@@ -22,35 +25,31 @@ _Split = Annotated[str | None, typer.Option(metavar="NAME", help="Only this spli
 _Version = Annotated[str | None, typer.Option(metavar="NAME", help="A version other than the current one.")]
 _TEXT_WIDTH, _NUMBERS_WIDTH = 2000, 200
 """About how many characters are shown of one value."""
+_BLOCK_BYTES = 64 << 10
 
 
 @app.command()
 def head(
-    target: Annotated[
-        str, typer.Argument(metavar="DATASET_OR_FILE", help="A dataset or any TFRecord file.", show_default=False)
-    ],
+    target: Targets,
     count: CountOption = 5,
     split: _Split = None,
     version: _Version = None,
     as_json: Annotated[bool, typer.Option("--json", help="One JSON object a line, with full values.")] = False,
 ) -> None:
-    """Show the first records of a dataset or a TFRecord file."""
+    """Show the first records of a dataset or of TFRecord files."""
     from recordmill.transforms.accounting.rejects import plain
     from recordmill.transforms.storage import storage
     from recordmill.transforms.tfrecord.display import listed, stored_tokens
 
-    path = storage.resolve(os.getcwd(), target)
     tokens: dict[str, Tokens] = {}
-    if storage.info(path):
-        if split or version:
-            raise SpecError(f"--split and --version go with a dataset's folder, but {target} is a file")
-        records = _records([path], None, "record")
+    if paths := record_files(target, split, version):
+        records = _records_of_files(paths)
     else:
-        folder, manifest, splits = _open(target, version, split)
+        folder, manifest, splits = _open(target[0], version, split)
         features, vocabularies = manifest.all_features, manifest.vocabularies
         stored = {name: stored_tokens(storage.join(folder, info.path)) for name, info in vocabularies.items()}
         tokens = {name: stored[info.vocabulary] for name, info in features.items() if info.vocabulary}
-        records = (r for name, paths in splits.items() for r in _records(paths, features, f"{name}, record"))
+        records = _records_of_splits(folder, manifest, splits)
     shown = 0
     for title, record in islice(records, count):
         shown += 1
@@ -64,17 +63,20 @@ def head(
 
 @app.command()
 def stats(
-    dataset: _Dataset,
+    dataset: Targets,
     split: _Split = None,
     version: _Version = None,
     as_json: Annotated[bool, typer.Option("--json", help="All the figures, as in statistics.json.")] = False,
 ) -> None:
-    """Show a dataset's statistics as tables."""
+    """Show the statistics of a dataset or of TFRecord files as tables."""
     from recordmill.transforms.dataset.lending import read_fitted
     from recordmill.transforms.dataset.versions import read_statistics
     from recordmill.transforms.report import tables
 
-    folder, manifest, splits = _open(dataset, version, split)
+    if paths := record_files(dataset, split, version):
+        _file_stats(paths, as_json)
+        return
+    folder, manifest, splits = _open(dataset[0], version, split)
     statistics = {name: part for name, part in read_statistics(folder).splits.items() if name in splits}
     if as_json:
         figures = {"splits": {name: part.model_dump(mode="json") for name, part in statistics.items()}}
@@ -82,11 +84,7 @@ def stats(
         say_json({**figures, "fitted": fitted} if fitted else figures)
         return
     say(f"{manifest.name}, version {manifest.version}")
-    for table in tables.overview(manifest, statistics, folder):
-        say(f"\n{table.title}")
-        say_table([table.header, *table.rows], numbers=table.numbers)
-    if any(map(tables.has_estimates, statistics.values())):
-        say(f"\n{tables.ESTIMATE} marks an approximate figure.")
+    _say_tables(tables.overview(manifest, statistics, folder), statistics.values())
 
 
 @app.command()
@@ -129,20 +127,64 @@ def _open(path: str, version: str | None, split: str | None) -> tuple[str, "Mani
     )
 
 
-def _records(
-    paths: list[str], features: "Mapping[str, FeatureInfo] | None", title: str
-) -> Iterator[tuple[str, "Record"]]:
+def _file_stats(paths: list[str], as_json: bool) -> None:
+    from recordmill.loaders.foreign import ForeignFiles
+    from recordmill.pipeline.commands.file_statistics import file_statistics
+    from recordmill.transforms.report import tables
+
+    found = ForeignFiles(paths)
+    for warning in found.warnings:
+        warn(warning)
+    statistics = file_statistics(found)
+    if as_json:
+        schema = found.manifest.model_dump(mode="json", include={"features", "feature_lists"})
+        say_json({"files": found.records, **schema, "splits": {"all": statistics.model_dump(mode="json")}})
+        return
+    say(f"{len(found):,} records in {paths[0] if len(paths) == 1 else f'{len(paths):,} files'}")
+    if found.names:
+        _say_tables([tables.features("Features", found.manifest, statistics)], [statistics])
+
+
+def _say_tables(shown: Iterable["Table"], statistics: Iterable["SplitStatistics"]) -> None:
+    from recordmill.transforms.report import tables
+
+    for table in shown:
+        say(f"\n{table.title}")
+        say_table([table.header, *table.rows], numbers=table.numbers)
+    if any(map(tables.has_estimates, statistics)):
+        say(f"\n{tables.ESTIMATE} marks an approximate figure.")
+
+
+def _records_of_files(paths: list[str]) -> Iterator[tuple[str, "Record"]]:
     """Each record with a numbered title."""
-    from recordmill.transforms.tfrecord.decode.frames import read_frames
+    from recordmill.loaders.foreign import file_frames
+
+    for path in paths:
+        title = "record" if len(paths) == 1 else f"{path}, record"
+        for number, record in enumerate(_parsed(path, file_frames(path, _BLOCK_BYTES), None), 1):
+            yield f"{title} {number}", record
+
+
+def _records_of_splits(folder: str, manifest: "Manifest", splits: Iterable[str]) -> Iterator[tuple[str, "Record"]]:
+    """Each record with a numbered title."""
+    from recordmill.transforms.storage import storage
+    from recordmill.transforms.tfrecord.containers.registry import container_of
+
+    for split in splits:
+        number = 0
+        for shard in manifest.splits[split].shards:
+            frames = container_of(manifest).read(folder, shard, checked=False, block_bytes=_BLOCK_BYTES)
+            for record in _parsed(storage.join(folder, shard.path), frames, manifest.all_features):
+                number += 1
+                yield f"{split}, record {number}", record
+
+
+def _parsed(path: str, batches: Iterable["Frames"], features: "Mapping[str, FeatureInfo] | None") -> Iterator["Record"]:
     from recordmill.transforms.tfrecord.display import parse_record
 
-    number = 0
-    for path in paths:
-        for frames in read_frames(path, max_record_size=2**31, block_bytes=64 << 10):
-            for at in range(len(frames)):
-                try:
-                    record = parse_record(frames.payloads.item(at), features)
-                except ValueError as error:
-                    raise InputError(f"{path}: {frames.place(at)}: {error}") from None
-                number += 1
-                yield f"{title} {number}", record
+    for frames in batches:
+        for at in range(len(frames)):
+            try:
+                yield parse_record(frames.payloads.item(at), features)
+            except ValueError as error:
+                raise InputError(f"{path}: {frames.place(at)}: {error}") from None

@@ -1,11 +1,13 @@
 """`recordmill verify`, `export`, `encode`, `decode` and `parser`."""
 
 import sys
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from recordmill.pipeline.commands.console import say, warn
+from recordmill.pipeline.commands.targets import Targets, record_files
 from recordmill.schemas.errors import RecordmillError
 
 if TYPE_CHECKING:
@@ -19,16 +21,16 @@ _Feature = Annotated[str, typer.Option(metavar="NAME", help="A feature that hold
 
 
 @app.command()
-def verify(dataset: _Dataset, version: _Version = None) -> None:
-    """Check every CRC, count and checksum of a dataset."""
+def verify(dataset: Targets, version: _Version = None) -> None:
+    """Check every CRC, count and checksum of a dataset, or every CRC of TFRecord files."""
     from recordmill.loaders.finding import find_version
     from recordmill.pipeline.commands.verifying import find_damage
 
-    (folder, manifest), found = find_version(dataset, version), 0
-    for problem in find_damage(folder, manifest):
-        warn(problem, "damage")
-        found += 1
-    if found:
+    if paths := record_files(dataset, None, version):
+        _verify_files(paths)
+        return
+    folder, manifest = find_version(dataset[0], version)
+    if found := _report_damage(find_damage(folder, manifest)):
         raise RecordmillError(f"{folder} has {found} damaged file{'s' * (found != 1)}")
     shards = sum(len(split.shards) for split in manifest.splits.values())
     say(f"{folder} is intact: {manifest.records:,} records in {shards} shard{'s' * (shards != 1)}")
@@ -36,7 +38,7 @@ def verify(dataset: _Dataset, version: _Version = None) -> None:
 
 @app.command()
 def export(
-    dataset: _Dataset,
+    dataset: Targets,
     output: Annotated[
         str,
         typer.Option(
@@ -52,11 +54,15 @@ def export(
     ] = None,
     version: _Version = None,
 ) -> None:
-    """Write a dataset's records as Parquet or npz."""
+    """Write the records of a dataset or of TFRecord files as Parquet or npz."""
     from recordmill.loaders import open_dataset
-    from recordmill.pipeline.commands.exporting import export_splits
+    from recordmill.pipeline.commands.exporting import export_files, export_splits
 
-    for path, records in export_splits(open_dataset(dataset, version), output, kind, split, features):
+    if paths := record_files(dataset, split, version):
+        written = export_files(paths, output, kind, features)
+    else:
+        written = export_splits(open_dataset(dataset[0], version), output, kind, split, features)
+    for path, records in written:
         say(f"Wrote {records:,} records to {path}")
 
 
@@ -86,6 +92,30 @@ def parser(dataset: _Dataset, version: _Version = None) -> None:
     from recordmill.loaders.tf_source import parser_source
 
     say(parser_source(find_version(dataset, version)[1]))
+
+
+def _verify_files(paths: list[str]) -> None:
+    from recordmill.pipeline.commands.verifying import RecordFile, find_damage_in_files
+
+    files = [RecordFile(path) for path in paths]
+    if found := _report_damage(find_damage_in_files(files)):
+        raise RecordmillError(f"found {found} damaged file{'s' * (found != 1)} among {len(files):,}")
+    for file in files:
+        if file.others:
+            warn(f"{file.path}: {file.others:,} of {file.records:,} records are neither Examples nor SequenceExamples")
+        elif not file.records:
+            warn(f"{file.path} has no records")
+    subject = f"{paths[0]} is" if len(paths) == 1 else f"{len(paths):,} files are"
+    say(f"{subject} intact: {sum(file.records for file in files):,} records")
+
+
+def _report_damage(problems: Iterable[str]) -> int:
+    """Print each problem as it is found, and return their number."""
+    found = 0
+    for problem in problems:
+        warn(problem, "damage")
+        found += 1
+    return found
 
 
 def _feature_ids(dataset: str, version: str | None, feature: str) -> "FeatureIds":

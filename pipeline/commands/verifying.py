@@ -1,21 +1,25 @@
-"""Checking a version's files against its manifest."""
+"""Checking a version's files against its manifest, or anyone's files against their own checksums."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
+from recordmill.loaders.foreign import file_frames
 from recordmill.schemas.errors import InputError, RecordmillError
 from recordmill.schemas.manifest import Manifest, Shard
 from recordmill.transforms.dataset import versions
-from recordmill.transforms.kernels.arrays import joined_bytes, number_array, offsets_from
 from recordmill.transforms.kernels.crc import crc32c
 from recordmill.transforms.kernels.spans import as_bytes
 from recordmill.transforms.storage import storage
 from recordmill.transforms.text.files import load_vocabulary
-from recordmill.transforms.tfrecord.decode.shards import read_shard, to_batch
+from recordmill.transforms.tfrecord.containers.registry import container_of
+from recordmill.transforms.tfrecord.containers.tfrecord import index_lines
+from recordmill.transforms.tfrecord.decode.examples import ParsedRecords
+from recordmill.transforms.tfrecord.decode.shards import to_batch
 from recordmill.transforms.tfrecord.encoder import FRAMING
 
 
@@ -28,6 +32,30 @@ def find_damage(folder: str, manifest: Manifest) -> Iterator[str]:
         *(partial(_check_vocabulary, folder, manifest, name) for name in manifest.vocabularies),
         partial(_check_rejects, folder, manifest),
     ]
+    return _problems(checks)
+
+
+@dataclass
+class RecordFile:
+    """This is a file that no manifest describes, and what checking it has counted."""
+
+    path: str
+    records: int = 0
+    others: int = 0
+    """The sound records that are no Examples or SequenceExamples. A record may hold anything."""
+
+    def check(self) -> None:
+        for frames in file_frames(self.path):
+            self.records += len(frames)
+            self.others += sum(len(fault.rows) for fault in ParsedRecords(frames.payloads).faults)
+
+
+def find_damage_in_files(files: Sequence[RecordFile]) -> Iterator[str]:
+    """The first problem of each damaged file. The files have their counts once this has ended."""
+    return _problems([file.check for file in files])
+
+
+def _problems(checks: Sequence[Callable[[], None]]) -> Iterator[str]:
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
     try:
         yield from filter(None, pool.map(_problem, checks))
@@ -55,7 +83,7 @@ def _check_counts(folder: str, manifest: Manifest) -> None:
 
 def _check_shard(folder: str, manifest: Manifest, shard: Shard) -> None:
     path, sizes, size, crc = storage.join(folder, shard.path), [np.zeros(0, np.int64)], 0, 0
-    for frames in read_shard(folder, shard, check_identity=False):  # A damaged record tells more than a checksum.
+    for frames in container_of(manifest).read(folder, shard, checked=False):  # A record tells more than a checksum.
         to_batch(frames, manifest, None, path)
         sizes += [frames.payloads.ends - frames.payloads.starts + FRAMING] if shard.index else []
     for block in _blocks(path):
@@ -66,8 +94,7 @@ def _check_shard(folder: str, manifest: Manifest, shard: Shard) -> None:
             f"but the manifest has {shard.bytes:,} bytes with {shard.crc32c}"
         )
     if shard.index:
-        lengths = np.concatenate(sizes)
-        expected = joined_bytes(number_array(offsets_from(lengths)[:-1]), " ", number_array(lengths), "\n")
+        expected = index_lines(np.concatenate(sizes))
         if storage.read_bytes(index := storage.join(folder, shard.index)) != expected:
             raise InputError(f"{index}: the offsets are not those of the shard's records")
 

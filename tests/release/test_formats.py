@@ -12,6 +12,8 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 def test_a_stored_dataset_opens(mill, version):
+    if version == 2:
+        pytest.importorskip("array_record")
     folder = FIXTURES / f"format-{version}"
     dataset = open_dataset(folder)
     assert (dataset.manifest.format_version, dataset.splits) == (version, {"train": 3})

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from recordmill.schemas.manifest import FeatureInfo, Manifest
+from recordmill.transforms.tfrecord.containers.registry import container_of
 
 _FEATURES = "tensorflow_datasets.core.features"
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
@@ -12,13 +13,13 @@ _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 
 def tfds_files(manifest: Manifest) -> dict[str, bytes]:
     """Return each file's content by name. There are none for SequenceExamples and gzip, which TFDS cannot read."""
-    if manifest.record_type != "example" or manifest.compression != "none":
+    if manifest.record_type != "example" or manifest.compression == "gzip":
         return {}
     info = {
         "name": manifest.name,
         "version": "1.0.0",
         "description": f"Version {manifest.version}, built by recordmill {manifest.release}.",
-        "fileFormat": "tfrecord",
+        "fileFormat": container_of(manifest).file_format,
         "splits": list(_splits(manifest)),
     }
     features = {

@@ -14,7 +14,8 @@ from recordmill.transforms.kernels.arrays import Indices, canonical, offsets_of
 from recordmill.transforms.kernels.crc import crc32c
 from recordmill.transforms.storage import storage
 from recordmill.transforms.tfrecord.containers.container import Piece
-from recordmill.transforms.tfrecord.containers.tfrecord import TFRecord, index_lines
+from recordmill.transforms.tfrecord.containers.registry import container_of
+from recordmill.transforms.tfrecord.containers.tfrecord import index_lines
 from recordmill.transforms.write.order import RECORD
 from recordmill.transforms.write.sharding import ShardId
 
@@ -23,9 +24,7 @@ _FLUSHED_PIECE = 16 << 20
 
 def shard_paths(spec: Spec, shard: ShardId) -> tuple[str, str | None]:
     """Return the relative path of a shard, and that of its index if it has one."""
-    name = TFRecord(spec.output.compression).shard_name(
-        spec.name, spec.split_names[shard.split], shard.index, shard.count
-    )
+    name = container_of(spec.output).shard_name(spec.name, spec.split_names[shard.split], shard.index, shard.count)
     return name, f"index/{name}.idx" if spec.output.index else None
 
 
@@ -35,7 +34,7 @@ def write_shard(spec: Spec, folder: str, shard: ShardId, blocks: Iterable[tuple[
     sizes: list[Indices] = [np.zeros(0, np.int64)]
     with scratch_spool() as spool, storage.open_write(storage.join(folder, path)) as file:
         ordered = [block for _, block in sorted(((o, spool.park(b)) for o, b in blocks), key=lambda pair: pair[0])]
-        pieces = TFRecord(spec.output.compression).encode(_framed(ordered, sizes if index else None))
+        pieces = container_of(spec.output).encode(_framed(ordered, sizes if index else None))
         size, crc, head_crc = _write(pieces, file, local=not storage.is_remote(folder))
     if index:
         storage.write_bytes(storage.join(folder, index), index_lines(np.concatenate(sizes)))

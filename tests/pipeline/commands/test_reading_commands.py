@@ -14,28 +14,15 @@ import pyarrow.parquet as pq
 import pytest
 
 from recordmill.loaders import open_dataset
-from recordmill.pipeline import cli
 from recordmill.pipeline.commands.id_lines import decode_lines
 from recordmill.schemas.vocabularies import VocabularyOptions
 from recordmill.transforms.text.vocabulary import Vocabulary
+from support import commands
 from support.builds import Mill
 from support.loader_data import ROWS, build_everything, expected_batches, expected_rows, plain
 
 TEXTS = ["The cat sat", "the \x1b[31m hat", "", "a cat"]
-
-
-@pytest.fixture
-def run(monkeypatch, capsys):
-    """The command's exit status, output and messages."""
-
-    def run(*arguments, stdin=b""):
-        monkeypatch.setattr(sys, "argv", ["recordmill", *map(str, arguments)])
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        return (stop.value.code, *capsys.readouterr())
-
-    return run
+run = commands.run
 
 
 @pytest.fixture(scope="module")

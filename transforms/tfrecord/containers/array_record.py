@@ -4,12 +4,13 @@ Its library takes only local paths, and only `bytes`. So a shard is written to a
 is read from a copy.
 """
 
-import contextlib
+import hashlib
 import os
+import re
 import shutil
 import tempfile
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any
 
 import pyarrow as pa
@@ -24,6 +25,7 @@ from recordmill.transforms.tfrecord.containers.container import PIECE_BYTES, Con
 from recordmill.transforms.tfrecord.decode.frames import BLOCK_BYTES, Frames
 from recordmill.transforms.tfrecord.decode.identity import CheckedShard, check_count, check_shard, reading
 
+_SIGNATURE = bytes.fromhex("83af70d10d884a3f")
 _CODECS = {"none": "uncompressed", "zstd": "zstd:3"}
 _IN_ORDER = {"options": "readahead_buffer_size:1M,max_parallelism:0"}
 _IN_ANY_ORDER = {"options": "readahead_buffer_size:0,max_parallelism:0", "file_reader_buffer_size": 4 << 10}
@@ -38,6 +40,7 @@ class ArrayRecord(Container):
     file_format = "array_record"
     format_version = 2
     extra = "arrayrecord"
+    copies_remote_shards = True
 
     def encode(self, blocks: Iterable[pa.Array]) -> Iterator[Piece]:
         with tempfile.NamedTemporaryFile(prefix="recordmill-") as file:
@@ -61,97 +64,118 @@ class ArrayRecord(Container):
     def read(
         self, folder: str, shard: Shard, start: int = 0, *, checked: bool = True, block_bytes: int = BLOCK_BYTES
     ) -> Iterator[Frames]:
-        file = _open_in_order(folder, shard, checked=checked)
+        path, local = storage.join(folder, shard.path), not storage.is_remote(folder)
+        if checked and local:
+            check_shard(folder, shard, whole=False)
+        file = _open_in_order(path, shard if checked else None)
+        check_count(path, file.records, shard)
         for first, payloads in file.batches(start, block_bytes):
-            if checked and first + len(payloads) == shard.records and not storage.is_remote(folder):
+            if checked and local and first + len(payloads) == shard.records:
                 check_shard(folder, shard, whole=True)
             yield Frames.of(payloads, first)
 
     def first_payloads(self, folder: str, shard: Shard, most_bytes: int) -> Iterator[bytes]:
         if storage.is_remote(folder) and shard.bytes > _COPIED_FOR_A_LOOK:
             return
-        for _, [payload] in _open_in_order(folder, shard, checked=False).batches(0, 0):
+        file = _open_in_order(storage.join(folder, shard.path))
+        for payload in map(file.payload, range(file.records)):
             most_bytes -= len(payload)
             if most_bytes < 0:
                 return
             yield payload
 
-    def open(self, folder: str, shard: Shard, copies: str) -> OpenShard:
-        path = storage.join(folder, shard.path)
-        if not storage.is_remote(folder):
+    def open(self, folder: str, shard: Shard, copies: Callable[[], str]) -> OpenShard:
+        path = local = storage.join(folder, shard.path)
+        if storage.is_remote(folder):
+            local = os.path.join(copies(), hashlib.sha256(path.encode()).hexdigest(), "copy")
+            with storage.locked(os.path.dirname(local)):  # Of a loader's workers, one fetches and the others wait.
+                if not os.path.exists(local):
+                    with storage.open_write(local) as copy:
+                        _fetch(path, shard, copy)
+        else:
             check_shard(folder, shard, whole=False)
-            return _File(path, path, shard, _IN_ANY_ORDER)
-        copy = os.path.join(copies, shard.path, "copy")
-        with storage.locked(os.path.dirname(copy)):  # Of a loader's workers, one fetches and the others wait.
-            if not os.path.exists(copy):
-                with storage.open_write(copy) as file:
-                    _fetch(path, shard, file)
-        return _File(path, copy, shard, _IN_ANY_ORDER)
+        file = _File(path, local, _IN_ANY_ORDER)
+        check_count(path, file.records, shard)
+        return file
+
+
+def has_signature(path: str) -> bool:
+    """Return whether a file starts as an ArrayRecord file does."""
+    with reading(path), storage.open_read(path) as file:
+        return file.read(len(_SIGNATURE)) == _SIGNATURE
+
+
+def read_file(path: str, block_bytes: int) -> Iterator[Frames]:
+    """Yield the records of a file that no manifest describes."""
+    for first, payloads in _open_in_order(path).batches(0, block_bytes):
+        yield Frames.of(payloads, first)
 
 
 class _File:
-    """This is an open shard, which closes with its last reference. Errors name `path`, and `local` is what is read."""
+    """This is an open file, which closes with its last reference. Errors name `path`, and `local` is what is read."""
 
-    def __init__(self, path: str, local: str, shard: Shard, options: dict[str, Any]) -> None:
-        self._path, self._records, self._lock = path, shard.records, threading.Lock()
+    holds_a_file = True
+
+    def __init__(self, path: str, local: str, options: dict[str, Any]) -> None:
+        self._path, self._lock = path, threading.Lock()
         self._reader = _library().ArrayRecordReader(os.fsencode(local), **options)
         if not self._reader.ok():
             try:
                 self._reader.close()  # Only this tells the cause.
             except RuntimeError as error:
-                raise InputError(f"{path}: the file is damaged or is not an ArrayRecord file ({error})") from None
-        check_count(path, self._reader.num_records(), shard)
+                raise InputError(f"{path}: the file is truncated, damaged or not ArrayRecord ({error})") from None
+        self.records: int = self._reader.num_records()
 
-    def payloads(self, numbers: Sequence[int]) -> list[bytes]:
-        with self._lock:
-            with contextlib.suppress(RuntimeError):
-                return self._reader.read(numbers)
-            return [self._payload(number) for number in numbers]
-
-    def batches(self, start: int, block_bytes: int) -> Iterator[tuple[int, list[bytes]]]:
-        """Yield lists of records of about `block_bytes`, each with the number of its first."""
-        held: list[bytes] = []
-        size, count = 0, 1
-        while (at := start + len(held)) < self._records:
-            payloads = self.payloads(range(at, min(at + count, self._records)))
-            added = sum(map(len, payloads)) + len(payloads)
-            held += payloads
-            size += added
-            count = max(1, min(2 * count, _READ_AT_ONCE, block_bytes * len(payloads) // added))
-            if size >= block_bytes or start + len(held) == self._records:
-                yield start, held
-                start, held, size = start + len(held), [], 0
-
-    def _payload(self, number: int) -> bytes:
+    def payload(self, number: int) -> bytes:
         try:
-            return self._reader.read([number])[0]
+            with self._lock:
+                return self._reader.read([number])[0]
         except RuntimeError as error:
             raise InputError(f"{self._path}: record {number + 1}: the record is damaged ({error})") from None
 
+    def batches(self, start: int, block_bytes: int) -> Iterator[tuple[int, list[bytes]]]:
+        """Yield lists of records of about `block_bytes`, each with the number of its first."""
+        # Other writers put many records in a chunk, and each read unpacks its chunks whole.
+        group = re.search(r"group_size:(\d+)", self._reader.writer_options_string() or "")
+        least = count = int(group[1]) if group else 1
+        held: list[bytes] = []
+        size = 0
+        while (at := start + len(held)) < self.records:
+            payloads = self._payloads(at, min(at + count, self.records))
+            added = sum(map(len, payloads)) + len(payloads)
+            count = max(least, min(2 * count, _READ_AT_ONCE, block_bytes * len(payloads) // added))
+            held += payloads
+            size += added
+            if size >= block_bytes or start + len(held) == self.records:
+                yield start, held
+                start, held, size = start + len(held), [], 0
+
+    def _payloads(self, start: int, stop: int) -> list[bytes]:
+        try:
+            return self._reader.read(start, stop)
+        except RuntimeError:
+            return [self.payload(number) for number in range(start, stop)]  # This names the damaged one.
+
 
 def _library() -> Any:
-    require_extra("arrayrecord", "an ArrayRecord dataset")
+    require_extra("arrayrecord", "the ArrayRecord format")
     from array_record.python import array_record_module
 
     return array_record_module
 
 
-def _open_in_order(folder: str, shard: Shard, *, checked: bool) -> _File:
-    path = storage.join(folder, shard.path)
-    if not storage.is_remote(folder):
-        if checked:
-            check_shard(folder, shard, whole=False)
-        with reading(path):
-            os.stat(path)  # The library would call a missing file damaged.
-        return _File(path, path, shard, _IN_ORDER)
+def _open_in_order(path: str, expected: Shard | None = None) -> _File:
+    """Open a local file, or else a copy, which is checked against `expected`."""
+    if not storage.is_remote(path) and os.path.isfile(path):
+        return _File(path, path, _IN_ORDER)
     _library()
-    # The open reader outlives the copy's name, so a reader that is killed leaves nothing behind.
+    # The open reader outlives the copy's name, so nothing is left to clear up.
     with tempfile.NamedTemporaryFile(prefix="recordmill-") as copy:
-        _fetch(path, shard if checked else None, copy)
+        _fetch(path, expected, copy)
         copy.flush()
-        return _File(path, copy.name, shard, _IN_ORDER)
+        return _File(path, copy.name, _IN_ORDER)
 
 
-def _fetch(url: str, expected: Shard | None, copy: IO[bytes]) -> None:
-    with reading(url), storage.open_read(url) as file:
-        shutil.copyfileobj(CheckedShard(file, url, expected) if expected else file, copy, PIECE_BYTES)
+def _fetch(path: str, expected: Shard | None, copy: IO[bytes]) -> None:
+    with reading(path), storage.open_read(path) as file:
+        shutil.copyfileobj(CheckedShard(file, path, expected) if expected else file, copy, PIECE_BYTES)

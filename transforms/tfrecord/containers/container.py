@@ -4,7 +4,7 @@ Inside a build, records always have TFRecord's framing, so their order and their
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Protocol
 
@@ -21,8 +21,10 @@ PIECE_BYTES = 1 << 20
 
 
 class OpenShard(Protocol):
-    def payloads(self, numbers: Sequence[int]) -> list[bytes]:
-        """Return the records of these numbers, which count from 0. Any thread may call this."""
+    holds_a_file: ClassVar[bool]
+
+    def payload(self, number: int) -> bytes:
+        """Return the record of this number, which counts from 0. Any thread may call this."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Container(ABC):
     """The earliest format version whose readers know it."""
     extra: ClassVar[str | None] = None
     """The extra that it needs."""
+    copies_remote_shards: ClassVar[bool] = False
 
     def shard_name(self, dataset: str, split: str, index: int, count: int) -> str:
         return f"{dataset}-{split}.{self.file_format}-{index:05}-of-{count:05}"
@@ -57,5 +60,5 @@ class Container(ABC):
         """Yield the first records that fit in `most_bytes`, without a kernel that a build would have to compile."""
 
     @abstractmethod
-    def open(self, folder: str, shard: Shard, copies: str) -> OpenShard:
-        """Open a shard for reading in any order. A copy that this needs is kept in the local folder `copies`."""
+    def open(self, folder: str, shard: Shard, copies: Callable[[], str]) -> OpenShard:
+        """Open a shard for reading in any order. A copy that this needs is kept in the folder that `copies` gives."""

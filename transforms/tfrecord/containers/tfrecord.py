@@ -2,7 +2,7 @@
 
 import gzip
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -53,7 +53,7 @@ class TFRecord(Container):
                     return
                 yield stream.read(size + 4)[:size]
 
-    def open(self, folder: str, shard: Shard, copies: str) -> OpenShard:
+    def open(self, folder: str, shard: Shard, copies: Callable[[], str]) -> OpenShard:
         check_shard(folder, shard, whole=False)
         return _IndexedShard(storage.join(folder, shard.path), _read_index(folder, shard))
 
@@ -66,16 +66,15 @@ def index_lines(sizes: Indices) -> bytes:
 class _IndexedShard:
     """Each record is fetched by its range of bytes, so no file stays open and a remote one needs no copy."""
 
+    holds_a_file = False
+
     def __init__(self, path: str, offsets: Indices) -> None:
         self._path, self._offsets = path, offsets
 
-    def payloads(self, numbers: Sequence[int]) -> list[bytes]:
-        with reading(self._path):
-            return [self._payload(number) for number in numbers]
-
-    def _payload(self, number: int) -> bytes:
+    def payload(self, number: int) -> bytes:
         start, stop = self._offsets[number : number + 2].tolist()
-        payload = unframed(plain.read_range(self._path, start, stop - start))
+        with reading(self._path):
+            payload = unframed(plain.read_range(self._path, start, stop - start))
         if payload is None:
             raise InputError(
                 f"{self._path}: record {number + 1}, byte offset {start}: the record or its index is damaged"

@@ -111,12 +111,20 @@ class Stored:
         tags = tags if len(tags) else self._kinds[self._kinds != NO_KIND][:1]
         return sorted((name for name, tag in KINDS.items() if tag in tags), key=lambda n: (tags == KINDS[n]).argmax())
 
+    def has_kind(self) -> Mask:
+        """Return which cells hold a list, even an empty one."""
+        return self._kinds != NO_KIND
+
+    def records(self) -> int:
+        """Return how many records have the feature with a kind, or have the feature list."""
+        return int((self.has_kind() if self._present is None else self._present).sum())
+
     def cells(self, kind: str | None) -> pa.Array:
         """Return a list for each record or step. Values of another kind are null, but an empty list fits any kind."""
         tag = KINDS[kind] if kind else NO_KIND
         matching = self._kinds == tag
         offsets = offsets_from(self.counts * matching)
-        valid = (matching | (self.counts == 0)) & (self._kinds != NO_KIND)
+        valid = (matching | (self.counts == 0)) & self.has_kind()
         return list_array(offsets, self._items(tag, int(offsets[-1])), _none_if_all_valid(valid))
 
     def holding(self, kind: str) -> Indices:

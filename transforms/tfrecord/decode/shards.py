@@ -1,13 +1,13 @@
-"""This module reads a dataset's shards as Arrow batches, typed and shaped by its manifest."""
+"""This module reads a dataset's records as Arrow batches, typed and shaped by its manifest."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
 
 from recordmill.schemas.errors import InputError
-from recordmill.schemas.manifest import FeatureInfo, Manifest, Shard
+from recordmill.schemas.manifest import FeatureInfo, Manifest
 from recordmill.schemas.reasons import Reason
 from recordmill.transforms.kernels.arrays import (
     STRING,
@@ -21,34 +21,9 @@ from recordmill.transforms.kernels.arrays import (
 )
 from recordmill.transforms.kernels.spans import Spans, as_bytes
 from recordmill.transforms.rows.faults import Fault, faults_at
-from recordmill.transforms.storage import storage
 from recordmill.transforms.tfrecord.decode.examples import ParsedRecords
-from recordmill.transforms.tfrecord.decode.frames import Frames, read_frames
+from recordmill.transforms.tfrecord.decode.frames import Frames
 from recordmill.transforms.tfrecord.packing import stored_dtype, unpack
-
-_ANY_SIZE = 1 << 40
-"""A dataset's records passed its own spec's limit."""
-
-
-def read_batches(
-    version_folder: str, manifest: Manifest, shard: Shard, names: Sequence[str] | None = None
-) -> Iterator[pa.RecordBatch]:
-    """Yield the records of a shard in batches, in stored order and with the schema of `arrow_schema`."""
-    for frames in read_shard(version_folder, shard):
-        yield to_batch(frames, manifest, names, storage.join(version_folder, shard.path))
-
-
-def read_shard(version_folder: str, shard: Shard, *, check_identity: bool = True) -> Iterator[Frames]:
-    """Yield a shard's frames. A file that was cut between two records is caught by their number.
-
-    With `check_identity`, its size and checksums must also be those in the manifest.
-    """
-    path, count = storage.join(version_folder, shard.path), 0
-    for frames in read_frames(path, max_record_size=_ANY_SIZE, shard=shard if check_identity else None):
-        count += len(frames)
-        yield frames
-    if count != shard.records:
-        raise InputError(f"{path}: found {count:,} records, but the manifest counts {shard.records:,}")
 
 
 def to_batch(frames: Frames, manifest: Manifest, names: Sequence[str] | None, path: str) -> pa.RecordBatch:

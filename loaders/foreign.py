@@ -1,0 +1,146 @@
+"""Anyone's record files, which have no manifest. A first reading of all the records finds their schema."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+
+from recordmill.loaders.options import check_names
+from recordmill.schemas.errors import InputError
+from recordmill.schemas.manifest import FeatureInfo, Manifest
+from recordmill.transforms.kernels.arrays import STRING, list_array, number_array, offsets_of
+from recordmill.transforms.kernels.spans import Spans
+from recordmill.transforms.tfrecord.containers import array_record
+from recordmill.transforms.tfrecord.decode.examples import ParsedRecords, Stored
+from recordmill.transforms.tfrecord.decode.frames import BLOCK_BYTES, Frames, read_frames
+from recordmill.transforms.tfrecord.decode.shards import present_in
+
+MAX_FEATURES = 10_000
+_LARGEST_RECORD = 2**31
+"""No protobuf message is larger."""
+
+
+def file_frames(path: str, block_bytes: int = BLOCK_BYTES) -> Iterator[Frames]:
+    """Yield the records of a TFRecord or ArrayRecord file, whatever its name."""
+    if array_record.has_signature(path):
+        return array_record.read_file(path, block_bytes)
+    return read_frames(path, max_record_size=_LARGEST_RECORD, block_bytes=block_bytes)
+
+
+@dataclass
+class _Seen:
+    """This is what the records have shown of a feature or feature list. A cell is a record's values, or a step's."""
+
+    kinds: dict[str, None] = field(default_factory=dict)
+    """Those that hold values, in order of first appearance."""
+    empty_kind: str | None = None
+    records: int = 0
+    """How many have it."""
+    shortest: int = _LARGEST_RECORD
+    longest: int = 0
+    is_text: bool = True
+
+    def add(self, stored: Stored, *, stepped: bool) -> None:
+        kinds, has_kind = stored.kinds(), stored.has_kind()
+        if stored.counts.any():
+            self.kinds |= dict.fromkeys(kinds)
+        else:
+            self.empty_kind = self.empty_kind or next(iter(kinds), None)
+        self.records += stored.records()
+        counts = stored.counts if stepped else stored.counts[has_kind]
+        self.shortest = int(counts.min(initial=self.shortest))
+        self.longest = int(counts.max(initial=self.longest))
+        if self.is_text and "bytes" in kinds:
+            # Packed numbers can pass for UTF-8, but seldom without a NUL.
+            values = Spans.of(stored.cells("bytes").values)
+            self.is_text = bool(values.data.all()) and not len(values.not_utf8())
+
+    def info(self, kind: str, records: int, *, stepped: bool) -> FeatureInfo:
+        mixed = len(self.kinds) > 1
+        regular = self.shortest == self.longest and not (mixed and stepped)
+        if self.longest == 1 and (regular or not stepped):
+            shape = []
+        else:
+            shape = [self.longest] if regular and self.longest else [-1]
+        lacking = not stepped and (mixed or (not shape and self.shortest == 0))
+        value_type = "string" if kind == "bytes" and self.is_text else kind
+        return FeatureInfo(type=value_type, shape=shape, optional=self.records < records or lacking)
+
+
+class ForeignFiles:
+    """A feature whose records differ in kind gives a column for each kind, so that no value is converted or lost."""
+
+    def __init__(self, paths: Sequence[str], features: Sequence[str] | None = None) -> None:
+        self.records: dict[str, int] = dict.fromkeys(paths, 0)
+        """The number in each file."""
+        self.warnings: list[str] = []
+        self._stored_names: dict[str, str] = {}
+        sections = self._columns(self._survey())
+        self.manifest = Manifest.model_construct(features=sections[False], feature_lists=sections[True])  # type: ignore[call-arg]
+        """It holds only the schema."""
+        self.names = list(dict.fromkeys(self.manifest.all_features if features is None else features))
+        check_names("feature", self.names, self.manifest.all_features)
+
+    def __len__(self) -> int:
+        return sum(self.records.values())
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        """Yield the records in batches that have the form of a dataset's."""
+        for path, expected in self.records.items():
+            count = 0
+            for records in _parsed(path):
+                count += len(records)
+                yield pa.RecordBatch.from_arrays([self._column(records, name) for name in self.names], self.names)
+            if count != expected:
+                raise InputError(f"{path} changed while it was read")
+
+    def _survey(self) -> dict[tuple[str, bool], _Seen]:
+        seen: dict[tuple[str, bool], _Seen] = {}
+        for path in self.records:
+            for records in _parsed(path):
+                self.records[path] += len(records)
+                if len(seen.keys() | records.keys.keys()) > MAX_FEATURES:
+                    raise InputError(f"{path}: the records have more than {MAX_FEATURES:,} different features")
+                for name, stepped in records.keys:
+                    stored = records.feature(name, stepped=stepped)
+                    seen.setdefault((name, stepped), _Seen()).add(stored, stepped=stepped)
+        return seen
+
+    def _columns(self, seen: dict[tuple[str, bool], _Seen]) -> dict[bool, dict[str, FeatureInfo]]:
+        """Return the features and the feature lists, each sorted, since writers put them in any order."""
+        sections: dict[bool, dict[str, FeatureInfo]] = {False: {}, True: {}}
+        for (name, stepped), found in sorted(seen.items()):
+            title = f"{name} (feature list)" if stepped and (name, False) in seen else name
+            kinds = list(found.kinds) or [found.empty_kind or "bytes"]
+            if len(kinds) > 1:
+                self.warnings.append(f"{title!r} holds {' and '.join(kinds)} values, so each kind has its own column")
+            for kind in kinds:
+                column = f"{title} ({kind})" if len(kinds) > 1 else title
+                if column in self._stored_names:
+                    raise InputError(f"{column!r} would name two features; read the files as a spec's source instead")
+                self._stored_names[column] = name
+                sections[stepped][column] = found.info(kind, len(self), stepped=stepped)
+        return sections
+
+    def _column(self, records: ParsedRecords, name: str) -> pa.Array:
+        stepped = name in self.manifest.feature_lists
+        info = (self.manifest.feature_lists if stepped else self.manifest.features)[name]
+        stored = records.feature(self._stored_names[name], stepped=stepped)
+        cells = stored.cells("bytes" if info.type == "string" else info.type)
+        offsets, items = offsets_of(cells), cells.values.view(STRING) if info.type == "string" else cells.values
+        if info.shape:
+            cells = list_array(offsets, items, None if stepped else present_in(cells))
+        elif len(items) == len(cells):
+            cells = items
+        else:
+            cells = items.take(number_array(offsets[:-1], np.diff(offsets) > 0))
+        return stored.by_record(cells, [])[0]
+
+
+def _parsed(path: str) -> Iterator[ParsedRecords]:
+    for frames in file_frames(path):
+        records = ParsedRecords(frames.payloads)
+        for fault in records.faults:
+            raise InputError(f"{path}: {frames.place(fault.rows[0])}: {fault.describe(fault.rows[0])}")
+        yield records

@@ -1,0 +1,189 @@
+"""A split's records by their number, for Grain and for PyTorch's map-style loaders.
+
+Records are asked for one at a time, and for so few protobuf's own parser is quicker than the kernels.
+"""
+
+import functools
+import operator
+import os
+import resource
+import shutil
+import tempfile
+import threading
+import weakref
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, chain
+from typing import Any, SupportsIndex
+
+import numpy as np
+from numpy.typing import NDArray
+
+from recordmill.loaders.arrays import Flat
+from recordmill.loaders.options import Names, Selection, fillers, labelled, value_type
+from recordmill.schemas.errors import InputError, SpecError
+from recordmill.schemas.manifest import FeatureInfo
+from recordmill.transforms.kernels.arrays import offsets_from
+from recordmill.transforms.runtime.extras import require_extra
+from recordmill.transforms.storage import storage
+from recordmill.transforms.tfrecord.containers.container import OpenShard
+from recordmill.transforms.tfrecord.containers.registry import container_of
+from recordmill.transforms.tfrecord.display import parse_record
+
+
+class RandomAccess:
+    """What `Dataset.random_access` gives. It may be pickled, and used from any thread or process."""
+
+    def __init__(
+        self, selection: Selection, label: Names | None, fill: Mapping[str, Any] | None, serialized: bool
+    ) -> None:
+        manifest = selection.manifest
+        self._selection, self._label, self._serialized = selection, label, serialized
+        self._infos = {name: manifest.all_features[name] for name in selection.names}
+        self._fillers = fillers(manifest, fill)
+        self._records = _Records(selection)
+
+    def __repr__(self) -> str:
+        """Grain compares this when it restores a checkpoint, so it names the records and not where they lie."""
+        manifest, splits = self._selection.manifest, list(self._selection.splits)
+        return f"RandomAccess({manifest.name!r}, version={manifest.version!r}, split={splits}, records={len(self)})"
+
+    def __len__(self) -> int:
+        return len(self._selection)
+
+    def __getitem__(self, index: SupportsIndex) -> Any:
+        number = operator.index(index)
+        if not -len(self) <= number < len(self):
+            raise IndexError(f"there is no record {number} among {len(self):,}")
+        number %= len(self)
+        payload = self._records.payload(number)
+        if self._serialized:
+            return payload
+        try:
+            record = {name: self._formed(name, value) for name, value in parse_record(payload, self._infos).items()}
+        except ValueError as error:
+            raise InputError(f"{self._records.place(number)}: {error}") from None
+        return labelled(record, self._label)
+
+    def collate(self, records: Sequence[Any]) -> Any:
+        """Return records of this source as one batch with its lists padded, as `numpy_batches` gives it."""
+        if self._serialized:
+            return list(records)
+        if isinstance(self._label, str):
+            records = [{**inputs, self._label: label} for inputs, label in records]
+        elif self._label is not None:
+            records = [{**inputs, **labels} for inputs, labels in records]
+        names = records[0] if records else self._infos
+        if unknown := [name for name in names if name not in self._infos]:
+            raise SpecError(f"`collate` takes only the dataset's features; add {unknown[0]!r} after batching")
+        return labelled({name: self._padded(name, [record[name] for record in records]) for name in names}, self._label)
+
+    def _formed(self, name: str, value: Any) -> Any:
+        """Return a parsed value as `torch_dataset` gives it, with strings and steps of varying length in lists."""
+        info, stepped = self._infos[name], name in self._selection.manifest.feature_lists
+        dtype, varies = _dtype(info), info.shape[:1] == [-1]
+        if value is None and not info.optional:
+            raise ValueError(f"{name}: the value is missing")
+        if stepped and varies:
+            return [_plain(np.array(step, dtype)) for step in value or ()]
+        if stepped or varies:
+            cell = info.shape if stepped else info.shape[1:]
+            return _plain(np.array(() if value is None else value, dtype).reshape(-1, *cell))
+        if value is not None:
+            return _plain(np.array(value, dtype))
+        absent = np.empty(info.shape, dtype)
+        absent.fill(self._fillers[name][1])
+        return _plain(absent)
+
+    def _padded(self, name: str, values: list[Any]) -> NDArray[Any]:
+        info, stepped = self._infos[name], name in self._selection.manifest.feature_lists
+        dtype, varies = _dtype(info), info.shape[:1] == [-1]
+        if not (stepped or varies):
+            return np.array(values, dtype)
+        levels = [offsets_from(np.fromiter(map(len, values), np.int64))]
+        if stepped and varies:
+            values = list(chain.from_iterable(values))
+            levels.append(offsets_from(np.fromiter(map(len, values), np.int64)))
+        cell = info.shape[1:] if varies else info.shape
+        cells = np.concatenate([np.asarray(value, dtype).reshape(-1, *cell) for value in [*values, ()]])
+        return Flat(cells, levels, None).padded(*self._fillers[name])
+
+
+class _Records:
+    """This finds a record's shard, and keeps the shards that were used last open. Each process opens its own."""
+
+    def __init__(self, selection: Selection, copies: str | None = None) -> None:
+        self._selection, self._container = selection, container_of(selection.manifest)
+        self._shards = [shard for shard in selection.shards if shard.records]
+        self._firsts = [0, *accumulate(shard.records for shard in self._shards)]
+        if self._container.extra:
+            require_extra(self._container.extra, "random_access")
+        elif not all(shard.index for shard in self._shards):
+            raise SpecError(
+                "`random_access` needs an index; build the dataset with `output: {format: arrayrecord}`, "
+                "or with `output: {index: true}` and no compression"
+            )
+        self._copies = copies
+        self._start()
+        if self._container.copies_remote_shards and storage.is_remote(selection.folder):
+            self._copies_folder()  # Made before any worker starts, so that they all share it.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Records, (self._selection, self._copies)
+
+    def payload(self, number: int) -> bytes:
+        if self._process != os.getpid():
+            self._start()
+        at = bisect_right(self._firsts, number) - 1
+        return self._shard(at).payload(number - self._firsts[at])
+
+    def place(self, number: int) -> str:
+        at = bisect_right(self._firsts, number) - 1
+        return f"{storage.join(self._selection.folder, self._shards[at].path)}: record {number - self._firsts[at] + 1}"
+
+    def _start(self) -> None:
+        """Begin with no shard open. A forked process must not use its parent's, whose locks may be held."""
+        self._open: dict[int, OpenShard] = {}
+        self._lock, self._opening = threading.Lock(), [threading.Lock() for _ in self._shards]
+        self._process = os.getpid()
+
+    def _shard(self, at: int) -> OpenShard:
+        with self._opening[at]:
+            shard = self._open.get(at) or self._container.open(
+                self._selection.folder, self._shards[at], self._copies_folder
+            )
+            with self._lock:
+                self._open.pop(at, None)
+                self._open[at] = shard
+                if shard.holds_a_file and len(self._open) > _most_open_files():
+                    del self._open[next(iter(self._open))]
+        return shard
+
+    def _copies_folder(self) -> str:
+        """Return the folder for copies of remote shards. It lasts as long as the source that made it."""
+        with self._lock:
+            if self._copies is None or not os.path.isdir(self._copies):
+                self._copies = tempfile.mkdtemp(prefix="recordmill-")
+                weakref.finalize(self, _remove_copies, self._copies, os.getpid())
+            return self._copies
+
+
+def _remove_copies(folder: str, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@functools.cache
+def _most_open_files() -> int:
+    """Return a quarter of what the process may open."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return 4096 if limit == resource.RLIM_INFINITY else max(limit // 4, 1)
+
+
+def _dtype(info: FeatureInfo) -> Any:
+    kind = value_type(info)
+    return object if kind in ("string", "bytes") else kind
+
+
+def _plain(array: NDArray[Any]) -> Any:
+    return array.tolist() if array.dtype == object else array[()]
