@@ -37,6 +37,9 @@ def _check_stages(stages: Sequence[Stage], counts: Counts) -> None:
     for stage in map(counts.of, stages):
         left = stage.rows_out + stage.rejected + stage.filtered + stage.merged
         require_equal(f"{stage.name} took or added", stage.rows_in + stage.added, "it accounts for", left)
+        for split, tokens in (stage.tokens or {}).items():
+            left = tokens.packed + tokens.truncated + tokens.remainder
+            require_equal(f"the tokens of {split} in {stage.name} were", tokens.tokens_in, "it accounts for", left)
     chains: dict[str | None, list[StageCounts]] = {}
     for each in stages:
         if each.kind is not StageKind.JOINED_READ:

@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import pyarrow as pa
 
-from recordmill.transforms.accounting.counts import Count, Counts
+from recordmill.transforms.accounting.counts import Count, Counts, Tokens
 from recordmill.transforms.accounting.rejects import RejectTables
 from recordmill.transforms.accounting.stages import Stage
 from recordmill.transforms.kernels.arrays import Indices, Mask
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.faults import Fault
+from recordmill.transforms.rows.packed import at_source
 
 _REJECTS_AT_ONCE = 16384
 
@@ -31,6 +32,9 @@ class RowCounter:
 
     def count(self, stage: Stage, what: Count, rows: int) -> None:
         self.counts.rows[stage, what] += int(rows)
+
+    def count_tokens(self, stage: Stage, split: str, what: Tokens, tokens: int) -> None:
+        self.counts.tokens[stage, split, what] += int(tokens)
 
     def sent(self, stage: Stage, rows: int, key_sum: int = 0) -> None:
         """Count rows that leave for other workers. With the sum of their keys, a loss cannot hide behind a repeat."""
@@ -63,13 +67,13 @@ class RowCounter:
 
     def to_table(self, batch: Batch) -> pa.Table:
         """Return an unshared batch as a table for other workers, with what they need to show a rejected row."""
-        return batch.to_table(self.rejects.originals_to_carry(batch) if self._keep_rejects else None)
+        return batch.to_table(self.rejects.originals_to_carry(at_source(batch)) if self._keep_rejects else None)
 
     def reject_rows(self, stage: Stage, batch: Batch, rows: Indices, fault: Fault) -> None:
         """Count and keep some of a fault's rows. The caller takes them out of the batch."""
         self.count(stage, Count.REJECTED, len(rows))
         self.counts.reasons[fault.reason.value] += len(rows)
         if self._keep_rejects:
-            self.rejects.add(stage, batch, rows, fault)
+            self.rejects.add(stage, at_source(batch), rows, fault)
             if self._on_rejects:
                 self._on_rejects(stage, batch.place(rows[0]), len(rows))

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from recordmill.schemas.manifest import StageCounts
+from recordmill.schemas.manifest import StageCounts, TokenCounts
 from recordmill.transforms.accounting.stages import Stage, StageKind
 
 
@@ -23,9 +23,21 @@ class Count(StrEnum):
     RECEIVED = "received"
 
 
+class Tokens(StrEnum):
+    """These are counted for a step that packs rows. Their values are the fields of `TokenCounts`."""
+
+    IN = "tokens_in"
+    PACKED = "packed"
+    PADDING = "padding"
+    TRUNCATED = "truncated"
+    REMAINDER = "remainder"
+
+
 @dataclass
 class Counts:
     rows: Counter[tuple[Stage, Count]] = field(default_factory=Counter)
+    tokens: Counter[tuple[Stage, str, Tokens]] = field(default_factory=Counter)
+    """The tokens of each split, by its name."""
     key_sums: Counter[Stage] = field(default_factory=Counter)
     """For each exchange, the sum of the keys that were sent less the sum of those that were received."""
     reasons: Counter[str] = field(default_factory=Counter)
@@ -43,6 +55,7 @@ class Counts:
         total = cls()
         for part in parts:
             total.rows.update(part.rows)
+            total.tokens.update(part.tokens)
             total.key_sums.update(part.key_sums)
             total.reasons.update(part.reasons)
             total.warnings |= part.warnings
@@ -62,4 +75,9 @@ class Counts:
             added=self.rows[stage, Count.ADDED],
             merged=self.rows[stage, Count.MERGED],
             unmatched=self.rows[stage, Count.UNMATCHED] if stage.kind is StageKind.JOIN else None,
+            tokens=self._tokens_of(stage) or None,
         )
+
+    def _tokens_of(self, stage: Stage) -> dict[str, TokenCounts]:
+        splits = sorted({split for counted, split, _ in self.tokens if counted == stage})
+        return {split: TokenCounts(**{what: self.tokens[stage, split, what] for what in Tokens}) for split in splits}

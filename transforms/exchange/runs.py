@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from recordmill.schemas.errors import InputError
 from recordmill.transforms.exchange.spool import Block, Spool
-from recordmill.transforms.kernels.arrays import Indices, canonical, number_array, numbers_of, row_sizes
+from recordmill.transforms.kernels.arrays import Indices, canonical, is_list, number_array, numbers_of, row_sizes, take
 from recordmill.transforms.kernels.hashing import combine
 from recordmill.transforms.kernels.sorting import sort_order
 
@@ -87,12 +87,25 @@ class RunWriter:
             side, tables = self._held.popitem()
             table = concat(tables)
             del tables
-            table = table.take(number_array(sort_order(keys_of(table))))
+            table = take_rows(table, sort_order(keys_of(table)))
             yield Run(side, self._spool.put(table), key_sum(table)), _sample(table)
 
 
 def keys_of(table: pa.Table) -> Indices:
-    return numbers_of(canonical(table[KEY]), np.int64)
+    return integers_of(table, KEY)
+
+
+def integers_of(table: pa.Table, name: str) -> Indices:
+    return numbers_of(canonical(table[name]), np.int64)
+
+
+def take_rows(table: pa.Table, rows: Indices) -> pa.Table:
+    """Return some rows of a table. Lists of numbers are copied whole, where Arrow would go item by item."""
+    indices = number_array(rows)
+    columns = [
+        take(c.chunk(0), rows) if is_list(c.type) and c.num_chunks == 1 else c.take(indices) for c in table.columns
+    ]
+    return pa.table(columns, names=table.column_names)
 
 
 def key_sum(table: pa.Table) -> int:

@@ -1,15 +1,17 @@
-"""This is the Beam transform of the exchange."""
+"""These are the Beam transforms of the exchange."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import apache_beam as beam
+import pyarrow as pa
 
 from recordmill.transforms.accounting.stages import Stage
-from recordmill.transforms.exchange.buckets import shares
+from recordmill.transforms.exchange.buckets import open_buckets, shares
 from recordmill.transforms.exchange.runs import Run, RunWriter, Sample, key_sum
 from recordmill.transforms.exchange.spool import Spool
+from recordmill.transforms.exchange.stream import BySplit, bucket_weights, lined_up, total_weights
 from recordmill.transforms.graph.counting import CountingDoFn, SideOutputs
 from recordmill.transforms.graph.elements import Spread, tagged
 from recordmill.transforms.kernels.arrays import Indices
@@ -29,6 +31,10 @@ class Exchange(beam.PTransform):
     spool: Spool
 
     def expand(self, inputs: Any) -> beam.PCollection:
+        return self._grouped(*self._sorted(inputs))
+
+    def _sorted(self, inputs: Any) -> tuple[list[beam.PCollection], Any]:
+        """Return the collections of runs, and the bounds as a side input."""
         # Each input is spooled where it is made, since a Flatten would copy its tables into the runner's memory.
         outputs = [
             self.side_outputs.run(tables, f"Sort {index}", _SortRuns(self.stage, self.spool), tags=[_SAMPLES])
@@ -41,9 +47,45 @@ class Exchange(beam.PTransform):
             # FnApiRunner holds a Flatten back until the inputs of the stages that feed it have been read by all their
             # readers. Later passes read the same tasks, so another stage must come between those and a Flatten.
             samples = [each | f"Samples {index}" >> Spread(lambda _: None) for index, each in enumerate(samples)]
-        bounds = beam.pvalue.AsSingleton(_flattened(samples, "Samples") | beam.CombineGlobally(_ChooseBounds()))
+        return runs, beam.pvalue.AsSingleton(_flattened(samples, "Samples") | beam.CombineGlobally(_ChooseBounds()))
+
+    def _grouped(self, runs: list[beam.PCollection], bounds: Any) -> beam.PCollection:
         cut = [each | f"Cut {index}" >> beam.FlatMap(shares, bounds) for index, each in enumerate(runs)]
         return _flattened(cut, "Shares") | beam.GroupByKey()
+
+
+@dataclass(eq=False)
+class LineUp(Exchange):
+    """Takes one collection of a stream's rows, and gives what `relay` makes of them once they are in line."""
+
+    relay: Callable[[pa.Table], Iterable[tuple[str, pa.Table]]]
+
+    def expand(self, inputs: Any) -> beam.PCollection:
+        [runs], bounds = self._sorted(inputs)
+        weights = runs | "Weigh" >> beam.Map(_weigh, bounds) | "Add up" >> beam.CombineGlobally(_add_up)
+        buckets, work = self._grouped([runs], bounds), _Relay(self.stage, self.relay)
+        return self.side_outputs.run(buckets, "Relay", work, beam.pvalue.AsSingleton(weights)).main
+
+
+def _weigh(run: Run, bounds: Any) -> Any:
+    """Hide the annotations of `bucket_weights`, for which Beam would choose a coder."""
+    return bucket_weights(run, bounds)
+
+
+def _add_up(weights: Any) -> Any:
+    return total_weights(weights)
+
+
+class _Relay(CountingDoFn):
+    gives_bulk = True
+
+    def __init__(self, stage: Stage, relay: Callable[[pa.Table], Iterable[tuple[str, pa.Table]]]) -> None:
+        self.stage, self.relay = stage, relay
+
+    def work(self, element: Any, *side_inputs: BySplit) -> Iterator[tuple[str, pa.Table]]:
+        for bucket in open_buckets(element, self.counter, self.stage):
+            for table in lined_up(bucket, side_inputs[0]):
+                yield from self.relay(table)
 
 
 def _flattened(collections: list[beam.PCollection], label: str) -> beam.PCollection:

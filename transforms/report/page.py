@@ -24,6 +24,7 @@ def report_bytes(spec: Spec, manifest: Manifest, statistics: Statistics, folder:
         "Warnings": sections.warnings,
         "Rows": sections.rows,
         "Splits": sections.splits,
+        "Packing": sections.packing,
         "Fitted": sections.fitted,
         "Tokens": sections.tokens,
         "Features": sections.features,

@@ -50,6 +50,18 @@ def splits(version: ReportedVersion) -> Content:
     return _gauged(tables.splits(version.manifest, version.statistics.splits), bars, "splits")
 
 
+def packing(version: ReportedVersion) -> Content:
+    bars = []
+    for _, _, tokens in tables.packed_tokens(version.manifest):
+        parts = [
+            ("kept", tokens.packed),
+            ("filtered", tokens.padding),
+            ("rejected", tokens.truncated + tokens.remainder),
+        ]
+        bars.append(bar(parts, tokens.tokens_in + tokens.padding))
+    return bars and _gauged(tables.packing(version.manifest), bars, "splits")
+
+
 def fitted(version: ReportedVersion) -> Content:
     figures = tables.fitted(version.folder)
     shown = replace(figures, rows=figures.rows[:_ROWS])

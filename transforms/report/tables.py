@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from recordmill.schemas.base import format_size
-from recordmill.schemas.manifest import Manifest
+from recordmill.schemas.manifest import Manifest, TokenCounts
 from recordmill.schemas.statistics import Distribution, SplitStatistics, TokenStatistics
 from recordmill.transforms.dataset.lending import read_fitted
 from recordmill.transforms.tfrecord.display import brief, describe_feature
@@ -30,7 +30,8 @@ class Table:
 
 def overview(manifest: Manifest, statistics: Mapping[str, SplitStatistics], folder: str) -> Iterator[Table]:
     """Every table that has rows."""
-    tables = [splits(manifest, statistics), steps(manifest), reasons(manifest), vocabularies(manifest), fitted(folder)]
+    tables = [splits(manifest, statistics), steps(manifest), packing(manifest), reasons(manifest)]
+    tables += [vocabularies(manifest), fitted(folder)]
     for name, part in statistics.items():
         tables += [features(f"Features of {name}", manifest, part), tokens(f"Tokens of {name}", part)] * bool(
             part.records
@@ -65,6 +66,30 @@ def steps(manifest: Manifest) -> Table:
         for step in manifest.steps
     ]
     return Table.of("Rows", rows)
+
+
+def packed_tokens(manifest: Manifest) -> Iterator[tuple[str, str, TokenCounts]]:
+    """Each `pack` step's name with each of its splits, in the order of the manifest."""
+    for step in manifest.steps:
+        tokens = step.tokens or {}
+        yield from ((step.name, split, tokens[split]) for split in manifest.splits if split in tokens)
+
+
+def packing(manifest: Manifest) -> Table:
+    rows = [
+        {
+            "step": step,
+            "split": split,
+            "tokens in": number(tokens.tokens_in),
+            "truncated": number(tokens.truncated or None),
+            "remainder dropped": number(tokens.remainder or None),
+            "packed": number(tokens.packed),
+            "padding": number(tokens.padding),
+            "real tokens": share(tokens.packed / (tokens.packed + tokens.padding)) if tokens.packed else "",
+        }
+        for step, split, tokens in packed_tokens(manifest)
+    ]
+    return Table.of("Packing", rows, ("split",))
 
 
 def reasons(manifest: Manifest) -> Table:

@@ -49,17 +49,20 @@ def _last_needed_function(steps: Sequence[Step], columns: Sequence[str], known: 
 def _refuse_other_rows(
     recipe: StoredRecipe, feature: str, column: str, known: Collection[str], function: int | None
 ) -> None:
-    """Refuse a feature whose values a step spreads over several rows, or gathers from several."""
+    """Refuse a feature whose values a step spreads over several rows, gathers from several, or draws at random."""
     steps = recipe.steps
     for index, step in enumerate(steps):
-        if not step.reshapes and step.effect is not RowEffect.MERGED:
+        makes_many = step.draws or (step.effect is RowEffect.MORE and not step.opaque)
+        spread = {*step.reshapes, *(step.writes if makes_many else ())}
+        if not spread and step.effect is not RowEffect.MERGED:
             continue
         joined = {name for later in steps[index + 1 :] for name in recipe.fitted.joined.get(later.stage.name, ())}
         live = needs_of(steps[index + 1 :], [column], known).inputs - joined
-        touched = live - set(step.key) if step.effect is RowEffect.MERGED else live & set(step.reshapes)
+        touched = live - set(step.key) if step.effect is RowEffect.MERGED else live & spread
         if touched or (function is not None and live):
+            name = step.stage.name + (" with `every`" if getattr(step.options, "every", None) and step.writes else "")
             raise SpecError(
-                f"the feature {feature!r} passes through {step.stage.name}, so one row does not give one value of it; "
+                f"the feature {feature!r} passes through {name}, so one row does not give one value of it; "
                 "leave it out with `features` or `without`"
             )
 
@@ -99,7 +102,7 @@ def _checks_of(steps: Sequence[Step], run: Collection[int], known: Collection[st
     """Return the steps that only reject rows, with what they need, as far as that takes no further column."""
     found: set[int] = set()
     for index, step in enumerate(steps):
-        if step.reshapes or step.effect is RowEffect.MERGED:
+        if step.reshapes or step.draws or step.effect is RowEffect.MERGED:
             break
         if step.effect is RowEffect.SAME and not step.writes:
             needs = needs_of(steps[: index + 1], (), known, [index])

@@ -1,0 +1,79 @@
+"""These are the options of the `pack` and `mask` steps."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from recordmill.schemas.base import Columns, Misplaced, Model
+from recordmill.schemas.errors import unknown
+
+LONGEST = 1 << 20
+"""The most items that a packed record, or a list of masked positions, may have."""
+
+
+class Pack(Model):
+    """Join the rows of each split into sequences of one length. The other columns go."""
+
+    columns: Columns = Field(min_length=1)
+    """Lists that are equally long in each row."""
+    length: int = Field(ge=1, le=LONGEST)
+    how: Literal["concatenate", "whole"]
+    """`concatenate` cuts one stream every `length` items, and `whole` parts no row that fits."""
+    remainder: Literal["drop", "pad"] | None = None
+    """With `concatenate`, what becomes of the end of each split's stream. By default `drop`."""
+    too_long: Literal["cut", "truncate", "reject"] | None = None
+    """With `whole`, what becomes of a row that is longer than `length`. By default `cut`."""
+    segment_ids: str | None = None
+    """A new column that numbers the rows of a sequence from 1, and is 0 on padding."""
+    positions: str | None = None
+    """A new column that counts from 0 in each segment, and is 0 on padding."""
+    fill: dict[str, bool | int | float | str] = Field(default_factory=dict)
+    """What a column is padded with. By default its vocabulary's pad id, or else 0."""
+    shuffle: bool = False
+    """First order the rows by the seed."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.remainder and self.how != "concatenate":
+            raise Misplaced("`remainder` goes with `how: concatenate`; `whole` pads every sequence", "remainder")
+        if self.too_long and self.how != "whole":
+            raise Misplaced("`too_long` goes with `how: whole`; `concatenate` cuts rows anywhere", "too_long")
+        if len(set(self.columns)) < len(self.columns):
+            raise Misplaced("a column is listed twice", "columns")
+        for option, others in (("segment_ids", self.columns), ("positions", [*self.columns, self.segment_ids])):
+            if (name := getattr(self, option)) is not None and name in others:
+                raise Misplaced(f"this step already gives a column {name!r}; choose another name", option)
+        for name in self.fill:
+            if name not in self.columns:
+                raise Misplaced(unknown("packed column", name, self.columns), "fill", name)
+        return self
+
+    @property
+    def pads(self) -> bool:
+        return self.how == "whole" or self.remainder == "pad"
+
+
+class Mask(Model):
+    """Hide some ids of each list, as BERT's pre-training does, and record what they were."""
+
+    from_: str = Field(alias="from")
+    """The lists of ids, which are changed in place."""
+    vocabulary: str
+    prefix: str = "masked_lm"
+    """The new columns are PREFIX_positions, PREFIX_ids and PREFIX_weights."""
+    rate: float = Field(0.15, gt=0, le=1)
+    """The share of the ids that are chosen."""
+    most: int = Field(20, ge=1, le=LONGEST)
+    """The most ids that are chosen, and the length of the new columns."""
+    whole_words: bool = False
+    """Choose all the pieces of a word, or none."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.from_ in self.new_columns:
+            raise Misplaced(f"this prefix would replace {self.from_!r}; choose another", "prefix")
+        return self
+
+    @property
+    def new_columns(self) -> tuple[str, str, str]:
+        return f"{self.prefix}_positions", f"{self.prefix}_ids", f"{self.prefix}_weights"

@@ -1,0 +1,188 @@
+"""This is the `mask` step."""
+
+import zlib
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Self
+
+import numpy as np
+
+from recordmill.schemas import sequence_steps
+from recordmill.schemas.errors import Location, SpecError
+from recordmill.schemas.reasons import Reason
+from recordmill.schemas.spec import Spec
+from recordmill.transforms.kernels.arrays import Indices, empty, items_of, list_array, number_array, numbers_of
+from recordmill.transforms.kernels.hashing import combine, scramble
+from recordmill.transforms.kernels.intrinsics import shift_right
+from recordmill.transforms.kernels.jit import Bytes, Ints, OutInts, inline, kernel
+from recordmill.transforms.read.columns import ColumnUse
+from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.rows.cells.convert import convert
+from recordmill.transforms.rows.faults import faults_at
+from recordmill.transforms.rows.shared import unshare
+from recordmill.transforms.steps.lineage import KnownColumns, Lineage, new_levels
+from recordmill.transforms.steps.pack.columns import flat_lists
+from recordmill.transforms.steps.step import Context, Step
+from recordmill.transforms.steps.vocabularies import analysis_name
+from recordmill.transforms.text.vocabulary import Vocabulary
+
+_SALT = 0x6D61736B
+_STARTS_A_WORD, _CONTINUES_A_WORD, _SPECIAL = 0, 1, 2
+
+
+def draw_keys(batch: Batch, seed: int) -> Indices:
+    """Return the key from which all of each row's draws follow."""
+    return combine(seed ^ _SALT, batch.position, *batch.fan)
+
+
+class Mask(Step):
+    """Hides some ids of each list. What is chosen depends on the seed and the row's place, and never on its batch."""
+
+    draws = True
+    _lineage = Lineage()
+
+    def __init__(self, options: sequence_steps.Mask, at: Location, spec: Spec) -> None:
+        super().__init__(options, at, spec)
+        self.reads = (ColumnUse.column(options.from_, *at, "from"),)
+        self.writes = (options.from_, *options.new_columns)
+        self.artifacts, self.seed = (analysis_name(options.vocabulary),), spec.seed
+
+    def traced(self, columns: KnownColumns) -> Self:
+        options, read = self.options, columns.get(self.options.from_, Lineage())
+        if read.vocabulary not in (None, options.vocabulary):
+            raise SpecError(
+                f"{options.from_!r} holds ids of the vocabulary {read.vocabulary}", (*self.at, "vocabulary")
+            )
+        columns[options.from_] = replace(read, untyped=False, derived=True, vocabulary=options.vocabulary, ids=None)
+        positions, ids, weights = options.new_columns
+        columns[positions] = columns[weights] = Lineage(derived=True, levels=new_levels(self.at))
+        columns[ids] = replace(columns[positions], vocabulary=options.vocabulary)
+        return self.replaced(_lineage=read)
+
+    def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
+        vocabulary = context.artifacts[self.artifacts[0]]
+        if self.stage not in context.state:
+            context.state[self.stage] = _kinds_of_ids(vocabulary, whole_words=self.options.whole_words)
+        for piece in batch.slices(np.full(len(batch), 20 * self.options.most)):
+            yield self._masked(self._maskable(piece, vocabulary, context), vocabulary, context.state[self.stage])
+
+    def _maskable(self, batch: Batch, vocabulary: Vocabulary, context: Context) -> Batch:
+        """Return the rows that hold a list of the vocabulary's ids, as int64."""
+        name = self.options.from_
+        column, faults = flat_lists(name, batch.column(name))
+        column, unreadable = convert(column, "int64")
+        offsets, items = items_of(column)
+        ids = numbers_of(items.fill_null(0), np.int64)
+        outside = faults_at(
+            np.flatnonzero((ids < 0) | (ids >= vocabulary.id_count)),
+            Reason.OUT_OF_RANGE,
+            lambda at: f"{ids[at]} is not an id of the vocabulary {self.options.vocabulary}",
+        )
+        faults += [fault.about(name) for fault in (*unreadable, *(each.of_lists(offsets) for each in outside))]
+        return context.counter.reject(self.stage, batch.with_columns({name: column}), faults)
+
+    def _masked(self, batch: Batch, vocabulary: Vocabulary, kinds: np.ndarray) -> Batch:
+        options, most = self.options, self.options.most
+        offsets, items = items_of(batch.columns[options.from_])
+        ids = numbers_of(items, np.int64).copy()
+        lengths = self._lengths(batch, offsets, ids, vocabulary)
+        counts = np.clip(np.rint(options.rate * lengths), 1, most).astype(np.int64)
+        # Two steps on one row have different prefixes, and must not choose alike.
+        keys = combine(zlib.crc32(options.prefix.encode()), draw_keys(batch, self.seed))
+        positions, originals = np.zeros((2, len(batch) * most), np.int64)
+        mask, longest = vocabulary.require("mask", "`mask`"), int(lengths.max(initial=0))
+        _mask(
+            ids, offsets, lengths, keys, kinds, mask, most, empty(longest), empty(longest), counts, positions, originals
+        )
+        weights = (np.arange(most) < counts[:, None]).astype(np.float32).ravel()
+        bounds = np.arange(len(batch) + 1) * most
+        added = [list_array(bounds, number_array(values)) for values in (positions, originals, weights)]
+        columns = dict(zip(options.new_columns, added, strict=True))
+        return batch.with_columns({options.from_: list_array(offsets, number_array(ids)), **columns})
+
+    def _lengths(self, batch: Batch, offsets: Indices, ids: Indices, vocabulary: Vocabulary) -> Indices:
+        """Return how many ids each list has before its padding.
+
+        The step that padded them says so. Only lists from elsewhere are taken to end where their last pad ids start.
+        """
+        lineage, lengths = self._lineage, np.diff(offsets)
+        if lineage.length_note is not None and not lineage.exploded:
+            return np.minimum(numbers_of(unshare(batch.notes[lineage.length_note]), np.int64), lengths)
+        if "pad" in vocabulary.special and (lineage.is_padded or lineage.vocabulary is None):
+            _skip_padding(ids, offsets, vocabulary.special["pad"], lengths)
+        return lengths
+
+
+def _kinds_of_ids(vocabulary: Vocabulary, *, whole_words: bool) -> np.ndarray:
+    kinds = np.full(vocabulary.id_count, _STARTS_A_WORD, np.uint8)
+    if whole_words and vocabulary.continues_word is not None:
+        kinds[np.flatnonzero(vocabulary.continues_word)] = _CONTINUES_A_WORD
+    kinds[vocabulary.all_special_ids] = _SPECIAL
+    return kinds
+
+
+@kernel
+def _skip_padding(ids: Ints, offsets: Ints, pad: int, lengths: OutInts) -> None:
+    for row in range(len(lengths)):
+        while lengths[row] and ids[offsets[row] + lengths[row] - 1] == pad:
+            lengths[row] -= 1
+
+
+@inline
+def _draw(key: int, number: int, below: int) -> int:
+    """Return a row's draw of that number, which is uniform from 0 to just `below`."""
+    return shift_right(scramble(key ^ scramble(number)), 1) % below
+
+
+@kernel
+def _mask(
+    ids: OutInts,
+    offsets: Ints,
+    lengths: Ints,
+    keys: Ints,
+    kinds: Bytes,
+    mask: int,
+    most: int,
+    words: OutInts,
+    is_chosen: OutInts,
+    counts: OutInts,
+    positions: OutInts,
+    originals: OutInts,
+) -> None:
+    """Mask each row in place. `counts` comes with how many ids to choose, and is left with how many were."""
+    for row in range(len(lengths)):
+        text, key = ids[offsets[row] : offsets[row] + lengths[row]], keys[row]
+        _choose(text, kinds, key, counts[row], words, is_chosen)
+        counts[row] = 0
+        for at in range(len(text)):
+            if is_chosen[at]:
+                positions[row * most + counts[row]], originals[row * most + counts[row]] = at, text[at]
+                counts[row] += 1
+                tenth = _draw(key, 3 * at + 1, 10)
+                if tenth < 8:
+                    text[at] = mask
+                elif tenth == 8:
+                    text[at] = _draw(key, 3 * at + 2, len(kinds))
+
+
+@inline
+def _choose(text: OutInts, kinds: Bytes, key: int, wanted: int, words: OutInts, is_chosen: OutInts) -> None:
+    """Take words in a random order until they have `wanted` ids, and skip each that would make them too many."""
+    count, before = 0, _SPECIAL
+    for at in range(len(text)):
+        is_chosen[at], kind = 0, int(kinds[text[at]])
+        if kind == _STARTS_A_WORD or (kind == _CONTINUES_A_WORD and before == _SPECIAL):
+            words[count] = at
+            count += 1
+        before = kind
+    while count and wanted:
+        pick = _draw(key, 3 * count, count)
+        count -= 1
+        start, words[pick] = words[pick], words[count]
+        end = start + 1
+        while end < len(text) and kinds[text[end]] == _CONTINUES_A_WORD:
+            end += 1
+        if end - start <= wanted:
+            wanted -= end - start
+            for at in range(start, end):
+                is_chosen[at] = 1

@@ -1,0 +1,1 @@
+"""The `pack` step joins rows into sequences of one length."""

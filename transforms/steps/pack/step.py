@@ -1,0 +1,200 @@
+"""This is the `pack` step.
+
+The rows are read once, and pass through two exchanges as narrow integers. The first lines them up, so that each knows
+where it starts in its split's stream, and they are then cut into pieces. The second brings together the pieces of each
+window, which is a fixed stretch of that stream, and every window is packed by itself. So the data alone decides the
+sequences.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import pairwise
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+
+from recordmill.schemas import sequence_steps
+from recordmill.schemas.errors import Location, SpecError, located
+from recordmill.schemas.reasons import Reason
+from recordmill.schemas.spec import Spec
+from recordmill.transforms.accounting.counts import Count, Tokens
+from recordmill.transforms.exchange.buckets import Bucket
+from recordmill.transforms.exchange.runs import integers_of, keys_of
+from recordmill.transforms.exchange.stream import OFFSET, STREAM, WEIGHT
+from recordmill.transforms.kernels.arrays import Indices, items_of, number_array, ranges, sums_of
+from recordmill.transforms.kernels.hashing import combine
+from recordmill.transforms.kernels.sorting import sort_order
+from recordmill.transforms.read.columns import ColumnUse
+from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.rows.faults import faults_at
+from recordmill.transforms.rows.notes import SOURCE_ROWS, length_note
+from recordmill.transforms.rows.packed import FIRST_ROW, at_source
+from recordmill.transforms.steps.keys import ROWS, keyed, run_offsets
+from recordmill.transforms.steps.lineage import KnownColumns, Lineage, new_levels
+from recordmill.transforms.steps.pack import columns as lists
+from recordmill.transforms.steps.pack.best_fit import best_fit
+from recordmill.transforms.steps.pack.padding import Padding
+from recordmill.transforms.steps.pack.pieces import Pieces
+from recordmill.transforms.steps.step import Context, RowEffect, Step
+
+WINDOW_ITEMS, WINDOW_SEQUENCES = 1 << 21, 16
+"""A window is as many sequences as hold these items, but at least this many. Records depend on both."""
+_SALT = 0x7061636B
+_PIECE_BYTES = 128
+
+
+class Pack(Step):
+    """Gives the sequences in the stream's order. Empty rows, and those in a dropped remainder, are filtered."""
+
+    effect = RowEffect.MERGED
+    exchanges = lines_up = needs_splits = True
+
+    def __init__(self, options: sequence_steps.Pack, at: Location, spec: Spec) -> None:
+        super().__init__(options, at, spec)
+        if spec.output.shards == "per_file":
+            raise SpecError("a packed record holds rows of several files, so `shards: per_file` cannot go with `pack`")
+        self.reads = tuple(ColumnUse.column(name, *at, "columns") for name in options.columns)
+        self.writes = tuple(name for name in (options.segment_ids, options.positions) if name is not None)
+        self.length, self.seed, self.split_names = options.length, spec.seed, spec.split_names
+        self.window = self.length * max(WINDOW_ITEMS // self.length, WINDOW_SEQUENCES)
+        self._padding = Padding.of(options, spec)
+
+    def traced(self, columns: KnownColumns) -> Self:
+        known = {name: columns.get(name, Lineage()) for name in self.options.columns}
+        for name, lineage in known.items():
+            if lineage.is_padded:
+                raise SpecError(
+                    f"{name!r} is already padded, so its padding would be packed as if it were text; "
+                    "leave the padding to this step",
+                    (*self.at, "columns"),
+                )
+        padding = self._padding.knowing(known)
+        made = Lineage(derived=True, levels=new_levels(self.at))
+        if self.options.pads:
+            made = replace(made, length_note=length_note(self.stage.name))
+        columns.clear()
+        columns.update(dict.fromkeys(self.writes, made))
+        for name, lineage in known.items():
+            columns[name] = replace(made, untyped=lineage.untyped, vocabulary=lineage.vocabulary, fill=lineage.fill)
+        columns.note_levels, columns.complete = {}, True
+        return self.replaced(_padding=padding, artifacts=padding.artifacts)
+
+    def depths_before(self, depths: dict[str, int]) -> dict[str, int]:
+        return dict.fromkeys(self.options.columns, 1)
+
+    def send(self, batch: Batch, context: Context) -> Iterator[tuple[str, pa.Table]]:
+        batch, lengths = self._packable(batch, context)
+        self._count_tokens(Tokens.IN, batch.split, lengths, context)
+        columns = batch.columns
+        if self.options.too_long == "truncate" and (lengths > self.length).any():
+            self._count_tokens(Tokens.TRUNCATED, batch.split, np.maximum(lengths - self.length, 0), context)
+            lengths = np.minimum(lengths, self.length)
+            columns = {name: lists.truncated(column, lengths) for name, column in columns.items()}
+        notes = dict(batch.notes)
+        if context.makes_records and SOURCE_ROWS not in notes:
+            notes[SOURCE_ROWS] = number_array(batch.position)
+        rows = replace(batch, columns={name: lists.narrowed(column) for name, column in columns.items()}, notes=notes)
+        keys = combine(self.seed ^ _SALT, batch.position, *batch.fan) if self.options.shuffle else batch.position
+        yield STREAM, keyed(rows.to_table(), keys).append_column(WEIGHT, number_array(lengths))
+
+    def relay(self, table: pa.Table) -> Iterator[tuple[str, pa.Table]]:
+        rows, offsets, start = at_source(Batch.from_table(table)), integers_of(table, OFFSET), 0
+        lengths = lists.lengths_of(rows.columns[self.options.columns[0]])
+        for some in rows.slices(_PIECE_BYTES * (lengths // self.length + 1)):
+            starts = offsets[start : start + len(some)]
+            start += len(some)
+            taken = starts % self.length if self.options.how == "concatenate" else np.zeros_like(starts)
+            pieces = Pieces.cut(some, starts, self.length - taken, self.length)
+            windows = pieces.offsets // self.window * len(self.split_names) + pieces.rows.split
+            yield ROWS, keyed(pieces.to_table(), windows)
+
+    def merge(self, bucket: Bucket, context: Context) -> Iterator[Batch]:
+        table = bucket.table(ROWS)
+        if table is None:
+            return
+        pieces, windows = Pieces.from_table(table), keys_of(table)
+        order = sort_order(windows, pieces.offsets)
+        if not len(order):
+            yield self._sequences(pieces, order, 0, context)
+        for start, stop in pairwise(run_offsets(windows[order]).tolist()):
+            window = pieces.take(order[start:stop])
+            if self.options.how == "whole":
+                numbers = best_fit(window.sizes, self.length)
+                by_sequence = sort_order(numbers)
+                window, numbers = window.take(by_sequence), numbers[by_sequence]
+            else:
+                window = window if self.options.pads else self._without_remainder(window, context)
+                numbers = window.offsets % self.window // self.length
+            # Any two sequences of a window hold more than `length` items, so there are fewer than this many.
+            most = 2 * (self.window // self.length + 2)
+            yield self._sequences(window, numbers, int(windows[order[start]]) * most, context)
+
+    def _packable(self, batch: Batch, context: Context) -> tuple[Batch, Indices]:
+        """Return the rows that have items and no fault, with only the packed columns, and their lengths."""
+        columns, faults = {}, []
+        for name in self.options.columns:
+            columns[name], found = lists.flat_lists(name, batch.column(name))
+            faults += found
+        each = {name: lists.lengths_of(column) for name, column in columns.items()}
+        lengths = each[self.options.columns[0]]
+        faults += lists.unequal_lengths(each)
+        if self.options.too_long == "reject":
+            faults += faults_at(
+                np.flatnonzero(lengths > self.length),
+                Reason.WRONG_SHAPE,
+                lambda row: f"the row has {lengths[row]:,} items, more than the {self.length:,} of a sequence",
+            )
+        batch = context.counter.sift(self.stage, replace(batch, columns=columns), lengths > 0, faults)
+        return batch, lists.lengths_of(batch.columns[self.options.columns[0]])
+
+    def _without_remainder(self, window: Pieces, context: Context) -> Pieces:
+        """Drop the pieces of an unfinished sequence, which only the last window of a split can have."""
+        sizes = window.sizes
+        end = int(window.offsets[-1] + sizes[-1])
+        kept = int(np.searchsorted(window.offsets, end - end % self.length))
+        context.counter.count(self.stage, Count.FILTERED, window.opens[kept:].sum())
+        self._count_tokens(Tokens.REMAINDER, window.rows.split[kept:], sizes[kept:], context)
+        if end < self.length:
+            context.counter.counts.warnings.add(
+                f"{self.stage.name} gives {self.split_names[window.rows.split[0]]} no records, since its {end:,} "
+                f"tokens do not fill one sequence of {self.length:,}; `remainder: pad` keeps them"
+            )
+        return window.take(slice(0, kept))
+
+    def _sequences(self, pieces: Pieces, numbers: Indices, first: int, context: Context) -> Batch:
+        """Join pieces, which have the ascending `numbers` of their sequences, into rows with positions from `first`."""
+        bounds, sizes = run_offsets(numbers), pieces.sizes
+        leaders, used = bounds[:-1], sums_of(sizes, bounds)
+        split = pieces.rows.split[leaders]
+        # A sequence stands for its first piece, which is a new row unless it opens an old one.
+        context.counter.count(self.stage, Count.ADDED, (~pieces.opens[leaders]).sum())
+        context.counter.count(self.stage, Count.MERGED, np.delete(pieces.opens, leaders).sum())
+        self._count_tokens(Tokens.PACKED, split, used, context)
+        self._count_tokens(Tokens.PADDING, split, self.length - used, context)
+        items = {name: lists.widened(items_of(column)[1]) for name, column in pieces.rows.columns.items()}
+        fills = {name: self._fill(name, items[name].type, context) for name in items}
+        if self.options.segment_ids is not None:
+            segments = ranges(np.ones_like(leaders), np.diff(bounds))
+            items[self.options.segment_ids] = number_array(np.repeat(segments, sizes))
+        if self.options.positions is not None:
+            items[self.options.positions] = number_array(ranges(np.zeros_like(sizes), sizes))
+        fills |= dict.fromkeys(self.writes, pa.scalar(0, pa.int64()))
+        if (used < self.length).any():
+            context.counter.counts.warnings.update(self._padding.warnings(self.stage.name, context.artifacts))
+        columns = {name: lists.padded(each, used, self.length, fills[name]) for name, each in items.items()}
+        notes = pieces.notes_of(bounds) | {
+            FIRST_ROW: number_array(pieces.rows.position[leaders]),
+            length_note(self.stage.name): number_array(used),
+        }
+        return Batch(columns, first + numbers[leaders], split, notes=notes)
+
+    def _fill(self, name: str, kind: pa.DataType, context: Context) -> pa.Scalar | None:
+        if not self.options.pads:
+            return None
+        with located(*self.at, "fill", name):
+            return lists.fill_value(self._padding.value(name, context.artifacts), kind)
+
+    def _count_tokens(self, what: Tokens, splits: Indices, tokens: Indices, context: Context) -> None:
+        for split in np.unique(splits).tolist():
+            context.counter.count_tokens(self.stage, self.split_names[split], what, tokens[splits == split].sum())
