@@ -25,6 +25,7 @@ from recordmill.transforms.read.reader import ReadPlan
 from recordmill.transforms.read.source import read_batches
 from recordmill.transforms.read.widening import EVERYTHING, Reach
 from recordmill.transforms.rows.batch import Batch, file_and_line
+from recordmill.transforms.rows.packed import at_source
 from recordmill.transforms.steps.step import Branch, Step
 from recordmill.transforms.steps.vocabularies import analysis_name
 from recordmill.transforms.text.vocabulary import Vocabulary
@@ -146,18 +147,18 @@ def _analyse(found: Preview, executor: _SamplingExecutor) -> None:
 
 def _make_records(found: Preview, executor: _SamplingExecutor) -> None:
     plan, count = found.plan, executor.count
-    firsts: list[tuple[tuple[int, ...], int, bytes]] = []
+    firsts: list[tuple[tuple[int, ...], int, int, bytes]] = []
     for records in executor.records():
-        rows = records.rows
+        rows, sources = records.rows, at_source(records.rows).position
         for at in np.lexsort((rows.position, *rows.fan)[::-1])[:count].tolist():
-            firsts.append((rows.place(at), records.split, records.framed[at].as_py()[12:-4]))
+            firsts.append((rows.place(at), int(sources[at]), records.split, records.framed[at].as_py()[12:-4]))
         firsts = sorted(firsts)[:count]
         found.made += len(rows)
         if found.made > max(10 * SAMPLE_ROWS, count) and not executor.limit:
             executor.cut.add(ENCODE)
             break
     names = plan.inputs.names
-    for (position, *_), split, payload in firsts:
+    for _, position, split, payload in firsts:
         file, line = file_and_line(position)
         found.records.append(
             Shown(plan.spec.split_names[split], names[file], line, parse_record(payload, plan.features))

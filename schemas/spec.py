@@ -105,7 +105,7 @@ class Spec(Model):
         uses: list[tuple[str | None, Location]] = [
             (step.options.vocabulary, ("steps", index, step.kind))
             for index, step in enumerate(self.steps)
-            if isinstance(step.options, ToIds)
+            if isinstance(step.options, ToIds) or step.mask
         ]
         uses += [(feature.vocabulary, self.place_of(name)) for name, feature in self.all_features.items()]
         for name, at in uses:

@@ -12,6 +12,7 @@ from recordmill.schemas.id_steps import ToIds as ToIds
 from recordmill.schemas.id_steps import Tokenize
 from recordmill.schemas.load import Load
 from recordmill.schemas.sampling_steps import Resample, Window
+from recordmill.schemas.sequence_steps import Mask, Pack
 from recordmill.schemas.sources import Source
 from recordmill.schemas.step_files import StepFiles
 
@@ -94,6 +95,8 @@ class StepSpec(Model):
     hash: Hash | None = None
     window: Window | None = None
     resample: Resample | None = None
+    pack: Pack | None = None
+    mask: Mask | None = None
     each: Each | None = None
 
     @model_validator(mode="before")

@@ -79,7 +79,8 @@ class Convert(beam.PTransform):
     def _write(self, batches: beam.PCollection, side_outputs: SideOutputs, publication: Publication) -> dict[str, Any]:
         plan, spec = self.plan, self.plan.spec
         outputs = tuple(output_of_split(spec.output, name) for name in spec.split_names)
-        sink = Sink(outputs, spec.seed, self.spool, any(step.exchanges for step in plan.last_pass.steps))
+        exchanges = [step for step in plan.last_pass.steps if step.exchanges]
+        sink = Sink(outputs, spec.seed, self.spool, bool(exchanges) and not exchanges[-1].lines_up)
         encoded = side_outputs.run(batches, "Encode", EncodeRecords(spec, sink, publication.repeats), tags=[SUMMARIES])
         files = [[file.index for file in split] for split in files_with_shards(spec, plan.inputs.files)]
         return {

@@ -7,13 +7,13 @@ from typing import Any
 
 import apache_beam as beam
 
-from recordmill.transforms.accounting.stages import READ, Stage
+from recordmill.transforms.accounting.stages import READ, Stage, transfer
 from recordmill.transforms.dataset.versions import WORK
 from recordmill.transforms.exchange.runs import concat, key_sum
 from recordmill.transforms.exchange.spool import Spool, write_table
 from recordmill.transforms.graph.counting import CountingDoFn, SideOutputs
 from recordmill.transforms.graph.elements import Bulk, Spread
-from recordmill.transforms.graph.exchange import Exchange
+from recordmill.transforms.graph.exchange import Exchange, LineUp
 from recordmill.transforms.graph.reading import ReadTask
 from recordmill.transforms.graph.steps import PARTIALS, RunSegment, SavedFiles
 from recordmill.transforms.plan.passes import Pass
@@ -80,6 +80,9 @@ class PassBuilder:
     def _hand_on(self, elements: beam.PCollection, step: Step, sent: Mapping[Stage, beam.PCollection]) -> Any:
         if not step.exchanges:
             return elements | self._label(step.stage, "spread") >> Spread(lambda piece: piece[0])
+        if step.lines_up:
+            line_up = LineUp(transfer(f"the stream of {step.stage.name}"), self.side_outputs, self.spool, step.relay)
+            elements |= self._label(step.stage, "line up") >> line_up
         inputs = (elements, sent[step.stage]) if step.branch else elements
         return inputs | self._label(step.stage, "exchange") >> Exchange(step.stage, self.side_outputs, self.spool)
 

@@ -10,13 +10,12 @@ from recordmill.schemas.named_sources import SOURCE_COLUMN
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.counter import RowCounter
 from recordmill.transforms.encode.records import encode_batch
-from recordmill.transforms.exchange.buckets import Bucket
 from recordmill.transforms.plan.sources import feature_uses
 from recordmill.transforms.read.reader import ReadPlan
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.steps.analysis import Analysis
 from recordmill.transforms.steps.lineage import KnownColumns, Lineage
-from recordmill.transforms.steps.running import apply_step, merge, send
+from recordmill.transforms.steps.running import apply_step, exchange_in_memory
 from recordmill.transforms.steps.step import Branch, Context, Step
 
 
@@ -86,7 +85,7 @@ def rehearse_steps(steps: Sequence[Step], batch: Batch, artifacts: Mapping[str, 
         if step.branch:
             context.state[step.stage] = step.gather([])
         if step.exchanges and not step.branch:
-            [batch] = merge(step, Bucket.of(send(step, batch, context)), context)
+            [batch] = exchange_in_memory(step, [batch], context)
         else:
             [batch] = apply_step(step, batch, context)
         if not step.typed:

@@ -9,13 +9,12 @@ from typing import Any
 from recordmill.transforms.accounting.balance import check_passes
 from recordmill.transforms.accounting.counter import RowCounter
 from recordmill.transforms.encode.records import EncodedRecords, encode_batch
-from recordmill.transforms.exchange.buckets import Bucket
 from recordmill.transforms.plan.passes import Artifact, Pass
 from recordmill.transforms.plan.plan import Plan
 from recordmill.transforms.read.source import read_batches
 from recordmill.transforms.read.tasks import tasks_in_order
 from recordmill.transforms.rows.batch import Batch
-from recordmill.transforms.steps.running import apply_steps, merge, send
+from recordmill.transforms.steps.running import apply_steps, exchange_in_memory
 from recordmill.transforms.steps.step import Branch, Context, Step
 
 
@@ -78,14 +77,10 @@ class Executor:
                 sent = (step.send_branch(batch) for batch in self._run(step.branch, context) if len(batch))
                 context.state[step.stage] = step.gather(table for _, table in sent)
             if step.exchanges and not step.branch:
-                batches, waiting = _exchange(step, apply_steps(waiting, batches, context), context), []
+                filled = filter(len, apply_steps(waiting, batches, context))
+                batches, waiting = exchange_in_memory(step, filled, context), []
             elif step.preview_rows:
                 batches, waiting = self.admit(step, apply_steps(waiting, batches, context)), [step]
             else:
                 waiting.append(step)
         return apply_steps(waiting, batches, context)
-
-
-def _exchange(step: Step, batches: Iterable[Batch], context: Context) -> Iterator[Batch]:
-    bucket = Bucket.of(sent for batch in batches if len(batch) for sent in send(step, batch, context))
-    yield from merge(step, bucket, context)

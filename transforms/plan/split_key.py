@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from recordmill.schemas.errors import SpecError
 from recordmill.schemas.spec import Spec
@@ -33,6 +34,7 @@ class SplitKey:
 
 def default_key_step(steps: Sequence[Step], *, follow_dedupe: bool = True) -> int | None:
     """Return the index of the first step that merges rows or, with none, that compares rows before any are exploded."""
+    steps = list(takewhile(lambda step: not step.lines_up, steps))  # Such a step needs the splits, and has no key.
     for index, step in enumerate(steps):
         if step.effect is RowEffect.MERGED:
             return index

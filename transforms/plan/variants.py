@@ -91,6 +91,7 @@ def _needs(spec: Spec, steps: Sequence[Step], features: Collection[str]) -> Need
     columns = [*map(spec.column_of, features), *(use.text for use in split_uses(spec))]
     columns += [spec.splits.stratify] if spec.splits and spec.splits.stratify else []
     run = [index for index, step in enumerate(steps) if step.effect is not RowEffect.SAME and not step.writes]
+    run += [index for index, step in enumerate(steps) if step.effect is RowEffect.MERGED]
     return needs_of(steps, columns, [*spec.main_source.types, *columns], run)
 
 

@@ -11,6 +11,8 @@ from recordmill.transforms.steps.fitting.scale import Scale
 from recordmill.transforms.steps.group import Group
 from recordmill.transforms.steps.join import Join
 from recordmill.transforms.steps.load import Load
+from recordmill.transforms.steps.mask import Mask
+from recordmill.transforms.steps.pack.step import Pack
 from recordmill.transforms.steps.python import Python
 from recordmill.transforms.steps.resample.step import Resample
 from recordmill.transforms.steps.sql.steps import Derive, Filter, Require
@@ -36,6 +38,8 @@ _STEPS: dict[str, type[Step]] = {
     "hash": Hash,
     "window": Window,
     "resample": Resample,
+    "pack": Pack,
+    "mask": Mask,
 }
 
 

@@ -10,6 +10,7 @@ from recordmill.schemas.errors import SpecError, located
 from recordmill.transforms.accounting.counter import RowCounter
 from recordmill.transforms.accounting.counts import Count
 from recordmill.transforms.exchange.buckets import Bucket
+from recordmill.transforms.exchange.stream import lined_up
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.notes import thin
 from recordmill.transforms.steps.step import Context, Step
@@ -86,6 +87,14 @@ def merge(step: Step, bucket: Bucket, context: Context) -> Iterator[Batch]:
         for result in step.merge(bucket, context):
             context.counter.count(step.stage, Count.OUT, len(result))
             yield result.select(step.keep)
+
+
+def exchange_in_memory(step: Step, batches: Iterable[Batch], context: Context) -> Iterator[Batch]:
+    """Run a step that exchanges, with all its rows in one bucket."""
+    bucket = Bucket.of(sent for batch in batches for sent in send(step, batch, context))
+    if step.lines_up:
+        bucket = Bucket.of(sent for table in lined_up(bucket, {}) for sent in step.relay(table))
+    yield from merge(step, bucket, context)
 
 
 def for_transfer(batch: Batch, counter: RowCounter) -> Iterator[Batch]:

@@ -158,7 +158,7 @@ class Step:
     exchanges: bool = False
     """Whether rows must meet rows of other batches. Then `send` and `merge` stand in for `apply`."""
     lines_up: bool = False
-    """Whether what it sends is first lined up as a stream, for `relay`. It then gives its rows in a new source order."""
+    """Whether what it sends is lined up as a stream, for `relay`. It then gives its rows in a new source order."""
     works_with_neighbours: ClassVar[bool] = False
     """Whether it is quicker beside steps like it."""
     takes_shared: ClassVar[bool] = False
