@@ -26,7 +26,7 @@ from recordmill.transforms.read.source import read_batches
 from recordmill.transforms.read.widening import EVERYTHING, Reach
 from recordmill.transforms.rows.batch import Batch, file_and_line
 from recordmill.transforms.rows.packed import at_source
-from recordmill.transforms.steps.step import Branch, Step
+from recordmill.transforms.steps.step import Branch, RowEffect, Step
 from recordmill.transforms.steps.vocabularies import analysis_name
 from recordmill.transforms.text.vocabulary import Vocabulary
 from recordmill.transforms.tfrecord.display import Record, parse_record
@@ -135,7 +135,7 @@ def _analyse(found: Preview, executor: _SamplingExecutor) -> None:
     counted = [name for name, options in vocabularies.items() if options.counted]
     if executor.cut and counted and not found.plan.inputs.lender:
         found.notes.append(f"the ids of {', '.join(counted)} come from a sample and may differ from the build's")
-    fitted = [step.stage.name for step in found.plan.last_pass.steps if step.analyses and step.observations]
+    fitted = [step.stage.name for step in found.plan.last_pass.steps if _is_fitted(step)]
     if executor.cut and fitted:
         names = ", ".join(fitted[:3]) + (f" and {len(fitted) - 3} more" if fitted[3:] else "")
         found.notes.append(f"{names}: fitted on the head of the input, so the build's values will differ")
@@ -143,6 +143,10 @@ def _analyse(found: Preview, executor: _SamplingExecutor) -> None:
         found.notes.append(f"the build keeps the published ids of {', '.join(stable)}, which may differ from these")
     found.whole = not executor.cut
     executor.cut.clear()
+
+
+def _is_fitted(step: Step) -> bool:
+    return bool(step.analyses and step.observations) and step.effect is not RowEffect.FEWER
 
 
 def _make_records(found: Preview, executor: _SamplingExecutor) -> None:
@@ -181,6 +185,10 @@ def _summarise(found: Preview, executor: _SamplingExecutor) -> None:
         found.notes.append("these records are in source order; the build shuffles them")
 
 
+def _compares_rows(step: Step) -> bool:
+    return not step.branch and (step.exchanges or (bool(step.analyses) and step.effect is RowEffect.FEWER))
+
+
 def _caveats(executor: _SamplingExecutor) -> Iterator[str]:
     counts = executor.counter.counts
     source = executor.plan.last_pass.source
@@ -192,5 +200,5 @@ def _caveats(executor: _SamplingExecutor) -> Iterator[str]:
             yield f"{found.name} saw only the first {counts.of(second).rows_in:,} rows of its source"
         elif found.rows_in and found.unmatched == found.rows_in:
             yield f"{found.name}: no row has a match; check that both sides spell the key alike"
-        elif step.exchanges and not step.branch and executor.cut:
+        elif _compares_rows(step) and executor.cut:
             yield f"{found.name} saw only the sample; in the build, later rows take part too"

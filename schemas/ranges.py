@@ -16,7 +16,13 @@ MOST_NAMES = 100_000
 _PLACEHOLDER = "$column"
 _RANGE = re.compile(r"(.*\d.*?)\.\.(.*\d.*)")
 _SOURCE_LISTS, _SOURCE_MAPS = ("columns", "repeated"), ("types", "lists", "date_format", "decode")
-_STEP_LISTS = {"group": ("by", "order_by"), "window": ("by", "order_by"), "join": ("key",), "pack": ("columns",)}
+_STEP_LISTS = {
+    "group": ("by", "order_by"),
+    "window": ("by", "order_by"),
+    "join": ("key",),
+    "decontaminate": (),
+    "pack": ("columns",),
+}
 
 Lines = dict[tuple[str, ...], int]
 

@@ -91,9 +91,9 @@ class Spec(Model):
 
     def _check_sampling(self) -> None:
         for index, step in enumerate(self.steps):
-            for split in step.resample.splits if step.resample else ():
+            for split in getattr(step.options, "splits", ()):
                 if split not in self.split_names:
-                    raise Misplaced(unknown("split", split, self.split_names), "steps", index, "resample", "splits")
+                    raise Misplaced(unknown("split", split, self.split_names), "steps", index, step.kind, "splits")
             if step.window and not step.window.by and self.splits and self.splits.fractions:
                 raise Misplaced(
                     "without `by` all the rows are one series, which `splits.fractions` would cut at random; divide it "

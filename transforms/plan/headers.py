@@ -35,10 +35,11 @@ def ranges_that_are_names(data: Mapping[str, Any], origin: Origin) -> set[str]:
 
 def _sources_with_headers(data: Mapping[str, Any], origin: Origin) -> Iterator[tuple[Mapping[str, Any], str]]:
     steps = data["steps"] if isinstance(data.get("steps"), list) else []
-    joins = [step["join"] for step in steps if isinstance(step, Mapping) and isinstance(step.get("join"), Mapping)]
+    options = [each for step in steps if isinstance(step, Mapping) for each in step.values()]
     sources = [(data.get("source"), origin.input_folder or origin.folder)]
     named = data["sources"].values() if isinstance(data.get("sources"), Mapping) else ()
-    sources += [(source, origin.folder) for source in (*named, *(join.get("source") for join in joins))]
+    second = [each.get("source") for each in options if isinstance(each, Mapping)]
+    sources += [(source, origin.folder) for source in (*named, *second)]
     for source, folder in sources:
         if isinstance(source, Mapping) and not source.get("columns"):
             yield source, folder

@@ -112,7 +112,7 @@ def _skip_tests_of_draft_size(route: Route, name: str) -> None:
         elif step.writes:
             unsure.update(step.writes)
             route.steps[slot] = step.replaced(is_provisional=True)
-        elif not (step.reshapes or step.key or step.second_source or step.assigns_splits or step.observes):
+        elif not (step.reshapes or step.key or step.branch or step.assigns_splits or step.observes):
             del route.steps[slot]
             route.skipped.add(slot.index)
 

@@ -55,11 +55,25 @@ def with_branches(spec: Spec, steps: Sequence[Step], inputs: Inputs, reach: Reac
     """Return the steps, each with its second source settled if it has one."""
     settled = list(steps)
     for index, step in enumerate(steps):
+        if not (step.second_source or step.looks_up):
+            continue
+        files = inputs.joined[int(step.at[1])]
         if step.second_source:
-            files = inputs.joined[int(step.at[1])]
             read_plan = _settle_second_source(spec, step.second_source, steps[index + 1 :], files, reach)
-            settled[index] = step.with_branch(Branch(read_plan, tuple(files), plan_tasks(read_plan, files)))
+        elif step.looks_up:
+            read_plan = _settle_looked_up(step.looks_up, files, reach)
+        settled[index] = step.with_branch(Branch(read_plan, tuple(files), plan_tasks(read_plan, files)))
     return settled
+
+
+def _settle_looked_up(source: SecondSource, files: Sequence[InputFile], reach: Reach) -> ReadPlan:
+    def fields_in(seen: ColumnTypes) -> FieldUse:
+        return replace(field_use(seen, "", source.reads, (), ()), loose=frozenset())
+
+    types = source.read_plan.options.types
+    if isinstance(source.read_plan.options, TfrecordSource):  # Its bytes do not say that they are text.
+        types = {use.text: "string" for use in source.reads} | types
+    return settle_types(replace(source.read_plan, types=types), files, source.reads, (), fields_in, reach)
 
 
 def _settle_second_source(

@@ -65,7 +65,7 @@ def _after_filters(stratum: Column, history: History) -> Column:
     place = stratum.index
     for index in range(stratum.index, history.stays_until(stratum)):
         step = history.steps[index]
-        reads_split = any(SPLIT_COLUMN in use.names for use in step.reads)
+        reads_split = step.needs_splits or any(SPLIT_COLUMN in use.names for use in step.reads)
         if step.artifacts or step.exchanges or step.second_source or step.reshapes or reads_split:
             break
         if step.effect is RowEffect.FEWER:

@@ -148,6 +148,8 @@ class Step:
     analyses: tuple[Analysis, ...] = ()
     """The analyses that belong to this step alone."""
     second_source: SecondSource | None = None
+    looks_up: SecondSource | None = None
+    """A second source of which no column reaches later steps."""
     extras: tuple[str, ...] = ()
     """The optional dependencies that it needs."""
     warnings: tuple[str, ...] = ()

@@ -1,0 +1,41 @@
+"""These are the options of the `near_dedupe` and `decontaminate` steps."""
+
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from recordmill.schemas.base import Columns, Misplaced, Model
+from recordmill.schemas.sources import Source
+from recordmill.schemas.step_files import StepFiles
+
+
+class NearDedupe(Model):
+    """Keep one row of each cluster of nearly equal texts, across all splits and sources."""
+
+    from_: str = Field(alias="from")
+    similarity: float = Field(0.8, ge=0.2, le=1)
+    """The Jaccard index of their n-grams from which two texts count as duplicates."""
+    ngram: int = Field(5, ge=1, le=100)
+    """The words in an n-gram. A shorter text is one."""
+
+
+class Decontaminate(Model):
+    """Filter out the rows that share a run of words with an item of another source, such as a benchmark."""
+
+    from_: str = Field(alias="from")
+    source: Source
+    column: str | None = None
+    """The other source's column. By default it has the name in `from`."""
+    ngram: int = Field(13, ge=1, le=100)
+    """The words in a run. An item with fewer, but at least 8, is matched whole."""
+    splits: Columns = Field(default_factory=lambda: ["train"], min_length=1)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if isinstance(self.source.path, dict):
+            raise Misplaced("this source has no splits; give a file, a glob or a list", "source", "path")
+        return self
+
+    @property
+    def files(self) -> StepFiles:
+        return StepFiles(source=self.source)

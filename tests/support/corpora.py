@@ -1,0 +1,54 @@
+"""Seeded texts, and the rules for words and n-grams in plain Python."""
+
+import json
+import unicodedata
+
+_ALONE = ("CJK UNIFIED", "CJK COMPATIBILITY IDEOGRAPH", "HIRAGANA", "KATAKANA", "HENTAIGANA", "IDEOGRAPHIC")
+ENGLISH = [first + second + third for first in "bcdfghklmnprstvw" for second in "aeiou" for third in ("", "n", "rk")]
+ENGLISH += [first + second for first in ENGLISH[:60] for second in ENGLISH[60:120]]
+CHINESE = [chr(point) for point in range(0x4E00, 0x4E00 + 3000)]
+
+
+def words_of(text):
+    words, last = [], None
+    for character in unicodedata.normalize("NFKC", text).lower():
+        category = unicodedata.category(character)[0]
+        if category == "M" and last:
+            words[-1] += character
+        elif category not in "LN":
+            last = None
+        else:
+            kind = "alone" if unicodedata.name(character, "").startswith(_ALONE) else "letter"
+            if kind == last == "letter":
+                words[-1] += character
+            else:
+                words.append(character)
+            last = kind
+    return words
+
+
+def grams_of(text, size):
+    words = words_of(text)
+    return {tuple(words[at : at + size]) for at in range(max(len(words) - size, 0) + 1)} if words else set()
+
+
+def jaccard(first, second, size=5):
+    first, second = grams_of(first, size), grams_of(second, size)
+    return len(first & second) / len(first | second)
+
+
+def text_of(random, length):
+    return " ".join(random.choices(ENGLISH, k=length))
+
+
+def texts_source(mill, name, texts, first_id=0):
+    rows = [json.dumps({"id": index, "text": text}) + "\n" for index, text in enumerate(texts, first_id)]
+    mill.write(name, "".join(rows))
+    return {"format": "jsonl", "path": name}
+
+
+def dropped_of(built):
+    """The rows of `dropped/`, from the files that the manifest lists."""
+    paths = [built.folder / path for path in built.manifest["dropped_files"]]
+    assert paths == sorted(built.folder.glob("dropped/*"))
+    return [json.loads(line) for path in paths for line in path.read_text().splitlines()]

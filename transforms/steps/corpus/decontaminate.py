@@ -1,0 +1,125 @@
+"""This is the `decontaminate` step. Every worker holds the other source's items, so no row changes workers."""
+
+import bisect
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+
+from recordmill.schemas import corpus_steps
+from recordmill.schemas.errors import InputError, Location, located
+from recordmill.schemas.spec import Spec
+from recordmill.transforms.accounting import dropped
+from recordmill.transforms.accounting.stages import Stage, StageKind
+from recordmill.transforms.exchange.runs import KEY, concat, keys_of
+from recordmill.transforms.kernels.arrays import Indices, canonical, items_of, number_array
+from recordmill.transforms.read.columns import ColumnUse
+from recordmill.transforms.read.reader import ReadPlan
+from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.steps.corpus.excerpts import excerpt_of
+from recordmill.transforms.steps.corpus.gram_index import LEAST_WORDS, GramIndex, runs_of_items
+from recordmill.transforms.steps.lineage import KnownColumns
+from recordmill.transforms.steps.step import Branch, Context, RowEffect, SecondSource, Step
+from recordmill.transforms.text.word_hashes import word_hashes
+
+MOST_RUNS = 20_000_000
+
+
+@dataclass
+class _Items:
+    """Holds the other source's rows in their order, for one bundle."""
+
+    index: GramIndex
+    offsets: Indices
+    """Where each item's runs start among those of the index."""
+    positions: Indices
+    texts: pa.Array
+    shown: list[tuple[int, ...]] = field(default_factory=list)
+    """The places of the earliest dropped rows so far, whose texts have been sent for the report."""
+
+
+class Decontaminate(Step):
+    """Filters the rows of some splits that hold a run of words of an item."""
+
+    effect = RowEffect.FEWER
+    is_always_run = needs_splits = True
+    looks_up: SecondSource
+    branch: Branch
+
+    def __init__(self, options: corpus_steps.Decontaminate, at: Location, spec: Spec) -> None:
+        super().__init__(options, at, spec)
+        self.reads = (ColumnUse.column(options.from_, *at, "from"),)
+        self._theirs = ColumnUse.column(options.column or options.from_, *at, "column")
+        reading = Stage(StageKind.JOINED_READ, f"{self.stage.name} source")
+        self.looks_up = SecondSource(
+            ReadPlan(options.source, (*at, "source"), spec.limits, stage=reading), (self._theirs,), ""
+        )
+        self._splits = [spec.split_names.index(name) for name in options.splits]
+
+    def keeping(self, live: Container[str] | None, *, checks: bool) -> Self:
+        read_plan = self.branch.read_plan.producing({self._theirs.text}, checks=checks)
+        return self.replaced(keep=live, branch=replace(self.branch, read_plan=read_plan))
+
+    def traced(self, columns: KnownColumns) -> Self:
+        if seen := self.branch.read_plan.seen:
+            self._theirs.check(seen)
+            self.send_branch(Batch.empty({self._theirs.text: seen[self._theirs.text] or pa.null()}))
+        return self
+
+    def send_branch(self, batch: Batch) -> tuple[str, pa.Table]:
+        with located(*self._theirs.at):
+            texts = batch.column(self._theirs.text)
+            runs, openings = runs_of_items(*word_hashes(texts), self.options.ngram)
+        return "items", pa.table({KEY: number_array(batch.position), "runs": runs, "openings": openings, "text": texts})
+
+    def gather(self, tables: Iterable[pa.Table]) -> _Items:
+        table = concat(list(tables) or [self.send_branch(Batch.empty({self._theirs.text: pa.null()}))[1]]).sort_by(KEY)
+        (offsets, runs), (_, openings) = (items_of(canonical(table[name])) for name in ("runs", "openings"))
+        if len(runs) > MOST_RUNS:
+            raise InputError(
+                f"{self.stage.name}: its source has {len(runs):,} n-grams, and every worker would hold them; "
+                f"the limit is {MOST_RUNS:,}"
+            )
+        index = GramIndex(runs.to_numpy(), openings.to_numpy(), self.options.ngram)
+        return _Items(index, offsets, keys_of(table), canonical(table["text"]))
+
+    def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
+        items: _Items = context.state[self.stage]
+        runs, words = items.index.search(*word_hashes(batch.column(self.options.from_)))
+        is_dropped = (runs >= 0) & np.isin(batch.split, self._splits)
+        if len(batch) and context.makes_records:
+            self._check_items(items, context)
+            rows = np.flatnonzero(is_dropped)
+            matches = np.searchsorted(items.offsets, runs[rows], side="right") - 1
+            dropped.note_rows(context.counter, self.stage, batch.position[rows], items.positions[matches])
+            for at in np.lexsort([part[rows] for part in (batch.position, *batch.fan)][::-1])[: dropped.SHOWN].tolist():
+                row, item = int(rows[at]), int(matches[at])
+                self._show(batch, row, int(words[row]), item, int(runs[row] - items.offsets[item]), context)
+        yield context.counter.sift(self.stage, batch, ~is_dropped)
+
+    def _check_items(self, items: _Items, context: Context) -> None:
+        least, count = min(self.options.ngram, LEAST_WORDS), len(items.positions)
+        if not items.offsets[-1]:
+            raise InputError(
+                f"{self.stage.name}: none of the {count:,} rows of its source has {least} words or more in "
+                f"{self._theirs.text!r}, so nothing could match; check `column`, or lower `ngram`"
+            )
+        if short := np.count_nonzero(np.diff(items.offsets) == 0):
+            context.counter.counts.warnings.add(
+                f"{self.stage.name}: {short:,} of the {count:,} rows of its source have fewer than {least} words in "
+                f"{self._theirs.text!r}, and match nothing"
+            )
+
+    def _show(self, batch: Batch, row: int, word: int, item: int, item_word: int, context: Context) -> None:
+        """Send the texts of a row and its item for the report, unless enough earlier rows have been sent."""
+        items: _Items = context.state[self.stage]
+        place = batch.place(row)
+        if bisect.bisect(items.shown, place) >= dropped.SHOWN:
+            return
+        bisect.insort(items.shown, place)
+        ours = place[0], excerpt_of(batch.column(self.options.from_)[row].as_py(), word)
+        theirs = int(items.positions[item]), excerpt_of(items.texts[item].as_py(), item_word)
+        for side, (position, text) in zip(dropped.SIDES, (ours, theirs), strict=True):
+            dropped.note_text(context.counter, self.stage, place, side, position, text)

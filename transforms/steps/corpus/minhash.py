@@ -1,0 +1,128 @@
+"""A text's MinHash signature is the least value that each of 128 hash functions gives any of its n-grams.
+
+Two signatures agree in a place with the probability of the texts' Jaccard index. A signature leaves its worker as keys
+and a sketch. Each key is the hash of a band of places, so texts that share a key are worth comparing. The sketch has
+four bits of each place, which estimate the index nearly as well as all 32.
+"""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+from recordmill.transforms.kernels.arrays import Indices, empty
+from recordmill.transforms.kernels.hashing import combine, scramble
+from recordmill.transforms.kernels.intrinsics import count_ones, fold, shift_right
+from recordmill.transforms.kernels.jit import Ints, OutInts, inline, kernel
+from recordmill.transforms.text.word_hashes import extended, hash_runs
+
+_PLACES = 128
+SKETCH_WORDS = _PLACES // 16
+"""A sketch is so many integers."""
+_LEAST_CHANCE = 0.9
+"""Two texts of just the given similarity share a key with at least this probability."""
+_MIX = 0x2545F4914F6CDD1D
+
+_Halves = Annotated[NDArray[np.uint32], numba.types.Array(numba.uint32, 1, "C")]
+
+
+@dataclass(frozen=True)
+class Signatures:
+    """Each array has a row for each text that has a word."""
+
+    rows: Indices
+    keys: Indices
+    sketches: Indices
+
+
+def band_width(similarity: float) -> int:
+    """Return the most places in a band with which similar texts still share one. Wider bands give fewer candidates."""
+    widths = range(1, _PLACES + 1)
+    return max(width for width in widths if 1 - (1 - similarity**width) ** (_PLACES // width) >= _LEAST_CHANCE)
+
+
+def most_differences(similarity: float) -> int:
+    """Return in how many places the sketches of duplicates may differ. Unequal values agree in 1 place of 16."""
+    return math.floor(_PLACES * (1 - similarity) * 15 / 16 + 1e-9)
+
+
+def signatures(offsets: Indices, words: Indices, ngram: int, width: int) -> Signatures:
+    """Return the signatures of the texts that `word_hashes` gave, with bands of this `width`."""
+    lengths, bands = np.diff(offsets), _PLACES // width
+    rows = np.flatnonzero(lengths)
+    keys, sketches = np.empty((len(rows), bands), np.int64), np.empty((len(rows), SKETCH_WORDS), np.int64)
+    grams, least = empty(lengths.max(initial=0) + 4), np.empty(_PLACES, np.uint32)
+    _sign(offsets, words, rows, ngram, width, _multipliers(), grams, least, keys.reshape(-1), sketches.reshape(-1))
+    return Signatures(rows, keys, sketches)
+
+
+@inline
+def differences(sketches: Ints, first: int, second: int) -> int:
+    """Return in how many places two sketches differ, given their rows."""
+    count = 0
+    for index in range(SKETCH_WORDS):
+        bits = sketches[first * SKETCH_WORDS + index] ^ sketches[second * SKETCH_WORDS + index]
+        bits |= shift_right(bits, 2)
+        count += count_ones((bits | shift_right(bits, 1)) & 0x1111111111111111)
+    return count
+
+
+@functools.cache
+def _multipliers() -> NDArray[np.uint32]:
+    return (combine(_MIX, np.arange(_PLACES)) | 1).astype(np.uint32)
+
+
+@inline
+def _permuted(gram: int, multiplier: int) -> np.uint32:
+    """Return one hash function's value. Both halves of the n-gram's hash count, or short texts would collide."""
+    return np.uint32(np.uint32(np.uint32(gram) * multiplier) ^ np.uint32(gram >> 32))
+
+
+@inline
+def _widened(value: np.uint32) -> Any:
+    return np.int64(value)
+
+
+@kernel
+def _sign(
+    offsets: Ints,
+    words: Ints,
+    rows: Ints,
+    ngram: int,
+    width: int,
+    multipliers: _Halves,
+    grams: OutInts,
+    least: _Halves,
+    keys: OutInts,
+    sketches: OutInts,
+) -> None:
+    bands = _PLACES // width
+    for index in range(len(rows)):
+        start, end = offsets[rows[index]], offsets[rows[index] + 1]
+        count = hash_runs(words, start, end, min(ngram, end - start), grams)
+        for at in range(count, count + 3):  # The n-grams go four at a time, and a repeat changes no least value.
+            grams[at] = grams[0]
+        for place in range(len(least)):
+            least[place] = 0xFFFFFFFF
+        for at in range(0, count, 4):
+            first, second = fold(grams[at], _MIX), fold(grams[at + 1], _MIX)
+            third, fourth = fold(grams[at + 2], _MIX), fold(grams[at + 3], _MIX)
+            for place in range(len(least)):
+                multiplier = multipliers[place]
+                one = min(_permuted(first, multiplier), _permuted(second, multiplier))
+                other = min(_permuted(third, multiplier), _permuted(fourth, multiplier))
+                least[place] = min(least[place], min(one, other))
+        for band in range(bands):
+            key = band + 1
+            for place in range(band * width, (band + 1) * width):
+                key = extended(key, _widened(least[place]))
+            keys[index * bands + band] = scramble(key)
+        for word in range(SKETCH_WORDS):
+            bits = 0
+            for place in range(16 * word, 16 * word + 16):
+                bits = bits << 4 | fold(_widened(least[place]), _MIX) >> 28 & 15
+            sketches[index * SKETCH_WORDS + word] = bits

@@ -1,0 +1,143 @@
+"""Texts are folded here, so that their words can be compared: NFKC, lower case, and a space for all that is no word.
+
+A word is a run of letters and digits with their combining marks, and each Han or kana character is one. A kernel
+folds by a table of single characters, which is filled as they are met. Only a text with a character that depends on
+its neighbours, or that becomes several, goes through Python's own normalizer first.
+"""
+
+import functools
+import unicodedata
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from recordmill.transforms.kernels.arrays import STRING, Indices, Mask, data_of, empty, offsets_of, text_array
+from recordmill.transforms.kernels.intrinsics import LANES, above_mask, copy, load8, trailing_zeros
+from recordmill.transforms.kernels.jit import Bytes, Ints, OutBytes, OutFlags, OutInts, inline, kernel
+
+_UNKNOWN, _BREAK, _LETTER, _ALONE, _MARK = range(5)
+"""What a character does: it is not in the table yet, parts words, forms them, is one, or continues one."""
+_NEEDS_CONTEXT, _POINT_SHIFT = 8, 4
+"""An entry of the table is one of those, this flag, and above them the folded character."""
+_BLOCK_BITS = 7
+_SPACE = 0x20
+_HAN_AND_KANA = [(0x3005, 0x3007), (0x3021, 0x303B), (0x3040, 0x30FF), (0x31F0, 0x31FF), (0x3400, 0x9FFF)]
+_HAN_AND_KANA += [(0xF900, 0xFAFF), (0x1AFF0, 0x1B16F), (0x20000, 0x3FFFF)]
+_JAMO, _VARIATION_SELECTORS = range(0x1100, 0x1200), range(0xFE00, 0xFE10)
+
+
+def folded(texts: pa.Array) -> pa.Array:
+    """Return texts in which the words are the runs of ASCII letters, digits and bytes past ASCII.
+
+    ASCII is left as it is, so its letters may still be capitals. No text may be null.
+    """
+    bounds = offsets_of(texts)
+    if data_of(texts)[bounds[0] : bounds[-1]].max(initial=0) < 0x80:
+        return texts
+    result, needs_context = _by_table(texts)
+    if not needs_context.any():
+        return result
+    normal = [unicodedata.normalize("NFKC", text).lower() for text in texts.filter(needs_context).to_pylist()]
+    return pc.replace_with_mask(result, needs_context, _by_table(pa.array(normal, STRING))[0])
+
+
+def _by_table(texts: pa.Array) -> tuple[pa.Array, Mask]:
+    data, bounds, table = data_of(texts), offsets_of(texts), _table()
+    out, offsets = empty(3 * (bounds[-1] - bounds[0]) + 2 * LANES, np.uint8), empty(len(bounds))
+    while True:
+        needs_context, unknown = np.zeros(len(texts), np.bool_), np.zeros((len(table) >> _BLOCK_BITS), np.bool_)
+        _fold(data, bounds, table, out, offsets, needs_context, unknown)
+        if not unknown.any():
+            return text_array(offsets, out[: offsets[-1]]), needs_context
+        for start in (np.flatnonzero(unknown) << _BLOCK_BITS).tolist():
+            points = range(start, start + (1 << _BLOCK_BITS))
+            table[start : points.stop] = [_entry(chr(point)) for point in points]
+
+
+@functools.cache
+def _table() -> Indices:
+    return np.zeros(0x110000, np.int64)
+
+
+def _entry(character: str) -> int:
+    normal = unicodedata.normalize("NFKC", character)
+    lower = normal.lower()
+    kinds = {_kind(each) for each in lower}
+    if kinds == {_BREAK}:
+        return _BREAK
+    may_compose = (kinds == {_MARK} and ord(character) not in _VARIATION_SELECTORS) or ord(lower[0]) in _JAMO
+    # A capital sigma has another lower case at the end of a word.
+    if len(lower) > 1 or may_compose or normal == "\N{GREEK CAPITAL LETTER SIGMA}":
+        return ord(character) << _POINT_SHIFT | _NEEDS_CONTEXT | _kind(character)
+    return ord(lower) << _POINT_SHIFT | _kind(lower)
+
+
+def _kind(character: str) -> int:
+    category = unicodedata.category(character)[0]
+    if category not in "LN":
+        return _MARK if category == "M" else _BREAK
+    return _ALONE if any(first <= ord(character) <= last for first, last in _HAN_AND_KANA) else _LETTER
+
+
+@inline
+def _read_character(data: Bytes, at: int, end: int) -> tuple[int, int]:
+    """Return the code point of the character past ASCII at `at`, and its size."""
+    lead = load8(data, at)
+    size = min(2 + (lead >= 0xE0) + (lead >= 0xF0), end - at)
+    point = lead & 0x7F >> size
+    for index in range(1, size):
+        point = point << 6 | load8(data, at + index) & 0x3F
+    return min(point, 0x10FFFF), size
+
+
+@inline
+def _write_character(out: OutBytes, at: int, point: int) -> int:
+    if point < 0x80:
+        out[at] = point
+        return at + 1
+    size = 2 + (point >= 0x800) + (point >= 0x10000)
+    out[at] = 0xF00 >> size & 0xFF | point >> 6 * (size - 1)
+    for index in range(1, size):
+        out[at + index] = 0x80 | point >> 6 * (size - 1 - index) & 0x3F
+    return at + size
+
+
+@kernel
+def _fold(
+    data: Bytes, bounds: Ints, table: Ints, out: OutBytes, offsets: OutInts, needs_context: OutFlags, unknown: OutFlags
+) -> None:
+    """Fold each text into `out`, and mark the blocks of the table that must be filled in before that is right."""
+    size = offsets[0] = 0
+    for row in range(len(bounds) - 1):
+        at, end, previous = bounds[row], bounds[row + 1], _BREAK
+        while at < end:
+            if load8(data, at) < 0x80:
+                if previous == _ALONE:
+                    size = _write_character(out, size, _SPACE)
+                if at + LANES <= len(data):
+                    count = min(trailing_zeros(above_mask(data, at, 0x7F) | 1 << LANES), end - at)
+                    copy(out, size, data, at, LANES)
+                else:
+                    count, out[size] = 1, data[at]
+                at, size = at + count, size + count
+                last = load8(data, at - 1)
+                previous = _LETTER if 0x30 <= last <= 0x39 or 0x61 <= last | 0x20 <= 0x7A else _BREAK
+                continue
+            point, count = _read_character(data, at, end)
+            entry = table[point]
+            at, kind = at + count, entry & 7
+            if kind == _UNKNOWN:
+                unknown[point >> _BLOCK_BITS] = True
+            if entry & _NEEDS_CONTEXT:
+                needs_context[row] = True
+            if kind == _MARK and previous != _BREAK:
+                size = _write_character(out, size, entry >> _POINT_SHIFT)
+                continue
+            is_word = kind in (_LETTER, _ALONE)
+            if kind != _LETTER or previous == _ALONE:
+                size = _write_character(out, size, _SPACE)
+            if is_word:
+                size = _write_character(out, size, entry >> _POINT_SHIFT)
+            previous = kind if is_word else _BREAK
+        offsets[row + 1] = size
