@@ -153,6 +153,8 @@ class Manifest(Stored):
     rejected: dict[str, int] = Field(default_factory=dict)
     """The number of rejected rows by reason."""
     rejected_files: list[str] = Field(default_factory=list)
+    dropped_files: list[str] = Field(default_factory=list)
+    """These name each row that `near_dedupe` or `decontaminate` filtered, and its match."""
     splits: dict[str, SplitInfo]
     features: dict[str, FeatureInfo]
     feature_lists: dict[str, FeatureInfo] = Field(default_factory=dict)

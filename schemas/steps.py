@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model_validator
 
 from recordmill.schemas.base import Columns, Misplaced, Model, Sql, listed
+from recordmill.schemas.corpus_steps import Decontaminate, NearDedupe
 from recordmill.schemas.errors import unknown
 from recordmill.schemas.fitted_steps import Bucketize, Fill, Hash, Scale
 from recordmill.schemas.id_steps import IdOptions as IdOptions
@@ -86,6 +87,8 @@ class StepSpec(Model):
     join: Join | None = None
     dedupe: Columns | None = Field(None, min_length=1)
     """Keep the first row of each key."""
+    near_dedupe: NearDedupe | None = None
+    decontaminate: Decontaminate | None = None
     load: Load | None = None
     python: str | None = None
     """file.py:function, from Arrow batch to Arrow batch."""

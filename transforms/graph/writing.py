@@ -20,6 +20,7 @@ from recordmill.transforms.graph.parcels import Parcel
 from recordmill.transforms.publish.publish import Publication, Results, publish
 from recordmill.transforms.runtime.monitor import WRITING, monitor_of
 from recordmill.transforms.storage.archives import members
+from recordmill.transforms.write.dropped import write_dropped
 from recordmill.transforms.write.order import Extent, Sink
 from recordmill.transforms.write.rejects import keyed_rejects, write_rejects
 from recordmill.transforms.write.sharding import ShardId, SplitPlan, plan_shards
@@ -103,6 +104,7 @@ class _WriteRejects(CountingDoFn):
         if not leases.has_manifest(folder):
             for bucket in open_buckets(element, self.counter, _REJECTS):
                 yield write_rejects(bucket, folder, self.files)
+                yield write_dropped(bucket, folder, self.files)
 
 
 def _keyed(element: Any) -> Any:

@@ -38,7 +38,7 @@ from recordmill.transforms.stats.collector import Key, assemble
 from recordmill.transforms.steps.vocabularies import analysis_name
 from recordmill.transforms.storage import storage
 from recordmill.transforms.tfrecord.containers.registry import container_of
-from recordmill.transforms.write import rejects
+from recordmill.transforms.write import dropped, rejects
 from recordmill.transforms.write.sharding import ShardId, files_with_shards
 
 
@@ -94,6 +94,7 @@ class Results:
     counts: Sequence[tuple[int, Counts]]
     """The counts of each bundle, with the index of its pass."""
     rejected_files: Sequence[str]
+    """With them come the files of dropped rows."""
     artifacts: Sequence[tuple[str, Any]]
     """What saving each finished artifact returned, by the name of its analysis."""
 
@@ -202,7 +203,8 @@ def _manifest(publication: Publication, results: Results, counts: Counts) -> Man
         rows=RowCounts(read=stages[0].rows_in, rejected=rejected, filtered=filtered),
         steps=stages,
         rejected=dict(sorted(counts.reasons.items(), key=lambda reason: (-reason[1], reason[0]))),
-        rejected_files=sorted(results.rejected_files),
+        rejected_files=sorted(path for path in results.rejected_files if path.startswith(rejects.FOLDER)),
+        dropped_files=sorted(path for path in results.rejected_files if path.startswith(dropped.FOLDER)),
         splits={name: SplitInfo(records=sum(s.records for s in found), shards=found) for name, found in shards.items()},
         features={name: publication.features[name] for name in spec.features},
         feature_lists={name: publication.features[name] for name in spec.feature_lists or {}},

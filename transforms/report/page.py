@@ -8,6 +8,7 @@ from recordmill.schemas.manifest import Manifest
 from recordmill.schemas.spec import Spec
 from recordmill.schemas.statistics import Statistics
 from recordmill.transforms.report import sections
+from recordmill.transforms.report.dropped import dropped_rows
 from recordmill.transforms.report.markup import Content, Html, joined, note, tag
 from recordmill.transforms.report.samples import sample_records
 from recordmill.transforms.report.tables import ESTIMATE
@@ -29,6 +30,7 @@ def report_bytes(spec: Spec, manifest: Manifest, statistics: Statistics, folder:
         "Tokens": sections.tokens,
         "Features": sections.features,
         "Samples": sample_records,
+        "Dropped": dropped_rows,
         "Rejects": sections.rejects,
     }
     made = {title: content for title, maker in makers.items() if (content := _guarded(title, maker, version))}

@@ -2,6 +2,8 @@
 
 from recordmill.schemas.errors import Location, located
 from recordmill.schemas.spec import Spec
+from recordmill.transforms.steps.corpus.decontaminate import Decontaminate
+from recordmill.transforms.steps.corpus.near_dedupe import NearDedupe
 from recordmill.transforms.steps.dedupe import Dedupe
 from recordmill.transforms.steps.explode import Explode
 from recordmill.transforms.steps.fitting.bucketize import Bucketize
@@ -30,6 +32,8 @@ _STEPS: dict[str, type[Step]] = {
     "group": Group,
     "join": Join,
     "dedupe": Dedupe,
+    "near_dedupe": NearDedupe,
+    "decontaminate": Decontaminate,
     "load": Load,
     "python": Python,
     "fill": Fill,
