@@ -35,6 +35,8 @@ class Shard(Stored):
     index: str | None = None
     head_crc32c: str | None = None
     """Of the file's first `HEAD_BYTES`, which tell one shard from another at once. Release 0.1.0 did not record it."""
+    part: str | None = None
+    """In an incremental dataset, the part that the records came from."""
 
 
 class SplitInfo(Stored):
@@ -136,6 +138,21 @@ class SplitRule(Stored):
     fractions: list[tuple[str, float]] = Field(default_factory=list)
 
 
+class PartInfo(Stored):
+    """This describes a part of an incremental dataset."""
+
+    name: str
+    digest: str
+    """A hash of the paths, sizes and times of its files."""
+    change: Literal["added", "changed", "unchanged"]
+    """What has become of its files since the parent version."""
+    reused: bool = False
+    """Whether its shards were taken from an earlier build."""
+    cause: str | None = None
+    """For an unchanged part that was not reused, the reason."""
+    records: int = 0
+
+
 class Manifest(Stored):
     format_version: int
     name: str
@@ -162,6 +179,10 @@ class Manifest(Stored):
     inputs: list[InputInfo]
     split_rule: SplitRule | None = None
     """Release 0.1.0 did not record it."""
+    parts: list[PartInfo] | None = None
+    """Only an incremental dataset has parts."""
+    removed_parts: list[str] = Field(default_factory=list)
+    """The parts of the parent version that this one lacks."""
     warnings: list[str] = Field(default_factory=list)
 
     @property

@@ -63,6 +63,8 @@ class Output(Model):
     """A number of shards for every split or for each, or one shard for each input file."""
     index: bool = False
     """Write an `offset size` index beside each shard."""
+    incremental: Literal["file", "folder"] | None = None
+    """What makes one part. Each part has shards of its own, and is converted again only if it has changed."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -88,6 +90,8 @@ class Checks(Model):
     """The largest distance of a feature's distribution from the current version's: one for all, or one for each."""
     max_skew: Share | dict[str, Share] | None = None
     """As `max_drift`, for each split against `train`."""
+    max_new_drift: Share | dict[str, Share] | None = None
+    """As `max_drift`, for each new or changed part of an incremental build."""
     allow_schema_change: bool = False
     """Publish even if the features differ from the current version's."""
 

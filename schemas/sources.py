@@ -20,6 +20,19 @@ def _check_distinct(names: list[str]) -> None:
             raise Misplaced(f"column {name!r} is named twice", "columns", index)
 
 
+class Last(Model):
+    """Read only the last files or folders in sorted order, of each split's paths apart."""
+
+    files: PositiveInt | None = None
+    folders: PositiveInt | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.files is None) == (self.folders is None):
+            raise ValueError("give either `files` or `folders`, with a number")
+        return self
+
+
 class BaseSource(Model):
     """What every format takes."""
 
@@ -38,6 +51,7 @@ class BaseSource(Model):
     """More spellings of a missing value, in any column."""
     members: Separator | None = None
     """A glob: read these members of each tar or zip archive as if they were files."""
+    last: Last | None = None
 
     @model_validator(mode="after")
     def _check_date_format(self) -> Self:

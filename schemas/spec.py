@@ -11,6 +11,7 @@ from recordmill.schemas.errors import Location, unknown
 from recordmill.schemas.features import Feature, Features
 from recordmill.schemas.id_steps import ToIds
 from recordmill.schemas.named_sources import NamedSource
+from recordmill.schemas.incremental import check_incremental
 from recordmill.schemas.output import Checks, Limits, Output, Splits
 from recordmill.schemas.sources import Source
 from recordmill.schemas.steps import StepSpec
@@ -81,12 +82,14 @@ class Spec(Model):
         for split in self.output.shards if isinstance(self.output.shards, dict) else ():
             if split not in self.split_names:
                 raise Misplaced(unknown("split", split, self.split_names), "output", "shards", split)
-        for check, limits in (("max_drift", self.checks.max_drift), ("max_skew", self.checks.max_skew)):
+        for check in ("max_drift", "max_skew", "max_new_drift"):
+            limits = getattr(self.checks, check)
             for name in limits if isinstance(limits, dict) else ():
                 if name not in self.all_features:
                     raise Misplaced(unknown("feature", name, self.all_features), "checks", check, name)
         self._check_vocabulary_names()
         self._check_sampling()
+        check_incremental(self.steps, self.splits, self.output, self.checks)
         return self
 
     def _check_sampling(self) -> None:

@@ -16,7 +16,7 @@ from recordmill.transforms.rows.batch import file_and_line
 from recordmill.transforms.storage import storage
 
 SpecLike = str | os.PathLike[str] | Mapping[str, Any] | Spec
-_COLUMN_KEYS = BaseSource.model_fields.keys() - {"members"}
+_COLUMN_KEYS = BaseSource.model_fields.keys() - {"members", "last"}
 
 
 def read_document(spec: SpecLike) -> tuple[Any, Origin]:

@@ -1,6 +1,7 @@
 """Reading files whose names come from the data. A name is never a pattern, and cannot choose just any protocol."""
 
 import contextlib
+import contextvars
 import itertools
 import os
 import posixpath
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 
 from recordmill.schemas.errors import InputError, RecordmillError
 from recordmill.transforms.media.unusable import Unusable, check_size
+from recordmill.transforms.runtime.watch import current_watch
 from recordmill.transforms.storage import storage, stores
 from recordmill.transforms.storage.archives import members
 from recordmill.transforms.storage.signatures import LFS_POINTER, is_lfs_pointer
@@ -48,6 +50,8 @@ class Fetcher:
 
     def read(self, name: str) -> bytes:
         path = self.path_of(name)
+        if watch := current_watch():
+            watch.files.add(path)
         if self.confine and self._escapes(name, path):
             raise Unusable(f"leads outside {self.root}, which `confine` forbids")
         content = self._content(name, path)
@@ -92,7 +96,7 @@ class Fetcher:
     def read_ahead(self, names: Iterable[str]) -> Iterator[Future[bytes]]:
         """The outcome of `read` for each name, in order."""
         with ThreadPoolExecutor(_OVERLAP) as pool:
-            futures = (pool.submit(self.read, name) for name in names)
+            futures = (pool.submit(contextvars.copy_context().run, self.read, name) for name in names)
             waiting = deque(itertools.islice(futures, _OVERLAP))
             while waiting:
                 yield waiting.popleft()

@@ -34,6 +34,9 @@ class Summary(Protocol):
     def merge(self, other: Self) -> None: ...
     def describe(self) -> dict[str, Any]: ...
 
+    def pack(self, seed: int) -> None:
+        """Shrink the summary of a whole part for storing. Afterwards it can only be merged into another."""
+
 
 class _Rows:
     """Counts the records, and the distinct source rows behind them."""
@@ -60,6 +63,9 @@ class _Rows:
         self.source_rows += other.source_rows
         if self.distinct and other.distinct:
             self.distinct.merge(other.distinct)
+
+    def pack(self, seed: int) -> None:
+        self.source_rows, self.distinct = self.describe()["source_rows"], None
 
     def describe(self) -> dict[str, Any]:
         held, weight = self.distinct.held() if self.distinct else ((), 1)
@@ -100,6 +106,10 @@ class FeatureSummary:
             self.lengths.merge(other.lengths)
         if self.step_lengths and other.step_lengths:
             self.step_lengths.merge(other.step_lengths)
+
+    def pack(self, seed: int) -> None:
+        for summary in filter(None, (self.values, self.lengths, self.step_lengths)):
+            summary.pack(seed)
 
     def describe(self) -> dict[str, Any]:
         lengths = self.lengths and Distribution(**self.lengths.describe())
@@ -142,6 +152,12 @@ class _Tokenized:
         self.longest = max(self.longest, other.longest)
         if self.distinct and other.distinct:
             self.distinct.merge(other.distinct)
+
+    def pack(self, seed: int) -> None:
+        if self.distinct:  # Within a part repeats are adjacent, so the held items are all of them and no sample.
+            self._count(self.distinct.held()[0], ~seed)
+            self.distinct = None
+        self.lengths.pack(seed)
 
     def describe(self) -> dict[str, Any]:
         whole, weight = self, 1.0
@@ -192,6 +208,11 @@ class Collector:
             self.summaries[split, "features", name].add(values, len(rows), records.defaulted.get(name, 0), seed)
         for name in self._tokenized:
             self.summaries[split, "tokenized", name].add(rows, seed)
+
+    def merge(self, summaries: Mapping[Key, Summary]) -> None:
+        for key, summary in summaries.items():
+            self.open(key[0])
+            self.summaries[key].merge(summary)
 
     def open(self, split: int) -> None:
         """Start a split's summaries, unless it has them."""

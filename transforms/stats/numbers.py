@@ -10,11 +10,13 @@ from numpy.typing import NDArray
 from recordmill.schemas.statistics import QUANTILES, Frequency, Histogram
 from recordmill.transforms.kernels.arrays import Indices, empty
 from recordmill.transforms.kernels.jit import Doubles, Floats, Ints, OutInts, inline, kernel
-from recordmill.transforms.stats.sketches import DistinctKeys, ValueSample
+from recordmill.transforms.stats.sketches import DistinctKeys, PackedSample, ValueSample
 
 COMMONEST = 20
 _BINS, _UNIT_BINS = 20, 64
 _CHUNK = 1 << 18
+_PACKED_RANKS = 1024
+"""A packed summary keeps the values at this many even ranks, unless it knows all its values."""
 
 
 class NumberSummary:
@@ -25,7 +27,8 @@ class NumberSummary:
         self.low: int | float = math.inf
         self.high: int | float = -math.inf
         self.total = self.squares = Fraction(0)
-        self.distinct, self.sample = DistinctKeys(capacity), ValueSample(4 * capacity)
+        self.distinct: Any = DistinctKeys(capacity)
+        self.sample: Any = ValueSample(4 * capacity)
 
     def add(self, values: NDArray[Any], seed: int) -> None:
         """Add int64, float32 or float64 values. `seed` differs between calls, and does not depend on the run."""
@@ -73,9 +76,24 @@ class NumberSummary:
     def merge(self, other: "NumberSummary") -> None:
         for name in ("finite", "zeros", "nan", "positive_infinity", "negative_infinity", "total", "squares"):
             setattr(self, name, getattr(self, name) + getattr(other, name))
-        self.low, self.high = min(self.low, other.low), max(self.high, other.high)
-        self.distinct.merge(other.distinct)
-        self.sample.merge(other.sample)
+        if other.finite:
+            self.low, self.high = min(self.low, other.low), max(self.high, other.high)
+            self.distinct.merge(other.distinct)
+            self.sample.merge(other.sample)
+
+    def pack(self, seed: int) -> None:
+        """Shrink the summary for storing. Afterwards it can only be merged into another."""
+        is_exact, self.distinct = self.distinct.exact, self.distinct.packed()
+        if is_exact:
+            keys, weights = self.distinct.counts()
+            values = keys if isinstance(self.low, int) else keys.view(np.float64)
+            order = np.argsort(values)
+            values, weights = values[order], weights[order]
+        else:
+            sample = np.sort(self.sample.values())
+            middles = (2 * np.arange(_PACKED_RANKS) + 1) * len(sample) // (2 * _PACKED_RANKS)
+            values, weights = np.unique(sample[middles], return_counts=True)
+        self.sample = PackedSample(values, weights, self.finite, seed)
 
     def categories(self) -> list[int] | None:
         """Return the different integers, or None if there are too many to know them all."""

@@ -1,6 +1,7 @@
 """Two mergeable sketches whose results do not depend on the order of merging."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,28 @@ _ALL = 2**63 - 1
 _NO_WEIGHTS = np.zeros(0, np.int64)
 
 
+@dataclass(frozen=True)
+class PackedKeys:
+    """This is what `DistinctKeys.merge` needs of another sketch. It is quick to load, since it has no table."""
+
+    threshold: int
+    keys: Indices
+    weights: Indices
+
+    def counts(self) -> tuple[Indices, Indices]:
+        return self.keys, self.weights
+
+
+@dataclass(frozen=True)
+class PackedSample:
+    """This stands for a `ValueSample` of `population` values, of which each of `values` makes up `weights` shares."""
+
+    values: NDArray[Any]
+    weights: Indices
+    population: int
+    seed: int
+
+
 class DistinctKeys:
     """Counts of the int64 keys with the smallest hashes.
 
@@ -25,16 +48,16 @@ class DistinctKeys:
     def __init__(
         self, capacity: int, threshold: int = _ALL, keys: Any = _NO_WEIGHTS, counts: Any = _NO_WEIGHTS
     ) -> None:
-        self.capacity, self._threshold = capacity, threshold
+        self.capacity, self.threshold = capacity, threshold
         self._size = 0
         self._refill(keys, counts)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return DistinctKeys, (self.capacity, self._threshold, *self.counts())
+        return DistinctKeys, (self.capacity, self.threshold, *self.counts())
 
     @property
     def exact(self) -> bool:
-        return self._threshold == _ALL and self._size <= self.capacity
+        return self.threshold == _ALL and self._size <= self.capacity
 
     def counts(self) -> tuple[Indices, Indices]:
         slots = self._slots.reshape(-1, 2)
@@ -50,25 +73,28 @@ class DistinctKeys:
     def add(self, keys: Indices, weights: Indices = _NO_WEIGHTS) -> None:
         done = 0
         while True:
-            done, self._size = _count(keys, weights, done, self._threshold, self._slots, self._size)
+            done, self._size = _count(keys, weights, done, self.threshold, self._slots, self._size)
             if done == len(keys):
                 return
             self._refill(*self.counts())
 
-    def merge(self, other: "DistinctKeys") -> None:
-        if other._threshold < self._threshold:
-            self._threshold = other._threshold
+    def packed(self) -> PackedKeys:
+        if self._size > self.capacity:
+            self._refill(*self.counts())
+        return PackedKeys(self.threshold, *self.counts())
+
+    def merge(self, other: "DistinctKeys | PackedKeys") -> None:
+        if other.threshold < self.threshold:
+            self.threshold = other.threshold
             self._refill(*self.counts())
         self.add(*other.counts())
 
     def _refill(self, keys: Indices, counts: Indices) -> None:
         """Start a table with room to spare, from the best `capacity` keys."""
         if len(keys) > self.capacity:
-            self._threshold = min(
-                int(np.partition(_ranks(keys), self.capacity - 1)[self.capacity - 1]), self._threshold
-            )
+            self.threshold = min(int(np.partition(_ranks(keys), self.capacity - 1)[self.capacity - 1]), self.threshold)
         self._slots = np.zeros(8 * min(self.capacity, 1 << (8 * len(keys) + 32).bit_length()), np.int64)
-        self._size = _count(keys, counts, 0, self._threshold, self._slots, 0)[1]
+        self._size = _count(keys, counts, 0, self.threshold, self._slots, 0)[1]
 
 
 class ValueSample:
@@ -81,19 +107,30 @@ class ValueSample:
         self._size = 0
 
     def add(self, values: NDArray[Any], seed: int) -> None:
-        times, picks = empty(self.capacity, np.float64), empty(self.capacity)
-        count = _draw(seed, len(values), self._deadline, times, picks)
-        if count == self.capacity:
-            self._deadline = times[-1]
-        self._keep(times[:count].copy(), values[picks[:count]])
+        times, picks = self._arrivals(len(values), seed)
+        self._keep(times, values[picks])
 
-    def merge(self, other: "ValueSample") -> None:
+    def merge(self, other: "ValueSample | PackedSample") -> None:
+        if isinstance(other, PackedSample):
+            times, picks = self._arrivals(other.population, other.seed)
+            totals = np.cumsum(other.weights)
+            shares = picks * (int(totals[-1]) / other.population)
+            self._keep(times, other.values[totals.searchsorted(shares, side="right")])
+            return
         for part in other._parts:
             self._keep(*part)
 
     def values(self) -> NDArray[Any]:
         self._compact()
         return self._parts[0][1]
+
+    def _arrivals(self, population: int, seed: int) -> tuple[NDArray[np.float64], Indices]:
+        """Return the times at which values arrive early enough to be kept, and which values those are."""
+        times, picks = empty(self.capacity, np.float64), empty(self.capacity)
+        count = _draw(seed, population, self._deadline, times, picks)
+        if count == self.capacity:
+            self._deadline = times[-1]
+        return times[:count].copy(), picks[:count]
 
     def _keep(self, times: NDArray[np.float64], values: NDArray[Any]) -> None:
         self._parts.append((times, values))

@@ -25,12 +25,13 @@ class StringSummary:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.values = self.bytes = 0
-        self.distinct = DistinctKeys(capacity)
+        self.distinct: Any = DistinctKeys(capacity)
         self.table = TokenTable()
         self.pruned = False
 
     def __getstate__(self) -> dict[str, Any]:
-        if self.pruned:  # The rare strings can no longer make the result exact, so they need not travel.
+        # The rare strings can no longer make the result exact, so they need not travel.
+        if self.pruned and isinstance(self.distinct, DistinctKeys):
             self._prune()
         return self.__dict__
 
@@ -51,6 +52,12 @@ class StringSummary:
         self.pruned |= other.pruned
         self.distinct.merge(other.distinct)
         self._count(other.table.spans, other.table.values)
+
+    def pack(self, seed: int) -> None:
+        """Shrink the summary for storing. Afterwards it can only be merged into another."""
+        if self.pruned or self.table.nbytes > 64 * self.capacity:
+            self._prune()
+        self.distinct = self.distinct.packed()
 
     def categories(self) -> list[str] | None:
         """Return the different strings, or None if there are many."""

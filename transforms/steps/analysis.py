@@ -59,6 +59,13 @@ class Analysis:
         """Add a batch of the observed columns to the `earlier` partial result, which is None at first."""
         raise NotImplementedError
 
+    def of_part(self, table: pa.Table, rank: int) -> pa.Table:
+        """Prepare a partial result of an incremental build, in which rows' places are in order only within a part.
+
+        `rank` is the place of the table's part among the others.
+        """
+        return table
+
     def reduce(self, tables: Iterable[pa.Table]) -> pa.Table:
         """Combine the partial results of one bucket."""
         raise NotImplementedError

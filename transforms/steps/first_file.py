@@ -3,7 +3,7 @@
 import functools
 import json
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pyarrow as pa
@@ -61,6 +61,10 @@ class FindFirstFile(Analysis):
                     continue
                 return FirstFile(place, cell if isinstance(cell, str) else "", form)
         return earlier
+
+    def of_part(self, table: pa.Table, rank: int) -> pa.Table:
+        first = min(_files_in([table]))
+        return replace(first, place=[rank, *first.place]).table()
 
     def reduce(self, tables: Iterable[pa.Table]) -> pa.Table:
         return min(_files_in(tables)).table()

@@ -32,6 +32,7 @@ from recordmill.transforms.media.unusable import Unusable
 from recordmill.transforms.read.columns import ColumnUse
 from recordmill.transforms.rows.batch import BATCH_BYTES, Batch
 from recordmill.transforms.rows.faults import Fault
+from recordmill.transforms.runtime.watch import current_watch
 from recordmill.transforms.steps.analysis import Observation
 from recordmill.transforms.steps.first_file import FindFirstFile, FirstFile
 from recordmill.transforms.steps.lineage import KnownColumns, Lineage
@@ -60,6 +61,7 @@ class Load(Step):
     """A name gives its file's value, and a list of names a list of values. A row with an unusable file is rejected."""
 
     preview_rows = 64
+    reports_misses = True
     names_are_data = True
     """Whether the names come from the data, and not from a pattern in the spec."""
 
@@ -137,6 +139,8 @@ class Load(Step):
                 return self._load(cell, first)
             loaded = self._load(next(reads).result(), first)
         except Unusable as error:
+            if watch := current_watch():  # The message may name the first file.
+                watch.missed.add(id(first))
             if isinstance(cell, bytes):
                 return Unusable(f"the content of {self.options.from_!r} {error}", error.reason)
             shown = excerpt(cell) if "\0" in cell or len(cell) > _LONGEST_SHOWN else repr(cell)

@@ -68,6 +68,7 @@ class AssignSplits(Step):
         self.reads = tuple(ColumnUse.column(part.column, "splits", option) for part in parts)
         self.reads_whole_row = not parts
         self.artifacts = tuple(part.tokens_of for part in parts if part.tokens_of)
+        self.reports_misses = True  # The ids that it meets keep their tokens.
 
     def traced(self, columns: KnownColumns) -> Self:
         return super().traced(columns).replaced(_ignored=self._ignored | columns.from_places)

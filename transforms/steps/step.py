@@ -142,6 +142,8 @@ class Step:
     # What it needs besides its batch.
     artifacts: tuple[str, ...] = ()
     """The analyses whose artifacts it uses."""
+    reports_misses: bool = False
+    """Whether its results hold for artifacts that have only grown, unless it reports a miss to the current `Watch`."""
     observations: tuple[Observation, ...] = ()
     """What it shows to analyses. The planner adds the steps that do the showing, which have `observes` set."""
     observes: ClassVar[bool] = False

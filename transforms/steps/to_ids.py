@@ -35,7 +35,7 @@ from recordmill.transforms.text.vocabulary import Vocabulary
 class ToIds(Step):
     """Turns text into ids. For a counted vocabulary, it also shows that text to the vocabulary's analysis."""
 
-    reads_spelling = True
+    reads_spelling = reports_misses = True
 
     def __init__(self, options: steps.ToIds, at: Location, spec: Spec) -> None:
         super().__init__(options, at, spec)

@@ -5,6 +5,7 @@ A path is a plain string: absolute, or a URL such as gs://bucket/name. A member 
 """
 
 import contextlib
+import errno
 import os
 import posixpath
 import re
@@ -22,6 +23,8 @@ from recordmill.transforms.storage.plain import remote_info
 TEMPORARY_NAME = re.compile(r"\.[0-9a-f]{32}\.tmp")
 """What `open_write` calls a local file until it is whole."""
 _WORTH_A_LISTING = 200
+_CANNOT_LINK = (errno.EPERM, errno.EXDEV, errno.EMLINK, errno.ENOTSUP, errno.ENOSYS)
+"""How a file system says that it has no hard links, or none for this file."""
 
 
 def resolve(folder: str, path: str) -> str:
@@ -90,6 +93,34 @@ def write_bytes(path: str, content: bytes) -> None:
         return
     with open_write(path) as file:
         file.write(content)
+
+
+def link(source: str, target: str) -> None:
+    """Give a file that never changes a second name: by a hard link on a disk, or by a copy on a store's own server.
+
+    If the target is there already, an earlier attempt has made it, and may since have removed the source.
+    """
+    try:
+        if is_remote(target):
+            with stores.connected(source) as store:
+                store.cp_file(source, target)
+        else:
+            _hard_link(source, target)
+    except (FileExistsError, FileNotFoundError):
+        if not info(target):
+            raise
+
+
+def _hard_link(source: str, target: str) -> None:
+    if not os.path.isdir(folder := os.path.dirname(target)):
+        os.makedirs(folder, exist_ok=True)
+    try:
+        os.link(source, target)
+    except OSError as error:
+        if error.errno not in _CANNOT_LINK:
+            raise
+        with open(source, "rb") as content, open_write(target) as copy:
+            shutil.copyfileobj(content, copy, 1 << 20)
 
 
 def update(path: str, change: Callable[[bytes | None], bytes | None]) -> None:

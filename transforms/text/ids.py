@@ -32,6 +32,7 @@ from recordmill.transforms.kernels.spans import Spans
 from recordmill.transforms.rows.cells.convert import convert
 from recordmill.transforms.rows.faults import Fault, faults_at
 from recordmill.transforms.rows.notes import pack_token_counts
+from recordmill.transforms.runtime.watch import current_watch
 from recordmill.transforms.text.pretrained import encode_texts
 from recordmill.transforms.text.splitters import prepare, split_texts
 from recordmill.transforms.text.table import UNKNOWN
@@ -148,6 +149,8 @@ def _look_up(tokens: Spans, valid: Mask | None, vocabulary: Vocabulary) -> Indic
     ids = vocabulary.table.lookup(tokens)
     if valid is not None:
         ids[~valid] = _ABSENT
+    if (watch := current_watch()) and (ids == UNKNOWN).any():
+        watch.missed.add(id(vocabulary))
     if vocabulary.options.digits == "token":
         unknown = np.flatnonzero(ids == UNKNOWN)
         numbers = unknown[mask_of(pc.utf8_is_decimal(tokens[unknown].to_array()))]

@@ -1,7 +1,6 @@
 """This analysis fits numbers. It keeps a summary for each position, and the exchange brings those together."""
 
 import json
-import pickle
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from typing import Any
@@ -16,6 +15,7 @@ from recordmill.transforms.kernels.arrays import BINARY, STRING, Indices, number
 from recordmill.transforms.kernels.hashing import combine
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.cells.convert import convert
+from recordmill.transforms.runtime.pickles import dump_summary, load_summary
 from recordmill.transforms.steps.analysis import Observation
 from recordmill.transforms.steps.fitting.fit import Fit, FittedColumn, Found
 from recordmill.transforms.steps.fitting.items import Items, floats_of
@@ -41,7 +41,7 @@ class Summaries(dict[int, Any]):
 
     def table(self) -> pa.Table:
         positions = np.array(list(self), np.int64)
-        summaries = pa.array([pickle.dumps(summary) for summary in self.values()], BINARY)
+        summaries = pa.array([dump_summary(summary) for summary in self.values()], BINARY)
         return pa.table({KEY: positions + self._first_key, "position": positions, "summary": summaries})
 
 
@@ -73,7 +73,7 @@ class FitNumbers(Fit):
         merged: dict[int, Any] = {}
         for table in tables:
             for position, content in zip(table["position"].to_pylist(), table["summary"], strict=True):
-                merged.setdefault(position, self._kind()).merge(pickle.loads(content.as_py()))
+                merged.setdefault(position, self._kind()).merge(load_summary(content.as_py()))
         found = [
             Found(position, summary.count, self._result(summary), getattr(summary, "is_exact", True))
             for position, summary in merged.items()

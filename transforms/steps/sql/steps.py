@@ -38,8 +38,10 @@ class _SqlStep(Step):
         super().__init__(options, at, spec)
         self.expression = Expression(options, at, spec)
         self.reads = (self.expression.use,)
-        self.artifacts = tuple(map(analysis_name, self.expression.syntax.vocabularies))
-        if self.expression.syntax.hashes_seed:
+        syntax = self.expression.syntax
+        self.artifacts = tuple(map(analysis_name, syntax.vocabularies))
+        self.reports_misses = len(syntax.vocabularies) == len(syntax.tokens)  # It asks for no vocabulary's size.
+        if syntax.hashes_seed:
             self.warnings = (spec.origin.describe(at, _OLD_DRAW),)
 
     def traced(self, columns: KnownColumns) -> Self:
