@@ -24,6 +24,9 @@ from recordmill.transforms.runtime.warnings import log_warnings
 from recordmill.transforms.storage import storage
 
 if TYPE_CHECKING:
+    import apache_beam as beam
+
+    from recordmill.transforms.incremental.jobs import IncrementalPlan
     from recordmill.transforms.plan.plan import Plan
 
 _STARTING_AGAIN = "The input has types that its head did not show. Reading all of it for them, and starting again ..."
@@ -43,6 +46,25 @@ class BuildResult:
     @property
     def version(self) -> str:
         return self.path.rpartition("/")[2]
+
+
+@dataclass(frozen=True)
+class _Job:
+    plan: "Plan"
+    parts: "IncrementalPlan | None"
+    destination: Destination
+    fingerprint: str
+
+    def graph(self, scratch: str | None = None, threads: int | None = None) -> "beam.PTransform":
+        from recordmill.transforms.exchange.spool import Spool
+        from recordmill.transforms.graph.convert import ConvertSource
+
+        if self.parts is None:
+            return ConvertSource(self.plan, self.destination, self.fingerprint, Spool(scratch))
+        from recordmill.transforms.graph.incremental import ConvertParts
+
+        parts = replace(self.parts, plan=replace(self.parts.plan, inputs=self.plan.inputs))
+        return ConvertParts(parts, self.destination, self.fingerprint, Spool(scratch), threads)
 
 
 def build(
@@ -65,7 +87,7 @@ def build(
         source: A DataFrame or an Arrow table to read in place of the spec's source.
         workers: The local runner's workers. By default one for each core.
         limit: Read only this many source rows.
-        force: Build even if nothing has changed, or after a rollback. The checks still apply.
+        force: Build even if nothing has changed, or after a rollback, and reuse no part. The checks still apply.
         wait: Wait for a remote job to end.
         progress: Report progress on standard error.
         beam_args: Beam's flags, as on the command line.
@@ -94,8 +116,10 @@ def build(
                     from recordmill.pipeline.runners.remote import submit_nothing
 
                     submit_nothing(flags)
+                log_warnings(inputs.doubts)  # A new file may have sorted before the window.
                 return BuildResult("unchanged", folder, current)
         from recordmill.transforms.dataset.comparison import check_schema
+        from recordmill.transforms.incremental.jobs import plan_parts
         from recordmill.transforms.plan.plan import make_plan
         from recordmill.transforms.read.widening import EVERYTHING, HEAD
 
@@ -108,8 +132,11 @@ def build(
                     check_schema(spec, plan.features, current)
                 if reach is HEAD:
                     log_warnings(plan.certain_warnings)
+                # A limit counts rows across all the parts, so such a trial is built in one piece.
+                parts = plan_parts(plan, destination, force=force) if spec.output.incremental and not limit else None
                 try:
-                    result = _run(plan, destination, mark, flags, workers=workers, wait=wait, progress=progress)
+                    job = _Job(plan, parts, destination, mark)
+                    result = _run(job, flags, workers=workers, wait=wait, progress=progress)
                     break
                 except TypesChanged:
                     if reach is EVERYTHING:
@@ -136,29 +163,22 @@ def _check_arguments(flags: Flags, workers: int | None, limit: int | None, wait:
     return workers or int(direct) or None
 
 
-def _run(
-    plan: "Plan", destination: Destination, mark: str, flags: Flags, *, workers: int | None, wait: bool, progress: bool
-) -> BuildResult:
+def _run(job: _Job, flags: Flags, *, workers: int | None, wait: bool, progress: bool) -> BuildResult:
     if flags.runner != LOCAL:
-        return _build_remotely(plan, destination, mark, flags, wait=wait, progress=progress)
-    _build_locally(plan, destination, mark, flags, workers=workers, progress=progress)
-    return BuildResult("published", destination.folder, versions.read_manifest(destination.folder))
+        return _build_remotely(job, flags, wait=wait, progress=progress)
+    _build_locally(job, flags, workers=workers, progress=progress)
+    return BuildResult("published", job.destination.folder, versions.read_manifest(job.destination.folder))
 
 
-def _build_locally(
-    plan: "Plan", destination: Destination, mark: str, flags: Flags, *, workers: int | None, progress: bool
-) -> None:
+def _build_locally(job: _Job, flags: Flags, *, workers: int | None, progress: bool) -> None:
+    plan, destination = job.plan, job.destination
     with attempt(destination, plan.inputs.watched, here=True), _scratch(destination) as scratch:
         import_beam_for_local_run()
         from recordmill.pipeline.progress import show_progress
         from recordmill.pipeline.runners.local import run_locally
-        from recordmill.transforms.exchange.spool import Spool
-        from recordmill.transforms.graph.convert import ConvertSource
 
         with show_progress(plan, destination.version, enabled=progress):
-            run_locally(
-                ConvertSource(plan, destination, mark, Spool(scratch)), destination.version, workers, flags.args
-            )
+            run_locally(job.graph(scratch, workers), destination.version, workers, flags.args)
             interrupts.hold()
 
 
@@ -171,19 +191,16 @@ def _scratch(destination: Destination) -> Iterator[str]:
         yield storage.join(destination.folder, versions.WORK)
 
 
-def _build_remotely(
-    plan: "Plan", destination: Destination, mark: str, flags: Flags, *, wait: bool, progress: bool
-) -> BuildResult:
+def _build_remotely(job: _Job, flags: Flags, *, wait: bool, progress: bool) -> BuildResult:
     from recordmill.pipeline.runners import remote
-    from recordmill.transforms.exchange.spool import Spool
-    from recordmill.transforms.graph.convert import ConvertSource
 
+    plan, destination = job.plan, job.destination
     if flags.runner == DATAFLOW:
         remote.check_reachable(plan, destination.dataset)
     # The launcher's own small files travel in the graph, and the workers cannot watch them.
     carried = [file for file in plan.inputs.carried if storage.is_remote(file.path)]
     plan = replace(plan, inputs=replace(plan.inputs, carried=carried))
-    graph, name = ConvertSource(plan, destination, mark, Spool()), remote.job_name(plan.spec.name, destination)
+    graph, name = replace(job, plan=plan).graph(), remote.job_name(plan.spec.name, destination)
     extras = remote.extras_of(plan, destination.dataset)
     remote.check_credentials(flags, extras)
     if flags.is_on("dry_run"):
@@ -193,13 +210,13 @@ def _build_remotely(
     with attempt(destination, plan.inputs.watched, term=leases.ATTENDED if flags.runner == DASK else leases.DETACHED):
         if progress and flags.runner == DASK:
             print("Running on the Dask cluster ...", file=sys.stderr, flush=True)
-        job = remote.submit(graph, flags, name, extras)
-        link = job.link
+        submitted = remote.submit(graph, flags, name, extras)
+        link = submitted.link
         if not wait or flags.get("template_location") or flags.is_on("no_wait_until_finish"):
             return BuildResult("submitted", destination.folder, job=link)
         if progress and link:
             print(f"Waiting for the job {link}", file=sys.stderr, flush=True)
-        job.wait()
+        submitted.wait()
         if not is_published(destination):
             raise JobLost(f"the job ended, but {destination.folder} is not published")
     return BuildResult("published", destination.folder, versions.read_manifest(destination.folder), link)

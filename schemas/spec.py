@@ -10,8 +10,8 @@ from recordmill.schemas.base import Misplaced, Model, Name
 from recordmill.schemas.errors import Location, unknown
 from recordmill.schemas.features import Feature, Features
 from recordmill.schemas.id_steps import ToIds
-from recordmill.schemas.named_sources import NamedSource
 from recordmill.schemas.incremental import check_incremental
+from recordmill.schemas.named_sources import NamedSource
 from recordmill.schemas.output import Checks, Limits, Output, Splits
 from recordmill.schemas.sources import Source
 from recordmill.schemas.steps import StepSpec

@@ -53,7 +53,7 @@ def build(
     settings: SetOption = None,
     workers: Annotated[int | None, typer.Option(min=1, help="Local workers. By default one for each core.")] = None,
     limit: Annotated[int | None, typer.Option(min=1, help="Read only the first N source rows.")] = None,
-    force: Annotated[bool, typer.Option("--force", help="Build even if unchanged, or after a rollback.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Build all anew, even if unchanged or rolled back.")] = False,
     no_wait: Annotated[bool, typer.Option("--no-wait", help="Return once a Dataflow job is submitted.")] = False,
     fitted_from: FittedFromOption = None,
     into_split: IntoSplitOption = None,
@@ -123,13 +123,23 @@ def _outcome(result: "BuildResult | None") -> dict[str, Any]:
         "rows": manifest and manifest.rows.model_dump(),
         "records": manifest and manifest.records,
         "splits": manifest and {name: split.records for name, split in manifest.splits.items()},
+        "parts": _count_parts(result) if result else None,
         "warnings": manifest and manifest.warnings,
         "error": None,
         "exit_status": 0,
     }
 
 
+def _count_parts(result: "BuildResult") -> dict[str, int] | None:
+    if result.manifest is None or result.manifest.parts is None:
+        return None
+    reused = sum(part.reused or result.status == "unchanged" for part in result.manifest.parts)
+    return {"converted": len(result.manifest.parts) - reused, "reused": reused}
+
+
 def _summarise(result: "BuildResult", seconds: float) -> None:
+    from recordmill.transforms.dataset.part_changes import describe_parts
+
     if result.status == "unchanged":
         say(f"The spec and its inputs are unchanged, so {result.path} is up to date. --force builds anyway.")
     elif result.status == "validated":
@@ -139,6 +149,10 @@ def _summarise(result: "BuildResult", seconds: float) -> None:
     else:
         say(f"Published {result.path} in {seconds:.1f} s" + (f"\n  job: {result.job}" if result.job else ""))
         _list_contents(result.manifest)
+        if parts := _count_parts(result):
+            say(f"  parts: {parts['converted']:,} converted, {parts['reused']:,} reused")
+            for line in describe_parts(result.manifest):
+                say(f"    {line}")
 
 
 def _list_contents(manifest: "Manifest") -> None:

@@ -1,7 +1,6 @@
 """The local runner is Beam's batch engine on threads of this process. It downloads nothing and opens no port."""
 
 import contextlib
-import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,11 +14,7 @@ from recordmill.pipeline.runners.patches import quiet_beam, without_overheads
 from recordmill.transforms.dataset.attempt import one_line_error
 from recordmill.transforms.runtime import interrupts
 from recordmill.transforms.runtime.monitor import Monitor, forget, monitor_of
-from recordmill.transforms.runtime.offload import helper_processes
-
-
-def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+from recordmill.transforms.runtime.offload import available_cores, helper_processes
 
 
 def run_locally(graph: beam.PTransform, build: str, workers: int | None, beam_args: Sequence[str] = ()) -> None:

@@ -88,7 +88,9 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         if not self._parse():
             return
-        if "upload_id" in self.query:
+        if "/rewriteTo/" in (self.name or ""):
+            self._copy(*self.name.split(f"/rewriteTo/b/{BUCKET}/o/"))
+        elif "upload_id" in self.query:
             self._continue_upload()
         elif self.query.get("uploadType") == "resumable":
             self._start_upload()
@@ -187,6 +189,14 @@ class _Handler(BaseHTTPRequestHandler):
             self._answer(308, headers={"Range": f"bytes=0-{len(content) - 1}"})
         else:
             self._commit(name, bytes(content), query)
+
+    def _copy(self, source, target):
+        found = self.server.objects.get(source)
+        if found is None:
+            self._fail(404, "No such object")
+            return
+        self.server.counts["copied"] += 1
+        self._answer(200, {"done": True, "resource": self.server.put(target, found.content)})
 
     def _commit(self, name, content, query):
         stub = self.server

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 
 from recordmill.schemas.errors import CheckError, RecordmillError
 from recordmill.transforms.dataset import leases, versions
+from recordmill.transforms.dataset.finished_parts import finished_files
 from recordmill.transforms.dataset.versions import Destination
 from recordmill.transforms.dataset.watching import Watched
 from recordmill.transforms.runtime import interrupts
@@ -79,7 +80,11 @@ def _give_up(destination: Destination, *, here: bool, keep_rejects: bool) -> Non
         if leases.has_manifest(folder):
             return
     storage.remove(storage.join(folder, versions.MANIFEST))
-    storage.remove(folder)
+    if kept := finished_files(folder):
+        storage.remove_files(file.path for file in storage.walk(folder) if file.path not in kept)
+        storage.remove_empty_folders(folder)
+    else:
+        storage.remove(folder)
     if here:
         leases.release(folder)
 

@@ -84,13 +84,28 @@ def check_against_current(spec: Spec, destination: Destination, new: Snapshot) -
     except DamagedVersion:
         return
     check_schema(spec, new.manifest.all_features, old.manifest)
-    if problems := [*_shrinkage(spec.checks, old.manifest, new.manifest), *_drifts(spec.checks, old, new)]:
+    if problems := [*_shrinkage(spec.checks, old.manifest, new.manifest), *_drifts(spec.checks, "max_drift", old, new)]:
         remedy = "If that is meant, raise the limit for one build, as in --set checks.{}=1."
         raise CheckError(
             _failure_message(
                 old.manifest, problems, remedy.format("max_shrink" if "max_shrink" in problems[0] else "max_drift")
             )
         )
+
+
+def check_new_parts(spec: Spec, destination: Destination, parts: Mapping[str, Snapshot]) -> None:
+    """Apply `max_new_drift` to some parts, each with the statistics of its own records."""
+    try:
+        old = Snapshot.read(destination.parent_folder)
+    except DamagedVersion:
+        return
+    tokens, problems = next(iter(parts.values())).tokens, []
+    for part, new in parts.items():
+        vars(new)["tokens"] = tokens  # All have the same vocabularies, which are thus read once.
+        problems += [f"in the part {part}, {problem}" for problem in _drifts(spec.checks, "max_new_drift", old, new)]
+    if problems:
+        remedy = "If that is meant, raise the limit for one build, as in --set checks.max_new_drift=1."
+        raise CheckError(_failure_message(old.manifest, problems, remedy))
 
 
 def check_skew(spec: Spec, new: Snapshot) -> None:
@@ -129,10 +144,10 @@ def _shrinkage(checks: Checks, old: Manifest, new: Manifest) -> list[str]:
     return problems
 
 
-def _drifts(checks: Checks, old: Snapshot, new: Snapshot) -> list[str]:
+def _drifts(checks: Checks, check: str, old: Snapshot, new: Snapshot) -> list[str]:
     return [
-        f"the feature {name} drifted by {drift.distance:.4g}, over checks.max_drift ({limit:g}): {drift}"
-        for name, limit in _limits(checks.max_drift, new.manifest).items()
+        f"the feature {name} drifted by {drift.distance:.4g}, over checks.{check} ({limit:g}): {drift}"
+        for name, limit in _limits(getattr(checks, check), new.manifest).items()
         if (drift := drift_of(name, old, new)) and drift.distance > limit
     ]
 

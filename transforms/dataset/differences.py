@@ -6,8 +6,7 @@ from typing import Any
 from recordmill.schemas.fitted import FittedValues
 from recordmill.transforms.dataset.comparison import Snapshot, drift_of, schema_changes, schema_of
 from recordmill.transforms.dataset.lending import read_fitted
-
-_PATHS_SHOWN = 5
+from recordmill.transforms.dataset.part_changes import compare_parts, some_names
 
 
 def differences(old: Snapshot, new: Snapshot) -> dict[str, Any]:
@@ -28,6 +27,7 @@ def differences(old: Snapshot, new: Snapshot) -> dict[str, Any]:
             for name in old.tokens | new.tokens
         },
         "fitted": _fitted_changes(*(read_fitted(each.folder).steps for each in (old, new))),
+        **({"parts": compare_parts(before, after)} if before.parts or after.parts else {}),
         "inputs": {
             "added": [path for path in inputs[1] if path not in inputs[0]],
             "removed": [path for path in inputs[0] if path not in inputs[1]],
@@ -52,12 +52,8 @@ def describe_differences(found: dict[str, Any]) -> Iterator[str]:
             for name, each in found["vocabularies"].items()
         ],
         "fitted": [f"{each['step']}: {each['summary']}" for each in found["fitted"]],
-        "inputs": [
-            f"{what}: {', '.join(paths[:_PATHS_SHOWN])}"
-            + (f" and {len(paths) - _PATHS_SHOWN:,} more" if paths[_PATHS_SHOWN:] else "")
-            for what, paths in found["inputs"].items()
-            if paths
-        ],
+        "parts": [f"{what}: {some_names(names)}" for what, names in found.get("parts", {}).items() if names],
+        "inputs": [f"{what}: {some_names(paths)}" for what, paths in found["inputs"].items() if paths],
     }
     for title, lines in sections.items():
         if lines or title in ("schema", "inputs"):

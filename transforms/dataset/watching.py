@@ -56,13 +56,19 @@ class MediaFolder:
         now = _encode_listing(self.path, _list_media(self.path, self.ignored))
         if hashlib.sha256(now).hexdigest() == self.digest:
             return
-        before = self.listing
-        if before is None:
-            before = storage.read_if_present(self._listing_path(version_folder))
-        if before is None:
-            raise InputError(_changed_message(f"a file in {self.path}"))
-        if gone := set(_listed_files(before)).difference(_listed_files(now)):
+        if gone := set(_listed_files(self._first_listing(version_folder))).difference(_listed_files(now)):
             raise InputError(_changed_message(self.path + min(gone)[0].decode(errors="surrogatepass")))
+
+    def stamps(self, version_folder: str) -> Iterator[tuple[str, str]]:
+        """Yield the full path of each file that was listed, with its size and time."""
+        for name, size, time in _listed_files(self._first_listing(version_folder)):
+            yield self.path + name.decode(errors="surrogatepass"), f"{size.decode()} {time.decode()}"
+
+    def _first_listing(self, version_folder: str) -> bytes:
+        listing = storage.read_if_present(self._listing_path(version_folder)) if self.listing is None else self.listing
+        if listing is None:
+            raise InputError(_changed_message(f"a file in {self.path}"))
+        return listing
 
     def _listing_path(self, version_folder: str) -> str:
         return storage.join(version_folder, versions.WORK, f"media-{self.digest}")

@@ -81,7 +81,7 @@ class Publish(beam.PTransform):
 
     def expand(self, results: Any) -> beam.PCollection:
         sides = {name: beam.pvalue.AsList(collection) for name, collection in results.items()}
-        pipeline = results["shards"].pipeline
+        pipeline = results["counts"].pipeline
         publication = Parcel.of(self.publication, pipeline)
         return pipeline | once() | "Publish" >> beam.Map(_publish, publication, *sides.values(), names=list(sides))
 

@@ -35,6 +35,8 @@ class Inputs:
     """The small files whose content travels in the graph: code, given vocabularies and tokenizers."""
     media: list[MediaFolder] = field(default_factory=list)
     lender: Lender | None = None
+    doubts: list[str] = field(default_factory=list)
+    """The warnings about files that were left out."""
 
     @property
     def all_files(self) -> list[InputFile]:
@@ -59,31 +61,32 @@ class Inputs:
 
     def warnings(self) -> list[str]:
         by_source = [list(files) for _, files in groupby(self.files, lambda file: file.source)]
-        return [warning for files in (*by_source, *self.joined.values()) if (warning := reached_twice(files))]
+        return [*self.doubts, *filter(None, map(reached_twice, (*by_source, *self.joined.values())))]
 
 
 def list_inputs(spec: Spec, files: list[InputFile] | None = None, dataset: str | None = None) -> Inputs:
     """List a spec's inputs. `files` stand in for a source that has none, and `dataset` is where the build writes."""
     origin = spec.origin
-    inputs = Inputs(files or _source_files(spec, dataset), {})
+    doubts: list[str] = []
+    inputs = Inputs(files or _source_files(spec, dataset, doubts), {}, doubts=doubts)
     for index, step in enumerate(spec.steps):
         if source := step.files.source:
             with located("steps", index, step.kind, "source", "path"):
-                inputs.joined[index] = list_files(source, origin.folder, len(inputs.all_files), dataset)
+                inputs.joined[index] = list_files(source, origin.folder, len(inputs.all_files), dataset, doubts)
     # One that is missing is reported by the plan, with its place in the spec.
     inputs.carried.extend(filter(None, _carried(spec)))
     return replace(inputs, lender=find_lender(spec, dataset))
 
 
-def _source_files(spec: Spec, dataset: str | None) -> list[InputFile]:
+def _source_files(spec: Spec, dataset: str | None, doubts: list[str]) -> list[InputFile]:
     origin = spec.origin
     if spec.sources is None:
         with located("source", "path"):
-            return list_files(spec.source, origin.input_folder or origin.folder, dataset=dataset)
+            return list_files(spec.source, origin.input_folder or origin.folder, 0, dataset, doubts)
     files: list[InputFile] = []
     for index, (name, source) in enumerate(spec.sources.items()):
         with located("sources", name, "path"):
-            found = list_files(source, origin.folder, len(files), dataset)
+            found = list_files(source, origin.folder, len(files), dataset, doubts)
         own_splits = source.path if isinstance(source.path, dict) else ["train"]
         splits = [spec.split_names.index(split) for split in own_splits] if spec.splits_by_path else [0]
         files += [replace(file, source=index, split=splits[file.split]) for file in found]

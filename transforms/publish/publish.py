@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 from recordmill.schemas.errors import CheckError, RecordmillError
@@ -23,15 +23,20 @@ from recordmill.transforms.accounting.counts import Counts
 from recordmill.transforms.accounting.stages import Stage
 from recordmill.transforms.dataset import leases, versions
 from recordmill.transforms.dataset.comparison import Snapshot, check_against_current, check_skew
+from recordmill.transforms.dataset.finished_parts import FINISHED, finished_files
 from recordmill.transforms.dataset.flushing import flush_version
 from recordmill.transforms.dataset.versions import Destination
 from recordmill.transforms.dataset.watching import Watched
+from recordmill.transforms.incremental.jobs import PartListing
+from recordmill.transforms.incremental.layout import Layout
+from recordmill.transforms.incremental.outcomes import Outcome
 from recordmill.transforms.plan.leaks import PlanWarning, warnings_that_hold
 from recordmill.transforms.plan.plan import Plan
 from recordmill.transforms.plan.repeats import Repeats, repeats_of_notes
 from recordmill.transforms.plan.stored import recipe_files, with_values
 from recordmill.transforms.publish import checks
 from recordmill.transforms.publish.descriptions import describe_version, json_bytes
+from recordmill.transforms.publish.new_parts import check_new_drift, part_warnings
 from recordmill.transforms.publish.oddities import oddities
 from recordmill.transforms.runtime.monitor import monitor_of
 from recordmill.transforms.stats.collector import Key, assemble
@@ -63,6 +68,8 @@ class Publication:
     """All of `fitted.json` but the values, which come in the order of `analyses`."""
     analyses: Sequence[str]
     code: Mapping[str, bytes]
+    parts: PartListing | None = None
+    """Only an incremental build has this."""
 
     @classmethod
     def of(cls, plan: Plan, destination: Destination, fingerprint: str) -> "Publication":
@@ -89,14 +96,16 @@ class Publication:
 class Results:
     """This is what the graph found."""
 
-    shards: Sequence[tuple[ShardId, Shard]]
     statistics: Sequence[tuple[Key, dict[str, Any]]]
     counts: Sequence[tuple[int, Counts]]
     """The counts of each bundle, with the index of its pass."""
-    rejected_files: Sequence[str]
-    """With them come the files of dropped rows."""
     artifacts: Sequence[tuple[str, Any]]
     """What saving each finished artifact returned, by the name of its analysis."""
+    shards: Sequence[tuple[ShardId, Shard]] = ()
+    rejected_files: Sequence[str] = ()
+    """With them come the files of dropped rows."""
+    outcomes: Sequence[Outcome] = ()
+    """An incremental build gives these in place of shards and rejected files."""
 
 
 def publish(publication: Publication, results: Results) -> str:
@@ -109,6 +118,7 @@ def publish(publication: Publication, results: Results) -> str:
     current = versions.current_version(destination.dataset)
     if leases.is_released(folder):
         storage.remove(work)
+        _remove_finished_parts(publication)
         return folder
     if refusal := _earlier_refusal(folder):
         _refuse(folder, refusal)
@@ -126,7 +136,14 @@ def publish(publication: Publication, results: Results) -> str:
             leases.release(storage.join(destination.dataset, destination.parent))
         versions.make_current(destination)
         leases.release(folder)
+        _remove_finished_parts(publication)
     return folder
+
+
+def _remove_finished_parts(publication: Publication) -> None:
+    """These wait until the version is current, so that the next build can adopt them if it never becomes so."""
+    if publication.parts:
+        storage.remove(storage.join(publication.destination.folder, FINISHED))
 
 
 def _complete(publication: Publication, results: Results) -> None:
@@ -137,7 +154,13 @@ def _complete(publication: Publication, results: Results) -> None:
         for number, stages in enumerate(publication.stages)
     ]
     counts = passes[-1][1]
+    layout = publication.parts and Layout(spec, folder, publication.parts, results.outcomes, len(passes))
+    if layout:
+        layout.link_rejects()
+        results = replace(results, shards=layout.shards, rejected_files=layout.rejected_files)
     manifest = _manifest(publication, results, counts)
+    if layout:
+        manifest = manifest.model_copy(update={"parts": layout.parts, "removed_parts": layout.listing.removed})
     statistics = assemble(spec, publication.repeats, results.statistics, thinned=counts.thinned_notes)
     if not counts.stopped_early:
         check_passes(passes)
@@ -146,16 +169,22 @@ def _complete(publication: Publication, results: Results) -> None:
         checks.check_rows(manifest, spec.checks, folder, stopped_early=counts.stopped_early)
         check_skew(spec, Snapshot(folder, manifest, statistics))
         check_against_current(spec, publication.destination, Snapshot(folder, manifest, statistics))
+        if layout:
+            check_new_drift(spec, publication.destination, manifest, layout)
     except CheckError as error:
         _refuse(folder, _earlier_refusal(folder) or str(error))
+    if layout:
+        layout.link_the_rest()
     if missing := [path for path in versions.missing_files(manifest, folder) if path != versions.STATISTICS]:
         raise RecordmillError(
             f"{storage.join(folder, missing[0])} was written but is not there, so nothing was published; "
             "every worker must see the same output folder"
         )
     warnings = [*manifest.warnings, *oddities(spec, Snapshot(folder, manifest, statistics), results.statistics)]
-    manifest = manifest.model_copy(update={"warnings": warnings})
     fitted = with_values(publication.fitted, publication.analyses, dict(results.artifacts))
+    if layout:
+        warnings += part_warnings(publication.destination, manifest, layout, fitted.steps)
+    manifest = manifest.model_copy(update={"warnings": warnings})
     for name, content in {FITTED: json_bytes(fitted), **publication.code}.items():
         storage.write_once(storage.join(folder, name), content)
     files = describe_version(spec, manifest, statistics, folder) | {versions.MANIFEST: json_bytes(manifest)}
@@ -168,12 +197,13 @@ def _earlier_refusal(folder: str) -> str:
 
 
 def _refuse(folder: str, message: str) -> NoReturn:
-    """Keep only the rejects and the message. A retry could not work that out again without the other files."""
+    """Keep only the rejects, any finished parts, and the message, which a retry could not work out again."""
     refusal = storage.join(folder, versions.REFUSAL)
     with contextlib.suppress(OSError):
         storage.write_once(refusal, message.encode(errors="backslashreplace"))
-    kept = storage.join(folder, rejects.FOLDER, ""), refusal
-    storage.remove_files(file.path for file in storage.walk(folder) if not file.path.startswith(kept))
+    kept, parts = (storage.join(folder, rejects.FOLDER, ""), refusal), finished_files(folder)
+    paths = (file.path for file in storage.walk(folder))
+    storage.remove_files(path for path in paths if not path.startswith(kept) and path not in parts)
     storage.remove_empty_folders(folder)
     leases.release(folder)
     raise CheckError(message) from None
@@ -185,7 +215,7 @@ def _manifest(publication: Publication, results: Results, counts: Counts) -> Man
     for place, shard in sorted(results.shards, key=lambda pair: pair[0].index):
         inputs = publication.shard_inputs[place.split]
         shards[spec.split_names[place.split]].append(
-            shard.model_copy(update={"input": inputs[place.index]}) if inputs else shard
+            shard.model_copy(update={"input": inputs[place.index]}) if inputs and not shard.part else shard
         )
     stages, artifacts = list(map(counts.of, publication.stages[-1])), dict(results.artifacts)
     rejected, filtered = sum(stage.rejected for stage in stages), sum(stage.filtered for stage in stages)

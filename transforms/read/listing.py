@@ -10,6 +10,7 @@ from typing import Any
 from recordmill.schemas.base import listed
 from recordmill.schemas.errors import InputError, SpecError
 from recordmill.transforms.dataset.outputs import without_outputs
+from recordmill.transforms.read.last import last_paths
 from recordmill.transforms.read.parts import InputFile
 from recordmill.transforms.rows.batch import MAX_FILES
 from recordmill.transforms.storage import globs, storage
@@ -28,10 +29,13 @@ class _Match:
     archive: FileInfo | None = None
 
 
-def list_files(options: Any, folder: str, first_index: int = 0, dataset: str | None = None) -> list[InputFile]:
+def list_files(
+    options: Any, folder: str, first_index: int = 0, dataset: str | None = None, doubts: list[str] | None = None
+) -> list[InputFile]:
     """Return the files of a source, split by split, in sorted order. A file that two patterns match is read once.
 
-    Wildcards skip the files of `dataset`, which is the folder that the build writes to.
+    Wildcards skip the files of `dataset`, which is the folder that the build writes to. A warning about the
+    order that `last` goes by is added to `doubts`.
     """
     files: list[InputFile] = []
     by_split = options.path.values() if isinstance(options.path, dict) else [options.path]
@@ -41,6 +45,11 @@ def list_files(options: Any, folder: str, first_index: int = 0, dataset: str | N
             for pattern in listed(patterns)
             for group in _match_aligned(options, folder, pattern, dataset)
         }
+        if options.last:
+            kept, doubt = last_paths(found, options.last)
+            found = {path: found[path] for path in kept}
+            if doubt and doubts is not None:
+                doubts.append(doubt)
         if shared := next((file for file in files if file.path in found), None):
             names = list(options.path)
             raise SpecError(f"{shared.name} is in both the splits {names[shared.split]} and {names[split]}")

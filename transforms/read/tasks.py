@@ -9,11 +9,14 @@ from recordmill.transforms.read.parts import InputFile, Part
 from recordmill.transforms.read.reader import ReadPlan
 from recordmill.transforms.read.source import reader_for
 from recordmill.transforms.storage.archives import members
+from recordmill.transforms.storage.streams import compression_of
 
 TASK_BYTES = (1 << 20, 32 << 20)
 """The least and the most input for one task. Between them, the input is divided into `_TASKS`."""
 _TASKS = 48
 _FILE_OVERHEAD = 4 << 10
+_EXPANSION = 5
+"""What a compressed or columnar file is taken to grow by."""
 
 
 @dataclass(frozen=True)
@@ -26,12 +29,15 @@ class ReadTasks:
     """The most rows to read. With a limit there is a single task."""
 
 
-def plan_tasks(read_plan: ReadPlan, files: Sequence[InputFile], limit: int | None = None) -> ReadTasks:
+def plan_tasks(
+    read_plan: ReadPlan, files: Sequence[InputFile], limit: int | None = None, *, coarse: bool = False
+) -> ReadTasks:
+    """Return the tasks that read the files. With `coarse`, little input is cut into fewer."""
     if not files:
         return ReadTasks(limit=limit)
     if limit is not None:
         return ReadTasks(([Part(file) for file in files],), (), limit)
-    least, most = TASK_BYTES
+    least, most = TASK_BYTES[0] * (4 if coarse else 1), TASK_BYTES[1]
     target = min(max(sum(file.size + _FILE_OVERHEAD for file in files) // _TASKS, least), most)
     reader = reader_for(read_plan)
     whole: list[list[Part]] = []
@@ -57,6 +63,12 @@ def plan_tasks(read_plan: ReadPlan, files: Sequence[InputFile], limit: int | Non
         whole[-1].append(Part(file))
         room -= file.size + _FILE_OVERHEAD
     return ReadTasks(tuple(whole), tuple(ranges))
+
+
+def expected_bytes(read_plan: ReadPlan, files: Sequence[InputFile]) -> int:
+    """Return about how much memory all the rows of some files take."""
+    packed = read_plan.options.format in ("parquet", "npz")
+    return sum(file.size * (_EXPANSION if packed or compression_of(file.path) else 1) for file in files)
 
 
 def _archives_to_keep_whole(files: Sequence[InputFile]) -> set[str]:

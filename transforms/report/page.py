@@ -10,6 +10,7 @@ from recordmill.schemas.statistics import Statistics
 from recordmill.transforms.report import sections
 from recordmill.transforms.report.dropped import dropped_rows
 from recordmill.transforms.report.markup import Content, Html, joined, note, tag
+from recordmill.transforms.report.parts import parts_section
 from recordmill.transforms.report.samples import sample_records
 from recordmill.transforms.report.tables import ESTIMATE
 from recordmill.transforms.report.version import ReportedVersion
@@ -25,6 +26,7 @@ def report_bytes(spec: Spec, manifest: Manifest, statistics: Statistics, folder:
         "Warnings": sections.warnings,
         "Rows": sections.rows,
         "Splits": sections.splits,
+        "Parts": parts_section,
         "Packing": sections.packing,
         "Fitted": sections.fitted,
         "Tokens": sections.tokens,

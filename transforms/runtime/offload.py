@@ -32,6 +32,10 @@ class _Pool:
 _pool = _Pool()
 
 
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 @contextlib.contextmanager
 def helper_processes() -> Iterator[None]:
     """Let `offload` use helpers, one for each thread that calls it at the same time."""

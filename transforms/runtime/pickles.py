@@ -8,6 +8,7 @@ from typing import Any
 _OWN_MODULES = (
     "recordmill.schemas.",
     "recordmill.transforms.accounting.",
+    "recordmill.transforms.incremental.states",
     "recordmill.transforms.kernels.spans",
     "recordmill.transforms.stats.",
     "recordmill.transforms.steps.fitting.",

@@ -21,6 +21,7 @@ from recordmill.transforms.kernels.hashing import hash_keys
 from recordmill.transforms.read.columns import ColumnUse
 from recordmill.transforms.read.places import LINE_COLUMN, PATH_COLUMN
 from recordmill.transforms.read.reader import FILE_COLUMN, ReadPlan
+from recordmill.transforms.read.tasks import expected_bytes
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.cells.convert import describe_type
 from recordmill.transforms.rows.fan_out import FanOut
@@ -29,13 +30,10 @@ from recordmill.transforms.steps.join_index import JoinIndex
 from recordmill.transforms.steps.keys import ROWS, equal_values, keyed
 from recordmill.transforms.steps.lineage import KnownColumns
 from recordmill.transforms.steps.step import Branch, Context, RowEffect, SecondSource, Step
-from recordmill.transforms.storage.streams import compression_of
 
 _JOINED = "joined"
 """The side of the exchange on which the second source travels."""
 BROADCAST_BYTES = 24 << 20
-_EXPANSION = 5
-"""What a compressed or columnar file is taken to grow by."""
 
 
 class Join(Step):
@@ -59,8 +57,7 @@ class Join(Step):
         )
 
     def with_branch(self, branch: Branch) -> Self:
-        packed = self.options.source.format in ("parquet", "npz")
-        size = sum(file.size * (_EXPANSION if packed or compression_of(file.path) else 1) for file in branch.files)
+        size = expected_bytes(branch.read_plan, branch.files)
         adds = (
             tuple(self.replaced(branch=branch)._added_names(branch.read_plan.seen)) if branch.read_plan.seen else None
         )

@@ -143,7 +143,7 @@ class Step:
     artifacts: tuple[str, ...] = ()
     """The analyses whose artifacts it uses."""
     reports_misses: bool = False
-    """Whether its results hold for artifacts that have only grown, unless it reports a miss to the current `Watch`."""
+    """Whether its results hold for artifacts that have only grown, unless it reports a miss to a `Watch`."""
     observations: tuple[Observation, ...] = ()
     """What it shows to analyses. The planner adds the steps that do the showing, which have `observes` set."""
     observes: ClassVar[bool] = False

@@ -1,7 +1,7 @@
 """The files of rejected rows are written here, in source order. Only a source row's first reject shows the row."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ from recordmill.transforms.rows.batch import LINE_BITS
 from recordmill.transforms.storage import storage
 
 FOLDER = "rejected"
+FileNames = Sequence[str] | Mapping[int, str]
 
 
 def keyed_rejects(element: tuple[str, pa.Table]) -> tuple[str, pa.Table]:
@@ -32,18 +33,22 @@ def keyed_rejects(element: tuple[str, pa.Table]) -> tuple[str, pa.Table]:
     return side, table.append_column(KEY, table["position"])
 
 
-def write_rejects(bucket: Bucket, folder: str, files: Sequence[str]) -> str | None:
+def numbered_path(number: int) -> str:
+    return f"{FOLDER}/part-{number:05}.jsonl"
+
+
+def write_rejects(bucket: Bucket, folder: str, files: FileNames) -> str | None:
     """Write one bucket of the exchange, if it has rejects, and return the relative path. `files` names each input."""
     if not bucket.nbytes(REJECTS):
         return None
-    path = f"{FOLDER}/part-{bucket.index:05}.jsonl"
+    path = numbered_path(bucket.index)
     with storage.open_write(storage.join(folder, path)) as file:
         for lines in reject_lines(bucket, files):
             file.write(lines)
     return path
 
 
-def reject_lines(bucket: Bucket, files: Sequence[str]) -> Iterator[bytes]:
+def reject_lines(bucket: Bucket, files: FileNames) -> Iterator[bytes]:
     """Yield the JSON lines of a bucket's rejects, many at a time."""
     shown = np.zeros(0, np.int64)
     for table in bucket.ranges(REJECTS, ["index"]):

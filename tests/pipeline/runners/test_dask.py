@@ -13,6 +13,7 @@ from recordmill.pipeline.runners.dask import DaskRunner
 from recordmill.schemas import CheckError, RecordmillError, SpecError
 from recordmill.transforms.dataset import history
 from support.builds import read_rejects
+from support.days import check_nights
 from support.emulators import SPEC, outcome, write_workload
 from support.specs import HALVES, INTS, csv_source
 
@@ -120,3 +121,7 @@ def test_a_scheduler_that_is_not_there_is_one_message(tmp_path):
     flags = ["--runner=DaskRunner", "--dask_client_address=tcp://127.0.0.1:1", "--dask_connection_timeout=1"]
     with pytest.raises(RecordmillError, match="cannot reach the Dask scheduler"):
         build(write_workload(tmp_path), tmp_path / "out", beam_args=flags)
+
+
+def test_a_cluster_reuses_and_adopts_parts(flags, tmp_path):
+    check_nights(tmp_path, lambda spec, output: build(spec, output, beam_args=flags), tmp_path / "local")

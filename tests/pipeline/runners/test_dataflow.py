@@ -26,6 +26,7 @@ from recordmill.transforms.dataset import history, versions
 from recordmill.transforms.runtime.remote_errors import note_place, recover
 from recordmill.transforms.storage import storage
 from support import emulators
+from support.days import check_nights
 from support.emulators import SPEC, files_of, graph_of, outcome, run_staged, staged, write_workload
 
 gcs, s3, dataflow = emulators.gcs, emulators.s3, emulators.dataflow
@@ -298,3 +299,8 @@ def test_the_wheel_is_valid_and_pins_what_the_spec_needs(tmp_path):
         assert [line.split(",")[0] for line in wheel.read(f"{info}/RECORD").decode().splitlines()] == wheel.namelist()
         assert all(f"Requires-Dist: {each}\n" in wheel.read(f"{info}/METADATA").decode() for each in more)
         assert "recordmill/pipeline/commands/building.py" in wheel.namelist()
+
+
+def test_the_staged_graph_reuses_and_adopts_parts(gcs, dataflow, tmp_path):
+    dataflow.work = work
+    check_nights(gcs, lambda spec, output: build(spec, output, beam_args=dataflow.flags), tmp_path / "local")

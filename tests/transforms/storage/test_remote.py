@@ -17,6 +17,7 @@ from recordmill.schemas import InputError, RecordmillError, SpecError
 from recordmill.transforms.dataset import history, leases, versions
 from recordmill.transforms.storage import storage, stores
 from support import emulators
+from support.days import check_nights
 from support.emulators import outcome, write_workload
 from support.sources import read_source
 
@@ -220,3 +221,7 @@ def test_a_missing_bucket_is_one_message_before_any_work(bucket, tmp_path):
 def test_an_unknown_scheme_is_refused(tmp_path):
     with pytest.raises(SpecError, match="use a local path, gs:// or s3://"):
         build(write_workload(tmp_path), "gsx://bucket/out")
+
+
+def test_parts_in_a_bucket_are_reused_and_adopted(bucket, tmp_path):
+    check_nights(bucket, lambda spec, output: build(spec, output, workers=2), tmp_path / "local")

@@ -63,6 +63,8 @@ class WriteDataset(beam.PTransform):
         self._output = storage.resolve(os.getcwd(), os.fspath(output))
         spec = with_table_source(*read_document(spec), _FILE.name)
         with explained(spec):
+            if spec.output.incremental:
+                raise SpecError("a PCollection has no files to make parts of", ("output", "incremental"))
             inputs = list_inputs(spec, [_FILE], self._output)
         with explained(spec, inputs.names):
             self._plan = make_plan(

@@ -45,6 +45,12 @@ def is_archive(path: str) -> bool:
     return path.lower().endswith(SUFFIXES)
 
 
+def stored_path(path: str) -> str:
+    """Return the path of the file that holds a path's content: a member's archive, or else the path itself."""
+    member = split(path)
+    return member[0] if member else path
+
+
 def split(path: str) -> tuple[str, str] | None:
     """Return the archive and the name in a member's path, or None for any other path."""
     found = _MEMBER_PATH.fullmatch(path) if SEPARATOR in path else None

@@ -1,0 +1,61 @@
+"""An incremental build keeps each part as soon as it is finished, so that the next build can adopt it.
+
+The part's files go into a folder of their own below `FINISHED`, and are flushed. Only then is its record written beside
+that folder, so a part that has a record is whole. Publishing links the files to their final names.
+"""
+
+import uuid
+from collections.abc import Collection, Iterator
+
+from recordmill.schemas.parts import PartIndex, PassRecord
+from recordmill.transforms.dataset.flushing import flush_version
+from recordmill.transforms.storage import storage, stores
+
+FINISHED = "_parts"
+"""In the folder of a version that is not yet published: the results of the parts that it has converted."""
+KEPT = "parts"
+"""In the folder of a published version: the states of all its parts, and `INDEX`."""
+INDEX = f"{KEPT}/index.json"
+
+
+def new_attempt() -> str:
+    """Return the relative path of a folder for one part's files. Two workers may convert the same part at once."""
+    return f"{FINISHED}/{uuid.uuid4().hex}"
+
+
+def commit(folder: str, attempt: str, record: PassRecord) -> None:
+    flush_version(storage.join(folder, attempt))
+    storage.write_bytes(_record_path(folder, record.key), record.model_dump_json().encode())
+
+
+def finished_records(folder: str, keys: Collection[str] | None = None) -> Iterator[PassRecord]:
+    """Yield the records of an unpublished version, or those of them that have one of `keys`."""
+    names = storage.names_in(storage.join(folder, FINISHED))
+    found = [name.removesuffix(".json") for name in names if name.endswith(".json")]
+    paths = [_record_path(folder, key) for key in found if keys is None or key in keys]
+    for content in stores.for_each(storage.read_if_present, paths):
+        try:
+            yield PassRecord.model_validate_json(content or b"")
+        except ValueError:  # A power cut can leave a record empty.
+            continue
+
+
+def read_index(folder: str) -> PartIndex:
+    """Return the index of a published version's parts. It is empty if there is none, or if it is damaged."""
+    try:
+        return PartIndex.model_validate_json(storage.read_if_present(storage.join(folder, INDEX)) or b"")
+    except ValueError:
+        return PartIndex()
+
+
+def finished_files(folder: str) -> set[str]:
+    """Return the full paths of the files of an unpublished version's finished parts, which outlive a failure."""
+    paths = set()
+    for record in finished_records(folder):
+        paths.add(_record_path(folder, record.key))
+        paths.update(storage.join(folder, path) for path in record.sizes())
+    return paths
+
+
+def _record_path(folder: str, key: str) -> str:
+    return storage.join(folder, FINISHED, f"{key}.json")

@@ -1,0 +1,103 @@
+"""The recipe is all that makes a part's results and is known before the build starts, apart from the part's files."""
+
+import functools
+import hashlib
+from dataclasses import fields, replace
+from importlib import metadata
+from pathlib import Path
+
+from recordmill import schemas, transforms
+from recordmill.schemas.loading import spec_data
+from recordmill.schemas.manifest import release
+from recordmill.transforms.incremental.parts import SourcePart, digest_of
+from recordmill.transforms.plan.passes import Pass
+from recordmill.transforms.plan.plan import Plan
+from recordmill.transforms.read.reader import ReadPlan
+
+TYPE_OF = "the type of the column "
+_LIBRARIES = (
+    "array-record",
+    "duckdb",
+    "jinja2",
+    "numpy",
+    "pandas",
+    "pillow",
+    "pyarrow",
+    "rjieba",
+    "sentencepiece",
+    "soundfile",
+    "soxr",
+    "tokenizers",
+)
+"""The libraries that have a hand in the records' bytes."""
+_NOT_IN_RECORDS = ("name", "checks", "fitted_from")
+
+
+def recipe_of(plan: Plan, joined: SourcePart) -> dict[str, str]:
+    """Return the pieces of the recipe, each under the words that a message uses for it."""
+    data = {key: value for key, value in sorted(spec_data(plan.spec).items()) if key not in _NOT_IN_RECORDS}
+    for source in data["sources"].values() if plan.spec.sources else [data["source"]]:
+        del source["path"]
+        source.pop("last", None)
+    source = plan.last_pass.source
+    read_plans = [_without_unused_columns(reader.read_plan) for reader in source.readers]
+    types = {
+        TYPE_OF + name + (f" of {read_plan.stage.source}" if read_plan.stage.source else ""): str(kind)
+        for read_plan in read_plans
+        for name, kind in sorted(read_plan.seen.items())
+    }
+    return {
+        "the release of recordmill or of a library": _release_digest(),
+        "the spec": digest_of([data, plan.spec.split_names]),
+        "a joined source": joined.digest,
+        "the file of a python step": digest_of([step.code for step in (*source.member_steps, *source.steps)]),
+        **types,
+        "what the first file shows of the columns": digest_of(
+            [*map(_described, read_plans), plan.split_rule.model_dump()]
+        ),
+    }
+
+
+def pass_digest(planned: Pass) -> str:
+    """Return a hash of what a pass does, given the recipe."""
+    branches = [*planned.source.readers, *(step.branch for step in planned.steps if step.branch)]
+    reads = [_described(_without_unused_columns(branch.read_plan)) for branch in branches]
+    return digest_of([planned.makes, planned.uses, [stage.name for stage in planned.stages], reads])
+
+
+def _without_unused_columns(read_plan: ReadPlan) -> ReadPlan:
+    """Leave out what the head showed of columns that are never read, since a rolling window changes the head."""
+    if read_plan.columns is None:
+        return read_plan
+    used, use = read_plan.columns | read_plan.required, read_plan.fields
+    if use is not None:
+        typed = frozenset(path for path in use.typed_by_head if path[0] in used)
+        use = replace(use, loose=use.loose & used, typed_by_head=typed)
+    seen = {name: kind for name, kind in sorted(read_plan.seen.items()) if name in used}
+    uuids = frozenset(path for path in read_plan.uuids if path[0] in used)
+    return replace(read_plan, seen=seen, fields=use, uuids=uuids)
+
+
+def _described(read_plan: ReadPlan) -> list[object]:
+    described = {field.name: getattr(read_plan, field.name) for field in fields(read_plan)}
+    del described["options"]
+    described |= {name: sorted(described[name].items()) for name in ("types", "depths")}
+    use = described.pop("fields")
+    return [described, use and [getattr(use, field.name) for field in fields(use)]]
+
+
+@functools.cache
+def _release_digest() -> str:
+    """Hash our own source too, since a checkout changes while its version stays."""
+    digest = hashlib.sha256()
+    for package in (schemas, transforms):
+        for path in sorted(Path(package.__path__[0]).rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest_of([release(), digest.hexdigest(), [_version_of(name) for name in _LIBRARIES]])
+
+
+def _version_of(library: str) -> str | None:
+    try:
+        return metadata.version(library)
+    except metadata.PackageNotFoundError:
+        return None

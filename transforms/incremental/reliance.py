@@ -1,0 +1,63 @@
+"""A part's results depend on artifacts, which are known only once the build runs. They are compared here."""
+
+import pickle
+from collections.abc import Mapping
+from dataclasses import fields
+from hashlib import sha256
+from typing import Any
+
+from recordmill.schemas.fitted import FittedValues
+from recordmill.schemas.parts import Reliance
+from recordmill.transforms.incremental.parts import digest_of
+from recordmill.transforms.kernels.arrays import canonical, data_of, offsets_of
+from recordmill.transforms.steps.first_file import FirstFile
+from recordmill.transforms.text.vocabulary import Vocabulary
+
+
+class Artifacts:
+    """Holds the artifacts that a pass uses, and the digests that were asked of them."""
+
+    def __init__(self, by_name: Mapping[str, Any]) -> None:
+        self.by_name = by_name
+        self._digests: dict[tuple[str, int | None], str] = {}
+
+    def reliance(self, name: str, *, wholly: bool) -> Reliance:
+        """Describe an artifact for results that depend on it `wholly`, or that would hold if it grew."""
+        size = None if wholly else _size(self.by_name[name])
+        return Reliance(digest=self._digest(name, size), size=size)
+
+    def changed(self, relies_on: Mapping[str, Reliance]) -> list[str]:
+        """Return the names of the artifacts that are no longer as some results need them."""
+        return [name for name, old in relies_on.items() if self._digest(name, old.size) != old.digest]
+
+    def _digest(self, name: str, size: int | None) -> str:
+        if (name, size) not in self._digests:
+            self._digests[name, size] = _digest(self.by_name[name], size)
+        return self._digests[name, size]
+
+
+def _size(artifact: Any) -> int:
+    return len(artifact) if isinstance(artifact, Vocabulary) else 0
+
+
+def _digest(artifact: Any, size: int | None) -> str:
+    """Hash what steps can see of an artifact. With a `size`, hash only what matters where no value was missed."""
+    if isinstance(artifact, Vocabulary):
+        return _vocabulary_digest(artifact, size)
+    if isinstance(artifact, FittedValues):
+        return digest_of(artifact.values)
+    if isinstance(artifact, FirstFile):
+        return digest_of([artifact.form, artifact.name if size is None else None])
+    return sha256(pickle.dumps(artifact)).hexdigest()
+
+
+def _vocabulary_digest(vocabulary: Vocabulary, size: int | None) -> str:
+    tokens = canonical(vocabulary.tokens[:size])
+    offsets = offsets_of(tokens)
+    digest = sha256((offsets - offsets[0]).tobytes())
+    digest.update(data_of(tokens)[offsets[0] : offsets[-1]].data)
+    settings = {field.name: getattr(vocabulary, field.name) for field in fields(vocabulary)}
+    del settings["tokens"], settings["counts"]
+    digest.update(settings.pop("model_file") or b"")
+    # A part keeps its warnings, one of which counts the tokens that a line cannot hold.
+    return digest_of([digest.hexdigest(), settings, vocabulary.unlisted_ids.tolist()])
