@@ -30,6 +30,7 @@ class PassRecord(Stored):
     shards: dict[int, list[Shard]] = Field(default_factory=dict)
     """By the index of their split."""
     rejects: list[KeptFile] = Field(default_factory=list)
+    """The files of rejected and of dropped rows."""
 
     def sizes(self) -> dict[str, int | None]:
         """Return the path of each of its files, with the size that the file must have where that is known."""

@@ -20,8 +20,8 @@ from recordmill.transforms.storage import storage
 State = Literal["current", "published", "running", "abandoned"]
 
 _OUR_FILES = re.compile(
-    r"(index/)?[^/]+\.(tf|array_)record-\d{5}-of-\d{5}(?(1)\.idx|(\.gz)?)|rejected/part-\d+\.jsonl|_work/.*"
-    r"|_parts/.*|parts/(index\.json|[0-9a-f]+-\d+\.state)"
+    r"(index/)?[^/]+\.(tf|array_)record-\d{5}-of-\d{5}(?(1)\.idx|(\.gz)?)|_work/.*"
+    r"|(rejected|dropped)/part-\d+\.jsonl|_parts/.*|parts/(index\.json|[0-9a-f]+-\d+\.state)"
     r"|analyses/[^/]+\.json|statistics/[^/]+\.pb|refused\.txt|fitted\.json|code/step-\d+\.py"
     r"|spec\.yaml|schema\.pbtxt|statistics\.(json|pb)|report\.html|(manifest|dataset_info|features)\.json"
     rf"|(.*/)?{storage.TEMPORARY_NAME.pattern}"

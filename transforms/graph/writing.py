@@ -20,7 +20,7 @@ from recordmill.transforms.graph.parcels import Parcel
 from recordmill.transforms.publish.publish import Publication, Results, publish
 from recordmill.transforms.runtime.monitor import WRITING, monitor_of
 from recordmill.transforms.storage.archives import members
-from recordmill.transforms.write.dropped import write_dropped
+from recordmill.transforms.write.dropped import first_pairs, write_dropped, write_pairs
 from recordmill.transforms.write.order import Extent, Sink
 from recordmill.transforms.write.rejects import keyed_rejects, write_rejects
 from recordmill.transforms.write.sharding import ShardId, SplitPlan, plan_shards
@@ -105,6 +105,7 @@ class _WriteRejects(CountingDoFn):
             for bucket in open_buckets(element, self.counter, _REJECTS):
                 yield write_rejects(bucket, folder, self.files)
                 yield write_dropped(bucket, folder, self.files)
+                write_pairs(first_pairs(bucket, self.files), folder)
 
 
 def _keyed(element: Any) -> Any:

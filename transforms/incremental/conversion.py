@@ -78,7 +78,8 @@ class _Conversion:
         state.counts.stopped_early = stopped_early
         for lane in self._lanes:
             self._writer.add_rejects(lane.context.counter)
-        record = PassRecord(key=self._job.key, rejects=self._writer.write_rejects())
+        rejects, state.dropped_pairs = self._writer.write_rejects(self._work.joined)
+        record = PassRecord(key=self._job.key, rejects=rejects)
         if stopped_early:
             return record, state
         self._save(state)

@@ -8,12 +8,14 @@ from recordmill.schemas.manifest import PartInfo, Shard
 from recordmill.schemas.parts import KeptFile, PartIndex, PassRecord
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.balance import require_equal
+from recordmill.transforms.accounting.dropped import SHOWN
 from recordmill.transforms.dataset.finished_parts import INDEX, KEPT
 from recordmill.transforms.incremental.causes import cause_of
 from recordmill.transforms.incremental.jobs import PartListing
 from recordmill.transforms.incremental.outcomes import Outcome
 from recordmill.transforms.storage import storage, stores
 from recordmill.transforms.write import rejects
+from recordmill.transforms.write.dropped import Pairs, write_pairs
 from recordmill.transforms.write.sharding import MAX_SHARDS, ShardId
 from recordmill.transforms.write.shards import shard_paths, write_shard
 
@@ -59,6 +61,10 @@ class Layout:
 
     def link_the_rest(self) -> None:
         self._link(self._sources.keys() - self.rejected_files)
+        pairs = Pairs()
+        for outcome in self.last_outcomes:
+            pairs |= {step: [*pairs.get(step, ()), *more][:SHOWN] for step, more in outcome.dropped_pairs.items()}
+        write_pairs(pairs, self._folder)
         index = PartIndex(recipe=self.listing.recipe, records=self._records)
         storage.write_once(storage.join(self._folder, INDEX), index.model_dump_json().encode() + b"\n")
 
@@ -83,7 +89,8 @@ class Layout:
         states = [self._moved(folder, file, f"{KEPT}/{record.key}-{n}.state") for n, file in enumerate(record.states)]
         rejected = []
         for file in record.rejects:
-            self.rejected_files.append(rejects.numbered_path(len(self.rejected_files)))
+            kind = file.path.split("/")[-2]  # The folder of rejected rows, or that of dropped ones.
+            self.rejected_files.append(rejects.numbered_path(len(self.rejected_files), kind))
             rejected.append(self._moved(folder, file, self.rejected_files[-1]))
         shards = {split: list(self._renamed_shards(outcome, split)) for split in record.shards}
         return record.model_copy(update={"states": states, "rejects": rejected, "shards": shards})

@@ -13,6 +13,7 @@ from recordmill.transforms.incremental.states import State, earlier_states, last
 from recordmill.transforms.incremental.workshop import PartPass, Workshop
 from recordmill.transforms.plan.repeats import Repeats
 from recordmill.transforms.stats.collector import Collector, assemble
+from recordmill.transforms.write.dropped import Pairs
 
 MEDIA = "a media file"
 
@@ -26,28 +27,32 @@ class Outcome:
     rank: int | None
     result: Result
     reused: bool
-    changed: tuple[str, ...] = ()
+    changed: tuple[str, ...]
     """What kept an earlier result from being reused: the names of artifacts, or `MEDIA`."""
-    statistics: Statistics | None = None
+    statistics: Statistics | None
     """Those of the part alone, where a check needs them."""
+    dropped_pairs: Pairs
 
 
 def run_job(workshop: Workshop, job: Job) -> tuple[Outcome, State]:
     """Return what became of a job, and the last of its states."""
-    work, changes = workshop.work, []
+    work, changes = workshop.work, list[tuple[str, ...]]()
+
+    def outcome(result: Result, state: State, *, reused: bool) -> tuple[Outcome, State]:
+        changed = () if reused or not changes else changes[0]
+        statistics = _statistics(work, job, state)
+        return Outcome(work.number, job.rank, result, reused, changed, statistics, state.dropped_pairs), state
+
     for candidate in job.candidates:
         changed = workshop.artifacts.changed(candidate.record.relies_on)
         state = None if changed else last_state(candidate.folder, candidate.record.states)
         if state and any(workshop.media_stamp(path) != stamp for path, stamp in state.media.items()):
             changed = [MEDIA]
         elif state:
-            result = _with_present_artifacts(candidate, workshop)
-            return Outcome(work.number, job.rank, result, True, (), _statistics(work, job, state)), state
+            return outcome(_with_present_artifacts(candidate, workshop), state, reused=True)
         changes.append(tuple(changed))
     record, state = convert_part(workshop, job)
-    result = Result(work.destination.folder, record)
-    cause = changes[0] if changes else ()
-    return Outcome(work.number, job.rank, result, False, cause, _statistics(work, job, state)), state
+    return outcome(Result(work.destination.folder, record), state, reused=False)
 
 
 def partials_of(work: PartPass, outcome: Outcome, last: State) -> Iterator[tuple[str, pa.Table]]:

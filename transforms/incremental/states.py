@@ -14,6 +14,7 @@ from recordmill.transforms.kernels.spans import as_bytes
 from recordmill.transforms.runtime.pickles import dump_summary, load_summary
 from recordmill.transforms.stats.collector import Key, Summary
 from recordmill.transforms.storage import storage
+from recordmill.transforms.write.dropped import Pairs
 
 _SIZE_BYTES = 8
 _CODEC = "zstd"
@@ -27,6 +28,7 @@ class State:
     """The tables of the partial results in Arrow's stream format, each with the name of its analysis."""
     counts: Counts = field(default_factory=Counts)
     summaries: dict[Key, Summary] = field(default_factory=dict)
+    dropped_pairs: Pairs = field(default_factory=dict)
     media: dict[str, str | None] = field(default_factory=dict)
     """The size and time that each loaded file had in the listing of the media, if it was there."""
 

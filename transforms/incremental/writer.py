@@ -16,6 +16,7 @@ from recordmill.transforms.exchange.runs import Run, RunWriter, Sample
 from recordmill.transforms.exchange.spool import Block, Spool
 from recordmill.transforms.incremental.parts import SourcePart
 from recordmill.transforms.storage import storage
+from recordmill.transforms.write.dropped import Pairs, first_pairs, write_dropped
 from recordmill.transforms.write.order import Extent, Sink
 from recordmill.transforms.write.rejects import keyed_rejects, write_rejects
 from recordmill.transforms.write.sharding import ShardId, files_with_shards, plan_shards
@@ -40,14 +41,16 @@ class PartWriter:
         for element in counter.rejects.drain():
             self._rejects.add(*keyed_rejects(element))
 
-    def write_rejects(self) -> list[KeptFile]:
-        names, written = {file.index: file.name for file in self._part.files}, []
+    def write_rejects(self, joined: SourcePart) -> tuple[list[KeptFile], Pairs]:
+        """Write the files of rejected and of dropped rows. Return them, and the dropped rows for the report."""
+        names = {file.index: file.name for file in (*self._part.files, *joined.files)}
+        paths, pairs = [], Pairs()
         for bucket in self._rejects.buckets():
-            if (path := write_rejects(bucket, self._folder, names)) and (
-                file := storage.info(storage.join(self._folder, path))
-            ):
-                written.append(KeptFile(path=f"{self._attempt}/{path}", bytes=file.size))
-        return written
+            paths += [write(bucket, self._folder, names) for write in (write_rejects, write_dropped)]
+            pairs |= first_pairs(bucket, names)
+        files = {path: storage.info(storage.join(self._folder, path)) for path in paths if path}
+        kept = [KeptFile(path=f"{self._attempt}/{path}", bytes=file.size) for path, file in files.items() if file]
+        return kept, pairs
 
     def write_shards(self, check: Callable[[], None]) -> dict[int, list[Shard]]:
         """Write the shards, and return them by split. `check` is called before each, and may stop the work."""

@@ -1,7 +1,7 @@
 """The files that name each dropped row and its match are written here, in source order."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,25 +13,30 @@ from recordmill.transforms.exchange.buckets import Bucket
 from recordmill.transforms.kernels.arrays import STRING, Indices, canonical, joined_bytes, number_array, take
 from recordmill.transforms.rows.batch import LINE_BITS, file_and_line
 from recordmill.transforms.storage import storage
+from recordmill.transforms.write.rejects import FileNames, numbered_path
 
 FOLDER = "dropped"
+Pairs = dict[str, list[dict[str, Any]]]
 
 
-def write_dropped(bucket: Bucket, folder: str, files: Sequence[str]) -> str | None:
+def write_pairs(pairs: Pairs, folder: str) -> None:
+    """Leave the report its pairs, if there are any."""
+    if pairs:
+        storage.write_bytes(storage.join(folder, WORK, PAIRS_FILE), json.dumps(pairs).encode())
+
+
+def write_dropped(bucket: Bucket, folder: str, files: FileNames) -> str | None:
     """Write the dropped rows in a bucket of the rejects' exchange, if any, and return the relative path."""
-    if bucket.nbytes(TEXTS):
-        with storage.open_write(storage.join(folder, WORK, PAIRS_FILE)) as file:
-            file.write(json.dumps(_pairs(bucket, files)).encode())
     if not bucket.nbytes(DROPPED):
         return None
-    path = f"{FOLDER}/part-{bucket.index:05}.jsonl"
+    path = numbered_path(bucket.index, FOLDER)
     with storage.open_write(storage.join(folder, path)) as file:
         for lines in dropped_lines(bucket, files):
             file.write(lines)
     return path
 
 
-def dropped_lines(bucket: Bucket, files: Sequence[str]) -> Iterator[bytes]:
+def dropped_lines(bucket: Bucket, files: FileNames) -> Iterator[bytes]:
     """Yield the JSON lines of a bucket's dropped rows, many at a time. `files` names each input."""
     for table in bucket.ranges(DROPPED, ["match"]):
         table = table.sort_by([(name, "ascending") for name in ("position", "match", "step")])
@@ -39,7 +44,7 @@ def dropped_lines(bucket: Bucket, files: Sequence[str]) -> Iterator[bytes]:
         yield joined_bytes(*row, ', "step": ', canonical(table["step"]), ', "match": ', *match, "}}\n")
 
 
-def _places(positions: Indices, files: Sequence[str]) -> tuple[pa.Array, pa.Array]:
+def _places(positions: Indices, files: FileNames) -> tuple[pa.Array, pa.Array]:
     """Return the start of an object with each row's file, and its line."""
     inputs, input_of = np.unique(positions >> LINE_BITS, return_inverse=True)
     names = [json.dumps(_printable(files[index]), ensure_ascii=False) for index in inputs]
@@ -47,7 +52,7 @@ def _places(positions: Indices, files: Sequence[str]) -> tuple[pa.Array, pa.Arra
     return take(openings, input_of), number_array(positions & (1 << LINE_BITS) - 1)
 
 
-def _pairs(bucket: Bucket, files: Sequence[str]) -> dict[str, list[dict[str, Any]]]:
+def first_pairs(bucket: Bucket, files: FileNames) -> Pairs:
     """Return the first pairs of each step. Each of their sides has a file, a line and a text."""
     by_step: dict[str, dict[tuple[int, ...], dict[str, Any]]] = {}
     for table in bucket.tables(TEXTS):

@@ -33,8 +33,8 @@ def keyed_rejects(element: tuple[str, pa.Table]) -> tuple[str, pa.Table]:
     return side, table.append_column(KEY, table["position"])
 
 
-def numbered_path(number: int) -> str:
-    return f"{FOLDER}/part-{number:05}.jsonl"
+def numbered_path(number: int, folder: str = FOLDER) -> str:
+    return f"{folder}/part-{number:05}.jsonl"
 
 
 def write_rejects(bucket: Bucket, folder: str, files: FileNames) -> str | None:

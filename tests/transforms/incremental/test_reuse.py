@@ -314,3 +314,21 @@ def test_a_joined_source_past_the_limit_is_refused(days, monkeypatch):
     days.define(steps=[{"join": {"source": {"format": "csv", "path": "kinds.csv"}, "key": "label"}}, *SPEC["steps"]])
     with pytest.raises(SpecError, match=r"steps\[0\].join.source: .* over the limit of 10"):
         days.build()
+
+
+def test_dropped_rows_and_masks_stay_with_their_parts(days):
+    leak = "one two three four five six seven eight"
+    days.write("test.csv", f"text\n{leak}\n")
+    decontaminate = {"from": "text", "source": {"format": "csv", "path": "test.csv"}}
+    spec = tokenizing((), {"mask": {"from": "ids", "prefix": "masked", "vocabulary": "words", "rate": 0.5}})
+    days.define(**spec | {"steps": [{"decontaminate": decontaminate}, *spec["steps"]]})
+    for day, converted in [(2, ["02"]), (1, ["01"])]:
+        days.write(f"days/0{day}.csv", f"text\n{'a b c d ' * 5}\n{leak} nine\n")
+        assert days.converted() == converted
+    first, second = days.built.column("ids")
+    assert first != second
+    dropped = [json.loads((days.built.folder / path).read_text()) for path in days.built.manifest["dropped_files"]]
+    assert [(row["file"], row["line"], row["match"]["file"]) for row in dropped] == [
+        (f"days/0{day}.csv", 3, "test.csv") for day in (1, 2)
+    ]
+    assert "dropped: days/02.csv, line 3" in (days.built.folder / "report.html").read_text()

@@ -2,7 +2,7 @@
 
 import bisect
 from collections.abc import Container, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -27,17 +27,15 @@ from recordmill.transforms.text.word_hashes import word_hashes
 MOST_RUNS = 20_000_000
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Items:
-    """Holds the other source's rows in their order, for one bundle."""
+    """Holds the other source's rows in their order. Several threads may share it."""
 
     index: GramIndex
     offsets: Indices
     """Where each item's runs start among those of the index."""
     positions: Indices
     texts: pa.Array
-    shown: list[tuple[int, ...]] = field(default_factory=list)
-    """The places of the earliest dropped rows so far, whose texts have been sent for the report."""
 
 
 class Decontaminate(Step):
@@ -115,10 +113,12 @@ class Decontaminate(Step):
     def _show(self, batch: Batch, row: int, word: int, item: int, item_word: int, context: Context) -> None:
         """Send the texts of a row and its item for the report, unless enough earlier rows have been sent."""
         items: _Items = context.state[self.stage]
+        # These are the places of the earliest dropped rows so far, whose texts have been sent.
+        shown = context.state.setdefault(self.looks_up.read_plan.stage, [])
         place = batch.place(row)
-        if bisect.bisect(items.shown, place) >= dropped.SHOWN:
+        if bisect.bisect(shown, place) >= dropped.SHOWN:
             return
-        bisect.insort(items.shown, place)
+        bisect.insort(shown, place)
         ours = place[0], excerpt_of(batch.column(self.options.from_)[row].as_py(), word)
         theirs = int(items.positions[item]), excerpt_of(items.texts[item].as_py(), item_word)
         for side, (position, text) in zip(dropped.SIDES, (ours, theirs), strict=True):
