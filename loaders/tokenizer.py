@@ -3,6 +3,7 @@
 import functools
 import warnings
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,19 @@ import pyarrow as pa
 
 from recordmill.loaders.options import check_names
 from recordmill.schemas.errors import InputError, SpecError
+from recordmill.schemas.id_steps import IdOptions, TextOptions, Tokenize
 from recordmill.schemas.manifest import Manifest
-from recordmill.schemas.steps import IdOptions
-from recordmill.transforms.kernels.arrays import canonical
+from recordmill.transforms.kernels.arrays import canonical, list_array, offsets_from, parents_of
+from recordmill.transforms.rows.faults import Fault
 from recordmill.transforms.text.files import load_vocabulary
-from recordmill.transforms.text.ids import Encoded, to_ids
+from recordmill.transforms.text.ids import to_ids
+from recordmill.transforms.text.sequences import Sequences
+
+
+@dataclass(frozen=True)
+class Encoded:
+    ids: pa.Array
+    faults: list[Fault]
 
 
 class FeatureIds:
@@ -28,22 +37,55 @@ class FeatureIds:
             raise SpecError(f"the feature {name!r} holds no ids of a vocabulary; those that do: {others or 'none'}")
         self.vocabulary = load_vocabulary(folder, info.vocabulary)
         self.options = info.ids.options if info.ids else IdOptions()
+        self.text = (info.ids and info.ids.text) or TextOptions()
+        self.is_pair = info.ids is not None and info.ids.second_column is not None
+        self.holds_several = manifest.is_packed or self.is_pair or bool(self.text.chat)
+        """Whether a record's ids go on after their first end token."""
         splitless = self.vocabulary.options.tokenizer in (None, "none")
         self.whole = splitless or (info.ids is not None and info.ids.step == "lookup")
-        self.takes_tokens = self.whole and (name in manifest.feature_lists or bool(info.shape))
+        self.takes_tokens = self.text.words or (self.whole and (name in manifest.feature_lists or bool(info.shape)))
         """Whether a record's ids come from a list of ready-made tokens."""
         self.caveat = None
         """Why `encode` may not give what the feature holds."""
         if info.ids is None:
             self.caveat = f"a later step made {name!r} from ids; encoding repeats neither it nor the options before it"
         elif info.ids.derived:
+            columns = " or ".join(repr(column) for column in (info.ids.column, info.ids.second_column) if column)
             self.caveat = (
-                f"a step such as `derive` made or changed {info.ids.column!r} before it became the ids in {name!r}; "
+                f"a step such as `derive` made or changed {columns} before it became the ids in {name!r}; "
                 "prepare text in the same way before encoding it"
             )
 
-    def encode(self, column: pa.Array) -> Encoded:
-        return to_ids(column, self.vocabulary, self.options, whole=self.whole)
+    def encode(self, column: pa.Array, second: pa.Array | None = None) -> Encoded:
+        """The ids of each value, or of each pair. With `every`, a value has a list of windows."""
+        if not self.is_pair and self.text == TextOptions():
+            encoded = to_ids(column, self.vocabulary, self.options, whole=self.whole)
+            return Encoded(encoded.ids, encoded.faults)
+        columns = {"text": column}
+        if self.is_pair:
+            columns = {"first": column, "second": pa.nulls(len(column)) if second is None else second}
+        names = {"from": list(columns), "to": "ids", "vocabulary": ""}
+        options = Tokenize.model_validate(self.options.model_dump() | self.text.model_dump() | names)
+        sequences = Sequences(columns, self.vocabulary, options)
+        if not options.every:
+            return Encoded(sequences.made().columns["ids"], sequences.faults)
+        offsets = offsets_from(sequences.windows)
+        rows = parents_of(offsets)
+        windows = sequences.made(rows, np.arange(len(rows)) - offsets[rows]).columns["ids"]
+        return Encoded(list_array(offsets, windows), sequences.faults)
+
+    def columns_of(self, values: list[Any]) -> list[pa.Array]:
+        """A caller's values as the columns for `encode`. Where pairs are expected, a text alone is a first text."""
+        sides = [values]
+        if self.is_pair:
+            pairs = [(value, None) if value is None or isinstance(value, str | bytes) else value for value in values]
+            if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
+                raise InputError("this feature holds pairs; give each as (first, second)")
+            sides = [[pair[0] for pair in pairs], [pair[1] for pair in pairs]]
+        try:
+            return [canonical(pa.array(side)) for side in sides]
+        except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
+            raise InputError(f"the values are of different kinds: {error}") from None
 
 
 def open_tokenizer(folder: str, manifest: Manifest, name: str) -> "Tokenizer":
@@ -70,28 +112,35 @@ class Tokenizer:
 
     @property
     def special_ids(self) -> dict[str, int]:
-        """Those of `pad`, `unknown`, `start`, `end` and `number` that the vocabulary has."""
+        """Those of `pad`, `unknown`, `start`, `end`, `number` and `mask` that the vocabulary has."""
         return {str(role): index for role, index in self._ids.vocabulary.special.items()}
 
     def encode(self, value: Any) -> Any:
-        """What the build made of such a value: a list of ids for a text, an id for a label, and a list for a list."""
+        """What the build made of such a value: a list of ids for a text, an id for a label, and a list for a list.
+
+        The value is a pair of texts, a list of words or a list of messages if the step read one of those.
+        """
         return self.encode_batch([value])[0]
 
     def encode_batch(self, values: Iterable[Any]) -> list[Any]:
         """`encode` for many values, and much faster than one by one."""
         if isinstance(values, str | bytes):
             raise SpecError("`encode_batch` takes a list of values; `encode` takes one")
-        encoded = self._ids.encode(canonical(pa.array(list(values))))
+        encoded = self._ids.encode(*self._ids.columns_of(list(values)))
         for fault in encoded.faults:
             raise InputError(fault.describe(fault.rows[0]))
         return encoded.ids.to_pylist()
 
-    def decode(self, ids: Any) -> str:
-        """The text of one id or a sequence of them, up to the end token and without padding and the start token."""
+    def decode(self, ids: Any, *, whole: bool | None = None) -> str:
+        """The text of one id or a sequence of them, up to the end token and without padding and the start token.
+
+        With `whole`, every token but the padding is shown. That is the default for pairs, chats and packed records.
+        """
+        whole = self._ids.holds_several if whole is None else whole
         numbers = np.asarray(ids)
         if sum(length > 1 for length in numbers.shape) > 1:
             raise SpecError(f"`decode` takes one sequence of ids, but got an array of shape {numbers.shape}")
         try:
-            return self._ids.vocabulary.decode(numbers.ravel().tolist())
+            return self._ids.vocabulary.decode(numbers.ravel().tolist(), whole=whole)
         except ValueError as error:
             raise InputError(str(error)) from None

@@ -1,8 +1,8 @@
 """The options of the `tokenize` and `lookup` steps."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from recordmill.schemas.base import Misplaced, Model, listed
 
@@ -55,5 +55,80 @@ class TextOptions(Model):
     """The column is a list of {role, content}. `true` takes the model's template, and text is a template itself."""
 
 
-class Tokenize(ToIds):
+class Labels(Model):
+    """Align a label for each word with the words' tokens."""
+
+    from_: str = Field(alias="from")
+    to: str
+    other: int = Field(-100, ge=-(2**63), lt=2**63)
+    """What a word's later pieces, special tokens and padding get."""
+
+
+class Tokenize(TextOptions, ToIds):
     """Turn text into ids."""
+
+    from_: str | list[str] = Field(alias="from")  # type: ignore[assignment]
+    """A column, or a pair of them."""
+    attention_mask: str | None = None
+    """A new column: 1 on each id, and 0 on padding."""
+    type_ids: str | None = None
+    """A new column that tells the two texts of a pair apart, as the tokenizer's template does."""
+    labels: Labels | None = None
+    loss_mask: str | None = None
+    """A new column: 1 on each assistant turn of a chat and on the token that ends it."""
+
+    @field_validator("from_", mode="before")
+    @classmethod
+    def _check_from(cls, value: Any) -> Any:
+        names = listed(value)
+        if len(names) not in (1, 2) or not all(isinstance(name, str | int | float) for name in names):
+            raise ValueError("give one column, or a pair such as [question, answer]")
+        return names[0] if len(names) == 1 else value
+
+    @field_validator("chat", mode="before")
+    @classmethod
+    def _check_chat(cls, value: Any) -> Any:
+        if not (isinstance(value, bool) or (isinstance(value, str) and "messages" in value and "{" in value)):
+            raise ValueError("give `true` for the model's template, or in quotes a Jinja template that uses `messages`")
+        return value
+
+    @model_validator(mode="after")
+    def _check_combination(self) -> Self:
+        chooses_side = self.truncate != "longest_first"
+        problems = [
+            (chooses_side and not self.is_pair, "truncate", "chooses between two texts; write `from: [a, b]`"),
+            (chooses_side and not self.max_length, "truncate", "cuts to `max_length`, which is not set"),
+            (chooses_side and self.every, "truncate", "does not go with `every`, which drops no token"),
+            (self.every and not self.max_length, "every", "makes windows of `max_length`, which is not set"),
+            (self.labels and not self.words, "labels", "gives each word's label to its tokens; set `words: true`"),
+            (self.labels and self.is_pair, "labels", "belongs to one list of words, not to a pair"),
+            (self.chat and (self.words or self.is_pair), "chat", "reads one column of messages, not words or a pair"),
+            (self.loss_mask and not self.chat, "loss_mask", "marks the assistant's turns; set `chat`"),
+        ]
+        for is_wrong, key, problem in problems:
+            if is_wrong:
+                raise Misplaced(f"`{key}` {problem}", key)
+        if repeated := [name for name in self.outputs if self.outputs.count(name) > 1]:
+            raise ValueError(f"the step writes two columns named {repeated[0]!r}")
+        return self
+
+    @property
+    def is_pair(self) -> bool:
+        return len(self.inputs) == 2
+
+    @property
+    def outputs(self) -> list[str]:
+        labels = self.labels.to if self.labels else None
+        names = (self.to, self.attention_mask, self.type_ids, labels, self.loss_mask)
+        return [name for name in names if name is not None]
+
+    @property
+    def text_options(self) -> TextOptions | None:
+        """The `TextOptions` alone, or None if all have their defaults."""
+        given = self.model_dump(include=set(TextOptions.model_fields), exclude_defaults=True)
+        return TextOptions(**given) if given else None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the step has only the options that `lookup` has too."""
+        return not self.is_pair and len(self.outputs) == 1 and self.text_options is None

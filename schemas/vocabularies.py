@@ -8,9 +8,18 @@ from recordmill.schemas.base import Misplaced, Model
 from recordmill.schemas.errors import unknown
 
 Splitter = Literal["whitespace", "words", "characters", "jieba", "none"]
+Trained = Literal["bpe", "unigram"]
 Role = Literal["pad", "unknown", "start", "end", "number", "mask"]
-SPELLINGS: dict[Role, str] = {"pad": "<pad>", "unknown": "<unk>", "start": "<s>", "end": "</s>", "number": "<num>"}
+SPELLINGS: dict[Role, str] = {
+    "pad": "<pad>",
+    "unknown": "<unk>",
+    "start": "<s>",
+    "end": "</s>",
+    "number": "<num>",
+    "mask": "<mask>",
+}
 
+_MOST_PIECES = 1_000_000
 _COUNTING_KEYS = ("size", "min_count", "order", "reserved", "stable")
 
 
@@ -21,12 +30,18 @@ class Pretrained(Model):
     """A model's name on the Hugging Face hub, or a tokenizer.json."""
     sentencepiece: str | None = None
     """A SentencePiece model file."""
+    wordpiece: str | None = None
+    """The vocab.txt of a BERT model."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if (self.huggingface is None) == (self.sentencepiece is None):
-            raise ValueError("give one of `huggingface` and `sentencepiece`")
+        if [self.huggingface, self.sentencepiece, self.wordpiece].count(None) != 2:
+            raise ValueError("give one of `huggingface`, `sentencepiece` and `wordpiece`")
         return self
+
+    @property
+    def location(self) -> str:
+        return self.huggingface or self.sentencepiece or self.wordpiece or ""
 
 
 class UnknownBuckets(Model):
@@ -38,7 +53,7 @@ class UnknownBuckets(Model):
 class VocabularyOptions(Model):
     """How text is split into tokens, and which tokens have ids."""
 
-    tokenizer: Splitter | Pretrained | None = None
+    tokenizer: Splitter | Trained | Pretrained | None = None
     """Left out, the vocabulary is a set of labels: nothing reserved, alphabetical order."""
     lowercase: bool = False
     normalize: Literal["nfc", "nfkc"] | None = None
@@ -52,6 +67,8 @@ class VocabularyOptions(Model):
     """The first ids."""
     special: dict[Role, str] = Field(default_factory=dict)
     """Other spellings for the special tokens."""
+    special_in_text: Literal["special", "plain"] = "special"
+    """Whether a pretrained tokenizer reads the spelling of a special token as that token, or as ordinary text."""
     unknown: Literal["token", "drop", "reject", "characters"] | UnknownBuckets | None = None
     """What becomes of a token outside the vocabulary."""
     file: str | None = None
@@ -68,8 +85,9 @@ class VocabularyOptions(Model):
             return Pretrained.model_validate(value)
         if value in Pretrained.model_fields if isinstance(value, str) else False:
             raise ValueError(f"write this tokenizer as {{{value}: NAME_OR_FILE}}")
-        if not (value is None or isinstance(value, Pretrained) or value in get_args(Splitter)):
-            raise ValueError(unknown("tokenizer", str(value), [*get_args(Splitter), *Pretrained.model_fields]))
+        names = [*get_args(Splitter), *get_args(Trained)]
+        if not (value is None or isinstance(value, Pretrained) or value in names):
+            raise ValueError(unknown("tokenizer", str(value), [*names, *Pretrained.model_fields]))
         return value
 
     @field_validator("unknown", mode="before")
@@ -86,11 +104,44 @@ class VocabularyOptions(Model):
             if getattr(self, key) != type(self).model_fields[key].default:
                 raise Misplaced(f"`{key}` shapes a counted vocabulary, but this one is given and used as it is", key)
         has_own_way = self.unknown == "characters" or self.buckets or self.digits == "token"
-        if isinstance(self.tokenizer, Pretrained) and has_own_way:
-            raise Misplaced("a pretrained tokenizer has its own way with unknown words and numbers", "tokenizer")
+        if self.library and has_own_way:
+            kind = "trained" if self.trained else "pretrained"
+            raise Misplaced(f"a {kind} tokenizer has its own way with unknown words and numbers", "tokenizer")
+        if self.trained:
+            self._check_training()
         if self.reserved and len(set(self.reserved)) < len(self.reserved):
             raise Misplaced("a reserved token is listed twice", "reserved")
         return self
+
+    def _check_training(self) -> None:
+        for key in ("file", "tokens", "order", "stable"):
+            if getattr(self, key) != type(self).model_fields[key].default:
+                raise Misplaced(
+                    f"`{key}` does not go with `{self.tokenizer}`, whose training chooses all the ids; "
+                    "`fitted_from` keeps the model of an earlier build",
+                    key,
+                )
+        if self.size is None or not 2 <= self.size <= _MOST_PIECES:
+            raise Misplaced(f"`{self.tokenizer}` needs a `size` from 2 to {_MOST_PIECES:,}, such as 8000", "tokenizer")
+        if self.reserved is not None and (self.spelling("unknown") not in self.reserved or "" in self.reserved):
+            unknown_token = self.spelling("unknown")
+            raise Misplaced(f"`{self.tokenizer}` needs {unknown_token} among these, and no empty token", "reserved")
+
+    @property
+    def trained(self) -> bool:
+        """Whether a SentencePiece model is trained on the data."""
+        return self.tokenizer in get_args(Trained)
+
+    @property
+    def library(self) -> Literal["huggingface", "sentencepiece"] | None:
+        """The extra that runs the tokenizer's model, if it has one."""
+        if isinstance(self.tokenizer, Pretrained):
+            return "huggingface" if self.tokenizer.sentencepiece is None else "sentencepiece"
+        return "sentencepiece" if self.trained else None
+
+    @property
+    def is_wordpiece(self) -> bool:
+        return isinstance(self.tokenizer, Pretrained) and self.tokenizer.wordpiece is not None
 
     @property
     def counted(self) -> bool:
@@ -103,4 +154,4 @@ class VocabularyOptions(Model):
         return self.unknown.buckets if isinstance(self.unknown, UnknownBuckets) else 0
 
     def spelling(self, role: Role) -> str:
-        return self.special.get(role, SPELLINGS.get(role, "<mask>"))
+        return self.special.get(role, SPELLINGS[role])

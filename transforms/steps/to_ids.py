@@ -1,12 +1,13 @@
-"""These are the `tokenize` and `lookup` steps."""
+"""This is the `lookup` step, on which the `tokenize` step builds."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Self
 
 import numpy as np
 import pyarrow as pa
 
-from recordmill.schemas import steps
+from recordmill.schemas import id_steps
 from recordmill.schemas.errors import Location, SpecError, excerpt
 from recordmill.schemas.manifest import IdSource
 from recordmill.schemas.spec import Spec
@@ -23,13 +24,14 @@ from recordmill.transforms.kernels.arrays import (
 from recordmill.transforms.kernels.hashing import combine
 from recordmill.transforms.read.columns import ColumnUse
 from recordmill.transforms.rows.batch import Batch
-from recordmill.transforms.rows.notes import text_note, token_note
+from recordmill.transforms.rows.notes import length_note, text_note, token_note
 from recordmill.transforms.steps.analysis import Observation
 from recordmill.transforms.steps.lineage import KnownColumns, Lineage, new_levels
 from recordmill.transforms.steps.step import Context, IdsOf, RowEffect, Step
 from recordmill.transforms.steps.vocabularies import analysis_name
 from recordmill.transforms.text.ids import to_ids
 from recordmill.transforms.text.vocabulary import Vocabulary
+from recordmill.transforms.text.words import looks_like_words
 
 
 class ToIds(Step):
@@ -37,11 +39,11 @@ class ToIds(Step):
 
     reads_spelling = reports_misses = True
 
-    def __init__(self, options: steps.ToIds, at: Location, spec: Spec) -> None:
+    def __init__(self, options: id_steps.ToIds, at: Location, spec: Spec) -> None:
         super().__init__(options, at, spec)
         vocabulary = spec.vocabularies[options.vocabulary]
         self.whole = at[2] == "lookup"
-        self.reads = (ColumnUse.column(options.from_, *at, "from"),)
+        self.reads = tuple(ColumnUse.column(name, *at, "from") for name in dict.fromkeys(options.inputs))
         self.writes = (options.to,)
         self.statistics_notes = (token_note(options.to),)
         self.artifacts = (analysis_name(options.vocabulary),)
@@ -54,22 +56,29 @@ class ToIds(Step):
             options.max_length or options.start or options.end or vocabulary.unknown in ("drop", "characters")
         )
         self._keeps_lists = not (takes_lists and changes_lengths)
+        self._length_note = length_note(self.stage.name) if options.pad else None
+        self._leaves_lengths = any(step.kind == "mask" for step in spec.steps)
         if options.pad and (options.max_length or 0) > spec.limits.max_record_size // 8:
             raise SpecError("padding to this length would pass limits.max_record_size", (*at, "max_length"))
 
     def traced(self, columns: KnownColumns) -> Self:
         options = self.options
-        read = columns.get(options.from_, Lineage(derived=True))
+        reads = [columns.get(name, Lineage(derived=True)) for name in options.inputs]
         source = IdSource(
             step="lookup" if self.whole else "tokenize",
-            column=options.from_,
+            column=options.inputs[0],
             to=options.to,
-            options=steps.IdOptions(**options.model_dump(include=set(steps.IdOptions.model_fields))),
-            derived=read.derived,
+            options=id_steps.IdOptions(**options.model_dump(include=set(id_steps.IdOptions.model_fields))),
+            derived=any(read.derived for read in reads),
+            second_column=options.inputs[1] if len(reads) > 1 else None,
+            text=None if self.whole else options.text_options,
         )
-        levels = (read.levels if self._keeps_lists else ()) + new_levels(self.at)
-        columns[options.to] = Lineage(derived=True, vocabulary=options.vocabulary, ids=source, levels=levels)
-        columns.note_levels |= dict.fromkeys([token_note(options.to), text_note(options.to)], levels)
+        levels = (reads[0].levels if self._keeps_lists else ()) + new_levels(self.at)
+        written = Lineage(derived=True, levels=levels, length_note=self._length_note)
+        columns.update(dict.fromkeys(self.writes, written))
+        columns[options.to] = replace(written, vocabulary=options.vocabulary, ids=source)
+        notes = token_note(options.to), text_note(options.to), self._length_note
+        columns.note_levels |= dict.fromkeys(filter(None, notes), levels)
         return self
 
     def depths_before(self, depths: dict[str, int]) -> dict[str, int]:
@@ -78,13 +87,13 @@ class ToIds(Step):
             before[self.options.from_] = depths[self.options.to]
         return before
 
-    def ids_of(self) -> IdsOf:
+    def ids_of(self) -> IdsOf | None:
         return IdsOf(self.options.from_, self.options.vocabulary, self.whole)
 
-    def for_serving(self, code_path: str | None) -> Step:
+    def for_serving(self, code_path: str | None) -> "ToIds":
         return self.replaced(options=self.options.model_copy(update={"min_length": 0, "max_unknown": None}))
 
-    def stand_in(self) -> Step:
+    def stand_in(self) -> Step | None:
         return _CopyText(self)
 
     def describe(self) -> str:
@@ -100,14 +109,33 @@ class ToIds(Step):
         encoded = to_ids(batch.column(options.from_), vocabulary, options, whole=self.whole)
         keep = context.counter.screen(self.stage, batch, [fault.about(options.from_) for fault in encoded.faults])
         context.counter.count(self.stage, Count.FILTERED, (keep & ~encoded.keep).sum())
-        batch = batch.with_columns({options.to: encoded.ids})
-        if context.makes_records and context.has_statistics:
-            context.counter.counts.warnings.update(self._warnings(vocabulary))
-            notes = {token_note(options.to): encoded.token_counts}
-            if self.fan_out_follows:
-                notes[text_note(options.to)] = _text_ids(encoded.token_counts, combine(0, batch.position, *batch.fan))
-            batch = batch.with_notes(notes)
-        return batch.select(self.keep).filter(keep & encoded.keep)
+        batch = self._with_statistics(batch, encoded.token_counts, context).with_columns({options.to: encoded.ids})
+        return self._with_lengths(batch, encoded.lengths).select(self.keep).filter(keep & encoded.keep)
+
+    def _with_lengths(self, batch: Batch, lengths: pa.Array) -> Batch:
+        """Note each list's length before its padding, if a later step needs that."""
+        return batch.with_notes({self._length_note: lengths}) if self._length_note and self._leaves_lengths else batch
+
+    def _with_statistics(self, batch: Batch, token_counts: pa.Array, context: Context) -> Batch:
+        """Give the step's warnings about the batch that it reads, and leave its notes for the statistics."""
+        if not (context.makes_records and context.has_statistics):
+            return batch
+        to, vocabulary = self.options.to, context.artifacts[self.artifacts[0]]
+        context.counter.counts.warnings.update(self._warnings(vocabulary), self._word_list_warnings(batch, vocabulary))
+        notes = {token_note(to): token_counts}
+        if self.fan_out_follows or self.effect is RowEffect.MORE:
+            notes[text_note(to)] = _text_ids(token_counts, combine(0, batch.position, *batch.fan))
+        return batch.with_notes(notes)
+
+    def _word_list_warnings(self, batch: Batch, vocabulary: Vocabulary) -> Iterator[str]:
+        name, model = self.options.inputs[0], vocabulary.model
+        if self.whole or self.options.words or not (model and model.is_byte_level):
+            return
+        if looks_like_words(batch.column(name)):
+            yield (
+                f"{self.stage.name} takes each item of {name} as a text of its own, with no space before it, which "
+                "gives other ids than the word has in a sentence; for a list of words, set `words: true`"
+            )
 
     def _warnings(self, vocabulary: Vocabulary) -> Iterator[str]:
         name = self.options.vocabulary
@@ -118,6 +146,8 @@ class ToIds(Step):
                     f"`{role}` adds {excerpt(vocabulary.tokens[index].as_py())} (id {index}) of the vocabulary {name}, "
                     f"but {doubt}; `special: {{{role}: ...}}` names the token to add"
                 )
+        if vocabulary.lacks_lowercase:
+            yield f"the vocabulary {name} has no capitals, so words with one are unknown; set its `lowercase: true`"
         if vocabulary.model is None and len(unlisted := vocabulary.unlisted_ids):
             token = vocabulary.tokens[unlisted[0]].as_py()
             subject = f"the token {excerpt(token)}" if token else "the empty token"

@@ -13,14 +13,15 @@ import pyarrow as pa
 from recordmill.schemas.errors import RecordmillError, located
 from recordmill.schemas.manifest import VocabularyInfo
 from recordmill.schemas.spec import Spec
-from recordmill.schemas.vocabularies import Pretrained, VocabularyOptions
+from recordmill.schemas.vocabularies import VocabularyOptions
 from recordmill.transforms.dataset.history import list_versions, newest_holders
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.steps.analysis import Analysis, Observation
 from recordmill.transforms.steps.token_files import read_tokens
 from recordmill.transforms.storage import storage
-from recordmill.transforms.text.counting import CountingRules, TokenCounts, is_masked, merge_counts, rank
+from recordmill.transforms.text.counting import CountingRules, TokenCounts, is_masked, merge_counts, rank, summed
 from recordmill.transforms.text.files import check_distinct, given_vocabulary, load_vocabulary, save_vocabulary
+from recordmill.transforms.text.training import commonest_words, train
 from recordmill.transforms.text.vocabulary import Vocabulary
 
 _loading = threading.Lock()
@@ -31,10 +32,11 @@ def analysis_name(vocabulary: str) -> str:
 
 
 def vocabulary_analyses(spec: Spec) -> list[Analysis]:
-    return [
-        CountedVocabulary(name, spec) if options.counted else GivenVocabulary(name, spec)
-        for name, options in spec.vocabularies.items()
-    ]
+    analyses: list[Analysis] = []
+    for name, options in spec.vocabularies.items():
+        kind = TrainedVocabulary if options.trained else CountedVocabulary if options.counted else GivenVocabulary
+        analyses.append(kind(name, spec))
+    return analyses
 
 
 def vocabulary_settings(options: VocabularyOptions) -> dict[str, Any]:
@@ -65,10 +67,9 @@ class _VocabularyAnalysis(Analysis):
         return vocabulary_settings(self.options)
 
     def extras(self) -> list[str]:
-        tokenizer = self.options.tokenizer
-        if isinstance(tokenizer, Pretrained):
-            return ["huggingface" if tokenizer.huggingface else "sentencepiece"]
-        return ["jieba"] if tokenizer == "jieba" else []
+        if self.options.library:
+            return [self.options.library]
+        return ["jieba"] if self.options.tokenizer == "jieba" else []
 
     @property
     def is_refitted(self) -> bool:
@@ -84,7 +85,9 @@ class GivenVocabulary(_VocabularyAnalysis):
         with located("vocabularies", vocabulary):
             check_distinct(options.tokens or [], "item")
             tokens = options.tokens if options.file is None else read_tokens(storage.resolve(folder, options.file))
-            self._given = given_vocabulary(options, folder, tokens, masked=is_masked(spec, vocabulary))
+            uses = [step.tokenize for step in spec.steps if step.tokenize and step.tokenize.vocabulary == vocabulary]
+            chats = any(use.chat for use in uses)
+            self._given = given_vocabulary(options, folder, tokens, masked=is_masked(spec, vocabulary), chats=chats)
 
     def finish(self, parts: Iterable[pa.Table]) -> Vocabulary:
         return self._given
@@ -102,7 +105,8 @@ class CountedVocabulary(_VocabularyAnalysis):
 
     def partial(self, batch: Batch, observation: Observation, earlier: TokenCounts | None) -> TokenCounts:
         counts = earlier or TokenCounts(self._rules)
-        counts.add(batch.column(observation.columns[0].text), whole=observation.settings)
+        for use in observation.columns:
+            counts.add(batch.column(use.text), whole=observation.settings)
         return counts
 
     def reduce(self, tables: Iterable[pa.Table]) -> pa.Table:
@@ -129,6 +133,19 @@ class CountedVocabulary(_VocabularyAnalysis):
         extending = copy.copy(self)
         extending._rules = replace(self._rules, parent=parent)
         return extending
+
+
+class TrainedVocabulary(CountedVocabulary):
+    """Counts words, and trains a SentencePiece model on the commonest."""
+
+    activity = "Counting words"
+
+    def reduce(self, tables: Iterable[pa.Table]) -> pa.Table:
+        return commonest_words(summed(tables), self._rules)
+
+    def finish(self, parts: Iterable[pa.Table]) -> Vocabulary:
+        with located("vocabularies", self.vocabulary):
+            return train(parts, self._rules)
 
 
 def ready_vocabulary(name: str, folder: str) -> Vocabulary:

@@ -29,6 +29,7 @@ from recordmill.transforms.text.vocabulary import Vocabulary
 
 _MOST_TOKENS, _MOST_BYTES = 1 << 20, 32 << 20
 """A worker hands on a vocabulary's counts when they pass either size."""
+_LONGEST_WORD = 64
 
 
 def is_masked(spec: Spec, name: str) -> bool:
@@ -68,7 +69,9 @@ class TokenCounts:
         while is_list(column.type):
             column = column.flatten()
         texts, valid, _ = as_texts(column, options)
-        if whole:
+        if options.trained:
+            tokens = _training_words(texts)
+        elif whole:
             tokens = Spans.of(texts) if valid is None else Spans.of(texts)[valid]
         else:
             tokens = split_texts(texts, str(options.tokenizer))[1]
@@ -85,12 +88,17 @@ class TokenCounts:
         return _as_table(self._table).append_column(KEY, number_array(hash_spans(self._table.spans)))
 
 
-def merge_counts(tables: Iterable[pa.Table], rules: CountingRules) -> pa.Table:
-    """Add up all the counts of some tokens, and keep those that could be in the vocabulary."""
+def summed(tables: Iterable[pa.Table]) -> pa.Table:
+    """Add up the counts of equal tokens."""
     merged = TokenTable()
     for table in tables:
         merged.add(Spans.of(canonical(table["token"])), numbers_of(canonical(table["count"]), np.int64))
-    counts = _as_table(merged)
+    return _as_table(merged)
+
+
+def merge_counts(tables: Iterable[pa.Table], rules: CountingRules) -> pa.Table:
+    """Add up all the counts of some tokens, and keep those that could be in the vocabulary."""
+    counts = summed(tables)
     # A parent's tokens stay in any case. Their counts are kept for the record.
     old = pc.is_in(counts["token"], rules.parent.tokens if rules.parent else pa.array(rules.reserved, STRING))
     return pa.concat_tables([counts.filter(old), _best(counts.filter(pc.invert(old)), rules, rules.options.size)])
@@ -110,7 +118,7 @@ def rank(tables: Iterable[pa.Table], rules: CountingRules) -> Vocabulary:
     known = pc.is_in(counts["token"], first)
     old, new = counts.filter(known), _best(counts.filter(pc.invert(known)), rules, room)
     alphabetical = (options.order or ("alphabetical" if options.tokenizer is None else "frequency")) == "alphabetical"
-    new = _sorted(new, *([] if alphabetical else [-new["count"].to_numpy()]))
+    new = sorted_counts(new, *([] if alphabetical else [-new["count"].to_numpy()]))
     first_counts = old["count"].take(pc.index_in(first, old["token"])).fill_null(0).to_numpy().copy()
     if options.tokenizer is not None:
         first_counts[:reserved] = 0
@@ -118,6 +126,16 @@ def rank(tables: Iterable[pa.Table], rules: CountingRules) -> Vocabulary:
     all_counts = np.concatenate([first_counts, new["count"]])
     masked = rules.masked and options.spelling("mask") in rules.reserved
     return Vocabulary.of(options, tokens, masked=masked, reserved=reserved, counts=all_counts)
+
+
+def _training_words(texts: pa.Array) -> Spans:
+    """Return the words of some texts. Text without spaces, such as Chinese, is cut short enough to train on."""
+    words = split_texts(texts, "whitespace")[1]
+    is_long = words.ends - words.starts > _LONGEST_WORD
+    if not is_long.any():
+        return words
+    cut = pc.replace_substring_regex(words[is_long].to_array(), f"(.{{{_LONGEST_WORD}}})", r"\1 ")
+    return split_texts(pa.concat_arrays([words[~is_long].to_array(), cut]), "whitespace")[1]
 
 
 def _as_table(table: TokenTable) -> pa.Table:
@@ -133,10 +151,10 @@ def _best(counts: pa.Table, rules: CountingRules, size: int | None) -> pa.Table:
     if size and size < len(weights):  # Only the counts that could make it need their tokens compared.
         least = max(least, np.partition(weights, -size)[-size])
     counts, weights = counts.filter(weights >= least), weights[weights >= least]
-    return counts if size is None or size >= len(counts) else _sorted(counts, -weights)[:size]
+    return counts if size is None or size >= len(counts) else sorted_counts(counts, -weights)[:size]
 
 
-def _sorted(counts: pa.Table, *keys: Indices) -> pa.Table:
+def sorted_counts(counts: pa.Table, *keys: Indices) -> pa.Table:
     """Sort by `keys`, and then by the tokens' bytes."""
     return counts.take(number_array(sort_order(*keys, *sort_keys(canonical(counts["token"])))))
 

@@ -13,36 +13,47 @@ from recordmill.schemas.manifest import VocabularyInfo
 from recordmill.schemas.vocabularies import Pretrained, VocabularyOptions
 from recordmill.transforms.kernels.arrays import STRING, canonical, joined_bytes, number_array
 from recordmill.transforms.storage import storage
-from recordmill.transforms.text.model_files import fetch_model, fetch_settings
+from recordmill.transforms.text.model_files import fetch_chat_template, fetch_model, fetch_settings
 from recordmill.transforms.text.pretrained import open_model
+from recordmill.transforms.text.special import named_tokens
 from recordmill.transforms.text.vocabulary import Vocabulary
+from recordmill.transforms.text.wordpiece import wordpiece_model
 
 FOLDER = "vocabularies"
+_OPTIONAL_SETTINGS = ("doubts", "unknown_is_nominal", "chat_template", "chat_tokens")
 
 
 def given_vocabulary(
-    options: VocabularyOptions, folder: str, tokens: list[str] | None, *, masked: bool = False
+    options: VocabularyOptions, folder: str, tokens: list[str] | None, *, masked: bool = False, chats: bool = False
 ) -> Vocabulary:
-    """Return the vocabulary of a pretrained tokenizer, whose path is relative to `folder`, or else of `tokens`."""
-    if isinstance(options.tokenizer, Pretrained):
-        content = fetch_model(options.tokenizer, folder)
-        model = open_model(options.tokenizer, content)
-        vocabulary = Vocabulary.of(options, pa.array(model.tokens(), STRING), model_file=content)
-        named = {role: vocabulary.require(role, "`special`") for role in options.special}
-        own = model.special(fetch_settings(options.tokenizer, folder))
-        if not masked:
-            own.ids.pop("mask", None)
-        vocabulary = replace(
-            vocabulary,
-            special=own.ids | named,
-            doubts={role: doubt for role, doubt in own.doubts.items() if role not in named},
-            unknown_is_nominal=own.unknown_is_nominal and "unknown" not in named,
-        )
-    else:
+    """Return the vocabulary of a pretrained tokenizer, whose path is relative to `folder`, or else of `tokens`.
+
+    It notes its mask token if its ids are to be `masked`, and its chat template if it is to read `chats`.
+    """
+    if not isinstance(options.tokenizer, Pretrained):
         vocabulary = Vocabulary.of(options, pa.array(tokens, STRING), masked=masked)
-    for role in options.special:
-        vocabulary.require(role, "`special`")
-    return vocabulary
+        for role in options.special:
+            vocabulary.require(role, "`special`")
+        return vocabulary
+    content = fetch_model(options.tokenizer, folder)
+    if options.is_wordpiece:
+        path = storage.resolve(folder, options.tokenizer.location)
+        content = wordpiece_model(_lines_of(content, path), options, path)
+    model = open_model(options, content)
+    vocabulary = Vocabulary.of(options, pa.array(model.tokens(), STRING), model_file=content)
+    named = {role: vocabulary.require(role, "`special`") for role in options.special}
+    settings = fetch_settings(options.tokenizer, folder)
+    own = model.special(settings)
+    if not masked:
+        own.ids.pop("mask", None)
+    return replace(
+        vocabulary,
+        special=own.ids | named,
+        doubts={role: doubt for role, doubt in own.doubts.items() if role not in named},
+        unknown_is_nominal=own.unknown_is_nominal and "unknown" not in named,
+        chat_template=fetch_chat_template(options.tokenizer, folder, settings) if chats else None,
+        chat_tokens=named_tokens(settings) if chats else {},
+    )
 
 
 def save_vocabulary(vocabulary: Vocabulary, version_folder: str, name: str) -> VocabularyInfo:
@@ -62,10 +73,7 @@ def save_vocabulary(vocabulary: Vocabulary, version_folder: str, name: str) -> V
         "reserved": vocabulary.reserved,
         "special": vocabulary.special,
     }
-    if vocabulary.doubts:
-        settings["doubts"] = vocabulary.doubts
-    if vocabulary.unknown_is_nominal:
-        settings["unknown_is_nominal"] = True
+    settings |= {name: value for name in _OPTIONAL_SETTINGS if (value := getattr(vocabulary, name))}
     storage.write_bytes(f"{stem}.json", json.dumps(settings, indent=2, ensure_ascii=False).encode() + b"\n")
     buckets = vocabulary.options.buckets
     return VocabularyInfo(
@@ -86,9 +94,8 @@ def load_vocabulary(version_folder: str, name: str) -> Vocabulary:
         special=settings["special"],
         reserved=settings["reserved"],
         counts=table["count"].to_numpy() if options.counted else None,
-        model_file=storage.read_bytes(f"{stem}.model") if isinstance(options.tokenizer, Pretrained) else None,
-        doubts=settings.get("doubts", {}),
-        unknown_is_nominal=settings.get("unknown_is_nominal", False),
+        model_file=storage.read_bytes(f"{stem}.model") if options.library else None,
+        **{name: settings[name] for name in _OPTIONAL_SETTINGS if name in settings},
     )
 
 
@@ -109,13 +116,17 @@ def _one_per_line(vocabulary: Vocabulary) -> pa.Array:
     return pc.replace_with_mask(tokens, pa.array(awkward), pa.array(stand_ins, STRING))
 
 
-def tokens_of_lines(content: bytes, path: str) -> list[str]:
-    """Return the tokens of a file with one on each line, in which a stand-in means its token."""
+def _lines_of(content: bytes, path: str) -> list[str]:
     try:
         text = content.decode("utf-8-sig").replace("\r\n", "\n").rstrip("\n")
     except UnicodeDecodeError as error:
         raise SpecError(f"{path}, line {error.object.count(10, 0, error.start) + 1}: not UTF-8 text") from None
-    lines = text.split("\n") if text else []
+    return text.split("\n") if text else []
+
+
+def tokens_of_lines(content: bytes, path: str) -> list[str]:
+    """Return the tokens of a file with one on each line, in which a stand-in means its token."""
+    lines = _lines_of(content, path)
     for index, line in enumerate(lines):
         if line.startswith(prefix := f'<id {index}: "') and line.endswith('">'):
             lines[index] = json.loads(line[len(prefix) - 1 : -1])

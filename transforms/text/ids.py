@@ -1,6 +1,7 @@
 """A column of text becomes ids here. The build and the loaders both call `to_ids`, so they cannot differ."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -33,7 +34,7 @@ from recordmill.transforms.rows.cells.convert import convert
 from recordmill.transforms.rows.faults import Fault, faults_at
 from recordmill.transforms.rows.notes import pack_token_counts
 from recordmill.transforms.runtime.watch import current_watch
-from recordmill.transforms.text.pretrained import encode_texts
+from recordmill.transforms.text.pretrained import Form, encode_texts
 from recordmill.transforms.text.splitters import prepare, split_texts
 from recordmill.transforms.text.table import UNKNOWN
 from recordmill.transforms.text.vocabulary import Vocabulary
@@ -51,6 +52,29 @@ class Encoded:
     keep: Mask
     """The rows that pass `min_length` and `max_unknown`."""
     faults: list[Fault]
+    lengths: pa.Array
+    """For each text, the number of its ids before the padding."""
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """These are the ids of each row's text, before truncation and special tokens."""
+
+    offsets: Indices
+    ids: Indices
+    unknown: Indices
+    """How many unknown tokens each text had."""
+    valid: Mask | None
+    faults: list[Fault]
+    has_nulls: bool = False
+    """Whether some ids stand for null tokens."""
+    marks: Indices | None = None
+    """For each id, a number that goes through truncation with it, or -1."""
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def lengths(self) -> Indices:
+        return np.diff(self.offsets)
 
 
 def to_ids(column: pa.Array, vocabulary: Vocabulary, options: IdOptions, *, whole: bool) -> Encoded:
@@ -64,9 +88,9 @@ def to_ids(column: pa.Array, vocabulary: Vocabulary, options: IdOptions, *, whol
         return _sequence_ids(column, vocabulary, options, whole=False)
     (offsets, items), valid = items_of(column), valid_of(column)
     inner = to_ids(items, vocabulary, options, whole=whole)
-    ids, token_counts = (list_array(offsets, part, valid) for part in (inner.ids, inner.token_counts))
+    ids, counts, lengths = (list_array(offsets, part, valid) for part in (inner.ids, inner.token_counts, inner.lengths))
     keep, faults = sums_of(~inner.keep, offsets) == 0, [fault.of_lists(offsets) for fault in inner.faults]
-    return Encoded(ids, token_counts, keep, faults)
+    return Encoded(ids, counts, keep, faults, lengths)
 
 
 def takes_whole_values(column: pa.Array, options: VocabularyOptions, whole: bool) -> bool:
@@ -104,45 +128,104 @@ def _value_ids(column: pa.Array, vocabulary: Vocabulary, options: IdOptions) -> 
         ids[unknown] = vocabulary.require("unknown", "`unknown`")
     present = ids >= 0
     token_counts = number_array(pack_token_counts(present.astype(np.int64), unknown.astype(np.int64)))
-    return Encoded(number_array(ids, None if present.all() else present), token_counts, np.ones_like(present), faults)
+    values = number_array(ids, None if present.all() else present)
+    return Encoded(values, token_counts, np.ones_like(present), faults, number_array(present.astype(np.int64)))
 
 
 def _sequence_ids(column: pa.Array, vocabulary: Vocabulary, options: IdOptions, *, whole: bool) -> Encoded:
-    tokens, filled, policy = None, None, vocabulary.unknown_policy
+    pieces = pieces_of(column, vocabulary, whole=whole)
+    lengths = pieces.lengths
+    truncated = options.max_length is not None and lengths > options.max_length - options.start - options.end
+    offsets, ids = _shape(pieces.offsets, pieces.ids, vocabulary, options)
+    lists = list_array(offsets, id_array(ids, has_nulls=pieces.has_nulls), pieces.valid)
+    token_counts = number_array(pack_token_counts(lengths, pieces.unknown, truncated), pieces.valid)
+    unpadded = number_array(np.minimum(lengths + options.start + options.end, np.diff(offsets)), pieces.valid)
+    return Encoded(lists, token_counts, passing([pieces], vocabulary, options), pieces.faults, unpadded)
+
+
+def pieces_of(column: pa.Array, vocabulary: Vocabulary, *, whole: bool, form: Form = "text") -> Pieces:
+    """Return the ids of each text or, if `whole`, of each list of tokens."""
     if whole:
         (offsets, items), valid = items_of(column), valid_of(column)
         texts, filled, faults = as_texts(items, vocabulary.options)
-        tokens, faults = Spans.of(texts), [fault.of_lists(offsets) for fault in faults]
-    else:
-        texts, valid, faults = as_texts(column, vocabulary.options)
-        if vocabulary.model:
-            offsets, ids = encode_texts(vocabulary.model, texts.to_pylist())
-            ids[ids == vocabulary.unknown_id] = UNKNOWN
-        else:
-            offsets, tokens = split_texts(texts, str(vocabulary.options.tokenizer))
-    if tokens is not None:
-        ids = _look_up(tokens, filled, vocabulary)
-        if policy == "characters":
-            offsets, ids = _spell_out(offsets, ids, tokens, vocabulary)
+        faults = [fault.of_lists(offsets) for fault in faults]
+        return _looked_up(offsets, Spans.of(texts), filled, vocabulary, valid, faults)
+    options = vocabulary.text_options
+    texts, valid, faults = as_texts(column, options)
+    if vocabulary.model is None:
+        return _looked_up(*split_texts(texts, str(options.tokenizer)), None, vocabulary, valid, faults)
+    offsets, ids = encode_texts(vocabulary.model, texts, form)
+    if options.special_in_text == "plain":
+        faults = [*faults, *(fault.of_lists(offsets) for fault in _control_faults(ids, vocabulary))]
+    return model_pieces(offsets, ids, vocabulary, valid, faults)
+
+
+def model_pieces(
+    offsets: Indices, ids: Indices, vocabulary: Vocabulary, valid: Mask | None, faults: list[Fault]
+) -> Pieces:
+    """Return the ids that a model gave, with the vocabulary's `unknown` setting applied."""
+    if vocabulary.unknown_id is not None:
+        ids[ids == vocabulary.unknown_id] = UNKNOWN
+    return _without_unknown(offsets, ids, None, vocabulary, valid, faults)
+
+
+def passing(texts: Sequence[Pieces], vocabulary: Vocabulary, options: IdOptions) -> Mask:
+    """Return the rows whose texts together pass `min_length` and `max_unknown`."""
+    lengths, unknown = sum(text.lengths for text in texts), sum(text.unknown for text in texts)
+    keep = np.greater_equal(lengths, options.min_length)
+    if options.max_unknown is not None:
+        seen = lengths + unknown if vocabulary.unknown_policy == "drop" else lengths
+        keep &= unknown / np.maximum(seen, 1) <= options.max_unknown
+    return keep
+
+
+def id_array(ids: Indices, *, has_nulls: bool) -> pa.Array:
+    return number_array(ids, ids != _ABSENT if has_nulls else None)
+
+
+def _looked_up(
+    offsets: Indices,
+    tokens: Spans,
+    filled: Mask | None,
+    vocabulary: Vocabulary,
+    valid: Mask | None,
+    faults: list[Fault],
+) -> Pieces:
+    ids = _look_up(tokens, filled, vocabulary)
+    if vocabulary.unknown_policy == "characters":
+        offsets, ids = _spell_out(offsets, ids, tokens, vocabulary)
+    pieces = _without_unknown(offsets, ids, tokens, vocabulary, valid, faults)
+    return pieces if filled is None else replace(pieces, has_nulls=True)
+
+
+def _without_unknown(
+    offsets: Indices,
+    ids: Indices,
+    tokens: Spans | None,
+    vocabulary: Vocabulary,
+    valid: Mask | None,
+    faults: list[Fault],
+) -> Pieces:
+    """Count the `UNKNOWN` ids, and replace, drop or reject them."""
+    policy, unknown = vocabulary.unknown_policy, empty(len(offsets) - 1)
     if policy == "reject":
         faults = [*faults, *(f.of_lists(offsets) for f in _unknown_faults(np.flatnonzero(ids == UNKNOWN), tokens))]
-    seen, unknown = np.diff(offsets), empty(len(offsets) - 1)
     stand_in = vocabulary.require("unknown", "`unknown`") if policy in ("token", "characters") else UNKNOWN
     _replace_unknown(ids, offsets, stand_in, unknown)
-    lengths = seen
     if policy == "buckets" and tokens is not None:
         strangers = np.flatnonzero(ids == UNKNOWN)
         ids[strangers] = _buckets(tokens[strangers], vocabulary)
     if policy == "drop":
-        lengths = seen - unknown
-        offsets, ids = offsets_from(lengths), ids[ids != UNKNOWN]
-    keep = lengths >= options.min_length
-    if options.max_unknown is not None:
-        keep &= unknown / np.maximum(seen, 1) <= options.max_unknown
-    truncated = options.max_length is not None and lengths > options.max_length - options.start - options.end
-    offsets, ids = _shape(offsets, ids, vocabulary, options)
-    lists = list_array(offsets, number_array(ids, None if filled is None else ids != _ABSENT), valid)
-    return Encoded(lists, number_array(pack_token_counts(lengths, unknown, truncated), valid), keep, faults)
+        offsets, ids = offsets_from(np.diff(offsets) - unknown), ids[ids != UNKNOWN]
+    return Pieces(offsets, ids, unknown, valid, faults)
+
+
+def _control_faults(ids: Indices, vocabulary: Vocabulary) -> list[Fault]:
+    def describe(index: int) -> str:
+        token = excerpt(vocabulary.tokens[ids[index]].as_py())
+        return f"the tokenizer reads {token} as its control token, even with `special_in_text: plain`"
+
+    return faults_at(np.flatnonzero(vocabulary.is_control[ids]), Reason.SPECIAL_TOKEN, describe)
 
 
 def _look_up(tokens: Spans, valid: Mask | None, vocabulary: Vocabulary) -> Indices:

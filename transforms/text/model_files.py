@@ -10,6 +10,7 @@ from recordmill.transforms.runtime.extras import require_extra
 from recordmill.transforms.storage import storage
 
 _TOKENIZER, _CONFIG, _TOKEN_MAP = "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"
+_CHAT_TEMPLATE = "chat_template.jinja"
 
 
 def own_files(options: Pretrained, folder: str) -> list[storage.FileInfo]:
@@ -17,7 +18,7 @@ def own_files(options: Pretrained, folder: str) -> list[storage.FileInfo]:
     model = _model_file(options, folder)
     if model is None:
         return []
-    settings = (_settings_path(model.path, name) for name in (_CONFIG, _TOKEN_MAP))
+    settings = (_settings_path(model.path, name) for name in (_CONFIG, _TOKEN_MAP, _CHAT_TEMPLATE))
     return [model, *filter(None, (storage.info(path) for path in settings if path))]
 
 
@@ -26,7 +27,7 @@ def fetch_model(options: Pretrained, folder: str) -> bytes:
         return storage.read_bytes(file.path)
     name = options.huggingface
     if name is None or name.endswith(".json"):
-        raise SpecError(f"there is no file {storage.resolve(folder, name or options.sentencepiece or '')}")
+        raise SpecError(f"there is no file {storage.resolve(folder, options.location)}")
     require_extra("huggingface", "the huggingface tokenizer")
     from huggingface_hub import hf_hub_download
 
@@ -41,18 +42,34 @@ def fetch_settings(options: Pretrained, folder: str) -> dict[str, Any]:
     """Return the settings that come with a Hugging Face tokenizer, merged as transformers merges them."""
     if options.huggingface is None:
         return {}
-    model = _model_file(options, folder)
-
-    def read(name: str) -> dict[str, Any]:
-        return _read_settings(_settings_path(model.path, name) if model else _download(str(options.huggingface), name))
-
-    config = read(_CONFIG)
+    config = _read_settings(_beside(options, folder, _CONFIG))
     # Before transformers listed the added tokens in the configuration, it kept the special ones in a file of their own.
-    return config if "added_tokens_decoder" in config else config | read(_TOKEN_MAP)
+    return config if "added_tokens_decoder" in config else config | _read_settings(_beside(options, folder, _TOKEN_MAP))
+
+
+def fetch_chat_template(options: Pretrained, folder: str, settings: dict[str, Any]) -> str | None:
+    """Return a model's chat template: its own file, or else the one in its `settings`, or their default one."""
+    path = options.huggingface and _beside(options, folder, _CHAT_TEMPLATE)
+    if path and (content := storage.read_if_present(path)) is not None:
+        try:
+            return content.decode()
+        except UnicodeDecodeError:
+            raise SpecError(f"{path} is not UTF-8 text") from None
+    template = settings.get("chat_template")
+    if isinstance(template, list):
+        named = (each for each in template if isinstance(each, dict) and each.get("name") == "default")
+        template = next(named, {}).get("template")
+    return template if isinstance(template, str) else None
+
+
+def _beside(options: Pretrained, folder: str, name: str) -> str | None:
+    """Return where a file that comes with a Hugging Face tokenizer would be, after fetching it if need be."""
+    model = _model_file(options, folder)
+    return _settings_path(model.path, name) if model else _download(options.location, name)
 
 
 def _model_file(options: Pretrained, folder: str) -> storage.FileInfo | None:
-    path = storage.resolve(folder, options.huggingface or options.sentencepiece or "")
+    path = storage.resolve(folder, options.location)
     return storage.info(path) or (storage.info(storage.join(path, _TOKENIZER)) if options.huggingface else None)
 
 

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from recordmill.schemas.errors import SpecError
 from recordmill.schemas.vocabularies import Role
 
 _USUAL_SPELLINGS: dict[Role, tuple[str, ...]] = {
@@ -36,6 +37,44 @@ class SpecialIds:
     """Whether the unknown token is one with another job, which the model never gives for unknown text."""
 
 
+@dataclass(frozen=True)
+class PairTemplate:
+    """A pair has these tokens before, between and after its two texts. Each is an id with its type id."""
+
+    start: list[tuple[int, int]]
+    middle: list[tuple[int, int]]
+    end: list[tuple[int, int]]
+    text_types: tuple[int, int] = (0, 1)
+
+
+def pair_template(processor: Mapping[str, Any] | None) -> PairTemplate | None:
+    """Return how a post-processor joins two texts, or None if it does not say."""
+    match processor:
+        case {"type": "RobertaProcessing", "cls": [_, start], "sep": [_, end]}:
+            return PairTemplate([(start, 0)], [(end, 0), (end, 0)], [(end, 0)], (0, 0))
+        case {"cls": [_, start], "sep": [_, end]}:
+            return PairTemplate([(start, 0)], [(end, 0)], [(end, 1)])
+        case {"pair": pieces, "special_tokens": definitions}:
+            return _spelled_out(pieces, definitions)
+        case {"processors": processors}:
+            return next(filter(None, map(pair_template, processors)), None)
+    return None
+
+
+def _spelled_out(pieces: list[Any], definitions: Mapping[str, Any]) -> PairTemplate:
+    texts = [piece["Sequence"] for piece in pieces if "Sequence" in piece]
+    if [text["id"] for text in texts] != ["A", "B"]:
+        raise SpecError("the tokenizer's template for a pair does not have the first text and then the second")
+    gaps: list[list[tuple[int, int]]] = [[]]
+    for piece in pieces:
+        if token := piece.get("SpecialToken"):
+            gaps[-1] += [(index, token["type_id"]) for index in definitions[token["id"]]["ids"]]
+        else:
+            gaps.append([])
+    start, middle, end = gaps
+    return PairTemplate(start, middle, end, (texts[0]["type_id"], texts[1]["type_id"]))
+
+
 def special_ids(description: Mapping[str, Any], settings: Mapping[str, Any], tokens: list[str]) -> SpecialIds:
     """Return the special ids, given the contents of `tokenizer.json` and of the settings beside it."""
     id_of = {token: index for index, token in enumerate(tokens)}
@@ -59,6 +98,16 @@ def special_ids(description: Mapping[str, Any], settings: Mapping[str, Any], tok
     if "unknown" in found.ids and not stated["unknown"]:
         found.unknown_is_nominal = tokens[found.ids["unknown"]] not in _USUAL_SPELLINGS["unknown"]
     return found
+
+
+def named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
+    """Return the tokens that the settings name, such as `bos_token`. A chat template has them as variables."""
+    named = {key: _content(value) for key, value in settings.items() if key.endswith("_token")}
+    return {key: token for key, token in named.items() if token is not None}
+
+
+def setting_names(role: Role) -> tuple[str, ...]:
+    return _SETTINGS.get(role, ())
 
 
 def _content(setting: Any) -> str | None:

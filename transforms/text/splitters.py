@@ -18,8 +18,8 @@ from recordmill.transforms.runtime.offload import offload
 
 _SPACE, _WORD, _SINGLE, _MARK = range(4)
 """What a character does: parts tokens, forms words, stands alone, or continues a word and else stands alone."""
-_SPACES = [*range(9, 14), *range(28, 33), 0x85, 0xA0, 0x1680, *range(0x2000, 0x200B)]
-_SPACES += [0x2028, 0x2029, 0x202F, 0x205F, 0x3000]
+SPACES = [*range(9, 14), *range(28, 33), 0x85, 0xA0, 0x1680, *range(0x2000, 0x200B)]
+SPACES += [0x2028, 0x2029, 0x202F, 0x205F, 0x3000]
 _CODE_POINTS = 0x40000
 """Characters from here on, of which none is a letter or a space, share the class of the last one below."""
 
@@ -67,7 +67,7 @@ def _classes(tokenizer: str) -> NDArray[np.uint8]:
         characters = pa.array(points.view("U1"))
         classes[mask_of(pc.match_substring_regex(characters, r"[\pL\pN_]"))] = _WORD
         classes[mask_of(pc.match_substring_regex(characters, r"\pM"))] = _MARK
-    classes[_SPACES] = _SPACE
+    classes[SPACES] = _SPACE
     return classes
 
 

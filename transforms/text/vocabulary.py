@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from recordmill.schemas.errors import SpecError
-from recordmill.schemas.vocabularies import Pretrained, Role, UnknownBuckets, VocabularyOptions
-from recordmill.transforms.kernels.arrays import STRING, Indices, Mask, mask_of
+from recordmill.schemas.vocabularies import Role, UnknownBuckets, VocabularyOptions
+from recordmill.transforms.kernels.arrays import BINARY, STRING, Indices, Mask, mask_of
 from recordmill.transforms.kernels.spans import Spans
 from recordmill.transforms.text.pretrained import Model, open_model
 from recordmill.transforms.text.table import TokenTable
@@ -33,6 +34,9 @@ class Vocabulary:
     """For a pretrained tokenizer: why the id of a special token may not be the one that is meant."""
     unknown_is_nominal: bool = False
     """Whether the model only calls a token such as <|endoftext|> its unknown one. In a text, that token is known."""
+    chat_template: str | None = None
+    chat_tokens: dict[str, str] = field(default_factory=dict)
+    """The tokens that the model's settings name for its chat template, such as `bos_token`."""
 
     @classmethod
     def of(cls, options: VocabularyOptions, tokens: pa.Array, *, masked: bool = False, **others: Any) -> "Vocabulary":
@@ -75,8 +79,24 @@ class Vocabulary:
 
     @functools.cached_property
     def model(self) -> Model | None:
-        tokenizer = self.options.tokenizer
-        return open_model(tokenizer, self.model_file) if isinstance(tokenizer, Pretrained) and self.model_file else None
+        return open_model(self.options, self.model_file) if self.model_file else None
+
+    @functools.cached_property
+    def text_options(self) -> VocabularyOptions:
+        """Return the options that prepare a text. WordPiece lowers it itself, once it has found the special tokens."""
+        return self.options.model_copy(update={"lowercase": False}) if self.options.is_wordpiece else self.options
+
+    @functools.cached_property
+    def token_bytes(self) -> pa.Array:
+        """Return the bytes that each token usually stands for."""
+        return pa.array(self.model.token_bytes(), BINARY) if self.model else self.tokens.cast(BINARY)
+
+    @functools.cached_property
+    def is_control(self) -> Mask:
+        """Return for each id whether it is one of a model's special tokens, other than the one for unknown text."""
+        found = np.zeros(len(self), np.bool_)
+        found[[index for index in (self.model.control_ids() if self.model else ()) if index != self.unknown_id]] = True
+        return found
 
     @functools.cached_property
     def all_special_ids(self) -> Indices:
@@ -104,6 +124,8 @@ class Vocabulary:
         spelled[list(self.special.values())] = False
         if self.options.tokenizer is not None:
             spelled[: self.reserved] = False
+        if self.options.special_in_text == "plain":
+            spelled[self.is_control] = False
         ids = np.flatnonzero(spelled)
         return TokenTable(Spans.of(self.tokens)[ids], ids)
 
@@ -112,6 +134,14 @@ class Vocabulary:
         """Return the ids of the tokens that a line of text cannot hold."""
         is_empty = pc.equal(pc.binary_length(self.tokens), 0)
         return np.flatnonzero(mask_of(pc.or_(is_empty, pc.match_substring_regex(self.tokens, _NOT_IN_A_LINE))))
+
+    @functools.cached_property
+    def lacks_lowercase(self) -> bool:
+        """Return whether the vocab.txt is that of an uncased model, but the spec does not lower the text for it."""
+        if not self.options.is_wordpiece or self.options.lowercase:
+            return False
+        lower, upper = (mask_of(pc.match_substring_regex(self.tokens, first)).any() for first in ("^[a-z]", "^[A-Z]"))
+        return bool(lower and not upper)
 
     def require(self, role: Role, purpose: str) -> int:
         if role == "mask" and role not in self.special and self.model and role in (own := self.model.special({}).ids):
@@ -124,14 +154,28 @@ class Vocabulary:
             )
         return self.special[role]
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """Return the text of the ids up to the end token, without padding and the start token."""
+    def decode(self, ids: Sequence[int], *, whole: bool = False) -> str:
+        """Return the text of the ids up to the end token, without padding and the start token.
+
+        If `whole`, every token is shown but the padding at the end.
+        """
         start, end, pad = (self.special.get(role) for role in ("start", "end", "pad"))
         body = [int(index) for index in ids if index >= 0]
-        body = body[1:] if body[:1] == [start] else body
-        body = [index for index in (body[: body.index(end)] if end in body else body) if index not in (pad, start)]
+        if whole:
+            # Where the end token also pads, the first of the run may be meant.
+            while body[-1:] == [pad] and (pad != end or body[-2:] == [pad, pad]):
+                body.pop()
+        else:
+            body = body[1:] if body[:1] == [start] else body
+            body = body[: body.index(end)] if end in body else body
+            body = [index for index in body if index not in (pad, start)]
         if outside := [index for index in body if index >= self.id_count]:
             raise ValueError(f"id {outside[0]} is outside the vocabulary, which has {self.id_count} tokens")
+        if self.model and whole and self.options.library == "sentencepiece":
+            # SentencePiece itself leaves its control tokens out.
+            runs = [(hidden, list(run)) for hidden, run in groupby(body, self.is_control.__getitem__)]
+            texts = [self.tokens.take(run).to_pylist() if hidden else [self.model.decode(run)] for hidden, run in runs]
+            return " ".join(chain.from_iterable(texts))
         if self.model:
             return self.model.decode(body)
         joiner = "" if self.options.tokenizer in ("characters", "jieba") else " "

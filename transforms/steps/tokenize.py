@@ -1,0 +1,109 @@
+"""This is the `tokenize` step."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Self
+
+import numpy as np
+
+from recordmill.schemas import id_steps
+from recordmill.schemas.errors import Location, SpecError
+from recordmill.schemas.spec import Spec
+from recordmill.transforms.accounting.counts import Count
+from recordmill.transforms.kernels.arrays import Indices, Mask
+from recordmill.transforms.read.columns import ColumnUse
+from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.rows.fan_out import FanOut
+from recordmill.transforms.rows.shared import unshared_sizes
+from recordmill.transforms.steps.lineage import KnownColumns, Lineage
+from recordmill.transforms.steps.step import Context, IdsOf, RowEffect, Step
+from recordmill.transforms.steps.to_ids import ToIds
+from recordmill.transforms.text.sequences import Made, Sequences
+
+_TEMPLATE_BYTES = 8 << 10
+"""What a chat counts for besides its messages when batches are cut, since a template may add much text."""
+
+
+class Tokenize(ToIds):
+    """Adds pairs, words, chats, windows and further columns to what `ToIds` does."""
+
+    _filters_by_loss = True
+
+    def __init__(self, options: id_steps.Tokenize, at: Location, spec: Spec) -> None:
+        super().__init__(options, at, spec)
+        self.writes = tuple(options.outputs)
+        if options.labels:
+            self.reads = (*self.reads, ColumnUse.column(options.labels.from_, *at, "labels", "from"))
+        if options.every:
+            self.effect = RowEffect.MORE
+        elif options.loss_mask is not None:
+            self.effect = RowEffect.FEWER
+        if options.is_pair or options.text_options:
+            self._keeps_lists = False
+        if options.chat:
+            self.extras = ("chat",)
+            if spec.vocabularies[options.vocabulary].library != "huggingface":
+                raise SpecError(
+                    "`chat` needs a `huggingface` or `wordpiece` tokenizer, which finds the template's special tokens",
+                    (*at, "chat"),
+                )
+
+    def traced(self, columns: KnownColumns) -> Self:
+        labels = self.options.labels
+        read = columns.get(labels.from_) if labels else None
+        super().traced(columns)
+        if labels:
+            vocabulary = (read or Lineage()).vocabulary
+            columns[labels.to] = replace(columns[labels.to], vocabulary=vocabulary, fill=labels.other)
+        return self
+
+    def ids_of(self) -> IdsOf | None:
+        """The ids of a pair, a window or a chat cannot be traded for the values of one column."""
+        options = self.options
+        return None if options.is_pair or options.every or options.chat else super().ids_of()
+
+    def stand_in(self) -> Step | None:
+        return super().stand_in() if self.ids_of() and len(self.writes) == 1 else None
+
+    def for_serving(self, code_path: str | None) -> ToIds:
+        return super().for_serving(code_path).replaced(_filters_by_loss=False)
+
+    def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
+        return super().apply(batch, context) if self.options.is_plain else self._sequences(batch, context)
+
+    def _sequences(self, batch: Batch, context: Context) -> Iterator[Batch]:
+        options, vocabulary = self.options, context.artifacts[self.artifacts[0]]
+        for piece in batch.slices(self._weights(batch)):
+            sequences = Sequences({use.text: piece.column(use.text) for use in self.reads}, vocabulary, options)
+            sound = context.counter.screen(self.stage, piece, sequences.faults)
+            context.counter.count(self.stage, Count.FILTERED, (sound & ~sequences.keep).sum())
+            if context.makes_records:
+                context.counter.counts.warnings.update(f"{self.stage.name}: {each}" for each in sequences.warnings)
+            rows, keep = self._with_statistics(piece, sequences.token_counts, context), sound & sequences.keep
+            if options.every:
+                yield from self._windows(rows, sequences, keep, context)
+            else:
+                yield self._finished(rows, sequences.made(), keep, context)
+
+    def _weights(self, batch: Batch) -> Indices:
+        """Return about how large each row becomes, as far as that may be many times its text."""
+        options = self.options
+        weights = np.full(len(batch), 8 * len(self.writes) * options.max_length if options.pad else 0)
+        if options.chat:
+            weights += unshared_sizes(batch.column(options.from_)) * len(self.writes) + _TEMPLATE_BYTES
+        return weights
+
+    def _windows(self, batch: Batch, sequences: Sequences, keep: Mask, context: Context) -> Iterator[Batch]:
+        counts = sequences.windows * keep
+        context.counter.count(self.stage, Count.ADDED, counts.sum() - keep.sum())
+        fan_out = FanOut(batch, counts, batch.select(self.keep).columns.keys() - set(self.writes))
+        sizes = sequences.longest_windows * 8 * len(self.writes)
+        for parents, order in fan_out.pieces(sizes):
+            children, made = fan_out.children(parents, order), sequences.made(parents, order)
+            yield self._finished(children, made, np.ones(len(children), np.bool_), context)
+
+    def _finished(self, batch: Batch, made: Made, keep: Mask, context: Context) -> Batch:
+        if self._filters_by_loss:
+            context.counter.count(self.stage, Count.FILTERED, (keep & ~made.has_loss).sum())
+            keep = keep & made.has_loss
+        return self._with_lengths(batch.with_columns(made.columns), made.lengths).select(self.keep).filter(keep)

@@ -1,0 +1,1 @@
+"""Chats: their templates, the places of the assistant's turns, and their ids."""
