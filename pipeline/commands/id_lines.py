@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from recordmill.loaders.tokenizer import FeatureIds
 from recordmill.schemas.base import format_size
-from recordmill.schemas.errors import InputError, printable
+from recordmill.schemas.errors import InputError, SpecError, printable
 from recordmill.schemas.output import Limits
 from recordmill.schemas.reasons import Reason
 from recordmill.transforms.kernels.arrays import (
@@ -32,15 +32,21 @@ from recordmill.transforms.text.splitters import split_texts
 from recordmill.transforms.text.vocabulary import Vocabulary
 
 _BLOCK_BYTES = 1 << 20
+_PAIR = r"^(?P<first>[^\t]*)\t?(?P<second>.*)$"
 _BRACKETS_AND_COMMAS = bytes.maketrans(b"[],", b"   ")
 
 
 def encode_lines(ids: FeatureIds, source: BinaryIO, target: BinaryIO) -> None:
+    if ids.text.chat or ids.text.every:
+        raise SpecError("a line can hold neither a chat nor several windows; `Dataset.tokenizer` encodes those")
+
+    def tokens_of(texts: pa.Array) -> pa.Array:
+        offsets, tokens = split_texts(texts, "whitespace")
+        return list_array(offsets, tokens.to_array())
+
     def encode(texts: pa.Array) -> Converted:
-        if ids.takes_tokens:
-            offsets, tokens = split_texts(texts, "whitespace")
-            texts = list_array(offsets, tokens.to_array())
-        encoded = ids.encode(texts)
+        sides = pc.extract_regex(texts, _PAIR).flatten() if ids.is_pair else [texts]
+        encoded = ids.encode(*(map(tokens_of, sides) if ids.takes_tokens else sides))
         if is_list(encoded.ids.type):
             return _joined(encoded.ids.cast(pa.large_list(STRING)), " "), encoded.faults
         return encoded.ids.cast(STRING).fill_null(""), encoded.faults

@@ -37,8 +37,11 @@ class History:
 
     def ids_step(self, column: Column) -> int | None:
         """Return the index of the step whose ids a column holds, just as that step wrote them."""
-        index = self.last_change(self.through_copies(column))
-        return index if index is not None and self.steps[index].ids_of() else None
+        column = self.through_copies(column)
+        index = self.last_change(column)
+        if index is None or not self.steps[index].ids_of():
+            return None
+        return index if column.name == self.steps[index].writes[0] else None  # Masks and labels come after the ids.
 
     def origin(self, column: Column) -> tuple[str, int | None]:
         """Return something that is equal for a column, its copies and its ids."""

@@ -20,6 +20,7 @@ from recordmill.transforms.steps.resample.step import Resample
 from recordmill.transforms.steps.sql.steps import Derive, Filter, Require
 from recordmill.transforms.steps.step import Step
 from recordmill.transforms.steps.to_ids import ToIds
+from recordmill.transforms.steps.tokenize import Tokenize
 from recordmill.transforms.steps.window import Window
 
 _STEPS: dict[str, type[Step]] = {
@@ -27,7 +28,7 @@ _STEPS: dict[str, type[Step]] = {
     "filter": Filter,
     "require": Require,
     "explode": Explode,
-    "tokenize": ToIds,
+    "tokenize": Tokenize,
     "lookup": ToIds,
     "group": Group,
     "join": Join,
