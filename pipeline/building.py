@@ -24,10 +24,7 @@ from recordmill.transforms.runtime.warnings import log_warnings
 from recordmill.transforms.storage import storage
 
 if TYPE_CHECKING:
-    import apache_beam as beam
-
-    from recordmill.transforms.incremental.jobs import IncrementalPlan
-    from recordmill.transforms.plan.plan import Plan
+    from recordmill.pipeline.job import BuildJob
 
 _STARTING_AGAIN = "The input has types that its head did not show. Reading all of it for them, and starting again ..."
 
@@ -46,25 +43,6 @@ class BuildResult:
     @property
     def version(self) -> str:
         return self.path.rpartition("/")[2]
-
-
-@dataclass(frozen=True)
-class _Job:
-    plan: "Plan"
-    parts: "IncrementalPlan | None"
-    destination: Destination
-    fingerprint: str
-
-    def graph(self, scratch: str | None = None, threads: int | None = None) -> "beam.PTransform":
-        from recordmill.transforms.exchange.spool import Spool
-        from recordmill.transforms.graph.convert import ConvertSource
-
-        if self.parts is None:
-            return ConvertSource(self.plan, self.destination, self.fingerprint, Spool(scratch))
-        from recordmill.transforms.graph.incremental import ConvertParts
-
-        parts = replace(self.parts, plan=replace(self.parts.plan, inputs=self.plan.inputs))
-        return ConvertParts(parts, self.destination, self.fingerprint, Spool(scratch), threads)
 
 
 def build(
@@ -118,35 +96,25 @@ def build(
                     submit_nothing(flags)
                 log_warnings(inputs.doubts)  # A new file may have sorted before the window.
                 return BuildResult("unchanged", folder, current)
-        from recordmill.transforms.dataset.comparison import check_schema
-        from recordmill.transforms.incremental.jobs import plan_parts
-        from recordmill.transforms.plan.plan import make_plan
-        from recordmill.transforms.read.widening import EVERYTHING, HEAD
+        from recordmill.pipeline.job import plan_job
 
         if flags.given:
             check_with_beam(flags)
         with explained(spec, inputs.names):
-            for reach in (HEAD, EVERYTHING):
-                plan = make_plan(spec, inputs, limit, reach=reach).following(destination)
-                if current:
-                    check_schema(spec, plan.features, current)
-                if reach is HEAD:
-                    log_warnings(plan.certain_warnings)
-                # A limit counts rows across all the parts, so such a trial is built in one piece.
-                parts = plan_parts(plan, destination, force=force) if spec.output.incremental and not limit else None
-                try:
-                    job = _Job(plan, parts, destination, mark)
-                    result = _run(job, flags, workers=workers, wait=wait, progress=progress)
-                    break
-                except TypesChanged:
-                    if reach is EVERYTHING:
-                        raise
+            job = plan_job(spec, inputs, destination, mark, limit, force=force, reads_everything=False)
+            log_warnings(job.plan.certain_warnings)
+            try:
+                result = _run(job, flags, workers=workers, wait=wait, progress=progress)
+            except TypesChanged:
+                job.discard_parts()
                 interrupts.allow()  # Clearing up after the first try held them.
                 if progress:
                     print(_STARTING_AGAIN, file=sys.stderr, flush=True)
                 destination = replace(destination, version=Destination.new(dataset, force=True).version)
+                job = plan_job(spec, inputs, destination, mark, limit, force=force, reads_everything=True)
+                result = _run(job, flags, workers=workers, wait=wait, progress=progress)
     if result.manifest:
-        log_warnings(warning for warning in result.manifest.warnings if warning not in plan.certain_warnings)
+        log_warnings(warning for warning in result.manifest.warnings if warning not in job.plan.certain_warnings)
     return result
 
 
@@ -163,14 +131,14 @@ def _check_arguments(flags: Flags, workers: int | None, limit: int | None, wait:
     return workers or int(direct) or None
 
 
-def _run(job: _Job, flags: Flags, *, workers: int | None, wait: bool, progress: bool) -> BuildResult:
+def _run(job: "BuildJob", flags: Flags, *, workers: int | None, wait: bool, progress: bool) -> BuildResult:
     if flags.runner != LOCAL:
         return _build_remotely(job, flags, wait=wait, progress=progress)
     _build_locally(job, flags, workers=workers, progress=progress)
     return BuildResult("published", job.destination.folder, versions.read_manifest(job.destination.folder))
 
 
-def _build_locally(job: _Job, flags: Flags, *, workers: int | None, progress: bool) -> None:
+def _build_locally(job: "BuildJob", flags: Flags, *, workers: int | None, progress: bool) -> None:
     plan, destination = job.plan, job.destination
     with attempt(destination, plan.inputs.watched, here=True), _scratch(destination) as scratch:
         import_beam_for_local_run()
@@ -191,7 +159,7 @@ def _scratch(destination: Destination) -> Iterator[str]:
         yield storage.join(destination.folder, versions.WORK)
 
 
-def _build_remotely(job: _Job, flags: Flags, *, wait: bool, progress: bool) -> BuildResult:
+def _build_remotely(job: "BuildJob", flags: Flags, *, wait: bool, progress: bool) -> BuildResult:
     from recordmill.pipeline.runners import remote
 
     plan, destination = job.plan, job.destination

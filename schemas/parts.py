@@ -44,4 +44,6 @@ class PassRecord(Stored):
 class PartIndex(Stored):
     recipe: dict[str, str] = Field(default_factory=dict)
     """What all the keys have in common, each piece under the words that a message uses for it."""
+    widened_by: list[str] = Field(default_factory=list)
+    """The files that have types which the head of the input does not show. Only they are read again for the types."""
     records: list[PassRecord] = Field(default_factory=list)

@@ -7,7 +7,7 @@ from recordmill.schemas.base import format_size
 from recordmill.schemas.errors import SpecError
 from recordmill.schemas.manifest import Manifest, PartInfo
 from recordmill.schemas.parts import PartIndex, PassRecord
-from recordmill.transforms.dataset.finished_parts import finished_records, read_index
+from recordmill.transforms.dataset.finished_parts import finished_records
 from recordmill.transforms.dataset.history import list_versions
 from recordmill.transforms.dataset.versions import Destination
 from recordmill.transforms.incremental.parts import FIRST_JOINED, SourcePart, digest_of, divide, numbered_part
@@ -15,6 +15,7 @@ from recordmill.transforms.incremental.recipe import pass_digest, recipe_of
 from recordmill.transforms.plan.passes import Pass
 from recordmill.transforms.plan.plan import Plan
 from recordmill.transforms.read.tasks import ReadTasks, expected_bytes
+from recordmill.transforms.read.widening import Reach
 from recordmill.transforms.steps.step import Branch, Step
 from recordmill.transforms.storage import storage
 
@@ -52,6 +53,7 @@ class PartListing:
     old_recipe: dict[str, str]
     """The current version's."""
     forced: bool
+    widened_by: list[str]
 
 
 @dataclass(frozen=True)
@@ -64,8 +66,11 @@ class IncrementalPlan:
     listing: PartListing
 
 
-def plan_parts(plan: Plan, destination: Destination, *, force: bool) -> IncrementalPlan:
-    """Divide a plan's input into parts, and find what earlier builds made of them. With `force`, nothing is sought."""
+def plan_parts(plan: Plan, destination: Destination, index: PartIndex, reach: Reach, *, force: bool) -> IncrementalPlan:
+    """Divide a plan's input into parts, and find what earlier builds made of them. With `force`, nothing is sought.
+
+    `index` is that of the current version, and `reach` what the plan was made with.
+    """
     parts = divide(plan.inputs.files, plan.spec)
     joined = numbered_part("the joined sources", plan.inputs.all_files[len(plan.inputs.files) :], FIRST_JOINED)
     plan = replace(plan, passes=tuple(_for_parts(each, joined) for each in plan.passes))
@@ -75,7 +80,6 @@ def plan_parts(plan: Plan, destination: Destination, *, force: bool) -> Incremen
     for planned in plan.passes:
         common = digest_of([recipe, pass_digest(planned)])
         keys.append([digest_of([common, part.digest]) for _, part in ranked])
-    index = read_index(destination.parent_folder) if current else PartIndex()
     candidates: dict[str, list[Result]] = {}
     for result in [] if force else _earlier_results(destination, index, {key for each in keys for key in each}):
         candidates.setdefault(result.record.key, []).append(result)
@@ -89,7 +93,8 @@ def plan_parts(plan: Plan, destination: Destination, *, force: bool) -> Incremen
         jobs.append(sorted(made, key=lambda job: (bool(job.candidates), -job.part.size)))
     names = {part.name for part in parts}
     removed = [old.name for old in (current and current.parts) or () if old.name not in names]
-    return IncrementalPlan(plan, joined, jobs, PartListing(infos, removed, recipe, index.recipe, force))
+    listing = PartListing(infos, removed, recipe, index.recipe, force, sorted(reach.widened_by or ()))
+    return IncrementalPlan(plan, joined, jobs, listing)
 
 
 def _for_parts(planned: Pass, joined: SourcePart) -> Pass:

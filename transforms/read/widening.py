@@ -34,6 +34,10 @@ class Reach:
     """This many bytes of each split's files are read in any case."""
     sample: bool = False
     """Whether only a sample will be run, so that no column is worth a long search."""
+    files: frozenset[str] = frozenset()
+    """The paths of files that are read whole in any case, since they widened the types of an earlier build."""
+    widened_by: set[str] | None = None
+    """If given, the path of each file that is read whole and widens a type is added to it."""
 
 
 HEAD, EVERYTHING = Reach(), Reach(math.inf)
@@ -79,7 +83,8 @@ def widened_types(
 
     settled: set[int] = set()
     for file in files:
-        if file.split in settled or has_enough(file.split):
+        is_named = file.path in reach.files
+        if not is_named and (file.split in settled or has_enough(file.split)):
             settled.add(file.split)
             continue
         for found in reader.widen(file, read_plan):
@@ -88,7 +93,9 @@ def widened_types(
             sizes[file.split] += found.size
             past_limit += found.size if limit is not None and rows >= limit else 0
             rows += found.rows
-            if has_enough(file.split):
+            if found.types and reach.widened_by is not None and (is_named or reach.size == math.inf):
+                reach.widened_by.add(file.path)
+            if not is_named and has_enough(file.split):
                 break
     return changed
 

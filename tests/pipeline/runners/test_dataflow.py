@@ -302,5 +302,8 @@ def test_the_wheel_is_valid_and_pins_what_the_spec_needs(tmp_path):
 
 
 def test_the_staged_graph_reuses_and_adopts_parts(gcs, dataflow, tmp_path):
-    dataflow.work = work
-    check_nights(gcs, lambda spec, output: build(spec, output, beam_args=dataflow.flags), tmp_path / "local")
+    def run_a_job(spec, output):
+        dataflow.work, dataflow.state = work, "JOB_STATE_RUNNING"
+        return build(spec, output, beam_args=dataflow.flags)
+
+    check_nights(gcs, run_a_job, tmp_path / "local")

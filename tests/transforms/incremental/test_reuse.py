@@ -11,6 +11,7 @@ import pytest
 
 from recordmill.pipeline import build
 from recordmill.schemas import CheckError, InputError, SpecError
+from recordmill.transforms.dataset.history import list_versions
 from recordmill.transforms.runtime.pickles import load_summary
 from support import days as support
 from support.builds import Built
@@ -217,7 +218,8 @@ def test_a_part_depends_on_its_own_media_and_on_the_form_of_the_first(days):
 
 def test_an_inferred_type_counts_as_a_fitted_value_but_an_unused_column_does_not(days):
     source = {"format": "jsonl", "path": "days/*.jsonl", "last": {"files": 2}}
-    days.define(source=source, vocabularies={}, steps=[{"derive": {"s": "x::VARCHAR"}}], features={"s": "string"})
+    spec = {"vocabularies": {}, "steps": [{"derive": {"s": "x::VARCHAR"}}], "features": {"s": "string"}}
+    days.define(source=source, **spec)
     days.write("days/1.jsonl", '{"x": 1, "unused": 1}\n')
     days.write("days/2.jsonl", '{"other": "a", "x": 2}\n')
     days.build()
@@ -227,6 +229,11 @@ def test_an_inferred_type_counts_as_a_fitted_value_but_an_unused_column_does_not
     (warning,) = days.build_and_compare().warnings
     assert "the type of the column x, which is inferred from the data, went from int64 to double" in warning
     assert days.built.column("s") == [[b"3.0"], [b"4.5"]]
+    days.define(**spec | {"source": source | {"last": {"files": 3}}})
+    days.write("days/5.jsonl", '{"x": 5}\n')
+    assert days.converted() == ["5.jsonl"]
+    assert days.read == ["5.jsonl"]
+    assert {version.state for version in list_versions(str(days.out))} == {"current", "published"}
 
 
 def test_several_sources_and_archives(days):

@@ -1,0 +1,67 @@
+"""A build that has work to do is planned here, as a whole or by its parts, and given its graph."""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from recordmill.schemas.parts import PartIndex
+from recordmill.schemas.spec import Spec
+from recordmill.transforms.dataset.comparison import check_schema
+from recordmill.transforms.dataset.finished_parts import FINISHED, read_index
+from recordmill.transforms.dataset.versions import Destination
+from recordmill.transforms.exchange.spool import Spool
+from recordmill.transforms.incremental.jobs import IncrementalPlan, plan_parts
+from recordmill.transforms.plan.inputs import Inputs
+from recordmill.transforms.plan.plan import Plan, make_plan
+from recordmill.transforms.read.widening import EVERYTHING, HEAD
+from recordmill.transforms.storage import storage
+
+if TYPE_CHECKING:
+    import apache_beam as beam
+
+
+@dataclass(frozen=True)
+class BuildJob:
+    plan: Plan
+    parts: IncrementalPlan | None
+    destination: Destination
+    fingerprint: str
+
+    def graph(self, scratch: str | None = None, threads: int | None = None) -> "beam.PTransform":
+        """Return the graph. This imports Beam, which the caller may first prepare for its runner."""
+        from recordmill.transforms.graph.convert import ConvertSource
+        from recordmill.transforms.graph.incremental import ConvertParts
+
+        if self.parts is None:
+            return ConvertSource(self.plan, self.destination, self.fingerprint, Spool(scratch))
+        parts = replace(self.parts, plan=replace(self.parts.plan, inputs=self.plan.inputs))
+        return ConvertParts(parts, self.destination, self.fingerprint, Spool(scratch), threads)
+
+    def discard_parts(self) -> None:
+        """Remove the parts that the job finished before it failed, where no later build could use them."""
+        if self.parts:
+            storage.remove(storage.join(self.destination.folder, FINISHED))
+            storage.remove_empty_folders(self.destination.folder)
+
+
+def plan_job(
+    spec: Spec,
+    inputs: Inputs,
+    destination: Destination,
+    fingerprint: str,
+    limit: int | None,
+    *,
+    force: bool,
+    reads_everything: bool,
+) -> BuildJob:
+    """Plan a build with the types that the head of the input shows or, with `reads_everything`, that all of it does."""
+    # A limit counts rows across all the parts, so such a trial is built in one piece.
+    by_parts = spec.output.incremental is not None and limit is None
+    current = destination.parent_manifest()
+    index = read_index(destination.parent_folder) if by_parts and current else PartIndex()
+    known = frozenset(() if force else index.widened_by)
+    reach = replace(EVERYTHING if reads_everything else HEAD, files=known, widened_by=set())
+    plan = make_plan(spec, inputs, limit, reach=reach).following(destination)
+    if current:
+        check_schema(spec, plan.features, current)
+    parts = plan_parts(plan, destination, index, reach, force=force) if by_parts else None
+    return BuildJob(plan, parts, destination, fingerprint)
