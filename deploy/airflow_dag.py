@@ -3,10 +3,14 @@
 Needs Airflow 3 with the Google provider, and the Airflow variables named below.
 """
 
+import json
 from datetime import UTC, datetime
 
 from airflow.providers.google.cloud.operators.dataflow import DataflowStartFlexTemplateOperator
 from airflow.sdk import DAG
+
+SETTINGS = {"source.last.folders": 30, "output.incremental": "folder"}
+"""A rolling window: the last thirty folders are kept, and only the new ones are converted."""
 
 with DAG(
     dag_id="recordmill",
@@ -29,6 +33,7 @@ with DAG(
                 "parameters": {
                     "spec": "{{ var.value.recordmill_spec }}",
                     "output": "{{ var.value.recordmill_output }}",
+                    "settings": json.dumps(SETTINGS),
                     "force": "{{ params.force | lower }}",
                     "sdk_container_image": "{{ var.value.recordmill_image }}",
                 },

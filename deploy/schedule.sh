@@ -12,6 +12,8 @@ Usage: deploy/schedule.sh --project ID --region REGION --spec gs://... --output 
   --schedule CRON      default: "0 3 * * *"
   --time-zone ZONE     default: Etc/UTC
   --extras A,B         recordmill's extras that the spec needs
+  --settings JSON      keys of the spec to replace, as for a rolling window of which only new folders are converted:
+                       '{"source.last.folders": 30, "output.incremental": "folder"}'
   --dry-run            only print the commands
 TEXT
 }
@@ -22,13 +24,13 @@ refuse() {
 }
 
 project='' region='' spec='' output='' work='' image='' service_account=''
-name=recordmill schedule='0 3 * * *' time_zone=Etc/UTC extras=gcp dry_run=false
+name=recordmill schedule='0 3 * * *' time_zone=Etc/UTC extras=gcp settings='{}' dry_run=false
 while (($#)); do
   flag=${1%%=*}
   case $flag in
     --dry-run) dry_run=true ;;
     -h | --help) usage && exit ;;
-    --project | --region | --spec | --output | --work | --image | --service-account | --name | --schedule | --time-zone | --extras)
+    --project | --region | --spec | --output | --work | --image | --service-account | --name | --schedule | --time-zone | --extras | --settings)
       variable=${flag#--}
       if [[ $1 == *=* ]]; then value=${1#*=}; else
         (($# > 1)) || refuse "$flag needs a value"
@@ -40,7 +42,7 @@ while (($#)); do
   esac
   shift
 done
-for variable in project region spec output work image service_account; do
+for variable in project region spec output work image service_account settings; do
   [[ -n ${!variable} ]] || refuse "--${variable//_/-} is required; see --help"
   [[ ${!variable} != *[[:cntrl:]]* ]] || refuse "--${variable//_/-} holds a control character"
 done
@@ -69,7 +71,7 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 template=${work%/}/$name.json
 body=$(
   printf '{"launchParameter": {"jobName": %s, "containerSpecGcsPath": %s, ' "$(json "$name")" "$(json "$template")"
-  printf '"parameters": {"spec": %s, "output": %s, ' "$(json "$spec")" "$(json "$output")"
+  printf '"parameters": {"spec": %s, "output": %s, "settings": %s, ' "$(json "$spec")" "$(json "$output")" "$(json "$settings")"
   printf '"sdk_container_image": %s}, "environment": {"serviceAccountEmail": %s, ' "$(json "$image")" "$(json "$service_account")"
   printf '"tempLocation": %s, "stagingLocation": %s}}}' "$(json "${work%/}/temp")" "$(json "${work%/}/staging")"
 )

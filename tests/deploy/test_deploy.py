@@ -23,10 +23,11 @@ gcs, dataflow = emulators.gcs, emulators.dataflow
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 METADATA = api.TemplateMetadata.from_json((DEPLOY / "metadata.json").read_text())
+WINDOW = {"source.last.folders": 30, "output.incremental": "folder"}
 SCHEDULE = [
     *(DEPLOY / "schedule.sh", "--project=some-project", "--region", "europe-west4", "--work", "gs://b/work/"),
     *("--spec", 'gs://b/it\'s a "spec" $(x) \\ &.yaml', "--output", "gs://b/out", "--image", "host/p/r/image:1"),
-    *("--service-account", "robot@example.com"),
+    *("--service-account", "robot@example.com", "--settings", json.dumps(WINDOW)),
 ]
 
 
@@ -35,6 +36,7 @@ def check_launch(body):
     names = {each.name for each in METADATA.parameters}
     assert {each.name for each in METADATA.parameters if not each.is_optional} <= set(launch.parameters)
     assert set(launch.parameters) - names == {"sdk_container_image"}
+    assert json.loads(launch.parameters["settings"]) == WINDOW
     return launch
 
 

@@ -1,0 +1,98 @@
+#!/usr/bin/env python3
+"""What one more file costs an incremental dataset: beside the full build, and with few parts and with many.
+
+The spec looks labels up in a counted `stable` vocabulary, which every new file extends, and tokenizes with GPT-2.
+"""
+
+import argparse
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+from huggingface_hub import hf_hub_download
+from make_inputs import gpt2_words
+from measure import SCRATCH, Cost, fresh, measure, median, print_header, print_row, time_build
+
+SPEC = {
+    "name": "nightly",
+    "source": {"format": "jsonl", "path": "days/*.jsonl"},
+    "vocabularies": {"labels": {"stable": True}, "gpt2": {"tokenizer": {"huggingface": "gpt2.json"}}},
+    "steps": [
+        {"lookup": {"from": "label", "to": "label", "vocabulary": "labels"}},
+        {"tokenize": {"from": "text", "to": "ids", "vocabulary": "gpt2"}},
+    ],
+    "features": {"id": "int64", "label": "int64", "ids": {"type": "int64", "shape": [-1]}},
+    "output": {"incremental": "file"},
+}
+
+
+class Nights:
+    """A folder with the spec, and with files of `rows` documents that have about 300 words each."""
+
+    def __init__(self, folder: Path, rows: int) -> None:
+        self.folder, self.rows, self.days = fresh(folder), rows, 0
+        (folder / "days").mkdir(parents=True)
+        tokenizer = shutil.copyfile(hf_hub_download("openai-community/gpt2", "tokenizer.json"), folder / "gpt2.json")
+        self.words = np.array(gpt2_words(tokenizer), object)
+        self.spec, self.output = folder / "spec.yaml", folder / "output"
+        self.spec.write_text(json.dumps(SPEC))
+
+    def add_days(self, count: int) -> None:
+        for day in range(self.days, self.days + count):
+            rng = np.random.default_rng(day)
+            picks = (len(self.words) ** rng.random((self.rows, 300))).astype(int) - 1
+            with open(self.folder / "days" / f"{day:05}.jsonl", "w") as file:
+                for row, words in enumerate(self.words[picks]):
+                    label = f"kind {rng.integers(20)}" if row else f"first seen on day {day}"
+                    file.write(
+                        json.dumps({"id": day * self.rows + row, "label": label, "text": " ".join(words)}) + "\n"
+                    )
+        self.days += count
+
+    def night(self) -> Cost:
+        """Add a file, build, and check that nothing else was converted."""
+        self.add_days(1)
+        fresh(self.folder / "nothing")
+        cost = measure(sys.executable, "-m", "recordmill.pipeline", "build", self.spec, "--output", self.output)
+        manifest = self.output / (self.output / "CURRENT").read_text().strip() / "manifest.json"
+        converted = [part["name"] for part in json.loads(manifest.read_text())["parts"] if not part["reused"]]
+        if len(converted) != 1:
+            sys.exit(f"a night converted {len(converted)} parts")
+        return cost
+
+
+def time_nights(folder: Path, parts: int, rows: int, repeats: int) -> tuple[Cost, Cost]:
+    """Return the cost of the full build, and that of a night."""
+    nights = Nights(folder, rows)
+    nights.add_days(parts)
+    full = time_build(nights.spec, nights.output)
+    night = median([nights.night() for _ in range(repeats)])
+    fresh(folder)
+    print_row(
+        f"{parts:,}", f"{rows:,}", f"{full.seconds:.1f} s", f"{night.seconds:.1f} s", f"{night.mebibytes:,.0f} MiB"
+    )
+    return full, night
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=10_000, help="documents in each of the thirty large files")
+    parser.add_argument("--repeats", type=int, default=3, help="nights; the median counts")
+    parser.add_argument("--scratch", type=Path, default=SCRATCH)
+    options = parser.parse_args()
+    folder = options.scratch / "nightly"
+    tiny = Nights(folder, 10)
+    tiny.add_days(1)
+    start_up = time_build(tiny.spec, tiny.output, repeats=options.repeats + 1).seconds
+    print_header("Parts", "Rows in each", "Full build", "A night", "Its peak memory")
+    full, night = time_nights(folder, 30, options.rows, options.repeats)
+    few, many = (time_nights(folder, parts, 100, options.repeats)[1] for parts in (30, 3000))
+    share = (night.seconds - start_up) / (full.seconds - start_up)
+    print(f"\nAfter {start_up:.1f} s of start-up, a night takes {share:.1%} of the full build's time.")
+    print(f"With 3,000 parts, a night takes {many.seconds - few.seconds:.1f} s more than with 30.")
+
+
+if __name__ == "__main__":
+    main()
