@@ -16,7 +16,7 @@ import tensorflow as tf
 from recordmill.pipeline import build
 from recordmill.pipeline.specs import resolve_spec
 from support.builds import Built, parse_record, raw_records
-from support.example_builds import EXAMPLE_SPECS, EXAMPLES, built_example
+from support.example_builds import ALL_EXAMPLE_SPECS, EXAMPLES, built_example
 
 INT, FLOAT, TEXT = (tf.io.FixedLenFeature([], kind) for kind in (tf.int64, tf.float32, tf.string))
 INTS, FLOATS, TEXTS = (tf.io.VarLenFeature(kind) for kind in (tf.int64, tf.float32, tf.string))
@@ -94,8 +94,8 @@ def singles(numbers):
 
 def test_the_readme_lists_every_example():
     listed = set(re.findall(r"\]\((\w+)/", (EXAMPLES / "README.md").read_text()))
-    assert listed == {path.parent.name for path in EXAMPLE_SPECS}
-    assert [path for path in EXAMPLE_SPECS if not path.read_text().startswith("# ")] == []
+    assert listed == {path.parent.name for path in ALL_EXAMPLE_SPECS}
+    assert [path for path in ALL_EXAMPLE_SPECS if not path.read_text().startswith("# ")] == []
 
 
 def test_quickstart(example):

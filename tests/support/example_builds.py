@@ -8,7 +8,9 @@ from recordmill.pipeline import build
 from support.builds import Built
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
-EXAMPLE_SPECS = sorted(EXAMPLES.glob("*/*.yaml"))
+ALL_EXAMPLE_SPECS = sorted(EXAMPLES.glob("*/*.yaml"))
+EXAMPLE_SPECS = [path for path in ALL_EXAMPLE_SPECS if path.parent.name != "mixed_corpus"]
+"""Those that build without the hub. The other has tests of its own."""
 
 
 def example_name(spec_path):
