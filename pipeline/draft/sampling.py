@@ -83,7 +83,7 @@ def read_sample(
     source: Sequence[Entry], files: Sequence[InputFile], required: Sequence[str] = (), *, until_reject: bool = False
 ) -> Sample:
     spec, sample, work = source_spec(source), Sample(), 0
-    is_table = spec.source.format in ("csv", "tsv")
+    is_table = spec.main_source.format in ("csv", "tsv")
     # Anything else is read once more, in the trial of the draft.
     byte_cost = _SLOW_CODECS.get(compression_of(files[0].path) or "", 1) * (1 if is_table and not files[1:] else 3)
     most_files = _REMOTE_FILES if storage.is_remote(files[0].path) else _LOCAL_FILES
