@@ -6,13 +6,14 @@ The spec looks labels up in a counted `stable` vocabulary, which every new file 
 
 import argparse
 import json
+import os
 import shutil
 import sys
 from pathlib import Path
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from make_inputs import gpt2_words
+from make_inputs import gpt2_words, zipf
 from measure import SCRATCH, Cost, fresh, measure, median, print_header, print_row, time_build
 
 SPEC = {
@@ -35,14 +36,14 @@ class Nights:
         self.folder, self.rows, self.days = fresh(folder), rows, 0
         (folder / "days").mkdir(parents=True)
         tokenizer = shutil.copyfile(hf_hub_download("openai-community/gpt2", "tokenizer.json"), folder / "gpt2.json")
-        self.words = np.array(gpt2_words(tokenizer), object)
+        self.words = gpt2_words(tokenizer)
         self.spec, self.output = folder / "spec.yaml", folder / "output"
         self.spec.write_text(json.dumps(SPEC))
 
     def add_days(self, count: int) -> None:
         for day in range(self.days, self.days + count):
             rng = np.random.default_rng(day)
-            picks = (len(self.words) ** rng.random((self.rows, 300))).astype(int) - 1
+            picks = zipf(rng, len(self.words), self.rows * 300).reshape(self.rows, 300)
             with open(self.folder / "days" / f"{day:05}.jsonl", "w") as file:
                 for row, words in enumerate(self.words[picks]):
                     label = f"kind {rng.integers(20)}" if row else f"first seen on day {day}"
@@ -54,7 +55,7 @@ class Nights:
     def night(self) -> Cost:
         """Add a file, build, and check that nothing else was converted."""
         self.add_days(1)
-        fresh(self.folder / "nothing")
+        os.sync()
         cost = measure(sys.executable, "-m", "recordmill.pipeline", "build", self.spec, "--output", self.output)
         manifest = self.output / (self.output / "CURRENT").read_text().strip() / "manifest.json"
         converted = [part["name"] for part in json.loads(manifest.read_text())["parts"] if not part["reused"]]
