@@ -68,6 +68,8 @@ class _Options(PipelineOptions):
 class _WatchedRunner(FnApiRunner):
     """Beam lets the other workers run on after one has failed. This tells them at once, and can wait for them."""
 
+    runs_in_this_process = True
+
     def __init__(self, monitor: Monitor) -> None:
         super().__init__()
         self._monitor = monitor

@@ -15,7 +15,7 @@ from recordmill.transforms.exchange.spool import Spool
 from recordmill.transforms.graph.analyses import FinishAnalyses, SaveConstants
 from recordmill.transforms.graph.convert import side_outputs_of
 from recordmill.transforms.graph.counting import CountingDoFn
-from recordmill.transforms.graph.elements import Bulk, Spread, tagged
+from recordmill.transforms.graph.elements import Bulk, tagged
 from recordmill.transforms.graph.encoding import SUMMARIES
 from recordmill.transforms.graph.parcels import CreateFromParcels
 from recordmill.transforms.graph.statistics import CombineStatistics
@@ -45,9 +45,7 @@ class ConvertParts(beam.PTransform):
         ready, counts, outcomes = saved if plan.constants else [], [], []
         for number, planned in enumerate(plan.passes):
             side_outputs, label = side_outputs_of(plan, self.destination, number), f"Pass {number + 1}"
-            numbered = list(enumerate(self.incremental.jobs[number]))
-            jobs = begin | f"{label}: jobs" >> CreateFromParcels(numbered, reshuffle=False)
-            jobs |= f"{label}: spread" >> Spread(lambda element: element[0])
+            jobs = begin | f"{label}: jobs" >> CreateFromParcels(self.incremental.jobs[number])
             work, waits = _RunJobs(self._part_pass(number, publication)), map(beam.pvalue.AsList, ready)
             outputs = side_outputs.run(jobs, f"{label}: parts", work, *waits, tags=[PARTIALS, SUMMARIES])
             outcomes.append(outputs.main)
@@ -97,8 +95,7 @@ class _RunJobs(CountingDoFn):
         if self.part_pass.scratch:
             os.makedirs(self.part_pass.scratch, exist_ok=True)
 
-    def work(self, element: tuple[int, Job], *_: Any) -> Iterator[Any]:
-        job = element[1]
+    def work(self, job: Job, *_: Any) -> Iterator[Any]:
         if self._workshop is None:
             if leases.has_manifest(self.settings.destination.folder):  # Work that runs again must not touch it.
                 return

@@ -1,10 +1,12 @@
 """Dataflow refuses a graph over 10 MB, so what is large travels beside it, in files in the job's staging folder.
 
 That concerns whatever grows with the inputs or holds a user's file: lists of files, tokenizers and given vocabularies.
+On the local runner such things stay in memory, since Beam would compress and expand them with bzip2 for every worker.
 """
 
 import hashlib
 import pickle
+import weakref
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +17,7 @@ from apache_beam.internal.cloudpickle import cloudpickle
 from apache_beam.options.pipeline_options import GoogleCloudOptions, TestOptions
 
 from recordmill.schemas.errors import RecordmillError
+from recordmill.transforms.graph.elements import Spread
 from recordmill.transforms.storage import storage
 
 T = TypeVar("T")
@@ -34,6 +37,8 @@ class Parcel(Generic[T]):
     @classmethod
     def of(cls, value: T, pipeline: beam.Pipeline, *, inline: bool = True) -> "Parcel[T]":
         """Pack a value, and stage it if the runner needs that. With `inline`, a small one stays in the graph."""
+        if _runs_in_this_process(pipeline):
+            return _LocalParcel(value)
         folder = _staging_folder(pipeline)
         if folder is None:
             return cls(value)
@@ -55,6 +60,21 @@ class Parcel(Generic[T]):
         return pickle.loads(zlib.decompress(content))
 
 
+class _LocalParcel(Parcel[T]):
+    """This is pickled as a reference to itself, which holds while its pipeline exists. All workers share its value."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        _local_parcels[id(self)] = self
+        return _local_parcel, (id(self),)
+
+
+_local_parcels: weakref.WeakValueDictionary[int, Parcel[Any]] = weakref.WeakValueDictionary()
+
+
+def _local_parcel(key: int) -> Parcel[Any]:
+    return _local_parcels[key]
+
+
 @dataclass(eq=False)
 class CreateFromParcels(beam.PTransform):
     """Does what `beam.Create` does, for elements that may be many or large."""
@@ -63,6 +83,11 @@ class CreateFromParcels(beam.PTransform):
     reshuffle: bool = True
 
     def expand(self, begin: Any) -> beam.PCollection:
+        if _runs_in_this_process(begin.pipeline):
+            indices = begin | beam.Create(range(len(self.elements)), reshuffle=False)
+            if self.reshuffle:
+                indices |= Spread(lambda index: index)
+            return indices | "Open" >> beam.Map(_element_at, _LocalParcel(self.elements))
         parcels = []
         if _staging_folder(begin.pipeline):
             step = max(-(-len(self.elements) // _MOST_FILES), _LEAST_ELEMENTS)
@@ -77,16 +102,19 @@ class CreateFromParcels(beam.PTransform):
 
 def shipped(work: beam.DoFn, pipeline: beam.Pipeline) -> beam.DoFn:
     """Return a DoFn as it is or, if it is too large for the graph, a stand-in that fetches it on the worker."""
+    if _runs_in_this_process(pipeline):
+        return _StandIn(_LocalParcel(cloudpickle.dumps(work)))  # Each worker needs a copy of its own.
     parcel = Parcel.of(work, pipeline)
     return _StandIn(parcel) if parcel.path else work
 
 
 class _StandIn(beam.DoFn):
-    def __init__(self, parcel: Parcel[beam.DoFn]) -> None:
+    def __init__(self, parcel: Parcel[Any]) -> None:
         self.parcel = parcel
 
     def setup(self) -> None:
-        self._work = self.parcel.open()
+        work = self.parcel.open()
+        self._work = pickle.loads(work) if isinstance(work, bytes) else work
         self._work.setup()
 
     def start_bundle(self) -> None:
@@ -104,6 +132,14 @@ class _StandIn(beam.DoFn):
 
 def _elements_of(parcel: Any) -> Any:
     return parcel.open()
+
+
+def _element_at(index: int, parcel: Any) -> Any:
+    return parcel.open()[index]
+
+
+def _runs_in_this_process(pipeline: beam.Pipeline) -> bool:
+    return getattr(pipeline.runner, "runs_in_this_process", False)
 
 
 def _staging_folder(pipeline: beam.Pipeline) -> str | None:
