@@ -310,3 +310,12 @@ def test_served_rows_go_through_their_sources_steps_and_fits_can_be_borrowed(mil
         dataset.transform([rows[0], {**rows[1], "id": "x"}])
     jsonl(mill, "z.jsonl", [{"id": 5, "text": "new page"}])
     assert mill.build({**spec, "fitted_from": str(built.dataset)}).tokens("words") == built.tokens("words")
+
+
+def test_an_incremental_build_converts_only_the_source_that_changed(mill):
+    spec = {"sources": three_sources(mill), "features": FEATURES, "output": {"incremental": "file"}}
+    mill.build(spec, "out")
+    jsonl(mill, "z.jsonl", [{"id": 5, "text": "new page", "extra": [5]}])
+    built = mill.build(spec, "out")
+    assert [part["reused"] for part in built.manifest["parts"]] == [False, True, True]
+    assert built.records() == convert(mill, spec).records
