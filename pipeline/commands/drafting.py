@@ -26,6 +26,9 @@ def init(
     encoding: Annotated[
         str | None, typer.Option(metavar="NAME", help="The encoding of text that is not UTF-8.")
     ] = None,
+    whole: Annotated[
+        bool, typer.Option("--whole", help="Read all of a large pickle, archive or folder, however long it takes.")
+    ] = False,
 ) -> None:
     """Print a draft spec for some data.
 
@@ -33,7 +36,7 @@ def init(
     """
     from recordmill.pipeline.draft.draft import draft_spec
 
-    draft = draft_spec(file, source_format, encoding)
+    draft = draft_spec(file, source_format, encoding, whole=whole)
     say(draft.text().rstrip())
     for warning in draft.warnings:
         warn(warning)

@@ -9,7 +9,9 @@ from numpy.lib import format as npy
 
 from recordmill.schemas.errors import InputError
 from recordmill.transforms.read.formats.tables import open_seekable
-from recordmill.transforms.storage import storage
+from recordmill.transforms.storage import glance, storage
+
+_MOST_ARRAYS = 5000
 
 
 def array_feature(path: str) -> dict[str, Any]:
@@ -28,6 +30,8 @@ def parallel_arrays(path: str) -> tuple[list[str], list[str]]:
     by_length: dict[int, list[str]] = {}
     # The reader says what is wrong with a damaged archive.
     with open_seekable(path, b"PK") as file, suppress(zipfile.BadZipFile, ValueError), zipfile.ZipFile(file) as archive:
+        if glance.current() and len(archive.namelist()) > _MOST_ARRAYS:
+            raise glance.TooMuch(f"it has more than {_MOST_ARRAYS:,} arrays")
         for name in (name for name in archive.namelist() if name.endswith(".npy")):
             with archive.open(name) as member:
                 shape, dtype = _header(member)

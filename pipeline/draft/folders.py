@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from recordmill.pipeline.draft.arrays import array_feature
 from recordmill.pipeline.draft.columns import Path, Profile, TextProfile
+from recordmill.pipeline.draft.extent import Listing, list_below
 from recordmill.pipeline.draft.formats import named_format, suffix_of
 from recordmill.pipeline.draft.writing import Draft, Entry, listing
 from recordmill.schemas.errors import InputError
@@ -18,7 +19,7 @@ from recordmill.transforms.kernels.arrays import STRING
 from recordmill.transforms.read.parts import InputFile
 from recordmill.transforms.read.places import folder_values
 from recordmill.transforms.runtime.extras import require_extra
-from recordmill.transforms.storage import globs, storage
+from recordmill.transforms.storage import glance, globs, storage
 from recordmill.transforms.storage.archives import members
 
 _LOADED = {
@@ -44,6 +45,8 @@ class Selection:
     """Whether each file is one record."""
     others: Sequence[str] = ()
     """The names of the files that are left out."""
+    whole: bool = True
+    """Whether every name was seen."""
 
     @property
     def notes(self) -> list[str]:
@@ -52,32 +55,35 @@ class Selection:
 
 def select_files(folder: str) -> Selection:
     """Patterns below a folder for its commonest kind of file."""
-    names = [file.path[len(folder) + 1 :] for file in storage.walk(folder, _is_skipped, follow_links=True)]
-    if not names:
-        raise InputError(f"there are no files in {folder}")
-    folders, endings, one_each = _commonest_kind(names)
+    if storage.is_remote(folder):
+        found = Listing([file.path[len(folder) + 1 :] for file in storage.walk(folder, _is_skipped)])
+    else:
+        found = list_below(folder)
+    folders, endings, one_each = _commonest_kind(folder, found)
     patterns = [f"{folders}*{ending}" for ending in sorted(endings)]
-    return Selection(patterns, one_each, _unmatched(names, patterns))
+    return Selection(patterns, one_each, _unmatched(found.names, patterns), found.whole)
 
 
 def select_members(archive: str) -> Selection:
     """The one pattern that `members` takes, for an archive's commonest kind of file."""
     names = [name for name in members.names_in(archive) if not any(map(_is_skipped, name.split("/")))]
-    if not names:
-        raise InputError(f"there are no files in {archive}")
-    folders, endings, one_each = _commonest_kind(names)
+    found = Listing(names, members.is_listed_whole(archive))
+    folders, endings, one_each = _commonest_kind(archive, found)
     pattern = f"{folders}*{endings.most_common(1)[0][0]}"
     if len(endings) > 1 and len(names) - len(_unmatched(names, [f"{folders}*"])) == endings.total():
         pattern = f"{folders}*"
-    return Selection([pattern], one_each, _unmatched(names, [pattern]))
+    return Selection([pattern], one_each, _unmatched(names, [pattern]), found.whole)
 
 
 def _is_skipped(name: str) -> bool:
     return name.startswith(".") or globs.is_marker(name)
 
 
-def _commonest_kind(names: Sequence[str]) -> tuple[str, Counter[str], bool]:
+def _commonest_kind(place: str, found: Listing) -> tuple[str, Counter[str], bool]:
     """The pattern of the folders that hold the commonest kind of file, its endings, and whether a file is a record."""
+    names = found.names
+    if not names:
+        raise InputError(f"there are no files in {place}") if found.whole else glance.TooMuch("no file was soon found")
     endings = list(map(_ending, names))
     kinds = {ending: _kind_of(f"file{ending.replace('*', '0-of-1')}") for ending in set(endings)}
     counts = Counter(kinds[ending] for ending in endings)
@@ -86,8 +92,11 @@ def _commonest_kind(names: Sequence[str]) -> tuple[str, Counter[str], bool]:
     chosen = [(name, ending) for name, ending in zip(names, endings, strict=True) if kinds[ending] == kind]
     depths = {name.count("/") for name, _ in chosen}
     parents = {posixpath.dirname(name) for name, _ in chosen}
-    one_each = kind in _LOADED or (kind == ".txt" and len(parents) > 1 and not any("=" in name for name in parents))
-    return "*/" * min(depths) if len(depths) == 1 else "**/", Counter(ending for _, ending in chosen), one_each
+    # The first members of an archive may all be of its first class.
+    has_classes = len(parents) > 1 or (not found.whole and parents != {""} and len(chosen) >= _PROBED)
+    one_each = kind in _LOADED or (kind == ".txt" and has_classes and not any("=" in name for name in parents))
+    folders = "*/" * min(depths) if len(depths) == 1 and found.whole else "**/"
+    return folders, Counter(ending for _, ending in chosen), one_each
 
 
 def _kind_of(name: str) -> str:
@@ -121,11 +130,14 @@ def folder_columns(draft: Draft, files: Sequence[InputFile], taken: Collection[P
     return profiles
 
 
-def add_loading(draft: Draft, paths: Sequence[str]) -> None:
-    """The steps and features for a `files` source. Where the files lie in several folders, those are the labels."""
+def add_loading(draft: Draft, paths: Sequence[str], *, more_folders: bool) -> None:
+    """The steps and features for a `files` source. Where the files lie in several folders, those are the labels.
+
+    `more_folders` says that the files which were not seen may lie in others.
+    """
     kind = loaded_as(paths[0]) or "bytes"
     column = {"npy": "array", "bytes": "content"}.get(kind, kind)
-    if len({posixpath.basename(posixpath.dirname(path)) for path in paths}) > 1:
+    if more_folders or len({posixpath.basename(posixpath.dirname(path)) for path in paths}) > 1:
         draft.vocabularies.append(Entry("classes", {}, "the folders' names, numbered in alphabetical order"))
         draft.steps.append(Entry(None, {"lookup": {"from": "folder", "to": "label", "vocabulary": "classes"}}))
         draft.features.append(Entry("label", "int64"))

@@ -8,6 +8,7 @@ from typing import Any
 
 from recordmill.pipeline.draft.tables import distinct
 from recordmill.pipeline.draft.writing import Entry, listing
+from recordmill.schemas.base import format_size
 from recordmill.schemas.errors import InputError
 from recordmill.transforms.read.formats.text_file import TextFile
 
@@ -50,6 +51,7 @@ def json_options(text: TextFile) -> tuple[list[Entry], list[str]]:
         return [*entries, *_columns(_first_items(head.decode(errors="replace"), 0))], []
     content = (head + text.stream.read(max(_PARSED_BYTES - len(head), 0)))[:_PARSED_BYTES].decode(errors="replace")
     document = _parsed(content)
+    is_cut = document is None and (len(head) > _PARSED_BYTES or bool(text.stream.read(1)))
     if document is None:
         at, rows, keys = _longest_array(content)
         layout = "objects by key" if _OBJECT_OF_OBJECTS.match(content) else None
@@ -64,13 +66,16 @@ def json_options(text: TextFile) -> tuple[list[Entry], list[str]]:
             'as pandas does with to_json(orient="records")'
         )
     if at is None:
-        raise InputError(f"{text.path} holds a JSON object, but no array of objects that could be the rows")
+        reach = f" in its first {format_size(_PARSED_BYTES)}; name it with `at` in a spec" if is_cut else ""
+        raise InputError(f"{text.path} holds a JSON object, but no array of objects that could be the rows{reach}")
     columns = _columns(rows)
     if document and _is_split(document):
         columns = [Entry("columns", distinct(list(map(str, document["columns"]))))]
         keys.remove("columns")
     others = [key for key in keys if key != at]
     notes = [f"Left out: what the file holds beside {at!r}, under {listing(others)}."] if others else []
+    if is_cut:
+        notes.append(f"Only the first {format_size(_PARSED_BYTES)} were searched. Any key further on is left out too.")
     return [*entries, Entry("at", at), *columns], notes
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from recordmill.pipeline.draft import indexes
 from recordmill.pipeline.draft.writing import Entry
 from recordmill.transforms.read.formats.pickle.dumps import Dumps, Loaded
 from recordmill.transforms.read.formats.pickle.frames import Frame
@@ -53,7 +54,15 @@ class _Data:
 
 def pickle_options(path: str, read_plan: ReadPlan) -> tuple[list[Entry], list[str]]:
     """Return the source's entries, and notes on what is left out."""
-    data = Dumps(path, 0, 0, read_plan).examine(_data_in_file)
+    notes: list[str] = []
+
+    def noting_indexes(loaded: Loaded) -> Loaded:
+        for stored, converter in loaded:
+            if not notes and indexes.pickle_loses_index(stored):
+                notes.append(indexes.NOTE)
+            yield stored, converter
+
+    data = Dumps(path, 0, 0, read_plan).examine(lambda loaded, stream: _data_in_file(noting_indexes(loaded), stream))
     if data is None:
         return [], []
     entries = []
@@ -63,10 +72,10 @@ def pickle_options(path: str, read_plan: ReadPlan) -> tuple[list[Entry], list[st
         columns = [f"column_{number + 1}" for number in range(data.width)]
         entries.append(Entry("columns", columns, "the file does not name its columns; rename them here"))
     if not data.left_out:
-        return entries, []
+        return entries, notes
     named, more = ", ".join(data.left_out[:_MOST_NAMED]), len(data.left_out) - _MOST_NAMED
     named += f" and {more:,} more" if more > 0 else ""
-    return entries, [f"Left out, as no columns of these {data.rows:,} rows: {named}."]
+    return entries, [f"Left out, as no columns of these {data.rows:,} rows: {named}.", *notes]
 
 
 def _data_in_file(loaded: Loaded, stream: io.BufferedReader) -> _Data | None:

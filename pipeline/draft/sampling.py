@@ -22,14 +22,14 @@ from recordmill.transforms.read.reader import FILE_COLUMN, ReadPlan
 from recordmill.transforms.read.source import reader_for, to_batch
 from recordmill.transforms.rows.batch import Batch, file_and_line
 from recordmill.transforms.rows.faults import Fault
-from recordmill.transforms.storage import storage
-from recordmill.transforms.storage.streams import compression_of
+from recordmill.transforms.storage import glance, storage
+from recordmill.transforms.storage.archives import members
 
 SAMPLE_BYTES = 256 << 20
 """The sample ends after as much work as this much plain CSV takes. The costs below are in such bytes."""
 _COLUMN_COST = 16 << 10
-_SLOW_CODECS = {"bz2": 10, "xz": 4}
-_LOCAL_FILES, _REMOTE_FILES, _REJECTS = 2000, 50, 20_000
+_SLOW_CODECS = {"bz2": 10, "tbz2": 10, "xz": 4, "txz": 4}
+LOCAL_FILES, _REMOTE_FILES, _REJECTS = 2000, 50, 20_000
 _NAME_ENCODING = "name the file's encoding with --encoding, such as cp1252, gb18030 or utf-16"
 
 
@@ -56,7 +56,7 @@ def read_table(draft: Draft, files: Sequence[InputFile]) -> Sample:
         outcome = read_sample(draft.source, files)
     except InputError as error:
         outcome = error
-    if isinstance(outcome, InputError) or outcome.rejected:
+    if (isinstance(outcome, InputError) or outcome.rejected) and not glance.is_spent():
         for source in _other_quotings(draft.source):
             with suppress(InputError):
                 if not (second := read_sample(source, files, until_reject=True)).rejected:
@@ -85,12 +85,12 @@ def read_sample(
     spec, sample, work = source_spec(source), Sample(), 0
     is_table = spec.main_source.format in ("csv", "tsv")
     # Anything else is read once more, in the trial of the draft.
-    byte_cost = _SLOW_CODECS.get(compression_of(files[0].path) or "", 1) * (1 if is_table and not files[1:] else 3)
-    most_files = _REMOTE_FILES if storage.is_remote(files[0].path) else _LOCAL_FILES
+    byte_cost = _codec_cost(files[0].path) * (1 if is_table and not files[1:] else 3)
+    most_files = _REMOTE_FILES if storage.is_remote(files[0].path) else LOCAL_FILES
     most_rejects = 1 if until_reject else _REJECTS
     sample.whole, files = len(files) <= most_files, files[:most_files]
     read_plan = ReadPlan(spec.source, required=frozenset(required))
-    with explained(spec, [file.name for file in files]):
+    with explained(spec, [file.name for file in files]), suppress(glance.TooMuch):
         for rows in reader_for(read_plan).read([Part(file) for file in files]):
             if work > SAMPLE_BYTES or sample.rejected >= most_rejects:
                 sample.whole = False
@@ -100,7 +100,16 @@ def read_sample(
             work += byte_cost * (batch.nbytes if batch.originals is None else batch.originals.nbytes)
             batch = _count(sample, batch, faults, files, most_rejects)
             work += _COLUMN_COST * _add_columns(sample, batch, files, TextProfile if is_table else Profile)
+    if glance.is_spent():
+        if not sample.read:
+            raise glance.TooMuch("too much would have to be read for its first rows")
+        sample.whole = False
     return sample
+
+
+def _codec_cost(path: str) -> int:
+    """Return the cost of a byte of a file, which may lie in a compressed archive."""
+    return max(_SLOW_CODECS.get(each.rpartition(".")[2].lower(), 1) for each in members.split(path) or [path])
 
 
 def _count(sample: Sample, batch: Batch, faults: list[Fault], files: Sequence[InputFile], most_rejects: int) -> Batch:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 from recordmill.schemas.errors import InputError
-from recordmill.transforms.storage import storage
+from recordmill.transforms.storage import glance, storage
 from recordmill.transforms.storage.archives import members
 from recordmill.transforms.storage.compression import SUFFIXES, codec_of, decompressed, head_of
 from recordmill.transforms.storage.compression import compression_of as compression_of
@@ -38,6 +38,9 @@ def open_stored(path: str) -> Iterator[BinaryIO]:
 def open_input(path: str, encoding: str = "utf-8") -> Iterator[BinaryIO]:
     """Open a file. A failure to read it, such as truncated gzip data, becomes an `InputError`."""
     codec = compression_of(path)
+    if (looking := glance.current()) and path in looking.heads:
+        yield io.BufferedReader(io.BytesIO(looking.heads[path]))
+        return
     try:
         with storage.open_read(path) as stream:
             _refuse_other_kinds(path, head := head_of(stream))
@@ -46,6 +49,7 @@ def open_input(path: str, encoding: str = "utf-8") -> Iterator[BinaryIO]:
                 _refuse_other_kinds(path, head_of(stream))
             elif found := codec_of(head):
                 raise InputError(f"{path} is {found} data; give it the suffix {SUFFIXES[found]}")
+            stream = glance.metered(stream, codec)
             yield stream if encoding == "utf-8" else io.BufferedReader(_Transcoder(stream, encoding))
     except UnicodeError as error:
         raise InputError(f"{path}: cannot be read with `encoding: {encoding}`: {error}") from None

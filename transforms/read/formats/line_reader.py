@@ -14,6 +14,7 @@ from recordmill.transforms.read.parts import InputFile, Part
 from recordmill.transforms.read.reader import Reader, Rows
 from recordmill.transforms.rows.cells.convert import Cells
 from recordmill.transforms.rows.faults import Fault
+from recordmill.transforms.storage import glance
 from recordmill.transforms.storage.streams import compression_of
 
 _MOST_WARNINGS = 2
@@ -73,6 +74,7 @@ class LineReader(Reader):
         held: list[Block] = []
         size, shared = 0, None
         for block, layout in self._blocks(parts):
+            glance.spend(glance.LINE_COST * block.line_count)
             if shared is not None and (layout != shared or size + len(block.data) > self.block_bytes):
                 yield self.parse(Block.join(held), shared)
                 held, size = [], 0

@@ -26,6 +26,7 @@ from recordmill.transforms.read.parts import InputFile, Part
 from recordmill.transforms.read.reader import ColumnTypes, Reader, ReadPlan, Rows
 from recordmill.transforms.read.widening import Widened
 from recordmill.transforms.rows.cells.times import numpy_time_faults
+from recordmill.transforms.storage import glance
 
 _SIGNATURE = b"PK"
 
@@ -54,9 +55,11 @@ class _Member:
     def read(self, count: int) -> NDArray[Any]:
         if not self.by_column:
             return self._array(count)
-        rest = self._array(self.shape[0]) if self.rest is None else self.rest
-        self.rest = rest[count:]
-        return rest[:count]
+        if self.rest is None:
+            glance.spend(glance.CODEC_COSTS["gzip"] * self.shape[0] * self.row_bytes)
+            self.rest = self._array(self.shape[0])
+        rows, self.rest = self.rest[:count], self.rest[count:]
+        return rows
 
     def _array(self, count: int) -> NDArray[Any]:
         items = np.frombuffer(self.stream.read(count * self.row_bytes), self.dtype)
@@ -142,6 +145,7 @@ def _open(path: str) -> Iterator[dict[str, _Member]]:
             names = [name for name in archive.namelist() if name.endswith(".npy")]
             if archive.namelist() and not names:
                 raise InputError(f"{path} is a zip archive without NumPy arrays")
+            glance.spend(glance.ENTRY_COST * len(names))
             members = {name.removesuffix(".npy"): _Member(stack.enter_context(archive.open(name))) for name in names}
             _check_not_sparse(path, members)
             yield members

@@ -15,6 +15,7 @@ from recordmill.transforms.kernels.arrays import BINARY, STRING, Indices, canoni
 from recordmill.transforms.read.parts import InputFile
 from recordmill.transforms.read.reader import ReadPlan
 from recordmill.transforms.rows.batch import position_of
+from recordmill.transforms.storage import glance
 from recordmill.transforms.storage.archives.members import in_zip
 from recordmill.transforms.storage.streams import compression_of, open_input, open_stored
 
@@ -92,6 +93,6 @@ def open_seekable(path: str, signature: bytes) -> Iterator[BinaryIO]:
         return
     with tempfile.TemporaryFile() as unpacked:
         with open_input(path) if packed else open_stored(path) as stream:
-            shutil.copyfileobj(stream, unpacked, 1 << 20)
+            shutil.copyfileobj(stream if packed else glance.metered(stream, "gzip"), unpacked, 1 << 20)
         unpacked.seek(0)
         yield unpacked

@@ -27,6 +27,8 @@ class Archive:
     def __init__(self, file: FileInfo) -> None:
         self.file = file
         self.members: dict[str, Member] = {}
+        self.is_whole = True
+        """Whether these are all its members. A glance may see only the first."""
 
     def open(self, member: Member) -> BinaryIO:
         raise NotImplementedError

@@ -6,12 +6,12 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
 from recordmill.schemas.errors import InputError
-from recordmill.transforms.storage import plain
+from recordmill.transforms.storage import glance, plain
 from recordmill.transforms.storage.archives.archive import Archive
 from recordmill.transforms.storage.compression import codec_of, decompressed, head_of
 from recordmill.transforms.storage.plain import FileInfo
@@ -64,6 +64,8 @@ def in_zip(path: str) -> bool:
 
 
 def _handle_of(path: str) -> Handle:
+    if looking := glance.current():
+        return looking.archives.setdefault(path, Handle())
     with _lock:
         handle = _recent.pop(path, None) or _handles.setdefault(path, Handle())
         _recent[path] = handle
@@ -112,6 +114,12 @@ def names_in(path: str) -> list[str]:
     return list(archive.members) if archive else []
 
 
+def is_listed_whole(path: str) -> bool:
+    """Return whether `names_in` gives all an archive's members, as it does outside a glance."""
+    archive = _opened(path, None)
+    return archive is None or archive.is_whole
+
+
 def info(path: str, name: str) -> FileInfo | None:
     archive = _opened(path, name)
     if archive is None or name not in archive.members:
@@ -148,20 +156,24 @@ def _opened(path: str, name: str | None) -> Archive | None:
 
 def _scan(file: FileInfo, wanted: Callable[[str], bool]) -> Archive:
     """Open an archive by what it holds, since browsers unpack a .tar.gz and keep its name."""
-    from recordmill.transforms.storage.archives.tars import TarArchive
+    from recordmill.transforms.storage.archives.tars import TarArchive, TarHead
     from recordmill.transforms.storage.archives.zips import ZipArchive
 
     try:
-        with plain.open_read(file.path) as stream:
+        with ExitStack() as stack:
+            stream = stack.enter_context(plain.open_read(file.path))
             head = head_of(stream)
             if kind := unreadable_kind(head):
                 raise InputError(f"{file.path} is {kind}")
             codec = None if is_tar(head) else codec_of(head)
-            if codec:
-                return TarArchive(file, decompressed(stream, codec), wanted, is_streamed=True)
-            if not is_tar(head) and (head.startswith(b"PK") or file.path.lower().endswith(".zip")):
+            if not (codec or is_tar(head)) and (head.startswith(b"PK") or file.path.lower().endswith(".zip")):
                 return ZipArchive(file, stream)
-            return TarArchive(file, stream, wanted, is_streamed=file.encoded)
+            content, is_streamed = decompressed(stream, codec) if codec else stream, bool(codec) or file.encoded
+            if glance.current() is None:
+                return TarArchive(file, content, wanted, is_streamed=is_streamed)
+            archive = TarHead(file, content, codec, is_streamed=is_streamed)
+            weakref.finalize(archive, stack.pop_all().close)
+            return archive
     except OSError as error:
         if error.errno is None:
             raise InputError(f"{file.path} is not a tar or zip archive, or is truncated or damaged ({error})") from None

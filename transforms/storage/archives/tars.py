@@ -4,16 +4,18 @@ A plain one is read in place. A compressed one can only be streamed, so its want
 one temporary file without a name, from which any thread can then read them in any order.
 """
 
+import math
 import os
 import posixpath
 import tarfile
 import tempfile
+import threading
 import weakref
 from collections.abc import Callable
 from typing import BinaryIO
 
 from recordmill.schemas.errors import InputError
-from recordmill.transforms.storage import plain
+from recordmill.transforms.storage import glance, plain
 from recordmill.transforms.storage.archives.archive import Archive, Member, member_name, open_window
 from recordmill.transforms.storage.plain import FileInfo
 
@@ -54,6 +56,9 @@ class TarArchive(Archive):
                 tar.members.clear()  # type: ignore[attr-defined]
                 self.check_limits(count, tar.offset if self.is_streamed else 0)
                 name = member_name(entry.name)
+                if self._ends_at(entry, count, stream):
+                    self._add_links({name: target for name, target in links.items() if target in self.members})
+                    return
                 if entry.issym():
                     links[name] = posixpath.normpath(posixpath.join(posixpath.dirname(name), entry.linkname))
                 elif entry.islnk():
@@ -66,6 +71,10 @@ class TarArchive(Archive):
                     self.add(name, Member(entry.size, self._keep(stream, entry.size) if wanted(name) else None))
         self._check_end(stream)
         self._add_links(links)
+
+    def _ends_at(self, entry: tarfile.TarInfo, count: int, stream: "_Forward") -> bool:
+        """Return whether the scan ends early, at an entry whose header has just been read."""
+        return False
 
     def _keep(self, stream: "_Forward", size: int) -> int:
         start = self._kept.tell()
@@ -97,6 +106,35 @@ class TarArchive(Archive):
             if target != name or name not in self.members:  # tar stores a file that it is given twice as a link.
                 broken = Member(0, problem=f"is a link to {target}, which is not a file of the archive")
                 self.add(name, self.members.get(target, broken))
+
+
+class TarHead(TarArchive):
+    """This has a tar's first members, for a glance. The last may be huge, so it is copied only as it is read."""
+
+    def __init__(self, file: FileInfo, stream: BinaryIO, codec: str | None, *, is_streamed: bool) -> None:
+        is_skipped = not is_streamed and not plain.is_remote(file.path)
+        self._reach = math.inf if is_skipped else glance.HEAD_COST // glance.CODEC_COSTS.get(codec or "", 1)
+        self._rest: _Forward | None = None
+        self._lock = threading.Lock()
+        super().__init__(file, glance.metered(stream, codec) if is_streamed else stream, bool, is_streamed=is_streamed)
+
+    def _ends_at(self, entry: tarfile.TarInfo, count: int, stream: "_Forward") -> bool:
+        glance.spend(glance.ENTRY_COST)
+        if count <= glance.HEAD_MEMBERS and entry.offset_data + entry.size <= self._reach:
+            return False
+        if entry.isreg() and not entry.issparse():
+            place = self._kept.tell() if self.is_streamed else entry.offset_data
+            self.add(member_name(entry.name), Member(entry.size, place))
+        self.is_whole, self._rest = False, stream if self.is_streamed else None
+        return True
+
+    def _read_range(self, start: int, size: int) -> bytes:
+        with self._lock:
+            if self._rest and start + size > self._kept.tell():
+                # What cannot be afforded is not begun, as when a Parquet member's footer is asked for.
+                glance.afford(start + size - self._kept.tell())
+                self._keep(self._rest, start + size - self._kept.tell())
+        return super()._read_range(start, size)
 
 
 class _Forward:

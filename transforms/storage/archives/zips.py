@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
-from recordmill.transforms.storage import plain
+from recordmill.transforms.storage import glance, plain
 from recordmill.transforms.storage.archives.archive import Archive, Member, member_name, open_window
 from recordmill.transforms.storage.plain import FileInfo
 
@@ -20,6 +20,10 @@ _METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile
 _ENCRYPTED, _UTF8_NAME = 1, 1 << 11
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 """The signature, and the lengths of the name and of the extra field that lie before the content."""
+_DIRECTORY_ENTRY = struct.Struct("<28x3H12x")
+"""The lengths of the name, the extra field and the comment that follow."""
+_END, _END64 = struct.Struct("<4s8xIIH"), struct.Struct("<4s36xQQ20x")
+"""The records that follow the directory give its size and its offset. The longer one, if any, comes first."""
 _PIECE_BYTES = 4 << 20
 
 
@@ -31,8 +35,12 @@ class ZipArchive(Archive):
         if file.encoded:  # The store serves no ranges of it, and `stream` is a whole copy.
             self._copy = os.dup(stream.fileno())
             weakref.finalize(self, os.close, self._copy)
-        with _damage_as_os_error(), zipfile.ZipFile(stream) as archive:
-            entries = archive.infolist()
+        with _damage_as_os_error():
+            entries = _first_entries(stream) if glance.current() else None
+            self.is_whole = entries is None
+            if entries is None:
+                with zipfile.ZipFile(stream) as archive:
+                    entries = archive.infolist()
         self.check_limits(len(entries), sum(entry.file_size for entry in entries))
         for entry in entries:
             name = entry.orig_filename.replace("\\", "/")
@@ -56,6 +64,35 @@ class ZipArchive(Archive):
         if self.file.encoded:
             return os.pread(self._copy, size, start)
         return plain.read_range(self.file.path, start, size)
+
+
+def _first_entries(stream: BinaryIO) -> list[zipfile.ZipInfo] | None:
+    """Return the first entries of a long directory, or None for any other. `zipfile` can only parse a whole one."""
+    start = stream.seek(max(stream.seek(0, io.SEEK_END) - _END64.size - _END.size - (1 << 16), 0))
+    tail = stream.read()
+    end = tail.rfind(b"PK\x05\x06")
+    if end < _END64.size:
+        return None
+    _, size, offset, _ = _END.unpack_from(tail, end)
+    if tail.startswith(b"PK\x06\x06", end - _END64.size):
+        end -= _END64.size
+        _, size, offset = _END64.unpack_from(tail, end)
+    if size > start + end:
+        return None
+    place = stream.seek(start + end - size)
+    directory = bytearray()
+    for _ in range(glance.HEAD_MEMBERS):
+        if len(directory) >= size:
+            break
+        directory += (header := stream.read(_DIRECTORY_ENTRY.size))
+        directory += stream.read(sum(_DIRECTORY_ENTRY.unpack(header)))
+    if len(directory) >= size:
+        return None
+    with zipfile.ZipFile(io.BytesIO(directory + _END.pack(b"PK\x05\x06", len(directory), 0, 0))) as archive:
+        entries = archive.infolist()
+    for entry in entries:
+        entry.header_offset += place - offset  # Other data may precede the archive.
+    return entries
 
 
 def _problem(entry: zipfile.ZipInfo) -> str | None:

@@ -131,6 +131,16 @@ def _series(stored: Stored) -> Any:
     return values
 
 
+def unread_levels(stored: Any) -> list[Any]:
+    """Return the values of each level of a stored DataFrame's or Series' index that does not become a column."""
+    build = getattr(type(stored), "build", None)
+    if build not in (_frame, _series):
+        return []
+    _, (*header, index) = _first_field(stored.state, "_mgr", "_data")
+    taken = {None, *header[0].labels()} if header else None
+    return [values for name, values in index.levels if taken is None or name in taken]
+
+
 def _timestamp(value: int, _frequency: Any = None, _zone: Any = None, unit: int = 10) -> datetime.datetime:
     return datetime.datetime(1970, 1, 1) + _timedelta(value, unit)
 
