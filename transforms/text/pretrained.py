@@ -7,6 +7,7 @@ import functools
 import json
 import re
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -19,6 +20,8 @@ from recordmill.transforms.kernels.arrays import Indices, Mask, empty, offsets_f
 from recordmill.transforms.runtime.extras import require_extra
 from recordmill.transforms.text.special import PairTemplate, SpecialIds, pair_template, special_ids
 
+_WORTH_AN_ARRAY = 256
+"""SentencePiece gives the ids of a text with fewer characters more quickly as a list."""
 _WORD_START = "\u2581"
 _BYTE_LEVEL_SPACES = "ĠĊĉč"
 """How a byte-level tokenizer spells a space, a line feed, a tab and a carriage return."""
@@ -40,7 +43,9 @@ class Model(Protocol):
     def special(self, settings: Mapping[str, Any]) -> SpecialIds: ...
     def control_ids(self) -> list[int]: ...
     def continues_word(self) -> Mask | None: ...
-    def encode(self, texts: list[str], form: Form) -> list[NDArray[Any]]: ...
+    def encode(self, texts: list[str], form: Form) -> tuple[Indices, Indices]:
+        """Return how many ids each of some texts has, and all the ids."""
+
     def decode(self, ids: list[int]) -> str: ...
 
 
@@ -104,13 +109,13 @@ class _HuggingFace:
         continues[list(self._tokenizer.added_tokens)] = False
         return continues
 
-    def encode(self, texts: list[str], form: Form) -> list[NDArray[Any]]:
+    def encode(self, texts: list[str], form: Form) -> tuple[Indices, Indices]:
         tokenizer = self._word_tokenizer if form == "word" else self._tokenizer
         plain = self._plain and form != "chat"
         encodings = tokenizer.encode_batch(
             texts, add_special_tokens=False, encode_special_tokens=plain, padding=None, truncation=None
         )
-        return [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
+        return _joined([np.from_dlpack(encoding.ids_dlpack) for encoding in encodings])
 
     def decode(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens=False)
@@ -147,11 +152,18 @@ class _SentencePiece:
     def continues_word(self) -> Mask | None:
         return ~_start_with(self.tokens(), _WORD_START)
 
-    def encode(self, texts: list[str], form: Form) -> list[NDArray[Any]]:
-        return self._model.encode(texts, return_type="numpy", num_threads=1)
+    def encode(self, texts: list[str], form: Form) -> tuple[Indices, Indices]:
+        if sum(map(len, texts)) > _WORTH_AN_ARRAY * len(texts):
+            return _joined(self._model.encode(texts, return_type="numpy", num_threads=1))
+        rows = self._model.encode(texts, num_threads=1)
+        return np.fromiter(map(len, rows), np.int64, len(rows)), np.fromiter(chain.from_iterable(rows), np.int64)
 
     def decode(self, ids: list[int]) -> str:
         return self._model.decode(ids)
+
+
+def _joined(rows: list[NDArray[Any]]) -> tuple[Indices, Indices]:
+    return np.fromiter(map(len, rows), np.int64, len(rows)), np.concatenate(rows, dtype=np.int64)
 
 
 def _bytes_of_byte_level(token: str) -> bytes:
@@ -186,8 +198,8 @@ def encode_texts(model: Model, texts: pa.Array, form: Form = "text") -> tuple[In
     """
     lengths, ids = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
     for start in range(0, len(texts), 1024):
-        rows = model.encode(texts[start : start + 1024].to_pylist(), form)
-        lengths.append(np.fromiter(map(len, rows), np.int64, len(rows)))
-        ids.append(np.concatenate(rows, dtype=np.int64))
+        some_lengths, some_ids = model.encode(texts[start : start + 1024].to_pylist(), form)
+        lengths.append(some_lengths)
+        ids.append(some_ids)
     offsets = offsets_from(np.concatenate(lengths))
     return offsets, np.concatenate(ids, out=empty(offsets[-1]))

@@ -14,19 +14,24 @@ import pyarrow.compute as pc
 
 from recordmill.schemas.errors import SpecError
 from recordmill.schemas.vocabularies import Role
-from recordmill.transforms.kernels.arrays import STRING, Indices, canonical, number_array, numbers_of, parents_of
+from recordmill.transforms.kernels.arrays import STRING, Indices, canonical, numbers_of, offsets_from, parents_of
 from recordmill.transforms.kernels.hashing import hash_spans
 from recordmill.transforms.kernels.spans import Spans
 from recordmill.transforms.runtime.offload import offload
 from recordmill.transforms.text.counting import CountingRules, sorted_counts, summed
 from recordmill.transforms.text.pretrained import encode_texts, open_model
 from recordmill.transforms.text.splitters import SPACES, split_texts
+from recordmill.transforms.text.table import TokenTable
 from recordmill.transforms.text.vocabulary import Vocabulary
 
 MOST_WORDS, MOST_BYTES = 500_000, 8 << 20
 """The trainer gets the commonest words that fit both."""
+MOST_TEXT_BYTES = 32 << 20
+"""The unigram trainer writes each word out as often as it was counted, so the counts are scaled down to this."""
+_WORD_BYTES = 4
+"""What it adds to each word there."""
 _CHARACTER_SHARE = 0.9
-"""Single characters take at most this share of the pieces. Rarer characters are unknown."""
+"""Single characters take at most this share of the pieces. That leaves one for the mark of a word's start."""
 _TRAINER_ROLES: dict[Role, str] = {"pad": "pad", "unknown": "unk", "start": "bos", "end": "eos"}
 
 
@@ -60,14 +65,26 @@ def _training_lines(words: pa.Array, weights: Indices, rules: CountingRules) -> 
     """Return each word with its count, parted at reserved tokens and at characters for which there is no room."""
     for token in rules.reserved:
         words = pc.replace_substring(words, token, " ")
-    offsets, characters = split_texts(words, "characters")
-    table = pa.table({"token": characters.to_array(), "count": number_array(weights[parents_of(offsets)])})
-    alphabet = summed([table])
-    ranked = sorted_counts(alphabet, -alphabet["count"].to_numpy())["token"].to_pylist()
-    room = int((rules.options.size or 0) * _CHARACTER_SHARE)  # This leaves a piece for the mark of a word's start.
-    gaps = dict.fromkeys([*map(ord, ranked[room:]), 0, ord("\u2581"), ord("\u2585")], " ")
-    parted = (word.translate(gaps).strip() for word in words.to_pylist())
-    return [f"{word}\t{weight}" for word, weight in zip(parted, weights.tolist(), strict=True) if word]
+    alphabet, room = _alphabet(words, weights), int((rules.options.size or 0) * _CHARACTER_SHARE)
+    # SentencePiece has its own use for the last three.
+    gaps = dict.fromkeys([*map(ord, alphabet[room:]), 0, ord("\u2581"), ord("\u2585")], " ")
+    counted = zip(words.to_pylist(), weights.tolist(), strict=True)
+    size = int(((pc.binary_length(words).to_numpy() + _WORD_BYTES) * weights).sum())
+    if rules.options.tokenizer == "unigram" and size > MOST_TEXT_BYTES:
+        # What a count loses by rounding goes to the next word, so that rare words keep their share of the whole.
+        scaled = np.diff(offsets_from(weights) // (size // MOST_TEXT_BYTES + 1)).tolist()
+        counted = zip([*words.to_pylist(), *alphabet], scaled + [1] * len(alphabet), strict=True)
+    parted = ((word.translate(gaps).strip(), weight) for word, weight in counted if weight)
+    return [f"{word}\t{weight}" for word, weight in parted if word]
+
+
+def _alphabet(words: pa.Array, weights: Indices) -> list[str]:
+    """Return the characters of some words, commonest first."""
+    table = TokenTable()
+    for start in range(0, len(words), 1 << 14):
+        offsets, characters = split_texts(words[start : start + (1 << 14)], "characters")
+        table.add(characters, weights[start + parents_of(offsets)])
+    return sorted_counts(pa.table({"token": table.tokens}), -table.values)["token"].to_pylist()
 
 
 def _trained_model(lines: list[str], rules: CountingRules) -> bytes:
@@ -92,6 +109,7 @@ def _trained_model(lines: list[str], rules: CountingRules) -> bytes:
 def _run_trainer(lines: list[str], settings: dict[str, Any]) -> bytes:
     import sentencepiece
 
+    sentencepiece.set_min_log_level(2)
     # The model itself reads every kind of space as one, and changes nothing else, so it also serves on its own.
     normalizer = sentencepiece.SentencePieceNormalizer(
         norm_map=[(chr(point), " ") for point in SPACES if point != ord(" ")],

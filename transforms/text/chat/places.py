@@ -43,7 +43,7 @@ def tokens_in_spans(texts: pa.Array, offsets: Indices, ids: Indices, spans: Indi
 
 
 def _by_beginnings(model: Model, text: bytes, ids: Indices, start: int, end: int) -> tuple[int, int]:
-    before, through = model.encode([text[:start].decode(), text[:end].decode()], "chat")
+    before, through = (model.encode([text[:place].decode()], "chat")[1] for place in (start, end))
     shared = last = _shared_length(through, ids)
     # The span's last characters may have merged with what follows them.
     rest = len(model.decode(through[shared:].tolist()))
