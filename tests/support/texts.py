@@ -1,0 +1,38 @@
+"""Small tokenizers, and specs around one `tokenize` step."""
+
+import json
+
+from support.direct import convert
+
+IDS = {"type": "int64", "shape": [-1]}
+LETTERS = "abcdefghijklmnopqrstuvwxyz"
+WORDPIECES = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *LETTERS, *(f"##{letter}" for letter in LETTERS), ":"]
+
+
+def letter_pieces(mill):
+    """Return the options of a WordPiece vocabulary in which each letter is a piece."""
+    mill.write("vocab.txt", "\n".join(WORDPIECES) + "\n")
+    return {"tokenizer": {"wordpiece": "vocab.txt"}, "lowercase": True}
+
+
+def text_spec(mill, rows, vocabulary, step, before=(), after=(), **more):
+    """Return a spec that tokenizes JSON rows into `ids`, with a feature for each column that the step writes."""
+    mill.write("in.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+    names = ["ids", *(step[key] for key in ("attention_mask", "type_ids", "loss_mask") if key in step)]
+    names += [step["labels"]["to"]] if "labels" in step else []
+    return {
+        "source": {"format": "jsonl", "path": "in.jsonl"},
+        "steps": [*before, {"tokenize": {"from": "text", "to": "ids", "vocabulary": "v", **step}}, *after],
+        **more,
+        "vocabularies": {"v": vocabulary, **more.get("vocabularies", {})},
+        "features": dict.fromkeys(names, IDS) | more.get("features", {}),
+    }
+
+
+def tokenized(mill, *arguments, **more):
+    return convert(mill, text_spec(mill, *arguments, **more))
+
+
+def spelled(outcome, name="ids"):
+    tokens = outcome.tokens("v")
+    return [" ".join(tokens[index] for index in ids) for ids in outcome.column(name)]
