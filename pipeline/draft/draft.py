@@ -45,7 +45,7 @@ def draft_spec(target: str, stated: str | None = None, encoding: str | None = No
 def _draft(target: str, stated: str | None, encoding: str | None) -> Draft:
     draft = Draft(_name(target), [])
     found = find_files(draft, target)
-    files = found.files
+    files: Sequence[InputFile] = found.files
     first = next((file.path for file in files if file.size), None)
     if first is None:
         raise InputError(f"{target} is empty, so there is nothing to draft from")
@@ -137,6 +137,7 @@ def _try(draft: Draft, found: Found, sample: Sample) -> Sample:
 
     try:
         spec = parse_spec(draft.text().encode(), "the draft", found.folder)
+        assert spec.source is not None
         spec = spec.model_copy(update={"source": spec.source.model_copy(update={"path": found.paths})})
         tried = preview(spec, 1, max(sample.read, 1))
     except (SpecError, InputError) as error:

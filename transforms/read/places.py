@@ -45,16 +45,16 @@ def own_or_placed(
     placed = place_column(name, position, files, which)
     kind = None if is_placed or is_declared else read_plan.seen.get(name)
     kind = placed.type if kind is None or pa.types.is_null(kind) else kind
-    own = pa.nulls(len(position), kind) if own is None or own.null_count == len(own) else own
+    given: pa.Array = pa.nulls(len(position), kind) if own is None or own.null_count == len(own) else own
     try:
         if not has_gaps:
-            return own.cast(kind)
-        if own.null_count == len(own):
+            return given.cast(kind)
+        if given.null_count == len(given):
             return placed.cast(kind)
-        return pc.coalesce(own.cast(kind), pc.if_else(own.is_null(), placed, None).cast(kind))
+        return pc.coalesce(given.cast(kind), pc.if_else(given.is_null(), placed, None).cast(kind))
     except pa.ArrowException as error:
         raise InputError(
-            f"{name!r} is {describe_type(own.type)} in some files and comes from the place of others, and the two do "
+            f"{name!r} is {describe_type(given.type)} in some files and comes from the place of others, and the two do "
             f"not agree ({error}); the source's `types` can give them one type",
             int(position[0]),
         ) from None
