@@ -45,6 +45,8 @@ class Counts:
     warnings: set[str] = field(default_factory=set)
     tallies: Counter[tuple[str, str]] = field(default_factory=Counter)
     """The warnings that state a number, by their text before and after it."""
+    own_types: set[tuple[str, str]] = field(default_factory=set)
+    """Each type that a column was read in, where the plan could not settle one."""
     stopped_early: bool = False
     """Whether rows were skipped because the build was sure to fail."""
     thinned_notes: bool = False
@@ -60,6 +62,7 @@ class Counts:
             total.reasons.update(part.reasons)
             total.warnings |= part.warnings
             total.tallies.update(part.tallies)
+            total.own_types |= part.own_types
             total.stopped_early |= part.stopped_early
             total.thinned_notes |= part.thinned_notes
         return total

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import groupby
 
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.counts import Count, Counts
@@ -23,7 +24,17 @@ def warnings_that_hold(warnings: Iterable[PlanWarning], counts: Counts) -> list[
     """Return the plan's warnings that the counts of the last pass bear out, and those that arose during that pass."""
     held = [each for each in warnings if not each.if_rows_added_by or counts.rows[each.if_rows_added_by, Count.ADDED]]
     tallied = {f"{before}{number:,}{after}" for (before, after), number in counts.tallies.items() if number}
-    return [each.message for each in held] + sorted(counts.warnings | tallied)
+    return [each.message for each in held] + sorted(counts.warnings | tallied) + list(_differing_types(counts))
+
+
+def _differing_types(counts: Counts) -> Iterator[str]:
+    for name, pairs in groupby(sorted(counts.own_types), key=lambda pair: pair[0]):
+        first, *others = (kind for _, kind in pairs)
+        if others:
+            yield (
+                f"{name} holds {first} in some of the input and {' or '.join(others)} elsewhere, and the steps see "
+                "each as it is; the source's `types` can give a column one type"
+            )
 
 
 def split_warnings(

@@ -9,7 +9,7 @@ import pyarrow as pa
 from recordmill.schemas.errors import InputError, Location, SpecError, unknown
 from recordmill.transforms.read.parts import InputFile
 from recordmill.transforms.read.peeking import peek_columns
-from recordmill.transforms.read.places import file_outside_folders, offered_columns
+from recordmill.transforms.read.places import file_outside_folders, given_by_folders, offered_columns
 from recordmill.transforms.read.reader import FILE_COLUMN, ReadPlan
 from recordmill.transforms.read.source import reader_for, typed_places
 
@@ -89,4 +89,5 @@ def settle_columns(
         seen=seen,
         required=frozenset(required - from_places - {FILE_COLUMN}),
         only_declared=frozenset(only_declared),
+        also_in_folders=given_by_folders(required - from_places, files),
     )

@@ -1,5 +1,6 @@
 """A source's `path` is turned into its files here."""
 
+import json
 import os
 import posixpath
 import re
@@ -181,6 +182,11 @@ def _match(folder: str, pattern: str, dataset: str | None) -> list[FileInfo]:
         raise InputError(f"{pattern} matches only files of the dataset that is being built, such as {matches[0].path}")
     if storage.exists(full):
         raise InputError(f"{full} is not a regular file; for the files in a folder, write {pattern.rstrip('/')}/*")
+    if (member := members.split(pattern)) and re.search(r"[*?[]", pattern):
+        raise InputError(
+            f"no file matches {pattern}; wildcards do not reach into an archive from `path`, so write "
+            f"`path: {json.dumps(member[0])}` and `members: {json.dumps(member[1])}`"
+        )
     raise InputError(f"no file matches {pattern}" + (f" (looked for {full})" if full != pattern else ""))
 
 

@@ -55,6 +55,8 @@ class ReadPlan:
     """The columns that the spec names under `types` and nowhere else."""
     from_places: frozenset[str] = frozenset()
     """The columns that the spec names and that come from where a row lies, since the files lack them."""
+    also_in_folders: frozenset[str] = frozenset()
+    """The required columns that the head has, and that folders give too. A file that lacks one takes its folder's."""
     stage: Stage = READ
 
     def producing(self, live: Container[str] | None, *, checks: bool) -> "ReadPlan":
@@ -83,6 +85,8 @@ class Rows:
     untyped: Mapping[str, pa.Array] = field(default_factory=dict)
     """For a reader that applies types itself: the `as_read` columns as they would be without theirs."""
     warnings: Sequence[str] = ()
+    own_types: Sequence[tuple[str, str]] = ()
+    """For a reader whose files may differ in type unforeseen: what `own_types` says of these rows."""
 
 
 class Reader:
@@ -135,5 +139,5 @@ class Reader:
     def check_columns(self, place: str, names: Iterable[str]) -> None:
         """Stop unless a file has every required column."""
         names = list(names)
-        for name in sorted(self.read_plan.required.difference(names)):
+        for name in sorted(self.read_plan.required.difference(names, self.read_plan.also_in_folders)):
             raise InputError(f"{place}: a column that the spec needs is missing: {unknown('column', name, names)}")

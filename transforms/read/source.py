@@ -15,7 +15,7 @@ from recordmill.transforms.accounting.stages import READ, StageKind
 from recordmill.transforms.kernels.arrays import STRING, canonical, take
 from recordmill.transforms.read.missing import with_missing
 from recordmill.transforms.read.parts import InputFile, Part
-from recordmill.transforms.read.places import LINE_COLUMN, place_column
+from recordmill.transforms.read.places import LINE_COLUMN, own_or_placed
 from recordmill.transforms.read.reader import FILE_COLUMN, ColumnTypes, Reader, ReadPlan, Rows
 from recordmill.transforms.read.registry import reader_class
 from recordmill.transforms.rows.batch import LINE_BITS, Batch
@@ -55,6 +55,7 @@ def count_and_type(
             batch = batch.take(slice(0, limit))
             limit -= len(batch)
         counter.counts.warnings.update(rows.warnings)
+        counter.counts.own_types.update(rows.own_types)
         if read_plan.stage.kind is StageKind.SOURCE_READ:
             counter.count(READ, Count.IN, len(batch))
             counter.count(READ, Count.OUT, len(batch))
@@ -74,9 +75,9 @@ def to_batch(rows: Rows, read_plan: ReadPlan, files: Sequence[InputFile]) -> tup
     if originals is None and cells and all(isinstance(column, pa.Array) for column in cells.values()):
         originals, origin = pa.StructArray.from_arrays(list(cells.values()), list(cells)), np.arange(len(rows.position))
     which = np.searchsorted([file.index for file in files], rows.position >> LINE_BITS)
-    for name in sorted(read_plan.from_places):
+    for name in sorted(read_plan.from_places | read_plan.also_in_folders):
         if wanted is None or name in wanted:
-            cells[name] = _own_or_placed(cells.get(name), place_column(name, rows.position, files, which))
+            cells[name] = own_or_placed(name, cells.get(name), read_plan, rows.position, files, which)
     columns, notes, faults = {}, {}, list(rows.faults)
     for name, column in cells.items():
         if wanted is not None and name not in wanted:
@@ -103,15 +104,6 @@ def typed_places(read_plan: ReadPlan) -> ColumnTypes:
     """Return the types that the columns from places have, once `lists` and `types` are applied."""
     batch, _ = to_batch(Rows({}, np.zeros(0, np.int64)), read_plan, [])
     return {name: batch.columns[name].type for name in sorted(read_plan.from_places)}
-
-
-def _own_or_placed(own: Cells | None, placed: pa.Array) -> Cells:
-    """Return a column from the rows' places, but for the values that a later file or row has under its name."""
-    if not isinstance(own, pa.Array):
-        return placed if own is None else own
-    if own.null_count == len(own):
-        return placed
-    return pc.coalesce(own.cast(placed.type), placed) if own.null_count else own
 
 
 def _prepared(name: str, cells: Cells, read_plan: ReadPlan) -> Cells:
