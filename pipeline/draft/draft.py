@@ -137,8 +137,7 @@ def _try(draft: Draft, found: Found, sample: Sample) -> Sample:
 
     try:
         spec = parse_spec(draft.text().encode(), "the draft", found.folder)
-        assert spec.source is not None
-        spec = spec.model_copy(update={"source": spec.source.model_copy(update={"path": found.paths})})
+        spec = spec.model_copy(update={"source": spec.main_source.model_copy(update={"path": found.paths})})
         tried = preview(spec, 1, max(sample.read, 1))
     except (SpecError, InputError) as error:
         if glance.is_spent():

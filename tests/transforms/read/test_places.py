@@ -63,9 +63,9 @@ def test_a_files_own_column_wins(mill, kind):
     spec = {"source": {"format": kind, "path": "*/p"}, "features": {"k": "string", "_path": "string"}}
     made = convert(mill, spec)
     assert (made.values("k"), made.values("_path")) == (["own"], ["mine"])
-    if kind != "jsonl":  # A key that any of the first rows have is a column of all the files.
-        write_rows(mill, "k=a/p", kind, [{"x": 1}])
-        assert convert(mill, spec).values("k") == ["a", "own"]
+    write_rows(mill, "k=a/p", kind, [{"x": 1}])
+    spec["features"].pop("_path")
+    assert convert(mill, spec).values("k") == ["a", "own"]
 
 
 @FORMATS
@@ -160,3 +160,38 @@ def test_missing_spellings_in_typed_columns(mill):
     ]
     read = read_source(write_rows(mill, "p", "parquet", rows), format="parquet", missing=["?", -999])
     assert read.rows == [dict.fromkeys("nfsb") | {"l": [None, "a"], "o": {"v": None}}, rows[1]]
+
+
+@FORMATS
+@pytest.mark.parametrize("own_first", [True, False])
+@pytest.mark.parametrize("types", [{}, {"year": "int64"}])
+@pytest.mark.parametrize("splits", [{}, {"splits": {"fractions": {"train": 0.999, "test": 0.001}}}])
+def test_a_folder_fills_in_for_the_files_that_lack_its_column(mill, kind, own_first, types, splits):
+    has_own = [own_first] * 17 + [not own_first, own_first]
+    for x, own in enumerate(has_own):
+        write_rows(mill, f"year={2000 + x}/p", kind, [{"x": x, "year": 1900 + x} if own else {"x": x}])
+    spec = {
+        "source": {"format": kind, "path": "*/p", "types": types},
+        "steps": [{"derive": {"next": "year::INT + 1", "text": "year::VARCHAR"}}],
+        "features": {"x": "int64", "year": "int64", "next": "int64", "text": "string"},
+    }
+    made = convert(mill, spec | splits)
+    years = [(1900 if own else 2000) + x for x, own in enumerate(has_own)]
+    assert (made.values("year"), made.rejects, made.warnings) == (years, [], [])
+    assert (made.values("next"), made.values("text")) == ([year + 1 for year in years], list(map(str, years)))
+
+
+@pytest.mark.parametrize("first", [{"x": 0}, {"x": 0, "k": "own"}])
+def test_a_files_own_missing_value_stays_missing(mill, first):
+    write_rows(mill, "k=a/p", "parquet", [first])
+    write_rows(mill, "k=b/p", "parquet", [{"x": 1, "k": None}, {"x": 2, "k": "own"}])
+    features = {"x": "int64", "k": {"type": "string", "optional": True}}
+    made = convert(mill, {"source": {"format": "parquet", "path": "*/p"}, "features": features})
+    assert made.values("k") == [first.get("k", "a"), None, "own"]
+
+
+def test_a_folder_that_does_not_fit_the_files_type_stops_the_build(mill):
+    write_rows(mill, "k=1/p", "parquet", [{"x": 0, "k": 1}])
+    write_rows(mill, "k=b/p", "parquet", [{"x": 1}])
+    with pytest.raises(InputError, match="k=b/p, line 1: 'k' is int64 in some files"):
+        convert(mill, {"source": {"format": "parquet", "path": "*/p"}, "features": {"x": "int64", "k": "string"}})

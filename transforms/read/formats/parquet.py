@@ -104,7 +104,8 @@ class ParquetReader(Reader):
         if self.read_plan.required.isdisjoint(types.types):
             self.check_columns(file.path, types.types)
         lacking = [name for name in self.read_plan.seen if name not in types.types and name != FILE_COLUMN]
-        return [name for name in lacking if self.wants(name) and self._is_used(name)]
+        placed = self.read_plan.from_places | self.read_plan.also_in_folders
+        return [name for name in lacking if self.wants(name) and self._is_used(name) and name not in placed]
 
     def _is_used(self, name: str) -> bool:
         return name in self.read_plan.required or self.read_plan.opaque or not self.read_plan.seen

@@ -22,6 +22,7 @@ from recordmill.transforms.kernels.arrays import (
     take,
     valid_of,
 )
+from recordmill.transforms.read.own_types import own_types
 from recordmill.transforms.read.parts import InputFile, Part
 from recordmill.transforms.read.reader import Reader, Rows
 from recordmill.transforms.rows.batch import position_of
@@ -78,7 +79,8 @@ class TfrecordReader(Reader):
             np.arange(len(frames)),
             pa.StructArray.from_arrays([frames.payloads.to_array(BINARY)], ["record"]),
         )
-        return Rows(columns, position_of(file.index, frames.first + 1) + rows, faults, originals, rows)
+        position = position_of(file.index, frames.first + 1) + rows
+        return Rows(columns, position, faults, originals, rows, own_types=own_types(columns, read_plan))
 
     def _is_list(self, name: str, stored: Stored, stepped: bool, peeking: bool) -> bool:
         """Return whether a cell, which is a feature or one step of a feature list, is a list of stored values."""

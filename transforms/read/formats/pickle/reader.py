@@ -20,6 +20,7 @@ from recordmill.transforms.read.formats.pickle.numbers import HEAD_BYTES, Number
 from recordmill.transforms.read.formats.pickle.picking import path_of
 from recordmill.transforms.read.formats.pickle.tables import NOT_A_DICT, PICK_IT, Column
 from recordmill.transforms.read.formats.tables import at_least, floor_of, row_positions
+from recordmill.transforms.read.own_types import own_types
 from recordmill.transforms.read.parts import InputFile, Part
 from recordmill.transforms.read.reader import ColumnTypes, Reader, Rows
 from recordmill.transforms.read.usage import Usage
@@ -134,7 +135,8 @@ class PickleReader(Reader):
             Fault(np.array([row - start for row, why, _ in here if why == reason]), reason, messages.__getitem__, whole)
             for reason in sorted({reason for _, reason, _ in here})
         ]
-        return Rows(dict(columns), row_positions(file, before + start, stop - start), faults)
+        position = row_positions(file, before + start, stop - start)
+        return Rows(dict(columns), position, faults, own_types=own_types(columns, self.read_plan))
 
 
 def _python_value(column: pa.Array, row: int) -> Any:
