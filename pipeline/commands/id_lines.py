@@ -54,8 +54,11 @@ def encode_lines(ids: FeatureIds, source: BinaryIO, target: BinaryIO) -> None:
     _convert_lines(encode, line_blocks(source), target)
 
 
-def decode_lines(vocabulary: Vocabulary, source: BinaryIO, target: BinaryIO) -> None:
-    """Ids are parted by spaces or commas, and may stand in brackets as Python and NumPy print them."""
+def decode_lines(vocabulary: Vocabulary, source: BinaryIO, target: BinaryIO, *, whole: bool = False) -> None:
+    """Ids are parted by spaces or commas, and may stand in brackets as Python and NumPy print them.
+
+    `whole` is for records that hold several texts, and shows all of them with their special tokens.
+    """
 
     def decode(texts: pa.Array) -> Converted:
         offsets, words = split_texts(texts, "whitespace")
@@ -67,16 +70,16 @@ def decode_lines(vocabulary: Vocabulary, source: BinaryIO, target: BinaryIO) -> 
             Reason.OUT_OF_RANGE,
             lambda at: f"{words.item(at).decode()} is not an id of the vocabulary, which has {len(vocabulary)} tokens",
         )
-        texts = _texts_of(vocabulary, offsets, np.where(outside, -1, ids))
+        texts = _texts_of(vocabulary, offsets, np.where(outside, -1, ids), whole)
         return pc.replace_substring(texts, "\n", "\\n"), [fault.of_lists(offsets) for fault in faults]
 
     _convert_lines(decode, (block.translate(_BRACKETS_AND_COMMAS) for block in line_blocks(source)), target)
 
 
-def _texts_of(vocabulary: Vocabulary, offsets: Indices, ids: Indices) -> pa.Array:
+def _texts_of(vocabulary: Vocabulary, offsets: Indices, ids: Indices, whole: bool) -> pa.Array:
     """`Vocabulary.decode` of each list."""
-    if vocabulary.model or vocabulary.options.buckets:
-        return pa.array([vocabulary.decode(row.tolist()) for row in np.split(ids, offsets[1:-1])], STRING)
+    if vocabulary.model or vocabulary.options.buckets or whole:
+        return pa.array([vocabulary.decode(row.tolist(), whole=whole) for row in np.split(ids, offsets[1:-1])], STRING)
     start, end, pad = (vocabulary.special.get(role, -1) for role in ("start", "end", "pad"))
     offsets, ids = offsets_from(ids >= 0)[offsets], ids[ids >= 0]
     firsts = offsets[parents_of(offsets)]

@@ -145,7 +145,7 @@ class Pack(Step):
                 Reason.WRONG_SHAPE,
                 lambda row: f"the row has {lengths[row]:,} items, more than the {self.length:,} of a sequence",
             )
-        batch = context.counter.sift(self.stage, replace(batch, columns=columns), lengths > 0, faults)
+        batch = context.counter.sift(self.stage, batch.with_columns(columns), lengths > 0, faults).select(columns)
         return batch, lists.lengths_of(batch.columns[self.options.columns[0]])
 
     def _without_remainder(self, window: Pieces, context: Context) -> Pieces:

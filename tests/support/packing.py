@@ -1,0 +1,47 @@
+"""Inputs for the `pack` step, and plain Python's way to pack and unpack them."""
+
+import json
+from itertools import groupby
+
+LISTS = {"type": "int64", "shape": [-1]}
+
+
+def write_rows(mill, rows, name="rows.jsonl"):
+    mill.write(name, "".join(json.dumps(row) + "\n" for row in rows))
+    return {"format": "jsonl", "path": name}
+
+
+def numbered(lengths, first=1):
+    """Rows whose items tell which row they are from, and where in it they stand."""
+    return [{"row": row, "ids": [1000 * row + at for at in range(size)]} for row, size in enumerate(lengths, first)]
+
+
+def pack_spec(source, *before, after=(), features=("ids", "segments", "positions"), **options):
+    pack = {"columns": ["ids"], "segment_ids": "segments", "positions": "positions", **options}
+    return {"source": source, "steps": [*before, {"pack": pack}, *after], "features": dict.fromkeys(features, LISTS)}
+
+
+def segments_of(record, column="ids"):
+    """Take a record apart by its segment ids, and check those and its positions on the way."""
+    items = list(zip(record["segments"], record["positions"], record[column], strict=True))
+    runs = [(number, list(group)) for number, group in groupby(items, lambda item: item[0])]
+    if runs[-1][0] == 0:
+        assert {position for _, position, _ in runs.pop()[1]} == {0}
+    assert [number for number, _ in runs] == list(range(1, len(runs) + 1))
+    assert all([position for _, position, _ in group] == list(range(len(group))) for _, group in runs)
+    return [[value for _, _, value in group] for _, group in runs]
+
+
+def chunks(items, size):
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def best_fit_loads(sizes, length):
+    """How full best-fit-decreasing leaves each sequence."""
+    loads = []
+    for size in sorted(sizes, reverse=True):
+        if fitting := [index for index, load in enumerate(loads) if load + size <= length]:
+            loads[max(fitting, key=loads.__getitem__)] += size
+        else:
+            loads.append(size)
+    return sorted(loads)
