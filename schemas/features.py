@@ -16,6 +16,12 @@ Fill = bool | int | float | str
 _LARGEST_FLOAT = {"float16": 65504.0, "float32": 3.4028235e38, "float64": sys.float_info.max}
 
 
+def _single(fill: Any) -> Any:
+    if not isinstance(fill, Fill | None):
+        raise ValueError("give one number, or text in quotes")
+    return fill
+
+
 class Packing(Model):
     """How numbers are stored in one byte string."""
 
@@ -52,7 +58,7 @@ class Feature(Packing):
     """Leave the feature out where its value is missing."""
     default: Any = None
     """What stands in for a missing value."""
-    fill: Fill | None = None
+    fill: Annotated[Fill | None, BeforeValidator(_single)] = None
     """What the loaders pad its lists with, and give where it is absent."""
     vocabulary: str | None = None
     """The vocabulary whose ids a derived column holds."""

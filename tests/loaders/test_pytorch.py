@@ -4,6 +4,7 @@ import pickle
 
 import pytest
 
+from recordmill.loaders import open_dataset
 from support.loader_data import ROWS, build_everything, expected_batches, expected_records, plain
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -12,6 +13,12 @@ pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 @pytest.fixture(scope="module")
 def dataset(tmp_path_factory):
     return build_everything(tmp_path_factory.mktemp("everything"), sequence=True, index=True)
+
+
+@pytest.fixture(scope="module")
+def array_records(tmp_path_factory):
+    pytest.importorskip("array_record")
+    return build_everything(tmp_path_factory.mktemp("array_records"), sequence=True, format="arrayrecord")
 
 
 def ids_of(batches):
@@ -49,3 +56,37 @@ def test_each_epoch_has_its_own_order(dataset, loader):
     assert orders[0] == orders[2] != orders[1]
     assert sorted(orders[1]) == list(range(ROWS))
     assert ids_of(pickle.loads(pickle.dumps(shuffled))) == ids_of(shuffled)
+
+
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+@pytest.mark.parametrize("container", ["tfrecord", "arrayrecord"])
+def test_random_access_suits_the_map_style_loader(request, loader, container, context):
+    dataset = request.getfixturevalue("dataset" if container == "tfrecord" else "array_records")
+    source = dataset.random_access(features=["grid", "word"], label="id")
+    assert source[0][1] == 0  # The workers start with a shard open.
+    batches = list(loader(source, batch_size=3, shuffle=True, num_workers=2, multiprocessing_context=context))
+    assert sorted(index for _, label in batches for index in label.tolist()) == list(range(ROWS))
+    assert (batches[0][0]["grid"].shape, str(batches[0][0]["grid"].dtype)) == ((3, 2, 3), "torch.float32")
+
+
+def test_random_access_pads_lists(dataset, loader):
+    from torch.utils.data import default_convert
+
+    source = dataset.random_access()
+    batches = list(loader(source, batch_size=4, collate_fn=lambda records: default_convert(source.collate(records))))
+    assert str(batches[0]["tokens"].dtype) == "torch.int64"
+    assert plain(batches) == expected_batches(dataset, 4, pad=True)
+
+
+def test_workers_stream_array_records(loader, array_records):
+    assert len(list(array_records.arrow_batches())) == 1  # The library's threads exist before the fork.
+    batches = loader(array_records.torch_dataset("train", 4), batch_size=None, num_workers=2)
+    assert plain(sorted(batches, key=lambda batch: batch["id"][0])) == expected_batches(array_records, 4, pad=True)
+
+
+def test_a_features_own_fill(mill, loader):
+    mill.write("a.jsonl", '{"labels": [1, 2]}\n{"labels": [3]}\n')
+    features = {"labels": {"type": "int64", "shape": [-1], "fill": -100}}
+    built = mill.build({"source": {"format": "jsonl", "path": "a.jsonl"}, "features": features})
+    [batch] = loader(open_dataset(built.dataset).torch_dataset("train", 2), batch_size=None)
+    assert batch["labels"].tolist() == [[1, 2], [3, -100]]

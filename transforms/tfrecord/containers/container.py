@@ -21,7 +21,7 @@ PIECE_BYTES = 1 << 20
 
 
 class OpenShard(Protocol):
-    holds_a_file: ClassVar[bool]
+    holds_a_file: bool
 
     def payload(self, number: int) -> bytes:
         """Return the record of this number, which counts from 0. Any thread may call this."""
