@@ -31,7 +31,8 @@ class _BulkCoder(beam.coders.Coder):
         return pickle.loads(encoded)
 
     def estimate_size(self, value: Any) -> int:
-        return sum(getattr(part, "nbytes", 0) for part in (value if isinstance(value, tuple) else [value]))
+        """Return a nominal size. Adding up a wide batch's columns would cost more than the figure is worth."""
+        return 1 << 20
 
     def to_type_hint(self) -> type:
         return Bulk

@@ -14,10 +14,13 @@ Indices = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
 STRING, BINARY, TIMESTAMP = pa.large_string(), pa.large_binary(), pa.timestamp("us")
+_SMALL_ITEMS = 1 << 14
 
 
 def empty(size: int, dtype: DTypeLike = np.int64) -> NDArray[Any]:
     """Return an uninitialised array from Arrow's pool, which reuses its pages where malloc would map new ones."""
+    if size <= _SMALL_ITEMS:  # Arrow would hand the GIL to another thread, which costs more than it saves here.
+        return np.empty(int(size), dtype)
     return np.frombuffer(pa.allocate_buffer(int(size) * np.dtype(dtype).itemsize), dtype)
 
 

@@ -17,6 +17,7 @@ from recordmill.transforms.rows.faults import Fault
 
 BLOCK_BYTES = 4 << 20
 """About how much input makes one batch."""
+_COLUMNS_PER_BLOCK, _MOST_ENLARGEMENT = 64, 8
 FILE_COLUMN = "_file"
 
 ColumnTypes = dict[str, pa.DataType | None]
@@ -59,6 +60,11 @@ class ReadPlan:
     """The required columns that the head has, and that folders give too. A file that lacks one takes its folder's."""
     stage: Stage = READ
 
+    @property
+    def enlargement(self) -> int:
+        """Return how many times larger blocks and tasks are made, since each column of a batch has a fixed cost."""
+        return min(max(len(self.seen) // _COLUMNS_PER_BLOCK, 1), _MOST_ENLARGEMENT)
+
     def producing(self, live: Container[str] | None, *, checks: bool) -> "ReadPlan":
         """Return the plan that gives only the `live` columns and, with `checks`, the typed ones that may reject a row.
 
@@ -100,7 +106,7 @@ class Reader:
     def __init__(self, read_plan: ReadPlan, block_bytes: int | None = None) -> None:
         self.read_plan = read_plan
         self.options = read_plan.options
-        self.block_bytes = block_bytes or BLOCK_BYTES
+        self.block_bytes = block_bytes or BLOCK_BYTES * read_plan.enlargement
 
     def read(self, parts: Sequence[Part]) -> Iterator[Rows]:
         """Yield the rows of consecutive parts, in bounded batches. A file that cannot be read raises `InputError`."""
