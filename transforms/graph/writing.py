@@ -54,7 +54,8 @@ class WriteShards(beam.PTransform):
         # A shard without records must still be written.
         every = plans | "Every shard" >> beam.FlatMap(_every_shard)
         grouped = (assigned, every) | beam.Flatten() | beam.GroupByKey()
-        return grouped | "Write" >> beam.FlatMap(_write, self.spec, self.side_outputs.settings.destination)
+        spec = Parcel.of(self.spec, blocks.pipeline)
+        return grouped | "Write" >> beam.FlatMap(_write, spec, self.side_outputs.settings.destination)
 
 
 @dataclass(eq=False)
@@ -128,13 +129,13 @@ def _every_shard(plans: list[SplitPlan]) -> Iterator[tuple[_ShardKey, Any]]:
 
 
 def _write(
-    element: tuple[_ShardKey, Iterable[Any]], spec: Spec, destination: Destination
+    element: tuple[_ShardKey, Iterable[Any]], spec: Parcel, destination: Destination
 ) -> list[tuple[ShardId, Shard]]:
     key, blocks = element
     leases.keep_alive(destination.folder)
     if leases.has_manifest(destination.folder):  # Work that runs again must not touch a finished version.
         return []
-    shard = write_shard(spec, destination.folder, ShardId(*key), (block for block in blocks if block is not None))
+    shard = write_shard(spec.open(), destination.folder, ShardId(*key), filter(None, blocks))
     monitor_of(destination.version).advance(WRITING, shard.records)
     return [(ShardId(*key), shard)]
 

@@ -15,7 +15,7 @@ from recordmill.transforms.read.reader import ReadPlan
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.steps.analysis import Analysis
 from recordmill.transforms.steps.lineage import KnownColumns, Lineage
-from recordmill.transforms.steps.running import apply_step, exchange_in_memory
+from recordmill.transforms.steps.running import apply_step, exchange_in_memory, with_neighbours
 from recordmill.transforms.steps.step import Branch, Context, Step
 
 
@@ -79,7 +79,7 @@ def rehearse(spec: Spec, steps: Sequence[Step], read_plan: ReadPlan, analyses: M
 def rehearse_steps(steps: Sequence[Step], batch: Batch, artifacts: Mapping[str, Any] | None = None) -> Batch | None:
     """Return a batch without rows as the steps leave it, or None if one of them hides the types."""
     context = Context(RowCounter(), artifacts or {})
-    for step in steps:
+    for step in with_neighbours(steps):
         if step.opaque or (step.branch and not is_typed(step.branch.read_plan)):
             return None
         if step.branch:

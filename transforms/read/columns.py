@@ -61,8 +61,9 @@ def settle_columns(
     read_plan = replace(read_plan, names=frozenset(names - {FILE_COLUMN}))
     seen, complete = peek_columns(read_plan, files)
     offered = {name: kind for name, kind in offered_columns(files).items() if name not in seen}
-    from_places = {name for use in uses for name in use.resolve(offered | seen) if name in offered}
-    certain = {name for use in (*declared, *sure) for name in use.resolve(offered | seen)}
+    available = offered | seen
+    from_places = {name for use in uses for name in use.resolve(available) if name in offered}
+    certain = {name for use in (*declared, *sure) for name in use.resolve(available)}
     for name in sorted(from_places):
         if outside := file_outside_folders(name, files):
             if name in certain:

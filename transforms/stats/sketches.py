@@ -60,9 +60,8 @@ class DistinctKeys:
         return self.threshold == _ALL and self._size <= self.capacity
 
     def counts(self) -> tuple[Indices, Indices]:
-        slots = self._slots.reshape(-1, 2)
-        keys, counts = slots[slots[:, 1] > 0].T
-        return keys.copy(), counts.copy()
+        filled = 2 * self._slots[1::2].nonzero()[0]
+        return self._slots[filled], self._slots[filled + 1]
 
     def estimate(self) -> int:
         if self.exact:

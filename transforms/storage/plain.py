@@ -13,6 +13,7 @@ from recordmill.transforms.storage import stores
 from recordmill.transforms.storage.compression import codec_of, decompressed, head_of
 
 READ_AHEAD = 4 << 20
+_URL = re.compile(r"[a-z][a-z0-9+]+://")
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class FileInfo:
 
 
 def is_remote(path: str) -> bool:
-    return re.match(r"[a-z][a-z0-9+]+://", path) is not None
+    return _URL.match(path) is not None
 
 
 def open_read(path: str) -> BinaryIO:

@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
@@ -13,6 +14,7 @@ from recordmill.transforms.storage.compression import SUFFIXES, codec_of, decomp
 from recordmill.transforms.storage.compression import compression_of as compression_of
 from recordmill.transforms.storage.signatures import NEEDS_MEMBERS, is_tar, unreadable_kind
 
+_SMALL_BYTES = 64 << 10
 _KEEP_BAD_BYTES = "recordmill.keep_bad_bytes"
 
 
@@ -35,14 +37,14 @@ def open_stored(path: str) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def open_input(path: str, encoding: str = "utf-8") -> Iterator[BinaryIO]:
+def open_input(path: str, encoding: str = "utf-8", listed_size: int | None = None) -> Iterator[BinaryIO]:
     """Open a file. A failure to read it, such as truncated gzip data, becomes an `InputError`."""
     codec = compression_of(path)
     if (looking := glance.current()) and path in looking.heads:
         yield io.BufferedReader(io.BytesIO(looking.heads[path]))
         return
     try:
-        with storage.open_read(path) as stream:
+        with _opened(path, listed_size) as stream:
             _refuse_other_kinds(path, head := head_of(stream))
             if codec:
                 stream = decompressed(stream, codec)
@@ -57,6 +59,18 @@ def open_input(path: str, encoding: str = "utf-8") -> Iterator[BinaryIO]:
         if codec and error.errno is None:
             raise InputError(f"{path}: the {codec} data is truncated or damaged ({error})") from None
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
+
+
+def _opened(path: str, listed_size: int | None) -> BinaryIO:
+    """Take a small local file in one read. Each further system call would hand the GIL to another thread and back."""
+    if listed_size is None or listed_size >= _SMALL_BYTES or storage.is_remote(path) or members.split(path):
+        return storage.open_read(path)
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        content = os.read(descriptor, _SMALL_BYTES)
+    finally:
+        os.close(descriptor)
+    return io.BytesIO(content) if len(content) == listed_size else storage.open_read(path)
 
 
 def check_kind(path: str) -> None:

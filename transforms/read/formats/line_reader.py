@@ -88,7 +88,7 @@ class LineReader(Reader):
 
     def _blocks(self, parts: Sequence[Part]) -> Iterator[tuple[Block, Layout]]:
         for part in parts:
-            with open_text(part.file.path, part.file.index, self.read_plan) as text:
+            with open_text(part.file.path, part.file.index, self.read_plan, part.file.size) as text:
                 if (layout := self.layout(text)) is None:
                     continue
                 if len(self._warnings) < _MOST_WARNINGS:

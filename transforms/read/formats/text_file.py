@@ -195,8 +195,8 @@ class TextFile:
 
 
 @contextmanager
-def open_text(path: str, index: int, read_plan: ReadPlan) -> Iterator[TextFile]:
-    with open_input(path, read_plan.options.encoding) as stream:
+def open_text(path: str, index: int, read_plan: ReadPlan, listed_size: int | None = None) -> Iterator[TextFile]:
+    with open_input(path, read_plan.options.encoding, listed_size) as stream:
         yield TextFile(stream, path, index, read_plan)
 
 

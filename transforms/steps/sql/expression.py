@@ -98,9 +98,7 @@ class Expression:
             define_token_id({pair: _token_id(artifacts, *pair, len(batch) > 0) for pair in self.syntax.tokens})
         try:
             if not len(batch):
-                # WHERE refuses aggregates and unnest, which would change the number of rows. Without FROM, a column
-                # named `user` would be taken for SQL's function of that name.
-                query(f"SELECT 1 FROM rows WHERE (\n{self.text}\n) IS NULL", columns)
+                _refuse_aggregates([self.text], columns)
             values = query(sql, columns)
         except DuckError as error:
             if error.static or not len(batch):
@@ -150,10 +148,19 @@ def evaluate_together(expressions: Sequence[Expression], batch: Batch) -> list[p
             return None
         texts.append(expression.prepared(names, batch, columns))
     try:
+        if not len(batch):
+            _refuse_aggregates([expression.text for expression in expressions], columns)
         results = query_several(texts, columns)
     except DuckError:
         return None
     return results if all(len(values) == len(batch) for values in results) else None
+
+
+def _refuse_aggregates(texts: Sequence[str], columns: Mapping[str, pa.Array]) -> None:
+    """Try expressions in a WHERE, which refuses aggregates and unnest. Those would change the number of rows."""
+    conditions = " AND ".join(f"(\n{text}\n) IS NULL" for text in texts)
+    # Without FROM, a column named `user` would be taken for SQL's function of that name.
+    query(f"SELECT 1 FROM rows WHERE {conditions}", columns)
 
 
 def _token_id(artifacts: Mapping[str, Any], vocabulary: str, token: str, is_required: bool) -> int:

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -70,11 +70,17 @@ def find_layout(text: TextFile, read_plan: ReadPlan) -> Layout | None:
     if stated := _SEP_LINE.match(text.head, start):
         start, line = stated.end(), line + 1
         delimiters = delimiters if options.delimiter else [stated[1]]
-    dialects = [Dialect(delimiter, options.uses_quotes, text.newline, bool(options.escape)) for delimiter in delimiters]
+    dialects = _dialects(tuple(delimiters), options.uses_quotes, text.newline, bool(options.escape))
     if options.columns:
         return _layout_by_count(text, read_plan, dialects, start, line)
     header = _choose_header(text, read_plan, dialects, start, line)
     return _layout_by_header(text, read_plan, header) if header else None
+
+
+@lru_cache(maxsize=64)
+def _dialects(delimiters: tuple[bytes, ...], quoted: bool, newline: int, escape: bool) -> list[Dialect]:
+    """Return a dialect for each delimiter. Thousands of small files share one list, which nobody changes."""
+    return [Dialect(delimiter, quoted, newline, escape) for delimiter in delimiters]
 
 
 def _usual_delimiters(text: TextFile, read_plan: ReadPlan) -> list[bytes]:
@@ -84,7 +90,9 @@ def _usual_delimiters(text: TextFile, read_plan: ReadPlan) -> list[bytes]:
     """
     first = b"\t" if read_plan.options.format == "tsv" else b";" if read_plan.options.decimal == "," else b","
     usual = [first, *(delimiter for delimiter in _DELIMITERS if delimiter != first)]
-    spaced = [mark for mark in (b",", b";") if 0 < text.head.count(mark + b" ") == text.head.count(mark, 0, -1)]
+    head = text.head
+    marks = [mark for mark in (b",", b";") if head.startswith(mark + b" ", max(head.find(mark), 0))]
+    spaced = [mark for mark in marks if head.count(mark + b" ") == head.count(mark, 0, -1)]
     return [delimiter + b" " if delimiter in spaced else delimiter for delimiter in usual]
 
 
