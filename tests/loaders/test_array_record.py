@@ -139,6 +139,19 @@ def test_on_a_store(mill, store, request, run, monkeypatch):
     assert [path for path in scratch.rglob("*") if path.is_file() and path.name != "copy"] == []
 
 
+@pytest.mark.parametrize("store", ["tmp_path", "gcs"])
+def test_an_incremental_build_reuses_its_shards(mill, store, request, run):
+    output = {"format": "arrayrecord", "compression": "zstd", "incremental": "file"}
+    spec = mill.spec(SPEC | {"source": {"format": "csv", "path": "day-*.csv"}, "output": output})
+    url = f"{request.getfixturevalue(store)}/out"
+    for day in (1, 0):
+        mill.write(f"day-{day}.csv", f"n,text\n{day},a\n{day},b\n")
+        status, out, _ = run("build", spec, "--output", url, "--workers", 1, "--json")
+    assert (status, json.loads(out)["parts"]) == (0, {"converted": 1, "reused": 1})
+    assert run("prune", url, "--keep", 1)[0] == run("verify", url)[0] == 0
+    assert [record["n"] for record in open_dataset(url).random_access()] == [0, 0, 1, 1]
+
+
 def test_damage_is_named(mill, run):
     built = build_numbers(mill, range(4000), shards=2)
     shard, dataset = built.shards()[1], open_dataset(built.dataset)
