@@ -82,7 +82,8 @@ def decode(dataset: _Dataset, feature: _Feature, version: _Version = None) -> No
     """Turn each line of ids on stdin back into text."""
     from recordmill.pipeline.commands.id_lines import decode_lines
 
-    decode_lines(_feature_ids(dataset, version, feature).vocabulary, sys.stdin.buffer, sys.stdout.buffer)
+    ids = _feature_ids(dataset, version, feature)
+    decode_lines(ids.vocabulary, sys.stdin.buffer, sys.stdout.buffer, whole=ids.holds_several)
 
 
 @app.command()

@@ -14,6 +14,7 @@ from recordmill.transforms.accounting.counts import Count
 from recordmill.transforms.accounting.stages import ENCODE
 from recordmill.transforms.encode.features import Conformed, conform, packed, to_values
 from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.rows.packed import at_source
 from recordmill.transforms.tfrecord.encoder import Encoder, Values
 
 
@@ -71,7 +72,7 @@ def _encode(split: int, rows: Batch, columns: dict[str, Conformed], spec: Spec) 
         raise InputError(
             f"this row makes a record of {format_size(encoder.sizes[largest])}, "
             f"over the limit of {format_size(limit)}; raise limits.max_record_size if that is meant",
-            int(rows.position[largest]),
+            int(at_source(rows).position[largest]),
         )
     defaulted = {name: int(column.defaulted.sum()) for name, column in columns.items() if column.defaulted is not None}
     return EncodedRecords(split, rows, encoder.write(), values, defaulted)
