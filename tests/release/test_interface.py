@@ -22,8 +22,7 @@ def commands():
     for name, command in typer.main.get_command(app).commands.items():
         yield f"command {name}"
         arguments = [each for each in command.params if each.param_type_name == "argument"]
-        for place, argument in enumerate(arguments):
-            yield f"command {name}: argument {place} {argument.metavar}"
+        yield from (f"command {name}: argument {place}" for place in range(len(arguments)))
         for option in (each for each in command.params if each not in arguments):
             default = "required" if option.required else f"= {option.default!r}"
             for flag in option.opts + option.secondary_opts:
