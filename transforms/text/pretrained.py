@@ -6,6 +6,7 @@ Each is kept as the bytes of its model file, which travel with the dataset.
 import functools
 import json
 import re
+import threading
 from collections.abc import Mapping
 from itertools import chain
 from typing import Any, Literal, Protocol
@@ -19,9 +20,12 @@ from recordmill.schemas.vocabularies import Pretrained, Role, VocabularyOptions
 from recordmill.transforms.kernels.arrays import Indices, Mask, empty, offsets_from
 from recordmill.transforms.runtime.extras import require_extra
 from recordmill.transforms.text.special import PairTemplate, SpecialIds, pair_template, special_ids
+from recordmill.transforms.text.word_cache import WordCache
 
 _WORTH_AN_ARRAY = 256
 """SentencePiece gives the ids of a text with fewer characters more quickly as a list."""
+_WORTH_A_CACHE = 64 << 10
+"""Fewer bytes of text than this, as when a request is served, go straight to the library."""
 _WORD_START = "\u2581"
 _BYTE_LEVEL_SPACES = "ĠĊĉč"
 """How a byte-level tokenizer spells a space, a line feed, a tab and a carriage return."""
@@ -38,6 +42,7 @@ class Model(Protocol):
     def pair_template(self) -> PairTemplate | None: ...
     @property
     def is_byte_level(self) -> bool: ...
+    def word_cache(self, form: Form) -> WordCache | None: ...
     def tokens(self) -> list[str]: ...
     def token_bytes(self) -> list[bytes]: ...
     def special(self, settings: Mapping[str, Any]) -> SpecialIds: ...
@@ -55,6 +60,7 @@ class _HuggingFace:
 
         self._content, self._plain = content, plain
         self._tokenizer = tokenizers.Tokenizer.from_str(content.decode()).compile()
+        self._local = threading.local()
 
     @functools.cached_property
     def _outline(self) -> dict[str, Any]:
@@ -81,6 +87,23 @@ class _HuggingFace:
     @property
     def pair_template(self) -> PairTemplate | None:
         return pair_template(self._outline.get("post_processor"))
+
+    @functools.cached_property
+    def _cuts_words_alone(self) -> bool:
+        """Whether it is BERT's kind of tokenizer, in which nothing reaches across a space."""
+        outline, added = self._outline, self._tokenizer.added_tokens.values()
+        kinds = [(outline.get(part) or {}).get("type") for part in ("normalizer", "pre_tokenizer")]
+        is_wordpiece = "max_input_chars_per_word" in outline["model"]
+        # Normalizing could put a space into a token that is not ASCII, and a text could then match it across one.
+        are_plain = all(re.fullmatch("[!-~]+", token.content) for token in added)
+        return kinds == ["BertNormalizer", "BertPreTokenizer"] and is_wordpiece and are_plain
+
+    def word_cache(self, form: Form) -> WordCache | None:
+        """Return this thread's cache, if the tokenizer gives the same ids word by word."""
+        caches = vars(self._local)
+        if form not in caches and self._cuts_words_alone:
+            caches[form] = WordCache(functools.partial(_encode_by_library, self, form=form))
+        return caches.get(form)
 
     def tokens(self) -> list[str]:
         known = {index: token for token, index in self._tokenizer.get_vocab().items()}
@@ -129,6 +152,9 @@ class _SentencePiece:
         import sentencepiece
 
         self._model: Any = sentencepiece.SentencePieceProcessor(model_proto=content)
+
+    def word_cache(self, form: Form) -> None:
+        return None
 
     def tokens(self) -> list[str]:
         return self._model.id_to_piece(list(range(self._model.get_piece_size())))
@@ -192,10 +218,14 @@ def open_model(options: VocabularyOptions, content: bytes) -> Model:
 
 
 def encode_texts(model: Model, texts: pa.Array, form: Form = "text") -> tuple[Indices, Indices]:
-    """Return the offsets of each text's ids, and the ids.
+    """Return the offsets of each text's ids, and the ids."""
+    if texts.nbytes >= _WORTH_A_CACHE and (cache := model.word_cache(form)):
+        return cache.encode(texts)
+    return _encode_by_library(model, texts, form)
 
-    Only a few texts are encoded at a time, so that few of Python's objects exist at once.
-    """
+
+def _encode_by_library(model: Model, texts: pa.Array, form: Form) -> tuple[Indices, Indices]:
+    """Encode only a few texts at a time, so that few of Python's objects exist at once."""
     lengths, ids = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
     for start in range(0, len(texts), 1024):
         some_lengths, some_ids = model.encode(texts[start : start + 1024].to_pylist(), form)
