@@ -175,7 +175,7 @@ def _summarise(found: Preview, executor: _SamplingExecutor) -> None:
     found.whole &= not executor.cut
     if found.whole:
         executor.check_counts()
-    stages = list(map(counts.of, plan.last_pass.stages))
+    stages = list(map(counts.of, plan.last_pass.listed_stages))
     found.read = stages[0].rows_in
     found.filtered, found.rejected = sum(stage.filtered for stage in stages), sum(stage.rejected for stage in stages)
     found.rejects_are_tolerated = is_tolerated(plan.spec.checks, stages)

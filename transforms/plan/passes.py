@@ -1,13 +1,14 @@
 """Each analysis is put into the first pass that can serve it. The last pass makes the records."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from recordmill.schemas.errors import SpecError
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.stages import ENCODE, UNITE, Stage
 from recordmill.transforms.dataset.versions import WORK
 from recordmill.transforms.plan import pruning
+from recordmill.transforms.plan.ordering import in_quick_order
 from recordmill.transforms.plan.routes import Route, find_route
 from recordmill.transforms.plan.sources import feature_uses
 from recordmill.transforms.steps.analysis import Analysis
@@ -40,6 +41,8 @@ class Pass:
     makes: tuple[Artifact, ...]
     """The artifacts of its analyses. Only the last pass has none."""
     uses: tuple[Artifact, ...]
+    listed_stages: tuple[Stage, ...] = ()
+    """For the last pass, its stages in the spec's order, in which users see them."""
 
     @property
     def steps(self) -> tuple[Step, ...]:
@@ -66,14 +69,18 @@ def schedule_passes(spec: Spec, source: Branch, steps: Sequence[Step], analyses:
     passes = []
     for jobs in scheduler.passes:
         slots = {slot: step for job in jobs for slot, step in job.route.steps.items()}
-        branch = pruning.keep_live_columns(
-            source, [slots[slot] for slot in sorted(slots)], [], checks=tolerates_rejects
-        )
+        route = [slots[slot] for slot in sorted(slots)]
+        # A row that this pass rejects fails the build only if it gets as far in the last pass.
+        if not tolerates_rejects and _changing_rows(route) == _changing_rows(steps):
+            route = in_quick_order(route)
+        branch = pruning.keep_live_columns(source, route, [], checks=tolerates_rejects)
         uses = {artifact: None for job in jobs for artifact in job.uses}
         passes.append(Pass(branch, tuple(job.artifact for job in jobs), tuple(uses)))
-    last = pruning.keep_live_columns(source, _marking_fan_outs(steps), feature_uses(spec), checks=True)
+    ordered = steps if tolerates_rejects else in_quick_order(steps)
+    last = pruning.keep_live_columns(source, _marking_fan_outs(ordered), feature_uses(spec), checks=True)
+    listed = (*_stages_of(replace(source, steps=tuple(steps))), ENCODE)
     used = {name: None for step in steps for name in step.artifacts}
-    return Schedule(tuple(scheduler.constants), (*passes, Pass(last, (), tuple(map(Artifact, used)))))
+    return Schedule(tuple(scheduler.constants), (*passes, Pass(last, (), tuple(map(Artifact, used)), listed)))
 
 
 @dataclass(frozen=True)
@@ -148,6 +155,10 @@ def _stages_of(branch: Branch) -> Iterator[Stage]:
         if step.branch:
             yield from _stages_of(step.branch)
         yield step.stage
+
+
+def _changing_rows(steps: Sequence[Step]) -> set[Stage]:
+    return {step.stage for step in steps if step.effect is not RowEffect.SAME}
 
 
 def _marking_fan_outs(steps: Sequence[Step]) -> list[Step]:

@@ -56,6 +56,7 @@ class Publication:
     fingerprint: str
     stages: list[list[Stage]]
     """The stages of each pass."""
+    listed_stages: Sequence[Stage]
     features: dict[str, FeatureInfo]
     repeats: Mapping[str, Repeats]
     split_rule: SplitRule
@@ -82,6 +83,7 @@ class Publication:
             destination=destination,
             fingerprint=fingerprint,
             stages=[each.stages for each in plan.passes],
+            listed_stages=plan.last_pass.listed_stages,
             features=plan.features,
             repeats=repeats_of_notes(plan.last_pass.steps),
             split_rule=plan.split_rule,
@@ -217,7 +219,7 @@ def _manifest(publication: Publication, results: Results, counts: Counts) -> Man
         shards[spec.split_names[place.split]].append(
             shard.model_copy(update={"input": inputs[place.index]}) if inputs and not shard.part else shard
         )
-    stages, artifacts = list(map(counts.of, publication.stages[-1])), dict(results.artifacts)
+    stages, artifacts = list(map(counts.of, publication.listed_stages)), dict(results.artifacts)
     rejected, filtered = sum(stage.rejected for stage in stages), sum(stage.filtered for stage in stages)
     return Manifest(
         format_version=container_of(spec.output).format_version,

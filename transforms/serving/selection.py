@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from recordmill.schemas.errors import SpecError
 from recordmill.transforms.plan.needs import needs_of
+from recordmill.transforms.plan.ordering import with_like_steps_together
 from recordmill.transforms.plan.stored import StoredRecipe
 from recordmill.transforms.read.registry import reader_class
 from recordmill.transforms.serving.rows import MADE_COLUMNS
@@ -38,7 +39,7 @@ def select_steps(recipe: StoredRecipe, features: Sequence[str], given: Collectio
         run |= before
     run |= _checks_of(steps, run, known, needs.inputs)
     served = (steps[index].for_serving(recipe.code_path(steps[index])) for index in sorted(run))
-    return Selection(_with_like_steps_together([step for step in served if step]), required, offered)
+    return Selection(with_like_steps_together([step for step in served if step]), required, offered)
 
 
 def _last_needed_function(steps: Sequence[Step], columns: Sequence[str], known: Collection[str]) -> int | None:
@@ -110,21 +111,3 @@ def _checks_of(steps: Sequence[Step], run: Collection[int], known: Collection[st
             if needs.inputs <= inputs and has_functions:
                 found |= needs.steps
     return found
-
-
-def _with_like_steps_together(steps: Sequence[Step]) -> tuple[Step, ...]:
-    """Put the steps that work with their neighbours side by side, as far as the columns that they use allow."""
-    if any(step.opaque for step in steps):
-        return tuple(steps)
-    rounds: list[int] = []
-    written: dict[str, int] = {}
-    read: dict[str, int] = {}
-    for step in steps:
-        reads = {name.casefold() for use in step.reads for name in use.names}
-        writes = {name.casefold() for name in step.writes}
-        earliest = max([written.get(name, 0) for name in reads | writes] + [read.get(name, 0) for name in writes] + [0])
-        # Odd rounds are for those steps, and even ones for the others.
-        rounds.append(earliest + (earliest % 2 != step.works_with_neighbours))
-        written.update(dict.fromkeys(writes, rounds[-1]))
-        read.update({name: max(read.get(name, 0), rounds[-1]) for name in reads})
-    return tuple(step for _, step in sorted(zip(rounds, steps, strict=True), key=lambda pair: pair[0]))
