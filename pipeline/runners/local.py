@@ -15,6 +15,7 @@ from recordmill.transforms.dataset.attempt import one_line_error
 from recordmill.transforms.runtime import interrupts
 from recordmill.transforms.runtime.monitor import Monitor, forget, monitor_of
 from recordmill.transforms.runtime.offload import available_cores, helper_processes
+from recordmill.transforms.text.known_cuts import remembering_cuts
 
 
 def run_locally(graph: beam.PTransform, build: str, workers: int | None, beam_args: Sequence[str] = ()) -> None:
@@ -44,8 +45,9 @@ def _run(graph: beam.PTransform, monitor: Monitor, workers: int, beam_args: Sequ
         pipeline_type_check=False,
         disable_beartype=True,
     )
-    runner = _WatchedRunner(monitor)
-    with quiet_beam(), without_overheads(), helper_processes() if workers > 1 else contextlib.nullcontext():
+    runner = _WatchedRunner(monitor, workers)
+    helpers = helper_processes() if workers > 1 else contextlib.nullcontext()
+    with quiet_beam(), without_overheads(), helpers, remembering_cuts():
         pipeline = beam.Pipeline(runner, options)
         pipeline | graph
         try:
@@ -68,10 +70,10 @@ class _Options(PipelineOptions):
 class _WatchedRunner(FnApiRunner):
     """Beam lets the other workers run on after one has failed. This tells them at once, and can wait for them."""
 
-    runs_in_this_process = True
-
-    def __init__(self, monitor: Monitor) -> None:
+    def __init__(self, monitor: Monitor, workers: int) -> None:
         super().__init__()
+        self.local_workers = workers
+        """The graph knows this runner by this attribute."""
         self._monitor = monitor
         self._busy: dict[Any, threading.Lock] = {}
 

@@ -17,6 +17,11 @@ def once() -> beam.PTransform:
     return "Once" >> beam.Create([None], reshuffle=False)
 
 
+def local_workers(pipeline: beam.Pipeline) -> int:
+    """Return the number of workers if they are the threads of our own local runner, and else 0."""
+    return getattr(pipeline.runner, "local_workers", 0)
+
+
 class Bulk:
     """This is the element type of batches and tables, which are meant to stay within one fused stage."""
 

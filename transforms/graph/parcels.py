@@ -17,7 +17,7 @@ from apache_beam.internal.cloudpickle import cloudpickle
 from apache_beam.options.pipeline_options import GoogleCloudOptions, TestOptions
 
 from recordmill.schemas.errors import RecordmillError
-from recordmill.transforms.graph.elements import Spread
+from recordmill.transforms.graph.elements import Spread, local_workers
 from recordmill.transforms.storage import storage
 
 T = TypeVar("T")
@@ -37,7 +37,7 @@ class Parcel(Generic[T]):
     @classmethod
     def of(cls, value: T, pipeline: beam.Pipeline, *, inline: bool = True) -> "Parcel[T]":
         """Pack a value, and stage it if the runner needs that. With `inline`, a small one stays in the graph."""
-        if _runs_in_this_process(pipeline):
+        if local_workers(pipeline):
             return _LocalParcel(value)
         folder = _staging_folder(pipeline)
         if folder is None:
@@ -83,7 +83,7 @@ class CreateFromParcels(beam.PTransform):
     reshuffle: bool = True
 
     def expand(self, begin: Any) -> beam.PCollection:
-        if _runs_in_this_process(begin.pipeline):
+        if local_workers(begin.pipeline):
             indices = begin | beam.Create(range(len(self.elements)), reshuffle=False)
             if self.reshuffle:
                 indices |= Spread(lambda index: index)
@@ -102,7 +102,7 @@ class CreateFromParcels(beam.PTransform):
 
 def shipped(work: beam.DoFn, pipeline: beam.Pipeline) -> beam.DoFn:
     """Return a DoFn as it is or, if it is too large for the graph, a stand-in that fetches it on the worker."""
-    if _runs_in_this_process(pipeline):
+    if local_workers(pipeline):
         return _StandIn(_LocalParcel(cloudpickle.dumps(work)))  # Each worker needs a copy of its own.
     parcel = Parcel.of(work, pipeline)
     return _StandIn(parcel) if parcel.path else work
@@ -136,10 +136,6 @@ def _elements_of(parcel: Any) -> Any:
 
 def _element_at(index: int, parcel: Any) -> Any:
     return parcel.open()[index]
-
-
-def _runs_in_this_process(pipeline: beam.Pipeline) -> bool:
-    return getattr(pipeline.runner, "runs_in_this_process", False)
 
 
 def _staging_folder(pipeline: beam.Pipeline) -> str | None:

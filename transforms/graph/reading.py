@@ -7,12 +7,12 @@ from typing import Any
 import apache_beam as beam
 
 from recordmill.transforms.graph.counting import CountingDoFn
-from recordmill.transforms.graph.elements import Spread
+from recordmill.transforms.graph.elements import Spread, local_workers
 from recordmill.transforms.graph.parcels import CreateFromParcels
 from recordmill.transforms.read.parts import Part
 from recordmill.transforms.read.reader import ReadPlan
 from recordmill.transforms.read.source import read_batches
-from recordmill.transforms.read.tasks import survey_range, task_key, tasks_of_file
+from recordmill.transforms.read.tasks import in_stripes, survey_range, task_key, tasks_of_file
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.steps.running import apply_steps
 from recordmill.transforms.steps.step import Branch, Context
@@ -29,9 +29,11 @@ class CreateTasks(beam.PTransform):
 
     def expand(self, begin: Any) -> beam.PCollection:
         whole, ranges = self.branch.tasks.whole, self.branch.tasks.ranges
-        if not ranges:
-            return begin | CreateFromParcels(whole, reshuffle=len(whole) > 1)
         read_plans = [reader.read_plan for reader in self.branch.readers]
+        if not ranges:
+            workers = 0 if self.branch.tasks.limit else local_workers(begin.pipeline)
+            tasks = in_stripes(whole, read_plans, workers)
+            return begin | CreateFromParcels(tasks, reshuffle=len(tasks) > 1)
         tasks = (
             begin
             | "Ranges" >> CreateFromParcels(ranges)

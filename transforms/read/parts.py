@@ -39,10 +39,13 @@ class Part:
     start: int = 0
     end: int | None = None
     line: int = 1
+    stripe: int = 0
+    stripes: int = 1
+    """Of a file that cannot be cut, each of this many workers unpacks all, and takes the blocks of its `stripe`."""
 
     @property
     def size(self) -> int:
-        return (self.file.size if self.end is None else self.end) - self.start
+        return ((self.file.size if self.end is None else self.end) - self.start) // self.stripes
 
 
 def folder_values(path: str) -> dict[str, str | None]:

@@ -131,6 +131,10 @@ class Reader:
         """Return whether `settle` can turn byte ranges of this file into parts."""
         return False
 
+    def takes_stripes(self, file: InputFile) -> bool:
+        """Return whether `read` heeds the `stripes` of a part that is this whole file."""
+        return False
+
     def survey(self, part: Part) -> Any:
         """Return what `settle` needs to know about one byte range. Ranges are surveyed in parallel."""
         return None

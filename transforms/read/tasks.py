@@ -8,12 +8,14 @@ from typing import Any
 from recordmill.transforms.read.parts import InputFile, Part
 from recordmill.transforms.read.reader import ReadPlan
 from recordmill.transforms.read.source import reader_for
+from recordmill.transforms.storage import storage
 from recordmill.transforms.storage.archives import members
 from recordmill.transforms.storage.streams import compression_of
 
 TASK_BYTES = (1 << 20, 32 << 20)
 """The least and the most input for one task. Between them, the input is divided into `_TASKS`."""
 _TASKS = 48
+_MOST_STRIPES = 8
 _FILE_OVERHEAD = 4 << 10
 _EXPANSION = 5
 """What a compressed or columnar file is taken to grow by."""
@@ -63,6 +65,20 @@ def plan_tasks(
         whole[-1].append(Part(file))
         room -= file.size + _FILE_OVERHEAD
     return ReadTasks(tuple(whole), tuple(ranges))
+
+
+def in_stripes(tasks: Sequence[list[Part]], read_plans: Sequence[ReadPlan], workers: int) -> list[list[Part]]:
+    """Divide among several workers each file that is more than one worker's share, but cannot be cut at a byte."""
+    total, striped = sum(part.size for task in tasks for part in task), []
+    for task in tasks:
+        file = task[0].file
+        stripes = min(round(workers * file.size / max(total, 1)), _MOST_STRIPES)
+        is_large = len(task) == 1 and file.size > TASK_BYTES[0] and not storage.is_remote(file.path)
+        if is_large and stripes > 1 and reader_for(read_plans[file.source]).takes_stripes(file):
+            striped += [[Part(file, stripe=stripe, stripes=stripes)] for stripe in range(stripes)]
+        else:
+            striped.append(task)
+    return striped
 
 
 def expected_bytes(read_plan: ReadPlan, files: Sequence[InputFile]) -> int:

@@ -74,7 +74,7 @@ class TokenCounts:
         elif whole:
             tokens = Spans.of(texts) if valid is None else Spans.of(texts)[valid]
         else:
-            tokens = split_texts(texts, str(options.tokenizer))[1]
+            tokens = split_texts(texts, str(options.tokenizer), comes_again=True)[1]
         self._table.add(tokens)
 
     @property

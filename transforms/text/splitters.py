@@ -10,11 +10,12 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from recordmill.schemas.vocabularies import VocabularyOptions
-from recordmill.transforms.kernels.arrays import STRING, Indices, data_of, empty, mask_of, offsets_of
+from recordmill.transforms.kernels.arrays import STRING, Indices, data_of, empty, mask_of, offsets_of, ranges
 from recordmill.transforms.kernels.intrinsics import LANES, above_mask, load8, match_mask, trailing_zeros
 from recordmill.transforms.kernels.jit import Bytes, Ints, OutInts, inline, kernel
 from recordmill.transforms.kernels.spans import Spans
 from recordmill.transforms.runtime.offload import offload
+from recordmill.transforms.text.known_cuts import known_cuts
 
 _SPACE, _WORD, _SINGLE, _MARK = range(4)
 """What a character does: parts tokens, forms words, stands alone, or continues a word and else stands alone."""
@@ -41,10 +42,13 @@ def prepare(texts: pa.Array, options: VocabularyOptions) -> pa.Array:
     return texts
 
 
-def split_texts(texts: pa.Array, tokenizer: str) -> tuple[Indices, Spans]:
-    """Return the offsets of each text's tokens, and the tokens. No text may be null."""
+def split_texts(texts: pa.Array, tokenizer: str, *, comes_again: bool = False) -> tuple[Indices, Spans]:
+    """Return the offsets of each text's tokens, and the tokens. No text may be null.
+
+    `comes_again` says that a later pass will ask for the same texts.
+    """
     if tokenizer == "jieba":
-        return _split_chinese(texts)
+        return _split_chinese(texts, comes_again)
     data, bounds = data_of(texts), offsets_of(texts)
     most = int(bounds[-1] - bounds[0]) + 1
     offsets, starts, ends = empty(len(texts) + 1), empty(most), empty(most)
@@ -71,15 +75,28 @@ def _classes(tokenizer: str) -> NDArray[np.uint8]:
     return classes
 
 
-def _split_chinese(texts: pa.Array) -> tuple[Indices, Spans]:
+def _split_chinese(texts: pa.Array, comes_again: bool) -> tuple[Indices, Spans]:
     """Cut all the texts in one call. jieba keeps every character, and a line break parts the texts."""
     lines = pc.binary_join_element_wise(texts, pa.scalar("", STRING), pa.scalar("\n", STRING))
     bounds = offsets_of(lines)
     content = data_of(lines)[bounds[0] : bounds[-1]]
-    ends = offload(_jieba_ends, content.tobytes(), size=16 * len(content))
+    ends = _token_ends(Spans(content, bounds[:-1] - bounds[0], bounds[1:] - bounds[0]), comes_again)
     words = Spans(content, ends[:-1], ends[1:])
     kept = np.flatnonzero(np.diff(split_texts(words.to_array(), "whitespace")[0]))
     return np.searchsorted(words.starts[kept], bounds - bounds[0]), words[kept]
+
+
+def _token_ends(lines: Spans, comes_again: bool) -> Indices:
+    """Return 0, and the end of each token of some lines that fill their buffer. Those cut before are not cut again."""
+    known, marks = known_cuts(), np.zeros(len(lines.data), np.bool_)
+    new = lines[~known.recall(lines, marks)] if known else lines
+    if len(new):
+        content = data_of(joined := new.to_array())[: offsets_of(joined)[-1]]
+        last_bytes = offload(_jieba_ends, content.tobytes(), size=16 * len(content))[1:] - 1
+        marks[last_bytes if len(new) == len(lines) else ranges(new.starts, new.ends - new.starts)[last_bytes]] = True
+        if known and comes_again:
+            known.remember(new, marks)
+    return np.concatenate([[0], np.flatnonzero(marks) + 1])
 
 
 def _jieba_ends(content: bytes) -> Indices:

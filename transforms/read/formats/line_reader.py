@@ -1,5 +1,6 @@
 """`LineReader` is the base of formats whose records end at line breaks. It divides large files and packs small ones."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -80,7 +81,8 @@ class LineReader(Reader):
                 held, size = [], 0
             held.append(block)
             size, shared = size + len(block.data), layout
-            if 2 * size > self.block_bytes:
+            # The blocks of a stripe are not neighbours, so they cannot be joined.
+            if 2 * size > self.block_bytes or parts[0].stripes > 1:
                 yield self.parse(Block.join(held), layout)
                 held, size, shared = [], 0, None
         if shared is not None:
@@ -95,12 +97,16 @@ class LineReader(Reader):
                     self._warnings.update(dict.fromkeys(text.warnings))
                 start, line = (part.start, part.line) if part.start > layout.start else (layout.start, layout.line)
                 blocks = text.blocks(layout.dialect, start, part.end, line, self.block_bytes)
+                blocks = itertools.islice(blocks, part.stripe, None, part.stripes)
                 # A file with only a header still tells its columns.
                 yield next(blocks, Block(np.zeros(0, np.uint8), 0, [0], [0])), layout
                 yield from ((block, layout) for block in blocks)
 
     def divisible(self, file: InputFile) -> bool:
         return compression_of(file.path) is None and self.options.encoding == "utf-8"
+
+    def takes_stripes(self, file: InputFile) -> bool:
+        return True
 
     def survey(self, part: Part) -> tuple[int, Survey | None]:
         """Return the file's first data line and the range's survey, which is None if a line is over the limit."""

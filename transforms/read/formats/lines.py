@@ -33,6 +33,9 @@ class LinesReader(LineReader):
     def divisible(self, file: InputFile) -> bool:
         return not file.aligned and super().divisible(file)
 
+    def takes_stripes(self, file: InputFile) -> bool:
+        return not (file.aligned or self.options.documents)
+
     def read(self, parts: Sequence[Part]) -> Iterator[Rows]:
         if not any(part.file.aligned for part in parts):
             return self._documents().read(parts) if self.options.documents else super().read(parts)

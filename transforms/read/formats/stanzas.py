@@ -72,6 +72,9 @@ class StanzaReader(LineReader):
         originals = text_array(bounds, lines.data, BINARY) if len(bounds) else None
         return Rows(columns, position, faults, originals, np.arange(0, len(bounds), 2))
 
+    def takes_stripes(self, file: InputFile) -> bool:
+        return False
+
     def _blocks(self, parts: Sequence[Part]) -> Iterator[tuple[Block, Layout]]:
         for part in parts:
             held: list[NDArray[np.uint8]] = []
