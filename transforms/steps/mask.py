@@ -6,12 +6,21 @@ from dataclasses import replace
 from typing import Self
 
 import numpy as np
+import pyarrow.compute as pc
 
 from recordmill.schemas import sequence_steps
 from recordmill.schemas.errors import Location, SpecError
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.spec import Spec
-from recordmill.transforms.kernels.arrays import Indices, empty, items_of, list_array, number_array, numbers_of
+from recordmill.transforms.kernels.arrays import (
+    Indices,
+    empty,
+    is_list,
+    items_of,
+    list_array,
+    number_array,
+    numbers_of,
+)
 from recordmill.transforms.kernels.hashing import combine, scramble
 from recordmill.transforms.kernels.intrinsics import shift_right
 from recordmill.transforms.kernels.jit import Bytes, Ints, OutInts, inline, kernel
@@ -19,6 +28,7 @@ from recordmill.transforms.read.columns import ColumnUse
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.cells.convert import convert
 from recordmill.transforms.rows.faults import faults_at
+from recordmill.transforms.rows.notes import length_note
 from recordmill.transforms.rows.shared import unshare
 from recordmill.transforms.steps.lineage import KnownColumns, Lineage, new_levels
 from recordmill.transforms.steps.pack.columns import flat_lists
@@ -55,8 +65,8 @@ class Mask(Step):
             )
         columns[options.from_] = replace(read, untyped=False, derived=True, vocabulary=options.vocabulary, ids=None)
         positions, ids, weights = options.new_columns
-        columns[positions] = columns[weights] = Lineage(derived=True, levels=new_levels(self.at))
-        columns[ids] = replace(columns[positions], vocabulary=options.vocabulary)
+        added = Lineage(derived=True, levels=new_levels(self.at), length_note=length_note(self.stage.name))
+        columns.update({positions: added, ids: replace(added, vocabulary=options.vocabulary), weights: added})
         return self.replaced(_lineage=read)
 
     def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
@@ -98,6 +108,7 @@ class Mask(Step):
         bounds = np.arange(len(batch) + 1) * most
         added = [list_array(bounds, number_array(values)) for values in (positions, originals, weights)]
         columns = dict(zip(options.new_columns, added, strict=True))
+        batch = batch.with_notes({length_note(self.stage.name): number_array(counts)})
         return batch.with_columns({options.from_: list_array(offsets, number_array(ids)), **columns})
 
     def _lengths(self, batch: Batch, offsets: Indices, ids: Indices, vocabulary: Vocabulary) -> Indices:
@@ -107,7 +118,10 @@ class Mask(Step):
         """
         lineage, lengths = self._lineage, np.diff(offsets)
         if lineage.length_note is not None and not lineage.exploded:
-            return np.minimum(numbers_of(unshare(batch.notes[lineage.length_note]), np.int64), lengths)
+            note = unshare(batch.notes[lineage.length_note])
+            while is_list(note.type):  # After a `group` or `window` by these ids, it has a length for each old row.
+                note = pc.list_element(note, 0)
+            return np.minimum(numbers_of(note, np.int64), lengths)
         if "pad" in vocabulary.special and (lineage.is_padded or lineage.vocabulary is None):
             _skip_padding(ids, offsets, vocabulary.special["pad"], lengths)
         return lengths

@@ -88,6 +88,8 @@ def test_two_steps_on_one_row_choose_differently(mill):
     [
         [{"tokenize": TOKENIZE | {"max_length": 100, "pad": True}}],
         [{"tokenize": TOKENIZE}, {"pack": {"columns": "ids", "length": 100, "how": "whole", "fill": {"ids": 9}}}],
+        [{"tokenize": TOKENIZE | {"max_length": 100, "pad": True}}, {"group": {"by": "ids"}}],
+        [{"tokenize": TOKENIZE | {"max_length": 100, "pad": True}}, {"window": {"by": "ids", "size": 1}}],
         [{"derive": {"ids": "list_resize([9 FOR x IN range(20)], 100, 0)"}}],
     ],
 )
@@ -157,3 +159,11 @@ def test_a_pad_token_in_the_text_is_no_padding(mill):
     spec = mask_spec(write_rows(mill, [{"text": "a " * 10 + "[PAD] " * 10}]), {"tokenize": tokenize}, rate=0.25)
     [record] = convert(mill, spec | {"vocabularies": {"words": letter_pieces(mill)}}).records
     assert (restored(record)[10:], len(chosen_of(record))) == ([0] * 20, 5)
+
+
+@pytest.mark.parametrize("column", ["m_positions", "m_ids", "m_weights"])
+def test_the_added_columns_are_padded_and_cannot_be_packed(mill, column):
+    spec = mask_spec(write_rows(mill, [{"ids": [5, 6]}]))
+    spec["steps"].append({"pack": {"columns": [column], "length": 40, "how": "whole"}})
+    with pytest.raises(SpecError, match=f"'{column}' is already padded"):
+        convert(mill, spec | {"features": {column: FEATURES[column]}})
