@@ -13,7 +13,7 @@ from recordmill.loaders.options import check_names
 from recordmill.schemas.errors import InputError, SpecError
 from recordmill.schemas.id_steps import IdOptions, TextOptions, Tokenize
 from recordmill.schemas.manifest import Manifest
-from recordmill.transforms.kernels.arrays import canonical, list_array, offsets_from, parents_of
+from recordmill.transforms.kernels.arrays import canonical, depth_of, leaf_type, list_array, offsets_from, parents_of
 from recordmill.transforms.rows.faults import Fault
 from recordmill.transforms.text.files import load_vocabulary
 from recordmill.transforms.text.ids import to_ids
@@ -83,9 +83,24 @@ class FeatureIds:
                 raise InputError("this feature holds pairs; give each as (first, second)")
             sides = [[pair[0] for pair in pairs], [pair[1] for pair in pairs]]
         try:
-            return [canonical(pa.array(side)) for side in sides]
+            columns = [canonical(pa.array(side)) for side in sides]
         except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
             raise InputError(f"the values are of different kinds: {error}") from None
+        except UnicodeEncodeError:
+            raise InputError("a text holds half of a surrogate pair, which is no character") from None
+        for column in columns:
+            self._check_kind(column.type)
+        return columns
+
+    def _check_kind(self, kind: pa.DataType) -> None:
+        if pa.types.is_null(leaf := leaf_type(kind)):
+            return
+        if self.text.chat and not (depth_of(kind) == 1 and pa.types.is_struct(leaf)):
+            raise InputError("this feature holds chats; give each as a list of {'role': ..., 'content': ...}")
+        if self.text.words and not depth_of(kind):
+            raise InputError("this feature holds the ids of words; give a list of words in place of each text")
+        if (self.is_pair or self.text.every) and depth_of(kind) > self.takes_tokens:
+            raise InputError("this feature needs one text where a value has a list; `encode_batch` takes many values")
 
 
 def open_tokenizer(folder: str, manifest: Manifest, name: str) -> "Tokenizer":

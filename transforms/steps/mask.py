@@ -63,7 +63,7 @@ class Mask(Step):
             raise SpecError(
                 f"{options.from_!r} holds ids of the vocabulary {read.vocabulary}", (*self.at, "vocabulary")
             )
-        columns[options.from_] = replace(read, untyped=False, derived=True, vocabulary=options.vocabulary, ids=None)
+        columns[options.from_] = replace(read, untyped=False, derived=True, vocabulary=options.vocabulary)
         positions, ids, weights = options.new_columns
         added = Lineage(derived=True, levels=new_levels(self.at), length_note=length_note(self.stage.name))
         columns.update({positions: added, ids: replace(added, vocabulary=options.vocabulary), weights: added})

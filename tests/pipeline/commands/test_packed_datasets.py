@@ -5,10 +5,11 @@ import re
 import pytest
 
 from recordmill.loaders import open_dataset
-from recordmill.schemas import SpecError
+from recordmill.schemas import InputError, SpecError
 from support import commands
 from support.builds import Built, Mill
 from support.packing import LISTS, pack_spec, write_rows
+from support.texts import WORDPIECES, letter_pieces, text_spec
 
 run = commands.run
 
@@ -72,3 +73,27 @@ def test_transform_refuses_what_is_masked_or_in_windows_but_serves_the_rest(mill
         with pytest.raises(SpecError, match=rf"'{feature}' passes through steps\[\d\] {step}"):
             dataset.transform({"text": "a b"}, features=[feature])
     assert dataset.transform({"text": "a b"}, features=["plain"]) == {"plain": built.column("plain")[0]}
+
+
+PACK = {"pack": {"columns": ["ids"], "length": 20, "how": "whole"}}
+MASK = {"mask": {"from": "ids", "vocabulary": "v", "rate": 1}}
+CHAT = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}[SEP]{% endfor %}"
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    ("step", "after", "value", "expected", "wrong", "message"),
+    [
+        ({"chat": CHAT}, [PACK], [{"role": "user", "content": "ab"}], "u : a ##b [SEP]", "ab", "holds chats"),
+        ({"words": True, "end": True}, [PACK, MASK], ["ab", "c"], "a ##b c [SEP]", "ab c", "list of words"),
+        ({"start": True, "max_length": 3, "pad": True}, [MASK], "a", "[CLS] a [PAD]", "\ud800", "surrogate"),
+        ({"from": ["text", "text"], "end": True}, [MASK], ("a", "b"), "a [SEP] b [SEP]", (["a"], ["b"]), "one text"),
+    ],
+)
+def test_the_tokenizer_gives_ids_as_they_were_before_pack_and_mask(mill, step, after, value, expected, wrong, message):
+    rows = [{"text": value[0] if isinstance(value, tuple) else value}]
+    built = mill.build(text_spec(mill, rows, letter_pieces(mill), step, after=after))
+    tokenizer = open_dataset(built.dataset).tokenizer("ids")
+    assert tokenizer.encode(value) == list(map(WORDPIECES.index, expected.split()))
+    with pytest.raises(InputError, match=message):
+        tokenizer.encode(wrong)

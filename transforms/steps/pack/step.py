@@ -76,7 +76,9 @@ class Pack(Step):
         columns.clear()
         columns.update(dict.fromkeys(self.writes, made))
         for name, lineage in known.items():
-            columns[name] = replace(made, untyped=lineage.untyped, vocabulary=lineage.vocabulary, fill=lineage.fill)
+            columns[name] = replace(
+                lineage, derived=True, exploded=False, levels=made.levels, length_note=made.length_note
+            )
         columns.note_levels, columns.complete = {}, True
         return self.replaced(_padding=padding, artifacts=padding.artifacts)
 
