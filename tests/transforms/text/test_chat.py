@@ -71,6 +71,7 @@ def each_turn(user, assistant, after=""):
         (each_turn("(@)", " {{ m.content | trim }} {{ eos_token }}"), "(é) [é <end>](A) [A <end>]"),
         (each_turn("U: @\n", "A: @\n\n"), "U: é\nA: [ é \n]\nU: A\nA: [A\n]\n"),
         (each_turn("U: @\n", "A: @ END\n"), "U: é\nA: [ é  END]\nU: A\nA: [A END]\n"),
+        (each_turn("<u>@\n", "<a>@<e>\n", "<end>"), "<u>é\n<a>[ é <e>]\n<u>A\n<a>[A<e>\n<end>]"),
         (each_turn("<go>@", "<go>@"), "<go>é<go>[ é ]<go>A<go>[A]"),
         (each_turn("<go>@", "|@", "<end>"), "<go>é|[ é ]<go>A|[A<end>]"),
         (each_turn("@|", "@<end>\n", "<pad>"), "é|[ é <end>]\nA|[A<end>]\n<pad>"),

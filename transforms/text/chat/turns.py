@@ -110,8 +110,10 @@ class _Renderer:
         shared = os.path.commonprefix([gap, closing])  # noqa: RUF071
         if token := self._control.search(shared):
             return token.end()
-        if shared == closing and shared.strip():
-            return len(shared.rstrip())
+        # A template may add a token at the end of the whole chat, which the earlier turns then lack.
+        words = self._control.split(closing, 1)[0].rstrip()
+        if words and gap.startswith(words):
+            return len(words)
         return int(gap[:1].isspace())
 
     def _by_prompt(self, text: str, messages: list[Message], index: int, limit: int) -> Span:
