@@ -52,12 +52,17 @@ class PickleReader(Reader):
                 raise InputError(f"{file.path}: the columns differ in their number of rows: {counts}")
             if length := max(lengths, default=0):
                 self.check_columns(file.path, table)
-                sizes = np.cumsum(np.full(length, 64) + sum(column.sizes() for column in table.values()))
-                cuts = np.flatnonzero(np.diff(sizes // self.block_bytes, prepend=-1))
                 misfits = self._misfits(table)
-                for start, stop in pairwise([*cuts.tolist(), length]):
+                for start, stop in pairwise([*self._starts(table, length), length]):
                     yield self._rows(table, misfits, file, before, start, stop)
                 before += length
+
+    def _starts(self, table: Table, length: int) -> Sequence[int]:
+        """Return the first row of each batch. Rows of one size need no array, which could outweigh the data."""
+        sizes = 64 + sum(column.sizes() for column in table.values())
+        if isinstance(sizes, int):
+            return range(0, length, max(self.block_bytes // sizes, 1))
+        return np.flatnonzero(np.diff(np.cumsum(sizes) // self.block_bytes, prepend=-1)).tolist()
 
     def _tables(self, file: InputFile) -> Iterator[Table]:
         offset: int | None = 0
