@@ -15,7 +15,7 @@ from recordmill.pipeline.draft.features import add_features
 from recordmill.pipeline.draft.finding import Found, find_files
 from recordmill.pipeline.draft.pickle_heads import loadable_files
 from recordmill.pipeline.draft.pickles import pickle_options
-from recordmill.pipeline.draft.sampling import LOCAL_FILES, Sample, read_sample, read_table, source_spec
+from recordmill.pipeline.draft.sampling import Sample, read_sample, read_table, source_spec
 from recordmill.pipeline.draft.writing import Draft, Entry, settings
 from recordmill.schemas.errors import InputError, SpecError
 from recordmill.schemas.loading import parse_spec
@@ -25,12 +25,16 @@ from recordmill.transforms.storage import glance, storage
 
 _TRIED_FILES, _TRIED_BYTES, _COMPARED_FILES = 500, 32 << 20, 50
 _NOT_TRIED = "The draft was not tried on the data, since that would take long."
+_UNSEEN_ROWS = (
+    "Columns and fields that first appear further on are left out, and numbers there may lose leading zeros or be "
+    "rounded to float32."
+)
 
 
 def draft_spec(target: str, stated: str | None = None, encoding: str | None = None, *, whole: bool = False) -> Draft:
     """A draft for a file, a folder or a glob. `stated` and `encoding` are what the user knows about it.
 
-    With `whole`, what cannot be sampled is read to its end, however long that takes.
+    With `whole`, every row is looked at, however long that takes.
     """
     try:
         with nullcontext() if whole else glance.glancing():
@@ -57,7 +61,7 @@ def _draft(target: str, stated: str | None, encoding: str | None) -> Draft:
         if kind == "parquet" and indexes.parquet_loses_index(first):
             draft.notes.append(indexes.NOTE)
         if kind == "pickle":
-            files = loadable_files(draft, files[:LOCAL_FILES])
+            files = loadable_files(draft, files)
             entries, notes = pickle_options(first, ReadPlan(source_spec(draft.source).source))
             draft.source += entries
             draft.notes += notes
@@ -85,6 +89,8 @@ def _draft(target: str, stated: str | None, encoding: str | None) -> Draft:
         if len(files) > 1 or settings(draft.source)["format"] not in ("csv", "tsv", "lines"):
             sample = _try(draft, found, sample)
     sample.whole &= found.whole
+    if not sample.whole and settings(draft.source)["format"] not in ("files", "lines"):
+        draft.notes.insert(0, _UNSEEN_ROWS + (" init --whole looks further." if glance.current() else ""))
     _conclude(draft, sample, "file" if kind == "files" else "row")
     return draft
 

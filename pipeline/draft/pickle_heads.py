@@ -6,6 +6,7 @@ import pickletools
 from collections.abc import Sequence
 from contextlib import suppress
 
+from recordmill.pipeline.draft.sampling import LOCAL_FILES
 from recordmill.pipeline.draft.writing import Draft
 from recordmill.transforms.read.parts import InputFile
 from recordmill.transforms.storage import glance
@@ -22,7 +23,7 @@ def loadable_files(draft: Draft, files: Sequence[InputFile]) -> Sequence[InputFi
     looking = glance.current()
     if looking is None:
         return files
-    room = SMALL_BYTES
+    room, files = SMALL_BYTES, files[:LOCAL_FILES]
     for count, file in enumerate(files):
         with open_input(file.path) as stream:
             size = len(stream.read(room + 1))

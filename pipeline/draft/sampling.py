@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from recordmill.pipeline.draft.columns import Path, Profile, TextProfile, leaves
 from recordmill.pipeline.draft.tables import ESCAPE, quoting
@@ -17,6 +18,7 @@ from recordmill.schemas.loading import make_spec
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.sources import TextSource
 from recordmill.schemas.spec import Origin, Spec
+from recordmill.transforms.kernels.arrays import is_list
 from recordmill.transforms.read.parts import InputFile, Part
 from recordmill.transforms.read.reader import FILE_COLUMN, ReadPlan
 from recordmill.transforms.read.source import reader_for, to_batch
@@ -28,6 +30,8 @@ from recordmill.transforms.storage.archives import members
 SAMPLE_BYTES = 256 << 20
 """The sample ends after as much work as this much plain CSV takes. The costs below are in such bytes."""
 _COLUMN_COST = 16 << 10
+_ROW_COST, _VALUE_COST = 16, 2
+"""Rows and values take work even where they take few bytes or none, as booleans and nulls do."""
 _SLOW_CODECS = {"bz2": 10, "tbz2": 10, "xz": 4, "txz": 4}
 LOCAL_FILES, _REMOTE_FILES, _REJECTS = 2000, 50, 20_000
 _NAME_ENCODING = "name the file's encoding with --encoding, such as cp1252, gb18030 or utf-16"
@@ -86,18 +90,19 @@ def read_sample(
     is_table = spec.main_source.format in ("csv", "tsv")
     # Anything else is read once more, in the trial of the draft.
     byte_cost = _codec_cost(files[0].path) * (1 if is_table and not files[1:] else 3)
-    most_files = _REMOTE_FILES if storage.is_remote(files[0].path) else LOCAL_FILES
+    is_bounded = glance.current() is not None
+    most_files = (_REMOTE_FILES if storage.is_remote(files[0].path) else LOCAL_FILES) if is_bounded else len(files)
     most_rejects = 1 if until_reject else _REJECTS
     sample.whole, files = len(files) <= most_files, files[:most_files]
     read_plan = ReadPlan(spec.source, required=frozenset(required))
     with explained(spec, [file.name for file in files]), suppress(glance.TooMuch):
         for rows in reader_for(read_plan).read([Part(file) for file in files]):
-            if work > SAMPLE_BYTES or sample.rejected >= most_rejects:
+            if (is_bounded and work > SAMPLE_BYTES) or sample.rejected >= most_rejects:
                 sample.whole = False
                 break
             batch, faults = to_batch(rows, read_plan, files)
             _check_encoding(spec, batch, faults, files)
-            work += byte_cost * (batch.nbytes if batch.originals is None else batch.originals.nbytes)
+            work += byte_cost * _size(batch)
             batch = _count(sample, batch, faults, files, most_rejects)
             work += _COLUMN_COST * _add_columns(sample, batch, files, TextProfile if is_table else Profile)
     if glance.is_spent():
@@ -105,6 +110,18 @@ def read_sample(
             raise glance.TooMuch("too much would have to be read for its first rows")
         sample.whole = False
     return sample
+
+
+def _size(batch: Batch) -> int:
+    """Return how many bytes of plain CSV a batch counts as."""
+    stored = batch.nbytes if batch.originals is None else batch.originals.nbytes
+    return max(stored, _ROW_COST * len(batch), _VALUE_COST * sum(map(_value_count, batch.columns.values())))
+
+
+def _value_count(column: pa.Array) -> int:
+    while is_list(column.type):
+        column = column.flatten()
+    return sum(map(_value_count, column.flatten())) if pa.types.is_struct(column.type) else len(column)
 
 
 def _codec_cost(path: str) -> int:
@@ -136,7 +153,7 @@ def _add_columns(sample: Sample, batch: Batch, files: Sequence[InputFile], profi
     count = 0
     for name, column in batch.columns.items():
         # The reader adds the file's name, unless the data has a column that is called so.
-        if name == FILE_COLUMN and (not len(column) or _is_file_name(column[0].as_py(), files)):
+        if name == FILE_COLUMN and (not len(column) or _holds_file_name(batch, files)):
             continue
         for path, leaf in leaves((name,), column):
             sample.profiles.setdefault(path, profile()).add(leaf)
@@ -144,8 +161,10 @@ def _add_columns(sample: Sample, batch: Batch, files: Sequence[InputFile], profi
     return count
 
 
-def _is_file_name(value: Any, files: Sequence[InputFile]) -> bool:
-    return any(posixpath.basename(file.path).encode(errors="replace").decode() == value for file in files)
+def _holds_file_name(batch: Batch, files: Sequence[InputFile]) -> bool:
+    index, _ = file_and_line(int(batch.position[0]))
+    name = posixpath.basename(files[index].path).encode(errors="replace").decode()
+    return bool(batch.columns[FILE_COLUMN][0].as_py() == name)
 
 
 def _check_encoding(spec: Spec, batch: Batch, faults: list[Fault], files: Sequence[InputFile]) -> None:

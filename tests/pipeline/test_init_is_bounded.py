@@ -2,14 +2,19 @@
 
 import gzip
 import io
+import json
 import lzma
 import pickle
 import random
+import re
 import tarfile
+import tracemalloc
 import zipfile
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import zstandard
 
@@ -17,6 +22,7 @@ from recordmill.pipeline.draft import extent, indexes, pickle_heads, sampling
 from recordmill.pipeline.draft.draft import draft_spec
 from recordmill.pipeline.draft.writing import settings
 from recordmill.schemas.errors import CheckError, InputError
+from recordmill.transforms.read.listing import list_files
 from recordmill.transforms.storage import glance
 from support.direct import convert
 
@@ -147,6 +153,64 @@ def test_a_large_pickle_of_arrays_is_loaded_but_no_file_after_it(mill):
     mill.write("d/1.pkl", b"never opened")
     draft = draft_spec(str(mill.folder / "d"))
     assert ("from the first 9,000 rows" in draft.notes[0], draft.warnings) == (True, [])
+
+
+def late_rows(mill, kind):
+    """Write rows of which only the last has the column `late`, and return their path and their number."""
+    rows = [{"n": n} for n in range(20_000 if kind in ("jsonl", "pkl") else 9)] + [{"n": -1, "late": 5}]
+    if kind == "pkl":
+        return mill.write("a.pkl", pickle.dumps(rows)), len(rows)
+    if kind == "jsonl":
+        return mill.write("a.jsonl", "\n".join(map(json.dumps, rows))), len(rows)
+    for number, row in enumerate(rows):
+        mill.write(f"d/{number}", pickle.dumps([row]) if kind == "pickles" else parquet_of(pd.DataFrame([row])))
+    return mill.folder / "d", len(rows)
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "pkl", "pickles", "parquets"])
+def test_a_column_beyond_the_sample_is_told_of_and_whole_finds_it(mill, kind, monkeypatch, tiny_pieces):
+    monkeypatch.setattr(sampling, "SAMPLE_BYTES", 1000 if kind == "jsonl" else 1 << 30)
+    monkeypatch.setattr(sampling, "LOCAL_FILES", 3)
+    monkeypatch.setattr(pickle_heads, "LOCAL_FILES", 3)
+    path, count = late_rows(mill, kind)
+    draft = draft_spec(str(path))
+    assert list(settings(draft.features)) == ["n"]
+    assert "first appear further on are left out" in draft.notes[1]
+    whole = draft_spec(str(path), whole=True)
+    assert (list(settings(whole.features)), "further on" in whole.text()) == (["n", "late"], False)
+    assert f"from all {count:,} rows" in whole.notes[0]
+
+
+def test_whole_keeps_a_late_leading_zero(mill, monkeypatch, tiny_pieces):
+    monkeypatch.setattr(sampling, "SAMPLE_BYTES", 1000)
+    path = str(mill.write("a.csv", "zip,n\n" + "12345,1\n" * 20_000 + "00501,1\n"))
+    assert "may lose leading zeros" in draft_spec(path).text()
+    assert convert(mill, draft_spec(path, whole=True).text()).values("zip")[-1] == "00501"
+
+
+@pytest.mark.parametrize("values", [1, 100])
+def test_values_that_take_few_bytes_still_end_the_sample(mill, values, monkeypatch, tiny_pieces):
+    monkeypatch.setattr(sampling, "SAMPLE_BYTES", 2 << 20)
+    column = pa.array(np.ones(2_000_000, bool))
+    column = column if values == 1 else pa.FixedSizeListArray.from_arrays(column, values)
+    pq.write_table(pa.table({"flag": column}), mill.folder / "a.parquet", row_group_size=len(column) // 4)
+    read = re.search(r"from the first ([\d,]+) rows", draft_spec(str(mill.folder / "a.parquet")).notes[0])
+    assert int(read[1].replace(",", "")) <= len(column) // 4
+
+
+def test_a_pickles_narrow_rows_are_read_without_an_array_of_their_sizes(mill, monkeypatch):
+    monkeypatch.setattr(sampling, "SAMPLE_BYTES", 1)
+    rows = 5_000_000
+    path = str(mill.write("a.pkl", pickle.dumps({"x": np.ones(rows, np.uint8)})))
+    source = draft_spec(path).source
+    files = list_files(sampling.source_spec(source).source, str(mill.folder))
+    tracemalloc.start()
+    try:
+        sampling.read_sample(source, files)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 8 * rows
 
 
 def parquet_of(frame):
