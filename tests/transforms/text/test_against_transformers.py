@@ -1,11 +1,13 @@
 """Real text through real tokenizers, against transformers."""
 
 import json
+from collections import Counter
 
 import pytest
 
 from support.oracle import from_hub, transformers_process
-from support.texts import tokenized
+from support.packing import chunks, segments_of
+from support.texts import IDS, tokenized
 
 BERT, ROBERTA, GPT2 = "google-bert/bert-base-uncased", "FacebookAI/roberta-base", "openai-community/gpt2"
 T5, SMOL = "google-t5/t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -90,6 +92,44 @@ def test_windows_of_a_pair(mill, oracle, problems, model):
     options = f"max_length=48, truncation='only_second', stride={width - 16}, return_overflowing_tokens=True"
     expected = oracle(model, f"tokenizer(row['question'], row['answer'], {options})['input_ids']", rows)
     assert tokenized(mill, rows, from_hub(model), step).column("ids") == [ids for each in expected for ids in each]
+
+
+@pytest.mark.parametrize("model", AROUND)
+def test_windows_packed_whole(mill, oracle, problems, model):
+    rows = [{"text": each["answer"]} for each in problems]
+    settings = AS_SAVED if model == SMOL else {}
+    texts = oracle(model, "tokenizer(row['text'], add_special_tokens=False)['input_ids']", rows, **settings)
+    pack = {"columns": "ids", "length": 128, "how": "whole", "segment_ids": "segments", "positions": "positions"}
+    features = {"segments": IDS, "positions": IDS}
+    step = {"max_length": 100, "every": 100}
+    outcome = tokenized(mill, rows, from_hub(model), step, after=[{"pack": pack}], features=features)
+    found = [window for record in outcome.records for window in segments_of(record)]
+    assert sorted(found) == sorted(window for ids in texts for window in chunks(ids, 100))
+
+
+@pytest.mark.parametrize("model", [BERT, ROBERTA])
+def test_masking_whole_words(mill, oracle, sentences, model):
+    rows = [{"text": [word for word in each["text"] if word.isascii() and word.isalpha()]} for each in sentences[:300]]
+    rows = [row for row in rows if row["text"]]
+    mask = {"mask": {"from": "ids", "vocabulary": "v", "prefix": "m", "whole_words": True}}
+    step, features = {"words": True, "max_length": 200, "pad": True, **BOTH}, {"m_positions": IDS, "m_ids": IDS}
+    outcome = tokenized(mill, rows, from_hub(model), step, after=[mask], features=features)
+    encode = "tokenizer(row['text'], is_split_into_words=True)"
+    settings = {} if model == BERT else {"add_prefix_space": True}
+    found = oracle(model, f"(lambda found: [found['input_ids'], found.word_ids()])({encode})", rows, **settings)
+    [mask_id] = oracle(model, "tokenizer.mask_token_id", [0], **settings)
+    hidden, wanted = [], 0
+    for record, (ids, words) in zip(outcome.records, found, strict=True):
+        chosen = [at for at in record["m_positions"] if at]
+        assert record["m_ids"][: len(chosen)] == [ids[at] for at in chosen]
+        assert all(record["ids"][at] == index for at, index in enumerate(ids) if at not in chosen)
+        pieces = Counter(words[at] for at in chosen)
+        assert None not in pieces and all(words.count(word) == count for word, count in pieces.items())
+        most = min(20, max(1, round(0.15 * len(ids))))
+        assert len(chosen) <= most
+        hidden += [record["ids"][at] == mask_id for at in chosen]
+        wanted += most
+    assert len(hidden) > 0.95 * wanted and sum(hidden) / len(hidden) == pytest.approx(0.8, abs=0.05)
 
 
 @pytest.mark.parametrize("model", AROUND)
