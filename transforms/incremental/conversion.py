@@ -183,8 +183,7 @@ class _Conversion:
         state.summaries = self._lanes[0].collector.summaries if self._lanes else {}
         for key, summary in state.summaries.items():
             summary.pack(position_of(self._job.part.files[0].index, key[0]))
-        if self._work.media:
-            state.media = {path: self._workshop.media_stamp(path) for path in self._watch.files}
+        state.media = self._workshop.media.used_by(self._job.part, self._watch.files)
         return state
 
     def _reliances(self) -> dict[str, Reliance]:

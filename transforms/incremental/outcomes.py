@@ -46,7 +46,7 @@ def run_job(workshop: Workshop, job: Job) -> tuple[Outcome, State]:
     for candidate in job.candidates:
         changed = workshop.artifacts.changed(candidate.record.relies_on)
         state = None if changed else last_state(candidate.folder, candidate.record.states)
-        if state and any(workshop.media_stamp(path) != stamp for path, stamp in state.media.items()):
+        if state and workshop.media.of(state.media) != state.media:
             changed = [MEDIA]
         elif state:
             return outcome(_with_present_artifacts(candidate, workshop), state, reused=True)

@@ -48,7 +48,7 @@ def recipe_of(plan: Plan, joined: SourcePart) -> dict[str, str]:
     }
     return {
         "the release of recordmill or of a library": _release_digest(),
-        "the spec": digest_of([data, plan.spec.split_names]),
+        "the spec": digest_of([data, plan.spec.split_names, [folder.path for folder in plan.inputs.media]]),
         "a joined source": joined.digest,
         "the file of a python step": digest_of([step.code for step in (*source.member_steps, *source.steps)]),
         **types,

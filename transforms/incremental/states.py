@@ -30,7 +30,7 @@ class State:
     summaries: dict[Key, Summary] = field(default_factory=dict)
     dropped_pairs: Pairs = field(default_factory=dict)
     media: dict[str, str | None] = field(default_factory=dict)
-    """The size and time that each loaded file had in the listing of the media, if it was there."""
+    """The size and time of each media file that was asked for, if it was there."""
 
 
 def save_state(state: State, folder: str, path: str) -> KeptFile:

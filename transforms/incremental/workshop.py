@@ -13,6 +13,7 @@ from recordmill.transforms.accounting.stages import Stage
 from recordmill.transforms.dataset import leases
 from recordmill.transforms.dataset.versions import Destination
 from recordmill.transforms.dataset.watching import MediaFolder
+from recordmill.transforms.incremental.media import MediaStamps
 from recordmill.transforms.incremental.parts import SourcePart
 from recordmill.transforms.incremental.reliance import Artifacts
 from recordmill.transforms.plan.passes import Pass
@@ -27,8 +28,6 @@ from recordmill.transforms.runtime.offload import available_cores
 from recordmill.transforms.steps.analysis import Analysis
 from recordmill.transforms.steps.running import apply_steps
 from recordmill.transforms.steps.step import Branch, Context
-from recordmill.transforms.storage import storage
-from recordmill.transforms.storage.archives import members
 
 _workshops: weakref.WeakValueDictionary[tuple[str, int], "Workshop"] = weakref.WeakValueDictionary()
 _opening = threading.Lock()
@@ -67,9 +66,10 @@ class Workshop:
         self.threads = work.threads or available_cores()
         self.pool = ThreadPoolExecutor(self.threads, "recordmill-part")
         self.artifacts = Artifacts({name: load() for name, load in work.loaders.items()})
+        steps = [*work.planned.source.member_steps, *work.planned.steps]
+        self.media = MediaStamps(work.media, steps, work.destination.folder)
         self._lock = threading.Lock()
         self._gathered: dict[Stage, Any] | None = None
-        self._media: dict[str, str] | None = None
 
     @classmethod
     def of(cls, work: PartPass) -> "Workshop":
@@ -99,14 +99,6 @@ class Workshop:
         for task in tasks_of(branch.read_plan, branch.files):
             self.check()
             yield from apply_steps(branch.steps, read_batches(branch.read_plan, task, context.counter), context)
-
-    def media_stamp(self, path: str) -> str | None:
-        """Return the size and time that a file had when the build started, or None if the listing lacks it."""
-        with self._lock:
-            if self._media is None:
-                folder = self.work.destination.folder
-                self._media = {path: stamp for each in self.work.media for path, stamp in each.stamps(folder)}
-        return self._media.get(storage.resolve("/", members.stored_path(path)))
 
 
 def tasks_of(read_plan: ReadPlan, files: Sequence[InputFile]) -> list[list[Part]]:

@@ -339,3 +339,40 @@ def test_dropped_rows_and_masks_stay_with_their_parts(days):
         (f"days/0{day}.csv", 3, "test.csv") for day in (1, 2)
     ]
     assert "dropped: days/02.csv, line 3" in (days.built.folder / "report.html").read_text()
+
+
+@pytest.mark.parametrize("name", ["../elsewhere/1.bin", "{folder}/elsewhere/1.bin", ".hidden/1.bin"])
+def test_media_that_the_listing_lacks_count_too(days, name):
+    name, load = name.format(folder=days.folder), {"from": "file", "to": "v", "root": "media"}
+    days.define(vocabularies={}, steps=[{"load": load}], features={"v": "bytes"})
+    days.write("media/0.bin", "listed")
+    days.write("days/01.csv", f"file\n{name}\n0.bin\n")
+    days.build()
+    for day, content, converted in [(2, "old", ["01", "02"]), (3, None, ["03"]), (4, "new", ["01", "04"])]:
+        if content:
+            days.write(os.path.join("media", name), content)
+        days.write(f"days/0{day}.csv", "file\n0.bin\n")
+        assert days.converted() == converted
+    assert days.built.column("v")[0] == [b"new"]
+
+
+def test_a_file_that_confine_forbids_is_not_even_looked_up(days, monkeypatch):
+    load = {"from": "file", "to": "v", "root": "media", "confine": True}
+    days.define(vocabularies={}, steps=[{"load": load}], features={"v": "bytes"})
+    days.write("media/0.bin", "inside")
+    days.write("days/01.csv", "file\n0.bin\n../outside.bin\nabsent.bin\n")
+    asked = []
+    monkeypatch.setattr("recordmill.transforms.incremental.media._stamp", asked.append)
+    days.build()
+    assert asked == [str(days.folder / "media/absent.bin")]
+
+
+def test_the_same_spec_in_another_folder_loads_other_media(days):
+    days.write("days/01.csv", "file\n0.bin\n")
+    source, load = {"format": "csv", "path": f"{days.folder}/days/*.csv"}, {"from": "file", "to": "v", "root": "media"}
+    for folder in ("a", "b"):
+        days.write(f"{folder}/media/0.bin", folder)
+        days.spec = days.folder / folder / "spec.yaml"
+        days.define(source=source, vocabularies={}, steps=[{"load": load}], features={"v": "bytes"})
+        days.build()
+        assert days.built.column("v") == [[folder.encode()]]
