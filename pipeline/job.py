@@ -10,9 +10,10 @@ from recordmill.transforms.dataset.finished_parts import FINISHED, read_index
 from recordmill.transforms.dataset.versions import Destination
 from recordmill.transforms.exchange.spool import Spool
 from recordmill.transforms.incremental.jobs import IncrementalPlan, plan_parts
+from recordmill.transforms.incremental.widened import files_to_read, widenings_of
 from recordmill.transforms.plan.inputs import Inputs
 from recordmill.transforms.plan.plan import Plan, make_plan
-from recordmill.transforms.read.widening import EVERYTHING, HEAD
+from recordmill.transforms.read.widening import EVERYTHING, HEAD, Reach
 from recordmill.transforms.storage import storage
 
 if TYPE_CHECKING:
@@ -54,14 +55,23 @@ def plan_job(
     reads_everything: bool,
 ) -> BuildJob:
     """Plan a build with the types that the head of the input shows or, with `reads_everything`, that all of it does."""
-    # A limit counts rows across all the parts, so such a trial is built in one piece.
-    by_parts = spec.output.incremental is not None and limit is None
     current = destination.parent_manifest()
-    index = read_index(destination.parent_folder) if by_parts and current else PartIndex()
-    known = frozenset(() if force else index.widened_by)
-    reach = replace(EVERYTHING if reads_everything else HEAD, files=known, widened_by=set())
-    plan = make_plan(spec, inputs, limit, reach=reach).following(destination)
-    if current:
-        check_schema(spec, plan.features, current)
-    parts = plan_parts(plan, destination, index, reach, force=force) if by_parts else None
+
+    def planned(reach: Reach) -> Plan:
+        plan = make_plan(spec, inputs, limit, reach=reach).following(destination)
+        if current:
+            check_schema(spec, plan.features, current)
+        return plan
+
+    # A limit counts rows across all the parts, so such a trial is built in one piece.
+    if spec.output.incremental is None or limit is not None:
+        return BuildJob(planned(EVERYTHING if reads_everything else HEAD), None, destination, fingerprint)
+    index = read_index(destination.parent_folder) if current else PartIndex()
+    plan = by_head = planned(HEAD)
+    widened_by: set[str] = set()
+    if reads_everything:
+        plan = planned(replace(EVERYTHING, widened_by=widened_by))
+    elif not force and (files := files_to_read(by_head, index.widenings, current)):
+        plan = planned(replace(HEAD, files=files, widened_by=widened_by))
+    parts = plan_parts(plan, destination, index, widenings_of(by_head, widened_by), force=force)
     return BuildJob(plan, parts, destination, fingerprint)

@@ -41,9 +41,17 @@ class PassRecord(Stored):
         return sizes
 
 
+class Widenings(Stored):
+    """These files have types that the head of the input does not show."""
+
+    head: str = ""
+    """A hash of the recipe that the head alone gave."""
+    files: list[str] = Field(default_factory=list)
+    """A hash of the name, size and time of each."""
+
+
 class PartIndex(Stored):
     recipe: dict[str, str] = Field(default_factory=dict)
     """What all the keys have in common, each piece under the words that a message uses for it."""
-    widened_by: list[str] = Field(default_factory=list)
-    """The files that have types which the head of the input does not show. Only they are read again for the types."""
+    widenings: Widenings = Field(default_factory=Widenings)
     records: list[PassRecord] = Field(default_factory=list)

@@ -6,16 +6,15 @@ from dataclasses import dataclass, replace
 from recordmill.schemas.base import format_size
 from recordmill.schemas.errors import SpecError
 from recordmill.schemas.manifest import Manifest, PartInfo
-from recordmill.schemas.parts import PartIndex, PassRecord
+from recordmill.schemas.parts import PartIndex, PassRecord, Widenings
 from recordmill.transforms.dataset.finished_parts import finished_records
 from recordmill.transforms.dataset.history import list_versions
 from recordmill.transforms.dataset.versions import Destination
-from recordmill.transforms.incremental.parts import FIRST_JOINED, SourcePart, digest_of, divide, numbered_part
+from recordmill.transforms.incremental.parts import SourcePart, digest_of, divide, joined_part
 from recordmill.transforms.incremental.recipe import pass_digest, recipe_of
 from recordmill.transforms.plan.passes import Pass
 from recordmill.transforms.plan.plan import Plan
 from recordmill.transforms.read.tasks import ReadTasks, expected_bytes
-from recordmill.transforms.read.widening import Reach
 from recordmill.transforms.steps.step import Branch, Step
 from recordmill.transforms.storage import storage
 
@@ -53,7 +52,7 @@ class PartListing:
     old_recipe: dict[str, str]
     """The current version's."""
     forced: bool
-    widened_by: list[str]
+    widenings: Widenings
 
 
 @dataclass(frozen=True)
@@ -66,13 +65,15 @@ class IncrementalPlan:
     listing: PartListing
 
 
-def plan_parts(plan: Plan, destination: Destination, index: PartIndex, reach: Reach, *, force: bool) -> IncrementalPlan:
+def plan_parts(
+    plan: Plan, destination: Destination, index: PartIndex, widenings: Widenings, *, force: bool
+) -> IncrementalPlan:
     """Divide a plan's input into parts, and find what earlier builds made of them. With `force`, nothing is sought.
 
-    `index` is that of the current version, and `reach` what the plan was made with.
+    `index` is that of the current version, and `widenings` say where the plan's types came from.
     """
     parts = divide(plan.inputs.files, plan.spec)
-    joined = numbered_part("the joined sources", plan.inputs.all_files[len(plan.inputs.files) :], FIRST_JOINED)
+    joined = joined_part(plan.inputs)
     plan = replace(plan, passes=tuple(_for_parts(each, joined) for each in plan.passes))
     recipe, current = recipe_of(plan, joined), destination.parent_manifest()
     ranked: list[tuple[int | None, SourcePart]] = [*enumerate(parts), *([(None, joined)] if joined.files else [])]
@@ -93,7 +94,7 @@ def plan_parts(plan: Plan, destination: Destination, index: PartIndex, reach: Re
         jobs.append(sorted(made, key=lambda job: (bool(job.candidates), -job.part.size)))
     names = {part.name for part in parts}
     removed = [old.name for old in (current and current.parts) or () if old.name not in names]
-    listing = PartListing(infos, removed, recipe, index.recipe, force, sorted(reach.widened_by or ()))
+    listing = PartListing(infos, removed, recipe, index.recipe, force, widenings)
     return IncrementalPlan(plan, joined, jobs, listing)
 
 

@@ -65,7 +65,7 @@ class Layout:
         for outcome in self.last_outcomes:
             pairs |= {step: [*pairs.get(step, ()), *more][:SHOWN] for step, more in outcome.dropped_pairs.items()}
         write_pairs(pairs, self._folder)
-        index = PartIndex(recipe=self.listing.recipe, widened_by=self.listing.widened_by, records=self._records)
+        index = PartIndex(recipe=self.listing.recipe, widenings=self.listing.widenings, records=self._records)
         storage.write_once(storage.join(self._folder, INDEX), index.model_dump_json().encode() + b"\n")
 
     def _link(self, paths: Iterable[str]) -> None:

@@ -14,6 +14,7 @@ from typing import Any
 
 from recordmill.schemas.errors import SpecError
 from recordmill.schemas.spec import Spec
+from recordmill.transforms.plan.inputs import Inputs
 from recordmill.transforms.read.parts import InputFile
 from recordmill.transforms.rows.batch import MAX_FILES
 from recordmill.transforms.storage.archives import members
@@ -53,19 +54,24 @@ def divide(files: Sequence[InputFile], spec: Spec) -> list[SourcePart]:
         name = (posixpath.dirname(name) or ".") if by_folder else name
         relative = path[group[0].below :] or posixpath.basename(path)
         first_index = int(digest_of(prefix + relative), 16) % (FIRST_JOINED - MOST_FILES)
-        parts.append(numbered_part(prefix + name, group, first_index))
+        parts.append(_numbered_part(prefix + name, group, first_index))
     return parts
 
 
-def numbered_part(name: str, files: Sequence[InputFile], first_index: int) -> SourcePart:
+def joined_part(inputs: Inputs) -> SourcePart:
+    """Return the files of all the joined sources as one part."""
+    return _numbered_part("the joined sources", inputs.all_files[len(inputs.files) :], FIRST_JOINED)
+
+
+def _numbered_part(name: str, files: Sequence[InputFile], first_index: int) -> SourcePart:
     if len(files) > MOST_FILES:
         raise SpecError(f"{name} has {len(files):,} files, over the limit of {MOST_FILES:,}", ("output", "incremental"))
     numbered = tuple(replace(file, index=index) for index, file in enumerate(files, first_index))
-    digest = digest_of([name, first_index, [_identity(file) for file in files]])
+    digest = digest_of([name, first_index, [identity_of(file) for file in files]])
     return SourcePart(name.encode(errors="replace").decode(), numbered, tuple(file.index for file in files), digest)
 
 
-def _identity(file: InputFile) -> list[object]:
+def identity_of(file: InputFile) -> list[object]:
     """Return a file's place, size and time, and its spellings, which rejects and the `_path` column show."""
     stamps = [(each.path, each.size, each.modified) for each in (*(file.aligned or (file,)), *file.archives)]
     return [file.name, file.below, file.split, stamps]

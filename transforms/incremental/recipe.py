@@ -83,6 +83,8 @@ def _described(read_plan: ReadPlan) -> list[object]:
     del described["options"]
     described |= {name: sorted(described[name].items()) for name in ("types", "depths")}
     use = described.pop("fields")
+    if use and not use.opaque:  # Only for a python step does it matter which fields the head had.
+        use = replace(use, typed_by_head=frozenset())
     return [described, use and [getattr(use, field.name) for field in fields(use)]]
 
 

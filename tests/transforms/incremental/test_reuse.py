@@ -376,3 +376,29 @@ def test_the_same_spec_in_another_folder_loads_other_media(days):
         days.define(source=source, vocabularies={}, steps=[{"load": load}], features={"v": "bytes"})
         days.build()
         assert days.built.column("v") == [[folder.encode()]]
+
+
+@pytest.mark.parametrize(
+    ("first", "change", "redone", "expected"),
+    [
+        ({1: "a", 3: "acb"}, {2: "abc"}, "123", "abc"),
+        ({1: "a", 2: "ab", 3: "ab", 4: "acb"}, {2: None}, "", "abc"),
+        ({1: "ab", 2: "a", 3: "ab", 4: "acb"}, {1: None}, "", "abc"),
+        ({1: "a", 3: "ab"}, {2: "a", 4: "ba"}, "24", "ab"),
+    ],
+)
+def test_late_fields_have_the_order_that_reading_everything_gives(days, monkeypatch, first, change, redone, expected):
+    monkeypatch.setattr("recordmill.transforms.read.peeking._PEEK_FILES", 1)
+    source, steps = {"format": "jsonl", "path": "days/*"}, [{"derive": {"s": "to_json(o)::VARCHAR"}}]
+    days.define(source=source, vocabularies={}, steps=steps, features={"s": "string"})
+    for files in (first, change):
+        for day, keys in files.items():
+            if keys:
+                days.write(f"days/{day}", json.dumps({"o": dict.fromkeys(keys, 1)}))
+            else:
+                (days.folder / f"days/{day}").unlink()
+        if files is first:
+            days.build()
+    converted = "".join(days.converted())
+    assert {"".join(json.loads(text)) for (text,) in days.built.column("s")} == {expected}
+    assert converted == redone
