@@ -20,6 +20,7 @@ from recordmill.transforms.accounting.counter import RowCounter
 from recordmill.transforms.accounting.counts import Counts
 from recordmill.transforms.accounting.tolerance import RejectWatch, SureToFail
 from recordmill.transforms.dataset import finished_parts
+from recordmill.transforms.dataset.watching import Watched
 from recordmill.transforms.encode.records import encode_batch
 from recordmill.transforms.exchange.spool import Spool, serialise
 from recordmill.transforms.incremental.jobs import Job
@@ -86,8 +87,14 @@ class _Conversion:
         writes_shards = self._work.is_last and self._job.rank is not None
         shards = self._writer.write_shards(self._workshop.check) if writes_shards else {}
         record = record.model_copy(update={"relies_on": self._reliances(), "states": self._states, "shards": shards})
+        self._check_inputs()
         finished_parts.commit(self._folder, self._attempt, record)
         return record, state
+
+    def _check_inputs(self) -> None:
+        """Keep nothing that was read from a changed file. If the file were put back, a later build would adopt it."""
+        files = {each.path: each for file in (*self._job.part.files, *self._work.joined.files) for each in file.stored}
+        Watched(list(files.values())).check(self._folder)
 
     def _count_joined_sources(self) -> None:
         for step in self._work.planned.steps:

@@ -13,8 +13,9 @@ import sys
 import pytest
 
 from recordmill.pipeline.cli import main
-from recordmill.schemas import CheckError, RecordmillError
+from recordmill.schemas import CheckError, InputError, RecordmillError
 from recordmill.transforms.dataset import attempt, history, leases, versions
+from recordmill.transforms.incremental import conversion
 from recordmill.transforms.storage import storage
 from support import days as support
 from support.days import SPEC
@@ -163,3 +164,21 @@ def test_nothing_is_taken_from_a_running_build_or_a_part_without_its_record(days
     leases.release(failed.folder)
     next((days.out / failed.name).glob("_parts/*.json")).write_bytes(b"")
     assert len(days.converted()) == 1
+
+
+def test_a_part_that_was_read_from_a_replaced_file_is_not_adopted_when_the_file_is_put_back(days):
+    days.define(vocabularies={}, steps=[], features={"n": "int64"})
+    days.write("days/01.csv", "n\n1\n")
+    file, backup, read = days.folder / "days/01.csv", days.folder / "backup", conversion._read
+
+    def replacing(*arguments):
+        file.rename(backup)
+        file.write_text("n\n2\n")
+        return read(*arguments)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(InputError, match=r"01\.csv changed or vanished"):
+        patch.setattr(conversion, "_read", replacing)
+        days.build()
+    backup.replace(file)
+    days.build()
+    assert days.built.column("n") == [[1]]
