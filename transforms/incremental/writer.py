@@ -68,10 +68,11 @@ class PartWriter:
         for place in sorted(assigned, key=lambda place: (place.split, place.index)):
             check()
             written = write_shard(self._spec, self._folder, place, assigned[place])
+            name = inputs[place.split][place.index].name if inputs[place.split] else None
             changes = {
                 "path": f"{self._attempt}/{written.path}",
                 "index": written.index and f"{self._attempt}/{written.index}",
-                "input": inputs[place.split][place.index].name if inputs[place.split] else None,
+                "input": name and name.encode(errors="replace").decode(),
             }
             shards.setdefault(place.split, []).append(written.model_copy(update=changes))
         return shards

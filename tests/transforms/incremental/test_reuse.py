@@ -402,3 +402,9 @@ def test_late_fields_have_the_order_that_reading_everything_gives(days, monkeypa
     converted = "".join(days.converted())
     assert {"".join(json.loads(text)) for (text,) in days.built.column("s")} == {expected}
     assert converted == redone
+
+
+def test_a_shard_for_each_file_takes_a_name_that_is_not_utf_8(days):
+    days.define(output={"incremental": "file", "shards": "per_file"})
+    days.write("days/\udcff.csv", day_text(1))
+    assert [shard.input for shard in days.build().manifest.splits["train"].shards] == ["days/?.csv"]
