@@ -81,3 +81,13 @@ def test_packed_splits_hold_each_text_once(mill, sources):
     found = convert(mill, {**spec, "features": {"ids": IDS}, "splits": {"fractions": {"train": 0.7, "test": 0.3}}})
     assert len(found.splits["train"]) + len(found.splits["test"]) == 12
     assert found.splits["train"] and found.splits["test"]
+
+
+@pytest.mark.parametrize("kind", ["near_dedupe", "decontaminate"])
+def test_packed_rows_have_no_lines_to_name(mill, sources, kind):
+    options = {"from": "words"} | ({"source": sources["a"], "column": "text"} if kind == "decontaminate" else {})
+    steps = [{"derive": {"words": "string_split(text, ' ')"}}]
+    steps += [{"pack": {"columns": ["words"], "length": 40, "how": "concatenate"}}, {kind: options}]
+    spec = {"sources": sources, "steps": steps, "features": {"words": {"type": "string", "shape": [40]}}}
+    with pytest.raises(SpecError, match=rf"line 1: steps\[2\].{kind}: .* put it before `pack`"):
+        convert(mill, spec)

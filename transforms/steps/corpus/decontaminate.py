@@ -20,6 +20,7 @@ from recordmill.transforms.read.reader import ReadPlan
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.steps.corpus.excerpts import excerpt_of
 from recordmill.transforms.steps.corpus.gram_index import LEAST_WORDS, GramIndex, runs_of_items
+from recordmill.transforms.steps.corpus.placement import check_before_packing
 from recordmill.transforms.steps.lineage import KnownColumns
 from recordmill.transforms.steps.step import Branch, Context, RowEffect, SecondSource, Step
 from recordmill.transforms.text.word_hashes import word_hashes
@@ -48,6 +49,7 @@ class Decontaminate(Step):
 
     def __init__(self, options: corpus_steps.Decontaminate, at: Location, spec: Spec) -> None:
         super().__init__(options, at, spec)
+        check_before_packing(at, spec)
         self.reads = (ColumnUse.column(options.from_, *at, "from"),)
         self._theirs = ColumnUse.column(options.column or options.from_, *at, "column")
         reading = Stage(StageKind.JOINED_READ, f"{self.stage.name} source")

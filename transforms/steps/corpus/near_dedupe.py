@@ -21,6 +21,7 @@ from recordmill.transforms.rows.shared import unshare
 from recordmill.transforms.steps.analysis import Observation, TableAnalysis
 from recordmill.transforms.steps.corpus import clusters, minhash
 from recordmill.transforms.steps.corpus.excerpts import excerpt_of
+from recordmill.transforms.steps.corpus.placement import check_before_packing
 from recordmill.transforms.steps.keys import run_offsets
 from recordmill.transforms.steps.step import Context, RowEffect, Step
 from recordmill.transforms.text.word_hashes import word_hashes
@@ -37,6 +38,7 @@ class NearDedupe(Step):
 
     def __init__(self, options: corpus_steps.NearDedupe, at: Location, spec: Spec) -> None:
         super().__init__(options, at, spec)
+        check_before_packing(at, spec)
         self.reads = (ColumnUse.column(options.from_, *at, "from"),)
         self.analyses = (FindDuplicates(self.stage.name, options, at, spec),)
         self.artifacts = (self.stage.name,)
