@@ -22,6 +22,9 @@ from recordmill.transforms.tfrecord.decode.examples import ParsedRecords
 from recordmill.transforms.tfrecord.decode.shards import to_batch
 from recordmill.transforms.tfrecord.encoder import FRAMING
 
+_NAMING_STEPS = (" near_dedupe", " decontaminate")
+"""The ends of the names of the steps that list each row that they filter."""
+
 
 def find_damage(folder: str, manifest: Manifest) -> Iterator[str]:
     """The first problem of each damaged file, in the manifest's order."""
@@ -31,6 +34,7 @@ def find_damage(folder: str, manifest: Manifest) -> Iterator[str]:
         *(partial(_check_shard, folder, manifest, shard) for shard in shards),
         *(partial(_check_vocabulary, folder, manifest, name) for name in manifest.vocabularies),
         partial(_check_rejects, folder, manifest),
+        partial(_check_dropped, folder, manifest),
     ]
     return _problems(checks)
 
@@ -116,6 +120,13 @@ def _check_rejects(folder: str, manifest: Manifest) -> None:
     lines = sum(_count_lines(storage.join(folder, path)) for path in manifest.rejected_files)
     if lines != manifest.rows.rejected:
         raise InputError(f"{folder}/rejected: found {lines:,} rows, but the manifest counts {manifest.rows.rejected:,}")
+
+
+def _check_dropped(folder: str, manifest: Manifest) -> None:
+    lines = sum(_count_lines(storage.join(folder, path)) for path in manifest.dropped_files)
+    counted = sum(step.filtered for step in manifest.steps if step.name.endswith(_NAMING_STEPS))
+    if lines != counted:
+        raise InputError(f"{folder}/dropped: found {lines:,} rows, but the manifest counts {counted:,}")
 
 
 def _count_lines(path: str) -> int:
