@@ -194,6 +194,15 @@ def test_anyones_file_with_large_groups(tmp_path, run, everything):
     assert [json.loads(line)["id"] for line in shown.splitlines()] == [[n] for n in range(ROWS)]
 
 
+def test_as_a_source_it_is_named_and_its_export_serves(mill, run):
+    [shard] = build_numbers(mill, range(5)).shards()
+    with pytest.raises(InputError, match="this is an ArrayRecord file, not a TFRecord file; `recordmill export`"):
+        mill.build(SPEC | {"source": {"format": "tfrecord", "path": str(shard)}})
+    assert run("export", shard, "--output", mill.folder / "a.parquet")[0] == 0
+    again = mill.build(SPEC | {"source": {"format": "parquet", "path": "a.parquet"}})
+    assert again.payloads() == own_payloads(shard)
+
+
 def test_a_folder_whose_name_is_not_utf8(everything, tmp_path):
     try:
         folder = shutil.copytree(everything.path, Path(tmp_path, os.fsdecode(b"caf\xe9 @2 *")))

@@ -22,10 +22,9 @@ from recordmill.transforms.kernels.spans import as_bytes
 from recordmill.transforms.runtime.extras import require_extra
 from recordmill.transforms.storage import storage
 from recordmill.transforms.tfrecord.containers.container import PIECE_BYTES, Container, OpenShard, Piece
-from recordmill.transforms.tfrecord.decode.frames import BLOCK_BYTES, Frames
+from recordmill.transforms.tfrecord.decode.frames import ARRAY_RECORD_SIGNATURE, BLOCK_BYTES, Frames
 from recordmill.transforms.tfrecord.decode.identity import CheckedShard, check_count, check_shard, reading
 
-_SIGNATURE = bytes.fromhex("83af70d10d884a3f")
 _CODECS = {"none": "uncompressed", "zstd": "zstd:3"}
 _IN_ORDER = {"options": "readahead_buffer_size:1M,max_parallelism:0"}
 _IN_ANY_ORDER = {"options": "readahead_buffer_size:0,max_parallelism:0", "file_reader_buffer_size": 4 << 10}
@@ -102,7 +101,7 @@ class ArrayRecord(Container):
 def has_signature(path: str) -> bool:
     """Return whether a file starts as an ArrayRecord file does."""
     with reading(path), storage.open_read(path) as file:
-        return file.read(len(_SIGNATURE)) == _SIGNATURE
+        return file.read(len(ARRAY_RECORD_SIGNATURE)) == ARRAY_RECORD_SIGNATURE
 
 
 def read_file(path: str, block_bytes: int) -> Iterator[Frames]:

@@ -23,6 +23,7 @@ from recordmill.transforms.tfrecord.decode.identity import CheckedShard, reading
 
 BLOCK_BYTES = 2 << 20
 MAX_RECORD_SIZE: int = Limits.model_fields["max_record_size"].default
+ARRAY_RECORD_SIGNATURE = bytes.fromhex("83af70d10d884a3f")
 _HEADER, _FRAMING = 12, 16
 _INCOMPLETE, _BAD_LENGTH, _TOO_LARGE, _BAD_CONTENT = range(4)
 
@@ -82,6 +83,11 @@ def read_frames(
                 yield Frames(Spans(data, starts + _HEADER, ends - 4), starts + offset, first)
             used = int(bounds[count])
             data, first, offset, needed = data[used:], first + count, offset + used, size + _FRAMING
+            if status == _BAD_LENGTH and not first and data[:_HEADER].tobytes().startswith(ARRAY_RECORD_SIGNATURE):
+                raise InputError(
+                    f"{path}: this is an ArrayRecord file, not a TFRecord file; `recordmill export` turns such files "
+                    "into Parquet, which can be a source"
+                )
             if status != _INCOMPLETE:
                 raise InputError(f"{path}: {_place(first, offset)}: {_problem(status, first, size, max_record_size)}")
     if len(data):
