@@ -27,7 +27,7 @@ def init(
         str | None, typer.Option(metavar="NAME", help="The encoding of text that is not UTF-8.")
     ] = None,
     whole: Annotated[
-        bool, typer.Option("--whole", help="Read all of a large pickle, archive or folder, however long it takes.")
+        bool, typer.Option("--whole", help="Look at all of a large input, however long it takes.")
     ] = False,
 ) -> None:
     """Print a draft spec for some data.
