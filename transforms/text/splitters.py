@@ -11,7 +11,15 @@ from numpy.typing import NDArray
 
 from recordmill.schemas.vocabularies import VocabularyOptions
 from recordmill.transforms.kernels.arrays import STRING, Indices, data_of, empty, mask_of, offsets_of, ranges
-from recordmill.transforms.kernels.intrinsics import LANES, above_mask, load8, match_mask, trailing_zeros
+from recordmill.transforms.kernels.intrinsics import (
+    LANES,
+    above_mask,
+    count_ones,
+    load8,
+    match_mask,
+    store64,
+    trailing_zeros,
+)
 from recordmill.transforms.kernels.jit import Bytes, Ints, OutInts, inline, kernel
 from recordmill.transforms.kernels.spans import Spans
 from recordmill.transforms.runtime.offload import offload
@@ -23,6 +31,7 @@ SPACES = [*range(9, 14), *range(28, 33), 0x85, 0xA0, 0x1680, *range(0x2000, 0x20
 SPACES += [0x2028, 0x2029, 0x202F, 0x205F, 0x3000]
 _CODE_POINTS = 0x40000
 """Characters from here on, of which none is a letter or a space, share the class of the last one below."""
+_AT_ONCE = 8
 
 
 def prepare(texts: pa.Array, options: VocabularyOptions) -> pa.Array:
@@ -50,10 +59,13 @@ def split_texts(texts: pa.Array, tokenizer: str, *, comes_again: bool = False) -
     if tokenizer == "jieba":
         return _split_chinese(texts, comes_again)
     data, bounds = data_of(texts), offsets_of(texts)
-    most = int(bounds[-1] - bounds[0]) + 1
-    offsets, starts, ends = empty(len(texts) + 1), empty(most), empty(most)
-    classes = _classes(tokenizer)
-    count = _split(data, bounds, classes, int(classes[ord("a")]), int(classes[ord("!")]), offsets, starts, ends)
+    size, classes, offsets = int(bounds[-1] - bounds[0]), _classes(tokenizer), empty(len(texts) + 1)
+    # Words are seldom so short that the first room is too small, and large arrays are slow to get.
+    for room in (size,) if tokenizer == "characters" else (size // 4, size):
+        starts, ends = empty(room + _AT_ONCE), empty(room + _AT_ONCE)
+        count = _split(data, bounds, classes, int(classes[ord("a")]), int(classes[ord("!")]), offsets, starts, ends)
+        if count >= 0:
+            break
     return offsets, Spans(data, starts[:count], ends[:count])
 
 
@@ -128,6 +140,22 @@ def _character(data: Bytes, at: int, end: int) -> tuple[int, int]:
     return point, size
 
 
+@inline
+def _note_bits(places: OutInts, count: int, at: int, bits: int) -> int:
+    """Append `at` plus the number of each set bit to `places`, and return their new count.
+
+    Eight are written whatever their number, since a loop's end could not be predicted. The surplus is overwritten later.
+    """
+    total = count + count_ones(bits)
+    while True:
+        for index in range(_AT_ONCE):
+            store64(places, 8 * (count + index), at + trailing_zeros(bits | 1 << LANES))
+            bits &= bits - 1
+        count += _AT_ONCE
+        if not bits:
+            return total
+
+
 @kernel
 def _split(
     data: Bytes,
@@ -139,7 +167,7 @@ def _split(
     starts: OutInts,
     ends: OutInts,
 ) -> int:
-    """Fill in the bounds of each text's tokens, and return the number of tokens.
+    """Fill in the bounds of each text's tokens, and return the number of tokens, or -1 if they might not fit.
 
     Stretches of ASCII go by bit masks, where `letter` and `symbol` give the classes. The rest goes by `classes`.
     """
@@ -147,6 +175,8 @@ def _split(
     offsets[0] = 0
     for row in range(len(bounds) - 1):
         at, end = bounds[row], bounds[row + 1]
+        if begun + end - at + _AT_ONCE > len(starts):
+            return -1
         previous = _SPACE
         while at < end:
             size = 0
@@ -162,14 +192,7 @@ def _split(
                     word &= letters | _between(data, at, 0x30, 0x39) | match_mask(data, at, 0x5F)
                 continued = word & (word << 1 | int(previous == _WORD))
                 opening, closing = filled & ~continued, (filled << 1 | int(previous != _SPACE)) & inside & ~continued
-                while opening:
-                    starts[begun] = at + trailing_zeros(opening)
-                    opening &= opening - 1
-                    begun += 1
-                while closing:
-                    ends[ended] = at + trailing_zeros(closing)
-                    closing &= closing - 1
-                    ended += 1
+                begun, ended = _note_bits(starts, begun, at, opening), _note_bits(ends, ended, at, closing)
                 previous = (filled >> size - 1) * _SINGLE - (word >> size - 1)
             else:
                 point, size = _character(data, at, end)

@@ -8,7 +8,7 @@ With `runs`, fields are separated by any run of spaces and tabs. With `escape`, 
 quoted field, another backslash.
 """
 
-from recordmill.transforms.kernels.intrinsics import load8
+from recordmill.transforms.kernels.intrinsics import LANES, load8, match_mask, store64, trailing_zeros
 from recordmill.transforms.kernels.jit import Bytes, OutBytes, OutFlags, OutInts, inline, kernel, outline
 from recordmill.transforms.kernels.spans import find, find_either, starts_with
 
@@ -109,6 +109,29 @@ def _unescape(data: Bytes, start: int, end: int, out: OutBytes, used: int, enclo
 
 
 @inline
+def _plain_fields(
+    data: Bytes, at: int, delimiter: int, newline: int, quote: int, starts: OutInts, ends: OutInts, fields: int
+) -> tuple[int, int, int]:
+    """Note the fields from `at` that a delimiter ends before any line break or quote comes, many at a look.
+
+    Return the number of fields, the start of the next one, and an offset in it before which there is no break.
+    """
+    searched = at
+    while searched + LANES <= len(data):
+        stop = trailing_zeros(match_mask(data, searched, newline) | match_mask(data, searched, quote) | 1 << LANES)
+        marks = match_mask(data, searched, delimiter) & (1 << stop) - 1
+        while marks:
+            end = searched + trailing_zeros(marks)
+            store64(starts, 8 * fields, at)
+            store64(ends, 8 * fields, end)
+            at, fields, marks = end + 1, fields + 1, marks & marks - 1
+        if stop < LANES:
+            return fields, at, searched + stop
+        searched += LANES
+    return fields, at, searched
+
+
+@inline
 def _scan(
     data: Bytes,
     delimiter: Bytes,
@@ -132,12 +155,17 @@ def _scan(
     size = len(data)
     at = rows = fields = line = used = 0
     offsets[0] = 0
+    is_simple = len(delimiter) == 1 and not (runs or escape)
+    lead, quote = load8(delimiter, 0), QUOTE if quoted else newline
     while at < size:
         bounds[2 * rows], lines[rows], misquoted[rows] = at, line, False
         first, last, enclosed = fields, False, False
         if runs:
             at = _after_gap(data, at, newline)
         while not last:
+            searched = at
+            if is_simple and not enclosed:  # After one quoted field, the next is likely to be quoted too.
+                fields, at, searched = _plain_fields(data, at, lead, newline, quote, starts, ends, fields)
             start = tail = at
             enclosed = quoted and at < size and load8(data, at) == QUOTE
             if enclosed:
@@ -152,8 +180,8 @@ def _scan(
                     used = _unescape(data, at + 1, close, unescaped, used, True, escape)
                     ends[fields] = size + used
                 misquoted[rows] |= close == size
-                tail = min(close + 1, size)
-            end = at = _next_break(data, tail, delimiter, newline, runs)
+                searched = tail = min(close + 1, size)
+            end = at = _next_break(data, searched, delimiter, newline, runs)
             if runs:
                 at = _after_gap(data, at, newline)
             last = at == size or load8(data, at) == newline
