@@ -66,8 +66,13 @@ def without_features(spec: Spec, names: Collection[str]) -> Spec:
         # A function may read any column, so only what the files have no columns for can go before it.
         gone = _absent(spec, inputs, gone)
         dropped = {index for index in dropped if index > functions[-1] or _lacks(steps, index, gone)}
-    dropped |= _only_about(steps, gone, dropped, after)
-    data = spec_data(spec)
+    data, trimmed, unwritten = spec_data(spec), list(steps), set[str]()
+    for index, (old, new) in enumerate(zip(before.trimmed, after.trimmed, strict=True)):
+        if new.writes != old.writes:
+            trimmed[index] = new
+            unwritten |= {*old.writes} - {*new.writes}
+            data["steps"][new.at[1]][new.at[2]] = new.options.model_dump(by_alias=True, exclude_defaults=True)
+    dropped |= _only_about(trimmed, gone | unwritten, dropped, after)
     _keep_lent_types(spec, steps, data, {spec.column_of(name) for name in names} - gone)
     for section in (data.get("features", {}), data.get("feature_lists", {}), *_limits_by_feature(data)):
         for name in names:

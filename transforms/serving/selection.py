@@ -29,6 +29,7 @@ def select_steps(recipe: StoredRecipe, features: Sequence[str], given: Collectio
     for name, column in zip(features, columns, strict=True):
         _refuse_other_rows(recipe, name, column, known, function)
     needs = needs_of(steps, columns, known)
+    steps = list(needs.trimmed)
     run, required, offered = set(needs.steps), needs.inputs, frozenset[str]()
     if function is not None:
         _check_function(recipe, steps[function], trusted)

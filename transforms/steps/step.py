@@ -236,6 +236,10 @@ class Step:
         """Return the step as it is run just before some `later` ones, of whose work it may do a part."""
         return self
 
+    def writing(self, wanted: Collection[str]) -> Self:
+        """Return the step as it is if only the `wanted` columns are used after it. It may then read fewer."""
+        return self
+
     def for_serving(self, code_path: str | None) -> "Step | None":
         """Return the step as it is applied to new rows, or None if it only chooses rows or joins them.
 

@@ -1,6 +1,6 @@
 """This is the `tokenize` step."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Self
 
@@ -64,6 +64,13 @@ class Tokenize(ToIds):
 
     def stand_in(self) -> Step | None:
         return super().stand_in() if self.ids_of() and len(self.writes) == 1 else None
+
+    def writing(self, wanted: Collection[str]) -> Self:
+        """Words that are yet to be tagged have no labels."""
+        if self.options.labels is None or self.options.labels.to in wanted:
+            return self
+        options = self.options.model_copy(update={"labels": None})
+        return self.replaced(options=options, reads=self.reads[:-1], writes=tuple(options.outputs))
 
     def for_serving(self, code_path: str | None) -> ToIds:
         return super().for_serving(code_path).replaced(_filters_by_loss=False)

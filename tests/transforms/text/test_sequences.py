@@ -8,6 +8,7 @@ import pytest
 
 from recordmill.loaders import open_dataset
 from recordmill.schemas import InputError, SpecError
+from support.builds import Built
 from support.direct import convert
 from support.oracle import from_hub
 from support.texts import IDS, LETTERS, WORDPIECES, letter_pieces, spelled, text_spec, tokenized
@@ -234,3 +235,23 @@ def test_a_dataset_of_windows_and_labels(mill, tiny_pieces):
     assert dataset.transform(rows[0], features=["n"]) == {"n": 2}
     with pytest.raises(SpecError, match=r"steps\[2\] tokenize"):
         dataset.transform(rows[0])
+
+
+def test_words_without_labels_can_be_served_and_built(mill):
+    before = [{"lookup": {"from": "tags", "to": "tags", "vocabulary": "tags"}}]
+    after = [{"require": "len(labels) > 0"}, {"require": "len(ids) < 6"}]
+    rows, step = [{"text": ["ab", "c"], "tags": ["X", "Y"]}], LABELS | {"attention_mask": "mask"}
+    more = {"vocabularies": {"tags": {}}, "features": {"n": "int64"}}
+    after.append({"derive": {"n": "len(text)"}})
+    built = mill.build(text_spec(mill, rows, letter_pieces(mill), step, before, after, **more))
+    expected = {"ids": [5, 32, 7], "mask": [1, 1, 1], "n": 2}
+    dataset = open_dataset(built.dataset)
+    assert dataset.transform({"text": ["ab", "c"]}, without=["labels"]) == expected
+    assert dataset.transform({"text": ["ab", "c"]}, features=["n"]) == {"n": 2}
+    assert dataset.transform(rows[0]) == expected | {"labels": [0, -100, 1]}
+    with pytest.raises(InputError, match=r"len\(ids\) < 6"):
+        dataset.transform({"text": ["abcdef"]}, without=["labels"])
+    mill.write("in.jsonl", '{"text": ["ab", "c"]}\n')
+    result = mill.run("build", "spec.yaml", "--output", "new", "--fitted-from", built.dataset, "--without", "labels")
+    assert result.returncode == 0, result.stderr
+    assert Built(mill.folder / "new").records() == [expected | {"n": [2]}]
