@@ -144,7 +144,7 @@ def _character(data: Bytes, at: int, end: int) -> tuple[int, int]:
 def _note_bits(places: OutInts, count: int, at: int, bits: int) -> int:
     """Append `at` plus the number of each set bit to `places`, and return their new count.
 
-    Eight are written whatever their number, since a loop's end could not be predicted. The surplus is overwritten later.
+    Eight are written whatever their number, since a loop's end could not be predicted. Later ones replace the surplus.
     """
     total = count + count_ones(bits)
     while True:

@@ -200,3 +200,15 @@ def test_chats_made_by_sql(mill):
     before = [{"derive": {"text": messages}}]
     outcome = tokenized(mill, [{"q": "Q", "a": "A"}], byte_model(mill), step, before)
     assert shown(outcome) == ["Q:[A<end>]"]
+
+
+def test_another_name_for_the_assistant_is_warned_of(mill):
+    other = {"text": [{"role": "user", "content": "q"}, {"role": "gpt", "content": "a"}]}
+    outcome = run(mill, PLAIN, [chat("q", "a"), other])
+    assert len(outcome.records) == 1 and "and not 'gpt'" in outcome.warnings[0]
+
+
+@pytest.mark.parametrize(("numbers", "warnings"), [([1, 1.5], 1), ([1, 2], 0), ([0.5, 1.5], 0)])
+def test_a_whole_number_that_became_a_float_is_warned_of(mill, numbers, warnings):
+    rows = [{"text": [{"role": "assistant", "content": "a", "call": {"x": number}}]} for number in numbers]
+    assert sum("rendered like 1.0" in warning for warning in run(mill, PLAIN, rows).warnings) == warnings

@@ -1,6 +1,7 @@
 """A column of chats becomes ids here. Each is rendered and tokenized whole, and the assistant's tokens are marked."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -29,6 +30,8 @@ from recordmill.transforms.text.splitters import prepare
 from recordmill.transforms.text.vocabulary import Vocabulary
 
 _MESSAGE = pa.struct([("role", STRING), ("content", STRING)])
+_OTHER_ASSISTANTS = ("ai", "assistant", "bot", "chatbot", "gpt", "model")
+"""What datasets call the assistant, in any letter case."""
 _RENDERING_COST = 16
 """How much more work a byte of a chat is than a byte of a pickle, by which `offload` measures."""
 
@@ -46,12 +49,12 @@ def chat_pieces(column: pa.Array, vocabulary: Vocabulary, chat: bool | str, *, f
     rendering = Rendering(source, _variables(vocabulary), pattern, finds_turns)
     rendered = offload(render_chats, chats, rendering, size=_RENDERING_COST * chats.nbytes)
     faults = faults_at(np.array(list(rendered.problems), np.int64), Reason.BAD_CHAT, rendered.problems.__getitem__)
-    warnings: tuple[str, ...] = ()
+    warnings = tuple(_doubts(chats, finds_turns))
     if spelled := _special_token_faults(chats, pattern):
         if vocabulary.options.special_in_text == "plain":
             faults = spelled + faults
         else:
-            warnings = ("some messages spell a special token, and get its id; `special_in_text: plain` rejects them",)
+            warnings += ("some messages spell a special token, and get its id; `special_in_text: plain` rejects them",)
     texts = pa.array(rendered.texts, STRING)
     offsets, ids = encode_texts(vocabulary.model, texts, "chat")
     marks = None
@@ -103,10 +106,23 @@ def _prepared(column: pa.Array, vocabulary: Vocabulary) -> pa.Array:
     return pa.concat_arrays([list_array(offsets, messages, valid_of(column))])
 
 
+def _doubts(chats: pa.Array, finds_turns: bool) -> Iterator[str]:
+    """Yield a warning for each way in which the chats may not give what their author meant."""
+    for role in pc.unique(chats.flatten().field("role")).drop_null().to_pylist() if finds_turns else ():
+        if role != "assistant" and role.lower() in _OTHER_ASSISTANTS:
+            yield f"`loss_mask` marks only the role 'assistant', and not {role!r}; `derive` can rename it"
+    for _, numbers in _leaves_in(chats, np.arange(len(chats) + 1), pa.float64()):
+        if pc.any(pc.equal(numbers, pc.floor(numbers))).as_py():
+            yield (
+                "a whole number in a message is rendered like 1.0, since other values under its key have fractions or "
+                "points; give a tool's arguments as JSON text to keep their spelling"
+            )
+
+
 def _special_token_faults(chats: pa.Array, pattern: str) -> list[Fault]:
     """Return faults for the chats that spell a control token anywhere."""
     faults = []
-    for offsets, texts in _texts_in(chats, np.arange(len(chats) + 1)):
+    for offsets, texts in _leaves_in(chats, np.arange(len(chats) + 1), STRING):
 
         def describe(index: int, texts: pa.Array = texts) -> str:
             return f"a message holds the special token {excerpt(re.findall(pattern, texts[index].as_py())[0])}"
@@ -116,11 +132,11 @@ def _special_token_faults(chats: pa.Array, pattern: str) -> list[Fault]:
     return faults
 
 
-def _texts_in(values: pa.Array, offsets: Indices) -> list[tuple[Indices, pa.Array]]:
-    """Return each array of strings below some values, with the offsets of each row's strings in it."""
+def _leaves_in(values: pa.Array, offsets: Indices, kind: pa.DataType) -> list[tuple[Indices, pa.Array]]:
+    """Return each array of a type below some values, with the offsets of each row's items in it."""
     if is_list(values.type):
         inner, items = items_of(values)
-        return _texts_in(items, inner[offsets])
+        return _leaves_in(items, inner[offsets], kind)
     if pa.types.is_struct(values.type):
-        return [found for field in values.flatten() for found in _texts_in(field, offsets)]
-    return [(offsets, values)] if values.type == STRING else []
+        return [found for field in values.flatten() for found in _leaves_in(field, offsets, kind)]
+    return [(offsets, values)] if values.type == kind else []
