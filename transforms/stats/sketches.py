@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from recordmill.transforms.kernels.arrays import Indices, empty
 from recordmill.transforms.kernels.hashing import combine, scramble
-from recordmill.transforms.kernels.intrinsics import shift_right
+from recordmill.transforms.kernels.intrinsics import load64, shift_right, trailing_zeros, wrapping_subtract
 from recordmill.transforms.kernels.jit import Ints, OutDoubles, OutInts, inline, kernel
 
 _ALL = 2**63 - 1
@@ -166,12 +166,17 @@ def _tally(slots: OutInts, key: int, hashed: int, weight: int) -> int:
 @kernel
 def _count(keys: Ints, weights: Ints, first: int, threshold: int, slots: OutInts, size: int) -> tuple[int, int]:
     """Count keys from `first` until the table is half full. Returns the next key and the table's size."""
-    for index in range(first, len(keys)):
-        hashed = scramble(keys[index])
-        if shift_right(hashed, 1) <= threshold:
+    for block in range(first, len(keys), 64):
+        # The keys that count are picked without a branch, which could not be predicted.
+        picked = 0
+        for place in range(min(64, len(keys) - block)):
+            picked |= int(shift_right(scramble(load64(keys, 8 * (block + place))), 1) <= threshold) << place
+        while picked:
+            index = block + trailing_zeros(picked)
             if 4 * size >= len(slots):
                 return index, size
-            size += _tally(slots, keys[index], hashed, weights[index] if len(weights) else 1)
+            size += _tally(slots, keys[index], scramble(keys[index]), weights[index] if len(weights) else 1)
+            picked &= wrapping_subtract(picked, 1)
     return len(keys), size
 
 
