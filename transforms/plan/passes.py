@@ -135,7 +135,9 @@ class _Scheduler:
 
     def _needed_by(self, route: Route) -> Iterator[Artifact]:
         for name, last_use in route.artifacts.items():
-            if name not in self._being_placed:
+            if self.analyses[name].picks_rows and self._waits(name, set()):
+                yield Artifact(name, last_use)  # Its true form comes later, from the true forms of what it needs.
+            elif name not in self._being_placed:
                 yield Artifact(name)
             elif name in route.needs_ids:
                 column, at = route.needs_ids[name]
@@ -143,6 +145,14 @@ class _Scheduler:
                 raise SpecError(message, at)
             else:
                 yield Artifact(name, last_use)
+
+    def _waits(self, name: str, seen: set[str]) -> bool:
+        """Return whether an analysis is being placed, or needs one that is, however indirectly."""
+        if name in self._being_placed:
+            return True
+        seen.add(name)
+        route = find_route(self.steps, self.analyses, name, keep_idle_steps=self.keep_idle_steps)
+        return any(self._waits(needed, seen) for needed in route.artifacts if needed not in seen)
 
 
 def _stages_of(branch: Branch) -> Iterator[Stage]:

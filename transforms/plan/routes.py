@@ -83,7 +83,8 @@ def find_route(
     route = Route(walk.route.steps, walk.route.skipped, needs_ids)
     _skip_tests_of_draft_size(route, name)
     ordered = [step for _, step in sorted(route.steps.items())]
-    idle = pruning.idle_steps(ordered, _working_on_fitted_values(ordered) if keep_idle_steps else None)
+    dispensable = set() if analyses[name].picks_rows else _working_on_fitted_values(ordered)
+    idle = pruning.idle_steps(ordered, dispensable if keep_idle_steps else None)
     route.steps = {slot: step for slot, step in route.steps.items() if step not in idle}
     return route
 

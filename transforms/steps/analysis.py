@@ -47,6 +47,8 @@ class Analysis:
     """Whether it goes without the steps that make or read ids, as far as its own columns do not need them."""
     fits_values: ClassVar[bool] = False
     """Whether the artifact is a step's `FittedValues`, which only change that step's column."""
+    picks_rows: ClassVar[bool] = False
+    """Whether the artifact decides which rows stay, so that it must see just those that reach its step in the end."""
     activity: ClassVar[str] = "Looking at the data"
     """What the progress display calls it."""
 

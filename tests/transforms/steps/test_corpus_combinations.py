@@ -91,3 +91,43 @@ def test_packed_rows_have_no_lines_to_name(mill, sources, kind):
     spec = {"sources": sources, "steps": steps, "features": {"words": {"type": "string", "shape": [40]}}}
     with pytest.raises(SpecError, match=rf"line 1: steps\[2\].{kind}: .* put it before `pack`"):
         convert(mill, spec)
+
+
+def test_between_two_uses_of_a_vocabulary_it_sees_the_rows_that_the_final_ids_leave(mill):
+    """Only the counts of `other` bring `pear` into the vocabulary, and only then do its rows reach the steps."""
+    pears = " ".join(["pear"] * 9)
+    rows = [("fig fig fig", pears), ("pear", "a"), ("pear", "b"), ("pear pear", "a"), ("pear kiwi", "c")]
+    rows.insert(1, ("fig fig fig fig", "fig"))
+    mill.write("a.csv", "id,text,other\n" + "".join(f"{n},{text},{other}\n" for n, (text, other) in enumerate(rows)))
+    steps = [{"tokenize": {"from": "text", "to": "ids", "vocabulary": "words"}}, {"filter": "ids[1] = 2"}]
+    steps += [
+        NEAR,
+        {"near_dedupe": {"from": "other"}},
+        {"tokenize": {"from": "other", "to": "more", "vocabulary": "words"}},
+    ]
+    spec = {"source": {"format": "csv", "path": "a.csv"}, "vocabularies": {"words": {"tokenizer": "words"}}}
+    built = mill.build(spec | {"steps": steps, "features": {"id": "int64", "more": IDS}})
+    assert built.tokens("words")[2] == "pear"
+    assert built.column("id") == [[2], [5]]
+    assert [(row["line"], row["match"]["line"]) for row in dropped_of(built)] == [(5, 4), (6, 4)]
+
+
+def test_a_row_that_a_fitted_step_rejects_does_not_take_its_copy_along(mill):
+    mill.write("a.csv", "id,text,size\n0,a,1\n1,b,2\n2,b,2\n3,c,3\n")
+    steps = [{"scale": {"from": "size", "to": "z", "how": "range"}}]
+    steps += [{"derive": {"level": "(CASE WHEN id = 1 THEN z + 1000 ELSE z END)::TINYINT"}}, NEAR]
+    source = {"format": "csv", "path": "a.csv", "types": {"id": "int64", "size": "float32"}}
+    spec = {"source": source, "steps": steps, "features": {"id": "int64", "level": "int64"}}
+    found = convert(mill, spec | {"checks": {"max_rejected": 1}})
+    assert ([line for line, _ in found.reasons], found.values("id")) == ([3], [0, 2, 3])
+
+
+def test_resample_between_two_uses_of_a_vocabulary_keeps_its_shares(mill):
+    rows = [f"fig,{'pear ' * 9},{kind}" for kind in "xy" * 15] + [f"pear,a,{kind}" for kind in "xxxy" * 5]
+    mill.write("a.csv", "\n".join(["text,other,kind", *rows]))
+    steps = [{"tokenize": {"from": "text", "to": "ids", "vocabulary": "words"}}, {"filter": "ids[1] = 2"}]
+    steps.append({"resample": {"by": "kind", "shares": "equal"}})
+    steps.append({"tokenize": {"from": "other", "to": "more", "vocabulary": "words"}})
+    spec = {"source": {"format": "csv", "path": "a.csv"}, "vocabularies": {"words": {"tokenizer": "words"}}}
+    found = convert(mill, spec | {"steps": steps, "features": {"kind": "string", "more": IDS}})
+    assert sorted(found.values("kind")) == ["x"] * 5 + ["y"] * 5

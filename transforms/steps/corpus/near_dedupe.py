@@ -101,6 +101,7 @@ class _Signed:
 class FindDuplicates(TableAnalysis):
     """The artifact has a row for each one to drop, in the order of their ids, with the position of its match."""
 
+    picks_rows = True
     activity = "Finding duplicates"
 
     def __init__(self, name: str, options: corpus_steps.NearDedupe, at: Location, spec: Spec) -> None:

@@ -71,6 +71,7 @@ class Bins:
 class FindQuotas(TableAnalysis):
     """The artifact is a table, in the order of its `class`, with how many `copies` each has and its `last_bin`."""
 
+    picks_rows = True
     activity = "Counting rows to resample"
 
     def __init__(self, name: str, options: sampling_steps.Resample, at: Location, spec: Spec) -> None:
