@@ -89,7 +89,10 @@ class Publication:
             split_rule=plan.split_rule,
             warnings=plan.warnings,
             inputs=plan.inputs.described(),
-            shard_inputs=[[file.name for file in files] for files in files_with_shards(plan.spec, plan.inputs.files)],
+            shard_inputs=[
+                [file.name.encode(errors="replace").decode() for file in files]
+                for files in files_with_shards(plan.spec, plan.inputs.files)
+            ],
             watched=plan.inputs.watched(),
         )
 
