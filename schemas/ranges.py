@@ -86,7 +86,7 @@ class _Expander:
         for section, lists, maps in (
             ("source", _SOURCE_LISTS, _SOURCE_MAPS),
             ("splits", ("key",), ()),
-            ("checks", (), ("max_drift", "max_skew")),
+            ("checks", (), ("max_drift", "max_skew", "max_new_drift")),
         ):
             if section in spec:
                 spec[section] = self._within(spec[section], (section,), lists, maps)

@@ -182,3 +182,12 @@ def test_a_part_that_was_read_from_a_replaced_file_is_not_adopted_when_the_file_
     backup.replace(file)
     days.build()
     assert days.built.column("n") == [[1]]
+
+
+def test_max_new_drift_takes_a_range_of_features(days):
+    days.define(vocabularies={}, steps=[], features={"I1..I2": "int64"}, checks={"max_new_drift": {"I1..I2": 0.5}})
+    days.write("days/01.csv", "I1,I2\n1,2\n")
+    days.build()
+    days.write("days/02.csv", "I1,I2\n1,9\n")
+    with pytest.raises(CheckError, match=r"02\.csv, the feature I2 drifted"):
+        days.build()
