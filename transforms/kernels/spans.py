@@ -14,7 +14,9 @@ from recordmill.transforms.kernels.intrinsics import (
     copy,
     count_ones,
     load8,
+    load64,
     match_mask,
+    store64,
     trailing_zeros,
 )
 from recordmill.transforms.kernels.jit import Bytes, OutBytes, OutFlags, OutInts, Strided, inline, kernel
@@ -113,7 +115,9 @@ def starts_with(data: Bytes, at: int, end: int, pattern: Bytes) -> bool:
 def copy_short(target: OutBytes, at: int, source: Bytes, start: int, size: int) -> None:
     """Copy bytes, faster where there are few. It may overwrite anything in the 16 bytes from `at`."""
     if size <= 16 and start + 16 <= len(source):
-        copy(target, at, source, start, 16)
+        # The compiler would merge a second `copy` with the one below, into a slow call.
+        store64(target, at, load64(source, start))
+        store64(target, at + 8, load64(source, start + 8))
     else:
         copy(target, at, source, start, size)
 

@@ -5,6 +5,7 @@ import numpy as np
 from recordmill.transforms.kernels.arrays import Indices, Mask, offsets_from, ranges
 from recordmill.transforms.kernels.spans import Spans
 from recordmill.transforms.read.formats.delimited.broken import reject_broken
+from recordmill.transforms.read.formats.delimited.columns import columns_of
 from recordmill.transforms.read.formats.delimited.header import Fields, find_layout
 from recordmill.transforms.read.formats.delimited.rows import DelimitedRows, scan_records
 from recordmill.transforms.read.formats.line_reader import Layout, LineReader
@@ -51,12 +52,13 @@ class DelimitedReader(LineReader):
             records, fits, faults = reject_broken(records, fits, block, layout)
             counts = np.diff(records.offsets)
         stride = int(counts[0]) if len(counts) and not faults and (counts == counts[0]).all() else None
+        wanted = [(name, first, width) for name, first, width in fields.columns if self.wants(name)]
+        places = [first for _, first, width in wanted if width is None]
+        regular = dict(zip(places, columns_of(records.fields, stride, places), strict=True)) if stride else {}
         columns: dict[str, Cells] = {}
-        for name, first, width in fields.columns:
-            if not self.wants(name):
-                continue
+        for name, first, width in wanted:
             if width is None:
-                columns[name] = records.fields[first::stride] if stride else _cells(records, first, fits)
+                columns[name] = regular[first] if stride else _cells(records, first, fits)
             else:
                 lengths = (width if isinstance(width, int) else counts - first) * fits
                 items = records.fields[ranges(records.offsets[:-1] + first, lengths)]
