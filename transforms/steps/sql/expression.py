@@ -1,5 +1,6 @@
 """An SQL expression is evaluated over a batch. A row on which it fails is a fault; its neighbours keep their values."""
 
+import contextlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -99,7 +100,7 @@ class Expression:
         try:
             if not len(batch):
                 _refuse_aggregates([self.text], columns)
-            values = query(sql, columns)
+            [values] = _values_of([self], [sql], columns)
         except DuckError as error:
             if error.static or not len(batch):
                 raise SpecError(_advise(describe_error(error))) from None
@@ -150,10 +151,24 @@ def evaluate_together(expressions: Sequence[Expression], batch: Batch) -> list[p
     try:
         if not len(batch):
             _refuse_aggregates([expression.text for expression in expressions], columns)
-        results = query_several(texts, columns)
+        results = _values_of(expressions, texts, columns)
     except DuckError:
         return None
     return results if all(len(values) == len(batch) for values in results) else None
+
+
+def _values_of(
+    expressions: Sequence[Expression], texts: Sequence[str], columns: Mapping[str, pa.Array]
+) -> list[pa.Array]:
+    """Query the expressions' texts. Arrow takes an outermost `log1p`, for which DuckDB would call Python very often."""
+    arguments = [expression.syntax.log1p_of for expression in expressions]
+    if any(arguments) and len(next(iter(columns.values()))):
+        with contextlib.suppress(DuckError):
+            found = query_several([argument or text for argument, text in zip(arguments, texts, strict=True)], columns)
+            pairs = list(zip(arguments, found, strict=True))
+            if all(values.type in (pa.float64(), pa.int64()) for argument, values in pairs if argument):
+                return [pc.log1p(v.cast(pa.float64(), safe=False)) if argument else v for argument, v in pairs]
+    return query_several(texts, columns)
 
 
 def _refuse_aggregates(texts: Sequence[str], columns: Mapping[str, pa.Array]) -> None:

@@ -11,6 +11,7 @@ from recordmill.transforms.steps.sql.tree import (
     function_of,
     nodes_in,
     parse,
+    to_sql,
 )
 
 SEED = "_seed"
@@ -54,6 +55,8 @@ class Syntax:
     """The columns, in lower case, of which it takes only items, slices or the length."""
     rewritten: dict[rewriting.Rewrite, str] = field(default_factory=dict)
     """The text after each combination of rewrites that changes it."""
+    log1p_of: str | None = None
+    """If the whole expression is a call of `log1p`, the text of its argument."""
 
 
 def analyse(text: str) -> Syntax:
@@ -87,6 +90,9 @@ def _analyse(text: str) -> Syntax:
         syntax.hashes_seed = _hashes_seed(root)
         syntax.only_picked = rewriting.only_picked(root)
         syntax.rewritten = rewriting.variants(text, root)
+        is_plain_call = function_of(root) == "log1p" and "schema" not in root and len(root.get("arguments", ())) == 1
+        if is_plain_call and not syntax.rewritten:
+            syntax.log1p_of = to_sql(root["arguments"][0]["expression"])
     return syntax
 
 
