@@ -7,7 +7,10 @@ import logging
 import sys
 from collections.abc import Iterator
 
-_CONNECTORS = ("bson", "pymongo", "boto3", "apitools", "google.api_core", "google.auth", "google.cloud")
+_CONNECTORS = (
+    *("bson", "pymongo", "boto3", "apitools", "google.api_core", "google.auth", "google.cloud"),
+    "apache_beam.io.gcp.bigquery",
+)
 """Clients that Beam imports if they are installed. A local build uses none: its files go through `storage`."""
 _owned = False
 
@@ -17,7 +20,7 @@ def own_process() -> Iterator[None]:
     """Collect garbage rarely, since most objects are modules that stay, and not at all on the way out."""
     global _owned
     _owned = True
-    gc.set_threshold(100_000)
+    gc.set_threshold(1_000_000)
     try:
         yield
     finally:
@@ -38,3 +41,4 @@ def import_beam_for_local_run() -> None:
         for name in hidden:
             del sys.modules[name]
     gc.freeze()
+    gc.set_threshold(100_000)

@@ -11,6 +11,8 @@ from typing import Annotated, Any, ParamSpec, TypeVar, get_args, get_type_hints
 
 import numba
 import numpy as np
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.runtime import rtsys
 from numpy.typing import NDArray
 
 from recordmill.transforms.kernels.caching import dependencies_digest
@@ -49,13 +51,29 @@ def kernel(function: Callable[P, R]) -> Callable[P, R]:
         signature = tuple(_SCALARS.get(hint) or get_args(hint)[1] for hint in hints.values())
         # Numba names the cache's files after the function.
         function.__qualname__ = f"{function.__name__}_{dependencies_digest(function)}"
-        return numba.njit(signature, cache=True, **_OPTIONS)(function)
+        return _from_cache(function, signature) or numba.njit(signature, cache=True, **_OPTIONS)(function)
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         return compiled()(*args)
 
     return call
+
+
+def _from_cache(function: Callable[..., Any], signature: tuple[Any, ...]) -> Any:
+    """Return a kernel that is in the cache, or None.
+
+    Numba's own loading first imports all of its compiler, which would be a tenth of a small build's time.
+    """
+    dispatcher = numba.njit(cache=True, **_OPTIONS)(function)
+    with global_compiler_lock:
+        rtsys.initialize(dispatcher.targetctx)
+        cached = dispatcher._cache._load_overload(signature, dispatcher.targetctx)
+        if cached is None:
+            return None
+        dispatcher.add_overload(cached)
+    dispatcher.disable_compile()
+    return dispatcher
 
 
 def inline(function: Callable[P, R]) -> Callable[P, R]:
