@@ -19,7 +19,10 @@ class _LiveColumns:
     place: int
 
     def __contains__(self, name: object) -> bool:
-        return any(self.place in span for span in self.spans.get(str(name).casefold(), ()))
+        for span in self.spans.get(str(name).casefold(), ()):  # noqa: SIM110  # A generator is slower, and this is hot.
+            if self.place in span:
+                return True
+        return False
 
 
 def keep_live_columns(source: Branch, steps: Sequence[Step], last: Sequence[ColumnUse], *, checks: bool) -> Branch:

@@ -1,5 +1,6 @@
 """A source format implements `Reader`. A new one is a file in `formats/`, its model, and a line in `registry`."""
 
+import math
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
@@ -17,7 +18,7 @@ from recordmill.transforms.rows.faults import Fault
 
 BLOCK_BYTES = 4 << 20
 """About how much input makes one batch."""
-_COLUMNS_PER_BLOCK, _MOST_ENLARGEMENT = 64, 8
+_MOST_ENLARGEMENT = 8
 FILE_COLUMN = "_file"
 
 ColumnTypes = dict[str, pa.DataType | None]
@@ -63,7 +64,7 @@ class ReadPlan:
     @property
     def enlargement(self) -> int:
         """Return how many times larger blocks and tasks are made, since each column of a batch has a fixed cost."""
-        return min(max(len(self.seen) // _COLUMNS_PER_BLOCK, 1), _MOST_ENLARGEMENT)
+        return min(max(math.isqrt(len(self.seen) // 4), 1), _MOST_ENLARGEMENT)
 
     def producing(self, live: Container[str] | None, *, checks: bool) -> "ReadPlan":
         """Return the plan that gives only the `live` columns and, with `checks`, the typed ones that may reject a row.

@@ -40,7 +40,8 @@ def plan_tasks(
     if limit is not None:
         return ReadTasks(([Part(file) for file in files],), (), limit)
     least, most = TASK_BYTES[0] * max(read_plan.enlargement, 4 if coarse else 1), TASK_BYTES[1]
-    target = min(max(sum(file.size + _FILE_OVERHEAD for file in files) // _TASKS, least), most)
+    total = sum(file.size + _FILE_OVERHEAD for file in files)
+    target = min(max(total * read_plan.enlargement // _TASKS, least), most)
     reader = reader_for(read_plan)
     whole: list[list[Part]] = []
     ranges: list[Part] = []
