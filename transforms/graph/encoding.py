@@ -35,5 +35,7 @@ class EncodeRecords(CountingDoFn):
             self.monitor.advance(RECORDS_TO_WRITE, len(records.rows))
             yield from self.sink.accept(records)
 
-    def flush(self) -> list[tuple[str | None, Any]]:
-        return [(SUMMARIES, summary) for summary in self._collector.summaries.items()]
+    def flush(self) -> Iterator[tuple[str | None, Any]]:
+        summaries = self._collector.summaries
+        for key in list(summaries):
+            yield SUMMARIES, (key, summaries.pop(key))

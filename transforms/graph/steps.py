@@ -65,9 +65,12 @@ class RunSegment(CountingDoFn):
                     del context.partials[name]
                     yield tagged(PARTIALS, (name, partial.table()))
 
-    def flush(self) -> list[tuple[str | None, Any]]:
+    def flush(self) -> Iterator[tuple[str | None, Any]]:
         partials = self._context.partials if self._context else {}
-        return [(PARTIALS, (name, partial.table())) for name, partial in partials.items() if partial]
+        self._context = None  # The runner keeps this DoFn through all the later passes.
+        for name in list(partials):
+            if partial := partials.pop(name):
+                yield PARTIALS, (name, partial.table())
 
     def _open_context(self) -> Context:
         steps = self.segment.steps

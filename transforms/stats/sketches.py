@@ -105,6 +105,11 @@ class ValueSample:
         self._parts: list[tuple[NDArray[np.float64], NDArray[Any]]] = []
         self._size = 0
 
+    def __getstate__(self) -> dict[str, Any]:
+        if self._size > self.capacity:
+            self._compact()
+        return vars(self)
+
     def add(self, values: NDArray[Any], seed: int) -> None:
         times, picks = self._arrivals(len(values), seed)
         self._keep(times, values[picks])

@@ -5,6 +5,7 @@ does not depend on which worker saw which rows.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -29,6 +30,11 @@ class Ranks:
         self._counted: list[tuple[Numbers, Indices]] | None = []
         self._sampled: list[tuple[Numbers, Indices]] = []
         self._highest_draw = np.iinfo(np.int64).max
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._sampled:
+            self._compact()
+        return vars(self)
 
     @property
     def nbytes(self) -> int:
