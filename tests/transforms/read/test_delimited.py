@@ -315,3 +315,18 @@ def test_real_encodings_equal_their_utf8_twins(mill, data):
         twin = (data / "chinese" / f"{encoding}-utf8.txt").read_text(encoding="utf-8")
         outcome = convert(mill, {"source": source, "features": {"text": "string"}})
         assert outcome.values("text") == [line for line in twin.split("\n") if line.strip()]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_many_short_cells_are_read_as_python_reads_them(mill, seed):
+    rng, names = random.Random(seed), [f"c{index}" for index in range(20)]
+    spellings = ["", "a", "é", "0123456789abcde", "0123456789abcdef", "x" * 17, "y" * 70, "a,b", 'a"b', "a\nb"]
+    weights = [1] * 7 + [seed % 3 / 10] * 3
+    rows = [["row", *rng.choices(spellings, weights, k=19)] for _ in range(rng.randrange(1, 100))]
+    text = io.StringIO()
+    csv.writer(text, lineterminator=rng.choice(["\n", "\r\n"])).writerows([names, *rows])
+    mill.write("in.csv", text.getvalue())
+    wanted = sorted(rng.sample(range(20), 12))
+    features = {names[place]: "string" for place in wanted}
+    outcome = convert(mill, {"source": {"format": "csv", "path": "in.csv"}, "features": features})
+    assert [outcome.values(name) for name in features] == [[row[place] for row in rows] for place in wanted]

@@ -150,6 +150,15 @@ def test_log1p_keeps_the_digits_of_small_numbers(mill):
     assert np.frombuffer(b"".join(r["y"][0] for r in outcome.records)) == pytest.approx(np.log1p(values), 1e-15, 0)
 
 
+@pytest.mark.parametrize("argument", ["x", "n", "x::FLOAT", "n * 0.5", "if(n = 3, NULL, x)", "n::INT -- a comment\n"])
+def test_log1p_is_the_same_outermost_and_inside(mill, argument):
+    rows = [[1e-17, 0], [0.3, 3], [float("nan"), 2**31 - 1], [-1, -1], [-2, -2]]
+    source = csv_source(mill, "x,n", rows, types={"x": "float64", "n": "int64"})
+    feature = {"raw": "float64", "optional": True}
+    outcome = derived(mill, source, feature, outer=f"log1p({argument})", inner=f"coalesce(log1p({argument}), NULL)")
+    assert outcome.column("outer") == outcome.column("inner") and len(outcome.records) == len(rows)
+
+
 def test_token_id_and_the_name_of_the_split(mill):
     spec = {
         "source": csv_source(mill, "k", [[n % 9] for n in range(40)] + [["it's"]]),
