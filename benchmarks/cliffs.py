@@ -10,12 +10,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import zstandard
 from measure import SCRATCH, fresh, make_inputs, measure, print_header, print_row, time_build
 
 BERT = "google-bert/bert-base-uncased"
 LINES = "import sys\nlines = open(sys.argv[1], encoding='utf-8').read().splitlines()\n"
 CHINESE = "我们 今天 研究 数据 北京 大学 机器 学习 非常 喜欢 朋友 电影 的 了 在 是 和 中国 发展 问题 ， 。"
 STRINGS = {"a": "string", "b": "string"}
+WIDE = [f"c{index}" for index in range(2000)]
 
 Case = tuple[str, dict[str, Any], str, str, Path]
 """A label, a spec, what it is compared with, that as a program, and the program's argument."""
@@ -44,6 +46,10 @@ def write_inputs(text: Path, folder: Path) -> None:
     (folder / "pairs.jsonl").write_text("".join(rows))
     for index in range(20_000):
         (folder / "small" / f"{index:05}.tsv").write_text("\n".join(lines[index::20_000]) + "\n")
+    (folder / "pairs.tsv.zst").write_bytes(zstandard.compress(text.read_bytes()))
+    table = [WIDE, *([f"{rng.random():.4f}" for _ in WIDE] for _ in range(2000))]
+    (folder / "wide.csv").write_text("".join(",".join(row) + "\n" for row in table))
+    (folder / "narrow.csv").write_text("".join(",".join(row[:2]) + "\n" for row in table))
     (folder / "done").touch()
 
 
@@ -60,6 +66,9 @@ def cases(text: Path, folder: Path) -> Iterator[Case]:
     yield "Hugging Face BERT, 97 MB", tokenizing(text, {"huggingface": BERT}), "`encode_batch`, all cores", encode, text
     packed = folder / "pairs.tsv.gz"
     yield "gzip in, 97 MB", pairs(packed), "`gzip.open`", "import sys, gzip\ngzip.open(sys.argv[1]).read()", packed
+    packed = folder / "pairs.tsv.zst"
+    unpack = "import sys, zstandard\nzstandard.open(sys.argv[1]).read()"
+    yield "`words` from one zstd file, 97 MB", tokenizing(packed, "words"), "`zstandard.open`", unpack, packed
     compress = "import sys, gzip\ngzip.compress(open(sys.argv[1], 'rb').read(), 6)"
     yield "gzip out, 97 MB", pairs(text, output={"compression": "gzip"}), "`gzip.compress`", compress, text
     rows = folder / "pairs.jsonl"
@@ -77,6 +86,17 @@ def cases(text: Path, folder: Path) -> Iterator[Case]:
     count = LINES + "import collections\nc = collections.Counter(w for line in lines for w in line.split())\n"
     count += "sorted(c, key=lambda word: (-c[word], word))"
     yield "5 million distinct tokens", tokenizing(distinct, "whitespace"), "`Counter` and a sort", count, distinct
+    wide, narrow = folder / "wide.csv", folder / "narrow.csv"
+    read = "import sys, pyarrow.csv as c\nc.read_csv(sys.argv[1], c.ReadOptions(use_threads=False))"
+    spec = {"source": {"format": "csv", "path": str(wide)}, "features": dict.fromkeys(WIDE, "float32")}
+    yield "2,000 features of 2,000 rows", spec, "`pyarrow.csv`", read, wide
+    derived = {f"d{index}": f"c0 * {index} + c1" for index in range(500)}
+    spec = {
+        "source": {"format": "csv", "path": str(narrow), "types": {"c0": "float64", "c1": "float64"}},
+        "steps": [{"derive": derived}],
+        "features": dict.fromkeys(derived, "float32"),
+    }
+    yield "500 derived columns of 2,000 rows", spec, "`pyarrow.csv`", read, narrow
 
 
 def main() -> None:
@@ -87,14 +107,15 @@ def main() -> None:
     text, folder = min(make_inputs(options.scratch, "pairs").iterdir()), options.scratch / "cliffs"
     if not (folder / "done").exists():
         write_inputs(text, folder)
-    print_header("Case", "Whole build", "Peak memory", "Beside", "Its time")
+    print_header("Case", "Whole build", "CPU time", "Peak memory", "Beside", "Its time")
     for label, spec, other, program, argument in cases(text, folder):
         if options.only in label:
             (folder / "spec.yaml").write_text(json.dumps({"name": "cliff", **spec}))
             time_build(folder / "spec.yaml", folder / "output", "--limit", 10)  # Warms the kernel cache.
             ours = time_build(folder / "spec.yaml", folder / "output", repeats=3)
             theirs = measure(sys.executable, "-c", program, argument)
-            print_row(label, f"{ours.seconds:.1f} s", f"{ours.mebibytes:,.0f} MiB", other, f"{theirs.seconds:.1f} s")
+            costs = f"{ours.seconds:.1f} s", f"{ours.cpu_seconds:.1f} s", f"{ours.mebibytes:,.0f} MiB"
+            print_row(label, *costs, other, f"{theirs.seconds:.1f} s")
     fresh(folder / "output")
 
 

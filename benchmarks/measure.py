@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
@@ -21,22 +21,28 @@ class Cost:
     seconds: float
     mebibytes: float
     """The largest sum of the resident memory of the process and its descendants, sampled 20 times a second."""
+    cpu_seconds: float
 
 
 def measure(*command: object, environment: dict[str, str] | None = None) -> Cost:
     with tempfile.TemporaryFile() as log:
-        started, peak = time.perf_counter(), 0
+        started, spent, peak = time.perf_counter(), _spent_by_children(), 0
         process = psutil.Popen(list(map(str, command)), stdout=log, stderr=log, env=os.environ | (environment or {}))
         while process.poll() is None:
             with contextlib.suppress(psutil.Error):
                 peak = max(peak, sum(each.memory_info().rss for each in [process, *process.children(recursive=True)]))
             with contextlib.suppress(psutil.TimeoutExpired):
                 process.wait(0.05)
-        cost = Cost(time.perf_counter() - started, peak / 2**20)
+        cost = Cost(time.perf_counter() - started, peak / 2**20, _spent_by_children() - spent)
         if process.returncode:
             log.seek(0)
             sys.exit(f"{' '.join(map(str, command))} failed:\n{log.read().decode()}")
     return cost
+
+
+def _spent_by_children() -> float:
+    times = os.times()
+    return times.children_user + times.children_system
 
 
 def fresh(folder: Path) -> Path:
@@ -48,7 +54,7 @@ def fresh(folder: Path) -> Path:
 
 def median(costs: list[Cost]) -> Cost:
     """The median time, with the largest memory."""
-    return Cost(sorted(costs)[len(costs) // 2].seconds, max(cost.mebibytes for cost in costs))
+    return replace(sorted(costs)[len(costs) // 2], mebibytes=max(cost.mebibytes for cost in costs))
 
 
 def time_build(spec: Path, output: Path, *flags: object, repeats: int = 1) -> Cost:

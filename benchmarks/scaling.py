@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Start-up, workers, shuffle and ten times the data. The last needs about 25 GB of disk."""
+"""Start-up, workers, shuffle and ten times the data. The last two parts need about 35 GB of disk."""
 
 import argparse
 import shutil
@@ -7,7 +7,20 @@ import sys
 import tempfile
 from pathlib import Path
 
-from measure import HERE, SCRATCH, Cost, fresh, make_inputs, measure, median, print_header, print_row, time_workload
+from measure import (
+    HERE,
+    SCRATCH,
+    Cost,
+    fresh,
+    make_inputs,
+    measure,
+    median,
+    print_header,
+    print_row,
+    time_build,
+    time_workload,
+)
+from recipes import INPUTS
 
 SHUFFLE = "--set", "output.shuffle=true"
 
@@ -81,8 +94,18 @@ def scale(scratch: Path, repeats: int) -> None:
         )
 
 
+def recipes(scratch: Path, repeats: int) -> None:
+    for name, inputs in INPUTS.items():
+        costs = []
+        for size in (1, 10):
+            root = make_inputs(scratch, inputs, size).parent
+            spec = Path(shutil.copy(HERE / "workloads" / f"{name}.yaml", root))  # Its paths start from its own folder.
+            costs.append(time_build(spec, scratch / "output", repeats=repeats if size == 1 else 1))
+        against(f"Ten times {name}", costs[1], costs[0])
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (start_up, workers, shuffle, scale)}
+    parts = {part.__name__: part for part in (start_up, workers, shuffle, scale, recipes)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--repeats", type=int, default=3)
