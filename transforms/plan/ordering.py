@@ -28,9 +28,9 @@ def with_like_steps_together(steps: Sequence[Step]) -> tuple[Step, ...]:
 
 
 def in_quick_order(steps: Sequence[Step]) -> list[Step]:
-    """Move together the steps of a pass in which any reject fails the build, so that no result can show their order.
+    """Move together the steps of a build that any reject fails, so that no published result can show their order.
 
-    Only fitted steps, SQL steps and observers move, and never past any other step or one that drops rows.
+    Only fitted steps and SQL steps move, and never past any other step or one that drops rows.
     """
     if any(step.opaque for step in steps):
         return list(steps)
@@ -43,7 +43,7 @@ def in_quick_order(steps: Sequence[Step]) -> list[Step]:
 
 
 def _may_move(step: Step) -> bool:
-    is_simple = step.observes or step.fitted_column is not None or (step.works_with_neighbours and step.writes)
+    is_simple = step.fitted_column is not None or (step.works_with_neighbours and step.writes)
     return bool(is_simple) and step.effect is RowEffect.SAME
 
 

@@ -63,20 +63,18 @@ class Schedule:
 
 def schedule_passes(spec: Spec, source: Branch, steps: Sequence[Step], analyses: Mapping[str, Analysis]) -> Schedule:
     tolerates_rejects = spec.checks.max_rejected != 0
-    scheduler = _Scheduler(steps, analyses, tolerates_rejects)
+    # Every pass follows one order. Otherwise a row could be rejected before an analysis, and yet reach its step.
+    ordered = steps if tolerates_rejects else in_quick_order(steps)
+    scheduler = _Scheduler(ordered, analyses, tolerates_rejects)
     for name in analyses:
         scheduler.place(Artifact(name))
     passes = []
     for jobs in scheduler.passes:
         slots = {slot: step for job in jobs for slot, step in job.route.steps.items()}
         route = [slots[slot] for slot in sorted(slots)]
-        # A row that this pass rejects fails the build only if it gets as far in the last pass.
-        if not tolerates_rejects and _changing_rows(route) == _changing_rows(steps):
-            route = in_quick_order(route)
         branch = pruning.keep_live_columns(source, route, [], checks=tolerates_rejects)
         uses = {artifact: None for job in jobs for artifact in job.uses}
         passes.append(Pass(branch, tuple(job.artifact for job in jobs), tuple(uses)))
-    ordered = steps if tolerates_rejects else in_quick_order(steps)
     last = pruning.keep_live_columns(source, _marking_fan_outs(ordered), feature_uses(spec), checks=True)
     listed = (*_stages_of(replace(source, steps=tuple(steps))), ENCODE)
     used = {name: None for step in steps for name in step.artifacts}
@@ -165,10 +163,6 @@ def _stages_of(branch: Branch) -> Iterator[Stage]:
         if step.branch:
             yield from _stages_of(step.branch)
         yield step.stage
-
-
-def _changing_rows(steps: Sequence[Step]) -> set[Stage]:
-    return {step.stage for step in steps if step.effect is not RowEffect.SAME}
 
 
 def _marking_fan_outs(steps: Sequence[Step]) -> list[Step]:

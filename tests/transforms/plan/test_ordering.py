@@ -1,6 +1,7 @@
 """Moving SQL steps together changes no record, and users still see the steps as they wrote them."""
 
 import random
+from itertools import chain
 
 import pytest
 
@@ -39,3 +40,16 @@ def test_the_records_are_those_of_the_written_order(mill, monkeypatch, seed):
 def test_steps_stay_where_a_tolerated_reject_could_show_their_order(mill):
     last = plan_of(mill, random_spec(mill, random.Random(0)) | {"checks": {"max_rejected": 1}}).last_pass
     assert tuple(last.stages) == last.listed_stages
+
+
+@pytest.mark.parametrize("between", [[], [{"hash": {"from": "text", "to": "bucket", "buckets": 4}}]])
+def test_a_step_that_rejects_every_row_is_named_and_no_earlier_fit_is_blamed(mill, between):
+    mill.write("in.csv", "a,b,c,d,e,f,text\n1,2,3,4,5,6,word\n")
+    pairs = [[{"derive": {column: f"{column} * 2"}}, {"fill": {"from": column, "with": "mean"}}] for column in COLUMNS]
+    failing = [{"derive": {"n": "text::INT"}}, {"fill": {"from": "n", "with": "mean"}}]
+    spec = {
+        "source": {"format": "csv", "path": "in.csv", "types": dict.fromkeys(COLUMNS, "float64")},
+        "steps": [*chain.from_iterable(pairs), *between, *failing],
+        "features": dict.fromkeys([*COLUMNS, "n"], "float32"),
+    }
+    assert convert(mill, spec).reasons == [(2, "expression_failed")]
