@@ -197,3 +197,24 @@ def test_a_fit_whose_rows_change_before_they_have_splits_is_warned_of(mill):
     spec = table_spec(mill, steps=steps, features={"I2": "float32"}, splits={**HALVES, "key": "k"})
     [warning] = convert(mill, spec).warnings
     assert "steps[0] scale is fitted on the rows as steps[1] filter leaves them" in warning
+
+
+@pytest.mark.parametrize(
+    ("row", "message"), [("1,word", "1 of 1 rows were rejected"), (",2", r"steps.2..fill: 'x' has no finite value")]
+)
+def test_a_fit_on_nothing_that_another_fit_needs_fails_for_its_true_cause(mill, row, message):
+    mill.write("in.csv", f"x,text\n{row}\n")
+    spec = {
+        "source": {"format": "csv", "path": "in.csv", "types": {"x": "float64"}},
+        "steps": [
+            {"derive": {"n": "text::INT"}},
+            {"fill": {"from": "n", "with": "mean"}},
+            {"fill": {"from": "x", "with": "mean"}},
+            {"bucketize": {"from": "x", "buckets": 2}},
+            {"scale": {"from": "x", "how": "range"}},
+            {"resample": {"by": "text", "shares": {row.split(",")[1]: 1}}},
+        ],
+        "features": {"n": "float32", "x": "float32"},
+    }
+    with pytest.raises(CheckError, match=message):
+        mill.build(spec)

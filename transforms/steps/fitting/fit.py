@@ -122,6 +122,11 @@ class FittedColumn(Step):
         items = Items.of(batch.column(self.options.from_))
         values, faults = self.read(items.values)
         fitted = context.artifacts[self.artifacts[0]].values if self.artifacts else {}
+        if self.artifacts and not fitted and not context.makes_records:
+            # The cause may be a step that rejects every row, which only the last pass is sure to run and to report.
+            unknown = pa.nulls(len(values), self.change(values[:0], {}, None, context).type)
+            yield batch.with_columns({self.options.target: items.nested(unknown)})
+            return
         positions = items.positions() if self.artifacts and self.options.elementwise else None
         if self.artifacts and len(batch):
             known = self._fitted_positions(fitted, positions is not None)
