@@ -11,6 +11,7 @@ from recordmill.transforms.kernels.arrays import canonical
 
 _SETTINGS = {
     "threads": 1,
+    "async_threads": 0,  # A forked child, such as a data loader's worker, would crash on waiting for these threads.
     "enable_external_access": False,
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,
