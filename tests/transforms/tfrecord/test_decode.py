@@ -3,6 +3,7 @@
 import gzip
 import random
 import struct
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,12 +12,24 @@ from google.protobuf.message import DecodeError
 from recordmill.schemas.errors import InputError
 from recordmill.schemas.reasons import Reason
 from recordmill.transforms.kernels.spans import Spans, as_bytes
-from recordmill.transforms.tfrecord.decode.examples import ParsedRecords, decode_records
+from recordmill.transforms.tfrecord.decode.examples import ParsedRecords
 from recordmill.transforms.tfrecord.decode.frames import read_frames
 from support.builds import parse_record, raw_records
 from support.tfrecords import framed, masked_crc, record, write_records
 
 KINDS = ("int64", "float32", "bytes")
+
+
+def decode_records(payloads):
+    """Read each feature as the first kind that it has."""
+    records, sections = ParsedRecords(payloads), ({}, {})
+    faults = list(records.faults)
+    for name, stepped in records.keys:
+        feature = records.feature(name, stepped=stepped)
+        kind = next(iter(feature.kinds()), None)
+        sections[stepped][name], found = feature.by_record(feature.cells(kind), feature.mismatches(kind))
+        faults += [fault.about(name) for fault in found]
+    return SimpleNamespace(features=sections[0], feature_lists=sections[1], faults=faults)
 
 
 def spans_of(payloads):
@@ -151,7 +164,6 @@ def test_columns_hold_lists_and_nulls():
         ([3], Reason.WRONG_TYPE),
     ]
     assert decoded.faults[1].describe(3) == "n: found float32 values where the feature has int64"
-    assert list(decode_records(spans_of(payloads), ["x", "absent"]).features) == ["x"]
 
 
 @pytest.mark.parametrize("block_bytes", [1, 50, 1 << 20])

@@ -1,8 +1,5 @@
 """This module reads serialized Examples and SequenceExamples into Arrow columns, as protobuf would read them."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
-
 import numpy as np
 import pyarrow as pa
 
@@ -24,33 +21,6 @@ from recordmill.transforms.tfrecord.decode.wire import BYTES, FLOATS, INTS, NO_K
 
 KINDS = {"int64": INTS, "float32": FLOATS, "bytes": BYTES}
 _NAMES = {tag: name for name, tag in KINDS.items()}
-
-
-@dataclass(frozen=True)
-class Decoded:
-    features: dict[str, pa.Array]
-    """Each feature as lists of int64, float32 or bytes, or of null where no record gives a kind.
-
-    A record has null if it lacks the feature or gives it no kind.
-    """
-    feature_lists: dict[str, pa.Array]
-    """Lists of such lists, one for each step."""
-    faults: list[Fault]
-    """Records that do not parse, which are null throughout, and those with another kind than the column's first."""
-
-
-def decode_records(payloads: Spans, names: Collection[str] | None = None) -> Decoded:
-    """Return the features that any of the records has, or those among `names`, in order of first appearance."""
-    records = ParsedRecords(payloads)
-    sections: tuple[dict[str, pa.Array], ...] = ({}, {})
-    faults = list(records.faults)
-    for name, stepped in records.keys:
-        if names is None or name in names:
-            feature = records.feature(name, stepped=stepped)
-            kind = next(iter(feature.kinds()), None)
-            sections[stepped][name], found = feature.by_record(feature.cells(kind), feature.mismatches(kind))
-            faults += [fault.about(name) for fault in found]
-    return Decoded(sections[0], sections[1], faults)
 
 
 class ParsedRecords:
