@@ -39,7 +39,8 @@ def plan_tasks(
         return ReadTasks(limit=limit)
     if limit is not None:
         return ReadTasks(([Part(file) for file in files],), (), limit)
-    least, most = TASK_BYTES[0] * max(read_plan.enlargement, 4 if coarse else 1), TASK_BYTES[1]
+    # A task's fixed cost grows with the number of columns, and the enlargement only with its root.
+    least, most = TASK_BYTES[0] * max(read_plan.enlargement**2, 4 if coarse else 1), TASK_BYTES[1]
     total = sum(file.size + _FILE_OVERHEAD for file in files)
     target = min(max(total * read_plan.enlargement // _TASKS, least), most)
     reader = reader_for(read_plan)
