@@ -40,5 +40,5 @@ def tiny_pieces(monkeypatch):
     monkeypatch.setattr("recordmill.transforms.read.reader.BLOCK_BYTES", 300)
     monkeypatch.setattr("recordmill.transforms.exchange.runs.RUN_BYTES", 3000)
     monkeypatch.setattr("recordmill.transforms.exchange.runs.BUCKET_BYTES", (1500, 1500))
-    monkeypatch.setattr("recordmill.transforms.exchange.runs.FAN_OUT", 3)
+    monkeypatch.setattr("recordmill.transforms.exchange.shares.FAN_OUT", 3)
     monkeypatch.setattr("recordmill.transforms.rows.batch.BATCH_BYTES", 2000)

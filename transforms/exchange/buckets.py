@@ -2,28 +2,16 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
-import numpy as np
 import pyarrow as pa
 
 from recordmill.transforms.accounting.counter import RowCounter
 from recordmill.transforms.accounting.stages import Stage
 from recordmill.transforms.exchange import runs
-from recordmill.transforms.exchange.runs import KEY, Run, RunWriter, Sample, concat, cut, key_sum
+from recordmill.transforms.exchange.runs import KEY, Run, RunWriter, Sample, concat, key_sum
+from recordmill.transforms.exchange.shares import Share, Stretch, grouped, merged_runs
 from recordmill.transforms.exchange.spool import Spool, scratch_spool
-from recordmill.transforms.kernels.arrays import Indices
-
-
-@dataclass(frozen=True)
-class Share:
-    """A share holds a run's rows in a stretch of buckets, the first of which is bucket number `first`."""
-
-    run: Run
-    first: int
-    bounds: Indices
-    """The bounds within the stretch."""
-    single: tuple[bool, ...]
-    """For each of its buckets, whether it holds a single key."""
 
 
 @dataclass(frozen=True)
@@ -78,17 +66,8 @@ class Bucket:
                 made += writer.add(side, table.drop_columns(KEY).append_column(KEY, table[columns[0]]))
             made += writer.flush()
             bounds = Sample.merge(sample for _, sample in made).bounds()
-            for bucket in _divide([run for run, _ in made], 0, bounds, _single_keys(bounds).tolist()):
+            for bucket in divide([run for run, _ in made], Stretch.whole(bounds)):
                 yield from bucket.ranges(side, columns[1:])
-
-
-def shares(run: Run, bounds: Indices) -> Iterator[tuple[int, Share]]:
-    """Cut a run for the shuffle, into at most `FAN_OUT` shares."""
-    stride, single = len(bounds) // runs.FAN_OUT + 1, _single_keys(bounds)
-    for index, part in cut(run, bounds[stride - 1 :: stride]):
-        first = index * stride
-        inner = bounds[first : first + stride - 1].copy()
-        yield index, Share(part, first, inner, tuple(single[first : first + stride].tolist()))
 
 
 def open_buckets(element: tuple[int, Iterable[Share]], counter: RowCounter, stage: Stage) -> Iterator[Bucket]:
@@ -96,32 +75,29 @@ def open_buckets(element: tuple[int, Iterable[Share]], counter: RowCounter, stag
 
     Each bucket can be read until the next is asked for.
     """
-    with scratch_spool() as spool:
-        writer, held, share = RunWriter(spool), [], None
-        for share in element[1]:
-            if isinstance(share.run.block.place, str) and not len(share.bounds):
-                held.append(share.run)
-            else:
-                held += [run for run, _ in writer.add(share.run.side, share.run.block.load())]
-        held += [run for run, _ in writer.flush()]
-        if share is None:
-            return
-        for bucket in _divide(held, share.first, share.bounds, share.single):
-            for run in bucket.runs:
-                counter.received(stage, len(run.block), run.key_sum)
-            yield bucket
+    for bucket in _buckets(element[1]):
+        for run in bucket.runs:
+            counter.received(stage, len(run.block), run.key_sum)
+        yield bucket
 
 
-def _divide(held: list[Run], first: int, bounds: Indices, single: Sequence[bool]) -> Iterator[Bucket]:
-    divided: dict[int, list[Run]] = {}
-    for run in held:
-        parts = cut(run, bounds) if len(bounds) else [(0, run)]
-        for index, part in parts:
-            divided.setdefault(index, []).append(part)
-    for index in sorted(divided):
-        yield Bucket(first + index, divided[index], single[index])
+def divide(held: Iterable[Run], stretch: Stretch) -> Iterator[Bucket]:
+    """Yield the buckets of runs that are all on this machine, in key order."""
+    for _, received in grouped(held, stretch):
+        yield from _buckets(received)
 
 
-def _single_keys(bounds: Indices) -> np.ndarray:
-    """Return for each bucket whether its bounds leave room for only one key."""
-    return np.concatenate([[False], np.diff(bounds) == 1, [False]])
+def _buckets(received: Iterable[Share]) -> Iterator[Bucket]:
+    """Yield the buckets of one stretch. Shares that came as bytes wait on the disk, since they may be very many."""
+    others = iter(received)
+    first = next(others)
+    stretch, folder, received = first.stretch, first.run.block.folder, chain([first], others)
+    if stretch.buckets == 1 and folder:
+        yield Bucket(stretch.first, [share.run for share in received], stretch.single_key)
+        return
+    with scratch_spool(folder) as spool:
+        held = list(merged_runs(received, spool))
+        if stretch.buckets == 1:
+            yield Bucket(stretch.first, held, stretch.single_key)
+        else:
+            yield from divide(held, stretch)

@@ -21,8 +21,6 @@ KEY = "key"
 RUN_BYTES = 24 << 20
 BUCKET_BYTES = (2 << 20, 32 << 20)
 """The least and the most that a bucket aims at. Between them, the data is divided into `_BUCKETS`."""
-FAN_OUT = 512
-"""A run is cut into at most this many shares. With more buckets, the receiver divides its shares again."""
 _BUCKETS = 16
 _SAMPLES_PER_RUN = 64
 _MOST_SAMPLES = 1 << 21

@@ -26,6 +26,11 @@ class Block:
     def __len__(self) -> int:
         return self.stop - self.start
 
+    @property
+    def folder(self) -> str | None:
+        """The folder of its file, if it has one."""
+        return os.path.dirname(self.place) if isinstance(self.place, str) else None
+
     def load(self) -> pa.Table:
         with pa.memory_map(self.place) if isinstance(self.place, str) else contextlib.nullcontext(self.place) as source:
             table = deserialise(source).slice(self.start, len(self))
@@ -69,9 +74,9 @@ class Spool:
 
 
 @contextlib.contextmanager
-def scratch_spool() -> Iterator[Spool]:
-    """Give a spool on this worker's own disk."""
-    with tempfile.TemporaryDirectory(prefix="recordmill-") as folder:
+def scratch_spool(parent: str | None = None) -> Iterator[Spool]:
+    """Give a spool on this worker's own disk, by default among its temporary files."""
+    with tempfile.TemporaryDirectory(prefix="recordmill-", dir=parent) as folder:
         yield Spool(folder)
 
 

@@ -2,21 +2,24 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import apache_beam as beam
 import pyarrow as pa
 
 from recordmill.transforms.accounting.stages import Stage
-from recordmill.transforms.exchange.buckets import open_buckets, shares
+from recordmill.transforms.exchange.buckets import open_buckets
 from recordmill.transforms.exchange.runs import Run, RunWriter, Sample, key_sum
+from recordmill.transforms.exchange.shares import Share, Stretch, merged_runs, shares
 from recordmill.transforms.exchange.spool import Spool
 from recordmill.transforms.exchange.stream import BySplit, bucket_weights, lined_up, total_weights
 from recordmill.transforms.graph.counting import CountingDoFn, SideOutputs
 from recordmill.transforms.graph.elements import Spread, tagged
 from recordmill.transforms.kernels.arrays import Indices
 
-_SAMPLES = "samples"
+_SAMPLES, _UNFINISHED = "samples", "unfinished"
+_BUCKETS_PER_LANE = 4
 
 
 @dataclass(eq=False)
@@ -50,7 +53,16 @@ class Exchange(beam.PTransform):
         return runs, beam.pvalue.AsSingleton(_flattened(samples, "Samples") | beam.CombineGlobally(_ChooseBounds()))
 
     def _grouped(self, runs: list[beam.PCollection], bounds: Any) -> beam.PCollection:
-        cut = [each | f"Cut {index}" >> beam.FlatMap(shares, bounds) for index, each in enumerate(runs)]
+        if self.spool.folder:
+            # One machine has few enough workers that each can take a stretch through the later rounds by itself.
+            cut = [each | f"Cut {index}" >> beam.FlatMap(_cut, bounds) for index, each in enumerate(runs)]
+            return _flattened(cut, "Shares") | beam.GroupByKey()
+        outputs = [
+            each | f"Cut {index}" >> beam.FlatMap(_cut_for_lanes, bounds).with_outputs(_UNFINISHED, main="finished")
+            for index, each in enumerate(runs)
+        ]
+        lanes = _flattened([each[_UNFINISHED] for each in outputs], "Unfinished") | "Lanes" >> beam.GroupByKey()
+        cut = [*(each.finished for each in outputs), lanes | "Cut again" >> beam.FlatMap(_cut_again)]
         return _flattened(cut, "Shares") | beam.GroupByKey()
 
 
@@ -65,6 +77,27 @@ class LineUp(Exchange):
         weights = runs | "Weigh" >> beam.Map(_weigh, bounds) | "Add up" >> beam.CombineGlobally(_add_up)
         buckets, work = self._grouped([runs], bounds), _Relay(self.stage, self.relay)
         return self.side_outputs.run(buckets, "Relay", work, beam.pvalue.AsSingleton(weights)).main
+
+
+def _cut(run: Run, bounds: Any) -> Iterator[tuple[int, Share]]:
+    return shares(run, Stretch.whole(bounds))
+
+
+def _cut_for_lanes(run: Run, bounds: Any) -> Iterator[Any]:
+    """Send the shares that need another round to one of their stretch's lanes, so that many workers merge them."""
+    for first, share in _cut(run, bounds):
+        if share.stretch.buckets == 1:
+            yield first, share
+        else:
+            lanes = max(share.stretch.buckets // _BUCKETS_PER_LANE, 1)
+            yield tagged(_UNFINISHED, ((first, run.key_sum % lanes), share))
+
+
+def _cut_again(lane: Any) -> Iterator[tuple[int, Share]]:
+    others = iter(lane[1])
+    first = next(others)
+    for run in merged_runs(chain([first], others), Spool()):
+        yield from shares(run, first.stretch)
 
 
 def _weigh(run: Run, bounds: Any) -> Any:

@@ -9,10 +9,10 @@ from recordmill.schemas.manifest import Shard
 from recordmill.schemas.parts import KeptFile
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.counter import RowCounter
-from recordmill.transforms.accounting.stages import transfer
 from recordmill.transforms.encode.records import EncodedRecords
-from recordmill.transforms.exchange.buckets import Bucket, Share, open_buckets, shares
+from recordmill.transforms.exchange.buckets import Bucket, divide
 from recordmill.transforms.exchange.runs import Run, RunWriter, Sample
+from recordmill.transforms.exchange.shares import Stretch
 from recordmill.transforms.exchange.spool import Block, Spool
 from recordmill.transforms.incremental.parts import SourcePart
 from recordmill.transforms.storage import storage
@@ -95,9 +95,4 @@ class _LocalExchange:
         if not runs:
             return
         bounds = Sample.merge(sample for _, sample in runs).bounds()
-        grouped: dict[int, list[Share]] = {}
-        for run, _ in runs:
-            for index, share in shares(run, bounds):
-                grouped.setdefault(index, []).append(share)
-        for element in sorted(grouped.items()):
-            yield from open_buckets(element, RowCounter(), transfer("a part's own exchange"))
+        yield from divide([run for run, _ in runs], Stretch.whole(bounds))

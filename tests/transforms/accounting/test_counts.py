@@ -7,6 +7,7 @@ import pytest
 from recordmill.schemas import CheckError, RecordmillError
 from recordmill.transforms.exchange import buckets
 from recordmill.transforms.exchange.buckets import Bucket
+from recordmill.transforms.exchange.shares import Share
 from recordmill.transforms.steps.dedupe import Dedupe
 from recordmill.transforms.steps.group import Group
 from support.builds import read_rejects
@@ -54,21 +55,24 @@ def test_added_and_merged_rows_are_counted(mill):
 @pytest.mark.parametrize("fault", ["lose", "repeat", "swap"])
 @pytest.mark.parametrize("exchange", EXCHANGES)
 def test_a_lost_or_repeated_block_publishes_nothing(mill, monkeypatch, exchange, fault):
-    divide, done = buckets._divide, []
+    open_all, done = buckets._buckets, []
 
-    def damaged(runs, *arguments):
+    def damaged(received):
         """Damage the first runs that arrive. A swap repeats one row in place of another, and so keeps the count."""
         if not done:
             done.append(True)
+            received = list(received)
+            runs, stretch = [share.run for share in received], received[0].stretch
             run = max(runs, key=lambda run: len(run.block))
             table = run.block.load()
             swapped = table.take([0, *range(len(table) - 1)])
             swapped = Bucket.of([(run.side, swapped)]).runs[0]
             others = [each for each in runs if each is not run]
             runs = {"lose": others, "repeat": [*runs, replace(run)], "swap": [*others, swapped]}[fault]
-        return divide(runs, *arguments)
+            received = [Share(each, stretch) for each in runs]
+        return open_all(received) if received else iter(())
 
-    monkeypatch.setattr(buckets, "_divide", damaged)
+    monkeypatch.setattr(buckets, "_buckets", damaged)
     monkeypatch.setattr("recordmill.transforms.steps.join.BROADCAST_BYTES", 0)
     with pytest.raises(RecordmillError, match=f"lost or repeated rows, so nothing was published: .*{exchange}"):
         mill.build(spec_of(mill, **EXCHANGES[exchange]), "out")
