@@ -5,8 +5,10 @@ The build runs in this process, with a clock around each of Beam's stages and ar
 """
 
 import argparse
+import math
 import time
 from collections import Counter
+from contextlib import ExitStack
 from pathlib import Path
 from unittest.mock import patch
 
@@ -15,25 +17,30 @@ from measure import HERE, SCRATCH, fresh, make_inputs, print_header, print_row
 
 from recordmill.pipeline import build
 from recordmill.pipeline.specs import resolve_spec
-from recordmill.transforms.exchange.runs import FAN_OUT, Sample
+from recordmill.transforms.exchange.runs import RunWriter, Sample
+from recordmill.transforms.exchange.shares import parts_of
 from recordmill.transforms.exchange.spool import Block
+from recordmill.transforms.publish import publish
+from recordmill.transforms.storage import storage
 
-READING, BUCKETS, WRITING, SHARES, SERIAL = "Reading", "Buckets", "Writing shards", "Shares", "Serial"
+SERIAL, READING, BUCKETS, SHARES = "Serial", "Reading", "Buckets", "Shares"
+WRITING, DISK = "Writing shards", "Local disk"
 KINDS = {"/Survey": READING, "read (batches)": READING, "/Cut 0": SHARES, "Encode/": BUCKETS, "/Sort/": BUCKETS}
 KINDS["WriteShards/Write"] = WRITING
 """What a stage is, by a part of the name of one of its transforms. The other stages run on one worker."""
+EXCHANGES = 2
 
 
 def profile(inputs: Path, output: Path) -> Counter[str]:
-    """Return the seconds of each kind of work, and the numbers of `bytes`, `buckets` and `shares`."""
+    """Return the seconds of each kind of work and of `sorting` runs, and the `bytes`, `buckets`, `runs` and `shares`."""
     found: Counter[str] = Counter(bytes=sum(path.stat().st_size for path in inputs.iterdir()))
-    execute, load, bounds = FnApiRunner._execute_bundle, Block.load, Sample.bounds
+    execute, load, bounds, flush = FnApiRunner._execute_bundle, Block.load, Sample.bounds, RunWriter.flush
 
     def timed_stage(runner, context, manager, bundle):
         names, started = " ".join(each.unique_name for each in manager.stage.transforms), time.perf_counter()
-        kind, in_shares = next((kind for name, kind in KINDS.items() if name in names), SERIAL), found[SHARES]
+        kind, apart = next((kind for name, kind in KINDS.items() if name in names), SERIAL), found[SHARES]
         result = execute(runner, context, manager, bundle)
-        found[kind] += time.perf_counter() - started - (found[SHARES] - in_shares)
+        found[kind] += time.perf_counter() - started - (found[SHARES] - apart)
         return result
 
     def timed_load(block):
@@ -47,28 +54,56 @@ def profile(inputs: Path, output: Path) -> Counter[str]:
         found["buckets"] += len(chosen) + 1 if len(sample.keys) else 0
         return chosen
 
+    def timed_flush(writer):
+        started, runs = time.perf_counter(), list(flush(writer))
+        found.update(sorting=time.perf_counter() - started, runs=len(runs))
+        return runs
+
+    def timed_as_disk(function):
+        def timed(*arguments):
+            started = time.perf_counter()
+            function(*arguments)
+            found[DISK] += time.perf_counter() - started
+
+        return timed
+
     spec = resolve_spec(HERE / "workloads" / "ratings.yaml", settings=[f"source.path={inputs / '*'}"])
-    with (
-        patch.object(FnApiRunner, "_execute_bundle", timed_stage),
-        patch.object(Block, "load", timed_load),
-        patch.object(Sample, "bounds", counted_bounds),
-    ):
+    with ExitStack() as patches:
+        for owner, name, timed in [
+            (FnApiRunner, "_execute_bundle", timed_stage),
+            (Block, "load", timed_load),
+            (Sample, "bounds", counted_bounds),
+            (RunWriter, "flush", timed_flush),
+            (publish, "flush_version", timed_as_disk(publish.flush_version)),
+            (storage, "remove", timed_as_disk(storage.remove)),
+        ]:
+            patches.enter_context(patch.object(owner, name, timed))
+        fresh(output)
         started = time.perf_counter()
-        build(spec, fresh(output), workers=1)
-        found[SERIAL] = time.perf_counter() - started - sum(found[kind] for kind in (READING, BUCKETS, WRITING, SHARES))
+        build(spec, output, workers=1)
+        others = sum(found[kind] for kind in (READING, BUCKETS, SHARES, WRITING, DISK))
+        found[SERIAL] = time.perf_counter() - started - others
     fresh(output)
     return found
+
+
+def rounds_of(buckets: int) -> list[int]:
+    """Return the number of shares that a run is cut into in each round of an exchange."""
+    parts = parts_of(buckets)
+    return [parts] if parts >= buckets else [parts, *rounds_of(math.ceil(buckets / parts))]
 
 
 def estimate(small: Counter[str], large: Counter[str], size: float, workers: int) -> float:
     """Return the seconds for `size` bytes, if a worker is as fast as this one and moving data between them is free."""
     growth = size / large["bytes"]
     serial_for_a_byte = max(large[SERIAL] - small[SERIAL], 0) / (large["bytes"] - small["bytes"])
-    # Each of the two exchanges cuts each run into a share for each bucket, up to FAN_OUT.
-    buckets = large["buckets"] / 2
-    shares = large[SHARES] * growth * min(buckets * growth, FAN_OUT) / buckets
+    buckets = large["buckets"] / EXCHANGES
+    rounds = rounds_of(math.ceil(buckets * growth))
+    shares = large[SHARES] * growth * sum(rounds) / buckets
+    merging = large["sorting"] * growth * (len(rounds) - 1)
     everywhere = (large[READING] + large[WRITING]) * growth / workers
-    by_bucket = (large[BUCKETS] * growth + shares) / min(workers, buckets * growth, FAN_OUT)
+    # Two rounds are shuffles, and one worker takes each of their outputs through the rest.
+    by_bucket = (large[BUCKETS] * growth + shares + merging) / min(workers, math.prod(rounds[:2]))
     return small[SERIAL] + serial_for_a_byte * size + everywhere + by_bucket
 
 
@@ -78,8 +113,8 @@ def main() -> None:
     scratch = parser.parse_args().scratch
     # The first build warms the caches.
     _, small, large = (profile(make_inputs(scratch, "ratings", scale), scratch / "output") for scale in (1, 1, 10))
-    kinds = SERIAL, READING, BUCKETS, SHARES, WRITING
-    print_header("Input", *kinds, "A bucket", "A share")
+    kinds = SERIAL, READING, BUCKETS, SHARES, WRITING, DISK
+    print_header("Input", *kinds, "A bucket", "A share", "Sorting a run")
     for found in (small, large):
         total = sum(found[kind] for kind in kinds)
         print_row(
@@ -87,6 +122,7 @@ def main() -> None:
             *(f"{found[kind]:.1f} s, {found[kind] / total:.0%}" for kind in kinds),
             f"{found[BUCKETS] / found['buckets']:.2f} s for each of {found['buckets']:,}",
             f"{1000 * found[SHARES] / found['shares']:.2f} ms for each of {found['shares']:,}",
+            f"{1000 * found['sorting'] / found['runs']:.0f} ms for each of {found['runs']:,}",
         )
     print()
     print_header("Estimate for", "1 worker", "64 workers", "1,000 workers")

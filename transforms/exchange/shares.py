@@ -4,6 +4,7 @@ Cutting every run for every bucket would cost the square of the data. So with mo
 for stretches of buckets. The receiver of a stretch merges its shares into new runs, and cuts those for the next round.
 """
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -49,7 +50,7 @@ class Share:
 
 def shares(run: Run, stretch: Stretch) -> Iterator[tuple[int, Share]]:
     """Cut a run for the parts of a stretch. Each share comes with the number of its first bucket."""
-    stride = _stride(stretch.buckets)
+    stride = -(-stretch.buckets // parts_of(stretch.buckets))
     for index, part in cut(run, np.array(stretch.edges[stride:-1:stride], np.int64)):
         start = index * stride
         inner = Stretch(stretch.first + start, stretch.edges[start : start + stride + 1])
@@ -75,10 +76,9 @@ def grouped(runs: Iterable[Run], stretch: Stretch) -> list[tuple[int, list[Share
     return sorted(groups.items())
 
 
-def _stride(buckets: int) -> int:
-    """Return the number of buckets in each part of a stretch, so that all rounds cut about equally many shares."""
+def parts_of(buckets: int) -> int:
+    """Return the number of parts to cut a stretch into, so that all rounds cut about equally many shares."""
     rounds = 1
     while FAN_OUT**rounds < buckets:
         rounds += 1
-    parts = min(int(np.ceil(buckets ** (1 / rounds))), FAN_OUT)
-    return -(-buckets // parts)
+    return min(math.ceil(buckets ** (1 / rounds)), FAN_OUT)
