@@ -32,7 +32,7 @@ EXCHANGES = 2
 
 
 def profile(inputs: Path, output: Path) -> Counter[str]:
-    """Return the seconds of each kind of work and of `sorting` runs, and the `bytes`, `buckets`, `runs` and `shares`."""
+    """Return the seconds of each kind of work and of `sorting`, and the `bytes`, `buckets`, `runs` and `shares`."""
     found: Counter[str] = Counter(bytes=sum(path.stat().st_size for path in inputs.iterdir()))
     execute, load, bounds, flush = FnApiRunner._execute_bundle, Block.load, Sample.bounds, RunWriter.flush
 
