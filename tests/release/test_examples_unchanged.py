@@ -1,6 +1,6 @@
-"""Every example gives the shards and vocabularies that release 0.1.0 gave.
+"""Every example gives the shards and vocabularies that it gave when it was first released.
 
-`digests.json` is never made again from the current code. A corrected result goes into docs/upgrading.md first.
+An entry of `digests.json` is never made again from the current code. A corrected result goes into docs/upgrading.md first.
 """
 
 import gzip
