@@ -33,6 +33,8 @@ class Shard(Stored):
     input: str | None = None
     """With `shards: per_file`, the file that the records came from."""
     index: str | None = None
+    index_bytes: int | None = None
+    """The size of the index. Release 0.1.0 did not record it."""
     head_crc32c: str | None = None
     """Of the file's first `HEAD_BYTES`, which tell one shard from another at once. Release 0.1.0 did not record it."""
     part: str | None = None

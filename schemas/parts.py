@@ -35,7 +35,7 @@ class PassRecord(Stored):
     def sizes(self) -> dict[str, int | None]:
         """Return the path of each of its files, with the size that the file must have where that is known."""
         shards = [shard for shards in self.shards.values() for shard in shards]
-        sizes: dict[str, int | None] = {shard.index: None for shard in shards if shard.index}
+        sizes: dict[str, int | None] = {shard.index: shard.index_bytes for shard in shards if shard.index}
         sizes.update((file.path, file.bytes) for file in (*self.states, *self.rejects))
         sizes.update((shard.path, shard.bytes) for shard in shards)
         return sizes

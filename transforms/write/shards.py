@@ -36,14 +36,18 @@ def write_shard(spec: Spec, folder: str, shard: ShardId, blocks: Iterable[tuple[
         ordered = [block for _, block in sorted(((o, spool.park(b)) for o, b in blocks), key=lambda pair: pair[0])]
         pieces = container_of(spec.output).encode(_framed(ordered, sizes if index else None))
         size, crc, head_crc = _write(pieces, file, local=not storage.is_remote(folder))
+    index_bytes = None
     if index:
-        storage.write_bytes(storage.join(folder, index), index_lines(np.concatenate(sizes)))
+        lines = index_lines(np.concatenate(sizes))
+        storage.write_bytes(storage.join(folder, index), lines)
+        index_bytes = len(lines)
     return Shard(
         path=path,
         records=sum(map(len, ordered)),
         bytes=size,
         crc32c=f"{crc:08x}",
         index=index,
+        index_bytes=index_bytes,
         head_crc32c=f"{head_crc:08x}",
     )
 

@@ -185,6 +185,16 @@ def test_damaged_files_are_made_again(days, damage):
     assert days.converted() == ["01", "02"]
 
 
+def test_a_part_whose_index_is_cut_short_is_made_again(days):
+    days.define(output={"incremental": "file", "index": True})
+    days.add(1, 2)
+    first = days.build().manifest.splits["train"].shards[0]
+    index = days.built.folder / first.index
+    index.write_bytes(index.read_bytes()[:-5])
+    days.add(3)
+    assert days.converted() == ["01", "03"]
+
+
 def test_a_state_cannot_run_code():
     with pytest.raises(pickle.UnpicklingError, match="cannot hold"):
         load_summary(pickle.dumps(os.getcwd))
@@ -404,7 +414,8 @@ def test_late_fields_have_the_order_that_reading_everything_gives(days, monkeypa
     assert converted == redone
 
 
-def test_a_shard_for_each_file_takes_a_name_that_is_not_utf_8(days):
-    days.define(output={"incremental": "file", "shards": "per_file"})
+@pytest.mark.parametrize("parts", [{"incremental": "file"}, {}])
+def test_a_shard_for_each_file_takes_a_name_that_is_not_utf_8(days, parts):
+    days.define(output={**parts, "shards": "per_file"})
     days.write("days/\udcff.csv", day_text(1))
     assert [shard.input for shard in days.build().manifest.splits["train"].shards] == ["days/?.csv"]
