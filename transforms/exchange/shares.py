@@ -48,9 +48,12 @@ class Share:
     stretch: Stretch
 
 
-def shares(run: Run, stretch: Stretch) -> Iterator[tuple[int, Share]]:
-    """Cut a run for the parts of a stretch. Each share comes with the number of its first bucket."""
-    stride = -(-stretch.buckets // parts_of(stretch.buckets))
+def shares(run: Run, stretch: Stretch, wanted: int = 1) -> Iterator[tuple[int, Share]]:
+    """Cut a run for the parts of a stretch. Each share comes with the number of its first bucket.
+
+    The parts are made smaller than the rounds need if there would otherwise be fewer than about `wanted`.
+    """
+    stride = -(-stretch.buckets // max(parts_of(stretch.buckets), min(wanted, FAN_OUT)))
     for index, part in cut(run, np.array(stretch.edges[stride:-1:stride], np.int64)):
         start = index * stride
         inner = Stretch(stretch.first + start, stretch.edges[start : start + stride + 1])

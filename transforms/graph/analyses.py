@@ -8,7 +8,6 @@ import apache_beam as beam
 
 from recordmill.transforms.accounting.stages import transfer
 from recordmill.transforms.dataset import leases
-from recordmill.transforms.exchange.buckets import open_buckets
 from recordmill.transforms.exchange.spool import Block, Spool
 from recordmill.transforms.graph.counting import CountingDoFn, SideOutputs
 from recordmill.transforms.graph.exchange import Exchange
@@ -60,7 +59,7 @@ class _Reduce(CountingDoFn):
         self.analyses, self.spool = analyses, spool
 
     def work(self, element: Any, *_: Any) -> Iterator[tuple[str, Any]]:
-        for bucket in open_buckets(element, self.counter, _PARTIALS):
+        for bucket in self.buckets(element, _PARTIALS):
             for name in dict.fromkeys(run.side for run in bucket.runs):
                 block = self.spool.put(self.analyses[name].reduce(bucket.tables(name)))
                 self.counter.sent(_REDUCED, len(block))

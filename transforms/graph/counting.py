@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import apache_beam as beam
 from apache_beam.transforms.window import GlobalWindows
@@ -15,11 +15,13 @@ from recordmill.transforms.accounting.stages import Stage
 from recordmill.transforms.accounting.tolerance import RejectWatch, SureToFail
 from recordmill.transforms.dataset import leases
 from recordmill.transforms.dataset.versions import Destination
+from recordmill.transforms.exchange.buckets import Bucket, open_buckets
 from recordmill.transforms.graph.elements import Bulk, tagged
 from recordmill.transforms.graph.parcels import shipped
 from recordmill.transforms.runtime.monitor import Monitor, monitor_of
 from recordmill.transforms.runtime.remote_errors import note_place
 
+_T = TypeVar("_T")
 _COUNTS, _REJECTS = "counts", "rejects"
 METRICS = "recordmill"
 """The namespace of the row counts among a job's metrics."""
@@ -62,8 +64,7 @@ class CountingDoFn(beam.DoFn):
         self.counter = RowCounter(self.settings.is_last, self._note_rejects)
 
     def process(self, element: Any, *side_inputs: Any) -> Iterator[Any]:
-        self.monitor.check()
-        leases.keep_alive(self.settings.destination.folder)
+        self._carry_on()
         try:
             self._stop_if_sure_to_fail()
             for output in self.work(element, *side_inputs):
@@ -94,6 +95,20 @@ class CountingDoFn(beam.DoFn):
                 self.monitor.singleton(RejectWatch).note_finished(counts)
         if counts.rows or counts.stopped_early:
             yield tagged(_COUNTS, GlobalWindows.windowed_value((self.settings.number, counts)))
+
+    def buckets(self, element: Any, stage: Stage) -> Iterator[Bucket]:
+        """Yield the buckets in one output of an exchange. It may hold gigabytes, so a stop takes effect within it."""
+        return self._while_wanted(open_buckets((element[0], self._while_wanted(element[1])), self.counter, stage))
+
+    def _while_wanted(self, items: Iterable[_T]) -> Iterator[_T]:
+        for item in items:
+            self._carry_on()
+            yield item
+
+    def _carry_on(self) -> None:
+        """Raise if the build has been stopped, and else keep its lease."""
+        self.monitor.check()
+        leases.keep_alive(self.settings.destination.folder)
 
     def _note_rejects(self, stage: Stage, place: tuple[int, ...], rows: int) -> None:
         self.monitor.singleton(RejectWatch).note_rejects(self.settings.checks, stage, place, rows)

@@ -6,20 +6,23 @@ from itertools import chain
 from typing import Any
 
 import apache_beam as beam
+import numpy as np
 import pyarrow as pa
 
 from recordmill.transforms.accounting.stages import Stage
-from recordmill.transforms.exchange.buckets import open_buckets
 from recordmill.transforms.exchange.runs import Run, RunWriter, Sample, key_sum
 from recordmill.transforms.exchange.shares import Share, Stretch, merged_runs, shares
 from recordmill.transforms.exchange.spool import Spool
 from recordmill.transforms.exchange.stream import BySplit, bucket_weights, lined_up, total_weights
 from recordmill.transforms.graph.counting import CountingDoFn, SideOutputs
-from recordmill.transforms.graph.elements import Spread, tagged
+from recordmill.transforms.graph.elements import Spread, local_workers, tagged
 from recordmill.transforms.kernels.arrays import Indices
+from recordmill.transforms.kernels.hashing import combine
+from recordmill.transforms.runtime.offload import available_cores
 
 _SAMPLES, _UNFINISHED = "samples", "unfinished"
 _BUCKETS_PER_LANE = 4
+_STRETCHES_PER_WORKER = 4
 
 
 @dataclass(eq=False)
@@ -54,8 +57,10 @@ class Exchange(beam.PTransform):
 
     def _grouped(self, runs: list[beam.PCollection], bounds: Any) -> beam.PCollection:
         if self.spool.folder:
-            # One machine has few enough workers that each can take a stretch through the later rounds by itself.
-            cut = [each | f"Cut {index}" >> beam.FlatMap(_cut, bounds) for index, each in enumerate(runs)]
+            # A worker copies a stretch and takes it through the later rounds by itself. With several for each worker,
+            # none is idle and only a small part of the data is copied at any time.
+            wanted = _STRETCHES_PER_WORKER * (local_workers(runs[0].pipeline) or available_cores())
+            cut = [each | f"Cut {index}" >> beam.FlatMap(_cut, bounds, wanted) for index, each in enumerate(runs)]
             return _flattened(cut, "Shares") | beam.GroupByKey()
         outputs = [
             each | f"Cut {index}" >> beam.FlatMap(_cut_for_lanes, bounds).with_outputs(_UNFINISHED, main="finished")
@@ -79,21 +84,24 @@ class LineUp(Exchange):
         return self.side_outputs.run(buckets, "Relay", work, beam.pvalue.AsSingleton(weights)).main
 
 
-def _cut(run: Run, bounds: Any) -> Iterator[tuple[int, Share]]:
-    return shares(run, Stretch.whole(bounds))
+def _cut(run: Run, bounds: Any, wanted: int = 1) -> Iterator[tuple[int, Share]]:
+    return shares(run, Stretch.whole(bounds), wanted)
 
 
 def _cut_for_lanes(run: Run, bounds: Any) -> Iterator[Any]:
     """Send the shares that need another round to one of their stretch's lanes, so that many workers merge them."""
+    # The sum is hashed, since sums of positions tend to share their factors.
+    draw = int(combine(0, np.array([run.key_sum], np.int64))[0])
     for first, share in _cut(run, bounds):
         if share.stretch.buckets == 1:
             yield first, share
         else:
             lanes = max(share.stretch.buckets // _BUCKETS_PER_LANE, 1)
-            yield tagged(_UNFINISHED, ((first, run.key_sum % lanes), share))
+            yield tagged(_UNFINISHED, ((first, draw % lanes), share))
 
 
-def _cut_again(lane: Any) -> Iterator[tuple[int, Share]]:
+def _cut_again(lane: Any) -> Iterator[Any]:
+    """Merge a lane's shares and cut them. They are flattened with the finished ones, so both have the same coder."""
     others = iter(lane[1])
     first = next(others)
     for run in merged_runs(chain([first], others), Spool()):
@@ -116,7 +124,7 @@ class _Relay(CountingDoFn):
         self.stage, self.relay = stage, relay
 
     def work(self, element: Any, *side_inputs: BySplit) -> Iterator[tuple[str, pa.Table]]:
-        for bucket in open_buckets(element, self.counter, self.stage):
+        for bucket in self.buckets(element, self.stage):
             for table in lined_up(bucket, side_inputs[0]):
                 yield from self.relay(table)
 

@@ -6,7 +6,6 @@ from itertools import pairwise
 from typing import Any
 
 from recordmill.transforms.accounting.stages import Stage
-from recordmill.transforms.exchange.buckets import open_buckets
 from recordmill.transforms.exchange.spool import Block, Spool, deserialise
 from recordmill.transforms.graph.counting import CountingDoFn
 from recordmill.transforms.graph.elements import tagged
@@ -87,7 +86,7 @@ class RunSegment(CountingDoFn):
         if start is None:
             yield element
         elif start.exchanges:
-            for bucket in open_buckets(element, self.counter, start.stage):
+            for bucket in self.buckets(element, start.stage):
                 yield from merge(start, bucket, context)
         else:
             yield Batch.from_table(element[1].load())

@@ -11,7 +11,6 @@ from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.stages import transfer
 from recordmill.transforms.dataset import leases
 from recordmill.transforms.dataset.versions import Destination
-from recordmill.transforms.exchange.buckets import open_buckets
 from recordmill.transforms.exchange.spool import Spool
 from recordmill.transforms.graph.counting import CountingDoFn, SideOutputs
 from recordmill.transforms.graph.elements import Bulk, once
@@ -92,7 +91,7 @@ class _SortRecords(CountingDoFn):
         self.sink = sink
 
     def work(self, element: Any, *_: Any) -> Iterator[Any]:
-        for bucket in open_buckets(element, self.counter, _RECORDS):
+        for bucket in self.buckets(element, _RECORDS):
             yield from self.sink.sort(bucket)
 
 
@@ -103,7 +102,7 @@ class _WriteRejects(CountingDoFn):
     def work(self, element: Any, *_: Any) -> Iterator[str | None]:
         folder = self.settings.destination.folder
         if not leases.has_manifest(folder):
-            for bucket in open_buckets(element, self.counter, _REJECTS):
+            for bucket in self.buckets(element, _REJECTS):
                 yield write_rejects(bucket, folder, self.files)
                 yield write_dropped(bucket, folder, self.files)
                 write_pairs(first_pairs(bucket, self.files), folder)

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pytest
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
+from recordmill.schemas import RecordmillError
 from recordmill.transforms.accounting.counter import RowCounter
 from recordmill.transforms.accounting.stages import transfer
 from recordmill.transforms.exchange import shares
@@ -15,7 +16,10 @@ from recordmill.transforms.exchange.buckets import divide, open_buckets
 from recordmill.transforms.exchange.runs import KEY, RunWriter
 from recordmill.transforms.exchange.shares import Stretch
 from recordmill.transforms.exchange.spool import Spool
-from recordmill.transforms.graph.exchange import Exchange
+from recordmill.transforms.graph.exchange import Exchange, _cut_for_lanes
+from recordmill.transforms.runtime.monitor import Monitor
+from recordmill.transforms.write.order import Sink
+from support.specs import csv_source
 
 LEAST, MOST = np.iinfo(np.int64).min, np.iinfo(np.int64).max
 STAGE = transfer("a test")
@@ -82,3 +86,51 @@ def test_a_second_shuffle_spreads_the_stretches_over_more_workers(tiny_pieces, t
     outputs = sorted(tmp_path.iterdir())
     assert len(outputs) == receivers
     assert [bucket for path in outputs for bucket in pickle.loads(path.read_bytes())] == expected_buckets(keys, bounds)
+
+
+@pytest.mark.parametrize("during", ["merging", "buckets"])
+def test_a_stop_does_not_wait_for_the_end_of_a_stretch(mill, tiny_pieces, monkeypatch, during):
+    monitors, done, check, merged, sort = [], [], Monitor.check, shares.merged_runs, Sink.sort
+
+    def stop(item):
+        done.append(item)
+        monitors[-1].fail(RecordmillError("stopped"))
+        return item
+
+    monkeypatch.setattr(Monitor, "check", lambda monitor: (monitors.append(monitor), check(monitor)))
+    if during == "merging":
+        merge = "recordmill.transforms.exchange.buckets.merged_runs"
+        monkeypatch.setattr(merge, lambda received, spool: merged(map(stop, received), spool))
+    else:
+        monkeypatch.setattr(Sink, "sort", lambda sink, bucket: sort(sink, stop(bucket)))
+    source = csv_source(mill, "x", [[row] for row in range(1000)])
+    with pytest.raises(RecordmillError, match="stopped"):
+        mill.build({"source": source, "features": {"x": "int64"}, "output": {"shuffle": True}}, "out", workers=1)
+    assert len(done) == 1
+    assert not list(mill.folder.rglob("*.arrows"))
+
+
+@pytest.mark.parametrize(("workers", "receivers"), [(1, 13), (16, 54), (64, 81)])
+def test_a_local_build_has_stretches_for_all_its_workers(tmp_path, workers, receivers):
+    keys, bounds, spool, runner = np.arange(161), np.arange(1, 161), Spool(str(tmp_path / "spool")), FnApiRunner()
+    runner.local_workers = workers
+    with beam.Pipeline(runner) as pipeline:
+        runs = pipeline | beam.Create(runs_of(keys, spool, 1))
+        Exchange(STAGE, None, spool)._grouped([runs], bounds) | beam.Map(save_buckets, tmp_path)
+    outputs = sorted(tmp_path.glob("0*"))
+    assert len(outputs) == receivers
+    assert [bucket for path in outputs for bucket in pickle.loads(path.read_bytes())] == expected_buckets(keys, bounds)
+
+
+def test_runs_of_evenly_spaced_positions_take_every_lane():
+    runs = runs_of(np.arange(64 * 256), Spool(), 64)
+    lanes = {each.value[0] for run in runs for each in _cut_for_lanes(run, np.arange(1, 256) << 20)}
+    assert lanes == {(0, 0), (0, 1), (0, 2), (0, 3)}
+
+
+def test_shares_have_one_coder_whichever_way_they_take():
+    pipeline = beam.Pipeline(FnApiRunner())
+    Exchange(STAGE, None, Spool())._grouped([pipeline | beam.Create(runs_of(np.arange(1), Spool(), 1))], np.arange(1))
+    graph = pipeline.to_runner_api().components
+    [flatten] = [each for each in graph.transforms.values() if each.unique_name == "Shares"]
+    assert len({graph.pcollections[each].coder_id for each in flatten.inputs.values()}) == 1

@@ -14,7 +14,6 @@ from apache_beam.transforms.window import GlobalWindows
 from recordmill.schemas.errors import InputError, SpecError
 from recordmill.transforms.accounting.stages import transfer
 from recordmill.transforms.dataset import leases, versions
-from recordmill.transforms.exchange.buckets import open_buckets
 from recordmill.transforms.exchange.spool import Block, Spool
 from recordmill.transforms.graph.convert import Convert, side_outputs_of
 from recordmill.transforms.graph.counting import CountingDoFn, SideOutputs
@@ -150,7 +149,7 @@ class _NumberRows(CountingDoFn):
     def work(self, element: Any, *side_inputs: Any) -> Iterator[tuple[int, Block]]:
         counts, schema = side_inputs
         first = 1 + sum(count for index, count in counts if index < element[0])
-        for batch in numbered(open_buckets(element, self.counter, _NUMBERING), first, schema):
+        for batch in numbered(self.buckets(element, _NUMBERING), first, schema):
             yield int(batch.position[0]), self.spool.put(pa.table(batch.columns))
 
 
