@@ -58,16 +58,22 @@ def one_file(scratch: Path) -> Path:
     return path.parent
 
 
+def in_turns(runs: list[tuple], repeats: int) -> list[Cost]:
+    """Return the median cost of each run. They take turns, so that a slow minute of the machine slows them all."""
+    rounds = [[time_workload(*run) for run in runs] for _ in range(repeats)]
+    return [median(list(costs)) for costs in zip(*rounds, strict=True)]
+
+
 def workers(scratch: Path, repeats: int) -> None:
     cases = [(name, name, make_inputs(scratch, name)) for name in ("pairs", "table", "ratings")]
     for label, name, inputs in [*cases, ("pairs in one file", "pairs", one_file(scratch))]:
-        one, two = (
-            time_workload(name, inputs, scratch / "output", "--workers", count, repeats=repeats).seconds
-            - time_workload(
-                name, ten_rows(scratch, name), scratch / "output", "--workers", count, repeats=repeats
-            ).seconds
+        runs = [
+            (name, folder, scratch / "output", "--workers", count)
             for count in (1, 2)
-        )
+            for folder in (inputs, ten_rows(scratch, name))
+        ]
+        whole_one, start_one, whole_two, start_two = in_turns(runs, repeats)
+        one, two = whole_one.seconds - start_one.seconds, whole_two.seconds - start_two.seconds
         print_row(
             f"Two workers, {label}", f"{one / two:.2f}× as fast", f"{two:.2f} s against {one:.2f} s after start-up"
         )
@@ -81,17 +87,13 @@ def against(label: str, cost: Cost, base: Cost) -> None:
 def shuffle(scratch: Path, repeats: int) -> None:
     for name in ("pairs", "table", "captions"):
         run = name, make_inputs(scratch, name), scratch / "output"
-        against(
-            f"Shuffled {name}", time_workload(*run, *SHUFFLE, repeats=repeats), time_workload(*run, repeats=repeats)
-        )
+        against(f"Shuffled {name}", *in_turns([(*run, *SHUFFLE), run], repeats))
 
 
 def scale(scratch: Path, repeats: int) -> None:
     for label, name, flags in [("ratings", "ratings", ()), ("shuffled pairs", "pairs", SHUFFLE)]:
-        base = time_workload(name, make_inputs(scratch, name), scratch / "output", *flags, repeats=repeats)
-        against(
-            f"Ten times {label}", time_workload(name, make_inputs(scratch, name, 10), scratch / "output", *flags), base
-        )
+        runs = [(name, make_inputs(scratch, name, size), scratch / "output", *flags) for size in (10, 1)]
+        against(f"Ten times {label}", *in_turns(runs, repeats))
 
 
 def recipes(scratch: Path, repeats: int) -> None:
