@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from recordmill.schemas.errors import Location, unknown
 
@@ -75,3 +75,15 @@ Name = Annotated[str, AfterValidator(_check_name)]
 Size = Annotated[int, BeforeValidator(_parse_size, json_schema_input_type=int | str)]
 Sql = Annotated[str, BeforeValidator(_parse_sql, json_schema_input_type=str | float | bool)]
 Columns = Annotated[list[str], BeforeValidator(listed, json_schema_input_type=str | list[str])]
+
+
+def parse_share(value: Any) -> Any:
+    if isinstance(value, str) and value.endswith("%"):
+        try:
+            return float(value[:-1]) / 100
+        except ValueError:
+            raise ValueError(f'{value!r} is not a share; write one such as "1%"') from None
+    return value
+
+
+Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(parse_share, json_schema_input_type=float | str)]

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from recordmill.schemas.base import Misplaced
-from recordmill.schemas.output import Checks, Output, Splits
+from recordmill.schemas.output import Checks, Output
+from recordmill.schemas.splits import Splits
 from recordmill.schemas.steps import StepSpec
 
 _ACROSS_PARTS = ("group", "dedupe", "near_dedupe", "window", "resample", "pack")

@@ -1,51 +1,10 @@
-"""The `splits`, `output`, `checks` and `limits` sections."""
+"""The `output`, `checks` and `limits` sections."""
 
-import math
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
-from recordmill.schemas.base import Columns, Misplaced, Model, Name, Size
-
-
-def _parse_share(value: Any) -> Any:
-    if isinstance(value, str) and value.endswith("%"):
-        try:
-            return float(value[:-1]) / 100
-        except ValueError:
-            raise ValueError(f'{value!r} is not a share; write one such as "1%"') from None
-    return value
-
-
-Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_parse_share, json_schema_input_type=float | str)]
-
-
-class Splits(Model):
-    """Divide the rows by a seeded hash of a key, or by a column."""
-
-    fractions: dict[Name, Share] | None = Field(None, min_length=1)
-    key: Columns | None = Field(None, min_length=1)
-    """Rows with the same key go to the same split. By default the key of `group` or `dedupe`, or the row."""
-    stratify: str | None = None
-    """Divide the keys of each value of this column by the fractions."""
-    column: str | None = None
-    """The column that names each row's split."""
-    names: list[Name] | None = Field(None, min_length=1)
-    """The values that `column` may take."""
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.fractions is not None and self.column is None and self.names is None:
-            if not math.isclose(total := sum(self.fractions.values()), 1, abs_tol=1e-6):
-                raise Misplaced(f"the fractions add up to {total:g}, not 1", "fractions")
-        elif self.fractions is not None or self.key is not None or self.column is None or self.names is None:
-            raise ValueError("give either `fractions` with an optional `key`, or `column` with `names`")
-        elif self.stratify is not None:
-            raise Misplaced("`stratify` goes with `fractions`", "stratify")
-        elif len(set(self.names)) < len(self.names):
-            raise Misplaced("a split is named twice", "names")
-        return self
-
+from recordmill.schemas.base import Misplaced, Model, Share, Size, parse_share
 
 ShardCount = Annotated[int, Field(ge=1, le=99_999)]
 
@@ -94,13 +53,15 @@ class Checks(Model):
     """As `max_drift`, for each new or changed part of an incremental build."""
     allow_schema_change: bool = False
     """Publish even if the features differ from the current version's."""
+    allow_split_change: bool = False
+    """Publish even if rows that the current version has in train are now held out."""
 
     @field_validator("max_rejected", mode="before")
     @classmethod
     def _check_max_rejected(cls, value: Any) -> Any:
         if str(value).isdecimal():
             return int(value)
-        if not (isinstance(value, str) and value.endswith("%") and 0 <= _parse_share(value) <= 1):
+        if not (isinstance(value, str) and value.endswith("%") and 0 <= parse_share(value) <= 1):
             raise ValueError('give a count, or a share in quotes such as "1%"')
         return value
 
@@ -108,7 +69,7 @@ class Checks(Model):
         """Return whether `max_rejected` allows rejects of this number and share."""
         if isinstance(self.max_rejected, int):
             return rejected <= self.max_rejected
-        return min(share, 1) <= _parse_share(self.max_rejected) * (1 + 1e-12)
+        return min(share, 1) <= parse_share(self.max_rejected) * (1 + 1e-12)
 
 
 class Limits(Model):

@@ -5,8 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model_validator
 
-from recordmill.schemas.base import Columns, Misplaced, Model, Sql
-from recordmill.schemas.output import Share
+from recordmill.schemas.base import Columns, Misplaced, Model, Share, Sql
 
 
 class Window(Model):

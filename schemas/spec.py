@@ -12,8 +12,9 @@ from recordmill.schemas.features import Feature, Features
 from recordmill.schemas.id_steps import ToIds
 from recordmill.schemas.incremental import check_incremental
 from recordmill.schemas.named_sources import NamedSource
-from recordmill.schemas.output import Checks, Limits, Output, Splits
+from recordmill.schemas.output import Checks, Limits, Output
 from recordmill.schemas.sources import Source
+from recordmill.schemas.splits import Splits
 from recordmill.schemas.steps import StepSpec
 from recordmill.schemas.vocabularies import Role, VocabularyOptions
 

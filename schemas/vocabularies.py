@@ -75,8 +75,8 @@ class VocabularyOptions(Model):
     """A given vocabulary: line N is id N."""
     tokens: list[str] | None = None
     """A given vocabulary: item N is id N."""
-    stable: bool = False
-    """Keep every id of the newest published version, and append new tokens."""
+    stable: bool | None = None
+    """`true` keeps every published id and appends new tokens. `false` counts afresh, even if ids then move."""
 
     @field_validator("tokenizer", mode="before")
     @classmethod
@@ -101,7 +101,7 @@ class VocabularyOptions(Model):
         if len(origins) + isinstance(self.tokenizer, Pretrained) > 1:
             raise Misplaced("the ids come from only one of `file`, `tokens` and a pretrained tokenizer", origins[-1])
         for key in () if self.counted else _COUNTING_KEYS:
-            if getattr(self, key) != type(self).model_fields[key].default:
+            if getattr(self, key) not in (type(self).model_fields[key].default, False):
                 raise Misplaced(f"`{key}` shapes a counted vocabulary, but this one is given and used as it is", key)
         has_own_way = self.unknown == "characters" or self.buckets or self.digits == "token"
         if self.library and has_own_way:
@@ -115,7 +115,7 @@ class VocabularyOptions(Model):
 
     def _check_training(self) -> None:
         for key in ("file", "tokens", "order", "stable"):
-            if getattr(self, key) != type(self).model_fields[key].default:
+            if getattr(self, key) not in (type(self).model_fields[key].default, False):
                 raise Misplaced(
                     f"`{key}` does not go with `{self.tokenizer}`, whose training chooses all the ids; "
                     "`fitted_from` keeps the model of an earlier build",

@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from recordmill.schemas.errors import excerpt
-from recordmill.schemas.output import Splits
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.spec import Spec
+from recordmill.schemas.splits import Splits
 from recordmill.schemas.vocabularies import VocabularyOptions
 from recordmill.transforms.kernels.arrays import STRING, Indices, is_list, items_of, leaf_type, list_array, valid_of
 from recordmill.transforms.kernels.hashing import combine, hash_keys, hash_named, hash_values

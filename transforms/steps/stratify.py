@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from recordmill.schemas.errors import RecordmillError
-from recordmill.schemas.output import Splits
 from recordmill.schemas.spec import Spec
+from recordmill.schemas.splits import Splits
 from recordmill.transforms.accounting.stages import Stage, StageKind
 from recordmill.transforms.exchange.runs import KEY, concat, keys_of
 from recordmill.transforms.kernels.arrays import number_array

@@ -1,0 +1,35 @@
+"""The `splits` section."""
+
+import math
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from recordmill.schemas.base import Columns, Misplaced, Model, Name, Share
+
+
+class Splits(Model):
+    """Divide the rows by a seeded hash of a key, or by a column."""
+
+    fractions: dict[Name, Share] | None = Field(None, min_length=1)
+    key: Columns | None = Field(None, min_length=1)
+    """Rows with the same key go to the same split. By default the key of `group` or `dedupe`, or the row."""
+    stratify: str | None = None
+    """Divide the keys of each value of this column by the fractions."""
+    column: str | None = None
+    """The column that names each row's split."""
+    names: list[Name] | None = Field(None, min_length=1)
+    """The values that `column` may take."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.fractions is not None and self.column is None and self.names is None:
+            if not math.isclose(total := sum(self.fractions.values()), 1, abs_tol=1e-6):
+                raise Misplaced(f"the fractions add up to {total:g}, not 1", "fractions")
+        elif self.fractions is not None or self.key is not None or self.column is None or self.names is None:
+            raise ValueError("give either `fractions` with an optional `key`, or `column` with `names`")
+        elif self.stratify is not None:
+            raise Misplaced("`stratify` goes with `fractions`", "stratify")
+        elif len(set(self.names)) < len(self.names):
+            raise Misplaced("a split is named twice", "names")
+        return self
