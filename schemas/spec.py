@@ -77,9 +77,12 @@ class Spec(Model):
         for name in self.feature_lists or {}:
             if name in self.features:
                 raise Misplaced(f"{name!r} is also a feature; the two need different names", "feature_lists", name)
-        if self.splits and self.splits_by_path:
+        if self.divides_rows and self.splits_by_path:
             path = "`source.path`" if self.source else "a `path` under `sources`"
             raise Misplaced(f"{path} already names the splits", "splits")
+        for split in self._listed_fitting_splits:
+            if split not in self.split_names:
+                raise Misplaced(unknown("split", split, self.split_names), "splits", "fit_on")
         for split in self.output.shards if isinstance(self.output.shards, dict) else ():
             if split not in self.split_names:
                 raise Misplaced(unknown("split", split, self.split_names), "output", "shards", split)
@@ -117,12 +120,32 @@ class Spec(Model):
                 raise Misplaced(unknown("vocabulary", name, self.vocabularies), *at, "vocabulary")
 
     @property
-    def fitting_split(self) -> int | None:
-        """The index of the split that values are fitted on, or None if there is only one."""
+    def divides_rows(self) -> bool:
+        """Whether `splits` decides each row's split, by fractions or by a column."""
+        return self.splits is not None and self.splits.divides_rows
+
+    @property
+    def _listed_fitting_splits(self) -> list[str]:
+        return self.splits.fit_on if self.splits and isinstance(self.splits.fit_on, list) else []
+
+    @property
+    def training_split(self) -> int:
+        """The index of `train`, or else of the first split in `fit_on`, or else 0. The other splits are held out."""
         names = self.split_names
-        if len(names) == 1:
+        return names.index("train" if "train" in names else (self._listed_fitting_splits or names)[0])
+
+    @property
+    def fitting_splits(self) -> tuple[int, ...] | None:
+        """The indices of the splits that fits and vocabularies see, or None if they see every row."""
+        names = self.split_names
+        chosen = {names.index(name) for name in self._listed_fitting_splits} or {self.training_split}
+        if len(chosen) == len(names) or (self.splits and self.splits.fit_on == "all"):
             return None
-        return names.index("train") if "train" in names else 0
+        return tuple(sorted(chosen))
+
+    @property
+    def fitting_split(self) -> int | None:
+        return None if self.fitting_splits is None else self.training_split
 
     @property
     def origin(self) -> Origin:
@@ -165,7 +188,7 @@ class Spec(Model):
         if self.splits_by_path:
             paths = (source.path if isinstance(source.path, dict) else ["train"] for source in self.all_sources)
             return list(dict.fromkeys(name for names in paths for name in names))
-        return list(self.splits.fractions or self.splits.names or ()) if self.splits else ["train"]
+        return list((self.splits and (self.splits.fractions or self.splits.names)) or ["train"])
 
     def place_of(self, feature: str) -> Location:
         return ("features" if feature in self.features else "feature_lists", feature)

@@ -1,11 +1,11 @@
 """The `splits` section."""
 
 import math
-from typing import Self
+from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from recordmill.schemas.base import Columns, Misplaced, Model, Name, Share
+from recordmill.schemas.base import Columns, Misplaced, Model, Name, Share, listed
 
 
 class Splits(Model):
@@ -13,16 +13,36 @@ class Splits(Model):
 
     fractions: dict[Name, Share] | None = Field(None, min_length=1)
     key: Columns | None = Field(None, min_length=1)
-    """Rows with the same key go to the same split. By default the key of `group` or `dedupe`, or the row."""
+    """Rows with the same key go to the same split. By default that of `group`, the tokenized text, or the row."""
     stratify: str | None = None
     """Divide the keys of each value of this column by the fractions."""
     column: str | None = None
     """The column that names each row's split."""
     names: list[Name] | None = Field(None, min_length=1)
     """The values that `column` may take."""
+    fit_on: Literal["all"] | list[Name] | None = None
+    """The splits whose rows fits and vocabularies see. By default `train`, or else the first."""
+
+    @field_validator("fit_on", mode="wrap")
+    @classmethod
+    def _explain_fit_on(cls, value: Any, validate: Any) -> Any:
+        message = "give `all`, or a list of splits such as [train, validation]"
+        if value == []:
+            raise ValueError(message)
+        try:
+            return validate(value if value in (None, "all") else listed(value))
+        except ValueError:
+            raise ValueError(message) from None
+
+    @property
+    def divides_rows(self) -> bool:
+        """Whether it decides the splits. Where a source's `path` names them, it holds only `fit_on`."""
+        return any(each is not None for each in (self.fractions, self.key, self.stratify, self.column, self.names))
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.fit_on is not None and not self.divides_rows:
+            return self
         if self.fractions is not None and self.column is None and self.names is None:
             if not math.isclose(total := sum(self.fractions.values()), 1, abs_tol=1e-6):
                 raise Misplaced(f"the fractions add up to {total:g}, not 1", "fractions")

@@ -97,7 +97,7 @@ def make_plan(
     warnings += [PlanWarning(message) for step in steps for message in step.warnings]
 
     history, key = History(steps, source.read_plan.seen), SplitKey()
-    if spec.splits is not None:
+    if spec.divides_rows:
         key = choose_split_key(spec, history, source, analyses)
         source, steps = with_split_steps(spec, source, steps, key)
         analyses |= {analysis.name: analysis for step in steps for analysis in step.analyses}

@@ -70,7 +70,7 @@ def find_route(
     }
     if not observed:
         return Route()
-    split = analyses[name].split if draft_until is None else None
+    split = analyses[name].splits if draft_until is None else None
     id_steps = {index for index, step in enumerate(steps) if any(analyses[used].gives_ids for used in step.artifacts)}
     to_skip = id_steps if analyses[name].skips_ids else set()
     needs_ids: dict[str, tuple[str, Location]] = {}
@@ -125,7 +125,11 @@ class _Walk:
     """
 
     def __init__(
-        self, steps: Sequence[Step], observed: Mapping[int, Observation], split: int | None, to_skip: Collection[int]
+        self,
+        steps: Sequence[Step],
+        observed: Mapping[int, Observation],
+        split: tuple[int, ...] | None,
+        to_skip: Collection[int],
     ) -> None:
         self.route, self.missed = Route(), set[int]()
         self._steps, self._split, self._to_skip = steps, split, to_skip

@@ -93,7 +93,7 @@ def _choose(chooser: "_Chooser", member_steps: Sequence[Step]) -> SplitKey:
     # A key that cannot be had without unsettled ids would move rows, or could not be used to count those ids.
     needed = [analyses[name] for name in artifacts_behind(key, history)]
     needed += [
-        analyses[part.tokens_of] for part in key.parts if part.tokens_of and analyses[part.tokens_of].split is not None
+        analyses[part.tokens_of] for part in key.parts if part.tokens_of and analyses[part.tokens_of].splits is not None
     ]
     return SplitKey() if any(map(_is_unsettled, needed)) else key
 
@@ -110,7 +110,7 @@ def normalizes(options: VocabularyOptions) -> bool:
 
 def _is_unsettled(analysis: Analysis) -> bool:
     """Return whether an analysis gives ids that may change with new data, or that depend on the splits themselves."""
-    return analysis.gives_ids and (analysis.is_refitted or analysis.split is not None)
+    return analysis.gives_ids and (analysis.is_refitted or analysis.splits is not None)
 
 
 @dataclass(frozen=True)

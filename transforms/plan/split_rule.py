@@ -75,7 +75,7 @@ def changed_splits_warning(rule: SplitRule, current: Manifest, folder: str) -> s
 
 def _rule(spec: Spec, key: SplitKey, history: History, how_read: _HowRead) -> SplitRule:
     """Describe a key. `how_read` tells what is special about a source column that goes into it."""
-    if spec.splits is None:
+    if spec.splits is None or not spec.divides_rows:
         return SplitRule(by="files" if spec.splits_by_path else "nothing")
     described = [_describe(column, part, history, how_read) for column, part in zip(key.hashed, key.parts, strict=True)]
     if spec.splits.fractions is None:
