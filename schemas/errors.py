@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from recordmill.schemas.urls import without_secrets
+
 Location = tuple[str | int, ...]
 """A place in a spec, such as `("steps", 2, "filter")`."""
 
@@ -16,6 +18,9 @@ class RecordmillError(Exception):
 
     exit_status = 1
     _tagged_with_step = True  # Beam then re-raises the error as it is, without its own suffix or log line.
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(without_secrets(message))
 
 
 class SpecError(RecordmillError):

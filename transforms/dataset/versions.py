@@ -4,8 +4,8 @@ import contextlib
 import json
 import re
 import secrets
-from dataclasses import dataclass
-from datetime import UTC, datetime
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
 
 from pydantic import ValidationError
 
@@ -23,6 +23,7 @@ REFUSAL = "refused.txt"
 WORK = "_work"
 """In a version's folder: what a running build needs and a published one does not."""
 VERSION_NAME = re.compile(r"\d{8}-\d{6}-\d{6}-[0-9a-f]{4}")
+_NAME_TIME = "%Y%m%d-%H%M%S-%f"
 _REMEDY = "write the name of a version's folder into that file"
 
 
@@ -47,13 +48,15 @@ class Destination:
     """What `CURRENT` named when the build started."""
     rollbacks: int = 0
     """How many there had been by then."""
+    limit: int | None = None
+    """The `--limit` of a trial build."""
+    started: str = field(default_factory=lambda: f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}")
 
     @classmethod
-    def new(cls, dataset: str, *, force: bool = False) -> "Destination":
+    def new(cls, dataset: str, *, force: bool = False, limit: int | None = None) -> "Destination":
         """Return the destination of a build that starts now.
 
-        After a rollback, raise `CheckError` unless `force` is set. The names of versions sort by the time at which
-        their builds started.
+        After a rollback, raise `CheckError` unless `force` is set.
         """
         rollbacks, parent = read_rollbacks(dataset), current_version(dataset)
         if not force:
@@ -64,12 +67,7 @@ class Destination:
                         "held so that the same data is not published again; "
                         "once the cause is mended, build with --force."
                     )
-        version = f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}-{secrets.token_hex(2)}"
-        return cls(dataset, version, parent, len(rollbacks))
-
-    @property
-    def started(self) -> str:
-        return re.sub(r"(....)(..)(..)-(..)(..)(..).*", r"\1-\2-\3T\4:\5:\6Z", self.version)
+        return cls(dataset, new_name(dataset), parent, len(rollbacks), limit)
 
     @property
     def folder(self) -> str:
@@ -85,6 +83,16 @@ class Destination:
             with contextlib.suppress(DamagedVersion):
                 return read_manifest(self.parent_folder)
         return None
+
+
+def new_name(dataset: str) -> str:
+    """Name a version by the time, but always after the dataset's other versions, whatever the clock says."""
+    time = datetime.now(UTC)
+    for name in filter(VERSION_NAME.match, storage.names_in(dataset)):
+        if name >= f"{time:{_NAME_TIME}}":
+            with contextlib.suppress(ValueError, OverflowError):  # Digits that are no time.
+                time = datetime.strptime(name[:22], _NAME_TIME).replace(tzinfo=UTC) + timedelta(microseconds=1)
+    return f"{time:{_NAME_TIME}}-{secrets.token_hex(2)}"
 
 
 def current_version(dataset: str) -> str | None:

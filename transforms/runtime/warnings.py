@@ -3,9 +3,11 @@
 import logging
 from collections.abc import Iterable
 
+from recordmill.schemas.urls import without_secrets
+
 LOGGER = logging.getLogger("recordmill.build")
 
 
 def log_warnings(warnings: Iterable[str]) -> None:
     for warning in warnings:
-        LOGGER.warning("%s", warning)
+        LOGGER.warning("%s", without_secrets(warning))
