@@ -1,7 +1,7 @@
 """An analysis is the one way to look at all the data. It gives an artifact, which steps of later passes use."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
@@ -22,6 +22,8 @@ class Observation:
     columns: tuple[ColumnUse, ...]
     settings: Any = None
     """Whatever else the analysis must know about this step."""
+    artifacts: tuple[str, ...] = ()
+    """The earlier analyses whose artifacts `Analysis.select` needs."""
 
 
 class Partial(Protocol):
@@ -52,10 +54,14 @@ class Analysis:
     activity: ClassVar[str] = "Looking at the data"
     """What the progress display calls it."""
 
-    def __init__(self, name: str, splits: tuple[int, ...] | int | None = None) -> None:
+    def __init__(self, name: str, split: int | None = None) -> None:
         self.name = name
-        self.splits = (splits,) if isinstance(splits, int) else splits
-        """The splits whose rows it sees, or None for all of them."""
+        self.split = split
+        """The split whose rows it sees, or None for all of them."""
+
+    def select(self, batch: Batch, artifacts: Mapping[str, Any]) -> Batch:
+        """Return what `partial` is to see of a batch of the observed columns."""
+        return batch
 
     def partial(self, batch: Batch, observation: Observation, earlier: Any) -> Partial | None:
         """Add a batch of the observed columns to the `earlier` partial result, which is None at first."""
