@@ -1,8 +1,8 @@
 """Texts are folded here, so that their words can be compared: NFKC, lower case, and a space for all that is no word.
 
-A word is a run of letters and digits with their combining marks, and each Han or kana character is one. A kernel
-folds by a table of single characters, which is filled as they are met. Only a text with a character that depends on
-its neighbours, or that becomes several, goes through Python's own normalizer first.
+A word is a run of letters and digits with their combining marks, and each character of a script that is written
+without spaces is one. A kernel folds by a table of single characters, which is filled as they are met. Only a text with
+a character that depends on its neighbours, or that becomes several, goes through Python's own normalizer first.
 """
 
 import functools
@@ -16,74 +16,90 @@ from recordmill.transforms.kernels.arrays import STRING, Indices, Mask, data_of,
 from recordmill.transforms.kernels.intrinsics import LANES, above_mask, copy, load8, trailing_zeros
 from recordmill.transforms.kernels.jit import Bytes, Ints, OutBytes, OutFlags, OutInts, inline, kernel
 
-_UNKNOWN, _BREAK, _LETTER, _ALONE, _MARK = range(5)
-"""What a character does: it is not in the table yet, parts words, forms them, is one, or continues one."""
+_UNKNOWN, _BREAK, _LETTER, _ALONE, _MARK, _STOP = range(6)
+"""What a character does: it is not in the table yet, parts words, forms them, is one, or continues one.
+
+A `_STOP` is a symbol in arithmetic, as in `1.5`, `5!` and `!=`, and otherwise parts words.
+"""
 _NEEDS_CONTEXT, _POINT_SHIFT = 8, 4
 """An entry of the table is one of those, this flag, and above them the folded character."""
 _BLOCK_BITS = 7
-_SPACE = 0x20
+_SPACE, _EXCLAMATION, _EQUALS = b" !="
+_TO_FULL_WIDTH = 0xFEE0
+"""An ASCII symbol becomes its full-width form, which is past ASCII and which NFKC leaves in no text."""
 _HAN_AND_KANA = [(0x3005, 0x3007), (0x3021, 0x303B), (0x3040, 0x30FF), (0x31F0, 0x31FF), (0x3400, 0x9FFF)]
 _HAN_AND_KANA += [(0xF900, 0xFAFF), (0x1AFF0, 0x1B16F), (0x20000, 0x3FFFF)]
+_THAI_AND_LAO, _KHMER, _BURMESE = (0xE00, 0xEFF), (0x1780, 0x17FF), (0x1000, 0x109F)
+_UNSPACED = [*_HAN_AND_KANA, _THAI_AND_LAO, _KHMER, _BURMESE, (0xA9E0, 0xA9FF), (0xAA60, 0xAA7F)]
 _JAMO, _VARIATION_SELECTORS = range(0x1100, 0x1200), range(0xFE00, 0xFE10)
 
 
-def folded(texts: pa.Array) -> pa.Array:
+def folded(texts: pa.Array, *, symbols: bool = False) -> pa.Array:
     """Return texts in which the words are the runs of ASCII letters, digits and bytes past ASCII.
 
-    ASCII is left as it is, so its letters may still be capitals. No text may be null.
+    ASCII letters may still be capitals. No text may be null. With `symbols`, each symbol is a word too, but quotes and
+    the punctuation of sentences are not.
     """
     bounds = offsets_of(texts)
-    if data_of(texts)[bounds[0] : bounds[-1]].max(initial=0) < 0x80:
+    if not symbols and data_of(texts)[bounds[0] : bounds[-1]].max(initial=0) < 0x80:
         return texts
-    result, needs_context = _by_table(texts)
+    result, needs_context = _by_table(texts, symbols)
     if not needs_context.any():
         return result
     normal = [unicodedata.normalize("NFKC", text).lower() for text in texts.filter(needs_context).to_pylist()]
-    return pc.replace_with_mask(result, needs_context, _by_table(pa.array(normal, STRING))[0])
+    return pc.replace_with_mask(result, needs_context, _by_table(pa.array(normal, STRING), symbols)[0])
 
 
-def _by_table(texts: pa.Array) -> tuple[pa.Array, Mask]:
-    data, bounds, table = data_of(texts), offsets_of(texts), _table()
-    out, offsets = empty(3 * (bounds[-1] - bounds[0]) + 2 * LANES, np.uint8), empty(len(bounds))
+def _by_table(texts: pa.Array, symbols: bool) -> tuple[pa.Array, Mask]:
+    data, bounds, table = data_of(texts), offsets_of(texts), _table(symbols)
+    out, offsets = empty((5 if symbols else 3) * (bounds[-1] - bounds[0]) + 2 * LANES, np.uint8), empty(len(bounds))
     while True:
         needs_context, unknown = np.zeros(len(texts), np.bool_), np.zeros((len(table) >> _BLOCK_BITS), np.bool_)
-        _fold(data, bounds, table, out, offsets, needs_context, unknown)
+        _fold(data, bounds, table, symbols, out, offsets, needs_context, unknown)
         if not unknown.any():
             return text_array(offsets, out[: offsets[-1]]), needs_context
         for start in (np.flatnonzero(unknown) << _BLOCK_BITS).tolist():
             points = range(start, start + (1 << _BLOCK_BITS))
-            table[start : points.stop] = [_entry(chr(point)) for point in points]
+            table[start : points.stop] = [_entry(chr(point), symbols) for point in points]
 
 
 @functools.cache
-def _table() -> Indices:
+def _table(symbols: bool) -> Indices:
     return np.zeros(0x110000, np.int64)
 
 
-def _entry(character: str) -> int:
+def _entry(character: str, symbols: bool) -> int:
     normal = unicodedata.normalize("NFKC", character)
     lower = normal.lower()
-    kinds = {_kind(each) for each in lower}
+    kinds = {_kind(each, symbols) for each in lower}
     if kinds == {_BREAK}:
         return _BREAK
     may_compose = (kinds == {_MARK} and ord(character) not in _VARIATION_SELECTORS) or ord(lower[0]) in _JAMO
     # A capital sigma has another lower case at the end of a word.
     if len(lower) > 1 or may_compose or normal == "\N{GREEK CAPITAL LETTER SIGMA}":
-        return ord(character) << _POINT_SHIFT | _NEEDS_CONTEXT | _kind(character)
-    return ord(lower) << _POINT_SHIFT | _kind(lower)
+        return ord(character) << _POINT_SHIFT | _NEEDS_CONTEXT | _kind(character, symbols)
+    point = ord(lower) + _TO_FULL_WIDTH * (lower.isascii() and not lower.isalnum())
+    return point << _POINT_SHIFT | _kind(lower, symbols)
 
 
-def _kind(character: str) -> int:
-    category = unicodedata.category(character)[0]
-    if category not in "LN":
-        return _MARK if category == "M" else _BREAK
-    return _ALONE if any(first <= ord(character) <= last for first, last in _HAN_AND_KANA) else _LETTER
+def _kind(character: str, symbols: bool) -> int:
+    category = unicodedata.category(character)
+    if category[0] in "LN":
+        return _ALONE if any(first <= ord(character) <= last for first, last in _UNSPACED) else _LETTER
+    if category[0] == "M":
+        return _MARK
+    is_prose = character in "?;'\"" if character.isascii() else category in ("Po", "Pi", "Pf")
+    if not symbols or category[0] not in "PS" or is_prose:
+        return _BREAK
+    return _STOP if character in ".,:!" else _ALONE
 
 
 @inline
 def _read_character(data: Bytes, at: int, end: int) -> tuple[int, int]:
-    """Return the code point of the character past ASCII at `at`, and its size."""
+    """Return the code point of the character at `at`, and its size."""
     lead = load8(data, at)
+    if lead < 0x80:
+        return lead, 1
     size = min(2 + (lead >= 0xE0) + (lead >= 0xF0), end - at)
     point = lead & 0x7F >> size
     for index in range(1, size):
@@ -103,16 +119,30 @@ def _write_character(out: OutBytes, at: int, point: int) -> int:
     return at + size
 
 
+@inline
+def _is_arithmetic(before: int, stop: int, after: int) -> bool:
+    if stop == _EXCLAMATION:
+        return 0x30 <= before <= 0x39 or after == _EQUALS
+    return stop < 0x80 and 0x30 <= after <= 0x39
+
+
 @kernel
 def _fold(
-    data: Bytes, bounds: Ints, table: Ints, out: OutBytes, offsets: OutInts, needs_context: OutFlags, unknown: OutFlags
+    data: Bytes,
+    bounds: Ints,
+    table: Ints,
+    symbols: bool,
+    out: OutBytes,
+    offsets: OutInts,
+    needs_context: OutFlags,
+    unknown: OutFlags,
 ) -> None:
     """Fold each text into `out`, and mark the blocks of the table that must be filled in before that is right."""
     size = offsets[0] = 0
     for row in range(len(bounds) - 1):
         at, end, previous = bounds[row], bounds[row + 1], _BREAK
         while at < end:
-            if load8(data, at) < 0x80:
+            if load8(data, at) < 0x80 and not symbols:
                 if previous == _ALONE:
                     size = _write_character(out, size, _SPACE)
                 if at + LANES <= len(data):
@@ -126,7 +156,12 @@ def _fold(
                 continue
             point, count = _read_character(data, at, end)
             entry = table[point]
-            at, kind = at + count, entry & 7
+            kind = entry & 7
+            if kind == _STOP:
+                before = load8(data, at - 1) if at > bounds[row] else _SPACE
+                after = load8(data, at + count) if at + count < end else _SPACE
+                kind = _ALONE if _is_arithmetic(before, point, after) else _BREAK
+            at += count
             if kind == _UNKNOWN:
                 unknown[point >> _BLOCK_BITS] = True
             if entry & _NEEDS_CONTEXT:

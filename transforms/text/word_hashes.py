@@ -30,15 +30,19 @@ _EDGES_AT_ONCE = 12
 """So many edges of each stretch are written whether or not it has them, since a branch that guesses costs more."""
 
 
-def word_hashes(column: pa.Array) -> tuple[Indices, Indices]:
-    """Return the offsets of each row's words, and their hashes. The texts of a list follow one another."""
+def word_hashes(column: pa.Array, *, symbols: bool = False) -> tuple[Indices, Indices]:
+    """Return the offsets of each row's words, and their hashes. The texts of a list follow one another.
+
+    With `symbols`, each symbol such as `+` is a word too.
+    """
     if is_list(column.type):
         lists, items = items_of(column)
-        offsets, hashes = word_hashes(items)
+        offsets, hashes = word_hashes(items, symbols=symbols)
         return offsets[lists], hashes
     if column.type != STRING and not pa.types.is_null(column.type):
         raise SpecError(f"this compares words, but the column holds {describe_type(column.type)}; derive text from it")
-    texts = folded(column.cast(STRING).fill_null("") if column.null_count or column.type != STRING else column)
+    filled = column.cast(STRING).fill_null("") if column.null_count or column.type != STRING else column
+    texts = folded(filled, symbols=symbols)
     bounds = offsets_of(texts)
     edges = empty(np.diff(bounds).max(initial=0) + 2 * LANES)
     offsets, hashes = empty(len(bounds)), empty((bounds[-1] - bounds[0] + len(bounds)) // 2 + 1)

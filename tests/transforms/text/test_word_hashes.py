@@ -16,11 +16,11 @@ PIECES += [*"\u4e2d\u6587\u304b\u3099\u30ab\uff76\uff9e\u30fc\u3005\u30fb\uf900\
 PIECES += [*"\u1100\u1161\u11a8\uac00\u3131\u314f\u0915\u093f\u094d\u0958\u0e01\u0e33\u0627\u0653\U0001d400\U0001f600"]
 
 
-def check(texts):
-    offsets, hashes = word_hashes(pa.array(["skipped", *texts], STRING)[1:])
+def check(texts, symbols=False):
+    offsets, hashes = word_hashes(pa.array(["skipped", *texts], STRING)[1:], symbols=symbols)
     pairs = set()
     for text, start, end in zip(texts, offsets, offsets[1:], strict=False):
-        words = words_of(text or "")
+        words = words_of(text or "", symbols)
         assert len(words) == end - start, ascii(text)
         pairs.update(zip(words, hashes[start:end].tolist(), strict=True))
     assert len(pairs) == len({word for word, _ in pairs}) == len({value for _, value in pairs})
@@ -30,6 +30,14 @@ def check(texts):
 def test_random_texts_have_the_words_of_the_rule(pieces):
     draw = random.Random(1)
     check([None, *("".join(draw.choices(pieces, k=draw.choice([0, 1, 2, 3, 5, 40]))) for _ in range(6000))])
+
+
+def test_symbols_are_words_on_request():
+    draw = random.Random(2)
+    pieces = [*"ab A15.,:!?;'\"=+-*#<(\n\u00e9\u0301\u2019\u2013\u2212\u00d7\u3002\u4e2d\u0e01\u2026\u2764\ufe0f\uff0b"]
+    check(["".join(draw.choices(pieces, k=draw.choice([0, 1, 2, 3, 5, 40]))) for _ in range(4000)], symbols=True)
+    check([f"a{chr(point)}b {chr(point)}" for point in range(0x3000)], symbols=True)
+    check(["+" * 500], symbols=True)
 
 
 def test_a_word_at_the_very_end_of_the_data():
