@@ -13,8 +13,6 @@ from recordmill.transforms.plan.history import History
 from recordmill.transforms.plan.inputs import Inputs
 from recordmill.transforms.plan.leaks import PlanWarning, split_warnings
 from recordmill.transforms.plan.passes import Artifact, Pass, schedule_passes
-from recordmill.transforms.plan.place_columns import settle_place_columns
-from recordmill.transforms.plan.source_types import keeping_uuid_bytes
 from recordmill.transforms.plan.sources import settle_source, with_branches
 from recordmill.transforms.plan.split_key import SplitKey, choose_split_key
 from recordmill.transforms.plan.split_rule import changed_splits_warning, split_rule
@@ -93,7 +91,7 @@ def make_plan(
         source = Branch(read_plan) if read_plan else settle_source(spec, steps, inputs.files, limit, reach)
         if lender and not read_plan and (typed := with_lenders_floats(spec, source.read_plan, lender)):
             source = settle_source(typed, steps, inputs.files, limit, reach)
-    source, steps = settle_place_columns(keeping_uuid_bytes(source, spec), with_branches(spec, steps, inputs, reach))
+    steps = with_branches(spec, steps, inputs, reach)
     warnings += [PlanWarning(message) for step in steps for message in step.warnings]
 
     history, key = History(steps, source.read_plan.seen), SplitKey()

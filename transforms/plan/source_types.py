@@ -6,8 +6,7 @@ from dataclasses import replace
 import pyarrow as pa
 
 from recordmill.schemas.errors import SpecError, located
-from recordmill.schemas.spec import Spec
-from recordmill.transforms.kernels.arrays import BINARY, leaf_type, with_leaf_type
+from recordmill.transforms.kernels.arrays import leaf_type
 from recordmill.transforms.read.columns import ColumnUse, settle_columns
 from recordmill.transforms.read.fields import FieldPath, FieldUse
 from recordmill.transforms.read.parts import InputFile
@@ -23,7 +22,7 @@ from recordmill.transforms.read.widening import (
     with_one_spelling,
 )
 from recordmill.transforms.steps.field_trace import FieldTrace
-from recordmill.transforms.steps.step import Branch, Step
+from recordmill.transforms.steps.step import Step
 
 _BLOCK_BYTES = 1 << 20
 
@@ -78,18 +77,6 @@ def settle_types(
             break
     _check_declared(found)
     return replace(_with_fields_in_order(found), uuids=reader.uuids(files))
-
-
-def keeping_uuid_bytes(source: Branch, spec: Spec) -> Branch:
-    """Leave the UUIDs that a `bytes` feature takes as their 16 bytes."""
-    read_plan = source.read_plan
-    taken = {spec.column_of(name) for name, feature in spec.all_features.items() if feature.value_type == "bytes"}
-    kept = {
-        name: with_leaf_type(kind, BINARY)
-        for name, kind in read_plan.seen.items()
-        if name in taken and (name,) in read_plan.uuids and name not in read_plan.types
-    }
-    return replace(source, read_plan=replace(read_plan, seen=read_plan.seen | kept))
 
 
 def field_use(

@@ -14,7 +14,6 @@ from recordmill.transforms.kernels.arrays import STRING, leaf_type
 from recordmill.transforms.plan.borrowing import with_lenders_floats
 from recordmill.transforms.plan.checks import is_typed, rehearse_steps, trace_steps
 from recordmill.transforms.plan.leaks import PlanWarning
-from recordmill.transforms.plan.source_types import keeping_uuid_bytes
 from recordmill.transforms.plan.sources import settle_source, unmet_uses
 from recordmill.transforms.plan.stored import StoredRecipe
 from recordmill.transforms.read.columns import ColumnUse
@@ -99,12 +98,11 @@ def _settle_member(
     branch = settle_source(alone, steps, files, limit, reach, start)
     if lender and (typed := with_lenders_floats(alone, branch.read_plan, lender.of_source(name))):
         branch = settle_source(typed, steps, files, limit, reach, start)
-    read_plan = keeping_uuid_bytes(branch, alone).read_plan
-    own = [step.replaced(place_columns=read_plan.from_places) if step.opaque else step for step in own]
+    read_plan = branch.read_plan
     known = KnownColumns(read_plan)
     traced = trace_steps(own, known)
     columns = _types_after(traced, read_plan, known)
-    return _Member(name, replace(branch, read_plan=read_plan, steps=tuple(own)), columns, known.complete)
+    return _Member(name, replace(branch, steps=tuple(own)), columns, known.complete)
 
 
 def _prepared(step: Step) -> Step:

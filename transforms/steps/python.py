@@ -76,7 +76,7 @@ class Python(Step):
         given, started = pa.record_batch({**columns, ROW: np.arange(len(batch))}), time.monotonic()
         # A function that was slow the last time is worth a process, however small its input.
         size = given.nbytes + int(context.state.get(self.stage, 0) * WORTH_A_PROCESS)
-        result = offload(apply_function, replace(self.function, replaceable=self.place_columns), given, size=size)
+        result = offload(apply_function, self.function, given, size=size)
         context.state[self.stage] = time.monotonic() - started
         return result
 

@@ -181,8 +181,6 @@ class Step:
     fan_out_follows: bool = False
     is_provisional: bool = False
     """Whether it works from a draft's size. It then rejects no row, since the fault may be the draft's."""
-    place_columns: frozenset[str] = frozenset()
-    """For an opaque step, the columns that come from the rows' places and not from their files."""
     split_columns: tuple[str, ...] = ()
     """For an opaque step, the columns that have decided the splits before it."""
 

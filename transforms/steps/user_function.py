@@ -29,8 +29,6 @@ class UserFunction:
     path: str
     source: bytes
     name: str
-    replaceable: frozenset[str] = frozenset()
-    """The columns from the rows' places. One that the function appends under such a name takes its place."""
 
     def load(self) -> Callable[[pa.RecordBatch], Any]:
         """Return the function. Its file runs once in each process."""
@@ -52,10 +50,6 @@ class UserFunction:
         if not isinstance(result, pa.RecordBatch | pa.Table):
             given = "nothing" if result is None else f"a {type(result).__name__}"
             raise self.error(f"returned {given}; it must return a pyarrow.RecordBatch or Table")
-        names = result.column_names
-        yielding = {names.index(name) for name in self.replaceable if names.count(name) == 2}
-        if yielding:
-            result = result.select([index for index in range(len(names)) if index not in yielding])
         for index, name in enumerate(result.column_names):
             if name in result.column_names[:index]:
                 raise self.error(f"returned two columns named {name!r}; to replace a column, use set_column")
