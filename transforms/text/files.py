@@ -20,7 +20,7 @@ from recordmill.transforms.text.vocabulary import Vocabulary
 from recordmill.transforms.text.wordpiece import wordpiece_model
 
 FOLDER = "vocabularies"
-_OPTIONAL_SETTINGS = ("doubts", "unknown_is_nominal", "chat_template", "chat_tokens")
+_OPTIONAL_SETTINGS = ("doubts", "unknown_is_nominal", "chat_template", "chat_tokens", "bucket_ids")
 
 
 def given_vocabulary(
@@ -75,7 +75,7 @@ def save_vocabulary(vocabulary: Vocabulary, version_folder: str, name: str) -> V
     }
     settings |= {name: value for name in _OPTIONAL_SETTINGS if (value := getattr(vocabulary, name))}
     storage.write_bytes(f"{stem}.json", json.dumps(settings, indent=2, ensure_ascii=False).encode() + b"\n")
-    buckets = vocabulary.options.buckets
+    buckets = vocabulary.id_count - len(vocabulary)
     return VocabularyInfo(
         path=f"{FOLDER}/{name}.txt", size=len(vocabulary), special=vocabulary.special, buckets=buckets
     )

@@ -243,7 +243,7 @@ def _look_up(tokens: Spans, valid: Mask | None, vocabulary: Vocabulary) -> Indic
 
 def _buckets(tokens: Spans, vocabulary: Vocabulary) -> Indices:
     """Return the ids of unknown tokens, as `tf.lookup.StaticVocabularyTable` gives them."""
-    return len(vocabulary) + hash_buckets(tokens, vocabulary.options.buckets)
+    return vocabulary.first_bucket + hash_buckets(tokens, vocabulary.options.buckets)
 
 
 def _spell_out(offsets: Indices, ids: Indices, tokens: Spans, vocabulary: Vocabulary) -> tuple[Indices, Indices]:

@@ -37,6 +37,8 @@ class Vocabulary:
     chat_template: str | None = None
     chat_tokens: dict[str, str] = field(default_factory=dict)
     """The tokens that the model's settings name for its chat template, such as `bos_token`."""
+    bucket_ids: Sequence[int] = ()
+    """Once a stable vocabulary has grown past its buckets: their first and last id. Placeholder tokens fill those."""
 
     @classmethod
     def of(cls, options: VocabularyOptions, tokens: pa.Array, *, masked: bool = False, **others: Any) -> "Vocabulary":
@@ -69,7 +71,11 @@ class Vocabulary:
     @property
     def id_count(self) -> int:
         """Return how many different ids there can be: those of the tokens, and the buckets for unknown ones."""
-        return len(self) + self.options.buckets
+        return max(len(self), self.first_bucket + self.options.buckets)
+
+    @property
+    def first_bucket(self) -> int:
+        return self.bucket_ids[0] if self.bucket_ids else len(self)
 
     @property
     def unknown_policy(self) -> str:
@@ -122,6 +128,7 @@ class Vocabulary:
         """
         spelled = np.ones(len(self), np.bool_)
         spelled[list(self.special.values())] = False
+        spelled[self.first_bucket : self.first_bucket + self.options.buckets] = False
         if self.options.tokenizer is not None:
             spelled[: self.reserved] = False
         if self.options.special_in_text == "plain":
@@ -179,5 +186,6 @@ class Vocabulary:
         if self.model:
             return self.model.decode(body)
         joiner = "" if self.options.tokenizer in ("characters", "jieba") else " "
-        ids = pa.array([index if index < len(self) else None for index in body], pa.int64())
+        buckets = range(self.first_bucket, self.first_bucket + self.options.buckets)
+        ids = pa.array([None if index in buckets else index for index in body], pa.int64())
         return joiner.join(self.tokens.take(ids).fill_null(self.options.spelling("unknown")).to_pylist())
