@@ -162,8 +162,11 @@ class Manifest(Stored):
     created: str
     release: str
     fingerprint: str
+    """A hash of all that the build read, or empty if it read files that no listing shows."""
     parent: str | None = None
     """The version that was current when the build started."""
+    limit: int | None = None
+    """The `--limit` of a trial, which later builds neither reuse nor compare with. Recorded from release 0.3.0 on."""
     record_type: Literal["example", "sequence_example"]
     format: Literal["tfrecord", "arrayrecord"] = "tfrecord"
     compression: Literal["none", "gzip", "zstd"]

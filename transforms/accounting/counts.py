@@ -51,6 +51,8 @@ class Counts:
     """Whether rows were skipped because the build was sure to fail."""
     thinned_notes: bool = False
     """Whether some rows lost their notes for the statistics."""
+    read_unlisted_files: bool = False
+    """Whether a `load` step asked for a file outside the listing, by which the next build looks for changes."""
 
     @classmethod
     def total(cls, parts: Iterable["Counts"]) -> "Counts":
@@ -65,6 +67,7 @@ class Counts:
             total.own_types |= part.own_types
             total.stopped_early |= part.stopped_early
             total.thinned_notes |= part.thinned_notes
+            total.read_unlisted_files |= part.read_unlisted_files
         return total
 
     def of(self, stage: Stage) -> StageCounts:

@@ -11,6 +11,7 @@ import pyarrow as pa
 from recordmill.schemas.fitted import Fitted, FittedValues
 from recordmill.schemas.loading import parse_stored_spec
 from recordmill.schemas.spec import Spec
+from recordmill.schemas.urls import without_secrets
 from recordmill.transforms.dataset.lending import read_fitted
 from recordmill.transforms.dataset.versions import DamagedVersion
 from recordmill.transforms.read.reader import ColumnTypes
@@ -100,7 +101,7 @@ def recipe_files(spec: Spec, source: Branch) -> tuple[Fitted, dict[str, bytes]]:
     fitted = Fitted(
         columns=base64.b64encode(schema.serialize()).decode(),
         joined={step.stage.name: list(step.adds) for step in source.steps if step.adds},
-        folder=spec.origin.folder.encode(errors="replace").decode(),
+        folder=without_secrets(spec.origin.folder).encode(errors="replace").decode(),
         code={step.stage.name: path for path, step in with_code.items()},
     )
     return fitted, {path: step.code or b"" for path, step in with_code.items()}
