@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from urllib.parse import unquote
 
+from recordmill.schemas.urls import without_secrets
 from recordmill.transforms.storage.storage import FileInfo
 
 PATH_COLUMN, LINE_COLUMN = "_path", "_line"
@@ -24,6 +25,11 @@ class InputFile(FileInfo):
     """For a member: its archive, and those of the files that are aligned with it."""
     source: int = 0
     """Which of the spec's `sources` it belongs to."""
+
+    @property
+    def relative_path(self) -> str:
+        """Return the path below the glob's fixed folder, without a URL's query string."""
+        return without_secrets(self.path)[len(without_secrets(self.path[: self.below])) :]
 
     @property
     def stored(self) -> tuple[FileInfo, ...]:

@@ -80,4 +80,4 @@ def file_outside_folders(name: str, files: Sequence[InputFile]) -> InputFile | N
 
 
 def _value(name: str, file: InputFile) -> str | None:
-    return file.path[file.below :] if name == PATH_COLUMN else folder_values(file.name)[name]
+    return file.relative_path if name == PATH_COLUMN else folder_values(file.name)[name]

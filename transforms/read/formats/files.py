@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
+from recordmill.schemas.urls import without_secrets
 from recordmill.transforms.kernels.arrays import BINARY
 from recordmill.transforms.read.parts import InputFile, Part
 from recordmill.transforms.read.reader import Reader, Rows
@@ -24,16 +25,16 @@ class FilesReader(Reader):
 
 def _folder_of(file: InputFile) -> str:
     """Return the name of a file's folder. For a member at the top of its archive, that is the archive's name."""
-    folder = posixpath.dirname(file.path)
-    if file.archives and folder == file.archives[0].path + "!":
-        folder = file.archives[0].path
+    folder = posixpath.dirname(without_secrets(file.path))
+    if file.archives and folder == without_secrets(file.archives[0].path) + "!":
+        folder = folder.removesuffix("!")
     return posixpath.basename(folder)
 
 
 def _rows(files: Sequence[InputFile]) -> Rows:
     names = {
         "path": [file.name for file in files],
-        "name": [posixpath.basename(file.path) for file in files],
+        "name": [posixpath.basename(without_secrets(file.path)) for file in files],
         "folder": [_folder_of(file) for file in files],
     }
     raw = {key: pa.array([n.encode(errors="surrogateescape") for n in names[key]], BINARY) for key in names}
