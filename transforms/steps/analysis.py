@@ -54,10 +54,10 @@ class Analysis:
     activity: ClassVar[str] = "Looking at the data"
     """What the progress display calls it."""
 
-    def __init__(self, name: str, split: int | None = None) -> None:
+    def __init__(self, name: str, splits: tuple[int, ...] | int | None = None) -> None:
         self.name = name
-        self.split = split
-        """The split whose rows it sees, or None for all of them."""
+        self.splits = (splits,) if isinstance(splits, int) else splits
+        """The splits whose rows it sees, or None for all of them."""
 
     def select(self, batch: Batch, artifacts: Mapping[str, Any]) -> Batch:
         """Return what `partial` is to see of a batch of the observed columns."""

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from recordmill.transforms.accounting.stages import Stage, StageKind
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.notes import observed_note
@@ -34,9 +36,11 @@ class Remember(_ObservingStep):
 class Observe(_ObservingStep):
     """Adds the rows of one split, or of all, to the worker's partial result."""
 
-    def __init__(self, observer: Step, observation: Observation, split: int | None, *, remembered: bool) -> None:
+    def __init__(
+        self, observer: Step, observation: Observation, splits: tuple[int, ...] | None, *, remembered: bool
+    ) -> None:
         super().__init__(observer, observation, "for")
-        self.split, self.remembered = split, remembered
+        self.splits, self.remembered = splits, remembered
         self.reads = () if remembered else observation.columns
         self.artifacts = observation.artifacts
 
@@ -47,8 +51,8 @@ class Observe(_ObservingStep):
         else:
             columns = {name: batch.column(name) for name in self.notes}
         observed = Batch(columns, batch.position, batch.split, batch.fan)
-        if self.split is not None:
-            observed = observed.filter(observed.split == self.split)
+        if self.splits is not None:
+            observed = observed.filter(np.isin(observed.split, self.splits))
         name = self.observation.analysis
         for piece in context.analyses[name].select(observed, context.artifacts).unshared(columns):
             context.partials[name] = context.analyses[name].partial(piece, self.observation, context.partials.get(name))

@@ -43,7 +43,7 @@ class Fit(Analysis):
     fits_values = True
 
     def __init__(self, step: "FittedColumn", spec: Spec) -> None:
-        super().__init__(step.stage.name, spec.fitting_split)
+        super().__init__(step.stage.name, spec.fitting_splits)
         self.options: FittedStep = step.options
         self.seed, self.decimal = spec.seed, spec.decimal
         self._path = storage.join(WORK, f"fitted-{step.at[1]}.json")
@@ -86,7 +86,7 @@ class FittedColumn(Step):
         self.reads = (ColumnUse.column(options.from_, *at, "from"),)
         self.writes = (options.target,)
         self._decimal = spec.decimal
-        fitted_on = spec.split_names[spec.fitting_split or 0]
+        fitted_on = " or ".join(spec.split_names[at] for at in spec.fitting_splits or range(len(spec.split_names)))
         self._no_values = spec.origin.describe(at, f"{options.from_!r} has no finite value in the split {fitted_on}")
         if analysis := self.analysis(spec):
             self.analyses, self.artifacts = (analysis,), (analysis.name,)
