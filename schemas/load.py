@@ -1,13 +1,15 @@
-"""These are the options of the `load` step."""
+"""The options of the `load` step."""
 
+import math
 from typing import Any, Literal, Self
 
-from pydantic import Field, PositiveInt, field_validator, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from recordmill.schemas.base import Misplaced, Model
 from recordmill.schemas.step_files import StepFiles
 
-_KIND_OF_KEY = {"resize": "image", "height": "image", "width": "image", "exif": "image", "sample_rate": "audio"}
+_IMAGE_KEYS = ("resize", "height", "width", "exif", "encode", "frame", "white")
+_KIND_OF_KEY = dict.fromkeys(_IMAGE_KEYS, "image") | {"sample_rate": "audio"}
 
 
 class Side(Model):
@@ -24,6 +26,7 @@ class Side(Model):
 
 
 Resize = tuple[PositiveInt, PositiveInt] | Side
+White = PositiveFloat | Literal["full"]
 
 
 class Load(Model):
@@ -36,16 +39,22 @@ class Load(Model):
     """The column holds each file's bytes, not its name."""
     root: str | None = None
     """The folder for relative names. By default the spec's."""
-    confine: bool = False
-    """Reject a row whose name leads outside `root`."""
+    confine: bool = True
+    """Reject a row whose name leads outside `root`, unless a `files` source's glob matches it."""
     resize: Resize | None = None
     """For images: [height, width], {shorter: N} or {longer: N}."""
     height: str | None = None
     """For images: a new column with the stored image's height."""
     width: str | None = None
     """For images: a new column with the stored image's width."""
-    exif: Literal["apply", "ignore"] = "apply"
-    """For images: whether they are turned as their EXIF orientation says."""
+    exif: Literal["apply", "ignore"] | None = None
+    """For images: whether they are turned as their EXIF says. Needed where the record could hold coordinates."""
+    encode: Literal["jpeg", "png"] | None = None
+    """For images: the stored format. By default PNG for a lossless file, and JPEG for a lossy one."""
+    frame: Literal["first"] | None = None
+    """For images: take the first of several frames or pages."""
+    white: White | None = None
+    """For images with more than 8 bits: the value that is white, or `full` for the full range of each file's type."""
     sample_rate: PositiveInt | None = None
     """For audio: resample to this rate."""
 
@@ -58,14 +67,20 @@ class Load(Model):
             raise ValueError("write [height, width], {shorter: N} or {longer: N}")
         return value
 
+    @field_validator("white", mode="before")
+    @classmethod
+    def _check_white(cls, value: Any) -> Any:
+        if value not in (None, "full") and not (type(value) in (int, float) and 0 < value < math.inf):
+            raise ValueError("write the value that is white, such as 4095, or `full`")
+        return value
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         for key, kind in _KIND_OF_KEY.items():
-            if getattr(self, key) != type(self).model_fields[key].default and self.as_ != kind:
+            if getattr(self, key) is not None and self.as_ != kind:
                 raise Misplaced(f"`{key}` goes with `as: {kind}`", key)
-        for key in ("root", "confine"):
-            if self.content and getattr(self, key):
-                raise Misplaced(f"`{key}` is about file names, but with `content` the column holds none", key)
+        if self.content and self.root:
+            raise Misplaced("`root` is about file names, but with `content` the column holds none", "root")
         if self.height is not None and self.height in (self.to, self.width):
             raise Misplaced("`height` needs a column of its own", "height")
         if self.width == self.to:

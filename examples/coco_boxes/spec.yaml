@@ -20,7 +20,7 @@ steps:
       column: [class_name, box_category_id, box_iscrowd, box_area]
       steps:
         - derive: {$column: "$column[:len(boxes)]"}
-  - load: {from: file_name, to: jpeg, as: image, root: images, exif: ignore}
+  - load: {from: file_name, to: jpeg, as: image, root: images, encode: jpeg, exif: ignore}
   - derive: {sha256: sha256(jpeg)}
 features:
   image/encoded: {type: bytes, from: jpeg}

@@ -6,7 +6,7 @@ source:
 vocabularies:
   classes: {}
 steps:
-  - load: {from: image, to: pixels, as: image, root: images}
+  - load: {from: image, to: pixels, as: image, root: images, encode: jpeg, exif: apply}
   - derive:
       names: "[found.class FOR found IN objects]"
       scores: "[found.score FOR found IN objects]"

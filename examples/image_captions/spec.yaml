@@ -11,7 +11,7 @@ steps:
       source: {format: json, path: captions.json, at: images}
       key: {image_id: id}
   - tokenize: {from: caption, to: caption_ids, vocabulary: words, start: true, end: true}
-  - load: {from: file_name, to: image, as: image, root: images}
+  - load: {from: file_name, to: image, as: image, root: images, encode: jpeg}
 features:
   image/data: {type: bytes, from: image}
 feature_lists:

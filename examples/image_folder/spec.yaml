@@ -6,7 +6,7 @@ source:
 vocabularies:
   classes: {}
 steps:
-  - load: {from: path, to: image, as: image}  # Add `resize: [224, 224]` for one size.
+  - load: {from: path, to: image, as: image, encode: jpeg}  # Add `resize: [224, 224]` for one size.
   - lookup: {from: folder, to: label, vocabulary: classes}
 features:
   image: bytes

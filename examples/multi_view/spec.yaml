@@ -5,8 +5,8 @@ source:
   path: tasks.jsonl
 steps:
   - require: len(front) = len(side)
-  - load: {from: front, to: view0, as: image, root: frames}
-  - load: {from: side, to: view1, as: image, root: frames}
+  - load: {from: front, to: view0, as: image, root: frames, encode: jpeg}
+  - load: {from: side, to: view1, as: image, root: frames, encode: jpeg}
   - derive: {len: len(view0)}
 features:
   task: string

@@ -40,8 +40,8 @@ def form_of(array: NDArray[Any]) -> Form:
     return array.ndim, {"U": "str", "S": "bytes"}.get(array.dtype.kind, array.dtype.name)
 
 
-def in_form(array: NDArray[Any], form: Form, first: str) -> NDArray[Any]:
-    """The array in the form of the `first` file. No value may change, beyond rounding to a float."""
+def in_form(array: NDArray[Any], form: Form, first: str, *, may_round: bool = False) -> NDArray[Any]:
+    """The array in the form of the `first` file. No value may change, unless `may_round` lets it become a float32."""
     dimensions, kind = form_of(array)
     if dimensions != form[0]:
         raise Unusable(f"has {dimensions} dimensions, but {first} has {form[0]}", Reason.WRONG_SHAPE)
@@ -50,7 +50,9 @@ def in_form(array: NDArray[Any], form: Form, first: str) -> NDArray[Any]:
     if not {kind, form[1]} & {"str", "bytes"}:
         with np.errstate(all="ignore"):
             converted = array.astype(form[1])
-        same = np.isinf(converted) == np.isinf(array) if converted.dtype.kind == "f" else converted == array
+            same = (converted == array) & (converted.astype(array.dtype) == array)
+        if converted.dtype.kind == "f":
+            same |= np.isnan(array) | (may_round & np.isfinite(converted))
         if same.all():
             return converted
     raise Unusable(f"holds {kind} values that do not fit {form[1]}, the type of {first}", Reason.WRONG_TYPE)

@@ -9,7 +9,7 @@ import soxr
 from numpy.typing import NDArray
 
 from recordmill.schemas.reasons import Reason
-from recordmill.transforms.media.remarks import Remark
+from recordmill.transforms.media.mp3 import Stream, streams_of
 from recordmill.transforms.media.unusable import Unusable, check_size
 
 _SHORT_DATA = re.compile(r"^\s*(?:data|SSND|Data Size)\s*: (\d+) \(should be (\d+)\)", re.MULTILINE)
@@ -20,39 +20,58 @@ _UNKNOWN_FRAMES = 2**63 - 1
 _TAGS = (b"LIST", b"ID3", b"id3 ", b"TAG", b"APETAGEX")
 """How the notes start that programs append to a WAV file, not always as a sound chunk."""
 _CHUNK_NAME = re.compile(rb"[ -~]{4}")
+_FLAC_START = re.compile(rb"fLaC[\0\x80]\0\0\x22")
 _LONGEST_EMPTY = 1024
 """An AIFF, AU, W64 or RF64 file without samples is shorter than this."""
 
 
-def to_samples(
-    content: bytes, sample_rate: int | None, limit: int, remarks: set[Remark] | None = None
-) -> tuple[NDArray[np.float32], int]:
-    """Return the samples, with the channels averaged, and their rate. Clipping is added to `remarks`."""
+def to_samples(content: bytes, sample_rate: int | None, limit: int) -> tuple[NDArray[np.float32], int]:
+    """Return the samples, with the channels averaged, and their rate. A codec's or resampler's overshoot is clipped."""
     try:
         with soundfile.SoundFile(io.BytesIO(content)) as sound:
             rate = sample_rate or sound.samplerate
-            if sound.frames == _UNKNOWN_FRAMES:
-                raise Unusable("does not state its length; it may be cut short")
-            check_size(4 * sound.frames * max(sound.channels, rate / sound.samplerate), limit, "has samples that take")
-            channels = sound.read(sound.frames, dtype="float32", always_2d=True)
-            if _cut_short(sound, len(channels), content):
-                raise Unusable(f"is cut short after {len(channels):,} samples")
-            _check_stated_size(sound, content)
-            is_float = sound.subtype in ("FLOAT", "DOUBLE")
+            if sound.subtype.startswith("MPEG") and (streams := streams_of(content)):
+                samples = _read_streams(streams, sound.samplerate, rate, limit)
+            else:
+                samples = _read(sound, content, rate, limit)
     except soundfile.LibsndfileError as error:
         raise Unusable(f"is not usable audio: {error.error_string}") from None
+    if rate != sound.samplerate:
+        samples = soxr.resample(samples, sound.samplerate, rate)
+    return samples.clip(-1, 1), rate
+
+
+def _read(sound: soundfile.SoundFile, content: bytes, rate: int, limit: int, before: int = 0) -> NDArray[np.float32]:
+    """Return a sound's mono samples. `before` is the number that earlier streams of its file gave."""
+    if sound.frames == _UNKNOWN_FRAMES:
+        raise Unusable("does not state its length; it may be cut short")
+    size = 4 * (before + sound.frames) * max(sound.channels, rate / sound.samplerate)
+    check_size(size, limit, "has samples that take")
+    channels = sound.read(sound.frames, dtype="float32", always_2d=True)
+    if _cut_short(sound, len(channels)):
+        raise Unusable(f"is cut short after {before + len(channels):,} samples")
+    _check_stated_size(sound, content)
     samples = channels.mean(axis=1, dtype=np.float64).astype(np.float32)
     if not np.isfinite(samples).all():
         raise Unusable("has samples that are not finite numbers")
-    if is_float and (peak := np.abs(channels).max(initial=0)) > 1:
+    if sound.subtype in ("FLOAT", "DOUBLE") and (peak := np.abs(channels).max(initial=0)) > 1:
         raise Unusable(
             f"has float samples as large as {peak:g}, outside [-1, 1]; scale them first", Reason.OUT_OF_RANGE
         )
-    if rate != sound.samplerate:
-        samples = soxr.resample(samples, sound.samplerate, rate)
-    if remarks is not None and np.abs(samples).max(initial=0) > 1:
-        remarks.add(Remark.CLIPPED)
-    return samples.clip(-1, 1), rate
+    return samples
+
+
+def _read_streams(streams: list[Stream], own_rate: int, rate: int, limit: int) -> NDArray[np.float32]:
+    pieces, count = [], 0
+    for stream in streams:
+        with soundfile.SoundFile(io.BytesIO(content := stream.as_file())) as sound:
+            if sound.samplerate != own_rate:
+                raise Unusable(f"changes from {own_rate} Hz to {sound.samplerate} Hz after {count:,} samples")
+            pieces.append(_read(sound, content, rate, limit, count))
+        count += len(pieces[-1])
+        if len(pieces[-1]) < (sound.frames if stream.states_length else stream.least_samples):
+            raise Unusable(f"is cut short after {count:,} samples")
+    return np.concatenate(pieces)
 
 
 def _check_stated_size(sound: soundfile.SoundFile, content: bytes) -> None:
@@ -63,6 +82,8 @@ def _check_stated_size(sound: soundfile.SoundFile, content: bytes) -> None:
         is_mended = sound.frames and not size  # libsndfile reads some such files to their end.
         if not is_mended and _are_samples(content[start + size :], size):
             raise Unusable(f"states {size:,} bytes of samples, but {len(content) - start:,} follow; {advice}")
+    elif sound.format == "FLAC" and len(_FLAC_START.findall(content)) > 1:
+        raise Unusable("is several FLAC files joined together")
     elif not sound.frames and sound.format in ("AIFF", "AU", "W64", "RF64") and len(content) > _LONGEST_EMPTY:
         raise Unusable(f"states that it has no samples, but holds {len(content):,} bytes; {advice}")
 
@@ -87,16 +108,10 @@ def _are_samples(rest: bytes, stated: int) -> bool:
     return len(rest) > 8 and (not stated or any(rest))
 
 
-def _cut_short(sound: soundfile.SoundFile, frames: int, content: bytes) -> bool:
+def _cut_short(sound: soundfile.SoundFile, frames: int) -> bool:
     sizes = _SHORT_DATA.search(sound.extra_info)
     if sizes and int(sizes[2]) < int(sizes[1]) < _UNKNOWN_SIZE:
         return True
     if sound.format == "OGG":
         return "end-of-stream" in sound.extra_info.lower() or "junk after the last page" in sound.extra_info.lower()
-    return frames < sound.frames and (sound.format != "MP3" or _states_length(content))
-
-
-def _states_length(mp3: bytes) -> bool:
-    """Whether the first frame, after any ID3 tag, is a Xing header. Without one, the length is an estimate."""
-    start = 10 + sum(byte << 7 * at for at, byte in enumerate(mp3[9:5:-1])) if mp3.startswith(b"ID3") else 0
-    return re.search(b"Xing|Info", mp3[start : start + 44]) is not None
+    return frames < sound.frames and sound.format != "MP3"  # An MP3's length may be an estimate.

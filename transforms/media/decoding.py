@@ -1,7 +1,7 @@
 """A column of a `load` step becomes names or contents here, and a file's content becomes a value."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,6 @@ from recordmill.schemas.errors import SpecError
 from recordmill.schemas.load import Load
 from recordmill.transforms.kernels.arrays import BINARY, STRING, Indices, is_list, items_of
 from recordmill.transforms.media import arrays
-from recordmill.transforms.media.remarks import Remark
 from recordmill.transforms.rows.cells.convert import describe_type
 
 Cell = str | bytes
@@ -24,7 +23,6 @@ class Decoded:
     """Bytes, or a NumPy array."""
     form: Any = None
     """What all the files of a step must share: a sample rate, or an array's `Form`."""
-    remarks: set[Remark] = field(default_factory=set)
     size: tuple[int, int] | None = None
     """An image's height and width, if the step asks for either."""
 
@@ -50,15 +48,15 @@ def cells_of(column: pa.Array, options: Load) -> tuple[Indices, list[Cell | None
 def decode(content: bytes, options: Load, limit: int) -> Decoded:
     decoded = Decoded(content)
     if options.as_ == "image":
-        from recordmill.transforms.media.images import size_of, to_jpeg
+        from recordmill.transforms.media.images import size_of, to_image
 
-        decoded.value = to_jpeg(content, options.resize, limit, decoded.remarks, turn=options.exif == "apply")
+        decoded.value = to_image(content, options, limit)
         if options.height is not None or options.width is not None:
             decoded.size = size_of(decoded.value)
     elif options.as_ == "audio":
         from recordmill.transforms.media.audio import to_samples
 
-        decoded.value, decoded.form = to_samples(content, options.sample_rate, limit, decoded.remarks)
+        decoded.value, decoded.form = to_samples(content, options.sample_rate, limit)
     elif options.as_ == "npy":
         decoded.value = arrays.read_array(content, limit)
         decoded.form = arrays.form_of(decoded.value)

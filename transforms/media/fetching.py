@@ -2,18 +2,20 @@
 
 import contextlib
 import contextvars
+import functools
 import itertools
 import os
 import posixpath
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from urllib.parse import unquote
 
 from recordmill.schemas.errors import InputError, RecordmillError
 from recordmill.transforms.media.unusable import Unusable, check_size
 from recordmill.transforms.runtime.watch import current_watch
-from recordmill.transforms.storage import storage, stores
+from recordmill.transforms.storage import globs, storage, stores
 from recordmill.transforms.storage.archives import members
 from recordmill.transforms.storage.signatures import LFS_POINTER, is_lfs_pointer
 
@@ -30,8 +32,10 @@ class Fetcher:
     limit: int
     spelled: tuple[str, ...] = ()
     """Paths that the spec gives. Besides object stores, a name can point at their hosts and that of `root`."""
-    confine: bool = False
+    confine: bool = True
     """Whether a name that leads outside `root` is refused."""
+    listed: tuple[tuple[str, str], ...] = ()
+    """The folder and the glob of each `files` source. What those match is allowed wherever it lies."""
 
     def path_of(self, name: str) -> str:
         if "\0" in name or len(name) > _LONGEST_NAME:
@@ -44,28 +48,42 @@ class Fetcher:
             raise Unusable("is a URL outside gs://, s3:// and the step's `root`, so it was not fetched")
         return name
 
-    def leaves_root(self, name: str) -> bool:
-        """Return whether a name, as it is spelled, leads outside `root`."""
-        return not _is_within(posixpath.normpath(self.path_of(name)), posixpath.normpath(self.root))
-
     def read(self, name: str) -> bytes:
         path = self.path_of(name)
+        listed = self._as_listed(path)
         if watch := current_watch():
-            watch.files.add(path)
-        if self.confine and self._escapes(name, path):
-            raise Unusable(f"leads outside {self.root}, which `confine` forbids")
-        content = self._content(name, path)
+            watch.files.add(listed or path)
+        if self.confine and not listed and self._leaves_root(path):
+            raise Unusable(
+                f"leads outside {self.root}; set the step's `root` to a folder that holds it, "
+                "or add `confine: false` if the data may name any file"
+            )
+        content = self._content(name, listed or path)
         check_size(len(content), self.limit, "holds")  # A store may unpack an object as it serves it.
         if is_lfs_pointer(content):
             raise Unusable(f"is {LFS_POINTER}")
         return content
 
-    def _escapes(self, name: str, path: str) -> bool:
-        """Return whether a name leads outside `root`, by its spelling or through a link."""
-        if storage.is_remote(path) or storage.is_remote(self.root):
-            return self.leaves_root(name)
-        member = members.split(path)
-        return not _is_within(os.path.realpath(member[0] if member else path), os.path.realpath(self.root))
+    def _as_listed(self, path: str) -> str | None:
+        """Return a path as a `files` source lists it, if one does. Links play no part in resolving its `..`."""
+        if not self.listed:
+            return None
+        file, member = members.split(path) or (path, None)
+        if not storage.is_remote(file):
+            file = os.path.normpath(file)
+        elif ".." in unquote(file).split("/"):
+            return None
+        if not any(_matcher(folder, pattern)(file) for folder, pattern in self.listed):
+            return None
+        return file if member is None else file + members.SEPARATOR + member
+
+    def _leaves_root(self, path: str) -> bool:
+        """Return whether a path leads outside `root`, by its spelling or through a link."""
+        file, _ = members.split(path) or (path, None)
+        root, _ = members.split(posixpath.join(self.root, "x")) or (self.root, None)
+        if storage.is_remote(file) or storage.is_remote(root):
+            return not _is_within(posixpath.normpath(unquote(file)), posixpath.normpath(unquote(root)))
+        return not _is_within(os.path.realpath(file), os.path.realpath(root))
 
     def _content(self, name: str, path: str) -> bytes:
         looked = f" (looked for {path})" if path != name else ""
@@ -101,6 +119,14 @@ class Fetcher:
             while waiting:
                 yield waiting.popleft()
                 waiting.extend(itertools.islice(futures, 1))
+
+
+@functools.lru_cache(64)
+def _matcher(folder: str, pattern: str) -> Callable[[str], bool]:
+    """Return a test of whether `storage.match` would give a full path."""
+    fixed = storage.fixed_folder(folder, pattern)
+    matches = globs.matcher(storage.resolve(folder, pattern)[len(fixed) :])
+    return lambda path: path.startswith(fixed) and matches(path[len(fixed) :])
 
 
 def _is_within(path: str, folder: str) -> bool:

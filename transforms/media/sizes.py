@@ -19,7 +19,7 @@ def check_pixels(height: int, width: int, limit: int) -> None:
     """Raise `Unusable` unless an image of this size can be made and stored."""
     what = f"would have {width} x {height} pixels"
     if max(height, width) > _LONGEST_SIDE:
-        raise Unusable(f"{what}, but a JPEG has at most {_LONGEST_SIDE} on a side")
+        raise Unusable(f"{what}, but an image may have at most {_LONGEST_SIDE} on a side")
     check_size(3 * height * width, limit, f"{what}, which take")
 
 

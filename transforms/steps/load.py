@@ -1,7 +1,6 @@
-"""This is the `load` step."""
+"""The `load` step: read the files that a column names, and decode them."""
 
 import os
-from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
@@ -14,6 +13,7 @@ from recordmill.schemas import steps
 from recordmill.schemas.base import listed
 from recordmill.schemas.errors import Location, SpecError, excerpt
 from recordmill.schemas.reasons import Reason
+from recordmill.schemas.sources import Source
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.kernels.arrays import (
     BINARY,
@@ -26,7 +26,6 @@ from recordmill.transforms.kernels.arrays import (
 from recordmill.transforms.media import arrays
 from recordmill.transforms.media.decoding import Cell, cells_of, decode
 from recordmill.transforms.media.fetching import Fetcher
-from recordmill.transforms.media.remarks import Remark
 from recordmill.transforms.media.sizes import check_resize
 from recordmill.transforms.media.unusable import Unusable
 from recordmill.transforms.read.columns import ColumnUse
@@ -34,6 +33,7 @@ from recordmill.transforms.rows.batch import BATCH_BYTES, Batch
 from recordmill.transforms.rows.faults import Fault
 from recordmill.transforms.runtime.watch import current_watch
 from recordmill.transforms.steps.analysis import Observation
+from recordmill.transforms.steps.coordinates import could_hold_coordinates
 from recordmill.transforms.steps.first_file import FindFirstFile, FirstFile
 from recordmill.transforms.steps.lineage import KnownColumns, Lineage
 from recordmill.transforms.steps.step import Context, Step
@@ -50,7 +50,6 @@ class _Loaded:
     row: pa.Array
     """An array whose one row is the file's value."""
     size: tuple[int, int] | None
-    remarks: set[Remark]
 
 
 _Outcome: TypeAlias = _Loaded | Unusable | None
@@ -62,25 +61,25 @@ class Load(Step):
 
     preview_rows = 64
     reports_misses = True
-    names_are_data = True
-    """Whether the names come from the data, and not from a pattern in the spec."""
 
     def __init__(self, options: steps.Load, at: Location, spec: Spec) -> None:
+        if options.as_ == "image" and options.exif is None and not could_hold_coordinates(spec):
+            options = options.model_copy(update={"exif": "apply"})
         super().__init__(options, at, spec)
         self.reads = (ColumnUse.column(options.from_, *at, "from"),)
         self.writes = tuple(name for name in (options.to, options.height, options.width) if name is not None)
         self.typed = options.as_ != "npy"
+        stored = {each.value_type for name, each in spec.all_features.items() if spec.column_of(name) == options.to}
+        self._is_stored_as_float32 = stored == {"float32"}
         self.extras = _EXTRAS.get(options.as_, ())
         sources = [spec.source] if spec.source else spec.all_sources
         self.needs_split_key = any(source.format != "files" for source in sources) and not options.content
         # The tasks of a `files` source are already even in bytes.
-        self._loads_the_source = _loads_the_source(options, spec)
-        self.spread_rows = None if self._loads_the_source else 256
-        paths = [
-            path for each in sources for path in (each.path.values() if isinstance(each.path, dict) else [each.path])
-        ]
-        spelled = tuple(pattern for patterns in paths for pattern in listed(patterns))
-        self.fetcher = Fetcher(_root(options, spec), spec.limits.max_record_size, spelled, options.confine)
+        self.spread_rows = None if _loads_the_source(options, spec) else 256
+        spelled = tuple(pattern for source in sources for pattern in _patterns(source))
+        folder = storage.resolve(os.getcwd(), spec.origin.input_folder or spec.origin.folder)
+        globs = tuple((folder, pattern) for each in sources if each.format == "files" for pattern in _patterns(each))
+        self.fetcher = Fetcher(_root(options, spec), spec.limits.max_record_size, spelled, options.confine, globs)
         if options.resize:
             try:
                 check_resize(options.resize, spec.limits.max_record_size)
@@ -101,10 +100,9 @@ class Load(Step):
         return self.replaced(fetcher=replace(self.fetcher, confine=True))
 
     def traced(self, columns: KnownColumns) -> Self:
-        is_derived = columns.get(self.options.from_, Lineage(derived=True)).derived
         columns.update(dict.fromkeys(self.writes, Lineage(derived=True)))
         columns[self.options.to] = Lineage(derived=True, image=self.options.as_ == "image")
-        return self.replaced(names_are_data=is_derived or not self._loads_the_source)
+        return self
 
     def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
         offsets, cells = cells_of(batch.column(self.options.from_), self.options)
@@ -137,7 +135,7 @@ class Load(Step):
         try:
             if isinstance(cell, bytes):
                 return self._load(cell, first)
-            loaded = self._load(next(reads).result(), first)
+            return self._load(next(reads).result(), first)
         except Unusable as error:
             if watch := current_watch():  # The message may name the first file.
                 watch.missed.add(id(first))
@@ -145,15 +143,12 @@ class Load(Step):
                 return Unusable(f"the content of {self.options.from_!r} {error}", error.reason)
             shown = excerpt(cell) if "\0" in cell or len(cell) > _LONGEST_SHOWN else repr(cell)
             return Unusable(f"{shown} {error}", error.reason)
-        if self.names_are_data and not self.options.confine and self.fetcher.leaves_root(cell):
-            loaded.remarks.add(Remark.OUTSIDE_ROOT)
-        return loaded
 
     def _load(self, content: bytes, first: FirstFile | None) -> _Loaded:
         decoded = decode(content, self.options, self.fetcher.limit)
         value = decoded.value
         if first and self.options.as_ == "npy":
-            value = arrays.in_form(value, first.form, first.describe())
+            value = arrays.in_form(value, first.form, first.describe(), may_round=self._is_stored_as_float32)
         elif first and decoded.form != first.form:
             raise Unusable(
                 f"is at {decoded.form} Hz, but {first.describe()} is at {first.form} Hz; set `sample_rate` to resample",
@@ -163,7 +158,7 @@ class Load(Step):
             row = text_array(np.array([0, len(value)]), np.frombuffer(value, np.uint8), BINARY)
         else:
             row = arrays.as_row(value)
-        return _Loaded(row, decoded.size, decoded.remarks)
+        return _Loaded(row, decoded.size)
 
     def _finish(self, batch: Batch, outcomes: list[_Outcome], context: Context) -> Batch:
         loaded = [outcome if isinstance(outcome, _Loaded) else None for outcome in outcomes]
@@ -180,9 +175,6 @@ class Load(Step):
             if name is not None:
                 sides = pa.array([each.size[axis] if each and each.size else None for each in loaded], pa.int64())
                 columns[name], _ = _nested_like(cells, sides, [])
-        for remark, count in Counter(remark for each in loaded if each for remark in each.remarks).items():
-            subject, advice = remark.value
-            context.counter.counts.tallies[f"{self.stage.name}: {subject}: ", f"; {advice}"] += count
         sound = context.counter.screen(self.stage, batch, faults)
         return batch.with_columns(columns).select(self.keep).filter(sound)
 
@@ -193,6 +185,11 @@ def _nested_like(names: pa.Array, values: pa.Array, faults: list[Fault]) -> tupl
     offsets, items = items_of(names)
     values, faults = _nested_like(items, values, faults)
     return list_array(offsets, values, valid_of(names)), [fault.of_lists(offsets) for fault in faults]
+
+
+def _patterns(source: Source) -> list[str]:
+    paths = source.path.values() if isinstance(source.path, dict) else [source.path]
+    return [pattern for path in paths for pattern in listed(path)]
 
 
 def _loads_the_source(options: steps.Load, spec: Spec) -> bool:

@@ -17,12 +17,13 @@ from recordmill.pipeline import build
 from recordmill.pipeline.rejects import first_rejects
 from recordmill.pipeline.specs import resolve_spec
 from recordmill.schemas.errors import InputError, SpecError
+from recordmill.schemas.load import Load
 from recordmill.transforms.accounting.counter import RowCounter
 from recordmill.transforms.kernels.arrays import canonical
 from recordmill.transforms.media.arrays import as_row, in_form, read_array
 from recordmill.transforms.media.audio import to_samples
 from recordmill.transforms.media.fetching import Fetcher
-from recordmill.transforms.media.images import to_jpeg
+from recordmill.transforms.media.images import to_image
 from recordmill.transforms.media.unusable import Unusable
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.steps.registry import make_steps
@@ -39,6 +40,11 @@ TONE = 0.5 * np.sin(np.arange(16000) * 2 * np.pi * 440 / 16000)
 def saved(image, kind, **options):
     image.save(output := io.BytesIO(), kind, **options)
     return output.getvalue()
+
+
+def to_jpeg(content, resize, limit):
+    options = {"from": "a", "to": "b", "as": "image", "encode": "jpeg", "exif": "apply", "white": "full"}
+    return to_image(content, Load.model_validate({**options, "resize": resize}), limit)
 
 
 def pixels(jpeg):
@@ -220,10 +226,25 @@ def test_unusable_arrays(content, message):
 
 def test_arrays_take_the_first_files_type_only_if_they_fit():
     assert in_form(np.array([1.0, 2.0]), (1, "uint8"), "a").dtype == np.uint8
-    assert in_form(np.array([0.1, np.nan]), (1, "float32"), "a")[0] == np.float32(0.1)
+    assert in_form(np.array([0.1, np.nan]), (1, "float32"), "a", may_round=True)[0] == np.float32(0.1)
+    for array, kind in [([0.1], "float32"), ([2**53 + 1], "float64"), ([-1], "uint64")]:
+        with pytest.raises(Unusable):
+            in_form(np.array(array), (1, kind), "a")
     for array, kind in [([0.5], "int64"), ([300], "uint8"), ([1e300], "float32"), (["1"], "int64"), ([[1]], "int64")]:
         with pytest.raises(Unusable):
             in_form(np.array(array), (1, kind), "a")
+
+
+def test_a_later_array_is_rounded_only_for_a_float32_feature(mill):
+    np.save(mill.folder / "a.npy", np.float32(0.5))
+    np.save(mill.folder / "b.npy", np.float64(0.123456789012))
+    spec = {
+        "source": {"format": "files", "path": "*.npy"},
+        "steps": [{"load": {"from": "path", "to": "x", "as": "npy"}}],
+        "checks": {"max_rejected": 1},
+    }
+    assert mill.build({**spec, "features": {"x": "float32"}}).column("x") == [[0.5], [np.float32(0.123456789012)]]
+    assert "do not fit float32" in mill.build({**spec, "features": {"x": {"raw": "float64"}}}).rejects[0]["message"]
 
 
 def test_a_name_is_only_a_name(mill):

@@ -1,4 +1,4 @@
-"""What `load` does with bytes in a column, sizes, orientation, samples out of range and names outside its root."""
+"""What `load` does with bytes in a column, sizes, sound out of range and names outside its root."""
 
 import gzip
 import io
@@ -10,13 +10,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import soundfile
-from PIL import Image, ImageOps
+from PIL import Image
 
 from recordmill.schemas.errors import SpecError
 from recordmill.transforms.media.audio import to_samples
 from recordmill.transforms.media.fetching import Fetcher
-from recordmill.transforms.media.images import to_jpeg
-from recordmill.transforms.media.remarks import Remark
 from recordmill.transforms.media.unusable import Unusable
 from recordmill.transforms.storage import storage, stores
 from support import emulators
@@ -25,7 +23,6 @@ from support.direct import convert
 gcs, s3 = emulators.gcs, emulators.s3
 
 LIMIT = 1 << 28
-BLOCKS = np.kron(np.array([[0, 50, 100], [150, 200, 250]], np.uint8), np.ones((8, 8), np.uint8))
 SIZES = {"height": "h", "width": "w"}
 
 
@@ -103,6 +100,8 @@ def test_sizes_are_those_of_the_stored_image(mill, resize, sizes):
         ({"resize": {"short": 1}}, "shorter"),
         ({"resize": 224}, "write [height, width], {shorter: N}"),
         ({"resize": [0, 5]}, "greater than 0"),
+        ({"white": 0}, "write the value that is white"),
+        ({"as": "bytes", "encode": "png"}, "`encode` goes with `as: image`"),
         ({"height": "value"}, "needs a column of its own"),
         ({"content": True, "root": "."}, "`root` is about file names"),
         ({"content": True}, "`content` needs bytes"),
@@ -120,52 +119,6 @@ def test_a_thin_image_cannot_be_scaled_past_the_limit(mill):
     assert "would have 45000000 x 5000 pixels" in outcome.rejects[0]["message"]
 
 
-@pytest.mark.parametrize(("kind", "mode"), [("JPEG", "RGB"), ("JPEG", "L"), ("PNG", "RGB"), ("TIFF", "RGB")])
-@pytest.mark.parametrize("orientation", range(1, 9))
-def test_an_ignored_orientation_turns_the_image_in_no_decoder(kind, mode, orientation):
-    content, remarks = saved(Image.fromarray(BLOCKS).convert(mode), kind, orientation), set()
-    jpeg = to_jpeg(content, None, LIMIT, remarks, turn=False)
-    assert np.abs(np.asarray(ImageOps.exif_transpose(opened(jpeg)), int) - BLOCKS[..., None]).max() <= 3
-    assert remarks == set()
-    if (kind, mode) == ("JPEG", "RGB"):
-        assert jpeg.partition(b"\xff\xda")[2] == content.partition(b"\xff\xda")[2]
-
-
-def test_turned_images_are_counted_whatever_the_batches(mill, tiny_pieces):
-    cells = [saved(Image.new("RGB", (8, 4)), orientation=orientation) for orientation in (6, 1, 6, 3, None)]
-    [warning] = load(mill, cells, content=True, **{"as": "image"}).warnings
-    assert warning.startswith("steps[0] load: images that were turned as their EXIF orientation says: 3; ")
-    assert load(mill, cells, content=True, exif="ignore", **{"as": "image"}).warnings == []
-
-
-@pytest.mark.parametrize(
-    ("samples", "message"),
-    [
-        (np.float32([[0, 128, 255]]), "from 0 to 255, but black is 0 and white is 1"),
-        (np.float32([[-0.5, 0.5]]), "from -0.5 to 0.5"),
-        (np.float32([[np.nan, 0.5]]), "not numbers"),
-        (np.int32([[-1000, 3000]]), "from -1000 to 3000"),
-        (np.int32([[0, 70000]]), "white is 65535"),
-        (np.uint16([[0, 1, 20]]), "only up to 20 of 65535"),
-    ],
-)
-def test_grey_that_would_be_clipped_or_black_is_refused(samples, message):
-    with pytest.raises(Unusable, match=re.escape(message)):
-        to_jpeg(saved(Image.fromarray(samples), "TIFF"), None, LIMIT)
-
-
-def test_deep_samples_are_scaled_with_a_remark():
-    import tensorflow as tf
-
-    deep = BLOCKS.astype(np.uint16) * 257
-    grey, colour = saved(Image.fromarray(deep), "TIFF"), tf.io.encode_png(np.stack([deep] * 3, -1)).numpy()
-    zero_is_white = grey.replace(struct.pack("<HHIH", 262, 3, 1, 1), struct.pack("<HHIH", 262, 3, 1, 0))
-    for content, expected in [(grey, BLOCKS), (colour, BLOCKS), (zero_is_white, 255 - BLOCKS)]:
-        jpeg = to_jpeg(content, None, LIMIT, remarks := set())
-        assert np.abs(np.asarray(opened(jpeg), int) - expected[..., None]).max() <= 3
-        assert remarks == {Remark.REDUCED}
-
-
 def test_float_sound_is_exact_or_refused():
     assert to_samples(sound([1, -1, 0.25], subtype="FLOAT"), None, LIMIT)[0].tolist() == [1, -1, 0.25]
     for samples in ([0.0, 4096, -16384], [[2.0, -2.0]]):
@@ -173,11 +126,8 @@ def test_float_sound_is_exact_or_refused():
             to_samples(sound(samples, subtype="FLOAT"), None, LIMIT)
 
 
-def test_overshoot_from_resampling_is_clipped_with_a_remark():
-    square = sound(np.repeat([0.99, -0.99] * 20, 20))
-    assert (to_samples(square, 16000, LIMIT, remarks := set())[0].max(), remarks) == (1, {Remark.CLIPPED})
-    to_samples(square, None, LIMIT, remarks := set())
-    assert remarks == set()
+def test_overshoot_from_resampling_is_clipped():
+    assert to_samples(sound(np.repeat([0.99, -0.99] * 20, 20)), 16000, LIMIT)[0].max() == 1
 
 
 @pytest.mark.parametrize("subtype", ["PCM_16", "PCM_U8"])
@@ -191,31 +141,46 @@ def test_a_wav_whose_header_states_too_little_is_whole_or_refused(subtype):
         assert len(to_samples(whole + tail, None, LIMIT)[0]) == 801
 
 
-def test_names_outside_the_root_are_counted_or_rejected(mill):
+def test_names_outside_the_root_are_rejected(mill):
     for name in ("media/a", "media/deep/b", "media2/c", "outside"):
         mill.write(name, name)
     (mill.folder / "media/link").symlink_to("../outside")
     inside = ["a", "deep/../a", "../media/deep/b", str(mill.folder / "media/a")]
-    outside = ["../outside", "../media2/c", f"file://{mill.folder}/outside", "../outside"]
-    outcome = load(mill, [*inside, *outside, "link"], root="media")
-    assert len(outcome.records) == 9
-    assert [warning.partition(";")[0] for warning in outcome.warnings] == [
-        "steps[0] load: files that were read from outside the step's `root`: 4"
-    ]
-    confined = load(mill, [*inside, *outside, "link"], root="media", confine=True)
-    assert (confined.values("value"), confined.warnings) == (["media/a", "media/a", "media/deep/b", "media/a"], [])
-    assert ["`confine` forbids" in reject["message"] for reject in confined.rejects] == [True] * 5
+    outside = ["../outside", "../media2/c", f"file://{mill.folder}/outside", "../outside", "link"]
+    confined = load(mill, [*inside, *outside], root="media")
+    assert confined.values("value") == ["media/a", "media/a", "media/deep/b", "media/a"]
+    assert ["add `confine: false`" in reject["message"] for reject in confined.rejects] == [True] * 5
+    free = load(mill, [*inside, *outside], root="media", confine=False)
+    assert (len(free.records), free.warnings) == (9, [])
 
 
-def test_files_that_the_spec_itself_names_are_not_outside(mill, tmp_path_factory):
-    (elsewhere := tmp_path_factory.mktemp("elsewhere")).joinpath("a").write_text("a")
+@pytest.mark.parametrize("is_named", [False, True])
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("path", [b"a", b"target"]),
+        ("path || ''", [b"a", b"target"]),
+        ("replace(path, '.bin', '.txt')", []),
+        ("replace(path, '/in/', '/in/folder/../')", [b"a", b"target"]),
+        ("replace(path, '/in/', '/in/../')", []),
+    ],
+)
+def test_what_a_files_source_finds_is_allowed_wherever_it_lies(mill, tmp_path_factory, is_named, name, values):
+    elsewhere = tmp_path_factory.mktemp("elsewhere")
+    for folder in ("in", "other"):
+        (elsewhere / folder).mkdir()
+    for path, content in {"in/a.bin": "a", "in/a.txt": "no", "a.bin": "no", "target": "target"}.items():
+        (elsewhere / path).write_text(content)
+    (elsewhere / "in/link.bin").symlink_to("../target")
+    (elsewhere / "in/folder").symlink_to("../other")
+    source = {"format": "files", "path": f"{elsewhere}/in/*.bin"}
     spec = {
-        "source": {"format": "files", "path": f"{elsewhere}/*"},
-        "steps": [{"load": {"from": "path", "to": "value"}}],
+        **({"sources": {"one": source}} if is_named else {"source": source}),
+        "steps": [{"derive": {"file": name}}, {"load": {"from": "file", "to": "value"}}],
         "features": {"value": "bytes"},
+        "checks": {"max_rejected": 2, "min_records": 0},
     }
-    assert convert(mill, spec).warnings == []
-    assert len(convert(mill, {**spec, "steps": [{"derive": {"path": "path || ''"}}, *spec["steps"]]}).warnings) == 1
+    assert mill.build(spec).column("value") == [[value] for value in values]
 
 
 def test_a_git_lfs_pointer_is_not_taken_for_its_file(mill):
@@ -228,7 +193,7 @@ def test_a_file_on_a_store_takes_one_request(request, monkeypatch, store, method
     root = request.getfixturevalue(store)
     for name, content in {"in/a": b"one", "in/empty": b"", "in/large": b"x" * 11, "other": b"two"}.items():
         storage.write_bytes(f"{root}/{name}", content)
-    fetcher, requests, client = Fetcher(f"{root}/in", 10, confine=True), [], stores.filesystem(root)
+    fetcher, requests, client = Fetcher(f"{root}/in", 10), [], stores.filesystem(root)
     send = getattr(client, method)
     with monkeypatch.context() as patch:
         patch.setattr(stores, "filesystem", lambda _: client)

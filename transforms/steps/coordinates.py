@@ -1,0 +1,53 @@
+"""Whether a spec's records could hold coordinates in an image, which turning the image would make wrong."""
+
+from collections.abc import Iterable
+
+from recordmill.schemas.spec import Spec
+from recordmill.schemas.steps import StepSpec
+from recordmill.transforms.steps.sql.syntax import analyse
+
+_NUMBERS_IN_A_BOX = 4
+
+
+def could_hold_coordinates(spec: Spec) -> bool:
+    """Return whether the features have a list of numbers, or four or more numbers, that come from the data."""
+    own_steps = [step for source in (spec.sources or {}).values() for step in source.steps]
+    made = _made_columns([*own_steps, *spec.steps])
+    are_lists = [
+        bool(feature.shape) or name not in spec.features
+        for name, feature in spec.all_features.items()
+        if feature.value_type not in ("string", "bytes")
+        and not feature.vocabulary
+        and spec.column_of(name).casefold() not in made
+    ]
+    return any(are_lists) or len(are_lists) >= _NUMBERS_IN_A_BOX
+
+
+def _made_columns(steps: Iterable[StepSpec]) -> set[str]:
+    """Return the columns that hold ids, sounds or images' sizes, or are derived from nothing else."""
+    made: set[str] = set()
+    for step in steps:
+        made.update(name.casefold() for name in _made_by(step) if name)
+        for name, sql in (step.derive or {}).items():
+            syntax = analyse(sql.strip())
+            if all(ref.casefold() in made for ref in ([sql.strip()] if syntax.problem else syntax.refs)):
+                made.add(name.casefold())
+            else:
+                made.discard(name.casefold())
+    return made
+
+
+def _made_by(step: StepSpec) -> Iterable[str | None]:
+    if step.tokenize:
+        return step.tokenize.outputs
+    if step.lookup:
+        return [step.lookup.to]
+    if step.hash:
+        return [step.hash.target]
+    if step.mask:
+        return step.mask.new_columns
+    if step.pack:
+        return step.pack.segment_ids, step.pack.positions
+    if step.load:
+        return step.load.height, step.load.width, step.load.to if step.load.as_ in ("audio", "image") else None
+    return ()
