@@ -1,4 +1,4 @@
-"""These are the options of the `near_dedupe` and `decontaminate` steps."""
+"""The options of the `near_dedupe` and `decontaminate` steps."""
 
 from typing import Self
 
@@ -27,7 +27,7 @@ class Decontaminate(Model):
     column: str | None = None
     """The other source's column. By default it has the name in `from`."""
     ngram: int = Field(13, ge=1, le=100)
-    """The words in a run. An item with fewer, but at least 8, is matched whole."""
+    """The words in a run. A shorter item is matched whole, and one of under 4 words must equal the text."""
     splits: Columns = Field(default_factory=lambda: ["train"], min_length=1)
 
     @model_validator(mode="after")

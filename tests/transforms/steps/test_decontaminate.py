@@ -19,9 +19,14 @@ def spec_of(mill, texts, items, **options):
 
 
 def clean_rows(texts, items, ngram):
-    runs = {run for item in items for run in grams_of(item, ngram) if len(run) >= min(ngram, 8)}
-    lengths = {len(run) for run in runs}
-    return [at for at, text in enumerate(texts) if not any(grams_of(text, length) & runs for length in lengths)]
+    runs = {run for item in items for run in grams_of(item, ngram) if len(run) >= min(ngram, 4)}
+    lengths, wholes = {len(run) for run in runs}, {tuple(words_of(item, symbols=True)) for item in items} - {()}
+    return [
+        at
+        for at, text in enumerate(texts)
+        if tuple(words_of(text, symbols=True)) not in wholes
+        and not any(grams_of(text, length) & runs for length in lengths)
+    ]
 
 
 @pytest.mark.parametrize("ngram", [13, 8, 3, 20])
@@ -44,6 +49,24 @@ def test_chinese_characters_are_words(mill):
     item = "".join(map(chr, range(0x4E00, 0x4E14)))
     texts = [f"x{item[2:8]}\uff0c{item[8:15]}y", f"x{item[2:14]}y", None]
     assert convert(mill, spec_of(mill, texts, [item])).values("id") == [1, 2]
+
+
+def test_short_items_are_matched_whole_and_the_shortest_only_by_equal_texts(mill):
+    items = ["Who wrote the novel Moby Dick?", "Name the largest planet", "Capital of Peru?", "12 + 4", "Yes", ""]
+    dirty = ["Quiz: who wrote the novel 'Moby Dick'? Melville.", "1. Name the largest planet.", "capital of PERU"]
+    dirty += ["12+4", "yes!"]
+    clean = ["Who wrote the novel Emma?", "Name the largest", "The capital of Peru is Lima", "12 - 4", "Yes sir", ""]
+    built = mill.build(spec_of(mill, dirty + clean, items))
+    assert built.column("id") == [[number] for number in range(5, 11)]
+    assert [row["match"]["line"] for row in dropped_of(built)] == [1, 2, 3, 4, 5]
+    assert built.manifest["warnings"] == []
+
+
+@pytest.mark.parametrize("first", [0xE01, 0xE99, 0x1780, 0x1000], ids=["thai", "lao", "khmer", "burmese"])
+def test_an_item_is_found_in_a_script_without_spaces(mill, first):
+    draw = random.Random(first)
+    item, before, after = ("".join(chr(first + draw.randrange(7)) for _ in range(30)) for _ in range(3))
+    assert mill.build(spec_of(mill, [before + item + after, before + after], [item])).column("id") == [[1]]
 
 
 def test_real_questions_are_found_in_a_corpus(mill, data):
@@ -79,7 +102,7 @@ def test_it_works_on_train_and_names_each_match(mill, request):
         for n in range(0, 90, 3)
         for match in [{"file": "items.csv", "line": n % 40 + 2}]
     ]
-    assert "1 of the 42 rows of its source have fewer than 8 words" in cut.manifest["warnings"][0]
+    assert cut.manifest["warnings"] == []
     sections = [(each.folder / "report.html").read_text().partition('id="dropped"')[2] for each in (whole, cut)]
     assert sections[0] == sections[1]
     assert [sections[0].count(items[n][:150]) for n in (0, 3, 6, 9, 12, 15)] == [2, 2, 2, 2, 2, 0]
@@ -118,7 +141,7 @@ def test_mistakes_are_refused(mill, monkeypatch):
         convert(mill, spec_of(mill, texts, texts, column="id"))
     with pytest.raises(SpecError, match=r"decontaminate\.splits: .*'test'"):
         convert(mill, spec_of(mill, texts, texts, splits="test"))
-    for items in ([None], ["too short"]):
+    for items in ([None], ["", "?"]):
         with pytest.raises(InputError, match="so nothing could match"):
             mill.build(spec_of(mill, texts, items))
     monkeypatch.setattr(decontaminate, "MOST_RUNS", 7)

@@ -1,4 +1,4 @@
-"""This is the `decontaminate` step. Every worker holds the other source's items, so no row changes workers."""
+"""The `decontaminate` step. Every worker holds the other source's items, so no row changes workers."""
 
 import bisect
 from collections.abc import Container, Iterable, Iterator
@@ -19,11 +19,10 @@ from recordmill.transforms.read.columns import ColumnUse
 from recordmill.transforms.read.reader import ReadPlan
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.steps.corpus.excerpts import excerpt_of
-from recordmill.transforms.steps.corpus.gram_index import LEAST_WORDS, GramIndex, runs_of_items
+from recordmill.transforms.steps.corpus.gram_index import GramIndex, runs_of_items
 from recordmill.transforms.steps.corpus.placement import check_before_packing
 from recordmill.transforms.steps.lineage import KnownColumns
 from recordmill.transforms.steps.step import Branch, Context, RowEffect, SecondSource, Step
-from recordmill.transforms.text.word_hashes import word_hashes
 
 MOST_RUNS = 20_000_000
 
@@ -71,7 +70,7 @@ class Decontaminate(Step):
     def send_branch(self, batch: Batch) -> tuple[str, pa.Table]:
         with located(*self._theirs.at):
             texts = batch.column(self._theirs.text)
-            runs, openings = runs_of_items(*word_hashes(texts), self.options.ngram)
+            runs, openings = runs_of_items(texts, self.options.ngram)
         return "items", pa.table({KEY: number_array(batch.position), "runs": runs, "openings": openings, "text": texts})
 
     def gather(self, tables: Iterable[pa.Table]) -> _Items:
@@ -87,10 +86,10 @@ class Decontaminate(Step):
 
     def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
         items: _Items = context.state[self.stage]
-        runs, words = items.index.search(*word_hashes(batch.column(self.options.from_)))
+        runs, words = items.index.search(batch.column(self.options.from_))
         is_dropped = (runs >= 0) & np.isin(batch.split, self._splits)
         if len(batch) and context.makes_records:
-            self._check_items(items, context)
+            self._check_items(items)
             rows = np.flatnonzero(is_dropped)
             matches = np.searchsorted(items.offsets, runs[rows], side="right") - 1
             dropped.note_rows(context.counter, self.stage, batch.position[rows], items.positions[matches])
@@ -99,17 +98,11 @@ class Decontaminate(Step):
                 self._show(batch, row, int(words[row]), item, int(runs[row] - items.offsets[item]), context)
         yield context.counter.sift(self.stage, batch, ~is_dropped)
 
-    def _check_items(self, items: _Items, context: Context) -> None:
-        least, count = min(self.options.ngram, LEAST_WORDS), len(items.positions)
+    def _check_items(self, items: _Items) -> None:
         if not items.offsets[-1]:
             raise InputError(
-                f"{self.stage.name}: none of the {count:,} rows of its source has {least} words or more in "
-                f"{self._theirs.text!r}, so nothing could match; check `column`, or lower `ngram`"
-            )
-        if short := np.count_nonzero(np.diff(items.offsets) == 0):
-            context.counter.counts.warnings.add(
-                f"{self.stage.name}: {short:,} of the {count:,} rows of its source have fewer than {least} words in "
-                f"{self._theirs.text!r}, and match nothing"
+                f"{self.stage.name}: none of the {len(items.positions):,} rows of its source has a word in "
+                f"{self._theirs.text!r}, so nothing could match; check `column`"
             )
 
     def _show(self, batch: Batch, row: int, word: int, item: int, item_word: int, context: Context) -> None:

@@ -1,33 +1,48 @@
 """The runs of words of a benchmark's items are indexed here, and looked for in other texts.
 
-Runs have a few lengths, since a short item is one run. Every run's opening, of the least length, sets a bit in a
-filter, so that most places in a text cost one hash and one test.
+Runs have a few lengths, since a short item is one run. Every run, and its opening of the least length, sets
+a bit in a filter, so that most places in a text cost one hash and one test.
 """
 
 import numpy as np
 import pyarrow as pa
 
-from recordmill.transforms.kernels.arrays import Indices, empty, list_array, number_array, offsets_from
+from recordmill.transforms.kernels.arrays import Indices, empty, list_array, number_array, offsets_from, take
 from recordmill.transforms.kernels.hashing import scramble
 from recordmill.transforms.kernels.intrinsics import shift_right, wrapping_multiply
 from recordmill.transforms.kernels.jit import Bytes, Ints, OutInts, inline, kernel
 from recordmill.transforms.kernels.sorting import sort_order
-from recordmill.transforms.text.word_hashes import extended, hash_runs
+from recordmill.transforms.steps.corpus.texts import hash_texts
+from recordmill.transforms.text.word_hashes import extended, hash_runs, word_hashes
 
-LEAST_WORDS = 8
-"""An item with fewer words than an n-gram is matched whole if it has this many."""
-_BITS_PER_RUN = 64
+_LEAST_WORDS = 4
+"""An item with fewer words than an n-gram is matched whole if it has this many. A shorter one must equal the text."""
+_BITS_PER_RUN = 128
 _SPREAD = 0x2545F4914F6CDD1D
 
 
-def runs_of_items(offsets: Indices, words: Indices, ngram: int) -> tuple[pa.Array, pa.Array]:
-    """Return two lists for each item that `word_hashes` gave: the hashes of its runs, and of their openings."""
+def runs_of_items(items: pa.Array, ngram: int) -> tuple[pa.Array, pa.Array]:
+    """Return two lists for each item: the hashes of its runs, and of their openings."""
+    offsets, words = word_hashes(items)
     lengths = np.diff(offsets)
-    counts = np.where(lengths >= min(ngram, LEAST_WORDS), np.maximum(lengths - ngram, 0) + 1, 0)
+    short, wholes = _short_texts(items, lengths, ngram)
+    counts = np.where(lengths >= min(ngram, _LEAST_WORDS), np.maximum(lengths - ngram, 0) + 1, 0)
+    counts[short] = 1
     starts = offsets_from(counts)
     runs, openings = empty(starts[-1]), empty(starts[-1])
     _hash_items(offsets, words, starts, ngram, empty(lengths.max(initial=0)), runs, openings)
+    runs[starts[short]] = openings[starts[short]] = wholes
     return list_array(starts, number_array(runs)), list_array(starts, number_array(openings))
+
+
+def _short_texts(texts: pa.Array, lengths: Indices, ngram: int) -> tuple[Indices, Indices]:
+    """Return the rows that are too short for a run but not empty, and a hash of each one's words and symbols."""
+    rows = np.flatnonzero(lengths < min(ngram, _LEAST_WORDS))
+    if not len(rows):
+        return rows, rows
+    offsets, words = word_hashes(take(texts, rows), symbols=True)
+    is_filled = np.diff(offsets) > 0
+    return rows[is_filled], hash_texts(offsets, words)[is_filled]
 
 
 class GramIndex:
@@ -37,14 +52,19 @@ class GramIndex:
         self._runs = runs[self._order]
         bits = min(max(len(runs) * _BITS_PER_RUN, 1 << 10).bit_length(), 30)
         self._shift, self._filter = 64 - bits, np.zeros(1 << bits - 3, np.uint8)
-        slots = (openings * _SPREAD).view(np.uint64) >> np.uint64(self._shift)
-        np.bitwise_or.at(self._filter, slots >> np.uint64(3), (1 << (slots & np.uint64(7))).astype(np.uint8))
+        for hashes in (openings, runs):
+            slots = (hashes * _SPREAD).view(np.uint64) >> np.uint64(self._shift)
+            np.bitwise_or.at(self._filter, slots >> np.uint64(3), (1 << (slots & np.uint64(7))).astype(np.uint8))
 
-    def search(self, offsets: Indices, words: Indices) -> tuple[Indices, Indices]:
+    def search(self, texts: pa.Array) -> tuple[Indices, Indices]:
         """Return for each text the index of the first run that it holds, or -1, and at which of its words."""
+        offsets, words = word_hashes(texts)
         found, places = np.full(len(offsets) - 1, -1), np.zeros(len(offsets) - 1, np.int64)
         scratch = empty(np.diff(offsets).max(initial=0))
         _search(offsets, words, self._ngram, self._runs, self._filter, self._shift, scratch, found, places)
+        short, wholes = _short_texts(texts, np.diff(offsets), self._ngram)
+        first, last = (np.searchsorted(self._runs, wholes, side) for side in ("left", "right"))
+        found[short] = np.where(first < last, first, -1)
         found[found >= 0] = self._order[found[found >= 0]]
         return found, places
 
@@ -55,18 +75,26 @@ def _hash_items(
 ) -> None:
     for item in range(len(offsets) - 1):
         start, end, count = offsets[item], offsets[item + 1], starts[item + 1] - starts[item]
-        if not count:
+        if end - start < min(ngram, _LEAST_WORDS):
             continue
         hash_runs(words, start, end, min(ngram, end - start), scratch)
         for index in range(count):
             runs[starts[item] + index] = scramble(scratch[index])
-        hash_runs(words, start, end, min(ngram, LEAST_WORDS), scratch)
+        hash_runs(words, start, end, min(ngram, _LEAST_WORDS), scratch)
         for index in range(count):
             openings[starts[item] + index] = scratch[index]
 
 
 @inline
-def _find(runs: Ints, run: int) -> int:
+def _may_hold(bits: Bytes, shift: int, run: int) -> int:
+    slot = shift_right(wrapping_multiply(run, _SPREAD), shift)
+    return bits[slot >> 3] >> (slot & 7) & 1
+
+
+@inline
+def _find(runs: Ints, bits: Bytes, shift: int, run: int) -> int:
+    if not _may_hold(bits, shift, run):
+        return -1
     low, high = 0, len(runs)
     while low < high:
         middle = (low + high) // 2
@@ -89,19 +117,18 @@ def _search(
     found: OutInts,
     places: OutInts,
 ) -> None:
-    least = min(ngram, LEAST_WORDS)
+    least = min(ngram, _LEAST_WORDS)
     for row in range(len(found)):
         start, end = offsets[row], offsets[row + 1]
         for index in range(hash_runs(words, start, end, least, scratch)):
             run = scratch[index]
-            slot = shift_right(wrapping_multiply(run, _SPREAD), shift)
-            if not bits[slot >> 3] >> (slot & 7) & 1:
+            if not _may_hold(bits, shift, run):
                 continue
-            match = _find(runs, scramble(run))
+            match = _find(runs, bits, shift, scramble(run))
             for at in range(start + index + least, min(start + index + ngram, end)):
                 if match < 0:
                     run = extended(run, words[at])
-                    match = _find(runs, scramble(run))
+                    match = _find(runs, bits, shift, scramble(run))
             if match >= 0:
                 found[row], places[row] = match, index
                 break

@@ -1,0 +1,31 @@
+"""Whole texts as `near_dedupe` and `decontaminate` compare them."""
+
+import numpy as np
+import pyarrow as pa
+
+from recordmill.transforms.kernels.arrays import Indices, items_of, list_array, number_array, numbers_of, take
+from recordmill.transforms.kernels.hashing import hash_spans
+from recordmill.transforms.kernels.spans import Spans
+from recordmill.transforms.text.word_hashes import word_hashes
+
+_SHORT_WORDS = 20
+"""Texts with fewer words are compared with their symbols."""
+
+
+def compared_words(texts: pa.Array) -> tuple[Indices, Indices]:
+    """Return `word_hashes`, with the symbols of the short texts."""
+    offsets, words = word_hashes(texts)
+    short = np.flatnonzero(np.diff(offsets) < _SHORT_WORDS)
+    if not len(short):
+        return offsets, words
+    rows = np.arange(len(texts))
+    rows[short] = len(texts) + np.arange(len(short))
+    short_offsets, short_words = word_hashes(take(texts, short), symbols=True)
+    both = list_array(np.append(offsets, len(words) + short_offsets[1:]), number_array(np.append(words, short_words)))
+    offsets, items = items_of(take(both, rows))
+    return offsets, numbers_of(items, np.int64)
+
+
+def hash_texts(offsets: Indices, words: Indices) -> Indices:
+    """Return one hash for each text that `word_hashes` gave."""
+    return hash_spans(Spans(words.view(np.uint8), 8 * offsets[:-1], 8 * offsets[1:]))
