@@ -148,6 +148,8 @@ class _Scheduler:
         """Return whether an analysis is being placed, or needs one that is, however indirectly."""
         if name in self._being_placed:
             return True
+        if Artifact(name) in self._ready_before:
+            return False
         seen.add(name)
         route = find_route(self.steps, self.analyses, name, keep_idle_steps=self.keep_idle_steps)
         return any(self._waits(needed, seen) for needed in route.artifacts if needed not in seen)

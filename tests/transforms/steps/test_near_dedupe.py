@@ -10,7 +10,8 @@ from recordmill.loaders import open_dataset
 from recordmill.pipeline.preview import preview
 from recordmill.pipeline.specs import resolve_spec
 from recordmill.schemas import InputError, SpecError
-from recordmill.transforms.steps.corpus import clusters, minhash
+from recordmill.transforms.steps.corpus import clusters, duplicates, minhash
+from recordmill.transforms.steps.corpus import jaccard as exact
 from support.corpora import CHINESE, ENGLISH, dropped_of, jaccard, text_of, texts_source
 from support.direct import convert
 
@@ -35,8 +36,8 @@ def pair_near(draw, words, separator, index):
 
 
 @pytest.mark.parametrize(("words", "separator"), [(ENGLISH, " "), (CHINESE, "")], ids=["english", "chinese"])
-@pytest.mark.parametrize(("index", "least", "most"), [(0.9, 0.99, 1), (0.6, 0, 0.01)])
-def test_the_default_finds_pairs_at_09_and_spares_those_at_06(mill, words, separator, index, least, most):
+@pytest.mark.parametrize(("index", "least", "most"), [(0.9, 0.99, 1), (0.805, 0.92, 1), (0.795, 0, 0)])
+def test_the_default_finds_pairs_above_08_and_none_below(mill, words, separator, index, least, most):
     draw = random.Random(5)
     pairs = [pair_near(draw, words, separator, index) for _ in range(600)]
     pairs = [pair for pair in pairs if 0 <= (jaccard(*pair) - index) * (1 if least else -1) < 0.02]
@@ -44,6 +45,55 @@ def test_the_default_finds_pairs_at_09_and_spares_those_at_06(mill, words, separ
     ids = kept(mill, [text for pair in pairs for text in pair])
     assert ids[0] == 0 and set(range(0, 2 * len(pairs), 2)) <= set(ids)
     assert least <= (2 * len(pairs) - len(ids)) / len(pairs) <= most
+
+
+def test_a_pair_at_just_the_similarity_is_dropped_and_one_gram_less_is_not(mill):
+    draw = random.Random(9)
+    pages = [draw.sample(ENGLISH, 205) for _ in range(200)]
+    for shared, dropped in ((160, range(180, 201)), (159, [0])):
+        texts = [" ".join(words) for page in pages for words in (page[:184], page[180 - shared : 204])]
+        assert jaccard(*texts[:2]) == shared / 200
+        assert len(texts) - len(kept(mill, texts)) in dropped
+
+
+def test_templated_pages_stay_and_the_duplicates_among_them_go(mill, monkeypatch):
+    template = " ".join(f"w{number}" for number in range(144))
+    pages = [template + "".join(f" p{page}x{number}" for number in range(30)) for page in range(3000)]
+    edited = [page.rsplit(" ", 5)[0] + " a b c d e" for page in pages[::30]]
+    assert (jaccard(*pages[:2]), round(jaccard(pages[0], edited[0]), 2)) == (0.7, 0.94)
+    monkeypatch.setattr(duplicates, "_GRAM_BYTES_IN_MEMORY", 1000)
+    monkeypatch.setattr(exact, "_GRAMS_AT_ONCE", 10_000)
+    source = texts_source(mill, "in.jsonl", pages + edited)
+    built = mill.build({"source": source, "steps": [STEP], "features": {"id": "int64"}})
+    assert built.column("id") == [[number] for number in range(3000)]
+    assert [row["match"]["line"] for row in dropped_of(built)] == list(range(1, 3000, 30))
+
+
+def test_every_dropped_row_reaches_the_similarity_with_a_row_of_its_cluster(mill, request, monkeypatch):
+    draw = random.Random(10)
+    page = text_of(draw, 30).split() * 2  # An n-gram that repeats counts once.
+    texts = [" ".join(draw.choice(ENGLISH) if draw.random() < 0.04 else word for word in page) for _ in range(150)]
+    spec = {"source": texts_source(mill, "in.jsonl", texts), "steps": [STEP], "features": {"id": "int64"}}
+    pairs = [(row["line"] - 1, row["match"]["line"] - 1) for row in dropped_of(mill.build(spec))]
+    assert 30 < len(pairs) < 140
+    for row, match in pairs:
+        cluster = {match, *(other for other, its_match in pairs if its_match == match)} - {row}
+        assert any(jaccard(texts[row], texts[other]) >= 0.8 for other in cluster)
+    request.getfixturevalue("tiny_pieces")
+    monkeypatch.setattr(exact, "_GRAMS_AT_ONCE", 200)
+    assert [(row["line"] - 1, row["match"]["line"] - 1) for row in dropped_of(mill.build(spec, workers=3))] == pairs
+
+
+def test_short_texts_are_compared_with_their_symbols(mill):
+    texts = ["What is 12 + 4?", "What is 12 - 4?", "What is 12 * 4?", "What is 12.4?", "What is 12, 4?", "What is 5!?"]
+    texts += ["What is 5?", "Is x < y when x = -3 and y = 2?", "Is x > y when x = 3 and y = -2?", "x != y", "x = y"]
+    texts += ["Learn C++", "Learn C#", "\N{THUMBS UP SIGN}", "\N{THUMBS DOWN SIGN}", "It's so"]
+    words = text_of(random.Random(1), 20).split()
+    texts += [" + ".join(words), " + ".join(words[1:]), " - ".join(words[1:])]
+    copies = ["what is 12+4", "LEARN C++!", "\N{THUMBS UP SIGN}", "It\u2019s so.", " - ".join(words)]
+    source = texts_source(mill, "in.jsonl", texts + copies)
+    built = mill.build({"source": source, "steps": [STEP], "features": {"id": "int64"}})
+    assert built.column("id") == [[number] for number in range(len(texts))]
 
 
 def test_similarity_and_ngram_move_the_line(mill):

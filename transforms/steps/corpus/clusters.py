@@ -1,6 +1,6 @@
-"""Rows that share a key are compared here, and the links between duplicates are joined into clusters.
+"""Links between rows that share a key, and the clusters that links form.
 
-A row is known by its rank: whether it is a training row, then its place in source order. A cluster keeps its least.
+A row is known by its rank, which is one or several integers. A cluster is known by its least.
 """
 
 from collections.abc import Iterable, Sequence
@@ -17,7 +17,7 @@ from recordmill.transforms.steps.corpus.minhash import differences
 
 MOST_DROPPED = 20_000_000
 """One worker joins the clusters, and every worker holds the rows to drop."""
-_WINDOW = 32
+WINDOW = 32
 """A sketch is compared with this many others of its key on either side, which keeps the time linear."""
 _LINKS_AT_ONCE = 1 << 20
 
@@ -25,16 +25,26 @@ Links = list[Indices]
 """An array of two rows for each part of a rank. A column links the row of its first rank with that of its second."""
 
 
+def sharing_keys(keys: Indices) -> Indices:
+    """Return the rows whose key another row has too, in the order of the keys and then of the rows."""
+    order = sort_order(keys)
+    repeats = keys[order[1:]] == keys[order[:-1]]
+    return order[np.flatnonzero(np.append(repeats, False) | np.append(False, repeats))] if len(keys) else order
+
+
+def likeness(keys: Indices, sketches: Indices, rows: Indices) -> Indices:
+    """Return a part of each row's sketch, which its key chooses. Sorting by it brings the most similar together."""
+    return sketches[rows, keys[rows] % sketches.shape[1]]
+
+
 def find_links(keys: Indices, sketches: Indices, most_differences: int) -> Indices:
-    """Return pairs of rows, as the columns of an array, that connect all the duplicates found under each key.
+    """Return pairs of rows, as the columns of an array, that connect all the similar sketches found under each key.
 
     Which rows they connect follows from each key's set of sketches, whatever their order and however often each occurs.
     """
-    order = sort_order(keys)
-    repeats = keys[order[1:]] == keys[order[:-1]]
-    rows = order[np.flatnonzero(np.append(repeats, False) | np.append(False, repeats))] if len(keys) else order
+    rows = sharing_keys(keys)
     names = combine(0, *sketches[rows].T)
-    order = sort_order(keys[rows], names)
+    order = sort_order(keys[rows], likeness(keys, sketches, rows), names)
     rows, names = rows[order], names[order]
     firsts, seconds, scratch = empty(len(rows)), empty(len(rows)), (np.arange(len(rows)), empty(len(rows)))
     count = _link(keys[rows], names, sketches[rows].reshape(-1), most_differences, *scratch, firsts, seconds)
@@ -79,6 +89,7 @@ def _to_least(held: Sequence[Links], step: str) -> Links:
     distinct = order[is_new]
     parents = np.arange(len(distinct))
     _unite(numbers[: len(order) // 2], numbers[len(order) // 2 :], parents)
+    flatten(parents)
     dropped = np.flatnonzero(parents != np.arange(len(parents)))
     if len(dropped) > MOST_DROPPED:
         raise too_many(step)
@@ -87,7 +98,7 @@ def _to_least(held: Sequence[Links], step: str) -> Links:
 
 
 @inline
-def _root(parents: OutInts, node: int) -> int:
+def root(parents: OutInts, node: int) -> int:
     while parents[node] != node:
         parents[node] = parents[parents[node]]
         node = parents[node]
@@ -96,10 +107,15 @@ def _root(parents: OutInts, node: int) -> int:
 
 @kernel
 def _unite(firsts: Ints, seconds: Ints, parents: OutInts) -> None:
-    """Give each node the least one that it is connected with as its parent."""
+    """Join the trees of each pair of nodes, under the lesser root."""
     for index in range(len(firsts)):
-        first, second = _root(parents, firsts[index]), _root(parents, seconds[index])
+        first, second = root(parents, firsts[index]), root(parents, seconds[index])
         parents[max(first, second)] = min(first, second)
+
+
+@kernel
+def flatten(parents: OutInts) -> None:
+    """Give each node its root as its parent. No parent may be greater than its node."""
     for node in range(len(parents)):
         parents[node] = parents[parents[node]]
 
@@ -124,9 +140,9 @@ def _link(
             firsts[links], seconds[links] = row, distinct[known - 1]
             links += 1
             continue
-        for index in range(max(known - _WINDOW, 0), known):
+        for index in range(max(known - WINDOW, 0), known):
             other = distinct[index]
-            ours, theirs = _root(parents, row), _root(parents, other)
+            ours, theirs = root(parents, row), root(parents, other)
             if ours != theirs and differences(sketches, row, other) <= most_differences:
                 parents[max(ours, theirs)] = min(ours, theirs)
                 firsts[links], seconds[links] = row, other

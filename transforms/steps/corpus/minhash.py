@@ -2,7 +2,7 @@
 
 Two signatures agree in a place with the probability of the texts' Jaccard index. A signature leaves its worker as keys
 and a sketch. Each key is the hash of a band of places, so texts that share a key are worth comparing. The sketch has
-four bits of each place, which estimate the index nearly as well as all 32.
+four bits of each place, which estimate the index well enough to rule out most unlike pairs.
 """
 
 import functools
@@ -25,6 +25,8 @@ SKETCH_WORDS = _PLACES // 16
 """A sketch is so many integers."""
 _LEAST_CHANCE = 0.9
 """Two texts of just the given similarity share a key with at least this probability."""
+_DEVIATIONS = 2.5
+"""Two texts of just the given similarity have sketches that are too unlike in less than 1% of cases."""
 _MIX = 0x2545F4914F6CDD1D
 
 _Halves = Annotated[NDArray[np.uint32], numba.types.Array(numba.uint32, 1, "C")]
@@ -46,8 +48,9 @@ def band_width(similarity: float) -> int:
 
 
 def most_differences(similarity: float) -> int:
-    """Return in how many places the sketches of duplicates may differ. Unequal values agree in 1 place of 16."""
-    return math.floor(_PLACES * (1 - similarity) * 15 / 16 + 1e-9)
+    """Return in how many places the sketches of texts worth comparing may differ. Unequal values agree in 1 of 16."""
+    chance = (1 - similarity) * 15 / 16
+    return math.ceil(_PLACES * chance + _DEVIATIONS * math.sqrt(_PLACES * chance * (1 - chance)))
 
 
 def signatures(offsets: Indices, words: Indices, ngram: int, width: int) -> Signatures:

@@ -1,0 +1,112 @@
+"""The second analysis of `near_dedupe`: each group of candidates meets on one worker, which compares them exactly."""
+
+import json
+import tempfile
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from recordmill.schemas import corpus_steps
+from recordmill.schemas.errors import Location
+from recordmill.schemas.spec import Spec
+from recordmill.transforms.accounting import dropped
+from recordmill.transforms.exchange.runs import KEY, concat, integers_of, keys_of
+from recordmill.transforms.kernels.arrays import (
+    canonical,
+    items_of,
+    list_array,
+    number_array,
+    numbers_of,
+    take,
+)
+from recordmill.transforms.kernels.hashing import combine
+from recordmill.transforms.kernels.sorting import sort_order
+from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.steps.analysis import Observation, TableAnalysis
+from recordmill.transforms.steps.corpus import clusters, jaccard
+from recordmill.transforms.steps.corpus.candidates import row_ids
+from recordmill.transforms.steps.corpus.texts import compared_words, hash_texts
+
+_NAME, _WORDS = "name", "words"
+_PARTIAL_BYTES, _GRAM_BYTES_IN_MEMORY = 4 << 20, 48 << 20
+
+
+@dataclass
+class _Candidates:
+    """A worker's latest candidates. A row has its group as the key, the hash of its words as its name, and its rank."""
+
+    tables: list[pa.Table] = field(default_factory=list)
+    size: int = 0
+
+    @property
+    def is_large(self) -> bool:
+        return self.size >= _PARTIAL_BYTES
+
+    def table(self) -> pa.Table:
+        return concat(self.tables)
+
+
+class FindDuplicates(TableAnalysis):
+    """The artifact has a row for each one to drop, in the order of their ids, with the position of its match."""
+
+    picks_rows = True
+    activity = "Comparing duplicates"
+
+    def __init__(self, step: str, candidates: str, options: corpus_steps.NearDedupe, at: Location, spec: Spec) -> None:
+        super().__init__(step, f"duplicates-{at[1]}")
+        self._candidates, self._options, self._training = candidates, options, spec.fitting_split
+
+    def select(self, batch: Batch, artifacts: Mapping[str, Any]) -> Batch:
+        """Return the candidates, each with its group."""
+        ids, groups = (integers_of(artifacts[self._candidates], name) for name in ("id", "group"))
+        own = row_ids(batch.position, *batch.fan)
+        found = np.searchsorted(ids, own)
+        is_candidate = found < len(ids)
+        is_candidate[is_candidate] = ids[found[is_candidate]] == own[is_candidate]
+        batch = batch.filter(is_candidate)
+        return batch.with_notes({KEY: number_array(groups[found[is_candidate]])})
+
+    def partial(self, batch: Batch, observation: Observation, earlier: _Candidates | None) -> _Candidates | None:
+        if not len(batch):
+            return earlier
+        offsets, words = compared_words(batch.column(observation.columns[0].text))
+        groups = numbers_of(batch.notes[KEY], np.int64)
+        names = combine(groups, hash_texts(offsets, words))
+        # Of equal texts, only the first takes its words along. The others take the empty list at the end.
+        lists = list_array(np.append(offsets, offsets[-1]), number_array(words))
+        rows, firsts = np.full(len(batch), len(batch)), np.unique(names, return_index=True)[1]
+        rows[firsts] = firsts
+        is_training = (batch.split == (self._training or 0)).astype(np.int8)
+        ranks = {f"rank {at}": number_array(part) for at, part in enumerate((is_training, batch.position, *batch.fan))}
+        table = pa.table({KEY: batch.notes[KEY], _NAME: number_array(names), _WORDS: take(lists, rows), **ranks})
+        found = earlier or _Candidates()
+        found.tables.append(table)
+        found.size += table.nbytes
+        return found
+
+    def reduce(self, tables: Iterable[pa.Table]) -> pa.Table:
+        """Return a link from each row to one row of its cluster."""
+        held = []
+        with tempfile.SpooledTemporaryFile(_GRAM_BYTES_IN_MEMORY, prefix="recordmill-") as file:
+            texts = jaccard.Texts(file, self._options.ngram, self._options.similarity)
+            for table in tables:
+                offsets, words = items_of(canonical(table[_WORDS]))
+                texts.add(keys_of(table), integers_of(table, _NAME), offsets, numbers_of(words, np.int64))
+                # A view would keep the words in memory.
+                held.append([column.to_numpy().copy() for column in table.drop_columns([KEY, _WORDS]).columns])
+            names, *ranks = (np.concatenate(parts) for parts in zip(*held, strict=True))
+            _, firsts, cluster = np.unique(texts.clusters(names), return_index=True, return_inverse=True)
+        pairs = np.stack([np.arange(len(names)), firsts[cluster]])
+        return clusters.links_table([part[pairs[:, pairs[0] != pairs[1]]] for part in ranks])
+
+    def finish(self, parts: Iterable[pa.Table]) -> pa.Table:
+        _, *places = clusters.join_clusters(parts, self.name)
+        ids, kept = (row_ids(*(part[side] for part in places)) for side in (0, 1))
+        in_source_order = sort_order(*(part[0] for part in places))
+        shown = in_source_order[np.sort(np.unique(kept[in_source_order], return_index=True)[1])[: dropped.SHOWN]]
+        order = sort_order(ids)
+        table = pa.table({"id": ids[order], "position": places[0][0][order], "match": places[0][1][order]})
+        return table.replace_schema_metadata({"shown": json.dumps(np.stack([ids[shown], kept[shown]], 1).tolist())})
