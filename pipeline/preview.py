@@ -198,7 +198,7 @@ def _caveats(executor: _SamplingExecutor) -> Iterator[str]:
             yield f"{found.name} ran on its first {found.rows_in:,} rows only"
         elif step.branch and (second := step.branch.read_plan.stage) in executor.cut:
             yield f"{found.name} saw only the first {counts.of(second).rows_in:,} rows of its source"
-        elif found.rows_in and found.unmatched == found.rows_in:
+        elif found.rows_in and found.unmatched == found.rows_in and not found.rows_out:
             yield f"{found.name}: no row has a match; check that both sides spell the key alike"
         elif _compares_rows(step) and executor.cut:
             yield f"{found.name} saw only the sample; in the build, later rows take part too"

@@ -47,7 +47,8 @@ class Join(Model):
         dict[str, str], BeforeValidator(_key_pairs, json_schema_input_type=str | list[str] | dict[str, str])
     ] = Field(min_length=1)
     """A column that both sides have, or a mapping from left name to right name."""
-    how: Literal["inner", "left"] = "inner"
+    how: Literal["inner", "left"] | None = None
+    """`inner` drops a row that has no match, and `left` keeps it. By default it is rejected."""
     prefix: str = ""
     """Put before the names of the added columns."""
 
@@ -86,7 +87,7 @@ class StepSpec(Model):
     group: Group | None = None
     join: Join | None = None
     dedupe: Columns | None = Field(None, min_length=1)
-    """Keep the first row of each key."""
+    """Keep one row of each key, across splits: the first that is held out, or else the first."""
     near_dedupe: NearDedupe | None = None
     decontaminate: Decontaminate | None = None
     load: Load | None = None

@@ -43,7 +43,7 @@ def test_joins_groups_and_splits_give_the_records_of_the_build(mill):
         "source": {"format": "csv", "path": "a.csv", "types": {"time": "int64"}},
         "vocabularies": {"titles": {}},
         "steps": [
-            {"join": {"source": {"format": "csv", "path": "items.csv"}, "key": "item"}},
+            {"join": {"source": {"format": "csv", "path": "items.csv"}, "key": "item", "how": "inner"}},
             {"lookup": {"from": "title", "to": "ids", "vocabulary": "titles"}},
             {"group": {"by": "user", "order_by": "time"}},
         ],

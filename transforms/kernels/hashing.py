@@ -25,6 +25,8 @@ from recordmill.transforms.kernels.jit import Bytes, OutInts, Strided, inline, k
 from recordmill.transforms.kernels.spans import Spans, as_bytes
 
 _A, _B, _C = 0x2D358DCCAA6C78A5, 0x4B33A62ED433D4A3, 0x5851F42D4C957F2D
+EXACT_FLOATS = 2.0**53
+"""From here on a float cannot keep long ids apart."""
 
 
 @inline
@@ -87,7 +89,7 @@ def combine(state: Indices | int, *parts: Indices) -> Indices:
 
 
 def hash_values(array: pa.Array) -> Indices:
-    """Return a hash for each value. Equal numbers of any width have equal hashes, and null has 0."""
+    """Return a hash for each value. It ignores a number's type and a time's unit, and null has 0."""
     hashes = _hash_valid(array)
     valid = valid_of(array)
     return hashes if valid is None else hashes * valid
@@ -122,12 +124,29 @@ def _hash_valid(array: pa.Array) -> Indices:
     if pa.types.is_struct(kind):
         return combine(2, hash_named(dict(zip(kind.names, array.flatten(), strict=True)), len(array)))
     if pa.types.is_floating(kind):
-        numbers = numbers_of(array.cast(pa.float64()), np.float64)
-        whole = (np.abs(numbers) < 2.0**63) & (numbers == np.floor(numbers))
-        bits = np.where(np.isnan(numbers), np.nan, numbers).view(np.int64)
-        return combine(np.where(whole, 0, 1), np.where(whole, np.where(whole, numbers, 0).astype(np.int64), bits))
+        return _hash_floats(numbers_of(array.cast(pa.float64()), np.float64))
+    if pa.types.is_decimal(kind):
+        return _hash_decimals(array)
+    if pa.types.is_duration(kind) or pa.types.is_time(kind):
+        array = array.cast(pa.time64("us") if pa.types.is_time(kind) else pa.duration("us"), safe=False)
     if pa.types.is_timestamp(kind):
         array = array.cast(pa.timestamp("us"), safe=False)
     elif not (pa.types.is_integer(kind) or pa.types.is_boolean(kind)):
         return hash_spans(Spans.of(array.cast(STRING)))
     return combine(0, numbers_of(array.cast(pa.int64(), safe=False), np.int64))
+
+
+def _hash_floats(numbers: np.ndarray) -> Indices:
+    whole = (np.abs(numbers) < 2.0**63) & (numbers == np.floor(numbers))
+    bits = np.where(np.isnan(numbers), np.nan, numbers).view(np.int64)
+    return combine(np.where(whole, 0, 1), np.where(whole, np.where(whole, numbers, 0).astype(np.int64), bits))
+
+
+def _hash_decimals(array: pa.Array) -> Indices:
+    """Hash a decimal as the nearest float or, where floats skip whole numbers, as the low 64 bits of an integer."""
+    numbers = numbers_of(array.cast(STRING).cast(pa.float64()), np.float64)  # A direct cast rounds by the scale.
+    hashes, large = _hash_floats(numbers), np.abs(numbers) >= EXACT_FLOATS
+    if large.any():
+        integers = numbers_of(array.filter(large).cast(pa.decimal256(76, 0), safe=False), "V32")
+        hashes[large] = combine(0, integers.view(np.int64)[::4].copy())
+    return hashes

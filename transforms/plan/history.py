@@ -58,10 +58,10 @@ class History:
                 return index
         return len(self.steps)
 
-    def makers(self, column: Column) -> tuple[list[Step], set[str]]:
+    def makers(self, column: Column, since: int = 0) -> tuple[list[Step], set[str]]:
         """Return the steps that a column's values come from, in order, and the columns that those start from."""
         makers, wanted = [], {column.name}
-        for step in reversed(self.steps[: column.index]):
+        for step in reversed(self.steps[since : column.index]):
             if not wanted.isdisjoint(step.writes):
                 wanted.difference_update(step.writes)
                 wanted.update(name for use in step.reads for name in use.resolve(self._names))

@@ -1,9 +1,9 @@
 """A plan holds all that a build will do. It never changes, and nothing that follows from it needs a file read."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from recordmill.schemas.errors import located
+from recordmill.schemas.errors import SpecError, located
 from recordmill.schemas.manifest import FeatureInfo, Manifest, SplitRule
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.dataset.versions import Destination
@@ -11,17 +11,13 @@ from recordmill.transforms.plan.borrowing import Borrowing, with_lenders_floats
 from recordmill.transforms.plan.checks import rehearse, trace_columns
 from recordmill.transforms.plan.history import History
 from recordmill.transforms.plan.inputs import Inputs
-from recordmill.transforms.plan.leaks import PlanWarning, split_warnings
+from recordmill.transforms.plan.leaks import PlanWarning
 from recordmill.transforms.plan.passes import Artifact, Pass, schedule_passes
 from recordmill.transforms.plan.sources import settle_source, with_branches
+from recordmill.transforms.plan.split_checks import check_key, check_splits_come_first, refusing_fan_outs
 from recordmill.transforms.plan.split_key import SplitKey, choose_split_key
 from recordmill.transforms.plan.split_rule import changed_splits_warning, split_rule
-from recordmill.transforms.plan.split_steps import (
-    check_splits_come_first,
-    late_split_warnings,
-    with_split_names,
-    with_split_steps,
-)
+from recordmill.transforms.plan.split_steps import with_split_names, with_split_steps
 from recordmill.transforms.plan.stored import StoredRecipe
 from recordmill.transforms.plan.union import settle_sources
 from recordmill.transforms.read.reader import ReadPlan
@@ -57,7 +53,7 @@ class Plan:
     @property
     def certain_warnings(self) -> list[str]:
         """Return the warnings that hold whatever the data is."""
-        return [warning.message for warning in self.warnings if warning.if_rows_added_by is None]
+        return [warning.message for warning in self.warnings]
 
     def following(self, destination: Destination) -> "Plan":
         """Return the plan with what it takes over from a dataset's earlier versions, or must say about them."""
@@ -97,10 +93,11 @@ def make_plan(
     history, key = History(steps, source.read_plan.seen), SplitKey()
     if spec.divides_rows:
         key = choose_split_key(spec, history, source, analyses)
+        if len(spec.split_names) > 1:
+            check_key(spec, key, history, analyses)
+            steps = list(refusing_fan_outs(spec, key, steps))
         source, steps = with_split_steps(spec, source, steps, key)
         analyses |= {analysis.name: analysis for step in steps for analysis in step.analyses}
-        if len(spec.split_names) > 1:
-            warnings += split_warnings(spec, key, history, analyses)
 
     if lender:
         # The splits were chosen as if the values were fitted here, so that borrowing them moves no row.
@@ -108,13 +105,11 @@ def make_plan(
         analyses, steps = analyses | borrowing.analyses, list(map(borrowing.without_observations, steps))
         warnings += map(PlanWarning, borrowing.warnings)
     steps = with_split_names(spec, steps, source.read_plan)
-    check_splits_come_first(steps)
-    if len(spec.split_names) > 1:
-        warnings += map(PlanWarning, late_split_warnings(steps))
+    check_splits_come_first(spec, steps, analyses)
     source, steps, features = trace_columns(spec, steps, source)
     rehearse(spec, steps, source.read_plan, analyses)
     schedule = schedule_passes(spec, source, steps, analyses)
-    warnings += _draft_warnings(schedule.passes)
+    _check_provisional_ids(schedule.passes, analyses)
     rule = split_rule(spec, key, history, source)
     return Plan(
         spec, inputs, analyses, schedule.constants, schedule.passes, features, rule, tuple(dict.fromkeys(warnings))
@@ -129,13 +124,16 @@ def _needed_extras(spec: Spec, steps: Sequence[Step], analyses: Mapping[str, Ana
     return extras | {extra: name for name, analysis in analyses.items() for extra in analysis.extras()}
 
 
-def _draft_warnings(passes: Sequence[Pass]) -> Iterator[PlanWarning]:
+def _check_provisional_ids(passes: Sequence[Pass], analyses: Mapping[str, Analysis]) -> None:
+    """Refuse to give a function other ids while tokens are counted than it gets when the records are made."""
     for each in passes:
-        opaque = [step.stage.name for step in each.steps if step.opaque]
-        for artifact in each.uses:
-            if opaque and artifact.draft_until is not None:
-                yield PlanWarning(
-                    f"{artifact.analysis} is used before {opaque[-1]} but cannot be finished without it, so that step "
-                    "gets provisional ids while tokens are counted; the counts are right unless the function's text "
-                    "or choice of rows depends on the ids' values"
+        provisional = {use.analysis for use in each.uses if use.draft_until is not None}
+        used: list[str] = []
+        for step in each.steps:
+            if step.opaque and used:
+                raise SpecError(
+                    f"{used[0]} is used before this step but cannot be counted without it, so the function would "
+                    "get provisional ids; use another vocabulary after this step, or move this step first",
+                    step.at,
                 )
+            used += [name for name in step.artifacts if name in provisional and analyses[name].gives_ids]

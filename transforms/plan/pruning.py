@@ -76,7 +76,8 @@ def idle_steps(steps: Sequence[Step], among: Container[Step] | None = None) -> s
         if step.opaque:
             break
         is_read = any(name.casefold() in live for name in step.writes)
-        is_needed = is_read or step.assigns_splits or step.observes or (among is not None and step not in among)
+        serves_plan = step.assigns_splits or step.reads_whole_row or step.observes
+        is_needed = is_read or serves_plan or (among is not None and step not in among)
         if step.effect is RowEffect.SAME and not is_needed:
             idle.add(step)
         else:

@@ -11,19 +11,18 @@ from recordmill.schemas.errors import Location
 from recordmill.transforms.plan import pruning
 from recordmill.transforms.read.columns import ColumnUse
 from recordmill.transforms.steps.analysis import Analysis, Observation
-from recordmill.transforms.steps.observe import Observe, Remember
+from recordmill.transforms.steps.observe import Observe
 from recordmill.transforms.steps.step import RowEffect, Step
 
 
 class _Side(IntEnum):
     BEFORE = 0
     AT = 1
-    AFTER = 2
 
 
 @dataclass(frozen=True, order=True)
 class Slot:
-    """A slot is a place in a pass: before, at or after one of the spec's steps. Slots sort in the order of running."""
+    """A slot is a place in a pass: before or at one of the spec's steps. Slots sort in the order of running."""
 
     index: int
     side: _Side = _Side.AT
@@ -70,12 +69,12 @@ def find_route(
     }
     if not observed:
         return Route()
-    split = analyses[name].splits if draft_until is None else None
+    splits = analyses[name].splits if draft_until is None else None
     id_steps = {index for index, step in enumerate(steps) if any(analyses[used].gives_ids for used in step.artifacts)}
     to_skip = id_steps if analyses[name].skips_ids else set()
     needs_ids: dict[str, tuple[str, Location]] = {}
     while True:
-        walk = _Walk(steps, observed, split, to_skip)
+        walk = _Walk(steps, observed, splits, to_skip)
         needs_ids = walk.route.needs_ids | needs_ids
         if not walk.missed:
             break
@@ -128,38 +127,28 @@ class _Walk:
         self,
         steps: Sequence[Step],
         observed: Mapping[int, Observation],
-        split: tuple[int, ...] | None,
+        splits: tuple[int, ...] | None,
         to_skip: Collection[int],
     ) -> None:
         self.route, self.missed = Route(), set[int]()
-        self._steps, self._split, self._to_skip = steps, split, to_skip
+        self._steps, self._splits, self._to_skip = steps, splits, to_skip
         self._lacking: dict[str, set[int]] = {}
         """For each column that does not have its true values, the skipped steps that are the cause."""
         self._stand_ins: set[str] = set()
         self._causes_so_far: set[int] = set()
-        assigning = [index for index, step in enumerate(steps) if step.assigns_splits and split is not None]
-        splits_at = assigning[0] if assigning else -1
-        for index, step in enumerate(steps[: max(*observed, splits_at) + 1]):
-            if index in observed:
-                self._observe(index, step, observed[index], splits_at)
-            if index < max(observed) or index <= splits_at:
+        for index, step in enumerate(steps[: max(observed) + 1]):
+            if observation := observed.get(index):
+                self._need_ids(step, observation.columns)
+                self.route.steps[Slot(index, _Side.BEFORE, observation.analysis)] = Observe(step, observation, splits)
+            if index < max(observed):
                 self._take(index, step)
-
-    def _observe(self, index: int, step: Step, observation: Observation, splits_at: int) -> None:
-        self._need_ids(step, observation.columns)
-        observe = Observe(step, observation, self._split, remembered=index < splits_at)
-        if observe.remembered:
-            self.route.steps[Slot(index, _Side.BEFORE, observation.analysis)] = Remember(step, observation)
-            self.route.steps[Slot(splits_at, _Side.AFTER, observe.stage.name)] = observe
-        else:
-            self.route.steps[Slot(index, _Side.BEFORE, observation.analysis)] = observe
 
     def _take(self, index: int, step: Step) -> None:
         causes = self._causes(step.reads)
         itself = {index} if index in self._to_skip else set()
         if step.opaque:
             self.missed |= self._causes_so_far
-        elif step.assigns_splits and self._split is not None:
+        elif step.assigns_splits and self._splits is not None:
             self._need_ids(step, step.reads)
             self.missed |= itself
         elif step.effect is RowEffect.MERGED:

@@ -1,4 +1,4 @@
-"""The split key is chosen here, with the place among the steps at which the rows get their splits."""
+"""Choosing the split key, and the place among the steps at which the rows get their splits."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -18,7 +18,7 @@ from recordmill.transforms.steps.step import Branch, RowEffect, Step
 
 @dataclass(frozen=True)
 class SplitKey:
-    """This says what is hashed, or read as a split's name. Without any columns, it is the source's whole row."""
+    """What is hashed, or read as a split's name. Without any columns, it is the source's text or whole row."""
 
     columns: tuple[Column, ...] = ()
     """The columns that the spec names or, by default, those of a step's key."""
@@ -30,6 +30,8 @@ class SplitKey:
     is_default: bool = True
     stratum: Column | None = None
     """The column of `stratify`, at the place where the rows then get their splits."""
+    follows_dedupe: bool = False
+    """Whether the key only keeps duplicates from crowding the held-out splits. Rows without it are hashed whole."""
 
 
 def default_key_step(steps: Sequence[Step], *, follow_dedupe: bool = True) -> int | None:
@@ -52,7 +54,7 @@ def choose_split_key(spec: Spec, history: History, source: Branch, analyses: Map
     if spec.splits is None or spec.splits.stratify is None:
         return key
     named = Column(spec.splits.stratify, len(history.steps))
-    stratum = chooser.key_of([named])
+    stratum = replace(chooser, is_stratum=True).key_of([named])
     if stratum.columns[0].name != named.name:
         raise SpecError("this column is fitted on one of the splits, so it cannot decide them", ("splits", "stratify"))
     [column], place = stratum.hashed, max(key.place, stratum.place)
@@ -89,13 +91,23 @@ def _choose(chooser: "_Chooser", member_steps: Sequence[Step]) -> SplitKey:
             )
     if index is None:
         return SplitKey()
-    key = chooser.key_of([Column(name, index) for name in steps[index].key], after_opaque_steps=True)
-    # A key that cannot be had without unsettled ids would move rows, or could not be used to count those ids.
-    needed = [analyses[name] for name in artifacts_behind(key, history)]
-    needed += [
-        analyses[part.tokens_of] for part in key.parts if part.tokens_of and analyses[part.tokens_of].splits is not None
-    ]
-    return SplitKey() if any(map(_is_unsettled, needed)) else key
+    columns = [Column(name, index) for name in steps[index].key]
+    texts = tokenized_columns(spec, history, chooser.read_plan)
+    if texts and not all(history.makers(column)[1] <= texts for column in columns):
+        return SplitKey()  # Copies of a text could have different keys.
+    key = chooser.key_of(columns, after_opaque_steps=True)
+    is_late = any(analyses[each.analysis].splits for step in steps[: key.place] for each in step.observations)
+    is_unsettled = any(_is_unsettled(analyses[name]) for name in artifacts_behind(key, history))
+    return SplitKey() if is_late or is_unsettled else replace(key, follows_dedupe=True)
+
+
+def tokenized_columns(spec: Spec, history: History, read_plan: ReadPlan) -> set[str]:
+    """Return the source's columns that go into any tokenized text."""
+    found: set[str] = set()
+    for index, step in enumerate(history.steps):
+        if options := spec.steps[int(step.at[1])].tokenize:
+            found.update(*(history.makers(Column(name, index))[1] for name in options.inputs))
+    return found & read_plan.seen.keys() if read_plan.seen else found
 
 
 def artifacts_behind(key: SplitKey, history: History) -> list[str]:
@@ -119,11 +131,16 @@ class _Chooser:
     history: History
     read_plan: ReadPlan
     analyses: Mapping[str, Analysis]
+    is_stratum: bool = False
 
     def key_of(self, columns: Sequence[Column], *, after_opaque_steps: bool = False) -> SplitKey:
         """Hash the values behind ids, where those are all there at one place. Otherwise hash the columns themselves."""
-        columns = [self._before_fits(column) for column in columns]
-        ready = {column: self._ready(column, after_opaque_steps) for column in columns}
+        if not (self.is_stratum and self.spec.fitting_splits is None):
+            columns = [self._before_fits(column) for column in columns]
+        ready = {column: self._ready(column, after_opaque_steps, before_merges=True) for column in columns}
+        between = self.history.steps[min(ready.values()) : max(ready.values())]
+        if any(step.effect is RowEffect.MERGED for step in between):
+            ready = {column: self._ready(column, after_opaque_steps) for column in columns}
         behind = {column: found for column in columns if (found := self._behind(column, ready[column]))}
         while True:
             place = max(behind[column][1] if column in behind else ready[column] for column in columns)
@@ -133,15 +150,7 @@ class _Chooser:
             for column in too_late:
                 del behind[column]
         hashed = [behind[column][0] if column in behind else Column(column.name, place) for column in columns]
-        for column in hashed:
-            for step in self.history.makers(column)[0]:
-                if step.fitted_column is not None:
-                    raise SpecError(
-                        f"the splits would depend on {column.name!r} as {step.stage.name} leaves it, but that step is "
-                        "fitted on one of them; make the columns that decide them before it",
-                        ("splits",),
-                    )
-        parts = [self._part(each, place, column in behind) for column, each in zip(columns, hashed, strict=True)]
+        parts = [self._part(each, column in behind) for column, each in zip(columns, hashed, strict=True)]
         return SplitKey(tuple(columns), tuple(hashed), tuple(parts), place)
 
     def _before_fits(self, column: Column) -> Column:
@@ -156,20 +165,27 @@ class _Chooser:
                 break
         return earliest
 
-    def _ready(self, column: Column, after_opaque_steps: bool) -> int:
-        """Return how many steps must run before a column has the values that decide the split."""
+    def _ready(self, column: Column, after_opaque_steps: bool, *, before_merges: bool = False) -> int:
+        """Return how many steps must run before a column has the values that decide the split.
+
+        With `before_merges`, an `explode` does not count if it only takes apart a list that a `group` made.
+        """
         name, steps, seen = column.name, self.history.steps[: column.index], self.read_plan.seen
         ready = 0 if name in seen or (not seen and not any(step.opaque for step in steps)) else None
         # A function is taken to leave fresh ids alone, so that the values behind them can be hashed. It is watched.
-        ids_from = self._fresh_ids_step(column)
+        ids_from, merges = self._fresh_ids_step(column), 0
         for count, step in enumerate(steps, 1):
             ids = step.ids_of()
             is_written = name in step.writes and not (ids and ids.column == name)  # A value and its id split alike.
             is_added = ready is None and (step.adds is None or name in step.adds)
             is_trusted = ids_from is not None and count > ids_from
             may_be_written = step.opaque and not is_trusted and (after_opaque_steps or name not in seen)
-            if is_written or is_added or may_be_written or name in step.reshapes:
-                ready = count
+            if is_written or is_added or may_be_written or (name in step.reshapes and not merges):
+                ready, merges = count, 0
+            elif name in step.reshapes:
+                merges -= 1
+            elif before_merges and step.effect is RowEffect.MERGED and name not in step.key and not step.lines_up:
+                merges += 1
         return ready or 0
 
     def _fresh_ids_step(self, column: Column) -> int | None:
@@ -189,11 +205,13 @@ class _Chooser:
         if self.spec.splits and self.spec.splits.column:
             return None
         is_plain = not any(step.exchanges or step.opaque for step in steps[index:ready])
-        if is_plain and _is_unsettled(self.analyses[steps[index].artifacts[0]]):
-            return Column(ids.column, index), index
-        return None
+        if not is_plain or not (self.is_stratum or _is_unsettled(self.analyses[steps[index].artifacts[0]])):
+            return None
+        text = Column(ids.column, index)
+        earliest = self._ready(text, after_opaque_steps=True)
+        return text, earliest if self.history.stays_until(Column(text.name, earliest)) >= index else index
 
-    def _part(self, column: Column, place: int, is_behind_ids: bool) -> KeyPart:
+    def _part(self, column: Column, is_behind_ids: bool) -> KeyPart:
         steps = self.history.steps
         if is_behind_ids and (ids := steps[column.index].ids_of()):
             options = self.spec.vocabularies[ids.vocabulary]
@@ -201,9 +219,7 @@ class _Chooser:
                 return KeyPart(column.name, normalized_by=options)
         if not is_behind_ids and (vocabulary := self._refitted_ids(column)):
             return KeyPart(column.name, tokens_of=vocabulary)
-        compared = {self.history.origin(Column(name, at)) for at, step in enumerate(steps) for name in step.key}
-        is_compared = self.history.origin(column) in compared
-        return KeyPart(column.name, as_read=self._source_column(column, place), is_compared=is_compared)
+        return KeyPart(column.name)
 
     def _refitted_ids(self, column: Column) -> str | None:
         """Return the analysis whose ids a column holds, perhaps exploded, if new data can change them."""
@@ -215,15 +231,3 @@ class _Chooser:
                 return name if name and self.analyses[name].is_refitted else None
             column = Column(self.history.through_copies(column).name, index)
         return None
-
-    def _source_column(self, column: Column, place: int) -> str | None:
-        """Return the column of a source whose values, or whose items, a column still has."""
-        steps = self.history.steps[:place]
-        if any(step.opaque or step.effect is RowEffect.MERGED for step in steps):
-            return None
-        makers, sources = self.history.makers(column)
-        if all(step.reshapes for step in makers):
-            return column.name
-        original = self.history.through_copies(column)
-        is_copy = self.history.last_change(original) is None and len(sources) == 1
-        return original.name if is_copy and not any(step.reshapes for step in steps) else None

@@ -95,12 +95,7 @@ def _rule(spec: Spec, key: SplitKey, history: History, how_read: _HowRead) -> Sp
 def _describe(column: Column, part: KeyPart, history: History, how_read: _HowRead) -> str:
     column = history.through_copies(column)
     makers, inputs = history.makers(column)
-    if not all(step.reshapes for step in makers):
-        hashed = _Hashed.COMPUTED_FROM
-    elif not part.as_read:
-        hashed = _Hashed.TYPED
-    else:
-        hashed = _Hashed.COMPARED if part.is_compared else _Hashed.AS_READ
+    hashed = _Hashed.TYPED if all(step.reshapes for step in makers) else _Hashed.COMPUTED_FROM
     details = [detail for name in sorted(inputs) for detail in how_read(name, hashed)]
     details += [step.describe() for step in makers]
     if part.tokens_of:

@@ -1,6 +1,6 @@
-"""The steps that give the rows their splits, and that name those, are put among the spec's own steps here."""
+"""Placing the steps that assign and name the splits among the spec's own steps."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import pyarrow as pa
@@ -8,35 +8,31 @@ import pyarrow as pa
 from recordmill.schemas.errors import SpecError
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.stages import Stage, StageKind
+from recordmill.transforms.plan.history import Column, History
 from recordmill.transforms.plan.sources import feature_uses
-from recordmill.transforms.plan.split_key import SplitKey
+from recordmill.transforms.plan.split_key import SplitKey, tokenized_columns
 from recordmill.transforms.read.reader import ReadPlan
 from recordmill.transforms.steps.split_names import SPLIT_COLUMN, NameSplits
-from recordmill.transforms.steps.splits import AssignSplits
+from recordmill.transforms.steps.splits import AssignSplits, HashRows
 from recordmill.transforms.steps.step import Branch, RowEffect, Step
 from recordmill.transforms.steps.stratify import HashSplitKey, Stratify
 
 
 def with_split_steps(spec: Spec, source: Branch, steps: Sequence[Step], key: SplitKey) -> tuple[Branch, list[Step]]:
-    """Put in the steps that assign splits, and have the sources note the key's typed columns as they were read."""
+    """Put in the steps that assign splits."""
     assert spec.splits is not None
-    hashed = {part.as_read for part in key.parts if part.as_read and not spec.splits.column}
-    earlier, uuids = list(steps[: key.place]), source.read_plan.uuids
-    for index, step in enumerate(earlier):
-        if step.branch and step.second_source:
-            theirs = {name for name in step.branch.read_plan.types if step.second_source.prefix + name in hashed}
-            theirs = {name for name in theirs if step.adds is None or step.second_source.prefix + name in step.adds}
-            earlier[index] = step.with_branch(_noting(step.branch, theirs))
-            uuids |= {(step.second_source.prefix + name, *below) for name, *below in step.branch.read_plan.uuids}
-    typed = source.read_plan.types.keys()
-    source = _noting(source, typed & hashed if key.parts else set(typed))
-    names = tuple(column.name for column in key.columns)
-    later = [step.replaced(split_columns=names) if step.opaque else step for step in steps[key.place :]]
+    earlier, later = list(steps[: key.place]), list(steps[key.place :])
+    for index, step in enumerate(later):
+        if step.opaque and not key.follows_dedupe and len(spec.split_names) > 1:
+            names = tuple(column.name for column in key.columns if key.place + index < column.index)
+            later[index] = step.replaced(split_columns=names)
     kind = AssignSplits if key.stratum is None else HashSplitKey
-    if source.members and not key.parts:
-        source = _hashing_rows_in_members(spec, source, kind)
-    else:
-        earlier.append(kind(spec.splits, key.parts, spec).replaced(uuids=uuids))
+    if key.parts:
+        earlier.append(kind(spec.splits, key.parts, spec))
+    if not key.parts or key.follows_dedupe:
+        texts = tokenized_columns(spec, History(steps, source.read_plan.seen), source.read_plan)
+        source, first = _hashing_rows(spec, source, HashRows if key.parts else kind, texts)
+        earlier = [*first, *earlier]
     if key.stratum is None:
         return source, [*earlier, *later]
     between, rest = later[: key.stratum.index - key.place], later[key.stratum.index - key.place :]
@@ -46,16 +42,34 @@ def with_split_steps(spec: Spec, source: Branch, steps: Sequence[Step], key: Spl
     return source, [*earlier, *between, Stratify(spec.splits, key.stratum.name, spec), *rest]
 
 
-def _hashing_rows_in_members(spec: Spec, source: Branch, kind: type[AssignSplits]) -> Branch:
-    """Have each of several sources hash its whole rows before its own steps, just as it would alone."""
-    assert spec.splits is not None and spec.sources is not None
+def _hashing_rows(spec: Spec, source: Branch, kind: type[AssignSplits], texts: set[str]) -> tuple[Branch, list[Step]]:
+    """Return the source and the steps to run first. Each of several sources hashes its rows before its own steps."""
+    assert spec.splits is not None
+    if spec.sources is None:
+        names = {name.casefold(): name for name in texts}
+        step = kind(spec.splits, (), spec).replaced(texts=names)
+        return _noting_spellings(source), [step]
     members, seen = [], dict(source.read_plan.seen)
     for name, member in zip(spec.sources, source.members, strict=True):
-        stage = Stage(StageKind.STEP, f"sources.{name} splits", name)
-        step = kind(spec.splits, (), spec.with_only(name)).replaced(uuids=member.read_plan.uuids, stage=stage)
-        members.append(replace(_noting(member, set(member.read_plan.types)), steps=(step, *member.steps)))
+        step = kind(spec.splits, (), spec.with_only(name))
+        stage = Stage(StageKind.STEP, f"sources.{name} {step.stage.name}", name)
+        step = step.replaced(texts=_own_texts(member, texts), stage=stage)
+        members.append(replace(_noting_spellings(member), steps=(step, *member.steps)))
         seen |= dict.fromkeys(step.writes, pa.int64())
-    return replace(source, read_plan=replace(source.read_plan, seen=seen), members=tuple(members))
+    return replace(source, read_plan=replace(source.read_plan, seen=seen), members=tuple(members)), []
+
+
+def _own_texts(member: Branch, texts: set[str]) -> dict[str, str]:
+    """Map one source's columns behind `texts` to names. A renamed one is hashed as the other sources' copies are."""
+    history, names = History(member.steps, member.read_plan.seen), {}
+    for text in sorted(texts):
+        own = history.makers(Column(text, len(member.steps)))[1]
+        names |= {name.casefold(): text if len(own) == 1 else name for name in own}
+    return names
+
+
+def _noting_spellings(branch: Branch) -> Branch:
+    return replace(branch, read_plan=replace(branch.read_plan, as_read=frozenset(branch.read_plan.types)))
 
 
 def with_split_names(spec: Spec, steps: Sequence[Step], read_plan: ReadPlan) -> list[Step]:
@@ -70,29 +84,3 @@ def with_split_names(spec: Spec, steps: Sequence[Step], read_plan: ReadPlan) -> 
     if any(SPLIT_COLUMN in use.names for use in feature_uses(spec)):
         named.append(NameSplits(None, spec))
     return named
-
-
-def check_splits_come_first(steps: Sequence[Step]) -> None:
-    assigning = [index for index, step in enumerate(steps) if step.assigns_splits]
-    for step in steps[: max(assigning, default=0)]:
-        if step.needs_splits:
-            raise SpecError("the rows have no splits yet here; make the columns that decide them first", step.at)
-
-
-def late_split_warnings(steps: Sequence[Step]) -> Iterator[str]:
-    """Warn of a fit whose rows are dropped, repeated or merged before they have their splits."""
-    assigning = [index for index, step in enumerate(steps) if step.assigns_splits]
-    fitted = None
-    for step in steps[: max(assigning, default=0)]:
-        if step.fitted_column is not None and step.observations:
-            fitted = fitted or step
-        elif fitted and step.effect is not RowEffect.SAME:
-            yield (
-                f"{fitted.stage.name} is fitted on the rows as {step.stage.name} leaves them, since they get their "
-                "splits only after that; to fit on the rows that reach it, derive what decides the splits first"
-            )
-            return
-
-
-def _noting(branch: Branch, columns: set[str]) -> Branch:
-    return replace(branch, read_plan=replace(branch.read_plan, as_read=frozenset(columns)))

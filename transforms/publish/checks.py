@@ -25,7 +25,7 @@ def check_records(manifest: Manifest, statistics: Statistics) -> None:
 
 
 def check_rows(manifest: Manifest, checks: Checks, folder: str, *, stopped_early: bool) -> None:
-    """Apply `max_rejected` and `min_records`, and refuse a join that matched nothing."""
+    """Apply `max_rejected` and `min_records`, and refuse an inner join that matched nothing."""
     rows = manifest.rows
     if stopped_early or not is_tolerated(checks, manifest.steps):
         tolerance = '"100%"' if stopped_early else rows.rejected
@@ -36,7 +36,7 @@ def check_rows(manifest: Manifest, checks: Checks, folder: str, *, stopped_early
             f"or add --set checks.max_rejected={tolerance}."
         )
     for stage in manifest.steps:
-        if stage.rows_in and stage.unmatched == stage.rows_in:
+        if stage.rows_in and stage.unmatched == stage.rows_in and not stage.rows_out:
             raise InputError(
                 f"{stage.name}: none of the {stage.rows_in:,} rows has a match; "
                 "check that both sides spell the key alike, leading zeros included"

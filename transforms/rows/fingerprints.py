@@ -18,11 +18,9 @@ from recordmill.transforms.kernels.arrays import (
     take,
     valid_of,
 )
+from recordmill.transforms.kernels.hashing import EXACT_FLOATS as EXACT_FLOATS
 from recordmill.transforms.kernels.hashing import combine, hash_values
 from recordmill.transforms.rows.cells.convert import convert
-
-EXACT_FLOATS = 2.0**53
-"""From here on a float cannot keep long ids apart, so text that is no int64 hashes as text."""
 
 
 def fingerprints(column: pa.Array, decimal: str = ".") -> pa.Array:

@@ -6,7 +6,7 @@ import pyarrow as pa
 from recordmill.transforms.kernels.arrays import Indices, Mask, number_array
 from recordmill.transforms.rows.shared import is_shared, unshared_sizes, value_numbers
 
-_STATISTIC, _AS_READ, _OBSERVED = "statistic ", "as read ", "observed "
+_STATISTIC, _AS_READ = "statistic ", "as read "
 _TRUNCATED = 1 << 31
 _SMALL_NOTE_BYTES = 256
 _BYTES_PER_ROW = 32
@@ -39,11 +39,6 @@ def as_read_note(column: str) -> str:
 def column_as_read(note: str) -> str | None:
     """Return the column of an `as_read_note`, or None for any other note."""
     return note.removeprefix(_AS_READ) if note.startswith(_AS_READ) else None
-
-
-def observed_note(observer: str, column: str) -> str:
-    """Name the note that keeps a column for an analysis until the rows have their splits."""
-    return f"{_OBSERVED}{column} by {observer}"
 
 
 def pack_token_counts(lengths: Indices, unknown: Indices, truncated: Mask | bool = False) -> Indices:

@@ -6,17 +6,19 @@ from typing import Any, Self
 import pyarrow as pa
 
 from recordmill.schemas.errors import Location, SpecError
+from recordmill.schemas.reasons import Reason
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.exchange.runs import keys_of
-from recordmill.transforms.kernels.arrays import Indices, is_text
+from recordmill.transforms.kernels.arrays import Indices, is_text, number_array
 from recordmill.transforms.kernels.sorting import sort_keys
 from recordmill.transforms.read.columns import ColumnUse
 from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.rows.faults import faults_at
 from recordmill.transforms.rows.notes import SOURCE_ROWS
-from recordmill.transforms.steps.keys import find_groups
+from recordmill.transforms.steps.keys import find_groups, key_columns, missing_keys
 from recordmill.transforms.steps.lineage import KnownColumns
 from recordmill.transforms.steps.sql.expression import refuse_untyped
-from recordmill.transforms.steps.step import RowEffect, Step
+from recordmill.transforms.steps.step import Context, RowEffect, Step
 
 
 class GatheringStep(Step):
@@ -46,6 +48,12 @@ class GatheringStep(Step):
     def depths_before(self, depths: dict[str, int]) -> dict[str, int]:
         return {name: max(depth - (name not in self.key), 0) for name, depth in depths.items()}
 
+    def with_keys(self, batch: Batch, context: Context) -> Batch:
+        """Reject the rows whose whole key is missing, since nothing says that they belong together."""
+        rows = missing_keys(key_columns(batch, self.key))
+        message = f"the key {', '.join(self.key)} is missing; to drop such rows, put a `filter` before this step"
+        return context.counter.reject(self.stage, batch, faults_at(rows, Reason.MISSING_VALUE, message))
+
     def in_order(self, table: pa.Table, hashes: Indices | None = None) -> tuple[Batch, Indices, Indices]:
         """Return a table's rows, an order that puts each key's together and in sequence, and the keys' offsets."""
         batch = Batch.from_table(table)
@@ -55,4 +63,5 @@ class GatheringStep(Step):
             if is_text(batch.columns[name].type):
                 raise SpecError(f"{name!r} is still text here, so 10 would come before 9; cast it to a number first")
         order_by = [key for name in self.options.order_by for key in sort_keys(batch.columns[name])]
-        return batch, *find_groups(batch, keys_of(table) if hashes is None else hashes, self.options.by, order_by)
+        keys = [number_array(batch.split), *key_columns(batch, self.key)]
+        return batch, *find_groups(batch, keys_of(table) if hashes is None else hashes, keys, order_by)

@@ -44,6 +44,7 @@ class Group(GatheringStep):
         self.max_size = spec.limits.max_group_size
 
     def send(self, batch: Batch, context: Context) -> Iterator[tuple[str, pa.Table]]:
+        batch = self.with_keys(batch, context)
         table = keyed(batch.to_table(), split_hashes(batch, self.key))
         yield ROWS, self._trim(table, context) if self.most else table
 

@@ -7,16 +7,16 @@ from typing import Self
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from recordmill.schemas import steps
-from recordmill.schemas.errors import Location, SpecError
+from recordmill.schemas.errors import Location, SpecError, excerpt
+from recordmill.schemas.reasons import Reason
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.counts import Count
 from recordmill.transforms.accounting.stages import Stage, StageKind
 from recordmill.transforms.exchange.buckets import Bucket
 from recordmill.transforms.exchange.runs import concat, keys_of
-from recordmill.transforms.kernels.arrays import BINARY, STRING, Indices, Mask, mask_of, number_array, take, valid_of
+from recordmill.transforms.kernels.arrays import Indices, Mask, number_array, take, valid_of
 from recordmill.transforms.kernels.hashing import hash_keys
 from recordmill.transforms.read.columns import ColumnUse
 from recordmill.transforms.read.places import LINE_COLUMN, PATH_COLUMN
@@ -25,9 +25,9 @@ from recordmill.transforms.read.tasks import expected_bytes
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.cells.convert import describe_type
 from recordmill.transforms.rows.fan_out import FanOut
-from recordmill.transforms.rows.notes import as_read_note, column_as_read
+from recordmill.transforms.rows.faults import faults_at
 from recordmill.transforms.steps.join_index import JoinIndex
-from recordmill.transforms.steps.keys import ROWS, equal_values, keyed
+from recordmill.transforms.steps.keys import ROWS, equal_values, is_exact_number, key_column, keyed
 from recordmill.transforms.steps.lineage import KnownColumns
 from recordmill.transforms.steps.step import Branch, Context, RowEffect, SecondSource, Step
 
@@ -37,7 +37,7 @@ BROADCAST_BYTES = 24 << 20
 
 
 class Join(Step):
-    """Gives a row for each match in a second source. A row with a missing key matches nothing."""
+    """Gives a row for each match in a second source. A missing key, or empty text, matches nothing."""
 
     effect = RowEffect.MORE
     adds = None
@@ -80,14 +80,12 @@ class Join(Step):
                 if name in columns and columns.complete:
                     raise self._clash(name)
                 columns[name] = theirs[source]
-                if source in self.branch.read_plan.as_read:
-                    columns.note_levels[as_read_note(name)] = theirs[source].levels
         columns.complete &= theirs.complete
         return self
 
     def send_branch(self, batch: Batch) -> tuple[str, pa.Table]:
         for name in self.options.key.values():
-            valid = valid_of(batch.column(name))
+            valid = valid_of(key_column(batch.column(name)))
             batch = batch if valid is None else batch.filter(valid)
         hashes = hash_keys(0, (batch.columns[name] for name in self.options.key.values()))
         return _JOINED, keyed(batch.to_table(), hashes)
@@ -98,8 +96,7 @@ class Join(Step):
             return JoinIndex(concat(tables))
         read_plan = self.branch.read_plan
         nothing = Batch.empty(read_plan.seen or dict.fromkeys(read_plan.names)).select(read_plan.columns)
-        notes = {as_read_note(name): pa.nulls(0) for name in read_plan.as_read}
-        return JoinIndex(self.send_branch(nothing.with_notes(notes))[1])
+        return JoinIndex(self.send_branch(nothing)[1])
 
     def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
         return self._join(batch, hash_keys(0, self._keys(batch)), [context.state[self.stage]], context)
@@ -143,17 +140,6 @@ class Join(Step):
             assert index is not None
             self._check(batch, index.batch)
             yield from self._join_index(batch, hashes, index, matched, following is None, context)
-        self._warn_of_empty_keys(batch, matched, context)
-
-    def _warn_of_empty_keys(self, batch: Batch, matched: Mask, context: Context) -> None:
-        """Count the rows that matched on empty text, which in most files stands for a key that is not known."""
-        for name in self.options.key:
-            column = batch.column(name)
-            if column.type in (STRING, BINARY):
-                count = np.count_nonzero(mask_of(pc.equal(pc.binary_length(column), 0)) & matched)
-                subject = f"{self.stage.name}: rows whose key {name!r} is empty and matched other empty keys: "
-                advice = '; if an empty cell means a missing key, give the sources `missing: [""]`'
-                context.counter.counts.tallies[subject, advice] += int(count)
 
     def _join_index(
         self, batch: Batch, hashes: Indices, index: JoinIndex, matched: Mask, is_last: bool, context: Context
@@ -176,9 +162,18 @@ class Join(Step):
             context.counter.count(self.stage, Count.UNMATCHED, unmatched.sum())
             if self.options.how == "left":
                 found = np.flatnonzero((matches >= 0) | unmatched)
-            else:
+            elif self.options.how == "inner":
                 context.counter.count(self.stage, Count.FILTERED, unmatched.sum())
+            else:
+                self._reject(batch, rows[unmatched], context)
             yield self._combine(batch, fan_out, rows[found], index.batch, matches[found])
+
+    def _reject(self, batch: Batch, rows: Indices, context: Context) -> None:
+        def describe(row: int) -> str:
+            key = ", ".join(f"{name} = {excerpt(batch.columns[name][row].as_py())}" for name in self.options.key)
+            return f"{key} has no match; give the join `how: inner` to drop such rows, or `how: left` to keep them"
+
+        context.counter.screen(self.stage, batch, faults_at(rows, Reason.NO_MATCH, describe))
 
     def _combine(self, batch: Batch, fan_out: FanOut, rows: Indices, theirs: Batch, matches: Indices) -> Batch:
         """Put each of `rows` beside its match, or beside nulls where that is -1."""
@@ -190,16 +185,12 @@ class Join(Step):
             for name, source in self._added_names(theirs.columns).items()
             if name not in batch.columns and (self.keep is None or name in self.keep)
         }
-        notes = {
-            as_read_note(f"{self.options.prefix}{column_as_read(name)}"): note.take(picks)
-            for name, note in theirs.notes.items()
-        }
-        return fan_out.children(rows, order).with_columns(columns).with_notes(notes)
+        return fan_out.children(rows, order).with_columns(columns)
 
     def _check(self, batch: Batch, right: Batch) -> None:
         for ours, theirs in self.options.key.items():
             kinds = batch.column(ours).type, right.column(theirs).type
-            families = (pa.types.is_integer, pa.types.is_floating, pa.types.is_timestamp)
+            families = (is_exact_number, pa.types.is_floating, pa.types.is_timestamp)
             alike = kinds[0] == kinds[1] or any(all(map(family, kinds)) for family in families)
             if not alike and not any(map(pa.types.is_null, kinds)):
                 raise SpecError(

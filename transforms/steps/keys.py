@@ -1,13 +1,24 @@
 """Rows with equal keys are found by hash, and then compared exactly."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from recordmill.transforms.exchange.runs import KEY
-from recordmill.transforms.kernels.arrays import Indices, Mask, is_list, items_of, mask_of, number_array, sums_of, take
+from recordmill.transforms.kernels.arrays import (
+    Indices,
+    Mask,
+    is_list,
+    is_text,
+    items_of,
+    mask_of,
+    number_array,
+    offsets_of,
+    sums_of,
+    take,
+)
 from recordmill.transforms.kernels.hashing import hash_keys
 from recordmill.transforms.kernels.sorting import sort_order
 from recordmill.transforms.rows.batch import Batch
@@ -20,13 +31,36 @@ def keyed(table: pa.Table, hashes: Indices) -> pa.Table:
     return table.append_column(KEY, number_array(hashes))
 
 
+def key_column(column: pa.Array) -> pa.Array:
+    """Return a column as keys are compared: with null in place of empty text and NaN."""
+    if is_text(column.type):
+        offsets = offsets_of(column)
+        missing = offsets[1:] == offsets[:-1]
+    elif pa.types.is_floating(column.type):
+        missing = mask_of(pc.is_nan(column))
+    else:
+        return column
+    return pc.if_else(missing, pa.scalar(None, column.type), column) if missing.any() else column
+
+
+def key_columns(batch: Batch, names: Iterable[str]) -> list[pa.Array]:
+    return [key_column(batch.column(name)) for name in names]
+
+
+def missing_keys(columns: Sequence[pa.Array]) -> Indices:
+    """Return the rows that have no value in any of some `key_columns`."""
+    if not columns or not all(column.null_count for column in columns):
+        return np.zeros(0, np.int64)
+    return np.flatnonzero(np.logical_and.reduce([mask_of(column.is_null()) for column in columns]))
+
+
 def split_hashes(batch: Batch, names: Sequence[str]) -> Indices:
     """Return a hash of each row's key within its split."""
-    return hash_keys(batch.split, (batch.column(name) for name in names))
+    return hash_keys(batch.split, key_columns(batch, names))
 
 
 def find_groups(
-    batch: Batch, hashes: Indices, names: Sequence[str], order_by: Sequence[Indices] = ()
+    batch: Batch, hashes: Indices, columns: Sequence[pa.Array], order_by: Sequence[Indices] = ()
 ) -> tuple[Indices, Indices]:
     """Return an order that puts equal keys together, by `order_by` and then source order, and the groups' offsets."""
     within = [*order_by, batch.position, *batch.fan]
@@ -35,7 +69,6 @@ def find_groups(
     # Each row is compared with its group's first, in the rows' own order, which reads memory in sequence.
     leaders = np.empty_like(order)
     leaders[order] = np.repeat(order[offsets[:-1]], np.diff(offsets))
-    columns = [number_array(batch.split), *(batch.columns[name] for name in names)]
     same = np.logical_and.reduce([equal_values(column, take(column, leaders)) for column in columns])
     if same.all():
         return order, offsets
@@ -61,10 +94,24 @@ def equal_values(left: pa.Array, right: pa.Array) -> Mask:
         fields = [equal_values(*pair) for pair in zip(left.flatten(), right.flatten(), strict=True)]
         equal = np.logical_and.reduce([mask_of(pc.and_(left.is_valid(), right.is_valid())), *fields])
     else:
+        if left.type != right.type and is_exact_number(left.type) and is_exact_number(right.type):
+            left, right = _in_one_type(left, right)
         equal = mask_of(pc.equal(left, right))
         if pa.types.is_floating(left.type):
             equal |= mask_of(pc.and_(pc.is_nan(left), pc.is_nan(right)))
     return equal | both_null
+
+
+def is_exact_number(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_decimal(kind))
+
+
+def _in_one_type(*numbers: pa.Array) -> list[pa.Array]:
+    """Cast integers and decimals to a type that holds them all, where Arrow's own choice may overflow."""
+    if all(pa.types.is_integer(each.type) and each.type != pa.uint64() for each in numbers):
+        return list(numbers)
+    kind = pa.decimal256(76, max(getattr(each.type, "scale", 0) for each in numbers))
+    return [each.cast(kind) for each in numbers]
 
 
 def run_offsets(values: Indices) -> Indices:

@@ -7,7 +7,6 @@ from recordmill.schemas.manifest import IdSource
 from recordmill.transforms.read.parts import LINE_COLUMN, PATH_COLUMN
 from recordmill.transforms.read.reader import FILE_COLUMN, ReadPlan
 from recordmill.transforms.read.registry import reader_class
-from recordmill.transforms.rows.notes import as_read_note
 
 Levels = tuple[Hashable, ...]
 """A marker for each level of lists that a column may have, outermost first.
@@ -53,7 +52,7 @@ class KnownColumns(dict[str, Lineage]):
         self.from_places = read_plan.from_places
         self.complete = bool(read_plan.seen)
         """Whether there can be no other columns."""
-        self.note_levels = {as_read_note(name): self[name].levels for name in read_plan.as_read if name in self}
+        self.note_levels: dict[str, Levels] = {}
 
 
 def new_levels(maker: Hashable) -> Levels:

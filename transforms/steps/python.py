@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
-from recordmill.schemas.errors import Location, SpecError
+from recordmill.schemas.errors import CheckError, Location, SpecError
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.counts import Count
 from recordmill.transforms.kernels.arrays import BINARY, STRING, Indices, canonical, is_list, take
@@ -91,24 +91,23 @@ class Python(Step):
         if (np.diff(parents) < 0).any():
             order = np.argsort(parents, kind="stable")
             parents, columns = parents[order], {name: take(column, order) for name, column in columns.items()}
-        self._watch_split_columns(batch, parents, columns, context)
+        self._check_split_columns(batch, parents, columns)
         children = FanOut(batch, counts, ()).children(parents, np.arange(len(parents)) - parents.searchsorted(parents))
         children = children.with_columns(columns).select(self.keep)
         yield from children.slices(children.row_sizes())
 
-    def _watch_split_columns(
-        self, batch: Batch, parents: Indices, columns: dict[str, pa.Array], context: Context
-    ) -> None:
-        """Warn if the function has changed a column that the splits were decided from, which no plan can foresee."""
-        for name in batch.columns.keys() & columns.keys() & set(self.split_columns):
+    def _check_split_columns(self, batch: Batch, parents: Indices, columns: dict[str, pa.Array]) -> None:
+        """Stop if the function has changed a column that the splits were decided from, which no plan can foresee."""
+        for name in sorted(batch.columns.keys() & columns.keys() & set(self.split_columns)):
             before, after = take(batch.columns[name], parents), columns[name]
             if (
                 not before.equals(after)
                 and (hash_values(fingerprints(before)) != hash_values(fingerprints(after))).any()
             ):
-                context.counter.counts.warnings.add(
-                    f"{self.stage.name} changes {name!r} after the splits were decided from it, so the splits do not "
-                    "follow its new values; return them in a new column, and name that one under `splits`"
+                raise CheckError(
+                    f"{self.stage.name} changes {name!r} after the splits were decided from it, so one of its new "
+                    f"values could be in several splits; to split by the new values, add "
+                    f"`- derive: {{{name}: {name}}}` after that step"
                 )
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from recordmill.schemas.errors import SpecError, located
+from recordmill.schemas.errors import CheckError, SpecError, located
 from recordmill.transforms.accounting.counter import RowCounter
 from recordmill.transforms.accounting.counts import Count
 from recordmill.transforms.exchange.buckets import Bucket
@@ -73,6 +73,7 @@ def apply_step(step: Step, batch: Batch, context: Context) -> Iterator[Batch]:
             for result in step.apply(piece, context):
                 context.counter.count(step.stage, Count.OUT, len(result))
                 yield _without_dead_columns(step, result, read)
+    _check_added_rows(step, context)
 
 
 def send(step: Step, batch: Batch, context: Context) -> Iterator[tuple[str, pa.Table]]:
@@ -87,6 +88,7 @@ def merge(step: Step, bucket: Bucket, context: Context) -> Iterator[Batch]:
         for result in step.merge(bucket, context):
             context.counter.count(step.stage, Count.OUT, len(result))
             yield result.select(step.keep)
+    _check_added_rows(step, context)
 
 
 def exchange_in_memory(step: Step, batches: Iterable[Batch], context: Context) -> Iterator[Batch]:
@@ -102,6 +104,11 @@ def for_transfer(batch: Batch, counter: RowCounter) -> Iterator[Batch]:
     notes = {name: thin(name, note) for name, note in batch.notes.items()}
     counter.counts.thinned_notes |= any(notes[name] is not note for name, note in batch.notes.items())
     return batch.with_notes(notes).unshared(batch.columns, notes)
+
+
+def _check_added_rows(step: Step, context: Context) -> None:
+    if step.error_if_rows_added and context.counter.counts.rows[step.stage, Count.ADDED]:
+        raise CheckError(step.error_if_rows_added)
 
 
 def _without_dead_columns(step: Step, batch: Batch, read: list[str]) -> Batch:

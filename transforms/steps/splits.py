@@ -1,6 +1,6 @@
-"""This step gives each row its split. The planner puts it where the key or the column is ready."""
+"""The step that gives each row its split. The planner puts it where the key or the column is ready."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -13,10 +13,22 @@ from recordmill.schemas.reasons import Reason
 from recordmill.schemas.spec import Spec
 from recordmill.schemas.splits import Splits
 from recordmill.schemas.vocabularies import VocabularyOptions
-from recordmill.transforms.kernels.arrays import STRING, Indices, is_list, items_of, leaf_type, list_array, valid_of
-from recordmill.transforms.kernels.hashing import combine, hash_keys, hash_named, hash_values
+from recordmill.transforms.accounting.stages import Stage, StageKind
+from recordmill.transforms.kernels.arrays import (
+    STRING,
+    Indices,
+    is_list,
+    is_text,
+    items_of,
+    leaf_type,
+    list_array,
+    number_array,
+    sums_of,
+    valid_of,
+    with_leaf_type,
+)
+from recordmill.transforms.kernels.hashing import hash_keys, hash_named
 from recordmill.transforms.read.columns import ColumnUse
-from recordmill.transforms.read.fields import FieldPath
 from recordmill.transforms.read.reader import FILE_COLUMN
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.cells.convert import convert
@@ -24,28 +36,28 @@ from recordmill.transforms.rows.faults import faults_at
 from recordmill.transforms.rows.fingerprints import fingerprints, uniform
 from recordmill.transforms.rows.notes import as_read_note, column_as_read
 from recordmill.transforms.rows.shared import unshare
-from recordmill.transforms.rows.uuids import with_uuid_bytes
+from recordmill.transforms.steps.keys import key_column, missing_keys
 from recordmill.transforms.steps.lineage import KnownColumns
 from recordmill.transforms.steps.step import Context, Step
 from recordmill.transforms.text.ids import as_texts
 
 _SALT = 0x73706C697473
 """Keeps splits independent of the other uses of the seed."""
+_SHORTEST_TEXT = 32
+"""Texts of fewer bytes repeat naturally, so their copies need not share a split."""
+_ROW_HASH = "hash of the row"
+_SPELLED_TYPES = (pa.types.is_decimal, pa.types.is_duration, pa.types.is_time)
 
 
 @dataclass(frozen=True)
 class KeyPart:
-    """A key part is one column of a split key, with the way in which its values are hashed."""
+    """One column of a split key, with the way in which its values are hashed."""
 
     column: str
     normalized_by: VocabularyOptions | None = None
     """The values are first prepared as this vocabulary would prepare them, so that equal ids have equal splits."""
     tokens_of: str | None = None
     """The values are ids, and stand for their tokens in this vocabulary's artifact."""
-    as_read: str | None = None
-    """The values are those of this column of a source. If that has a type, its note is hashed instead."""
-    is_compared: bool = False
-    """A step compares the column's typed values, so equal ones must share a split however they were spelled."""
 
 
 def placeless_columns(spec: Spec) -> set[str]:
@@ -54,11 +66,11 @@ def placeless_columns(spec: Spec) -> set[str]:
 
 
 class AssignSplits(Step):
-    """Divides rows by a hash of the key or, without one, of all the source's columns; or by `splits.column`."""
+    """Divide rows by `splits.column`, by a hash of the key or, without one, by a hash of the source's row."""
 
     assigns_splits = True
-    uuids: frozenset[FieldPath] = frozenset()
-    """The columns and fields that hold UUIDs, which are hashed by their bytes however a file stores them."""
+    texts: Mapping[str, str] = {}
+    """The source's columns that are tokenized, in lower case, each with the name under which it is hashed."""
 
     def __init__(self, options: Splits, parts: Sequence[KeyPart], spec: Spec) -> None:
         super().__init__(options, ("splits",), spec)
@@ -90,30 +102,62 @@ class AssignSplits(Step):
         yield context.counter.reject(self.stage, replace(batch, split=split), faults)
 
     def key_hashes(self, batch: Batch, context: Context) -> Indices:
-        if self.parts:
-            return hash_keys(_SALT, (self._fingerprints(part, batch, context) for part in self.parts))
-        parts = [KeyPart(name, as_read=name) for name in batch.columns if name not in self._ignored]
-        return hash_named({part.column: self._fingerprints(part, batch, context) for part in parts}, len(batch))
+        if not self.parts:
+            return self._row_hashes(batch)
+        columns = [self._key_values(part, batch, context) for part in self.parts]
+        hashes = hash_keys(_SALT, (fingerprints(column, self._decimal) for column in columns))
+        if _ROW_HASH in batch.notes:
+            missing = missing_keys(columns)
+            hashes[missing] = unshare(batch.notes[_ROW_HASH]).to_numpy()[missing]
+        return hashes
 
-    def _fingerprints(self, part: KeyPart, batch: Batch, context: Context) -> pa.Array:
-        column = batch.column(part.column)
+    def _key_values(self, part: KeyPart, batch: Batch, context: Context) -> pa.Array:
+        column = key_column(batch.column(part.column))
         if part.tokens_of:
-            column = _tokens(column, context.artifacts[part.tokens_of].tokens)
-        elif part.normalized_by:
-            column = _normalized(column, part.normalized_by)
-        elif part.is_compared and _has_many_spellings(column):
-            # A float32's shortest digits are those of its text, unless that had more than the type can hold.
-            column = _as_digits(column) if column.type == pa.float32() else column
-        elif part.as_read and as_read_note(part.as_read) in batch.notes:
-            as_read = unshare(batch.notes[as_read_note(part.as_read)])
-            if self.parts and _has_many_spellings(column) and _is_spelled_variously(column, as_read):
-                context.counter.counts.warnings.add(
-                    f"equal values of {part.column!r} are spelled in several ways, and a split key is hashed as it is "
-                    "spelled, so they can be in several splits; derive a copy that is computed, such as `epoch(x)` or "
-                    "`x + 0`, and name that one as `splits.key`"
-                )
-            return as_read
-        return fingerprints(with_uuid_bytes(column, (part.as_read or part.column,), self.uuids), self._decimal)
+            return _tokens(column, context.artifacts[part.tokens_of].tokens)
+        if part.normalized_by:
+            return key_column(_normalized(column, part.normalized_by))
+        return _as_digits(column) if leaf_type(column.type) == pa.float32() else column
+
+    def _row_hashes(self, batch: Batch) -> Indices:
+        """Hash each row's tokenized columns if they are long enough, and otherwise all its columns."""
+        names = {name: name for name in batch.columns if name not in self._ignored}
+        texts = {name: self.texts[name.casefold()] for name in names if name.casefold() in self.texts}
+        sizes = sum((_text_bytes(batch.columns[name]) for name in texts), np.zeros(len(batch), np.int64))
+        short = np.flatnonzero(sizes < _SHORTEST_TEXT)
+        if len(short) == len(batch):
+            return self._hash_as_read(batch, names)
+        hashes = self._hash_as_read(batch, texts)
+        if len(short) and texts != names:
+            hashes[short] = self._hash_as_read(batch.take(short), names)
+        return hashes
+
+    def _hash_as_read(self, batch: Batch, names: Mapping[str, str]) -> Indices:
+        """Hash some columns as the source spells them, so that declaring a type moves no row."""
+        hashed = {}
+        for name, hashed_name in names.items():
+            column = batch.column(name)
+            if as_read_note(name) in batch.notes:
+                hashed[hashed_name] = batch.notes[as_read_note(name)]
+            elif any(test(leaf_type(column.type)) for test in _SPELLED_TYPES):
+                hashed[hashed_name] = column.cast(with_leaf_type(column.type, STRING))
+            else:
+                hashed[hashed_name] = fingerprints(column, self._decimal)
+        return hash_named(hashed, len(batch))
+
+
+class HashRows(AssignSplits):
+    """Note the hash of the source's row, which stands in for a default key that is missing."""
+
+    assigns_splits = False
+
+    def __init__(self, options: Splits, parts: Sequence[KeyPart], spec: Spec) -> None:
+        super().__init__(options, parts, spec)
+        self.stage = Stage(StageKind.STEP, "splits by row")
+
+    def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
+        hashes = number_array(self._row_hashes(batch))
+        yield without_key_notes(batch).with_notes({_ROW_HASH: hashes}).select(self.keep)
 
 
 def upper_shares(options: Splits) -> np.ndarray:
@@ -123,22 +167,27 @@ def upper_shares(options: Splits) -> np.ndarray:
 
 
 def without_key_notes(batch: Batch) -> Batch:
-    return replace(batch, notes={name: note for name, note in batch.notes.items() if column_as_read(name) is None})
+    kept = {name: note for name, note in batch.notes.items() if name != _ROW_HASH and column_as_read(name) is None}
+    return replace(batch, notes=kept)
 
 
-def _has_many_spellings(column: pa.Array) -> bool:
-    """Return whether the column's type makes equal values of texts whose fingerprints differ."""
-    kind = leaf_type(column.type)
-    return bool(kind == pa.float32() or pa.types.is_timestamp(kind))
+def _text_bytes(column: pa.Array) -> Indices:
+    """Return how many bytes of text each row holds, at any depth."""
+    if is_list(column.type):
+        offsets, items = items_of(column)
+        return sums_of(_text_bytes(items), offsets)
+    if is_text(column.type):
+        return pc.binary_length(column).fill_null(0).to_numpy()
+    fields = column.flatten() if pa.types.is_struct(column.type) else []
+    return sum(map(_text_bytes, fields), np.zeros(len(column), np.int64))
 
 
 def _as_digits(column: pa.Array) -> pa.Array:
+    """Spell float32 values with their shortest digits, which are those of their text unless that had too many."""
+    if is_list(column.type):
+        offsets, items = items_of(column)
+        return list_array(offsets, _as_digits(items), valid_of(column))
     return pc.add(column, pa.scalar(0, pa.float32())).cast(STRING)  # Adding zero turns -0.0 into 0.0.
-
-
-def _is_spelled_variously(column: pa.Array, as_read: pa.Array) -> bool:
-    values = hash_values(column)
-    return len(np.unique(values)) < len(np.unique(combine(values, np.where(values, hash_values(as_read), 0))))
 
 
 def _tokens(ids: pa.Array, tokens: pa.Array) -> pa.Array:

@@ -133,7 +133,7 @@ class Step:
     needs_splits: bool = False
     """Whether the rows must have their splits when they reach it."""
     key: tuple[str, ...] = ()
-    """The columns on which it compares rows within a split. It asks only whether their values are equal."""
+    """The columns on which it compares rows. It asks only whether their values are equal."""
     assigns_splits: ClassVar[bool] = False
     reads_whole_row: bool = False
     needs_split_key: bool = False
@@ -183,6 +183,8 @@ class Step:
     """Whether it works from a draft's size. It then rejects no row, since the fault may be the draft's."""
     split_columns: tuple[str, ...] = ()
     """For an opaque step, the columns that have decided the splits before it."""
+    error_if_rows_added: str | None = None
+    """The message with which the build stops if the step makes several rows of one."""
 
     def __init__(self, options: Any, at: Location, spec: Spec) -> None:
         self.options, self.at = options, at

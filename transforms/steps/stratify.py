@@ -11,7 +11,7 @@ from recordmill.schemas.spec import Spec
 from recordmill.schemas.splits import Splits
 from recordmill.transforms.accounting.stages import Stage, StageKind
 from recordmill.transforms.exchange.runs import KEY, concat, keys_of
-from recordmill.transforms.kernels.arrays import number_array
+from recordmill.transforms.kernels.arrays import Indices, number_array
 from recordmill.transforms.kernels.hashing import combine, hash_values
 from recordmill.transforms.kernels.sorting import sort_order
 from recordmill.transforms.read.columns import ColumnUse
@@ -56,11 +56,6 @@ class Stratify(Step):
         found = np.searchsorted(keys, hashes).clip(max=max(len(keys) - 1, 0))
         if len(batch) and (not len(keys) or (keys[found] != hashes).any()):
             raise RecordmillError("`splits.stratify` met a key that was not there when the keys were counted")
-        if (table.schema.metadata or {}).get(b"sparse"):
-            context.counter.counts.warnings.add(
-                f"most values of {self.options.stratify!r} have too few keys to divide, so the splits are far from "
-                "their fractions; stratify by a column with fewer values"
-            )
         split = table["split"].to_numpy()[found].astype(np.int64)
         yield replace(batch, split=split).drop([_KEY_HASH]).select(self.keep)
 
@@ -102,14 +97,23 @@ class DivideKeys(TableAnalysis):
         table = concat([pa.table({KEY: none, _STRATUM: none}), *parts])
         keys, strata = keys_of(table), table[_STRATUM].to_numpy()
         order = sort_order(strata, combine(self._seed, keys))
-        sizes = np.diff(run_offsets(strata[order]))
-        ends = np.floor(np.outer(sizes, self._shares) + 0.5).astype(np.int64)
-        counts = np.diff(ends, prepend=0)
-        splits = np.repeat(np.tile(np.arange(len(self._shares), dtype=np.int16), len(sizes)), counts.ravel())
+        offsets = run_offsets(strata[order])
+        counts = self._counts(np.diff(offsets), strata[order[offsets[:-1]]])
+        splits = np.repeat(np.tile(np.arange(len(self._shares), dtype=np.int16), len(counts)), counts.ravel())
         by_key = np.argsort(keys[order])
-        is_sparse = len(keys) >= 100 and np.abs(np.cumsum(counts.sum(axis=0)) / len(keys) - self._shares).max() > 0.05
-        divided = pa.table({KEY: keys[order][by_key], "split": splits[by_key]})
-        return divided.replace_schema_metadata({"sparse": "yes"} if is_sparse else None)
+        return pa.table({KEY: keys[order][by_key], "split": splits[by_key]})
+
+    def _counts(self, sizes: Indices, strata: Indices) -> Indices:
+        """Return how many keys of each stratum go to each split.
+
+        Small strata all round the same way. Where that would miss the fractions, they take turns to round up.
+        """
+        exact = np.outer(sizes, self._shares)
+        ends = np.floor(exact + 0.5)
+        if sizes.sum() >= 100 and np.abs((ends - exact).sum(axis=0)).max() > 0.05 * sizes.sum():
+            turns = np.argsort(np.argsort(combine(self._seed, strata)))
+            ends = np.floor(exact + (turns[:, None] + 0.5) / len(sizes))
+        return np.diff(ends.astype(np.int64), prepend=0)
 
 
 def _first_of_each_key(table: pa.Table) -> pa.Table:

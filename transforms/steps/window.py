@@ -50,6 +50,7 @@ class Window(GatheringStep):
         self.overlaps = self.every < self.size
 
     def send(self, batch: Batch, context: Context) -> Iterator[tuple[str, pa.Table]]:
+        batch = self.with_keys(batch, context)
         table = keyed(batch.to_table(), self._hashes(batch))
         for index, key in enumerate(self._order_keys(batch)):
             table = table.append_column(f"{_ORDER}{index}", number_array(key))

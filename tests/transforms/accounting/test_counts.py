@@ -32,7 +32,7 @@ def spec_of(mill, **more):
 def test_added_and_merged_rows_are_counted(mill):
     right = csv_source(mill, "k,v", [("k0", 1), ("k0", 2), ("k0", 3), ("k1", 4)], "right.csv")
     steps = [
-        {"join": {"source": right, "key": "k"}},
+        {"join": {"source": right, "key": "k", "how": "inner"}},
         {"derive": {"items": "range(n // 40)"}},
         {"explode": "items"},
         python_step(

@@ -78,7 +78,7 @@ def test_join_dedupe_and_group_through_the_exchange(mill, request, monkeypatch):
         "vocabularies": {"titles": {"order": "frequency"}},
         "steps": [
             {"dedupe": ["user", "movie"]},
-            {"join": {"source": movies, "key": "movie"}},
+            {"join": {"source": movies, "key": "movie", "how": "inner"}},
             {"lookup": {"from": "title", "to": "title", "vocabulary": "titles"}},
             {"group": {"by": "user", "order_by": "time"}},
         ],
@@ -123,10 +123,10 @@ def test_one_huge_group_does_not_sink_the_build(mill, tiny_pieces):
     assert [reject["line"] for reject in built.rejects] == [n + 2 for n in range(400) if n % 50]
 
 
-def test_a_join_without_any_match_is_an_error(mill):
+def test_an_inner_join_without_any_match_is_an_error(mill):
     write_numbers(mill, 3)
     mill.write("other.tsv", "n\tx\n007\t1\n")
-    steps = [{"join": {"source": {"format": "tsv", "path": "other.tsv"}, "key": "n", "how": "left"}}]
+    steps = [{"join": {"source": {"format": "tsv", "path": "other.tsv"}, "key": "n", "how": "inner"}}]
     with pytest.raises(InputError, match="none of the 3 rows has a match"):
         mill.build({**NUMBERS, "features": {"n": "string"}, "steps": steps})
 

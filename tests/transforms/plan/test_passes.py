@@ -116,31 +116,13 @@ def test_a_function_never_sees_rows_that_a_filter_on_ids_keeps_from_it(mill):
     assert convert(mill, spec_of(mill, steps, {"b": INTS, "first": "int64"})).tokens("others")[2:] == ["One", "Two"]
 
 
-@pytest.mark.parametrize("reads_ids", ["", "batch = batch.append_column('n', pc.list_value_length(batch['ids']))\n"])
-def test_one_vocabulary_before_and_after_a_function(mill, reads_ids):
-    steps = [tokenize("text", "ids", "words"), python_step(mill, reads_ids + LOWER), tokenize("more", "b", "words")]
-    spec = spec_of(mill, steps, {"ids": INTS, "b": INTS})
-    built = mill.build(spec)
-    tokens = built.tokens("words")
-    assert [[tokens[index] for index in record["ids"] + record["b"]] for record in built.records()] == [
-        [*text.split(), more.lower()] for _, text, more in ROWS
-    ]
-    assert analyses_by_pass(plan_of(mill, spec)) == [["words*"], ["words"], []]
-    assert "provisional ids" in built.manifest["warnings"][0]
-    assert not (built.folder / "_work").exists()
-
-
-def test_labels_on_both_sides_of_two_functions_lose_no_row(mill):
-    function = python_step(mill, "return batch")
-    steps = [
-        lookup("label", "x", "labels"),
-        function,
-        lookup("more", "y", "labels"),
-        function,
-        lookup("text", "z", "labels"),
-    ]
-    outcome = convert(mill, spec_of(mill, steps, dict.fromkeys("xyz", "int64")))
-    assert (outcome.tokens("labels"), outcome.rejects) == (sorted({value for row in ROWS for value in row}), [])
+@pytest.mark.parametrize(("step", "vocabulary"), [(tokenize, "words"), (lookup, "labels")])
+def test_one_vocabulary_before_and_after_a_function_is_refused(mill, step, vocabulary):
+    steps = [step("text", "a", vocabulary), python_step(mill, LOWER), step("more", "b", vocabulary)]
+    with pytest.raises(SpecError, match=r"steps\[1\].python: .* provisional ids; use another vocabulary after"):
+        mill.build(spec_of(mill, steps, {"label": "string"}))
+    steps[2] = step("more", "b", "others")
+    assert convert(mill, spec_of(mill, steps, {"label": "string"})).tokens("others")[2:] == ["one", "three", "two"]
 
 
 def test_an_exception_while_counting_stops_the_build(mill):
@@ -254,7 +236,6 @@ def test_rows_are_not_tested_against_the_size_of_a_draft(mill):
         {"derive": {"size": "vocabulary_size('v')"}},
         {"derive": {"rest": "7 % size"}},
         {"require": "size > 2"},
-        python_step(mill, "return batch"),
         lookup("k", "id", "v"),
     ]
     source = csv_source(mill, "k", [["a"], ["b"], ["c"]])

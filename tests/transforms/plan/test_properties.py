@@ -100,7 +100,10 @@ def test_more_rows_or_a_declared_type_move_no_row(mill, seed):
     before = splits_of_rows(convert(mill, random_spec(mill, seed)))
     spec = random_spec(mill, seed, rows=160)
     spec["source"]["types"] |= {"price": random.Random(seed).choice(["float32", "float64", "string"]), "user": "string"}
-    assert before.items() <= splits_of_rows(convert(mill, spec)).items()
+    after = splits_of_rows(convert(mill, spec))
+    # A training row may give way to a held-out copy in `dedupe`.
+    gone = "test" if any("dedupe" in step for step in spec["steps"]) else None
+    assert all(after.get(n) == split or (gone and split != gone and n not in after) for n, split in before.items())
     assert before
 
 

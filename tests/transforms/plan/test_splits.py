@@ -1,16 +1,15 @@
-"""Rows that belong together share a split, old rows stay in theirs, and where that may fail there is a warning."""
+"""Rows that belong together share a split, and old rows stay in theirs."""
 
 import json
-import logging
 import random
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from recordmill.pipeline import build
+from recordmill.schemas import CheckError, SpecError
 from support.direct import convert
-from support.specs import HALVES, INTS, STRINGS, csv_source, jsonl_source, lookup, python_step, tokenize
+from support.specs import HALVES, csv_source, jsonl_source, lookup, python_step, tokenize
 
 rng = random.Random(0)
 ROWS = [(n, f"{rng.choice('uU')}{rng.randrange(40)}", f"t{rng.randrange(30)}", "a|b") for n in range(300)]
@@ -48,24 +47,33 @@ def test_the_default_key_follows_dedupe(mill, steps, column):
 
 
 @pytest.mark.parametrize(
-    ("steps", "subject"),
+    ("steps", "column"),
     [
-        ([{"explode": "tags"}, {"dedupe": "text"}], "steps[1] dedupe works within each split"),
-        ([{"dedupe": "text"}, {"dedupe": "user"}], "rows with the same user can be in several splits"),
-        ([{"dedupe": "text"}, {"group": {"by": "user"}}], "rows with the same text"),
-        ([{"group": {"by": "text"}}, {"explode": "user"}, {"group": {"by": "user"}}], "steps[2] group works within"),
-        ([{"explode": "tags"}, {"group": {"by": "tags"}}], "the rows that steps[0] explode makes of one row"),
-        ([tokenize("text", "ids", "words", max_length=1), {"dedupe": "ids"}], "rows with the same ids"),
-        ([tokenize("text", "ids", "words"), {"derive": {"h": "hash(ids)"}}, {"dedupe": "h"}], "whole row"),
+        ([{"explode": "tags"}, {"dedupe": "text"}], "text"),
+        ([{"dedupe": "text"}, {"dedupe": "user"}], "user"),
+        ([{"dedupe": "user"}, lookup("user", "id", "lower"), {"dedupe": "id"}], "id"),
+        ([tokenize("text", "ids", "words"), {"derive": {"h": "ids[1]"}}, {"dedupe": "h"}], "h"),
     ],
 )
-def test_a_default_key_that_can_leak_is_warned_of(mill, steps, subject):
-    spec = spec_of(mill, [*steps, {"derive": {"one": "1"}}], {"one": "int64"}, words={"tokenizer": "words"})
-    [warning] = convert(mill, spec).warnings
-    assert subject in warning
-    assert "`splits.key`" in warning
+def test_a_dedupe_that_the_key_does_not_follow_leaves_each_value_once(mill, steps, column):
+    words = {"tokenizer": "words", "tokens": ["<unk>", *(f"t{n}" for n in range(30))]}
+    outcome = convert(mill, spec_of(mill, steps, {column: "string"}, lower={"lowercase": True}, words=words))
+    assert len(outcome.split_of(column)) == sum(map(len, outcome.splits.values())) > 10
+
+
+@pytest.mark.parametrize(
+    ("steps", "subject"),
+    [
+        ([{"group": {"by": "text"}}, {"explode": "user"}, {"group": {"by": "user"}}], r"steps.2. group works within"),
+        ([{"explode": "tags"}, {"group": {"by": "tags"}}], r"the rows that steps.0. explode makes of one row"),
+    ],
+)
+def test_a_default_key_that_can_leak_is_refused(mill, steps, subject):
+    spec = spec_of(mill, [*steps, {"derive": {"one": "1"}}], {"one": "int64"})
+    with pytest.raises(SpecError, match=f"{subject}.*`splits.key`"):
+        convert(mill, spec)
     spec["splits"]["key"] = "n"
-    assert convert(mill, spec).warnings == []
+    assert all(convert(mill, spec).splits.values())
 
 
 @pytest.mark.parametrize(
@@ -80,10 +88,12 @@ def test_a_default_key_that_cannot_leak_is_not(mill, steps):
     assert convert(mill, spec_of(mill, [*steps, {"derive": {"one": "1"}}], {"one": "int64"}, users={})).warnings == []
 
 
-@pytest.mark.parametrize(("body", "warnings"), [(LOWER_USER, 1), ("return batch", 0)])
-def test_a_function_that_changes_the_key_afterwards_is_warned_of(mill, body, warnings):
-    found = convert(mill, spec_of(mill, [python_step(mill, body)], {"n": "int64"}, "user")).warnings
-    assert ["changes 'user' after the splits were decided" in warning for warning in found] == [True] * warnings
+def test_a_function_that_changes_the_key_is_refused_with_a_line_that_helps(mill):
+    steps = [python_step(mill, LOWER_USER)]
+    with pytest.raises(CheckError, match=r"changes 'user' after the splits .* `- derive: {user: user}`"):
+        mill.build(spec_of(mill, steps, {"user": "string"}, "user"))
+    outcome = convert(mill, spec_of(mill, [*steps, {"derive": {"user": "user"}}], {"user": "string"}, "user"))
+    assert in_both(outcome, "user") == set()
 
 
 @pytest.mark.parametrize("vocabulary", [{}, {"order": "frequency"}, {"unknown": "token"}])
@@ -122,10 +132,10 @@ def test_ids_that_never_change_are_hashed_as_released(mill):
     assert given.split_of("n") == convert(mill, spec_of(mill, [], {"n": "int64"}, "user", numbered)).split_of("n")
 
 
-def test_a_key_computed_from_fresh_ids_is_warned_of(mill):
+def test_a_key_computed_from_fresh_ids_is_refused(mill):
     steps = [lookup("user", "id", "v"), {"derive": {"bucket": "id % 7"}}]
-    [warning] = convert(mill, spec_of(mill, steps, {"n": "int64"}, "bucket", v={})).warnings
-    assert "depend on ids of the vocabulary v" in warning
+    with pytest.raises(SpecError, match=r"depend on ids of the vocabulary v.*`stable: true`"):
+        mill.build(spec_of(mill, steps, {"n": "int64"}, "bucket", v={}))
     assert convert(mill, spec_of(mill, steps, {"n": "int64"}, "bucket", v={"stable": True})).warnings == []
 
 
@@ -149,8 +159,11 @@ def test_declaring_a_type_moves_no_row(mill, kind, decimal, key):
         spec = {"source": source, "steps": [{"derive": {"derived": "n % 3", "copy": "x"}}], "features": {"n": "int64"}}
         return convert(mill, {**spec, "splits": {**HALVES, "key": key}}).split_of("n")
 
-    assert len(splits({})) == 60
-    assert splits({"x": kind}) == splits({})
+    plain, declared = splits({}), splits({"x": kind})
+    assert len(plain) == len(declared) == 60
+    # A key goes by its value, which a type changes if it rounds the text or reads it as a time or as missing.
+    changed = {"float32": {58}, "float64": {56, 57, 58}, "timestamp": set(plain)}.get(kind, set()) if key else set()
+    assert {n for n in plain if plain[n] != declared[n]} <= changed
 
 
 @pytest.mark.parametrize("is_feature", [False, True])
@@ -228,18 +241,6 @@ def test_the_rule_of_a_version_of_the_first_release_comes_from_its_spec(mill, st
     assert rebuild(mill, spec, spec, as_first_release=True) == warns
 
 
-def test_warnings_reach_the_log_the_command_and_the_report(mill, caplog):
-    spec = mill.spec(spec_of(mill, [{"explode": "tags"}, {"group": {"by": "tags"}}], {"user": STRINGS, "n": INTS}))
-    with caplog.at_level(logging.WARNING, "recordmill"):
-        result = build(spec, mill.folder / "out", workers=1)
-    [warning] = result.manifest.warnings
-    assert [record.getMessage() for record in caplog.records if record.name == "recordmill.build"] == [warning]
-    assert warning in (mill.folder / "out" / result.version / "report.html").read_text()
-    done = mill.run("build", spec, "--output", "other", "--json")
-    assert (json.loads(done.stdout)["warnings"], done.stderr.count(f"warning: {warning}\n")) == ([warning], 1)
-    assert f"warning: {warning}" in mill.run("preview", spec).stderr
-
-
 SPELLINGS = {
     "timestamp": [text for n in range(60) for text in (f"2024-01-01T10:{n:02}Z", f"2024-01-01T11:{n:02}+01:00")],
     "float32": [text for n in range(60) for text in (f"{n}.1", f"{n}.1000000001")],
@@ -261,9 +262,8 @@ def test_two_spellings_of_a_compared_key_meet(mill, kind, step, key):
 
 
 @pytest.mark.parametrize("kind", SPELLINGS)
-def test_two_spellings_of_another_key_are_warned_of(mill, kind):
-    [warning] = convert(mill, spelled_spec(mill, kind, [], "x")).warnings
-    assert "spelled in several ways" in warning
+def test_two_spellings_of_any_key_share_a_split(mill, kind):
+    assert in_both(convert(mill, spelled_spec(mill, kind, [], "x")), "x") == set()
 
 
 @pytest.mark.parametrize(
@@ -285,9 +285,3 @@ def test_a_function_after_a_lookup_leaves_the_split_to_the_values(mill):
     steps = [lookup("user", "id", "v"), python_step(mill, "return batch")]
     by_id, by_value = (convert(mill, spec_of(mill, steps, {"n": "int64"}, key, v={})) for key in ("id", "user"))
     assert (by_id.split_of("n"), by_id.warnings) == (by_value.split_of("n"), [])
-
-
-def test_ids_that_merge_texts_after_the_default_key_are_warned_of(mill):
-    steps = [{"dedupe": "user"}, lookup("user", "id", "v"), {"dedupe": "id"}]
-    [warning] = convert(mill, spec_of(mill, steps, {"id": "int64"}, v={"lowercase": True})).warnings
-    assert "steps[2] dedupe works within each split" in warning

@@ -169,8 +169,15 @@ def test_stratify_counts_the_rows_that_a_filter_leaves(mill):
     assert {train[label] - test[label] for label in train} <= {0, 1}
 
 
-def test_a_split_that_is_decided_after_overlapping_windows_is_warned_of(mill):
+def test_a_split_that_is_decided_after_overlapping_windows_is_refused(mill):
     steps = [{"window": {"by": "k", "size": 2}}, {"derive": {"first": "n[1]"}}]
     spec = {"source": series(mill, 3)[1], "steps": steps, "features": {"k": "int64"}}
-    [warning] = convert(mill, spec | {"splits": {**HALVES, "key": "first"}}).warnings
-    assert "rows that it repeats can be in several" in warning
+    with pytest.raises(SpecError, match=r"decided after steps.0. window.*`splits.key: .k.`"):
+        mill.build(spec | {"splits": {**HALVES, "key": "first"}})
+
+
+def test_stratify_keeps_the_fractions_when_every_value_is_rare(mill):
+    source = csv_source(mill, "n,label", [(n, f"c{n}") for n in range(100)])
+    splits = {"fractions": {"train": 0.8, "test": 0.2}, "stratify": "label"}
+    built = mill.build({"source": source, "features": {"n": "int64"}, "splits": splits})
+    assert (len(built.records()), len(built.records("test"))) == (80, 20)

@@ -150,7 +150,7 @@ def hashes(request, monkeypatch):
     if request.param == "colliding hashes":
         from recordmill.transforms.kernels.hashing import hash_keys
 
-        for module in ("keys", "join"):
+        for module in ("keys", "join", "dedupe"):
             monkeypatch.setattr(f"recordmill.transforms.steps.{module}.hash_keys", lambda *a: hash_keys(*a) & 3)
 
 
@@ -195,7 +195,7 @@ def join(mill, features, right="id,label\n3,c\n1,a\n3,d\n,e\n", types=None, **op
 
 def test_join(mill, hashes):
     features = {"n": "int64", "label": {"type": "string", "optional": True}}
-    inner, left = join(mill, features), join(mill, features, how="left")
+    inner, left = join(mill, features, how="inner"), join(mill, features, how="left")
     assert (inner.values("n"), inner.values("label")) == ([1, 3, 3], ["a", "c", "d"])
     assert (left.values("n"), left.values("label")) == ([1, 2, 3, 3], ["a", None, "c", "d"])
     assert inner.stages["steps[0] join"].unmatched == left.stages["steps[0] join"].unmatched == 1
@@ -264,7 +264,7 @@ def test_exploded_rows_and_groups_stay_together(mill):
 def test_splits_by_a_derived_column_come_before_dedupe(mill):
     steps = [{"derive": {"part": "['old', 'new', 'later'][n]", "same": "1"}}, {"dedupe": "same"}]
     outcome = run(mill, steps, {"n": "int64"}, splits={"column": "part", "names": ["old", "new"]})
-    assert (split_of(outcome, "n"), outcome.reasons) == ({1: "old", 2: "new"}, [(4, "unknown_split")])
+    assert (split_of(outcome, "n"), outcome.reasons) == ({2: "new"}, [(4, "unknown_split")])
 
 
 def test_a_join_needs_a_split_key(mill):
