@@ -54,9 +54,9 @@ class Analysis:
     activity: ClassVar[str] = "Looking at the data"
     """What the progress display calls it."""
 
-    def __init__(self, name: str, splits: tuple[int, ...] | int | None = None) -> None:
+    def __init__(self, name: str, splits: tuple[int, ...] | None = None) -> None:
         self.name = name
-        self.splits = (splits,) if isinstance(splits, int) else splits
+        self.splits = splits
         """The splits whose rows it sees, or None for all of them."""
 
     def select(self, batch: Batch, artifacts: Mapping[str, Any]) -> Batch:

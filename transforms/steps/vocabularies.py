@@ -45,16 +45,16 @@ def vocabulary_settings(options: VocabularyOptions) -> dict[str, Any]:
     return settings | ({"file": posixpath.basename(options.file)} if options.file else {})
 
 
-def counted_split(spec: Spec, vocabulary: str) -> int | None:
-    """Return the split on which a counted vocabulary is counted, or None for all."""
-    return None if CountingRules.of(spec, vocabulary).every_split else spec.fitting_split
+def counted_splits(spec: Spec, vocabulary: str) -> tuple[int, ...] | None:
+    """Return the splits on which a counted vocabulary is counted, or None for all."""
+    return None if CountingRules.of(spec, vocabulary).every_split else spec.fitting_splits
 
 
 class _VocabularyAnalysis(Analysis):
     gives_ids = True
 
-    def __init__(self, vocabulary: str, options: VocabularyOptions, split: int | None = None) -> None:
-        super().__init__(analysis_name(vocabulary), split)
+    def __init__(self, vocabulary: str, options: VocabularyOptions, splits: tuple[int, ...] | None = None) -> None:
+        super().__init__(analysis_name(vocabulary), splits)
         self.vocabulary, self.options = vocabulary, options
 
     def save(self, artifact: Vocabulary, folder: str) -> VocabularyInfo:
@@ -100,7 +100,7 @@ class CountedVocabulary(_VocabularyAnalysis):
     activity = "Counting tokens"
 
     def __init__(self, vocabulary: str, spec: Spec) -> None:
-        super().__init__(vocabulary, spec.vocabularies[vocabulary], counted_split(spec, vocabulary))
+        super().__init__(vocabulary, spec.vocabularies[vocabulary], counted_splits(spec, vocabulary))
         self._rules = CountingRules.of(spec, vocabulary)
 
     def partial(self, batch: Batch, observation: Observation, earlier: TokenCounts | None) -> TokenCounts:

@@ -131,7 +131,7 @@ def test_equal_folds_need_fit_on(mill, splits):
     assert sum(map(len, convert(mill, folds(mill, **splits) | {"steps": []}).splits.values())) == 3
 
 
-@pytest.mark.parametrize(("fit_on", "seen", "middle"), [("all", "125", 0.25)])
+@pytest.mark.parametrize(("fit_on", "seen", "middle"), [("all", "125", 0.25), (["f0", "f1"], "12", 1)])
 def test_fit_on_chooses_the_rows_of_fits_and_vocabularies(mill, fit_on, seen, middle):
     built = mill.build(folds(mill, **BY_FOLD, fit_on=fit_on))
     assert [token for token in built.tokens("v") if token.isdigit()] == list(seen)

@@ -57,7 +57,7 @@ class FindDuplicates(TableAnalysis):
 
     def __init__(self, step: str, candidates: str, options: corpus_steps.NearDedupe, at: Location, spec: Spec) -> None:
         super().__init__(step, f"duplicates-{at[1]}")
-        self._candidates, self._options, self._training = candidates, options, spec.fitting_split
+        self._candidates, self._options, self._training = candidates, options, spec.training_split
 
     def select(self, batch: Batch, artifacts: Mapping[str, Any]) -> Batch:
         """Return the candidates, each with its group."""
@@ -79,7 +79,7 @@ class FindDuplicates(TableAnalysis):
         lists = list_array(np.append(offsets, offsets[-1]), number_array(words))
         rows, firsts = np.full(len(batch), len(batch)), np.unique(names, return_index=True)[1]
         rows[firsts] = firsts
-        is_training = (batch.split == (self._training or 0)).astype(np.int8)
+        is_training = (batch.split == self._training).astype(np.int8)
         ranks = {f"rank {at}": number_array(part) for at, part in enumerate((is_training, batch.position, *batch.fan))}
         table = pa.table({KEY: batch.notes[KEY], _NAME: number_array(names), _WORDS: take(lists, rows), **ranks})
         found = earlier or _Candidates()
