@@ -51,7 +51,7 @@ def test_records_counts_rejects_and_statistics_are_those_of_a_build_in_one_piece
     days.add(1, 2, 3, rows=60)
     days.write("kinds.csv", "label,weight\na,1\nb,2\nb,3\nc,oops\n")
     join = {"source": {"format": "csv", "path": "kinds.csv", "types": {"weight": "int64"}}, "key": "label"}
-    more = [{"join": join}, {"explode": "ids"}, {"scale": {"from": "weight", "how": "z_score"}}]
+    more = [{"join": join | {"how": "inner"}}, {"explode": "ids"}, {"scale": {"from": "weight", "how": "z_score"}}]
     spec = tokenizing((), *more, x="float32", weight="float32", text="string") | {"splits": HALVES}
     spec["features"]["ids"] = "int64"
     days.define(**spec, output={})
@@ -151,7 +151,8 @@ def test_a_refit_names_the_value_and_fitted_from_avoids_it(days):
 
 
 def test_what_else_made_a_part(days, monkeypatch):
-    steps = [{"join": {"source": {"format": "csv", "path": "kinds.csv"}, "key": "label"}}, {"python": "step.py:run"}]
+    join = {"source": {"format": "csv", "path": "kinds.csv"}, "key": "label", "how": "inner"}
+    steps = [{"join": join}, {"python": "step.py:run"}]
     spec = {"vocabularies": {}, "steps": steps, "features": {"weight": "int64"}}
     days.define(**spec)
     days.add(1)

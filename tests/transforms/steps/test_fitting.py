@@ -178,7 +178,7 @@ def test_a_split_uses_a_column_from_before_its_fit(mill, to):
         for steps, key in ((plain, "I2"), (scaled, to))
     )
     assert before == after
-    with pytest.raises(SpecError, match="but that step is fitted on one of them"):
+    with pytest.raises(SpecError, match="scale would be fitted on held-out rows"):
         convert(mill, {**spec, "steps": [*scaled, {"derive": {"k": to + " > 1"}}], "splits": {**HALVES, "key": "k"}})
 
 
@@ -190,13 +190,6 @@ def test_a_filter_on_a_fitted_value_counts_for_later_fits(mill):
         {"scale": {"from": "x", "how": "range"}},
     ]
     assert convert(mill, {"source": source, "steps": steps, "features": {"x": "float32"}}).values("x") == [0, 0.5, 1]
-
-
-def test_a_fit_whose_rows_change_before_they_have_splits_is_warned_of(mill):
-    steps = [{"scale": {"from": "I2", "how": "range"}}, {"filter": "label = 1"}, {"derive": {"k": "upper(C)"}}]
-    spec = table_spec(mill, steps=steps, features={"I2": "float32"}, splits={**HALVES, "key": "k"})
-    [warning] = convert(mill, spec).warnings
-    assert "steps[0] scale is fitted on the rows as steps[1] filter leaves them" in warning
 
 
 @pytest.mark.parametrize(

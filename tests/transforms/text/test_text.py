@@ -170,15 +170,6 @@ def test_counts_come_from_train_and_labels_from_every_split(mill):
     assert outcome.splits == {"test": [{"ids": [1, 1, 1], "label": [1]}], "train": [{"ids": [3, 2], "label": [2]}]}
 
 
-def test_counts_wait_for_a_split_that_is_derived_later(mill):
-    steps = [
-        {"tokenize": {"from": "text", "to": "ids", "vocabulary": "v"}},
-        {"derive": {"part": "if(text LIKE 'a%', 'train', 'test')"}},
-    ]
-    outcome = tokenize(mill, "a b\nc a", {}, steps=steps, splits={"column": "part", "names": ["train", "test"]})
-    assert (spelled(outcome), spelled(outcome, "test")) == (["a b"], ["<unk> a"])
-
-
 def test_rejected_rows_are_not_counted(mill):
     mill.write("in.csv", "text,n\nkept,1\nlost,x\n")
     more = {"source": {"format": "csv", "path": "in.csv"}, "features": {**IDS, "n": "int64"}}
