@@ -11,6 +11,7 @@ steps:
   - join:
       source: {format: tsv, path: captions.tsv, columns: [image_name, text_str]}
       key: image_name
+      how: inner  # An image without a caption gives no record.
   - tokenize: {from: text_str, to: text, vocabulary: words, min_length: 1}
 features:
   image_name: string
