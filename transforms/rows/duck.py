@@ -1,13 +1,16 @@
 """DuckDB runs here, closed off from files and extensions. It is imported on first use, since many specs have no SQL."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from recordmill.schemas.errors import SpecError
 from recordmill.transforms.kernels.arrays import canonical
+from recordmill.transforms.rows import batch as batches
 
 _SETTINGS = {
     "threads": 1,
@@ -18,7 +21,19 @@ _SETTINGS = {
     "allow_community_extensions": False,
     "arrow_large_buffer_size": True,
 }
+ZONE_ABBREVIATION = (
+    r"(?i)(^|[^a-z/])(ACT|AET|AGT|ART|AST|BET|BST|CAT|CET|CNT|CST|CTT|EAT|ECT|EET|EST|HST|IET|IST|JST|MET|MIT|MST|NET"
+    r"|NST|PLT|PNT|PRT|PST|SST|UCT|VST|WET)($|[^a-z0-9])"
+)
+"""Matches the abbreviations besides UTC and GMT that DuckDB reads. It takes BST for Dhaka, and PST for PDT in July."""
+_UNLESS_ABBREVIATED = f"""if(contains(format::VARCHAR, '%Z') AND regexp_matches(text, '{ZONE_ABBREVIATION}'),
+    '(an ambiguous zone; use an offset or a name such as Europe/London) ' || text, text)"""
+_STRPTIME = f"""(text, format VARCHAR) AS system.main.{{0}}({_UNLESS_ABBREVIATED}, replace(format, '%*Z', '%Z')),
+    (text, format VARCHAR[]) AS system.main.{{0}}({_UNLESS_ABBREVIATED}, [replace(_f, '%*Z', '%Z') FOR _f IN format])"""
+"""Fails on a zone abbreviation. Versions from before 0.3.0 are served with `%*Z` for `%Z`, which reads them."""
 _MACROS = {
+    "strptime": _STRPTIME.format("strptime"),
+    "try_strptime": _STRPTIME.format("try_strptime"),
     "url_decode_bytes": r"(text) AS replace(replace(encode(text)::VARCHAR, '+', ' '), '%', '\x')::BLOB",
     "segments": """(items, size) AS [
         [[_items[_first + _at] FOR _at IN range(size)] FOR _first IN range(1, len(_items) - size + 2, size)]
@@ -46,22 +61,20 @@ _MACROS = {
                 greatest(if(first::BIGINT < 0, len(items) + first::BIGINT + 1, first::BIGINT), 1),
                 least(if(last::BIGINT < 0, len(items) + last::BIGINT + 1, last::BIGINT), len(items)) + 1)] END""",
 }
-"""Functions beyond DuckDB's own. Each gives NULL where it has no answer, and is created when a query first names it.
+"""Functions beyond DuckDB's own, or in their place. Each is created when a query first names it.
 
 DuckDB would evaluate an argument anew for each item, so `FOR _x IN [x]` binds it once. It would also copy a whole list
 for each slice of it, so items are picked one by one.
 
 Those that start with an underscore are put in by `steps/sql/rewriting.py`, which says why.
 """
+_TEXT, _NESTED = {"varchar", "blob", "bit"}, {"list", "array", "map", "struct", "union"}
+_SAMPLE_ROWS, _CHUNK_ROWS = 8, 2048
 _local = threading.local()
 
 
 class DuckError(Exception):
-    """A query failed. `static` says that it would have failed on any rows of those types."""
-
-    def __init__(self, message: str, static: bool) -> None:
-        super().__init__(message)
-        self.static = static
+    """A query failed."""
 
 
 def connection() -> Any:
@@ -76,13 +89,48 @@ def connection() -> Any:
 
 def query(expression: str, columns: Mapping[str, pa.Array], parameters: Sequence[Any] = ()) -> pa.Array:
     """Return the value of an expression for each row of the columns, of which there is at least one."""
-    return query_several([expression], columns, parameters)[0]
+    with _relation([expression], columns, parameters) as relation:
+        return _columns_of(relation, relation.to_arrow_table())[0]
 
 
-def query_several(
+def query_first_rows(expressions: Sequence[str], columns: Mapping[str, pa.Array]) -> list[pa.Array]:
+    """Return the values of some expressions, for all the rows or for as many first ones as fit in a batch.
+
+    One query for several expressions costs little more than that for one.
+    """
+    with _relation(expressions, columns) as relation:
+        kinds = {kind.id for kind in relation.types}
+        if len(next(iter(columns.values()))) <= _SAMPLE_ROWS or kinds.isdisjoint(_TEXT | _NESTED):
+            return _columns_of(relation, relation.to_arrow_table())
+        most_bytes = batches.BATCH_BYTES + sum(column.nbytes for column in columns.values())
+        if kinds.isdisjoint(_NESTED):
+            return _first_chunks(relation, most_bytes)
+    # DuckDB makes a whole chunk of rows at once, and one of long lists may already be too large. A sample tells.
+    with _relation(expressions, {name: column[:_SAMPLE_ROWS] for name, column in columns.items()}) as relation:
+        fitting = _SAMPLE_ROWS * most_bytes // (relation.to_arrow_table().nbytes + 1) + 1
+    if fitting < _CHUNK_ROWS:
+        columns = {name: column[:fitting] for name, column in columns.items()}
+    with _relation(expressions, columns) as relation:
+        return _first_chunks(relation, most_bytes)
+
+
+def _first_chunks(relation: Any, most_bytes: int) -> list[pa.Array]:
+    """Run a query until its result is whole, or larger than `most_bytes`."""
+    chunks, size = [], 0
+    with relation.to_arrow_reader(_CHUNK_ROWS) as reader:
+        for chunk in reader:
+            chunks.append(chunk)
+            size += chunk.get_total_buffer_size()
+            if size > most_bytes:
+                break
+        return _columns_of(relation, pa.Table.from_batches(chunks, reader.schema))
+
+
+@contextmanager
+def _relation(
     expressions: Sequence[str], columns: Mapping[str, pa.Array], parameters: Sequence[Any] = ()
-) -> list[pa.Array]:
-    """Return the values of some expressions from one query, which costs little more than that of one."""
+) -> Iterator[Any]:
+    """Yield a query that has not run yet, and turn its errors into `DuckError`."""
     import duckdb
 
     database, selected = connection(), ", ".join(f"(\n{expression}\n)" for expression in expressions)
@@ -95,17 +143,17 @@ def query_several(
         _local.macros.add("log1p")
     try:
         database.register("rows", pa.table(dict(columns)))
-        relation = database.sql(f"SELECT {selected} FROM rows", params=list(parameters))
-        kinds, result = [kind.id for kind in relation.types], relation.to_arrow_table()
-    except (duckdb.Error, pa.ArrowException, OSError) as error:
-        static = isinstance(error, duckdb.BinderException | duckdb.CatalogException | duckdb.ParserException)
-        raise DuckError(str(error), static) from None
+        yield database.sql(f"SELECT {selected} FROM rows", params=list(parameters))
+    except (duckdb.Error, pa.ArrowException, OSError, MemoryError) as error:
+        raise DuckError(str(error) or "out of memory") from None
     finally:
         database.unregister("rows")
-    for kind, column in zip(kinds, result.columns, strict=True):
-        if kind == "uhugeint" and pc.any(pc.less(column, pa.scalar(0, column.type))).as_py():
-            message = "a UHUGEINT of 2^127 or more would wrap; cast it to VARCHAR, or take a remainder"
-            raise DuckError(message, static=True)
+
+
+def _columns_of(relation: Any, result: pa.Table) -> list[pa.Array]:
+    for kind, column in zip(relation.types, result.columns, strict=True):
+        if kind.id == "uhugeint" and pc.any(pc.less(column, pa.scalar(0, column.type))).as_py():
+            raise SpecError("a UHUGEINT of 2^127 or more would wrap; cast it to VARCHAR, or take a remainder")
     return [canonical(column) for column in result.columns]
 
 

@@ -1,6 +1,7 @@
-"""`draw`, text compared with numbers, slices of shared lists, and very wide or deep SQL."""
+"""`draw`, known mistakes, failing rows, text compared with numbers, slices of shared lists, and wide or deep SQL."""
 
 import itertools
+import random
 
 import numpy as np
 import pytest
@@ -97,18 +98,75 @@ def test_a_sample_and_a_split_drawn_apart_are_independent(mill):
         splits = {"column": "part", "names": ["train", "test"]}
         return convert(mill, {"source": source, "steps": steps, "features": {"user": "int64"}, "splits": splits})
 
-    old = outcome("hash(_seed, 'sample', user) % 4 = 0", "hash(_seed, 'split', user) % 10 = 0")
     new = outcome("draw('sample', user) < 0.25", "draw('split', user) < 0.1")
-    assert (len(old.splits["train"]), len(old.splits["test"]), ["draw(" in w for w in old.warnings]) == (
-        500,
-        0,
-        [True] * 2,
-    )
     assert (len(new.splits["train"]), len(new.splits["test"]), new.warnings) == (
         pytest.approx(450, abs=60),
         pytest.approx(50, abs=20),
         [],
     )
+
+
+@pytest.mark.parametrize(
+    ("expression", "advice"),
+    [
+        ("hash(_seed, n) % 2", "use draw instead"),
+        ("hash(n, _seed + 1) % 2", "use draw instead"),
+        ("[hash([_seed, each]) % 2 FOR each IN [n]][1]", "use draw instead"),
+        ("_seed.hash(n) % 2", "use draw instead"),
+        ("[1, 2, n][0]", "SQL counts from 1"),
+        ("list_extract([n], 0)", "SQL counts from 1"),
+        ("[[n]][0][1]", "SQL counts from 1"),
+        ("len((n::VARCHAR)[0])", "SQL counts from 1"),
+        ("len(split_part(n::VARCHAR, ',', 0))", "SQL counts from 1"),
+    ],
+)
+def test_known_mistakes_are_refused(mill, expression, advice):
+    with pytest.raises(SpecError, match=rf"steps\[0\].derive.x: .*{advice}"):
+        derived(mill, csv_source(mill, "n", [[7]], types={"n": "int64"}), x=expression)
+
+
+def test_what_only_looks_like_a_mistake_is_evaluated(mill):
+    expressions = [
+        "(hash(n) = hash(7::BIGINT))::INT * 7 + _seed",
+        "[n, 1][0:1][1]",
+        "[0, n][-1]",
+        "(('[' || n || ']')::JSON)[0]::INT",
+        "(to_json({'a': [n]}) -> 'a')[0]::INT",
+        "MAP {0: n}[0]",
+    ]
+    source = csv_source(mill, "n", [[7]], types={"n": "int64"})
+    [record] = derived(mill, source, **{f"x{at}": text for at, text in enumerate(expressions)}).records
+    assert list(record.values()) == [[7]] * len(expressions)
+
+
+@pytest.mark.parametrize(
+    ("expression", "good", "bad", "value"),
+    [
+        ("hour(timezone(s, TIMESTAMP '2024-01-01 12:00'))", "Asia/Tokyo", "Mars/X", 3),
+        ("year(strptime(s, '%Y %Z'))", "2024 UTC", "2024 Foo", 2024),
+        ("'a' LIKE s ESCAPE '!'", "_", "!", 1),
+        ("s::INT", "5", "five", 5),
+    ],
+)
+def test_any_error_on_a_row_rejects_that_row_alone(mill, expression, good, bad, value):
+    failing = {0, 1, 39, *random.Random(0).sample(range(40), 4)}
+    source = jsonl_source(mill, [{"n": n, "s": bad if n in failing else good} for n in range(40)])
+    outcome = derived(mill, source, x=expression, m="n + 0")
+    assert outcome.reasons == [(n + 1, "expression_failed") for n in sorted(failing)]
+    assert [(r["m"], r["x"]) for r in outcome.records] == [([n], [value]) for n in range(40) if n not in failing]
+
+
+def test_a_build_counts_the_row_whose_error_duckdb_cannot_catch(mill):
+    spec = {
+        "source": jsonl_source(mill, [{"s": "UTC"}, {"s": "Mars/X"}]),
+        "steps": [{"derive": {"y": "timezone(s, TIMESTAMP '2024-01-01')::VARCHAR"}}],
+        "features": {"y": "string"},
+        "checks": {"max_rejected": 1},
+    }
+    built = mill.build(spec)
+    [reject] = built.rejects
+    assert (built.column("y"), reject["line"]) == ([[b"2024-01-01 00:00:00+00"]], 2)
+    assert "Unknown TimeZone 'Mars/X'" in reject["message"]
 
 
 def test_a_draw_without_arguments_is_refused(mill):
@@ -146,7 +204,7 @@ def test_deep_sql_may_compare_text(mill):
 def test_log1p_keeps_the_digits_of_small_numbers(mill):
     values = [0, 1e-300, 1e-17, 1e-9, -0.5, 7, 1e300, float("inf")]
     source = csv_source(mill, "x", [[value] for value in values], types={"x": "float64"})
-    outcome = derived(mill, source, {"raw": "float64"}, y="log1p(x)")
+    outcome = derived(mill, source, {"raw": "float64", "finite": False}, y="log1p(x)")
     assert np.frombuffer(b"".join(r["y"][0] for r in outcome.records)) == pytest.approx(np.log1p(values), 1e-15, 0)
 
 
@@ -154,7 +212,7 @@ def test_log1p_keeps_the_digits_of_small_numbers(mill):
 def test_log1p_is_the_same_outermost_and_inside(mill, argument):
     rows = [[1e-17, 0], [0.3, 3], [float("nan"), 2**31 - 1], [-1, -1], [-2, -2]]
     source = csv_source(mill, "x,n", rows, types={"x": "float64", "n": "int64"})
-    feature = {"raw": "float64", "optional": True}
+    feature = {"raw": "float64", "optional": True, "finite": False}
     outcome = derived(mill, source, feature, outer=f"log1p({argument})", inner=f"coalesce(log1p({argument}), NULL)")
     assert outcome.column("outer") == outcome.column("inner") and len(outcome.records) == len(rows)
 

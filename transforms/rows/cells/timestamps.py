@@ -1,5 +1,6 @@
 """This module parses timestamps from text, in UTC whatever the machine's zone and locale."""
 
+import re
 from datetime import datetime
 
 import numpy as np
@@ -9,11 +10,15 @@ import pyarrow.compute as pc
 from recordmill.schemas.errors import SpecError, excerpt
 from recordmill.schemas.reasons import Reason
 from recordmill.transforms.kernels.arrays import BINARY, TIMESTAMP, mask_of
-from recordmill.transforms.rows.duck import DuckError, describe_error, query
+from recordmill.transforms.rows.duck import ZONE_ABBREVIATION, DuckError, describe_error, query
 from recordmill.transforms.rows.faults import Fault, faults_at
 
 _YEAR_1000 = pa.scalar(datetime(1000, 1, 1), TIMESTAMP)
 _MISSING = r"(?i)^(|na|n/a|null|nat)$"
+_AMBIGUOUS_ZONE = (
+    "has a zone abbreviation, which may stand for several offsets; only UTC, GMT and names such as Europe/London are "
+    "read, so read the column as text and `derive` the time with its offset"
+)
 _YEAR_FIRST = r"^\d{4}-\d\d?-\d\d?($|[ T])"
 _RESPELLINGS = (
     (r"^(\d{4})(\d\d)(\d\d)$", r"\1-\2-\3"),
@@ -45,7 +50,15 @@ def parse_timestamps(cells: pa.Array, date_format: str | None) -> tuple[pa.Array
     values = pc.if_else(pc.match_substring_regex(text, refused), None, values.cast(TIMESTAMP))
     bad = np.flatnonzero(mask_of(pc.and_not(values.is_null(), pc.match_substring_regex(text, _MISSING))))
     shown = cells.view(BINARY)
-    return values, faults_at(bad, Reason.BAD_TIMESTAMP, lambda row: f"{excerpt(shown[row].as_py())} is not {advice}")
+
+    def describe(row: int) -> str:
+        cell = shown[row].as_py()
+        reads_zones = date_format is None or "%Z" in date_format
+        if reads_zones and re.search(ZONE_ABBREVIATION.encode(), cell):
+            return f"{excerpt(cell)} {_AMBIGUOUS_ZONE}"
+        return f"{excerpt(cell)} is not {advice}"
+
+    return values, faults_at(bad, Reason.BAD_TIMESTAMP, describe)
 
 
 def _parse_by_format(text: pa.Array, date_format: str) -> pa.Array:
@@ -61,8 +74,9 @@ def _parse_by_format(text: pa.Array, date_format: str) -> pa.Array:
 
 
 def _parse_iso(text: pa.Array) -> pa.Array:
-    if not pc.all(pc.match_substring_regex(text, r"^(\d{4}-\d\d-\d\d([ T]\d\d:\d\d:\d\d[^ ,]*)?)?$")).as_py():
+    if not pc.all(pc.match_substring_regex(text, r"^(\d{4}-\d\d-\d\d([ T]\d\d:\d\d:\d\d[\d.:Z+-]*)?)?$")).as_py():
         for pattern, replacement in _RESPELLINGS:
             text = pc.replace_substring_regex(text, pattern, replacement)
+        text = pc.if_else(pc.match_substring_regex(text, ZONE_ABBREVIATION), None, text)
     text = pc.if_else(pc.match_substring_regex(text, _YEAR_FIRST), text, None)
     return query("TRY_CAST(text AS TIMESTAMPTZ)", {"text": text})

@@ -1,7 +1,8 @@
 """An SQL expression is evaluated over a batch. A row on which it fails is a fault; its neighbours keep their values."""
 
 import contextlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,19 +16,19 @@ from recordmill.transforms.kernels.arrays import mask_of, number_array
 from recordmill.transforms.read.columns import ColumnUse
 from recordmill.transforms.rows import batch as batches
 from recordmill.transforms.rows.batch import Batch
-from recordmill.transforms.rows.duck import DuckError, describe_error, query, query_several
+from recordmill.transforms.rows.duck import DuckError, describe_error, query, query_first_rows
 from recordmill.transforms.rows.faults import Fault, faults_at
 from recordmill.transforms.rows.shared import is_shared, unshared_sizes
 from recordmill.transforms.steps.lineage import Lineage
-from recordmill.transforms.steps.sql.functions import define_draw, define_token_id, define_vocabulary_size
+from recordmill.transforms.steps.sql.functions import SEED, define_draw, define_token_id, define_vocabulary_size
 from recordmill.transforms.steps.sql.rewriting import Rewrite
-from recordmill.transforms.steps.sql.syntax import SEED, analyse
+from recordmill.transforms.steps.sql.syntax import analyse
 from recordmill.transforms.steps.vocabularies import analysis_name
 
 _EXPLAINED = 20
 """For this many failing rows of a batch, DuckDB is asked for the cause."""
 _GROWTH = 4
-"""Over shared columns, each piece of a batch has at most this many times the rows of the last."""
+"""Each piece of a batch has at most this many times the rows of the last."""
 
 Evaluated = tuple[Batch, pa.Array, list[Fault]]
 """A piece of a batch, the expression's value for each of its rows, and the rows on which it failed."""
@@ -49,14 +50,16 @@ class Expression:
         return names[0] if plain and names[0] in columns else None
 
     def check(self, columns: Mapping[str, Lineage]) -> None:
-        """Refuse to order text whose type was never declared: as text, 10 comes before 9."""
+        """Refuse known mistakes, and ordering text whose type was never declared: as text, 10 comes before 9."""
         if self.text in columns:
             return
+        if self.syntax.mistake:
+            raise SpecError(self.syntax.mistake)
         for name in ColumnUse("", tuple(self.syntax.ordered), (), sql=True).resolve(columns):
             refuse_untyped(name, columns)
 
     def evaluate(self, batch: Batch, artifacts: Mapping[str, Any]) -> Iterator[Evaluated]:
-        """Evaluate the expression over a batch, in pieces if shared columns could make its result too large."""
+        """Evaluate the expression over a batch, in pieces whose results are of a bounded size."""
         if name := self.copied(batch.columns):
             yield batch, batch.columns[name], []
             return
@@ -70,17 +73,30 @@ class Expression:
             yield from self._in_pieces(piece, names, artifacts)
 
     def _in_pieces(self, batch: Batch, names: list[str], artifacts: Mapping[str, Any]) -> Iterator[Evaluated]:
-        shared = [column for column in map(batch.column, names) if is_shared(column)]
-        if not shared:
-            yield self._evaluate(batch, names, artifacts)
+        check = functools.cache(lambda: self._of_no_rows(*self._bound(batch.take(slice(0)), names, artifacts)))
+        if not len(batch):
+            yield batch, check(), []
             return
-        # A slice may be as long as its list, so the first piece allows for that. The results then set the pace.
-        start, rows = 0, batches.BATCH_BYTES // sum(int(unshared_sizes(column).max(initial=1)) for column in shared) + 1
+        start, rows = 0, len(batch)
+        if shared := [column for column in map(batch.column, names) if is_shared(column)]:
+            # A slice may be as long as its list, so the first piece allows for that. The results then set the pace.
+            rows = batches.BATCH_BYTES // sum(int(unshared_sizes(column).max(initial=1)) for column in shared) + 1
         while start < len(batch):
-            piece, values, faults = self._evaluate(batch.take(slice(start, start + rows)), names, artifacts)
+            piece = batch if rows >= len(batch) and not start else batch.take(slice(start, start + rows))
+            try:
+                values, faults = self._evaluate(*self._bound(piece, names, artifacts), check)
+            except DuckError as error:
+                # TRY does not catch every error. Halving the piece finds the row.
+                if rows := len(piece) // 2:
+                    continue
+                values = pa.nulls(1, check().type)
+                faults = faults_at(np.arange(1), Reason.EXPRESSION_FAILED, self._failure(error))
+            if len(values) != len(piece):
+                check()  # An aggregate would look like a result that was cut short.
+                piece = piece.take(slice(len(values)))
             yield piece, values, faults
-            start += rows
-            rows = min(_GROWTH * rows, rows * batches.BATCH_BYTES // (values.nbytes + 1) + 1)
+            start += len(piece)
+            rows = min(_GROWTH * rows, len(piece) * batches.BATCH_BYTES // (values.nbytes + 1)) + 1
 
     def prepared(self, names: list[str], batch: Batch, columns: dict[str, pa.Array]) -> str:
         """Return the SQL to run over the named columns, and add to `columns` what it needs besides."""
@@ -90,24 +106,36 @@ class Expression:
             define_draw(self.seed, self._decimal)
         return self._sql_for([batch.column(name) for name in names])
 
-    def _evaluate(self, batch: Batch, names: list[str], artifacts: Mapping[str, Any]) -> Evaluated:
+    def _bound(self, batch: Batch, names: list[str], artifacts: Mapping[str, Any]) -> tuple[str, dict[str, pa.Array]]:
+        """Return the SQL and the columns of a query, and define the functions that it calls."""
         columns = {name: batch.column(name) for name in names}
         sql = self.prepared(names, batch, columns)
         if self.syntax.vocabularies:
             define_vocabulary_size({name: artifacts[analysis_name(name)].id_count for name in self.syntax.vocabularies})
         if self.syntax.tokens:
             define_token_id({pair: _token_id(artifacts, *pair, len(batch) > 0) for pair in self.syntax.tokens})
+        return sql, columns
+
+    def _evaluate(
+        self, sql: str, columns: dict[str, pa.Array], check: Callable[[], pa.Array]
+    ) -> tuple[pa.Array, list[Fault]]:
+        """Return the values and faults of the first rows. `check` raises an error that lies in the spec."""
         try:
-            if not len(batch):
-                _refuse_aggregates([self.text], columns)
-            [values] = _values_of([self], [sql], columns)
+            return _values_of([self], [sql], columns)[0], []
+        except DuckError:
+            check()
+            return self._evaluate_failing(sql, columns)
+
+    def _of_no_rows(self, sql: str, columns: Mapping[str, pa.Array]) -> pa.Array:
+        """Return the result for columns without rows. An error there lies in the spec, and any other in a row."""
+        try:
+            _refuse_aggregates([self.text], columns)
+            return query(sql, columns)
         except DuckError as error:
-            if error.static or not len(batch):
-                raise SpecError(_advise(describe_error(error))) from None
-            return batch, *self._evaluate_failing(sql, columns)
-        if len(values) != len(batch):
-            raise SpecError(_advise("aggregates"))
-        return batch, values, []
+            raise SpecError(_advise(describe_error(error))) from None
+
+    def _failure(self, error: DuckError) -> str:
+        return f"`{self.text}` failed: {describe_error(error)}"
 
     def _sql_for(self, columns: Collection[pa.Array]) -> str:
         """Return the text after the rewrites that these columns need."""
@@ -119,10 +147,7 @@ class Expression:
         return self.syntax.rewritten.get(rewrites, self.text)
 
     def _evaluate_failing(self, sql: str, columns: dict[str, pa.Array]) -> tuple[pa.Array, list[Fault]]:
-        try:
-            attempts = query(f"TRY({{'value': (\n{sql}\n)}})", columns)
-        except DuckError as error:
-            raise SpecError(describe_error(error)) from None
+        [attempts] = query_first_rows([f"TRY({{'value': (\n{sql}\n)}})"], columns)
         failed = np.flatnonzero(mask_of(attempts.is_null()))
 
         def describe(row: int) -> str:
@@ -130,7 +155,7 @@ class Expression:
                 if failed.searchsorted(row) < _EXPLAINED:
                     query(sql, {name: column[row : row + 1] for name, column in columns.items()})
             except DuckError as error:
-                return f"`{self.text}` failed: {describe_error(error)}"
+                return self._failure(error)
             return f"`{self.text}` failed on this row"
 
         return attempts.flatten()[0], faults_at(failed, Reason.EXPRESSION_FAILED, describe)
@@ -160,15 +185,15 @@ def evaluate_together(expressions: Sequence[Expression], batch: Batch) -> list[p
 def _values_of(
     expressions: Sequence[Expression], texts: Sequence[str], columns: Mapping[str, pa.Array]
 ) -> list[pa.Array]:
-    """Query the expressions' texts. Arrow takes an outermost `log1p`, for which DuckDB would call Python very often."""
+    """Return the values of the first rows. Arrow takes an outermost `log1p`, for which DuckDB would call Python."""
     arguments = [expression.syntax.log1p_of for expression in expressions]
     if any(arguments) and len(next(iter(columns.values()))):
         with contextlib.suppress(DuckError):
-            found = query_several([argument or text for argument, text in zip(arguments, texts, strict=True)], columns)
+            found = query_first_rows([inner or text for inner, text in zip(arguments, texts, strict=True)], columns)
             pairs = list(zip(arguments, found, strict=True))
             if all(values.type in (pa.float64(), pa.int64()) for argument, values in pairs if argument):
                 return [pc.log1p(v.cast(pa.float64(), safe=False)) if argument else v for argument, v in pairs]
-    return query_several(texts, columns)
+    return query_first_rows(texts, columns)
 
 
 def _refuse_aggregates(texts: Sequence[str], columns: Mapping[str, pa.Array]) -> None:

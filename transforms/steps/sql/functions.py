@@ -11,6 +11,8 @@ from recordmill.transforms.kernels.hashing import hash_keys
 from recordmill.transforms.rows.duck import connection
 from recordmill.transforms.rows.fingerprints import fingerprints, uniform
 
+SEED = "_seed"
+"""The column that holds the spec's seed."""
 _SALT = 0x64726177
 """Keeps draws independent of the other uses of the seed."""
 _local = threading.local()

@@ -23,11 +23,6 @@ from recordmill.transforms.steps.sql.fields import trace_expression
 from recordmill.transforms.steps.step import Context, RowEffect, Step
 from recordmill.transforms.steps.vocabularies import analysis_name
 
-_OLD_DRAW = (
-    "hash(_seed, ...) is a poor draw: modulo a number, other seeds and salts give the same or related rows; "
-    "write draw(...) < 0.1 for a tenth of the rows, or floor(draw(...) * n) for one of n"
-)
-
 
 class _SqlStep(Step):
     takes_shared = works_with_neighbours = True
@@ -41,8 +36,6 @@ class _SqlStep(Step):
         syntax = self.expression.syntax
         self.artifacts = tuple(map(analysis_name, syntax.vocabularies))
         self.reports_misses = len(syntax.vocabularies) == len(syntax.tokens)  # It asks for no vocabulary's size.
-        if syntax.hashes_seed:
-            self.warnings = (spec.origin.describe(at, _OLD_DRAW),)
 
     def traced(self, columns: KnownColumns) -> Self:
         self.expression.check(columns)

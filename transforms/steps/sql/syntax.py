@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field
 
 from recordmill.transforms.steps.sql import rewriting
+from recordmill.transforms.steps.sql.functions import SEED
+from recordmill.transforms.steps.sql.mistakes import find_mistake
 from recordmill.transforms.steps.sql.tree import (
     Node,
     children_of,
-    column_of,
     expression_of,
     function_of,
     nodes_in,
@@ -14,7 +15,6 @@ from recordmill.transforms.steps.sql.tree import (
     to_sql,
 )
 
-SEED = "_seed"
 _CLOCK = {"current_date", "current_time", "current_timestamp", "localtime", "localtimestamp"}
 _VOLATILE = _CLOCK | {
     *("ago", "currval", "error", "gen_random_uuid", "get_current_time", "get_current_timestamp", "getenv", "nextval"),
@@ -49,8 +49,8 @@ class Syntax:
     seeded: bool = False
     """Whether the result depends on the seed."""
     draws: bool = False
-    hashes_seed: bool = False
-    """Whether it draws in the old way, as `hash(_seed, ...)`."""
+    mistake: str | None = None
+    """Why a build refuses it, though it runs. A stored version that has it is still served."""
     only_picked: frozenset[str] = frozenset()
     """The columns, in lower case, of which it takes only items, slices or the length."""
     rewritten: dict[rewriting.Rewrite, str] = field(default_factory=dict)
@@ -87,7 +87,7 @@ def _analyse(text: str) -> Syntax:
     _visit(root, frozenset(), syntax)
     syntax.refs = list(dict.fromkeys(syntax.refs))
     if not syntax.problem:
-        syntax.hashes_seed = _hashes_seed(root)
+        syntax.mistake = find_mistake(root)
         syntax.only_picked = rewriting.only_picked(root)
         syntax.rewritten = rewriting.variants(text, root)
         is_plain_call = function_of(root) == "log1p" and "schema" not in root and len(root.get("arguments", ())) == 1
@@ -98,14 +98,6 @@ def _analyse(text: str) -> Syntax:
 
 def _names(root: Node) -> set[str]:
     return {node["column_names"][0].lower() for node in nodes_in(root) if node["class"] == "COLUMN_REF"}
-
-
-def _hashes_seed(root: Node) -> bool:
-    """Return whether the seed is hashed beside other values. Hashing that result again mixes it well enough."""
-    hashes = [node for node in nodes_in(root) if function_of(node) == "hash"]
-    mixed = {id(child) for node in hashes for child in children_of(node)}
-    arguments = [[column_of(child) for child in children_of(node)] for node in hashes if id(node) not in mixed]
-    return any(SEED in names and len(names) > 1 for names in arguments)
 
 
 def _visit(node: Node, bound: frozenset[str], syntax: Syntax) -> None:

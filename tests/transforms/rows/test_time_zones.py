@@ -1,0 +1,62 @@
+"""A zone is read from its name or offset. An abbreviation other than UTC and GMT rejects its row."""
+
+import re
+from datetime import datetime
+from zoneinfo import ZoneInfo
+
+import pytest
+
+from recordmill.transforms.rows.duck import ZONE_ABBREVIATION, connection
+from support.direct import convert
+from support.specs import csv_source
+
+FORMAT = "%Y-%m-%d %H:%M:%S %Z"
+NAMES = ["UTC", "GMT", "Europe/London", "America/Halifax"]
+ABBREVIATIONS = ["BST", "AST", "PST", "ist", "EST", "CEST"]
+EXPECTED = [int(datetime(2024, 7, 1, 12, tzinfo=ZoneInfo(name)).timestamp()) for name in NAMES]
+
+
+def times(mill, zones, **options):
+    return csv_source(mill, "t", [[f"2024-07-01 12:00:00 {zone}"] for zone in zones], **options)
+
+
+@pytest.mark.parametrize("options", [{"date_format": FORMAT}, {}])
+def test_a_source_rejects_abbreviations(mill, options):
+    source = times(mill, ABBREVIATIONS + NAMES, types={"t": "timestamp"}, **options)
+    built = mill.build({"source": source, "features": {"t": "int64"}, "checks": {"max_rejected": 6}})
+    assert built.column("t") == [[each] for each in EXPECTED]
+    assert [reject["reason"] for reject in built.rejects] == ["bad_timestamp"] * 6
+    assert "has a zone abbreviation" in built.rejects[0]["message"]
+
+
+@pytest.mark.parametrize(
+    ("expression", "reason"),
+    [
+        (f"strptime(t, '{FORMAT}')", "expression_failed"),
+        (f"t.STRPTIME(['%Y', '{FORMAT}'])", "expression_failed"),
+        (f"try_strptime(t, '{FORMAT}')", "missing_value"),
+    ],
+)
+def test_sql_rejects_abbreviations(mill, expression, reason):
+    steps = [{"derive": {"x": expression}}]
+    outcome = convert(mill, {"source": times(mill, ABBREVIATIONS + NAMES), "steps": steps, "features": {"x": "int64"}})
+    assert (outcome.values("x"), outcome.reasons) == (EXPECTED, [(line, reason) for line in range(2, 8)])
+
+
+def test_an_abbreviation_that_the_format_spells_out_is_plain_text(mill):
+    steps = [{"derive": {"x": "timezone('Europe/London', strptime(t, '%Y-%m-%d %H:%M:%S BST'))"}}]
+    outcome = convert(mill, {"source": times(mill, ["BST"]), "steps": steps, "features": {"x": "int64"}})
+    assert outcome.values("x") == [EXPECTED[2]]
+
+
+def test_a_time_that_was_read_with_its_zone_can_be_shown_in_another(mill):
+    steps = [{"derive": {"x": f"hour(timezone('Asia/Tokyo', strptime(t, '{FORMAT}')))"}}]
+    outcome = convert(mill, {"source": times(mill, ["Europe/London"]), "steps": steps, "features": {"x": "int64"}})
+    assert outcome.values("x") == [20]
+
+
+def test_every_abbreviation_that_duckdb_reads_is_known():
+    names = [name for (name,) in connection().sql("SELECT name FROM pg_timezone_names()").fetchall()]
+    allowed = {name for name in names if not re.search(ZONE_ABBREVIATION, name)}
+    assert {name for name in names if "/" in name} <= allowed
+    assert {name for name in allowed if re.fullmatch("[A-Z]{3,5}", name)} == {"UTC", "GMT", "PRC", "ROC", "ROK"}
