@@ -57,7 +57,9 @@ class Feature(Packing):
     optional: bool = False
     """Leave the feature out where its value is missing."""
     default: Any = None
-    """What stands in for a missing value."""
+    """What stands in for a missing value, or for NaN."""
+    finite: bool = True
+    """With `false`, NaN and infinities are stored as they are."""
     fill: Annotated[Fill | None, BeforeValidator(_single)] = None
     """What the loaders pad its lists with, and give where it is absent."""
     vocabulary: str | None = None

@@ -20,12 +20,14 @@ from recordmill.transforms.kernels.arrays import (
     items_of,
     leaf_type,
     list_array,
+    mask_of,
+    number_array,
     numbers_of,
     take,
     text_array,
     valid_of,
 )
-from recordmill.transforms.rows.cells.convert import ARROW_TYPES, convert, describe_type
+from recordmill.transforms.rows.cells.convert import ARROW_TYPES, Converted, convert, describe_type
 from recordmill.transforms.rows.faults import Fault, faults_at
 from recordmill.transforms.tfrecord.encoder import Values
 from recordmill.transforms.tfrecord.packing import pack, unpackable
@@ -50,9 +52,19 @@ def conform(column: pa.Array, feature: Feature, *, stepped: bool, decimal: str =
         if (valid := valid_of(array)) is not None:
             return Conformed(_with_filler(array, filler), ~valid), faults
     elif array.null_count and not feature.optional:
-        advice = "the value is missing; give the feature a `default`, or set `optional: true`"
+        advice = f"the value is {_missing(array)}; give the feature a `default`, or set `optional: true`"
         faults += faults_at(_nulls(array), Reason.MISSING_VALUE, advice)
     return Conformed(array), faults
+
+
+def default_sizes(column: pa.Array, feature: Feature, *, stepped: bool) -> Indices | int:
+    """Return about the most bytes that a feature's `default` can add to each row."""
+    if feature.default is None or not (feature.shape or isinstance(feature.default, list | str)):
+        return 0
+    size = _default(feature, stepped).nbytes
+    if stepped and is_list(column.type):
+        return size * np.diff(items_of(column)[0]).clip(min=1)
+    return size
 
 
 def to_values(name: str, array: pa.Array, feature: Feature, *, stepped: bool) -> Values:
@@ -80,6 +92,41 @@ def _nulls(array: pa.Array) -> Indices:
     return np.flatnonzero(array.is_null().to_numpy(zero_copy_only=False)) if array.null_count else np.zeros(0, np.int64)
 
 
+def _missing(values: pa.Array) -> str:
+    return "missing or NaN" if pa.types.is_floating(leaf_type(values.type)) else "missing"
+
+
+def _finite(column: pa.Array) -> Converted:
+    """Return a column of floats, or lists of them, with NaN as missing and a fault for each infinity."""
+    if is_list(column.type):
+        offsets, items = items_of(column)
+        items, faults = _finite(items)
+        return list_array(offsets, items, valid_of(column)), [fault.of_lists(offsets) for fault in faults]
+    numbers = numbers_of(column, np.float32 if column.type == pa.float32() else np.float64)
+    finite = np.isfinite(numbers)
+    if finite.all():
+        return column, []
+    valid = mask_of(column.is_valid())
+    advice = "is not finite; `derive` another value for it, or give the feature `finite: false` to store it"
+    faults = faults_at(
+        np.flatnonzero(valid & np.isinf(numbers)), Reason.NOT_FINITE, lambda at: f"{numbers[at]} {advice}"
+    )
+    return number_array(numbers, valid & finite), faults
+
+
+def _convert(column: pa.Array, feature: Feature, decimal: str) -> Converted:
+    """Convert a column to the feature's type. Floats are made finite before that, or else once they are floats."""
+    if feature.finite and pa.types.is_floating(leaf_type(column.type)):
+        column, faults = _finite(column)
+        column, more = convert(column, feature.value_type, decimal)
+        return column, faults + more
+    column, faults = convert(column, feature.value_type, decimal)
+    if feature.finite and pa.types.is_floating(leaf_type(column.type)):
+        column, more = _finite(column)
+        return column, faults + more
+    return column, faults
+
+
 def _conform_values(column: pa.Array, feature: Feature, stepped: bool, decimal: str) -> tuple[pa.Array, list[Fault]]:
     if pa.types.is_null(leaf_type(column.type)):
         # Nothing but nulls and empty lists, which say nothing of how deep the lists are.
@@ -87,7 +134,7 @@ def _conform_values(column: pa.Array, feature: Feature, stepped: bool, decimal: 
         for _ in range(max(depth_of(column.type), stepped + bool(feature.shape))):
             kind = pa.large_list(kind)
         column = column.cast(kind)
-    column, faults = convert(column, feature.value_type, decimal)
+    column, faults = _convert(column, feature, decimal)
     if not stepped:
         cells, found = _conform_cells(column, feature)
         return cells, faults + found
@@ -97,7 +144,7 @@ def _conform_values(column: pa.Array, feature: Feature, stepped: bool, decimal: 
     cells, found = _conform_cells(steps, feature)
     if cells.null_count and feature.default is not None and not isinstance(feature.default, list):
         cells = _with_filler(cells, _default(feature, stepped=False))
-    found += faults_at(_nulls(cells), Reason.MISSING_VALUE, "a step is missing; a `default` can fill it")
+    found += faults_at(_nulls(cells), Reason.MISSING_VALUE, f"a step is {_missing(cells)}; a `default` can fill it")
     return list_array(offsets, cells, valid_of(column)), faults + [fault.of_lists(offsets) for fault in found]
 
 
@@ -136,7 +183,8 @@ def _conform_cells(cells: pa.Array, feature: Feature) -> tuple[pa.Array, list[Fa
             faults += [f.of_lists(offsets) for f in faults_at(_nulls(items), Reason.MISSING_VALUE, "a list is missing")]
         offsets, items = inner[offsets] if level else inner, below
     items = _filled(items, feature)
-    inside = faults_at(_nulls(items), Reason.MISSING_VALUE, "an item of the list is missing; a `default` can fill it")
+    advice = f"an item of the list is {_missing(items)}; a `default` can fill it"
+    inside = faults_at(_nulls(items), Reason.MISSING_VALUE, advice)
     faults += _length_faults(cells, np.diff(offsets), size, free, shape)
     faults += [fault.of_lists(offsets) for fault in [*inside, *_packing_faults(items, feature)]]
     if shape:
@@ -173,7 +221,8 @@ def _default(feature: Feature, stepped: bool) -> pa.Array:
         value = [value] if stepped else value
     try:
         column = canonical(pa.array([value]))
-        array, faults = _conform_values(column, feature.model_copy(update={"default": None}), stepped, ".")
+        as_given = feature.model_copy(update={"default": None, "finite": False})
+        array, faults = _conform_values(column, as_given, stepped, ".")
         problem = faults[0].describe(0) if faults else "it reads as missing" if array.null_count else None
     except (pa.ArrowException, OverflowError, SpecError) as error:
         problem = str(error)

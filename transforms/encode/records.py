@@ -7,12 +7,14 @@ import numpy as np
 import pyarrow as pa
 
 from recordmill.schemas.base import format_size
-from recordmill.schemas.errors import InputError, located
+from recordmill.schemas.errors import InputError, SpecError, located
+from recordmill.schemas.features import Feature
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.counter import RowCounter
 from recordmill.transforms.accounting.counts import Count
 from recordmill.transforms.accounting.stages import ENCODE
-from recordmill.transforms.encode.features import Conformed, conform, packed, to_values
+from recordmill.transforms.encode.features import Conformed, conform, default_sizes, packed, to_values
+from recordmill.transforms.kernels.arrays import Indices, leaf_type
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.packed import at_source
 from recordmill.transforms.tfrecord.encoder import Encoder, Values
@@ -32,12 +34,28 @@ class EncodedRecords:
 
 
 def encode_batch(batch: Batch, spec: Spec, counter: RowCounter) -> Iterator[EncodedRecords]:
-    """Reject the rows that do not fit the features, and encode the others."""
+    """Reject the rows that do not fit the features, and encode the others in pieces of a bounded size."""
     for piece in batch.unshared({spec.column_of(name) for name in spec.all_features}):
-        yield from _encode_unshared(piece, spec, counter)
+        added: Indices | int = 0
+        for name, feature in spec.all_features.items():
+            with located(*spec.place_of(name)):
+                column = piece.column(feature.from_ or name)
+                _refuse_rounded_times(column, feature)
+                added += default_sizes(column, feature, stepped=name not in spec.features)
+        for rows in piece.slices(np.broadcast_to(added, len(piece))) if np.any(added) else [piece]:
+            yield from encode_rows(rows, spec, counter)
 
 
-def _encode_unshared(batch: Batch, spec: Spec, counter: RowCounter) -> Iterator[EncodedRecords]:
+def _refuse_rounded_times(column: pa.Array, feature: Feature) -> None:
+    if feature.value_type == "float32" and pa.types.is_timestamp(leaf_type(column.type)):
+        raise SpecError(
+            "float32 would round these timestamps to about two minutes; write `type: int64` for whole seconds, "
+            "or `raw: float64` to keep their fractions"
+        )
+
+
+def encode_rows(batch: Batch, spec: Spec, counter: RowCounter) -> Iterator[EncodedRecords]:
+    """Encode unshared rows all at once, without the refusals that only a build makes."""
     counter.count(ENCODE, Count.IN, len(batch))
     columns: dict[str, Conformed] = {}
     faults = []

@@ -19,7 +19,7 @@ SPEC = {
     "steps": [{"tokenize": {"from": "text", "to": "ids", "vocabulary": "words", "max_length": 2}}],
     "features": {
         "n": "int64",
-        "x": {"type": "float32", "optional": True},
+        "x": {"type": "float32", "optional": True, "finite": False},
         "text": "string",
         "blob": {"type": "bytes", "from": "part"},
         "grid": {"raw": "int16", "shape": [-1, 2]},

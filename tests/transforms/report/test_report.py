@@ -130,7 +130,12 @@ def test_extreme_numbers_and_false_images(mill):
     spec = {
         "source": {"format": "csv", "path": "a.csv"},
         "steps": [{"load": {"from": "file", "to": "content"}}],
-        "features": {"n": "int64", "x": {"raw": "float64"}, "y": "float32", "content": "bytes"},
+        "features": {
+            "n": "int64",
+            "x": {"raw": "float64"},
+            "y": {"type": "float32", "finite": False},
+            "content": "bytes",
+        },
     }
     page = report_of(mill.build(spec))
     assert "9,223,372,036,854,775,807" in page.text and not page.images

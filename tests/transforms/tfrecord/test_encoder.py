@@ -58,6 +58,7 @@ def test_records_equal_protobufs_own(seed, tmp_path):
             "type": kind,
             "shape": shape,
             "optional": optional,
+            "finite": False,
         }
         dimensions = [-1] * stepped + shape
         values = [random_value(rng, kind, dimensions) for _ in range(skipped + rows + 2)]
@@ -139,7 +140,7 @@ def test_feature_values(mill, expression, feature, expected):
         ("[range(n), range(4 - n)]", {"type": "int64", "shape": [2, 2]}, "wrong_shape", "shape [2, 2]"),
         ("range(n + 2)", {"type": "int64", "shape": [-1, 2]}, "wrong_shape", "a multiple of 2"),
         ("257 - n", {"raw": "uint8"}, "out_of_range", "256 is outside the range of uint8"),
-        ("if(n = 1, 'nan'::DOUBLE, 0)", {"quantize": [0, 1]}, "out_of_range", "NaN"),
+        ("if(n = 1, 'nan'::DOUBLE, 0)", {"quantize": [0, 1], "finite": False}, "out_of_range", "NaN"),
         ("if(n = 1, '\\xff'::BLOB, 'a'::BLOB)", "string", "bad_encoding", "not UTF-8"),
     ],
 )
