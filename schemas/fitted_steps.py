@@ -5,6 +5,7 @@ from itertools import pairwise
 from typing import Literal, Self
 
 from pydantic import Field, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from recordmill.schemas.base import Misplaced, Model
 
@@ -28,10 +29,12 @@ class FittedStep(ColumnStep):
 
     elementwise: bool = False
     """Fit each position of a list apart, and not all its items together."""
+    only_null_is_missing: SkipJsonSchema[bool] = Field(False, exclude=True)
+    """Set for serving a version from before 0.3.0, where `fill` kept empty text and `bucketize` put NaN last."""
 
 
 class Fill(FittedStep):
-    """Replace missing values and NaN."""
+    """Replace missing values, NaN and empty text."""
 
     with_: Literal["mean", "median", "commonest"] = Field(alias="with")
 

@@ -3,19 +3,21 @@
 import math
 import random
 import statistics
+from collections import Counter
 from fractions import Fraction
 
 import numpy as np
 import pyarrow as pa
 import pytest
 
+from recordmill.loaders import open_dataset
 from recordmill.schemas import CheckError, SpecError
 from recordmill.transforms.steps.fitting import ranks
 from recordmill.transforms.steps.fitting.moments import Moments
 from support.direct import convert, plan_of
 from support.specs import HALVES, INTS, csv_source, jsonl_source, lookup, tokenize
 
-EXACT = {"raw": "float64", "optional": True}
+EXACT = {"raw": "float64", "optional": True, "finite": False}
 rng = random.Random(0)
 TRAIN = [round(rng.lognormvariate(0, 1), 1) for _ in range(200)] + [None, math.nan, math.inf]
 TEST = [-5.0, 1.0, 100.0, None, math.nan]
@@ -49,6 +51,14 @@ def test_fill_with_the_commonest_text_takes_the_least_of_a_tie(mill):
     assert flat(found) == [b"z", b"a"]
 
 
+def test_fill_takes_empty_text_for_missing(mill):
+    source = csv_source(mill, "n,city", enumerate(["Oslo", "", "", "", "Oslo", "Rome"]))
+    steps = [{"fill": {"from": "city", "with": "commonest"}}]
+    built = mill.build({"source": source, "steps": steps, "features": {"city": "string"}})
+    assert (built.column("city"), built.manifest["warnings"]) == ([[b"Oslo"]] * 5 + [[b"Rome"]], [])
+    assert open_dataset(built.dataset).transform([{"city": ""}, {"city": None}]) == [{"city": "Oslo"}] * 2
+
+
 @pytest.mark.parametrize(
     ("how", "offset", "spread"), [("z_score", FINITE.mean(), FINITE.std()), ("range", FINITE.min(), np.ptp(FINITE))]
 )
@@ -59,15 +69,45 @@ def test_scale(mill, how, offset, spread):
     assert flat(fitted(mill, "scale", train=[3, 3], test=[5], how=how)) == [2]
 
 
-@pytest.mark.parametrize("buckets", [2, 7, 500])
+@pytest.mark.parametrize("buckets", [2, 7])
 def test_bucketize(mill, buckets):
     boundaries = np.unique([np.sort(FINITE)[i * 200 // buckets] for i in range(1, buckets)])
     found = fitted(mill, "bucketize", {"type": "int64", "optional": True}, test=TRAIN, buckets=buckets)
-    assert flat(found) == [x if x is None else np.searchsorted(boundaries, x, side="right") for x in TRAIN]
+    assert flat(found) == [np.searchsorted(boundaries, x, side="right") for x in FINITE] + [None, None, buckets - 1]
+
+
+def test_a_frequent_value_has_a_bucket_of_its_own(mill):
+    steps = [{"bucketize": {"from": "x", "buckets": 4}}]
+    source = csv_source(mill, "x", [[0]] * 9 + [[5], [900]])
+    built = mill.build({"source": source, "steps": steps, "features": {"x": "int64"}})
+    assert built.column("x") == [[0]] * 9 + [[1], [2]]
+    assert open_dataset(built.dataset).transform({"x": 0.001}) == {"x": 1}
+
+
+def test_the_other_values_share_the_remaining_buckets(mill):
+    train = [*range(-10, 0), *[0] * 200, *range(1, 31)]
+    found = flat(fitted(mill, "bucketize", {"type": "int64"}, train, train, buckets=5))
+    assert np.bincount(found).tolist() == [10, 200, 10, 10, 10]
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_boundaries_of_repeated_values(seed):
+    generator = np.random.default_rng(seed)
+    numbers = np.sort(generator.zipf(generator.uniform(1.05, 3), generator.integers(1, 300)) * 7 % 101 - 50.0)
+    buckets, ranked = int(generator.integers(2, 30)), ranks.Ranks()
+    ranked.add(pa.array(numbers), generator.integers(2**63, size=len(numbers)))
+    boundaries = ranked.boundaries(buckets)
+    found = np.searchsorted(boundaries, numbers, side="right")
+    assert len(boundaries) < buckets and set(found) == set(range(len(boundaries) + 1)), "no bucket is empty"
+    quantiles = Counter(numbers[np.arange(buckets) * len(numbers) // buckets])
+    for value in (value for value, count in quantiles.items() if count > 1):
+        assert set(numbers[found == found[numbers == value][0]]) == {value}
+    if len(quantiles) == buckets:
+        assert boundaries == list(quantiles)[1:]
 
 
 def test_given_boundaries_need_no_pass(mill):
-    assert flat(fitted(mill, "bucketize", {"type": "int64", "default": -1}, boundaries=[0, 1])) == [0, 2, 2, -1, 2]
+    assert flat(fitted(mill, "bucketize", {"type": "int64", "default": -1}, boundaries=[0, 1])) == [0, 2, 2, -1, -1]
     assert len(plan_of(mill, (mill.folder / "spec.yaml").read_text()).passes) == 1
 
 

@@ -10,6 +10,7 @@ import pyarrow as pa
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.kernels.arrays import Indices, number_array, numbers_of, valid_of
 from recordmill.transforms.steps.fitting.fit import Fit, FittedColumn
+from recordmill.transforms.steps.fitting.items import floats_of
 from recordmill.transforms.steps.fitting.numbers import FitNumbers
 from recordmill.transforms.steps.fitting.ranks import Ranks
 from recordmill.transforms.steps.keys import run_offsets
@@ -17,7 +18,7 @@ from recordmill.transforms.steps.step import Context
 
 
 class Bucketize(FittedColumn):
-    """Gives each number the count of the boundaries that are not above it. NaN is above them all."""
+    """Gives each number the count of the boundaries that are not above it. NaN gives a missing value."""
 
     def analysis(self, spec: Spec) -> Fit | None:
         if self.options.boundaries:
@@ -26,13 +27,14 @@ class Bucketize(FittedColumn):
 
     def change(self, values: pa.Array, fitted: dict[str, Any], positions: Indices | None, context: Context) -> pa.Array:
         numbers, boundaries = numbers_of(values, np.float64), self.options.boundaries or fitted.get("boundaries", [])
+        valid = valid_of(values) if self.options.only_null_is_missing else ~np.isnan(floats_of(values))
         if positions is None:
-            return number_array(np.searchsorted(boundaries, numbers, side="right"), valid_of(values))
+            return number_array(np.searchsorted(boundaries, numbers, side="right"), valid)
         buckets, order = np.zeros(len(numbers), np.int64), np.argsort(positions, kind="stable")
         for start, stop in pairwise(run_offsets(positions[order]).tolist()):
             chosen = order[start:stop]
             buckets[chosen] = np.searchsorted(boundaries[positions[chosen[0]]], numbers[chosen], side="right")
-        return number_array(buckets, valid_of(values))
+        return number_array(buckets, valid)
 
 
 def _boundaries(buckets: int, ranks: Ranks) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from recordmill.transforms.kernels.arrays import STRING, Indices, canonical, num
 from recordmill.transforms.rows.cells.convert import Converted, describe_type
 from recordmill.transforms.steps.fitting.commonest import FitCommonest, countable
 from recordmill.transforms.steps.fitting.fit import Fit, FittedColumn
-from recordmill.transforms.steps.fitting.items import floats_of
+from recordmill.transforms.steps.fitting.items import floats_of, takes_part
 from recordmill.transforms.steps.fitting.moments import Moments
 from recordmill.transforms.steps.fitting.numbers import FitNumbers
 from recordmill.transforms.steps.fitting.ranks import Ranks
@@ -23,7 +23,7 @@ from recordmill.transforms.steps.step import Context
 
 
 class Fill(FittedColumn):
-    """Replaces missing items and NaN. The commonest value keeps the column's type, and the others make it float64."""
+    """Replaces missing items, NaN and empty text. The commonest value keeps the column's type; others give float64."""
 
     def __init__(self, options: fitted_steps.Fill, at: Location, spec: Spec) -> None:
         super().__init__(options, at, spec)
@@ -48,11 +48,6 @@ class Fill(FittedColumn):
     def change(self, values: pa.Array, fitted: dict[str, Any], positions: Indices | None, context: Context) -> pa.Array:
         if not len(values):
             return values
-        if values.type == STRING and pc.any(pc.equal(pc.binary_length(values), 0)).as_py():
-            context.counter.counts.warnings.add(
-                f"{self.stage.name} leaves the empty texts of {self.options.from_!r} as they are; if they mean a "
-                'missing value, give the source `missing: [""]`'
-            )
         if values.type == pa.float64():
             numbers, fillers = floats_of(values), np.asarray(fitted[self.options.with_], np.float64)
             return number_array(
@@ -67,6 +62,8 @@ class Fill(FittedColumn):
             values = values.cast(fillers.type, safe=False)
         fillers = fillers.cast(values.type)
         filler = fillers[0] if positions is None else fillers.take(number_array(positions))
+        if values.type == STRING and not self.options.only_null_is_missing:
+            return pc.if_else(takes_part(values), values, filler)
         return pc.if_else(pc.is_null(values, nan_is_null=True), filler, values)
 
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from recordmill.schemas.errors import SpecError
 from recordmill.transforms.kernels.arrays import (
+    STRING,
     Indices,
     Mask,
     is_list,
@@ -74,5 +75,7 @@ def floats_of(values: pa.Array) -> NDArray[np.float64]:
 
 
 def takes_part(values: pa.Array) -> Mask:
-    """Return which values a fit counts: those that are there and, if they are floats, finite."""
+    """Return which values a fit counts: those that are there, and are neither empty text, NaN nor infinite."""
+    if values.type == STRING:
+        return mask_of(pc.not_equal(values, ""))
     return mask_of(pc.is_finite(values) if pa.types.is_floating(values.type) else values.is_valid())

@@ -12,6 +12,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from recordmill.transforms.kernels.arrays import Indices, numbers_of
+from recordmill.transforms.steps.fitting.boundaries import boundaries_of
 
 EXACT_VALUES = 262_144
 SAMPLE_SIZE = 393_216
@@ -68,9 +69,7 @@ class Ranks:
         return middle if np.isfinite(middle) else low / 2 + high / 2
 
     def boundaries(self, buckets: int) -> list[float]:
-        values, totals = self._sorted()
-        ranks = [index * int(totals[-1]) // buckets for index in range(1, buckets)]
-        return np.unique(values[np.searchsorted(totals, ranks, side="right")]).tolist()
+        return boundaries_of(*self._sorted(), buckets)
 
     def _sorted(self) -> tuple[Numbers, Indices]:
         """Return the values in order, and how many there are up to each."""
