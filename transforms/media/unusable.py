@@ -2,13 +2,14 @@
 
 from recordmill.schemas.base import format_size
 from recordmill.schemas.reasons import Reason
+from recordmill.schemas.urls import without_secrets
 
 
 class Unusable(Exception):
     """A file whose row is rejected. The message follows the file's name."""
 
     def __init__(self, message: str, reason: Reason = Reason.UNREADABLE_FILE) -> None:
-        super().__init__(message)
+        super().__init__(without_secrets(message))
         self.reason = reason
 
 

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from recordmill.schemas.errors import SpecError, excerpt
 from recordmill.schemas.manifest import VocabularyInfo
+from recordmill.schemas.urls import without_secret_paths
 from recordmill.schemas.vocabularies import Pretrained, VocabularyOptions
 from recordmill.transforms.kernels.arrays import STRING, canonical, joined_bytes, number_array
 from recordmill.transforms.storage import storage
@@ -68,7 +69,7 @@ def save_vocabulary(vocabulary: Vocabulary, version_folder: str, name: str) -> V
     if vocabulary.model_file:
         storage.write_bytes(f"{stem}.model", vocabulary.model_file)
     settings = {
-        "options": vocabulary.options.model_dump(exclude_defaults=True),
+        "options": without_secret_paths(vocabulary.options.model_dump(exclude_defaults=True)),
         "size": len(vocabulary),
         "reserved": vocabulary.reserved,
         "special": vocabulary.special,
