@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
-from recordmill.pipeline.frames import frame_as_source
+from recordmill.pipeline.frames import frame_as_source, without_frame_times
 from recordmill.pipeline.runners.flags import DASK, DATAFLOW, LOCAL, Flags, check_with_beam, parse_flags
 from recordmill.pipeline.runners.startup import import_beam_for_local_run
 from recordmill.pipeline.specs import SpecLike, explained
@@ -16,6 +16,7 @@ from recordmill.schemas.errors import SpecError, TypesChanged
 from recordmill.schemas.manifest import Manifest
 from recordmill.transforms.dataset import leases, versions
 from recordmill.transforms.dataset.attempt import JobLost, attempt, is_published, writable
+from recordmill.transforms.dataset.baseline import check_limit
 from recordmill.transforms.dataset.history import recover_current
 from recordmill.transforms.dataset.versions import Destination
 from recordmill.transforms.plan.inputs import fingerprint, list_inputs, with_media
@@ -64,7 +65,7 @@ def build(
         output: The dataset's folder, local or gs:// or s3://.
         source: A DataFrame or an Arrow table to read in place of the spec's source.
         workers: The local runner's workers. By default one for each core.
-        limit: Read only this many source rows.
+        limit: Read only this many source rows, as a trial. It cannot replace a full build.
         force: Build even if nothing has changed, or after a rollback, and reuse no part. The checks still apply.
         wait: Wait for a remote job to end.
         progress: Report progress on standard error.
@@ -83,9 +84,10 @@ def build(
     with frame_as_source(spec, source) as spec:
         with writable(dataset):
             recovered = not flags.is_on("dry_run") and recover_current(dataset)
-            destination = Destination.new(dataset, force=force)
+            destination = Destination.new(dataset, force=force, limit=limit)
+            check_limit(destination)
         with explained(spec):
-            inputs = with_media(spec, list_inputs(spec, dataset=dataset))
+            inputs = with_media(spec, without_frame_times(spec, list_inputs(spec, dataset=dataset)))
         mark, current = fingerprint(spec, inputs, limit), destination.parent_manifest()
         if current and not (force or recovered) and current.fingerprint == mark:
             folder = destination.parent_folder
@@ -94,7 +96,6 @@ def build(
                     from recordmill.pipeline.runners.remote import submit_nothing
 
                     submit_nothing(flags)
-                log_warnings(inputs.doubts)  # A new file may have sorted before the window.
                 return BuildResult("unchanged", folder, current)
         from recordmill.pipeline.job import plan_job
 
@@ -110,7 +111,7 @@ def build(
                 interrupts.allow()  # Clearing up after the first try held them.
                 if progress:
                     print(_STARTING_AGAIN, file=sys.stderr, flush=True)
-                destination = replace(destination, version=Destination.new(dataset, force=True).version)
+                destination = replace(destination, version=versions.new_name(dataset))
                 job = plan_job(spec, inputs, destination, mark, limit, force=force, reads_everything=True)
                 result = _run(job, flags, workers=workers, wait=wait, progress=progress)
     if result.manifest:

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import itertools
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -14,8 +15,10 @@ from recordmill.schemas.errors import InputError, SpecError
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.graph.specs import SpecLike, checked_spec, read_document, with_table_source
 from recordmill.transforms.graph.write_dataset.tables import is_frame, table_of_frame
+from recordmill.transforms.plan.inputs import Inputs
 
 _FILE = "table.parquet"
+_FOLDER = re.compile(r"recordmill-[0-9a-f]{32}-\d+")
 _ROW_GROUP_BYTES = 8 << 20
 
 
@@ -23,7 +26,7 @@ _ROW_GROUP_BYTES = 8 << 20
 def frame_as_source(spec: SpecLike, frame: Any = None) -> Iterator[Spec]:
     """The checked spec. A frame, given here or as the spec's `source`, becomes a temporary Parquet file.
 
-    The file's path and time follow from its content, so that a build can tell that the frame is unchanged.
+    The file's path follows from its content, so that a build can tell that the frame is unchanged.
     """
     data, origin = read_document(spec)
     if frame is None and isinstance(data, Mapping) and is_frame(data.get("source")):
@@ -40,6 +43,13 @@ def frame_as_source(spec: SpecLike, frame: Any = None) -> Iterator[Spec]:
             yield with_table_source(data, replace(origin, input_folder=folder), _FILE)
 
 
+def without_frame_times(spec: Spec, inputs: Inputs) -> Inputs:
+    """Return the inputs with no time on a frame's file, which each build writes anew."""
+    if not _FOLDER.fullmatch(os.path.basename(spec.origin.input_folder or "")):
+        return inputs
+    return replace(inputs, files=[replace(file, modified="") for file in inputs.files])
+
+
 def _write(frame: Any, path: str) -> str:
     """Returns a hash of the file."""
     import pyarrow as pa
@@ -51,7 +61,6 @@ def _write(frame: Any, path: str) -> str:
         pq.write_table(table, path, row_group_size=rows, use_dictionary=False, write_statistics=False)
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"cannot save the table in {tempfile.gettempdir()} for the build: {error}") from None
-    os.utime(path, (0, 0))
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:32]
 

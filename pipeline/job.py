@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from recordmill.schemas.parts import PartIndex
 from recordmill.schemas.spec import Spec
+from recordmill.transforms.dataset.baseline import Baseline
 from recordmill.transforms.dataset.comparison import check_schema
 from recordmill.transforms.dataset.finished_parts import FINISHED, read_index
 from recordmill.transforms.dataset.versions import Destination
@@ -55,12 +56,12 @@ def plan_job(
     reads_everything: bool,
 ) -> BuildJob:
     """Plan a build with the types that the head of the input shows or, with `reads_everything`, that all of it does."""
-    current = destination.parent_manifest()
+    current, baseline = destination.parent_manifest(), Baseline.of(destination)
 
     def planned(reach: Reach) -> Plan:
         plan = make_plan(spec, inputs, limit, reach=reach).following(destination)
-        if current:
-            check_schema(spec, plan.features, current)
+        if baseline:
+            check_schema(spec, plan.features, baseline)
         return plan
 
     # A limit counts rows across all the parts, so such a trial is built in one piece.

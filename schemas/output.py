@@ -44,7 +44,11 @@ class Checks(Model):
     """A count, or a share of the rows read, such as "1%"."""
     min_records: NonNegativeInt = 1
     max_shrink: Share | None = None
-    """The largest share of its records that a split may lose against the current version."""
+    """The largest share of its records that a split may lose against the current version. Left out, it is 50% for
+    splits that had at least 100 records, while the spec is unchanged."""
+    max_unknown_rise: Share | None = None
+    """The largest rise in a feature's share of unknown ids since the current version. Left out, it is 25 percentage
+    points while the spec is unchanged."""
     max_drift: Share | dict[str, Share] | None = None
     """The largest distance of a feature's distribution from the current version's: one for all, or one for each."""
     max_skew: Share | dict[str, Share] | None = None

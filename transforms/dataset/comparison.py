@@ -1,21 +1,25 @@
-"""This module compares a version with an earlier one, for `diff` and for the checks that a build must pass."""
+"""Compare a version with an earlier one, for `diff` and for the checks that a build must pass."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
 from recordmill.schemas.errors import CheckError
 from recordmill.schemas.manifest import FeatureInfo, Manifest
-from recordmill.schemas.output import Checks
 from recordmill.schemas.spec import Spec
 from recordmill.schemas.statistics import Statistics
 from recordmill.transforms.dataset import versions
+from recordmill.transforms.dataset.baseline import Baseline, settings_of
 from recordmill.transforms.dataset.drift import Drift, Observed, measure_drift
-from recordmill.transforms.dataset.versions import DamagedVersion, Destination
+from recordmill.transforms.dataset.ids import moved_ids, unknown_rises
+from recordmill.transforms.dataset.problems import Problem, listed, refuse
+from recordmill.transforms.dataset.versions import Destination
 from recordmill.transforms.storage import storage
 
 Schema = dict[str, str]
 """How each feature must be parsed, in words."""
+_MAX_SHRINK, _FEWEST_RECORDS = 0.5, 100
+"""The default of `max_shrink`, and the size of the smallest split that it applies to."""
 
 
 @dataclass(frozen=True)
@@ -65,52 +69,40 @@ def drift_of(feature: str, old: Snapshot, new: Snapshot) -> Drift | None:
     return None
 
 
-def check_schema(spec: Spec, features: Mapping[str, FeatureInfo], current: Manifest) -> None:
-    """Apply `allow_schema_change`, which needs no data."""
-    schema = schema_of(
-        *({name: features[name] for name in names} for names in (spec.features, spec.feature_lists or ()))
-    )
-    if not spec.checks.allow_schema_change and (changes := schema_changes(current, schema)):
-        remedy = "If that is meant, add --set checks.allow_schema_change=true, or set it in the spec."
-        raise CheckError(_failure_message(current, changes, remedy))
+def check_schema(spec: Spec, features: Mapping[str, FeatureInfo], old: Baseline) -> None:
+    """Apply `allow_schema_change` before any work. If the manifest is damaged, publishing tells all that fails."""
+    if old.manifest:
+        refuse(old, _schema_problems(spec, features, old))
 
 
 def check_against_current(spec: Spec, destination: Destination, new: Snapshot) -> None:
-    """Apply `allow_schema_change`, `max_shrink` and `max_drift`. A damaged version does not block its successor."""
-    if destination.parent is None:
-        return
-    try:
-        old = Snapshot.read(storage.join(destination.dataset, destination.parent))
-    except DamagedVersion:
-        return
-    check_schema(spec, new.manifest.all_features, old.manifest)
-    if problems := [*_shrinkage(spec.checks, old.manifest, new.manifest), *_drifts(spec.checks, "max_drift", old, new)]:
-        remedy = "If that is meant, raise the limit for one build, as in --set checks.{}=1."
-        raise CheckError(
-            _failure_message(
-                old.manifest, problems, remedy.format("max_shrink" if "max_shrink" in problems[0] else "max_drift")
-            )
-        )
+    """Apply the checks that compare a version with the current one. A check that cannot be made fails."""
+    if old := Baseline.of(destination):
+        is_unchanged = old.has_spec(spec)
+        problems = [
+            *_schema_problems(spec, new.manifest.all_features, old),
+            *_shrinkage(spec, old, new.manifest, is_unchanged=is_unchanged),
+            *(moved_ids(spec, old, new.folder) if is_unchanged else ()),
+            *unknown_rises(spec, old, new.manifest, new.statistics, is_unchanged=is_unchanged),
+            *_drifts(spec, "max_drift", old, {"": new}),
+            # The parts are compared later, but one message must name all that damage keeps from being checked.
+            *(_drifts(spec, "max_new_drift", old, {"": new}) if not (old.manifest and old.statistics) else ()),
+        ]
+        refuse(old, problems)
 
 
 def check_new_parts(spec: Spec, destination: Destination, parts: Mapping[str, Snapshot]) -> None:
     """Apply `max_new_drift` to some parts, each with the statistics of its own records."""
-    try:
-        old = Snapshot.read(destination.parent_folder)
-    except DamagedVersion:
-        return
-    tokens, problems = next(iter(parts.values())).tokens, []
-    for part, new in parts.items():
-        vars(new)["tokens"] = tokens  # All have the same vocabularies, which are thus read once.
-        problems += [f"in the part {part}, {problem}" for problem in _drifts(spec.checks, "max_new_drift", old, new)]
-    if problems:
-        remedy = "If that is meant, raise the limit for one build, as in --set checks.max_new_drift=1."
-        raise CheckError(_failure_message(old.manifest, problems, remedy))
+    if old := Baseline.of(destination):
+        tokens = next(iter(parts.values())).tokens
+        for new in parts.values():
+            vars(new)["tokens"] = tokens  # All have the same vocabularies, which are thus read once.
+        refuse(old, _drifts(spec, "max_new_drift", old, {f"in the part {name}, ": new for name, new in parts.items()}))
 
 
 def check_skew(spec: Spec, new: Snapshot) -> None:
     """Apply `max_skew`. A split without records has no distribution to compare."""
-    base, splits = spec.split_names[spec.fitting_split or 0], new.manifest.splits
+    base, splits = spec.split_names[spec.training_split], new.manifest.splits
     others = [name for name, split in splits.items() if name != base and split.records and splits[base].records]
     problems = []
     for name, limit in _limits(spec.checks.max_skew, new.manifest).items():
@@ -120,7 +112,7 @@ def check_skew(spec: Spec, new: Snapshot) -> None:
                 cause = f"over checks.max_skew ({limit:g}): {skew}"
                 problems.append(f"the feature {name} differs by {skew.distance:.4g} in {split}, {cause}")
     if problems:
-        raise CheckError(f"against the split {base}:{_listed(problems)}\nNothing was published.")
+        raise CheckError(f"against the split {base}:{listed(problems)}\nNothing was published.")
 
 
 def _limits(limits: float | dict[str, float] | None, manifest: Manifest) -> dict[str, float]:
@@ -129,36 +121,56 @@ def _limits(limits: float | dict[str, float] | None, manifest: Manifest) -> dict
     return {} if limits is None else dict.fromkeys(manifest.all_features, limits)
 
 
-def _shrinkage(checks: Checks, old: Manifest, new: Manifest) -> list[str]:
-    if checks.max_shrink is None:
-        return []
-    problems = []
-    for name, split in old.splits.items():
+def _schema_problems(spec: Spec, features: Mapping[str, FeatureInfo], old: Baseline) -> Iterator[Problem]:
+    if spec.checks.allow_schema_change:
+        return
+    setting = "checks.allow_schema_change=true"
+    if old.manifest:
+        schema = schema_of(
+            *({name: features[name] for name in names} for names in (spec.features, spec.feature_lists or ()))
+        )
+        yield from (Problem(change, setting) for change in schema_changes(old.manifest, schema))
+    elif any((old.settings or {}).get(key) != settings_of(spec).get(key) for key in ("features", "feature_lists")):
+        yield Problem.unchecked("the features", versions.MANIFEST, setting)
+
+
+def _shrinkage(spec: Spec, old: Baseline, new: Manifest, *, is_unchanged: bool) -> Iterator[Problem]:
+    limit, fewest, setting = spec.checks.max_shrink, 0, "checks.max_shrink=1"
+    if limit is None:
+        limit, fewest = _MAX_SHRINK if is_unchanged else 1, _FEWEST_RECORDS
+    if limit == 1:
+        return
+    if old.manifest is None:
+        yield Problem.unchecked("the sizes of the splits", versions.MANIFEST, setting)
+        return
+    for name, split in old.manifest.splits.items():
         records = new.splits[name].records if name in new.splits else 0
         lost = round((split.records - records) / max(split.records, 1), 12)
-        if lost > round(checks.max_shrink, 12):
-            problems.append(
+        if split.records >= fewest and lost > round(limit, 12):
+            yield Problem(
                 f"the split {name} went from {split.records:,} records to {records:,}: "
-                f"a loss of {lost * 100:.4g}%, over checks.max_shrink ({checks.max_shrink * 100:g}%)"
+                f"a loss of {lost * 100:.4g}%, over checks.max_shrink ({limit * 100:g}%)",
+                setting,
             )
-    return problems
 
 
-def _drifts(checks: Checks, check: str, old: Snapshot, new: Snapshot) -> list[str]:
-    return [
-        f"the feature {name} drifted by {drift.distance:.4g}, over checks.{check} ({limit:g}): {drift}"
-        for name, limit in _limits(getattr(checks, check), new.manifest).items()
-        if (drift := drift_of(name, old, new)) and drift.distance > limit
-    ]
-
-
-def _failure_message(current: Manifest, problems: list[str], remedy: str) -> str:
-    return f"against the current version, {current.version}:{_listed(problems)}\nNothing was published. {remedy}"
-
-
-def _listed(problems: list[str]) -> str:
-    lines = "".join(f"\n  {problem}" for problem in problems[:20])
-    return lines + (f"\n  and {len(problems) - 20} more" if len(problems) > 20 else "")
+def _drifts(spec: Spec, check: str, old: Baseline, news: Mapping[str, Snapshot]) -> Iterator[Problem]:
+    """Apply a limit on drift to some statistics, each under the words that start its messages."""
+    limits = _limits(getattr(spec.checks, check), next(iter(news.values())).manifest)
+    setting = f"checks.{check}=1"
+    if all(limit == 1 for limit in limits.values()):
+        return
+    if old.manifest is None or old.statistics is None:
+        yield Problem.unchecked(
+            "the distributions", versions.STATISTICS if old.manifest else versions.MANIFEST, setting
+        )
+        return
+    before = Snapshot(old.folder, old.manifest, old.statistics)
+    for where, new in news.items():
+        for name, limit in limits.items():
+            if (drift := drift_of(name, before, new)) and drift.distance > limit:
+                cause = f"over checks.{check} ({limit:g}): {drift}"
+                yield Problem(f"{where}the feature {name} drifted by {drift.distance:.4g}, {cause}", setting)
 
 
 def _describe(info: FeatureInfo) -> str:

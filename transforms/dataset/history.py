@@ -1,6 +1,7 @@
 """The versions of a dataset over time: listing them, rolling back, and pruning."""
 
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -22,7 +23,8 @@ State = Literal["current", "published", "running", "abandoned"]
 _OUR_FILES = re.compile(
     r"(index/)?[^/]+\.(tf|array_)record-\d{5}-of-\d{5}(?(1)\.idx|(\.gz)?)|_work/.*"
     r"|(rejected|dropped)/part-\d+\.jsonl|_parts/.*|parts/(index\.json|[0-9a-f]+-\d+\.state)"
-    r"|analyses/[^/]+\.json|statistics/[^/]+\.pb|refused\.txt|fitted\.json|code/step-\d+\.py"
+    r"|analyses/[^/]+\.json|statistics/[^/]+\.pb|refused\.txt|fitted\.json|code/(source-[^/]+-)?step-\d+\.py"
+    r"|row_sample\.parquet"
     r"|spec\.yaml|schema\.pbtxt|statistics\.(json|pb)|report\.html|(manifest|dataset_info|features)\.json"
     rf"|(.*/)?{storage.TEMPORARY_NAME.pattern}"
 )
@@ -45,10 +47,14 @@ class Version:
             return versions.read_manifest(self.folder) if self.published else None
         return None
 
+    @property
+    def is_limited(self) -> bool:
+        return (manifest := self.manifest()) is not None and manifest.limit is not None
+
     def vocabularies(self) -> list[str]:
-        """Their names. Their ids count even if the manifest is damaged."""
+        """Their names. A trial's ids do not count, and any other's count even if the manifest is damaged."""
         if manifest := self.manifest():
-            return list(manifest.vocabularies)
+            return list(manifest.vocabularies) if manifest.limit is None else []
         names = storage.names_in(storage.join(self.folder, "vocabularies"))
         return [name.removesuffix(".parquet") for name in names if name.endswith(".parquet")]
 
@@ -90,14 +96,14 @@ def newest_holders(published: Iterable[Version], vocabularies: Iterable[str]) ->
 
 
 def roll_back(dataset: str, to: str | None = None) -> versions.Rollback:
-    """Make an earlier version current, by default the newest that was not itself rolled back, and hold builds."""
+    """Make an earlier version current, by default the newest full one that was not rolled back, and hold builds."""
     current = versions.current_version(dataset)
     if current is None:
         raise RecordmillError(f"{dataset} has no current version")
     if to is None:
         left = {rollback.left for rollback in versions.read_rollbacks(dataset)}
         earlier = (v for v in list_versions(dataset) if v.published and v.name < current and v.name not in left)
-        target = next(earlier, None)
+        target = next((version for version in earlier if not version.is_limited), None)
         if target is None:
             raise RecordmillError(f"there is no earlier version than {current} to roll back to")
     else:
@@ -120,20 +126,20 @@ def roll_back(dataset: str, to: str | None = None) -> versions.Rollback:
 def recover_current(dataset: str) -> bool:
     """If `CURRENT` is empty, point it at the whole version that was current last, warn, and return True.
 
-    The next version is then checked against that one, and a rollback still holds builds.
+    If none is whole, a damaged one serves. The next version is checked against it, and a rollback still holds builds.
     """
     path = storage.join(dataset, versions.CURRENT)
     if not versions.is_blank(storage.read_if_present(path)):
         return False
-    if version := next(filter(_is_whole, _last_current_first(dataset)), None):
+    published = _last_current_first(dataset)
+    if version := next(itertools.chain(filter(_is_whole, published), published), None):
         line = f"{version.name}\n".encode()
         update_durably(path, lambda content: line if versions.is_blank(content) else None)
-        log_warnings([f"{path} was empty, and has been set to {version.name}, the latest whole version"])
+        log_warnings([f"{path} was empty, and has been set to {version.name}"])
         return True
     with contextlib.nullcontext() if storage.is_remote(dataset) else storage.locked(dataset):
         if versions.is_blank(storage.read_if_present(path)):
             storage.remove(path)
-    log_warnings([f"{path} was empty and no version is whole, so this build is checked against none"])
     return True
 
 

@@ -10,7 +10,7 @@ from datetime import UTC, datetime, timedelta
 from pydantic import ValidationError
 
 from recordmill.schemas.errors import CheckError, RecordmillError
-from recordmill.schemas.manifest import FORMAT_VERSION, Manifest
+from recordmill.schemas.manifest import FORMAT_VERSION, Manifest, Shard
 from recordmill.schemas.statistics import Statistics
 from recordmill.transforms.dataset.flushing import update_durably
 from recordmill.transforms.storage import storage
@@ -125,12 +125,33 @@ def read_statistics(folder: str) -> Statistics:
 
 
 def missing_files(manifest: Manifest, folder: str) -> list[str]:
-    """Return the files of a version that are gone, and the shards whose size has changed since they were written."""
-    found = {file.path[len(folder) + 1 :]: file.size for file in storage.walk(folder)}
+    """Return the files of a version that are gone, and the shards that have changed since they were written."""
+    found = files_in(folder)
     shards = [shard for split in manifest.splits.values() for shard in split.shards]
     others = [*(shard.index for shard in shards), *(each.path for each in manifest.vocabularies.values()), STATISTICS]
-    damaged = [shard.path for shard in shards if found.get(shard.path) != shard.bytes]
+    damaged = [shard.path for shard in shards if not is_intact(shard, found.get(shard.path), found.get(MANIFEST))]
     return damaged + [path for path in others if path and path not in found]
+
+
+def files_in(folder: str) -> dict[str, storage.FileInfo]:
+    """Return the files of a version by their relative paths."""
+    return {file.path[len(folder) + 1 :]: file for file in storage.walk(folder)}
+
+
+def is_intact(shard: Shard, file: storage.FileInfo | None, listed_in: storage.FileInfo | None) -> bool:
+    """Return whether a file has a shard's size and, if it is newer than the file that lists the shard, its checksum."""
+    if file is None or file.size != shard.bytes:
+        return False
+    if listed_in is None or file.modified.partition(" ")[0] <= listed_in.modified.partition(" ")[0]:
+        return True
+    from recordmill.transforms.kernels.crc import crc32c  # An unchanged build goes without the kernels.
+    from recordmill.transforms.kernels.spans import as_bytes
+
+    crc = 0
+    with storage.open_read(file.path) as content:
+        while block := content.read(4 << 20):
+            crc = crc32c(as_bytes(block), crc)
+    return f"{crc:08x}" == shard.crc32c
 
 
 def read_rollbacks(dataset: str) -> list[Rollback]:

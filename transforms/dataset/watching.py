@@ -4,6 +4,8 @@ import contextlib
 import hashlib
 import os
 import posixpath
+import re
+import secrets
 import stat
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +18,8 @@ from recordmill.transforms.storage.storage import FileInfo
 
 _PROJECT_SUFFIXES = frozenset({".log", ".out", ".err", ".yaml", ".yml", ".py", ".pyc", ".ipynb", ".sh"})
 _TEXT_SUFFIXES = _PROJECT_SUFFIXES | {".txt", ".md", ".html", ".json", ".jsonl", ".csv", ".tsv", ".xml"}
+_INODE = re.compile(r" #\d+(?=\0|$)")
+"""It is left out while a build runs, since a mounted store numbers its files anew on each machine, and over time."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,7 @@ class MediaFolder:
     @classmethod
     def of(cls, path: str, kind: str, *, holds_project: bool) -> "MediaFolder":
         """List a folder and return its present state. If it is the spec's own, its logs and scripts are not inputs."""
-        ignored = _TEXT_SUFFIXES if kind != "bytes" else _PROJECT_SUFFIXES if holds_project else frozenset()
+        ignored = ignored_suffixes(kind, holds_project=holds_project)
         files = _list_media(path, ignored)
         ignored |= _own_output(files)
         listing = _encode_listing(path, [file for file in files if file.path not in ignored])
@@ -56,7 +60,9 @@ class MediaFolder:
         now = _encode_listing(self.path, _list_media(self.path, self.ignored))
         if hashlib.sha256(now).hexdigest() == self.digest:
             return
-        if gone := set(_listed_files(self._first_listing(version_folder))).difference(_listed_files(now)):
+        first = self._first_listing(version_folder)
+        first, now = (re.sub(_INODE.pattern.encode(), b"", listing) for listing in (first, now))
+        if gone := set(_listed_files(first)).difference(_listed_files(now)):
             raise InputError(_changed_message(self.path + min(gone)[0].decode(errors="surrogatepass")))
 
     def stamps(self, version_folder: str) -> Iterator[tuple[str, str]]:
@@ -87,9 +93,11 @@ class Watched:
             folder.save(version_folder)
 
     def check(self, version_folder: str) -> None:
-        found = storage.infos(file.path for file in self.files)
-        for file in self.files:
-            if found[file.path] != file:
+        files = [file for file in self.files if file.modified]  # A stand-in for rows in memory has no time.
+        found = storage.infos(file.path for file in files)
+        for file in files:
+            now = found[file.path]
+            if now is None or now.size != file.size or _INODE.sub("", now.modified) != _INODE.sub("", file.modified):
                 raise InputError(_changed_message(file.path))
         for folder in self.folders:
             folder.check(version_folder)
@@ -99,16 +107,39 @@ def _changed_message(subject: str) -> str:
     return f"{subject} changed or vanished while the build ran, so nothing was published; build again"
 
 
-def _list_media(folder: str, ignored: frozenset[str]) -> list[FileInfo]:
-    def skip(name: str) -> bool:
-        """Return whether a name is hidden, or belongs to Python's own folders or to a dataset that lies inside."""
-        return (
-            name.startswith(".")
-            or name in (versions.CURRENT, versions.ROLLBACKS, "__pycache__", "site-packages")
-            or versions.VERSION_NAME.fullmatch(name.removesuffix(leases.SUFFIX)) is not None
-        )
+def revision_of(file: FileInfo) -> str:
+    """Return a text that differs if a file has changed. If its server gives no sign of that, it differs each time."""
+    return secrets.token_hex() if not file.modified and storage.is_remote(file.path) else file.modified
 
-    files = storage.walk(folder, skip, follow_links=True)
+
+def can_list(folder: str) -> bool:
+    return not folder.startswith(("http://", "https://"))
+
+
+def ignored_suffixes(kind: str, *, holds_project: bool) -> frozenset[str]:
+    """Return the suffixes of the files that the listing for a kind of media leaves out."""
+    return _TEXT_SUFFIXES if kind != "bytes" else _PROJECT_SUFFIXES if holds_project else frozenset()
+
+
+def is_listed(path: str, folder: str, ignored: frozenset[str]) -> bool:
+    """Return whether the listing of a media folder shows a file, or would if the file were there."""
+    start = posixpath.join(folder, "")
+    if not (path.startswith(start) and can_list(folder)) or posixpath.splitext(path)[1].lower() in ignored:
+        return False
+    return not any(name != "." and _is_skipped(name) for name in path[len(start) :].split("/"))
+
+
+def _is_skipped(name: str) -> bool:
+    """Return whether a name is hidden, or belongs to Python's own folders or to a dataset that lies inside."""
+    return (
+        name.startswith(".")
+        or name in (versions.CURRENT, versions.ROLLBACKS, "__pycache__", "site-packages")
+        or versions.VERSION_NAME.fullmatch(name.removesuffix(leases.SUFFIX)) is not None
+    )
+
+
+def _list_media(folder: str, ignored: frozenset[str]) -> list[FileInfo]:
+    files = storage.walk(folder, _is_skipped, follow_links=True) if can_list(folder) else []
     return [file for file in files if ignored.isdisjoint([file.path, posixpath.splitext(file.path)[1].lower()])]
 
 

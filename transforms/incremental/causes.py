@@ -16,7 +16,7 @@ def cause_of(outcome: Outcome, listing: PartListing) -> str:
     if outcome.changed:
         return f"{some_names(outcome.changed)} changed"
     if not listing.old_recipe:
-        return "the current version kept no parts"
+        return "the current version kept no parts that can be used"
     changes = _recipe_changes(listing)
     return f"{changes[0]} changed" if changes else "its files in the current version are missing or damaged"
 

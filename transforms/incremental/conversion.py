@@ -24,6 +24,7 @@ from recordmill.transforms.dataset.watching import Watched
 from recordmill.transforms.encode.records import encode_batch
 from recordmill.transforms.exchange.spool import Spool, serialise
 from recordmill.transforms.incremental.jobs import Job
+from recordmill.transforms.incremental.media import AskedFiles
 from recordmill.transforms.incremental.states import State, save_state
 from recordmill.transforms.incremental.workshop import Workshop, tasks_of
 from recordmill.transforms.incremental.writer import PartWriter
@@ -63,7 +64,8 @@ class _Conversion:
         self._workshop, self._work, self._job = workshop, workshop.work, job
         self._folder, self._attempt = self._work.destination.folder, finished_parts.new_attempt()
         self._writer = PartWriter(self._work.spec, job.part, spool, self._folder, self._attempt)
-        self._watch = Watch()
+        self._asked = AskedFiles(workshop.media, job.part)
+        self._watch = Watch(files=self._asked)
         self._lanes: list[_Lane] = []
         self._idle_lanes = queue.SimpleQueue[_Lane]()
         self._states: list[KeptFile] = []
@@ -190,7 +192,7 @@ class _Conversion:
         state.summaries = self._lanes[0].collector.summaries if self._lanes else {}
         for key, summary in state.summaries.items():
             summary.pack(position_of(self._job.part.files[0].index, key[0]))
-        state.media = self._workshop.media.used_by(self._job.part, self._watch.files)
+        state.media = dict(sorted(self._asked.stamps.items()))
         return state
 
     def _reliances(self) -> dict[str, Reliance]:

@@ -1,22 +1,22 @@
 """The launcher plans an incremental build here: a job for each pass over each part, with the results that may serve."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from recordmill.schemas.base import format_size
 from recordmill.schemas.errors import SpecError
 from recordmill.schemas.manifest import Manifest, PartInfo
 from recordmill.schemas.parts import PartIndex, PassRecord, Widenings
-from recordmill.transforms.dataset.finished_parts import finished_records
+from recordmill.schemas.urls import without_secrets
+from recordmill.transforms.dataset.finished_parts import INDEX, finished_records, record_path
 from recordmill.transforms.dataset.history import list_versions
-from recordmill.transforms.dataset.versions import Destination
+from recordmill.transforms.dataset.versions import Destination, files_in, is_intact
 from recordmill.transforms.incremental.parts import SourcePart, digest_of, divide, joined_part
 from recordmill.transforms.incremental.recipe import pass_digest, recipe_of
 from recordmill.transforms.plan.passes import Pass
 from recordmill.transforms.plan.plan import Plan
 from recordmill.transforms.read.tasks import ReadTasks, expected_bytes
 from recordmill.transforms.steps.step import Branch, Step
-from recordmill.transforms.storage import storage
 
 MOST_JOINED_BYTES = 512 << 20
 """Every worker holds the joined sources whole, since a part is converted without the exchange."""
@@ -134,10 +134,13 @@ def _earlier_results(destination: Destination, index: PartIndex, keys: Collectio
 
 
 def _whole(folder: str, records: Sequence[PassRecord]) -> Iterator[Result]:
-    """Yield the records whose files are all there, with their sizes."""
-    found: Mapping[str, int] = {file.path[len(folder) + 1 :]: file.size for file in storage.walk(folder) if records}
+    """Yield the records whose files are all there, as they were written."""
+    found = files_in(folder) if records else {}
     for record in records:
-        if all(path in found and size in (None, found[path]) for path, size in record.sizes().items()):
+        listed_in = found.get(INDEX) or found.get(record_path("", record.key))
+        shards = (shard for shards in record.shards.values() for shard in shards)
+        has_sizes = all(path in found and size in (None, found[path].size) for path, size in record.sizes().items())
+        if has_sizes and all(is_intact(shard, found[shard.path], listed_in) for shard in shards):
             yield Result(folder, record)
 
 
@@ -150,8 +153,9 @@ def _compared(parts: Sequence[SourcePart], current: Manifest | None) -> list[Par
         if part.name in digests:
             is_known, is_same = True, digests[part.name] == part.digest
         else:
-            is_known = not digests and any(file.path in inputs for file in part.files)
-            is_same = is_known and all(inputs.get(file.path) == (file.size, file.modified) for file in part.files)
+            own = {without_secrets(file.path): (file.size, file.modified) for file in part.files}
+            is_known = not digests and not own.keys().isdisjoint(inputs)
+            is_same = is_known and own.items() <= inputs.items()
         change = "unchanged" if is_same else "changed" if is_known else "added"
         infos.append(PartInfo(name=part.name, digest=part.digest, change=change))
     return infos

@@ -9,7 +9,7 @@ from recordmill.schemas.parts import KeptFile, PartIndex, PassRecord
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.balance import require_equal
 from recordmill.transforms.accounting.dropped import SHOWN
-from recordmill.transforms.dataset.finished_parts import INDEX, KEPT
+from recordmill.transforms.dataset.finished_parts import INDEX, KEPT, with_checksum
 from recordmill.transforms.incremental.causes import cause_of
 from recordmill.transforms.incremental.jobs import PartListing
 from recordmill.transforms.incremental.outcomes import Outcome
@@ -66,7 +66,7 @@ class Layout:
             pairs |= {step: [*pairs.get(step, ()), *more][:SHOWN] for step, more in outcome.dropped_pairs.items()}
         write_pairs(pairs, self._folder)
         index = PartIndex(recipe=self.listing.recipe, widenings=self.listing.widenings, records=self._records)
-        storage.write_once(storage.join(self._folder, INDEX), index.model_dump_json().encode() + b"\n")
+        storage.write_once(storage.join(self._folder, INDEX), with_checksum(index))
 
     def _link(self, paths: Iterable[str]) -> None:
         def link(path: str) -> None:

@@ -6,7 +6,8 @@ import threading
 from collections.abc import Iterable, Sequence
 
 from recordmill.schemas.errors import RecordmillError
-from recordmill.transforms.dataset.watching import MediaFolder
+from recordmill.schemas.urls import with_secrets, without_secrets
+from recordmill.transforms.dataset.watching import MediaFolder, revision_of
 from recordmill.transforms.incremental.parts import SourcePart
 from recordmill.transforms.steps.load import Load
 from recordmill.transforms.steps.step import Step
@@ -14,7 +15,7 @@ from recordmill.transforms.storage import storage, stores
 from recordmill.transforms.storage.archives import members
 
 Stamps = dict[str, str | None]
-"""The size and time of each file, by its path, or None for a file that is not there."""
+"""The size and revision of each file, by its path without secrets, or None for a file that is not there."""
 
 
 class MediaStamps:
@@ -22,38 +23,49 @@ class MediaStamps:
 
     def __init__(self, folders: Sequence[MediaFolder], steps: Iterable[Step], version_folder: str) -> None:
         self._folders, self._version_folder = folders, version_folder
-        roots = (step.fetcher.root for step in steps if isinstance(step, Load) and step.fetcher.confine)
-        self._confines = [_as_folder(members.stored_path(root)) for root in roots]
+        fetchers = [step.fetcher for step in steps if isinstance(step, Load)]
+        self._spelled = [path for fetcher in fetchers for path in (fetcher.root, *fetcher.spelled)]
+        self._roots = tuple(_as_folder(members.stored_path(each.root)) if each.confine else "" for each in fetchers)
+        """A file outside all of these is refused unread, so it is not looked up either."""
         self._lock = threading.Lock()
         self._listed: dict[str, str] | None = None
 
-    def used_by(self, part: SourcePart, paths: Iterable[str]) -> Stamps:
-        """Return the stamps of the files that a part asked for, apart from its own, which its key covers."""
-        own = {each.path for file in part.files for each in file.stored}
-        return self.of({storage.resolve("/", members.stored_path(path)) for path in paths} - own)
-
     def of(self, paths: Iterable[str]) -> Stamps:
+        """Return the stamps that the files of an earlier result have now."""
         stamps = {path: self._listing().get(path) for path in paths}
-        unlisted = [path for path, stamp in stamps.items() if stamp is None and self._may_look_at(path)]
-        return stamps | dict(zip(unlisted, stores.for_each(_stamp, unlisted), strict=True))
+        unlisted = [path for path, stamp in stamps.items() if stamp is None]
+        return stamps | dict(zip(unlisted, stores.for_each(self.stamp, unlisted), strict=True))
+
+    def stamp(self, path: str) -> str | None:
+        if stamp := self._listing().get(path):
+            return stamp
+        path = with_secrets(path, self._spelled)
+        with contextlib.suppress(OSError, RecordmillError):
+            if _as_folder(path).startswith(self._roots) and (file := storage.info(path)):
+                return f"{file.size} {revision_of(file)}"
+        return None
 
     def _listing(self) -> dict[str, str]:
         with self._lock:
             if self._listed is None:
-                self._listed = dict(pair for each in self._folders for pair in each.stamps(self._version_folder))
+                pairs = (pair for each in self._folders for pair in each.stamps(self._version_folder))
+                self._listed = {without_secrets(path): stamp for path, stamp in pairs}
             return self._listed
 
-    def _may_look_at(self, path: str) -> bool:
-        """Return whether a path is within every root that `confine` keeps the build in."""
-        return all(_as_folder(path).startswith(root) for root in self._confines)
+
+class AskedFiles(set[str]):
+    """The files that a part asks for, apart from its own. Each is stamped before it is read, so no change is missed."""
+
+    def __init__(self, media: MediaStamps, part: SourcePart) -> None:
+        super().__init__(each.path for file in part.files for each in file.stored)
+        self._media = media
+        self.stamps: Stamps = {}
+
+    def add(self, path: str) -> None:
+        path = storage.resolve("/", members.stored_path(path))
+        if path not in self and (public := without_secrets(path)) not in self.stamps:
+            self.stamps.setdefault(public, self._media.stamp(public))
 
 
 def _as_folder(path: str) -> str:
     return posixpath.join(posixpath.normpath(path), "")
-
-
-def _stamp(path: str) -> str | None:
-    with contextlib.suppress(OSError, RecordmillError):
-        if file := storage.info(path):
-            return f"{file.size} {file.modified}"
-    return None

@@ -14,6 +14,7 @@ from typing import Any
 
 from recordmill.schemas.errors import SpecError
 from recordmill.schemas.spec import Spec
+from recordmill.transforms.dataset.watching import revision_of
 from recordmill.transforms.plan.inputs import Inputs
 from recordmill.transforms.read.parts import InputFile
 from recordmill.transforms.rows.batch import MAX_FILES
@@ -73,7 +74,7 @@ def _numbered_part(name: str, files: Sequence[InputFile], first_index: int) -> S
 
 def identity_of(file: InputFile) -> list[object]:
     """Return a file's place, size and time, and its spellings, which rejects and the `_path` column show."""
-    stamps = [(each.path, each.size, each.modified) for each in (*(file.aligned or (file,)), *file.archives)]
+    stamps = [(each.path, each.size, revision_of(each)) for each in (*(file.aligned or (file,)), *file.archives)]
     return [file.name, file.below, file.split, stamps]
 
 

@@ -57,7 +57,7 @@ def _vocabulary_digest(vocabulary: Vocabulary, size: int | None) -> str:
     digest = sha256((offsets - offsets[0]).tobytes())
     digest.update(data_of(tokens)[offsets[0] : offsets[-1]].data)
     settings = {field.name: getattr(vocabulary, field.name) for field in fields(vocabulary)}
-    del settings["tokens"], settings["counts"]
+    del settings["tokens"], settings["counts"], settings["bucket_ids"]
     digest.update(settings.pop("model_file") or b"")
     # A part keeps its warnings, one of which counts the tokens that a line cannot hold.
     return digest_of([digest.hexdigest(), settings, vocabulary.unlisted_ids.tolist()])

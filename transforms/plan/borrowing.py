@@ -1,21 +1,31 @@
 """With `fitted_from`, another version's artifacts take the place of the analyses that would make them."""
 
+import ast
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 
+from recordmill.schemas.base import Model
 from recordmill.schemas.errors import Location, SpecError
 from recordmill.schemas.fitted import FittedValues
 from recordmill.schemas.spec import Spec
+from recordmill.transforms.dataset.lending import CURRENT, REFIT, reading_lender
 from recordmill.transforms.kernels.arrays import leaf_type
 from recordmill.transforms.plan.history import Column, History
 from recordmill.transforms.plan.stored import NOT_KEPT, StoredRecipe
 from recordmill.transforms.read.reader import ReadPlan
 from recordmill.transforms.steps.analysis import Analysis
+from recordmill.transforms.steps.registry import make_steps
 from recordmill.transforms.steps.step import Step
 from recordmill.transforms.steps.vocabularies import analysis_name, vocabulary_settings
+from recordmill.transforms.storage import storage
+
+_NOT_IN_VALUES = {"root", "confine"}
+"""The options of steps that only say where files may lie."""
+_Making = dict[str | None, list[object]]
+"""The steps that compute a column: the spec's own under None, and with those of each of its `sources` by name."""
 
 
 class Borrowed(Analysis):
@@ -47,31 +57,35 @@ class Borrowing:
         self._lender = lender
         self.analyses: dict[str, Analysis] = {}
         self.warnings: list[str] = []
-        for name in spec.vocabularies:
+        for name, options in spec.vocabularies.items():
+            if options.stable and spec.fitted_from == CURRENT:
+                continue  # It extends the published one.
             theirs = self._lender.spec.vocabularies.get(name)
             own = analyses[analysis_name(name)]
             self._check(own, None if theirs is None else vocabulary_settings(theirs), ("vocabularies", name))
-            self.analyses[own.name] = Borrowed(own, self._lender.artifact(own.name))
+            self._take(own, own.name, ("vocabularies", name))
         waiting: dict[object, list[tuple[Step, Analysis]]] = defaultdict(list)
         for step, analysis in _lendable(self._lender.steps):
             waiting[_likeness(step)].append((step, analysis))
         for step, own in _lendable(steps):
-            their_analysis = self._match(step, own, _making(steps, step), waiting[_likeness(step)])
+            their_analysis = self._match(step, own, _making(spec, steps, step), waiting[_likeness(step)])
             self._check(own, their_analysis.settings(), step.at)
-            self._take(own, self._lender.artifact(their_analysis.name))
+            self._take(own, their_analysis.name, step.at)
 
-    def _match(self, step: Step, own: Analysis, making: list[str], like: list[tuple[Step, Analysis]]) -> Analysis:
-        """Take the lender's analysis out of the `like` ones: the first whose column was made alike, or the only one."""
-        folder, column = self._lender.folder, step.reads[0].text
+    def _match(self, step: Step, own: Analysis, making: _Making, like: list[tuple[Step, Analysis]]) -> Analysis:
+        """Take the lender's analysis out of the `like` ones: the first whose column was computed alike."""
+        lender = self._lender
         for index, (theirs, _) in enumerate(like):
-            if _making(self._lender.steps, theirs) == making:
+            their_making = _making(lender.spec, lender.steps, theirs, lender)
+            if all(making[source] == their_making[source] for source in making.keys() & their_making.keys()):
                 return like.pop(index)[1]
         if not like:
             self._check(own, None, step.at)
-        if len(like) > 1:
-            raise SpecError(f"{folder} has several such steps, and made {column!r} otherwise for each of them", step.at)
-        self.warnings.append(f"{step.stage.name} takes its values from {folder}, where other steps made {column!r}")
-        return like.pop()[1]
+        raise SpecError(
+            f"{step.reads[0].text!r} is computed differently than in {lender.folder}, so the values that `fitted_from` "
+            f"takes from there do not fit it; use the steps of its spec.yaml, or {REFIT}",
+            step.at,
+        )
 
     def without_observations(self, step: Step) -> Step:
         kept = tuple(each for each in step.observations if each.analysis not in self.analyses)
@@ -80,15 +94,17 @@ class Borrowing:
     def _check(self, own: Analysis, theirs: Mapping[str, Any] | None, at: Location) -> None:
         folder, ours = self._lender.folder, own.settings() or {}
         if theirs is None:
-            raise SpecError(f"{folder}, which `fitted_from` names, has nothing that was fitted like this", at)
+            raise SpecError(f"{folder}, which `fitted_from` names, has nothing that was fitted like this; {REFIT}", at)
         if differing := [key for key in {**ours, **theirs} if ours.get(key) != theirs.get(key)]:
             there = ", ".join(f"`{key}` is {theirs.get(key, 'not set')}" for key in differing)
-            raise SpecError(f"the settings differ from those in {folder}, which `fitted_from` names: there {there}", at)
+            message = f"the settings differ from those in {folder}, which `fitted_from` names: there {there}"
+            raise SpecError(f"{message}; use those, or {REFIT}", at)
 
-    def _take(self, own: Analysis, artifact: Any) -> None:
+    def _take(self, own: Analysis, their_name: str, at: Location) -> None:
+        with reading_lender(self._lender.folder):
+            artifact = self._lender.artifact(their_name)
         if artifact is NOT_KEPT:
-            self.warnings.append(f"{self._lender.folder} did not keep {own.name}, so it is taken from the new data")
-            return
+            raise SpecError(f"{self._lender.folder} did not keep {own.name}; {REFIT}", at)
         if isinstance(artifact, FittedValues):
             artifact = artifact.model_copy(update={"step": own.name})
         self.analyses[own.name] = Borrowed(own, artifact)
@@ -114,9 +130,28 @@ def _likeness(step: Step) -> object:
     return step.at[2], tuple(use.text for use in step.reads), step.writes
 
 
-def _making(steps: Sequence[Step], step: Step) -> list[str]:
-    """Describe how the column that a fitted step reads was made."""
+def _making(spec: Spec, steps: Sequence[Step], step: Step, stored: StoredRecipe | None = None) -> _Making:
+    """Describe how the column that a fitted step reads is computed. `stored` is the version that the steps are of."""
     if step.fitted_column is None:
-        return []
-    makers = History(steps, ()).makers(Column(step.fitted_column, steps.index(step)))[0]
-    return [maker.describe() for maker in makers]
+        return {}
+    making: _Making = {}
+    before, column = steps[: steps.index(step)], step.fitted_column
+    for source in (None, *(spec.sources or ())):
+        chain = [*(make_steps(spec.with_only(source), source) if source else ()), *before]
+        makers = History(chain, ()).makers(Column(column, len(chain)))[0]
+        making[source] = [_described(each, spec, stored) for each in chain if each in makers or each.opaque]
+    return making
+
+
+def _described(step: Step, spec: Spec, stored: StoredRecipe | None) -> object:
+    """Describe what a step computes. A `python` step may change any column, and counts by its code's syntax tree."""
+    if isinstance(step.options, Model):
+        return step.at[-1], step.options.model_dump_json(exclude_defaults=True, exclude=_NOT_IN_VALUES)
+    if not step.opaque:
+        return step.describe()
+    file, _, function = step.options.rpartition(":")
+    path = stored.code_path(step) if stored else storage.resolve(spec.origin.folder, file)
+    try:
+        return function, ast.dump(ast.parse((path and storage.read_if_present(path)) or b""))
+    except (SyntaxError, ValueError):
+        return function, None

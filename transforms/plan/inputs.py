@@ -1,4 +1,4 @@
-"""Everything outside the spec that a build depends on is found here by listing alone, and given a fingerprint."""
+"""Find all that a build depends on outside the spec, without reading the data, and give it a fingerprint."""
 
 import contextlib
 import functools
@@ -9,20 +9,22 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 
-from recordmill.schemas.errors import located
+from recordmill.schemas.errors import RecordmillError, SpecError, located
 from recordmill.schemas.load import Load
 from recordmill.schemas.loading import spec_data
 from recordmill.schemas.manifest import InputInfo, release
+from recordmill.schemas.sources import Source
 from recordmill.schemas.spec import Spec
 from recordmill.schemas.steps import StepSpec
+from recordmill.schemas.urls import without_secrets
 from recordmill.schemas.vocabularies import Pretrained
 from recordmill.transforms.dataset.lending import Lender, find_lender
-from recordmill.transforms.dataset.watching import MediaFolder, Watched
+from recordmill.transforms.dataset.watching import MediaFolder, Watched, revision_of
 from recordmill.transforms.read.listing import list_files, reached_twice
 from recordmill.transforms.read.parts import PATH_COLUMN, InputFile, folder_values
 from recordmill.transforms.storage import storage
 from recordmill.transforms.storage.storage import FileInfo
-from recordmill.transforms.text.model_files import own_files
+from recordmill.transforms.text.model_files import fetch_chat_template, fetch_model, fetch_settings, own_files
 
 
 @dataclass(frozen=True)
@@ -35,8 +37,8 @@ class Inputs:
     """The small files whose content travels in the graph: code, given vocabularies and tokenizers."""
     media: list[MediaFolder] = field(default_factory=list)
     lender: Lender | None = None
-    doubts: list[str] = field(default_factory=list)
-    """The warnings about files that were left out."""
+    opened: list[str] = field(default_factory=list)
+    """Hashes of the files that `python` steps open as they load."""
 
     @property
     def all_files(self) -> list[InputFile]:
@@ -49,44 +51,53 @@ class Inputs:
 
     def described(self) -> list[InputInfo]:
         return [
-            InputInfo(path=each.path.encode(errors="replace").decode(), size=each.size, modified=each.modified)
+            InputInfo(
+                path=without_secrets(each.path).encode(errors="replace").decode(),
+                size=each.size,
+                modified=each.modified,
+            )
             for file in self.all_files
             for each in file.aligned or (file,)
         ]
 
     def watched(self) -> Watched:
-        """Return what must not change while the build runs. A stand-in for a source without files has no time."""
-        files = {each.path: each for file in self.all_files for each in file.stored if each.modified}
+        """Return what must not change while the build runs."""
+        files = {each.path: each for file in self.all_files for each in file.stored}
         return Watched([*files.values(), *self.carried], self.media)
 
     def warnings(self) -> list[str]:
         by_source = [list(files) for _, files in groupby(self.files, lambda file: file.source)]
-        return [*self.doubts, *filter(None, map(reached_twice, (*by_source, *self.joined.values())))]
+        return list(filter(None, map(reached_twice, (*by_source, *self.joined.values()))))
 
 
 def list_inputs(spec: Spec, files: list[InputFile] | None = None, dataset: str | None = None) -> Inputs:
     """List a spec's inputs. `files` stand in for a source that has none, and `dataset` is where the build writes."""
     origin = spec.origin
-    doubts: list[str] = []
-    inputs = Inputs(files or _source_files(spec, dataset, doubts), {}, doubts=doubts)
+    inputs = Inputs(files or _source_files(spec, dataset), {})
     for index, step in enumerate(spec.steps):
         if source := step.files.source:
             with located("steps", index, step.kind, "source", "path"):
-                inputs.joined[index] = list_files(source, origin.folder, len(inputs.all_files), dataset, doubts)
+                inputs.joined[index] = _list_files(source, origin.folder, len(inputs.all_files), dataset)
     # One that is missing is reported by the plan, with its place in the spec.
     inputs.carried.extend(filter(None, _carried(spec)))
-    return replace(inputs, lender=find_lender(spec, dataset))
+    return replace(inputs, lender=find_lender(spec, dataset), opened=list(_opened_by_code(spec)))
 
 
-def _source_files(spec: Spec, dataset: str | None, doubts: list[str]) -> list[InputFile]:
+def _list_files(source: Source, folder: str, first_index: int, dataset: str | None) -> list[InputFile]:
+    """List a source. Rejects, parts and records show the files' names, so those lose a URL's secrets."""
+    files = list_files(source, folder, first_index, dataset)
+    return [file if (name := without_secrets(file.name)) == file.name else replace(file, name=name) for file in files]
+
+
+def _source_files(spec: Spec, dataset: str | None) -> list[InputFile]:
     origin = spec.origin
     if spec.sources is None:
         with located("source", "path"):
-            return list_files(spec.source, origin.input_folder or origin.folder, 0, dataset, doubts)
+            return _list_files(spec.source, origin.input_folder or origin.folder, 0, dataset)
     files: list[InputFile] = []
     for index, (name, source) in enumerate(spec.sources.items()):
         with located("sources", name, "path"):
-            found = list_files(source, origin.folder, len(files), dataset, doubts)
+            found = _list_files(source, origin.folder, len(files), dataset)
         own_splits = source.path if isinstance(source.path, dict) else ["train"]
         splits = [spec.split_names.index(split) for split in own_splits] if spec.splits_by_path else [0]
         files += [replace(file, source=index, split=splits[file.split]) for file in found]
@@ -124,7 +135,7 @@ def fingerprint(spec: Spec, inputs: Inputs, limit: int | None) -> str:
 
     def identity(file: FileInfo) -> list[object]:
         folder, name = os.path.split(file.path)
-        return [folder if storage.is_remote(file.path) else real_folder(folder), name, file.size, file.modified]
+        return [folder if storage.is_remote(file.path) else real_folder(folder), name, file.size, revision_of(file)]
 
     names_path = PATH_COLUMN in json.dumps(data, default=repr).lower()
 
@@ -142,6 +153,8 @@ def fingerprint(spec: Spec, inputs: Inputs, limit: int | None) -> str:
         limit,
         files,
         [*map(_hash, inputs.carried)],
+        inputs.opened,
+        [*_hub_digests(spec)],
         [folder.digest for folder in inputs.media],
     ]
     if spec.sources:
@@ -149,14 +162,43 @@ def fingerprint(spec: Spec, inputs: Inputs, limit: int | None) -> str:
     return hashlib.sha256(json.dumps(parts, default=repr).encode()).hexdigest()
 
 
+def _code_files(spec: Spec) -> list[str]:
+    return [code for _, steps in _lists_of_steps(spec) for step in steps if (code := step.files.code)]
+
+
 def _carried(spec: Spec) -> Iterator[FileInfo | None]:
     folder = spec.origin.folder
-    names = [code for _, steps in _lists_of_steps(spec) for step in steps if (code := step.files.code)]
-    names += [options.file for options in spec.vocabularies.values() if options.file]
+    names = [*_code_files(spec), *(options.file for options in spec.vocabularies.values() if options.file)]
     yield from (storage.info(storage.resolve(folder, name)) for name in names)
     for options in spec.vocabularies.values():
         if isinstance(options.tokenizer, Pretrained):
             yield from own_files(options.tokenizer, folder)
+
+
+def _opened_by_code(spec: Spec) -> Iterator[str]:
+    """Run the file of each `python` step, and yield a hash of the files that it opens. The plan reports a failure."""
+    for name in dict.fromkeys(_code_files(spec)):
+        from recordmill.transforms.steps.user_function import UserFunction  # This imports Arrow.
+
+        path = storage.resolve(spec.origin.folder, name)
+        try:
+            yield UserFunction(name, path, storage.read_bytes(path), "").digest_opened_files()
+        except (OSError, SpecError):
+            yield "failed"
+
+
+def _hub_digests(spec: Spec) -> Iterator[str]:
+    """Yield a hash of each tokenizer on the Hugging Face hub. The plan reports one that cannot be fetched."""
+    folder = spec.origin.folder
+    for name, options in spec.vocabularies.items():
+        if isinstance(model := options.tokenizer, Pretrained) and model.huggingface and not own_files(model, folder):
+            chats = any(
+                step.tokenize and step.tokenize.vocabulary == name and step.tokenize.chat for step in spec.steps
+            )
+            with contextlib.suppress(RecordmillError):
+                content, settings = fetch_model(model, folder), fetch_settings(model, folder)
+                template = chats and fetch_chat_template(model, folder, settings)
+                yield hashlib.sha256(content + json.dumps([settings, template]).encode()).hexdigest()
 
 
 def _hash(file: FileInfo) -> str | None:

@@ -1,5 +1,6 @@
 """The function of a `python` step is called here. Helper processes import this module, so it imports little."""
 
+import contextlib
 import hashlib
 import sys
 import threading
@@ -13,12 +14,16 @@ import numpy as np
 import pyarrow as pa
 
 from recordmill.schemas.errors import RecordmillError, SpecError, unknown
+from recordmill.transforms.steps.opened_files import recording
 
 ROW = "_row"
 """The column that ties each row of the function's result to the row that it came from."""
 _PROBES = 8
 
-_modules: dict[tuple[str, bytes], types.ModuleType] = {}
+_modules: dict[tuple[str, bytes], tuple[str, types.ModuleType]] = {}
+"""By a file's path and content: the digest of the files that it opened when it last ran, and its module."""
+_own_modules: set[str] = set()
+"""The user's modules that those files imported. They are imported afresh whenever one of the files runs."""
 _importing = threading.Lock()
 
 
@@ -29,13 +34,20 @@ class UserFunction:
     path: str
     source: bytes
     name: str
+    opened: str | None = None
+    """The result of `digest_opened_files`, by which a worker that outlives a build knows to run the file again."""
+
+    def __post_init__(self) -> None:
+        if self.opened is None and (self.path, self.source) in _modules:
+            object.__setattr__(self, "opened", _modules[self.path, self.source][0])
 
     def load(self) -> Callable[[pa.RecordBatch], Any]:
         """Return the function. Its file runs once in each process."""
         with _importing:
-            if (self.path, self.source) not in _modules:
-                _modules[self.path, self.source] = self._run_file()
-        members = vars(_modules[self.path, self.source])
+            key = self.path, self.source
+            if key not in _modules or self.opened not in (None, _modules[key][0]):
+                _modules[key] = self.opened or "", self._run_file()[0]
+        members = vars(_modules[key][1])
         if not callable(members.get(self.name)):
             functions = [name for name, member in members.items() if isinstance(member, types.FunctionType)]
             raise SpecError(f"{self.file}: {unknown('function', self.name, functions)}")
@@ -62,15 +74,33 @@ class UserFunction:
     def error(self, problem: str) -> RecordmillError:
         return RecordmillError(f"{self.file}: {self.name} {problem}")
 
-    def _run_file(self) -> types.ModuleType:
+    def digest_opened_files(self) -> str:
+        """Run the file afresh, and hash the local files that it opens or imports as it loads. It is empty for none."""
+        with _importing:
+            module, paths = self._run_file()
+            digest = hashlib.sha256()
+            for path in paths:
+                with contextlib.suppress(OSError), open(path, "rb") as file:
+                    digest.update(hashlib.file_digest(file, "sha256").digest())
+            _modules[self.path, self.source] = digest.hexdigest() if paths else "", module
+            return _modules[self.path, self.source][0]
+
+    def _run_file(self) -> tuple[types.ModuleType, list[str]]:
+        """Return the file's module, and the paths of the files that it read."""
+        while _own_modules:
+            sys.modules.pop(_own_modules.pop(), None)
         module = types.ModuleType(f"recordmill_step_{hashlib.sha256(self.source).hexdigest()[:16]}")
         module.__file__ = self.path
         sys.modules[module.__name__] = module  # dataclasses and pickle look for it there.
         try:
-            exec(compile(self.source, self.path, "exec", dont_inherit=True), vars(module))
+            with recording() as opened:
+                code = compile(self.source, self.path, "exec", dont_inherit=True)
+                exec(code, vars(module))
         except (Exception, SystemExit) as error:
             raise SpecError(self._describe(error)) from None
-        return module
+        finally:
+            _own_modules.update(opened.modules)
+        return module, opened.inputs(code, module)
 
     def _describe(self, error: BaseException) -> str:
         """Describe the exception, with the last line of the user's file that it passed through."""

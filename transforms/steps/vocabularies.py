@@ -1,6 +1,7 @@
 """Vocabularies are analyses. A counted one observes text, and a given one needs no pass."""
 
 import copy
+import errno
 import functools
 import posixpath
 import threading
@@ -10,11 +11,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from recordmill.schemas.errors import RecordmillError, located
+from recordmill.schemas.errors import RecordmillError, SpecError, located
 from recordmill.schemas.manifest import VocabularyInfo
 from recordmill.schemas.spec import Spec
+from recordmill.schemas.urls import without_secret_paths
 from recordmill.schemas.vocabularies import VocabularyOptions
-from recordmill.transforms.dataset.history import list_versions, newest_holders
+from recordmill.transforms.dataset.history import Version, list_versions, newest_holders
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.steps.analysis import Analysis, Observation
 from recordmill.transforms.steps.token_files import read_tokens
@@ -25,6 +27,8 @@ from recordmill.transforms.text.training import commonest_words, train
 from recordmill.transforms.text.vocabulary import Vocabulary
 
 _loading = threading.Lock()
+_MOST_STABLE_BUCKETS = 10_000_000
+"""Each bucket becomes a line of the vocabulary once that grows."""
 
 
 def analysis_name(vocabulary: str) -> str:
@@ -41,8 +45,8 @@ def vocabulary_analyses(spec: Spec) -> list[Analysis]:
 
 def vocabulary_settings(options: VocabularyOptions) -> dict[str, Any]:
     """Return what shapes a vocabulary, apart from where its file lies and whether it grows."""
-    settings = options.model_dump(exclude_defaults=True, exclude={"stable"})
-    return settings | ({"file": posixpath.basename(options.file)} if options.file else {})
+    settings = without_secret_paths(options.model_dump(exclude_defaults=True, exclude={"stable"}))
+    return settings | ({"file": posixpath.basename(settings["file"])} if options.file else {})
 
 
 def counted_splits(spec: Spec, vocabulary: str) -> tuple[int, ...] | None:
@@ -102,6 +106,12 @@ class CountedVocabulary(_VocabularyAnalysis):
     def __init__(self, vocabulary: str, spec: Spec) -> None:
         super().__init__(vocabulary, spec.vocabularies[vocabulary], counted_splits(spec, vocabulary))
         self._rules = CountingRules.of(spec, vocabulary)
+        if self.options.stable and self.options.buckets > _MOST_STABLE_BUCKETS:
+            raise SpecError(
+                f"a `stable` vocabulary can have up to {_MOST_STABLE_BUCKETS:,} buckets; "
+                "for more, drop `stable` and keep its ids with `fitted_from: current`",
+                ("vocabularies", vocabulary, "unknown"),
+            )
 
     def partial(self, batch: Batch, observation: Observation, earlier: TokenCounts | None) -> TokenCounts:
         counts = earlier or TokenCounts(self._rules)
@@ -116,23 +126,42 @@ class CountedVocabulary(_VocabularyAnalysis):
         return rank(parts, self._rules)
 
     def continuing(self, dataset: str) -> Analysis:
-        """Have a `stable` vocabulary extend the one in the newest version ever published, current or not."""
+        """Have a `stable` vocabulary extend the newest one ever published, unless that lacks the current one's ids."""
         if not self.options.stable:
             return self
-        published = (version for version in list_versions(dataset) if version.published)
-        version = newest_holders(published, [self.vocabulary]).get(self.vocabulary)
-        if version is None:
+        published = [version for version in list_versions(dataset) if version.published]
+        current = [version for version in published if version.state == "current"]
+        parent = self._published_in(published)
+        in_use = self._published_in(current)
+        if parent is None:
             return self
-        try:
-            parent = load_vocabulary(version.folder, self.vocabulary)
-        except (FileNotFoundError, ValueError, KeyError):
-            raise RecordmillError(
-                f"the stable vocabulary {self.vocabulary} must keep the ids that it has in {version.folder}, but its "
-                "files there are missing or damaged; restore them, or build once without `stable` to start afresh"
-            ) from None
+        if in_use is not None and not parent.tokens[: len(in_use)].equals(in_use.tokens):
+            parent = in_use
+        if (buckets := parent.options.buckets) and buckets != self.options.buckets:
+            raise SpecError(
+                f"`stable` keeps the ids of the published buckets, so it needs `unknown: {{buckets: {buckets}}}`; "
+                "to count again, build once with `stable: false`",
+                ("vocabularies", self.vocabulary, "unknown"),
+            )
         extending = copy.copy(self)
         extending._rules = replace(self._rules, parent=parent)
         return extending
+
+    def _published_in(self, versions: Iterable[Version]) -> Vocabulary | None:
+        """Return the vocabulary of this name from the first of the versions that has one."""
+        version = newest_holders(versions, [self.vocabulary]).get(self.vocabulary)
+        if version is None:
+            return None
+        try:
+            return load_vocabulary(version.folder, self.vocabulary)
+        except (OSError, ValueError, KeyError) as error:
+            if isinstance(error, OSError) and error.errno not in (None, errno.ENOENT):
+                raise
+            raise RecordmillError(
+                f"the stable vocabulary {self.vocabulary} must keep the ids that it has in {version.folder}, but its "
+                "files there are missing or damaged; restore them, or count again by building once with "
+                f"--set vocabularies.{self.vocabulary}.stable=false"
+            ) from None
 
 
 class TrainedVocabulary(CountedVocabulary):

@@ -21,7 +21,7 @@ class FileInfo:
     path: str
     size: int
     modified: str
-    """Changes whenever the content does."""
+    """The time, and then a revision that changes whenever the content does: on a disk, the ctime and `#INODE`."""
     encoded: bool = field(default=False, kw_only=True)
     """Whether the store keeps it compressed. Then `size` is not the content's, and it can be fetched only whole."""
 
@@ -75,7 +75,8 @@ def info(path: str) -> FileInfo | None:
     if not stat.S_ISREG(status.st_mode):
         return None
     seconds, nanoseconds = divmod(status.st_mtime_ns, 10**9)
-    return FileInfo(path, status.st_size, f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%dT%H:%M:%S}.{nanoseconds:09}Z")
+    time = f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%dT%H:%M:%S}.{nanoseconds:09}Z"
+    return FileInfo(path, status.st_size, f"{time} {status.st_ctime_ns} #{status.st_ino}")
 
 
 def remote_info(path: str, details: dict[str, Any] | None) -> FileInfo | None:

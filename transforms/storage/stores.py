@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from recordmill.schemas.errors import RecordmillError, SpecError
+from recordmill.schemas.urls import without_secrets
 from recordmill.transforms.runtime.extras import require_extra
 
 T = TypeVar("T")
@@ -50,12 +51,12 @@ def connected(url: str, **settings: Any) -> Iterator[Any]:
     except RecordmillError:
         raise
     except FileNotFoundError as error:
-        raise FileNotFoundError(errno.ENOENT, "No such object or bucket", url) from error
+        raise FileNotFoundError(errno.ENOENT, "No such object or bucket", without_secrets(url)) from error
     except FileExistsError as error:
-        raise FileExistsError(errno.EEXIST, "The object has changed", url) from error
+        raise FileExistsError(errno.EEXIST, "The object has changed", without_secrets(url)) from error
     except Exception as error:  # The clients raise their own classes for lost connections and missing credentials.
         cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
-        raise OSError(errno.EIO, " ".join(cause.split()), url) from error
+        raise OSError(errno.EIO, without_secrets(" ".join(cause.split())), without_secrets(url)) from error
 
 
 def write_if(url: str, content: bytes, found: dict[str, Any] | None) -> bool:
@@ -129,8 +130,11 @@ def for_each(request: Callable[[str], T], urls: Iterable[str]) -> list[T]:
 
 
 def stamp(found: dict[str, Any]) -> str:
-    """Return an object's time and revision, spelled alike whether it was listed or asked for by name."""
-    time = found.get("updated") or found.get("LastModified") or found.get("created") or ""
+    """Return an object's time and revision, spelled alike whether it was listed or asked for by name.
+
+    It is empty if the server gives neither.
+    """
+    time = next(filter(None, map(found.get, ("updated", "LastModified", "Last-Modified", "created", "mtime"))), "")
     time = time if isinstance(time, str) else f"{time:%Y-%m-%dT%H:%M:%SZ}" if hasattr(time, "year") else str(time)
-    revision = str(found.get("generation") or found.get("ETag") or "").strip('"')
+    revision = str(next(filter(None, map(found.get, ("generation", "ETag", "Content-MD5", "Digest"))), "")).strip('"')
     return f"{time} {revision}".strip()

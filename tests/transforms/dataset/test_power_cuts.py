@@ -45,7 +45,9 @@ def test_an_empty_current_without_a_whole_version(night):
     night.define(**PLAIN)
     Path(night.build().path, "manifest.json").write_bytes(b"")
     Path(night.out, "CURRENT").write_bytes(b"")
-    assert (night.build().manifest.parent, len(Built(night.out).payloads())) == (None, 1)
+    status, _, err = night.command("build")
+    assert (status, "cannot be compared" in err) == (3, True)
+    assert (night.command("build", "--set=checks.max_shrink=1")[0], len(Built(night.out).payloads())) == (0, 1)
 
 
 def test_an_empty_current_does_not_undo_a_rollback(night):

@@ -89,6 +89,7 @@ def test_spelling_logs_and_datasets_nearby_are_not(everything, monkeypatch):
 
 @pytest.mark.parametrize("lost", ["n-train.tfrecord-00000-of-00001", "manifest.json"])
 def test_a_damaged_version_is_not_up_to_date(night, lost):
+    night.define(checks={"max_shrink": 1})  # A damaged manifest leaves no sizes to compare.
     night.build()
     night.feed("c")
     with open(f"{night.build().path}/{lost}", "r+b") as file:

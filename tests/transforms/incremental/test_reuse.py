@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import tarfile
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from recordmill.pipeline import build
 from recordmill.schemas import CheckError, InputError, SpecError
 from recordmill.transforms.dataset.history import list_versions
 from recordmill.transforms.runtime.pickles import load_summary
+from recordmill.transforms.storage import storage
 from support import days as support
 from support.builds import Built
 from support.days import SPEC, day_text
@@ -373,7 +375,9 @@ def test_a_file_that_confine_forbids_is_not_even_looked_up(days, monkeypatch):
     days.write("media/0.bin", "inside")
     days.write("days/01.csv", "file\n0.bin\n../outside.bin\nabsent.bin\n")
     asked = []
-    monkeypatch.setattr("recordmill.transforms.incremental.media._stamp", asked.append)
+    monkeypatch.setattr(
+        "recordmill.transforms.incremental.media.storage", SimpleNamespace(**vars(storage) | {"info": asked.append})
+    )
     days.build()
     assert asked == [str(days.folder / "media/absent.bin")]
 

@@ -61,14 +61,14 @@ def test_the_borrowed_values_enter_the_fingerprint(mill, trained):
         return build(mill.spec({**SPEC, "fitted_from": "trained"}), mill.folder / "out", workers=1).status
 
     assert (status(), status()) == ("published", "unchanged")
-    mill.build(SPEC, "trained")
+    mill.build(SPEC | {"seed": 1}, "trained")
     assert status() == "published"
-    mill.build(SPEC, "trained", force=True)
+    mill.build(SPEC | {"seed": 1}, "trained", force=True)
     assert status() == "unchanged"
 
 
 def test_current_fits_only_while_there_is_no_version(mill):
-    spec = {**SPEC, "fitted_from": "current"}
+    spec = {**SPEC, "fitted_from": "current", "checks": {"max_unknown_rise": 1}}
     csv_source(mill, "x,city,label", [(0, "Oslo", "a"), (10, "Rome", "b")])
     mill.build(spec, "out")
     assert build(mill.spec(spec), mill.folder / "out").status == "unchanged"
@@ -97,11 +97,11 @@ def test_other_settings_are_an_error(mill, trained, change, message):
         convert(mill, spec | change)
 
 
-def test_a_column_that_is_made_otherwise_is_warned_of(mill, trained):
+def test_a_column_that_is_made_otherwise_is_refused(mill, trained):
     steps = [{"derive": {"x": "x::INT * 2"}}, SPEC["steps"][4]]
     spec = {"source": SPEC["source"], "steps": steps, "features": {"x": "float32"}, "fitted_from": "trained"}
-    [warning] = convert(mill, spec).warnings
-    assert "other steps made 'x'" in warning
+    with pytest.raises(SpecError, match="'x' is computed differently"):
+        convert(mill, spec)
 
 
 def test_a_join_that_only_brings_the_label_goes_with_it(mill):
@@ -117,7 +117,7 @@ def test_a_join_that_only_brings_the_label_goes_with_it(mill):
 
 
 def test_fitted_values_are_shown(mill, trained):
-    built = mill.build(SPEC, "trained")
+    built = mill.build(SPEC | {"seed": 1}, "trained")
     assert json.loads((built.folder / "fitted.json").read_text())["steps"][0]["values"] == {"min": 5, "max": 20}
     assert "min 5, max 20" in mill.run("stats", "trained").stdout
     assert "scale x: min 0, max 10 -> min 5, max 20" in mill.run("diff", "trained").stdout

@@ -1,0 +1,94 @@
+"""Check that a version's ids mean what the current version's do, and that not many more of them are unknown."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from recordmill.schemas.errors import excerpt
+from recordmill.schemas.manifest import Manifest
+from recordmill.schemas.spec import Spec
+from recordmill.schemas.statistics import Statistics
+from recordmill.transforms.dataset import versions
+from recordmill.transforms.dataset.baseline import Baseline
+from recordmill.transforms.dataset.problems import Problem
+from recordmill.transforms.storage import storage
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+_MAX_UNKNOWN_RISE = 0.25
+
+
+def moved_ids(spec: Spec, old: Baseline, folder: str) -> Iterator[Problem]:
+    """Yield a problem for each counted vocabulary without `stable` that gives a published id another meaning."""
+    for name, options in spec.vocabularies.items():
+        if not options.counted or options.stable is not None or spec.fitted_from:
+            continue
+        path, setting = f"vocabularies/{name}.parquet", f"vocabularies.{name}.stable=false"
+        before, after = (_read_tokens(storage.join(each, path)) for each in (old.folder, folder))
+        if before is None or after is None:
+            yield Problem.unchecked(f"the ids of the vocabulary {name}", path, setting)
+        elif change := _first_change(before, after, has_buckets=options.buckets > 0):
+            keep = "add `fitted_from: current` to the spec" if options.trained else "give it `stable: true`"
+            advice = f"to keep the published ids, {keep}; to count again each time, give it `stable: false`"
+            yield Problem(f"the ids of the vocabulary {name} would move: {change}; {advice}", setting)
+
+
+def unknown_rises(
+    spec: Spec, old: Baseline, manifest: Manifest, statistics: Statistics, *, is_unchanged: bool
+) -> Iterator[Problem]:
+    """Apply `max_unknown_rise` to each column of ids, over all splits together."""
+    limit, setting = spec.checks.max_unknown_rise, "checks.max_unknown_rise=1"
+    if limit is None:
+        limit = _MAX_UNKNOWN_RISE if is_unchanged else 1
+    features = {info.ids.to: name for name, info in manifest.all_features.items() if info.ids}
+    for column, after in _unknown_shares(spec, statistics).items():
+        if after <= limit:  # No rise can be larger, whatever the old share was.
+            continue
+        if old.statistics is None:
+            yield Problem.unchecked("the shares of unknown ids", versions.STATISTICS, setting)
+            return
+        before = _unknown_shares(spec, old.statistics).get(column, after)
+        if round(after - before, 12) > round(limit, 12):
+            yield Problem(
+                f"the share of unknown ids in {features.get(column, column)} went from {before:.1%} to {after:.1%}, "
+                f"a rise over checks.max_unknown_rise ({limit * 100:g}%); check the new data, and whether the "
+                "vocabulary's `size` or `fitted_from` keeps new tokens out",
+                setting,
+            )
+
+
+def _unknown_shares(spec: Spec, statistics: Statistics) -> dict[str, float]:
+    unknown, seen = dict[str, float](), dict[str, float]()
+    for split in statistics.splits.values():
+        for column, each in split.tokenized.items():
+            tokens: float = each.total
+            if (options := spec.vocabularies.get(each.vocabulary)) and options.unknown == "drop":
+                # The total leaves out the dropped tokens. If all were dropped, the records stand in for them.
+                tokens = each.total / (1 - each.unknown_share) if each.unknown_share < 1 else split.records
+            unknown[column] = unknown.get(column, 0) + tokens * each.unknown_share
+            seen[column] = seen.get(column, 0) + tokens
+    return {column: unknown[column] / tokens for column, tokens in seen.items() if tokens}
+
+
+def _first_change(before: "pa.Array", after: "pa.Array", *, has_buckets: bool) -> str | None:
+    """Describe the lowest id that changes its meaning. Tokens may come or go at the end, unless buckets follow."""
+    import pyarrow.compute as pc
+
+    shared = min(len(before), len(after))
+    index = pc.index(pc.equal(before[:shared], after[:shared]), False).as_py()
+    if index >= 0:
+        return f"id {index} was {excerpt(before[index].as_py(), 40)} and would be {excerpt(after[index].as_py(), 40)}"
+    if has_buckets and len(before) != len(after):
+        return f"the buckets for unknown tokens started at id {len(before)} and would start at {len(after)}"
+    return None
+
+
+def _read_tokens(path: str) -> "pa.Array | None":
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    content = storage.read_if_present(path) or b""
+    try:
+        return pq.ParquetFile(pa.BufferReader(content)).read(["token"], use_threads=False)["token"].combine_chunks()
+    except (OSError, ValueError, KeyError):
+        return None
