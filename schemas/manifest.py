@@ -75,7 +75,7 @@ class FeatureInfo(Stored):
     vocabulary: str | None = None
     ids: IdSource | None = None
     image: bool = False
-    """Whether the bytes are JPEG images from a `load` step."""
+    """Whether the bytes are JPEG or PNG images from a `load` step."""
 
 
 class VocabularyInfo(Stored):
