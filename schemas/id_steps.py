@@ -69,6 +69,8 @@ class Tokenize(TextOptions, ToIds):
 
     from_: str | list[str] = Field(alias="from")  # type: ignore[assignment]
     """A column, or a pair of them."""
+    words: bool | None = None  # type: ignore[assignment]
+    """`true`: the column is a list of words, and gives one list of ids. `false`: each item is a text of its own."""
     attention_mask: str | None = None
     """A new column: 1 on each id, and 0 on padding."""
     type_ids: str | None = None
@@ -126,6 +128,7 @@ class Tokenize(TextOptions, ToIds):
     def text_options(self) -> TextOptions | None:
         """The `TextOptions` alone, or None if all have their defaults."""
         given = self.model_dump(include=set(TextOptions.model_fields), exclude_defaults=True)
+        given = {key: value for key, value in given.items() if value}
         return TextOptions(**given) if given else None
 
     @property

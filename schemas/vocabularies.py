@@ -55,7 +55,8 @@ class VocabularyOptions(Model):
 
     tokenizer: Splitter | Trained | Pretrained | None = None
     """Left out, the vocabulary is a set of labels: nothing reserved, alphabetical order."""
-    lowercase: bool = False
+    lowercase: bool | None = None
+    """Lower the text first. A `wordpiece` file without capitals needs `true` or `false`."""
     normalize: Literal["nfc", "nfkc"] | None = None
     digits: Literal["keep", "token", "zero"] = "keep"
     """`token`: an all-digit word outside the vocabulary becomes <num>. `zero`: each digit becomes 0."""
@@ -67,8 +68,11 @@ class VocabularyOptions(Model):
     """The first ids."""
     special: dict[Role, str] = Field(default_factory=dict)
     """Other spellings for the special tokens."""
-    special_in_text: Literal["special", "plain"] = "special"
-    """Whether a pretrained tokenizer reads the spelling of a special token as that token, or as ordinary text."""
+    special_in_text: Literal["special", "plain"] | None = None
+    """Whether a pretrained tokenizer reads the spelling of a special token as that token, or as ordinary text.
+
+    Left out, a row that spells one is rejected.
+    """
     unknown: Literal["token", "drop", "reject", "characters"] | UnknownBuckets | None = None
     """What becomes of a token outside the vocabulary."""
     file: str | None = None

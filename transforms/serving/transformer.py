@@ -23,6 +23,7 @@ from recordmill.transforms.serving.rows import GivenRows, InputColumn, RejectedR
 from recordmill.transforms.serving.selection import select_steps
 from recordmill.transforms.steps.running import apply_steps, with_neighbours
 from recordmill.transforms.steps.step import Context, Step
+from recordmill.transforms.text.vocabulary import Vocabulary
 from recordmill.transforms.tfrecord.decode.frames import Frames
 from recordmill.transforms.tfrecord.decode.shards import arrow_schema, to_batch
 
@@ -44,7 +45,9 @@ class Transformer:
         self._columns = [InputColumn(recipe, name, given, types) for name in sorted(selection.required | offered)]
         if recipe.fitted.columns is None and not reader_class(recipe.spec.main_source.format).untyped:
             _warn_of_unknown_types(self._steps, selection.required - types.keys())
-        self._artifacts = {name: _artifact(recipe, name) for step in self._steps for name in step.artifacts}
+        self._artifacts = {
+            name: _artifact(recipe, name, manifest.release) for step in self._steps for name in step.artifacts
+        }
         spec = recipe.spec
         context = {name: feature for name, feature in spec.features.items() if name in features}
         lists = spec.feature_lists and {name: each for name, each in spec.feature_lists.items() if name in features}
@@ -126,8 +129,10 @@ def _warn_of_unknown_types(steps: Sequence[Step], undeclared: Collection[str]) -
         )
 
 
-def _artifact(recipe: StoredRecipe, name: str) -> object:
+def _artifact(recipe: StoredRecipe, name: str, release: str) -> object:
     artifact = recipe.artifact(name)
+    if isinstance(artifact, Vocabulary):
+        return artifact.as_built_by(release)
     if artifact is not NOT_KEPT:
         return artifact
     warnings.warn(f"release 0.1.0 did not keep {name}, so other files are not checked against it", stacklevel=5)

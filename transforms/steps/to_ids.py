@@ -31,13 +31,14 @@ from recordmill.transforms.steps.step import Context, IdsOf, RowEffect, Step
 from recordmill.transforms.steps.vocabularies import analysis_name
 from recordmill.transforms.text.ids import to_ids
 from recordmill.transforms.text.vocabulary import Vocabulary
-from recordmill.transforms.text.words import looks_like_words
 
 
 class ToIds(Step):
     """Turns text into ids. For a counted vocabulary, it also shows that text to the vocabulary's analysis."""
 
     reads_spelling = reports_misses = True
+    _is_served = False
+    """Whether it serves a stored version, whose build has settled what the spec left open."""
 
     def __init__(self, options: id_steps.ToIds, at: Location, spec: Spec) -> None:
         super().__init__(options, at, spec)
@@ -56,6 +57,7 @@ class ToIds(Step):
             options.max_length or options.start or options.end or vocabulary.unknown in ("drop", "characters")
         )
         self._keeps_lists = not (takes_lists and changes_lengths)
+        self._states_case = vocabulary.lowercase is not None
         self._length_note = length_note(self.stage.name) if options.pad else None
         self._leaves_lengths = any(step.kind == "mask" for step in spec.steps)
         if options.pad and (options.max_length or 0) > spec.limits.max_record_size // 8:
@@ -91,7 +93,8 @@ class ToIds(Step):
         return IdsOf(self.options.from_, self.options.vocabulary, self.whole)
 
     def for_serving(self, code_path: str | None) -> "ToIds":
-        return self.replaced(options=self.options.model_copy(update={"min_length": 0, "max_unknown": None}))
+        options = self.options.model_copy(update={"min_length": 0, "max_unknown": None})
+        return self.replaced(options=options, _is_served=True)
 
     def stand_in(self) -> Step | None:
         return _CopyText(self)
@@ -100,6 +103,28 @@ class ToIds(Step):
         return f"{super().describe()} in {self.options.vocabulary}"
 
     def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
+        if not self._is_served:
+            self._refuse_guesses(batch, context.artifacts[self.artifacts[0]])
+        return self._apply(batch, context)
+
+    def _refuse_guesses(self, batch: Batch, vocabulary: Vocabulary) -> None:
+        """Refuse a spec that leaves open which ids are meant."""
+        at = ("vocabularies", self.options.vocabulary)
+        if not self._states_case and vocabulary.is_uncased:
+            raise SpecError(
+                "the vocabulary has no capitals, so every word with one would be unknown; add `lowercase: true` for an "
+                "uncased model, or `lowercase: false` to keep the text as it is",
+                at,
+            )
+        if doubts := {role: doubt for role, doubt in vocabulary.doubts.items() if getattr(self.options, role)}:
+            reasons, line = " and ".join(dict.fromkeys(doubts.values())), ", ".join(f"{role}: TOKEN" for role in doubts)
+            raise SpecError(
+                f"it is unclear which {' and '.join(doubts)} token {self.stage.name} should add, since {reasons}; "
+                f"add `special: {{{line}}}`",
+                at,
+            )
+
+    def _apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
         # Padding can make short texts many times larger.
         pieces = batch.slices(np.full(len(batch), 8 * self.options.max_length)) if self.options.pad else [batch]
         return (self._convert(piece, context) for piece in pieces)
@@ -117,37 +142,18 @@ class ToIds(Step):
         return batch.with_notes({self._length_note: lengths}) if self._length_note and self._leaves_lengths else batch
 
     def _with_statistics(self, batch: Batch, token_counts: pa.Array, context: Context) -> Batch:
-        """Give the step's warnings about the batch that it reads, and leave its notes for the statistics."""
+        """Give the step's warnings, and leave its notes for the statistics."""
         if not (context.makes_records and context.has_statistics):
             return batch
         to, vocabulary = self.options.to, context.artifacts[self.artifacts[0]]
-        context.counter.counts.warnings.update(self._warnings(vocabulary), self._word_list_warnings(batch, vocabulary))
+        context.counter.counts.warnings.update(self._warnings(vocabulary))
         notes = {token_note(to): token_counts}
         if self.fan_out_follows or self.effect is RowEffect.MORE:
             notes[text_note(to)] = _text_ids(token_counts, combine(0, batch.position, *batch.fan))
         return batch.with_notes(notes)
 
-    def _word_list_warnings(self, batch: Batch, vocabulary: Vocabulary) -> Iterator[str]:
-        name, model = self.options.inputs[0], vocabulary.model
-        if self.whole or self.options.words or not (model and model.is_byte_level):
-            return
-        if looks_like_words(batch.column(name)):
-            yield (
-                f"{self.stage.name} takes each item of {name} as a text of its own, with no space before it, which "
-                "gives other ids than the word has in a sentence; for a list of words, set `words: true`"
-            )
-
     def _warnings(self, vocabulary: Vocabulary) -> Iterator[str]:
         name = self.options.vocabulary
-        for role, doubt in vocabulary.doubts.items():
-            if getattr(self.options, role):
-                index = vocabulary.special[role]
-                yield (
-                    f"`{role}` adds {excerpt(vocabulary.tokens[index].as_py())} (id {index}) of the vocabulary {name}, "
-                    f"but {doubt}; `special: {{{role}: ...}}` names the token to add"
-                )
-        if vocabulary.lacks_lowercase:
-            yield f"the vocabulary {name} has no capitals, so words with one are unknown; set its `lowercase: true`"
         if vocabulary.model is None and len(unlisted := vocabulary.unlisted_ids):
             token = vocabulary.tokens[unlisted[0]].as_py()
             subject = f"the token {excerpt(token)}" if token else "the empty token"

@@ -19,6 +19,8 @@ from recordmill.transforms.steps.lineage import KnownColumns, Lineage
 from recordmill.transforms.steps.step import Context, IdsOf, RowEffect, Step
 from recordmill.transforms.steps.to_ids import ToIds
 from recordmill.transforms.text.sequences import Made, Sequences
+from recordmill.transforms.text.vocabulary import Vocabulary
+from recordmill.transforms.text.words import looks_like_words
 
 _TEMPLATE_BYTES = 8 << 10
 """What a chat counts for besides its messages when batches are cut, since a template may add much text."""
@@ -26,8 +28,6 @@ _TEMPLATE_BYTES = 8 << 10
 
 class Tokenize(ToIds):
     """Adds pairs, words, chats, windows and further columns to what `ToIds` does."""
-
-    _filters_by_loss = True
 
     def __init__(self, options: id_steps.Tokenize, at: Location, spec: Spec) -> None:
         super().__init__(options, at, spec)
@@ -72,11 +72,18 @@ class Tokenize(ToIds):
         options = self.options.model_copy(update={"labels": None})
         return self.replaced(options=options, reads=self.reads[:-1], writes=tuple(options.outputs))
 
-    def for_serving(self, code_path: str | None) -> ToIds:
-        return super().for_serving(code_path).replaced(_filters_by_loss=False)
+    def _refuse_guesses(self, batch: Batch, vocabulary: Vocabulary) -> None:
+        super()._refuse_guesses(batch, vocabulary)
+        for name in self.options.inputs if self.options.words is None else ():
+            if vocabulary.model and vocabulary.model.is_byte_level and looks_like_words(batch.column(name)):
+                raise SpecError(
+                    f"{name!r} holds a list of single words, which get other ids alone than in a sentence; add "
+                    "`words: true` to read them as a sentence, or `words: false` if each is a text of its own",
+                    self.at,
+                )
 
-    def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
-        return super().apply(batch, context) if self.options.is_plain else self._sequences(batch, context)
+    def _apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
+        return super()._apply(batch, context) if self.options.is_plain else self._sequences(batch, context)
 
     def _sequences(self, batch: Batch, context: Context) -> Iterator[Batch]:
         options, vocabulary = self.options, context.artifacts[self.artifacts[0]]
@@ -110,7 +117,7 @@ class Tokenize(ToIds):
             yield self._finished(children, made, np.ones(len(children), np.bool_), context)
 
     def _finished(self, batch: Batch, made: Made, keep: Mask, context: Context) -> Batch:
-        if self._filters_by_loss:
+        if not self._is_served:
             context.counter.count(self.stage, Count.FILTERED, (keep & ~made.has_loss).sum())
             keep = keep & made.has_loss
         return self._with_lengths(batch.with_columns(made.columns), made.lengths).select(self.keep).filter(keep)

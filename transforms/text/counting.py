@@ -17,6 +17,7 @@ from recordmill.transforms.kernels.arrays import (
     is_list,
     number_array,
     numbers_of,
+    offsets_of,
     parents_of,
 )
 from recordmill.transforms.kernels.hashing import hash_spans
@@ -69,6 +70,9 @@ class TokenCounts:
         while is_list(column.type):
             column = column.flatten()
         texts, valid, _ = as_texts(column, options)
+        if options.tokenizer is None and self._rules.every_split:  # Empty text is no label.
+            filled = np.diff(offsets_of(texts)) > 0
+            valid = None if filled.all() else filled
         if options.trained:
             tokens = _training_words(texts)
         elif whole:

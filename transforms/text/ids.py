@@ -23,6 +23,7 @@ from recordmill.transforms.kernels.arrays import (
     mask_of,
     number_array,
     offsets_from,
+    offsets_of,
     ranges,
     sums_of,
     valid_of,
@@ -109,6 +110,15 @@ def as_texts(values: pa.Array, options: VocabularyOptions) -> tuple[pa.Array, Ma
     return prepare(texts.fill_null("") if texts.null_count else texts, options), valid_of(texts), faults
 
 
+def _whole_tokens(values: pa.Array, vocabulary: Vocabulary) -> tuple[pa.Array, Mask | None, list[Fault]]:
+    """Return what `as_texts` does, with empty text as null if it cannot be a label."""
+    texts, valid, faults = as_texts(values, vocabulary.options)
+    if vocabulary.empty_is_missing:
+        filled = np.diff(offsets_of(texts)) > 0
+        valid = None if filled.all() else filled
+    return texts, valid, faults
+
+
 def _value_ids(column: pa.Array, vocabulary: Vocabulary, options: IdOptions) -> Encoded:
     if any(getattr(options, name) != default for name, default in _DEFAULT_OPTIONS.items()):
         if not pa.types.is_null(column.type):
@@ -116,9 +126,10 @@ def _value_ids(column: pa.Array, vocabulary: Vocabulary, options: IdOptions) -> 
                 "options such as `max_length`, `pad` and `end` are for lists, but this column has one value"
             )
         return _sequence_ids(column.cast(pa.large_list(pa.null())), vocabulary, options, whole=True)
-    texts, valid, faults = as_texts(column, vocabulary.options)
+    texts, valid, faults = _whole_tokens(column, vocabulary)
     tokens = Spans.of(texts)
     ids = _look_up(tokens, valid, vocabulary)
+    faults = [*faults, *_special_value_faults(ids, vocabulary)]
     unknown = ids == UNKNOWN
     if vocabulary.unknown_policy == "reject":
         faults = [*faults, *_unknown_faults(np.flatnonzero(unknown), tokens)]
@@ -147,7 +158,7 @@ def pieces_of(column: pa.Array, vocabulary: Vocabulary, *, whole: bool, form: Fo
     """Return the ids of each text or, if `whole`, of each list of tokens."""
     if whole:
         (offsets, items), valid = items_of(column), valid_of(column)
-        texts, filled, faults = as_texts(items, vocabulary.options)
+        texts, filled, faults = _whole_tokens(items, vocabulary)
         faults = [fault.of_lists(offsets) for fault in faults]
         return _looked_up(offsets, Spans.of(texts), filled, vocabulary, valid, faults)
     options = vocabulary.text_options
@@ -155,8 +166,7 @@ def pieces_of(column: pa.Array, vocabulary: Vocabulary, *, whole: bool, form: Fo
     if vocabulary.model is None:
         return _looked_up(*split_texts(texts, str(options.tokenizer)), None, vocabulary, valid, faults)
     offsets, ids = encode_texts(vocabulary.model, texts, form)
-    if options.special_in_text == "plain":
-        faults = [*faults, *(fault.of_lists(offsets) for fault in _control_faults(ids, vocabulary))]
+    faults = [*faults, *_special_text_faults(texts, offsets, ids, vocabulary)]
     return model_pieces(offsets, ids, vocabulary, valid, faults)
 
 
@@ -192,6 +202,7 @@ def _looked_up(
     faults: list[Fault],
 ) -> Pieces:
     ids = _look_up(tokens, filled, vocabulary)
+    faults = [*faults, *(fault.of_lists(offsets) for fault in _special_value_faults(ids, vocabulary))]
     if vocabulary.unknown_policy == "characters":
         offsets, ids = _spell_out(offsets, ids, tokens, vocabulary)
     pieces = _without_unknown(offsets, ids, tokens, vocabulary, valid, faults)
@@ -220,12 +231,39 @@ def _without_unknown(
     return Pieces(offsets, ids, unknown, valid, faults)
 
 
-def _control_faults(ids: Indices, vocabulary: Vocabulary) -> list[Fault]:
-    def describe(index: int) -> str:
-        token = excerpt(vocabulary.tokens[ids[index]].as_py())
-        return f"the tokenizer reads {token} as its control token, even with `special_in_text: plain`"
+def _special_text_faults(texts: pa.Array, offsets: Indices, ids: Indices, vocabulary: Vocabulary) -> list[Fault]:
+    """Return faults for the texts that gave a special token, unless the spec allows that."""
+    if vocabulary.special_in_text == "special":
+        return []
+    is_refused = vocabulary.is_control if vocabulary.special_in_text == "plain" else vocabulary.is_special
+    found = np.flatnonzero(is_refused.take(ids))
+    if len(unknown := np.flatnonzero(~vocabulary.is_control[ids[found]])):
+        # Any strange character gives the unknown id too, so only the text can tell whether that token was spelled.
+        rows, at = np.unique(np.searchsorted(offsets, found[unknown], side="right") - 1, return_inverse=True)
+        spelling = vocabulary.tokens[vocabulary.unknown_id].as_py()
+        found = np.delete(found, unknown[~mask_of(pc.match_substring(texts.take(rows), spelling))[at]])
+    return [fault.of_lists(offsets) for fault in _special_faults(found, ids[found], vocabulary)]
 
-    return faults_at(np.flatnonzero(vocabulary.is_control[ids]), Reason.SPECIAL_TOKEN, describe)
+
+def _special_value_faults(ids: Indices, vocabulary: Vocabulary) -> list[Fault]:
+    """Return faults for the whole values that are special tokens of a model, unless the spec says how to read them."""
+    if vocabulary.model is None or vocabulary.special_in_text != "reject":
+        return []
+    found = np.flatnonzero((ids >= 0) & vocabulary.is_special.take(ids, mode="clip"))
+    return _special_faults(found, ids[found], vocabulary)
+
+
+def _special_faults(places: Indices, ids: Indices, vocabulary: Vocabulary) -> list[Fault]:
+    def describe(place: int) -> str:
+        token = excerpt(vocabulary.tokens[ids[places.searchsorted(place)]].as_py())
+        if vocabulary.special_in_text == "plain":
+            return f"the tokenizer reads {token} as its control token, even with `special_in_text: plain`"
+        return (
+            f"the text spells the special token {token}; give the vocabulary `special_in_text: plain` to read it as "
+            "ordinary text, or `special_in_text: special` to read it as that token"
+        )
+
+    return faults_at(places, Reason.SPECIAL_TOKEN, describe)
 
 
 def _look_up(tokens: Spans, valid: Mask | None, vocabulary: Vocabulary) -> Indices:

@@ -62,10 +62,8 @@ class Sequences:
         self.warnings = [warning for text in texts for warning in text.warnings]
         self._labels = None
         if options.labels:
-            self._labels = WordLabels(columns[options.labels.from_], columns[options.inputs[0]], first)
+            self._labels = WordLabels(columns[options.labels.from_], columns[options.inputs[0]])
             self.faults += [fault.about(options.labels.from_) for fault in self._labels.faults]
-            if self._labels.lose_words.any():
-                self.warnings.append(f"some words give no token, so their labels are not in {options.labels.to}")
         lengths, unknown = first.lengths + np.diff(second_offsets), np.sum([text.unknown for text in texts], axis=0)
         counts = number_array(pack_token_counts(lengths, unknown, self._fit.truncated), first.valid)
         self.token_counts = self._nested(counts)
@@ -115,7 +113,7 @@ class Sequences:
         if options.chat:
             return chat_pieces(column, vocabulary, options.chat, finds_turns=options.loss_mask is not None)
         whole = takes_whole_values(column, vocabulary.options, whole=False)
-        while depth_of(column.type) > (whole or options.words):
+        while depth_of(column.type) > bool(whole or options.words):
             if options.is_pair or options.every or options.labels:
                 advice = "" if whole or options.words else ", or set `words: true` for a list of words"
                 raise SpecError(

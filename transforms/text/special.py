@@ -94,7 +94,7 @@ def special_ids(description: Mapping[str, Any], settings: Mapping[str, Any], tok
         elif usual := [name for name in _USUAL_SPELLINGS[role] if name in added]:
             found.ids[role] = id_of[usual[0]]
             if role in ("start", "end") and sum(map(bool, added.values())) > 1:
-                found.doubts[role] = "it was chosen by its spelling, as no tokenizer_config.json names one"
+                found.doubts[role] = "no tokenizer_config.json names one among its several special tokens"
     if "unknown" in found.ids and not stated["unknown"]:
         found.unknown_is_nominal = tokens[found.ids["unknown"]] not in _USUAL_SPELLINGS["unknown"]
     return found

@@ -1,8 +1,9 @@
 """A finished vocabulary holds its tokens in id order, and says how text becomes those ids and back."""
 
 import functools
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, groupby
 from typing import Any
 
@@ -39,6 +40,8 @@ class Vocabulary:
     """The tokens that the model's settings name for its chat template, such as `bos_token`."""
     bucket_ids: Sequence[int] = ()
     """Once a stable vocabulary has grown past its buckets: their first and last id. Placeholder tokens fill those."""
+    lenient: bool = False
+    """Whether it serves a version from before 0.3.0, which took special tokens, empty labels and lost words."""
 
     @classmethod
     def of(cls, options: VocabularyOptions, tokens: pa.Array, *, masked: bool = False, **others: Any) -> "Vocabulary":
@@ -62,6 +65,26 @@ class Vocabulary:
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: self.__dict__[name] for name in self.__dataclass_fields__}
+
+    def as_built_by(self, release: str) -> "Vocabulary":
+        """Return the vocabulary with the behaviour that it had in a release."""
+        return self._lenient if release.startswith(("0.1.", "0.2.")) else self
+
+    @functools.cached_property
+    def _lenient(self) -> "Vocabulary":
+        return replace(self, lenient=True)
+
+    @property
+    def special_in_text(self) -> str:
+        """Return what becomes of a special token in a text: `special`, `plain` or `reject`."""
+        return self.options.special_in_text or ("special" if self.lenient else "reject")
+
+    @functools.cached_property
+    def empty_is_missing(self) -> bool:
+        """Return whether it is a label set that has no id for empty text, not even an unknown one."""
+        if self.lenient or self.options.tokenizer is not None or self.unknown_policy != "reject":
+            return False
+        return self.options.counted or pc.index(self.tokens, "").as_py() < 0
 
     @property
     def unknown_id(self) -> int | None:
@@ -105,6 +128,18 @@ class Vocabulary:
         return found
 
     @functools.cached_property
+    def is_special(self) -> Mask:
+        """Return for each id whether it is one of a model's special tokens, the unknown one included."""
+        found = np.zeros(len(self), np.bool_)
+        found[self.model.control_ids() if self.model else []] = True
+        return found
+
+    def pattern_of(self, chosen: Mask) -> str:
+        """Return a pattern for any of some tokens, which both Python and Arrow read."""
+        tokens = sorted(self.tokens.filter(chosen).to_pylist(), key=len, reverse=True)
+        return "|".join(re.sub(r"[\\^$.|?*+()\[\]{}]", r"\\\g<0>", token) for token in tokens) or r"[^\s\S]"
+
+    @functools.cached_property
     def all_special_ids(self) -> Indices:
         """Return the sorted ids that stand for no text: the roles but <num>, reserved tokens and a model's own."""
         ids = {*self.special.values(), *(self.model.control_ids() if self.model else ())}
@@ -133,6 +168,8 @@ class Vocabulary:
             spelled[: self.reserved] = False
         if self.options.special_in_text == "plain":
             spelled[self.is_control] = False
+        elif not self.lenient:
+            spelled[self.is_special] = True
         ids = np.flatnonzero(spelled)
         return TokenTable(Spans.of(self.tokens)[ids], ids)
 
@@ -143,9 +180,9 @@ class Vocabulary:
         return np.flatnonzero(mask_of(pc.or_(is_empty, pc.match_substring_regex(self.tokens, _NOT_IN_A_LINE))))
 
     @functools.cached_property
-    def lacks_lowercase(self) -> bool:
-        """Return whether the vocab.txt is that of an uncased model, but the spec does not lower the text for it."""
-        if not self.options.is_wordpiece or self.options.lowercase:
+    def is_uncased(self) -> bool:
+        """Return whether it is a vocab.txt with small letters but no capitals."""
+        if not self.options.is_wordpiece:
             return False
         lower, upper = (mask_of(pc.match_substring_regex(self.tokens, first)).any() for first in ("^[a-z]", "^[A-Z]"))
         return bool(lower and not upper)

@@ -30,7 +30,7 @@ def wordpiece_model(lines: list[str], options: VocabularyOptions, path: str) -> 
             "clean_text": True,
             "handle_chinese_chars": True,
             "strip_accents": None,
-            "lowercase": options.lowercase,
+            "lowercase": bool(options.lowercase),
         },
         "pre_tokenizer": {"type": "BertPreTokenizer"},
         "post_processor": None,

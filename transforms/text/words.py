@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recordmill.schemas.errors import SpecError
+from recordmill.schemas.errors import SpecError, excerpt
 from recordmill.schemas.reasons import Reason
 from recordmill.transforms.kernels.arrays import (
     STRING,
@@ -28,6 +28,8 @@ from recordmill.transforms.text.ids import Pieces, pieces_of
 from recordmill.transforms.text.vocabulary import Vocabulary
 
 _FEWEST_WORDS = 4
+_WORD = r"^[^\s\p{Z}\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]{1,30}$"
+"""In the scripts that are left out, no space stands before a word."""
 
 
 def word_pieces(column: pa.Array, vocabulary: Vocabulary) -> Pieces:
@@ -45,7 +47,7 @@ def word_pieces(column: pa.Array, vocabulary: Vocabulary) -> Pieces:
         each = pieces_of(list_array(np.arange(len(distinct) + 1), distinct), vocabulary, whole=True)
     else:
         each = pieces_of(distinct, vocabulary, whole=False, form="word")
-    faults += [_of_every_use(fault, codes) for fault in each.faults]
+    faults += [_of_every_use(fault, codes) for fault in (*each.faults, *_lost_words(distinct, each, vocabulary))]
     lengths = each.lengths[codes]
     places, filled = offsets_from(lengths), np.flatnonzero(lengths)
     marks = np.full(places[-1], -1)
@@ -60,10 +62,22 @@ def word_pieces(column: pa.Array, vocabulary: Vocabulary) -> Pieces:
     )
 
 
+def _lost_words(words: pa.Array, pieces: Pieces, vocabulary: Vocabulary) -> list[Fault]:
+    """Return a fault for the words that give no token, other than those that `unknown: drop` takes."""
+    if vocabulary.lenient:
+        return []
+    counts = sums_of(pieces.ids >= 0, pieces.offsets) + pieces.unknown
+    return faults_at(
+        np.flatnonzero(counts == 0),
+        Reason.MISSING_VALUE,
+        lambda at: f"the word {excerpt(words[at].as_py())} gives no token; a `derive` can replace or remove it",
+    )
+
+
 class WordLabels:
     """Holds a label for each word of a column. A row whose labels are missing has none for its tokens."""
 
-    def __init__(self, labels: pa.Array, words: pa.Array, pieces: Pieces) -> None:
+    def __init__(self, labels: pa.Array, words: pa.Array) -> None:
         labels = _as_lists(labels, "`labels` reads a list with a label for each word")
         kind = labels.type.value_type
         if not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind in (pa.bool_(), pa.null())):
@@ -79,9 +93,6 @@ class WordLabels:
             lambda row: f"there are {need[row]} words but {have[row]} labels",
         )
         self._label_of_word = np.where(np.repeat(self.valid & ~unequal, need), ranges(offsets[:-1], need), -1)
-        marked = sums_of(np.greater_equal(pieces.marks, 0), pieces.offsets)  # type: ignore[arg-type]
-        self.lose_words = self.valid & (marked < need)
-        """The rows in which a word gave no token."""
 
     def aligned(self, marks: Indices, other: int) -> pa.Array:
         """Return the label of each marked word, and `other` elsewhere."""
@@ -92,10 +103,12 @@ class WordLabels:
 
 def looks_like_words(column: pa.Array) -> bool:
     """Return whether a column has a list of several texts that are all single words."""
-    if depth_of(column.type) != 1 or leaf_type(column.type) != STRING:
+    if not is_list(column.type) or leaf_type(column.type) != STRING:
         return False
+    while depth_of(column.type) > 1:
+        column = items_of(column)[1]
     offsets, items = items_of(column)
-    words = sums_of(mask_of(pc.match_substring_regex(items, r"^[!-~]{1,30}$")), offsets)
+    words = sums_of(mask_of(pc.match_substring_regex(items, _WORD)), offsets)
     return bool(((words >= _FEWEST_WORDS) & (words == np.diff(offsets))).any())
 
 

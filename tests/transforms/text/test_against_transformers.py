@@ -111,7 +111,7 @@ def test_windows_packed_whole(mill, oracle, problems, model):
 def test_masking_whole_words(mill, oracle, sentences, model):
     rows = [{"text": [word for word in each["text"] if word.isascii() and word.isalpha()]} for each in sentences[:300]]
     rows = [row for row in rows if row["text"]]
-    mask = {"mask": {"from": "ids", "vocabulary": "v", "prefix": "m", "whole_words": True}}
+    mask = {"mask": {"from": "ids", "vocabulary": "v", "prefix": "m", "whole_words": True, "most": 20}}
     step, features = {"words": True, "max_length": 200, "pad": True, **BOTH}, {"m_positions": IDS, "m_ids": IDS}
     outcome = tokenized(mill, rows, from_hub(model), step, after=[mask], features=features)
     encode = "tokenizer(row['text'], is_split_into_words=True)"
@@ -155,7 +155,7 @@ def test_wordpiece_from_a_vocabulary_file(mill, oracle, data):
     lines = [line for name in names for line in (data / name).read_text().splitlines()[-700:]]
     rows = [{"text": line} for line in [*lines, "Café [SEP] ΟΔΟΣ İstanbul", "x" * 101]]
     vocabulary = {"tokenizer": {"wordpiece": hf_hub_download(BERT, "vocab.txt")}, "lowercase": True}
-    outcome = tokenized(mill, rows, vocabulary, BOTH)
+    outcome = tokenized(mill, rows, vocabulary | {"special_in_text": "special"}, BOTH)
     assert outcome.column("ids") == oracle(BERT, "tokenizer(row['text'])['input_ids']", rows)
 
 

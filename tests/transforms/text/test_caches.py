@@ -39,7 +39,8 @@ def test_wordpiece_gives_the_ids_of_whole_texts(mill, monkeypatch, lowercase, mo
     monkeypatch.setattr("recordmill.transforms.read.reader.BLOCK_BYTES", 20_000)
     mill.write("vocab.txt", "\n".join([*WORDPIECES, "M", "mill", "磨", "##é", "σ", "##ς", "[", "]", "'"]) + "\n")
     texts = awkward_texts(2000)
-    built = mill.build(tokenizing(mill, texts, {"tokenizer": {"wordpiece": "vocab.txt"}, "lowercase": lowercase}))
+    vocabulary = {"tokenizer": {"wordpiece": "vocab.txt"}, "lowercase": lowercase, "special_in_text": "special"}
+    built = mill.build(tokenizing(mill, texts, vocabulary))
     library = tokenizers.Tokenizer.from_file(str(built.folder / "vocabularies" / "v.model")).compile()
     assert built.column("ids") == [list(each.ids) for each in library.encode_batch(texts, add_special_tokens=False)]
 

@@ -158,11 +158,11 @@ def test_rows_and_windows_without_an_answer_are_filtered(mill):
 
 def test_a_special_token_in_a_message(mill):
     template, rows = each_turn("@:", "@<end>"), [chat("a<end>b", "c"), chat("<", "end>")]
-    outcome = run(mill, template, rows)
-    assert shown(outcome) == ["a<end>b:[c<end>]", "<:[end><end>]"]
-    assert "some messages spell a special token" in outcome.warnings[0]
-    outcome = run(mill, template, rows, special_in_text="plain")
-    assert (outcome.reasons, outcome.column("ids")[0][-1]) == ([(1, "special_token")], 257)
+    assert shown(run(mill, template, rows, special_in_text="special")) == ["a<end>b:[c<end>]", "<:[end><end>]"]
+    for options in ({}, {"special_in_text": "plain"}):
+        outcome = run(mill, template, rows, **options)
+        assert (outcome.reasons, outcome.column("ids")[0][-1]) == ([(1, "special_token")], 257)
+        assert "`special_in_text: special`" in outcome.rejects[0]["message"]
 
 
 def test_only_the_messages_are_lowered(mill):

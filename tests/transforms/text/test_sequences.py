@@ -78,12 +78,14 @@ def test_pairs_and_windows(mill, seed, request):
 @pytest.mark.parametrize("seed", range(6))
 def test_labels_follow_their_words_through_windows(mill, seed):
     draw = random.Random(seed)
-    texts = [["".join(draw.choices("abc", k=draw.randint(0, 3))) for _ in range(draw.randint(0, 9))] for _ in range(40)]
+    sizes = [draw.choices([0, 1, 2, 3], [1, 6, 6, 6], k=draw.randint(0, 9)) for _ in range(40)]
+    texts = [["".join(draw.choices("abc", k=size)) for size in row] for row in sizes]
     rows = [{"text": words, "tags": [draw.randrange(9) for _ in words]} for words in texts]
     step = {**BOTH, "words": True, "labels": {"from": "tags", "to": "labels", "other": -1}, "pad": True}
     outcome = tokenized(mill, rows, letter_pieces(mill), step | {"max_length": 7, "every": 5})
+    assert outcome.reasons == [(line, "missing_value") for line, words in enumerate(texts, 1) if "" in words]
     expected = []
-    for row in rows:
+    for row in (row for row in rows if "" not in row["text"]):
         pieces = [
             (WORDPIECES.index("##" * (at > 0) + letter), -1 if at else tag)
             for word, tag in zip(row["text"], row["tags"], strict=True)
@@ -92,7 +94,13 @@ def test_labels_follow_their_words_through_windows(mill, seed):
         for at in range(0, max(len(pieces), 1), 5):
             expected.append([(2, -1), *pieces[at : at + 5], (3, -1), *[(0, -1)] * 5][:7])
     assert [list(zip(each["ids"], each["labels"], strict=True)) for each in outcome.records] == expected
-    assert "some words give no token, so their labels are not in labels" in outcome.warnings[0]
+
+
+def test_a_word_that_the_tokenizer_removes_rejects_its_row(mill):
+    rows = [{"text": ["a", "\u200b", "b"], "tags": [0, 1, 2]}, {"text": ["a", "b"], "tags": [0, 2]}]
+    built = mill.build(text_spec(mill, rows, letter_pieces(mill), LABELS, checks={"max_rejected": 1}))
+    assert built.column("labels") == [[0, 2]]
+    assert "gives no token" in built.rejects[0]["message"]
 
 
 def test_words_and_labels_that_do_not_match(mill):
@@ -197,11 +205,22 @@ def test_a_step_that_cannot_work_is_refused(mill, step, message):
         tokenized(mill, [{"text": "a", "list": ["a"]}], WORDS, step)
 
 
-def test_words_without_the_option_warn_where_they_get_other_ids(mill):
-    rows, after = [{"text": ["The", "mill", "is", "old"]}], [{"derive": {"ids": "flatten(ids)"}}]
-    [warning] = tokenized(mill, rows, from_hub("openai-community/gpt2"), {}, after=after).warnings
-    assert "set `words: true`" in warning
-    assert tokenized(mill, rows, letter_pieces(mill), {}, after=after).warnings == []
+@pytest.mark.parametrize("sentence", ["The mill is old", "Мельница стоит у реки"])
+def test_a_list_of_words_must_say_so_where_that_changes_its_ids(mill, sentence):
+    rows, after = [{"text": sentence.split()}], [{"derive": {"ids": "flatten(ids)"}}]
+    gpt2 = from_hub("openai-community/gpt2")
+    with pytest.raises(SpecError, match=r"`words: true`.*`words: false`"):
+        tokenized(mill, rows, gpt2, {}, after=after)
+    apart, joined = (
+        tokenized(mill, rows, gpt2, {"words": False}, after=after),
+        tokenized(mill, rows, gpt2, {"words": True}),
+    )
+    decode = apart.vocabularies["v"].decode
+    assert [decode(each.column("ids")[0]) for each in (apart, joined)] == [sentence.replace(" ", ""), f" {sentence}"]
+    pieces = letter_pieces(mill)
+    assert (
+        tokenized(mill, rows, pieces, {}, after=after).records == tokenized(mill, rows, pieces, {"words": True}).records
+    )
 
 
 def test_a_dataset_of_pairs_repeats_its_step(mill):

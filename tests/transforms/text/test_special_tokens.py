@@ -1,13 +1,16 @@
 """A Hugging Face tokenizer's special tokens, against the library's own post-processing."""
 
 import json
+import random
 import re
 
 import pytest
 
-from recordmill.schemas import SpecError
+from recordmill.loaders import open_dataset
+from recordmill.schemas import InputError, SpecError
 from recordmill.transforms.text.files import load_vocabulary, save_vocabulary
 from support.direct import convert
+from support.texts import letter_pieces, text_spec, tokenized
 
 TOKENS = ["red", "fox", "<|endoftext|>", "<a>", "<b>", "<c>", "<?>"]
 BOTH = {"start": True, "end": True}
@@ -88,24 +91,24 @@ def test_a_setting_of_null_is_not_guessed_at(mill):
         tokenize(mill, {"end": True}, special={"end": "<typo>"})
 
 
-def test_a_guess_warns_only_where_it_is_used(mill):
+def test_a_guess_is_refused_only_where_it_is_used(mill):
     write_model(mill, name="other.json", tokenizer_config={"eos_token": "<b>"})
-    [warning] = tokenize(mill, {"end": True}, model="model/other.json").warnings
-    assert "'<|endoftext|>' (id 2)" in warning
-    assert "by its spelling" in warning
-    assert tokenize(mill, {}, model="model/other.json").warnings == []
-    assert tokenize(mill, {"end": True}, model="model/other.json", special={"end": "<b>"}).warnings == []
+    with pytest.raises(SpecError, match=re.escape("add `special: {start: TOKEN, end: TOKEN}`")):
+        tokenize(mill, model="model/other.json")
+    assert tokenize(mill, {}, model="model/other.json").column("ids") == [[0, 1]]
+    assert tokenize(mill, {"end": True}, model="model/other.json", special={"end": "<b>"}).column("ids") == [[0, 1, 4]]
 
 
-def test_a_template_of_several_tokens_warns(mill):
+def test_a_template_of_several_tokens_is_refused(mill):
     write_model(mill, template("<a>", "<c>", "A", "<b>"))
-    [warning] = tokenize(mill).warnings
-    assert "the model's template has <a> <c> there" in warning
+    with pytest.raises(SpecError, match=re.escape("has <a> <c> there; add `special: {start: TOKEN}`")):
+        tokenize(mill)
+    assert tokenize(mill, special={"start": "<c>"}).column("ids") == [[5, 0, 1, 4]]
 
 
 def test_a_token_that_is_unknown_only_in_name_is_known_in_a_text(mill):
     write_model(mill, unknown=None, tokenizer_config={"unk_token": "<|endoftext|>"})
-    outcome = tokenize(mill, {}, "<|endoftext|>", unknown="reject")
+    outcome = tokenize(mill, {}, "<|endoftext|>", unknown="reject", special_in_text="special")
     assert outcome.column("ids") == [[2]]
     save_vocabulary(outcome.vocabularies["v"], str(mill.folder), "v")
     saved = load_vocabulary(str(mill.folder), "v")
@@ -133,8 +136,51 @@ def test_settings_on_the_hub_may_be_absent_but_may_not_fail(mill, monkeypatch, s
         raise FileNotFoundError("not in the cache") from error
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
-    if status == 503:
+    if status == 404:
+        with pytest.raises(SpecError, match="it is unclear which end token"):
+            tokenize(mill, {"end": True}, model="owner/name")
+    elif status == 503:
         with pytest.raises(SpecError, match=r"did not give the tokenizer_config\.json of 'owner/name': status 503"):
             tokenize(mill, model="owner/name")
     else:
-        assert tokenize(mill, {"end": True}, model="owner/name").column("ids") == [[0, 1, 4 if status == 200 else 2]]
+        assert tokenize(mill, {"end": True}, model="owner/name").column("ids") == [[0, 1, 4]]
+
+
+@pytest.mark.parametrize("form", ["text", "pair", "words", "long"])
+def test_exactly_the_rows_that_spell_a_special_token_are_rejected(mill, form):
+    draw = random.Random(form)
+    special, ordinary = ["[SEP]", "[MASK]", "[UNK]", "a[PAD]b"], ["ab", "7", "[", "SEP]", "[sep]", "\u732b"]
+    texts = [draw.choices(special + ordinary * 6, k=draw.randint(1, 6)) for _ in range(200)]
+    filler = " abc" * 200 * (form == "long")  # So much text goes through the cache of words.
+    rows = [{"first": "a", "text": words if form == "words" else " ".join(words) + filler} for words in texts]
+    step = {"pair": {"from": ["first", "text"]}, "words": {"words": True}}.get(form, {})
+    outcome = tokenized(mill, rows, letter_pieces(mill), step | BOTH)
+    assert outcome.reasons == [(n, "special_token") for n, words in enumerate(texts, 1) if {*words} & {*special}]
+    assert re.search("`special_in_text: plain`.*`special_in_text: special`", outcome.rejects[0]["message"])
+
+
+def test_a_version_serves_special_tokens_as_it_was_built(mill):
+    rows, checks = [{"text": "a"}, {"text": "a [SEP]"}], {"max_rejected": 1}
+    built = mill.build(text_spec(mill, rows, letter_pieces(mill), {}, checks=checks))
+    assert (built.column("ids"), [each["reason"] for each in built.rejects]) == ([[5]], ["special_token"])
+    dataset = open_dataset(built.dataset)
+    with pytest.raises(InputError, match="special_in_text"):
+        dataset.transform(rows[1])
+    with pytest.raises(InputError, match="special_in_text"):
+        dataset.tokenizer("ids").encode("a [SEP]")
+    (built.folder / "manifest.json").write_text(json.dumps(built.manifest | {"release": "0.2.0"}))
+    older = open_dataset(built.dataset)
+    assert older.transform(rows[1])["ids"] == older.tokenizer("ids").encode("a [SEP]") == [5, 3]
+
+
+@pytest.mark.parametrize(("setting", "ids"), [(None, []), ("special", [2, 4]), ("plain", [1, 1])])
+@pytest.mark.parametrize("wrap", [str, lambda token: [token]])
+def test_a_lookup_of_a_models_tokens_follows_the_same_rule(mill, setting, ids, wrap):
+    rows = [{"text": wrap(token)} for token in ("a", "?", "[CLS]", "[MASK]")]
+    spec = text_spec(mill, rows, letter_pieces(mill) | {"lowercase": False, "special_in_text": setting}, {})
+    spec["steps"] = [{"lookup": spec["steps"][0]["tokenize"]}]
+    if wrap is str:
+        spec["features"] = {"ids": "int64"}
+    outcome = convert(mill, spec)
+    assert outcome.values("ids") == [5, 1, *ids]
+    assert outcome.reasons == ([] if setting else [(3, "special_token"), (4, "special_token")])

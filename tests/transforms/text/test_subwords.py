@@ -120,15 +120,25 @@ def test_a_vocabulary_that_cannot_work_is_refused(mill, vocabulary, message):
 
 def test_wordpiece(mill):
     rows, vocabulary = [{"text": "Àb:c [SEP] 7"}], letter_pieces(mill)
-    assert spelled(tokenized(mill, rows, vocabulary, {"start": True})) == ["[CLS] a ##b : c [SEP] [UNK]"]
+    special = tokenized(mill, rows, vocabulary | {"special_in_text": "special"}, {"start": True})
+    assert spelled(special) == ["[CLS] a ##b : c [SEP] [UNK]"]
     plain = tokenized(mill, rows, vocabulary | {"special_in_text": "plain"}, {})
     assert spelled(plain) == ["a ##b : c [UNK] s ##e ##p [UNK] [UNK]"]
-    assert "set its `lowercase: true`" in tokenized(mill, rows, vocabulary | {"lowercase": False}, {}).warnings[0]
+
+
+def test_a_wordpiece_file_without_capitals_needs_lowercase(mill):
+    rows, vocabulary = [{"text": "A b"}], {"tokenizer": letter_pieces(mill)["tokenizer"]}
+    with pytest.raises(SpecError, match="add `lowercase: true`"):
+        mill.build(text_spec(mill, rows, vocabulary, {}))
+    assert spelled(tokenized(mill, rows, vocabulary | {"lowercase": False}, {})) == ["[UNK] b"]
+    mill.write("vocab.txt", "[UNK]\nA\nb\n")
+    assert spelled(tokenized(mill, rows, vocabulary, {})) == ["A b"]
 
 
 def test_a_wordpiece_file_keeps_its_line_numbers(mill):
     mill.write("vocab.txt", "\ufeff<unk>\r\na\r\n\r\n\u2028\r\nb\r\na\r\n<s>\r\n")
     vocabulary = {"tokenizer": {"wordpiece": "vocab.txt"}, "special": {"unknown": "<unk>", "start": "<s>"}}
+    vocabulary["lowercase"] = True
     assert tokenized(mill, [{"text": "a b c"}], vocabulary, {"start": True}).column("ids") == [[6, 5, 4, 0]]
 
 

@@ -195,7 +195,7 @@ def test_lists_of_tokens_and_of_texts(mill):
 def test_awkward_values_keep_their_ids_through_files_and_tensorflow(mill):
     import tensorflow as tf
 
-    values = ["", "a\nb", "a\rb", "a\tb", " ", "plain", "中"]
+    values = ["a\n", "a\nb", "a\rb", "a\tb", " ", "plain", "中"]
     mill.write("in.csv", "n,value\n" + "".join(f'1,"{value}"\n' for value in values))
     spec = {
         "source": {"format": "csv", "path": "in.csv"},
@@ -268,6 +268,24 @@ def test_a_huggingface_file_brings_its_own_ids(mill):
     }
     mill.write("tokenizer.json", json.dumps(content))
     step = {"start": True, "end": True, "pad": True, "max_length": 6}
-    outcome = tokenize(mill, "undo x", {"tokenizer": {"huggingface": "tokenizer.json"}}, step)
+    vocabulary = {"tokenizer": {"huggingface": "tokenizer.json"}, "special": {"start": "[CLS]", "end": "[SEP]"}}
+    outcome = tokenize(mill, "undo x", vocabulary, step)
     assert outcome.column("ids") == [[2, 4, 5, 1, 3, 0]]
     assert outcome.statistics["train"]["tokenized"]["ids"]["unknown_share"] == 1 / 3
+
+
+@pytest.mark.parametrize("vocabulary", [{}, {"tokens": ["cat", "dog"]}])
+def test_empty_text_is_no_label(mill, vocabulary):
+    mill.write("in.csv", "n,label\n1,cat\n2,\n3,dog\n")
+    spec = {
+        "source": {"format": "csv", "path": "in.csv"},
+        "vocabularies": {"v": vocabulary},
+        "steps": [{"lookup": {"from": "label", "to": "label", "vocabulary": "v"}}],
+        "features": {"label": "int64"},
+    }
+    built = mill.build(spec | {"checks": {"max_rejected": 1}})
+    assert (built.tokens("v"), built.column("label")) == (["cat", "dog"], [[0], [1]])
+    assert [(reject["line"], reject["reason"]) for reject in built.rejects] == [(3, "missing_value")]
+    assert convert(mill, spec | {"features": {"label": {"type": "int64", "default": -1}}}).values("label") == [0, -1, 1]
+    assert convert(mill, spec | {"vocabularies": {"v": {"tokens": ["cat", "dog", ""]}}}).values("label") == [0, 2, 1]
+    assert convert(mill, spec | {"vocabularies": {"v": {"reserved": ["<unk>"]}}}).rejects == []

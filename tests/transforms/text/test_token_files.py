@@ -68,7 +68,7 @@ def test_a_faulty_mapping_is_explained(mill, name, content, message):
 
 
 def test_a_token_that_no_line_can_hold_warns(mill):
-    [warning] = look_up(mill, {}, ["A", "", "B"]).warnings
+    [warning] = look_up(mill, {"tokens": ["", "A", "B"]}, ["A", "", "B"]).warnings
     assert warning.startswith("vocabularies/v.txt cannot hold the empty token (id 0), so")
     [warning] = look_up(mill, {}, ["A", "b\nc", "d\ne"]).warnings
     assert "the token 'b\\nc' (id 1) and 1 more" in warning

@@ -44,17 +44,13 @@ def chat_pieces(column: pa.Array, vocabulary: Vocabulary, chat: bool | str, *, f
     source = chat if isinstance(chat, str) else vocabulary.chat_template
     if source is None or vocabulary.model is None:
         raise SpecError("the vocabulary came with no chat template; give the text of one as `chat`")
-    pattern = _control_pattern(vocabulary)
+    pattern = vocabulary.pattern_of(vocabulary.is_control)
     chats = _prepared(column, vocabulary)
     rendering = Rendering(source, _variables(vocabulary), pattern, finds_turns)
     rendered = offload(render_chats, chats, rendering, size=_RENDERING_COST * chats.nbytes)
     faults = faults_at(np.array(list(rendered.problems), np.int64), Reason.BAD_CHAT, rendered.problems.__getitem__)
     warnings = tuple(_doubts(chats, finds_turns))
-    if spelled := _special_token_faults(chats, pattern):
-        if vocabulary.options.special_in_text == "plain":
-            faults = spelled + faults
-        else:
-            warnings += ("some messages spell a special token, and get its id; `special_in_text: plain` rejects them",)
+    faults = _special_token_faults(chats, vocabulary) + faults
     texts = pa.array(rendered.texts, STRING)
     offsets, ids = encode_texts(vocabulary.model, texts, "chat")
     marks = None
@@ -74,12 +70,6 @@ def _variables(vocabulary: Vocabulary) -> dict[str, str]:
             if role in vocabulary.options.special or name not in variables:
                 variables[name] = vocabulary.tokens[index].as_py()
     return variables
-
-
-def _control_pattern(vocabulary: Vocabulary) -> str:
-    """Return a pattern for any control token, which both Python and Arrow read."""
-    tokens = sorted(vocabulary.tokens.filter(vocabulary.is_control).to_pylist(), key=len, reverse=True)
-    return "|".join(re.sub(r"[\\^$.|?*+()\[\]{}]", r"\\\g<0>", token) for token in tokens) or r"[^\s\S]"
 
 
 def _prepared(column: pa.Array, vocabulary: Vocabulary) -> pa.Array:
@@ -119,13 +109,20 @@ def _doubts(chats: pa.Array, finds_turns: bool) -> Iterator[str]:
             )
 
 
-def _special_token_faults(chats: pa.Array, pattern: str) -> list[Fault]:
-    """Return faults for the chats that spell a control token anywhere."""
+def _special_token_faults(chats: pa.Array, vocabulary: Vocabulary) -> list[Fault]:
+    """Return faults for the chats that spell a special token anywhere, unless the spec allows that."""
+    if vocabulary.special_in_text == "special":
+        return []
+    is_plain = vocabulary.special_in_text == "plain"
+    pattern = vocabulary.pattern_of(vocabulary.is_control if is_plain else vocabulary.is_special)
     faults = []
     for offsets, texts in _leaves_in(chats, np.arange(len(chats) + 1), STRING):
 
         def describe(index: int, texts: pa.Array = texts) -> str:
-            return f"a message holds the special token {excerpt(re.findall(pattern, texts[index].as_py())[0])}"
+            return (
+                f"a message holds the special token {excerpt(re.findall(pattern, texts[index].as_py())[0])}; give the "
+                "vocabulary `special_in_text: special` to read it as that token, since a chat cannot keep it `plain`"
+            )
 
         found = np.flatnonzero(mask_of(pc.match_substring_regex(texts, pattern)))
         faults += [fault.of_lists(offsets) for fault in faults_at(found, Reason.SPECIAL_TOKEN, describe)]
