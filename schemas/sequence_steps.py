@@ -28,7 +28,7 @@ class Pack(Model):
     positions: str | None = None
     """A new column that counts from 0 in each segment, and is 0 on padding."""
     fill: dict[str, bool | int | float | str] = Field(default_factory=dict)
-    """What a column is padded with. By default its vocabulary's pad id, or else 0."""
+    """What a column is padded with. By default its feature's `fill`, `labels.other`, its pad id, or else 0."""
     shuffle: bool = False
     """First order the rows by the seed."""
 
@@ -63,8 +63,11 @@ class Mask(Model):
     """The new columns are PREFIX_positions, PREFIX_ids and PREFIX_weights."""
     rate: float = Field(0.15, gt=0, le=1)
     """The share of the ids that are chosen."""
-    most: int = Field(20, ge=1, le=LONGEST)
-    """The most ids that are chosen, and the length of the new columns."""
+    most: int | None = Field(None, ge=1, le=LONGEST)
+    """The most ids that are chosen, and the length of the new columns.
+
+    By default `rate` times the length that `max_length` or `pack` gives, rounded up.
+    """
     whole_words: bool = False
     """Choose all the pieces of a word, or none."""
 

@@ -18,7 +18,7 @@ steps:
       attention_mask: input_mask
   - derive: {copy: range(3)}
   - explode: copy
-  - mask: {from: input_ids, prefix: masked_lm, vocabulary: bert, most: 5, whole_words: true}
+  - mask: {from: input_ids, prefix: masked_lm, vocabulary: bert, whole_words: true}
 features:
   input_ids: {type: int64, shape: [32]}
   input_mask: {type: int64, shape: [32]}

@@ -1,5 +1,6 @@
 """This is the `mask` step."""
 
+import math
 import zlib
 from collections.abc import Iterator
 from dataclasses import replace
@@ -50,12 +51,17 @@ class Mask(Step):
 
     draws = True
     _lineage = Lineage()
+    _longest: int | None = None
+    """The length that `most` was worked out from, if the spec leaves it out."""
 
     def __init__(self, options: sequence_steps.Mask, at: Location, spec: Spec) -> None:
         super().__init__(options, at, spec)
         self.reads = (ColumnUse.column(options.from_, *at, "from"),)
         self.writes = (options.from_, *options.new_columns)
         self.artifacts, self.seed = (analysis_name(options.vocabulary),), spec.seed
+        self._packed_lengths = {
+            new_levels(("steps", index, "pack")): step.pack.length for index, step in enumerate(spec.steps) if step.pack
+        }
 
     def traced(self, columns: KnownColumns) -> Self:
         options, read = self.options, columns.get(self.options.from_, Lineage())
@@ -67,7 +73,20 @@ class Mask(Step):
         positions, ids, weights = options.new_columns
         added = Lineage(derived=True, levels=new_levels(self.at), length_note=length_note(self.stage.name))
         columns.update({positions: added, ids: replace(added, vocabulary=options.vocabulary), weights: added})
-        return self.replaced(_lineage=read)
+        if options.most is not None:
+            return self.replaced(_lineage=read)
+        longest = self._packed_lengths.get(read.levels) or (read.ids and read.ids.options.max_length)
+        if not longest or options.rate * longest > sequence_steps.LONGEST:
+            raise self._needs_most()
+        most = max(math.ceil(round(options.rate * longest, 9)), 1)  # As floats, 0.07 * 100 is above 7.
+        return self.replaced(_lineage=read, _longest=longest, options=options.model_copy(update={"most": most}))
+
+    def _needs_most(self) -> SpecError:
+        return SpecError(
+            f"neither `max_length` nor `pack` gives the length of {self.options.from_!r}, so it is unknown how many "
+            "ids may be masked; add `most: N`, where N is `rate` times the longest list",
+            self.at,
+        )
 
     def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
         vocabulary = context.artifacts[self.artifacts[0]]
@@ -83,8 +102,12 @@ class Mask(Step):
         column, unreadable = convert(column, "int64")
         offsets, items = items_of(column)
         ids = numbers_of(items.fill_null(0), np.int64)
+        strange = np.flatnonzero((ids < 0) | (ids >= vocabulary.id_count))
+        if len(strange):  # Padding may be any number.
+            rows = np.searchsorted(offsets, strange, side="right") - 1
+            strange = strange[strange < (offsets[:-1] + self._lengths(batch, offsets, ids, vocabulary))[rows]]
         outside = faults_at(
-            np.flatnonzero((ids < 0) | (ids >= vocabulary.id_count)),
+            strange,
             Reason.OUT_OF_RANGE,
             lambda at: f"{ids[at]} is not an id of the vocabulary {self.options.vocabulary}",
         )
@@ -96,6 +119,8 @@ class Mask(Step):
         offsets, items = items_of(batch.columns[options.from_])
         ids = numbers_of(items, np.int64).copy()
         lengths = self._lengths(batch, offsets, ids, vocabulary)
+        if self._longest and (lengths > self._longest).any():  # A step such as `python` has made them longer.
+            raise self._needs_most()
         counts = np.clip(np.rint(options.rate * lengths), 1, most).astype(np.int64)
         # Two steps on one row have different prefixes, and must not choose alike.
         keys = combine(zlib.crc32(options.prefix.encode()), draw_keys(batch, self.seed))

@@ -65,7 +65,8 @@ def test_transform_refuses_what_is_packed(packed, feature):
 
 def test_transform_refuses_what_is_masked_or_in_windows_but_serves_the_rest(mill):
     windows = {"tokenize": TOKENIZE["tokenize"] | {"to": "window", "max_length": 3, "every": 2}}
-    steps = [TOKENIZE, {"derive": {"plain": "ids"}}, {"mask": {"from": "ids", "vocabulary": "words"}}, windows]
+    mask = {"mask": {"from": "ids", "vocabulary": "words", "most": 1}}
+    steps = [TOKENIZE, {"derive": {"plain": "ids"}}, mask, windows]
     features = dict.fromkeys(["ids", "masked_lm_ids", "plain", "window"], LISTS)
     built = mill.build({"source": write_rows(mill, [{"text": "a b"}]), "steps": steps, "features": features, **WORDS})
     dataset = open_dataset(built.dataset)
@@ -76,7 +77,7 @@ def test_transform_refuses_what_is_masked_or_in_windows_but_serves_the_rest(mill
 
 
 PACK = {"pack": {"columns": ["ids"], "length": 20, "how": "whole"}}
-MASK = {"mask": {"from": "ids", "vocabulary": "v", "rate": 1}}
+MASK = {"mask": {"from": "ids", "vocabulary": "v", "rate": 1, "most": 20}}
 CHAT = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}[SEP]{% endfor %}"
 
 

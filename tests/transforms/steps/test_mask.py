@@ -18,11 +18,11 @@ FEATURES = {"ids": LISTS, "m_positions": LISTS, "m_ids": LISTS, "m_weights": LIS
 TOKENIZE = {"from": "text", "to": "ids", "vocabulary": "words"}
 
 
-def mask_spec(source, *before, **options):
+def mask_spec(source, *before, most=20, **options):
     return {
         "source": source,
         "vocabularies": {"words": {"tokenizer": "whitespace", "tokens": TOKENS}},
-        "steps": [*before, {"mask": {"from": "ids", "prefix": "m", "vocabulary": "words", **options}}],
+        "steps": [*before, {"mask": {"from": "ids", "prefix": "m", "vocabulary": "words", "most": most, **options}}],
         "features": dict(FEATURES),
     }
 
@@ -76,7 +76,7 @@ def test_draws_follow_the_seed_and_the_place_but_not_the_batches(mill, monkeypat
 
 
 def test_two_steps_on_one_row_choose_differently(mill):
-    earlier = {"mask": {"from": "copy", "vocabulary": "words"}}
+    earlier = {"mask": {"from": "copy", "vocabulary": "words", "most": 20}}
     spec = mask_spec(write_rows(mill, [{"ids": list(range(5, 105))}]), {"derive": {"copy": "ids"}}, earlier)
     spec["features"]["masked_lm_positions"] = LISTS
     [record] = convert(mill, spec).records
@@ -116,7 +116,9 @@ def test_whole_words_are_chosen_whole(mill):
     texts = [" ".join(rng.choice("ab") + "x" * rng.choice([0, 0, 1, 4]) for _ in range(12)) for _ in range(200)]
     tokenize = {"tokenize": TOKENIZE | {"start": True, "end": True}}
     spec = mask_spec(write_rows(mill, [{"text": text} for text in texts]), tokenize, whole_words=True, rate=0.3)
-    outcome = convert(mill, spec | {"vocabularies": {"words": {"tokenizer": {"wordpiece": "vocab.txt"}}}})
+    outcome = convert(
+        mill, spec | {"vocabularies": {"words": {"tokenizer": {"wordpiece": "vocab.txt"}, "lowercase": True}}}
+    )
     sizes = Counter()
     for record in outcome.records:
         ids, chosen = restored(record), set(chosen_of(record))
@@ -157,7 +159,8 @@ def test_a_wrong_spec_is_refused(mill, options, message):
 def test_a_pad_token_in_the_text_is_no_padding(mill):
     tokenize = TOKENIZE | {"max_length": 30, "pad": True}
     spec = mask_spec(write_rows(mill, [{"text": "a " * 10 + "[PAD] " * 10}]), {"tokenize": tokenize}, rate=0.25)
-    [record] = convert(mill, spec | {"vocabularies": {"words": letter_pieces(mill)}}).records
+    vocabulary = letter_pieces(mill) | {"special_in_text": "special"}
+    [record] = convert(mill, spec | {"vocabularies": {"words": vocabulary}}).records
     assert (restored(record)[10:], len(chosen_of(record))) == ([0] * 20, 5)
 
 
@@ -167,3 +170,36 @@ def test_the_added_columns_are_padded_and_cannot_be_packed(mill, column):
     spec["steps"].append({"pack": {"columns": [column], "length": 40, "how": "whole"}})
     with pytest.raises(SpecError, match=f"'{column}' is already padded"):
         convert(mill, spec | {"features": {column: FEATURES[column]}})
+
+
+PACK = {"pack": {"columns": "ids", "length": 200, "how": "whole"}}
+
+
+@pytest.mark.parametrize(
+    ("cut", "after", "rate", "most"),
+    [(512, [], 0.15, 77), (100, [], 0.07, 7), (None, [PACK], 0.15, 30), (50, [PACK], 0.15, 30)],
+)
+def test_most_follows_from_the_length(mill, cut, after, rate, most):
+    source = write_rows(mill, [{"text": "w7 " * 600}] * 4)
+    built = mill.build(mask_spec(source, {"tokenize": TOKENIZE | {"max_length": cut}}, *after, rate=rate, most=None))
+    assert {tuple(weights) for weights in built.column("m_weights")} == {(1,) * most}
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [{"tokenize": TOKENIZE}],
+        [{"tokenize": TOKENIZE | {"max_length": 4}}, {"derive": {"ids": "ids || ids"}}],
+        [{"tokenize": TOKENIZE}, PACK, {"derive": {"ids": "ids || ids"}}],
+    ],
+)
+def test_an_unknown_length_needs_most(mill, steps):
+    with pytest.raises(SpecError, match="add `most: N`"):
+        convert(mill, mask_spec(write_rows(mill, [{"text": "w7 w8"}]), *steps, most=None))
+
+
+def test_padding_that_is_no_id_is_not_masked(mill):
+    spec = mask_spec(write_rows(mill, [{"text": "w7 w8"}]), {"tokenize": TOKENIZE}, PACK, rate=1)
+    spec["features"]["ids"] = LISTS | {"fill": -1}
+    [record] = convert(mill, spec).records
+    assert (chosen_of(record), restored(record)) == ([0, 1], [7, 8] + [-1] * 198)

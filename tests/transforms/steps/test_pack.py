@@ -224,19 +224,31 @@ def test_faulty_rows_are_rejected_alone_and_a_sequence_at_its_first_row(mill):
     assert outcome.rejects[3]["row"]["ids"] == [6, 7]
 
 
-def test_doubtful_results_are_warned_of(mill):
+def test_padding_is_never_a_real_token(mill):
     source = write_rows(mill, [{"text": "a b", "labels": [1, 2]}])
-    spec = pack_spec(source, {"tokenize": TOKENIZE}, features=["ids"], length=3, how="concatenate", segment_ids=None)
+    options = {"columns": ["ids", "labels"], "length": 3, "how": "whole", "segment_ids": None}
+    spec = pack_spec(source, {"tokenize": TOKENIZE}, features=["ids"], **options)
     spec["vocabularies"] = {"words": {"tokenizer": "whitespace", "tokens": ["a", "b"]}}
-    [warning] = convert(mill, spec).warnings
-    assert "gives train no records, since its 2 tokens do not fill one sequence of 3" in warning
-    spec["steps"][1]["pack"] |= {"remainder": "pad", "columns": ["ids", "labels"]}
     spec["features"]["labels"] = LISTS | {"fill": -100}
-    ids, labels = convert(mill, spec).warnings
-    assert "pads ids with 0, which is the token 'a'" in ids
-    assert "pads labels with 0, though -100 marks what to ignore" in labels
-    spec["steps"][1]["pack"]["fill"] = {"ids": 0, "labels": -100}
-    assert not convert(mill, spec).warnings
+    with pytest.raises(SpecError, match=r"a real token; add `fill: \{ids: ID\}`, or `segment_ids"):
+        mill.build(spec)
+    spec["features"]["ids"] = LISTS | {"fill": -1}
+    assert mill.build(spec).records() == [{"ids": [0, 1, -1], "labels": [1, 2, -100]}]
+    spec["steps"][1]["pack"]["fill"] = {"ids": 1, "labels": -7}
+    assert convert(mill, spec).records == [{"ids": [0, 1, 1], "labels": [1, 2, -7]}]
+    spec["features"]["ids"] = LISTS
+    spec["steps"][1]["pack"] |= {"fill": {}, "segment_ids": "segments"}
+    assert convert(mill, spec).records == [{"ids": [0, 1, 0], "labels": [1, 2, -100]}]
+
+
+def test_padding_is_never_a_real_label(mill):
+    lookup = {"lookup": {"from": "ids", "to": "ids", "vocabulary": "tags"}}
+    spec = pack_spec(write_rows(mill, [{"ids": ["O", "B"]}]), lookup, features=["ids"], length=3, how="whole")
+    spec["vocabularies"] = {"tags": {}}
+    assert convert(mill, spec).column("ids") == [[1, 0, -100]]
+    spec["steps"][1]["pack"]["segment_ids"] = None
+    with pytest.raises(SpecError, match=r"a real label; add `fill: \{ids: -100\}`"):
+        convert(mill, spec)
 
 
 PADDED = {"tokenize": TOKENIZE | {"max_length": 4, "pad": True}}
@@ -294,15 +306,12 @@ def test_windows_of_a_text_are_packed_in_order_and_the_text_counted_once(mill):
     assert (statistics["source_rows"], statistics["tokenized"]["ids"]["total"]) == (2, 6)
 
 
-def test_labels_of_words_warn_until_they_have_a_fill(mill):
+def test_labels_of_words_are_padded_with_other(mill):
     tokenize = TOKENIZE | {"words": True, "labels": {"from": "tags", "to": "labels"}}
     source = write_rows(mill, [{"text": ["a", "b"], "tags": [0, 1]}])
     spec = pack_spec(
         source, {"tokenize": tokenize}, features=["labels"], columns=["ids", "labels"], length=3, how="whole"
     )
-    [warning] = convert(mill, spec | {"vocabularies": WORDS}).warnings
-    assert "pads labels with 0, though -100" in warning
-    spec["steps"][1]["pack"]["fill"] = {"labels": -100}
     outcome = convert(mill, spec | {"vocabularies": WORDS})
     assert (outcome.column("labels"), outcome.warnings) == ([[0, 1, -100]], [])
 

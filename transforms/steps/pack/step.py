@@ -157,11 +157,6 @@ class Pack(Step):
         kept = int(np.searchsorted(window.offsets, end - end % self.length))
         context.counter.count(self.stage, Count.FILTERED, window.opens[kept:].sum())
         self._count_tokens(Tokens.REMAINDER, window.rows.split[kept:], sizes[kept:], context)
-        if end < self.length:
-            context.counter.counts.warnings.add(
-                f"{self.stage.name} gives {self.split_names[window.rows.split[0]]} no records, since its {end:,} "
-                f"tokens do not fill one sequence of {self.length:,}; `remainder: pad` keeps them"
-            )
         return window.take(slice(0, kept))
 
     def _sequences(self, pieces: Pieces, numbers: Indices, first: int, context: Context) -> Batch:
@@ -182,8 +177,6 @@ class Pack(Step):
         if self.options.positions is not None:
             items[self.options.positions] = number_array(ranges(np.zeros_like(sizes), sizes))
         fills |= dict.fromkeys(self.writes, pa.scalar(0, pa.int64()))
-        if (used < self.length).any():
-            context.counter.counts.warnings.update(self._padding.warnings(self.stage.name, context.artifacts))
         columns = {name: lists.padded(each, used, self.length, fills[name]) for name, each in items.items()}
         notes = pieces.notes_of(bounds) | {
             FIRST_ROW: number_array(pieces.rows.position[leaders]),
@@ -195,7 +188,7 @@ class Pack(Step):
         if not self.options.pads:
             return None
         with located(*self.at, "fill", name):
-            return lists.fill_value(self._padding.value(name, context.artifacts), kind)
+            return lists.fill_value(self._padding.value(name, kind, context.artifacts), kind)
 
     def _count_tokens(self, what: Tokens, splits: Indices, tokens: Indices, context: Context) -> None:
         for split in np.unique(splits).tolist():
