@@ -1,10 +1,10 @@
 """Text to a feature's ids and back, by the code and the settings that the build used."""
 
 import functools
-import warnings
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,12 +12,15 @@ import pyarrow as pa
 from recordmill.loaders.options import check_names
 from recordmill.schemas.errors import InputError, SpecError
 from recordmill.schemas.id_steps import IdOptions, TextOptions, Tokenize
-from recordmill.schemas.manifest import Manifest
+from recordmill.schemas.manifest import IdSource, Manifest
 from recordmill.transforms.kernels.arrays import canonical, depth_of, leaf_type, list_array, offsets_from, parents_of
 from recordmill.transforms.rows.faults import Fault
 from recordmill.transforms.text.files import load_vocabulary
 from recordmill.transforms.text.ids import to_ids
 from recordmill.transforms.text.sequences import Sequences
+
+if TYPE_CHECKING:
+    from recordmill.loaders.preparation import Preparation
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class FeatureIds:
         if info.vocabulary is None:
             others = ", ".join(repr(other) for other, found in manifest.all_features.items() if found.vocabulary)
             raise SpecError(f"the feature {name!r} holds no ids of a vocabulary; those that do: {others or 'none'}")
-        self.vocabulary = load_vocabulary(folder, info.vocabulary)
+        self.vocabulary = load_vocabulary(folder, info.vocabulary).as_built_by(manifest.release)
         self.options = info.ids.options if info.ids else IdOptions()
         self.text = (info.ids and info.ids.text) or TextOptions()
         self.is_pair = info.ids is not None and info.ids.second_column is not None
@@ -45,19 +48,45 @@ class FeatureIds:
         self.whole = splitless or (info.ids is not None and info.ids.step == "lookup")
         self.takes_tokens = self.text.words or (self.whole and (name in manifest.feature_lists or bool(info.shape)))
         """Whether a record's ids come from a list of ready-made tokens."""
-        self.caveat = None
-        """Why `encode` may not give what the feature holds."""
-        if info.ids is None:
-            self.caveat = f"a later step made {name!r} from ids; encoding repeats neither it nor the options before it"
-        elif info.ids.derived:
-            columns = " or ".join(repr(column) for column in (info.ids.column, info.ids.second_column) if column)
-            self.caveat = (
-                f"a step such as `derive` made or changed {columns} before it became the ids in {name!r}; "
-                "prepare text in the same way before encoding it"
+        self.preparation: Preparation | None = None
+        """The earlier steps that changed the text."""
+        self._obstacle = self._prepare(folder, manifest, info.ids)
+        self._name = name
+
+    def _prepare(self, folder: str, manifest: Manifest, source: IdSource | None) -> str | None:
+        """Load the earlier steps, or return why one value cannot give the stored ids."""
+        if source is None:
+            return "a later step made it from ids"
+        if function := next((step.name for step in manifest.steps if step.name.endswith("] python")), None):
+            return f"{function} may change its text or its ids"
+        if source.derived:
+            from recordmill.loaders.preparation import NotRepeatable, Preparation
+            from recordmill.transforms.plan.stored import StoredRecipe
+
+            try:
+                self.preparation = Preparation(StoredRecipe(folder, os.getcwd()), source)
+            except NotRepeatable as error:
+                return str(error)
+        return None
+
+    def check_repeatable(self) -> None:
+        if self._obstacle:
+            raise SpecError(
+                f"one value does not give the ids in {self._name!r}, since {self._obstacle}; use `transform`, which "
+                "takes whole rows, or `Tokenizer.encode(value, other_steps=False)` for a value that needs no other step"
             )
 
-    def encode(self, column: pa.Array, second: pa.Array | None = None) -> Encoded:
-        """The ids of each value, or of each pair. With `every`, a value has a list of windows."""
+    def encode(self, columns: list[pa.Array], *, other_steps: bool = True) -> Encoded:
+        """Return the ids of each value, or of each pair. With `every`, a value has a list of windows."""
+        faults: list[Fault] = []
+        if other_steps and self.preparation:
+            columns, faults = self.preparation.apply(columns)
+        for column in columns:
+            self._check_kind(column.type)
+        encoded = self._encode(*columns)
+        return Encoded(encoded.ids, [*faults, *encoded.faults])
+
+    def _encode(self, column: pa.Array, second: pa.Array | None = None) -> Encoded:
         if not self.is_pair and self.text == TextOptions():
             encoded = to_ids(column, self.vocabulary, self.options, whole=self.whole)
             return Encoded(encoded.ids, encoded.faults)
@@ -83,14 +112,11 @@ class FeatureIds:
                 raise InputError("this feature holds pairs; give each as (first, second)")
             sides = [[pair[0] for pair in pairs], [pair[1] for pair in pairs]]
         try:
-            columns = [canonical(pa.array(side)) for side in sides]
+            return [canonical(pa.array(side)) for side in sides]
         except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
             raise InputError(f"the values are of different kinds: {error}") from None
         except UnicodeEncodeError:
             raise InputError("a text holds half of a surrogate pair, which is no character") from None
-        for column in columns:
-            self._check_kind(column.type)
-        return columns
 
     def _check_kind(self, kind: pa.DataType) -> None:
         if pa.types.is_null(leaf := leaf_type(kind)):
@@ -104,10 +130,7 @@ class FeatureIds:
 
 
 def open_tokenizer(folder: str, manifest: Manifest, name: str) -> "Tokenizer":
-    ids = FeatureIds(folder, manifest, name)
-    if ids.caveat:
-        warnings.warn(ids.caveat, stacklevel=3)
-    return Tokenizer(ids)
+    return Tokenizer(FeatureIds(folder, manifest, name))
 
 
 class Tokenizer:
@@ -130,18 +153,22 @@ class Tokenizer:
         """Those of `pad`, `unknown`, `start`, `end`, `number` and `mask` that the vocabulary has."""
         return {str(role): index for role, index in self._ids.vocabulary.special.items()}
 
-    def encode(self, value: Any) -> Any:
+    def encode(self, value: Any, *, other_steps: bool = True) -> Any:
         """What the build made of such a value: a list of ids for a text, an id for a label, and a list for a list.
 
-        The value is a pair of texts, a list of words or a list of messages if the step read one of those.
+        The value is a pair of texts, a list of words or a list of messages if the step read one of those. If
+        `derive` or `fill` prepared it, give the source's value: those steps are repeated. Where one value is not
+        enough, `SpecError` names `transform`. `other_steps=False` runs the `tokenize` or `lookup` step alone.
         """
-        return self.encode_batch([value])[0]
+        return self.encode_batch([value], other_steps=other_steps)[0]
 
-    def encode_batch(self, values: Iterable[Any]) -> list[Any]:
+    def encode_batch(self, values: Iterable[Any], *, other_steps: bool = True) -> list[Any]:
         """`encode` for many values, and much faster than one by one."""
         if isinstance(values, str | bytes):
             raise SpecError("`encode_batch` takes a list of values; `encode` takes one")
-        encoded = self._ids.encode(*self._ids.columns_of(list(values)))
+        if other_steps:
+            self._ids.check_repeatable()
+        encoded = self._ids.encode(self._ids.columns_of(list(values)), other_steps=other_steps)
         for fault in encoded.faults:
             raise InputError(fault.describe(fault.rows[0]))
         return encoded.ids.to_pylist()

@@ -39,6 +39,8 @@ _BRACKETS_AND_COMMAS = bytes.maketrans(b"[],", b"   ")
 def encode_lines(ids: FeatureIds, source: BinaryIO, target: BinaryIO) -> None:
     if ids.text.chat or ids.text.every:
         raise SpecError("a line can hold neither a chat nor several windows; `Dataset.tokenizer` encodes those")
+    ids.check_repeatable()
+    takes_lists = ids.preparation.takes_lists if ids.preparation else ids.takes_tokens
 
     def tokens_of(texts: pa.Array) -> pa.Array:
         offsets, tokens = split_texts(texts, "whitespace")
@@ -46,7 +48,7 @@ def encode_lines(ids: FeatureIds, source: BinaryIO, target: BinaryIO) -> None:
 
     def encode(texts: pa.Array) -> Converted:
         sides = pc.extract_regex(texts, _PAIR).flatten() if ids.is_pair else [texts]
-        encoded = ids.encode(*(map(tokens_of, sides) if ids.takes_tokens else sides))
+        encoded = ids.encode(list(map(tokens_of, sides) if takes_lists else sides))
         if is_list(encoded.ids.type):
             return _joined(encoded.ids.cast(pa.large_list(STRING)), " "), encoded.faults
         return encoded.ids.cast(STRING).fill_null(""), encoded.faults

@@ -71,10 +71,7 @@ def encode(dataset: _Dataset, feature: _Feature, version: _Version = None) -> No
     """Turn each line of text on stdin into a feature's ids."""
     from recordmill.pipeline.commands.id_lines import encode_lines
 
-    ids = _feature_ids(dataset, version, feature)
-    if ids.caveat:
-        warn(ids.caveat)
-    encode_lines(ids, sys.stdin.buffer, sys.stdout.buffer)
+    encode_lines(_feature_ids(dataset, version, feature), sys.stdin.buffer, sys.stdout.buffer)
 
 
 @app.command()

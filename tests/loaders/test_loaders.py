@@ -217,10 +217,8 @@ class TestTokenizer:
         with pytest.raises(InputError, match="'maybe' is not in the vocabulary"):
             tokenizer.encode("maybe")
 
-    @pytest.mark.parametrize(("feature", "message"), [("twice", "made or changed 'doubled'"), ("tail", "later step")])
-    def test_a_derive_is_warned_of(self, texts, feature, message):
-        with pytest.warns(UserWarning, match=message):
-            open_dataset(texts.dataset).tokenizer(feature)
+    def test_encoding_repeats_a_derive(self, texts):
+        assert open_dataset(texts.dataset).tokenizer("twice").encode_batch(TEXTS) == texts.column("twice")
 
     def test_a_feature_without_ids(self, texts):
         with pytest.raises(SpecError, match="those that do: 'ids', 'twice', 'tail', 'label'"):

@@ -1,0 +1,88 @@
+"""The steps that prepared a feature's text, repeated for `Tokenizer.encode`."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from recordmill.schemas.manifest import IdSource
+from recordmill.transforms.accounting.counter import RowCounter
+from recordmill.transforms.accounting.stages import READ, Stage
+from recordmill.transforms.kernels.arrays import Indices, canonical, is_list, number_array
+from recordmill.transforms.plan.needs import needs_of
+from recordmill.transforms.plan.stored import StoredRecipe
+from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.rows.faults import Fault
+from recordmill.transforms.serving.rows import MADE_COLUMNS, InputColumn, read_rows, types_of
+from recordmill.transforms.steps.running import apply_steps
+from recordmill.transforms.steps.step import Context, RowEffect, Step
+
+_REPEATED = ("derive", "fill")
+
+
+class NotRepeatable(Exception):
+    """One value is not enough to give a feature's ids. The message says why."""
+
+
+class Preparation:
+    """Turns values of one source column, or two for a pair, into what `tokenize` or `lookup` read."""
+
+    def __init__(self, recipe: StoredRecipe, ids: IdSource) -> None:
+        self._outputs = [name for name in (ids.column, ids.second_column) if name is not None]
+        steps, known = _steps_before(recipe, ids), {*recipe.types, *recipe.spec.main_source.types}
+        needs = [needs_of(steps, [name], known) for name in self._outputs]
+        self._inputs = [name for each in needs for name in each.inputs]
+        if any(len(each.inputs) != 1 for each in needs) or len(set(self._inputs) - {*MADE_COLUMNS}) < len(needs):
+            raise NotRepeatable(f"its text is made from {', '.join(sorted(set(self._inputs))) or 'no column'}")
+        chosen = sorted({index for each in needs for index in each.steps})
+        used = {*self._inputs, *(name for index in chosen for name in steps[index].writes)}
+        for index, step in enumerate(steps):
+            gathers = step.effect is RowEffect.MERGED and not used <= set(step.key)
+            if gathers or not used.isdisjoint(step.reshapes) or (index in chosen and not _is_repeated(step)):
+                raise NotRepeatable(f"its text passes through {step.stage.name}")
+        self._steps = [steps[index] for index in chosen]
+        self._artifacts = {name: recipe.artifact(name) for step in self._steps for name in step.artifacts}
+        self._columns = [InputColumn(recipe, name, self._inputs, types_of(recipe)) for name in self._inputs]
+        self.takes_lists = is_list(recipe.types.get(self._inputs[0], pa.null()))
+
+    def apply(self, values: Sequence[pa.Array]) -> tuple[list[pa.Array], list[Fault]]:
+        """Return the prepared columns, which are null where the build would have rejected a row, and those faults."""
+        counter = _FaultCollector()
+        rows, faults = read_rows(self._columns, pa.table(list(values), self._inputs))
+        context = Context(counter, self._artifacts, has_statistics=False)
+        batches = list(apply_steps(self._steps, [counter.reject(READ, rows, faults)], context))
+        if not (batches := [batch for batch in batches if len(batch)]):
+            return [pa.nulls(len(rows)) for _ in self._outputs], counter.faults
+        positions, order = np.concatenate([batch.position for batch in batches]), np.full(len(rows), -1)
+        order[positions] = np.arange(len(positions))
+        tables = [pa.table({name: batch.column(name) for name in self._outputs}) for batch in batches]
+        table = pa.concat_tables(tables, promote_options="permissive").take(number_array(order, order >= 0))
+        return [canonical(table[name]) for name in self._outputs], counter.faults
+
+
+def _steps_before(recipe: StoredRecipe, ids: IdSource) -> Sequence[Step]:
+    if recipe.spec.sources:
+        raise NotRepeatable("each source may prepare its text in its own way")
+    makers = [
+        index
+        for index, step in enumerate(recipe.steps)
+        if step.at[2:3] == (ids.step,) and (step.options.inputs[0], step.options.to) == (ids.column, ids.to)
+    ]
+    if len(makers) != 1:
+        raise NotRepeatable(f"several steps make {ids.to!r}")
+    return recipe.steps[: makers[0]]
+
+
+def _is_repeated(step: Step) -> bool:
+    return len(step.at) > 2 and step.at[2] in _REPEATED
+
+
+class _FaultCollector(RowCounter):
+    """Keeps the faults of the rows that would be rejected, by their positions."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.faults: list[Fault] = []
+
+    def reject_rows(self, stage: Stage, batch: Batch, rows: Indices, fault: Fault) -> None:
+        self.faults.append(Fault(rows, fault.reason, fault.describe).of_rows(batch.position))
