@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from urllib.parse import unquote
 
 from recordmill.schemas.errors import InputError, RecordmillError
+from recordmill.schemas.urls import with_secrets
 from recordmill.transforms.media.unusable import Unusable, check_size
 from recordmill.transforms.runtime.watch import current_watch
 from recordmill.transforms.storage import globs, storage, stores
@@ -43,6 +44,8 @@ class Fetcher:
         name = name.removeprefix("file://")
         if not storage.is_remote(name):
             return posixpath.join(self.root, name)
+        if (spelled := with_secrets(name, self.spelled)) != name and self._as_listed(spelled):
+            return spelled  # A `files` source gives its paths without their secrets.
         hosts = ("/".join(url.split("/")[:3]) + "/" for url in (self.root, *self.spelled) if storage.is_remote(url))
         if not name.startswith((*_STORES, *hosts)):
             raise Unusable("is a URL outside gs://, s3:// and the step's `root`, so it was not fetched")

@@ -183,6 +183,12 @@ def test_what_a_files_source_finds_is_allowed_wherever_it_lies(mill, tmp_path_fa
     assert mill.build(spec).column("value") == [[value] for value in values]
 
 
+@pytest.mark.parametrize("url", ["https://user:word@host.invalid/in/a.jpg", "https://host.invalid/in/a.jpg?token=word"])
+def test_a_listed_url_gets_its_secrets_back(url):
+    fetcher = Fetcher("/spec", LIMIT, (url,), listed=(("/spec", url),))
+    assert fetcher.path_of("https://host.invalid/in/a.jpg") == url
+
+
 def test_a_git_lfs_pointer_is_not_taken_for_its_file(mill):
     mill.write("a.jpg", f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12\n")
     assert "is a Git LFS pointer" in load(mill, ["a.jpg"]).rejects[0]["message"]
