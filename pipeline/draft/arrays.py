@@ -22,7 +22,8 @@ def array_feature(path: str) -> dict[str, Any]:
         except ValueError:
             raise InputError(f"{path} is not a NumPy array") from None
     kind = {"f": "float32", "U": "string", "S": "bytes"}.get(dtype.kind, "int64")
-    return {"type": kind, "shape": [-1, *shape[1:]] if shape else []}
+    stored = {"raw": dtype.name} if dtype.name in ("float64", "uint64") else {"type": kind}
+    return {**stored, "shape": [-1, *shape[1:]] if shape else []}
 
 
 def parallel_arrays(path: str) -> tuple[list[str], list[str]]:

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from recordmill.pipeline.draft.digits import float32_changes_large, float32_loses_digits, float64_loses_digits
 from recordmill.transforms.kernels.arrays import (
     BINARY,
     STRING,
@@ -29,8 +30,7 @@ Path = tuple[str | None, ...]
 """A column's name, and then the way to a value within it: a field's name, or None for each item of a list."""
 _EXAMPLES = 1000
 _ENDS_MARKER = np.isin(np.arange(256), [ord(text[-1]) for text in (*MARKERS, " ", "\t")])
-_FLOAT32_EXACT = 2**24
-_FLOAT32_LEAST = 2.0**-149
+_TOO_LONG = "too many digits for a number"
 MAX_FIELDS = 200
 """An object with more keys than this is a map, whose keys are data."""
 
@@ -49,9 +49,11 @@ class Profile:
     gaps: bool = False
     """Whether items are missing within lists."""
     wide: bool = False
-    """Whether float32 would change a whole number, overflow or underflow."""
-    rounded: bool = False
-    """Whether float32 would change any number, however slightly."""
+    """Whether float32 would lose digits."""
+    huge: bool = False
+    """Whether float64 would change an integer."""
+    has_nan: bool = False
+    has_infinity: bool = False
     examples: list[str] = field(default_factory=list)
     note: str = ""
 
@@ -86,7 +88,9 @@ class Profile:
         elif pa.types.is_integer(kind) or pa.types.is_boolean(kind):
             self.kinds.add("int")
             self._add_numbers(numbers_of(values.cast(pa.int64()), np.int64))
-        elif pa.types.is_floating(kind) or pa.types.is_decimal(kind):
+        elif pa.types.is_decimal(kind):
+            self._add_decimals(values)
+        elif pa.types.is_floating(kind):
             self.kinds.add("float")
             self._add_numbers(numbers_of(values.cast(pa.float64()), np.float64))
         elif kind == BINARY and len(Spans.of(values).not_utf8()):
@@ -96,16 +100,23 @@ class Profile:
             if kind == STRING and not self.examples:
                 self._add_examples(values)
 
+    def _add_decimals(self, values: pa.Array) -> None:
+        is_whole = values.type.scale <= 0
+        numbers, faults = convert(values, "int64" if is_whole else "float64")
+        if faults or (not is_whole and float64_loses_digits(values.cast(STRING))):
+            self.kinds.add("text")
+            self.note = _TOO_LONG
+        else:
+            self._add_values(numbers)
+
     def _add_numbers(self, numbers: NDArray[Any]) -> None:
-        sizes = np.abs(numbers)
-        large = numbers[(sizes > _FLOAT32_EXACT) | (numbers < -_FLOAT32_EXACT)]
-        with np.errstate(over="ignore", invalid="ignore"):
-            narrow = large.astype(np.float32)
-            changed = (narrow.astype(large.dtype) != large) & ((np.abs(large) < 2.0**63) | np.isinf(narrow))
-            if numbers.dtype == np.float64:
-                self.wide |= bool(((sizes > 0) & (sizes < _FLOAT32_LEAST)).any())
-                self.rounded = self.rounded or not np.array_equal(numbers.astype(np.float32), numbers, equal_nan=True)
-        self.wide |= bool(changed.any())
+        self.wide = self.wide or float32_changes_large(numbers)
+        if numbers.dtype == np.float64:
+            self.wide = self.wide or float32_loses_digits(numbers)
+            self.has_nan |= bool(np.isnan(numbers).any())
+            self.has_infinity |= bool(np.isinf(numbers).any())
+        elif self.wide:
+            self.huge |= bool(((numbers > 2**53) | (numbers < -(2**53))).any())
 
     def _add_examples(self, texts: pa.Array) -> None:
         texts = texts[:: -(-len(texts) // _EXAMPLES)] if len(texts) > _EXAMPLES else texts
@@ -115,11 +126,14 @@ class Profile:
         """The keys that give the type of the values."""
         if "bytes" in self.kinds:
             return {"type": "bytes"}
-        if "text" in self.kinds or not self.kinds:
+        if "text" in self.kinds or not self.kinds or (self.huge and "float" in self.kinds):
             return {"type": "string"}
         if "float" not in self.kinds:
             return {"type": "int64"}
-        return {"raw": "float64"} if self.wide else {"type": "float32"}
+        floats = {"raw": "float64"} if self.wide else {"type": "float32"}
+        if self.has_infinity or (self.has_nan and self.lengths):
+            return {**floats, "finite": False}
+        return {**floats, "optional": True} if self.has_nan else floats
 
 
 @dataclass
@@ -130,6 +144,8 @@ class TextProfile(Profile):
     """The decimal marks that occur."""
     grouped: bool = True
     """Whether every comma could as well mark thousands."""
+    dots_grouped: bool = True
+    """Whether every dot could as well mark thousands."""
     markers: set[str] = field(default_factory=set)
     """The other spellings of a missing number that occur, such as `?`."""
 
@@ -174,11 +190,13 @@ class TextProfile(Profile):
             self.note = "the + of a phone number is kept"
             return False
         values = numbers_of(numbers.drop_null(), np.int64 if whole else np.float64)
-        if not whole and np.nanmax(np.abs(values), initial=0) >= 2**53 and _any_match(column, r"^\s*[+-]?\d{16,}\s*$"):
-            self.note = "too long for a number"
+        if not whole and float64_loses_digits(column):
+            self.note = _TOO_LONG
             return False
         if b"," in text:
             self.grouped &= not _any_match(column, r",(\d{0,2}|\d{4,})\s*$|\d{4},|^\s*-?0?,")
+        if self.dots_grouped and b"." in text:
+            self.dots_grouped = not _any_match(column, r"\.(\d{0,2}|\d{4,}|.*[eE].*)\s*$|\d{4}\.|^\s*[+-]?0?\.")
         self.present += len(values)
         self.kinds |= {"int" if whole else "float"} if len(values) else set()
         self._add_numbers(values)

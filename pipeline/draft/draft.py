@@ -6,16 +6,18 @@ import os
 import posixpath
 import re
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 
 from recordmill.pipeline.draft import folders, formats, indexes
 from recordmill.pipeline.draft.arrays import parallel_arrays
 from recordmill.pipeline.draft.features import add_features
 from recordmill.pipeline.draft.finding import Found, find_files
+from recordmill.pipeline.draft.heads import compare_heads
 from recordmill.pipeline.draft.pickle_heads import loadable_files
 from recordmill.pipeline.draft.pickles import pickle_options
 from recordmill.pipeline.draft.sampling import Sample, read_sample, read_table, source_spec
+from recordmill.pipeline.draft.splits import add_splits
 from recordmill.pipeline.draft.writing import Draft, Entry, settings
 from recordmill.schemas.errors import InputError, SpecError
 from recordmill.schemas.loading import parse_spec
@@ -23,7 +25,7 @@ from recordmill.transforms.read.parts import InputFile
 from recordmill.transforms.read.reader import ReadPlan
 from recordmill.transforms.storage import glance, storage
 
-_TRIED_FILES, _TRIED_BYTES, _COMPARED_FILES = 500, 32 << 20, 50
+_TRIED_FILES, _TRIED_BYTES = 500, 32 << 20
 _NOT_TRIED = "The draft was not tried on the data, since that would take long."
 _UNSEEN_ROWS = (
     "Columns and fields that first appear further on are left out, and numbers there may lose leading zeros or be "
@@ -73,9 +75,11 @@ def _draft(target: str, stated: str | None, encoding: str | None) -> Draft:
             raise InputError(re.sub(r"set `encoding(: |` to )([^`]*)`?", r"add --encoding \2", str(error))) from None
         draft.source = [named, *draft.source, *encoded, *options]
         draft.notes += notes
-        _compare_heads(draft, files, read_plan)
+        with suppress(glance.TooMuch):
+            compare_heads(settings(draft.source), files, read_plan)
     if kind == "files":
-        folders.add_loading(draft, [file.path for file in files], more_folders=found.more_folders)
+        unlabelled = found.division.folders() if found.division else ()
+        folders.add_loading(draft, [file.path for file in files], unlabelled, more_folders=found.more_folders)
         sizes = itertools.accumulate(file.size for file in files[:_TRIED_FILES])
         count = sum(size <= _TRIED_BYTES or glance.current() is None for size in sizes)
         sample = Sample(read=max(count, 1), whole=count == len(files))
@@ -91,6 +95,8 @@ def _draft(target: str, stated: str | None, encoding: str | None) -> Draft:
     sample.whole &= found.whole
     if not sample.whole and settings(draft.source)["format"] not in ("files", "lines"):
         draft.notes.insert(0, _UNSEEN_ROWS + (" init --whole looks further." if glance.current() else ""))
+    if found.division:
+        add_splits(draft, found.division, found.below)
     _conclude(draft, sample, "file" if kind == "files" else "row")
     return draft
 
@@ -98,20 +104,6 @@ def _draft(target: str, stated: str | None, encoding: str | None) -> Draft:
 def _has_stand_in() -> bool:
     looking = glance.current()
     return looking is not None and bool(looking.heads)
-
-
-def _compare_heads(draft: Draft, files: Sequence[InputFile], read_plan: ReadPlan) -> None:
-    """Warn if `skip_rows` suits the first file but not another, in which it could skip data."""
-    options = settings(draft.source)
-    if "skip_rows" not in options:
-        return
-    for file in files[1 :: len(files) // _COMPARED_FILES + 1]:
-        theirs = settings(formats.text_options(file.path, options["format"], read_plan)[0]) if file.size else options
-        if any(theirs.get(key) != options.get(key) for key in ("skip_rows", "columns")):
-            draft.warnings.append(
-                f"{file.name} does not start as the first file does; skip_rows may leave out its data."
-            )
-            return
 
 
 def _name(target: str) -> str:
@@ -160,10 +152,11 @@ def _conclude(draft: Draft, sample: Sample, unit: str) -> None:
     if sample.rejected:
         first = sample.rejects[0]
         share = f"{min(math.ceil(200 * sample.rejected / sample.read), 100)}%"
-        draft.checks.append(Entry("max_rejected", sample.rejected if sample.whole else share, "see the top"))
+        allowed = sample.rejected if sample.whole else share
+        draft.checks.append(Entry("max_rejected", allowed, "to build without the rejected rows", hint=True))
         draft.warnings.append(
-            f"{sample.rejected:,} of the {unit}s will be rejected, which checks.max_rejected allows. "
-            f"The first is {first['file']}, line {first['line']}: {first['message']}"
+            f"{sample.rejected:,} of the {unit}s will be rejected, which stops the build. Mend them, or uncomment "
+            f"checks.max_rejected. The first is {first['file']}, line {first['line']}: {first['message']}"
         )
     if not sample.read:
         draft.checks.append(Entry("min_records", 0))

@@ -3,10 +3,12 @@
 import itertools
 import os
 import posixpath
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from recordmill.pipeline.draft.split_names import split_named
 from recordmill.transforms.storage import glance, globs, storage
 from recordmill.transforms.storage.archives import members
 
@@ -26,23 +28,31 @@ class Listing:
 
 
 def list_below(folder: str, pattern: str = "**") -> Listing:
-    """Return the files that a glob matches below a local folder. A glance gives only those that are soon found."""
-    found, entries, visited = Listing(), 0, set()
+    """Return the files that a glob matches below a local folder. A glance gives only those that are soon found.
+
+    The folders of each split have an allowance of their own, so that a large one hides no other.
+    """
+    found, visited = Listing(), set()
+    entries, files = Counter[str | None](), Counter[str | None]()
     bounded, matches = glance.current() is not None, globs.matcher(pattern)
     waiting = [""]
-    while waiting and not (bounded and (entries > _MOST_ENTRIES or len(found.names) > _MOST_FILES)):
+    while waiting:
         below = waiting.pop()
+        split = split_named(below)
+        if bounded and (entries[split] > _MOST_ENTRIES or files[split] > _MOST_FILES):
+            found.whole = False
+            continue
         try:
             status = os.stat(path := posixpath.join(folder, below))
             if (status.st_dev, status.st_ino) in visited:
                 continue
             visited.add((status.st_dev, status.st_ino))
             folders, before, may_hold = [], len(found.names), _folder_test(pattern, below.count("/"))
-            entries += _FOLDER_COST
+            entries[split] += _FOLDER_COST
             with os.scandir(path) as scan:
                 for entry in scan:
-                    entries += 1
-                    if bounded and (len(found.names) - before >= MANY_FILES or entries > _MOST_ENTRIES):
+                    entries[split] += 1
+                    if bounded and (len(found.names) - before >= MANY_FILES or entries[split] > _MOST_ENTRIES):
                         found.whole = False
                         break
                     if _is(entry.is_dir):
@@ -54,9 +64,9 @@ def list_below(folder: str, pattern: str = "**") -> Listing:
                         break
         except OSError:  # The source's own listing reports a folder that cannot be read.
             continue
+        files[split] += len(found.names) - before
         waiting += sorted(folders, reverse=True)
     found.names.sort()
-    found.whole &= not waiting
     return found
 
 

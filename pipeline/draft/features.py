@@ -15,12 +15,21 @@ def settle_decimal(draft: Draft, profiles: Collection[Profile]) -> str:
     """The decimal mark that most number columns use. A column with the other stays text."""
     numeric = [p for p in profiles if isinstance(p, TextProfile) and "text" not in p.kinds]
     commas = [profile for profile in numeric if "," in profile.marks]
-    sure = settings(draft.source).get("delimiter") == ";" or not all(profile.grouped for profile in commas)
-    if sure and len(commas) > sum("." in profile.marks for profile in numeric):
+    has_semicolons = settings(draft.source).get("delimiter") == ";"
+    dots = [profile for profile in numeric if "." in profile.marks]
+    doubtful = [profile for profile in dots if has_semicolons and profile.dots_grouped]
+    sure = has_semicolons or not all(profile.grouped for profile in commas)
+    if sure and len(commas) > len(dots) - len(doubtful):
         draft.source.append(Entry("decimal", ","))
         return ","
     for profile in commas:
         profile.note = 'for decimal commas, set `decimal: ","` under `source` and make this float32'
+    if len(doubtful) == len(dots):
+        for profile in doubtful:
+            profile.kinds.add("text")
+            profile.note = 'the dots may mark thousands; set `decimal` to "," or "." under `source` to get numbers'
+    elif doubtful:
+        draft.source.append(Entry("decimal", "."))
     return "."
 
 
@@ -48,7 +57,7 @@ def add_features(draft: Draft, profiles: Mapping[Path, Profile], rows: int, *, w
     markers = settle_missing(draft, profiles.values(), decimal)
     taken = {str(path[0]).casefold() for path in profiles}
     texts = {}
-    unfit, rounded, filled = [], [], []
+    unfit, filled = [], []
     for path, profile in usable_profiles(draft, profiles, rows).items():
         name = str(path[0]) if len(path) == 1 else unused("_".join(filter(None, path)), taken)
         feature = profile.feature(decimal)
@@ -57,7 +66,7 @@ def add_features(draft: Draft, profiles: Mapping[Path, Profile], rows: int, *, w
         if not name or "mixed" in profile.kinds or -1 in shape[1:] or (profile.gaps and len(profile.lengths) > 1):
             unfit.append(name)
             continue
-        comment = "float32 would change these numbers" if "raw" in feature else profile.note
+        comment = "float32 would round these numbers" if "raw" in feature else profile.note
         feature |= {"shape": shape} if shape else {}
         column = sql = _sql(_identifier(str(path[0])), path[1:])
         absent = profile.present < rows and (numeric or not isinstance(profile, TextProfile))
@@ -67,6 +76,7 @@ def add_features(draft: Draft, profiles: Mapping[Path, Profile], rows: int, *, w
             filler, spelled = _FILLERS.get(feature.get("type", ""), (float("nan"), "'NaN'::DOUBLE"))
             if "optional" in feature:  # A default would also make up a list for a row that has none.
                 sql = f"[coalesce(item, {spelled}) for item in {column}]"
+                feature |= {"finite": False} if isinstance(filler, float) else {}
             else:
                 feature["default"] = filler
             comment = f"{flow(filler)} stands in for missing items"
@@ -77,13 +87,10 @@ def add_features(draft: Draft, profiles: Mapping[Path, Profile], rows: int, *, w
             draft.steps.append(Entry(None, {"derive": {name: sql}}))
         entry = Entry(name, feature["type"] if list(feature) == ["type"] else feature, comment)
         (draft.feature_lists if stepped else draft.features).append(entry)
-        if feature.get("type") == "float32" and profile.rounded:
-            rounded.append(name)
         if feature.get("type") == "string" and len(profile.lengths) < 2 and not profile.gaps and not profile.note:
             texts[name] = profile, "optional" in feature or "default" in feature
     draft.note("Left out, since no feature can hold them as they are: {}.", unfit)
     draft.note("Lists cannot have missing items, so those are filled in: {}.", filled)
-    draft.note("float32 keeps about 7 digits of {}; `raw: float64` in place of the type keeps more.", rounded)
     add_hints(draft, texts, taken)
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 from recordmill.pipeline.draft import extent, folders
 from recordmill.pipeline.draft.sampling import LOCAL_FILES, source_spec
+from recordmill.pipeline.draft.split_names import Division, divide, spelled_splits, split_named
 from recordmill.pipeline.draft.writing import Draft, Entry
 from recordmill.schemas.errors import InputError
 from recordmill.transforms.read.listing import list_files
@@ -33,6 +34,9 @@ class Found:
     """Whether these are all the files."""
     more_folders: bool
     """Whether the files lie in folders, and some that were not seen may lie in others."""
+    division: Division | None
+    below: list[str]
+    """The patterns without their fixed folder, if the division lists all that they match."""
 
 
 def find_files(draft: Draft, target: str) -> Found:
@@ -42,7 +46,10 @@ def find_files(draft: Draft, target: str) -> Found:
     draft.notes += selected.notes
     if not selected.whole:
         draft.warnings.append(f"Only some of the folder's files were listed. {_UNSEEN.format('path')}")
-    some = _some_matches(folder, patterns)
+    fixed = storage.fixed_folder(folder, patterns[0])
+    many = _many_matches(folder, patterns)
+    some = [_spelled(fixed + name, folder, patterns[0]) for name in extent.spread(many.names, LOCAL_FILES)]
+    below = [storage.resolve(folder, each)[len(fixed) :] for each in patterns if selected.whole and many.whole]
     paths, is_seen = some or patterns, selected.whole
     archives = [each.path for path in paths if members.is_archive(path) for each in storage.match(folder, path)]
     opened = extent.first_archives(archives)
@@ -61,33 +68,44 @@ def find_files(draft: Draft, target: str) -> Found:
     files = list_files(source_spec([*draft.source, Entry("path", paths)], "files").source, folder)
     if some and not archives:
         draft.notes.append(f"Of the many files, only {len(files):,} from all over the listing were looked at.")
-        below = len(storage.fixed_folder(folder, patterns[0]))
-        files = [replace(file, below=below) for file in files]
-    read = {file.path.partition(members.SEPARATOR)[0] for file in files}
-    if unread := [posixpath.basename(path) for path in opened if path not in read and members.is_listed_whole(path)]:
-        draft.warnings.append(f"Left out, since `members` matches nothing in them: {', '.join(unread[:10])}.")
+        files = [replace(file, below=len(fixed)) for file in files]
+    one_each = selected.one_each or folders.loaded_as(files[0].path) is not None
+    names = many.names or [path[len(fixed) :] for path in archives or (file.path for file in files)]
+    division = divide(names, one_each=one_each and not archives)
+    if archives and not division:
+        division, below = _divide_members(files, one_each=one_each, is_seen=is_seen), []
     in_folders = all("/" in (members.split(file.path) or [file.path[file.below :]])[-1] for file in files[:1])
     is_whole = is_seen and not some
-    return Found(folder, paths, files, selected.one_each, is_whole, in_folders and not is_whole)
+    return Found(folder, paths, files, one_each, is_whole, in_folders and not is_whole, division, below)
 
 
-def _some_matches(folder: str, patterns: Sequence[str]) -> list[str]:
-    """Return the names of files from all over what local patterns match, or nothing if all can be listed quickly."""
+def _divide_members(files: Sequence[InputFile], *, one_each: bool, is_seen: bool) -> Division | None:
+    if is_seen:
+        return divide([file.relative_path for file in files], one_each=one_each)
+    own = split_named(posixpath.basename(files[0].stored[0].path))
+    names = [file.path.partition(members.SEPARATOR)[2] for file in files]
+    if any(found - {own, None} for found in spelled_splits(names, one_each=one_each).values()):
+        raise glance.TooMuch("its first members are named after a split, and other splits may follow")
+    return None
+
+
+def _many_matches(folder: str, patterns: Sequence[str]) -> extent.Listing:
+    """Return what local patterns are soon found to match below their folder, or nothing if that is only a little."""
     if glance.current() is None or storage.is_remote(patterns[0]) or members.split(patterns[0]):
-        return []
+        return extent.Listing()
     paths, is_whole = [], True
     for pattern in patterns:
         full, fixed = storage.resolve(folder, pattern), storage.fixed_folder(folder, pattern)
         if os.path.lexists(full):
-            return []
+            return extent.Listing()
         found = extent.list_below(fixed, full[len(fixed) :])
-        paths += [fixed + name for name in found.names]
+        paths += found.names
         is_whole &= found.whole
     if is_whole and len(paths) <= extent.MANY_FILES:
-        return []
+        return extent.Listing()
     if not paths:
         raise glance.TooMuch("no match was soon found among so many files")
-    return [_spelled(path, folder, patterns[0]) for path in extent.spread(sorted(paths), LOCAL_FILES)]
+    return extent.Listing(sorted(paths), is_whole)
 
 
 def _spelled(path: str, folder: str, pattern: str) -> str:

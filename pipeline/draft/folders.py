@@ -1,11 +1,11 @@
 """Folders and archives: the pattern for their data, the columns in their names, and the loading of each file."""
 
+import itertools
 import posixpath
 from collections import Counter
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import filterfalse
 
 import pyarrow as pa
 
@@ -13,6 +13,7 @@ from recordmill.pipeline.draft.arrays import array_feature
 from recordmill.pipeline.draft.columns import Path, Profile, TextProfile
 from recordmill.pipeline.draft.extent import Listing, list_below
 from recordmill.pipeline.draft.formats import named_format, suffix_of
+from recordmill.pipeline.draft.split_names import is_split_word
 from recordmill.pipeline.draft.writing import Draft, Entry, listing
 from recordmill.schemas.errors import InputError
 from recordmill.transforms.kernels.arrays import STRING
@@ -69,10 +70,19 @@ def select_members(archive: str) -> Selection:
     names = [name for name in members.names_in(archive) if not any(map(_is_skipped, name.split("/")))]
     found = Listing(names, members.is_listed_whole(archive))
     folders, endings, one_each = _commonest_kind(archive, found)
-    pattern = f"{folders}*{endings.most_common(1)[0][0]}"
-    if len(endings) > 1 and len(names) - len(_unmatched(names, [f"{folders}*"])) == endings.total():
-        pattern = f"{folders}*"
-    return Selection([pattern], one_each, _unmatched(names, [pattern]), found.whole)
+    others = _unmatched(names, [f"{folders}*{ending}" for ending in endings])
+    for ending in ("", _any_of(endings)) if len(endings) > 1 else endings:
+        if _unmatched(names, [pattern := f"{folders}*{ending}"]) == others:
+            return Selection([pattern], one_each, others, found.whole)
+    raise InputError(
+        f"no one glob matches just the members of {archive} that end in {listing(list(endings))}; unpack it"
+    )
+
+
+def _any_of(endings: Collection[str]) -> str:
+    """Return a glob that matches each of some endings, and few others: `.[jp][np]g` for `.jpg` and `.png`."""
+    columns = ("".join(sorted(set(letters))) for letters in zip(*endings, strict=False))
+    return "".join(f"[{each}]" if each[1:] else each for each in columns) + "*" * (len(set(map(len, endings))) > 1)
 
 
 def _is_skipped(name: str) -> bool:
@@ -93,19 +103,21 @@ def _commonest_kind(place: str, found: Listing) -> tuple[str, Counter[str], bool
     depths = {name.count("/") for name, _ in chosen}
     parents = {posixpath.dirname(name) for name, _ in chosen}
     # The first members of an archive may all be of its first class.
-    has_classes = len(parents) > 1 or (not found.whole and parents != {""} and len(chosen) >= _PROBED)
+    classes = {parent for parent in parents if not is_split_word(posixpath.basename(parent))}
+    has_classes = len(classes) > 1 or (not found.whole and bool(classes - {""}) and len(chosen) >= _PROBED)
     one_each = kind in _LOADED or (kind == ".txt" and has_classes and not any("=" in name for name in parents))
     folders = "*/" * min(depths) if len(depths) == 1 and found.whole else "**/"
     return folders, Counter(ending for _, ending in chosen), one_each
 
 
 def _kind_of(name: str) -> str:
-    return loaded_as(name) or named_format(name) or suffix_of(name)
+    suffix = suffix_of(name)
+    return loaded_as(name) or named_format(name) or (".train" if is_split_word(suffix[1:]) else suffix)
 
 
 def _unmatched(names: Sequence[str], patterns: Sequence[str]) -> list[str]:
     for pattern in patterns:
-        names = list(filterfalse(globs.matcher(pattern), names))
+        names = list(itertools.filterfalse(globs.matcher(pattern), names))
     return list(names)
 
 
@@ -130,17 +142,16 @@ def folder_columns(draft: Draft, files: Sequence[InputFile], taken: Collection[P
     return profiles
 
 
-def add_loading(draft: Draft, paths: Sequence[str], *, more_folders: bool) -> None:
+def add_loading(draft: Draft, paths: Sequence[str], unlabelled: Collection[str], *, more_folders: bool) -> None:
     """The steps and features for a `files` source. Where the files lie in several folders, those are the labels.
 
-    `more_folders` says that the files which were not seen may lie in others.
+    The `unlabelled` folders name splits. `more_folders` says that the files which were not seen may lie in others.
     """
     kind = loaded_as(paths[0]) or "bytes"
     column = {"npy": "array", "bytes": "content"}.get(kind, kind)
-    if more_folders or len({posixpath.basename(posixpath.dirname(path)) for path in paths}) > 1:
-        draft.vocabularies.append(Entry("classes", {}, "the folders' names, numbered in alphabetical order"))
-        draft.steps.append(Entry(None, {"lookup": {"from": "folder", "to": "label", "vocabulary": "classes"}}))
-        draft.features.append(Entry("label", "int64"))
+    classes = {posixpath.basename(posixpath.dirname(path)) for path in paths} - set(unlabelled)
+    if len(classes) > (0 if more_folders else 1):
+        _add_label(draft, sorted(unlabelled))
     comment = {"image": "to make them one size, add `resize: [224, 224]`", "audio": "to resample, add `sample_rate`"}
     options = {"from": "path", "to": column, "as": kind}
     if kind == "audio" and len(rates := _sample_rates(paths)) > 1:
@@ -152,8 +163,18 @@ def add_loading(draft: Draft, paths: Sequence[str], *, more_folders: bool) -> No
     elif kind == "audio":
         draft.features.append(Entry(column, {"type": "float32", "shape": [-1]}))
     else:
-        draft.features.append(Entry(column, "bytes", "JPEG" if kind == "image" else ""))
+        draft.features.append(Entry(column, "bytes", "JPEG, or PNG for a lossless file" if kind == "image" else ""))
     draft.features.append(Entry("name", "string"))
+
+
+def _add_label(draft: Draft, unlabelled: Sequence[str]) -> None:
+    draft.vocabularies.append(Entry("classes", {}, "the folders' names, numbered in alphabetical order"))
+    if unlabelled:
+        names = ", ".join("'" + name.replace("'", "''") + "'" for name in unlabelled)
+        sql = f"CASE WHEN folder NOT IN ({names}) THEN folder END"
+        draft.steps.append(Entry(None, {"derive": {"folder": sql}}, "these files have no class"))
+    draft.steps.append(Entry(None, {"lookup": {"from": "folder", "to": "label", "vocabulary": "classes"}}))
+    draft.features.append(Entry("label", {"type": "int64", "optional": True} if unlabelled else "int64"))
 
 
 def _ending(name: str) -> str:

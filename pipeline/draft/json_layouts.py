@@ -27,7 +27,8 @@ def json_format(head: str, lines: list[str], *, named: str | None) -> str | None
         return "json" if re.match(r'\s*\[\s*(\{|\[\s*["\d\[{-])', head) else None
     if not re.match(r'\s*\{\s*["}]', head):
         return None
-    if filled[1:] and filled[1].startswith("{"):
+    is_open = bool(filled) and filled[0].rstrip().endswith((",", "[", ":"))
+    if filled[1:] and filled[1].startswith("{") and not (is_open and (named != "jsonl" or _parsed(head))):
         return "jsonl"
     first = _parsed(filled[0]) if filled and len(filled[0]) <= _PARSED_BYTES else None
     if not isinstance(first, dict):

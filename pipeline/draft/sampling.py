@@ -53,6 +53,13 @@ def source_spec(source: Sequence[Entry], kind: str | None = None) -> Spec:
     return make_spec({"name": "draft", "source": options, "features": {"any": "string"}}, Origin("init"))
 
 
+def most_files(files: Sequence[InputFile]) -> int:
+    """Return how many of some files may be opened."""
+    if glance.current() is None:
+        return len(files)
+    return _REMOTE_FILES if storage.is_remote(files[0].path) else LOCAL_FILES
+
+
 def read_table(draft: Draft, files: Sequence[InputFile]) -> Sample:
     """Sample delimited text. Rows further on may show that the head misled about quotes; the draft is then mended."""
     outcome: Sample | InputError
@@ -91,9 +98,8 @@ def read_sample(
     # Anything else is read once more, in the trial of the draft.
     byte_cost = _codec_cost(files[0].path) * (1 if is_table and not files[1:] else 3)
     is_bounded = glance.current() is not None
-    most_files = (_REMOTE_FILES if storage.is_remote(files[0].path) else LOCAL_FILES) if is_bounded else len(files)
     most_rejects = 1 if until_reject else _REJECTS
-    sample.whole, files = len(files) <= most_files, files[:most_files]
+    sample.whole, files = len(files) <= most_files(files), files[: most_files(files)]
     read_plan = ReadPlan(spec.source, required=frozenset(required))
     with explained(spec, [file.name for file in files]), suppress(glance.TooMuch):
         for rows in reader_for(read_plan).read([Part(file) for file in files]):

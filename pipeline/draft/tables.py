@@ -2,7 +2,9 @@
 
 import re
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from recordmill.pipeline.draft.writing import Entry
 from recordmill.schemas.errors import excerpt
@@ -119,9 +121,25 @@ def table_options(table: Table, *, expect_header: bool) -> tuple[list[Entry], li
         first = excerpt((" " if table.delimiter == _RUNS else table.delimiter).join(titles[0]))
         count = f"{len(titles)} lines, from" if titles[1:] else "the line"
         notes.append(f"Left out as a title: {count} {first}. If that is data, change skip_rows.")
-    if at or (skip and columns):
+    if columns and skip == table.lines[at] and not all(_is_title(row, [names, *body]) for row in titles):
+        notes.pop()
+        entries.append(Entry("skip_rows", skip, "if the first lines are titles, and not broken rows", hint=True))
+    elif at or (skip and columns):
         entries.append(Entry("skip_rows", skip, "lines before the data" if columns else "lines before the header"))
     return [*entries, *([Entry("columns", columns, comment)] if columns else [])], notes
+
+
+def reread(text: TextFile, options: Mapping[str, Any]) -> Table:
+    """The head of another file, read with a draft's options."""
+    is_csv = options["format"] == "csv"
+    delimiter, quoted = options.get("delimiter", "," if is_csv else "\t"), options.get("quoted", is_csv)
+    return _read(text, delimiter, quoted=quoted, escape="escape" in options)
+
+
+def _is_title(line: list[str], rows: list[list[str]]) -> bool:
+    """Whether a line above rows without a header is a comment, or has words where they have numbers."""
+    columns = zip(line, zip(*rows, strict=False), strict=False)
+    return line[0].startswith("#") or any(_is_word(cell) and holds_numbers(column) for cell, column in columns)
 
 
 def quoting(quoted: bool) -> Entry:

@@ -22,6 +22,8 @@ class Entry:
     comment: str = ""
     hint: bool = False
     """Whether the line is commented out, as a suggestion."""
+    block: bool = False
+    """Whether the value is a mapping with a line for each key."""
 
 
 @dataclass
@@ -36,7 +38,9 @@ class Draft:
     steps: list[Entry] = field(default_factory=list)
     features: list[Entry] = field(default_factory=list)
     feature_lists: list[Entry] = field(default_factory=list)
+    splits: list[Entry] = field(default_factory=list)
     checks: list[Entry] = field(default_factory=list)
+    is_split: bool = False
 
     def note(self, sentence: str, names: Sequence[str]) -> None:
         """Add a note that lists some names in place of `{}`, if there are any."""
@@ -46,12 +50,12 @@ class Draft:
     def text(self) -> str:
         lines = [f"# {_escaped(note)}" for note in (*self.notes, *self.warnings)]
         lines.append(f"name: {flow(self.name)}")
-        for section in ("source", "vocabularies", "steps", "features", "feature_lists", "checks"):
+        for section in ("source", "vocabularies", "steps", "features", "feature_lists", "splits", "checks"):
             entries = getattr(self, section)
             if entries:
                 lines += ["", f"{'# ' * all(entry.hint for entry in entries)}{section}:", *map(_line, entries)]
-        lines += ["", "# splits: {fractions: {train: 0.9, validation: 0.1}}", "# output: {shuffle: true}"]
-        return "\n".join(lines) + "\n"
+        fractions = [] if self.is_split else ["# splits: {fractions: {train: 0.9, validation: 0.1}}"]
+        return "\n".join([*lines, "", *fractions, "# output: {shuffle: true}", ""])
 
 
 def settings(entries: Iterable[Entry]) -> dict[Any, Any]:
@@ -93,9 +97,11 @@ def _line(entry: Entry) -> str:
         [(kind, options)] = entry.value.items()
         text = f"- {kind}: {flow(options)}"
     else:
-        text = f"{flow(entry.key)}: {flow(entry.value)}"
+        text = f"{flow(entry.key)}:" + ("" if entry.block else f" {flow(entry.value)}")
     text = f"{'# ' * entry.hint}  {text}"
-    return f"{text:{_COMMENT_COLUMN - 2}}  # {_escaped(entry.comment)}" if entry.comment else text
+    text = f"{text:{_COMMENT_COLUMN - 2}}  # {_escaped(entry.comment)}" if entry.comment else text
+    items = entry.value.items() if entry.block else ()
+    return "\n".join([text, *(f"    {flow(key)}: {flow(value)}" for key, value in items)])
 
 
 def _escaped(text: str) -> str:

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from recordmill.pipeline.draft.draft import draft_spec
-from recordmill.schemas.errors import InputError, SpecError
+from recordmill.schemas.errors import CheckError, InputError, SpecError
 from recordmill.schemas.yaml_file import parse_yaml
 from support.direct import convert
 
@@ -107,7 +107,12 @@ def test_the_way_a_text_file_is_written(mill, name, content, options, first):
         ("1.0 2.0", "float32"),
         ("1 NA", {"type": "int64", "optional": True}),
         ("0.5 null", {"type": "float32", "optional": True}),
-        ("1 nan -inf", "float32"),
+        ("1 nan -inf", {"type": "float32", "finite": False}),
+        ("0.5 nan", {"type": "float32", "optional": True}),
+        ("39.1 1.234567 0.10000000149011612", "float32"),
+        ("47.60620951 0.5", {"raw": "float64"}),
+        ("1.000000000000000056e-01 0.5", "float32"),
+        ("0.12345678901234567891 0.5", "string"),
         ("10 007", "string"),
         ("1 x NA", "string"),
         ("NA NA", "string"),
@@ -149,10 +154,12 @@ def test_odd_names_survive_yaml(mill):
     assert spec["name"] == "2024_v2_données_1"
 
 
-def test_rows_that_cannot_be_read_are_allowed_for_and_named(mill):
+def test_rows_that_cannot_be_read_are_named_and_stop_the_build(mill):
     draft = draft_spec(str(mill.write("a.csv", "n,t\n1,x\n2\n3,y\n4,z\n")))
     assert "line 3: expected 2 fields" in draft.warnings[0]
-    assert mill.build(draft.text()).column("n") == [[1], [3], [4]]
+    with pytest.raises(CheckError, match="1 of 4 rows were rejected"):
+        mill.build(draft.text())
+    assert mill.build(re.sub(r"# (checks:|  max_rejected)", r"\1", draft.text())).column("n") == [[1], [3], [4]]
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "gb18030", "utf-16"])
@@ -239,7 +246,7 @@ def test_folders_of_arrays_sounds_and_texts(mill):
         mill.write(f"frames/{size}.npy", saved(lambda file, size=size: np.save(file, np.ones((size, 3)))))
         soundfile.write(mill.write(f"clips/{size}.wav", b""), np.zeros(800 * size), 8000 * size)
         mill.write(f"reviews/{size}/a.txt", "text")
-    assert drafted(mill, "frames")[1].column("array") == [[1] * 3, [1] * 6]
+    assert drafted(mill, "frames")[1].column("array") == [[np.ones(size).tobytes()] for size in (3, 6)]
     assert [len(clip) for clip in drafted(mill, "clips")[1].column("audio")] == [1600, 1600]
     assert drafted(mill, "reviews")[1].values("label") == [0, 1]
 
@@ -256,7 +263,7 @@ def test_a_folder_of_images_is_labelled_by_its_folders(mill):
         ("3.png", 0),
         ("1.JPG", 1),
     ]
-    assert spec["checks"] == {"max_rejected": 1}
+    assert "checks" not in spec
 
 
 def test_the_hints_work_once_uncommented(mill):

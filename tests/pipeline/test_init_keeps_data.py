@@ -2,16 +2,21 @@
 
 import json
 import math
+import random
 import tarfile
 import zipfile
+from decimal import Decimal
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from recordmill.loaders import open_dataset
+from recordmill.pipeline.draft.digits import float32_loses_digits
 from recordmill.pipeline.draft.draft import draft_spec
 from recordmill.pipeline.draft.writing import settings
-from recordmill.schemas.errors import InputError
+from recordmill.schemas.errors import CheckError, InputError
 from support.direct import convert
 
 
@@ -54,6 +59,13 @@ def jsonl(rows):
         ("a.txt", "the cat sat\non the mat\n", [["the cat sat"], ["on the mat"]]),
         ("a.jsonl", '["a", 1]\n["b", 2]\n', [["a", 1], ["b", 2]]),
         ("a.json", '{"train": [["a", 1], ["b", 2]]}', [["a", 1], ["b", 2]]),
+        ("a.json", '{"kind":"list","items":[{"n":1},\n{"n":2},\n{"n":3}]}', [[1], [2], [3]]),
+        ("a.json", '{"items":[\n{"n":1}\n]}', [[1]]),
+        ("a.jsonl", '{"n": 12345678901234567}\n{"n": 0.5}\n', [["12345678901234567"], ["0.5"]]),
+        ("a.jsonl", '{"n": 123456789012345678901}\n{"n": 1}\n', [["123456789012345678901"], ["1"]]),
+        ("a.csv", "k;n\na;15.000\nb;2.500\n", [["a", "15.000"], ["b", "2.500"]]),
+        ("a.csv", "k;n\n0.5;15.000\n1.5;2.500\n", [[0.5, 15], [1.5, 2.5]]),
+        ("a.csv", "k;n\n0,5;15.000\n1,5;2.500\n", [[0.5, "15.000"], [1.5, "2.500"]]),
         ("a.json", '[["a", 1],\n["b", 2]]', [["a", 1], ["b", 2]]),
         ("a.json", '{"columns":["t","n"],"index":[0,1],"data":[["a",1],["b",2]]}', [["a", 1], ["b", 2]]),
     ],
@@ -80,7 +92,6 @@ def test_a_missing_list_is_not_made_up(mill, item, filler):
     ("name", "content", "note"),
     [
         ("a.csv", "1,2\na,b,c\n1,2,3\n4,5,6\n", "Left out as a title: the line '1,2'"),
-        ("a.csv", "x\n47.60620951\n", "float32 keeps about 7 digits of 'x'"),
         ("a.csv", 'n,t\n1,"Go" now\n2,"y"\n', "all are kept as part of the values"),
         ("a.txt", "One.\nTwo.\n\nThree and more.\n", "blank lines are skipped"),
         ("a.json", '{"rows": [{"n": 1}], "year": 2020}', "beside 'rows', under 'year'"),
@@ -90,7 +101,7 @@ def test_a_missing_list_is_not_made_up(mill, item, filler):
         ("a.jsonl", jsonl({f"w{n}": n} for n in range(100)), "commonest are left out"),
         ("a.jsonl", jsonl([{f"o{n}": {"a": 1} for n in range(202)}] * 2), "of objects: 'o200.a', 'o201.a'"),
     ],
-    ids=["title", "digits", "quotes", "blanks", "keys", "map", "sparse map", "case", "rare keys", "many objects"],
+    ids=["title", "quotes", "blanks", "keys", "map", "sparse map", "case", "rare keys", "many objects"],
 )
 def test_what_is_left_out_or_changed_is_named(mill, name, content, note):
     draft, rows = drafted(mill, name, content)
@@ -115,7 +126,7 @@ def test_a_json_table_without_rows_is_named(mill, document, layout, indent):
 def test_the_sample_ends_early_among_very_many_rejects(mill):
     draft = draft_spec(str(mill.write("a.csv", "a,b\n" + "1,2\n1,2\n1,2\n3\n" * 30_000)))
     assert "from the first 80,003 rows" in draft.notes[0]
-    assert settings(draft.checks) == {"max_rejected": "50%"}
+    assert '#   max_rejected: "50%"' in draft.text()
 
 
 def test_a_git_lfs_pointer_is_named(mill):
@@ -149,17 +160,52 @@ def test_hive_folders_become_columns(mill):
 
 
 def test_a_folder_names_the_files_that_it_leaves_out(mill):
-    for name, content in {"_train.csv": "n\n1\n", "test.csv": "n\n2\n", "more.jsonl": '{"n": 3}'}.items():
+    for name, content in {"_train.csv": "n\n1\n", "valuable.csv": "n\n2\n", "more.jsonl": '{"n": 3}'}.items():
         mill.write(f"data/{name}", content)
     draft, rows = drafted(mill, "data")
     assert rows == [[1], [2]]
     assert "files of another kind: 'more.jsonl'" in draft.text()
 
 
-def test_a_title_that_only_the_first_file_has_is_warned_of(mill):
-    mill.write("data/a.csv", "Title\n1,a\n3,b\n5,c\n")
-    mill.write("data/b.csv", "7,d\n9,e\n")
-    assert "b.csv does not start as the first" in draft_spec(str(mill.folder / "data")).warnings[0]
+@pytest.mark.parametrize("top", ["Title", "n,t"])
+def test_a_first_line_is_skipped_only_if_every_file_has_one(mill, top):
+    mill.write("data/a.csv", f"{top}\n1,a\n3,b\n5,c\n")
+    mill.write("data/b.csv", f"{top.replace('Title', 'Another')}\n7,d\n9,e\n")
+    assert len(drafted(mill, "data")[1]) == 5
+    mill.write("data/c.csv", "7,d\n9,e\n")
+    with pytest.raises(InputError, match=r"c\.csv does not start as .*a\.csv does"):
+        draft_spec(str(mill.folder / "data"))
+
+
+def test_a_broken_first_row_is_no_title(mill):
+    draft = draft_spec(str(mill.write("a.csv", "1,2\n3,4,5\n6,7,8\n9,10,11\n")))
+    with pytest.raises(CheckError, match="1 of 4 rows were rejected"):
+        mill.build(draft.text())
+
+
+@pytest.mark.parametrize(
+    ("texts", "kind", "values"),
+    [
+        (["12345678901234567", "12345678901234569"], (20, 0), [12345678901234567, 12345678901234569]),
+        (["123456789012345678901"], (30, 0), ["123456789012345678901"]),
+        (["1.50"], (9, 2), [1.5]),
+        (["1.500000000000000000"], (38, 18), [1.5]),
+        (["1234567.89"], (9, 2), [1234567.89]),
+        (["12345678901234567.89"], (20, 2), ["12345678901234567.89"]),
+    ],
+)
+def test_decimals_keep_their_digits(mill, texts, kind, values):
+    pq.write_table(pa.table({"x": pa.array(map(Decimal, texts), pa.decimal128(*kind))}), mill.folder / "a.parquet")
+    built = mill.build(draft_spec(str(mill.folder / "a.parquet")).text())
+    assert open_dataset(built.dataset).to_pandas("train")["x"].tolist() == values
+
+
+def test_float32_is_drafted_just_where_it_gives_the_digits_back():
+    chance = random.Random(0)
+    for _ in range(2000):
+        number = float(f"{chance.uniform(-10, 10):.{chance.randrange(10)}f}e{chance.randrange(-48, 38)}")
+        kept = number in (float(np.float32(number)), float(str(np.float32(number))))
+        assert float32_loses_digits(np.array([number])) != kept
 
 
 @pytest.mark.parametrize("name", ["data.zip", "data.tar.gz"])
@@ -181,5 +227,6 @@ def test_images_of_several_kinds_in_an_archive(mill):
         for name, kind in (("cat/1.png", "PNG"), ("dog/2.JPG", "JPEG")):
             with archive.open(name, "w") as member:
                 image.save(member, kind)
+        archive.writestr("cat/notes.txt", "no image")
     outcome = convert(mill, draft_spec(str(mill.folder / "pets.zip")).text())
     assert (outcome.values("name"), outcome.values("label")) == (["1.png", "2.JPG"], [0, 1])
