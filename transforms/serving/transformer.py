@@ -12,7 +12,7 @@ from recordmill.transforms.accounting.counter import RowCounter
 from recordmill.transforms.accounting.counts import Count
 from recordmill.transforms.accounting.stages import ENCODE, READ, Stage
 from recordmill.transforms.encode.features import conform
-from recordmill.transforms.encode.records import encode_batch
+from recordmill.transforms.encode.records import encode_rows
 from recordmill.transforms.kernels.arrays import BINARY, Indices
 from recordmill.transforms.kernels.spans import Spans
 from recordmill.transforms.plan.stored import NOT_KEPT, StoredRecipe
@@ -99,7 +99,7 @@ class Transformer:
         return pa.RecordBatch.from_arrays(arrays, schema=self.schema)
 
     def _payloads(self, batch: Batch) -> Spans:
-        [records] = encode_batch(batch, self._spec, _StrictCounter())
+        [records] = encode_rows(batch, self._spec, _StrictCounter())
         framed = Spans.of(records.framed)
         return Spans(framed.data, framed.starts + _FRAME_HEAD, framed.ends - _FRAME_TAIL)
 

@@ -106,3 +106,18 @@ def test_wide_values_come_in_batches_of_a_bounded_size(mill, monkeypatch, expres
     }
     assert max(len(records.rows) for records in Executor(plan_of(mill, spec)).records()) <= 200
     assert convert(mill, spec).records == [{"x": expected(n), "m": [n + 1]} for n in range(2000)]
+
+
+def test_a_version_is_served_even_if_a_build_would_now_refuse_its_spec(mill):
+    source = csv_source(mill, "t,n", [["2024-01-01", 1]], types={"t": "timestamp", "n": "int64"})
+    steps = [{"derive": {"first": "[n][1]", "drawn": "hash(n) * 0"}}]
+    features = {"t": {"raw": "float64"}, "first": {"type": "int64", "default": -1}, "drawn": "int64"}
+    built = mill.build({"source": source, "steps": steps, "features": features})
+    for path in (built.folder / "spec.yaml", built.folder / "manifest.json"):
+        text = path.read_text().replace("[n][1]", "[n][0]").replace("hash(n)", "hash(_seed + n)")
+        path.write_text(text.replace("float64", "float32"))
+    assert open_dataset(built.dataset).transform({"t": "2024-01-01", "n": 1}) == {
+        "t": 1704067200,
+        "first": -1,
+        "drawn": 0,
+    }
