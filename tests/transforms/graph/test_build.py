@@ -174,7 +174,7 @@ def test_statistics_files(mill):
     mill.write("in.csv", "x,tags\n1,a|b\n,a\nnan,\ninf,c\n4,a\n")
     spec = {
         "source": {"format": "csv", "path": "in.csv", "lists": {"tags": "|"}},
-        "features": {"x": {"type": "float32", "optional": True}},
+        "features": {"x": {"type": "float32", "optional": True, "finite": False}},
         "feature_lists": {"tags": "string"},
     }
     built = mill.build(spec)
