@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from itertools import compress
 
 import pytest
 
@@ -139,8 +140,12 @@ def test_words_and_their_labels(mill, oracle, sentences, model):
     encode = "tokenizer(row['text'], is_split_into_words=True, max_length=40, truncation=True)"
     settings = {} if model in (BERT, T5) else {"add_prefix_space": True}
     found = oracle(model, f"(lambda found: [found['input_ids'], found.word_ids()])({encode})", sentences, **settings)
+    every_word = "set(range(len(row['text']))) <= set(tokenizer(row['text'], is_split_into_words=True).word_ids())"
+    is_whole = oracle(model, every_word, sentences, **settings)
+    assert outcome.reasons == [(line, "missing_value") for line, whole in enumerate(is_whole, 1) if not whole]
+    outcome.rejects.clear()
     expected = []
-    for row, (ids, words) in zip(sentences, found, strict=True):
+    for row, (ids, words) in compress(zip(sentences, found, strict=True), is_whole):
         is_first = [word is not None and word not in words[:index] for index, word in enumerate(words)]
         labels = [row["tags"][word] if first else -100 for word, first in zip(words, is_first, strict=True)]
         expected.append({"input_ids": ids, "labels": labels})
