@@ -128,16 +128,15 @@ class StageCounts(Stored):
     """For `pack`, the tokens of each split that has any."""
 
 
-class SplitRule(Stored):
-    """What decides each row's split. Under another rule, rows may be in other splits."""
+class RowSampleInfo(Stored):
+    """A sample of each split's row hashes, from which the next build tells whether rows have moved."""
 
-    by: Literal["nothing", "files", "column", "key", "row"]
-    key: list[str] = Field(default_factory=list)
-    """In words: each column that counts, and how it is made. For `row`, only those that are read in a special way."""
-    columns: list[str] | None = None
-    """For `row`, the source's columns that count one by one, where they are known."""
-    seed: int | None = None
-    fractions: list[tuple[str, float]] = Field(default_factory=list)
+    path: str
+    training_split: str
+    columns: str
+    """A digest of the hashed columns' names and types. Samples can be compared only if theirs are equal."""
+    key: str
+    """A digest of what the splits were decided by, for when the samples cannot be compared."""
 
 
 class PartInfo(Stored):
@@ -182,8 +181,8 @@ class Manifest(Stored):
     feature_lists: dict[str, FeatureInfo] = Field(default_factory=dict)
     vocabularies: dict[str, VocabularyInfo] = Field(default_factory=dict)
     inputs: list[InputInfo]
-    split_rule: SplitRule | None = None
-    """Release 0.1.0 did not record it."""
+    row_sample: RowSampleInfo | None = None
+    """Only a version with several splits has one, from release 0.3.0 on."""
     parts: list[PartInfo] | None = None
     """Only an incremental dataset has parts."""
     removed_parts: list[str] = Field(default_factory=list)

@@ -74,6 +74,8 @@ class SplitStatistics(Stored):
     records: int
     source_rows: int
     """The distinct source rows behind the records."""
+    overlap: float | None = None
+    """For a held-out split, the share of it whose used source values also occur in the training split."""
     features: dict[str, FeatureStatistics]
     tokenized: dict[str, TokenStatistics] = Field(default_factory=dict)
     approximate: list[str] = Field(default_factory=list)

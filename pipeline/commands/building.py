@@ -173,9 +173,7 @@ def _warn_of_oddities(manifest: "Manifest", folder: str) -> None:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in manifest.rejected.items())
         warn(f"rows were rejected ({reasons}); they are in {folder}/rejected")
     for name, split in manifest.splits.items():
-        if not split.records:
-            warn(f"the split {name} is empty")
-        elif empty := sum(not shard.records for shard in split.shards):
+        if split.records and (empty := sum(not shard.records for shard in split.shards)):
             warn(f"{empty} of the {len(split.shards)} shards of {name} are empty")
     splits = read_statistics(folder).splits.values()
     for name in manifest.all_features:

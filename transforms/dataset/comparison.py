@@ -75,20 +75,18 @@ def check_schema(spec: Spec, features: Mapping[str, FeatureInfo], old: Baseline)
         refuse(old, _schema_problems(spec, features, old))
 
 
-def check_against_current(spec: Spec, destination: Destination, new: Snapshot) -> None:
+def problems_against(spec: Spec, old: Baseline, new: Snapshot) -> Iterator[Problem]:
     """Apply the checks that compare a version with the current one. A check that cannot be made fails."""
-    if old := Baseline.of(destination):
-        is_unchanged = old.has_spec(spec)
-        problems = [
-            *_schema_problems(spec, new.manifest.all_features, old),
-            *_shrinkage(spec, old, new.manifest, is_unchanged=is_unchanged),
-            *(moved_ids(spec, old, new.folder) if is_unchanged else ()),
-            *unknown_rises(spec, old, new.manifest, new.statistics, is_unchanged=is_unchanged),
-            *_drifts(spec, "max_drift", old, {"": new}),
-            # The parts are compared later, but one message must name all that damage keeps from being checked.
-            *(_drifts(spec, "max_new_drift", old, {"": new}) if not (old.manifest and old.statistics) else ()),
-        ]
-        refuse(old, problems)
+    is_unchanged = old.has_spec(spec)
+    yield from _schema_problems(spec, new.manifest.all_features, old)
+    yield from _shrinkage(spec, old, new.manifest, is_unchanged=is_unchanged)
+    if is_unchanged:
+        yield from moved_ids(spec, old, new.folder)
+    yield from unknown_rises(spec, old, new.manifest, new.statistics, is_unchanged=is_unchanged)
+    yield from _drifts(spec, "max_drift", old, {"": new})
+    if not (old.manifest and old.statistics):
+        # The parts are compared later, but one message must name all that damage keeps from being checked.
+        yield from _drifts(spec, "max_new_drift", old, {"": new})
 
 
 def check_new_parts(spec: Spec, destination: Destination, parts: Mapping[str, Snapshot]) -> None:

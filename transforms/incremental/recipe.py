@@ -53,9 +53,7 @@ def recipe_of(plan: Plan, joined: SourcePart) -> dict[str, str]:
         "the file of a python step": digest_of([step.code for step in (*source.member_steps, *source.steps)]),
         "a file that a python step opens": digest_of(plan.inputs.opened),
         **types,
-        "what the first file shows of the columns": digest_of(
-            [*map(_described, read_plans), plan.split_rule.model_dump()]
-        ),
+        "what the first file shows of the columns": digest_of([*map(_described, read_plans), plan.split_identity.key]),
     }
 
 

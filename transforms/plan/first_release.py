@@ -1,4 +1,4 @@
-"""Release 0.1.0 typed a source's columns otherwise. Its datasets are still served, and compared with, by its rule."""
+"""Release 0.1.0 typed a source's columns otherwise. Its datasets are still served by its rule."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from recordmill.transforms.plan import sources
 from recordmill.transforms.steps.step import Step
 
 
-def declared_columns(spec: Spec, steps: Sequence[Step]) -> set[str]:
+def _declared_columns(spec: Spec, steps: Sequence[Step]) -> set[str]:
     """Return the columns under the `types` of any source, by the names that the steps know them by."""
     joined = [step.second_source for step in steps if step.second_source]
     declared = {source.prefix + name for source in joined for name in source.read_plan.options.types}
@@ -18,4 +18,4 @@ def column_types(spec: Spec, steps: Sequence[Step]) -> dict[str, str]:
     """Return the declared or lent types. A float32 feature lent its own, and so rounded what the steps saw."""
     types = sources.column_types(spec, steps)
     rounded = {spec.column_of(name) for name, feature in spec.all_features.items() if feature.value_type == "float32"}
-    return types | dict.fromkeys((rounded & types.keys()) - declared_columns(spec, steps), "float32")
+    return types | dict.fromkeys((rounded & types.keys()) - _declared_columns(spec, steps), "float32")

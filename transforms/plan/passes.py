@@ -61,7 +61,10 @@ class Schedule:
     passes: tuple[Pass, ...]
 
 
-def schedule_passes(spec: Spec, source: Branch, steps: Sequence[Step], analyses: Mapping[str, Analysis]) -> Schedule:
+def schedule_passes(
+    spec: Spec, source: Branch, steps: Sequence[Step], analyses: Mapping[str, Analysis], sampling: Step | None
+) -> Schedule:
+    """Schedule the passes. `sampling` runs first in the last pass, and is not listed among its stages."""
     tolerates_rejects = spec.checks.max_rejected != 0
     # Every pass follows one order. Otherwise a row could be rejected before an analysis, and yet reach its step.
     ordered = steps if tolerates_rejects else in_quick_order(steps)
@@ -75,7 +78,8 @@ def schedule_passes(spec: Spec, source: Branch, steps: Sequence[Step], analyses:
         branch = pruning.keep_live_columns(source, route, [], checks=tolerates_rejects)
         uses = {artifact: None for job in jobs for artifact in job.uses}
         passes.append(Pass(branch, tuple(job.artifact for job in jobs), tuple(uses)))
-    last = pruning.keep_live_columns(source, _marking_fan_outs(ordered), feature_uses(spec), checks=True)
+    last_steps = _marking_fan_outs([sampling, *ordered] if sampling else ordered)
+    last = pruning.keep_live_columns(source, last_steps, feature_uses(spec), checks=True)
     listed = (*_stages_of(replace(source, steps=tuple(steps))), ENCODE)
     used = {name: None for step in steps for name in step.artifacts}
     return Schedule(tuple(scheduler.constants), (*passes, Pass(last, (), tuple(map(Artifact, used)), listed)))

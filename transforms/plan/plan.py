@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from recordmill.schemas.errors import SpecError, located
-from recordmill.schemas.manifest import FeatureInfo, Manifest, SplitRule
+from recordmill.schemas.manifest import FeatureInfo
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.dataset.versions import Destination
 from recordmill.transforms.plan.borrowing import Borrowing, with_lenders_floats
@@ -15,8 +15,8 @@ from recordmill.transforms.plan.leaks import PlanWarning
 from recordmill.transforms.plan.passes import Artifact, Pass, schedule_passes
 from recordmill.transforms.plan.sources import settle_source, with_branches
 from recordmill.transforms.plan.split_checks import check_key, check_splits_come_first, refusing_fan_outs
+from recordmill.transforms.plan.split_identity import SplitIdentity, sampling_step, split_identity
 from recordmill.transforms.plan.split_key import SplitKey, choose_split_key
-from recordmill.transforms.plan.split_rule import changed_splits_warning, split_rule
 from recordmill.transforms.plan.split_steps import with_split_names, with_split_steps
 from recordmill.transforms.plan.stored import StoredRecipe
 from recordmill.transforms.plan.union import settle_sources
@@ -39,7 +39,7 @@ class Plan:
     """The artifacts that need no pass, such as given vocabularies."""
     passes: tuple[Pass, ...]
     features: dict[str, FeatureInfo]
-    split_rule: SplitRule
+    split_identity: SplitIdentity
     warnings: tuple[PlanWarning, ...]
 
     @property
@@ -56,11 +56,9 @@ class Plan:
         return [warning.message for warning in self.warnings]
 
     def following(self, destination: Destination) -> "Plan":
-        """Return the plan with what it takes over from a dataset's earlier versions, or must say about them."""
+        """Return the plan with what it takes over from a dataset's earlier versions."""
         analyses = {name: analysis.continuing(destination.dataset) for name, analysis in self.analyses.items()}
-        current: Manifest | None = destination.parent_manifest()
-        warning = current and changed_splits_warning(self.split_rule, current, destination.parent_folder)
-        return replace(self, analyses=analyses, warnings=self.warnings + ((PlanWarning(warning),) if warning else ()))
+        return replace(self, analyses=analyses)
 
 
 def make_plan(
@@ -108,11 +106,12 @@ def make_plan(
     check_splits_come_first(spec, steps, analyses)
     source, steps, features = trace_columns(spec, steps, source)
     rehearse(spec, steps, source.read_plan, analyses)
-    schedule = schedule_passes(spec, source, steps, analyses)
+    sampling = sampling_step(spec, history.steps)
+    schedule = schedule_passes(spec, source, steps, analyses, sampling)
     _check_provisional_ids(schedule.passes, analyses)
-    rule = split_rule(spec, key, history, source)
+    identity = split_identity(spec, key, history, source, sampling)
     return Plan(
-        spec, inputs, analyses, schedule.constants, schedule.passes, features, rule, tuple(dict.fromkeys(warnings))
+        spec, inputs, analyses, schedule.constants, schedule.passes, features, identity, tuple(dict.fromkeys(warnings))
     )
 
 

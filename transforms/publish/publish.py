@@ -12,9 +12,9 @@ from recordmill.schemas.manifest import (
     InputInfo,
     Manifest,
     RowCounts,
+    RowSampleInfo,
     Shard,
     SplitInfo,
-    SplitRule,
     release,
 )
 from recordmill.schemas.spec import Spec
@@ -22,9 +22,11 @@ from recordmill.transforms.accounting.balance import check_passes
 from recordmill.transforms.accounting.counts import Counts
 from recordmill.transforms.accounting.stages import Stage
 from recordmill.transforms.dataset import leases, versions
-from recordmill.transforms.dataset.comparison import Snapshot, check_against_current, check_skew
+from recordmill.transforms.dataset.baseline import Baseline
+from recordmill.transforms.dataset.comparison import Snapshot, check_skew, problems_against
 from recordmill.transforms.dataset.finished_parts import FINISHED, finished_files
 from recordmill.transforms.dataset.flushing import flush_version
+from recordmill.transforms.dataset.problems import refuse
 from recordmill.transforms.dataset.versions import Destination
 from recordmill.transforms.dataset.watching import Watched
 from recordmill.transforms.incremental.jobs import PartListing
@@ -33,13 +35,14 @@ from recordmill.transforms.incremental.outcomes import Outcome
 from recordmill.transforms.plan.leaks import PlanWarning, warnings_that_hold
 from recordmill.transforms.plan.plan import Plan
 from recordmill.transforms.plan.repeats import Repeats, repeats_of_notes
+from recordmill.transforms.plan.split_identity import SplitIdentity
 from recordmill.transforms.plan.stored import recipe_files, with_values
-from recordmill.transforms.publish import checks
+from recordmill.transforms.publish import checks, labels, splits
 from recordmill.transforms.publish.descriptions import describe_version, json_bytes
 from recordmill.transforms.publish.new_parts import check_new_drift, part_warnings
-from recordmill.transforms.publish.oddities import oddities
+from recordmill.transforms.publish.sample_file import ROW_SAMPLE, sample_bytes
 from recordmill.transforms.runtime.monitor import monitor_of
-from recordmill.transforms.stats.collector import Key, assemble
+from recordmill.transforms.stats.collector import Key, assemble, row_samples
 from recordmill.transforms.steps.vocabularies import analysis_name
 from recordmill.transforms.storage import storage
 from recordmill.transforms.tfrecord.containers.registry import container_of
@@ -59,7 +62,7 @@ class Publication:
     listed_stages: Sequence[Stage]
     features: dict[str, FeatureInfo]
     repeats: Mapping[str, Repeats]
-    split_rule: SplitRule
+    split_identity: SplitIdentity
     warnings: Sequence[PlanWarning]
     inputs: list[InputInfo]
     shard_inputs: list[list[str]]
@@ -86,7 +89,7 @@ class Publication:
             listed_stages=plan.last_pass.listed_stages,
             features=plan.features,
             repeats=repeats_of_notes(plan.last_pass.steps),
-            split_rule=plan.split_rule,
+            split_identity=plan.split_identity,
             warnings=plan.warnings,
             inputs=plan.inputs.described(),
             shard_inputs=[
@@ -170,10 +173,19 @@ def _complete(publication: Publication, results: Results) -> None:
     if not counts.stopped_early:
         check_passes(passes)
         checks.check_records(manifest, statistics)
+    version, described = Snapshot(folder, manifest, statistics), dict(results.statistics)
+    samples, new_labels = row_samples(spec, described), []
     try:
         checks.check_rows(manifest, spec.checks, folder, stopped_early=counts.stopped_early)
-        check_skew(spec, Snapshot(folder, manifest, statistics))
-        check_against_current(spec, publication.destination, Snapshot(folder, manifest, statistics))
+        splits.check_empty_splits(spec, manifest)
+        splits.check_overlap(spec, samples)
+        new_labels = list(labels.new_labels(spec, version, described))
+        for each in new_labels:
+            labels.check_spelling(spec, each)
+        check_skew(spec, version)
+        if old := Baseline.of(publication.destination):
+            moved = splits.moved_rows(spec, publication.split_identity, samples, old)
+            refuse(old, [*problems_against(spec, old, version), *moved])
         if layout:
             check_new_drift(spec, publication.destination, manifest, layout)
     except CheckError as error:
@@ -185,16 +197,25 @@ def _complete(publication: Publication, results: Results) -> None:
             f"{storage.join(folder, missing[0])} was written but is not there, so nothing was published; "
             "every worker must see the same output folder"
         )
-    warnings = [*manifest.warnings, *oddities(spec, Snapshot(folder, manifest, statistics), results.statistics)]
+    warnings = [*manifest.warnings, *labels.unlearnable_warnings(spec, version, new_labels)]
     fitted = with_values(publication.fitted, publication.analyses, dict(results.artifacts))
     if layout:
         warnings += part_warnings(publication.destination, manifest, layout, fitted.steps)
     manifest = manifest.model_copy(update={"warnings": warnings})
-    for name, content in {FITTED: json_bytes(fitted), **publication.code}.items():
+    sample_file = {ROW_SAMPLE: sample_bytes(samples)} if manifest.row_sample else {}
+    for name, content in {FITTED: json_bytes(fitted), **publication.code, **sample_file}.items():
         storage.write_once(storage.join(folder, name), content)
     files = describe_version(spec, manifest, statistics, folder) | {versions.MANIFEST: json_bytes(manifest)}
     for name, content in files.items():
         storage.write_once(storage.join(folder, name), content)
+
+
+def _row_sample(publication: Publication) -> RowSampleInfo | None:
+    names, identity = publication.spec.split_names, publication.split_identity
+    if len(names) == 1:
+        return None
+    training = names[publication.spec.training_split]
+    return RowSampleInfo(path=ROW_SAMPLE, training_split=training, columns=identity.columns, key=identity.key)
 
 
 def _earlier_refusal(folder: str) -> str:
@@ -246,6 +267,6 @@ def _manifest(publication: Publication, results: Results, counts: Counts) -> Man
         feature_lists={name: publication.features[name] for name in spec.feature_lists or {}},
         vocabularies={name: artifacts[analysis_name(name)] for name in sorted(spec.vocabularies)},
         inputs=publication.inputs,
-        split_rule=publication.split_rule,
+        row_sample=_row_sample(publication),
         warnings=warnings_that_hold(publication.warnings, counts),
     )

@@ -45,7 +45,10 @@ def splits(manifest: Manifest, statistics: Mapping[str, SplitStatistics]) -> Tab
             "split": name,
             "records": number(part.records),
             "share": share(part.records / (manifest.records or 1)),
-            "source rows": ESTIMATE * bool(part.approximate) + number(part.source_rows),
+            "source rows": ESTIMATE * ("source_rows" in part.approximate) + number(part.source_rows),
+            "also in train": ""
+            if part.overlap is None
+            else ESTIMATE * ("overlap" in part.approximate) + share(part.overlap),
             "shards": number(len(manifest.splits[name].shards)),
             "size": format_size(sum(shard.bytes for shard in manifest.splits[name].shards)),
         }

@@ -14,6 +14,8 @@ _BYTES_PER_ROW = 32
 
 SOURCE_ROWS = f"{_STATISTIC}source rows"
 """After a `group`, this note has an item for each merged row: its position, if a fan-out may repeat it."""
+ROW_HASH = f"{_STATISTIC}row hash"
+"""With several splits, this note has a hash of each source row behind a row."""
 
 
 def token_note(column: str) -> str:

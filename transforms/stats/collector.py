@@ -16,15 +16,23 @@ from recordmill.transforms.kernels.arrays import Indices, is_list, numbers_of
 from recordmill.transforms.kernels.hashing import combine
 from recordmill.transforms.plan.repeats import Repeats
 from recordmill.transforms.rows.batch import Batch
-from recordmill.transforms.rows.notes import SOURCE_ROWS, count_truncated, text_note, token_note, unpack_token_counts
+from recordmill.transforms.rows.notes import (
+    ROW_HASH,
+    SOURCE_ROWS,
+    count_truncated,
+    text_note,
+    token_note,
+    unpack_token_counts,
+)
 from recordmill.transforms.stats.labels import may_hold_labels
 from recordmill.transforms.stats.numbers import NumberSummary
 from recordmill.transforms.stats.repeats import DistinctItems, items_of_note
+from recordmill.transforms.stats.row_sample import RowSample, RowSampler, overlap
 from recordmill.transforms.stats.strings import StringSummary
 from recordmill.transforms.tfrecord.encoder import Values
 
 Key = tuple[int, str, str]
-"""A split's index, "rows", "features" or "tokenized", and a name."""
+"""A split's index, "rows", "sample", "features" or "tokenized", and a name."""
 CATEGORIES = "categories"
 """A key in the description of a feature that may hold labels: its different values, if few. It is not stored."""
 _TOKEN_ESTIMATES = ["total", "mean_length", "truncated_share", "unknown_share"]
@@ -204,6 +212,8 @@ class Collector:
         self.open(split)
         seed = int(combine(len(rows), rows.position[:1], *(index[:1] for index in rows.fan))[0])
         self.summaries[split, "rows", ""].add(rows)
+        if ROW_HASH in rows.notes:
+            self.summaries[split, "sample", ""].add(rows.notes[ROW_HASH])
         for name, values in records.values.items():
             self.summaries[split, "features", name].add(values, len(rows), records.defaulted.get(name, 0), seed)
         for name in self._tokenized:
@@ -220,6 +230,7 @@ class Collector:
             return
         spec = self._spec
         self.summaries[split, "rows", ""] = _Rows(self._repeats[SOURCE_ROWS])
+        self.summaries[split, "sample", ""] = RowSampler()
         for name, feature in spec.all_features.items():
             self.summaries[split, "features", name] = FeatureSummary(
                 feature, name not in spec.features, self._capacity, may_hold_labels(spec, name)
@@ -242,22 +253,32 @@ def assemble(
     `thinned` says that some rows lost their repeated notes, so that what follows from those may be too low.
     """
     found = dict(described)
-    splits = {}
+    splits, samples = {}, row_samples(spec, found)
+    training = samples[spec.split_names[spec.training_split]]
     for split, name in enumerate(spec.split_names):
         blank = Collector(spec, repeats)
         blank.open(split)
-        parts: dict[str, dict[str, Any]] = {"rows": {}, "features": {}, "tokenized": {}}
+        parts: dict[str, dict[str, Any]] = {"rows": {}, "sample": {}, "features": {}, "tokenized": {}}
         for key, summary in blank.summaries.items():
             parts[key[1]][key[2]] = found.get(key) or summary.describe()
         rows, tokenized = parts["rows"][""], {}
         if thinned and repeats[SOURCE_ROWS] is not Repeats.NEVER:
             rows = rows | {"approximate": ["source_rows"]}
+        if split != spec.training_split and rows["records"]:
+            is_exact = training.is_exact and samples[name].is_exact and not thinned
+            rows = rows | {"overlap": overlap(samples[name], training)}
+            rows["approximate"] = rows["approximate"] + ([] if is_exact else ["overlap"])
         for column, fields in parts["tokenized"].items():
             if thinned and repeats[token_note(column)] is not Repeats.NEVER:
                 fields = fields | {"approximate": _TOKEN_ESTIMATES}
             tokenized[column] = TokenStatistics(**fields)
         splits[name] = SplitStatistics(**rows, features=parts["features"], tokenized=tokenized)
     return Statistics(splits=splits)
+
+
+def row_samples(spec: Spec, described: Mapping[Key, dict[str, Any]]) -> dict[str, RowSample]:
+    """Return the sample of each split, by its name."""
+    return {name: RowSample(**described.get((split, "sample", ""), {})) for split, name in enumerate(spec.split_names)}
 
 
 def _flat(note: pa.Array) -> Indices:

@@ -193,52 +193,57 @@ def test_declaring_a_type_moves_no_row_of_a_joined_or_exploded_key(mill, steps):
     assert splits({"x": "float32"}) == splits({})
 
 
-def rebuild(mill, before, after, *, as_first_release=False):
-    """Build two specs into one dataset, and return whether the second warns that the splits are decided otherwise."""
+def rebuild(mill, before, after, *, release=None):
+    """Build two specs into one dataset, and return whether the second is refused for moving rows."""
     old = mill.build(before, "out")
-    if as_first_release:
-        del old.manifest["split_rule"]
-        (old.folder / "manifest.json").write_text(json.dumps(old.manifest))
-    warnings = mill.build(after, "out", force=True).manifest["warnings"]
-    return any(f"otherwise than in the current version, {old.folder.name}" in warning for warning in warnings)
+    if release:
+        (old.folder / "manifest.json").write_text(json.dumps(old.manifest | {"release": release, "row_sample": None}))
+    try:
+        mill.build(after, "out", force=True)
+    except CheckError as error:
+        if "allow_split_change" not in str(error):
+            raise
+        return True
+    return False
 
 
 @pytest.mark.parametrize(
-    ("change", "warns"),
+    ("steps", "is_refused"),
     [
-        ({"seed": 1}, True),
-        ({"splits": {**HALVES, "key": "text"}}, True),
-        ({"splits": {"fractions": {"train": 0.6, "test": 0.4}, "key": "k"}}, True),
-        ({"steps": [{"derive": {"k": "upper(user)"}}]}, True),
-        ({"steps": [{"filter": "n > 5"}, {"derive": {"other": "1", "k": "lower(user)"}}]}, False),
+        ([{"derive": {"k": "upper(user)"}}], True),
+        ([{"filter": "n > 5"}, {"derive": {"other": "1", "k": "lower(user)"}}], False),
+        ([{"derive": {"other": "text", "k": "upper(user)"}}], True),
     ],
 )
-def test_a_build_warns_if_it_decides_the_splits_otherwise(mill, change, warns):
+def test_a_key_that_is_made_otherwise_is_refused(mill, steps, is_refused):
     spec = spec_of(mill, [{"derive": {"k": "lower(user)"}}], {"n": "int64"}, "k")
-    assert rebuild(mill, spec, {**spec, **change}) == warns
+    assert rebuild(mill, spec, {**spec, "steps": steps}) == is_refused
 
 
-def test_a_new_column_changes_a_split_by_row(mill):
+def test_a_new_used_column_changes_a_split_by_row(mill):
     spec = spec_of(mill, [], {"n": "int64"})
     wider = csv_source(mill, "n,user,text,tags,new", [(*row, 1) for row in ROWS], "wider.csv", lists={"tags": "|"})
-    assert rebuild(mill, spec, {**spec, "source": wider})
+    assert rebuild(mill, spec, {**spec, "source": wider, "steps": [{"filter": "new = 1"}]})
 
 
 @pytest.mark.parametrize(
-    ("steps", "key", "types", "warns"),
+    ("release", "steps", "key", "types", "is_refused"),
     [
-        ([], None, {"n": "int64"}, False),
-        ([lookup("user", "user", "v"), {"group": {"by": "user"}}, {"explode": "n"}], None, {}, False),
-        ([{"dedupe": "text"}], "user", {}, False),
-        ([{"dedupe": "text"}], None, {}, True),
-        ([lookup("user", "id", "v")], "id", {}, True),
-        ([], None, {"n": "float32"}, True),
+        ("0.1.0", [], None, {"n": "int64"}, False),
+        ("0.1.0", [{"dedupe": "n"}], "user", {}, False),
+        ("0.1.0", [{"dedupe": "text"}], None, {}, True),
+        ("0.1.0", [lookup("user", "id", "v")], "id", {}, True),
+        ("0.1.0", [], None, {"n": "float32"}, True),
+        ("0.2.0", [{"dedupe": "text"}], None, {}, False),
+        ("0.2.0", [{"tokenize": {"from": "text", "to": "ids", "vocabulary": "words"}}], None, {}, True),
+        ("0.2.0", [{"tokenize": {"from": "text", "to": "ids", "vocabulary": "words"}}], "text", {}, False),
     ],
 )
-def test_the_rule_of_a_version_of_the_first_release_comes_from_its_spec(mill, steps, key, types, warns):
-    spec = spec_of(mill, steps, {"n": "int64"}, key, v={})
+def test_a_key_that_an_earlier_release_hashed_otherwise_is_refused(mill, release, steps, key, types, is_refused):
+    used = {"v": {}, "words": {"tokenizer": "words"}}
+    spec = spec_of(mill, steps, {"n": "int64"}, key, **{v: used[v] for v in used if f"'{v}'" in str(steps)})
     spec["source"]["types"] = types
-    assert rebuild(mill, spec, spec, as_first_release=True) == warns
+    assert rebuild(mill, spec, spec, release=release) == is_refused
 
 
 SPELLINGS = {
@@ -274,7 +279,7 @@ def test_two_spellings_of_any_key_share_a_split(mill, kind):
         ([{"derive": {"k": "n"}}, {"dedupe": "k"}], {"types": {"n": "float32"}}),
     ],
 )
-def test_a_type_that_can_move_rows_is_warned_of(mill, steps, change):
+def test_a_type_that_can_move_rows_is_refused(mill, steps, change):
     spec = spec_of(mill, steps, {"user": "string"}, "k")
     spec["checks"] = {"allow_schema_change": True}
     source = {**spec["source"], "types": change.get("types", {})}

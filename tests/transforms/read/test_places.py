@@ -77,7 +77,7 @@ def test_naming_them_moves_no_row_to_another_split(mill, kind, types):
     spec["source"]["types"] = types
     named = convert(mill, spec | {"features": {"x": "int64", "day": "int64", "_line": "int64", "_path": "string"}})
     assert named.split_of("x") == plain.split_of("x")
-    assert named.plan.split_rule == plain.plan.split_rule
+    assert named.plan.split_identity.key == plain.plan.split_identity.key
 
 
 def test_a_folder_can_name_the_split_or_be_its_key(mill):

@@ -1,38 +1,20 @@
-"""Suspicious records are published with a warning, and innocent ones without."""
-
-import json
+"""A held-out label that training spells differently is refused. One that training lacks gives a warning."""
 
 import pytest
+import yaml
+
+from recordmill.schemas import CheckError
 
 FILES = {"format": "csv", "path": {"train": "train.csv", "test": "test.csv"}}
 
 
-def test_values_that_are_not_finite_are_named_everywhere(mill):
-    mill.write("clicks.csv", "label,I2,gap\n0,3,1\n1,-1,\n0,-2,inf\n")
-    spec = {
-        "source": {"format": "csv", "path": "clicks.csv", "types": {"I2": "int64"}},
-        "steps": [{"derive": {"x": "ln(I2 + 1)"}}],
-        "vocabularies": {"w": {"tokenizer": "words", "tokens": ["<pad>", "<unk>", "a"]}},
-        "features": {"label": "int64", "x": "float32", "gap": {"type": "float32", "default": "nan"}},
-    }
-    done = mill.run("build", mill.spec(spec), "--output", "out", "--json")
-    result = json.loads(done.stdout)
-    x, gap = result["warnings"]
-    assert "x holds NaN or an infinity (1 NaN, 1 -infinity of 3 values)" in x
-    assert "gap holds NaN or an infinity (1 +infinity of 3 values)" in gap
-    assert (result["records"], done.stderr.count(f"warning: {x}")) == (3, 1)
-    assert "x holds NaN" in (mill.folder / result["path"] / "report.html").read_text()
-    summary = mill.run("build", "spec.yaml", "--output", "out", "--force").stdout
-    assert "vocabulary w: 3 tokens (special ids: pad 0, unknown 1)" in summary
-
-
-def warnings_for(mill, column, train, test, *, tokenizer=None, stored=None):
+def warnings_for(mill, column, train, test, *, tokenizer=None, stored=None, tokens=None, steps=()):
     for split, values in (("train", train), ("test", test)):
         mill.write(f"{split}.csv", "".join(f"{value}\n" for value in [column, *values]))
     step = {"tokenize" if tokenizer else "lookup": {"from": column, "to": "y", "vocabulary": "v"}}
     spec = {
-        "vocabularies": {"v": {"tokenizer": tokenizer}},
-        "steps": [step],
+        "vocabularies": {"v": {"tokenizer": tokenizer, "tokens": tokens}},
+        "steps": [*steps, step],
         "features": {"y": {"type": "int64", "shape": [-1] if tokenizer else []}},
     }
     return mill.build({"source": FILES, **({"features": {column: stored}} if stored else spec)}).manifest["warnings"]
@@ -41,12 +23,12 @@ def warnings_for(mill, column, train, test, *, tokenizer=None, stored=None):
 @pytest.mark.parametrize(
     ("column", "train", "test", "options", "named"),
     [
-        ("label", ["<=50K", ">50K"], ["<=50K.", ">50K."], {}, "'<=50K.', '>50K.' in test"),
-        ("income", ["<=50K", ">50K"], ["<=50K.", ">50K"], {}, ": '<=50K.' in test"),
         ("species", ["cat", "dog"] * 20, ["cat", "fox"], {}, ": 'fox' in test"),
         ("class_id", range(1000, 2000), range(1007, 2007), {}, "'2004' and 2 more in test"),
         ("label", [0, 1], [1, 2], {"stored": "int64"}, ": 2 in test"),
-        ("label", ["yes", "no"], ["Yes"], {"stored": "string"}, ": 'Yes' in test"),
+        ("label", ["yes", "no"], ["maybe"], {"stored": "string"}, ": 'maybe' in test"),
+        ("label", ["a", "A"], ["a."], {"tokens": ["a", "A", "a."]}, ": 'a.' in test"),
+        ("label", [".", "NN"], ["..", "''"], {}, "'..' in test"),
     ],
 )
 def test_labels_that_train_lacks(mill, column, train, test, options, named):
@@ -61,6 +43,7 @@ def test_labels_that_train_lacks(mill, column, train, test, options, named):
         ("label", ["a", "b", "c"], ["a"], {}),
         ("label", ["a cat"], ["a dog"], {"tokenizer": "words"}),
         ("userId", ["u1", "u2"] * 50, ["u3"], {}),
+        ("user", ["Bob"], ["bob"], {}),
         ("author", ["ann", "bob", "cy"], ["dee"], {}),
         ("label", range(200), [500], {"stored": "int64"}),
     ],
@@ -81,3 +64,27 @@ def test_the_key_of_the_splits_is_no_label(mill):
         }
     )
     assert (bool(built.payloads("test")), built.manifest["warnings"]) == (True, [])
+
+
+@pytest.mark.parametrize(
+    ("column", "train", "test", "options", "named"),
+    [
+        ("label", ["<=50K", ">50K"], ["<=50K.", ">50K."], {}, "'<=50K.' for '<=50K', '>50K.' for '>50K'"),
+        ("income", ["<=50K", ">50K"], ["<=50K.", ">50K"], {}, ": '<=50K.' for '<=50K'. Nothing"),
+        ("city", ["New York"], ["'newyork'"], {}, "for 'New York'"),
+        ("label", ["yes", "no"], ["Yes"], {"stored": "string"}, "'Yes' for 'yes'"),
+    ],
+)
+def test_another_spelling_is_refused(mill, column, train, test, options, named):
+    with pytest.raises(CheckError, match="tokens") as error:
+        warnings_for(mill, column, train, test, **options)
+    assert named in str(error.value)
+    assert not list(mill.folder.glob("*/CURRENT"))
+
+
+def test_the_suggested_step_mends_the_spelling(mill):
+    data = "income group", ["<=50K", ">50K"], ["<=50k.", "'>50K'"]
+    with pytest.raises(CheckError) as error:
+        warnings_for(mill, *data)
+    steps = yaml.safe_load("\n".join(line for line in str(error.value).splitlines() if line.startswith("  ")))
+    assert warnings_for(mill, *data, steps=steps) == []

@@ -1,0 +1,116 @@
+"""Compare the labels of the held-out splits with those of the training split."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from recordmill.schemas.errors import CheckError, excerpt
+from recordmill.schemas.spec import Spec
+from recordmill.transforms.dataset.comparison import Snapshot
+from recordmill.transforms.stats.collector import CATEGORIES, Key
+from recordmill.transforms.stats.labels import kind_by_name
+
+_FEW_LABELS, _MOST_LABELS, _RECORDS_A_LABEL, _SHOWN = 100, 1000, 20, 5
+
+
+@dataclass(frozen=True)
+class NewLabels:
+    """The values of a feature that only held-out splits have."""
+
+    feature: str
+    column: str
+    vocabulary: str | None
+    is_named_label: bool
+    known: list[Any]
+    """The values of the training split."""
+    new: list[Any]
+    splits: list[str]
+
+
+def new_labels(spec: Spec, version: Snapshot, described: Mapping[Key, dict[str, Any]]) -> Iterator[NewLabels]:
+    """Yield the features that may be labels and have values that training lacks. New users and words are expected."""
+    for name, feature in spec.all_features.items():
+        values = {
+            split: described[index, "features", name].get(CATEGORIES)
+            for index, split in enumerate(spec.split_names)
+            if (index, "features", name) in described
+        }
+        known = set(values.get(spec.split_names[spec.training_split]) or ())
+        if not known or None in values.values():
+            continue
+        new = {split: set(found) - known - {_hashable(feature.default)} for split, found in values.items()}
+        info = version.manifest.all_features[name]
+        column = info.ids.column if info.ids else feature.from_ or name
+        kind = kind_by_name(column, info.vocabulary or "", name)
+        if info.vocabulary is None:
+            may_be_label = kind == "label"
+        else:
+            is_key = spec.splits is not None and column in (*(spec.splits.key or ()), spec.splits.column)
+            is_whole = spec.vocabularies[info.vocabulary].tokenizer is None
+            may_be_label = is_whole and (kind == "label" or (kind is None and not is_key))
+        if may_be_label and any(new.values()):
+            tokens = version.tokens.get(info.vocabulary or "", [])
+            spelled = (_spelled(ids, tokens) for ids in (known, set().union(*new.values())))
+            splits = [split for split, found in new.items() if found]
+            yield NewLabels(name, column, info.vocabulary, kind == "label", *spelled, splits)
+
+
+def check_spelling(spec: Spec, labels: NewLabels) -> None:
+    """Refuse a new label that is a training label in another spelling, unless the spec lists both."""
+    if labels.vocabulary and not spec.vocabularies[labels.vocabulary].counted:
+        return
+    if not labels.is_named_label and len(labels.known) > _MOST_LABELS:
+        return
+    known = {_bare(label): label for label in labels.known if re.search(r"[^\W_]", str(label))}
+    pairs = [(label, known[_bare(label)]) for label in labels.new if _bare(label) in known]
+    if not pairs:
+        return
+    shown = _some([f"{excerpt(new, 40)} for {excerpt(old, 40)}" for new, old in pairs])
+    accept = (
+        f"list them all under vocabularies.{labels.vocabulary}.tokens"
+        if labels.vocabulary
+        else "`lookup` them in a vocabulary that lists its `tokens`"
+    )
+    column = labels.column if labels.column.isidentifier() else '"' + labels.column.replace('"', '""') + '"'
+    raise CheckError(
+        f"the feature {labels.feature} has labels in {', '.join(labels.splits)} that "
+        f"{spec.split_names[spec.training_split]} spells in another way: {shown}. Nothing was published.\n"
+        f"If they are the same, start `steps` with one that spells them alike, such as\n"
+        f"  - derive:\n      {column}: lower(trim({column}, ' .\"'''))\n"
+        f"If they differ, {accept}."
+    )
+
+
+def unlearnable_warnings(spec: Spec, version: Snapshot, found: Iterable[NewLabels]) -> Iterator[str]:
+    """Yield a warning for each feature whose values are classes, since a model cannot learn the new ones."""
+    training = spec.split_names[spec.training_split]
+    for labels in found:
+        is_few = len(labels.known) + len(labels.new) <= _FEW_LABELS
+        values = version.statistics.splits[training].features[labels.feature].values
+        if labels.is_named_label:
+            are_classes = is_few or labels.vocabulary is not None
+        else:
+            are_classes = is_few and values >= _RECORDS_A_LABEL * len(labels.known)
+        if are_classes:
+            yield (
+                f"the feature {labels.feature} has labels that occur only outside {training}, so a model cannot "
+                f"learn them: {_some([excerpt(label, 40) for label in labels.new])} in {', '.join(labels.splits)}"
+            )
+
+
+def _hashable(default: Any) -> Any:
+    return None if isinstance(default, list) else default
+
+
+def _spelled(values: set[Any], tokens: list[str]) -> list[Any]:
+    return [tokens[each] if isinstance(each, int) and 0 <= each < len(tokens) else each for each in sorted(values)]
+
+
+def _some(texts: list[str]) -> str:
+    return ", ".join(texts[:_SHOWN]) + (f" and {len(texts) - _SHOWN:,} more" if len(texts) > _SHOWN else "")
+
+
+def _bare(label: Any) -> str:
+    """Return a label without what two files often spell differently: case, spaces, quotes and a final full stop."""
+    return re.sub(r"""[\s"'`‘’“”]+""", "", str(label)).removesuffix(".").casefold()

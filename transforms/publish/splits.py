@@ -1,0 +1,118 @@
+"""The checks of a version's splits: none is empty, and no held-out rows are in training, now or in the last version."""
+
+from collections.abc import Iterator, Mapping
+
+from recordmill.schemas.errors import CheckError
+from recordmill.schemas.manifest import Manifest
+from recordmill.schemas.spec import Spec
+from recordmill.transforms.dataset.baseline import SPEC, Baseline, settings_of
+from recordmill.transforms.dataset.problems import Problem
+from recordmill.transforms.plan.split_identity import SplitIdentity
+from recordmill.transforms.publish.sample_file import read_samples
+from recordmill.transforms.stats.row_sample import RowSample, moved_share, overlap
+from recordmill.transforms.storage import storage
+
+_MOST_OVERLAP, _MOST_MOVED = 0.02, 0.01
+_ALLOW = "checks.allow_split_change=true"
+
+
+def check_empty_splits(spec: Spec, manifest: Manifest) -> None:
+    """Refuse a split without records, except in a trial or under `min_records: 0`."""
+    empty = [name for name, split in manifest.splits.items() if not split.records]
+    if empty and manifest.limit is None and spec.checks.min_records:
+        sizes = ", ".join(f"{name} {split.records:,}" for name, split in manifest.splits.items())
+        raise CheckError(
+            f"the split {empty[0]} has no records ({sizes}): {_why_empty(spec, manifest, empty[0])}. "
+            "Nothing was published. To allow empty splits, set `checks: {min_records: 0}`."
+        )
+
+
+def _why_empty(spec: Spec, manifest: Manifest, split: str) -> str:
+    for stage in manifest.steps:
+        if stage.tokens and split in stage.tokens and (dropped := stage.tokens[split].remainder):
+            return f"{stage.name} dropped its {dropped:,} tokens, which fill no sequence; add `remainder: pad` there"
+    rows, splits = manifest.rows, spec.splits
+    lost = f" ({rows.filtered:,} rows were filtered and {rows.rejected:,} rejected)" * (
+        rows.filtered + rows.rejected > 0
+    )
+    if splits and splits.fractions:
+        return f"there are too few different keys for its fraction{lost}; raise it, or leave the split out"
+    if splits and splits.column is not None:
+        return f"no row that is kept has this value in {splits.column}{lost}; take it out of `splits.names`"
+    return f"its files give none{lost}"
+
+
+def check_overlap(spec: Spec, samples: Mapping[str, RowSample]) -> None:
+    """Refuse a default key that puts copies of long values on both sides."""
+    if not (spec.splits and spec.splits.fractions) or spec.splits.key:
+        return
+    training = spec.split_names[spec.training_split]
+    for name, sample in samples.items():
+        share = None if name == training else overlap(sample, samples[training], only_long=True)
+        if share is not None and share > _MOST_OVERLAP:
+            raise CheckError(
+                f"{share:.1%} of {name} is also in {training}: the rows are equal in every column that the spec uses, "
+                "but were split by something in which they differ, such as an id. Nothing was published.\n"
+                "Add `splits.key` with the columns whose copies must stay together, as in `key: text`. "
+                "If the copies are meant to be apart, name the column that tells them apart."
+            )
+
+
+def moved_rows(
+    spec: Spec, identity: SplitIdentity, samples: Mapping[str, RowSample], old: Baseline
+) -> Iterator[Problem]:
+    """Yield a problem if rows that the current version has only in training are now held out."""
+    if spec.checks.allow_split_change or len(samples) == 1 or (old.manifest and len(old.manifest.splits) == 1):
+        return
+    info = old.manifest and old.manifest.row_sample
+    earlier = info and read_samples(storage.join(old.folder, info.path))
+    if info and earlier and info.columns == identity.columns:
+        training = spec.split_names[spec.training_split]
+        shares = {
+            name: moved_share(sample, samples[training], earlier, info.training_split)
+            for name, sample in samples.items()
+            if name != training
+        }
+        moved = {name: share for name, share in shares.items() if share is not None and share > _MOST_MOVED}
+        for name, share in moved.items():
+            yield _problem(spec, f"{share:.1%} of {name} was in {info.training_split}")
+        if moved or None not in shares.values():
+            return
+    yield from _changed_rule(spec, identity, old)
+
+
+def _changed_rule(spec: Spec, identity: SplitIdentity, old: Baseline) -> Iterator[Problem]:
+    """Compare what decides the splits, where the rows themselves cannot be compared."""
+    if old.settings is None:
+        yield Problem(f"the splits cannot be compared, because this release cannot read its {SPEC}", _ALLOW)
+        return
+    if len(old.settings["split names"]) == 1:
+        return
+    if _rule(old.settings) != _rule(settings_of(spec)):
+        cause = "`splits` or the seed has changed"
+    elif old.manifest and old.manifest.row_sample and old.manifest.row_sample.key != identity.key:
+        cause = "the columns that decide the splits have changed"
+    elif old.manifest and old.manifest.release in identity.hashed_differently_by:
+        cause = f"release {old.manifest.release} hashed this key in another way"
+    else:
+        return
+    yield _problem(spec, f"{cause}, so training rows may now be held out")
+
+
+def _rule(settings: Mapping[str, object]) -> object:
+    splits = settings.get("splits")
+    rule = {key: value for key, value in splits.items() if key != "fit_on"} if isinstance(splits, dict) else {}
+    if "fractions" not in rule:
+        return rule.get("column")
+    return rule, settings["split names"], settings.get("seed")
+
+
+def _problem(spec: Spec, finding: str) -> Problem:
+    remedy = "keep what decides the splits as it was"
+    if spec.splits and spec.splits.stratify is not None:
+        remedy = "leave out `splits.stratify`, which moves rows as data is added, and keep the seed and `splits.key`"
+    elif spec.splits and spec.splits.fractions:
+        remedy = "keep the seed and the fractions, and give a `splits.key` whose values never change"
+    return Problem(
+        f"{finding}: a model trained on that version would be tested on rows that it has seen; {remedy}", _ALLOW
+    )
