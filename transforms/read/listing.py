@@ -30,13 +30,10 @@ class _Match:
     archive: FileInfo | None = None
 
 
-def list_files(
-    options: Any, folder: str, first_index: int = 0, dataset: str | None = None, doubts: list[str] | None = None
-) -> list[InputFile]:
+def list_files(options: Any, folder: str, first_index: int = 0, dataset: str | None = None) -> list[InputFile]:
     """Return the files of a source, split by split, in sorted order. A file that two patterns match is read once.
 
-    Wildcards skip the files of `dataset`, which is the folder that the build writes to. A warning about the
-    order that `last` goes by is added to `doubts`.
+    Wildcards skip the files of `dataset`, which is the folder that the build writes to.
     """
     files: list[InputFile] = []
     by_split = options.path.values() if isinstance(options.path, dict) else [options.path]
@@ -47,10 +44,7 @@ def list_files(
             for group in _match_aligned(options, folder, pattern, dataset)
         }
         if options.last:
-            kept, doubt = last_paths(found, options.last)
-            found = {path: found[path] for path in kept}
-            if doubt and doubts is not None:
-                doubts.append(doubt)
+            found = {path: found[path] for path in last_paths(found, options.last)}
         if shared := next((file for file in files if file.path in found), None):
             names = list(options.path)
             raise SpecError(f"{shared.name} is in both the splits {names[shared.split]} and {names[split]}")

@@ -1,10 +1,7 @@
 """`source.last` keeps a rolling window of files or folders."""
 
-import logging
-
 import pytest
 
-from recordmill.pipeline import build
 from recordmill.schemas import SpecError
 
 
@@ -23,11 +20,8 @@ def test_files_and_folders_are_counted_for_each_split_apart(mill):
         numbers(mill, paths, {"files": 1, "folders": 1})
 
 
-def test_a_new_file_that_sorts_before_the_window_is_warned_of(mill, caplog):
-    spec = mill.spec({"source": {"format": "csv", "path": "day_*", "last": {"files": 1}}, "features": {"n": "int64"}})
-    mill.write("day_9", "n\n9\n")
-    assert build(spec, mill.folder / "out", workers=1).manifest.warnings == []
-    mill.write("day_11", "n\n11\n")
-    with caplog.at_level(logging.WARNING):
-        assert build(spec, mill.folder / "out", workers=1).status == "unchanged"
-    assert "day_11 comes before day_9" in caplog.text
+@pytest.mark.parametrize("last", [{"files": 2}, {"folders": 2}])
+def test_runs_of_digits_sort_by_value(mill, last):
+    for day in (8, 9, 10, 11):
+        mill.write(f"day_{day}/a.csv", f"n\n{day}\n")
+    assert numbers(mill, "day_*/a.csv", last) == {"train": [10, 11]}
