@@ -56,7 +56,6 @@ class Borrowing:
     ) -> None:
         self._lender = lender
         self.analyses: dict[str, Analysis] = {}
-        self.warnings: list[str] = []
         for name, options in spec.vocabularies.items():
             if options.stable and spec.fitted_from == CURRENT:
                 continue  # It extends the published one.

@@ -101,7 +101,6 @@ def make_plan(
         # The splits were chosen as if the values were fitted here, so that borrowing them moves no row.
         borrowing = Borrowing(spec, steps, analyses, lender)
         analyses, steps = analyses | borrowing.analyses, list(map(borrowing.without_observations, steps))
-        warnings += map(PlanWarning, borrowing.warnings)
     steps = with_split_names(spec, steps, source.read_plan)
     check_splits_come_first(spec, steps, analyses)
     source, steps, features = trace_columns(spec, steps, source)

@@ -1,6 +1,6 @@
 """Tokens are counted here, and the counts are ranked into a vocabulary."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -115,21 +115,27 @@ def rank(tables: Iterable[pa.Table], rules: CountingRules) -> Vocabulary:
     first = pa.array(rules.reserved, STRING)
     reserved = len(first)
     room = options.size
+    buckets: Sequence[int] = ()
     if parent:
         added = first.filter(pc.invert(pc.is_in(first, parent.tokens)))
-        first, reserved = pa.concat_arrays([parent.tokens, added]), parent.reserved
-        room = room and max(room - (len(first) - len(rules.reserved)), 0)
+        first, reserved, buckets = pa.concat_arrays([parent.tokens, added]), parent.reserved, parent.bucket_ids
+        room = room and max(room - (len(first) - len(rules.reserved) - (options.buckets if buckets else 0)), 0)
     known = pc.is_in(counts["token"], first)
     old, new = counts.filter(known), _best(counts.filter(pc.invert(known)), rules, room)
     alphabetical = (options.order or ("alphabetical" if options.tokenizer is None else "frequency")) == "alphabetical"
     new = sorted_counts(new, *([] if alphabetical else [-new["count"].to_numpy()]))
+    if parent and parent.options.buckets and not buckets and len(first) + len(new) > len(parent):
+        # The buckets keep their ids, so new tokens come after them.
+        buckets = [len(parent), len(parent) + options.buckets - 1]
+        placeholders = pa.array([f"<unknown bucket {index}>" for index in range(options.buckets)], STRING)
+        first = pa.concat_arrays([parent.tokens, placeholders, first[len(parent) :]])
     first_counts = old["count"].take(pc.index_in(first, old["token"])).fill_null(0).to_numpy().copy()
     if options.tokenizer is not None:
         first_counts[:reserved] = 0
     tokens = pa.concat_arrays([first, canonical(new["token"])])
     all_counts = np.concatenate([first_counts, new["count"]])
     masked = rules.masked and options.spelling("mask") in rules.reserved
-    return Vocabulary.of(options, tokens, masked=masked, reserved=reserved, counts=all_counts)
+    return Vocabulary.of(options, tokens, masked=masked, reserved=reserved, counts=all_counts, bucket_ids=buckets)
 
 
 def _training_words(texts: pa.Array) -> Spans:

@@ -1,0 +1,215 @@
+"""The checks that a rebuild must pass by default, and what keeps ids and fits from night to night."""
+
+import json
+import shutil
+from datetime import datetime, timedelta
+from pathlib import Path
+
+import pytest
+
+from recordmill.loaders import open_dataset
+from recordmill.pipeline import build
+from recordmill.pipeline.specs import resolve_spec
+from recordmill.schemas import CheckError, RecordmillError, SpecError
+from recordmill.transforms.dataset import history, versions
+from recordmill.transforms.dataset.baseline import Baseline
+from support import nightly
+from support.nightly import PLAIN, SPEC
+from support.specs import lookup
+
+night = nightly.night
+
+FIXTURES = Path(__file__).parents[2] / "fixtures"
+SCALE = {"scale": {"from": "x", "how": "range"}}
+
+
+def labels(*more_steps, **options):
+    return {
+        "vocabularies": {"v": options},
+        "steps": [lookup("text", "id", "v"), *more_steps],
+        "features": {"x": "float32", "text": "string", "id": "int64"},
+    }
+
+
+def column(night, name):
+    return open_dataset(night.out).to_pandas()[name].tolist()
+
+
+def ids(night):
+    return dict(zip(column(night, "text"), column(night, "id"), strict=True))
+
+
+def test_ids_that_would_move_are_refused_until_stable_is_set(night):
+    night.define(**labels())
+    night.feed("cat", "dog")
+    night.build()
+    night.feed("cat", "dog", "eel")
+    appended = night.build().version
+    night.feed("cat", "dog", "eel", "ant")
+    status, _, err = night.command("build")
+    assert (status, night.current) == (3, appended)
+    assert all(text in err for text in ("id 0 was 'cat' and would be 'ant'", "`stable: true`", "`stable: false`"))
+    night.define(**labels(stable=True))
+    night.build()
+    assert ids(night) == {"cat": 0, "dog": 1, "eel": 2, "ant": 3}
+    night.define(**labels(stable=False))
+    night.build()
+    assert ids(night) == {"ant": 0, "cat": 1, "dog": 2, "eel": 3}
+    # One night's recount does not make the next night's spec a changed one.
+    night.define(**labels())
+    night.feed("bee", "cat")
+    with pytest.raises(CheckError, match="would move"):
+        night.build()
+    night.define(**labels(), seed=1)
+    assert night.build().status == "published"
+
+
+def test_a_trained_vocabulary_is_kept_by_fitted_from(night):
+    pytest.importorskip("sentencepiece")
+    night.define(vocabularies={"words": {"tokenizer": "bpe", "size": 270}})
+    night.feed("one two three four five six seven eight nine ten")
+    night.build()
+    night.feed("alpha beta gamma delta epsilon zeta eta theta iota kappa")
+    with pytest.raises(CheckError, match=r"`fitted_from: current`.*`stable: false`"):
+        night.build()
+
+
+def test_stable_keeps_the_ids_of_the_buckets(night):
+    spec = labels(stable=True, min_count=2, unknown={"buckets": 2})
+    night.define(**spec)
+    night.feed("a", "a", "odd", "rare")
+    night.build()
+    before = ids(night)
+    for new in ("bb", "bbcc"):
+        night.feed("a", "a", "odd", "rare", *new)
+        night.build()
+        assert ids(night) == before | dict(zip(sorted(set(new)), (3, 4), strict=False))
+    dataset = open_dataset(night.out)
+    assert {before["odd"], before["rare"]} <= {1, 2}
+    assert (dataset.transform({"text": "odd"}, "id"), dataset.tokenizer("id").size) == ({"id": before["odd"]}, 5)
+    night.define(**labels(stable=True, min_count=2, unknown={"buckets": 3}))
+    with pytest.raises(SpecError, match="buckets: 2"):
+        night.build()
+
+
+def test_stable_ids_do_not_depend_on_the_clock(night, monkeypatch):
+    class Ahead(datetime):
+        @classmethod
+        def now(cls, tz=None):
+            return datetime.now(tz) + timedelta(hours=8)
+
+    for clock, text in zip((Ahead, datetime, datetime), "mza", strict=True):
+        monkeypatch.setattr(versions, "datetime", clock)
+        night.feed(text)
+        night.build()
+    assert night.tokens() == ["m", "z", "a"]
+
+
+def test_fitted_from_current_keeps_fits_while_stable_vocabularies_grow(night):
+    night.define(**labels(SCALE, stable=True), fitted_from="current")
+    night.feed("b", "c", xs=[0, 10])
+    night.build()
+    night.feed("b", "a", xs=[5, 20])
+    night.build()
+    assert (ids(night), column(night, "x")) == ({"b": 0, "a": 2}, [0.5, 2])
+    night.define(**labels({"derive": {"x": "log10(x::DOUBLE)"}}, SCALE, stable=True), fitted_from="current")
+    with pytest.raises(SpecError, match=r"'x' is computed differently.*fitted_from=null"):
+        night.build()
+    assert night.command("build", "--set", "fitted_from=null")[0] == 0
+    assert column(night, "x") == [0, 1]
+
+
+def test_a_trial_neither_replaces_a_full_build_nor_binds_one(night):
+    spec = labels(SCALE, stable=True) | {"checks": {"max_drift": 0}}
+    night.define(**spec, fitted_from="current")
+    night.feed("z", "y", "a", xs=[0, 1, 4])
+    night.build(limit=2)
+    night.define(**spec, fitted_from="out")
+    with pytest.raises(SpecError, match="is a trial"):
+        build(night.spec, night.folder / "other", workers=1)
+    night.define(**spec, fitted_from="current")
+    full = night.build().version
+    assert (ids(night), column(night, "x")) == ({"a": 0, "y": 1, "z": 2}, [0, 0.25, 1])
+    status, _, err = night.command("build", "--limit", "2", "--force")
+    assert (status, "--output trial" in err, night.current) == (3, True, full)
+    with pytest.raises(RecordmillError, match="no earlier version"):
+        history.roll_back(night.out)
+
+
+def test_a_split_may_lose_half_of_its_records_by_default(night):
+    def build_with(records, **changes):
+        night.define(**PLAIN | changes)
+        night.feed(*"a" * records)
+        return night.build()
+
+    build_with(200)
+    with pytest.raises(CheckError, match=r"from 200 records to 99.*\n.*--set checks.max_shrink=1"):
+        build_with(99, name="renamed")
+    build_with(100)
+    build_with(49, seed=1)  # Another spec.
+    with pytest.raises(CheckError, match="max_shrink"):
+        build_with(1, seed=2, checks={"max_shrink": "90%"})
+    assert build_with(1, seed=1).status == "published"  # A small split.
+
+
+@pytest.mark.parametrize("unknown", ["token", {"buckets": 2}, "drop"])
+def test_a_rise_in_unknown_ids_is_refused(night, unknown):
+    options = {"tokenizer": "whitespace", "stable": True, "size": 2, "unknown": unknown}
+    night.define(vocabularies={"words": options})
+    night.feed("a b a b", "a b a b")
+    night.build()
+    night.feed("a b c d", "a b c d")
+    with pytest.raises(CheckError, match=r"unknown ids in ids went from 0.0% to 50.0%.*max_unknown_rise \(25%\)"):
+        night.build()
+    night.define(vocabularies={"words": options}, checks={"max_unknown_rise": "50%"})
+    assert night.build().status == "published"
+
+
+@pytest.mark.parametrize(
+    ("lost", "message"),
+    [
+        ("statistics.json", "from 100 records to 1"),
+        ("spec.yaml", "from 100 records to 1"),
+        ("manifest.json", "cannot be compared, because its manifest.json is missing"),
+    ],
+)
+def test_damage_to_the_current_version_skips_no_check(night, lost, message):
+    night.define(**PLAIN)
+    night.feed(*"a" * 100)
+    Path(night.build().path, lost).unlink()
+    night.feed("a")
+    with pytest.raises(CheckError, match=message):
+        night.build()
+    status, _, err = night.command("build", "--set=checks.max_shrink=1", "--set=checks.max_drift=0.99")
+    assert (status, "--set checks.max_drift=1" in err) == ((0, False) if lost == "spec.yaml" else (3, True))
+
+
+@pytest.mark.parametrize(
+    ("changes", "unchanged"),
+    [
+        ({"name": "other", "checks": {"min_records": 5}}, True),
+        ({"source": {"format": "csv", "path": ["a/*.csv", "b.csv"], "last": {"files": 2}}}, True),
+        ({"seed": 0, "output": {}}, True),
+        ({"source": {"format": "csv", "path": {"train": "a.csv", "test": "b.csv"}}}, False),
+        ({"source": SPEC["source"] | {"skip_rows": 1}}, False),
+        ({"steps": [{"filter": "x > 1"}, *SPEC["steps"]]}, False),
+        ({"output": {"shuffle": True}}, False),
+    ],
+)
+def test_what_counts_as_an_unchanged_spec(night, changes, unchanged):
+    night.write("old/spec.yaml", json.dumps(SPEC))
+    night.define(**changes)
+    assert Baseline(str(night.folder / "old")).has_spec(resolve_spec(night.spec)) == unchanged
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_spec_that_an_earlier_release_stored_counts_as_unchanged(tmp_path, version):
+    dataset = FIXTURES / f"format-{version}"
+    folder = shutil.copytree(dataset / versions.current_version(str(dataset)), tmp_path / "version")
+    text = (folder / "spec.yaml").read_text()
+    same, other = tmp_path / "same.yaml", tmp_path / "other.yaml"
+    same.write_text(text)
+    other.write_text(text + "seed: 7\n")
+    assert [Baseline(str(folder)).has_spec(resolve_spec(path)) for path in (same, other)] == [True, False]
+    (folder / "spec.yaml").write_text(text + "splits: {fractions: {a: 0.5, b: 0.5}, no_longer_a_key: 1}\n")
+    assert Baseline(str(folder)).has_spec(resolve_spec(same))
