@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from recordmill.schemas.errors import located
+from recordmill.schemas.urls import without_secrets
 from recordmill.transforms.accounting.counter import RowCounter
 from recordmill.transforms.accounting.counts import Count
 from recordmill.transforms.accounting.stages import READ, StageKind
@@ -89,7 +90,7 @@ def to_batch(rows: Rows, read_plan: ReadPlan, files: Sequence[InputFile]) -> tup
             untyped = _without_type(rows.untyped.get(name, column), columns[name])
             notes[as_read_note(name)] = fingerprints(untyped, options.decimal)
     if FILE_COLUMN not in columns and (wanted is None or FILE_COLUMN in wanted):
-        names = [posixpath.basename(file.path).encode(errors="replace").decode() for file in files]
+        names = [posixpath.basename(without_secrets(file.path)).encode(errors="replace").decode() for file in files]
         columns[FILE_COLUMN] = take(pa.array(names, STRING), which)
     split = np.array([file.split for file in files], np.int64)[which]
     return Batch(columns, rows.position, split, notes=notes, originals=originals, origin=origin), faults
