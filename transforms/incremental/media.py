@@ -1,7 +1,6 @@
 """A part depends on the media files that it asked for. Each is known here by its size and time."""
 
 import contextlib
-import posixpath
 import threading
 from collections.abc import Iterable, Sequence
 
@@ -23,10 +22,8 @@ class MediaStamps:
 
     def __init__(self, folders: Sequence[MediaFolder], steps: Iterable[Step], version_folder: str) -> None:
         self._folders, self._version_folder = folders, version_folder
-        fetchers = [step.fetcher for step in steps if isinstance(step, Load)]
-        self._spelled = [path for fetcher in fetchers for path in (fetcher.root, *fetcher.spelled)]
-        self._roots = tuple(_as_folder(members.stored_path(each.root)) if each.confine else "" for each in fetchers)
-        """A file outside all of these is refused unread, so it is not looked up either."""
+        self._fetchers = [step.fetcher for step in steps if isinstance(step, Load)]
+        self._spelled = [path for fetcher in self._fetchers for path in (fetcher.root, *fetcher.spelled)]
         self._lock = threading.Lock()
         self._listed: dict[str, str] | None = None
 
@@ -41,7 +38,8 @@ class MediaStamps:
             return stamp
         path = with_secrets(path, self._spelled)
         with contextlib.suppress(OSError, RecordmillError):
-            if _as_folder(path).startswith(self._roots) and (file := storage.info(path)):
+            # A file that every step refuses unread is not looked up either.
+            if any(fetcher.allows(path) for fetcher in self._fetchers) and (file := storage.info(path)):
                 return f"{file.size} {revision_of(file)}"
         return None
 
@@ -65,7 +63,3 @@ class AskedFiles(set[str]):
         path = storage.resolve("/", members.stored_path(path))
         if path not in self and (public := without_secrets(path)) not in self.stamps:
             self.stamps.setdefault(public, self._media.stamp(public))
-
-
-def _as_folder(path: str) -> str:
-    return posixpath.join(posixpath.normpath(path), "")

@@ -14,6 +14,7 @@ from urllib.parse import unquote
 
 from recordmill.schemas.errors import InputError, RecordmillError
 from recordmill.schemas.urls import with_secrets
+from recordmill.transforms.dataset.watching import is_listed
 from recordmill.transforms.media.unusable import Unusable, check_size
 from recordmill.transforms.runtime.watch import current_watch
 from recordmill.transforms.storage import globs, storage, stores
@@ -56,7 +57,7 @@ class Fetcher:
         listed = self._as_listed(path)
         if watch := current_watch():
             watch.files.add(listed or path)
-        if self.confine and not listed and self._leaves_root(path):
+        if not (listed or self.allows(path)):
             raise Unusable(
                 f"leads outside {self.root}; set the step's `root` to a folder that holds it, "
                 "or add `confine: false` if the data may name any file"
@@ -66,6 +67,20 @@ class Fetcher:
         if is_lfs_pointer(content):
             raise Unusable(f"is {LFS_POINTER}")
         return content
+
+    def allows(self, path: str) -> bool:
+        """Return whether `confine` lets a full path be read."""
+        return not (self.confine and self._leaves_root(path)) or self._as_listed(path) is not None
+
+    def is_watched(self, name: str, folder: str, ignored: frozenset[str]) -> bool:
+        """Return whether a change to a file shows in the source's listing, or in that of a media folder."""
+        try:
+            path = self.path_of(name)
+        except Unusable:
+            return True  # No file is read.
+        if is_listed(members.stored_path(path), folder, ignored):
+            return True
+        return self._as_listed(path) is not None or not self.allows(path)
 
     def _as_listed(self, path: str) -> str | None:
         """Return a path as a `files` source lists it, if one does. Links play no part in resolving its `..`."""

@@ -15,6 +15,7 @@ from recordmill.schemas.errors import Location, SpecError, excerpt
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.sources import Source
 from recordmill.schemas.spec import Spec
+from recordmill.transforms.dataset.watching import ignored_suffixes
 from recordmill.transforms.kernels.arrays import (
     BINARY,
     is_list,
@@ -80,6 +81,8 @@ class Load(Step):
         folder = storage.resolve(os.getcwd(), spec.origin.input_folder or spec.origin.folder)
         globs = tuple((folder, pattern) for each in sources if each.format == "files" for pattern in _patterns(each))
         self.fetcher = Fetcher(_root(options, spec), spec.limits.max_record_size, spelled, options.confine, globs)
+        media = storage.resolve(spec.origin.folder, options.root or ".")
+        self._listing = media, ignored_suffixes(options.as_, holds_project=media == spec.origin.folder)
         if options.resize:
             try:
                 check_resize(options.resize, spec.limits.max_record_size)
@@ -109,6 +112,8 @@ class Load(Step):
         if not len(batch):
             yield self._finish(batch, [], context)
             return
+        if not all(self.fetcher.is_watched(cell, *self._listing) for cell in set(cells) if isinstance(cell, str)):
+            context.counter.counts.read_unlisted_files = True
         outcomes = self._outcomes(cells, context.artifacts[self.artifacts[0]] if self.artifacts else None)
         held: list[_Outcome] = []
         start = size = 0

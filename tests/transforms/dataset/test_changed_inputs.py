@@ -54,6 +54,20 @@ def test_a_file_that_a_python_step_reads_as_it_loads(night, monkeypatch, line, n
     assert values(night, "y") == [2]
 
 
+@OUTPUTS
+@pytest.mark.parametrize("name", ["a.bin", "../elsewhere/a.bin", ".hidden/a.bin"])
+def test_a_loaded_file_wherever_it_lies(night, output, name):
+    night.write("media/other.bin", "")
+    load = {"from": "text", "to": "text", "root": "media", "confine": False}
+    night.define(**PLAIN | {"steps": [{"load": load}]}, output=output)
+    night.feed(name)
+    for content in ("old", "new"):
+        night.write(os.path.normpath(f"media/{name}"), content)
+        assert values(night, "text") == [content]
+    if name == "a.bin":
+        assert night.build().status == "unchanged"
+
+
 def test_a_shard_that_was_overwritten_is_made_again(night):
     night.define(**PLAIN, output={"incremental": "file"})
     [shard] = Path(night.build().path).glob("*.tfrecord-*")

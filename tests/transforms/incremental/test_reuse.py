@@ -356,7 +356,7 @@ def test_dropped_rows_and_masks_stay_with_their_parts(days):
 
 @pytest.mark.parametrize("name", ["../elsewhere/1.bin", "{folder}/elsewhere/1.bin", ".hidden/1.bin"])
 def test_media_that_the_listing_lacks_count_too(days, name):
-    name, load = name.format(folder=days.folder), {"from": "file", "to": "v", "root": "media"}
+    name, load = name.format(folder=days.folder), {"from": "file", "to": "v", "root": "media", "confine": False}
     days.define(vocabularies={}, steps=[{"load": load}], features={"v": "bytes"})
     days.write("media/0.bin", "listed")
     days.write("days/01.csv", f"file\n{name}\n0.bin\n")
