@@ -3,6 +3,7 @@
 import ast
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -62,14 +63,16 @@ class Borrowing:
             theirs = self._lender.spec.vocabularies.get(name)
             own = analyses[analysis_name(name)]
             self._check(own, None if theirs is None else vocabulary_settings(theirs), ("vocabularies", name))
-            self._take(own, own.name, ("vocabularies", name))
+            lent = self._artifact(own, own.name, ("vocabularies", name))
+            reading = lent.options.model_copy(update={"special_in_text": options.special_in_text})
+            self.analyses[own.name] = Borrowed(own, lent if reading == lent.options else replace(lent, options=reading))
         waiting: dict[object, list[tuple[Step, Analysis]]] = defaultdict(list)
         for step, analysis in _lendable(self._lender.steps):
             waiting[_likeness(step)].append((step, analysis))
         for step, own in _lendable(steps):
             their_analysis = self._match(step, own, _making(spec, steps, step), waiting[_likeness(step)])
             self._check(own, their_analysis.settings(), step.at)
-            self._take(own, their_analysis.name, step.at)
+            self.analyses[own.name] = Borrowed(own, self._artifact(own, their_analysis.name, step.at))
 
     def _match(self, step: Step, own: Analysis, making: _Making, like: list[tuple[Step, Analysis]]) -> Analysis:
         """Take the lender's analysis out of the `like` ones: the first whose column was computed alike."""
@@ -99,14 +102,14 @@ class Borrowing:
             message = f"the settings differ from those in {folder}, which `fitted_from` names: there {there}"
             raise SpecError(f"{message}; use those, or {REFIT}", at)
 
-    def _take(self, own: Analysis, their_name: str, at: Location) -> None:
+    def _artifact(self, own: Analysis, their_name: str, at: Location) -> Any:
         with reading_lender(self._lender.folder):
             artifact = self._lender.artifact(their_name)
         if artifact is NOT_KEPT:
             raise SpecError(f"{self._lender.folder} did not keep {own.name}; {REFIT}", at)
         if isinstance(artifact, FittedValues):
-            artifact = artifact.model_copy(update={"step": own.name})
-        self.analyses[own.name] = Borrowed(own, artifact)
+            return artifact.model_copy(update={"step": own.name})
+        return artifact
 
 
 def with_lenders_floats(spec: Spec, read_plan: ReadPlan, lender: StoredRecipe) -> Spec | None:

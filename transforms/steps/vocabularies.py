@@ -44,8 +44,9 @@ def vocabulary_analyses(spec: Spec) -> list[Analysis]:
 
 
 def vocabulary_settings(options: VocabularyOptions) -> dict[str, Any]:
-    """Return what shapes a vocabulary, apart from where its file lies and whether it grows."""
-    settings = without_secret_paths(options.model_dump(exclude_defaults=True, exclude={"stable"}))
+    """Return what shapes a vocabulary, apart from where its file lies, whether it grows and which texts it takes."""
+    ignored = {"stable", "special_in_text"} | (set() if options.lowercase else {"lowercase"})
+    settings = without_secret_paths(options.model_dump(exclude_defaults=True, exclude=ignored))
     return settings | ({"file": posixpath.basename(settings["file"])} if options.file else {})
 
 

@@ -340,7 +340,7 @@ def test_dropped_rows_and_masks_stay_with_their_parts(days):
     leak = "one two three four five six seven eight"
     days.write("test.csv", f"text\n{leak}\n")
     decontaminate = {"from": "text", "source": {"format": "csv", "path": "test.csv"}}
-    spec = tokenizing((), {"mask": {"from": "ids", "prefix": "masked", "vocabulary": "words", "rate": 0.5}})
+    spec = tokenizing((), {"mask": {"from": "ids", "prefix": "masked", "vocabulary": "words", "rate": 0.5, "most": 20}})
     days.define(**spec | {"steps": [{"decontaminate": decontaminate}, *spec["steps"]]})
     for day, converted in [(2, ["02"]), (1, ["01"])]:
         days.write(f"days/0{day}.csv", f"text\n{'a b c d ' * 5}\n{leak} nine\n")

@@ -184,3 +184,11 @@ def test_a_lookup_of_a_models_tokens_follows_the_same_rule(mill, setting, ids, w
     outcome = convert(mill, spec)
     assert outcome.values("ids") == [5, 1, *ids]
     assert outcome.reasons == ([] if setting else [(3, "special_token"), (4, "special_token")])
+
+
+def test_a_borrowed_vocabulary_reads_special_tokens_as_its_borrower_says(mill):
+    vocabulary = letter_pieces(mill)
+    lender = mill.build(text_spec(mill, [{"text": "a"}], vocabulary, {}))
+    spec = text_spec(mill, [{"text": "[SEP]"}], vocabulary | {"special_in_text": "special"}, {})
+    built = mill.build(spec | {"fitted_from": str(lender.dataset)})
+    assert built.column("ids") == [open_dataset(built.dataset).tokenizer("ids").encode("[SEP]")] == [[3]]
