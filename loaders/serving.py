@@ -24,7 +24,7 @@ class Server:
     """Keeps a version's recipe, and a transformer for each way in which it has lately been asked for."""
 
     def __init__(self, folder: str, manifest: Manifest) -> None:
-        self._manifest, self._recipe = manifest, StoredRecipe(folder, os.getcwd())
+        self._manifest, self._recipe = manifest, StoredRecipe(folder, os.getcwd(), manifest.release)
         self._transformer = functools.lru_cache(maxsize=128)(self._make_transformer)
 
     def transform(self, rows: Any, features: Names | None, without: Names, serialized: bool, trusted: bool) -> Any:

@@ -64,7 +64,7 @@ class FeatureIds:
             from recordmill.transforms.plan.stored import StoredRecipe
 
             try:
-                self.preparation = Preparation(StoredRecipe(folder, os.getcwd()), source)
+                self.preparation = Preparation(StoredRecipe(folder, os.getcwd(), manifest.release), source)
             except NotRepeatable as error:
                 return str(error)
         return None

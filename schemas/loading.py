@@ -91,11 +91,6 @@ def make_spec(
     return spec
 
 
-def parse_stored_spec(content: bytes, file: str, folder: str) -> Spec:
-    """Read the spec that a version keeps. Its ranges are already written out, so what looks like one is a name."""
-    return make_stored_spec(*parse_document(content, file, folder))
-
-
 def make_stored_spec(data: Any, origin: Origin) -> Spec:
     """Check the data of a spec whose ranges are already written out."""
     return make_spec(data, origin, column_names=lambda data, _: ranges_in(data))

@@ -1,5 +1,6 @@
 """A dataset of each released format version opens whole. The fixtures are never rebuilt."""
 
+import csv
 from pathlib import Path
 
 import pytest
@@ -31,3 +32,13 @@ def test_a_stored_dataset_opens(mill, version):
     request = {"text": "A dog ran", "label": dataset.tokenizer("label").decode(0), "score": None, "vector": "-2|2"}
     assert dataset.transform(request) == rows[1]
     assert [mill.run(command, folder).returncode for command in ("verify", "stats")] == [0, 0]
+
+
+def test_a_version_is_served_by_the_defaults_of_its_release():
+    """Release 0.2.0 stored NaN, empty labels, zone abbreviations, `hash(_seed)` and PNGs as no build does now."""
+    folder = FIXTURES / "old-defaults"
+    dataset = open_dataset(folder)
+    stored = [row for batch in dataset.arrow_batches("train") for row in batch.to_pylist()]
+    served = [dataset.transform(row) for row in csv.DictReader((folder / "in.csv").read_text().splitlines())]
+    assert (dataset.manifest.release, len(stored)) == ("0.2.0", 3)
+    assert repr(served) == repr(stored)

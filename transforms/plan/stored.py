@@ -9,7 +9,8 @@ from typing import Any
 import pyarrow as pa
 
 from recordmill.schemas.fitted import Fitted, FittedValues
-from recordmill.schemas.loading import parse_stored_spec
+from recordmill.schemas.loading import make_stored_spec, parse_document
+from recordmill.schemas.migration import migrate_spec
 from recordmill.schemas.spec import Spec
 from recordmill.schemas.urls import without_secrets
 from recordmill.transforms.dataset.lending import read_fitted
@@ -27,14 +28,19 @@ _UNITED_COLUMNS = "columns of all sources"
 
 
 class StoredRecipe:
-    def __init__(self, folder: str, fallback_folder: str = ".") -> None:
-        """The spec's paths start at `fallback_folder` if the version does not say where they did."""
+    def __init__(self, folder: str, fallback_folder: str = ".", release: str = "") -> None:
+        """Read a version's recipe. With the `release` that built it, its spec gets the defaults of that release.
+
+        The spec's paths start at `fallback_folder` if the version does not say where they did.
+        """
         self.folder, self.fitted = folder, read_fitted(folder)
         path = storage.join(folder, "spec.yaml")
         content = storage.read_if_present(path)
         if content is None:
             raise DamagedVersion(f"{path} is missing")
-        self.spec: Spec = parse_stored_spec(content, path, self.fitted.folder or fallback_folder)
+        data, origin = parse_document(content, path, self.fitted.folder or fallback_folder)
+        migrate_spec(data, release)
+        self.spec: Spec = make_stored_spec(data, origin)
         self.steps = make_steps(self.spec)
         self._vocabularies = {analysis_name(name): name for name in self.spec.vocabularies}
         self._analyses = {analysis.name: analysis for step in self.steps for analysis in step.analyses}

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from recordmill.schemas.errors import SpecError
+from recordmill.schemas.migration import has_old_defaults
 from recordmill.schemas.vocabularies import Role, UnknownBuckets, VocabularyOptions
 from recordmill.transforms.kernels.arrays import BINARY, STRING, Indices, Mask, mask_of
 from recordmill.transforms.kernels.spans import Spans
@@ -68,7 +69,7 @@ class Vocabulary:
 
     def as_built_by(self, release: str) -> "Vocabulary":
         """Return the vocabulary with the behaviour that it had in a release."""
-        return self._lenient if release.startswith(("0.1.", "0.2.")) else self
+        return self._lenient if has_old_defaults(release) else self
 
     @functools.cached_property
     def _lenient(self) -> "Vocabulary":
