@@ -13,11 +13,9 @@ from recordmill.loaders.options import INTERLEAVED, Names, Selection, check_name
 from recordmill.loaders.tf_parser import Parser, with_rows
 from recordmill.schemas.errors import SpecError
 from recordmill.transforms.storage import storage
-from recordmill.transforms.tfrecord.decode.identity import check_shard
+from recordmill.transforms.tfrecord.decode.identity import CHECKED_WHOLE, check_shard
 
 _BOUNDARIES = [round(8 * 2 ** (step / 2)) for step in range(24)]
-_CHECKED_WHOLE = 256 << 20
-"""Shards that TensorFlow will read are first checked whole if together they have no more bytes than this."""
 _PARALLEL = {"num_parallel_calls": tf.data.AUTOTUNE, "deterministic": True}
 _plain = tf.autograph.experimental.do_not_convert
 """Nothing here needs AutoGraph, whose rewriting of source is slow."""
@@ -129,7 +127,7 @@ def _mixed(seed: int, selection: Selection) -> int:
 def _check_shards(selection: Selection) -> None:
     """Check the shards now. A check within the graph would need Python, and the graph could then not be saved."""
     shards = [stretch.shard for stretch in selection.stretches]
-    whole = sum(shard.bytes for shard in shards) <= _CHECKED_WHOLE
+    whole = sum(shard.bytes for shard in shards) <= CHECKED_WHOLE
     with ThreadPoolExecutor(INTERLEAVED) as pool:
         list(pool.map(lambda shard: check_shard(selection.folder, shard, whole=whole), shards))
 

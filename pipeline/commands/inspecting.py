@@ -169,11 +169,14 @@ def _records_of_splits(folder: str, manifest: "Manifest", splits: Iterable[str])
     """Each record with a numbered title."""
     from recordmill.transforms.storage import storage
     from recordmill.transforms.tfrecord.containers.registry import container_of
+    from recordmill.transforms.tfrecord.decode.identity import CHECKED_WHOLE, check_shard
 
     for split in splits:
         number = 0
         for shard in manifest.splits[split].shards:
-            frames = container_of(manifest).read(folder, shard, checked=False, block_bytes=_BLOCK_BYTES)
+            if not storage.is_remote(folder) and shard.bytes <= CHECKED_WHOLE:
+                check_shard(folder, shard, whole=True)  # Reading stops early, and so may not reach the checksum.
+            frames = container_of(manifest).read(folder, shard, block_bytes=_BLOCK_BYTES)
             for record in _parsed(storage.join(folder, shard.path), frames, manifest.all_features):
                 number += 1
                 yield f"{split}, record {number}", record

@@ -15,6 +15,9 @@ from recordmill.transforms.kernels.crc import crc32c
 from recordmill.transforms.kernels.spans import as_bytes
 from recordmill.transforms.storage import storage
 
+CHECKED_WHOLE = 256 << 20
+"""So many bytes on a disk are checked quickly enough to do it before the first record is given."""
+
 
 class CheckedShard(io.RawIOBase):
     """Reads a file once, from its start. It checks the size and the head at once, and the whole with the last bytes."""
