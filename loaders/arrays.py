@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from recordmill.loaders.options import Names, check_names, fillers, labelled, value_type
+from recordmill.loaders.options import Names, check_names, labelled, value_type
+from recordmill.loaders.padding import fillers
 from recordmill.schemas.manifest import Manifest
 from recordmill.transforms.kernels.arrays import Indices, Mask, is_text, numbers_of, offsets_of
 from recordmill.transforms.tfrecord.decode.shards import present_in

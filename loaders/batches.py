@@ -1,14 +1,16 @@
 """A selection's records as Arrow batches."""
 
+import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, groupby, repeat
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from recordmill.loaders.options import INTERLEAVED, Selection, Stretch
+from recordmill.loaders.shares import Share
 from recordmill.schemas.manifest import Manifest
 from recordmill.transforms.kernels.arrays import number_array
 from recordmill.transforms.storage import storage
@@ -17,31 +19,41 @@ from recordmill.transforms.tfrecord.decode.frames import Frames
 from recordmill.transforms.tfrecord.decode.shards import arrow_schema, to_batch
 
 
-def stretch_frames(selection: Selection, stretch: Stretch) -> Iterator[Frames]:
-    for frames in container_of(selection.manifest).read(selection.folder, stretch.shard, stretch.start):
-        start, stop = max(stretch.start - frames.first, 0), stretch.stop - frames.first
-        if start < min(len(frames), stop):
-            yield frames.slice(start, stop)
-        if stop <= len(frames) and stretch.stop < stretch.shard.records:
+def stretch_frames(selection: Selection, *stretches: Stretch) -> Iterator[Frames]:
+    """Yield the records of stretches of one shard, which are in stored order, from one reading of it."""
+    shard, end = stretches[0].shard, stretches[-1].stop
+    for frames in container_of(selection.manifest).read(selection.folder, shard, stretches[0].start):
+        for stretch in stretches:
+            start, stop = max(stretch.start - frames.first, 0), stretch.stop - frames.first
+            if start < min(len(frames), stop):
+                yield frames.slice(start, stop)
+        if end <= frames.first + len(frames) and end < shard.records:
             return
 
 
 def stored_batches(selection: Selection) -> Iterator[pa.RecordBatch]:
     """In stored order, and of whatever sizes are quickest."""
-    return chain.from_iterable(_decoded(selection, stretch) for stretch in selection.stretches)
+    return chain.from_iterable(_decoded(selection, [stretch]) for stretch in selection.stretches)
+
+
+def share_batches(share: Share, buffer: int | None, seed: int) -> Iterator[pa.RecordBatch]:
+    """Yield all of a rank's batches. With a `buffer`, the `seed` chooses its records as well as their order."""
+    stretches = share.stretches(None if buffer is None else seed)
+    seeds = [seed, share.selection.start]
+    return record_batches(share.selection, stretches, share.sizes(0, share.batches), buffer, seeds)
 
 
 def record_batches(
-    selection: Selection, size: int, buffer: int | None, seeds: Sequence[int]
+    selection: Selection, stretches: Sequence[Stretch], sizes: Iterable[int], buffer: int | None, seeds: Sequence[int]
 ) -> Iterator[pa.RecordBatch]:
-    """Batches of `size` records, but for the last. With a `buffer`, they are shuffled that many at a time."""
+    """Yield the records in batches of these sizes. With a `buffer`, they are shuffled that many at a time."""
+    streams = [_decoded(selection, list(runs)) for _, runs in groupby(stretches, lambda stretch: stretch.shard.path)]
     if buffer is None:
-        return _resized(stored_batches(selection), size)
-    random = np.random.default_rng([seed % 2**64 for seed in (*seeds, selection.start)])
-    stretches = selection.stretches
-    streams = [_decoded(selection, stretches[index]) for index in random.permutation(len(stretches))]
-    pools = _resized(_interleaved(streams, max(buffer // (4 * INTERLEAVED), 1)), buffer)
-    return _resized((pool.take(number_array(random.permutation(len(pool)))) for pool in pools), size)
+        return _resized(chain.from_iterable(streams), sizes)
+    random = np.random.default_rng([seed % 2**64 for seed in seeds])
+    streams = [streams[index] for index in random.permutation(len(streams))]
+    pools = _resized(_interleaved(streams, max(buffer // (4 * INTERLEAVED), 1)), repeat(buffer))
+    return _resized((pool.take(number_array(random.permutation(len(pool)))) for pool in pools), sizes)
 
 
 def to_table(selection: Selection) -> pa.Table:
@@ -65,16 +77,16 @@ def frame_of(table: pa.Table, manifest: Manifest) -> Any:
     return frame
 
 
-def _decoded(selection: Selection, stretch: Stretch) -> Iterator[pa.RecordBatch]:
-    path = storage.join(selection.folder, stretch.shard.path)
-    for frames in stretch_frames(selection, stretch):
+def _decoded(selection: Selection, stretches: Sequence[Stretch]) -> Iterator[pa.RecordBatch]:
+    path = storage.join(selection.folder, stretches[0].shard.path)
+    for frames in stretch_frames(selection, *stretches):
         yield to_batch(frames, selection.manifest, selection.names, path)
 
 
 def _interleaved(streams: Sequence[Iterator[pa.RecordBatch]], turn: int) -> Iterator[pa.RecordBatch]:
     """`turn` records from each of a few streams in turn."""
-    waiting = (_resized(stream, turn) for stream in streams[INTERLEAVED:])
-    active = deque(_resized(stream, turn) for stream in streams[:INTERLEAVED])
+    waiting = (_resized(stream, repeat(turn)) for stream in streams[INTERLEAVED:])
+    active = deque(_resized(stream, repeat(turn)) for stream in streams[:INTERLEAVED])
     while active:
         if (batch := next(active[0], None)) is not None:
             active.rotate(-1)
@@ -85,14 +97,16 @@ def _interleaved(streams: Sequence[Iterator[pa.RecordBatch]], turn: int) -> Iter
             active.popleft()
 
 
-def _resized(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.RecordBatch]:
+def _resized(batches: Iterable[pa.RecordBatch], sizes: Iterable[int]) -> Iterator[pa.RecordBatch]:
+    """Yield batches of these sizes, and then any rest. Reading goes on to the end, where a shard is checked."""
     held: list[pa.RecordBatch] = []
-    count = 0
+    sizes = chain(sizes, [sys.maxsize])
+    count, size = 0, next(sizes)
     for batch in batches:
         while count + len(batch) >= size:
             head, batch = batch.slice(0, size - count), batch.slice(size - count)
             yield pa.concat_batches([*held, head]) if held else head
-            held, count = [], 0
+            held, count, size = [], 0, next(sizes)
         if len(batch):
             held.append(batch)
             count += len(batch)

@@ -10,6 +10,8 @@ import pyarrow as pa
 from recordmill.loaders import arrays, batches
 from recordmill.loaders.finding import find_version
 from recordmill.loaders.options import Images, Lists, Names, check_positive, select, shards_of
+from recordmill.loaders.padding import check_padding
+from recordmill.loaders.shares import Share
 from recordmill.loaders.tokenizer import Tokenizer, open_tokenizer
 from recordmill.schemas.errors import SpecError
 from recordmill.schemas.manifest import Manifest
@@ -85,6 +87,8 @@ class Dataset:
         selection = select(self.path, self.manifest, split, features, label, shard)
         batching = Batching(batch_size, repeat, shard[1], bucket_by, bucket_boundaries, drop_remainder, pad_final_batch)
         parser = Parser(self.manifest, selection.names, lists, fill, images)
+        if lists == "padded":
+            check_padding(selection, fill, label, batch_size)
         records = serialized_records(selection, selection.buffer_size(shuffle_buffer) if shuffle else None, seed)
         return parsed_batches(records, selection, batching, parser, label, seed)
 
@@ -110,7 +114,7 @@ class Dataset:
         check_positive(batch_size=batch_size)
         selection = select(self.path, self.manifest, split, features, shard=shard)
         buffer = selection.buffer_size(shuffle_buffer) if shuffle else None
-        return batches.record_batches(selection, batch_size, buffer, [seed])
+        return batches.share_batches(Share.whole(selection, batch_size), buffer, seed)
 
     def numpy_batches(
         self,
@@ -125,13 +129,17 @@ class Dataset:
         shard: tuple[int, int] = (0, 1),
         lists: Literal["padded", "ragged"] = "padded",
         fill: Mapping[str, Any] | None = None,
+        drop_remainder: bool = False,
     ) -> Iterator[Any]:
-        """One pass over a split, as dicts of arrays or, with `label`, as pairs."""
+        """One pass over a split, as dicts of arrays or, with `label`, as pairs. All ranks must pass one `seed`."""
         check_positive(batch_size=batch_size)
         selection = select(self.path, self.manifest, split, features, label, shard)
         buffer = selection.buffer_size(shuffle_buffer) if shuffle else None
         converter = arrays.Converter(self.manifest, lists, fill, label)
-        return map(converter.batch, batches.record_batches(selection, batch_size, buffer, [seed]))
+        if lists == "padded":
+            check_padding(selection, fill, label, batch_size)
+        share = Share.level(selection, shard[1], batch_size, drop_remainder)
+        return map(converter.batch, batches.share_batches(share, buffer, seed))
 
     def to_pandas(self, split: Names = "train", *, features: Names | None = None) -> "pd.DataFrame":
         """A whole split. Integers with missing values stay exact, in pandas' nullable types."""
@@ -149,6 +157,7 @@ class Dataset:
         shuffle_buffer: int | None = None,
         shard: tuple[int, int] = (0, 1),
         fill: Mapping[str, Any] | None = None,
+        drop_remainder: bool = False,
     ) -> "torch.utils.data.IterableDataset":
         """Records or padded batches for a `DataLoader`, whose workers each read a part. `set_epoch` reshuffles."""
         require_extra("torch", "torch_dataset")
@@ -158,7 +167,10 @@ class Dataset:
         selection = select(self.path, self.manifest, split, features, label, shard)
         buffer = selection.buffer_size(shuffle_buffer) if shuffle else None
         converter = arrays.Converter(self.manifest, "padded" if batch_size else "ragged", fill, label)
-        return TorchDataset(selection, converter, batch_size, buffer, seed)
+        if batch_size:
+            check_padding(selection, fill, label, batch_size)
+        share = Share.level(selection, shard[1], batch_size or 1, drop_remainder)
+        return TorchDataset(share, converter, batch_size is not None, buffer, seed)
 
     def random_access(
         self,

@@ -1,7 +1,6 @@
 """What a reader is asked for: which records and features, in what order and form."""
 
-import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -40,6 +39,19 @@ class Stretch:
     start: int
     stop: int
 
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+
+def cut(stretches: Iterable[Stretch], start: int, stop: int) -> list[Stretch]:
+    """Return the records from `start` up to `stop` of stretches that follow one another."""
+    found, first = [], 0
+    for each in stretches:
+        low, high = max(start - first, 0), min(stop - first, len(each))
+        found += [Stretch(each.shard, each.start + low, each.start + high)] if low < high else []
+        first += len(each)
+    return found
+
 
 @dataclass(frozen=True)
 class Selection:
@@ -66,12 +78,7 @@ class Selection:
 
     @property
     def stretches(self) -> list[Stretch]:
-        found, first = [], 0
-        for shard in self.shards:
-            start, stop = max(self.start - first, 0), min(self.stop - first, shard.records)
-            found += [Stretch(shard, start, stop)] if start < stop else []
-            first += shard.records
-        return found
+        return cut((Stretch(shard, 0, shard.records) for shard in self.shards), self.start, self.stop)
 
     def records_in(self, size: int, most: int) -> int:
         """How many records take about `size` bytes, from one to `most`. Compression is taken to save two thirds."""
@@ -133,33 +140,6 @@ def check_positive(**numbers: int | None) -> None:
 def value_type(info: FeatureInfo) -> str:
     """The type of a feature's values as they are read back: a NumPy type's name, `string` or `bytes`."""
     return info.raw or ("float32" if info.quantize else info.type)
-
-
-def fillers(manifest: Manifest, fill: Mapping[str, Any] | None) -> dict[str, tuple[Any, Any]]:
-    """For each feature, what pads its lists and what stands in for it where it is absent."""
-    check_names("feature", fill or (), manifest.all_features)
-    found = {}
-    for name, info in manifest.all_features.items():
-        kind = value_type(info)
-        special = manifest.vocabularies[info.vocabulary].special if info.vocabulary else {}
-        if fill and name in fill:
-            found[name] = fill[name], fill[name]
-        elif info.fill is not None:
-            found[name] = (_typed(info.fill, kind),) * 2
-        elif kind in ("string", "bytes"):
-            found[name] = ("", "") if kind == "string" else (b"", b"")
-        elif "pad" in special:
-            found[name] = special["pad"], special["pad"]
-        else:
-            found[name] = 0, {"f": math.nan, "i": -1}.get(np.dtype(kind).kind, 0)
-    return found
-
-
-def _typed(fill: Any, kind: str) -> Any:
-    """Return the manifest's `fill` as a value of a feature's type."""
-    if kind in ("string", "bytes"):
-        return fill if kind == "string" else fill.encode()
-    return {"f": float, "b": bool}.get(np.dtype(kind).kind, int)(fill)
 
 
 def labelled(values: dict[str, Any], label: Names | None) -> Any:

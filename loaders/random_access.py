@@ -20,7 +20,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from recordmill.loaders.arrays import Flat
-from recordmill.loaders.options import Names, Selection, fillers, labelled, value_type
+from recordmill.loaders.options import Names, Selection, labelled, value_type
+from recordmill.loaders.padding import fillers, needs_fill, unfilled
 from recordmill.schemas.errors import InputError, SpecError
 from recordmill.schemas.manifest import FeatureInfo
 from recordmill.transforms.kernels.arrays import offsets_from
@@ -40,7 +41,7 @@ class RandomAccess:
         manifest = selection.manifest
         self._selection, self._label, self._serialized = selection, label, serialized
         self._infos = {name: manifest.all_features[name] for name in selection.names}
-        self._fillers = fillers(manifest, fill)
+        self._fillers, self._unfilled = fillers(manifest, fill), unfilled(manifest, fill, label)
         self._records = _Records(selection)
 
     def __repr__(self) -> str:
@@ -104,6 +105,8 @@ class RandomAccess:
         if stepped and varies:
             values = list(chain.from_iterable(values))
             levels.append(offsets_from(np.fromiter(map(len, values), np.int64)))
+        if name in self._unfilled and any(np.diff(offsets, 2).any() for offsets in levels):
+            raise needs_fill(self._selection.manifest, name)
         cell = info.shape[1:] if varies else info.shape
         cells = np.concatenate([np.asarray(value, dtype).reshape(-1, *cell) for value in [*values, ()]])
         return Flat(cells, levels, None).padded(*self._fillers[name])

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from recordmill.loaders.options import Images, check_names, check_positive, fillers, listed
+from recordmill.loaders.options import Images, check_names, check_positive, listed
+from recordmill.loaders.padding import NO_LABEL, fillers, varies
 from recordmill.loaders.tf_source import SIGNED, declarations, stored_type
 from recordmill.schemas.errors import SpecError
 from recordmill.schemas.manifest import FeatureInfo, Manifest
@@ -43,7 +44,7 @@ class Parser:
         check_names("form of lists", [lists], ["padded", "ragged", "sparse"])
         self.manifest, self.lists, self.images = manifest, lists, images
         self.infos = {name: manifest.all_features[name] for name in names}
-        self.varying = [n for n, info in self.infos.items() if n in manifest.feature_lists or info.shape[:1] == [-1]]
+        self.varying = [name for name in names if varies(manifest, name)]
         self.pictures = _image_names(self.infos, images) if images else []
         self._fillers = fillers(manifest, fill) | dict.fromkeys(self.pictures, (0, b""))
 
@@ -70,8 +71,9 @@ class Parser:
         return tensors | {name: self._formed(tensors[name], self._fillers[name][0]) for name in self.varying}
 
     def own_fill(self, name: str) -> Any:
-        """What pads a feature whose spec has a `fill`, or else None."""
-        return None if self.infos[name].fill is None else self._fillers[name][0]
+        """What pads a feature whose spec has a `fill` or whose padding is `NO_LABEL`, or else None."""
+        padding = self._fillers[name][0]
+        return padding if self.infos[name].fill is not None or (name in self.varying and padding == NO_LABEL) else None
 
     def _context_feature(self, name: str) -> Any:
         info = self.infos[name]

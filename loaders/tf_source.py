@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from recordmill.loaders.options import fillers
+from recordmill.loaders.padding import fillers, unfilled, varies
 from recordmill.schemas.manifest import FeatureInfo, Manifest
 
 Declaration = tuple[str, str, dict[str, Any]]
@@ -26,12 +26,18 @@ def _unpack(strings, dtype, shape, convert=tf.identity):
     return tf.RaggedTensor.from_row_lengths(numbers, tf.cast(tf.strings.length(flat) // width, tf.int64))
 '''
 _PAD = '''
-def pad(batch):
-    """Pad the lists of a batch: dataset.map(parse).ragged_batch(32).map(pad)."""
-    padded = dict(batch)
+def pad(batch, label=(), fill=None):
+    """Pad the lists of a batch: dataset.map(parse).ragged_batch(32).map(pad).
+
+    Ids without a pad token have None in PADDING. Name them in `label` to pad with -100, or give `fill={NAME: VALUE}`.
+    """
+    padded, labels = dict(batch), [label] if isinstance(label, str) else label
     for name, value in batch.items():
         if isinstance(value, tf.RaggedTensor):
-            padded[name] = value.to_tensor(tf.constant(PADDING[name], value.dtype))
+            padding = (fill or {}).get(name, PADDING.get(name))
+            if padding is None and name not in labels:
+                raise ValueError(f"{name!r} has no pad token; pass fill={{{name!r}: VALUE}} or label={name!r}")
+            padded[name] = value.to_tensor(tf.constant(-100 if padding is None else padding, value.dtype))
     return padded'''
 
 
@@ -104,11 +110,11 @@ def _literal(value: Any) -> str:
 
 def _padding(manifest: Manifest) -> list[str]:
     """Return the lines of the function `pad`, or none if no feature's length varies."""
-    padding = {}
+    padding, without_fill = {}, unfilled(manifest)
     for name, (pad, absent) in fillers(manifest, None).items():
         info = manifest.all_features[name]
-        if name in manifest.feature_lists or info.shape[:1] == [-1]:
-            padding[name] = pad
+        if varies(manifest, name):
+            padding[name] = None if name in without_fill else pad
         elif info.optional and (info.raw or info.quantize):
             padding[name] = absent
     if not padding:

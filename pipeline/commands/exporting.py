@@ -14,7 +14,8 @@ from recordmill.loaders import Dataset
 from recordmill.loaders.arrays import Flat, flatten
 from recordmill.loaders.batches import stored_batches
 from recordmill.loaders.foreign import ForeignFiles
-from recordmill.loaders.options import fillers, select, value_type
+from recordmill.loaders.options import select, value_type
+from recordmill.loaders.padding import fillers
 from recordmill.pipeline.commands.console import warn
 from recordmill.schemas.errors import InputError, SpecError
 from recordmill.schemas.manifest import Manifest
@@ -109,6 +110,10 @@ def _write_npz(export: _Export, file: BinaryIO) -> None:
         for name in export.names:
             info = manifest.all_features[name]
             flat = flatten(table[name].combine_chunks(), manifest, name)
+            if value_type(info) == "string" and any(text.endswith("\0") for text in flat.cells.flat):
+                raise InputError(
+                    f"a text in {name!r} ends with NUL, which an npz file would lose; use --format parquet"
+                )
             for suffix, array in _arrays(flat, len(table), value_type(info), info.optional, fill[name]):
                 if (key := name + suffix) in written or "\0" in key:
                     raise SpecError(

@@ -5,6 +5,7 @@ import pickle
 import pytest
 
 from recordmill.loaders import open_dataset
+from recordmill.schemas import SpecError
 from support.loader_data import ROWS, build_everything, expected_batches, expected_records, plain
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -41,9 +42,9 @@ def test_workers_share_the_batches(dataset, loader, workers):
 
 def test_records_suit_the_default_collation(dataset, loader):
     assert plain(list(dataset.torch_dataset())) == expected_records(dataset, pad=False)
-    records = dataset.torch_dataset(features=["grid", "word"], label="id", shard=(1, 2))
+    records = dataset.torch_dataset(features=["grid", "word"], label="id", shard=(1, 2), drop_remainder=True)
     batches = list(loader(records, batch_size=3, num_workers=2))
-    assert sorted(index for _, label in batches for index in label.tolist()) == list(range(11, ROWS))
+    assert sorted(index for _, label in batches for index in label.tolist()) == list(range(11, ROWS - 1))
     assert batches[0][0]["grid"].shape == (3, 2, 3)
 
 
@@ -56,6 +57,39 @@ def test_each_epoch_has_its_own_order(dataset, loader):
     assert orders[0] == orders[2] != orders[1]
     assert sorted(orders[1]) == list(range(ROWS))
     assert ids_of(pickle.loads(pickle.dumps(shuffled))) == ids_of(shuffled)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_ranks_get_equally_many_batches_and_other_records_in_each_epoch(dataset, loader, workers):
+    ranks = [dataset.torch_dataset("train", 11, features="id", shuffle=True, seed=r, shard=(r, 2)) for r in (0, 1)]
+    firsts = []
+    for epoch in (0, 1):
+        for rank in ranks:
+            rank.set_epoch(epoch)
+        shares = [list(loader(rank, batch_size=None, num_workers=workers)) for rank in ranks]
+        assert [[len(batch["id"]) for batch in share] for share in shares] == [[6, 5], [11, 1]]
+        assert sorted(ids_of(shares[0] + shares[1])) == list(range(ROWS))
+        firsts.append(set(ids_of(shares[0])))
+    assert firsts[0] != firsts[1]
+    assert [len(rank) for rank in ranks] == [2, 2]
+
+
+def test_drop_remainder_leaves_only_full_batches(dataset, loader):
+    batches = dataset.torch_dataset("train", 4, features="id", shard=(1, 2), drop_remainder=True)
+    assert (len(batches), ids_of(loader(batches, batch_size=None, num_workers=2))) == (2, list(range(11, 19)))
+    with pytest.raises(SpecError, match="drop_remainder"):
+        dataset.torch_dataset(shard=(1, 2))
+
+
+def test_labels_without_a_pad_token(mill, loader):
+    mill.write("a.jsonl", '{"tags": ["B", "O"]}\n{"tags": ["O"]}\n')
+    spec = {"source": {"format": "jsonl", "path": "a.jsonl"}, "features": {"tags": {"type": "int64", "shape": [-1]}}}
+    steps = [{"lookup": {"from": "tags", "to": "tags", "vocabulary": "tags"}}]
+    dataset = open_dataset(mill.build(spec | {"vocabularies": {"tags": {}}, "steps": steps}).dataset)
+    [(_, label)] = loader(dataset.torch_dataset("train", 2, label="tags"), batch_size=None)
+    assert label.tolist() == [[0, 1], [1, -100]]
+    with pytest.raises(SpecError, match="fill="):
+        dataset.torch_dataset("train", 2)
 
 
 @pytest.mark.parametrize("context", ["fork", "spawn"])
