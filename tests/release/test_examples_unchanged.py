@@ -1,7 +1,7 @@
 """Every example gives the shards and vocabularies that it gave when it was first released.
 
 An entry of `digests.json` is never made again from the current code. A corrected result goes into
-docs/upgrading.md first.
+CHANGELOG.md first.
 """
 
 import gzip
