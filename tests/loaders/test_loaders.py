@@ -59,7 +59,8 @@ def test_to_pandas_keeps_every_digit(dataset):
 
 @pytest.mark.parametrize("hosts", [1, 2, 5, 30])
 def test_hosts_see_each_record_once(dataset, hosts):
-    shares = [ids_of(dataset.numpy_batches(features="id", shard=(index, hosts))) for index in range(hosts)]
+    shares = [dataset.arrow_batches(features="id", shard=(index, hosts)) for index in range(hosts)]
+    shares = [ids_of(batch.to_pydict() for batch in share) for share in shares]
     assert [index for share in shares for index in share] == list(range(ROWS))
     assert max(map(len, shares)) - min(map(len, shares)) <= 1
 
