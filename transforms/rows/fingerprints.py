@@ -8,15 +8,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from recordmill.transforms.kernels.arrays import (
+    BINARY,
     STRING,
     Indices,
     is_list,
     items_of,
+    leaf_type,
     list_array,
     mask_of,
     number_array,
     take,
     valid_of,
+    with_leaf_type,
 )
 from recordmill.transforms.kernels.hashing import EXACT_FLOATS as EXACT_FLOATS
 from recordmill.transforms.kernels.hashing import combine, hash_values
@@ -24,10 +27,17 @@ from recordmill.transforms.rows.cells.convert import convert
 
 
 def fingerprints(column: pa.Array, decimal: str = ".") -> pa.Array:
+    """Return `key_fingerprints`, except that decimals, times of day and durations are hashed as they are printed."""
+    if (printed := _printed_type(column.type, STRING)) != column.type:
+        column = column.cast(printed).cast(_printed_type(column.type, BINARY))
+    return key_fingerprints(column, decimal)
+
+
+def key_fingerprints(column: pa.Array, decimal: str = ".") -> pa.Array:
     """Return a hash in place of each value, below any lists. Text may use `decimal` or a point as its mark."""
     if is_list(column.type):
         offsets, items = items_of(column)
-        return list_array(offsets, fingerprints(items, decimal), valid_of(column))
+        return list_array(offsets, key_fingerprints(items, decimal), valid_of(column))
     hashes = _hash_texts(column, list(dict.fromkeys([".", decimal]))) if column.type == STRING else hash_values(column)
     return number_array(hashes, hashes != 0)
 
@@ -35,6 +45,15 @@ def fingerprints(column: pa.Array, decimal: str = ".") -> pa.Array:
 def uniform(seed: int, hashes: Indices) -> np.ndarray:
     """Return a number in [0, 1) for each hash."""
     return (combine(seed, hashes).view(np.uint64) >> 11) / 2**53
+
+
+def _printed_type(kind: pa.DataType, text: pa.DataType) -> pa.DataType:
+    if is_list(kind):
+        leaf = _printed_type(leaf_type(kind), text)
+        return kind if leaf == leaf_type(kind) else with_leaf_type(kind, leaf)
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_printed_type(field.type, text)) for field in kind])
+    return text if pa.types.is_decimal(kind) or pa.types.is_time(kind) or pa.types.is_duration(kind) else kind
 
 
 def _hash_texts(texts: pa.Array, decimal_marks: list[str]) -> Indices:

@@ -15,7 +15,7 @@ from recordmill.transforms.kernels.arrays import BINARY, STRING, Indices, canoni
 from recordmill.transforms.kernels.hashing import hash_values
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.fan_out import FanOut
-from recordmill.transforms.rows.fingerprints import fingerprints
+from recordmill.transforms.rows.fingerprints import key_fingerprints
 from recordmill.transforms.runtime.offload import WORTH_A_PROCESS, offload
 from recordmill.transforms.steps.lineage import KnownColumns
 from recordmill.transforms.steps.step import Context, RowEffect, Step
@@ -102,7 +102,7 @@ class Python(Step):
             before, after = take(batch.columns[name], parents), columns[name]
             if (
                 not before.equals(after)
-                and (hash_values(fingerprints(before)) != hash_values(fingerprints(after))).any()
+                and (hash_values(key_fingerprints(before)) != hash_values(key_fingerprints(after))).any()
             ):
                 raise CheckError(
                     f"{self.stage.name} changes {name!r} after the splits were decided from it, so one of its new "

@@ -25,7 +25,6 @@ from recordmill.transforms.kernels.arrays import (
     number_array,
     sums_of,
     valid_of,
-    with_leaf_type,
 )
 from recordmill.transforms.kernels.hashing import hash_keys, hash_named
 from recordmill.transforms.read.columns import ColumnUse
@@ -33,7 +32,7 @@ from recordmill.transforms.read.reader import FILE_COLUMN
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.cells.convert import convert
 from recordmill.transforms.rows.faults import faults_at
-from recordmill.transforms.rows.fingerprints import fingerprints, uniform
+from recordmill.transforms.rows.fingerprints import fingerprints, key_fingerprints, uniform
 from recordmill.transforms.rows.notes import as_read_note, column_as_read
 from recordmill.transforms.rows.shared import unshare
 from recordmill.transforms.steps.keys import key_column, missing_keys
@@ -46,7 +45,6 @@ _SALT = 0x73706C697473
 _SHORTEST_TEXT = 32
 """Texts of fewer bytes repeat naturally, so their copies need not share a split."""
 _ROW_HASH = "hash of the row"
-_SPELLED_TYPES = (pa.types.is_decimal, pa.types.is_duration, pa.types.is_time)
 
 
 @dataclass(frozen=True)
@@ -105,7 +103,7 @@ class AssignSplits(Step):
         if not self.parts:
             return self._row_hashes(batch)
         columns = [self._key_values(part, batch, context) for part in self.parts]
-        hashes = hash_keys(_SALT, (fingerprints(column, self._decimal) for column in columns))
+        hashes = hash_keys(_SALT, (key_fingerprints(column, self._decimal) for column in columns))
         if _ROW_HASH in batch.notes:
             missing = missing_keys(columns)
             hashes[missing] = unshare(batch.notes[_ROW_HASH]).to_numpy()[missing]
@@ -136,13 +134,8 @@ class AssignSplits(Step):
         """Hash some columns as the source spells them, so that declaring a type moves no row."""
         hashed = {}
         for name, hashed_name in names.items():
-            column = batch.column(name)
-            if as_read_note(name) in batch.notes:
-                hashed[hashed_name] = batch.notes[as_read_note(name)]
-            elif any(test(leaf_type(column.type)) for test in _SPELLED_TYPES):
-                hashed[hashed_name] = column.cast(with_leaf_type(column.type, STRING))
-            else:
-                hashed[hashed_name] = fingerprints(column, self._decimal)
+            note = batch.notes.get(as_read_note(name))
+            hashed[hashed_name] = fingerprints(batch.column(name), self._decimal) if note is None else note
         return hash_named(hashed, len(batch))
 
 

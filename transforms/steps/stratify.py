@@ -16,7 +16,7 @@ from recordmill.transforms.kernels.hashing import combine, hash_values
 from recordmill.transforms.kernels.sorting import sort_order
 from recordmill.transforms.read.columns import ColumnUse
 from recordmill.transforms.rows.batch import Batch
-from recordmill.transforms.rows.fingerprints import fingerprints
+from recordmill.transforms.rows.fingerprints import key_fingerprints
 from recordmill.transforms.steps.analysis import Observation, TableAnalysis
 from recordmill.transforms.steps.keys import run_offsets
 from recordmill.transforms.steps.splits import AssignSplits, upper_shares, without_key_notes
@@ -83,7 +83,7 @@ class DivideKeys(TableAnalysis):
 
     def partial(self, batch: Batch, observation: Observation, earlier: _FirstRows | None) -> _FirstRows:
         keys, values = (batch.column(use.text) for use in observation.columns)
-        columns = {KEY: keys, _STRATUM: number_array(hash_values(fingerprints(values, self._decimal)))}
+        columns = {KEY: keys, _STRATUM: number_array(hash_values(key_fingerprints(values, self._decimal)))}
         columns |= {f"place {level}": number_array(index) for level, index in enumerate((batch.position, *batch.fan))}
         rows = earlier or _FirstRows()
         rows.tables.append(_first_of_each_key(pa.table(columns)))

@@ -56,6 +56,17 @@ def test_a_fraction_is_one_key_whatever_its_scale(mill):
     assert sorted(groups) == [[n, n] for n in range(60)]
 
 
+@pytest.mark.parametrize(
+    ("nested", "held_out"), [(False, [4, 5, 6, 7, 9, 11, 12]), (True, [2, 3, 5, 6, 8, 10, 11, 12, 14, 15, 16])]
+)
+def test_a_whole_row_with_a_decimal_keeps_the_split_that_earlier_releases_gave_it(mill, nested, held_out):
+    values = [Decimal(n) / 10 for n in range(1, 17)]
+    table = pa.table({"n": range(1, 17), "x": [{"a": x, "b": "1"} for x in values] if nested else values})
+    pq.write_table(table, mill.folder / "in.parquet")
+    spec = {"source": {"format": "parquet", "path": "in.parquet"}, "features": {"n": "int64"}, "splits": HALVES}
+    assert by_split(convert(mill, spec))[1] == held_out
+
+
 def test_one_instant_has_one_split_in_every_part(mill):
     csv_source(mill, "day", [[f"2024-01-{day:02}"] for day in range(1, 31)], "a.csv")
     csv_source(mill, "day", [[f"2024-01-{day:02}T01:00+01:00"] for day in range(1, 31)], "b.csv")
