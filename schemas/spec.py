@@ -144,10 +144,6 @@ class Spec(Model):
         return tuple(sorted(chosen))
 
     @property
-    def fitting_split(self) -> int | None:
-        return None if self.fitting_splits is None else self.training_split
-
-    @property
     def origin(self) -> Origin:
         return self._origin
 
