@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from pydantic_core import ErrorDetails
 
 from recordmill.schemas.base import Misplaced
 from recordmill.schemas.errors import Location, SpecError, unknown
-from recordmill.schemas.ranges import expand, ranges_in
+from recordmill.schemas.ranges import expand
 from recordmill.schemas.spec import Origin, Spec
 from recordmill.schemas.yaml_file import parse_yaml
 
@@ -50,11 +50,12 @@ def make_spec(
     origin: Origin,
     inputs: Sequence[str] = (),
     settings: Sequence[str] = (),
-    column_names: Callable[[Mapping[str, Any], Origin], Collection[str]] = lambda data, origin: (),
+    *,
+    expanded: bool = False,
 ) -> Spec:
     """Check a spec's data, after `inputs` has replaced `source.path` and each KEY=VALUE setting is applied.
 
-    `column_names` tells which of the texts that look like ranges are the names of columns.
+    `expanded` says that its ranges and `each` steps are already written out.
     """
     if not isinstance(data, Mapping):
         raise SpecError(origin.describe((), "a spec is a mapping with `name`, `source` and `features`"))
@@ -73,10 +74,10 @@ def make_spec(
     if inputs:
         data = _with_value(data, ["source", "path"], list(inputs), "source.path")
         origin = replace(origin, input_folder=os.getcwd())
-    written = data, origin
     try:
-        data, lines = expand(data, origin.lines, column_names(data, origin))
-        origin = replace(origin, lines=lines)
+        if not expanded:
+            data, lines = expand(data, origin.lines)
+            origin = replace(origin, lines=lines)
         spec = Spec.model_validate(data)
     except Misplaced as error:
         raise SpecError(origin.describe(error.at, str(error))) from None
@@ -86,22 +87,12 @@ def make_spec(
             problems.setdefault(*_explain(details, data))
         raise SpecError("\n".join(origin.describe(*problem) for problem in list(problems.items())[:10])) from None
     spec._origin = origin
-    if data != written[0]:
-        spec._written = *written, spec_data(spec)
     return spec
 
 
 def make_stored_spec(data: Any, origin: Origin) -> Spec:
     """Check the data of a spec whose ranges are already written out."""
-    return make_spec(data, origin, column_names=lambda data, _: ranges_in(data))
-
-
-def as_written(spec: Spec) -> tuple[Any, Origin]:
-    """Return a spec's data and origin from before its ranges were written out, unless it has been changed since."""
-    data = spec_data(spec)
-    if spec._written is not None and spec._written[2] == data:
-        return spec._written[:2]
-    return data, spec.origin
+    return make_spec(data, origin, expanded=True)
 
 
 def spec_data(spec: Spec) -> dict[str, Any]:

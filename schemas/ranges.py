@@ -27,9 +27,9 @@ _STEP_LISTS = {
 Lines = dict[tuple[str, ...], int]
 
 
-def expand(data: Mapping[str, Any], lines: Lines, names: Collection[str] = ()) -> tuple[dict[str, Any], Lines]:
-    """Return a spec's data written out, and its lines. Each of `names` is a column, though it looks like a range."""
-    expander = _Expander({*names, *_single_names(data)})
+def expand(data: Mapping[str, Any], lines: Lines) -> tuple[dict[str, Any], Lines]:
+    """Return a spec's data written out, and its lines."""
+    expander = _Expander(_single_names(data))
     expanded = expander.spec(data)
     moved = dict(lines)
     if expander.moves:
@@ -48,11 +48,9 @@ def expand(data: Mapping[str, Any], lines: Lines, names: Collection[str] = ()) -
     return expanded, moved
 
 
-def ranges_in(data: Mapping[str, Any]) -> set[str]:
-    """Return the texts that `expand` would take for ranges."""
-    expander = _Expander(_single_names(data), only_looks=True)
-    expander.spec(data)
-    return expander.found
+def range_as_name(text: str) -> str:
+    """Say how to use a column whose name looks like a range."""
+    return f"""for a column that is named {text}, add the step `derive: {{NAME: '"{text}"'}}` and use NAME"""
 
 
 def names_of(text: str) -> Iterator[str]:
@@ -73,9 +71,8 @@ def names_of(text: str) -> Iterator[str]:
 class _Expander:
     """Goes through the places where a spec lists columns. What has the wrong form is left for the models to refuse."""
 
-    def __init__(self, names: Collection[str], *, only_looks: bool = False) -> None:
-        self._names, self._only_looks, self._room = names, only_looks, MOST_NAMES
-        self.found: set[str] = set()
+    def __init__(self, names: Collection[str]) -> None:
+        self._names, self._room = names, MOST_NAMES
         self.renumbered: set[Location] = set()
         """The lists of steps that hold an `each`."""
         self.moves: list[tuple[Location, Location, str | None]] = []
@@ -177,16 +174,13 @@ class _Expander:
     def _written_out(self, item: Any, at: Location) -> list[Any]:
         if not self._is_range(item):
             return [item]
-        self.found.add(item)
-        if self._only_looks:
-            return [item]
         names = []
         try:
             for name in names_of(item):
                 self._take_room(at)
                 names.append(name)
         except ValueError as error:
-            raise Misplaced(str(error), *at) from None
+            raise Misplaced(f"{error}; {range_as_name(item)}", *at) from None
         return names
 
     def _take_room(self, at: Location) -> None:

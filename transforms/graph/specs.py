@@ -8,22 +8,21 @@ from dataclasses import replace
 from typing import Any
 
 from recordmill.schemas.errors import InputError, SpecError
-from recordmill.schemas.loading import MAX_FILE_SIZE, as_written, make_spec, parse_document
+from recordmill.schemas.loading import MAX_FILE_SIZE, make_spec, parse_document, spec_data
 from recordmill.schemas.sources import BaseSource
 from recordmill.schemas.spec import Origin, Spec
-from recordmill.transforms.plan.headers import ranges_that_are_names
 from recordmill.transforms.rows.batch import file_and_line
 from recordmill.transforms.storage import storage
 
 SpecLike = str | os.PathLike[str] | Mapping[str, Any] | Spec
-_COLUMN_KEYS = BaseSource.model_fields.keys() - {"members", "last"}
+_COLUMN_KEYS = {field.alias or name for name, field in BaseSource.model_fields.items()} - {"members", "last"}
 
 
 def read_document(spec: SpecLike) -> tuple[Any, Origin]:
     """Return a spec's unchecked data. Paths are relative to a spec file's folder, and else to the working folder."""
     data: Any
     if isinstance(spec, Spec):
-        data, origin = as_written(spec)
+        data, origin = spec_data(spec), spec.origin
     elif isinstance(spec, Mapping):
         data, origin = spec, Origin()
     else:
@@ -39,8 +38,8 @@ def read_document(spec: SpecLike) -> tuple[Any, Origin]:
 
 
 def checked_spec(data: Any, origin: Origin, inputs: Sequence[str] = (), settings: Sequence[str] = ()) -> Spec:
-    """Return the spec of some data, as `make_spec` does, with the sources' headers telling ranges from names."""
-    return make_spec(data, origin, inputs, settings, ranges_that_are_names)
+    """Return the spec of some data, as `make_spec` does."""
+    return make_spec(data, origin, inputs, settings)
 
 
 def with_table_source(data: Any, origin: Origin, path: str) -> Spec:
