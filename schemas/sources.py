@@ -41,8 +41,8 @@ class BaseSource(Model):
     """A file, a glob, a list of them, or a mapping from split name to any of those."""
     types: dict[str, ColumnType] = Field(default_factory=dict)
     """The type of a column or, for a list, of its items."""
-    decimal: Literal[".", ","] = "."
-    """The decimal mark of numbers written as text."""
+    stated_decimal: Literal[".", ","] | None = Field(None, alias="decimal")
+    """The decimal mark of numbers written as text, by default a dot. With a comma, dots may mark thousands."""
     date_format: str | dict[str, str] | None = None
     """A strptime pattern for timestamps that are not ISO 8601: one for all columns, or one for each."""
     lists: dict[str, Separator] = Field(default_factory=dict)
@@ -52,6 +52,10 @@ class BaseSource(Model):
     members: Separator | None = None
     """A glob: read these members of each tar or zip archive as if they were files."""
     last: Last | None = None
+
+    @property
+    def decimal(self) -> str:
+        return self.stated_decimal or "."
 
     @model_validator(mode="after")
     def _check_date_format(self) -> Self:
@@ -78,6 +82,8 @@ class TextSource(BaseSource):
 
     encoding: str = "utf-8"
     """Any text encoding that Python knows. A byte order mark is skipped."""
+    lone_cr: Literal["line_end", "text"] | None = None
+    """What a CR without an LF is, in a file that also has LFs. Left out, it is text unless it looks like a line end."""
 
     @field_validator("encoding")
     @classmethod
@@ -114,7 +120,7 @@ class DelimitedSource(TextSource):
     escape: Literal["\\"] | None = None
     """A backslash escapes a quote, as Spark writes."""
     quoted: bool | None = None
-    """Whether double quotes follow RFC 4180. True for csv, false for tsv."""
+    """Whether double quotes follow RFC 4180. Left out, they do in csv and not in tsv, and doubtful ones are refused."""
     skip_rows: NonNegativeInt | None = None
     """Lines to skip at the top of each file. Left out, the spec's column names find the header."""
 

@@ -6,6 +6,7 @@ from itertools import pairwise
 from recordmill.schemas.errors import RecordmillError
 from recordmill.schemas.manifest import StageCounts
 from recordmill.transforms.accounting.counts import Count, Counts
+from recordmill.transforms.accounting.misreadings import refuse_misread_input
 from recordmill.transforms.accounting.stages import READ, UNITE, Stage, StageKind
 
 _LOST = "the runner lost or repeated rows, so nothing was published"
@@ -17,11 +18,12 @@ def require_equal(first: str, expected: int, second: str, found: int) -> None:
 
 
 def check_passes(passes: Sequence[tuple[Sequence[Stage], Counts]]) -> None:
-    """Check the stages and counts of each pass of a build, and that all the passes read the same number of rows."""
+    """Check the counts and the input of each pass of a build, and that all the passes read the same number of rows."""
     read = passes[-1][1].rows[READ, Count.IN]
     for number, (stages, counts) in enumerate(passes, 1):
         _check_exchanges(counts)
         _check_stages(stages, counts)
+        refuse_misread_input(counts)
         require_equal(f"pass {number} read", counts.rows[READ, Count.IN], "the last pass read", read)
 
 

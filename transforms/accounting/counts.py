@@ -46,7 +46,9 @@ class Counts:
     tallies: Counter[tuple[str, str]] = field(default_factory=Counter)
     """The warnings that state a number, by their text before and after it."""
     own_types: set[tuple[str, str]] = field(default_factory=set)
-    """Each type that a column was read in, where the plan could not settle one."""
+    """Each family of types that a column was read in, where the plan could not settle one."""
+    doubts: dict[tuple[str, str], str | None] = field(default_factory=dict)
+    """By file and topic: why the file would be misread, or None once some rows have shown that it is not."""
     stopped_early: bool = False
     """Whether rows were skipped because the build was sure to fail."""
     thinned_notes: bool = False
@@ -65,10 +67,17 @@ class Counts:
             total.warnings |= part.warnings
             total.tallies.update(part.tallies)
             total.own_types |= part.own_types
+            for (file, topic), message in part.doubts.items():
+                total.note_doubt(file, topic, message)
             total.stopped_early |= part.stopped_early
             total.thinned_notes |= part.thinned_notes
             total.read_unlisted_files |= part.read_unlisted_files
         return total
+
+    def note_doubt(self, file: str, topic: str, message: str | None) -> None:
+        """Raise a doubt, or clear it for good. Which message is kept does not depend on the order of the calls."""
+        earlier = self.doubts.get((file, topic), message)
+        self.doubts[file, topic] = None if earlier is None or message is None else min(earlier, message)
 
     def of(self, stage: Stage) -> StageCounts:
         """Return a stage's counts as the manifest gives them."""

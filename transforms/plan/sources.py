@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from recordmill.schemas.sources import TextSource, TfrecordSource
 from recordmill.schemas.spec import Spec
+from recordmill.transforms.plan.expected import expected_columns
 from recordmill.transforms.plan.inputs import Inputs
 from recordmill.transforms.plan.source_types import field_use, settle_types
 from recordmill.transforms.read.columns import ColumnUse
@@ -48,6 +49,7 @@ def settle_source(
         return replace(fields, loose=frozenset()) if spec.sources else fields  # The sources' types must agree.
 
     read_plan = settle_types(read_plan, files, sure, possible, fields_in, reach, limit)
+    read_plan = _expecting(read_plan, expected_columns(spec, steps, [*sure, *possible], read_plan.seen))
     return Branch(read_plan, tuple(files), plan_tasks(read_plan, files, limit))
 
 
@@ -73,7 +75,8 @@ def _settle_looked_up(source: SecondSource, files: Sequence[InputFile], reach: R
     types = source.read_plan.options.types
     if isinstance(source.read_plan.options, TfrecordSource):  # Its bytes do not say that they are text.
         types = {use.text: "string" for use in source.reads} | types
-    return settle_types(replace(source.read_plan, types=types), files, source.reads, (), fields_in, reach)
+    read_plan = settle_types(replace(source.read_plan, types=types), files, source.reads, (), fields_in, reach)
+    return _expecting(read_plan, {name for use in source.reads for name in use.resolve(read_plan.seen)})
 
 
 def _settle_second_source(
@@ -93,7 +96,16 @@ def _settle_second_source(
         # All the rows of a second source meet in one table.
         return replace(field_use(seen, prefix, keys, later, feature_uses(spec)), loose=frozenset())
 
-    return settle_types(replace(source.read_plan, types=types), files, source.reads, possible, fields_in, reach)
+    read_plan = settle_types(replace(source.read_plan, types=types), files, source.reads, possible, fields_in, reach)
+    uses = [*keys, *(use for uses in unmet_uses(spec, later) for use in uses)]
+    expected = expected_columns(spec, later, uses, [prefix + name for name in read_plan.seen])
+    return _expecting(read_plan, {name for name in read_plan.seen if prefix + name in expected})
+
+
+def _expecting(read_plan: ReadPlan, names: set[str]) -> ReadPlan:
+    """Return the plan with the columns that no file may lack. One under `types` is declared, and may be missing."""
+    expected = (read_plan.required & names).difference(read_plan.options.types)
+    return replace(read_plan, expected=read_plan.expected | expected)
 
 
 def column_types(spec: Spec, steps: Sequence[Step]) -> dict[str, str]:

@@ -13,10 +13,12 @@ from recordmill.transforms.accounting.stages import source_read
 from recordmill.transforms.kernels.arrays import STRING, leaf_type
 from recordmill.transforms.plan.borrowing import with_lenders_floats
 from recordmill.transforms.plan.checks import is_typed, rehearse_steps, trace_steps
+from recordmill.transforms.plan.expected import expected_columns
 from recordmill.transforms.plan.leaks import PlanWarning
 from recordmill.transforms.plan.sources import settle_source, unmet_uses
 from recordmill.transforms.plan.stored import StoredRecipe
 from recordmill.transforms.read.columns import ColumnUse
+from recordmill.transforms.read.listing import refuse_shared_files
 from recordmill.transforms.read.parts import InputFile
 from recordmill.transforms.read.reader import ColumnTypes, ReadPlan
 from recordmill.transforms.read.tasks import ReadTasks
@@ -26,7 +28,7 @@ from recordmill.transforms.runtime.extras import require_extra
 from recordmill.transforms.steps.lineage import KnownColumns
 from recordmill.transforms.steps.registry import make_steps
 from recordmill.transforms.steps.step import Branch, RowEffect, Step
-from recordmill.transforms.steps.unite import Typed, Unite, lacking_column, united_type
+from recordmill.transforms.steps.unite import Typed, Unite, united_type
 
 
 @dataclass(frozen=True)
@@ -52,15 +54,16 @@ def settle_sources(
     lender: StoredRecipe | None,
 ) -> tuple[Branch, list[PlanWarning]]:
     """Return the branch of all the spec's `sources`, as yet without the spec's `steps`. Each is read up to `limit`."""
+    _check_shared_files(spec, files)
     members = []
     for index, name in enumerate(spec.sources or ()):
         own_files = [file for file in files if file.source == index]
         members.append(_settle_member(spec.with_only(name), name, steps, own_files, limit, reach, lender))
-    wanted, required, optional = _wanted_columns(spec, steps, members)
+    wanted, required = _wanted_columns(spec, steps, members)
     types = dict(_united_types(wanted, members))
     _check_decimal_marks(spec, steps, wanted, members)
     fan_outs = max(sum(step.effect is RowEffect.MORE for step in each.branch.steps) for each in members)
-    settings = {"wanted": wanted, "required": required, "optional": optional, "types": types, "fan_outs": fan_outs}
+    settings = {"wanted": wanted, "required": required, "types": types, "fan_outs": fan_outs}
     branches = [
         replace(each.branch, steps=(*each.branch.steps, Unite(each.name).replaced(**settings))) for each in members
     ]
@@ -80,7 +83,17 @@ def settle_sources(
         limit,
     )
     union = Branch(read_plan, tuple(files), tasks, members=tuple(branches))
-    return union, list(_warnings([use for use in wanted if use.text not in optional], members))
+    return union, [PlanWarning(message) for each in members for step in each.branch.steps for message in step.warnings]
+
+
+def _check_shared_files(spec: Spec, files: Sequence[InputFile]) -> None:
+    """Refuse a file that two sources read alike into two splits. Their own steps or keys may pick different rows."""
+    if not spec.splits_by_path:
+        return
+    ways = [repr(source.model_dump(exclude={"path"})) for source in spec.all_sources]
+    for way in (way for way in dict.fromkeys(ways) if ways.count(way) > 1):
+        with located("sources"):
+            refuse_shared_files([file for file in files if ways[file.source] == way], spec.split_names)
 
 
 def _settle_member(
@@ -126,29 +139,21 @@ def _types_after(steps: Sequence[Step], read_plan: ReadPlan, known: KnownColumns
 
 def _wanted_columns(
     spec: Spec, steps: Sequence[Step], members: Sequence[_Member]
-) -> tuple[tuple[ColumnUse, ...], frozenset[str], frozenset[str]]:
-    """Return a use for each column that the sources must agree on, the required ones, and the optional ones."""
+) -> tuple[tuple[ColumnUse, ...], frozenset[str]]:
+    """Return a use for each column that the sources must agree on, and those that every source must have."""
     known = {name: None for member in members for name in member.columns}
     sure, possible = unmet_uses(spec, [Unite(""), *steps])
-    may_be_missing = {
-        spec.place_of(name) for name, each in spec.all_features.items() if each.optional or each.default is not None
-    }
     wanted: dict[str, ColumnUse] = {}
-    required, expected = set(), set()
     for use, is_sure in [*((use, True) for use in sure), *((use, False) for use in possible)]:
         if is_sure and all(member.complete for member in members):
             use.check(known)
         for name in use.resolve(known):
             if name in known or is_sure:
                 wanted[name] = ColumnUse(name, (name,), use.at, use.sql or (name in wanted and wanted[name].sql))
-            if is_sure and use.at not in may_be_missing:
-                expected.add(name)
-                if not use.sql:
-                    required.add(name)
     if any(step.opaque for step in steps):
         wanted = {name: ColumnUse.column(name, "sources") for name in known} | wanted
     wanted.pop(SOURCE_COLUMN, None)
-    return tuple(wanted.values()), frozenset(required), frozenset(wanted.keys() - expected)
+    return tuple(wanted.values()), frozenset(expected_columns(spec, steps, sure, known))
 
 
 def _united_types(wanted: Sequence[ColumnUse], members: Sequence[_Member]) -> Iterator[tuple[str, Typed]]:
@@ -183,15 +188,3 @@ def _check_decimal_marks(
                     f"the sources differ in `decimal`, so {use.text!r} must have its type under `types`",
                     ("sources", member.name),
                 )
-
-
-def _warnings(expected: Sequence[ColumnUse], members: Sequence[_Member]) -> Iterator[PlanWarning]:
-    """Warn of the keys that no row of a source has shown. Its reader gives them as missing values."""
-    for member in members:
-        yield from (PlanWarning(message) for step in member.branch.steps for message in step.warnings)
-        written = {name for step in member.branch.steps for name in step.writes}
-        seen = member.branch.read_plan.seen
-        for use in expected:
-            [name] = use.resolve(member.columns)
-            if name not in written and name not in member.branch.read_plan.types and seen.get(name) == pa.null():
-                yield PlanWarning(lacking_column(member.name, use.text))

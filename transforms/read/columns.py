@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 import pyarrow as pa
 
 from recordmill.schemas.errors import InputError, Location, SpecError, unknown
+from recordmill.schemas.ranges import range_as_name
 from recordmill.transforms.read.parts import InputFile
 from recordmill.transforms.read.peeking import peek_columns
-from recordmill.transforms.read.places import file_outside_folders, given_by_folders, offered_columns
+from recordmill.transforms.read.places import file_outside_folders, offered_columns
 from recordmill.transforms.read.reader import FILE_COLUMN, ReadPlan
 from recordmill.transforms.read.source import reader_for, typed_places
 
@@ -44,6 +45,8 @@ class ColumnUse:
     def check(self, available: Collection[str]) -> None:
         for name in self.resolve(available):
             if name not in available:
+                for column in (each for each in available if each.startswith(f"{name}..")):
+                    raise SpecError(f"{column} is read as a range; {range_as_name(column)}", self.at)
                 raise SpecError(unknown("column", name, available), self.at)
 
 
@@ -60,7 +63,10 @@ def settle_columns(
     names = plain | {name for use in uses for name in (use.text, *use.resolve(plain))}
     read_plan = replace(read_plan, names=frozenset(names - {FILE_COLUMN}))
     seen, complete = peek_columns(read_plan, files)
-    offered = {name: kind for name, kind in offered_columns(files).items() if name not in seen}
+    if reader_for(read_plan).ignores_case and (respelled := _in_another_case([*declared, *sure], seen)):
+        seen, complete = peek_columns(replace(read_plan, required=respelled), files)
+    places = offered_columns(files)
+    offered = {name: kind for name, kind in places.items() if name not in seen}
     available = offered | seen
     from_places = {name for use in uses for name in use.resolve(available) if name in offered}
     certain = {name for use in (*declared, *sure) for name in use.resolve(available)}
@@ -90,5 +96,13 @@ def settle_columns(
         seen=seen,
         required=frozenset(required - from_places - {FILE_COLUMN}),
         only_declared=frozenset(only_declared),
-        also_in_folders=given_by_folders(required - from_places, files),
+        expected=frozenset((required & places.keys()) - from_places),  # A folder never fills in for a file.
+    )
+
+
+def _in_another_case(uses: Sequence[ColumnUse], seen: Collection[str]) -> frozenset[str]:
+    """Return the names in the spec that the source has only in another letter case."""
+    folded = {name.casefold() for name in seen}
+    return frozenset(
+        name for use in uses for name in use.resolve(seen) if name not in seen and name.casefold() in folded
     )

@@ -1,18 +1,20 @@
 """A source's `path` is turned into its files here."""
 
+import contextlib
 import json
 import os
 import posixpath
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from recordmill.schemas.base import listed
 from recordmill.schemas.errors import InputError, SpecError
 from recordmill.transforms.dataset.outputs import without_outputs
+from recordmill.transforms.read.delta import refuse_delta_tables
 from recordmill.transforms.read.last import last_paths
-from recordmill.transforms.read.parts import InputFile
+from recordmill.transforms.read.parts import InputFile, folder_values
 from recordmill.transforms.rows.batch import MAX_FILES
 from recordmill.transforms.storage import globs, storage
 from recordmill.transforms.storage.archives import members
@@ -31,7 +33,7 @@ class _Match:
 
 
 def list_files(options: Any, folder: str, first_index: int = 0, dataset: str | None = None) -> list[InputFile]:
-    """Return the files of a source, split by split, in sorted order. A file that two patterns match is read once.
+    """Return the files of a source, split by split, in sorted order. One that is reached twice is read once.
 
     Wildcards skip the files of `dataset`, which is the folder that the build writes to.
     """
@@ -43,41 +45,65 @@ def list_files(options: Any, folder: str, first_index: int = 0, dataset: str | N
             for pattern in listed(patterns)
             for group in _match_aligned(options, folder, pattern, dataset)
         }
+        if options.format != "files":  # Its rows are the paths.
+            found = _without_links(found)
         if options.last:
             found = {path: found[path] for path in last_paths(found, options.last)}
-        if shared := next((file for file in files if file.path in found), None):
-            names = list(options.path)
-            raise SpecError(f"{shared.name} is in both the splits {names[shared.split]} and {names[split]}")
         files += [
             _input_file(found[path], index, split) for index, path in enumerate(sorted(found), first_index + len(files))
         ]
+    if len(by_split) > 1:
+        refuse_shared_files(files, list(options.path))
     if first_index + len(files) > MAX_FILES:
         raise InputError(f"{len(files):,} input files are more than the limit of {MAX_FILES:,}")
     return files
 
 
 def reached_twice(files: Sequence[InputFile]) -> str | None:
-    """Return a warning if links make several of a source's paths lead to one file."""
-    alike: dict[tuple[int, str], list[InputFile]] = {}
+    return None
+
+
+def _links(files: Iterable[FileInfo]) -> Iterator[list[str]]:
+    """Yield each set of paths that links lead to one file. Only files that agree in size and time are looked at."""
+    alike: dict[tuple[int, str], list[str]] = {}
     for file in files:
-        alike.setdefault((file.size, file.modified), []).append(file)
-    pairs = []
-    for group in (group for group in alike.values() if len(group) > 1):
-        firsts: dict[tuple[int, int, str], InputFile] = {}
-        for file in group:
-            stored, member = members.split(file.path) or (file.path, "")
-            if not storage.is_remote(stored) and os.path.exists(stored):
-                status = os.stat(stored)
-                first = firsts.setdefault((status.st_dev, status.st_ino, member), file)
-                if first is not file:
-                    pairs.append((first, file))
-    if not pairs:
-        return None
-    first, second = next((pair for pair in pairs if pair[0].split != pair[1].split), pairs[0])
-    where = " and are in two splits" if first.split != second.split else ""
-    more = f"; {len(pairs):,} paths repeat another in this way" if len(pairs) > 1 else ""
-    warning = f"{first.name} and {second.name} are links to one file, so its rows are read twice{where}{more}"
-    return warning.encode(errors="replace").decode()
+        if file.size and not storage.is_remote(file.path):
+            alike.setdefault((file.size, file.modified), []).append(file.path)
+    same: dict[tuple[int, int, str], list[str]] = {}
+    for path in (path for paths in alike.values() if len(paths) > 1 for path in paths):
+        stored, member = members.split(path) or (path, "")
+        with contextlib.suppress(OSError):
+            status = os.stat(stored)
+            same.setdefault((status.st_dev, status.st_ino, member), []).append(path)
+    return (paths for paths in same.values() if len(paths) > 1)
+
+
+def _without_links(found: dict[str, tuple[_Match, ...]]) -> dict[str, tuple[_Match, ...]]:
+    """Keep one path of each file, its own if that is among them. Folders that give other values make other rows."""
+    kept = dict(found)
+    for paths in _links(group[0].file for group in found.values() if len(group) == 1):
+        values = []
+        for path in sorted(paths, key=lambda path: (os.path.realpath(path) != path, path)):
+            if folder_values(found[path][0].name) in values:
+                del kept[path]
+            values.append(folder_values(found[path][0].name))
+    return kept
+
+
+def refuse_shared_files(files: Sequence[InputFile], names: Sequence[str]) -> None:
+    """Stop if one file is in two of the splits that have these `names`, under one path or through a link."""
+    splits: dict[str, dict[int, InputFile]] = {}
+    for file in files:
+        splits.setdefault(file.path, {})[file.split] = file
+    for paths in (*([path] for path, found in splits.items() if len(found) > 1), *_links(files)):
+        found = {split: file for path in paths for split, file in splits[path].items()}
+        if len(found) > 1:
+            first, last = found[min(found)], found[max(found)]
+            link = "" if first.path == last.path else f" and {last.name} are links to one file, which"
+            raise SpecError(
+                f"{first.name}{link} is in both the splits {names[first.split]} and {names[last.split]}; "
+                "leave it out of one of them"
+            )
 
 
 def _input_file(group: Sequence[_Match], index: int, split: int) -> InputFile:
@@ -111,6 +137,8 @@ def _match_aligned(options: Any, folder: str, pattern: str, dataset: str | None)
         matches = [_match_files(folder, outer, dataset) for outer, _ in patterns]
     if options.format not in ("files", "npz"):  # An npz file is a zip archive, and `files` opens nothing.
         _refuse_archives(matches[0])
+    if options.format == "parquet" and (inside or matches[0][0].file.path != storage.resolve(folder, pattern)):
+        refuse_delta_tables(match.file.path for match in matches[0])
     if len({len(found) for found in matches}) > 1:
         counts = ", ".join(
             f"{members.SEPARATOR.join(filter(None, each))} matches {len(found)}"
@@ -144,15 +172,18 @@ def _match_members(folder: str, pattern: str, inside: str, dataset: str | None) 
         below = archive.below
         if path == storage.resolve(folder, pattern):  # The wildcards begin inside the archive.
             below = len(path + members.SEPARATOR + globs.fixed_folder(inside).removeprefix("./").lstrip("/"))
-        for file in members.matching(archive.file, wanted):
-            matches.append(_Match(file, archive.name + file.path[len(path) :], below, archive.file))
-    if not matches:
-        names = members.names_in(archives[0].file.path)
-        held = ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
-        raise InputError(
-            f"no member of {pattern} matches {inside}; {archives[0].name} holds {held or 'no file'}, "
-            "and `**/` stands for any folders"
-        )
+        found = [
+            _Match(file, archive.name + file.path[len(path) :], below, archive.file)
+            for file in members.matching(archive.file, wanted)
+        ]
+        if not found:
+            names = members.names_in(path)
+            held = ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
+            raise InputError(
+                f"no member of {archive.name} matches {inside}; it holds {held or 'no file'}; widen `members`, in "
+                "which `**/` stands for any folders, or leave this archive out of `path`"
+            )
+        matches += found
     return matches
 
 

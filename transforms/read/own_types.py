@@ -5,14 +5,14 @@ from collections.abc import Iterator, Mapping
 import pyarrow as pa
 
 from recordmill.transforms.accounting.stages import READ
-from recordmill.transforms.kernels.arrays import is_list
+from recordmill.transforms.kernels.arrays import is_list, is_text
 from recordmill.transforms.read.reader import ReadPlan
 from recordmill.transforms.read.usage import Usage
 from recordmill.transforms.rows.cells.convert import describe_type
 
 
 def own_types(columns: Mapping[str, pa.Array], read_plan: ReadPlan) -> list[tuple[str, str]]:
-    """Return a name and a type, in words, for each used column or field that has values and no declared type."""
+    """Return a name and a family of types for each used column or field that has values and no declared type."""
     usage, source = Usage(read_plan), "" if read_plan.stage == READ else f"{read_plan.stage.name}: "
     return [
         found
@@ -30,9 +30,14 @@ def _leaves(name: str, kind: pa.DataType, lists: str, usage: Usage) -> Iterator[
         for field in kind:
             if usage.opaque or usage.field(field.name):
                 yield from _leaves(f"{name}.{field.name}", field.type, "", usage)
-    elif pa.types.is_integer(kind):
-        yield name, f"{lists}integers"
-    elif pa.types.is_decimal(kind):
-        yield name, f"{lists}decimals"
     elif not pa.types.is_null(kind):
-        yield name, lists + describe_type(kind)
+        yield name, lists + family_of(kind)
+
+
+def family_of(kind: pa.DataType) -> str:
+    """Name the related types, whose values compare alike, that a type belongs to."""
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind):
+        return "numbers"
+    if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
+        return "timestamps"
+    return "text" if is_text(kind) else describe_type(kind)

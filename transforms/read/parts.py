@@ -1,5 +1,7 @@
 """These types name input files and their parts. They need no kernel, which keeps an unchanged build quick."""
 
+from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass
 from urllib.parse import unquote
 
@@ -58,3 +60,17 @@ def folder_values(path: str) -> dict[str, str | None]:
     """Return the keys and values of a path's folders, with Hive's escapes undone. An inner folder wins."""
     pairs = (folder.partition("=") for folder in path.split("/")[:-1])
     return {unquote(key): None if value == _NO_VALUE else unquote(value) for key, sign, value in pairs if key and sign}
+
+
+def clashing_folder(name: str, file: InputFile) -> str:
+    """Say that a column is in some files and comes from the folders of others, and how to build such data."""
+    advice = "list the two kinds of files as separate `sources`"
+    if name in folder_values(file.path[file.below :]):
+        step = f"""derive: {{{name}: "regexp_extract(_path, '{name}=([^/]*)', 1)"}}"""
+        advice = f"to take it from the folders alone, leave it out of `types` and start the steps with `{step}`"
+    return f"{name!r} is a column of some files, and comes from the paths of the others; {advice}"
+
+
+def file_at(files: Sequence[InputFile], index: int) -> InputFile:
+    """Return the file with an index, among files in the order of theirs."""
+    return files[bisect_left(files, index, key=lambda file: file.index)]

@@ -10,9 +10,10 @@ import pyarrow as pa
 from recordmill.schemas.errors import InputError, Location, unknown
 from recordmill.schemas.output import Limits
 from recordmill.transforms.accounting.stages import READ, Stage
-from recordmill.transforms.kernels.arrays import Indices
+from recordmill.transforms.kernels.arrays import Indices, Mask
+from recordmill.transforms.read.doubts import Doubt
 from recordmill.transforms.read.fields import FieldPath, FieldUse
-from recordmill.transforms.read.parts import InputFile, Part
+from recordmill.transforms.read.parts import InputFile, Part, clashing_folder, folder_values
 from recordmill.transforms.rows.cells.convert import Cells
 from recordmill.transforms.rows.faults import Fault
 
@@ -36,7 +37,9 @@ class ReadPlan:
     names: frozenset[str] = frozenset()
     """Every name that the spec may mean as a column. A header is matched against these, whatever its letter case."""
     required: frozenset[str] = frozenset()
-    """The columns that the spec uses, as settled by the first file. Every file must have them."""
+    """The columns that the spec uses, as settled by the first file."""
+    expected: frozenset[str] = frozenset()
+    """Those that the spec does not declare as missing at times. Where rows may lack columns, no whole file may."""
     columns: frozenset[str] | None = None
     """The columns to produce, or None for all. A reader may produce more."""
     types: Mapping[str, str] = field(default_factory=dict)
@@ -57,8 +60,6 @@ class ReadPlan:
     """The columns that the spec names under `types` and nowhere else."""
     from_places: frozenset[str] = frozenset()
     """The columns that the spec names and that come from where a row lies, since the files lack them."""
-    also_in_folders: frozenset[str] = frozenset()
-    """The required columns that the head has, and that folders give too. A file that lacks one takes its folder's."""
     stage: Stage = READ
 
     @property
@@ -91,7 +92,11 @@ class Rows:
     origin: Indices | None = None
     untyped: Mapping[str, pa.Array] = field(default_factory=dict)
     """For a reader that applies types itself: the `as_read` columns as they would be without theirs."""
-    warnings: Sequence[str] = ()
+    skipped: Mask | None = None
+    """The rows that are no data, such as a repeated header. They are counted as filtered."""
+    doubts: Sequence[Doubt] = ()
+    present: Mapping[str, Mask] = field(default_factory=dict)
+    """Where rows may lack columns: which rows have each of the `expected` ones."""
     own_types: Sequence[tuple[str, str]] = ()
     """For a reader whose files may differ in type unforeseen: what `own_types` says of these rows."""
 
@@ -103,6 +108,8 @@ class Reader:
     """Whether the cells are text without a type of their own."""
     varying: ClassVar[bool] = False
     """Whether rows may lack columns. Then a required column that a row lacks is null."""
+    ignores_case: ClassVar[bool] = False
+    """Whether `peek` gives a `required` column that the rows have only in another letter case."""
 
     def __init__(self, read_plan: ReadPlan, block_bytes: int | None = None) -> None:
         self.read_plan = read_plan
@@ -147,8 +154,10 @@ class Reader:
     def wants(self, name: str) -> bool:
         return self.read_plan.columns is None or name in self.read_plan.columns
 
-    def check_columns(self, place: str, names: Iterable[str]) -> None:
+    def check_columns(self, file: InputFile, names: Iterable[str]) -> None:
         """Stop unless a file has every required column."""
         names = list(names)
-        for name in sorted(self.read_plan.required.difference(names, self.read_plan.also_in_folders)):
-            raise InputError(f"{place}: a column that the spec needs is missing: {unknown('column', name, names)}")
+        for name in sorted(self.read_plan.required.difference(names)):
+            if name in folder_values(file.name):
+                raise InputError(f"{file.path}: {clashing_folder(name, file)}")
+            raise InputError(f"{file.path}: a column that the spec needs is missing: {unknown('column', name, names)}")

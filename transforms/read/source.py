@@ -14,8 +14,9 @@ from recordmill.transforms.accounting.counter import RowCounter
 from recordmill.transforms.accounting.counts import Count
 from recordmill.transforms.accounting.stages import READ, StageKind
 from recordmill.transforms.kernels.arrays import STRING, canonical, take
+from recordmill.transforms.read.absence import doubt_absence
 from recordmill.transforms.read.missing import with_missing
-from recordmill.transforms.read.parts import InputFile, Part
+from recordmill.transforms.read.parts import InputFile, Part, file_at
 from recordmill.transforms.read.places import LINE_COLUMN, own_or_placed
 from recordmill.transforms.read.reader import FILE_COLUMN, ColumnTypes, Reader, ReadPlan, Rows
 from recordmill.transforms.read.registry import reader_class
@@ -49,19 +50,26 @@ def count_and_type(
     limit: int | None = None,
 ) -> Iterator[Batch]:
     """Yield the sound ones among the rows that a reader found in `files`, and count them all."""
+    is_limited = limit is not None
     for rows in found:
         batch, faults = to_batch(rows, read_plan, files)
         if limit is not None:
             faults = [replace(fault, rows=fault.rows[fault.rows < limit]) for fault in faults]
             batch = batch.take(slice(0, limit))
             limit -= len(batch)
-        counter.counts.warnings.update(rows.warnings)
+        for doubt in (*rows.doubts, *doubt_absence(rows, files, read_plan)):
+            if not (is_limited and doubt.needs_whole_file):
+                counter.counts.note_doubt(file_at(files, doubt.file).name, doubt.topic, doubt.message)
         counter.counts.own_types.update(rows.own_types)
         if read_plan.stage.kind is StageKind.SOURCE_READ:
             counter.count(READ, Count.IN, len(batch))
             counter.count(READ, Count.OUT, len(batch))
         counter.count(read_plan.stage, Count.IN, len(batch))
-        batch = counter.reject(read_plan.stage, batch, faults)
+        if rows.skipped is None:
+            batch = counter.reject(read_plan.stage, batch, faults)
+        else:
+            faults = [replace(fault, rows=fault.rows[~rows.skipped[fault.rows]]) for fault in faults]
+            batch = counter.sift(read_plan.stage, batch, ~rows.skipped[: len(batch)], faults)
         counter.count(read_plan.stage, Count.OUT, len(batch))
         yield batch
         if limit == 0:
@@ -76,7 +84,7 @@ def to_batch(rows: Rows, read_plan: ReadPlan, files: Sequence[InputFile]) -> tup
     if originals is None and cells and all(isinstance(column, pa.Array) for column in cells.values()):
         originals, origin = pa.StructArray.from_arrays(list(cells.values()), list(cells)), np.arange(len(rows.position))
     which = np.searchsorted([file.index for file in files], rows.position >> LINE_BITS)
-    for name in sorted(read_plan.from_places | read_plan.also_in_folders):
+    for name in sorted(read_plan.from_places):
         if wanted is None or name in wanted:
             cells[name] = own_or_placed(name, cells.get(name), read_plan, rows.position, files, which)
     columns, notes, faults = {}, {}, list(rows.faults)

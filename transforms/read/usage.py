@@ -3,8 +3,6 @@
 import re
 from functools import cached_property
 
-import pyarrow as pa
-
 from recordmill.transforms.read.fields import FieldPath
 from recordmill.transforms.read.reader import ReadPlan
 
@@ -16,7 +14,6 @@ class Usage:
         self.read_plan = read_plan
         self.opaque = read_plan.opaque
         self.takes_every_key = read_plan.opaque and (read_plan.fields is None or read_plan.fields.opaque)
-        self.warnings: set[str] = set()
 
     def column(self, name: str) -> bool:
         read_plan = self.read_plan
@@ -50,32 +47,6 @@ class Usage:
         """Return whether a step that may read anything gets a column or field to which the head gave no type."""
         fields = self.read_plan.fields
         return fields is not None and fields.opaque and path not in fields.typed_by_head
-
-    def is_inexact(self, key: str) -> bool:
-        """Return whether the spec spells this key, but SQL has matched that to a column in another letter case."""
-        return self.read_plan.fields is not None and key in self._inexact
-
-    @property
-    def awaits_spellings(self) -> bool:
-        return self.read_plan.fields is not None and bool(self._inexact or self._unfound)
-
-    def is_awaited_spelling(self, key: str) -> bool:
-        """Return whether a name in the spec could mean a late key, as it would if the head had shown that key."""
-        return key not in self.read_plan.seen and (key in self._inexact or key.casefold() in self._unfound)
-
-    @cached_property
-    def _inexact(self) -> set[str]:
-        """Return the names that SQL has matched to a column in another letter case."""
-        read_plan = self.read_plan
-        required = {name.casefold() for name in read_plan.required}
-        return {name for name in read_plan.names.difference(read_plan.seen) if name.casefold() in required}
-
-    @cached_property
-    def _unfound(self) -> set[str]:
-        """Return the used columns without a type or a value so far, in lower case."""
-        read_plan = self.read_plan
-        untyped = read_plan.required.difference(read_plan.types)
-        return {name.casefold() for name in untyped if read_plan.seen.get(name) == pa.null()}
 
     @cached_property
     def _names(self) -> set[str]:

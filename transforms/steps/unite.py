@@ -29,8 +29,6 @@ class Unite(Step):
     """A use for each column that is read later, by the name that it is to have."""
     required: frozenset[str] = frozenset()
     """Those that every source must have. The others are missing values where it does not."""
-    optional: frozenset[str] = frozenset()
-    """Those that the spec expects to be missing at times, so that no warning is due."""
     types: Mapping[str, Typed] = {}
     """For each column whose type the plan knows: a source that has it, and the type that holds those of all."""
     fan_outs = 0
@@ -44,7 +42,7 @@ class Unite(Step):
         wanted = [use for use in self.wanted if self.keep is None or use.text in self.keep]
         own_names = {use.text: use.resolve(batch.columns)[0] for use in wanted}
         for piece in batch.unshared([own for name, own in own_names.items() if self._needs_cast(batch, name, own)]):
-            columns = {name: self._column(piece, name, own, context) for name, own in own_names.items()}
+            columns = {name: self._column(piece, name, own) for name, own in own_names.items()}
             columns[SOURCE_COLUMN] = pa.repeat(pa.scalar(self.source, STRING), len(piece))
             united = self._with_like_originals(piece).drop(own_names.values()).with_columns(columns)
             padding = (np.zeros(len(piece), np.int64),) * (self.fan_outs - len(piece.fan))
@@ -56,15 +54,13 @@ class Unite(Step):
             return False
         return bool((column.dictionary if is_shared(column) else column).type != self.types[name][1])
 
-    def _column(self, batch: Batch, name: str, own_name: str, context: Context) -> pa.Array:
+    def _column(self, batch: Batch, name: str, own_name: str) -> pa.Array:
         if own_name not in batch.columns:
             if name in self.required:
                 raise SpecError(
                     f"{unknown('column', name, batch.columns)}\nEvery source must have it: make it in this source's "
                     f"`steps`, if only as `derive: {{{name}: 'NULL'}}`"
                 )
-            if name not in self.optional:
-                context.counter.counts.warnings.add(lacking_column(self.source, name))
             return pa.nulls(len(batch), self.types[name][1] if name in self.types else pa.null())
         column = batch.columns[own_name]
         if not self._needs_cast(batch, name, own_name):
@@ -95,13 +91,6 @@ class NameSource(Step):
 
     def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
         yield batch.with_columns({name: pa.repeat(value, len(batch)) for name, value in self._values.items()})
-
-
-def lacking_column(source: str, name: str) -> str:
-    return (
-        f"the source {source} has no column {name!r}, so its value is missing in all those rows; "
-        f"if that is meant, add `derive: {{{name}: 'NULL'}}` to the source's steps"
-    )
 
 
 def united_type(name: str, first: Typed, second: Typed) -> pa.DataType:

@@ -52,7 +52,7 @@ def open_input(path: str, encoding: str = "utf-8", listed_size: int | None = Non
             elif found := codec_of(head):
                 raise InputError(f"{path} is {found} data; give it the suffix {SUFFIXES[found]}")
             stream = glance.metered(stream, codec)
-            yield stream if encoding == "utf-8" else io.BufferedReader(_Transcoder(stream, encoding))
+            yield stream if encoding == "utf-8" else io.BufferedReader(_Transcoder(stream, _decoder_of(encoding)))
     except UnicodeError as error:
         raise InputError(f"{path}: cannot be read with `encoding: {encoding}`: {error}") from None
     except OSError as error:
@@ -91,15 +91,24 @@ def _refuse_other_kinds(path: str, head: bytes) -> None:
         raise InputError(f"{path} is a tar archive; {rename}{NEEDS_MEMBERS}")
 
 
+def with_line_feeds(stream: BinaryIO) -> BinaryIO:
+    """Return UTF-8 text with an LF in place of every CR and CRLF."""
+    return io.BufferedReader(_Transcoder(stream, io.IncrementalNewlineDecoder(_decoder_of("utf-8"), translate=True)))
+
+
+def _decoder_of(encoding: str) -> codecs.IncrementalDecoder:
+    return codecs.getincrementaldecoder(encoding)(_KEEP_BAD_BYTES)
+
+
 class _Transcoder(io.RawIOBase):
     """This stream turns text into UTF-8.
 
     Bytes that are not in the encoding come out as invalid UTF-8, so that only their row is rejected.
     """
 
-    def __init__(self, stream: BinaryIO, encoding: str) -> None:
+    def __init__(self, stream: BinaryIO, decoder: codecs.IncrementalDecoder | io.IncrementalNewlineDecoder) -> None:
         self._stream = stream
-        self._decoder = codecs.getincrementaldecoder(encoding)(_KEEP_BAD_BYTES)
+        self._decoder = decoder
         self._ready = memoryview(b"")
         self._ended = False
 

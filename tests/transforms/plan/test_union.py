@@ -130,11 +130,10 @@ def test_a_column_that_one_source_lacks(mill):
     found = convert(mill, {"sources": sources, "features": {"score": {"type": "int64", "optional": True}}})
     assert (found.values("score"), found.warnings) == ([3, None], [])
     spec = {"sources": sources, "steps": [{"filter": "score > 1"}], "features": {"id": "int64"}}
-    found = convert(mill, spec)
-    assert found.values("id") == [1]
-    assert ["the source b has no column 'score'" in warning for warning in found.warnings] == [True]
+    with pytest.raises(SpecError, match=r"(?s)sources\.b: .*'score'.*Every source must have it"):
+        convert(mill, spec)
     sources["b"]["steps"] = [{"derive": {"score": "NULL"}}]
-    assert convert(mill, spec).warnings == []
+    assert convert(mill, spec).values("id") == [1]
 
 
 def test_a_key_that_first_shows_late_in_a_source_is_read(mill):

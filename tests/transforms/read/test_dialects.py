@@ -40,7 +40,7 @@ def test_each_line_that_a_stray_quote_swallows_is_a_reject(mill, any_cut, newlin
     ["2,b\n3,c\nid,text\n5,e\n", "2,\n\nid,text\n5,e\n", "Title\nb,c\nid,text\nd,e\n", "2,b\nid,text\n"],
 )
 def test_data_above_a_header_is_no_title(mill, content):
-    with pytest.raises(InputError, match=r"a.csv, line \d: this looks like a row of data.*`skip_rows: \d`") as stop:
+    with pytest.raises(InputError, match=r"a.csv, line \d: .* looks like a row of data.*`skip_rows: \d`") as stop:
         read_source(mill.write("a.csv", content), ["id", "text"], format="csv")
     skip = int(str(stop.value)[-2])
     found = read_source(mill.folder / "a.csv", ["id", "text"], format="csv", skip_rows=skip)
@@ -56,7 +56,7 @@ def test_a_title_is_still_skipped(mill, title):
 def test_one_line_feed_anywhere_settles_the_line_ends(mill, name):
     def lines(text, **limits):
         content = gzip.compress(text.encode()) if name.endswith(".gz") else text
-        return read_source(mill.write(name, content), format="lines", limits=limits)["text"]
+        return read_source(mill.write(name, content), format="lines", limits=limits, lone_cr="text")["text"]
 
     head = "a\rb\rc\r" * 40_000
     assert lines(head + "x\ny\nz\n") == [head + "x", "y", "z"]

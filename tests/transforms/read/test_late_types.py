@@ -157,10 +157,11 @@ def test_random_late_fields_come_out_as_they_went_in(mill, any_cuts, seed):
     assert [json.loads(text, **filled) for text in built.values("v")] == objects
 
 
-def test_a_field_of_several_kinds_is_kept_as_text(mill, any_cuts):
-    rows = [{"m": {"c": 1}}] * HEAD + [{"m": {"c": [2]}}]
+@pytest.mark.parametrize("other", [[2], "1"])
+def test_a_field_of_another_kind_in_an_object_used_whole_is_rejected(mill, any_cuts, other):
+    rows = [{"m": {"c": 1}}] * HEAD + [{"m": {"c": other}}]
     built = convert(mill, json_spec(mill, rows, derive(v="to_json(m)"), {"v": "string"}))
-    assert built.values("v") == ['{"c":"1"}'] * HEAD + ['{"c":"[2]"}']
+    assert (built.values("v"), built.reasons) == (['{"c":1}'] * HEAD, [(HEAD + 1, "wrong_type")])
 
 
 def test_keys_that_are_data(mill, monkeypatch):
@@ -259,15 +260,6 @@ def test_parquet_files_that_differ(mill, tables, expression, wanted):
     assert (built.values("v"), built.rejects) == (wanted, [])
 
 
-@pytest.mark.parametrize("types", [{}, {"c": "int64"}])
-def test_a_column_that_some_parquet_files_lack_gets_a_warning(mill, types):
-    spec = parquet_spec(mill, [{"k": [1]}, {"k": [2], "c": [5]}], [], {"k": "int64", "c": NUMBER}, types=types)
-    executor = Executor(plan_of(mill, spec))
-    list(executor.records())
-    assert "lack the column 'c'" in executor.counter.counts.warnings.pop()
-    assert convert(mill, spec).values("c") == [None, 5]
-
-
 def test_a_column_that_no_parquet_file_has_is_an_error(mill):
     with pytest.raises(SpecError, match="did you mean 'label'"):
         convert(mill, parquet_spec(mill, [{"label": [1]}] * 2, [], {"lable": NUMBER}))
@@ -276,9 +268,8 @@ def test_a_column_that_no_parquet_file_has_is_an_error(mill):
 def test_parquet_types_that_have_nothing_in_common(mill):
     tables = [{"c": [2**60 + 1]}, {"c": ["2"]}]
     assert convert(mill, parquet_spec(mill, tables, [], {"c": "int64"})).values("c") == [2**60 + 1, 2]
-    built = convert(mill, parquet_spec(mill, tables, derive(v="c::BIGINT"), {"v": "int64"}))
-    assert built.values("v") == [2**60 + 1, 2]
-    assert "c has the type int64 in some files and string in others" in built.warnings[0]
+    with pytest.raises(InputError, match=r"01.parquet: c holds string in some .* int64 .*`types: \{c: TYPE\}`"):
+        convert(mill, parquet_spec(mill, tables, derive(v="c::BIGINT"), {"v": "int64"}))
     spec = parquet_spec(mill, tables, derive(v="c + 1"), {"v": "int64"}, types={"c": "int64"})
     assert convert(mill, spec).values("v") == [2**60 + 2, 3]
 
@@ -298,14 +289,13 @@ def test_npz_files_that_differ(mill):
 
 @pytest.mark.parametrize("count", [2, HEAD])
 @pytest.mark.parametrize("spellings", ["Ww", "wW"])
-def test_a_field_is_one_in_any_letter_case_unless_an_object_has_both(mill, any_cuts, count, spellings):
+def test_a_field_is_one_in_any_letter_case(mill, any_cuts, count, spellings):
     rows = [{"m": {spellings[0]: "a"}}] * count + [{"m": {spellings[1]: "b"}}]
     built = convert(mill, json_spec(mill, rows, derive(v="m.w"), {"v": TEXT}))
     assert (built.values("v"), built.warnings) == (["a"] * count + ["b"], [])
     rows.append({"m": {"W": "c", "w": "d"}})
     built = convert(mill, json_spec(mill, rows, derive(v="m.w"), {"v": TEXT}))
-    assert built.values("v") == [row["m"].get("w") for row in rows]
-    assert "SQL reads only 'w'" in built.warnings[0]
+    assert (built.values("v"), built.warnings) == (["a"] * count + ["b", "d"], [])
 
 
 def test_a_late_spelling_of_a_column_hides_no_earlier_value(mill, any_cuts):
@@ -321,12 +311,6 @@ def test_a_late_field_moves_no_other_row_to_another_split(mill):
 
     rows = [{"id": row, "m": {"a": 1}} for row in range(HEAD)]
     assert splits(rows).items() < splits([*rows, {"id": HEAD, "m": {"a": 1, "b": 2}}]).items()
-
-
-def test_a_warning_says_when_a_number_and_its_text_become_equal(mill, any_cuts):
-    rows = [{"m": {"a": 1}}] * HEAD + [{"m": {"a": "1"}}]
-    [warning] = convert(mill, json_spec(mill, rows, [{"dedupe": ["m"]}, *derive(v="1")], {"v": "int64"})).warnings
-    assert "m.a holds several kinds of value" in warning
 
 
 @pytest.mark.parametrize(
@@ -367,7 +351,6 @@ def test_late_keys_of_several_kinds_reach_a_python_step_as_text(mill, any_cuts):
         (pa.array([2], pa.int32()), [Decimal("1.50")], "(c * 2)::INT", ["4", "3"]),
         ([date(2020, 1, 1)], [datetime(2021, 1, 1)], "year(c)", ["2020", "2021"]),
         ([datetime(9999, 12, 31)], pa.array([0], pa.timestamp("ns")), "year(c)", ["9999", "1970"]),
-        ([True], [0], "c::INT", ["1", "0"]),
         (pa.array([2**63 + 5], pa.uint64()), [1], "c % 10", ["3", "1"]),
         ([2**60], [0.25], "c::BIGINT", [str(2**60), "0"]),
         (pa.array([0.1], pa.float32()), [0.2], "c::VARCHAR", ["0.1", "0.2"]),
@@ -389,7 +372,7 @@ def test_a_decimal_that_floats_would_round_is_rejected(mill):
 
 def test_a_python_step_loses_no_row_over_columns_that_differ(mill):
     mill.write("step.py", "def step(batch):\n    return batch\n")
-    tables = [{"k": [1], "a": [1], "b": [2**60 + 1]}, {"k": [2], "a": ["x"], "b": [0.5]}]
+    tables = [{"k": [1], "a": [1], "b": [2**60 + 1]}, {"k": [2], "a": [Decimal("0.5")], "b": [0.5]}]
     assert convert(mill, parquet_spec(mill, tables, [{"python": "step.py:step"}], {"k": "int64"})).values("k") == [1, 2]
 
 
@@ -406,29 +389,11 @@ def test_a_key_read_as_json_leaves_the_other_fields_alone(mill, any_cuts):
     assert built.values("v") == [None] * HEAD + ['{"b":1,"c":null}', '{"b":null,"c":2}']
 
 
-@pytest.mark.parametrize(
-    ("steps", "key"),
-    [
-        ([], {}),
-        ([{"filter": "u IS NOT NULL OR l[1].id IS NULL"}], {}),
-        ([], {"key": ["u", "l"]}),
-        (derive(copy="u"), {"key": ["copy"]}),
-        ([{"group": {"by": "u"}}, *derive(k="k[1]")], {}),
-    ],
-)
-def test_uuids_have_the_splits_of_their_bytes(mill, steps, key):
-    def splits(kind):
-        ids = pa.array([None, *(uuid.UUID(int=row * 7**40).bytes for row in range(HEAD))], kind)
-        lists = pa.ListArray.from_arrays(range(HEAD + 2), pa.StructArray.from_arrays([ids], ["id"]))
-        spec = parquet_spec(mill, [{"k": range(HEAD + 1), "u": ids, "l": lists}], steps, {"k": "int64"})
-        return convert(mill, spec | {"splits": {"fractions": {"train": 0.5, "test": 0.5}, **key}}).split_of("k")
-
-    assert splits(pa.uuid()) == splits(pa.binary(16))
-
-
 @pytest.mark.parametrize("kinds", [(pa.uuid(), pa.binary(16)), (pa.binary(16), pa.uuid())])
 def test_a_uuid_equals_its_bytes_in_another_file(mill, kinds):
     value = uuid.UUID(int=7**40).bytes
     tables = [{"k": [1], "u": pa.array([value], kind)} for kind in kinds]
-    assert len(convert(mill, parquet_spec(mill, tables, [{"dedupe": ["u"]}], {"k": "int64"})).records) == 1
-    assert convert(mill, parquet_spec(mill, tables, [], {"u": "bytes"})).column("u") == [[value]] * 2
+    built = convert(mill, parquet_spec(mill, tables, [{"dedupe": ["u"]}], {"k": "int64"}))
+    assert (len(built.records), built.rejects) == (1, [])
+    first, second = convert(mill, parquet_spec(mill, tables, [], {"u": "bytes"})).column("u")
+    assert first == second

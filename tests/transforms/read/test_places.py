@@ -6,6 +6,7 @@ import pickle
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import yaml
 
 from recordmill.schemas import InputError, SpecError
 from support.direct import convert
@@ -63,9 +64,6 @@ def test_a_files_own_column_wins(mill, kind):
     spec = {"source": {"format": kind, "path": "*/p"}, "features": {"k": "string", "_path": "string"}}
     made = convert(mill, spec)
     assert (made.values("k"), made.values("_path")) == (["own"], ["mine"])
-    write_rows(mill, "k=a/p", kind, [{"x": 1}])
-    spec["features"].pop("_path")
-    assert convert(mill, spec).values("k") == ["a", "own"]
 
 
 @FORMATS
@@ -106,15 +104,14 @@ def test_a_glob_that_gives_another_path_is_a_change(mill):
         assert built.column("_path") == [[path]]
 
 
-@pytest.mark.parametrize(
-    ("ours", "theirs", "expected"), [({"k": "own"}, {}, "own"), ({}, {"k": "joined"}, "joined"), ({}, {}, "a")]
-)
-def test_a_folder_never_clashes_with_a_column_of_a_join(mill, ours, theirs, expected):
-    write_rows(mill, "k=a/p", "csv", [{"x": 1} | ours])
-    write_rows(mill, "k=b/p", "csv", [{"x": 1} | theirs])
-    steps = [{"join": {"source": {"format": "csv", "path": "k=b/p"}, "key": "x"}}]
-    made = convert(mill, {"source": {"format": "csv", "path": "k=a/p"}, "steps": steps, "features": {"k": "string"}})
-    assert made.values("k") == [expected]
+def test_a_prefix_keeps_the_folders_of_a_join_apart(mill):
+    for value in "ab":
+        write_rows(mill, f"k={value}/p", "csv", [{"x": 1}])
+    join = {"source": {"format": "csv", "path": "k=b/p"}, "key": "x"}
+    spec = {"source": {"format": "csv", "path": "k=a/p"}, "features": {"k": "string"}}
+    with pytest.raises(SpecError, match="both sides have a column 'k'; set `prefix`"):
+        convert(mill, spec | {"steps": [{"join": join}]})
+    assert convert(mill, spec | {"steps": [{"join": join | {"prefix": "b_"}}]}).values("k") == ["a"]
 
 
 def test_missing_spellings_in_json(mill):
@@ -164,34 +161,11 @@ def test_missing_spellings_in_typed_columns(mill):
 
 @FORMATS
 @pytest.mark.parametrize("own_first", [True, False])
-@pytest.mark.parametrize("types", [{}, {"year": "int64"}])
-@pytest.mark.parametrize("splits", [{}, {"splits": {"fractions": {"train": 0.999, "test": 0.001}}}])
-def test_a_folder_fills_in_for_the_files_that_lack_its_column(mill, kind, own_first, types, splits):
-    has_own = [own_first] * 17 + [not own_first, own_first]
-    for x, own in enumerate(has_own):
+def test_a_column_that_some_files_have_and_others_leave_to_their_folders_is_refused(mill, kind, own_first):
+    for x, own in enumerate([own_first] * 17 + [not own_first]):
         write_rows(mill, f"year={2000 + x}/p", kind, [{"x": x, "year": 1900 + x} if own else {"x": x}])
-    spec = {
-        "source": {"format": kind, "path": "*/p", "types": types},
-        "steps": [{"derive": {"next": "year::INT + 1", "text": "year::VARCHAR"}}],
-        "features": {"x": "int64", "year": "int64", "next": "int64", "text": "string"},
-    }
-    made = convert(mill, spec | splits)
-    years = [(1900 if own else 2000) + x for x, own in enumerate(has_own)]
-    assert (made.values("year"), made.rejects, made.warnings) == (years, [], [])
-    assert (made.values("next"), made.values("text")) == ([year + 1 for year in years], list(map(str, years)))
-
-
-@pytest.mark.parametrize("first", [{"x": 0}, {"x": 0, "k": "own"}])
-def test_a_files_own_missing_value_stays_missing(mill, first):
-    write_rows(mill, "k=a/p", "parquet", [first])
-    write_rows(mill, "k=b/p", "parquet", [{"x": 1, "k": None}, {"x": 2, "k": "own"}])
-    features = {"x": "int64", "k": {"type": "string", "optional": True}}
-    made = convert(mill, {"source": {"format": "parquet", "path": "*/p"}, "features": features})
-    assert made.values("k") == [first.get("k", "a"), None, "own"]
-
-
-def test_a_folder_that_does_not_fit_the_files_type_stops_the_build(mill):
-    write_rows(mill, "k=1/p", "parquet", [{"x": 0, "k": 1}])
-    write_rows(mill, "k=b/p", "parquet", [{"x": 1}])
-    with pytest.raises(InputError, match="k=b/p, line 1: 'k' is int64 in some files"):
-        convert(mill, {"source": {"format": "parquet", "path": "*/p"}, "features": {"x": "int64", "k": "string"}})
+    spec = {"source": {"format": kind, "path": "*/p"}, "features": {"x": "int64", "year": "int64"}}
+    with pytest.raises(InputError, match=r"year=2017/p.*'year' is a column of some files") as stop:
+        convert(mill, spec)
+    step = yaml.safe_load(str(stop.value).split("`")[-2])
+    assert convert(mill, spec | {"steps": [step]}).values("year") == list(range(2000, 2018))

@@ -14,36 +14,24 @@ from support.tfrecords import framed, record
 AS_TEXT = {"steps": [{"derive": {"t": "v::VARCHAR"}}], "features": {"t": {"type": "string", "optional": True}}}
 
 
-@pytest.mark.parametrize("line", ["stray,", ",stray", "#tag,stray", "Hello, stray"])
-def test_a_title_that_could_be_a_row_is_quoted(mill, line):
-    mill.write("a.csv", f"{line}\nname,city\nAda,London\nBo,\n")
-    spec = {"source": {"format": "csv", "path": "a.csv"}, "features": {"name": "string", "city": "string"}}
-    [warning] = convert(mill, spec).warnings
-    assert f"line 1 was skipped as a title, though it could be a row of data: {line!r}; `skip_rows: 1`" in warning
-    spec["source"]["skip_rows"] = 1
-    assert convert(mill, spec).warnings == []
-
-
 @pytest.mark.parametrize("padding", [0, 600_000])
-@pytest.mark.parametrize(
-    ("first", "second", "said"),
-    [(1, 1.5, "float64 in some of the input and integers"), (1, "1", "integers in some of the input and string")],
-)
-def test_pickles_that_differ_in_type_are_warned_of(mill, first, second, said, padding):
-    for name, value in (("a", first), ("b", None), ("c", second)):
+def test_pickles_of_unrelated_types_are_refused(mill, padding):
+    for name, value in (("a", 1), ("b", None), ("c", 1.5), ("d", "1")):
         mill.write(f"{name}.pkl", pickle.dumps([{"v": value, "unused": value, "padding": "x" * padding}]))
     source = {"format": "pickle", "path": "*.pkl"}
-    [warning] = convert(mill, {"source": source, **AS_TEXT}).warnings
-    assert warning.startswith(f"v holds {said}")
-    assert convert(mill, {"source": source | {"types": {"v": "float64"}}, **AS_TEXT}).warnings == []
-    assert convert(mill, {"source": source | {"path": "[ab].pkl"}, **AS_TEXT}).warnings == []
+    with pytest.raises(InputError, match=r"v holds numbers in some of the input and text elsewhere.*`types: \{v:"):
+        convert(mill, {"source": source, **AS_TEXT})
+    declared = convert(mill, {"source": source | {"types": {"v": "float64"}}, **AS_TEXT})
+    assert declared.values("t") == ["1.0", None, "1.5", "1.0"]
+    assert convert(mill, {"source": source | {"path": "[abc].pkl"}, **AS_TEXT}).values("t") == ["1", None, "1.5"]
 
 
-def test_tfrecords_that_differ_in_a_late_feature_are_warned_of(mill):
-    for number, found in enumerate([{"k": [1]}] * 16 + [{"v": [1]}, {"v": [1.5]}]):
+def test_tfrecords_that_differ_in_a_late_feature_are_refused(mill):
+    for number, found in enumerate([{"k": [1]}] * 16 + [{"v": [1]}, {"v": [b"1"]}]):
         mill.write(f"{number:02}.tfrecord", framed(record(found)))
-    built = mill.build({"source": {"format": "tfrecord", "path": "*.tfrecord"}, **AS_TEXT})
-    assert "v holds float32 in some of the input and integers" in (built.folder / "manifest.json").read_text()
+    with pytest.raises(InputError, match="v holds numbers in some of the input and text elsewhere"):
+        mill.build({"source": {"format": "tfrecord", "path": "*.tfrecord"}, **AS_TEXT}, "out")
+    assert not (mill.folder / "out/CURRENT").exists()
 
 
 @pytest.mark.parametrize("size", [10, 3_000_000])

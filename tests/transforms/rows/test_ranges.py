@@ -98,8 +98,7 @@ def test_int96_outside_the_years_of_nanoseconds(mill, store_schema):
     for features in ({"t": "int64"}, {"list": {"type": "int64", "shape": [1]}}):
         [name] = features
         built = built_from(mill, columns, features, **options)
-        assert (built.values(name), built.reasons) == (seconds[1:2], [(1, "out_of_range"), (3, "out_of_range")])
-        assert "types: {" in built.rejects[0]["message"]
+        assert (built.values(name), built.reasons) == (seconds, [])
         assert (
             built_from(mill, columns, features, source={"types": {name: "timestamp"}}, **options).values(name)
             == seconds

@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from recordmill.schemas import InputError
+from recordmill.schemas import InputError, SpecError
 from recordmill.transforms.storage import globs, storage
 from support import emulators
 from support.direct import convert
@@ -75,12 +75,18 @@ def test_links_to_folders_are_followed_unless_they_lead_back(mill):
     assert (made.values("text"), made.warnings) == (["d/a", "far/b"], [])
 
 
-def test_a_file_that_is_reached_twice_is_reported(mill):
+def test_a_file_that_is_reached_twice_is_read_once(mill):
     for name in ("a", "b"):
-        os.utime(mill.write(f"v1/{name}.txt", "1"), (0, 0))
-    assert lines(mill, ["*/*.txt", "v1/a.txt"]).warnings == []
+        os.utime(mill.write(f"v1/{name}.txt", name), (0, 0))
     os.symlink("v1", mill.folder / "latest")
-    assert lines(mill, "*/a.txt").warnings == [
-        "latest/a.txt and v1/a.txt are links to one file, so its rows are read twice"
-    ]
-    assert "in two splits; 2 paths" in lines(mill, {"train": "v1/*", "test": "latest/*"}).warnings[0]
+    assert lines(mill, ["*/*.txt", "v1/a.txt"]).values("text") == ["a", "b"]
+
+
+@pytest.mark.parametrize("link", [os.symlink, os.link])
+def test_a_file_that_a_link_puts_in_two_splits_is_refused(mill, link):
+    link(mill.write("train.txt", "a"), mill.folder / "test.txt")
+    with pytest.raises(SpecError, match=r"train.txt and test.txt are links to one file.*splits train and test"):
+        lines(mill, {"train": "train.txt", "test": "test.txt"})
+    sources = {name: {"format": "lines", "path": {name: f"{name}.txt"}} for name in ("train", "test")}
+    with pytest.raises(SpecError, match="one file"):
+        convert(mill, {"sources": sources, "features": {"text": "string"}})

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from recordmill.schemas.errors import excerpt
 from recordmill.schemas.reasons import Reason
-from recordmill.transforms.kernels.arrays import BINARY, Mask, empty, mask_of, offsets_from, sums_of
+from recordmill.transforms.kernels.arrays import BINARY, Indices, Mask, empty, mask_of, offsets_from, sums_of
 from recordmill.transforms.kernels.intrinsics import load8
 from recordmill.transforms.kernels.jit import Bytes, OutInts, Strided, kernel
 from recordmill.transforms.kernels.spans import Spans, count_byte, find
@@ -31,16 +31,27 @@ class ConllReader(StanzaReader):
     def names(self) -> Sequence[str]:
         return self.options.columns
 
-    def skipped(self, lines: Spans) -> Mask:
-        """Return a mask of the lines within a sentence that are not tokens."""
-        return np.zeros(len(lines), np.bool_)
+    def skipped(self, lines: Spans, sentences: Indices) -> Mask:
+        """Return a mask of the comments: the lines that start with `# ` before a sentence's first token.
+
+        A line is the token `#` if it has the fields of one, with the separator of the sentence's last line.
+        """
+        marked = _matching(lines, lines.data[lines.starts] == ord("#"), "^# ")
+        if not marked.any():
+            return marked
+        lengths, others = np.diff(sentences), len(self.names) - 1
+        tabbed = np.repeat(_matching(lines[sentences[1:] - 1], lengths > 0, r"\S *\t+ *\S"), lengths)
+        marked &= ~_matching(lines, marked & tabbed, rf"^# +(\t+[^\t]+){{{others}}}\s*$")
+        marked &= ~_matching(lines, marked & ~tabbed, rf"^#( +[^ \t]+){{{others}}}\s*$")
+        tokens = offsets_from(~marked)
+        return marked & (tokens[:-1] == np.repeat(tokens[sentences[:-1]], lengths))
 
     def parse(self, block: Block, layout: Layout) -> Rows:
         records = scan_records(block.data, layout.dialect)
         kept = ~_matching(records.texts, block.data[records.texts.starts] == ord("-"), r"^-DOCSTART-(\s|$)")
         lines, numbers = records.texts[kept], records.lines[kept]
         sentences = runs_of(numbers)
-        is_token = ~self.skipped(lines)
+        is_token = ~self.skipped(lines, sentences)
         lengths = sums_of(is_token, sentences)
         if not lengths.all():  # Comments on their own are no sentence.
             kept = np.repeat(lengths > 0, np.diff(sentences))
@@ -81,7 +92,7 @@ class ConlluReader(ConllReader):
     def names(self) -> Sequence[str]:
         return "id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"
 
-    def skipped(self, lines: Spans) -> Mask:
+    def skipped(self, lines: Spans, sentences: Indices) -> Mask:
         """Return a mask of the comments, the multiword ranges such as 1-2, and the empty nodes such as 8.1."""
         first, second, third = (lines.data.take(lines.starts + at, mode="clip") for at in range(3))
         plain_id = (first >= ord("0")) & ((second == _TAB) | (third == _TAB))

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -17,9 +17,6 @@ from recordmill.transforms.rows.cells.convert import Cells
 from recordmill.transforms.rows.faults import Fault
 from recordmill.transforms.storage import glance
 from recordmill.transforms.storage.streams import compression_of
-
-_MOST_WARNINGS = 2
-"""Each task warns about this many of its files, since thousands may be saved alike."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +51,9 @@ class LineReader(Reader):
         """Return the file's layout, from its head alone, or None if the file is empty."""
         return Layout(Dialect(newline=text.newline), text.start, 1)
 
+    def check_layout(self, file: InputFile, layout: Layout) -> None:
+        """Stop if a file lacks what the spec needs."""
+
     def parse(self, block: Block, layout: Layout) -> Rows:
         raise NotImplementedError
 
@@ -67,11 +67,6 @@ class LineReader(Reader):
         return Rows(columns, position, checked, originals, np.arange(0, 2 * len(records), 2))
 
     def read(self, parts: Sequence[Part]) -> Iterator[Rows]:
-        self._warnings: dict[str, None] = {}
-        for rows in self._parsed(parts):
-            yield replace(rows, warnings=[*rows.warnings, *self._warnings]) if self._warnings else rows
-
-    def _parsed(self, parts: Sequence[Part]) -> Iterator[Rows]:
         held: list[Block] = []
         size, shared = 0, None
         for block, layout in self._blocks(parts):
@@ -89,12 +84,13 @@ class LineReader(Reader):
             yield self.parse(Block.join(held), shared)
 
     def _blocks(self, parts: Sequence[Part]) -> Iterator[tuple[Block, Layout]]:
+        checked = None
         for part in parts:
             with open_text(part.file.path, part.file.index, self.read_plan, part.file.size) as text:
                 if (layout := self.layout(text)) is None:
                     continue
-                if len(self._warnings) < _MOST_WARNINGS:
-                    self._warnings.update(dict.fromkeys(text.warnings))
+                if layout is not checked:
+                    self.check_layout(part.file, checked := layout)
                 start, line = (part.start, part.line) if part.start > layout.start else (layout.start, layout.line)
                 blocks = text.blocks(layout.dialect, start, part.end, line, self.block_bytes)
                 blocks = itertools.islice(blocks, part.stripe, None, part.stripes)
@@ -103,7 +99,8 @@ class LineReader(Reader):
                 yield from ((block, layout) for block in blocks)
 
     def divisible(self, file: InputFile) -> bool:
-        return compression_of(file.path) is None and self.options.encoding == "utf-8"
+        is_rewritten = self.options.encoding != "utf-8" or self.options.lone_cr == "line_end"
+        return compression_of(file.path) is None and not is_rewritten
 
     def takes_stripes(self, file: InputFile) -> bool:
         return True

@@ -76,14 +76,14 @@ class NpzReader(Reader):
     def widen(self, file: InputFile, read_plan: ReadPlan) -> Iterator[Widened]:
         if file.size:
             with _open(file.path) as members:
-                length, members = NpzReader(read_plan)._choose(file.path, members)
+                length, members = NpzReader(read_plan)._choose(file, members)
             yield _types(file, members, read_plan).widened(length)
 
     def read_part(self, part: Part) -> Iterator[Rows]:
         if not part.file.size:
             return
         with _open(part.file.path) as members:
-            length, members = self._choose(part.file.path, members)
+            length, members = self._choose(part.file, members)
             types = _types(part.file, members, self.read_plan)
             types.check()
             size, limit = sum(member.row_bytes for member in members.values()), self.read_plan.limits.max_record_size
@@ -103,9 +103,10 @@ class NpzReader(Reader):
                 rows = types.rows({name: from_numpy(array) for name, array in arrays.items()}, done, count)
                 yield replace(rows, faults=[*faults, *rows.faults])
 
-    def _choose(self, path: str, members: dict[str, _Member]) -> tuple[int, dict[str, _Member]]:
+    def _choose(self, file: InputFile, members: dict[str, _Member]) -> tuple[int, dict[str, _Member]]:
         """Return the number of rows, and the arrays to read. An unused array may be of any length or type."""
-        self.check_columns(path, members)
+        self.check_columns(file, members)
+        path = file.path
         named = self.read_plan.required or self.read_plan.names
         usable = {name: member for name, member in members.items() if not member.problem}
         used = {name: member for name, member in members.items() if name in named} or usable

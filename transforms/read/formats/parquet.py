@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 
 from recordmill.schemas.errors import InputError
 from recordmill.transforms.kernels.arrays import BINARY, canonical, canonical_type, leaf_type
+from recordmill.transforms.read.absence import absent_column
 from recordmill.transforms.read.fields import FieldPath
 from recordmill.transforms.read.formats.parquet_sizes import BatchSizes
 from recordmill.transforms.read.formats.table_types import FileTypes
@@ -26,14 +27,18 @@ from recordmill.transforms.rows.uuids import uuid_paths
 
 _SIGNATURE = b"PAR1"
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
+_SAMPLE_ROWS = 8192
+
+Reopen = Callable[..., pq.ParquetFile]
 
 
 class ParquetReader(Reader):
     def peek(self, file: InputFile) -> Rows | ColumnTypes | None:
         if not file.size:
             return None
-        with self._open(file.path) as (parquet, _):
-            return Rows({name: pa.nulls(0, kind) for name, kind in _types(parquet).items()}, np.zeros(0, np.int64))
+        with self._open(file.path) as (parquet, reopen):
+            types = _types(parquet) | _nanosecond_types(parquet, reopen, self.read_plan.names)
+            return Rows({name: pa.nulls(0, kind) for name, kind in types.items()}, np.zeros(0, np.int64))
 
     def widen(self, file: InputFile, read_plan: ReadPlan) -> Iterator[Widened]:
         if file.size:
@@ -59,25 +64,22 @@ class ParquetReader(Reader):
             types = _file_types(file, parquet, self.read_plan)
             names, absent = self._names(file.path, parquet.schema_arrow.names, types), self._absent(file, types)
             types.check()
-            warnings = [
-                f"some Parquet files lack the column {name!r}, so it is missing in their rows"
-                for name in absent
-                if name in self.read_plan.required
-            ]
+            for name in absent if parquet.metadata.num_rows else ():
+                if name in self.read_plan.expected:
+                    raise InputError(f"{file.path}: {absent_column(name, file, self.read_plan)}")
             sizes = BatchSizes(parquet, reopen, names, self.block_bytes)
-            fragile = [name for name in _int96_columns(parquet) if name in names and self._is_used(types.names[name])]
+            fine = self._in_nanoseconds(parquet, reopen, names, types)
             for index, before, count in _row_groups(parquet, part):
                 step, done = sizes.rows_for(index), before
-                coarse = reopen(coerce_int96_timestamp_unit="us") if fragile else None
-                micros = coarse and coarse.iter_batches(step, [index], fragile, False)
+                nanos = fine and reopen(coerce_int96_timestamp_unit="ns").iter_batches(step, [index], fine, False)
                 for batch in parquet.iter_batches(step, [index], names, False):
                     columns, faults = {name: self._column(types.names[name], batch[name]) for name in names}, []
                     for column in columns.values():
                         column.validate(full=True)  # Parquet's reader does not check that strings are UTF-8.
-                    if micros:
-                        faults = self._mend_int96(columns, next(micros), fragile, types)
+                    if nanos:
+                        faults = _take_nanoseconds(columns, next(nanos), types)
                     rows = types.rows(columns, done, len(batch), absent)
-                    yield replace(rows, faults=[*faults, *rows.faults], warnings=[*warnings, *rows.warnings])
+                    yield replace(rows, faults=[*faults, *rows.faults])
                     sizes.last, done = batch, done + len(batch)
                 if done != before + count:
                     raise InputError(f"{file.path} is damaged: a group of {count} rows holds {done - before}")
@@ -102,40 +104,33 @@ class ParquetReader(Reader):
     def _absent(self, file: InputFile, types: FileTypes) -> list[str]:
         """Return the plan's columns that the file lacks. A file with none that the spec needs does not belong."""
         if self.read_plan.required.isdisjoint(types.types):
-            self.check_columns(file.path, types.types)
+            self.check_columns(file, types.types)
         lacking = [name for name in self.read_plan.seen if name not in types.types and name != FILE_COLUMN]
-        placed = self.read_plan.from_places | self.read_plan.also_in_folders
+        placed = self.read_plan.from_places
         return [name for name in lacking if self.wants(name) and self._is_used(name) and name not in placed]
 
     def _is_used(self, name: str) -> bool:
         return name in self.read_plan.required or self.read_plan.opaque or not self.read_plan.seen
 
-    def _mend_int96(
-        self, columns: dict[str, pa.Array], micros: pa.RecordBatch, names: list[str], types: FileTypes
-    ) -> list[Fault]:
-        """Arrow reads INT96 as nanoseconds, which wrap outside the years 1678 to 2261. Microseconds tell where."""
-        faults = []
-        for name in names:
-            known_as, exact = types.names[name], canonical(micros[name])
-            if self.read_plan.types.get(known_as, "string") != "string":
-                columns[name] = exact
-                continue
-            _, wrapped = cast_exactly(exact, columns[name].type)
-            is_declarable = pa.types.is_timestamp(leaf_type(exact.type))
-            for fault in wrapped:
-                advice = f"`types: {{{known_as}: timestamp}}` reads any year, in microseconds"
-                faults.append((fault.advising(advice) if is_declarable else fault).about(known_as))
-                sound = np.ones(len(exact), np.bool_)
-                sound[fault.rows] = False
-                columns[name] = columns[name].take(pa.array(np.arange(len(exact)), mask=~sound))
-        return faults
+    def _in_nanoseconds(self, parquet: pq.ParquetFile, reopen: Reopen, names: list[str], types: FileTypes) -> list[str]:
+        """Return the INT96 columns that need nanoseconds: as in the first file or, to become text, in this one."""
+        read_plan = self.read_plan
+        stored = [name for name in _int96_columns(parquet) if name in names and self._is_used(types.names[name])]
+        texts = [name for name in stored if read_plan.types.get(types.names[name]) == "string"]
+        settled = [name for name in stored if "timestamp[ns]" in str(read_plan.seen.get(types.names[name]))]
+        return [*settled, *_nanosecond_types(parquet, reopen, texts)]
 
     @contextmanager
-    def _open(self, path: str) -> Iterator[tuple[pq.ParquetFile, Callable[..., pq.ParquetFile]]]:
+    def _open(self, path: str) -> Iterator[tuple[pq.ParquetFile, Reopen]]:
         """Yield the file, and a function that opens it again with other options."""
         with open_seekable(path, _SIGNATURE) as file:
             opener = partial(
-                pq.ParquetFile, file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+                pq.ParquetFile,
+                file,
+                buffer_size=1 << 20,
+                pre_buffer=False,
+                page_checksum_verification=True,
+                coerce_int96_timestamp_unit="us",
             )
             try:
                 parquet = opener()
@@ -150,7 +145,12 @@ def _types(parquet: pq.ParquetFile) -> dict[str, pa.DataType]:
 
 
 def _file_types(file: InputFile, parquet: pq.ParquetFile, read_plan: ReadPlan) -> FileTypes:
-    return FileTypes(file, _types(parquet), read_plan, partial(_is_blank, parquet))
+    """Relate a file's columns to the plan's. UUIDs count as bytes where an earlier file has bytes."""
+    types = _types(parquet)
+    for field in parquet.schema_arrow:
+        if leaf_type(read_plan.seen.get(field.name) or pa.null()) == BINARY:
+            types[field.name] = canonical_type(field.type, uuid=BINARY)
+    return FileTypes(file, types, read_plan, partial(_is_blank, parquet))
 
 
 def _is_blank(parquet: pq.ParquetFile, name: str) -> bool:
@@ -172,6 +172,42 @@ def _int96_columns(parquet: pq.ParquetFile) -> list[str]:
     return list(
         dict.fromkeys(path[0] for leaf, path in enumerate(paths) if schema.column(leaf).physical_type == "INT96")
     )
+
+
+def _nanosecond_types(parquet: pq.ParquetFile, reopen: Reopen, names: Collection[str]) -> dict[str, pa.DataType]:
+    """Return the types of the named INT96 columns whose first rows have digits beyond microseconds, and no far year.
+
+    Microseconds hold any year, but nanoseconds only those from 1678 to 2261.
+    """
+    folded, types = {name.casefold() for name in names}, {}
+    stored = [name for name in _int96_columns(parquet) if name.casefold() in folded]
+    if not (stored and parquet.metadata.num_rows):
+        return {}
+    micros, nanos = (
+        next(reopen(coerce_int96_timestamp_unit=unit).iter_batches(_SAMPLE_ROWS, columns=stored))
+        for unit in ("us", "ns")
+    )
+    for name in stored:
+        fine = canonical(nanos[name])
+        coarse, too_far = cast_exactly(canonical(micros[name]), fine.type)
+        if not too_far and not coarse.equals(fine):
+            types[name] = fine.type
+    return types
+
+
+def _take_nanoseconds(columns: dict[str, pa.Array], nanos: pa.RecordBatch, types: FileTypes) -> list[Fault]:
+    """Replace some columns by their nanoseconds, and return faults for the rows in which those have wrapped."""
+    faults = []
+    for name in nanos.schema.names:
+        known_as, fine = types.names[name], canonical(nanos[name])
+        _, wrapped = cast_exactly(columns[name], fine.type)
+        for fault in wrapped:
+            advice = f"`types: {{{known_as}: timestamp}}` reads any year, in microseconds"
+            is_declarable = pa.types.is_timestamp(leaf_type(fine.type))
+            faults.append((fault.advising(advice) if is_declarable else fault).about(known_as))
+            fine = fine.take(pa.array(np.arange(len(fine)), mask=np.isin(np.arange(len(fine)), fault.rows)))
+        columns[name] = fine
+    return faults
 
 
 def _row_groups(parquet: pq.ParquetFile, part: Part) -> Iterator[tuple[int, int, int]]:

@@ -1,7 +1,8 @@
 """Files that state their types may differ in them. Here each is brought to the types that the plan has settled.
 
 A column or field that a file lacks is null, and one that it spells in another letter case is the same. Integers are
-widened for all files. Other types stay each file's own, since a common one would change digits, text or hashes.
+widened for all files, and bytes beside text become text. Other related types stay each file's own, since a common one
+would change digits or hashes. Unrelated ones are refused.
 """
 
 from collections.abc import Callable, Collection, Mapping
@@ -10,7 +11,11 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
+from recordmill.schemas.errors import InputError
+from recordmill.transforms.accounting.misreadings import unrelated_types
 from recordmill.transforms.kernels.arrays import (
+    BINARY,
+    STRING,
     is_list,
     items_of,
     leaf_type,
@@ -20,12 +25,13 @@ from recordmill.transforms.kernels.arrays import (
 )
 from recordmill.transforms.read.fields import FieldPath, FieldUse
 from recordmill.transforms.read.formats.tables import at_least, floor_of, row_positions
+from recordmill.transforms.read.own_types import family_of
 from recordmill.transforms.read.parts import InputFile
 from recordmill.transforms.read.reader import ColumnTypes, ReadPlan, Rows
 from recordmill.transforms.read.usage import Usage
 from recordmill.transforms.read.widening import Widened, is_foreseen, types_changed
 from recordmill.transforms.rows.batch import position_of
-from recordmill.transforms.rows.cells.convert import ARROW_TYPES, Converted, describe_type
+from recordmill.transforms.rows.cells.convert import ARROW_TYPES, Converted, convert, describe_type
 from recordmill.transforms.rows.cells.exact import cast_exactly
 from recordmill.transforms.rows.faults import Fault
 
@@ -47,7 +53,6 @@ class FileTypes:
             for name, known_as in self.names.items()
             if read_plan.seen.get(known_as) not in (None, pa.null(), types[name]) and is_blank(name)
         }
-        self.warnings: set[str] = set()
 
     def check(self) -> None:
         """Raise `TypesChanged` if the file needs wider types than the plan has."""
@@ -80,7 +85,7 @@ class FileTypes:
                 faults += [fault.about(name) for fault in misfits]
             else:
                 columns[name] = at_least(column, floor_of(read_plan, name))
-        rows = Rows(dict(columns), row_positions(self.file, before, count), faults, warnings=sorted(self.warnings))
+        rows = Rows(dict(columns), row_positions(self.file, before, count), faults)
         if not faults:
             return rows
         # A reject shows the value that could not be kept.
@@ -94,6 +99,9 @@ class FileTypes:
         if read_plan.fields is None or not read_plan.seen or name in self.fields.loose:
             return False
         return name in read_plan.required or self.usage.takes_every_key
+
+    def _is_named(self, path: FieldPath) -> bool:
+        return bool(self.fields.spellings(path)) or self.fields.is_whole(path)
 
     def _wider_types(self) -> ColumnTypes:
         read_plan, wider = self.read_plan, {}
@@ -127,6 +135,8 @@ class FileTypes:
                 if name in fields or self.usage.is_read((*path, name)):
                     fields[name] = self._common(fields.get(name, pa.null()), field.type, (*path, name))
             return pa.struct(fields)
+        if (known, kind) == (BINARY, STRING) and self._is_named(path):
+            return STRING
         return _wider_number(known, kind) or known
 
     def _conform(self, column: pa.Array, kind: pa.DataType, path: FieldPath) -> Converted:
@@ -152,16 +162,14 @@ class FileTypes:
 
     def _conform_values(self, column: pa.Array, kind: pa.DataType, path: FieldPath) -> Converted:
         common, own = _unified(kind, column.type), column.type
-        if common is None and self.fields.is_used(path):
-            advice = f"; `types: {{{path[0]}: TYPE}}` gives them one" if len(path) == 1 else ""
-            self.warnings.add(
-                f"{'.'.join(path)} has the type {describe_type(kind)} in some files and {describe_type(own)} in "
-                f"others, and the steps see each file's own{advice}"
-            )
+        if common is None and family_of(own) != family_of(kind) and self.fields.is_used(path):
+            raise InputError(f"{self.file.path}: {unrelated_types(path, describe_type(own), describe_type(kind))}")
+        if (own, kind) == (BINARY, STRING) and self._is_named(path):
+            return convert(column, "string")
         if common != kind or not pa.types.is_floating(kind):
             return at_least(column, kind), []
         converted, faults = cast_exactly(column, kind)
-        if faults and not (self.fields.spellings(path) or self.fields.is_whole(path)):
+        if faults and not self._is_named(path):
             return column, []  # No row is lost over values that the spec may never look at.
         return converted, [fault.advising("the files differ in this type; `types` can declare one") for fault in faults]
 

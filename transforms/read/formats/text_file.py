@@ -1,10 +1,11 @@
 """This module reads a text file as blocks of whole records, each with the line that it starts on."""
 
 import codecs
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,10 +21,12 @@ from recordmill.transforms.read.formats.delimited.scanner import CR, LF
 from recordmill.transforms.read.reader import ReadPlan
 from recordmill.transforms.rows.batch import position_of
 from recordmill.transforms.rows.faults import Fault, faults_at
-from recordmill.transforms.storage.streams import open_input
+from recordmill.transforms.storage.streams import open_input, with_line_feeds
 
 ESCAPE_ADVICE = r'if a backslash escapes a quote, set `escape: "\\"`'
 _HEAD_BYTES = 64 << 10
+_LONE_CRS = re.compile(rb"\r++(?=[^\n])")
+_QUOTED = re.compile(rb'"[^"]*(?:"|\Z)')
 _SIGNATURES = {
     b"PK\x03\x04": "an Excel workbook (.xlsx) or another zip archive; save it as CSV, or unpack it",
     b"\xd0\xcf\x11\xe0": "an Excel workbook (.xls); save it as CSV",
@@ -85,14 +88,23 @@ class TextFile:
         if not self.complete and b"\n" not in self.head and b"\r" in self.head:
             self._look_for_line_feed()
         self.newline = CR if b"\n" not in self.head and b"\r" in self.head else LF
-        self.warnings: list[str] = []
-        first_line_end = self.head.find(b"\n")
-        if self.head.count(b"\r", 0, max(first_line_end - 2, 0)) > 1:
-            self.warnings.append(
-                f"{path}, line 1 holds CRs that may be meant to end lines, but a lone CR ends none in a file that has "
-                "an LF; save it with one kind of line end"
-            )
+        if self.newline == LF and read_plan.options.lone_cr is None:
+            self._refuse_lone_crs(read_plan.options)
         self.start = len(codecs.BOM_UTF8) if self.head.startswith(codecs.BOM_UTF8) else 0
+
+    def _refuse_lone_crs(self, options: Any) -> None:
+        """Stop if the first line holds several CRs, or the head more lone CRs than LFs. In JSON they are blanks."""
+        head = self.head
+        if options.format in ("json", "jsonl") or b"\r" not in head or head.count(b"\r") == head.count(b"\r\n"):
+            return
+        if getattr(options, "uses_quotes", False):
+            head = _QUOTED.sub(b"_", head)
+        lone = [found.start() for found in _LONE_CRS.finditer(head)]
+        if len(lone) > head.count(b"\n") or (lone[1:] and lone[1] < head.find(b"\n")):
+            raise InputError(
+                f"{self.path} has LFs, and also lone CRs that look like line ends; set `lone_cr: line_end` if they "
+                "are, or `lone_cr: text` if they are part of the text"
+            )
 
     def _head_is_short(self) -> bool:
         breaks = self.head.count(b"\n") or self.head.count(b"\r", 0, -1)
@@ -138,7 +150,8 @@ class TextFile:
                 data, ended = data[: len(pending) + got], got < wanted or at == end
             if self.newline == CR and count_byte(data, LF):
                 raise InputError(
-                    f"{self.path}, line 1: the file has an LF, so a lone CR ends no line, and {too_long(self.limit)}"
+                    f"{self.path}, line 1: the file has an LF, so a lone CR ends no line unless `lone_cr: line_end` "
+                    f"is set, and {too_long(self.limit)}"
                 )
             if ended and len(data) and data[-1] != self.newline:
                 data = np.append(data, np.uint8(self.newline))
@@ -197,7 +210,8 @@ class TextFile:
 @contextmanager
 def open_text(path: str, index: int, read_plan: ReadPlan, listed_size: int | None = None) -> Iterator[TextFile]:
     with open_input(path, read_plan.options.encoding, listed_size) as stream:
-        yield TextFile(stream, path, index, read_plan)
+        ends_lines = read_plan.options.lone_cr == "line_end"
+        yield TextFile(with_line_feeds(stream) if ends_lines else stream, path, index, read_plan)
 
 
 def too_long(limit: int) -> str:

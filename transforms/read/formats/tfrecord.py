@@ -17,6 +17,7 @@ from recordmill.transforms.kernels.arrays import (
     depth_of,
     leaf_type,
     list_array,
+    mask_of,
     number_array,
     offsets_of,
     take,
@@ -80,7 +81,10 @@ class TfrecordReader(Reader):
             pa.StructArray.from_arrays([frames.payloads.to_array(BINARY)], ["record"]),
         )
         position = position_of(file.index, frames.first + 1) + rows
-        return Rows(columns, position, faults, originals, rows, own_types=own_types(columns, read_plan))
+        present = {name: mask_of(columns[name].is_valid()) for name in read_plan.expected & columns.keys()}
+        return Rows(
+            columns, position, faults, originals, rows, present=present, own_types=own_types(columns, read_plan)
+        )
 
     def _is_list(self, name: str, stored: Stored, stepped: bool, peeking: bool) -> bool:
         """Return whether a cell, which is a feature or one step of a feature list, is a list of stored values."""

@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 
 from recordmill.schemas.errors import excerpt
 from recordmill.schemas.reasons import Reason
-from recordmill.transforms.kernels.arrays import empty, number_array, numbers_of
+from recordmill.transforms.kernels.arrays import BINARY, Mask, empty, mask_of, number_array, numbers_of
 from recordmill.transforms.kernels.hashing import first_word
 from recordmill.transforms.kernels.intrinsics import (
     load8,
@@ -24,6 +24,7 @@ from recordmill.transforms.rows.faults import Fault, faults_at
 _OK, _MISSING, _BAD, _FRACTION, _RANGE, _LONG, _INFINITY, _NAN = range(8)
 """What became of a cell. `_LONG` is a float whose digits are too many for the exact shortcut."""
 
+_GROUPED = r"^\s*[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?\s*$"
 _POWERS = np.array([float(10**power) for power in range(23)])
 _LANES = 0x0101010101010101
 _INT64_MAX = 2**63 - 1
@@ -56,6 +57,8 @@ def parse_numbers(cells: Spans, kind: str, decimal: str = ".") -> tuple[pa.Array
                 np.copyto(values, wide, casting="same_kind")
     if not unusual:
         return number_array(values), []
+    if decimal == "," and (ungrouped := _without_thousands(cells, status == _BAD)) is not None:
+        return parse_numbers(ungrouped, kind, decimal)
 
     def malformed(row: int) -> str:
         text = cells.item(row)
@@ -79,10 +82,20 @@ def _overflows(values: np.ndarray, kind: str) -> np.ndarray:
         return np.isinf(values.astype(kind))
 
 
+def _without_thousands(cells: Spans, bad: Mask) -> Spans | None:
+    """Return the cells without the dots of such as 1.234,5, or None if no `bad` cell is one."""
+    grouped = bad.copy()
+    grouped[bad] = mask_of(pc.match_substring_regex(cells[bad].to_array(BINARY), _GROUPED))
+    if not grouped.any():
+        return None
+    texts = cells.to_array(BINARY)
+    return Spans.of(pc.if_else(grouped, pc.replace_substring(texts, ".", ""), texts))
+
+
 def _advice(text: bytes, decimal: str) -> str:
     other = "," if decimal == "." else "."
     if other.encode() in text and text.translate(None, b"+-., eE").isdigit():
-        return f'; if "{other}" is its decimal mark, set `decimal: "{other}"` (thousands separators are not read)'
+        return f'; if "{other}" is its decimal mark, set `decimal: "{other}"`'
     return ""
 
 

@@ -19,13 +19,13 @@ _QUOTE_ADVICE = "double the quotes inside a quoted cell, or set `quoted: false` 
 
 
 def reject_broken(
-    records: DelimitedRows, fits: Mask, block: Block, layout: Layout
+    records: DelimitedRows, fits: Mask, stray: Mask, block: Block, layout: Layout
 ) -> tuple[DelimitedRows, Mask, list[Fault]]:
     """Return the records with a row for each line of the broken ones, a mask of the sound rows, and the faults.
 
-    `fits` marks the records that have the right number of fields.
+    `fits` marks the records that have the right number of fields, and `stray` those whose lines are each a whole row.
     """
-    dialect, broken = layout.dialect, records.misquoted | ~fits
+    dialect, broken = layout.dialect, records.misquoted | ~fits | stray
     rows, owners = _part_lines(records, broken, block, dialect)
     swallowed = np.diff(owners, prepend=-1) == 0
     line_numbers = block.positions(rows.lines)
@@ -47,6 +47,10 @@ def reject_broken(
             return f"{message}; if quotes enclose cells in this file, set `quoted: true`"
         return message
 
+    def whole_lines(row: int) -> str:
+        advice = "" if dialect.delimiter == b"\t" else " or, if the cell does span those lines, set `quoted: true`"
+        return f"{extent(row)}each of them is a whole row; double a quote that is text{advice}"
+
     def joined(row: int) -> str:
         return f"a quote joins this line to the broken row on line {line_of(int(owners.searchsorted(owners[row])))}"
 
@@ -54,6 +58,7 @@ def reject_broken(
         *faults_at(np.flatnonzero(swallowed), Reason.BAD_QUOTE, joined),
         *faults_at(np.flatnonzero(rows.misquoted), Reason.BAD_QUOTE, misquoted),
         *faults_at(np.flatnonzero(~fits[owners]), Reason.FIELD_COUNT, miscounted),
+        *faults_at(np.flatnonzero(stray[owners]), Reason.BAD_QUOTE, whole_lines),
     ]
     return rows, ~broken[owners], faults
 

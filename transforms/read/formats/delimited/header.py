@@ -12,7 +12,7 @@ from recordmill.schemas.errors import InputError, excerpt
 from recordmill.transforms.kernels.spans import as_bytes
 from recordmill.transforms.read.formats.delimited.rows import DelimitedRows, Dialect, scan_records
 from recordmill.transforms.read.formats.delimited.scanner import CR
-from recordmill.transforms.read.formats.delimited.titles import fits_rows, is_like_rows
+from recordmill.transforms.read.formats.delimited.titles import could_be_row
 from recordmill.transforms.read.formats.line_reader import Layout
 from recordmill.transforms.read.formats.text_file import TextFile, too_long
 from recordmill.transforms.read.reader import ReadPlan
@@ -33,6 +33,8 @@ class Fields:
     rest: bool = False
     trailing: int = 0
     """The number of empty fields that follow those in every record."""
+    header: tuple[str, ...] = ()
+    """The cells of a line that repeats the header, or spells `columns`."""
 
 
 @dataclass(frozen=True)
@@ -117,7 +119,8 @@ def _layout_by_count(text: TextFile, read_plan: ReadPlan, dialects: list[Dialect
     for column in read_plan.options.columns:
         columns.append((column.name, count, column.width))
         count += 0 if column.width == "rest" else column.width or 1
-    fields = Fields(tuple(columns), count, rest=columns[-1][2] == "rest")
+    header = () if any(width for _, _, width in columns) else tuple(name.strip() for name, _, _ in columns)
+    fields = Fields(tuple(columns), count, rest=columns[-1][2] == "rest", header=header)
     top, mark = text.head[start : max(text.head.find(text.newline, start), 0)].rstrip(b"\r"), dialects[0].delimiter
     if dialects[0].runs:
         return Layout(dialects[0], start, line, fields)
@@ -196,26 +199,19 @@ def _choose_header(
 
 
 def _refuse_rows_above(text: TextFile, header: _Header, above: list[_Header]) -> None:
-    """Stop if a line above the header is like the rows below it, and warn if it only could be one of them."""
+    """Stop if a line above the header could be one of the rows below it."""
     if not above or header.end < 0:
         return
     records = _sample(text, header.dialect, header.end)
     below = [[cell.decode(errors="replace") for cell in records.row(at)] for at in range(min(len(records), 100))]
-    set_apart = above[-1].line < header.line - 1
     for line in above:
-        if is_like_rows(line.cells, header.cells, below, set_apart=set_apart):
+        if could_be_row(line.cells, header.cells, below):
+            shown = excerpt(header.dialect.delimiter.decode().join(line.cells).encode(errors="replace").decode())
             raise InputError(
-                f"{text.path}, line {line.line}: this looks like a row of data, but the header is on line "
+                f"{text.path}, line {line.line}: {shown} looks like a row of data, but the header is on line "
                 f"{header.line}; move the header to the top or, if the lines above it are a title, "
                 f"set `skip_rows: {header.line - 1}`"
             )
-    if fitting := [line for line in above if fits_rows(line.cells, header.cells, below)]:
-        shown = excerpt(header.dialect.delimiter.decode().join(fitting[0].cells).encode(errors="replace").decode())
-        more = f", as could {len(fitting) - 1} more" if fitting[1:] else ""
-        text.warnings.append(
-            f"{text.path}, line {fitting[0].line} was skipped as a title, though it could be a row of data{more}: "
-            f"{shown}; `skip_rows: {header.line - 1}` says that this is meant"
-        )
 
 
 def _layout_by_header(text: TextFile, read_plan: ReadPlan, header: _Header) -> Layout:
@@ -226,7 +222,7 @@ def _layout_by_header(text: TextFile, read_plan: ReadPlan, header: _Header) -> L
         raise InputError(f"{place}: the header is not {read_plan.options.encoding} text; set `encoding` to the file's")
     start = text.head.rfind(text.newline, 0, header.end - 1) + 1
     if text.newline != CR and re.match(rb'(?:[^"\r]|"[^"]*")*+\r+[^\s]', text.head[start : header.end]):
-        raise InputError(f"{place}: the header ends with a lone CR, but the file has LFs too; save it with one kind")
+        raise InputError(f"{place}: the header ends with a lone CR, but the file has LFs too; set `lone_cr: line_end`")
     places: dict[str, list[int]] = {}
     for index, name in enumerate(names):
         places.setdefault(fold(name), []).append(index)
@@ -258,4 +254,6 @@ def _layout_by_header(text: TextFile, read_plan: ReadPlan, header: _Header) -> L
         named = named if 2 * (widths == named).sum() > len(widths) else len(names)
     ordered = tuple((name, index, None) for name, index in sorted(columns.items(), key=lambda column: column[1]))
     line = text.head.count(text.newline, 0, header.end) + 1
-    return Layout(header.dialect, header.end, line, Fields(ordered, named, trailing=trailing))
+    return Layout(
+        header.dialect, header.end, line, Fields(ordered, named, trailing=trailing, header=tuple(names[:named]))
+    )

@@ -1,15 +1,22 @@
 """This module reads the `csv` and `tsv` formats."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from recordmill.transforms.kernels.arrays import Indices, Mask, offsets_from, ranges
-from recordmill.transforms.kernels.spans import Spans
+from recordmill.transforms.kernels.spans import Spans, count_byte
+from recordmill.transforms.read.doubts import Doubt
+from recordmill.transforms.read.formats.delimited.ambiguities import doubt_dots, doubt_quotes, without_quotes
 from recordmill.transforms.read.formats.delimited.broken import reject_broken
 from recordmill.transforms.read.formats.delimited.columns import columns_of
 from recordmill.transforms.read.formats.delimited.header import Fields, find_layout
 from recordmill.transforms.read.formats.delimited.rows import DelimitedRows, scan_records
+from recordmill.transforms.read.formats.delimited.scanner import QUOTE
+from recordmill.transforms.read.formats.delimited.strays import joined_rows, repeated_headers
 from recordmill.transforms.read.formats.line_reader import Layout, LineReader
 from recordmill.transforms.read.formats.text_file import Block, TextFile, check_lengths
+from recordmill.transforms.read.parts import InputFile
 from recordmill.transforms.read.reader import Rows
 from recordmill.transforms.rows.cells.convert import Cells, TextLists
 from recordmill.transforms.rows.faults import Fault
@@ -25,11 +32,12 @@ class DelimitedReader(LineReader):
         if self._last_header and self._has_plain_header(text, *self._last_header):
             return self._last_header[1]
         layout = find_layout(text, self.read_plan)
-        if layout is not None:
-            self.check_columns(text.path, (name for name, _, _ in layout.fields.columns))
-            if not self.options.columns and self._has_plain_header(text, text.head[: layout.start], layout):
-                self._last_header = text.head[: layout.start], layout
+        if layout and not self.options.columns and self._has_plain_header(text, text.head[: layout.start], layout):
+            self._last_header = text.head[: layout.start], layout
         return layout
+
+    def check_layout(self, file: InputFile, layout: Layout) -> None:
+        self.check_columns(file, (name for name, _, _ in layout.fields.columns))
 
     @staticmethod
     def _has_plain_header(text: TextFile, header: bytes, layout: Layout) -> bool:
@@ -47,9 +55,14 @@ class DelimitedReader(LineReader):
         counts = np.diff(records.offsets)
         fits = _fits(records, counts, fields)
         faults: list[Fault] = []
-        if records.misquoted.any() or not fits.all():
+        stray = np.zeros(len(records), np.bool_)
+        # Tabs need `quoted: true` for any quoting, so there it does not vouch for every quote.
+        is_vouched = self.options.escape or (self.options.quoted and layout.dialect.delimiter != b"\t")
+        if layout.dialect.quoted and not is_vouched:
+            stray = joined_rows(records, block.line_count, layout.dialect)
+        if records.misquoted.any() or stray.any() or not fits.all():
             check_lengths(records.texts, block.positions(records.lines), self.read_plan)
-            records, fits, faults = reject_broken(records, fits, block, layout)
+            records, fits, faults = reject_broken(records, fits, stray, block, layout)
             counts = np.diff(records.offsets)
         stride = int(counts[0]) if len(counts) and not faults and (counts == counts[0]).all() else None
         wanted = [(name, first, width) for name, first, width in fields.columns if self.wants(name)]
@@ -63,7 +76,25 @@ class DelimitedReader(LineReader):
                 lengths = (width if isinstance(width, int) else counts - first) * fits
                 items = records.fields[ranges(records.offsets[:-1] + first, lengths)]
                 columns[name] = TextLists(offsets_from(lengths), items)
-        return self.rows(block, records, columns, faults)
+        rows = self.rows(block, records, columns, faults)
+        skipped = repeated_headers(records, fields, any_case=bool(self.options.columns))
+        return replace(rows, skipped=skipped, doubts=self._doubts(rows, records, block, layout))
+
+    def _doubts(self, rows: Rows, records: DelimitedRows, block: Block, layout: Layout) -> list[Doubt]:
+        options, read_plan, doubts = self.options, self.read_plan, []
+        used = {
+            name: cells
+            for name, cells in rows.columns.items()
+            if isinstance(cells, Spans) and (name in read_plan.required or read_plan.opaque)
+        }
+        if options.quoted is None and not (layout.dialect.quoted or options.escape):
+            has_quotes = count_byte(block.data, QUOTE) > 0
+            doubts += doubt_quotes(records, used, rows.position) if has_quotes else without_quotes(rows.position)
+        if options.stated_decimal is None and layout.dialect.delimiter.strip() == b";":
+            for name, cells in used.items():
+                if name in read_plan.required and read_plan.types.get(name) not in ("string", "timestamp"):
+                    doubts += doubt_dots(name, cells, rows.position)
+        return doubts
 
 
 def _fits(records: DelimitedRows, counts: Indices, fields: Fields) -> Mask:

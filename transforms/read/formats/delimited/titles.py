@@ -31,30 +31,30 @@ def is_prose(row: Sequence[str]) -> bool:
     return all(cell.startswith(" ") for cell in row[1:])
 
 
-def fits_rows(line: list[str], header: list[str], rows: list[list[str]]) -> bool:
-    """Return whether a line has the fields of the `rows` below a header, and no text where they have numbers."""
+def could_be_row(line: list[str], header: list[str], rows: list[list[str]]) -> bool:
+    """Return whether a line above a header could be one of the `rows` below it.
+
+    It must have their fields, and no text where they have numbers. Nor is it a comment, or a title that a spreadsheet
+    has padded with empty cells, unless some row looks so too.
+    """
     if len(line) != len(header) and not any(len(row) == len(line) for row in rows):
         return False
-    return all(
-        is_numeric(cell) and (not _DATE.match(cell) or any(map(_DATE.match, column)))
-        for cell, column in _over_numbers(line, rows)
-    )
+    numbers = _over_numbers(line, rows)
+    if not all(
+        is_numeric(cell) and (not _DATE.match(cell) or any(map(_DATE.match, column))) for cell, column in numbers
+    ):
+        return False
+    if _is_comment(line) and not any(map(_is_comment, rows)):
+        return False
+    return bool(numbers) or not _is_padded(line) or any(map(_is_padded, rows))
 
 
-def is_like_rows(line: list[str], header: list[str], rows: list[list[str]], *, set_apart: bool) -> bool:
-    """Return whether a line is more likely one of the `rows` than a title. `set_apart` means by a blank line.
+def _is_comment(line: list[str]) -> bool:
+    return line[0].startswith("# ")
 
-    It must fit them. Where no number tells, a title is a line that has one cell filled, is set apart, starts with #,
-    or reads as a sentence.
-    """
-    alike = [row for row in rows if len(row) == len(line)]
-    if not fits_rows(line, header, rows):
-        return False
-    if line[0].startswith("#") and not any(row[0].startswith("#") for row in alike):
-        return False
-    if len(line) > 1 and is_prose(line) and not any(map(is_prose, [header, *alike])):
-        return False
-    return bool(_over_numbers(line, rows)) or (not set_apart and sum(bool(cell.strip()) for cell in line) > 1)
+
+def _is_padded(line: list[str]) -> bool:
+    return len(line) > 1 and not "".join(line[1:]).strip()
 
 
 def _over_numbers(line: list[str], rows: list[list[str]]) -> list[tuple[str, tuple[str, ...]]]:

@@ -37,6 +37,7 @@ class _OutOfReach(Exception):
 
 class JsonArrayReader(Reader):
     varying = True
+    ignores_case = True
 
     def peek(self, file: InputFile) -> Rows | ColumnTypes | None:
         try:

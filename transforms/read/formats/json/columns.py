@@ -69,12 +69,7 @@ class Decoder:
         if not (settled or counts[json.NULL] < len(values)):
             return pa.nulls(len(values)), []
         family = settled or (self._first(values) if self.usage.read_plan.seen else self._commonest(values, found))
-        if not self.named and self._needs_text(family, settled, found):
-            if self.usage.is_whole(self.path) and sum(found.values()) > found.get(_TEXT, 0):
-                self.usage.warnings.add(
-                    f"{'.'.join(self.path)} holds several kinds of value, so it is read as text, in which "
-                    '1 and "1" are equal'
-                )
+        if not (self.named or self.usage.is_whole(self.path)) and self._needs_text(family, settled, found):
             return self._texts(values)
         # Python writes NaN for what pandas holds as missing, so that is its meaning in all but a column of floats.
         floats = family == _NUMBER or (family == _SINGLE and self.declared in ("float32", "float64"))
@@ -84,6 +79,7 @@ class Decoder:
             original, fits = values, _is_of_kinds(values, kinds)
             misfits = np.flatnonzero(~fits & ~_is_of_kinds(values, [json.NULL, json.NAN]))
             advice = "" if family in _DECLARED else "; `types` can convert single values"
+            advice = advice if self.named else "; `format: lines` gives SQL the JSON text, which may hold any kinds"
             faults = faults_at(
                 misfits, Reason.WRONG_TYPE, lambda row: f"expected {family}, found {_shown(original, row)}{advice}"
             )
@@ -115,9 +111,7 @@ class Decoder:
         if settled == _TEXT:
             return True
         mixed = any(count and other != family for other, count in found.items())
-        return mixed and (
-            not self.usage.read_plan.seen or self.usage.is_whole(self.path) or self.usage.is_late(self.path)
-        )
+        return mixed and (not self.usage.read_plan.seen or self.usage.is_late(self.path))
 
     def _settled_family(self) -> str | None:
         kind = self.floor
@@ -190,7 +184,7 @@ class Decoder:
         names, table = merge_spellings(
             children, names, table, floors, lambda key: usage.ignores_case((*self.path, key))
         )
-        self._warn_of_hidden_fields(names, table, len(children.keys))
+        self._fill_named_fields(names, table, len(children.keys))
         if not names:
             return pa.nulls(len(values)), []
         fields, faults = [], []
@@ -205,18 +199,15 @@ class Decoder:
             faults += [fault.about(name) for fault in found if decoder.named or usage.opaque or usage.is_whole(path)]
         return pa.StructArray.from_arrays(fields, names, mask=pa.array(values.kinds == json.NULL)), faults
 
-    def _warn_of_hidden_fields(self, names: list[str], table: Indices, absent: int) -> None:
-        """Warn where an object has a named field only in the letter case that SQL does not read."""
-        fields, firsts = self.usage.read_plan.fields, dict[str, int]()
+    def _fill_named_fields(self, names: list[str], table: Indices, absent: int) -> None:
+        """Where an object has a named field only in another letter case, give its value to the one that SQL reads."""
+        fields, twins = self.usage.read_plan.fields, dict[str, list[int]]()
         for index, name in enumerate(names):
-            first = firsts.setdefault(name.casefold(), index)
-            if first == index or fields is None or not fields.spellings((*self.path, name)):
-                continue
-            if ((table[first] == absent) & (table[index] != absent)).any():
-                self.usage.warnings.add(
-                    f"{'.'.join(self.path)} has the fields {names[first]!r} and {name!r}, and SQL reads only "
-                    f"{names[first]!r}, which some objects with {name!r} lack"
-                )
+            twins.setdefault(name.casefold(), []).append(index)
+        for folded, indices in twins.items():
+            if len(indices) > 1 and fields is not None and (spellings := fields.spellings((*self.path, folded))):
+                meant = next((index for index in indices if names[index] in spellings), indices[0])
+                table[meant] = np.where(table[meant] == absent, table[indices].min(axis=0), table[meant])
 
     def _find_fields(self, children: Children, known: list[str]) -> tuple[list[str], Indices]:
         """Return the keys that become fields, and for each the index of its value in every object."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Container
 import numpy as np
 import pyarrow.compute as pc
 
-from recordmill.transforms.kernels.arrays import BINARY, Indices, Mask, ranges, sums_of
+from recordmill.transforms.kernels.arrays import BINARY, Indices, Mask, mask_of, ranges, sums_of
 from recordmill.transforms.kernels.hashing import combine, hash_spans
 from recordmill.transforms.read.formats.json import scanner as json
 from recordmill.transforms.read.formats.json.scanner import Children, Values, scan
@@ -68,6 +68,30 @@ def merge_spellings(
         else:
             table[first] = np.minimum(table[first], table[index])
     return (names, table) if len(kept) == len(names) else ([names[index] for index in kept], table[kept])
+
+
+def take_other_spellings(
+    children: Children, names: list[str], table: Indices, which: Indices, takers: Container[str]
+) -> None:
+    """Where an object lacks one of the `takers`, give it the value of a key that differs only in letter case.
+
+    `table` and `which` are those of `Children.members`, and are changed in place. One taker never takes from another.
+    """
+    keys, absent = children.keys, len(children.keys)
+    lacking = [index for index, name in enumerate(names) if name in takers and (table[index] == absent).any()]
+    if not lacking:
+        return
+    by_folded = {names[index].casefold(): index for index in reversed(lacking)}
+    is_free = np.array([*(name not in takers and name.casefold() in by_folded for name in names), True])
+    others = np.flatnonzero(is_free[which])
+    others = others[np.isin(keys.ends[others] - keys.starts[others], [len(names[at].encode()) for at in lacking])]
+    spellings = keys[others].to_array(BINARY)
+    for key in pc.unique(spellings):
+        if (index := by_folded.get(key.as_py().decode(errors="replace").casefold())) is not None:
+            members = others[mask_of(pc.equal(spellings, key))]
+            rows = np.searchsorted(children.offsets, members, side="right") - 1
+            taken = table[index, rows] == absent
+            table[index, rows[taken]], which[members[taken]] = members[taken], index
 
 
 def hash_members(children: Children, keep: Mask | bool = True) -> Indices:

@@ -22,6 +22,7 @@ _SPREAD_OBJECT = re.compile(rb'\s*\{[ \t]*[\r\n]\s*"')
 
 class JsonLinesReader(LineReader):
     varying = True
+    ignores_case = True
 
     def layout(self, text: TextFile) -> Layout | None:
         opens_array = _ARRAY_OF_ARRAYS if self.options.columns else _ARRAY

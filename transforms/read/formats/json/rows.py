@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from recordmill.schemas.errors import InputError
 from recordmill.transforms.kernels.arrays import (
@@ -14,7 +13,6 @@ from recordmill.transforms.kernels.arrays import (
     Indices,
     count_leaves,
     leaf_type,
-    mask_of,
     number_array,
     text_array,
     with_leaf_type,
@@ -28,7 +26,7 @@ from recordmill.transforms.read.formats.json.keys import (
     find_members,
     hash_members,
     keys_of,
-    merge_spellings,
+    take_other_spellings,
 )
 from recordmill.transforms.read.formats.json.objects import members_of
 from recordmill.transforms.read.formats.json.scanner import Children
@@ -84,7 +82,6 @@ def _rows(texts: Spans, position: Indices, read_plan: ReadPlan, *, hashed: bool 
     columns, untyped = {}, {}
     try:
         names, table, which = _find_columns(children, usage)
-        usage.warnings.update(_other_spellings(children, names, table, which, usage))
         for name, rows in zip(names, table, strict=True):
             floor, declared = read_plan.seen.get(name), read_plan.types.get(name)
             if name in read_plan.options.lists:
@@ -109,9 +106,10 @@ def _rows(texts: Spans, position: Indices, read_plan: ReadPlan, *, hashed: bool 
         columns[_OTHER_KEYS] = number_array(hashes, hashes != 0)
     bounds = np.stack([texts.starts, texts.ends], axis=1).ravel()
     originals = text_array(bounds, texts.data, BINARY) if len(texts) else pa.array([], BINARY)
-    return Rows(
-        dict(columns), position, faults, originals, np.arange(0, len(bounds), 2), untyped, sorted(usage.warnings)
-    )
+    present = {
+        name: rows < len(children.keys) for name, rows in zip(names, table, strict=True) if name in read_plan.expected
+    }
+    return Rows(dict(columns), position, faults, originals, np.arange(0, len(bounds), 2), untyped, present=present)
 
 
 def _find_columns(children: Children, usage: Usage) -> tuple[list[str], Indices, Indices]:
@@ -123,36 +121,12 @@ def _find_columns(children: Children, usage: Usage) -> tuple[list[str], Indices,
         names = [name for name in read_plan.seen if usage.opaque or usage.column(name)]
     else:
         common, rare = keys_of(children)
-        names = [*common, *filter(usage.column, rare)]
+        names = [*common, *filter(usage.column, rare), *sorted(read_plan.required)]
     names = [name for name in dict.fromkeys(names) if name != FILE_COLUMN]
-    if read_plan.seen and read_plan.columns is None and usage.takes_every_key:
-        names, table, which = find_members(children, names, lambda key: key != FILE_COLUMN)
-    else:
-        wanted = usage.is_awaited_spelling if usage.awaits_spellings else None
-        names, table, which = find_members(children, names, wanted)
-    # Only keys that follow the plan's own are dropped, so `which` still holds for those.
-    return *merge_spellings(children, names, table, read_plan.seen, usage.is_inexact), which
-
-
-def _other_spellings(
-    children: Children, names: list[str], table: Indices, which: Indices, usage: Usage
-) -> Iterator[str]:
-    """Warn of rows that lack a used key but have it in another letter case, since their value is taken as missing."""
-    keys = children.keys
-    lacking = {name: absent for name, absent in zip(names, table == len(keys), strict=True) if absent.any()}
-    by_folded = {name.casefold(): name for name in lacking if usage.column(name)}
-    if not by_folded:
-        return
-    others = np.flatnonzero(which < 0)
-    others = others[np.isin(keys.ends[others] - keys.starts[others], [len(name.encode()) for name in lacking])]
-    spellings = keys[others].to_array(BINARY)
-    for key in pc.unique(spellings):
-        spelling = key.as_py().decode(errors="replace")
-        name = by_folded.get(spelling.casefold(), spelling)
-        if name != spelling:
-            rows = np.searchsorted(children.offsets, others[mask_of(pc.equal(spellings, key))], side="right") - 1
-            if lacking[name][rows].any():
-                yield f"some rows have the key {spelling!r} in place of {name!r}, which is therefore missing in them"
+    takes_every_key = read_plan.seen and read_plan.columns is None and usage.takes_every_key
+    names, table, which = find_members(children, names, (lambda key: key != FILE_COLUMN) if takes_every_key else None)
+    take_other_spellings(children, names, table, which, read_plan.required)
+    return names, table, which
 
 
 def _changed_types(rows: Rows, read_plan: ReadPlan) -> ColumnTypes:

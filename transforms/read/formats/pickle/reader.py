@@ -51,7 +51,7 @@ class PickleReader(Reader):
                 counts = ", ".join(f"{name} has {len(column)}" for name, column in list(table.items())[:20])
                 raise InputError(f"{file.path}: the columns differ in their number of rows: {counts}")
             if length := max(lengths, default=0):
-                self.check_columns(file.path, table)
+                self.check_columns(file, table)
                 misfits = self._misfits(table)
                 for start, stop in pairwise([*self._starts(table, length), length]):
                     yield self._rows(table, misfits, file, before, start, stop)

@@ -1,0 +1,105 @@
+"""Files of one source that differ in their columns, or that are not all of its data."""
+
+import zipfile
+from datetime import datetime
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from recordmill.schemas import InputError, SpecError
+from support.direct import convert
+from support.specs import csv_source, jsonl_source
+
+DEFAULT = {"type": "int64", "default": 0}
+
+
+def files(mill, kind, *tables, **options):
+    for name, rows in zip("abc", tables, strict=False):
+        if kind == "jsonl":
+            jsonl_source(mill, rows, f"{name}.jsonl")
+        else:
+            pq.write_table(pa.Table.from_pylist(rows), mill.folder / f"{name}.parquet")
+    return {"format": kind, "path": f"*.{kind}", **options}
+
+
+@pytest.mark.parametrize("name", ["label", "LABEL", "lAbEl"])
+def test_a_json_key_in_another_letter_case_is_the_same_key(mill, name):
+    source = jsonl_source(mill, [{"label": 1}, {"Label": 2}, {"other": 9}, {"LABEL": 3}])
+    built = convert(mill, {"source": source, "features": {name: DEFAULT}})
+    assert (built.values(name), built.warnings) == ([1, 2, 0, 3], [])
+
+
+def test_of_two_spellings_in_one_object_the_spec_gets_its_own(mill):
+    source = jsonl_source(mill, [{"n": 1, "N": 2, "o": {"n": 1, "N": 2}}, {"N": 3, "o": {"N": 3}}])
+    spec = {"source": source, "steps": [{"derive": {"v": "o.n"}}], "features": {"n": DEFAULT, "v": DEFAULT}}
+    built = convert(mill, spec)
+    assert (built.values("n"), built.values("v"), built.warnings) == ([1, 3], [1, 3], [])
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "parquet"])
+@pytest.mark.parametrize("lacking", [0, 1])
+def test_a_used_column_that_a_file_lacks_is_refused_unless_declared(mill, kind, lacking):
+    tables = [[{"id": 1, "score": 5}]]
+    tables.insert(lacking, [{"id": 2, "quality": 1}])
+    spec = {"source": files(mill, kind, *tables), "steps": [{"filter": "score > 0"}], "features": {"id": "int64"}}
+    with pytest.raises(InputError, match=rf"{'ab'[lacking]}.{kind}: .*'score'.*`types: \{{score: int64\}}`"):
+        convert(mill, spec)
+    for change, ids in (
+        ({"source": spec["source"] | {"types": {"score": "int64"}}}, [1]),
+        ({"features": {"id": "int64", "score": DEFAULT}}, [1]),
+        ({"steps": [{"derive": {"score": "coalesce(score, 1)"}}, *spec["steps"]]}, [1, 2]),
+    ):
+        built = convert(mill, spec | change)
+        assert (sorted(built.values("id")), built.warnings) == (ids, [])
+
+
+def test_one_row_shows_that_a_json_file_has_a_key(mill, tiny_pieces):
+    rows = [{"id": 1}] * 200
+    source = files(mill, "jsonl", [*rows, {"id": 1, "spam": True}], [{"id": 1, "spam": None}, *rows])
+    spec = {"source": source, "steps": [{"filter": "spam IS NULL"}], "features": {"id": "int64"}}
+    assert len(convert(mill, spec).records) == 401
+
+
+def test_a_json_source_that_lacks_a_used_column_is_refused(mill):
+    sources = {"web": jsonl_source(mill, [{"id": 1, "score": 5}], "a"), "books": jsonl_source(mill, [{"id": 2}] * 9000)}
+    with pytest.raises((InputError, SpecError), match=r"(?s)(books|in.jsonl).*'score'"):
+        convert(mill, {"sources": sources, "steps": [{"filter": "score > 0"}], "features": {"id": "int64"}})
+
+
+def test_an_archive_without_a_matching_member_is_refused(mill):
+    for name, member in (("day1.zip", "a.jsonl"), ("day2.zip", "export/a.jsonl")):
+        with zipfile.ZipFile(mill.folder / name, "w") as archive:
+            archive.writestr(member, '{"n": 1}\n')
+    source, features = {"format": "jsonl", "path": "*.zip", "members": "*.jsonl"}, {"n": "int64"}
+    with pytest.raises(InputError, match=r"no member of day2.zip matches \*.jsonl; it holds export/a.jsonl"):
+        convert(mill, {"source": source, "features": features})
+    assert convert(mill, {"source": source | {"members": "**/*.jsonl"}, "features": features}).values("n") == [1, 1]
+
+
+@pytest.mark.parametrize("folder", ["", "day=1/", "day=1/hour=2/", "x7/"])
+def test_a_glob_in_a_delta_table_is_refused(mill, folder):
+    pq.write_table(pa.table({"n": [1]}), mill.write(f"table/{folder}part-0.parquet", ""))
+    spec = {"source": {"format": "parquet", "path": f"table/{folder}*.parquet"}, "features": {"n": "int64"}}
+    assert convert(mill, spec).values("n") == [1]
+    mill.write("table/_delta_log/00000000000000000000.json", "{}")
+    with pytest.raises(InputError, match="table is a Delta table"):
+        convert(mill, spec)
+
+
+def test_int96_times_keep_far_years_and_nanoseconds(mill):
+    def texts(times):
+        pq.write_table(pa.table({"t": times}), mill.folder / "a", use_deprecated_int96_timestamps=True)
+        spec = {"source": {"format": "parquet", "path": "a"}, "steps": [{"derive": {"v": "t::VARCHAR"}}]}
+        return convert(mill, spec | {"features": {"v": "string"}}).values("v")
+
+    assert texts([datetime(9999, 12, 31), datetime(1, 1, 1)]) == ["9999-12-31 00:00:00", "0001-01-01 00:00:00"]
+    assert texts(pa.array([123456789], pa.timestamp("ns"))) == ["1970-01-01 00:00:00.123456789"]
+
+
+def test_a_column_that_is_named_like_a_range_is_reached_through_sql(mill):
+    source = csv_source(mill, "a1..a2,b", [(1, 2)])
+    with pytest.raises(SpecError, match=r"a1..a2 is read as a range.*`derive"):
+        convert(mill, {"source": source, "features": {"a1..a2": "int64"}})
+    spec = {"source": source, "steps": [{"derive": {"a": '"a1..a2"'}}], "features": {"a": "int64"}}
+    assert convert(mill, spec).values("a") == [1]

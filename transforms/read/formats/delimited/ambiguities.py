@@ -1,0 +1,101 @@
+"""Signs that a delimited file uses quotes or dots in another way than the defaults assume."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pyarrow.compute as pc
+
+from recordmill.schemas.errors import excerpt
+from recordmill.transforms.kernels.arrays import BINARY, Indices, Mask, empty, mask_of
+from recordmill.transforms.kernels.intrinsics import load8
+from recordmill.transforms.kernels.jit import Bytes, OutBytes, Strided, kernel
+from recordmill.transforms.kernels.spans import Spans, find
+from recordmill.transforms.read.doubts import Doubt, weigh
+from recordmill.transforms.read.formats.delimited.rows import DelimitedRows
+from recordmill.transforms.read.formats.delimited.scanner import QUOTE, SPACE
+from recordmill.transforms.rows.batch import file_and_line
+
+_ALL_QUOTED = "quotes in every row"
+_PLUS, _COMMA, _MINUS, _DOT, _ZERO, _NINE = b"+,-.09"
+_NO_DOT, _THOUSANDS, _DECIMAL = range(3)
+
+
+def doubt_quotes(records: DelimitedRows, used: Mapping[str, Spans], position: Indices) -> list[Doubt]:
+    """Doubt a file that is read without quoting, if its used cells look quoted and no cell breaks RFC 4180.
+
+    They look so if one has doubled quotes within its own, or if every row has a cell in quotes. A few plain quotations
+    are ordinary text.
+    """
+    plain = np.zeros(len(records), np.bool_)
+    broken = np.flatnonzero(_quoted_as(records.fields, r'^"(?:[^"]|"")*"[^"]'))
+    plain[np.searchsorted(records.offsets, broken, side="right") - 1] = True
+    enclosed, doubled = np.zeros_like(plain), np.zeros_like(plain)
+    for cells in used.values():
+        enclosed |= _quoted_as(cells, r'^"(?:[^"]|"")*"$')
+        doubled |= _quoted_as(cells, r'^"[^"]*(?:""[^"]*)+"$')
+
+    def describe(row: int) -> str:
+        cells = next(cells for cells in used.values() if cells.item(row).startswith(b'"'))
+        return (
+            f"{_shown(cells, position, row)} looks quoted as in a CSV file; set `quoted: true` if quotes enclose "
+            "cells, or `quoted: false` if they are part of the text"
+        )
+
+    return [
+        *weigh("doubled quotes", position, doubled, plain, describe),
+        *weigh(_ALL_QUOTED, position, enclosed, plain | ~enclosed, describe, needs_whole_file=True),
+    ]
+
+
+def without_quotes(position: Indices) -> list[Doubt]:
+    """Clear the files of some rows that hold no quote at all."""
+    every = np.ones(len(position), np.bool_)
+    return weigh(_ALL_QUOTED, position, ~every, every, str)
+
+
+def doubt_dots(name: str, cells: Spans, position: Indices) -> list[Doubt]:
+    """Doubt a column in which every dot could as well mark thousands."""
+    kinds = empty(len(cells), np.uint8)
+    _classify_dots(cells.data, cells.starts, cells.ends, kinds)
+
+    def describe(row: int) -> str:
+        return (
+            f"{_shown(cells, position, row)}, like every number with a dot in the column {name!r}, can be read in two "
+            'ways; set `decimal: ","` if the dot marks thousands, or `decimal: "."` if it is the decimal mark'
+        )
+
+    return weigh(f"dots in {name}", position, kinds == _THOUSANDS, kinds == _DECIMAL, describe)
+
+
+def _shown(cells: Spans, position: Indices, row: int) -> str:
+    return f"{excerpt(cells.item(row))} on line {file_and_line(int(position[row]))[1]}"
+
+
+def _quoted_as(cells: Spans, pattern: str) -> Mask:
+    """Return a mask of the cells that start with a quote and match a pattern. Most files have few such."""
+    found = (cells.data.take(cells.starts, mode="clip") == QUOTE) & (cells.ends > cells.starts)
+    if found.any():
+        found[found] = mask_of(pc.match_substring_regex(cells[found].to_array(BINARY), pattern))
+    return found
+
+
+@kernel
+def _classify_dots(data: Bytes, starts: Strided, ends: Strided, kinds: OutBytes) -> None:
+    """Tell 15.000 and 1.234.567,8 from the cells whose dot cannot mark thousands, such as 0.076 and 1.5."""
+    for row in range(len(starts)):
+        at, end = starts[row], ends[row]
+        dot = find(data, at, end, _DOT)
+        kinds[row] = _NO_DOT
+        if dot >= end or end - at == 1:  # A lone dot stands for a missing number.
+            continue
+        while load8(data, at) in (SPACE, _PLUS, _MINUS):
+            at += 1
+        end = min(find(data, dot, end, _COMMA), end)
+        while load8(data, end - 1) == SPACE:
+            end -= 1
+        grouped = 0 < dot - at <= 3 and load8(data, at) != _ZERO and (end - dot) % 4 == 0
+        while grouped and at < end:
+            byte = load8(data, at)
+            grouped = byte == _DOT if (end - at) % 4 == 0 else _ZERO <= byte <= _NINE
+            at += 1
+        kinds[row] = _THOUSANDS if grouped else _DECIMAL
