@@ -12,8 +12,9 @@ from dataclasses import replace
 from typing import Any
 
 from recordmill.schemas.errors import InputError, SpecError
+from recordmill.schemas.loading import make_spec
 from recordmill.schemas.spec import Spec
-from recordmill.transforms.graph.specs import SpecLike, checked_spec, read_document, with_table_source
+from recordmill.transforms.graph.specs import SpecLike, read_document, with_table_source
 from recordmill.transforms.graph.write_dataset.tables import is_frame, table_of_frame
 from recordmill.transforms.plan.inputs import Inputs
 
@@ -32,7 +33,7 @@ def frame_as_source(spec: SpecLike, frame: Any = None) -> Iterator[Spec]:
     if frame is None and isinstance(data, Mapping) and is_frame(data.get("source")):
         frame = data["source"]
     if frame is None:
-        yield checked_spec(data, origin)
+        yield make_spec(data, origin)
         return
     if not is_frame(frame):
         raise SpecError(f"`source` takes a pandas DataFrame or an Arrow table, not {type(frame).__name__}")

@@ -4,10 +4,10 @@ import os
 from collections.abc import Sequence
 
 from recordmill.schemas.errors import SpecError
-from recordmill.schemas.loading import make_stored_spec, spec_data
+from recordmill.schemas.loading import make_spec, make_stored_spec, spec_data
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.dataset import lending
-from recordmill.transforms.graph.specs import SpecLike, checked_spec, explained, read_document
+from recordmill.transforms.graph.specs import SpecLike, explained, read_document
 from recordmill.transforms.storage import storage
 
 __all__ = ["SpecLike", "explained", "resolve_spec", "varied"]
@@ -15,7 +15,7 @@ __all__ = ["SpecLike", "explained", "resolve_spec", "varied"]
 
 def resolve_spec(spec: SpecLike, inputs: Sequence[str] = (), settings: Sequence[str] = ()) -> Spec:
     """Paths are relative to a spec file's folder, and else to the working folder."""
-    return checked_spec(*read_document(spec), inputs, settings)
+    return make_spec(*read_document(spec), inputs, settings)
 
 
 def varied(

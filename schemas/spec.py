@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Self
 
 from pydantic import Field, PrivateAttr, model_validator
 
@@ -60,8 +60,6 @@ class Spec(Model):
     limits: Limits = Field(default_factory=Limits)
 
     _origin: Origin = PrivateAttr(default_factory=Origin)
-    _written: tuple[Any, Origin, Any] | None = PrivateAttr(None)
-    """If it had ranges: its data and origin as they were written, and the data that came of those."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

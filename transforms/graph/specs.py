@@ -37,18 +37,13 @@ def read_document(spec: SpecLike) -> tuple[Any, Origin]:
     return data, replace(origin, folder=storage.resolve(os.getcwd(), origin.folder))
 
 
-def checked_spec(data: Any, origin: Origin, inputs: Sequence[str] = (), settings: Sequence[str] = ()) -> Spec:
-    """Return the spec of some data, as `make_spec` does."""
-    return make_spec(data, origin, inputs, settings)
-
-
 def with_table_source(data: Any, origin: Origin, path: str) -> Spec:
     """Return the spec with a Parquet file as its source. Of its old source, what concerns the columns stays."""
     if isinstance(data, Mapping):
         source = data.get("source")
         kept = {k: v for k, v in source.items() if k in _COLUMN_KEYS} if isinstance(source, Mapping) else {}
         data = {**data, "source": {**kept, "format": "parquet", "path": path}}
-    return checked_spec(data, origin)
+    return make_spec(data, origin)
 
 
 @contextmanager

@@ -7,7 +7,6 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import groupby
 
 from recordmill.schemas.errors import RecordmillError, SpecError, located
 from recordmill.schemas.load import Load
@@ -20,7 +19,7 @@ from recordmill.schemas.urls import without_secrets
 from recordmill.schemas.vocabularies import Pretrained
 from recordmill.transforms.dataset.lending import Lender, find_lender
 from recordmill.transforms.dataset.watching import MediaFolder, Watched, revision_of
-from recordmill.transforms.read.listing import list_files, reached_twice
+from recordmill.transforms.read.listing import list_files
 from recordmill.transforms.read.parts import PATH_COLUMN, InputFile, folder_values
 from recordmill.transforms.storage import storage
 from recordmill.transforms.storage.storage import FileInfo
@@ -64,10 +63,6 @@ class Inputs:
         """Return what must not change while the build runs."""
         files = {each.path: each for file in self.all_files for each in file.stored}
         return Watched([*files.values(), *self.carried], self.media)
-
-    def warnings(self) -> list[str]:
-        by_source = [list(files) for _, files in groupby(self.files, lambda file: file.source)]
-        return list(filter(None, map(reached_twice, (*by_source, *self.joined.values()))))
 
 
 def list_inputs(spec: Spec, files: list[InputFile] | None = None, dataset: str | None = None) -> Inputs:

@@ -77,7 +77,7 @@ def make_plan(
     for extra, purpose in _needed_extras(spec, steps, analyses).items():
         require_extra(extra, purpose)
     lender = StoredRecipe(inputs.lender.folder) if inputs.lender else None
-    warnings = [PlanWarning(message) for message in inputs.warnings()]
+    warnings: list[PlanWarning] = []
     if spec.sources:
         source, found = settle_sources(spec, steps, inputs.files, limit, reach, lender)
         warnings += found

@@ -59,10 +59,6 @@ def list_files(options: Any, folder: str, first_index: int = 0, dataset: str | N
     return files
 
 
-def reached_twice(files: Sequence[InputFile]) -> str | None:
-    return None
-
-
 def _links(files: Iterable[FileInfo]) -> Iterator[list[str]]:
     """Yield each set of paths that links lead to one file. Only files that agree in size and time are looked at."""
     alike: dict[tuple[int, str], list[str]] = {}

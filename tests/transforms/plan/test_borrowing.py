@@ -135,13 +135,6 @@ def test_max_skew_compares_each_split_with_train(mill):
     assert [int(record["x"]) for record in dataset.tf_dataset(["test", "train"])] == both
 
 
-def test_a_header_that_looks_like_a_range_is_a_name(mill):
-    source = csv_source(mill, "a1..a2,b1,b2", [(1, 2, 3)])
-    built = mill.build({"source": source, "features": {"a1..a2": "int64", "b1..b2": "int64"}})
-    assert built.records() == [{"a1..a2": [1], "b1": [2], "b2": [3]}]
-    assert open_dataset(built.dataset).transform({"a1..a2": 4}, "a1..a2") == {"a1..a2": 4}
-
-
 def scaled(name):
     return [
         {"derive": {"scratch": name}},
