@@ -61,7 +61,7 @@ def _hashing_rows(spec: Spec, source: Branch, kind: type[AssignSplits], texts: s
 
 def _own_texts(member: Branch, texts: set[str]) -> dict[str, str]:
     """Map one source's columns behind `texts` to names. A renamed one is hashed as the other sources' copies are."""
-    history, names = History(member.steps, member.read_plan.seen), {}
+    history, names = History(member.steps, member.read_plan.seen), dict[str, str]()
     for text in sorted(texts):
         own = history.makers(Column(text, len(member.steps)))[1]
         names |= {name.casefold(): text if len(own) == 1 else name for name in own}

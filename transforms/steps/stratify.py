@@ -113,7 +113,7 @@ class DivideKeys(TableAnalysis):
         if sizes.sum() >= 100 and np.abs((ends - exact).sum(axis=0)).max() > 0.05 * sizes.sum():
             turns = np.argsort(np.argsort(combine(self._seed, strata)))
             ends = np.floor(exact + (turns[:, None] + 0.5) / len(sizes))
-        return np.diff(ends.astype(np.int64), prepend=0)
+        return np.diff(ends, prepend=0).astype(np.int64)
 
 
 def _first_of_each_key(table: pa.Table) -> pa.Table:

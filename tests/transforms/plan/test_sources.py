@@ -65,7 +65,7 @@ def test_a_function_that_cleans_a_column_in_place_is_told_how_to_get_its_text(mi
 
 def text_spec(mill, path="**/*.txt"):
     mill.write("a.txt", "the cat sat\nthe dog ran\n")
-    source, vocabularies = {"format": "lines", "path": path}, {"v": {"tokenizer": "words"}}
+    source, vocabularies = {"format": "lines", "path": path}, {"v": {"tokenizer": "words", "stable": False}}
     return mill.spec(
         {
             "source": source,
