@@ -103,7 +103,6 @@ def build(
             check_with_beam(flags)
         with explained(spec, inputs.names):
             job = plan_job(spec, inputs, destination, mark, limit, force=force, reads_everything=False)
-            log_warnings(job.plan.certain_warnings)
             try:
                 result = _run(job, flags, workers=workers, wait=wait, progress=progress)
             except TypesChanged:
@@ -115,7 +114,7 @@ def build(
                 job = plan_job(spec, inputs, destination, mark, limit, force=force, reads_everything=True)
                 result = _run(job, flags, workers=workers, wait=wait, progress=progress)
     if result.manifest:
-        log_warnings(warning for warning in result.manifest.warnings if warning not in job.plan.certain_warnings)
+        log_warnings(result.manifest.warnings)
     return result
 
 

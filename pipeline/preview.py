@@ -17,7 +17,6 @@ from recordmill.transforms.accounting.stages import ENCODE, Stage, StageKind
 from recordmill.transforms.accounting.tolerance import is_tolerated
 from recordmill.transforms.plan.executor import Executor
 from recordmill.transforms.plan.inputs import list_inputs
-from recordmill.transforms.plan.leaks import warnings_that_hold
 from recordmill.transforms.plan.passes import Artifact
 from recordmill.transforms.plan.plan import Plan, make_plan
 from recordmill.transforms.read.parts import InputFile, Part
@@ -179,7 +178,7 @@ def _summarise(found: Preview, executor: _SamplingExecutor) -> None:
     found.read = stages[0].rows_in
     found.filtered, found.rejected = sum(stage.filtered for stage in stages), sum(stage.rejected for stage in stages)
     found.rejects_are_tolerated = is_tolerated(plan.spec.checks, stages)
-    found.warnings = warnings_that_hold(plan.warnings, counts)
+    found.warnings = sorted(counts.warnings)
     found.notes += _caveats(executor)
     if plan.spec.output.shuffle:
         found.notes.append("these records are in source order; the build shuffles them")

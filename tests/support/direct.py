@@ -9,7 +9,6 @@ from recordmill.pipeline.specs import explained, resolve_spec
 from recordmill.schemas.errors import TypesChanged
 from recordmill.transforms.plan.executor import Executor
 from recordmill.transforms.plan.inputs import list_inputs
-from recordmill.transforms.plan.leaks import warnings_that_hold
 from recordmill.transforms.plan.passes import Artifact
 from recordmill.transforms.plan.plan import make_plan
 from recordmill.transforms.plan.repeats import repeats_of_notes
@@ -92,6 +91,6 @@ def _run(plan):
         stages={stage.name: counts.of(stage) for stage in plan.last_pass.stages},
         vocabularies={name: executor.artifacts[Artifact(analysis_name(name))] for name in spec.vocabularies},
         statistics=assemble(spec, repeats, described, thinned=counts.thinned_notes).model_dump()["splits"],
-        warnings=warnings_that_hold(plan.warnings, counts),
+        warnings=sorted(counts.warnings),
         plan=plan,
     )

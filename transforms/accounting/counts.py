@@ -43,8 +43,6 @@ class Counts:
     reasons: Counter[str] = field(default_factory=Counter)
     """The rejected rows by their reason."""
     warnings: set[str] = field(default_factory=set)
-    tallies: Counter[tuple[str, str]] = field(default_factory=Counter)
-    """The warnings that state a number, by their text before and after it."""
     own_types: set[tuple[str, str]] = field(default_factory=set)
     """Each family of types that a column was read in, where the plan could not settle one."""
     doubts: dict[tuple[str, str], str | None] = field(default_factory=dict)
@@ -65,7 +63,6 @@ class Counts:
             total.key_sums.update(part.key_sums)
             total.reasons.update(part.reasons)
             total.warnings |= part.warnings
-            total.tallies.update(part.tallies)
             total.own_types |= part.own_types
             for (file, topic), message in part.doubts.items():
                 total.note_doubt(file, topic, message)

@@ -11,7 +11,6 @@ from recordmill.transforms.plan.borrowing import Borrowing, with_lenders_floats
 from recordmill.transforms.plan.checks import rehearse, trace_columns
 from recordmill.transforms.plan.history import History
 from recordmill.transforms.plan.inputs import Inputs
-from recordmill.transforms.plan.leaks import PlanWarning
 from recordmill.transforms.plan.passes import Artifact, Pass, schedule_passes
 from recordmill.transforms.plan.sources import settle_source, with_branches
 from recordmill.transforms.plan.split_checks import check_key, check_splits_come_first, refusing_fan_outs
@@ -40,7 +39,6 @@ class Plan:
     passes: tuple[Pass, ...]
     features: dict[str, FeatureInfo]
     split_identity: SplitIdentity
-    warnings: tuple[PlanWarning, ...]
 
     @property
     def last_pass(self) -> Pass:
@@ -49,11 +47,6 @@ class Plan:
     @property
     def extras(self) -> dict[str, str]:
         return _needed_extras(self.spec, [*self.last_pass.source.member_steps, *self.last_pass.steps], self.analyses)
-
-    @property
-    def certain_warnings(self) -> list[str]:
-        """Return the warnings that hold whatever the data is."""
-        return [warning.message for warning in self.warnings]
 
     def following(self, destination: Destination) -> "Plan":
         """Return the plan with what it takes over from a dataset's earlier versions."""
@@ -77,16 +70,13 @@ def make_plan(
     for extra, purpose in _needed_extras(spec, steps, analyses).items():
         require_extra(extra, purpose)
     lender = StoredRecipe(inputs.lender.folder) if inputs.lender else None
-    warnings: list[PlanWarning] = []
     if spec.sources:
-        source, found = settle_sources(spec, steps, inputs.files, limit, reach, lender)
-        warnings += found
+        source = settle_sources(spec, steps, inputs.files, limit, reach, lender)
     else:
         source = Branch(read_plan) if read_plan else settle_source(spec, steps, inputs.files, limit, reach)
         if lender and not read_plan and (typed := with_lenders_floats(spec, source.read_plan, lender)):
             source = settle_source(typed, steps, inputs.files, limit, reach)
     steps = with_branches(spec, steps, inputs, reach)
-    warnings += [PlanWarning(message) for step in steps for message in step.warnings]
 
     history, key = History(steps, source.read_plan.seen), SplitKey()
     if spec.divides_rows:
@@ -109,9 +99,7 @@ def make_plan(
     schedule = schedule_passes(spec, source, steps, analyses, sampling)
     _check_provisional_ids(schedule.passes, analyses)
     identity = split_identity(spec, key, history, source, sampling)
-    return Plan(
-        spec, inputs, analyses, schedule.constants, schedule.passes, features, identity, tuple(dict.fromkeys(warnings))
-    )
+    return Plan(spec, inputs, analyses, schedule.constants, schedule.passes, features, identity)
 
 
 def _needed_extras(spec: Spec, steps: Sequence[Step], analyses: Mapping[str, Analysis]) -> dict[str, str]:

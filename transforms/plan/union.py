@@ -14,7 +14,6 @@ from recordmill.transforms.kernels.arrays import STRING, leaf_type
 from recordmill.transforms.plan.borrowing import with_lenders_floats
 from recordmill.transforms.plan.checks import is_typed, rehearse_steps, trace_steps
 from recordmill.transforms.plan.expected import expected_columns
-from recordmill.transforms.plan.leaks import PlanWarning
 from recordmill.transforms.plan.sources import settle_source, unmet_uses
 from recordmill.transforms.plan.stored import StoredRecipe
 from recordmill.transforms.read.columns import ColumnUse
@@ -52,7 +51,7 @@ def settle_sources(
     limit: int | None,
     reach: Reach,
     lender: StoredRecipe | None,
-) -> tuple[Branch, list[PlanWarning]]:
+) -> Branch:
     """Return the branch of all the spec's `sources`, as yet without the spec's `steps`. Each is read up to `limit`."""
     _check_shared_files(spec, files)
     members = []
@@ -82,8 +81,7 @@ def settle_sources(
         tuple(part for branch in branches for part in branch.tasks.ranges),
         limit,
     )
-    union = Branch(read_plan, tuple(files), tasks, members=tuple(branches))
-    return union, [PlanWarning(message) for each in members for step in each.branch.steps for message in step.warnings]
+    return Branch(read_plan, tuple(files), tasks, members=tuple(branches))
 
 
 def _check_shared_files(spec: Spec, files: Sequence[InputFile]) -> None:

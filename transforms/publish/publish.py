@@ -32,7 +32,6 @@ from recordmill.transforms.dataset.watching import Watched
 from recordmill.transforms.incremental.jobs import PartListing
 from recordmill.transforms.incremental.layout import Layout
 from recordmill.transforms.incremental.outcomes import Outcome
-from recordmill.transforms.plan.leaks import PlanWarning, warnings_that_hold
 from recordmill.transforms.plan.plan import Plan
 from recordmill.transforms.plan.repeats import Repeats, repeats_of_notes
 from recordmill.transforms.plan.split_identity import SplitIdentity
@@ -63,7 +62,6 @@ class Publication:
     features: dict[str, FeatureInfo]
     repeats: Mapping[str, Repeats]
     split_identity: SplitIdentity
-    warnings: Sequence[PlanWarning]
     inputs: list[InputInfo]
     shard_inputs: list[list[str]]
     """For `shards: per_file`, the input of each shard of each split."""
@@ -90,7 +88,6 @@ class Publication:
             features=plan.features,
             repeats=repeats_of_notes(plan.last_pass.steps),
             split_identity=plan.split_identity,
-            warnings=plan.warnings,
             inputs=plan.inputs.described(),
             shard_inputs=[
                 [file.name.encode(errors="replace").decode() for file in files]
@@ -268,5 +265,5 @@ def _manifest(publication: Publication, results: Results, counts: Counts) -> Man
         vocabularies={name: artifacts[analysis_name(name)] for name in sorted(spec.vocabularies)},
         inputs=publication.inputs,
         row_sample=_row_sample(publication),
-        warnings=warnings_that_hold(publication.warnings, counts),
+        warnings=sorted(counts.warnings),
     )

@@ -154,7 +154,6 @@ class Step:
     """A second source of which no column reaches later steps."""
     extras: tuple[str, ...] = ()
     """The optional dependencies that it needs."""
-    warnings: tuple[str, ...] = ()
     code: bytes | None = None
     """The content of a file that the version must keep, so that the step can be applied again."""
 

@@ -29,7 +29,6 @@ from recordmill.transforms.read.parts import InputFile
 from recordmill.transforms.read.reader import ReadPlan, Rows
 from recordmill.transforms.read.source import count_and_type
 from recordmill.transforms.rows.batch import Batch
-from recordmill.transforms.runtime.warnings import log_warnings
 from recordmill.transforms.steps.step import Branch
 from recordmill.transforms.storage import storage
 
@@ -75,7 +74,6 @@ class WriteDataset(beam.PTransform):
             raise SpecError("WriteDataset publishes one finished version, so it needs a bounded PCollection")
         destination = versions.Destination.new(self._output, force=self._force)
         plan = self._plan.following(destination)
-        log_warnings(plan.certain_warnings)
         local = isinstance(elements.pipeline.runner, FnApiRunner) and not storage.is_remote(self._output)
         spool = Spool(storage.join(destination.folder, versions.WORK) if local else None)
         if not elements.windowing.is_default():
