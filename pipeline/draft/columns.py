@@ -122,6 +122,11 @@ class Profile:
         texts = texts[:: -(-len(texts) // _EXAMPLES)] if len(texts) > _EXAMPLES else texts
         self.examples = [text[:500].decode(errors="ignore") for text in texts.view(BINARY).to_pylist()]
 
+    @property
+    def is_text_and_numbers(self) -> bool:
+        """Whether the values come in both types. Cells of text have no type of their own."""
+        return type(self) is Profile and "text" in self.kinds and bool(self.kinds & {"int", "float"})
+
     def feature(self, decimal: str) -> dict[str, Any]:
         """The keys that give the type of the values."""
         if "bytes" in self.kinds:

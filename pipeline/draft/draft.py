@@ -90,7 +90,7 @@ def _draft(target: str, stated: str | None, encoding: str | None) -> Draft:
     else:
         sample = _describe_columns(draft, files, found.files)
         sample.whole &= len(files) == len(found.files) and not _has_stand_in()
-        if len(files) > 1 or settings(draft.source)["format"] not in ("csv", "tsv", "lines"):
+        if len(files) > 1 or sample.has_quotes or settings(draft.source)["format"] not in ("csv", "tsv", "lines"):
             sample = _try(draft, found, sample)
     sample.whole &= found.whole
     if not sample.whole and settings(draft.source)["format"] not in ("files", "lines"):
@@ -136,7 +136,8 @@ def _try(draft: Draft, found: Found, sample: Sample) -> Sample:
     try:
         spec = parse_spec(draft.text().encode(), "the draft", found.folder)
         spec = spec.model_copy(update={"source": spec.main_source.model_copy(update={"path": found.paths})})
-        tried = preview(spec, 1, max(sample.read, 1))
+        # Some refusals come only at the end of the input, which a limit of just its rows would not reach.
+        tried = preview(spec, 1, max(sample.read, 1) * (2 if sample.whole else 1))
     except (SpecError, InputError) as error:
         if glance.is_spent():
             draft.notes.append(_NOT_TRIED)

@@ -89,6 +89,8 @@ def add_features(draft: Draft, profiles: Mapping[Path, Profile], rows: int, *, w
         (draft.feature_lists if stepped else draft.features).append(entry)
         if feature.get("type") == "string" and len(profile.lengths) < 2 and not profile.gaps and not profile.note:
             texts[name] = profile, "optional" in feature or "default" in feature
+    if mixed := [str(path[0]) for path, profile in profiles.items() if len(path) == 1 and profile.is_text_and_numbers]:
+        draft.source.append(Entry("types", dict.fromkeys(mixed, "string"), "numbers in some rows, and text in others"))
     draft.note("Left out, since no feature can hold them as they are: {}.", unfit)
     draft.note("Lists cannot have missing items, so those are filled in: {}.", filled)
     add_hints(draft, texts, taken)

@@ -73,7 +73,7 @@ def text_options(path: str, stated: str | None, read_plan: ReadPlan) -> tuple[li
         if kind == "jsonl":
             return jsonl_options(lines), []
         if kind == "conll":
-            widths = Counter(map(_conll_width, filter(str.strip, lines)))
+            widths = Counter(map(_conll_width, (line for line in lines if line.strip() and not line.startswith("# "))))
             return [Entry("format", kind), _conll_columns(max(widths, key=widths.__getitem__, default=1))], []
         if kind in (None, "csv", "tsv"):
             table = best_table(text, expected=kind is not None)

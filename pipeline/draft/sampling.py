@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from recordmill.pipeline.draft.columns import Path, Profile, TextProfile, leaves
 from recordmill.pipeline.draft.tables import ESCAPE, quoting
@@ -18,7 +19,7 @@ from recordmill.schemas.loading import make_spec
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.sources import TextSource
 from recordmill.schemas.spec import Origin, Spec
-from recordmill.transforms.kernels.arrays import is_list
+from recordmill.transforms.kernels.arrays import Mask, is_list
 from recordmill.transforms.read.parts import InputFile, Part
 from recordmill.transforms.read.reader import FILE_COLUMN, ReadPlan
 from recordmill.transforms.read.source import reader_for, to_batch
@@ -45,6 +46,8 @@ class Sample:
     rejects: list[dict[str, Any]] = field(default_factory=list)
     """The first, if there are any."""
     whole: bool = True
+    has_quotes: bool = False
+    """Whether a cell starts with a quote, which a build may doubt unless `quoted` is set."""
 
 
 def source_spec(source: Sequence[Entry], kind: str | None = None) -> Spec:
@@ -108,8 +111,10 @@ def read_sample(
                 break
             batch, faults = to_batch(rows, read_plan, files)
             _check_encoding(spec, batch, faults, files)
+            if spec.main_source.format == "tsv" and not sample.has_quotes:
+                sample.has_quotes = any(pc.any(pc.starts_with(each, '"')).as_py() for each in batch.columns.values())
             work += byte_cost * _size(batch)
-            batch = _count(sample, batch, faults, files, most_rejects)
+            batch = _count(sample, batch, faults, rows.skipped, files, most_rejects)
             work += _COLUMN_COST * _add_columns(sample, batch, files, TextProfile if is_table else Profile)
     if glance.is_spent():
         if not sample.read:
@@ -135,12 +140,20 @@ def _codec_cost(path: str) -> int:
     return max(_SLOW_CODECS.get(each.rpartition(".")[2].lower(), 1) for each in members.split(path) or [path])
 
 
-def _count(sample: Sample, batch: Batch, faults: list[Fault], files: Sequence[InputFile], most_rejects: int) -> Batch:
-    """Count a batch's rows, as far as `most_rejects` allows, and return the sound ones among them."""
-    sound = np.ones(len(batch), np.bool_)
+def _count(
+    sample: Sample,
+    batch: Batch,
+    faults: list[Fault],
+    skipped: Mask | None,
+    files: Sequence[InputFile],
+    most_rejects: int,
+) -> Batch:
+    """Count a batch's rows, as far as `most_rejects` allows, and return the sound ones. The `skipped` are no rows."""
+    is_row = np.ones(len(batch), np.bool_) if skipped is None else ~skipped
+    sound = is_row.copy()
     for fault in faults:
         sound[fault.rows] = False
-    bad = np.flatnonzero(~sound)
+    bad = np.flatnonzero(is_row & ~sound)
     if len(bad) and not sample.rejects:
         first = next(fault for fault in faults if bad[0] in fault.rows)
         index, line = file_and_line(int(batch.position[bad[0]]))
@@ -148,10 +161,10 @@ def _count(sample: Sample, batch: Batch, faults: list[Fault], files: Sequence[In
     room = most_rejects - sample.rejected
     end = int(bad[room]) if len(bad) > room else len(batch)
     sample.whole &= end == len(batch)
-    sample.read += end
+    sample.read += int(is_row[:end].sum())
     sample.rejected += min(len(bad), room)
     sound[end:] = False
-    return batch.filter(sound) if len(bad) else batch
+    return batch if sound.all() else batch.filter(sound)
 
 
 def _add_columns(sample: Sample, batch: Batch, files: Sequence[InputFile], profile: type[Profile]) -> int:

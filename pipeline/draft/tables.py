@@ -105,6 +105,9 @@ def table_options(table: Table, *, expect_header: bool) -> tuple[list[Entry], li
     at = _first_row(table)
     names, width = [cell.strip() for cell in table.rows[at]], table.width
     body = [row for row in table.rows[at + 1 :] if len(row) == width]
+    others = [row for row in body if row != table.rows[at]]
+    if width > 1 and _all_names(names) and any(map(holds_numbers, zip(*others, strict=True))):
+        body = others  # Files that were joined repeat their header.
     skip, columns, comment = table.lines[at], None, ""
     if len(names) == width and not _is_header(names, body, expect_header):
         while width > 1 and not any(row[width - 1] for row in (names, *body)):

@@ -43,6 +43,10 @@ def jsonl(rows):
         ("a.csv", "n,t\n1,-\n?,?\n-,b\n", [["1", "-"], ["?", "?"], ["-", "b"]]),
         ("a.csv", "n,t\n1,-\n2,?\n", [[1, "-"], [2, "?"]]),
         ("a.csv", "n,phone\n+1,+4712345678\n", [[1, "+4712345678"]]),
+        ("a.csv", "n,t\n1,x\nn,t\n2,y\n", [[1, "x"], [2, "y"]]),
+        ("a.csv", "a,b\nc,d\na,b\n", [["a", "b"], ["c", "d"], ["a", "b"]]),
+        ("a.conll", "# id = 1 of 2\nI O\n\n# id = 2 of 2\nam B\n", [["I", "O"], ["am", "B"]]),
+        ("a.jsonl", '{"text": "a"}\n{"Text": "b"}\n', [["a", None], [None, "b"]]),
         ("a.csv", "_file,n\nx,1\n", [["x", 1]]),
         ("a.csv", 'k,t\n1,"say \\"hi\\" now"\n2,plain\n', [[1, 'say "hi" now'], [2, "plain"]]),
         ("a.csv", 'k,t\n1,"5\\""\n2,"a,b"\n', [[1, '5"'], [2, "a,b"]]),
@@ -72,6 +76,11 @@ def jsonl(rows):
 )
 def test_every_row_and_value_is_kept(mill, name, content, rows):
     assert drafted(mill, name, content)[1] == rows
+
+
+def test_quotes_far_below_the_head_that_a_build_would_doubt_are_told_of(mill):
+    draft = draft_spec(str(mill.write("a.tsv", "k\tt\n" + "1\tx\n" * 1000 + '2\t"a ""b"""\n')))
+    assert "`quoted: true`" in draft.warnings[0]
 
 
 def test_a_backslash_far_below_the_head_sets_the_escape(mill):
@@ -148,6 +157,12 @@ def test_a_field_that_appears_late_is_drafted(mill):
     for name, row in enumerate([{"c": {"a": 1}}, {"c": {"a": 2, "b": "x"}, "extra": 7}]):
         pq.write_table(pa.Table.from_pylist([row]), mill.write(f"d/{name}.parquet", b""))
     assert drafted(mill, "d")[1] == [[1, None, None], [2, "x", 7]]
+
+
+def test_a_column_of_numbers_in_one_file_and_text_in_another_is_text(mill):
+    for name, value in enumerate([1, "007"]):
+        pq.write_table(pa.table({"id": [value]}), mill.write(f"d/{name}.parquet", b""))
+    assert drafted(mill, "d")[1] == [["1"], ["007"]]
 
 
 def test_hive_folders_become_columns(mill):
