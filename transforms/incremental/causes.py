@@ -27,7 +27,9 @@ def refit_warnings(
     """Warn where unchanged parts were converted only because values were fitted anew. `outcomes` has one a part."""
     pairs = zip(listing.parts, outcomes, strict=True)
     redone = [outcome for part, outcome in pairs if part.change == "unchanged" and not outcome.reused]
-    refitted = [outcome for outcome in redone if outcome.changed and MEDIA not in outcome.changed]
+    # No setting spares a part whose media changed, or that has a token which a stable vocabulary has gained.
+    unavoidable = listing.growing | {MEDIA}
+    refitted = [outcome for outcome in redone if outcome.changed and unavoidable.isdisjoint(outcome.changed)]
     if refitted:
         before, after = ({each.step: each for each in values} for values in (old, new))
         changes = []

@@ -17,6 +17,7 @@ from recordmill.transforms.plan.passes import Pass
 from recordmill.transforms.plan.plan import Plan
 from recordmill.transforms.read.tasks import ReadTasks, expected_bytes
 from recordmill.transforms.steps.step import Branch, Step
+from recordmill.transforms.steps.vocabularies import analysis_name
 
 MOST_JOINED_BYTES = 512 << 20
 """Every worker holds the joined sources whole, since a part is converted without the exchange."""
@@ -53,6 +54,8 @@ class PartListing:
     """The current version's."""
     forced: bool
     widenings: Widenings
+    growing: frozenset[str]
+    """The analyses of the `stable` vocabularies."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +97,8 @@ def plan_parts(
         jobs.append(sorted(made, key=lambda job: (bool(job.candidates), -job.part.size)))
     names = {part.name for part in parts}
     removed = [old.name for old in (current and current.parts) or () if old.name not in names]
-    listing = PartListing(infos, removed, recipe, index.recipe, force, widenings)
+    growing = frozenset(analysis_name(name) for name, options in plan.spec.vocabularies.items() if options.stable)
+    listing = PartListing(infos, removed, recipe, index.recipe, force, widenings, growing)
     return IncrementalPlan(plan, joined, jobs, listing)
 
 

@@ -133,6 +133,7 @@ def test_a_grown_vocabulary_redoes_only_parts_that_missed_a_token_or_used_its_si
     days.build()
     days.write("days/02.csv", "text\nnew new wv wv 77 77\n")
     assert days.converted() == ["01", "02"][not redone :]
+    assert not any("fitted_from" in warning for warning in days.built.manifest["warnings"])
 
 
 def test_a_refit_names_the_value_and_fitted_from_avoids_it(days):
