@@ -88,7 +88,7 @@ def _source_files(spec: Spec, dataset: str | None) -> list[InputFile]:
     origin = spec.origin
     if spec.sources is None:
         with located("source", "path"):
-            return _list_files(spec.source, origin.input_folder or origin.folder, 0, dataset)
+            return _list_files(spec.main_source, origin.input_folder or origin.folder, 0, dataset)
     files: list[InputFile] = []
     for index, (name, source) in enumerate(spec.sources.items()):
         with located("sources", name, "path"):
