@@ -118,9 +118,12 @@ def test_whole_rows_between_stray_quotes_are_rejected(mill, any_cut):
     assert (built.values("text"), built.reasons) == (["last"], [(line, "bad_quote") for line in (2, 3, 4)])
     assert "`quoted: true`" in built.rejects[0]["message"]
     assert read(mill, content, features, quoted=True).values("text") == ["unclosed,1\nsecond,0\nsize 5", "last"]
+    for other in (content.replace(",0\n", ",\n", 1), content.replace("\n", ",\n")):
+        assert read(mill, other, features).reasons == built.reasons
+    assert read(mill, content.replace(",", "\t"), features, format="tsv", quoted=True).reasons == built.reasons
 
 
-@pytest.mark.parametrize("text", ["Dear Ann,\nthanks, Bo", "Well, yes\nand no", "好,很好\n再来", "a\nb", "a,1\n\nb"])
+@pytest.mark.parametrize("text", ["Hi,\nBo", "Hi,\r\nBo", "Well, yes\nand no", "好,很好\n再来", "a\nb", "a,1\n\nb"])
 def test_prose_may_span_lines(mill, text):
     built = read(mill, written([("text", "label"), (text, 1)]))
     assert (built.values("text"), built.rejects) == ([text], [])

@@ -9,11 +9,11 @@ from recordmill.transforms.kernels.jit import Bytes, Ints, OutFlags, Strided, in
 from recordmill.transforms.kernels.spans import Spans, find, starts_with
 from recordmill.transforms.read.formats.delimited.header import Fields
 from recordmill.transforms.read.formats.delimited.rows import DelimitedRows, Dialect
-from recordmill.transforms.read.formats.delimited.scanner import QUOTE, SPACE
+from recordmill.transforms.read.formats.delimited.scanner import CR, QUOTE, SPACE
 from recordmill.transforms.read.formats.delimited.titles import is_missing, is_numeric
 
 _BOM = 0xEF, 0xBB, 0xBF
-_UPPER_A, _UPPER_Z = b"AZ"
+_COMMA, _UPPER_A, _UPPER_Z = b",AZ"
 
 
 def repeated_headers(records: DelimitedRows, fields: Fields, *, any_case: bool) -> Mask | None:
@@ -31,8 +31,8 @@ def repeated_headers(records: DelimitedRows, fields: Fields, *, any_case: bool) 
 def joined_rows(records: DelimitedRows, line_count: int, dialect: Dialect) -> Mask:
     """Return a mask of the records with a quoted cell that spans lines, each of which is a whole row.
 
-    A line is no row if a space follows a delimiter in it, as in a sentence, if it has text where the record has a
-    number, or if it starts with the closing quote.
+    A line is no row if a space follows a delimiter in it, as in a sentence, or if it has text where the record has a
+    number. Nor are lines that all end with their only comma, as a letter's greeting does.
     """
     cells, found = records.fields, np.zeros(len(records), np.bool_)
     if line_count == len(records) or dialect.runs:
@@ -126,22 +126,22 @@ def _find_joined(
     """Mark the `rows` whose every line has all the fields, once the quotes that span lines are ignored."""
     for row in rows:
         first, count = offsets[row], offsets[row + 1] - offsets[row]
-        whole, spans_lines, on_line = count > 1, False, 0
+        whole, unlike_prose, on_line = count > 1, False, 0
         for field in range(first, first + count):
             at, end = starts[field], ends[field]
             on_line += 1
             stop = find(data, at, end, newline)
             if stop >= end:
                 continue
-            spans_lines, whole = True, whole and load8(data, end - 1) != newline
             while whole and at <= end:
                 more = _delimiters_in(data, at, stop, delimiter)
                 on_line += more
                 whole = more >= 0 and (stop == end or on_line == count)
                 if stop < end:
-                    on_line = 1
+                    last = stop - 1 - (load8(data, stop - 1) == CR)
+                    on_line, unlike_prose = 1, unlike_prose or more != 1 or load8(data, last) != _COMMA
                 at = stop + 1
                 stop = min(find(data, min(at, end), end, newline), end)
             if not whole:
                 break
-        found[row] = whole and spans_lines and on_line == count
+        found[row] = whole and unlike_prose and on_line == count
