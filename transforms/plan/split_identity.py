@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import pyarrow as pa
 
@@ -18,7 +19,7 @@ from recordmill.transforms.steps.sample_rows import SampleRows
 from recordmill.transforms.steps.splits import placeless_columns
 from recordmill.transforms.steps.step import Branch, Step
 
-_Type = pa.DataType | str | None
+_Type: TypeAlias = pa.DataType | str | None
 
 
 @dataclass(frozen=True)
@@ -61,9 +62,9 @@ def split_identity(
     texts = set() if key.parts else tokenized_columns(spec, history, source.read_plan)
     if not key.parts:
         inputs = _whole_row(spec, source)
-    names = [sorted(name.strip().casefold() for name in each) for each in (inputs, texts)]
+    hashed = [sorted(name.strip().casefold() for name in each) for each in (inputs, texts)]
     changed = _releases_that_differ(spec, key, texts, {n: types.get(n) for n in inputs}, history, source.read_plan)
-    return SplitIdentity(_digest(sampled), _digest([names, made]), changed)
+    return SplitIdentity(_digest(sampled), _digest([hashed, made]), changed)
 
 
 def _types(spec: Spec, history: History, read_plan: ReadPlan) -> dict[str, _Type]:

@@ -39,7 +39,7 @@ def new_labels(spec: Spec, version: Snapshot, described: Mapping[Key, dict[str, 
         known = set(values.get(spec.split_names[spec.training_split]) or ())
         if not known or None in values.values():
             continue
-        new = {split: set(found) - known - {_hashable(feature.default)} for split, found in values.items()}
+        new = {split: set(found or ()) - known - {_hashable(feature.default)} for split, found in values.items()}
         info = version.manifest.all_features[name]
         column = info.ids.column if info.ids else feature.from_ or name
         kind = kind_by_name(column, info.vocabulary or "", name)
@@ -51,9 +51,9 @@ def new_labels(spec: Spec, version: Snapshot, described: Mapping[Key, dict[str, 
             may_be_label = is_whole and (kind == "label" or (kind is None and not is_key))
         if may_be_label and any(new.values()):
             tokens = version.tokens.get(info.vocabulary or "", [])
-            spelled = (_spelled(ids, tokens) for ids in (known, set().union(*new.values())))
+            old, added = (_spelled(ids, tokens) for ids in (known, set().union(*new.values())))
             splits = [split for split, found in new.items() if found]
-            yield NewLabels(name, column, info.vocabulary, kind == "label", *spelled, splits)
+            yield NewLabels(name, column, info.vocabulary, kind == "label", old, added, splits)
 
 
 def check_spelling(spec: Spec, labels: NewLabels) -> None:
