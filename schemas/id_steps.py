@@ -1,10 +1,12 @@
 """The options of the `tokenize` and `lookup` steps."""
 
+import datetime
 from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from recordmill.schemas.base import Misplaced, Model, listed
+from recordmill.schemas.step_files import StepFiles
 
 
 class IdOptions(Model):
@@ -52,7 +54,36 @@ class TextOptions(Model):
     words: bool = False
     """The column is a list of words, and gives one list of ids."""
     chat: bool | str = False
-    """The column is a list of {role, content}. `true` takes the model's template, and text is a template itself."""
+    """The column is a list of messages. Give `true` for the model's template, a .jinja file, or a template itself."""
+    chat_options: dict[str, JsonValue] = Field(default_factory=dict)
+    """More variables for the template, such as `enable_thinking`. `date` sets what `strftime_now` sees."""
+    tools: str | Literal[False] | None = None
+    """The column with a chat's tools. The default is `tools`, if there is such a column; `false` turns that off."""
+    generation_prompt: bool = False
+    """End a chat with the prompt for an answer."""
+
+    @field_validator("chat_options", mode="before")
+    @classmethod
+    def _check_chat_options(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        for name, key in (("messages", "from"), ("tools", "tools"), ("add_generation_prompt", "generation_prompt")):
+            if name in value:
+                raise Misplaced(f"the step's own `{key}` gives the template its `{name}`", name)
+        if "date" not in value:
+            return value
+        try:
+            datetime.datetime.fromisoformat(date := str(value["date"]))
+        except ValueError:
+            raise Misplaced(f"{date!r} is not a date such as 2026-01-31", "date") from None
+        return value | {"date": date}
+
+    @field_validator("tools", mode="before")
+    @classmethod
+    def _check_tools(cls, value: Any) -> Any:
+        if not (value is False or isinstance(value, str)):
+            raise ValueError("give the name of a column, or `false` for no tools")
+        return value
 
 
 class Labels(Model):
@@ -77,7 +108,9 @@ class Tokenize(TextOptions, ToIds):
     """A new column that tells the two texts of a pair apart, as the tokenizer's template does."""
     labels: Labels | None = None
     loss_mask: str | None = None
-    """A new column: 1 on each assistant turn of a chat and on the token that ends it."""
+    """A new column: 1 on each answer of a chat, through the token at which generation stops."""
+    loss_on: Literal["assistant", "last"] = "assistant"
+    """Which answers are trained: all, or only the final one."""
 
     @field_validator("from_", mode="before")
     @classmethod
@@ -90,8 +123,12 @@ class Tokenize(TextOptions, ToIds):
     @field_validator("chat", mode="before")
     @classmethod
     def _check_chat(cls, value: Any) -> Any:
-        if not (isinstance(value, bool) or (isinstance(value, str) and "messages" in value and "{" in value)):
-            raise ValueError("give `true` for the model's template, or in quotes a Jinja template that uses `messages`")
+        is_template = isinstance(value, str) and "messages" in value and "{" in value
+        if not (isinstance(value, bool) or is_template or _names_a_file(value)):
+            raise ValueError(
+                "give `true` for the model's template, a file that ends in .jinja, or in quotes a Jinja template that "
+                "uses `messages`"
+            )
         return value
 
     @model_validator(mode="after")
@@ -104,7 +141,13 @@ class Tokenize(TextOptions, ToIds):
             (self.every and not self.max_length, "every", "makes windows of `max_length`, which is not set"),
             (self.labels and not self.words, "labels", "gives each word's label to its tokens; set `words: true`"),
             (self.labels and self.is_pair, "labels", "belongs to one list of words, not to a pair"),
-            (self.chat and (self.words or self.is_pair), "chat", "reads one column of messages, not words or a pair"),
+            (self.chat and self.words, "chat", "reads messages, not words"),
+            (self.chat and chooses_side, "truncate", "does not go with `chat`, where two lists form one chat"),
+            (self.chat_options and not self.chat, "chat_options", "are the variables of a template; set `chat`"),
+            (self.tools and not self.chat, "tools", "go to a chat's template; set `chat`"),
+            (self.generation_prompt and not self.chat, "generation_prompt", "ends a chat; set `chat`"),
+            (self.generation_prompt and self.end, "end", "would close the answer that `generation_prompt` opens"),
+            (self.loss_on != "assistant" and not (self.chat and self.has_loss), "loss_on", "needs a chat's loss mask"),
             (self.loss_mask and not self.chat, "loss_mask", "marks the assistant's turns; set `chat`"),
         ]
         for is_wrong, key, problem in problems:
@@ -116,7 +159,21 @@ class Tokenize(TextOptions, ToIds):
 
     @property
     def is_pair(self) -> bool:
-        return len(self.inputs) == 2
+        """Whether two texts are laid out side by side. Two lists of messages are one chat instead."""
+        return len(self.inputs) == 2 and not self.chat
+
+    @property
+    def has_loss(self) -> bool:
+        return self.loss_mask is not None
+
+    @property
+    def tools_column(self) -> str | None:
+        """The column that has a chat's tools. Unless `tools` names it, it need not exist."""
+        return None if not self.chat or self.tools is False else self.tools or "tools"
+
+    @property
+    def files(self) -> StepFiles:
+        return StepFiles(template=str(self.chat) if _names_a_file(self.chat) else None)
 
     @property
     def outputs(self) -> list[str]:
@@ -135,3 +192,7 @@ class Tokenize(TextOptions, ToIds):
     def is_plain(self) -> bool:
         """Whether the step has only the options that `lookup` has too."""
         return not self.is_pair and len(self.outputs) == 1 and self.text_options is None
+
+
+def _names_a_file(chat: Any) -> bool:
+    return isinstance(chat, str) and chat.endswith(".jinja") and "{" not in chat

@@ -31,6 +31,8 @@ def _migrate_step(step: dict[str, Any]) -> None:
             options["only_null_is_missing"] = True
         elif kind == "load" and options.get("as") == "image":
             step[kind] = _IMAGE_DEFAULTS | options
+        elif kind == "tokenize" and options.get("chat"):
+            options["tools"] = False
         elif kind in ("derive", "filter", "require"):
             step[kind] = _reading_any_zone(options, only_with="strptime")
 

@@ -16,4 +16,5 @@ class StepFiles:
     source: Source | None = None
     """A second source, at the key `source`."""
     code: str | None = None
+    template: str | None = None
     media: "Load | None" = None

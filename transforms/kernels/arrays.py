@@ -14,6 +14,8 @@ Indices = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
 STRING, BINARY, TIMESTAMP = pa.large_string(), pa.large_binary(), pa.timestamp("us")
+WRITTEN = "_json"
+"""The field in which an object carries its own JSON text; see `rows/written.py`."""
 _SMALL_ITEMS = 1 << 14
 
 
@@ -51,6 +53,11 @@ def count_leaves(kind: pa.DataType) -> int:
 
 def depth_of(kind: pa.DataType) -> int:
     return 1 + depth_of(kind.value_type) if is_list(kind) else 0
+
+
+def fields_of(objects: pa.Array) -> dict[str, pa.Array]:
+    """Return the fields that make up the value of some objects, which their own JSON text does not."""
+    return {name: field for name, field in zip(objects.type.names, objects.flatten(), strict=True) if name != WRITTEN}
 
 
 def canonical_type(kind: pa.DataType, uuid: pa.DataType = STRING) -> pa.DataType:

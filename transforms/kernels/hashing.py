@@ -12,6 +12,7 @@ from recordmill.transforms.kernels.arrays import (
     STRING,
     Indices,
     empty,
+    fields_of,
     is_list,
     is_text,
     items_of,
@@ -122,7 +123,7 @@ def _hash_valid(array: pa.Array) -> Indices:
         places = ranges(np.zeros_like(lengths), lengths)
         return combine(lengths, sums_of(combine(places, hash_values(items)), offsets))
     if pa.types.is_struct(kind):
-        return combine(2, hash_named(dict(zip(kind.names, array.flatten(), strict=True)), len(array)))
+        return combine(2, hash_named(fields_of(array), len(array)))
     if pa.types.is_floating(kind):
         return _hash_floats(numbers_of(array.cast(pa.float64()), np.float64))
     if pa.types.is_decimal(kind):

@@ -23,5 +23,5 @@ def expected_columns(spec: Spec, steps: Sequence[Step], uses: Sequence[ColumnUse
     declared = {name.casefold() for name in lenient}
     for arguments in (found for use in uses if use.sql for found in _COALESCE.findall(use.text)):
         declared.update(argument.strip(' "').casefold().partition(".")[0] for argument in arguments.split(","))
-    names = {name for use in uses if use.at not in excused for name in use.resolve(known)}
+    names = {name for use in uses if use.at not in excused and not use.is_optional for name in use.resolve(known)}
     return {name for name in names if name.casefold() not in declared}

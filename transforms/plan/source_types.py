@@ -62,12 +62,14 @@ def settle_types(
         # The first block shows, before the build starts, whether objects have both spellings after all.
         late, reach = late | merged, replace(reach, size=max(reach.size, 1))
         found = settled(late)
+    if fields.written:  # The head was read before it was known which objects carry their text.
+        reach = replace(reach, size=max(reach.size, 1))
     # A new column can change what the spec's names mean, and with that what else is looked for.
     while True:
         absent = (
             []
             if reader.varying
-            else [name for use in sure for name in use.resolve(found.seen) if name not in found.seen]
+            else [*(name for use in sure for name in use.resolve(found.seen) if name not in found.seen), *found.awaited]
         )
         opaque = found.fields is not None and found.fields.opaque
         wider = widened_types(reader, replace(found, opaque=opaque), files, absent, reach, limit)
@@ -94,7 +96,7 @@ def field_use(
     opaque = any(step.opaque for step in steps)
     batches_meet = opaque or any(step.exchanges or step.second_source for step in steps)
     loose = frozenset() if batches_meet else frozenset(seen.keys() - read_by_steps)
-    return FieldUse(frozenset(trace.named), frozenset(trace.whole), loose, opaque)
+    return FieldUse(frozenset(trace.named), frozenset(trace.whole), loose, opaque, written=frozenset(trace.written))
 
 
 def _merged_spellings(seen: ColumnTypes, fields: FieldUse) -> ColumnTypes:

@@ -124,7 +124,7 @@ def _typed(types: ColumnTypes) -> list[tuple[str, pa.DataType]]:
 def _code_path(step: Step) -> str:
     if step.stage.source:
         return f"code/source-{step.stage.source}-step-{step.at[3]}.py"
-    return f"code/step-{step.at[1]}.py"
+    return f"code/step-{step.at[1]}.{'py' if step.opaque else 'jinja'}"
 
 
 def with_values(fitted: Fitted, names: Sequence[str], saved: Mapping[str, Any]) -> Fitted:

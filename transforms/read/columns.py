@@ -33,6 +33,11 @@ class ColumnUse:
     def names(self) -> set[str]:
         return {self.text, *self.refs}
 
+    @property
+    def is_optional(self) -> bool:
+        """Return whether the spec does without the column if there is none."""
+        return not (self.refs or self.sql)
+
     def resolve(self, available: Collection[str]) -> list[str]:
         """Return the columns meant, as `available` spells them. Those that it lacks are spelled as in the spec."""
         if self.text in available:
@@ -95,6 +100,7 @@ def settle_columns(
         read_plan,
         seen=seen,
         required=frozenset(required - from_places - {FILE_COLUMN}),
+        awaited=frozenset(use.text for use in uses if use.is_optional and use.text not in seen),
         only_declared=frozenset(only_declared),
         expected=frozenset((required & places.keys()) - from_places),  # A folder never fills in for a file.
     )

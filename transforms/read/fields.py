@@ -19,6 +19,22 @@ class FieldUse:
     """Whether a step may read anything."""
     typed_by_head: frozenset[FieldPath] = frozenset()
     """The columns and fields that have a value in the head. Such a step may rely on their kinds."""
+    written: frozenset[FieldPath] = frozenset()
+    """Those whose objects are needed as they were written, as a chat's messages are. They are used whole too."""
+
+    def is_written(self, path: FieldPath) -> bool:
+        """Return whether the objects at a path carry their JSON text. SQL may take those below them apart too."""
+        path = _folded(path)
+        ends = [len(path)] if self.opaque else range(1, len(path) + 1)
+        return any(path[:end] in self._written for end in ends)
+
+    def is_text(self, path: FieldPath) -> bool:
+        """Return whether a field is read as text, whatever it holds, since its object's JSON text has its value."""
+        return len(path) > 1 and not self.opaque and self.is_written(path[:-1]) and not self.spellings(path)
+
+    def may_be_text(self, path: FieldPath) -> bool:
+        """Return whether a field lies within a field of a written object, and so is text if it has several kinds."""
+        return any(_folded(path[:end]) in self._written for end in range(1, len(path) - 1))
 
     def is_whole(self, path: FieldPath) -> bool:
         """Return whether the path is used whole, or lies below one that is."""
@@ -39,6 +55,10 @@ class FieldUse:
     @cached_property
     def _whole(self) -> set[FieldPath]:
         return set(map(_folded, self.whole))
+
+    @cached_property
+    def _written(self) -> set[FieldPath]:
+        return set(map(_folded, self.written))
 
     @cached_property
     def _spellings(self) -> dict[FieldPath, set[str]]:

@@ -40,6 +40,8 @@ class ReadPlan:
     """The columns that the spec uses, as settled by the first file."""
     expected: frozenset[str] = frozenset()
     """Those that the spec does not declare as missing at times. Where rows may lack columns, no whole file may."""
+    awaited: frozenset[str] = frozenset()
+    """The columns that the spec uses if the source has them, and that it has not shown yet."""
     columns: frozenset[str] | None = None
     """The columns to produce, or None for all. A reader may produce more."""
     types: Mapping[str, str] = field(default_factory=dict)

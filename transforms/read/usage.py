@@ -35,6 +35,15 @@ class Usage:
         """Return whether a step compares, hashes or converts the object at `path`, or one around it."""
         return self.read_plan.fields is not None and self.read_plan.fields.is_whole(path)
 
+    def is_written(self, path: FieldPath) -> bool:
+        return self.read_plan.fields is not None and self.read_plan.fields.is_written(path)
+
+    def is_text(self, path: FieldPath) -> bool:
+        return self.read_plan.fields is not None and self.read_plan.fields.is_text(path)
+
+    def may_be_text(self, path: FieldPath) -> bool:
+        return self.read_plan.fields is not None and self.read_plan.fields.may_be_text(path)
+
     def is_read(self, path: FieldPath) -> bool:
         """Return whether the values of a field can change a record, if only by the hash of its whole row."""
         fields = self.read_plan.fields

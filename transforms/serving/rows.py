@@ -23,6 +23,7 @@ from recordmill.transforms.read.source import typed_column
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.cells.convert import ARROW_TYPES, convert, describe_type
 from recordmill.transforms.rows.faults import Fault
+from recordmill.transforms.rows.written import as_written, holds_written, with_written
 from recordmill.transforms.steps.split_names import SPLIT_COLUMN
 
 MADE_COLUMNS = (FILE_COLUMN, PATH_COLUMN, LINE_COLUMN, SPLIT_COLUMN)
@@ -65,6 +66,7 @@ class InputColumn:
         is_float = self._stored is None or pa.types.is_floating(leaf_type(self._stored))
         self._holds_floats = kind.startswith("float") if kind else is_float
         """Elsewhere NaN is pandas' spelling of a missing value."""
+        self._is_written = self._stored is not None and holds_written(self._stored)
         self._was_text = reader.untyped and kind == "string"
         self._spelling_matters = _spelling_matters(recipe, name)
         cut = self._options.model_copy(update={"lists": {}})
@@ -74,15 +76,24 @@ class InputColumn:
         if self._spelling is None:
             return self._typed(pa.nulls(len(rows)))
         if isinstance(rows, pa.Table):
-            return self._typed(canonical(rows[self._spelling]))
-        try:
-            values = [row.get(self._spelling) if self._may_be_absent else row[self._spelling] for row in rows]
-        except KeyError:
-            lacking = next(index for index, row in enumerate(rows) if self._spelling not in row)
-            raise RejectedRow(lacking, f"there is no {self.name!r}; give a missing value as None or null") from None
+            column = rows[self._spelling]
+            if not (self._is_written or holds_written(column.type)):
+                return self._typed(canonical(column))
+            values = as_written(column.to_pylist())
+        else:
+            values = self._values_of(rows, self._spelling)
+        if self._is_written:
+            values = with_written([None if self._is_missing(value) else value for value in values], self._stored)
         if len(set(map(type, values)) - {type(None)}) > 1:
             return self._kind_by_kind(values)
         return self._typed(self._array(values))
+
+    def _values_of(self, rows: Sequence[Mapping[str, Any]], name: str) -> list[Any]:
+        try:
+            return [row.get(name) if self._may_be_absent else row[name] for row in rows]
+        except KeyError:
+            lacking = next(index for index, row in enumerate(rows) if name not in row)
+            raise RejectedRow(lacking, f"there is no {self.name!r}; give a missing value as None or null") from None
 
     def _kind_by_kind(self, values: list[Any]) -> tuple[pa.Array, list[Fault]]:
         """Read values of several kinds, such as 7 and "8", each as it would be read without the others."""

@@ -10,6 +10,7 @@ from recordmill.transforms.exchange.runs import KEY
 from recordmill.transforms.kernels.arrays import (
     Indices,
     Mask,
+    fields_of,
     is_list,
     is_text,
     items_of,
@@ -91,7 +92,7 @@ def equal_values(left: pa.Array, right: pa.Array) -> Mask:
         (offsets, ours), (_, theirs) = items_of(left.filter(equal)), items_of(right.filter(equal))
         equal[equal] = sums_of(~equal_values(ours, theirs), offsets) == 0
     elif pa.types.is_struct(left.type):
-        fields = [equal_values(*pair) for pair in zip(left.flatten(), right.flatten(), strict=True)]
+        fields = [equal_values(*pair) for pair in zip(fields_of(left).values(), fields_of(right).values(), strict=True)]
         equal = np.logical_and.reduce([mask_of(pc.and_(left.is_valid(), right.is_valid())), *fields])
     else:
         if left.type != right.type and is_exact_number(left.type) and is_exact_number(right.type):

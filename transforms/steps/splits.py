@@ -17,6 +17,7 @@ from recordmill.transforms.accounting.stages import Stage, StageKind
 from recordmill.transforms.kernels.arrays import (
     STRING,
     Indices,
+    fields_of,
     is_list,
     is_text,
     items_of,
@@ -171,7 +172,7 @@ def _text_bytes(column: pa.Array) -> Indices:
         return sums_of(_text_bytes(items), offsets)
     if is_text(column.type):
         return pc.binary_length(column).fill_null(0).to_numpy()
-    fields = column.flatten() if pa.types.is_struct(column.type) else []
+    fields = fields_of(column).values() if pa.types.is_struct(column.type) else []
     return sum(map(_text_bytes, fields), np.zeros(len(column), np.int64))
 
 

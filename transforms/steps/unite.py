@@ -9,12 +9,13 @@ import pyarrow as pa
 from recordmill.schemas.errors import SpecError, unknown
 from recordmill.schemas.named_sources import SOURCE_COLUMN
 from recordmill.transforms.accounting.stages import UNITE
-from recordmill.transforms.kernels.arrays import STRING, is_list
+from recordmill.transforms.kernels.arrays import STRING, WRITTEN, is_list
 from recordmill.transforms.read.columns import ColumnUse
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.cells.convert import describe_type
 from recordmill.transforms.rows.originals import from_source
 from recordmill.transforms.rows.shared import is_shared
+from recordmill.transforms.rows.written import as_written, holds_written, with_written
 from recordmill.transforms.steps.step import Context, Step
 
 Typed = tuple[str, pa.DataType]
@@ -66,6 +67,8 @@ class Unite(Step):
         if not self._needs_cast(batch, name, own_name):
             return column
         kind = united_type(name, self.types[name], (self.source, column.type))
+        if holds_written(kind) and _needs_text(column.type, kind):
+            return pa.array(with_written(as_written(column.to_pylist()), kind), kind)
         try:
             return column.cast(kind, safe=not pa.types.is_floating(kind))
         except pa.ArrowInvalid as error:
@@ -106,6 +109,9 @@ def united_type(name: str, first: Typed, second: Typed) -> pa.DataType:
         if pa.types.is_struct(ours) and pa.types.is_struct(theirs):
             fields = {field.name: field.type for field in ours}
             for field in theirs:
+                if WRITTEN in (*ours.names, *theirs.names) and STRING in (fields.get(field.name), field.type):
+                    fields[field.name] = STRING  # A message's fields are text unless a step names them.
+                    continue
                 fields[field.name] = unite(f"{path}.{field.name}", fields.get(field.name, pa.null()), field.type)
             return pa.struct(fields.items())
         if (widest := _widest_of_family(ours)) == _widest_of_family(theirs):
@@ -117,6 +123,15 @@ def united_type(name: str, first: Typed, second: Typed) -> pa.DataType:
         )
 
     return unite(name, first[1], second[1])
+
+
+def _needs_text(own: pa.DataType, united: pa.DataType) -> bool:
+    """Return whether a field that has a type of its own must become JSON text."""
+    if is_list(own) and is_list(united):
+        return _needs_text(own.value_type, united.value_type)
+    if pa.types.is_struct(own) and pa.types.is_struct(united):
+        return any(_needs_text(field.type, united.field(field.name).type) for field in own)
+    return bool(united == STRING and own not in (STRING, pa.null()))
 
 
 def _widest_of_family(kind: pa.DataType) -> pa.DataType:

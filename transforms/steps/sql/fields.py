@@ -1,5 +1,6 @@
 """A syntax tree tells which fields an expression names. An object that goes anywhere else is used whole."""
 
+import re
 from collections.abc import Mapping
 
 from recordmill.transforms.read.columns import ColumnUse
@@ -13,6 +14,8 @@ _GATHERS = {"operator_coalesce", "list_value", "list_pack", "list_concat", "list
 _GLANCES = {"operator_is_null", "operator_is_not_null", "len", "length", "array_length"}
 _MAPS = {"list_transform", "array_transform", "list_apply", "array_apply", "apply"}
 _FILTERS = {"list_filter", "array_filter", "filter"}
+_BUILDS = re.compile(r"(list|array|struct)_(?!to_)\w+|\|\|")
+"""The functions whose result may hold their operands' objects."""
 
 
 def trace_expression(use: ColumnUse, trace: FieldTrace) -> Paths:
@@ -54,8 +57,8 @@ def _value(node: Node, scope: Mapping[str, Paths], trace: FieldTrace) -> Paths:
         bound = dict.fromkeys(map(str.casefold, parameters), NO_PATHS) | {parameters[0].casefold(): first}
         result = _value(rest[0]["expr"], {**scope, **bound}, trace)
         return result if action in _MAPS else first
-    for operand in rest:
-        trace.use_whole(_value(operand, scope, trace))
+    others = [_value(operand, scope, trace) for operand in rest]
+    trace.use_whole(*others)
     if action in _EXTRACTS and len(rest) == 1:
         if (field := _text_of(rest[0])) is not None:
             return trace.below(first, [field])
@@ -63,9 +66,10 @@ def _value(node: Node, scope: Mapping[str, Paths], trace: FieldTrace) -> Paths:
             return first
     if action in _SLICES:
         return first
-    if action not in _GLANCES:
-        trace.use_whole(first)
-    return NO_PATHS
+    if action in _GLANCES:
+        return NO_PATHS
+    gathered = trace.gathered(first, *others)
+    return gathered if _BUILDS.fullmatch(action) else NO_PATHS
 
 
 def _text_of(node: Node) -> str | None:

@@ -14,6 +14,7 @@ from recordmill.schemas.errors import excerpt
 from recordmill.schemas.reasons import Reason
 from recordmill.transforms.kernels.arrays import (
     STRING,
+    WRITTEN,
     Indices,
     Mask,
     is_list,
@@ -64,12 +65,12 @@ class Decoder:
         counts = np.bincount(values.kinds, minlength=json.OBJECT + 1)
         found = {name: counts[_KINDS[name]].sum() for name in (_DECLARED if self.declared else _UNDECLARED)}
         settled = self._settled_family()
-        if self.depth > _DEEPEST_TYPE:
+        if self.depth > _DEEPEST_TYPE or self.usage.is_text(self.path):
             return self._texts(values)
         if not (settled or counts[json.NULL] < len(values)):
             return pa.nulls(len(values)), []
         family = settled or (self._first(values) if self.usage.read_plan.seen else self._commonest(values, found))
-        if not (self.named or self.usage.is_whole(self.path)) and self._needs_text(family, settled, found):
+        if not self.named and self._needs_text(family, settled, found):
             return self._texts(values)
         # Python writes NaN for what pandas holds as missing, so that is its meaning in all but a column of floats.
         floats = family == _NUMBER or (family == _SINGLE and self.declared in ("float32", "float64"))
@@ -108,10 +109,13 @@ class Decoder:
 
     def _needs_text(self, family: str, settled: str | None, found: dict[str, int]) -> bool:
         """Return whether the values of a key that the spec does not name are kept as JSON text."""
+        may_be_text = self.usage.may_be_text(self.path)
+        if self.usage.is_whole(self.path) and not may_be_text:
+            return False
         if settled == _TEXT:
             return True
         mixed = any(count and other != family for other, count in found.items())
-        return mixed and (not self.usage.read_plan.seen or self.usage.is_late(self.path))
+        return mixed and (may_be_text or not self.usage.read_plan.seen or self.usage.is_late(self.path))
 
     def _settled_family(self) -> str | None:
         kind = self.floor
@@ -165,6 +169,7 @@ class Decoder:
             advice = "would lose digits in a column of floats; declare its type in `types`"
             faults += faults_at(changed, Reason.OUT_OF_RANGE, lambda row: f"{excerpt(spans.item(row))} {advice}")
         is_open = self.floor is None or pa.types.is_null(self.floor)
+        is_open = is_open or self.usage.may_be_text(self.path)
         is_open = is_open or (self.floor == pa.int64() and self.usage.is_late(self.path))
         return self._texts(values) if faults and not self.named and is_open else (column, faults)
 
@@ -185,19 +190,24 @@ class Decoder:
             children, names, table, floors, lambda key: usage.ignores_case((*self.path, key))
         )
         self._fill_named_fields(names, table, len(children.keys))
-        if not names:
+        is_written = usage.is_written(self.path)
+        if not (names or is_written):
             return pa.nulls(len(values)), []
-        fields, faults = [], []
+        fields, faults = {}, []
         for name, rows in zip(names, table, strict=True):
             path = (*self.path, name)
+            if is_written and name == WRITTEN:
+                continue
             if name in floors and not usage.is_read(path):
-                fields.append(pa.nulls(len(values), floors[name]))
+                fields[name] = pa.nulls(len(values), floors[name])
                 continue
             decoder = Decoder(usage, path, floors.get(name), named=usage.is_named(path), depth=self.depth + 1)
-            field, found = decoder.decode(children.padded[rows])
-            fields.append(field)
+            fields[name], found = decoder.decode(children.padded[rows])
             faults += [fault.about(name) for fault in found if decoder.named or usage.opaque or usage.is_whole(path)]
-        return pa.StructArray.from_arrays(fields, names, mask=pa.array(values.kinds == json.NULL)), faults
+        if is_written:
+            fields[WRITTEN] = self._texts(values)[0]
+        is_null = pa.array(values.kinds == json.NULL)
+        return pa.StructArray.from_arrays(list(fields.values()), list(fields), mask=is_null), faults
 
     def _fill_named_fields(self, names: list[str], table: Indices, absent: int) -> None:
         """Where an object has a named field only in another letter case, give its value to the one that SQL reads."""

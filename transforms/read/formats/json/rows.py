@@ -124,7 +124,8 @@ def _find_columns(children: Children, usage: Usage) -> tuple[list[str], Indices,
         names = [*common, *filter(usage.column, rare), *sorted(read_plan.required)]
     names = [name for name in dict.fromkeys(names) if name != FILE_COLUMN]
     takes_every_key = read_plan.seen and read_plan.columns is None and usage.takes_every_key
-    names, table, which = find_members(children, names, (lambda key: key != FILE_COLUMN) if takes_every_key else None)
+    awaited = read_plan.awaited.__contains__ if read_plan.awaited else None
+    names, table, which = find_members(children, names, FILE_COLUMN.__ne__ if takes_every_key else awaited)
     take_other_spellings(children, names, table, which, read_plan.required)
     return names, table, which
 
