@@ -4,6 +4,7 @@ A helper is a fresh interpreter that talks over its standard streams: it opens n
 user's main program, and ends when its parent does.
 """
 
+import atexit
 import contextlib
 import os
 import pickle
@@ -21,6 +22,15 @@ WORTH_A_PROCESS = 4 << 20
 """Work on fewer bytes than this, in total, does not pay for starting an interpreter."""
 
 
+class HelperDied(RecordmillError):
+    def __init__(self, status: int) -> None:
+        super().__init__(f"a worker process died with status {status}; it may have run out of memory")
+        self.status = status
+
+    def __reduce__(self) -> tuple[type, tuple[int]]:
+        return type(self), (self.status,)
+
+
 class _Pool:
     def __init__(self) -> None:
         self.lock = threading.Lock()
@@ -28,8 +38,20 @@ class _Pool:
         self.work = 0
         self.idle: list[subprocess.Popen[bytes]] = []
 
+    def stop_idle(self) -> None:
+        with self.lock:
+            while self.idle:
+                _stop(self.idle.pop())
+
+    def forget_helpers(self) -> None:
+        """A forked process must not talk to its parent's helpers."""
+        self.lock, self.idle = threading.Lock(), []
+
 
 _pool = _Pool()
+atexit.register(_pool.stop_idle)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.forget_helpers)
 
 
 def available_cores() -> int:
@@ -47,8 +69,7 @@ def helper_processes() -> Iterator[None]:
         with _pool.lock:
             _pool.users -= 1
             _pool.work = 0
-            while _pool.idle:
-                _stop(_pool.idle.pop())
+        _pool.stop_idle()
 
 
 def offload(function: Callable[..., R], *arguments: Any, size: int) -> R:
@@ -56,17 +77,21 @@ def offload(function: Callable[..., R], *arguments: Any, size: int) -> R:
     with _pool.lock:
         _pool.work += size
         allowed = _pool.users and _pool.work >= WORTH_A_PROCESS
-        helper = _pool.idle.pop() if allowed and _pool.idle else None
-    if not allowed:
-        return function(*arguments)
-    helper = helper or _start()
+    return in_helper(function, *arguments) if allowed else function(*arguments)
+
+
+def in_helper(function: Callable[..., R], *arguments: Any) -> R:
+    """Call a module-level function in a helper, however little the work. The helper then waits for more."""
+    with _pool.lock:
+        helper = _pool.idle.pop() if _pool.idle else None
+    if helper is None or helper.poll() is not None:
+        helper = _start()
     try:
         pickle.dump((function, arguments), helper.stdin, protocol=5)  # type: ignore[arg-type]
         helper.stdin.flush()  # type: ignore[union-attr]
         failed, result = pickle.load(helper.stdout)  # type: ignore[arg-type]
     except (EOFError, OSError, pickle.UnpicklingError):
-        status = _stop(helper)
-        raise RecordmillError(f"a worker process died with status {status}; it may have run out of memory") from None
+        raise HelperDied(_stop(helper)) from None
     with _pool.lock:
         _pool.idle.append(helper)
     if failed:
