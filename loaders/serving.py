@@ -17,6 +17,7 @@ from recordmill.transforms.plan.stored import StoredRecipe
 from recordmill.transforms.serving.by_source import Served, serve_by_source
 from recordmill.transforms.serving.rows import GivenRows, names_in
 from recordmill.transforms.serving.transformer import Transformer
+from recordmill.transforms.text.chat.held import chat_columns, with_exact_chats
 from recordmill.transforms.tfrecord.decode.shards import arrow_schema
 
 
@@ -25,10 +26,11 @@ class Server:
 
     def __init__(self, folder: str, manifest: Manifest) -> None:
         self._manifest, self._recipe = manifest, StoredRecipe(folder, os.getcwd(), manifest.release)
+        self._chats = chat_columns(self._recipe.spec)
         self._transformer = functools.lru_cache(maxsize=128)(self._make_transformer)
 
     def transform(self, rows: Any, features: Names | None, without: Names, serialized: bool, trusted: bool) -> Any:
-        given = _given(rows)
+        given = _given(rows, self._chats)
         wanted = None if features is None else tuple(listed(features))
 
         def serve(source: str | None, part: GivenRows) -> Served:
@@ -78,10 +80,14 @@ def _is_frame(rows: Any) -> bool:
     return "pandas" in sys.modules and isinstance(rows, sys.modules["pandas"].DataFrame)
 
 
-def _given(rows: Any) -> GivenRows:
+def _given(rows: Any, chats: frozenset[str]) -> GivenRows:
     if isinstance(rows, Mapping):
         return [rows]
     if _is_frame(rows):
+        for place, (name, column) in enumerate(rows.items() if chats else ()):
+            if (values := with_exact_chats(name, column, chats)) is not column:
+                rows = rows.copy(deep=False)
+                rows.isetitem(place, type(column)(values, column.index, object))
         try:
             return pa.Table.from_pandas(rows, preserve_index=any(rows.index.names))
         except (pa.ArrowException, ValueError) as error:

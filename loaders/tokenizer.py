@@ -13,8 +13,17 @@ from recordmill.loaders.options import check_names
 from recordmill.schemas.errors import InputError, SpecError
 from recordmill.schemas.id_steps import IdOptions, TextOptions, Tokenize
 from recordmill.schemas.manifest import IdSource, Manifest
-from recordmill.transforms.kernels.arrays import canonical, depth_of, leaf_type, list_array, offsets_from, parents_of
+from recordmill.transforms.kernels.arrays import (
+    STRING,
+    canonical,
+    depth_of,
+    leaf_type,
+    list_array,
+    offsets_from,
+    parents_of,
+)
 from recordmill.transforms.rows.faults import Fault
+from recordmill.transforms.rows.written import with_written
 from recordmill.transforms.text.files import load_vocabulary
 from recordmill.transforms.text.ids import to_ids
 from recordmill.transforms.text.sequences import Sequences
@@ -59,14 +68,16 @@ class FeatureIds:
             return "a later step made it from ids"
         if function := next((step.name for step in manifest.steps if step.name.endswith("] python")), None):
             return f"{function} may change its text or its ids"
-        if source.derived:
+        if self.text.tools:
+            return f"a chat's text also depends on the column {self.text.tools!r}"
+        if source.derived or self.text.chat:  # A chat's nulls count only if they did in the source.
             from recordmill.loaders.preparation import NotRepeatable, Preparation
             from recordmill.transforms.plan.stored import StoredRecipe
 
             try:
                 self.preparation = Preparation(StoredRecipe(folder, os.getcwd(), manifest.release), source)
             except NotRepeatable as error:
-                return str(error)
+                return str(error) if source.derived else None
         return None
 
     def check_repeatable(self) -> None:
@@ -111,6 +122,8 @@ class FeatureIds:
             if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
                 raise InputError("this feature holds pairs; give each as (first, second)")
             sides = [[pair[0] for pair in pairs], [pair[1] for pair in pairs]]
+        if self.text.chat:
+            sides = [with_written(side) for side in sides]
         try:
             return [canonical(pa.array(side)) for side in sides]
         except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
@@ -121,7 +134,7 @@ class FeatureIds:
     def _check_kind(self, kind: pa.DataType) -> None:
         if pa.types.is_null(leaf := leaf_type(kind)):
             return
-        if self.text.chat and not (depth_of(kind) == 1 and pa.types.is_struct(leaf)):
+        if self.text.chat and not (kind == STRING or (depth_of(kind) == 1 and pa.types.is_struct(leaf))):
             raise InputError("this feature holds chats; give each as a list of {'role': ..., 'content': ...}")
         if self.text.words and not depth_of(kind):
             raise InputError("this feature holds the ids of words; give a list of words in place of each text")

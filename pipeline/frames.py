@@ -17,6 +17,7 @@ from recordmill.schemas.spec import Spec
 from recordmill.transforms.graph.specs import SpecLike, read_document, with_table_source
 from recordmill.transforms.graph.write_dataset.tables import is_frame, table_of_frame
 from recordmill.transforms.plan.inputs import Inputs
+from recordmill.transforms.text.chat.held import chat_columns
 
 _FILE = "table.parquet"
 _FOLDER = re.compile(r"recordmill-[0-9a-f]{32}-\d+")
@@ -39,7 +40,8 @@ def frame_as_source(spec: SpecLike, frame: Any = None) -> Iterator[Spec]:
         raise SpecError(f"`source` takes a pandas DataFrame or an Arrow table, not {type(frame).__name__}")
     with tempfile.TemporaryDirectory(prefix="recordmill-") as scratch:
         written = os.path.join(scratch, _FILE)
-        with _own_folder(_write(frame, written)) as folder:
+        chats = chat_columns(with_table_source(data, origin, _FILE))
+        with _own_folder(_write(frame, written, chats)) as folder:
             os.replace(written, os.path.join(folder, _FILE))
             yield with_table_source(data, replace(origin, input_folder=folder), _FILE)
 
@@ -51,12 +53,12 @@ def without_frame_times(spec: Spec, inputs: Inputs) -> Inputs:
     return replace(inputs, files=[replace(file, modified="") for file in inputs.files])
 
 
-def _write(frame: Any, path: str) -> str:
+def _write(frame: Any, path: str, chats: frozenset[str]) -> str:
     """Returns a hash of the file."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    table = table_of_frame(frame).combine_chunks()
+    table = table_of_frame(frame, chats).combine_chunks()
     rows = max(len(table) * _ROW_GROUP_BYTES // max(table.nbytes, _ROW_GROUP_BYTES), 1)
     try:
         pq.write_table(table, path, row_group_size=rows, use_dictionary=False, write_statistics=False)

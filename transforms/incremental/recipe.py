@@ -50,7 +50,10 @@ def recipe_of(plan: Plan, joined: SourcePart) -> dict[str, str]:
         "the release of recordmill or of a library": _release_digest(),
         "the spec": digest_of([data, plan.spec.split_names, [folder.path for folder in plan.inputs.media]]),
         "a joined source": joined.digest,
-        "the file of a python step": digest_of([step.code for step in (*source.member_steps, *source.steps)]),
+        "the file of a python step": digest_of(
+            [step.code for step in (*source.member_steps, *source.steps) if step.opaque]
+        ),
+        "the file of a chat template": digest_of([step.code for step in source.steps if not step.opaque]),
         "a file that a python step opens": digest_of(plan.inputs.opened),
         **types,
         "what the first file shows of the columns": digest_of([*map(_described, read_plans), plan.split_identity.key]),

@@ -23,7 +23,7 @@ from recordmill.transforms.read.listing import list_files
 from recordmill.transforms.read.parts import PATH_COLUMN, InputFile, folder_values
 from recordmill.transforms.storage import storage
 from recordmill.transforms.storage.storage import FileInfo
-from recordmill.transforms.text.model_files import fetch_chat_template, fetch_model, fetch_settings, own_files
+from recordmill.transforms.text.model_files import fetch_chat_templates, fetch_model, fetch_settings, own_files
 
 
 @dataclass(frozen=True)
@@ -164,6 +164,7 @@ def _code_files(spec: Spec) -> list[str]:
 def _carried(spec: Spec) -> Iterator[FileInfo | None]:
     folder = spec.origin.folder
     names = [*_code_files(spec), *(options.file for options in spec.vocabularies.values() if options.file)]
+    names += [template for step in spec.steps if (template := step.files.template)]
     yield from (storage.info(storage.resolve(folder, name)) for name in names)
     for options in spec.vocabularies.values():
         if isinstance(options.tokenizer, Pretrained):
@@ -192,7 +193,7 @@ def _hub_digests(spec: Spec) -> Iterator[str]:
             )
             with contextlib.suppress(RecordmillError):
                 content, settings = fetch_model(model, folder), fetch_settings(model, folder)
-                template = chats and fetch_chat_template(model, folder, settings)
+                template = chats and fetch_chat_templates(model, folder, settings)
                 yield hashlib.sha256(content + json.dumps([settings, template]).encode()).hexdigest()
 
 

@@ -15,9 +15,12 @@ from recordmill.transforms.read.columns import ColumnUse
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.fan_out import FanOut
 from recordmill.transforms.rows.shared import unshared_sizes
+from recordmill.transforms.steps.field_trace import FieldTrace
 from recordmill.transforms.steps.lineage import KnownColumns, Lineage
 from recordmill.transforms.steps.step import Context, IdsOf, RowEffect, Step
 from recordmill.transforms.steps.to_ids import ToIds
+from recordmill.transforms.storage import storage
+from recordmill.transforms.text.model_files import template_text
 from recordmill.transforms.text.sequences import Made, Sequences
 from recordmill.transforms.text.vocabulary import Vocabulary
 from recordmill.transforms.text.words import looks_like_words
@@ -47,11 +50,43 @@ class Tokenize(ToIds):
                     "`chat` needs a `huggingface` or `wordpiece` tokenizer, which finds the template's special tokens",
                     (*at, "chat"),
                 )
+        if name := options.tools_column:
+            self.reads = (*self.reads, ColumnUse(name, (name,) if options.tools else (), (*at, "tools")))
+        self._folder = spec.origin.folder
+
+    def prepared(self) -> Self:
+        if (file := self.options.files.template) is None:
+            return self
+        path = storage.resolve(self._folder, file)
+        if storage.info(path) is None:
+            raise SpecError(f"there is no file {file} (looked for {path})", (*self.at, "chat"))
+        return self._with_template(path)
+
+    def for_serving(self, code_path: str | None) -> ToIds:
+        return ToIds.for_serving(self._with_template(code_path) if code_path else self, code_path)
+
+    def _with_template(self, path: str) -> Self:
+        try:
+            content = storage.read_bytes(path)
+        except OSError as error:
+            raise SpecError(f"cannot read {path}: {error.strerror or error}", (*self.at, "chat")) from None
+        options = self.options.model_copy(update={"chat": template_text(content, path)})
+        if not options.chat or "{" not in options.chat or "messages" not in options.chat:
+            raise SpecError(f"{path} is not a Jinja template that uses `messages`", (*self.at, "chat"))
+        return self.replaced(options=options, code=content)
+
+    def trace_fields(self, trace: FieldTrace) -> None:
+        for use in self.reads if self.options.chat else ():
+            trace.use_as_written(*trace.read(use).values())
+        super().trace_fields(trace)
 
     def traced(self, columns: KnownColumns) -> Self:
         labels = self.options.labels
         read = columns.get(labels.from_) if labels else None
-        super().traced(columns)
+        tools = self.options.tools_column
+        # The manifest names the column of tools wherever there is one.
+        options = self.options.model_copy(update={"tools": tools if tools in columns else None})
+        ToIds.traced(self.replaced(options=options), columns)
         if labels:
             vocabulary = (read or Lineage()).vocabulary
             columns[labels.to] = replace(columns[labels.to], vocabulary=vocabulary, fill=labels.other)
@@ -74,7 +109,7 @@ class Tokenize(ToIds):
 
     def _refuse_guesses(self, batch: Batch, vocabulary: Vocabulary) -> None:
         super()._refuse_guesses(batch, vocabulary)
-        for name in self.options.inputs if self.options.words is None else ():
+        for name in self.options.inputs if self.options.words is None and not self.options.chat else ():
             if vocabulary.model and vocabulary.model.is_byte_level and looks_like_words(batch.column(name)):
                 raise SpecError(
                     f"{name!r} holds a list of single words, which get other ids alone than in a sentence; add "
@@ -88,11 +123,10 @@ class Tokenize(ToIds):
     def _sequences(self, batch: Batch, context: Context) -> Iterator[Batch]:
         options, vocabulary = self.options, context.artifacts[self.artifacts[0]]
         for piece in batch.slices(self._weights(batch)):
-            sequences = Sequences({use.text: piece.column(use.text) for use in self.reads}, vocabulary, options)
+            columns = {name: piece.column(name) for use in self.reads for name in use.resolve(piece.columns)}
+            sequences = Sequences(columns, vocabulary, options, is_served=self._is_served)
             sound = context.counter.screen(self.stage, piece, sequences.faults)
             context.counter.count(self.stage, Count.FILTERED, (sound & ~sequences.keep).sum())
-            if context.makes_records:
-                context.counter.counts.warnings.update(f"{self.stage.name}: {each}" for each in sequences.warnings)
             rows, keep = self._with_statistics(piece, sequences.token_counts, context), sound & sequences.keep
             if options.every:
                 yield from self._windows(rows, sequences, keep, context)
@@ -104,7 +138,8 @@ class Tokenize(ToIds):
         options = self.options
         weights = np.full(len(batch), 8 * len(self.writes) * options.max_length if options.pad else 0)
         if options.chat:
-            weights += unshared_sizes(batch.column(options.from_)) * len(self.writes) + _TEMPLATE_BYTES
+            sizes = sum(unshared_sizes(batch.column(name)) for use in self.reads for name in use.resolve(batch.columns))
+            weights += sizes * len(self.writes) + _TEMPLATE_BYTES
         return weights
 
     def _windows(self, batch: Batch, sequences: Sequences, keep: Mask, context: Context) -> Iterator[Batch]:

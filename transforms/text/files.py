@@ -14,14 +14,14 @@ from recordmill.schemas.urls import without_secret_paths
 from recordmill.schemas.vocabularies import Pretrained, VocabularyOptions
 from recordmill.transforms.kernels.arrays import STRING, canonical, joined_bytes, number_array
 from recordmill.transforms.storage import storage
-from recordmill.transforms.text.model_files import fetch_chat_template, fetch_model, fetch_settings
+from recordmill.transforms.text.model_files import fetch_chat_templates, fetch_model, fetch_settings
 from recordmill.transforms.text.pretrained import open_model
 from recordmill.transforms.text.special import named_tokens
 from recordmill.transforms.text.vocabulary import Vocabulary
 from recordmill.transforms.text.wordpiece import wordpiece_model
 
 FOLDER = "vocabularies"
-_OPTIONAL_SETTINGS = ("doubts", "unknown_is_nominal", "chat_template", "chat_tokens", "bucket_ids")
+_OPTIONAL_SETTINGS = ("doubts", "unknown_is_nominal", "chat_template", "tool_template", "chat_tokens", "bucket_ids")
 
 
 def given_vocabulary(
@@ -47,12 +47,14 @@ def given_vocabulary(
     own = model.special(settings)
     if not masked:
         own.ids.pop("mask", None)
+    templates = fetch_chat_templates(options.tokenizer, folder, settings) if chats else {}
     return replace(
         vocabulary,
         special=own.ids | named,
         doubts={role: doubt for role, doubt in own.doubts.items() if role not in named},
         unknown_is_nominal=own.unknown_is_nominal and "unknown" not in named,
-        chat_template=fetch_chat_template(options.tokenizer, folder, settings) if chats else None,
+        chat_template=templates.get("default"),
+        tool_template=templates.get("tool_use"),
         chat_tokens=named_tokens(settings) if chats else {},
     )
 

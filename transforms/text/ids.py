@@ -71,7 +71,6 @@ class Pieces:
     """Whether some ids stand for null tokens."""
     marks: Indices | None = None
     """For each id, a number that goes through truncation with it, or -1."""
-    warnings: tuple[str, ...] = ()
 
     @property
     def lengths(self) -> Indices:

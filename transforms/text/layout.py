@@ -23,7 +23,8 @@ _NO_VALUES = np.zeros(0, np.int64)
 def template_of(vocabulary: Vocabulary, options: Tokenize) -> PairTemplate:
     """Return the tokens that a step adds: those of the tokenizer's own template that `start` and `end` ask for."""
     start = [vocabulary.require("start", "`start`")] if options.start else []
-    end = [vocabulary.require("end", "`end`")] if options.end else []
+    # Whether a chat needs an end token depends on its text, so it gets that with the text.
+    end = [vocabulary.require("end", "`end`")] if options.end and (vocabulary.lenient or not options.chat) else []
     is_needed = options.is_pair or options.type_ids
     own = (vocabulary.model.pair_template if vocabulary.model and is_needed else None) or PairTemplate([], [], [])
     first_type, second_type = own.text_types
@@ -42,7 +43,7 @@ def template_of(vocabulary: Vocabulary, options: Tokenize) -> PairTemplate:
         text_types=own.text_types,
     )
     added = len(start) + len(template.middle) + len(end)
-    least = added + (len(options.inputs) if options.is_pair or options.every else 0)
+    least = added + (2 if options.is_pair else bool(options.every))
     if options.max_length is not None and options.max_length < least:
         raise SpecError(f"`max_length` leaves no room for text beside the {added} special tokens")
     return template

@@ -10,7 +10,7 @@ from recordmill.transforms.runtime.extras import require_extra
 from recordmill.transforms.storage import storage
 
 _TOKENIZER, _CONFIG, _TOKEN_MAP = "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"
-_CHAT_TEMPLATE = "chat_template.jinja"
+_CHAT_TEMPLATES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 
 
 def own_files(options: Pretrained, folder: str) -> list[storage.FileInfo]:
@@ -18,7 +18,7 @@ def own_files(options: Pretrained, folder: str) -> list[storage.FileInfo]:
     model = _model_file(options, folder)
     if model is None:
         return []
-    settings = (_settings_path(model.path, name) for name in (_CONFIG, _TOKEN_MAP, _CHAT_TEMPLATE))
+    settings = (_settings_path(model.path, name) for name in (_CONFIG, _TOKEN_MAP, *_CHAT_TEMPLATES.values()))
     return [model, *filter(None, (storage.info(path) for path in settings if path))]
 
 
@@ -47,19 +47,28 @@ def fetch_settings(options: Pretrained, folder: str) -> dict[str, Any]:
     return config if "added_tokens_decoder" in config else config | _read_settings(_beside(options, folder, _TOKEN_MAP))
 
 
-def fetch_chat_template(options: Pretrained, folder: str, settings: dict[str, Any]) -> str | None:
-    """Return a model's chat template: its own file, or else the one in its `settings`, or their default one."""
-    path = options.huggingface and _beside(options, folder, _CHAT_TEMPLATE)
-    if path and (content := storage.read_if_present(path)) is not None:
-        try:
-            return content.decode()
-        except UnicodeDecodeError:
-            raise SpecError(f"{path} is not UTF-8 text") from None
-    template = settings.get("chat_template")
-    if isinstance(template, list):
-        named = (each for each in template if isinstance(each, dict) and each.get("name") == "default")
-        template = next(named, {}).get("template")
-    return template if isinstance(template, str) else None
+def fetch_chat_templates(options: Pretrained, folder: str, settings: dict[str, Any]) -> dict[str, str]:
+    """Return a model's `default` and `tool_use` chat templates: its own files, or else those in its `settings`."""
+    templates = {}
+    for name, file in _CHAT_TEMPLATES.items() if options.huggingface else ():
+        if (path := _beside(options, folder, file)) and (content := storage.read_if_present(path)) is not None:
+            templates[name] = template_text(content, path)
+    if "default" in templates:
+        return templates
+    given = settings.get("chat_template")
+    named = [each for each in given if isinstance(each, dict)] if isinstance(given, list) else []
+    for name in _CHAT_TEMPLATES:
+        found = next((each.get("template") for each in named if each.get("name") == name), None)
+        if isinstance(template := given if name == "default" and not named else found, str):
+            templates.setdefault(name, template)
+    return templates
+
+
+def template_text(content: bytes, path: str) -> str:
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise SpecError(f"{path} is not UTF-8 text") from None
 
 
 def _beside(options: Pretrained, folder: str, name: str) -> str | None:

@@ -43,12 +43,19 @@ class Made:
 class Sequences:
     """Tokenizes the columns that a step reads. A row gives one sequence or, with `every`, one for each window."""
 
-    def __init__(self, columns: Mapping[str, pa.Array], vocabulary: Vocabulary, options: Tokenize) -> None:
+    def __init__(
+        self, columns: Mapping[str, pa.Array], vocabulary: Vocabulary, options: Tokenize, *, is_served: bool = False
+    ) -> None:
         self._options, self._template = options, template_of(vocabulary, options)
         self._pad = vocabulary.require("pad", "`pad`") if options.pad else 0
         self._levels: list[tuple[Indices, Mask | None]] = []
         """The lists that hold the texts, innermost first."""
-        self._texts = texts = [self._pieces(name, columns[name], vocabulary) for name in options.inputs]
+        if options.chat:
+            names = [" and ".join(options.inputs)]
+            self._texts = texts = [chat_pieces(columns, vocabulary, options, needs_answer=not is_served)]
+        else:
+            names = options.inputs
+            self._texts = texts = [self._pieces(name, columns[name], vocabulary) for name in names]
         first = texts[0]
         second_offsets = texts[1].offsets if options.is_pair else np.zeros_like(first.offsets)
         self._fit = Fit(first.offsets, second_offsets, self._template, options)
@@ -56,10 +63,9 @@ class Sequences:
         self.keep = passing(texts, vocabulary, options)
         """The rows that pass `min_length` and `max_unknown`."""
         self.faults: list[Fault] = [
-            fault.about(name) for name, text in zip(options.inputs, texts, strict=True) for fault in text.faults
+            fault.about(name) for name, text in zip(names, texts, strict=True) for fault in text.faults
         ]
         self.faults += [fault.about(" and ".join(options.inputs)) for fault in self._fit.faults]
-        self.warnings = [warning for text in texts for warning in text.warnings]
         self._labels = None
         if options.labels:
             self._labels = WordLabels(columns[options.labels.from_], columns[options.inputs[0]])
@@ -110,8 +116,6 @@ class Sequences:
 
     def _pieces(self, name: str, column: pa.Array, vocabulary: Vocabulary) -> Pieces:
         options = self._options
-        if options.chat:
-            return chat_pieces(column, vocabulary, options.chat, finds_turns=options.loss_mask is not None)
         whole = takes_whole_values(column, vocabulary.options, whole=False)
         while depth_of(column.type) > bool(whole or options.words):
             if options.is_pair or options.every or options.labels:

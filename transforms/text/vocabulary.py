@@ -37,6 +37,8 @@ class Vocabulary:
     unknown_is_nominal: bool = False
     """Whether the model only calls a token such as <|endoftext|> its unknown one. In a text, that token is known."""
     chat_template: str | None = None
+    tool_template: str | None = None
+    """The chat template that the model has for chats with tools, if that is another."""
     chat_tokens: dict[str, str] = field(default_factory=dict)
     """The tokens that the model's settings name for its chat template, such as `bos_token`."""
     bucket_ids: Sequence[int] = ()

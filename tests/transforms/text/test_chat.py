@@ -1,64 +1,21 @@
 """Chat templates and loss masks, with a tokenizer that has a token for each byte."""
 
+import contextlib
 import json
 import pickle
+import sys
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from recordmill.loaders import open_dataset
 from recordmill.schemas import SpecError
+from recordmill.transforms.text.chat.rendering import Renderer, Rendering
+from recordmill.transforms.text.chat.sandbox import ChatTemplate
+from support.chats import CHATML, PLAIN, WITH_TOOLS, byte_model, call, chat, each_turn, run, shown
 from support.direct import convert
 from support.texts import text_spec, tokenized
-
-CHATML = (
-    "{% for m in messages %}<go>{{ m.role }}\n{{ BODY }}<end>\n{% endfor %}"
-    "{% if add_generation_prompt %}<go>assistant\n{% endif %}"
-)
-PLAIN = CHATML.replace("BODY", "m.content")
-SPECIAL = ["<go>", "<end>", "<pad>"]
-
-
-def byte_model(mill, **settings):
-    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
-    others = [byte for byte in range(256) if byte not in printable]
-    vocab = {chr(byte): byte for byte in printable} | {chr(256 + at): byte for at, byte in enumerate(others)}
-    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
-    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
-    content = {
-        "version": "1.0",
-        "added_tokens": [
-            {"id": at, "content": token, "special": True, **flags} for at, token in enumerate(SPECIAL, 256)
-        ],
-        "pre_tokenizer": byte_level,
-        "decoder": byte_level,
-        "model": {"type": "BPE", "vocab": vocab, "merges": []},
-    }
-    mill.write("model/tokenizer.json", json.dumps(content))
-    mill.write("model/tokenizer_config.json", json.dumps({"bos_token": "<go>", "eos_token": "<end>", **settings}))
-    return {"tokenizer": {"huggingface": "model"}}
-
-
-def chat(*contents):
-    return {"text": [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(contents)]}
-
-
-def run(mill, template, rows, step=None, **vocabulary):
-    return tokenized(mill, rows, byte_model(mill) | vocabulary, {"chat": template, "loss_mask": "loss", **(step or {})})
-
-
-def shown(outcome):
-    """Return each record's text, with brackets around what its loss mask covers."""
-    texts = []
-    for record in outcome.records:
-        parts = [bytes([index]) if index < 256 else SPECIAL[index - 256].encode() for index in record["ids"]]
-        marked = (b"[%s]" % part if one else part for part, one in zip(parts, record["loss"], strict=True))
-        texts.append(b"".join(marked).replace(b"][", b"").decode())
-    return texts
-
-
-def each_turn(user, assistant, after=""):
-    loop = "{% for m in messages %}{% if m.role == 'user' %}USER{% else %}ASSISTANT{% endif %}{% endfor %}"
-    return loop.replace("USER", user).replace("ASSISTANT", assistant).replace("@", "{{ m.content }}") + after
 
 
 @pytest.mark.parametrize(
@@ -72,8 +29,8 @@ def each_turn(user, assistant, after=""):
         (each_turn("U: @\n", "A: @\n\n"), "U: é\nA: [ é \n]\nU: A\nA: [A\n]\n"),
         (each_turn("U: @\n", "A: @ END\n"), "U: é\nA: [ é  END]\nU: A\nA: [A END]\n"),
         (each_turn("<u>@\n", "<a>@<e>\n", "<end>"), "<u>é\n<a>[ é <e>]\n<u>A\n<a>[A<e>\n<end>]"),
-        (each_turn("<go>@", "<go>@"), "<go>é<go>[ é ]<go>A<go>[A]"),
-        (each_turn("<go>@", "|@", "<end>"), "<go>é|[ é ]<go>A|[A<end>]"),
+        (each_turn("<go>@", "<go>@"), "<go>é<go>[ é <go>]A<go>[A]"),
+        (each_turn("<go>@", "|@", "<end>"), "<go>é|[ é <go>]A|[A<end>]"),
         (each_turn("@|", "@<end>\n", "<pad>"), "é|[ é <end>]\nA|[A<end>]\n<pad>"),
         (
             CHATML.replace("BODY", "m.content | upper"),
@@ -100,17 +57,18 @@ def test_a_tool_call_is_part_of_its_turn(mill):
     [
         ("{{ raise_exception('Roles must alternate') if messages }}", "refuses this chat: 'Roles must alternate'"),
         ("{{ messages[0].content + 1 }}", "fails on this chat: TypeError"),
-        ("{{ messages[0].content }}", "cannot be found in the rendered text"),
-        (each_turn("@", "{{ m.content | upper }}"), "has no generation prompt"),
-        (CHATML.replace("BODY", "m.content if m.role == 'user' and loop.first else loop.length"), "changes or drops"),
+        ("{{ messages[0].content }}", "leaves out message 2, whose role is 'assistant'"),
+        (CHATML.replace("BODY", "m.content ~ m.content | length"), "cannot be found in the rendered text"),
+        (each_turn("@", "{{ 'B:' if 'q' in messages[0].content else 'A:' }}@"), "no generation prompt comes before"),
+        (each_turn("@:", "@{{ '' if 'q' in messages[0].content else '<end>' }}"), "nothing shows where message 2 ends"),
         ("{{ messages.__class__.__name__ }}", "SecurityError"),
         ("{{ messages.append(1) }}", "SecurityError"),
         ("{% include 'model/tokenizer.json' %}{{ messages }}", "no loader"),
-        ("{{ strftime_now('%Y') }}{{ messages }}", "'strftime_now' is undefined"),
         ("{% for i in range(9999) %}{{ messages }}{% endfor %}", "makes more than"),
         ("{{ messages[0].content * 10**9 }}", "makes more than"),
         ("{{ 9 ** 99999 }}{{ messages }}", "too large"),
         ("{% for i in range(999) %}{% for j in range(999) %}{% endfor %}{% endfor %}{{ messages }}", "steps"),
+        ("{% set s = 'x' * 4000 %}{% for a in s %}{% for b in s %}{% endfor %}{% endfor %}{{ messages }}", "steps"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}{{ messages }}", "RecursionError"),
     ],
 )
@@ -126,11 +84,12 @@ def test_rows_that_are_no_chats(mill):
     assert [reject["message"] for reject in outcome.rejects if reject["reason"] == "bad_chat"] == [
         "text: the chat has no messages",
         "text: message 2 has no content",
+        "text: message 1 has no role; its keys are 'content'",
         "text: message 1 has no role",
-        "text: message 1 has no role",
+        "text: the chat has no answer to train: the roles are 'user'",
     ]
     assert (2, "missing_value") in outcome.reasons
-    assert (len(outcome.records), outcome.stages["steps[0] tokenize"].filtered) == (1, 1)
+    assert len(outcome.records) == 1
 
 
 @pytest.mark.parametrize(
@@ -139,9 +98,9 @@ def test_rows_that_are_no_chats(mill):
         (True, chat("q"), "came with no chat template"),
         ("\n{% for m in messages %}{% endif %}", chat("q"), "line 2 of the chat template"),
         ("{{ messages | random }}", chat("q"), "No filter named 'random'"),
-        (PLAIN, {"text": "q"}, "reads a list of {role, content}"),
-        (PLAIN, {"text": [{"from": "human", "value": "q"}]}, "have from, value, not role and content"),
-        (PLAIN, {"text": [{"role": "user", "content": [{"text": "q"}]}]}, "content of a message must be text"),
+        (PLAIN, {"text": 7}, "reads a list of {role, content}"),
+        ("{{ strftime_now('%Y') }}{{ messages }}", chat("q"), "chat_options: {date: 2026-01-31}"),
+        ("absent.jinja", chat("q"), "there is no file absent.jinja"),
     ],
 )
 def test_a_step_that_cannot_work_is_refused(mill, template, row, message):
@@ -169,16 +128,22 @@ def test_only_the_messages_are_lowered(mill):
     assert shown(run(mill, each_turn("U@", "A@"), [chat("Q", "R")], lowercase=True)) == ["UqA[r]"]
 
 
-def test_where_a_model_keeps_its_template(mill):
-    named = [{"name": "tools", "template": "T"}, {"name": "default", "template": "D"}]
-    spec = text_spec(mill, [chat("q")], byte_model(mill, chat_template=named), {"chat": True})
-    assert convert(mill, spec).column("ids") == [[ord("D")]]
-    mill.write("model/chat_template.jinja", "{{ bos_token }}F\n")
-    assert convert(mill, spec).column("ids") == [[256, ord("F")]]
+def test_where_a_model_keeps_its_templates(mill):
+    def letters():
+        return [bytes(ids[:1]).decode() for ids in convert(mill, spec).column("ids")]
+
+    rest = "{{ messages }}"
+    named = [{"name": "tool_use", "template": "T" + rest}, {"name": "default", "template": "D" + rest}]
+    rows = [chat("q"), chat("q") | {"tools": [{"name": "f"}]}, {"text": [call("f", {})]}]
+    spec = text_spec(mill, rows, byte_model(mill, chat_template=named), {"chat": True})
+    assert letters() == ["D", "T", "T"]
+    mill.write("model/chat_template.jinja", "F" + rest)
+    assert letters() == ["F", "F", "F"]
+    mill.write("model/additional_chat_templates/tool_use.jinja", "G" + rest)
+    assert letters() == ["F", "G", "G"]
 
 
-def test_the_template_travels_with_the_dataset(mill, tiny_pieces, monkeypatch):
-    monkeypatch.setattr("recordmill.transforms.runtime.offload.WORTH_A_PROCESS", 0)
+def test_the_template_travels_with_the_dataset(mill, tiny_pieces):
     rows = [chat(f"q{index}", "é" * index) for index in range(40)]
     step = {"chat": True, "loss_mask": "loss"}
     spec = text_spec(mill, [*rows, chat()], byte_model(mill, chat_template=PLAIN), step, checks={"max_rejected": 1})
@@ -202,13 +167,142 @@ def test_chats_made_by_sql(mill):
     assert shown(outcome) == ["Q:[A<end>]"]
 
 
-def test_another_name_for_the_assistant_is_warned_of(mill):
-    other = {"text": [{"role": "user", "content": "q"}, {"role": "gpt", "content": "a"}]}
-    outcome = run(mill, PLAIN, [chat("q", "a"), other])
-    assert len(outcome.records) == 1 and "and not 'gpt'" in outcome.warnings[0]
+def test_a_template_from_a_file_is_kept_and_watched(mill):
+    mill.write("my.jinja", each_turn("@:", "@<end>"))
+    spec = text_spec(mill, [chat("q", "a")], byte_model(mill), {"chat": "my.jinja"})
+    assert mill.build(spec).records() == [{"ids": [*b"q:a", 257]}]
+    mill.write("my.jinja", each_turn("@=", "@<end>"))
+    dataset = open_dataset(mill.build(spec).folder)
+    (mill.folder / "my.jinja").unlink()
+    assert dataset.transform(chat("r", "b")) == {"ids": [*b"r=b", 257]}
+    assert dataset.tokenizer("ids").encode(chat("r", "b")["text"]) == [*b"r=b", 257]
 
 
-@pytest.mark.parametrize(("numbers", "warnings"), [([1, 1.5], 1), ([1, 2], 0), ([0.5, 1.5], 0)])
-def test_a_whole_number_that_became_a_float_is_warned_of(mill, numbers, warnings):
-    rows = [{"text": [{"role": "assistant", "content": "a", "call": {"x": number}}]} for number in numbers]
-    assert sum("rendered like 1.0" in warning for warning in run(mill, PLAIN, rows).warnings) == warnings
+def test_options_reach_the_template(mill):
+    template = "{{ strftime_now('%d %b %Y') if strftime_now is defined else 'undated' }} {{ mood }} " + each_turn(
+        "@:", "@"
+    )
+    options = {"chat_options": {"date": "2026-01-31", "mood": ["calm"]}}
+    assert shown(run(mill, template, [chat("q", "a")], options)) == ["31 Jan 2026 ['calm'] q:[a]"]
+    assert shown(run(mill, template, [chat("q", "a")])) == ["undated  q:[a]"]
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        ({"chat_options": {"date": "soon"}}, "not a date"),
+        ({"chat_options": {"add_generation_prompt": True}}, "`generation_prompt` gives"),
+        ({"generation_prompt": True, "end": True}, "would close the answer"),
+        ({"tools": "absent"}, "absent"),
+        ({"tools": True}, "the name of a column"),
+    ],
+)
+def test_options_that_cannot_work_are_refused(mill, step, message):
+    with pytest.raises(SpecError, match=message):
+        run(mill, PLAIN, [chat("q", "a")], step)
+
+
+def test_weights_and_loss_on_choose_the_answers(mill):
+    template, rows = each_turn("@:", "@<end>"), [chat("q", "a", "r", "b", "s", "c") for _ in range(2)]
+    rows[0]["text"][1]["weight"], rows[0]["text"][3]["weight"], rows[1]["text"][5]["weight"] = 0, 1, 0.0
+    assert shown(run(mill, template, rows)) == ["q:a<end>r:[b<end>]s:[c<end>]", "q:[a<end>]r:[b<end>]s:c<end>"]
+    outcome = run(mill, template, rows, {"loss_on": "last"})
+    assert shown(outcome) == ["q:a<end>r:b<end>s:[c<end>]"]
+    assert "no answer to train: its weight is 0" in outcome.rejects[0]["message"]
+
+
+def test_only_a_completion_is_trained(mill):
+    messages = chat("q", "a", "r", "b")["text"]
+    rows = [{"prompt": messages[:cut], "chosen": messages[cut:]} for cut in (3, 1, 4)]
+    outcome = run(mill, each_turn("@:", "@<end>"), rows, {"from": ["prompt", "chosen"]})
+    assert shown(outcome) == ["q:a<end>r:[b<end>]", "q:[a<end>]r:[b<end>]"]
+    assert "the completion has no answer" in outcome.rejects[0]["message"]
+
+
+def test_a_generation_prompt_ends_the_text(mill):
+    outcome = tokenized(mill, [chat("q")], byte_model(mill), {"chat": PLAIN, "generation_prompt": True})
+    assert outcome.column("ids") == [[256, *b"user\nq", 257, 10, 256, *b"assistant\n"]]
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        (each_turn("<go>@:", "@<end>\n"), "<go>q:[a<end>]\n"),
+        (each_turn("@:", "@"), "<go>q:[a<end>]"),
+        (each_turn("@:", "@<pad>\n"), "<go>q:[a<pad>]\n<end>"),
+    ],
+)
+def test_start_and_end_add_only_what_the_template_lacks(mill, template, expected):
+    assert shown(run(mill, template, [chat("q", "a")], {"start": True, "end": True})) == [expected]
+
+
+def test_the_mask_covers_what_remains_of_earlier_answers(mill):
+    template = CHATML.replace("BODY", "m.content if loop.last else m.content.split('</think>')[-1]")
+    rows = [chat("q", "<think>x</think>a", "r", "<think>y</think>", "s", "<think>z</think>c")]
+    turns = shown(run(mill, template, rows))[0].split("<go>")[2::2]
+    assert turns == ["assistant\n[a<end>]\n", "assistant\n[<end>]\n", "assistant\n[<think>z</think>c<end>]\n"]
+
+
+def test_a_template_that_looks_at_the_ends_of_a_content(mill):
+    user, answer = "@{{ '' if m.content.endswith('/fast') else '/fast' }}<go>", "{{ '=' if m.content else '' }}@<end>"
+    rows = [chat("q /fast", "a", "r", "")]
+    assert shown(run(mill, each_turn(user, answer) + "{{ '.' if add_generation_prompt }}", rows)) == [
+        "q /fast<go>[=a<end>]r/fast<go>[<end>]"
+    ]
+
+
+def test_a_template_that_leaves_out_a_call_rejects_the_row(mill):
+    rows = [{"text": [*chat("q")["text"], call("f", {}, "Looking.")]}]
+    [reject] = tokenized(mill, rows, byte_model(mill), {"chat": PLAIN}).rejects
+    assert "leaves out tool call 1 of message 2" in reject["message"]
+
+
+def test_the_template_is_rendered_a_fixed_number_of_times(monkeypatch):
+    rendered, render = [], ChatTemplate.render
+    monkeypatch.setattr(ChatTemplate, "render", lambda *a, **k: rendered.append(len(a[1])) or render(*a, **k))
+    monkeypatch.setattr("recordmill.transforms.text.chat.rendering.limited", lambda _: contextlib.nullcontext())
+    turn = [*chat("q")["text"], call("f", {"x": 1}), {"role": "tool", "content": "t"}, chat("q", "a")["text"][1]]
+    renderer = Renderer(Rendering(WITH_TOOLS, None, {}, "<go>|<end>", loss_on="assistant"))
+    _, spans = renderer.render([turn * 500], None)
+    assert len(spans) == 1000 and sum(rendered) < 2 * 2000 + 100
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux bounds a process's memory")
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{{ 'x'.ljust(200000000) | length }}",
+        "{{ '%999999999s' | format(1) | length }}",
+        "{% set n = namespace(s='x') %}{% for i in range(40) %}{% set n.s = n.s + n.s %}{% endfor %}",
+    ],
+)
+def test_a_template_that_allocates_without_bound_is_stopped(mill, template):
+    [reject] = run(mill, template + PLAIN, [chat("q", "a")]).rejects
+    assert "too much memory" in reject["message"]
+
+
+def test_a_template_that_runs_away_on_every_chat_stops_the_build(mill):
+    with pytest.raises(SpecError, match="steps for this chat, as for the 7 chats before it"):
+        run(mill, "{% for i in range(99999) %}{% endfor %}" + PLAIN, [chat("q", "a")] * 1000)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no timer of CPU time")
+def test_a_template_that_spins_in_one_operation_is_stopped(mill):
+    nested = (
+        "{% set n = namespace(a=0, b=0) %}{% for i in range(60) %}{% set n.a = [n.a, n.a] %}{% set n.b = [n.b, n.b] %}"
+    )
+    with pytest.raises(SpecError, match="was stopped after more than 5 seconds"):
+        run(mill, nested + "{% endfor %}{{ n.a == n.b }}" + PLAIN, [chat("q", "a")])
+    assert len(run(mill, PLAIN, [chat("q", "a")]).records) == 1
+
+
+def test_a_version_of_release_0_2_is_served_as_it_was_built(mill):
+    template = "{{ 'T' if tools }}" + each_turn("<go>@:", "<think>@")
+    step = {"chat": template, "loss_mask": "loss", "start": True}
+    row = chat("q", "a", "r", "b") | {"tools": [{"name": "f"}]}
+    row["text"][1]["weight"] = 0
+    built = mill.build(text_spec(mill, [row], byte_model(mill), step))
+    path = Path(open_dataset(built.folder).path) / "manifest.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"release": "0.2.0"}))
+    served = SimpleNamespace(records=open_dataset(built.folder).transform([row]))
+    assert shown(served) == ["<go><go>q:<think>[a]<go>r:<think>[b]"]

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from recordmill.schemas.errors import InputError
+from recordmill.transforms.text.chat.held import with_exact_chats
 
 
 def is_frame(value: Any) -> bool:
@@ -15,12 +16,12 @@ def is_frame(value: Any) -> bool:
     return hasattr(value, "__arrow_c_stream__")
 
 
-def table_of_frame(frame: Any) -> pa.Table:
-    """A DataFrame's index is kept only where it has a name."""
+def table_of_frame(frame: Any, chats: frozenset[str] = frozenset()) -> pa.Table:
+    """A DataFrame's index is kept only where it has a name. `chats` are the spec's `chat_columns`."""
     if "pandas" in sys.modules and isinstance(frame, sys.modules["pandas"].DataFrame):
         named = [name for name in frame.index.names if name is not None and name not in frame.columns]
         columns = [(name, frame.index.get_level_values(name)) for name in named] + list(frame.items())
-        table = pa.table([_column(*pair, pandas=True) for pair in columns], [str(name) for name, _ in columns])
+        table = pa.table([_column(*pair, chats, pandas=True) for pair in columns], [str(name) for name, _ in columns])
     else:
         try:
             table = pa.table(frame).replace_schema_metadata()
@@ -32,13 +33,14 @@ def table_of_frame(frame: Any) -> pa.Table:
     return table
 
 
-def table_of_dicts(rows: Sequence[Mapping[str, Any]]) -> pa.Table:
+def table_of_dicts(rows: Sequence[Mapping[str, Any]], chats: frozenset[str] = frozenset()) -> pa.Table:
     """A key that a row lacks is null there."""
     names = set().union(*rows)
-    return pa.table({str(name): _column(name, [row.get(name) for row in rows], pandas=False) for name in names})
+    return pa.table({str(name): _column(name, [row.get(name) for row in rows], chats, pandas=False) for name in names})
 
 
-def _column(name: Any, values: Any, *, pandas: bool) -> pa.Array:
+def _column(name: Any, values: Any, chats: frozenset[str], *, pandas: bool) -> pa.Array:
+    values = with_exact_chats(name, values, chats)
     try:
         try:
             return pa.array(values, from_pandas=pandas)

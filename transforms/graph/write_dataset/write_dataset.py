@@ -31,6 +31,7 @@ from recordmill.transforms.read.source import count_and_type
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.steps.step import Branch
 from recordmill.transforms.storage import storage
+from recordmill.transforms.text.chat.held import chat_columns
 
 _FILE = InputFile("PCollection", 0, "", 0, "PCollection")
 """Stands for the rows in rejects and in the manifest."""
@@ -79,7 +80,7 @@ class WriteDataset(beam.PTransform):
         if not elements.windowing.is_default():
             elements |= beam.WindowInto(GlobalWindows())
         side_outputs = side_outputs_of(plan, destination, len(plan.passes) - 1)
-        blocks = elements | "Number" >> _Number(spool, side_outputs)
+        blocks = elements | "Number" >> _Number(spool, side_outputs, chat_columns(plan.spec))
         mark = fingerprint(plan.spec, plan.inputs, None)
         return blocks | Convert(plan, destination, mark, spool, _ReadBlock, side_outputs.counts)
 
@@ -90,9 +91,10 @@ class _Number(beam.PTransform):
 
     spool: Spool
     side_outputs: SideOutputs
+    chats: frozenset[str]
 
     def expand(self, elements: beam.PCollection) -> beam.PCollection:
-        tables = elements | "Batch" >> beam.ParDo(_KeyTables(self.side_outputs.settings.destination.folder))
+        tables = elements | "Batch" >> beam.ParDo(_KeyTables(self.side_outputs.settings.destination.folder, self.chats))
         tables.element_type = Bulk
         schema = tables | "Schemas" >> beam.Map(_schema_of) | "Schema" >> beam.CombineGlobally(common_schema)
         outputs = tables | Exchange(_NUMBERING, self.side_outputs, self.spool)
@@ -104,8 +106,8 @@ class _Number(beam.PTransform):
 class _KeyTables(beam.DoFn):
     """Gathers single rows, as many at a time as the last ones suggest will fill a batch."""
 
-    def __init__(self, folder: str) -> None:
-        self.folder = folder
+    def __init__(self, folder: str, chats: frozenset[str]) -> None:
+        self.folder, self.chats = folder, chats
 
     def start_bundle(self) -> None:
         self._rows: list[Mapping[str, Any]] = []
@@ -114,7 +116,7 @@ class _KeyTables(beam.DoFn):
     def process(self, element: Any) -> Any:
         if not isinstance(element, dict | Mapping):
             if is_frame(element):
-                return self._keyed(table_of_frame(element))
+                return self._keyed(table_of_frame(element, self.chats))
             if not hasattr(element, "_asdict"):
                 raise InputError(f"WriteDataset takes dicts or Arrow batches, not {type(element).__name__}")
             element = element._asdict()
@@ -127,7 +129,7 @@ class _KeyTables(beam.DoFn):
         return map(GlobalWindows.windowed_value, self._flush())
 
     def _flush(self) -> Iterator[tuple[str, pa.Table]]:
-        table, self._rows = table_of_dicts(self._rows), []
+        table, self._rows = table_of_dicts(self._rows, self.chats), []
         self._most = min(len(table) * _BATCH_BYTES // (table.nbytes + 1) + 1, 4 * self._most, _BATCH_ROWS[1])
         return self._keyed(table)
 

@@ -1,65 +1,104 @@
-"""A column of chats becomes ids here. Each is rendered and tokenized whole, and the assistant's tokens are marked."""
+"""A column of chats becomes ids here. Each is rendered and tokenized whole, and the tokens to train are marked."""
 
-import re
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from recordmill.schemas.errors import SpecError, excerpt
-from recordmill.schemas.reasons import Reason
-from recordmill.transforms.kernels.arrays import (
-    STRING,
-    Indices,
-    is_list,
-    items_of,
-    list_array,
-    mask_of,
-    valid_of,
-)
-from recordmill.transforms.rows.faults import Fault, faults_at
+from recordmill.schemas.errors import SpecError
+from recordmill.schemas.id_steps import Tokenize
+from recordmill.transforms.kernels.arrays import STRING, Indices, depth_of, leaf_type, mask_of, offsets_from
+from recordmill.transforms.rows.faults import faults_at
 from recordmill.transforms.runtime.extras import require_extra
-from recordmill.transforms.runtime.offload import offload
+from recordmill.transforms.runtime.offload import HelperDied, in_helper
+from recordmill.transforms.text.chat.limits import BASE_SECONDS, OUT_OF_TIME
 from recordmill.transforms.text.chat.places import tokens_in_spans
 from recordmill.transforms.text.ids import Pieces, model_pieces
 from recordmill.transforms.text.pretrained import encode_texts
 from recordmill.transforms.text.special import setting_names
-from recordmill.transforms.text.splitters import prepare
 from recordmill.transforms.text.vocabulary import Vocabulary
 
-_MESSAGE = pa.struct([("role", STRING), ("content", STRING)])
-_OTHER_ASSISTANTS = ("ai", "assistant", "bot", "chatbot", "gpt", "model")
-"""What datasets call the assistant, in any letter case."""
-_RENDERING_COST = 16
-"""How much more work a byte of a chat is than a byte of a pickle, by which `offload` measures."""
 
-
-def chat_pieces(column: pa.Array, vocabulary: Vocabulary, chat: bool | str, *, finds_turns: bool) -> Pieces:
-    """Return the ids of each chat. If it `finds_turns`, the assistant's ids are marked with 1."""
+def chat_pieces(
+    columns: Mapping[str, pa.Array], vocabulary: Vocabulary, options: Tokenize, *, needs_answer: bool
+) -> Pieces:
+    """Return the ids of each chat, less a start token that the step will add. Those to train are marked with 1."""
     require_extra("chat", "`chat`")
-    from recordmill.transforms.text.chat.turns import Rendering, render_chats
+    from recordmill.transforms.text.chat.rendering import Rendering, render_chats
 
-    source = chat if isinstance(chat, str) else vocabulary.chat_template
+    source = options.chat if isinstance(options.chat, str) else vocabulary.chat_template
     if source is None or vocabulary.model is None:
-        raise SpecError("the vocabulary came with no chat template; give the text of one as `chat`")
-    pattern = vocabulary.pattern_of(vocabulary.is_control)
-    chats = _prepared(column, vocabulary)
-    rendering = Rendering(source, _variables(vocabulary), pattern, finds_turns)
-    rendered = offload(render_chats, chats, rendering, size=_RENDERING_COST * chats.nbytes)
-    faults = faults_at(np.array(list(rendered.problems), np.int64), Reason.BAD_CHAT, rendered.problems.__getitem__)
-    warnings = tuple(_doubts(chats, finds_turns))
-    faults = _special_token_faults(chats, vocabulary) + faults
+        raise SpecError("the vocabulary came with no chat template; give a .jinja file or the text of one as `chat`")
+    parts = [_checked(columns[name]) for name in options.inputs]
+    tools = None if vocabulary.lenient else columns.get(options.tools_column or "")
+    text_options, ends_itself = vocabulary.text_options, options.end and not vocabulary.lenient
+    changes_text = text_options.normalize or text_options.lowercase or text_options.digits == "zero"
+    rendering = Rendering(
+        template=source,
+        tool_template=vocabulary.tool_template if options.chat is True else None,
+        variables=_variables(vocabulary) | options.chat_options,
+        control_pattern=vocabulary.pattern_of(vocabulary.is_control),
+        forbidden_pattern=_forbidden_pattern(vocabulary),
+        text_options=text_options if changes_text else None,
+        loss_on=options.loss_on if options.has_loss else None,
+        needs_answer=needs_answer,
+        generation_prompt=options.generation_prompt,
+        end_token=vocabulary.tokens[vocabulary.require("end", "`end`")].as_py() if ends_itself else "",
+        lenient=vocabulary.lenient,
+    )
+    # A slice would be pickled with all of the array that it is cut from.
+    tools, *parts = (pa.concat_arrays([each]) for each in (pa.nulls(len(parts[0])) if tools is None else tools, *parts))
+    try:
+        rendered = in_helper(render_chats, parts, tools, rendering)
+    except HelperDied as error:
+        if error.status != OUT_OF_TIME:
+            raise
+        raise SpecError(f"the chat template was stopped after more than {BASE_SECONDS} seconds on one chat") from None
+    faults = []
+    for reason, problems in rendered.problems.items():
+        faults += faults_at(np.array(list(problems), np.int64), reason, problems.__getitem__)
     texts = pa.array(rendered.texts, STRING)
     offsets, ids = encode_texts(vocabulary.model, texts, "chat")
     marks = None
-    if finds_turns:
-        turns = np.array(rendered.turns, np.int64).reshape(-1, 3)
-        marks = np.where(tokens_in_spans(texts, offsets, ids, turns, vocabulary), 1, -1)
-        if vocabulary.unknown_policy == "drop":
-            marks = marks[ids != vocabulary.unknown_id]
-    return replace(model_pieces(offsets, ids, vocabulary, valid_of(chats), faults), marks=marks, warnings=warnings)
+    if options.has_loss:
+        trained = np.array(rendered.trained, np.int64).reshape(-1, 3)
+        marks = np.where(tokens_in_spans(texts, offsets, ids, trained, vocabulary), 1, -1)
+    if options.start and not vocabulary.lenient:
+        offsets, kept = _without_first(vocabulary.require("start", "`start`"), offsets, ids)
+        ids, marks = ids[kept], None if marks is None else marks[kept]
+    if marks is not None and vocabulary.unknown_policy == "drop":
+        marks = marks[ids != vocabulary.unknown_id]
+    valid = np.logical_and.reduce([mask_of(part.is_valid()) for part in parts])
+    return replace(model_pieces(offsets, ids, vocabulary, None if valid.all() else valid, faults), marks=marks)
+
+
+def _checked(column: pa.Array) -> pa.Array:
+    leaf, depth = leaf_type(column.type), depth_of(column.type)
+    if not (pa.types.is_null(leaf) or (leaf == STRING and depth <= 1) or (pa.types.is_struct(leaf) and depth == 1)):
+        raise SpecError(
+            "`chat` reads a list of {role, content} or its JSON text, which this column does not hold; `derive` can "
+            "make one"
+        )
+    return column
+
+
+def _without_first(token: int, offsets: Indices, ids: Indices) -> tuple[Indices, Indices]:
+    """Return the offsets once no row starts with a token, and the indices of the ids that remain."""
+    lengths = np.diff(offsets)
+    rows = np.flatnonzero(lengths)
+    rows = rows[ids[offsets[rows]] == token]
+    lengths[rows] -= 1
+    return offsets_from(lengths), np.delete(np.arange(len(ids)), offsets[rows])
+
+
+def _forbidden_pattern(vocabulary: Vocabulary) -> str | None:
+    """Return a pattern for the tokens that reject a chat whose messages spell them."""
+    if vocabulary.special_in_text == "special":
+        return None
+    return vocabulary.pattern_of(
+        vocabulary.is_control if vocabulary.special_in_text == "plain" else vocabulary.is_special
+    )
 
 
 def _variables(vocabulary: Vocabulary) -> dict[str, str]:
@@ -70,70 +109,3 @@ def _variables(vocabulary: Vocabulary) -> dict[str, str]:
             if role in vocabulary.options.special or name not in variables:
                 variables[name] = vocabulary.tokens[index].as_py()
     return variables
-
-
-def _prepared(column: pa.Array, vocabulary: Vocabulary) -> pa.Array:
-    """Return a copy of the chats that holds nothing else, with the vocabulary's `normalize` and the like applied."""
-    kind = column.type.value_type if is_list(column.type) else column.type
-    if pa.types.is_null(kind):
-        return pa.concat_arrays([column.cast(pa.large_list(_MESSAGE))])
-    if not (is_list(column.type) and pa.types.is_struct(kind)):
-        raise SpecError(
-            "`chat` reads a list of {role, content}, which this column does not hold; `derive` can make one"
-        )
-    offsets, messages = items_of(column)
-    fields = dict(zip(kind.names, messages.flatten(), strict=True))
-    if fields and fields.keys().isdisjoint(_MESSAGE.names):
-        raise SpecError(f"the messages have {', '.join(fields)}, not role and content; `derive` can rename them")
-    for name in _MESSAGE.names:
-        values = fields.get(name, pa.nulls(len(messages)))
-        if values.type not in (STRING, pa.null()):
-            raise SpecError(f"the {name} of a message must be text; `derive` can make it so")
-        fields[name] = values.cast(STRING)
-    content = fields["content"]
-    fields["content"] = pc.if_else(content.is_valid(), prepare(content.fill_null(""), vocabulary.text_options), content)
-    messages = pa.StructArray.from_arrays(list(fields.values()), list(fields))
-    return pa.concat_arrays([list_array(offsets, messages, valid_of(column))])
-
-
-def _doubts(chats: pa.Array, finds_turns: bool) -> Iterator[str]:
-    """Yield a warning for each way in which the chats may not give what their author meant."""
-    for role in pc.unique(chats.flatten().field("role")).drop_null().to_pylist() if finds_turns else ():
-        if role != "assistant" and role.lower() in _OTHER_ASSISTANTS:
-            yield f"`loss_mask` marks only the role 'assistant', and not {role!r}; `derive` can rename it"
-    for _, numbers in _leaves_in(chats, np.arange(len(chats) + 1), pa.float64()):
-        if pc.any(pc.equal(numbers, pc.floor(numbers))).as_py():
-            yield (
-                "a whole number in a message is rendered like 1.0, since other values under its key have fractions or "
-                "points; give a tool's arguments as JSON text to keep their spelling"
-            )
-
-
-def _special_token_faults(chats: pa.Array, vocabulary: Vocabulary) -> list[Fault]:
-    """Return faults for the chats that spell a special token anywhere, unless the spec allows that."""
-    if vocabulary.special_in_text == "special":
-        return []
-    is_plain = vocabulary.special_in_text == "plain"
-    pattern = vocabulary.pattern_of(vocabulary.is_control if is_plain else vocabulary.is_special)
-    faults = []
-    for offsets, texts in _leaves_in(chats, np.arange(len(chats) + 1), STRING):
-
-        def describe(index: int, texts: pa.Array = texts) -> str:
-            return (
-                f"a message holds the special token {excerpt(re.findall(pattern, texts[index].as_py())[0])}; give the "
-                "vocabulary `special_in_text: special` to read it as that token, since a chat cannot keep it `plain`"
-            )
-
-        found = np.flatnonzero(mask_of(pc.match_substring_regex(texts, pattern)))
-        faults += [fault.of_lists(offsets) for fault in faults_at(found, Reason.SPECIAL_TOKEN, describe)]
-    return faults
-
-
-def _leaves_in(values: pa.Array, offsets: Indices, kind: pa.DataType) -> list[tuple[Indices, pa.Array]]:
-    """Return each array of a type below some values, with the offsets of each row's items in it."""
-    if is_list(values.type):
-        inner, items = items_of(values)
-        return _leaves_in(items, inner[offsets], kind)
-    if pa.types.is_struct(values.type):
-        return [found for field in values.flatten() for found in _leaves_in(field, offsets, kind)]
-    return [(offsets, values)] if values.type == kind else []
