@@ -14,8 +14,16 @@ from pathlib import Path
 import pytest
 
 _SERVER = """
-import functools, json, sys
-import transformers
+import datetime, functools, json, sys, types
+import transformers.utils.chat_template_utils
+
+transformers.utils.chat_template_utils.datetime = types.SimpleNamespace(now=lambda: datetime.datetime(2026, 1, 31))
+
+def attempt(function, *arguments, **keywords):
+    try:
+        return function(*arguments, **keywords)
+    except Exception:
+        return None
 
 @functools.cache
 def load(model, settings):
@@ -24,7 +32,7 @@ def load(model, settings):
 
 for line in sys.stdin:
     model, settings, expression, rows = json.loads(line)
-    names = {"tokenizer": load(model, json.dumps(settings))}
+    names = {"tokenizer": load(model, json.dumps(settings)), "attempt": attempt}
     code = compile(expression, "expression", "eval")
     print(json.dumps([eval(code, names | {"row": row}) for row in rows]), flush=True)
 """
@@ -48,10 +56,17 @@ def from_hub(model):
     return {"tokenizer": {"huggingface": model}}
 
 
+def oracle_folder():
+    return Path(os.environ.get("RECORDMILL_TEST_ORACLE", Path(sys.prefix) / "oracle"))
+
+
 @contextlib.contextmanager
 def transformers_process():
-    """Give a function that evaluates an expression of `tokenizer` and `row` for each of some rows."""
-    folder = Path(os.environ.get("RECORDMILL_TEST_ORACLE", Path(sys.prefix) / "oracle"))
+    """Give a function that evaluates an expression of `tokenizer` and `row` for each of some rows.
+
+    `attempt` calls a function there, and gives None if that fails. The date is 2026-01-31.
+    """
+    folder = oracle_folder()
     if not (folder / "transformers").is_dir():
         pytest.skip(f"transformers is not in {folder}; run_tests.sh installs it there")
     environment = os.environ | {"PYTHONPATH": str(folder), "TRANSFORMERS_VERBOSITY": "error"}
