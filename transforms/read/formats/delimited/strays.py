@@ -39,7 +39,7 @@ def joined_rows(records: DelimitedRows, line_count: int, dialect: Dialect) -> Ma
         return found
     long = np.flatnonzero(np.diff(records.lines, append=line_count) > 1)
     _find_joined(cells.data, cells.starts, cells.ends, records.offsets, long, dialect.pattern, dialect.newline, found)
-    for row in np.flatnonzero(found):
+    for row in np.flatnonzero(found).tolist():
         found[row] = _numbers_agree([cell.decode(errors="replace") for cell in records.row(row)], dialect)
     return found
 
