@@ -118,6 +118,7 @@ def test_a_dataset_stays_at_the_version_it_opened(mill):
     spec = {
         "source": {"format": "csv", "path": {"train": "a.csv", "test": "none.csv"}},
         "features": {"n": "int64"},
+        "checks": {"min_records": 0},
     }
     mill.write("none.csv", "n\n")
     mill.write("a.csv", "n\n1\n")
