@@ -59,8 +59,18 @@ class IdSource(Stored):
     """Whether an earlier step made or changed `column`."""
     second_column: str | None = None
     """The other text of a pair."""
+    completes: bool = False
+    """Whether `second_column` is the completion of a prompt, and was joined to it."""
     text: TextOptions | None = None
     """Left out where all of these options have their defaults."""
+
+
+class LossInfo(Stored):
+    """A feature that tells which ids of another are trained."""
+
+    form: Literal["mask", "labels"]
+    of: str
+    """The feature that has the ids."""
 
 
 class FeatureInfo(Stored):
@@ -74,6 +84,7 @@ class FeatureInfo(Stored):
     """What the loaders pad it with. NaN and the infinities are text."""
     vocabulary: str | None = None
     ids: IdSource | None = None
+    loss: LossInfo | None = None
     image: bool = False
     """Whether the bytes are JPEG or PNG images from a `load` step."""
 
@@ -105,7 +116,7 @@ class TokenCounts(Stored):
     packed: int
     padding: int
     truncated: int
-    """Cut off the ends of rows that were too long."""
+    """Cut off the ends of rows that were too long, or left out with a sequence that had no trained token."""
     remainder: int
     """Dropped at the end of the stream."""
 
