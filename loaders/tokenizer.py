@@ -51,6 +51,7 @@ class FeatureIds:
         self.options = info.ids.options if info.ids else IdOptions()
         self.text = (info.ids and info.ids.text) or TextOptions()
         self.is_pair = info.ids is not None and info.ids.second_column is not None
+        self._completes = info.ids is not None and info.ids.completes
         self.holds_several = manifest.is_packed or self.is_pair or bool(self.text.chat)
         """Whether a record's ids go on after their first end token."""
         splitless = self.vocabulary.options.tokenizer in (None, "none")
@@ -104,7 +105,7 @@ class FeatureIds:
         columns = {"text": column}
         if self.is_pair:
             columns = {"first": column, "second": pa.nulls(len(column)) if second is None else second}
-        names = {"from": list(columns), "to": "ids", "vocabulary": ""}
+        names = {"from": list(columns), "to": "ids", "vocabulary": "", "loss_mask": "loss" if self._completes else None}
         options = Tokenize.model_validate(self.options.model_dump() | self.text.model_dump() | names)
         sequences = Sequences(columns, self.vocabulary, options)
         if not options.every:
@@ -118,6 +119,8 @@ class FeatureIds:
         """A caller's values as the columns for `encode`. Where pairs are expected, a text alone is a first text."""
         sides = [values]
         if self.is_pair:
+            if self._completes and any(isinstance(value, str | bytes) for value in values):
+                raise InputError("this feature holds prompts with their completions; give each as (prompt, completion)")
             pairs = [(value, None) if value is None or isinstance(value, str | bytes) else value for value in values]
             if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
                 raise InputError("this feature holds pairs; give each as (first, second)")

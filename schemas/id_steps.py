@@ -8,6 +8,9 @@ from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt, field_valida
 from recordmill.schemas.base import Misplaced, Model, listed
 from recordmill.schemas.step_files import StepFiles
 
+NO_LABEL = -100
+"""The label that PyTorch's losses ignore."""
+
 
 class IdOptions(Model):
     """How a list of ids is filtered, cut and filled."""
@@ -91,7 +94,7 @@ class Labels(Model):
 
     from_: str = Field(alias="from")
     to: str
-    other: int = Field(-100, ge=-(2**63), lt=2**63)
+    other: int = Field(NO_LABEL, ge=-(2**63), lt=2**63)
     """What a word's later pieces, special tokens and padding get."""
 
 
@@ -99,7 +102,7 @@ class Tokenize(TextOptions, ToIds):
     """Turn text into ids."""
 
     from_: str | list[str] = Field(alias="from")  # type: ignore[assignment]
-    """A column, or a pair of them."""
+    """A column, or a pair of them. With a loss column, a pair is a prompt and its completion."""
     words: bool | None = None  # type: ignore[assignment]
     """`true`: the column is a list of words, and gives one list of ids. `false`: each item is a text of its own."""
     attention_mask: str | None = None
@@ -109,6 +112,8 @@ class Tokenize(TextOptions, ToIds):
     labels: Labels | None = None
     loss_mask: str | None = None
     """A new column: 1 on each answer of a chat, through the token at which generation stops."""
+    loss_labels: str | None = None
+    """A new column: the id where the loss mask is 1, and -100 elsewhere and on padding."""
     loss_on: Literal["assistant", "last"] = "assistant"
     """Which answers are trained: all, or only the final one."""
 
@@ -134,13 +139,15 @@ class Tokenize(TextOptions, ToIds):
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
         chooses_side = self.truncate != "longest_first"
+        loss_key = "loss_labels" if self.loss_mask is None else "loss_mask"
         problems = [
+            (chooses_side and self.is_completion, "truncate", "does not go with a loss column, which joins the texts"),
             (chooses_side and not self.is_pair, "truncate", "chooses between two texts; write `from: [a, b]`"),
             (chooses_side and not self.max_length, "truncate", "cuts to `max_length`, which is not set"),
             (chooses_side and self.every, "truncate", "does not go with `every`, which drops no token"),
             (self.every and not self.max_length, "every", "makes windows of `max_length`, which is not set"),
             (self.labels and not self.words, "labels", "gives each word's label to its tokens; set `words: true`"),
-            (self.labels and self.is_pair, "labels", "belongs to one list of words, not to a pair"),
+            (self.labels and len(self.inputs) == 2, "labels", "belongs to one list of words, not to a pair"),
             (self.chat and self.words, "chat", "reads messages, not words"),
             (self.chat and chooses_side, "truncate", "does not go with `chat`, where two lists form one chat"),
             (self.chat_options and not self.chat, "chat_options", "are the variables of a template; set `chat`"),
@@ -148,7 +155,11 @@ class Tokenize(TextOptions, ToIds):
             (self.generation_prompt and not self.chat, "generation_prompt", "ends a chat; set `chat`"),
             (self.generation_prompt and self.end, "end", "would close the answer that `generation_prompt` opens"),
             (self.loss_on != "assistant" and not (self.chat and self.has_loss), "loss_on", "needs a chat's loss mask"),
-            (self.loss_mask and not self.chat, "loss_mask", "marks the assistant's turns; set `chat`"),
+            (
+                self.has_loss and not (self.chat or self.is_completion),
+                loss_key,
+                "marks the answers; set `chat`, or write `from: [prompt, completion]`",
+            ),
         ]
         for is_wrong, key, problem in problems:
             if is_wrong:
@@ -160,11 +171,16 @@ class Tokenize(TextOptions, ToIds):
     @property
     def is_pair(self) -> bool:
         """Whether two texts are laid out side by side. Two lists of messages are one chat instead."""
-        return len(self.inputs) == 2 and not self.chat
+        return len(self.inputs) == 2 and not self.chat and not self.has_loss
+
+    @property
+    def is_completion(self) -> bool:
+        """Whether two texts are joined into one, of which only the second is trained."""
+        return len(self.inputs) == 2 and not self.chat and self.has_loss
 
     @property
     def has_loss(self) -> bool:
-        return self.loss_mask is not None
+        return self.loss_mask is not None or self.loss_labels is not None
 
     @property
     def tools_column(self) -> str | None:
@@ -178,7 +194,7 @@ class Tokenize(TextOptions, ToIds):
     @property
     def outputs(self) -> list[str]:
         labels = self.labels.to if self.labels else None
-        names = (self.to, self.attention_mask, self.type_ids, labels, self.loss_mask)
+        names = (self.to, self.attention_mask, self.type_ids, labels, self.loss_mask, self.loss_labels)
         return [name for name in names if name is not None]
 
     @property

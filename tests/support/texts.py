@@ -18,7 +18,7 @@ def letter_pieces(mill):
 def text_spec(mill, rows, vocabulary, step, before=(), after=(), **more):
     """Return a spec that tokenizes JSON rows into `ids`, with a feature for each column that the step writes."""
     mill.write("in.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
-    names = ["ids", *(step[key] for key in ("attention_mask", "type_ids", "loss_mask") if key in step)]
+    names = ["ids", *(step[key] for key in ("attention_mask", "type_ids", "loss_mask", "loss_labels") if key in step)]
     names += [step["labels"]["to"]] if "labels" in step else []
     return {
         "source": {"format": "jsonl", "path": "in.jsonl"},

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from recordmill.schemas.errors import SpecError, located
-from recordmill.schemas.manifest import FeatureInfo
+from recordmill.schemas.manifest import FeatureInfo, LossInfo
 from recordmill.schemas.named_sources import SOURCE_COLUMN
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.counter import RowCounter
@@ -34,7 +34,7 @@ def trace_columns(
         for use in feature_uses(spec):
             use.check(columns)
     lineages = {name: columns.get(spec.column_of(name), Lineage()) for name in spec.all_features}
-    return source, traced, {name: _describe(spec, name, lineage) for name, lineage in lineages.items()}
+    return source, traced, {name: _describe(spec, name, lineages) for name in lineages}
 
 
 def trace_steps(steps: Sequence[Step], columns: KnownColumns) -> list[Step]:
@@ -101,8 +101,8 @@ def is_typed(read_plan: ReadPlan) -> bool:
     return not any("null" in str(kinds[name]) for name in read_plan.required)
 
 
-def _describe(spec: Spec, name: str, lineage: Lineage) -> FeatureInfo:
-    feature = spec.all_features[name]
+def _describe(spec: Spec, name: str, lineages: Mapping[str, Lineage]) -> FeatureInfo:
+    feature, lineage = spec.all_features[name], lineages[name]
     tokenized = lineage.ids is not None and lineage.ids.step == "tokenize" and not lineage.exploded
     if tokenized and name in spec.features and not feature.shape:
         raise SpecError("tokenizing gives a list of ids; write {type: int64, shape: [-1]}", spec.place_of(name))
@@ -116,5 +116,15 @@ def _describe(spec: Spec, name: str, lineage: Lineage) -> FeatureInfo:
         fill=lineage.fill if feature.fill is None and feature.value_type == "int64" else feature.stored_fill,
         vocabulary=vocabulary,
         ids=lineage.ids if vocabulary == lineage.vocabulary else None,
+        loss=_loss_info(lineage, lineages),
         image=lineage.image and feature.type in ("bytes", "string"),
     )
+
+
+def _loss_info(lineage: Lineage, features: Mapping[str, Lineage]) -> LossInfo | None:
+    """Name the feature whose ids a loss column runs beside, if the record has one."""
+    loss = lineage.loss
+    if loss is None or loss.ids is None or loss.form not in ("mask", "labels"):
+        return None
+    beside = (name for name, other in features.items() if other.ids == loss.ids)
+    return next((LossInfo(form=loss.form, of=name) for name in beside), None)

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import Literal
 
 from recordmill.schemas.manifest import IdSource
 from recordmill.transforms.read.parts import LINE_COLUMN, PATH_COLUMN
@@ -17,6 +18,16 @@ _DEEPEST_LEVEL = 8
 
 
 @dataclass(frozen=True)
+class Loss:
+    """A column that tells which tokens are trained."""
+
+    form: Literal["mask", "labels", "of mask", "of ids"]
+    """The last two are derived in some other way: from masks alone, or from ids or labels too."""
+    ids: IdSource | None = None
+    """The ids beside which it runs."""
+
+
+@dataclass(frozen=True)
 class Lineage:
     untyped: bool = False
     """Whether the column is text from a source, with no declared type."""
@@ -25,6 +36,7 @@ class Lineage:
     ids: IdSource | None = None
     fill: int | None = None
     """What must pad it, where neither 0 nor a vocabulary's pad id may."""
+    loss: Loss | None = None
     image: bool = False
     exploded: bool = False
     levels: Levels = ()

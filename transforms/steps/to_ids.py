@@ -73,6 +73,7 @@ class ToIds(Step):
             options=id_steps.IdOptions(**options.model_dump(include=set(id_steps.IdOptions.model_fields))),
             derived=any(read.derived for read in reads),
             second_column=options.inputs[1] if len(reads) > 1 else None,
+            completes=not self.whole and options.is_completion,
             text=None if self.whole else options.text_options,
         )
         levels = (reads[0].levels if self._keeps_lists else ()) + new_levels(self.at)

@@ -16,7 +16,7 @@ from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.fan_out import FanOut
 from recordmill.transforms.rows.shared import unshared_sizes
 from recordmill.transforms.steps.field_trace import FieldTrace
-from recordmill.transforms.steps.lineage import KnownColumns, Lineage
+from recordmill.transforms.steps.lineage import KnownColumns, Lineage, Loss
 from recordmill.transforms.steps.step import Context, IdsOf, RowEffect, Step
 from recordmill.transforms.steps.to_ids import ToIds
 from recordmill.transforms.storage import storage
@@ -39,9 +39,9 @@ class Tokenize(ToIds):
             self.reads = (*self.reads, ColumnUse.column(options.labels.from_, *at, "labels", "from"))
         if options.every:
             self.effect = RowEffect.MORE
-        elif options.loss_mask is not None:
+        elif options.has_loss:
             self.effect = RowEffect.FEWER
-        if options.is_pair or options.text_options:
+        if len(options.inputs) == 2 or options.text_options:
             self._keeps_lists = False
         if options.chat:
             self.extras = ("chat",)
@@ -90,12 +90,17 @@ class Tokenize(ToIds):
         if labels:
             vocabulary = (read or Lineage()).vocabulary
             columns[labels.to] = replace(columns[labels.to], vocabulary=vocabulary, fill=labels.other)
+        ids = columns[options.to].ids
+        if (name := options.loss_mask) is not None:
+            columns[name] = replace(columns[name], loss=Loss("mask", ids))
+        if (name := options.loss_labels) is not None:
+            columns[name] = replace(columns[name], loss=Loss("labels", ids), fill=id_steps.NO_LABEL)
         return self
 
     def ids_of(self) -> IdsOf | None:
         """The ids of a pair, a window or a chat cannot be traded for the values of one column."""
         options = self.options
-        return None if options.is_pair or options.every or options.chat else super().ids_of()
+        return None if len(options.inputs) == 2 or options.every or options.chat else super().ids_of()
 
     def stand_in(self) -> Step | None:
         return super().stand_in() if self.ids_of() and len(self.writes) == 1 else None

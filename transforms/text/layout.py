@@ -23,8 +23,9 @@ _NO_VALUES = np.zeros(0, np.int64)
 def template_of(vocabulary: Vocabulary, options: Tokenize) -> PairTemplate:
     """Return the tokens that a step adds: those of the tokenizer's own template that `start` and `end` ask for."""
     start = [vocabulary.require("start", "`start`")] if options.start else []
-    # Whether a chat needs an end token depends on its text, so it gets that with the text.
-    end = [vocabulary.require("end", "`end`")] if options.end and (vocabulary.lenient or not options.chat) else []
+    # Whether a chat or a completion needs an end token depends on its text, so it gets that with the text.
+    ends_itself = options.is_completion or (options.chat and not vocabulary.lenient)
+    end = [vocabulary.require("end", "`end`")] if options.end and not ends_itself else []
     is_needed = options.is_pair or options.type_ids
     own = (vocabulary.model.pair_template if vocabulary.model and is_needed else None) or PairTemplate([], [], [])
     first_type, second_type = own.text_types

@@ -3,6 +3,7 @@
 The build and the loaders both use this module for a `tokenize` step that has options beyond those of `lookup`.
 """
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -10,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from recordmill.schemas.errors import SpecError
-from recordmill.schemas.id_steps import Tokenize
+from recordmill.schemas.id_steps import NO_LABEL, Tokenize
 from recordmill.transforms.kernels.arrays import (
     Indices,
     Mask,
@@ -24,6 +25,7 @@ from recordmill.transforms.kernels.arrays import (
 from recordmill.transforms.rows.faults import Fault
 from recordmill.transforms.rows.notes import pack_token_counts
 from recordmill.transforms.text.chat.encoding import chat_pieces
+from recordmill.transforms.text.completions import completion_pieces, with_end
 from recordmill.transforms.text.ids import Pieces, id_array, passing, pieces_of, takes_whole_values
 from recordmill.transforms.text.layout import Fit, Layout, template_of
 from recordmill.transforms.text.vocabulary import Vocabulary
@@ -37,7 +39,7 @@ class Made:
     lengths: pa.Array
     """The number of ids in each sequence before its padding."""
     has_loss: Mask
-    """False where a loss mask has no 1."""
+    """False where a loss column trains no token."""
 
 
 class Sequences:
@@ -50,15 +52,20 @@ class Sequences:
         self._pad = vocabulary.require("pad", "`pad`") if options.pad else 0
         self._levels: list[tuple[Indices, Mask | None]] = []
         """The lists that hold the texts, innermost first."""
+        names = options.inputs if options.is_pair else [" and ".join(options.inputs)]
+        tokenize = functools.partial(self._pieces, vocabulary=vocabulary)
         if options.chat:
-            names = [" and ".join(options.inputs)]
-            self._texts = texts = [chat_pieces(columns, vocabulary, options, needs_answer=not is_served)]
+            texts = [chat_pieces(columns, vocabulary, options, needs_answer=not is_served)]
+        elif options.is_completion:
+            texts = [completion_pieces([(name, columns[name]) for name in options.inputs], vocabulary, tokenize)]
         else:
-            names = options.inputs
-            self._texts = texts = [self._pieces(name, columns[name], vocabulary) for name in names]
+            texts = [tokenize(name, columns[name]) for name in names]
+        self._texts = texts
+        if options.is_completion and options.end:
+            self._texts = [with_end(texts[0], vocabulary.require("end", "`end`"))]
         first = texts[0]
         second_offsets = texts[1].offsets if options.is_pair else np.zeros_like(first.offsets)
-        self._fit = Fit(first.offsets, second_offsets, self._template, options)
+        self._fit = Fit(self._texts[0].offsets, second_offsets, self._template, options)
         self.windows = self._fit.windows
         self.keep = passing(texts, vocabulary, options)
         """The rows that pass `min_length` and `max_unknown`."""
@@ -96,9 +103,12 @@ class Sequences:
             values[options.attention_mask] = number_array(layout.attention_mask())
         if options.type_ids is not None:
             values[options.type_ids] = number_array(layout.type_ids())
-        if options.loss_mask is not None and first.marks is not None:
+        if options.has_loss and first.marks is not None:
             is_learned = layout.marks(first.marks) >= 0
-            values[options.loss_mask] = number_array(is_learned.astype(np.int64))
+            if options.loss_mask is not None:
+                values[options.loss_mask] = number_array(is_learned.astype(np.int64))
+            if options.loss_labels is not None:
+                values[options.loss_labels] = id_array(np.where(is_learned, ids, NO_LABEL), has_nulls=first.has_nulls)
             has_loss = sums_of(is_learned, layout.offsets) > 0
             if valid is not None:  # A missing chat stays missing, for its feature to judge.
                 has_loss |= ~valid
@@ -118,7 +128,7 @@ class Sequences:
         options = self._options
         whole = takes_whole_values(column, vocabulary.options, whole=False)
         while depth_of(column.type) > bool(whole or options.words):
-            if options.is_pair or options.every or options.labels:
+            if len(options.inputs) == 2 or options.every or options.labels:
                 advice = "" if whole or options.words else ", or set `words: true` for a list of words"
                 raise SpecError(
                     f"{name!r} holds several texts in a row, where one is needed; `explode` it first{advice}"

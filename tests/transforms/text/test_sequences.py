@@ -196,7 +196,7 @@ def test_the_windows_of_a_text_share_its_split(mill):
         ({"from": "list", "words": True, "labels": {"from": "list", "to": "labels"}}, "a `lookup` before"),
         ({"loss_mask": "loss"}, "set `chat`"),
         ({"chat": True}, "needs a `huggingface` or `wordpiece` tokenizer"),
-        ({"chat": "template.jinja"}, "a Jinja template that uses `messages`"),
+        ({"chat": "template.txt"}, "a Jinja template that uses `messages`"),
         ({"attention_mask": "ids"}, "two columns named 'ids'"),
     ],
 )
