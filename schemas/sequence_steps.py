@@ -22,13 +22,13 @@ class Pack(Model):
     remainder: Literal["drop", "pad"] | None = None
     """With `concatenate`, what becomes of the end of each split's stream. By default `drop`."""
     too_long: Literal["cut", "truncate", "reject"] | None = None
-    """With `whole`, what becomes of a row that is longer than `length`. By default `cut`."""
+    """With `whole`, what becomes of a row longer than `length`. By default `cut`, or `reject` with a loss column."""
     segment_ids: str | None = None
     """A new column that numbers the rows of a sequence from 1, and is 0 on padding."""
     positions: str | None = None
     """A new column that counts from 0 in each segment, and is 0 on padding."""
     fill: dict[str, bool | int | float | str] = Field(default_factory=dict)
-    """What a column is padded with. By default its feature's `fill`, `labels.other`, its pad id, or else 0."""
+    """What a column is padded with. By default its feature's `fill`, -100 for labels, its pad id, or else 0."""
     shuffle: bool = False
     """First order the rows by the seed."""
 

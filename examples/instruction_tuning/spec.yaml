@@ -10,7 +10,6 @@ steps:
       columns: [input_ids, loss_mask]
       length: 256
       how: whole
-      too_long: reject
       segment_ids: segment_ids  # Attention must stay within a segment.
       positions: positions
 features:

@@ -7,13 +7,12 @@ from typing import Any
 import pyarrow as pa
 
 from recordmill.schemas.errors import SpecError
+from recordmill.schemas.id_steps import NO_LABEL
 from recordmill.schemas.sequence_steps import Pack
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.kernels.arrays import is_text
 from recordmill.transforms.steps.lineage import Lineage
 from recordmill.transforms.steps.vocabularies import analysis_name
-
-_NO_LABEL = -100
 
 
 @dataclass(frozen=True)
@@ -22,7 +21,7 @@ class Padding:
     vocabularies: Mapping[str, str]
     """The vocabulary of each column that holds ids."""
     fills: Mapping[str, Any]
-    """For some columns, their feature's `fill` or else their `labels.other`."""
+    """For some columns, their feature's `fill` or else that of their lineage, such as `labels.other`."""
 
     @classmethod
     def of(cls, options: Pack, spec: Spec) -> "Padding":
@@ -37,6 +36,12 @@ class Padding:
         found = {name: columns[name].vocabulary or self.vocabularies.get(name) for name in unfilled}
         others = {name: lineage.fill for name, lineage in columns.items() if lineage.fill is not None}
         vocabularies = {name: vocabulary for name, vocabulary in found.items() if vocabulary}
+        for name in unfilled:
+            if (loss := columns[name].loss) and loss.form == "of ids" and name not in {*self.fills, *vocabularies}:
+                raise SpecError(
+                    f"{name!r} is derived from the tokens to train, so a 0 on its padding could be trained as a token; "
+                    f"add `fill: {{{name}: {NO_LABEL}}}`, or whatever value the loss ignores"
+                )
         return replace(self, vocabularies=vocabularies, fills={**others, **self.fills})
 
     @property
@@ -61,6 +66,6 @@ class Padding:
             raise SpecError(
                 f"the vocabulary {self.vocabularies[column]} has no pad token, so the padding of {column!r} would be a "
                 f"real {'label' if holds_labels else 'token'}; add `fill: {{{column}: "
-                f"{_NO_LABEL if holds_labels else 'ID'}}}`, or `segment_ids: segment_ids` to tell padding apart"
+                f"{NO_LABEL if holds_labels else 'ID'}}}`, or `segment_ids: segment_ids` to tell padding apart"
             )
-        return _NO_LABEL if holds_labels else 0
+        return NO_LABEL if holds_labels else 0

@@ -34,6 +34,7 @@ from recordmill.transforms.steps.keys import ROWS, keyed, run_offsets
 from recordmill.transforms.steps.lineage import KnownColumns, Lineage, new_levels
 from recordmill.transforms.steps.pack import columns as lists
 from recordmill.transforms.steps.pack.best_fit import best_fit
+from recordmill.transforms.steps.pack.loss import in_trained_sequences, untrained_values
 from recordmill.transforms.steps.pack.padding import Padding
 from recordmill.transforms.steps.pack.pieces import Pieces
 from recordmill.transforms.steps.step import Context, RowEffect, Step
@@ -45,7 +46,7 @@ _PIECE_BYTES = 128
 
 
 class Pack(Step):
-    """Gives the sequences in the stream's order. Empty rows, and those in a dropped remainder, are filtered."""
+    """Gives the sequences in the stream's order. Empty rows, and those in a dropped sequence, are filtered."""
 
     effect = RowEffect.MERGED
     exchanges = lines_up = needs_splits = True
@@ -59,6 +60,10 @@ class Pack(Step):
         self.length, self.seed, self.split_names = options.length, spec.seed, spec.split_names
         self.window = self.length * max(WINDOW_ITEMS // self.length, WINDOW_SEQUENCES)
         self._padding = Padding.of(options, spec)
+        self._untrained: dict[str, int] = {}
+        """For each loss column, what it holds where a token is not trained."""
+        self._keeps_answers = False
+        """Whether long rows are rejected only because a cut would part an answer from its question."""
 
     def traced(self, columns: KnownColumns) -> Self:
         known = {name: columns.get(name, Lineage()) for name in self.options.columns}
@@ -80,7 +85,13 @@ class Pack(Step):
                 lineage, derived=True, exploded=False, levels=made.levels, length_note=made.length_note
             )
         columns.note_levels, columns.complete = {}, True
-        return self.replaced(_padding=padding, artifacts=padding.artifacts)
+        has_loss = any(lineage.loss for lineage in known.values())
+        return self.replaced(
+            _padding=padding,
+            artifacts=padding.artifacts,
+            _untrained=untrained_values(known),
+            _keeps_answers=has_loss and self.options.how == "whole" and self.options.too_long is None,
+        )
 
     def depths_before(self, depths: dict[str, int]) -> dict[str, int]:
         return dict.fromkeys(self.options.columns, 1)
@@ -128,6 +139,8 @@ class Pack(Step):
             else:
                 window = window if self.options.pads else self._without_remainder(window, context)
                 numbers = window.offsets % self.window // self.length
+            if self._untrained:
+                window, numbers = self._without_untrained(window, numbers, context)
             # Any two sequences of a window hold more than `length` items, so there are fewer than this many.
             most = 2 * (self.window // self.length + 2)
             yield self._sequences(window, numbers, int(windows[order[start]]) * most, context)
@@ -141,11 +154,12 @@ class Pack(Step):
         each = {name: lists.lengths_of(column) for name, column in columns.items()}
         lengths = each[self.options.columns[0]]
         faults += lists.unequal_lengths(each)
-        if self.options.too_long == "reject":
+        if self.options.too_long == "reject" or self._keeps_answers:
+            advice = "; raise `length`, or add `too_long: truncate` to keep its start" * self._keeps_answers
             faults += faults_at(
                 np.flatnonzero(lengths > self.length),
                 Reason.WRONG_SHAPE,
-                lambda row: f"the row has {lengths[row]:,} items, more than the {self.length:,} of a sequence",
+                lambda row: f"the row has {lengths[row]:,} items, more than the {self.length:,} of a sequence{advice}",
             )
         batch = context.counter.sift(self.stage, batch.with_columns(columns), lengths > 0, faults).select(columns)
         return batch, lists.lengths_of(batch.columns[self.options.columns[0]])
@@ -158,6 +172,15 @@ class Pack(Step):
         context.counter.count(self.stage, Count.FILTERED, window.opens[kept:].sum())
         self._count_tokens(Tokens.REMAINDER, window.rows.split[kept:], sizes[kept:], context)
         return window.take(slice(0, kept))
+
+    def _without_untrained(self, window: Pieces, numbers: Indices, context: Context) -> tuple[Pieces, Indices]:
+        """Drop the sequences that a cut has left without a trained token."""
+        kept = in_trained_sequences(window, numbers, self._untrained)
+        if kept.all():
+            return window, numbers
+        context.counter.count(self.stage, Count.FILTERED, window.opens[~kept].sum())
+        self._count_tokens(Tokens.TRUNCATED, window.rows.split[~kept], window.sizes[~kept], context)
+        return window.take(np.flatnonzero(kept)), numbers[kept]
 
     def _sequences(self, pieces: Pieces, numbers: Indices, first: int, context: Context) -> Batch:
         """Join pieces, which have the ascending `numbers` of their sequences, into rows with positions from `first`."""

@@ -17,9 +17,10 @@ from recordmill.transforms.rows.cells.convert import describe_type
 from recordmill.transforms.rows.faults import faults_at
 from recordmill.transforms.rows.shared import unshare
 from recordmill.transforms.steps.field_trace import FieldTrace
-from recordmill.transforms.steps.lineage import KnownColumns, Lineage
+from recordmill.transforms.steps.lineage import KnownColumns
 from recordmill.transforms.steps.sql.expression import Evaluated, Expression, evaluate_together
 from recordmill.transforms.steps.sql.fields import trace_expression
+from recordmill.transforms.steps.sql.loss import derived_lineage
 from recordmill.transforms.steps.step import Context, RowEffect, Step
 from recordmill.transforms.steps.vocabularies import analysis_name
 
@@ -39,8 +40,11 @@ class _SqlStep(Step):
 
     def traced(self, columns: KnownColumns) -> Self:
         self.expression.check(columns)
-        copied = self.expression.copied(columns)
-        columns.update(dict.fromkeys(self.writes, columns[copied] if copied else Lineage(derived=True)))
+        if copied := self.expression.copied(columns):
+            columns.update(dict.fromkeys(self.writes, columns[copied]))
+        elif self.writes:
+            reads = {name: columns[name] for name in self.expression.use.resolve(columns) if name in columns}
+            columns.update(dict.fromkeys(self.writes, derived_lineage(self.expression.text, reads)))
         return self
 
     def trace_fields(self, trace: FieldTrace) -> None:
