@@ -1,6 +1,7 @@
-"""The report's sample records, with tokens and thumbnails."""
+"""The report's sample records, with tokens, transcripts and thumbnails."""
 
 import base64
+import functools
 import io
 from importlib.util import find_spec
 from itertools import islice
@@ -11,6 +12,8 @@ import numpy as np
 from recordmill.transforms.report.charts import colour
 from recordmill.transforms.report.markup import Content, Html, note, tag
 from recordmill.transforms.report.version import ReportedVersion
+from recordmill.transforms.text.files import load_vocabulary
+from recordmill.transforms.text.transcripts import Transcript, transcripts
 from recordmill.transforms.tfrecord.display import Tokens, brief, image_kind, is_textual, parse_record, runs
 
 _RECORDS, _FEATURES, _TOKENS, _THUMBNAILS = 6, 30, 60, 12
@@ -22,14 +25,17 @@ def sample_records(version: ReportedVersion) -> Content:
     shown, splits = dict(islice(features.items(), _FEATURES)), version.compared
     each = max(_RECORDS // max(len(splits), 1), 1)
     thumbnails = max(_THUMBNAILS // max(each * len(splits), 1), 1) if find_spec("PIL") else 0
-    cards = []
+    cards, vocabulary_of, has_texts = [], functools.partial(load_vocabulary, version.folder), False
     for index, (split, _) in splits.items():
         for place, payload in enumerate(islice(version.payloads(split), each), 1):
-            rows, room = [], thumbnails
-            for name, value in parse_record(payload, shown).items():
+            rows, room, record = [], thumbnails, parse_record(payload, shown)
+            texts = {text.feature: text for text in transcripts(record, shown, vocabulary_of)}
+            has_texts |= bool(texts)
+            for name, value in record.items():
                 pictures = [_thumbnail(image) for image in _images(value)[:room]]
                 room -= len(pictures)
-                text = _value(value, version.tokens(features[name].vocabulary))
+                tokens = version.tokens(features[name].vocabulary)
+                text = _transcript(texts[name]) if name in texts else _value(value, tokens)
                 rows.append(
                     (tag("dt", name), tag("dd", tag("div.pictures", pictures) if any(pictures) else None, text))
                 )
@@ -38,7 +44,15 @@ def sample_records(version: ReportedVersion) -> Content:
     if not cards:
         return note("The first records are too large to show here; recordmill head prints them.") if splits else None
     cut = note(f"The first {_FEATURES} of {len(features):,} features.") if len(features) > _FEATURES else None
-    return tag("div.cards", cards), cut
+    return tag("div.cards" + ".wide" * has_texts, cards), cut
+
+
+def _transcript(transcript: Transcript) -> Content:
+    parts = [
+        tag(("mark" if stretch.trained else "span") + ".more" * stretch.is_remark, stretch.text)
+        for stretch in transcript.stretches
+    ]
+    return tag("div.transcript", parts), note(transcript.summary)
 
 
 def _value(value: Any, tokens: Tokens | None) -> Content:

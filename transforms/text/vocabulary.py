@@ -216,6 +216,10 @@ class Vocabulary:
             body = body[1:] if body[:1] == [start] else body
             body = body[: body.index(end)] if end in body else body
             body = [index for index in body if index not in (pad, start)]
+        return self.text_of(body, whole=whole)
+
+    def text_of(self, body: list[int], *, whole: bool = True) -> str:
+        """Return the text of exactly these ids. Unless `whole`, SentencePiece leaves its control tokens out."""
         if outside := [index for index in body if index >= self.id_count]:
             raise ValueError(f"id {outside[0]} is outside the vocabulary, which has {self.id_count} tokens")
         if self.model and whole and self.options.library == "sentencepiece":
