@@ -27,6 +27,8 @@ from support.specs import INTS, csv_source, jsonl_source, lookup, python_step, t
 def raw_rows(path):
     """Return an example's source rows before any type is applied: for a text format, its text."""
     spec = resolve_spec(path)
+    if path.parent.name == "tool_calls":  # A table would give every tool the keys of all the others.
+        return [json.loads(line) for line in path.with_name("chats.jsonl").read_text().splitlines()]
     source = spec.source.model_copy(update={"types": {}, "lists": {}, "missing": []})
     planned = plan_of(None, path).last_pass.source.read_plan
     parts = list(map(Part, list_files(source, spec.origin.folder)))
