@@ -55,12 +55,14 @@ def preview(
     """Show the first records and rejects of a spec, without a build."""
     from recordmill.pipeline import preview
     from recordmill.pipeline.specs import resolve_spec
+    from recordmill.transforms.text.transcripts import transcripts
 
     found = preview.preview(resolve_spec(spec, inputs or (), settings or ()), count, limit)
     features = found.plan.features
     tokens = {name: _tokens(found.vocabularies[info.vocabulary]) for name, info in features.items() if info.vocabulary}
     for shown in found.records:
-        say_record(f"{shown.file}, line {shown.line} ({shown.split})", shown.record, tokens)
+        texts = list(transcripts(shown.record, features, found.vocabularies.__getitem__))
+        say_record(f"{shown.file}, line {shown.line} ({shown.split})", shown.record, tokens, texts)
     for reject in found.rejects:
         say(one_line(f"rejected: {reject['file']}, line {reject['line']}: {reject['message']} [{reject['reason']}]"))
         say("" if reject["row"] is None else f"  {one_line(excerpt(reject['row'], 200))}\n")

@@ -1,6 +1,6 @@
 """`recordmill head`, `stats` and `files`."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,12 +8,14 @@ import typer
 
 from recordmill.pipeline.commands.console import one_line, say, say_json, say_table, warn
 from recordmill.pipeline.commands.targets import Targets, record_files
+from recordmill.pipeline.commands.transcripts import say_transcript
 from recordmill.schemas.errors import InputError, SpecError, unknown
 
 if TYPE_CHECKING:
     from recordmill.schemas.manifest import FeatureInfo, Manifest
     from recordmill.schemas.statistics import SplitStatistics
     from recordmill.transforms.report.tables import Table
+    from recordmill.transforms.text.transcripts import Transcript
     from recordmill.transforms.tfrecord.decode.frames import Frames
     from recordmill.transforms.tfrecord.display import Record, Tokens
 
@@ -95,19 +97,18 @@ def files(dataset: _Dataset, split: _Split = None, version: _Version = None) -> 
             say(path)
 
 
-def say_record(title: str, record: "Record", tokens: Mapping[str, "Tokens"]) -> None:
+def say_record(
+    title: str, record: "Record", tokens: Mapping[str, "Tokens"], transcripts: Sequence["Transcript"] = ()
+) -> None:
     from recordmill.transforms.tfrecord.display import brief, is_textual
 
     say(one_line(title))
-    say_table(
-        [
-            (
-                name,
-                brief(value, _TEXT_WIDTH if name in tokens or is_textual(value) else _NUMBERS_WIDTH, tokens.get(name)),
-            )
-            for name, value in record.items()
-        ]
-    )
+    wide = {name for name, value in record.items() if name in tokens or is_textual(value)}
+    wide -= {transcript.feature for transcript in transcripts}
+    widths = dict.fromkeys(record, _NUMBERS_WIDTH) | dict.fromkeys(wide, _TEXT_WIDTH)
+    say_table([(name, brief(value, widths[name], tokens.get(name))) for name, value in record.items()])
+    for transcript in transcripts:
+        say_transcript(transcript)
     say()
 
 
