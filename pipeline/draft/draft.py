@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from recordmill.pipeline.draft import folders, formats, indexes
 from recordmill.pipeline.draft.arrays import parallel_arrays
+from recordmill.pipeline.draft.chats import drop_mixed_contents
 from recordmill.pipeline.draft.features import add_features
 from recordmill.pipeline.draft.finding import Found, find_files
 from recordmill.pipeline.draft.heads import compare_heads
@@ -144,6 +145,8 @@ def _try(draft: Draft, found: Found, sample: Sample) -> Sample:
         else:
             draft.warnings.append(f"This draft needs mending before it builds: {error}")
         return sample
+    if tried.rejects and drop_mixed_contents(draft, tried.rejects[0]["message"]):
+        return _try(draft, found, sample)
     return replace(sample, rejected=tried.rejected, rejects=tried.rejects)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
+from recordmill.pipeline.draft.chats import add_chat_hints, chat_columns, is_content, without_chat_details
 from recordmill.pipeline.draft.columns import Path, Profile, TextProfile
 from recordmill.pipeline.draft.hints import add_hints
 from recordmill.pipeline.draft.objects import usable_profiles
@@ -58,7 +59,8 @@ def add_features(draft: Draft, profiles: Mapping[Path, Profile], rows: int, *, w
     taken = {str(path[0]).casefold() for path in profiles}
     texts = {}
     unfit, filled = [], []
-    for path, profile in usable_profiles(draft, profiles, rows).items():
+    chats = chat_columns(profiles)
+    for path, profile in usable_profiles(draft, without_chat_details(draft, profiles, chats), rows).items():
         name = str(path[0]) if len(path) == 1 else unused("_".join(filter(None, path)), taken)
         feature = profile.feature(decimal)
         numeric = feature.get("type") not in ("string", "bytes")
@@ -87,13 +89,17 @@ def add_features(draft: Draft, profiles: Mapping[Path, Profile], rows: int, *, w
             draft.steps.append(Entry(None, {"derive": {name: sql}}))
         entry = Entry(name, feature["type"] if list(feature) == ["type"] else feature, comment)
         (draft.feature_lists if stepped else draft.features).append(entry)
-        if feature.get("type") == "string" and len(profile.lengths) < 2 and not profile.gaps and not profile.note:
+        if path[0] in chats:
+            draft.chat_contents |= {f"{path[0]}: {path[-1]}": name} if is_content(path) else {}
+        elif feature.get("type") == "string" and len(profile.lengths) < 2 and not profile.gaps and not profile.note:
             texts[name] = profile, "optional" in feature or "default" in feature
     if mixed := [str(path[0]) for path, profile in profiles.items() if len(path) == 1 and profile.is_text_and_numbers]:
         draft.source.append(Entry("types", dict.fromkeys(mixed, "string"), "numbers in some rows, and text in others"))
     draft.note("Left out, since no feature can hold them as they are: {}.", unfit)
     draft.note("Lists cannot have missing items, so those are filled in: {}.", filled)
     add_hints(draft, texts, taken)
+    if chats:
+        add_chat_hints(draft, chats, rows, taken)
 
 
 def _shape(profile: Profile, rows: int, *, numeric: bool, wrapped: bool) -> tuple[list[int], bool]:

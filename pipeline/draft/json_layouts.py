@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from recordmill.pipeline.draft.chats import is_chat
 from recordmill.pipeline.draft.tables import distinct
 from recordmill.pipeline.draft.writing import Entry, listing
 from recordmill.schemas.base import format_size
@@ -38,7 +39,8 @@ def json_format(head: str, lines: list[str], *, named: str | None) -> str | None
         or _is_split(first)
         or (named != "jsonl" and (_keyed_layout(first) or _arrays(first, list)))
     )
-    return "json" if len(filled) == 1 and is_table else "jsonl"
+    is_one_chat = named == "jsonl" and any(map(is_chat, first.values()))
+    return "json" if len(filled) == 1 and is_table and not is_one_chat else "jsonl"
 
 
 def jsonl_options(lines: list[str]) -> list[Entry]:

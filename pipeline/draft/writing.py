@@ -41,6 +41,8 @@ class Draft:
     splits: list[Entry] = field(default_factory=list)
     checks: list[Entry] = field(default_factory=list)
     is_split: bool = False
+    chat_contents: dict[str, str] = field(default_factory=dict)
+    """The features that hold the texts of chats, by their column and key as a reject names them."""
 
     def note(self, sentence: str, names: Sequence[str]) -> None:
         """Add a note that lists some names in place of `{}`, if there are any."""
