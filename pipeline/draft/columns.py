@@ -103,7 +103,7 @@ class Profile:
     def _add_decimals(self, values: pa.Array) -> None:
         is_whole = values.type.scale <= 0
         numbers, faults = convert(values, "int64" if is_whole else "float64")
-        if faults or (not is_whole and float64_loses_digits(values.cast(STRING))):
+        if faults or (not is_whole and float64_loses_digits(values.cast(STRING), numbers_of(numbers, np.float64))):
             self.kinds.add("text")
             self.note = _TOO_LONG
         else:
@@ -195,7 +195,7 @@ class TextProfile(Profile):
             self.note = "the + of a phone number is kept"
             return False
         values = numbers_of(numbers.drop_null(), np.int64 if whole else np.float64)
-        if not whole and float64_loses_digits(column):
+        if not whole and float64_loses_digits(column, values):
             self.note = _TOO_LONG
             return False
         if b"," in text:

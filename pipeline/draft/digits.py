@@ -7,11 +7,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from recordmill.pipeline.draft.extent import spread
 from recordmill.transforms.kernels.arrays import offsets_of
 
 _FLOAT32_EXACT, _FLOAT32_DIGITS, _FLOAT64_DIGITS = 2**24, 6, 15
-_COMPARED = 1000
+_COMPARED = 8
 
 
 def float32_changes_large(numbers: NDArray[np.int64 | np.float64]) -> bool:
@@ -31,20 +30,26 @@ def float32_loses_digits(numbers: NDArray[np.float64]) -> bool:
     return not np.array_equal(printed.cast(pa.float64()).to_numpy(), numbers[~is_short])
 
 
-def float64_loses_digits(cells: pa.Array) -> bool:
-    """Return whether float64 would change a number that is written as text. Of long fractions, some are compared."""
-    if not (np.diff(offsets_of(cells)) > _FLOAT64_DIGITS).any():
-        return False
-    long = cells.filter(pc.match_substring_regex(cells, rf"[1-9]([.,]?\d){{{_FLOAT64_DIGITS}}}"))
-    if pc.any(pc.match_substring_regex(long, r"^\s*[+-]?\d+\s*$")).as_py():
+def float64_loses_digits(cells: pa.Array, numbers: NDArray[np.float64]) -> bool:
+    """Return whether numbers lost digits of the cells that they come from. Of fractions, the longest are compared."""
+    lengths = np.diff(offsets_of(cells))
+    is_large = (np.abs(numbers) >= 2**53).any()
+    if is_large and pc.any(pc.match_substring_regex(cells, r"^\s*[+-]?\d{16,}\s*$")).as_py():
         return True  # An id, even if this one happens to fit.
-    return not all(_survives(cell.as_py().replace(",", ".")) for cell in spread(long, _COMPARED))
+    if (lengths > _FLOAT64_DIGITS).any():
+        lengths = np.diff(offsets_of(pc.ascii_rtrim(cells, "0")))
+    long = np.flatnonzero(lengths > _FLOAT64_DIGITS)
+    longest = long[np.argsort(lengths[long], kind="stable")[-_COMPARED:]]
+    return not all(_survives(cells[int(row)].as_py().replace(",", ".")) for row in longest)
 
 
 def _survives(text: str) -> bool:
     """Return whether text is its float64 in the shortest form, or rounded to as many digits as it has."""
     try:
         number, written = float(text), Decimal(text)
-    except ValueError:  # It has marks between thousands.
-        return False
-    return written in (Decimal(repr(number)), Decimal(f"{number:.{len(written.as_tuple().digits) - 1}e}"))
+    except ValueError:  # A padded spelling of a missing value.
+        return True
+    return not written.is_finite() or written in (
+        Decimal(repr(number)),
+        Decimal(f"{number:.{len(written.as_tuple().digits) - 1}e}"),
+    )
