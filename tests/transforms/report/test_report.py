@@ -66,7 +66,7 @@ def built(tmp_path_factory):
             "feature_lists": {"ids": "int64"},
             "splits": {"column": "part", "names": ["a", "b", "empty"]},
             "output": {"compression": "gzip"},
-            "checks": {"max_rejected": 2},
+            "checks": {"max_rejected": 2, "min_records": 0},
         }
     )
 
