@@ -13,9 +13,10 @@ from recordmill.loaders import open_dataset
 from recordmill.schemas import SpecError
 from recordmill.transforms.text.chat.rendering import Renderer, Rendering
 from recordmill.transforms.text.chat.sandbox import ChatTemplate
+from recordmill.transforms.text.pretrained import _HuggingFace
 from support.chats import CHATML, PLAIN, WITH_TOOLS, byte_model, call, chat, each_turn, run, shown
 from support.direct import convert
-from support.texts import text_spec, tokenized
+from support.texts import letter_pieces, text_spec, tokenized
 
 
 @pytest.mark.parametrize(
@@ -249,6 +250,26 @@ def test_a_template_that_looks_at_the_ends_of_a_content(mill):
     assert shown(run(mill, each_turn(user, answer) + "{{ '.' if add_generation_prompt }}", rows)) == [
         "q /fast<go>[=a<end>]r/fast<go>[<end>]"
     ]
+
+
+def test_a_template_that_cuts_off_the_ends_of_answers(mill):
+    template = each_turn("@:", "{{ m.content.split('|')[0] }}<end>")
+    assert shown(run(mill, template, [chat("q", "a b|c", "r", "d")])) == ["q:[a b<end>]r:[d<end>]"]
+
+
+def test_a_template_that_needs_a_system_message(mill):
+    template = "{{ raise_exception('No system') if messages[0].role != 'system' }}" + PLAIN
+    row = {"text": [{"role": "system", "content": "s"}, *chat("q", "a")["text"]]}
+    assert shown(run(mill, template, [row]))[0].endswith("<go>assistant\n[a<end>]\n")
+
+
+def test_tokens_that_do_not_spell_the_text_are_placed_in_linear_time(mill, monkeypatch):
+    sizes, encode = [], _HuggingFace.encode
+    monkeypatch.setattr(_HuggingFace, "encode", lambda *given: sizes.append(len(given[1][0])) or encode(*given))
+    step = {"chat": each_turn("[CLS] @ : ", "@ [SEP] "), "loss_mask": "loss"}
+    outcome = tokenized(mill, [chat(*["Q", "Ab c"] * 300)], letter_pieces(mill), step)
+    assert outcome.column("loss") == [[0, 0, 0, 1, 1, 1, 1] * 300]
+    assert sum(sizes) < 4 * max(sizes)
 
 
 def test_a_template_that_leaves_out_a_call_rejects_the_row(mill):

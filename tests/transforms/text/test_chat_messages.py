@@ -205,6 +205,7 @@ def test_share_gpt_and_other_spellings(mill):
         ({"role": "user", "content": [{"type": "image_url", "image_url": {}}]}, "has a part that is not text"),
         ({"role": "user", "content": {"text": "q"}}, "neither text nor a list of parts"),
         ({"from": "function_call", "value": "f(1)"}, "the tool calls of message 1 are not JSON objects"),
+        (call("f", "{a: 1"), "the arguments of a tool call are not JSON"),
         (call("f", '{"a": "\\u003cend>"}'), "holds the special token '<end>'"),
     ],
 )

@@ -126,27 +126,35 @@ class AnswerFinder:
         return self._after_next_token(end, limit) or end + self._text[end : min(end + 1, limit)].isspace()
 
     def _end_of_calls(self, at: int, limit: int, plain: Closing, closing: Closing) -> int | None:
-        stops, tokens = self._control.findall(plain.shared)[-1:], self._control.findall(closing.shared)
-        if not tokens:
-            if token := self._control.search(self._text, at, limit):
-                return token.end()
-            if limit == len(self._text):
-                return limit
-            found = self._text.rfind(closing.going_on, at, limit) if closing.going_on.strip() else -1
-            return found if found >= 0 else None
-        end = self._after(tokens[-1], at, limit)
-        if end is None:  # A template may close the call and forget to close the turn.
-            return self._after(tokens[-2], at, limit) if tokens[1:] else None
-        if tokens[-1:] == stops:
-            return end
+        stop = next(reversed(self._control.findall(plain.shared)), None)
+        delimiters = self._probes.delimiter.findall(closing.shared)
+        if stop in delimiters:  # A template may close the call and forget to close the turn.
+            before = delimiters[: delimiters.index(stop)][-1:]
+            return self._after(str(stop), at, limit) or (self._after(before[0], at, limit) if before else None)
+        if not (delimiters and self._control.fullmatch(delimiters[-1])):
+            return self._end_of_plain_calls(at, limit, closing, delimiters)
+        if (end := self._after(delimiters[-1], at, limit)) is None:
+            return None
         # That token may only close the call. Then the one that stops generation follows.
         following = end
-        while stops and (following := self._after_next_token(following, limit) or 0):
-            if self._text.endswith(stops[0], 0, following):
+        while stop and (following := self._after_next_token(following, limit) or 0):
+            if self._text.endswith(stop, 0, following):
                 return following
         closes_turns = self._control.search(plain.shared + plain.at_the_end)
         is_stop = closes_turns and not self._control.search(closing.at_the_end)
         return end if is_stop else self._after_next_token(end, limit) or end
+
+    def _end_of_plain_calls(self, at: int, limit: int, closing: Closing, tags: list[str]) -> int | None:
+        """Return the end of calls that no special token closes. Their arguments may hold any text."""
+        if self._control.match(closing.going_on.lstrip()) and not self._control.search(closing.shared):
+            if token := self._control.search(self._text, at, limit):
+                return token.end()
+        elif tags and (found := self._text.rfind(tags[-1], at, limit)) >= 0:
+            return self._after_next_token(found + len(tags[-1]), limit) or found + len(tags[-1])
+        if limit == len(self._text):
+            return limit
+        found = self._text.rfind(closing.going_on, at, limit) if closing.going_on.strip() else -1
+        return found if found >= 0 else None
 
     def _after(self, words: str, at: int, limit: int) -> int | None:
         found = self._text.find(words, at, limit)

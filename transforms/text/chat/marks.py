@@ -9,12 +9,24 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from recordmill.transforms.text.chat.messages import ASSISTANT, BadChat, Message, calls_of, function_of, with_function
+from recordmill.transforms.text.chat.messages import (
+    ASSISTANT,
+    SYSTEM,
+    BadChat,
+    Message,
+    calls_of,
+    function_of,
+    with_function,
+)
 
 NOT_FOUND = "the answers cannot be found in the rendered text"
 _TAG_OR_WORD = re.compile(r"<[^<>\s]*>|/\w+|(\w+)")
 
 Render = Callable[[list[Message]], str]
+_Mark = tuple[int, int]
+"""The index of a message, and the number of one of its calls, or 0 for its content."""
+_Spot = Callable[[str], int | None]
+"""Says where in a content the mark goes, if anywhere."""
 
 
 class Place(NamedTuple):
@@ -36,61 +48,73 @@ class Marks:
         numbers = (f"9{number:o}" for number in itertools.count(0o3715026, 0o1234567))
         self._prefix = next(number for number in numbers if number not in text)
         self._pattern = re.compile(self._prefix + r"([0-9]{8})([0-9]{4})")
-        self._places = self._find(at_ends=True)
+        self._spots: list[_Spot] = [_end] * len(messages)
+        self._places, lost = self._find()
+        if lost:  # The template may only have cut off their ends.
+            for index, _ in lost:
+                self._spots[index] = _first_word
+            self._places, lost = self._find()
+        for index, call in lost:
+            what = f"tool call {call} of message {index + 1}" if call else f"message {index + 1}"
+            raise BadChat(f"the template leaves out {what}, whose role is {messages[index]['role']!r}")
 
     def places(self) -> list[Place]:
-        """Return the places in the order of the text. An answer that shows nothing of its own has none."""
+        """Return the places in the order of the text. A message that shows nothing of its own has none."""
+        if self._places is not None:
+            return self._places
         # Some templates look at how a content ends, or whether there is any. Marks further in do not disturb those.
-        places = self._places or self._find(at_ends=False)
-        if places is None:
+        self._spots = [_last_word if spot is _end else spot for spot in self._spots]
+        places, lost = self._find()
+        # An answer's last word may be in reasoning that the template drops.
+        if places is None or any(call or self._messages[index]["role"] != ASSISTANT for index, call in lost):
             raise BadChat(f"{NOT_FOUND}: the template changes the messages in a way that cannot be followed")
         return places
 
-    def _find(self, *, at_ends: bool) -> list[Place] | None:
-        wanted: list[tuple[int, int]] = []
-        marked = [self._marked(index, at_ends, wanted) for index in range(len(self._messages))]
-        parts = self._pattern.split(self._render(marked))
-        gaps, found = parts[::3], list(zip(map(int, parts[1::3]), map(int, parts[2::3]), strict=True))
-        self._check_presence(wanted, set(found), at_ends)
-        if "".join(gaps) != self._text:
-            return None
+    def _find(self) -> tuple[list[Place] | None, list[_Mark]]:
+        """Return the places, or None if the marks have changed the text, and the marks that it lacks."""
+        needed: list[_Mark] = []
+        parts = self._pattern.split(self._render([self._marked(index, needed) for index in range(len(self._spots))]))
+        gaps, found = parts[::3], zip(map(int, parts[1::3]), map(int, parts[2::3]), strict=True)
         places, seen = [], set()
-        for at, (message, call) in zip(itertools.accumulate(map(len, gaps)), found, strict=False):
-            if not call or (message, call) not in seen:  # A tool's result may repeat the name.
-                places.append(Place(at, message, call > 0, at_ends))
-            seen.add((message, call))
-        return places
+        for at, (index, call) in zip(itertools.accumulate(map(len, gaps)), found, strict=False):
+            if index < len(self._spots) and not (call and (index, call) in seen):  # A result may repeat a call's name.
+                places.append(Place(at, index, call > 0, self._spots[index] is _end))
+            seen.add((index, call))
+        return places if "".join(gaps) == self._text else None, [mark for mark in needed if mark not in seen]
 
-    def _check_presence(self, wanted: list[tuple[int, int]], found: set[tuple[int, int]], at_ends: bool) -> None:
-        for index, call in wanted:
-            message = self._messages[index]
-            # A template may drop an answer's reasoning, and the words that go with its calls.
-            is_optional = not call and (calls_of(message) or (message["role"] == ASSISTANT and not at_ends))
-            if (index, call) not in found and not is_optional:
-                what = f"tool call {call} of message {index + 1}" if call else f"message {index + 1}"
-                raise BadChat(f"the template leaves out {what}, whose role is {message['role']!r}")
-
-    def _marked(self, index: int, at_ends: bool, wanted: list[tuple[int, int]]) -> Message:
-        def mark(call: int) -> str:
-            wanted.append((index, call))
-            return f"{self._prefix}{index:08}{call:04}"
-
+    def _marked(self, index: int, needed: list[_Mark]) -> Message:
         message = dict(self._messages[index])
         content, calls = message.get("content"), calls_of(message)
+
+        def mark(call: int) -> str:
+            if call or not calls:  # A template may drop the words that go with calls.
+                needed.append((index, call))
+            return f"{self._prefix}{index:08}{call:04}"
+
         if calls:
             message["tool_calls"] = [_marked_call(call, mark(number)) for number, call in enumerate(calls, 1)]
         if not isinstance(content, str):
             if content is not None:
                 message["content"] = _marked_value(content, mark(0))
-        elif at_ends and (content.strip() or not calls):
-            at = len(content.rstrip())
-            message["content"] = content[:at] + mark(0) + content[at:]
-        elif content.strip():
-            ends = [found.end() for found in _TAG_OR_WORD.finditer(content) if found[1]]
-            if ends or message["role"] != ASSISTANT:
-                at = ends[-1] if ends else len(content.rstrip())
+        elif content.strip() or not calls:
+            at = self._spots[index](content)
+            if at is None and content.strip() and message["role"] not in (ASSISTANT, SYSTEM):
+                at = _end(content)
+            if at is not None:
                 message["content"] = content[:at] + mark(0) + content[at:]
         return message
+
+
+def _end(content: str) -> int:
+    return len(content.rstrip())
+
+
+def _first_word(content: str) -> int:
+    return next((found.end() for found in _TAG_OR_WORD.finditer(content) if found[1]), 0)
+
+
+def _last_word(content: str) -> int | None:
+    return max((found.end() for found in _TAG_OR_WORD.finditer(content) if found[1]), default=None)
 
 
 def _marked_call(call: Message, mark: str) -> Message:

@@ -1,11 +1,13 @@
 """What does a template write around an answer, and how does it take arguments? Short made-up chats show that."""
 
+import contextlib
 import functools
 import json
 import re
 from dataclasses import dataclass
 from typing import Any
 
+from recordmill.schemas.errors import excerpt
 from recordmill.transforms.rows.written import parsed
 from recordmill.transforms.text.chat.messages import (
     ASSISTANT,
@@ -58,7 +60,9 @@ class Probes:
     def __init__(self, template: ChatTemplate, control: re.Pattern[str], has_tools: bool) -> None:
         self._template, self._tools = template, _TOOLS if has_tools else None
         self.control = control
-        self._unit = re.compile(rf"{control.pattern}|<[^<>\s]+>|\w+|.", re.DOTALL)
+        self.delimiter = re.compile(rf"{control.pattern}|<[^<>\s]+>|\[/?[A-Z_]+\]")
+        """A special token, or a tag that the tokenizer does not have as one."""
+        self._unit = re.compile(rf"{self.delimiter.pattern}|\w+|.", re.DOTALL)
         self._openings: dict[str, Opening | None] = {}
 
     def shared_start(self, first: str, *others: str) -> str:
@@ -81,7 +85,9 @@ class Probes:
         arguments = function_of(call).get("arguments")
         takes_objects, takes_text = self._argument_forms
         if isinstance(arguments, str) and not takes_text:
-            return with_function(call, arguments=parsed(arguments if arguments.strip() else "{}"))
+            if isinstance(value := parsed(arguments.strip() or "{}"), str):
+                raise BadChat(f"the arguments of a tool call are not JSON: {excerpt(arguments)}")
+            return with_function(call, arguments=value)
         if isinstance(arguments, dict) and not takes_objects:
             return with_function(call, arguments=json.dumps(arguments, ensure_ascii=False))
         return call
@@ -92,9 +98,11 @@ class Probes:
         text = json.dumps(_ARGUMENTS)
         chats = ([_said(USER), _call(each, self.no_content)] for each in (_ARGUMENTS, text))
         of_object, of_text = (self._render(chat) or "" for chat in chats)
-        if _ANSWER in of_object and repr(_ARGUMENTS) not in of_object:
-            return True, re.sub(r"\s", "", of_text) == re.sub(r"\s", "", of_object)
-        return text not in of_text, text in of_text
+        if _ANSWER not in of_object and _ANSWER not in of_text:  # It writes no arguments, or not of such a call.
+            return True, True
+        if _ANSWER not in of_object or repr(_ARGUMENTS) in of_object:
+            return _ANSWER in of_object, text in of_text
+        return True, re.sub(r"\s", "", of_text) == re.sub(r"\s", "", of_object)
 
     def opening(self, role: str) -> Opening | None:
         """Return what comes between a message of some role and its answer."""
@@ -116,10 +124,14 @@ class Probes:
         leads += self._leads([*chat, self._call(_ANSWER)], [*chat, answer | dict.fromkeys(_REASONING, "Text")])
         header = self.shared_start(prompt, *leads)
         closer = self.shared_start(header, unprompted.rpartition(_BEFORE)[2])
-        return Opening(self._endings(header), prompt[len(header) :], self._endings(closer))
+        # A template may write less before a call once it has written one.
+        history = [_said(USER), self._call("value"), _said(TOOL), _said(ASSISTANT)]
+        later = self.shared_start(header, *self._leads([*history, *chat, self._call(_ANSWER)]))
+        headers = dict.fromkeys([*self._endings(header), *self._endings(later)])
+        return Opening(list(headers), prompt[len(header) :], self._endings(closer))
 
     def _endings(self, text: str) -> list[str]:
-        starts = {0, *(found.start() for found in self.control.finditer(text))}
+        starts = {0, *(found.start() for found in self.delimiter.finditer(text))}
         starts.update(found.end() for found in re.finditer("\n", text))
         return [text[start:] for start in sorted(starts) if not start or text[start:].strip()]
 
@@ -149,10 +161,10 @@ class Probes:
 
     def _render(self, chat: list[Message], *, prompt: bool = False) -> str | None:
         """Return a chat's text, or None if the template has no use for such a chat."""
-        try:
-            return self._template.render(chat, self._tools, prompt=prompt)
-        except BadChat:
-            return None
+        for messages in (chat, [_said(SYSTEM), *chat]):
+            with contextlib.suppress(BadChat):
+                return self._template.render(messages, self._tools, prompt=prompt)
+        return None
 
     def _call(self, value: str) -> Message:
         return self.with_fitting_arguments([_call({"key": value}, self.no_content)])[0]
