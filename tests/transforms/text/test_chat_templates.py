@@ -61,6 +61,7 @@ THOUGHTS = {n: dict.fromkeys(["reasoning_content", "thinking"], f"R{n}") for n i
 CHATS = {
     "plain": [user("Q1"), answer("A1")],
     "system": [{"role": "system", "content": "S1"}, user("Q1"), answer("A1")],
+    "no thinking": [{"role": "system", "content": "S1 /no_think"}, user("Q1"), answer("A1")],
     "multi-turn": [user(" Q1 é\n"), answer("\nA1 é "), user("Q2"), answer("A2"), user("Q3")],
     "empty answer": [user("Q1"), answer(""), user("Q2"), answer("A2")],
     "reasoning": [user("Q1"), answer("<think>\nR1\n</think>\n\nA1"), user("Q2"), answer("<think>\nR2\n</think>\n\nA2")],

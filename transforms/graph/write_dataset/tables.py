@@ -21,7 +21,9 @@ def table_of_frame(frame: Any, chats: frozenset[str] = frozenset()) -> pa.Table:
     if "pandas" in sys.modules and isinstance(frame, sys.modules["pandas"].DataFrame):
         named = [name for name in frame.index.names if name is not None and name not in frame.columns]
         columns = [(name, frame.index.get_level_values(name)) for name in named] + list(frame.items())
-        table = pa.table([_column(*pair, chats, pandas=True) for pair in columns], [str(name) for name, _ in columns])
+        table = pa.table(
+            [_column(name, values, chats, pandas=True) for name, values in columns], [str(name) for name, _ in columns]
+        )
     else:
         try:
             table = pa.table(frame).replace_schema_metadata()

@@ -12,7 +12,7 @@ from itertools import groupby
 
 from recordmill.transforms.text.chat.marks import NOT_FOUND, Place
 from recordmill.transforms.text.chat.messages import ASSISTANT, SYSTEM, TOOL, USER, BadChat, Message
-from recordmill.transforms.text.chat.probes import Closing, Probes
+from recordmill.transforms.text.chat.probes import Closing, Opening, Probes
 
 _SPACE = re.compile(r"\s*")
 
@@ -90,11 +90,16 @@ class AnswerFinder:
         for header in (*opening.headers, *(opening.closers if is_resumed else ())):
             found = self._text.find(header, before.at, limit)
             if found >= 0 and (before.is_exact or header.strip()):
-                start = found + len(header)
-                return start + len(opening.prefill) * self._text.startswith(opening.prefill, start, limit)
+                return self._after_prefill(opening, found + len(header), limit)
         if before.role == ASSISTANT:  # The template makes one turn of both.
             return before.at
         raise BadChat(f"{NOT_FOUND}: no generation prompt comes before message {run.message + 1}")
+
+    def _after_prefill(self, opening: Opening, at: int, limit: int) -> int:
+        prefills, first = [opening.prefill], self._messages[0]
+        if first["role"] == SYSTEM and self._probes.delimiter.match(self._text, at) and "content" in first:
+            prefills.append(self._probes.prefill_under(first["content"], opening.headers[0]))
+        return at + max((len(each) for each in prefills if self._text.startswith(each, at, limit)), default=0)
 
     def _end(self, run: _Run, start: int, limit: int, is_continued: bool) -> int:
         last = run.places[-1] if run.places else Place(start, run.message, is_at_end=False)

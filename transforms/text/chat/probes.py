@@ -63,6 +63,7 @@ class Probes:
         self.delimiter = re.compile(rf"{control.pattern}|<[^<>\s]+>|\[/?[A-Z_]+\]")
         """A special token, or a tag that the tokenizer does not have as one."""
         self._unit = re.compile(rf"{self.delimiter.pattern}|\w+|.", re.DOTALL)
+        self.prefill_under = functools.lru_cache(maxsize=16)(self._prefill_under)
         self._openings: dict[str, Opening | None] = {}
 
     def shared_start(self, first: str, *others: str) -> str:
@@ -129,6 +130,11 @@ class Probes:
         later = self.shared_start(header, *self._leads([*history, *chat, self._call(_ANSWER)]))
         headers = dict.fromkeys([*self._endings(header), *self._endings(later)])
         return Opening(list(headers), prompt[len(header) :], self._endings(closer))
+
+    def _prefill_under(self, system: str, header: str) -> str:
+        """Return what the generation prompt has after its header under a system message, which may end thinking."""
+        prompt = self._render([_said(SYSTEM, system), _said(USER, _BEFORE)], prompt=True) or ""
+        return prompt.rpartition(_BEFORE)[2].partition(header)[2] if header and _BEFORE in prompt else ""
 
     def _endings(self, text: str) -> list[str]:
         starts = {0, *(found.start() for found in self.delimiter.finditer(text))}
