@@ -31,6 +31,8 @@ from recordmill.transforms.text.sequences import Sequences
 if TYPE_CHECKING:
     from recordmill.loaders.preparation import Preparation
 
+_NO_CHAT = "this feature holds chats; give each as a list of {'role': ..., 'content': ...}"
+
 
 @dataclass(frozen=True)
 class Encoded:
@@ -61,7 +63,7 @@ class FeatureIds:
         self.preparation: Preparation | None = None
         """The earlier steps that changed the text."""
         self._obstacle = self._prepare(folder, manifest, info.ids)
-        self._name = name
+        self._name, self._is_derived = name, info.ids is not None and info.ids.derived
 
     def _prepare(self, folder: str, manifest: Manifest, source: IdSource | None) -> str | None:
         """Load the earlier steps, or return why one value cannot give the stored ids."""
@@ -126,6 +128,9 @@ class FeatureIds:
                 raise InputError("this feature holds pairs; give each as (first, second)")
             sides = [[pair[0] for pair in pairs], [pair[1] for pair in pairs]]
         if self.text.chat:
+            texts = (value for side in sides for value in side if isinstance(value, str))
+            if not self._is_derived and not all(text.lstrip().startswith("[") for text in texts):
+                raise InputError(_NO_CHAT)
             sides = [with_written(side) for side in sides]
         try:
             return [canonical(pa.array(side)) for side in sides]
@@ -138,7 +143,7 @@ class FeatureIds:
         if pa.types.is_null(leaf := leaf_type(kind)):
             return
         if self.text.chat and not (kind == STRING or (depth_of(kind) == 1 and pa.types.is_struct(leaf))):
-            raise InputError("this feature holds chats; give each as a list of {'role': ..., 'content': ...}")
+            raise InputError(_NO_CHAT)
         if self.text.words and not depth_of(kind):
             raise InputError("this feature holds the ids of words; give a list of words in place of each text")
         if (self.is_pair or self.text.every) and depth_of(kind) > self.takes_tokens:
