@@ -9,10 +9,13 @@ import sysconfig
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from importlib.util import find_spec
-from types import CodeType, FunctionType, ModuleType
+from pathlib import PurePath
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 _recordings: list["Opened"] = []
+_MOST_NAMES, _LONGEST_NAME = 10_000, 4096
+"""Code that parses a large table as it loads passes many texts around, and each name costs a few system calls."""
 
 
 @dataclass
@@ -21,14 +24,38 @@ class Opened:
     written: set[str] = field(default_factory=set)
     modules: set[str] = field(default_factory=set)
     """The names of the user's own modules that were imported."""
+    named: set[str] = field(default_factory=set)
+    """The texts and paths that the user's code holds, passes to a function or gets from one."""
+
+    def trace(self, frame: FrameType, event: str, result: Any) -> Any:
+        """Note the names in the user's own calls, as a function for `sys.settrace`."""
+        if len(self.named) > _MOST_NAMES:
+            sys.settrace(None)
+        elif event == "return":
+            self._note([result])
+        elif event == "call":
+            is_own, caller = _is_own_code(frame.f_code.co_filename), frame.f_back
+            if not (is_own or (caller and _is_own_code(caller.f_code.co_filename))):
+                return None
+            self._note([*frame.f_locals.values(), *(_texts(frame.f_code.co_consts) if is_own else ())])
+            frame.f_trace_lines = False
+        return self.trace
+
+    def _note(self, values: Iterable[object]) -> None:
+        for value in values:
+            if issubclass(type(value), str | PurePath):
+                with contextlib.suppress(AttributeError):  # A path that is still being made.
+                    self.named.add(str(value)[:_LONGEST_NAME])
 
     def inputs(self, code: CodeType, module: ModuleType) -> list[str]:
         """Return the files that a module depends on, given its code, apart from installed packages.
 
-        Libraries such as Arrow open files without Python, so a name in the top-level code counts too.
+        Libraries such as Arrow open files without Python, so a file that the code names counts too.
         """
         folders = os.getcwd(), os.path.dirname(code.co_filename)
-        named = (os.path.join(folder, name) for name in _texts(code.co_consts) for folder in folders)
+        names = {*self.named, *_texts(code.co_consts)}
+        names |= {name.lstrip("/") for name in names}  # As in f"{HERE}/table.parquet".
+        named = (os.path.join(folder, name) for name in names for folder in folders)
         used = {*self.modules, *map(_module_name, vars(module).values())}
         paths = {os.path.abspath(path) for path in (*self.read, *named, *map(_file_of, used))} - self.written
         return sorted(path for path in paths - {code.co_filename} if _is_own(path))
@@ -38,11 +65,15 @@ class Opened:
 def recording() -> Iterator[Opened]:
     """Record the files that Python opens, and the modules that it imports, while the block runs."""
     _add_hook()
+    _installed()  # It imports, which must not happen while a call is traced.
     before, opened = set(sys.modules), Opened()
     _recordings.append(opened)
+    tracer = sys.gettrace()
+    sys.settrace(opened.trace)
     try:
         yield opened
     finally:
+        sys.settrace(tracer)
         _recordings.pop()
         files = {name: _file_of(name) for name in set(sys.modules) - before}
         opened.modules = {name for name, file in files.items() if file.endswith(".py") and _is_own(file)}
@@ -78,6 +109,11 @@ def _module_name(value: object) -> str:
 def _file_of(module: str) -> str:
     found = sys.modules.get(module)
     return (vars(found).get("__file__") if isinstance(found, ModuleType) else None) or ""
+
+
+@functools.cache
+def _is_own_code(file: str) -> bool:
+    return not file.startswith("<") and not os.path.realpath(file).startswith(_installed())
 
 
 def _is_own(path: str) -> bool:

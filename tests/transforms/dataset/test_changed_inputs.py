@@ -39,6 +39,9 @@ def test_a_replaced_file_with_the_same_size_and_time(night, output):
         ("X = int(Path(__file__).with_name('x.txt').read_text()[4:])", "x.txt", {}),
         ("X = int(Path(__file__).with_name('x.txt').read_text()[4:])", "x.txt", {"incremental": "file"}),
         ("X = int(pa.OSFile('x.txt').read()[4:])", "x.txt", {}),
+        ("def load():\n    return pa.OSFile('x.txt')\nX = int(load().read()[4:])", "x.txt", {}),
+        ("X = int(pa.OSFile(f'{Path(__file__).parent}/x.txt').read()[4:])", "x.txt", {}),
+        ("X = int(pa.OSFile(str(Path(__file__).parent / 'tables' / 'x.txt')).read()[4:])", "tables/x.txt", {}),
         ("from rebuilt_helper import X", "rebuilt_helper.py", {}),
     ],
 )
