@@ -14,6 +14,7 @@ from recordmill.schemas.base import Misplaced
 from recordmill.schemas.errors import Location, SpecError, unknown
 from recordmill.schemas.ranges import expand
 from recordmill.schemas.spec import Origin, Spec
+from recordmill.schemas.urls import with_quoted_paths
 from recordmill.schemas.yaml_file import parse_yaml
 
 MAX_FILE_SIZE = 8 << 20
@@ -78,7 +79,7 @@ def make_spec(
         if not expanded:
             data, lines = expand(data, origin.lines)
             origin = replace(origin, lines=lines)
-        spec = Spec.model_validate(data)
+        spec = Spec.model_validate(with_quoted_paths(data))
     except Misplaced as error:
         raise SpecError(origin.describe(error.at, str(error))) from None
     except ValidationError as error:

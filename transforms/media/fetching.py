@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from urllib.parse import unquote
 
 from recordmill.schemas.errors import InputError, RecordmillError
-from recordmill.schemas.urls import with_secrets
+from recordmill.schemas.urls import path_below, with_secrets, without_secrets
 from recordmill.transforms.dataset.watching import is_listed
 from recordmill.transforms.media.unusable import Unusable, check_size
 from recordmill.transforms.runtime.watch import current_watch
@@ -44,7 +44,7 @@ class Fetcher:
             raise Unusable("is no file's name; if the column holds the files' bytes, set `content: true`")
         name = name.removeprefix("file://")
         if not storage.is_remote(name):
-            return posixpath.join(self.root, name)
+            return path_below(self.root, name)
         if (spelled := with_secrets(name, self.spelled)) != name and self._as_listed(spelled):
             return spelled  # A `files` source gives its paths without their secrets.
         hosts = ("/".join(url.split("/")[:3]) + "/" for url in (self.root, *self.spelled) if storage.is_remote(url))
@@ -100,7 +100,7 @@ class Fetcher:
         file, _ = members.split(path) or (path, None)
         root, _ = members.split(posixpath.join(self.root, "x")) or (self.root, None)
         if storage.is_remote(file) or storage.is_remote(root):
-            return not _is_within(posixpath.normpath(unquote(file)), posixpath.normpath(unquote(root)))
+            return not _is_within(*(posixpath.normpath(unquote(without_secrets(url))) for url in (file, root)))
         return not _is_within(os.path.realpath(file), os.path.realpath(root))
 
     def _content(self, name: str, path: str) -> bytes:

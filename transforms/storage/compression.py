@@ -7,6 +7,8 @@ import re
 from collections.abc import Callable
 from typing import Any, BinaryIO
 
+from recordmill.schemas.urls import without_secrets
+
 SUFFIXES = {"gzip": ".gz", "bz2": ".bz2", "zstd": ".zst", "xz": ".xz"}
 _CODECS = {suffix: codec for codec, suffix in SUFFIXES.items()}
 _SIGNATURES = re.compile(
@@ -19,8 +21,8 @@ _PIECE_BYTES = 8 << 10
 
 
 def compression_of(path: str) -> str | None:
-    """Return the codec that a file's suffix names."""
-    return _CODECS.get(os.path.splitext(path)[1].lower())
+    """Return the codec that a file's suffix names. In a URL the suffix precedes the query string."""
+    return _CODECS.get(os.path.splitext(without_secrets(path.rpartition("!/")[2]))[1].lower())
 
 
 def codec_of(head: bytes) -> str | None:

@@ -1,6 +1,7 @@
 """A source on a web server: its password and query string reach no file or message, and its changes are seen."""
 
 import functools
+import gzip
 import threading
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -16,7 +17,7 @@ night = nightly.night
 pytest.importorskip("aiohttp")
 
 SECRET = "HUNTER2"
-URLS = pytest.mark.parametrize("url", [f"http://user:{SECRET}@{{}}/{{}}", f"http://{{}}/{{}}?token={SECRET}"])
+URLS = pytest.mark.parametrize("url", [f"http://user:{SECRET}@{{}}/{{}}", f"http://{{}}/{{}}?for=a b&token={SECRET}"])
 
 
 class _Handler(SimpleHTTPRequestHandler):
@@ -66,15 +67,26 @@ def test_a_missing_file(night, host, url):
     assert (status > 0, "absent.csv" in err, leaks(night, out, err)) == (True, True, [])
 
 
-@pytest.mark.parametrize("output", [{}, {"incremental": "file"}], ids=["whole", "parts"])
-def test_the_root_of_a_load_step(night, host, output):
-    night.feed("a.bin", "absent.bin")
-    night.write("media/a.bin", "old")
-    load = {"from": "text", "to": "text", "root": f"http://user:{SECRET}@{host}/media"}
-    night.define(**PLAIN | {"steps": [{"load": load}]}, checks={"max_rejected": 1}, output=output)
+@URLS
+def test_a_compressed_file_with_a_space_in_its_name(night, host, url):
+    (night.folder / "my rows.csv.gz").write_bytes(gzip.compress(b"x,text\n7,a\n"))
+    night.define(**PLAIN, source={"format": "csv", "path": url.format(host, "my rows.csv.gz")})
     status, *messages = night.command("build")
     assert (status, leaks(night, *messages)) == (0, [])
-    assert open_dataset(night.out).to_pandas()["text"].tolist() == ["old"]
+    assert open_dataset(night.out).to_pandas()["x"].tolist() == [7]
+
+
+@URLS
+@pytest.mark.parametrize("output", [{}, {"incremental": "file"}], ids=["whole", "parts"])
+def test_the_root_of_a_load_step(night, host, url, output):
+    night.feed("a.bin", "absent one.bin", "../in.csv")
+    load = {"from": "text", "to": "text", "root": url.format(host, "media")}
+    night.define(**PLAIN | {"steps": [{"load": load}]}, checks={"max_rejected": 2}, output=output)
+    for content in ("old", "new"):
+        night.write("media/a.bin", content)
+        status, *messages = night.command("build")
+        assert (status, leaks(night, *messages)) == (0, [])
+        assert open_dataset(night.out).to_pandas()["text"].tolist() == [content]
 
 
 @URLS
