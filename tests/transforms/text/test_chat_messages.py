@@ -3,6 +3,7 @@
 import json
 import random
 
+import apache_beam as beam
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -11,6 +12,7 @@ import pytest
 from recordmill.loaders import open_dataset
 from recordmill.pipeline import build
 from recordmill.schemas import SpecError
+from recordmill.transforms import WriteDataset
 from support.chats import CHATML, WITH_TOOLS, byte_model, call, chat, run, shown
 from support.direct import convert
 from support.texts import text_spec, tokenized
@@ -141,6 +143,20 @@ def test_serving_and_data_frames_keep_the_spelling(mill):
     assert texts({"ids": ids} for ids in dataset.tokenizer("ids").encode_batch(CHATS)) == dumped(*CHATS)
     build(mill.spec(spec), mill.folder / "frame", source=frame)
     assert texts(open_dataset(mill.folder / "frame").to_pandas("train").to_dict("records")) == dumped(*CHATS)
+
+
+def test_a_beam_pipeline_keeps_the_spelling(mill):
+    spec = mill.spec(text_spec(mill, [], byte_model(mill), DUMP))
+    with beam.Pipeline("FnApiRunner") as pipeline:
+        _ = pipeline | beam.Create(ROWS) | WriteDataset(spec, mill.folder / "out")
+    records = open_dataset(mill.folder / "out").to_pandas("train").to_dict("records")
+    assert sorted(texts(records)) == sorted(dumped(*CHATS))
+
+
+def test_joined_and_exploded_chats_keep_the_spelling(mill):
+    mill.write("more.jsonl", json.dumps({"id": 1, "text": CHATS}))
+    steps = [{"join": {"source": {"format": "jsonl", "path": "more.jsonl"}, "key": "id"}}, {"explode": "text"}]
+    assert seen(mill, [{"id": 1}], steps) == dumped(*CHATS)
 
 
 def test_serving_a_parquet_dataset_leaves_out_null_fields(mill):
