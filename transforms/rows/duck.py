@@ -26,8 +26,9 @@ ZONE_ABBREVIATION = (
     r"|NST|PLT|PNT|PRT|PST|SST|UCT|VST|WET)($|[^a-z0-9])"
 )
 """Matches the abbreviations besides UTC and GMT that DuckDB reads. It takes BST for Dhaka, and PST for PDT in July."""
-_UNLESS_ABBREVIATED = f"""if(contains(format::VARCHAR, '%Z') AND regexp_matches(text, '{ZONE_ABBREVIATION}'),
-    '(an ambiguous zone; use an offset or a name such as Europe/London) ' || text, text)"""
+_IS_ABBREVIATED = f"regexp_matches(text, '{ZONE_ABBREVIATION}')"
+_UNREADABLE = "'(an ambiguous zone; use an offset or a name such as Europe/London) ' || text"
+_UNLESS_ABBREVIATED = f"if(contains(format::VARCHAR, '%Z') AND {_IS_ABBREVIATED}, {_UNREADABLE}, text)"
 _STRPTIME = f"""(text, format VARCHAR) AS system.main.{{0}}({_UNLESS_ABBREVIATED}, replace(format, '%*Z', '%Z')),
     (text, format VARCHAR[]) AS system.main.{{0}}({_UNLESS_ABBREVIATED}, [replace(_f, '%*Z', '%Z') FOR _f IN format])"""
 """Fails on a zone abbreviation. Versions from before 0.3.0 are served with `%*Z` for `%Z`, which reads them."""
@@ -54,6 +55,7 @@ _MACROS = {
         (text VARCHAR, other FLOAT) AS CASE WHEN other IS NULL AND text IS NOT NULL THEN 0 ELSE text::FLOAT END,
         (text VARCHAR, other DOUBLE) AS CASE WHEN other IS NULL AND text IS NOT NULL THEN 0 ELSE text::DOUBLE END,
         (value, other) AS value""",
+    "_with_sure_zone": f"(text VARCHAR) AS if({_IS_ABBREVIATED}, {_UNREADABLE}, text), (value) AS value",
     "_slice_of_shared": """(items VARCHAR, first, last) AS items[first:last],
         (items BLOB, first, last) AS items[first:last],
         (items, first, last) AS CASE WHEN items IS NOT NULL AND first IS NOT NULL AND last IS NOT NULL THEN [

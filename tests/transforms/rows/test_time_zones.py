@@ -8,7 +8,7 @@ import pytest
 
 from recordmill.transforms.rows.duck import ZONE_ABBREVIATION, connection
 from support.direct import convert
-from support.specs import csv_source
+from support.specs import csv_source, jsonl_source
 
 FORMAT = "%Y-%m-%d %H:%M:%S %Z"
 NAMES = ["UTC", "GMT", "Europe/London", "America/Halifax"]
@@ -60,3 +60,13 @@ def test_every_abbreviation_that_duckdb_reads_is_known():
     allowed = {name for name in names if not re.search(ZONE_ABBREVIATION, name)}
     assert {name for name in names if "/" in name} <= allowed
     assert {name for name in allowed if re.fullmatch("[A-Z]{3,5}", name)} == {"UTC", "GMT", "PRC", "ROC", "ROK"}
+
+
+@pytest.mark.parametrize(
+    "cast", ["s::TIMESTAMPTZ", "CAST(trim(s) AS TIMESTAMP WITH TIME ZONE)", "s::timestamptz::TIMESTAMPTZ"]
+)
+def test_a_cast_guesses_no_abbreviation(mill, cast):
+    rows = [{"s": f"2024-07-01 12:00:00{zone}"} for zone in (" BST", " Europe/London", " UTC", "+02")]
+    spec = {"source": jsonl_source(mill, rows), "steps": [{"derive": {"t": cast}}], "features": {"t": "int64"}}
+    built = convert(mill, spec)
+    assert (built.values("t"), built.reasons) == ([1719831600, 1719835200, 1719828000], [(1, "expression_failed")])

@@ -141,7 +141,7 @@ class Expression:
         """Return the text after the rewrites that these columns need."""
         rewrites = Rewrite.NONE
         if any("string" in str(column.type) for column in columns):
-            rewrites |= Rewrite.COMPARISONS
+            rewrites |= Rewrite.TEXT
         if any(map(is_shared, columns)):
             rewrites |= Rewrite.SLICES
         return self.syntax.rewritten.get(rewrites, self.text)

@@ -1,7 +1,8 @@
-"""Two of DuckDB's habits do harm here, so expressions are rewritten to call macros of `rows/duck.py` instead.
+"""Three of DuckDB's habits do harm here, so expressions are rewritten to call macros of `rows/duck.py` instead.
 
-To compare text with an integer, DuckDB rounds the text, so that '0.4' equals 0. And for each slice of a list it copies
-the whole list, which for the windows of a long series costs the square of its length.
+To compare text with an integer, DuckDB rounds the text, so that '0.4' equals 0. In a cast it guesses what a zone
+abbreviation stands for. And for each slice of a list it copies the whole list, which for the windows of a long series
+costs the square of its length.
 """
 
 from collections import Counter
@@ -26,7 +27,7 @@ _PICKS = {"len", "length", "array_length", "list_extract", "array_extract", "lis
 
 class Rewrite(Flag):
     NONE = 0
-    COMPARISONS = auto()
+    TEXT = auto()
     """This is needed where a column holds text."""
     SLICES = auto()
     """This is needed where a column is shared."""
@@ -34,14 +35,17 @@ class Rewrite(Flag):
 
 def variants(text: str, root: Node) -> dict[Rewrite, str]:
     """Return the text after each combination of rewrites, or nothing if no rewrite would touch it."""
-    if not any(_compared_text(node) or _is_slice(node) for node in nodes_in(root)):
+    if not any(_compared_text(node) or _is_zoned_cast(node) or _is_slice(node) for node in nodes_in(root)):
         return {}
     found = {}
-    for rewrites in (Rewrite.COMPARISONS, Rewrite.SLICES, Rewrite.COMPARISONS | Rewrite.SLICES):
+    for rewrites in (Rewrite.TEXT, Rewrite.SLICES, Rewrite.TEXT | Rewrite.SLICES):
         tree, changed = parse(text), False
         for node in reversed(nodes_in(expression_of(tree))):
-            if Rewrite.COMPARISONS in rewrites and _compared_text(node):
+            if Rewrite.TEXT in rewrites and _compared_text(node):
                 _replace(node, _as_numbers(node))
+                changed = True
+            elif Rewrite.TEXT in rewrites and _is_zoned_cast(node):
+                node["child"] = _fill("_with_sure_zone(a)", a=node["child"])
                 changed = True
             elif Rewrite.SLICES in rewrites and _is_slice(node):
                 _replace(node, _item_by_item(node))
@@ -113,6 +117,13 @@ def _number_like(operand: Node, other: Node) -> Node:
     if any(function_of(node) == "_number_like" for node in nodes_in(operand)):
         return _fill("[_number_like(_text, b) FOR _text IN [a]][1]", a=operand, b=other)
     return _fill("_number_like(a, b)", a=operand, b=other)
+
+
+def _is_zoned_cast(node: Node) -> bool:
+    """Return whether a node casts anything but a constant to a timestamp with a time zone."""
+    if node["class"] != "CAST" or node["child"]["class"] == "CONSTANT":
+        return False
+    return str(node.get("type_expr", {}).get("type_name")).upper() in ("TIMESTAMPTZ", "TIMESTAMP WITH TIME ZONE")
 
 
 def _is_slice(node: Node) -> bool:
