@@ -12,6 +12,7 @@ from recordmill.transforms.read.columns import ColumnUse
 from recordmill.transforms.read.fields import FieldUse
 from recordmill.transforms.read.parts import InputFile
 from recordmill.transforms.read.reader import ColumnTypes, ReadPlan
+from recordmill.transforms.read.source import reader_for
 from recordmill.transforms.read.tasks import plan_tasks
 from recordmill.transforms.read.widening import HEAD, Reach
 from recordmill.transforms.steps.split_names import SPLIT_COLUMN
@@ -103,8 +104,11 @@ def _settle_second_source(
 
 
 def _expecting(read_plan: ReadPlan, names: set[str]) -> ReadPlan:
-    """Return the plan with the columns that no file may lack. One under `types` is declared, and may be missing."""
-    expected = (read_plan.required & names).difference(read_plan.options.types)
+    """Return the plan with the columns that no file may lack.
+
+    One under `types` is declared, and may be missing. In text it is there for its type alone, which every number needs.
+    """
+    expected = (read_plan.required & names).difference(() if reader_for(read_plan).untyped else read_plan.options.types)
     return replace(read_plan, expected=read_plan.expected | expected)
 
 

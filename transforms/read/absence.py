@@ -8,7 +8,7 @@ import pyarrow as pa
 from recordmill.transforms.kernels.arrays import leaf_type
 from recordmill.transforms.read.doubts import Doubt, weigh
 from recordmill.transforms.read.parts import InputFile, clashing_folder, file_at, folder_values
-from recordmill.transforms.read.reader import ReadPlan, Rows
+from recordmill.transforms.read.reader import ReadPlan, Rows, coalescing
 from recordmill.transforms.rows.batch import LINE_BITS
 from recordmill.transforms.rows.cells.convert import ARROW_TYPES
 
@@ -19,7 +19,7 @@ def absent_column(name: str, file: InputFile, read_plan: ReadPlan) -> str:
         return clashing_folder(name, file)
     kind = leaf_type(read_plan.seen.get(name) or pa.null())
     kind = pa.int64() if pa.types.is_integer(kind) else kind
-    advice = f"start the steps with `derive: {{{name}: coalesce({name})}}`"
+    advice = coalescing(name)
     for declared, known in ARROW_TYPES.items():
         if known == kind and declared != "bytes":
             advice = f"declare it with `types: {{{name}: {declared}}}`"

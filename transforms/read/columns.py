@@ -9,7 +9,7 @@ import pyarrow as pa
 from recordmill.schemas.errors import InputError, Location, SpecError, unknown
 from recordmill.schemas.ranges import range_as_name
 from recordmill.transforms.read.parts import InputFile
-from recordmill.transforms.read.peeking import peek_columns
+from recordmill.transforms.read.peeking import peek_columns, peek_later_columns
 from recordmill.transforms.read.places import file_outside_folders, offered_columns
 from recordmill.transforms.read.reader import FILE_COLUMN, ReadPlan
 from recordmill.transforms.read.source import reader_for, typed_places
@@ -71,6 +71,10 @@ def settle_columns(
     if reader_for(read_plan).ignores_case and (respelled := _in_another_case([*declared, *sure], seen)):
         seen, complete = peek_columns(replace(read_plan, required=respelled), files)
     places = offered_columns(files)
+    if seen and reader_for(read_plan).has_headers and not options.columns:
+        known = places | seen
+        lacking = [name for use in (*declared, *sure) for name in use.resolve(known) if name not in known]
+        seen = seen | peek_later_columns(read_plan, files, lacking)
     offered = {name: kind for name, kind in places.items() if name not in seen}
     available = offered | seen
     from_places = {name for use in uses for name in use.resolve(available) if name in offered}

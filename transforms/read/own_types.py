@@ -1,4 +1,4 @@
-"""Only reading a pickle or a TFRecord tells its types. They are noted batch by batch, and compared after the pass."""
+"""Where each file keeps its own type for a column, the types are noted batch by batch and compared after the pass."""
 
 from collections.abc import Iterator, Mapping
 

@@ -1,6 +1,6 @@
 """The columns of a source, and their types, are found here before the build."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import pyarrow as pa
@@ -23,6 +23,18 @@ def peek_columns(read_plan: ReadPlan, files: Sequence[InputFile]) -> tuple[Colum
     """
     seen, complete = _peek(replace(read_plan, seen={}), files)
     return seen | read_plan.seen, complete
+
+
+def peek_later_columns(read_plan: ReadPlan, files: Sequence[InputFile], names: Iterable[str]) -> ColumnTypes:
+    """Return some columns that the first file lacks, as later files have them. The last is the likeliest to."""
+    wanted, found = {name.casefold() for name in names}, ColumnTypes()
+    for file in reversed(files[1:]):
+        if not wanted:
+            break
+        seen, _ = _peek(replace(read_plan, seen={}), [file])
+        found |= {name: kind for name, kind in seen.items() if name.casefold() in wanted}
+        wanted -= {name.casefold() for name in seen}
+    return found
 
 
 def _peek(read_plan: ReadPlan, files: Sequence[InputFile]) -> tuple[ColumnTypes, bool]:

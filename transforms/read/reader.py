@@ -1,5 +1,6 @@
 """A source format implements `Reader`. A new one is a file in `formats/`, its model, and a line in `registry`."""
 
+import json
 import math
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -39,7 +40,7 @@ class ReadPlan:
     required: frozenset[str] = frozenset()
     """The columns that the spec uses, as settled by the first file."""
     expected: frozenset[str] = frozenset()
-    """Those that the spec does not declare as missing at times. Where rows may lack columns, no whole file may."""
+    """Those that the spec does not declare as missing at times. No whole file may lack one."""
     awaited: frozenset[str] = frozenset()
     """The columns that the spec uses if the source has them, and that it has not shown yet."""
     columns: frozenset[str] | None = None
@@ -112,6 +113,8 @@ class Reader:
     """Whether rows may lack columns. Then a required column that a row lacks is null."""
     ignores_case: ClassVar[bool] = False
     """Whether `peek` gives a `required` column that the rows have only in another letter case."""
+    has_headers: ClassVar[bool] = False
+    """Whether each file names its own columns, unless the source has `columns`, and only `peek` tells them."""
 
     def __init__(self, read_plan: ReadPlan, block_bytes: int | None = None) -> None:
         self.read_plan = read_plan
@@ -157,9 +160,32 @@ class Reader:
         return self.read_plan.columns is None or name in self.read_plan.columns
 
     def check_columns(self, file: InputFile, names: Iterable[str]) -> None:
-        """Stop unless a file has every required column."""
-        names = list(names)
-        for name in sorted(self.read_plan.required.difference(names)):
+        """Stop if a file lacks an expected column, has one in another letter case, or has none that is required."""
+        names, required = list(names), self.read_plan.required
+        folded = {name.casefold() for name in names}
+        for name in sorted(required.difference(names)):
+            may_lack = not required.isdisjoint(names) and name.casefold() not in folded
+            if may_lack and name not in self.read_plan.expected:
+                continue
             if name in folder_values(file.name):
                 raise InputError(f"{file.path}: {clashing_folder(name, file)}")
-            raise InputError(f"{file.path}: a column that the spec needs is missing: {unknown('column', name, names)}")
+            advice = f"; if it is meant to be missing there, {coalescing(name)}" if may_lack else ""
+            found = unknown("column", name, names)
+            raise InputError(f"{file.path}: a column that the spec needs is missing: {found}{advice}")
+
+    def absent_columns(self, names: Iterable[str], count: int) -> dict[str, pa.Array]:
+        """Return missing values for each required column that is not among a file's `names`."""
+        seen, lists = self.read_plan.seen, self.options.lists
+        return {
+            name: pa.nulls(count, None if name in lists else seen.get(name))
+            for name in sorted(self.read_plan.required.difference(names))
+            if self.wants(name)
+        }
+
+
+def coalescing(name: str) -> str:
+    """Give the step that lets a file lack a column."""
+    if name.isidentifier():
+        return f"start the steps with `derive: {{{name}: coalesce({name})}}`"
+    key, sql = json.dumps(name, ensure_ascii=False), '"' + name.replace('"', '""') + '"'
+    return f"start the steps with `derive: {{{key}: {json.dumps(f'coalesce({sql})', ensure_ascii=False)}}}`"

@@ -8,12 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recordmill.schemas.errors import located
+from recordmill.schemas.errors import SpecError, located
 from recordmill.schemas.urls import without_secrets
 from recordmill.transforms.accounting.counter import RowCounter
 from recordmill.transforms.accounting.counts import Count
 from recordmill.transforms.accounting.stages import READ, StageKind
-from recordmill.transforms.kernels.arrays import STRING, canonical, take
+from recordmill.transforms.kernels.arrays import STRING, canonical, leaf_type, take
 from recordmill.transforms.read.absence import doubt_absence
 from recordmill.transforms.read.missing import with_missing
 from recordmill.transforms.read.parts import InputFile, Part, file_at
@@ -134,6 +134,8 @@ def _typed(name: str, cells: Cells, read_plan: ReadPlan) -> tuple[pa.Array, list
     pattern = options.date_format.get(name) if isinstance(options.date_format, dict) else options.date_format
     kind, is_placed = read_plan.types.get(name, "string"), name in read_plan.from_places
     with located(*read_plan.at, "types", name):
+        if kind == "float32" and isinstance(cells, pa.Array) and pa.types.is_timestamp(leaf_type(cells.type)):
+            raise SpecError("float32 would round these timestamps to about two minutes; write int64 or float64")
         column, faults = convert(cells, kind, "." if is_placed else options.decimal, pattern)
     if options.missing and kind in ("int64", "float32", "float64") and not is_placed:
         column = with_missing(column, options.missing)  # -999 also stands for -999.0.

@@ -37,6 +37,21 @@ def test_a_repeated_header_is_skipped_and_counted(mill, any_cut, header, source)
     assert built.stages["read"].filtered == 50 + bool(source)
 
 
+def test_a_line_that_equals_a_header_of_numbers_is_refused(mill):
+    content = "0,1\n1,1\n0,1\n"
+    with pytest.raises(InputError, match=r"in: line 3 equals the header.*`columns`, with `skip_rows: 1`"):
+        read(mill, content, {"0": "int64", "1": "int64"})
+    assert read(mill, content, {"a": "int64"}, columns=["a", "b"], skip_rows=1).values("a") == [1, 0]
+
+
+@pytest.mark.parametrize("plain", ["a.csv", "c.csv"])
+def test_skip_rows_spares_a_file_with_a_shorter_title(mill, plain):
+    mill.write(plain, "text,label\nx,pos\n")
+    mill.write("b.csv", "Survey,May\nBy,Ann\ntext,label\ny,neg\n")
+    built = convert(mill, {"source": {"format": "csv", "path": "*.csv", "skip_rows": 2}, "features": TEXTS})
+    assert sorted(built.values("text")) == ["x", "y"]
+
+
 def test_the_name_of_an_only_column_is_data(mill):
     assert read(mill, "text\na\ntext\n", {"text": "string"}).values("text") == ["a", "text"]
 
@@ -67,9 +82,19 @@ def test_lone_crs_that_look_like_line_ends_are_refused(mill, content):
     assert lines(lone_cr="text") == content.strip().split("\n")
 
 
+@pytest.mark.parametrize("kind", ["lines", "csv"])
+@pytest.mark.parametrize("before", [50, 20_000])
+def test_lone_crs_are_found_past_the_head(mill, kind, before):
+    content, features = "text\r\n" * before + "old mac\r" * 20 + "last\n", {"text": "string"}
+    with pytest.raises(InputError, match=rf"in, line {before + 1}: .*`lone_cr: line_end`"):
+        read(mill, content, features, format=kind)
+    assert read(mill, content, features, format=kind, lone_cr="line_end").values("text").count("old mac") == 20
+
+
 def test_a_rare_or_quoted_cr_is_text(mill):
     assert read(mill, "a\rb\nc\n", {"text": "string"}, format="lines").values("text") == ["a\rb", "c"]
     assert read(mill, 'text,label\n"a\rb\rc\rd",x\n').values("text") == ["a\rb\rc\rd"]
+    assert read(mill, written([("text", "label"), ("a\r" * 20, "x")])).values("text") == ["a\r" * 20]
 
 
 @pytest.mark.parametrize(
@@ -103,6 +128,30 @@ def test_dots_that_may_mark_thousands_are_refused(mill, any_cut):
         assert amounts(*["7.500"] * 200, proof) == [7.5] * 200 + [float(proof)]
 
 
+@pytest.mark.parametrize(
+    ("content", "source"),
+    [
+        ("k;n\na;15.000\nb;n.a.\n", {"missing": ["n.a."]}),
+        ("k;n\na;950 15.000\n", {"lists": {"n": " "}}),
+        ("a;950;15.000\n", {"columns": ["k", {"name": "n", "width": 2}]}),
+    ],
+)
+def test_dots_are_doubted_in_lists_and_beside_missing_values(mill, content, source):
+    features = {"k": "string", "n": {"type": "float32", "optional": True, "shape": [] if "missing" in source else [-1]}}
+    with pytest.raises(InputError, match=r"'15.000' on line"):
+        read(mill, content, features, **source)
+    assert read(mill, content, features, decimal=",", **source).column("n")[0][-1] == 15000
+
+
+def test_the_advice_on_dots_gives_sql_the_number(mill):
+    source = {"format": "csv", "path": str(mill.write("in", "k;n\na;15.000\n"))}
+    spec = {"source": source, "steps": [{"derive": {"m": "n::DOUBLE"}}], "features": {"m": "float32"}}
+    with pytest.raises(InputError, match=r"""`decimal: ","` and, for SQL, `types: \{n: float64\}`"""):
+        convert(mill, spec)
+    source |= {"decimal": ",", "types": {"n": "float64"}}
+    assert convert(mill, spec).values("m") == [15000]
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_grouped_numbers_are_read_as_python_formats_them(mill, seed):
     rng = random.Random(seed)
@@ -121,6 +170,21 @@ def test_whole_rows_between_stray_quotes_are_rejected(mill, any_cut):
     for other in (content.replace(",0\n", ",\n", 1), content.replace("\n", ",\n")):
         assert read(mill, other, features).reasons == built.reasons
     assert read(mill, content.replace(",", "\t"), features, format="tsv", quoted=True).reasons == built.reasons
+
+
+@pytest.mark.parametrize(
+    ("rows", "source"),
+    [
+        ('"open,pos\nmeh, neg\nshut",pos\n', {}),
+        ('"open,\nmeh,\nshut",\n', {}),
+        ('"open,pos\nmeh,neg\nshut",pos\n', {"escape": "\\"}),
+        ('"open,1\nmeh,unknown\nshut",0\n', {}),
+        ('"open\t pos\nmeh\t neg\nshut"\t pos\n', {"format": "tsv", "quoted": True}),
+    ],
+)
+def test_one_odd_line_does_not_make_joined_rows_prose(mill, rows, source):
+    header = "text\tlabel\n" if "format" in source else "text,label\n"
+    assert read(mill, header + rows, **source).reasons == [(line, "bad_quote") for line in (2, 3, 4)]
 
 
 @pytest.mark.parametrize("text", ["Hi,\nBo", "Hi,\r\nBo", "Well, yes\nand no", "好,很好\n再来", "a\nb", "a,1\n\nb"])

@@ -267,7 +267,8 @@ def test_a_column_that_no_parquet_file_has_is_an_error(mill):
 
 def test_parquet_types_that_have_nothing_in_common(mill):
     tables = [{"c": [2**60 + 1]}, {"c": ["2"]}]
-    assert convert(mill, parquet_spec(mill, tables, [], {"c": "int64"})).values("c") == [2**60 + 1, 2]
+    spec = parquet_spec(mill, tables, [], {"c": "int64"}, types={"c": "int64"})
+    assert convert(mill, spec).values("c") == [2**60 + 1, 2]
     with pytest.raises(InputError, match=r"01.parquet: c holds string in some .* int64 .*`types: \{c: TYPE\}`"):
         convert(mill, parquet_spec(mill, tables, derive(v="c::BIGINT"), {"v": "int64"}))
     spec = parquet_spec(mill, tables, derive(v="c + 1"), {"v": "int64"}, types={"c": "int64"})

@@ -126,7 +126,7 @@ def test_compressed_remote_or_only_named_so(mill, kind):
         ("npz", SAMPLES["npz"][:-9], "truncated or damaged"),
         ("npz", SAMPLES["npz"].replace(b"\x04" + bytes(7), b"\x05" + bytes(7)), "CRC"),
         ("npz", npz(np.save, arr=[1]), "single .npy array"),
-        ("npz", npz(a=[1]), "missing: unknown column 'b'"),
+        ("npz", npz(c=[1]), "missing: unknown column 'a'"),
         ("npz", npz(a=[1], b=[1, 2]), "a has 1, b has 2"),
         ("npz", npz(a=[1], b=np.array([{}])), "'b' holds pickled objects"),
         ("npz", npz(a=[1], b=[1j]), "complex128"),

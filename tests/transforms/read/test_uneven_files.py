@@ -1,8 +1,10 @@
 """Files of one source that differ in their columns, or that are not all of its data."""
 
+import pickle
 import zipfile
 from datetime import datetime
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -18,6 +20,12 @@ def files(mill, kind, *tables, **options):
     for name, rows in zip("abc", tables, strict=False):
         if kind == "jsonl":
             jsonl_source(mill, rows, f"{name}.jsonl")
+        elif kind == "csv":
+            csv_source(mill, ",".join(rows[0]), [tuple(row.values()) for row in rows], f"{name}.csv")
+        elif kind == "pickle":
+            mill.write(f"{name}.pickle", pickle.dumps(pa.Table.from_pylist(rows).to_pydict()))
+        elif kind == "npz":
+            np.savez(mill.folder / f"{name}.npz", **pa.Table.from_pylist(rows).to_pydict())
         else:
             pq.write_table(pa.Table.from_pylist(rows), mill.folder / f"{name}.parquet")
     return {"format": kind, "path": f"*.{kind}", **options}
@@ -52,6 +60,41 @@ def test_a_used_column_that_a_file_lacks_is_refused_unless_declared(mill, kind, 
     ):
         built = convert(mill, spec | change)
         assert (sorted(built.values("id")), built.warnings) == (ids, [])
+
+
+@pytest.mark.parametrize("kind", ["csv", "pickle", "npz"])
+@pytest.mark.parametrize("lacking", [0, 1])
+def test_a_file_of_any_format_may_lack_a_column_that_has_a_default(mill, kind, lacking):
+    tables = [[{"id": 1, "score": 5}]]
+    tables.insert(lacking, [{"id": 2, "quality": 1}])
+    spec = {"source": files(mill, kind, *tables), "features": {"id": "int64", "score": DEFAULT}}
+    built = mill.build(spec)
+    assert sorted(zip(built.column("id"), built.column("score"), strict=True)) == [([1], [5]), ([2], [0])]
+    spec |= {"steps": [{"filter": "score IS NULL OR score > 5"}], "features": {"id": "int64"}}
+    spec["source"] |= {"types": {"score": "int64"}} if kind == "csv" else {}
+    with pytest.raises(InputError, match=rf"{'ab'[lacking]}.{kind}: .*`derive: \{{score: coalesce\(score\)\}}`"):
+        convert(mill, spec)
+    spec["steps"].insert(0, {"derive": {"score": "coalesce(score)"}})
+    assert convert(mill, spec).values("id") == [2]
+
+
+@pytest.mark.parametrize("other", [{"id": 2, "Score": 1}, {"unrelated": 2}])
+def test_a_default_does_not_hide_a_respelled_column_or_a_foreign_file(mill, other):
+    source = files(mill, "pickle", [{"id": 1, "score": 5}], [other])
+    with pytest.raises(InputError, match=r"b.pickle: a column that the spec needs is missing"):
+        convert(mill, {"source": source, "features": {"id": DEFAULT, "score": DEFAULT}})
+
+
+def test_unrelated_types_are_refused_on_their_way_to_a_feature(mill):
+    source = files(mill, "parquet", [{"t": 1704067200000}], [{"t": datetime(2024, 1, 1)}])
+    with pytest.raises(InputError, match=r"t holds numbers in some of the input and timestamps elsewhere"):
+        convert(mill, {"source": source, "features": {"t": "int64"}})
+
+
+def test_a_timestamp_cannot_be_declared_float32(mill):
+    source = files(mill, "parquet", [{"t": datetime(2024, 1, 1)}], types={"t": "float32"})
+    with pytest.raises(SpecError, match=r"types.t: float32 would round"):
+        convert(mill, {"source": source, "features": {"t": "float32"}})
 
 
 def test_one_row_shows_that_a_json_file_has_a_key(mill, tiny_pieces):

@@ -100,7 +100,8 @@ class NpzReader(Reader):
                 arrays = {name: member.read(count) for name, member in members.items()}
                 used = [name for name in arrays if name in self.read_plan.required or self.read_plan.opaque]
                 faults = [fault.about(name) for name in used for fault in numpy_time_faults(arrays[name])]
-                rows = types.rows({name: from_numpy(array) for name, array in arrays.items()}, done, count)
+                columns = {name: from_numpy(array) for name, array in arrays.items()}
+                rows = types.rows(columns, done, count, self.absent_columns(members, 0))
                 yield replace(rows, faults=[*faults, *rows.faults])
 
     def _choose(self, file: InputFile, members: dict[str, _Member]) -> tuple[int, dict[str, _Member]]:

@@ -25,7 +25,7 @@ from recordmill.transforms.kernels.arrays import (
 )
 from recordmill.transforms.read.fields import FieldPath, FieldUse
 from recordmill.transforms.read.formats.tables import at_least, floor_of, row_positions
-from recordmill.transforms.read.own_types import family_of
+from recordmill.transforms.read.own_types import family_of, own_types
 from recordmill.transforms.read.parts import InputFile
 from recordmill.transforms.read.reader import ColumnTypes, ReadPlan, Rows
 from recordmill.transforms.read.usage import Usage
@@ -85,7 +85,9 @@ class FileTypes:
                 faults += [fault.about(name) for fault in misfits]
             else:
                 columns[name] = at_least(column, floor_of(read_plan, name))
-        rows = Rows(dict(columns), row_positions(self.file, before, count), faults)
+        loose = {name: column for name, column in original.items() if name in self.fields.loose}
+        position = row_positions(self.file, before, count)
+        rows = Rows(dict(columns), position, faults, own_types=own_types(loose, read_plan))
         if not faults:
             return rows
         # A reject shows the value that could not be kept.

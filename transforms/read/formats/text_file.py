@@ -15,9 +15,9 @@ from recordmill.schemas.errors import InputError
 from recordmill.schemas.reasons import Reason
 from recordmill.transforms.kernels.arrays import Indices, empty
 from recordmill.transforms.kernels.jit import Bytes, kernel
-from recordmill.transforms.kernels.spans import Spans, as_bytes, count_byte
+from recordmill.transforms.kernels.spans import Spans, as_bytes, count_byte, find
 from recordmill.transforms.read.formats.delimited.rows import Dialect
-from recordmill.transforms.read.formats.delimited.scanner import CR, LF
+from recordmill.transforms.read.formats.delimited.scanner import CR, LF, QUOTE
 from recordmill.transforms.read.reader import ReadPlan
 from recordmill.transforms.rows.batch import position_of
 from recordmill.transforms.rows.faults import Fault, faults_at
@@ -26,6 +26,11 @@ from recordmill.transforms.storage.streams import open_input, with_line_feeds
 ESCAPE_ADVICE = r'if a backslash escapes a quote, set `escape: "\\"`'
 _HEAD_BYTES = 64 << 10
 _LONE_CRS = re.compile(rb"\r++(?=[^\n])")
+_MANY_CRS = 8
+_MIXED_LINE_ENDS = (
+    "has LFs, and also lone CRs that look like line ends; set `lone_cr: line_end` if they are, or `lone_cr: text` if "
+    "they are part of the text"
+)
 _QUOTED = re.compile(rb'"[^"]*(?:"|\Z)')
 _SIGNATURES = {
     b"PK\x03\x04": "an Excel workbook (.xlsx) or another zip archive; save it as CSV, or unpack it",
@@ -88,23 +93,29 @@ class TextFile:
         if not self.complete and b"\n" not in self.head and b"\r" in self.head:
             self._look_for_line_feed()
         self.newline = CR if b"\n" not in self.head and b"\r" in self.head else LF
-        if self.newline == LF and read_plan.options.lone_cr is None:
-            self._refuse_lone_crs(read_plan.options)
+        options = read_plan.options
+        self.doubts_crs = self.newline == LF and options.lone_cr is None and options.format not in ("json", "jsonl")
+        """Whether a lone CR might end a line. In JSON it is a blank."""
+        if self.doubts_crs:
+            self._refuse_crs_in_head(options)
         self.start = len(codecs.BOM_UTF8) if self.head.startswith(codecs.BOM_UTF8) else 0
 
-    def _refuse_lone_crs(self, options: Any) -> None:
-        """Stop if the first line holds several CRs, or the head more lone CRs than LFs. In JSON they are blanks."""
+    def _refuse_crs_in_head(self, options: Any) -> None:
+        """Stop if the first line holds several CRs, or the head more lone CRs than LFs."""
         head = self.head
-        if options.format in ("json", "jsonl") or b"\r" not in head or head.count(b"\r") == head.count(b"\r\n"):
+        if b"\r" not in head or head.count(b"\r") == head.count(b"\r\n"):
             return
         if getattr(options, "uses_quotes", False):
             head = _QUOTED.sub(b"_", head)
         lone = [found.start() for found in _LONE_CRS.finditer(head)]
         if len(lone) > head.count(b"\n") or (lone[1:] and lone[1] < head.find(b"\n")):
-            raise InputError(
-                f"{self.path} has LFs, and also lone CRs that look like line ends; set `lone_cr: line_end` if they "
-                "are, or `lone_cr: text` if they are part of the text"
-            )
+            raise InputError(f"{self.path} {_MIXED_LINE_ENDS}")
+
+    def _block(self, data: NDArray[np.uint8], count: int, line: int, dialect: Dialect) -> Block:
+        """Return some whole lines as a block. Stop at one that holds many lone CRs, as an appended file would."""
+        if self.doubts_crs and count_byte(data, CR) and (at := _line_of_many_crs(data, dialect.quoted)) >= 0:
+            raise InputError(f"{self.path}, line {line + count_byte(data[:at], LF)}: the file {_MIXED_LINE_ENDS}")
+        return Block(data, count, [0], [position_of(self.index, line)])
 
     def _head_is_short(self) -> bool:
         breaks = self.head.count(b"\n") or self.head.count(b"\r", 0, -1)
@@ -129,7 +140,9 @@ class TextFile:
         if self.complete and end is None and self.head[-1:] == bytes([self.newline]) and b'"' not in self.head:
             # A small file, done without the calls that would hand the GIL to and fro.
             count = self.head.count(self.newline, start)
-            if count:
+            if count and b"\r" in self.head:
+                yield self._block(as_bytes(self.head)[start:], count, line, dialect)
+            elif count:
                 yield Block(as_bytes(self.head)[start:], count, [0], [position_of(self.index, line)])
             return
         pending = as_bytes(self.head)[start:end]
@@ -159,7 +172,7 @@ class TextFile:
             whole = dialect.boundaries(data[:lines_end])[1]
             if whole:
                 count = count_byte(data[:whole], self.newline)
-                yield Block(data[:whole], count, [0], [position_of(self.index, line)])
+                yield self._block(data[:whole], count, line, dialect)
                 line += count
             pending = data[whole:]
             if ended and not len(pending):
@@ -230,6 +243,22 @@ def check_texts(texts: Spans, position: Indices, read_plan: ReadPlan) -> list[Fa
     check_lengths(texts, position, read_plan)
     message = f"the bytes are not {read_plan.options.encoding} text; set `encoding` to the one the file was saved in"
     return faults_at(texts.not_utf8(), Reason.BAD_ENCODING, message)
+
+
+@kernel
+def _line_of_many_crs(data: Bytes, quoted: bool) -> int:
+    """Return where the first line with many runs of lone CRs starts, or -1. With `quoted`, a quote excuses a line."""
+    start = 0
+    while start < len(data):
+        end = min(find(data, start, len(data), LF), len(data) - 1)
+        at, runs = find(data, start, end, CR), 0
+        while at < end - 1:
+            runs += data[at + 1] != CR
+            at = find(data, at + 1, end, CR)
+        if runs >= _MANY_CRS and not (quoted and find(data, start, end, QUOTE) < end):
+            return start
+        start = end + 1
+    return -1
 
 
 @kernel

@@ -1,8 +1,9 @@
-"""Signs that a delimited file uses quotes or dots in another way than the defaults assume."""
+"""Signs that a delimited file uses quotes, dots or its header in another way than the defaults assume."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from recordmill.schemas.errors import excerpt
@@ -13,8 +14,13 @@ from recordmill.transforms.kernels.spans import Spans, find
 from recordmill.transforms.read.doubts import Doubt, weigh
 from recordmill.transforms.read.formats.delimited.rows import DelimitedRows
 from recordmill.transforms.read.formats.delimited.scanner import QUOTE, SPACE
-from recordmill.transforms.rows.batch import file_and_line
+from recordmill.transforms.read.formats.delimited.titles import is_numeric
+from recordmill.transforms.read.missing import is_spelled
+from recordmill.transforms.read.reader import ReadPlan, Rows
+from recordmill.transforms.rows.batch import LINE_BITS, file_and_line
+from recordmill.transforms.rows.cells.convert import TextLists, split_lists
 
+_FEW_NAMES = 5
 _ALL_QUOTED = "quotes in every row"
 _PLUS, _COMMA, _MINUS, _DOT, _ZERO, _NINE = b"+,-.09"
 _NO_DOT, _THOUSANDS, _DECIMAL = range(3)
@@ -53,15 +59,45 @@ def without_quotes(position: Indices) -> list[Doubt]:
     return weigh(_ALL_QUOTED, position, ~every, every, str)
 
 
-def doubt_dots(name: str, cells: Spans, position: Indices) -> list[Doubt]:
-    """Doubt a column in which every dot could as well mark thousands."""
+def doubt_headers(header: Sequence[str], repeated: Mask, position: Indices) -> list[Doubt]:
+    """Doubt the lines that repeat a header of a few numbers, such as the `0,1` that pandas writes. They may be rows."""
+    if len(header) > _FEW_NAMES or not all(is_numeric(name) for name in header if name):
+        return []
+    files, firsts = np.unique(position[repeated] >> LINE_BITS, return_index=True)
+    return [
+        Doubt(
+            file,
+            "a header of numbers",
+            f"line {file_and_line(first)[1]} equals the header, whose names are numbers, so it may be a row; if it is, "
+            "give other names under `columns`, with `skip_rows: 1` for the header, and otherwise remove it",
+        )
+        for file, first in zip(files.tolist(), position[repeated][firsts].tolist(), strict=True)
+    ]
+
+
+def doubt_dots(name: str, rows: Rows, read_plan: ReadPlan) -> list[Doubt]:
+    """Doubt a column in which every dot could as well mark thousands. Headers and `missing` spellings show nothing."""
+    column, position, options = rows.columns[name], rows.position, read_plan.options
+    if isinstance(column, pa.Array):  # The file lacks it.
+        return []
+    skipped = np.zeros(len(position), np.bool_) if rows.skipped is None else rows.skipped
+    if isinstance(column, Spans) and name in options.lists:
+        column = split_lists(column, options.lists[name])
+    if isinstance(column, TextLists):
+        position, skipped = (np.repeat(each, np.diff(column.offsets)) for each in (position, skipped))
+    cells = column.items if isinstance(column, TextLists) else column
     kinds = empty(len(cells), np.uint8)
     _classify_dots(cells.data, cells.starts, cells.ends, kinds)
+    kinds[skipped] = _NO_DOT
+    if any("." in spelling for spelling in options.missing):
+        kinds[is_spelled(cells.to_array(), options.missing)] = _NO_DOT
+    # SQL's casts know no decimal comma.
+    typed = "" if name in read_plan.types else f" and, for SQL, `types: {{{name}: float64}}`"
 
     def describe(row: int) -> str:
         return (
             f"{_shown(cells, position, row)}, like every number with a dot in the column {name!r}, can be read in two "
-            'ways; set `decimal: ","` if the dot marks thousands, or `decimal: "."` if it is the decimal mark'
+            f'ways; set `decimal: ","`{typed} if the dot marks thousands, or `decimal: "."` if it is the decimal mark'
         )
 
     return weigh(f"dots in {name}", position, kinds == _THOUSANDS, kinds == _DECIMAL, describe)

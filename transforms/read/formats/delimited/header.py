@@ -1,8 +1,9 @@
 """This module finds the delimiter and header of a CSV or TSV file, by the column names that the spec uses."""
 
+import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
@@ -55,6 +56,10 @@ class _Header:
     def width(self) -> int:
         return sum(map(bool, self.names))
 
+    def count_of(self, names: Iterable[str]) -> int:
+        """Return how many of some names it has."""
+        return len(set(map(fold, names)).intersection(map(fold, self.names)))
+
 
 def fold(name: str) -> str:
     return name.strip().casefold()
@@ -76,6 +81,8 @@ def find_layout(text: TextFile, read_plan: ReadPlan) -> Layout | None:
     if options.columns:
         return _layout_by_count(text, read_plan, dialects, start, line)
     header = _choose_header(text, read_plan, dialects, start, line)
+    if options.skip_rows and not (header and header.count_of(read_plan.names)):
+        header = _skipped_header(text, read_plan, dialects) or header
     return _layout_by_header(text, read_plan, header) if header else None
 
 
@@ -172,10 +179,9 @@ def _choose_header(
     first = next(headers, None)
     if first is None or (read_plan.required and set(map(fold, read_plan.required)) <= set(map(fold, first.names))):
         return first
-    wanted = set(map(fold, read_plan.names))
     stated = read_plan.options.skip_rows is not None
     candidates = [header for header in (first, *headers) if not stated or header.line == first.line]
-    scores = [len(wanted.intersection(map(fold, header.names))) for header in candidates]
+    scores = [header.count_of(read_plan.names) for header in candidates]
     best = [header for header, score in zip(candidates, scores, strict=True) if score == max(scores)]
     chosen = best[0]
     above = [header for header in candidates if header.line < chosen.line and header.dialect == chosen.dialect]
@@ -196,6 +202,14 @@ def _choose_header(
             )
     _refuse_rows_above(text, chosen, above)
     return chosen
+
+
+def _skipped_header(text: TextFile, read_plan: ReadPlan, dialects: list[Dialect]) -> _Header | None:
+    """Return a header among the lines that `skip_rows` covers, for a file whose title is shorter than the others'."""
+    headers = _headers(text, dialects, text.start, 1)
+    skipped = itertools.takewhile(lambda header: header.line <= read_plan.options.skip_rows, headers)
+    best = max(skipped, key=lambda header: (header.count_of(read_plan.names), header.line), default=None)
+    return best if best and best.count_of(read_plan.names) else None
 
 
 def _refuse_rows_above(text: TextFile, header: _Header, above: list[_Header]) -> None:

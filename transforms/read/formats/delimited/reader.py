@@ -7,7 +7,12 @@ import numpy as np
 from recordmill.transforms.kernels.arrays import Indices, Mask, offsets_from, ranges
 from recordmill.transforms.kernels.spans import Spans, count_byte
 from recordmill.transforms.read.doubts import Doubt
-from recordmill.transforms.read.formats.delimited.ambiguities import doubt_dots, doubt_quotes, without_quotes
+from recordmill.transforms.read.formats.delimited.ambiguities import (
+    doubt_dots,
+    doubt_headers,
+    doubt_quotes,
+    without_quotes,
+)
 from recordmill.transforms.read.formats.delimited.broken import reject_broken
 from recordmill.transforms.read.formats.delimited.columns import columns_of
 from recordmill.transforms.read.formats.delimited.header import Fields, find_layout
@@ -24,6 +29,7 @@ from recordmill.transforms.rows.faults import Fault
 
 class DelimitedReader(LineReader):
     untyped = True
+    has_headers = True
 
     _last_header: tuple[bytes, Layout] | None = None
     """The last plain header, with its layout. Many small files tend to share one."""
@@ -57,7 +63,7 @@ class DelimitedReader(LineReader):
         faults: list[Fault] = []
         stray = np.zeros(len(records), np.bool_)
         # Tabs need `quoted: true` for any quoting, so there it does not vouch for every quote.
-        is_vouched = self.options.escape or (self.options.quoted and layout.dialect.delimiter != b"\t")
+        is_vouched = self.options.quoted and layout.dialect.delimiter != b"\t"
         if layout.dialect.quoted and not is_vouched:
             stray = joined_rows(records, block.line_count, layout.dialect)
         if records.misquoted.any() or stray.any() or not fits.all():
@@ -76,12 +82,14 @@ class DelimitedReader(LineReader):
                 lengths = (width if isinstance(width, int) else counts - first) * fits
                 items = records.fields[ranges(records.offsets[:-1] + first, lengths)]
                 columns[name] = TextLists(offsets_from(lengths), items)
-        rows = self.rows(block, records, columns, faults)
+        columns |= self.absent_columns(columns, len(records))
         skipped = repeated_headers(records, fields, any_case=bool(self.options.columns))
-        return replace(rows, skipped=skipped, doubts=self._doubts(rows, records, block, layout))
+        rows = replace(self.rows(block, records, columns, faults), skipped=skipped)
+        return replace(rows, doubts=self._doubts(rows, records, block, layout))
 
     def _doubts(self, rows: Rows, records: DelimitedRows, block: Block, layout: Layout) -> list[Doubt]:
-        options, read_plan, doubts = self.options, self.read_plan, []
+        options, read_plan = self.options, self.read_plan
+        doubts = [] if rows.skipped is None else doubt_headers(layout.fields.header, rows.skipped, rows.position)
         used = {
             name: cells
             for name, cells in rows.columns.items()
@@ -91,9 +99,9 @@ class DelimitedReader(LineReader):
             has_quotes = count_byte(block.data, QUOTE) > 0
             doubts += doubt_quotes(records, used, rows.position) if has_quotes else without_quotes(rows.position)
         if options.stated_decimal is None and layout.dialect.delimiter.strip() == b";":
-            for name, cells in used.items():
+            for name in rows.columns:
                 if name in read_plan.required and read_plan.types.get(name) not in ("string", "timestamp"):
-                    doubts += doubt_dots(name, cells, rows.position)
+                    doubts += doubt_dots(name, rows, read_plan)
         return doubts
 
 

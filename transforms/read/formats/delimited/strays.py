@@ -13,7 +13,7 @@ from recordmill.transforms.read.formats.delimited.scanner import CR, QUOTE, SPAC
 from recordmill.transforms.read.formats.delimited.titles import is_missing, is_numeric
 
 _BOM = 0xEF, 0xBB, 0xBF
-_COMMA, _UPPER_A, _UPPER_Z = b",AZ"
+_TAB, _COMMA, _UPPER_A, _UPPER_Z = b"\t,AZ"
 
 
 def repeated_headers(records: DelimitedRows, fields: Fields, *, any_case: bool) -> Mask | None:
@@ -31,8 +31,8 @@ def repeated_headers(records: DelimitedRows, fields: Fields, *, any_case: bool) 
 def joined_rows(records: DelimitedRows, line_count: int, dialect: Dialect) -> Mask:
     """Return a mask of the records with a quoted cell that spans lines, each of which is a whole row.
 
-    A line is no row if a space follows a delimiter in it, as in a sentence, or if it has text where the record has a
-    number. Nor are lines that all end with their only comma, as a letter's greeting does.
+    They are no rows if the cell is prose, in which every delimiter is punctuation, or if at least half of them have
+    text where the record has a number.
     """
     cells, found = records.fields, np.zeros(len(records), np.bool_)
     if line_count == len(records) or dialect.runs:
@@ -47,12 +47,9 @@ def joined_rows(records: DelimitedRows, line_count: int, dialect: Dialect) -> Ma
 def _numbers_agree(cells: list[str], dialect: Dialect) -> bool:
     newline, delimiter = chr(dialect.newline), dialect.delimiter.decode()
     text = delimiter.join(cell if newline in cell else cell.replace(delimiter, "_") for cell in cells)
-    return all(
-        is_numeric(value) or is_missing(value)
-        for line in text.split(newline)
-        for cell, value in zip(cells, line.split(delimiter), strict=False)
-        if is_numeric(cell)
-    )
+    lines = [zip(cells, line.split(delimiter), strict=False) for line in text.split(newline)]
+    agree = [all(is_numeric(value) or is_missing(value) for cell, value in line if is_numeric(cell)) for line in lines]
+    return 2 * sum(agree) > len(agree)
 
 
 @inline
@@ -98,18 +95,22 @@ def _find_headers(
 
 
 @inline
-def _delimiters_in(data: Bytes, at: int, end: int, delimiter: Bytes) -> int:
-    """Return the number of delimiters in a line, or -1 if a space follows one."""
-    count = 0
-    at = find(data, at, end, load8(delimiter, 0))
+def _delimiters_in(data: Bytes, at: int, end: int, delimiter: Bytes, may_end: bool) -> tuple[int, int]:
+    """Count a line's delimiters, and those that are punctuation: before a space or, with `may_end`, a last comma."""
+    count, punctuation, mark = 0, 0, load8(delimiter, 0)
+    if end > at and load8(data, end - 1) == CR:
+        end -= 1
+    at = find(data, at, end, mark)
     while at < end:
         step = 1
         if starts_with(data, at, end, delimiter):
             count, step = count + 1, len(delimiter)
-            if at + step < end and load8(data, at + step) == SPACE:
-                return -1
-        at = find(data, at + step, end, load8(delimiter, 0))
-    return count
+            if at + step < end:
+                punctuation += mark != _TAB and load8(data, at + step) == SPACE
+            else:
+                punctuation += may_end and mark == _COMMA
+        at = find(data, at + step, end, mark)
+    return count, punctuation
 
 
 @kernel
@@ -127,6 +128,7 @@ def _find_joined(
     for row in rows:
         first, count = offsets[row], offsets[row + 1] - offsets[row]
         whole, unlike_prose, on_line = count > 1, False, 0
+        has_last_cell = ends[first + count - 1] > starts[first + count - 1]
         for field in range(first, first + count):
             at, end = starts[field], ends[field]
             on_line += 1
@@ -134,12 +136,10 @@ def _find_joined(
             if stop >= end:
                 continue
             while whole and at <= end:
-                more = _delimiters_in(data, at, stop, delimiter)
-                on_line += more
-                whole = more >= 0 and (stop == end or on_line == count)
+                more, punctuation = _delimiters_in(data, at, stop, delimiter, has_last_cell)
+                on_line, unlike_prose = on_line + more, unlike_prose or punctuation < more
                 if stop < end:
-                    last = stop - 1 - (load8(data, stop - 1) == CR)
-                    on_line, unlike_prose = 1, unlike_prose or more != 1 or load8(data, last) != _COMMA
+                    whole, on_line = on_line == count, 1
                 at = stop + 1
                 stop = min(find(data, min(at, end), end, newline), end)
             if not whole:

@@ -36,6 +36,8 @@ Table = Mapping[str, Column | NumberDump]
 
 
 class PickleReader(Reader):
+    has_headers = True
+
     def peek(self, file: InputFile) -> Rows | ColumnTypes | None:
         if file.size <= _PEEK_BYTES:
             with open_at(file.path, 0) as stream:
@@ -141,6 +143,7 @@ class PickleReader(Reader):
             for reason in sorted({reason for _, reason, _ in here})
         ]
         position = row_positions(file, before + start, stop - start)
+        columns |= self.absent_columns(table, stop - start)
         return Rows(dict(columns), position, faults, own_types=own_types(columns, self.read_plan))
 
 
