@@ -105,7 +105,7 @@ def test_backslashes_are_read_as_pythons_csv_writes_them(mill, any_cut):
     rng, stream = random.Random(2), io.StringIO()
     rows = [[str(n), "".join(rng.choices(['"', "\\", ",", "\n", "é", "x" * 40], k=n % 7))] for n in range(300)]
     csv.writer(stream, quoting=csv.QUOTE_ALL, doublequote=False, escapechar="\\").writerows([["a", "b"], *rows])
-    found = read_source(mill.write("a.csv", stream.getvalue()), "ab", format="csv", escape="\\")
+    found = read_source(mill.write("a.csv", stream.getvalue()), "ab", format="csv", escape="\\", quoted=True)
     assert [list(row.values()) for row in found.rows] == rows
 
 

@@ -207,7 +207,7 @@ def bomb():
         (dumped({"a": [1]}), "a", "leave out `columns`"),
         (dumped([1, 2]), "", "name them in `columns`"),
         (dumped({"a": 1}), "", "its 'a' is of type int"),
-        (dumped({"a": [1], "b": [1]}, {"a": [1]}), "", "unknown column 'b'"),
+        (dumped({"a": [1], "b": [1]}, {"c": [1]}), "", "unknown column 'a'"),
         (dumped(pd.DataFrame([[1, 2, 3]], columns=list("aab"))), "", "two columns named 'a'"),
         (b"name,label\n", "", "cannot be read as a pickle"),
         (dumped(endless()), "a", "hold themselves"),

@@ -44,6 +44,10 @@ _SIGNATURES = {
 }
 
 
+class MixedLineEnds(InputError):
+    """A file has LFs and lone CRs, and `lone_cr` does not say what those are."""
+
+
 @dataclass(frozen=True)
 class Block:
     """A block holds whole records of one file, or of several small ones.
@@ -109,12 +113,12 @@ class TextFile:
             head = _QUOTED.sub(b"_", head)
         lone = [found.start() for found in _LONE_CRS.finditer(head)]
         if len(lone) > head.count(b"\n") or (lone[1:] and lone[1] < head.find(b"\n")):
-            raise InputError(f"{self.path} {_MIXED_LINE_ENDS}")
+            raise MixedLineEnds(f"{self.path} {_MIXED_LINE_ENDS}")
 
     def _block(self, data: NDArray[np.uint8], count: int, line: int, dialect: Dialect) -> Block:
         """Return some whole lines as a block. Stop at one that holds many lone CRs, as an appended file would."""
         if self.doubts_crs and count_byte(data, CR) and (at := _line_of_many_crs(data, dialect.quoted)) >= 0:
-            raise InputError(f"{self.path}, line {line + count_byte(data[:at], LF)}: the file {_MIXED_LINE_ENDS}")
+            raise MixedLineEnds(f"{self.path}, line {line + count_byte(data[:at], LF)}: the file {_MIXED_LINE_ENDS}")
         return Block(data, count, [0], [position_of(self.index, line)])
 
     def _head_is_short(self) -> bool:
