@@ -104,3 +104,32 @@ def test_an_npz_file_holds_no_real_id_as_padding_and_loses_no_text(dataset, tmp_
     with pytest.raises(InputError, match=r"'nul' ends with NUL.*--format parquet"):
         list(export_splits(dataset, str(tmp_path / "other"), "npz", None, ["nul"]))
     assert not list(tmp_path.glob("other/*"))
+
+
+def test_ids_stay_ids_through_sql_that_only_moves_them(mill):
+    kept = [
+        "tags[:2]",
+        "list_reverse(tags[:-2]) || [tags[-1]]",
+        "tags.list_sort()",
+        "list_filter(tags, lambda x: x >= 0)",
+        "flatten([tags, pair])",
+        "list_append(tags, token_id('tags', 'O'))",
+        "CASE WHEN len(ids) > 1 THEN coalesce(tags, NULL) ELSE [] END",
+    ]
+    lost = ["[x + 5 FOR x IN tags]", "tags || ids", "tags || [9]", "[len(tags)]"]
+    columns = {f"c{index}": text for index, text in enumerate(kept + lost)}
+    mill.write("a.jsonl", ROWS)
+    steps, features = [*SPEC["steps"], {"derive": columns}], dict.fromkeys(columns, IDS)
+    dataset = open_dataset(mill.build(SPEC | {"steps": steps, "features": features, "feature_lists": None}).dataset)
+    assert [info.vocabulary for info in dataset.manifest.features.values()] == ["tags"] * len(kept) + [None] * len(lost)
+    assert next(dataset.numpy_batches(features="c8", label="c0"))[1].tolist() == [[0, 1], [1, -100]]
+    with pytest.raises(SpecError, match="fill"):
+        dataset.numpy_batches(features="c0")
+
+
+def test_sliced_labels_are_not_packed_with_a_real_one(mill):
+    mill.write("a.jsonl", ROWS)
+    pack = {"columns": ["tags"], "length": 4, "how": "whole", "segment_ids": "segments"}
+    steps = [SPEC["steps"][0], {"derive": {"tags": "tags[:2]"}}, {"pack": pack}]
+    spec = {"source": SPEC["source"], "vocabularies": {"tags": {}}, "steps": steps, "features": {"tags": IDS}}
+    assert mill.build(spec).column("tags") == [[0, 1, 1, -100]]

@@ -147,7 +147,7 @@ class Mask(Step):
             while is_list(note.type):  # After a `group` or `window` by these ids, it has a length for each old row.
                 note = pc.list_element(note, 0)
             return np.minimum(numbers_of(note, np.int64), lengths)
-        if "pad" in vocabulary.special and (lineage.is_padded or lineage.vocabulary is None):
+        if "pad" in vocabulary.special and (lineage.is_padded or lineage.ids is None):
             _skip_padding(ids, offsets, vocabulary.special["pad"], lengths)
         return lengths
 

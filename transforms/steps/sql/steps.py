@@ -20,6 +20,7 @@ from recordmill.transforms.steps.field_trace import FieldTrace
 from recordmill.transforms.steps.lineage import KnownColumns
 from recordmill.transforms.steps.sql.expression import Evaluated, Expression, evaluate_together
 from recordmill.transforms.steps.sql.fields import trace_expression
+from recordmill.transforms.steps.sql.ids import with_kept_ids
 from recordmill.transforms.steps.sql.loss import derived_lineage
 from recordmill.transforms.steps.step import Context, RowEffect, Step
 from recordmill.transforms.steps.vocabularies import analysis_name
@@ -44,7 +45,8 @@ class _SqlStep(Step):
             columns.update(dict.fromkeys(self.writes, columns[copied]))
         elif self.writes:
             reads = {name: columns[name] for name in self.expression.use.resolve(columns) if name in columns}
-            columns.update(dict.fromkeys(self.writes, derived_lineage(self.expression.text, reads)))
+            text = self.expression.text
+            columns.update(dict.fromkeys(self.writes, with_kept_ids(derived_lineage(text, reads), text, reads)))
         return self
 
     def trace_fields(self, trace: FieldTrace) -> None:
