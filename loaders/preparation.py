@@ -8,7 +8,7 @@ import pyarrow as pa
 from recordmill.schemas.manifest import IdSource
 from recordmill.transforms.accounting.counter import RowCounter
 from recordmill.transforms.accounting.stages import READ, Stage
-from recordmill.transforms.kernels.arrays import Indices, canonical, is_list, number_array
+from recordmill.transforms.kernels.arrays import STRING, Indices, canonical, is_list, number_array
 from recordmill.transforms.plan.needs import needs_of
 from recordmill.transforms.plan.stored import StoredRecipe
 from recordmill.transforms.rows.batch import Batch
@@ -44,6 +44,9 @@ class Preparation:
         self._artifacts = {name: recipe.artifact(name) for step in self._steps for name in step.artifacts}
         self._columns = [InputColumn(recipe, name, self._inputs, types_of(recipe)) for name in self._inputs]
         self.takes_lists = is_list(recipe.types.get(self._inputs[0], pa.null()))
+        is_typed = recipe.types.get(self._inputs[0], STRING) != STRING
+        self.converts = not self.takes_lists and (is_typed or bool(recipe.spec.main_source.missing))
+        """Whether reading alone may change a value, as when `007` becomes the number 7."""
 
     def apply(self, values: Sequence[pa.Array]) -> tuple[list[pa.Array], list[Fault]]:
         """Return the prepared columns, which are null where the build would have rejected a row, and those faults."""

@@ -73,14 +73,16 @@ class FeatureIds:
             return f"{function} may change its text or its ids"
         if self.text.tools:
             return f"a chat's text also depends on the column {self.text.tools!r}"
-        if source.derived or self.text.chat:  # A chat's nulls count only if they did in the source.
+        is_needed = source.derived or self.text.chat  # A chat's nulls count only if they did in the source.
+        if is_needed or (self.whole and not self.takes_tokens):
             from recordmill.loaders.preparation import NotRepeatable, Preparation
             from recordmill.transforms.plan.stored import StoredRecipe
 
             try:
-                self.preparation = Preparation(StoredRecipe(folder, os.getcwd(), manifest.release), source)
+                preparation = Preparation(StoredRecipe(folder, os.getcwd(), manifest.release), source)
             except NotRepeatable as error:
                 return str(error) if source.derived else None
+            self.preparation = preparation if is_needed or preparation.converts else None
         return None
 
     def check_repeatable(self) -> None:

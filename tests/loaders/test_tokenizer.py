@@ -65,3 +65,19 @@ def test_where_one_value_is_not_enough_transform_is_named(mill, before, after, c
     with pytest.raises(SpecError, match=f"{cause}.*use `transform`"):
         tokenizer.encode("Hello")
     assert tokenizer.decode(tokenizer.encode("Hello", other_steps=False)) == "Hello"
+
+
+@pytest.mark.parametrize("kind", ["int64", "float64", "string"])
+def test_a_label_is_read_as_the_source_reads_it(mill, kind):
+    cells = ["007", "7", "NA", "+12"]
+    mill.write("a.csv", "code\n" + "\n".join(cells) + "\n")
+    spec = {
+        "source": {"format": "csv", "path": "a.csv", "types": {"code": kind}, "missing": ["NA"]},
+        "vocabularies": {"v": {"unknown": "token"}},
+        "steps": [{"lookup": {"from": "code", "to": "id", "vocabulary": "v"}}],
+        "features": {"id": {"type": "int64", "optional": True}},
+    }
+    dataset = open_dataset(mill.build(spec).dataset)
+    stored, tokenizer = next(dataset.arrow_batches())["id"].to_pylist(), dataset.tokenizer("id")
+    assert tokenizer.encode_batch(cells) == stored
+    assert (tokenizer.encode(7), tokenizer.encode(["7", "007"])) == (stored[1], stored[1::-1])
