@@ -84,7 +84,8 @@ def doubt_dots(name: str, rows: Rows, read_plan: ReadPlan) -> list[Doubt]:
     if isinstance(column, Spans) and name in options.lists:
         column = split_lists(column, options.lists[name])
     if isinstance(column, TextLists):
-        position, skipped = (np.repeat(each, np.diff(column.offsets)) for each in (position, skipped))
+        lengths = np.diff(column.offsets)
+        position, skipped = np.repeat(position, lengths), np.repeat(skipped, lengths)
     cells = column.items if isinstance(column, TextLists) else column
     kinds = empty(len(cells), np.uint8)
     _classify_dots(cells.data, cells.starts, cells.ends, kinds)
