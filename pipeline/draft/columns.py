@@ -23,6 +23,7 @@ from recordmill.transforms.kernels.arrays import (
 )
 from recordmill.transforms.kernels.spans import Spans
 from recordmill.transforms.read.formats.delimited.titles import MARKERS
+from recordmill.transforms.read.own_types import family_of
 from recordmill.transforms.rows.cells.convert import convert
 from recordmill.transforms.rows.cells.numbers import parse_numbers
 
@@ -40,6 +41,8 @@ class Profile:
     """What has been seen of one column. `kinds` holds int, float, text, bytes, map and, if depths differ, mixed."""
 
     kinds: set[str] = field(default_factory=set)
+    families: set[str] = field(default_factory=set)
+    """The families of the types that the values came in. Cells of text have no type of their own."""
     present: int = 0
     optional: bool | None = None
     """Whether any value is missing, where the count of those `present` does not tell."""
@@ -73,6 +76,7 @@ class Profile:
         if column.null_count < len(column):
             self.kinds |= {"mixed"} if self.depth not in (None, depth) else set()
             self.depth = depth
+            self.families.add(family_of(column.type))
             self._add_values(column.drop_null() if column.null_count else column)
 
     def _add_values(self, values: pa.Array) -> None:
@@ -123,9 +127,11 @@ class Profile:
         self.examples = [text[:500].decode(errors="ignore") for text in texts.view(BINARY).to_pylist()]
 
     @property
-    def is_text_and_numbers(self) -> bool:
-        """Whether the values come in both types. Cells of text have no type of their own."""
-        return type(self) is Profile and "text" in self.kinds and bool(self.kinds & {"int", "float"})
+    def common_type(self) -> str | None:
+        """The type to declare, if the values come in unrelated ones."""
+        if len(self.families) < 2 or "map" in self.kinds:
+            return None
+        return "string" if self.kinds - {"int", "float"} else "float64" if "float" in self.kinds else "int64"
 
     def feature(self, decimal: str) -> dict[str, Any]:
         """The keys that give the type of the values."""
@@ -153,8 +159,11 @@ class TextProfile(Profile):
     """Whether every dot could as well mark thousands."""
     markers: set[str] = field(default_factory=set)
     """The other spellings of a missing number that occur, such as `?`."""
+    cells: int = 0
+    """How many rows have the column, if only as an empty cell."""
 
     def add(self, column: pa.Array) -> None:
+        self.cells += len(column)
         if len(column) and not self.examples:
             self._add_examples(column)
         if not len(column):

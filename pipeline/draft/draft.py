@@ -22,12 +22,14 @@ from recordmill.pipeline.draft.splits import add_splits
 from recordmill.pipeline.draft.writing import Draft, Entry, settings
 from recordmill.schemas.errors import InputError, SpecError
 from recordmill.schemas.loading import parse_spec
+from recordmill.transforms.read.formats.text_file import MixedLineEnds
 from recordmill.transforms.read.parts import InputFile
 from recordmill.transforms.read.reader import ReadPlan
 from recordmill.transforms.storage import glance, storage
 
 _TRIED_FILES, _TRIED_BYTES = 500, 32 << 20
 _NOT_TRIED = "The draft was not tried on the data, since that would take long."
+_CRS_END_LINES = Entry("lone_cr", "line_end", "the file has LFs too; write text if lone CRs belong to the values")
 _UNSEEN_ROWS = (
     "Columns and fields that first appear further on are left out, and numbers there may lose leading zeros or be "
     "rounded to float32."
@@ -39,9 +41,13 @@ def draft_spec(target: str, stated: str | None = None, encoding: str | None = No
 
     With `whole`, every row is looked at, however long that takes.
     """
+    encoded = [Entry("encoding", encoding)] if encoding else []
     try:
         with nullcontext() if whole else glance.glancing():
-            return _draft(target, stated, encoding)
+            try:
+                return _draft(target, stated, encoded)
+            except MixedLineEnds:
+                return _draft(target, stated, [*encoded, _CRS_END_LINES])
     except glance.TooMuch as error:
         raise InputError(
             f"{target} cannot be drafted in seconds: {error}. Add --whole to wait for it, or draft from a smaller "
@@ -49,7 +55,7 @@ def draft_spec(target: str, stated: str | None = None, encoding: str | None = No
         ) from None
 
 
-def _draft(target: str, stated: str | None, encoding: str | None) -> Draft:
+def _draft(target: str, stated: str | None, decoding: Sequence[Entry]) -> Draft:
     draft = Draft(_name(target), [])
     found = find_files(draft, target)
     files: Sequence[InputFile] = found.files
@@ -57,8 +63,7 @@ def _draft(target: str, stated: str | None, encoding: str | None) -> Draft:
     if first is None:
         raise InputError(f"{target} is empty, so there is nothing to draft from")
     kind = stated or ("files" if found.one_each or folders.loaded_as(first) else formats.binary_format(first))
-    encoded = [Entry("encoding", encoding)] if encoding else []
-    source_spec([*draft.source, *encoded], kind if kind not in (None, "conll") else "lines")
+    source_spec([*draft.source, *decoding], kind if kind not in (None, "conll") else "lines")
     if kind in formats.BINARY_FORMATS:
         draft.source.insert(0, Entry("format", kind))
         if kind == "parquet" and indexes.parquet_loses_index(first):
@@ -69,12 +74,14 @@ def _draft(target: str, stated: str | None, encoding: str | None) -> Draft:
             draft.source += entries
             draft.notes += notes
     else:
-        read_plan = ReadPlan(source_spec([*draft.source, *encoded], "lines").source)
+        read_plan = ReadPlan(source_spec([*draft.source, *decoding], "lines").source)
         try:
             (named, *options), notes = formats.text_options(first, kind, read_plan)
+        except MixedLineEnds:
+            raise
         except InputError as error:
             raise InputError(re.sub(r"set `encoding(: |` to )([^`]*)`?", r"add --encoding \2", str(error))) from None
-        draft.source = [named, *draft.source, *encoded, *options]
+        draft.source = [named, *draft.source, *decoding, *options]
         draft.notes += notes
         with suppress(glance.TooMuch):
             compare_heads(settings(draft.source), files, read_plan)

@@ -71,7 +71,7 @@ def add_features(draft: Draft, profiles: Mapping[Path, Profile], rows: int, *, w
         comment = "float32 would round these numbers" if "raw" in feature else profile.note
         feature |= {"shape": shape} if shape else {}
         column = sql = _sql(_identifier(str(path[0])), path[1:])
-        absent = profile.present < rows and (numeric or not isinstance(profile, TextProfile))
+        absent = (profile.cells if isinstance(profile, TextProfile) and not numeric else profile.present) < rows
         if absent if profile.optional is None else profile.optional:
             feature["optional"] = True
         if profile.gaps:
@@ -93,8 +93,10 @@ def add_features(draft: Draft, profiles: Mapping[Path, Profile], rows: int, *, w
             draft.chat_contents |= {f"{path[0]}: {path[-1]}": name} if is_content(path) else {}
         elif feature.get("type") == "string" and len(profile.lengths) < 2 and not profile.gaps and not profile.note:
             texts[name] = profile, "optional" in feature or "default" in feature
-    if mixed := [str(path[0]) for path, profile in profiles.items() if len(path) == 1 and profile.is_text_and_numbers]:
-        draft.source.append(Entry("types", dict.fromkeys(mixed, "string"), "numbers in some rows, and text in others"))
+    if mixed := {
+        str(path[0]): each.common_type for path, each in profiles.items() if not path[1:] and each.common_type
+    }:
+        draft.source.append(Entry("types", mixed, "the rows have several types here"))
     draft.note("Left out, since no feature can hold them as they are: {}.", unfit)
     draft.note("Lists cannot have missing items, so those are filled in: {}.", filled)
     add_hints(draft, texts, taken)

@@ -13,6 +13,7 @@ from recordmill.pipeline.draft.sampling import LOCAL_FILES, source_spec
 from recordmill.pipeline.draft.split_names import Division, divide, spelled_splits, split_named
 from recordmill.pipeline.draft.writing import Draft, Entry
 from recordmill.schemas.errors import InputError
+from recordmill.transforms.read.delta import refuse_delta_tables
 from recordmill.transforms.read.listing import list_files
 from recordmill.transforms.read.parts import InputFile
 from recordmill.transforms.storage import glance, storage
@@ -121,6 +122,7 @@ def _select(target: str) -> folders.Selection:
         return folders.Selection([full])
     if not (storage.is_remote(full) or os.path.isdir(full)):
         raise InputError(f"{target} is not a regular file")
+    refuse_delta_tables([storage.join(full, "*")])
     selected = folders.select_files(full)
     return replace(selected, patterns=[storage.join(full, pattern) for pattern in selected.patterns])
 

@@ -100,6 +100,7 @@ def read_sample(
     is_table = spec.main_source.format in ("csv", "tsv")
     # Anything else is read once more, in the trial of the draft.
     byte_cost = _codec_cost(files[0].path) * (1 if is_table and not files[1:] else 3)
+    ignores_case = is_table or spec.main_source.format in ("json", "jsonl", "parquet")
     is_bounded = glance.current() is not None
     most_rejects = 1 if until_reject else _REJECTS
     sample.whole, files = len(files) <= most_files(files), files[: most_files(files)]
@@ -115,7 +116,8 @@ def read_sample(
                 sample.has_quotes = any(pc.any(pc.starts_with(each, '"')).as_py() for each in batch.columns.values())
             work += byte_cost * _size(batch)
             batch = _count(sample, batch, faults, rows.skipped, files, most_rejects)
-            work += _COLUMN_COST * _add_columns(sample, batch, files, TextProfile if is_table else Profile)
+            profile = TextProfile if is_table else Profile
+            work += _COLUMN_COST * _add_columns(sample, batch, files, profile, ignores_case=ignores_case)
     if glance.is_spent():
         if not sample.read:
             raise glance.TooMuch("too much would have to be read for its first rows")
@@ -167,17 +169,30 @@ def _count(
     return batch if sound.all() else batch.filter(sound)
 
 
-def _add_columns(sample: Sample, batch: Batch, files: Sequence[InputFile], profile: type[Profile]) -> int:
+def _add_columns(
+    sample: Sample, batch: Batch, files: Sequence[InputFile], profile: type[Profile], *, ignores_case: bool
+) -> int:
     """Profile a batch, and return its number of columns and fields."""
-    count = 0
+    count, known = 0, {str(path[0]).casefold(): str(path[0]) for path in reversed(sample.profiles)}
     for name, column in batch.columns.items():
         # The reader adds the file's name, unless the data has a column that is called so.
         if name == FILE_COLUMN and (not len(column) or _holds_file_name(batch, files)):
             continue
-        for path, leaf in leaves((name,), column):
+        first = known.setdefault(name.casefold(), name)
+        if first != name and not (ignores_case and _is_respelling(name, first, batch, sample)):
+            first = name
+        for path, leaf in leaves((first,), column):
             sample.profiles.setdefault(path, profile()).add(leaf)
             count += 1
     return count
+
+
+def _is_respelling(name: str, first: str, batch: Batch, sample: Sample) -> bool:
+    """Return whether a name is `first` in another letter case, and no row so far has had both."""
+    if any(path[0] == name for path in sample.profiles):
+        return False
+    columns = batch.columns
+    return first not in columns or not pc.any(pc.and_(columns[first].is_valid(), columns[name].is_valid())).as_py()
 
 
 def _holds_file_name(batch: Batch, files: Sequence[InputFile]) -> bool:

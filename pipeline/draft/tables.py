@@ -106,7 +106,9 @@ def table_options(table: Table, *, expect_header: bool) -> tuple[list[Entry], li
     names, width = [cell.strip() for cell in table.rows[at]], table.width
     body = [row for row in table.rows[at + 1 :] if len(row) == width]
     others = [row for row in body if row != table.rows[at]]
-    if width > 1 and _all_names(names) and any(map(holds_numbers, zip(*others, strict=True))):
+    has_numbers = any(map(holds_numbers, zip(*others, strict=True)))
+    looks_named = expect_header and 2 * len(others) > len(body) and all(map(_IDENTIFIER.fullmatch, names))
+    if width > 1 and _all_names(names) and (has_numbers or looks_named):
         body = others  # Files that were joined repeat their header.
     skip, columns, comment = table.lines[at], None, ""
     if len(names) == width and not _is_header(names, body, expect_header):

@@ -46,7 +46,7 @@ def jsonl(rows):
         ("a.csv", "n,t\n1,x\nn,t\n2,y\n", [[1, "x"], [2, "y"]]),
         ("a.csv", "a,b\nc,d\na,b\n", [["a", "b"], ["c", "d"], ["a", "b"]]),
         ("a.conll", "# id = 1 of 2\nI O\n\n# id = 2 of 2\nam B\n", [["I", "O"], ["am", "B"]]),
-        ("a.jsonl", '{"text": "a"}\n{"Text": "b"}\n', [["a", None], [None, "b"]]),
+        ("a.jsonl", '{"text": "a"}\n{"Text": "b"}\n', [["a"], ["b"]]),
         ("a.csv", "_file,n\nx,1\n", [["x", 1]]),
         ("a.csv", 'k,t\n1,"say \\"hi\\" now"\n2,plain\n', [[1, 'say "hi" now'], [2, "plain"]]),
         ("a.csv", 'k,t\n1,"5\\""\n2,"a,b"\n', [[1, '5"'], [2, "a,b"]]),
