@@ -5,6 +5,7 @@ sampled, so they fit in memory whatever its size and skew. No result depends on 
 """
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -114,9 +115,23 @@ def key_sum(table: pa.Table) -> int:
 def concat(tables: list[pa.Table]) -> pa.Table:
     """Return one table of whole columns. Batches may differ in type where a format infers it, as with 1 and 1.5."""
     try:
-        return pa.concat_tables(tables, promote_options="permissive").combine_chunks()
+        with suppress(pa.ArrowInvalid):
+            return pa.concat_tables(tables, promote_options="permissive").combine_chunks()
+        wide = [table.cast(pa.schema(_with_wide_decimals(pa.struct(table.schema)))) for table in tables]
+        return pa.concat_tables(wide, promote_options="permissive").combine_chunks()
     except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
         raise InputError(f"a column's type differs between rows; state it in the source's `types` ({error})") from None
+
+
+def _with_wide_decimals(kind: pa.DataType) -> pa.DataType:
+    """Return a type whose decimals can hold any integer, since Arrow leaves no room for those when it joins the two."""
+    if is_list(kind):
+        return pa.large_list(_with_wide_decimals(kind.value_type))
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_with_wide_decimals(field.type)) for field in kind])
+    if pa.types.is_decimal128(kind):
+        return pa.decimal128(min(max(kind.precision, 20 + kind.scale), 38), kind.scale)
+    return kind
 
 
 def cut(run: Run, bounds: Indices) -> Iterator[tuple[int, Run]]:

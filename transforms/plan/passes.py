@@ -62,9 +62,9 @@ class Schedule:
 
 
 def schedule_passes(
-    spec: Spec, source: Branch, steps: Sequence[Step], analyses: Mapping[str, Analysis], sampling: Step | None
+    spec: Spec, source: Branch, steps: Sequence[Step], analyses: Mapping[str, Analysis], sampling: Sequence[Step]
 ) -> Schedule:
-    """Schedule the passes. `sampling` runs first in the last pass, and is not listed among its stages."""
+    """Schedule the passes. The last runs `sampling` first and after its last function, and does not list it."""
     tolerates_rejects = spec.checks.max_rejected != 0
     # Every pass follows one order. Otherwise a row could be rejected before an analysis, and yet reach its step.
     ordered = steps if tolerates_rejects else in_quick_order(steps)
@@ -78,7 +78,8 @@ def schedule_passes(
         branch = pruning.keep_live_columns(source, route, [], checks=tolerates_rejects)
         uses = {artifact: None for job in jobs for artifact in job.uses}
         passes.append(Pass(branch, tuple(job.artifact for job in jobs), tuple(uses)))
-    last_steps = _marking_fan_outs([sampling, *ordered] if sampling else ordered)
+    end = max((index + 1 for index, step in enumerate(ordered) if step.opaque), default=0)
+    last_steps = _marking_fan_outs([*sampling[:1], *ordered[:end], *sampling[1:], *ordered[end:]])
     last = pruning.keep_live_columns(source, last_steps, feature_uses(spec), checks=True)
     listed = (*_stages_of(replace(source, steps=tuple(steps))), ENCODE)
     used = {name: None for step in steps for name in step.artifacts}

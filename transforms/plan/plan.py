@@ -14,7 +14,7 @@ from recordmill.transforms.plan.inputs import Inputs
 from recordmill.transforms.plan.passes import Artifact, Pass, schedule_passes
 from recordmill.transforms.plan.sources import settle_source, with_branches
 from recordmill.transforms.plan.split_checks import check_key, check_splits_come_first, refusing_fan_outs
-from recordmill.transforms.plan.split_identity import SplitIdentity, sampling_step, split_identity
+from recordmill.transforms.plan.split_identity import SplitIdentity, sampling_steps, split_identity
 from recordmill.transforms.plan.split_key import SplitKey, choose_split_key
 from recordmill.transforms.plan.split_steps import with_split_names, with_split_steps
 from recordmill.transforms.plan.stored import StoredRecipe
@@ -95,7 +95,7 @@ def make_plan(
     check_splits_come_first(spec, steps, analyses)
     source, steps, features = trace_columns(spec, steps, source)
     rehearse(spec, steps, source.read_plan, analyses)
-    sampling = sampling_step(spec, history.steps)
+    sampling = sampling_steps(spec, history.steps, source.read_plan.seen)
     schedule = schedule_passes(spec, source, steps, analyses, sampling)
     _check_provisional_ids(schedule.passes, analyses)
     identity = split_identity(spec, key, history, source, sampling)

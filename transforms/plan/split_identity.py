@@ -12,12 +12,13 @@ from recordmill.schemas.sources import JsonSource
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.kernels.arrays import leaf_type
 from recordmill.transforms.plan.history import Column, History
-from recordmill.transforms.plan.sources import column_types, unmet_uses
-from recordmill.transforms.plan.split_key import SplitKey, tokenized_columns
-from recordmill.transforms.read.reader import ReadPlan
-from recordmill.transforms.steps.sample_rows import SampleRows
+from recordmill.transforms.plan.sources import column_types, feature_uses, split_uses, unmet_uses
+from recordmill.transforms.plan.split_key import SplitKey, tokenized_columns, tokenized_fields
+from recordmill.transforms.plan.used_fields import fields_behind, steps_behind
+from recordmill.transforms.read.reader import ColumnTypes, ReadPlan
+from recordmill.transforms.steps.sample_rows import SampleResults, SampleRows, UsedValues
 from recordmill.transforms.steps.splits import placeless_columns
-from recordmill.transforms.steps.step import Branch, Step
+from recordmill.transforms.steps.step import Branch, RowEffect, Step
 
 _Type: TypeAlias = pa.DataType | str | None
 
@@ -32,21 +33,44 @@ class SplitIdentity:
     """The releases without a row sample under which this key gave other splits."""
 
 
-def sampling_step(spec: Spec, steps: Sequence[Step]) -> SampleRows | None:
-    """Return the step that hashes the source values which the spec's own steps and features use."""
+def sampling_steps(spec: Spec, steps: Sequence[Step], seen: ColumnTypes) -> list[SampleRows]:
+    """Return the step that hashes the source's rows, and any that hashes them again after the last function."""
     if len(spec.split_names) == 1:
-        return None
-    sure, possible = unmet_uses(spec.model_copy(update={"splits": None}), steps)
-    return SampleRows([*sure, *possible], all_columns=any(step.opaque for step in steps))
+        return []
+    last = max((index for index, step in enumerate(steps) if step.opaque), default=None)
+    if last is None:
+        return [SampleRows(*_used_values(spec, steps, seen))]
+    everything = UsedValues(has_all_columns=True)
+    sampling = [SampleRows(everything, everything)]
+    if not any(step.effect is RowEffect.MERGED for step in steps[:last]):  # A merged row is many of the source's.
+        sampling.append(SampleResults(*_used_values(spec, steps[last + 1 :], {})))
+    return sampling
+
+
+def _used_values(spec: Spec, steps: Sequence[Step], seen: ColumnTypes) -> tuple[UsedValues, UsedValues]:
+    """Return what the records are made from, and all that the steps and features use."""
+    features, unsplit = feature_uses(spec), spec.model_copy(update={"splits": None})
+
+    def used_by(some: Sequence[Step]) -> UsedValues:
+        sure, possible = unmet_uses(unsplit, some)
+        return UsedValues((*sure, *possible), fields_behind(seen, (some, features)))
+
+    return used_by(steps_behind(steps, [*features, *split_uses(spec)])), used_by(steps)
 
 
 def split_identity(
-    spec: Spec, key: SplitKey, history: History, source: Branch, sampling: SampleRows | None
+    spec: Spec, key: SplitKey, history: History, source: Branch, sampling: Sequence[SampleRows]
 ) -> SplitIdentity:
-    if sampling is None:
+    if not sampling:
         return SplitIdentity()
     types = _types(spec, history, source.read_plan)
-    sampled = [(name.casefold(), _family(types[name])) for name in sampling.columns_among(list(types))]
+    sampled = []
+    for values in (sampling[-1].content, sampling[-1].used):
+        unseen = {name for use in values.uses for name in use.refs} if len(sampling) > 1 or not types else ()
+        columns = values.columns_among({*types, *unseen})
+        sampled.append(
+            [(name.casefold(), _family(types.get(name)), values.fields.get(name.casefold())) for name in columns]
+        )
     if not spec.divides_rows:
         return SplitIdentity(_digest(sampled))
     made, inputs = [], set()
@@ -62,9 +86,10 @@ def split_identity(
     texts = set() if key.parts else tokenized_columns(spec, history, source.read_plan)
     if not key.parts:
         inputs = _whole_row(spec, source)
+    fields = tokenized_fields(spec, history, source.read_plan) if texts else {}
     hashed = [sorted(name.strip().casefold() for name in each) for each in (inputs, texts)]
     changed = _releases_that_differ(spec, key, texts, {n: types.get(n) for n in inputs}, history, source.read_plan)
-    return SplitIdentity(_digest(sampled), _digest([hashed, made]), changed)
+    return SplitIdentity(_digest(sampled), _digest([hashed, fields, made]), changed)
 
 
 def _types(spec: Spec, history: History, read_plan: ReadPlan) -> dict[str, _Type]:
@@ -88,7 +113,7 @@ def _family(kind: _Type) -> str:
 
 
 def _whole_row(spec: Spec, source: Branch) -> set[str]:
-    """Return the columns of a split by row. Which other keys the head of a JSON file shows is a matter of chance."""
+    """Return the columns of a split by row. Of JSON, only the keys that the spec names are read."""
     read_plan = source.read_plan
     if source.members:
         return set()
@@ -103,6 +128,7 @@ def _releases_that_differ(
     kinds = [_type_name(kind) for kind in types.values()]
     has_dedupe = key.is_default and any(step.dedupe for step in spec.steps)
     has_new_default = bool(texts) and (has_dedupe or texts != types.keys() or isinstance(spec.source, JsonSource))
+    has_new_default |= bool(texts and tokenized_fields(spec, history, read_plan))
     has_uuid = any(path[0] in types for path in read_plan.uuids)
     is_now_by_value = bool(key.parts) and any(
         kind in ("timestamp", "float") or kind.startswith("decimal") for kind in kinds
@@ -115,4 +141,4 @@ def _releases_that_differ(
 
 
 def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]

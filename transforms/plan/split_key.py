@@ -9,8 +9,11 @@ from recordmill.schemas.spec import Spec
 from recordmill.schemas.vocabularies import VocabularyOptions
 from recordmill.transforms.plan.history import Column, History
 from recordmill.transforms.plan.sources import split_uses
+from recordmill.transforms.plan.used_fields import fields_behind
+from recordmill.transforms.read.columns import ColumnUse
 from recordmill.transforms.read.reader import ReadPlan
 from recordmill.transforms.steps.analysis import Analysis
+from recordmill.transforms.steps.field_tree import FieldTree
 from recordmill.transforms.steps.split_names import SPLIT_COLUMN
 from recordmill.transforms.steps.splits import KeyPart
 from recordmill.transforms.steps.step import Branch, RowEffect, Step
@@ -103,11 +106,23 @@ def _choose(chooser: "_Chooser", member_steps: Sequence[Step]) -> SplitKey:
 
 def tokenized_columns(spec: Spec, history: History, read_plan: ReadPlan) -> set[str]:
     """Return the source's columns that go into any tokenized text."""
-    found: set[str] = set()
-    for index, step in enumerate(history.steps):
-        if options := spec.steps[int(step.at[1])].tokenize:
-            found.update(*(history.makers(Column(name, index))[1] for name in options.inputs))
+    found = {name for column in _tokenized(spec, history) for name in history.makers(column)[1]}
     return found & read_plan.seen.keys() if read_plan.seen else found
+
+
+def tokenized_fields(spec: Spec, history: History, read_plan: ReadPlan) -> FieldTree:
+    """Return the fields of the source's objects that go into any tokenized text."""
+    return fields_of_columns(_tokenized(spec, history), history, read_plan)
+
+
+def fields_of_columns(columns: Sequence[Column], history: History, read_plan: ReadPlan) -> FieldTree:
+    routes = [(history.makers(column)[0], [ColumnUse.column(column.name)]) for column in columns]
+    return fields_behind(read_plan.seen, *routes)
+
+
+def _tokenized(spec: Spec, history: History) -> list[Column]:
+    options = (spec.steps[int(step.at[1])].tokenize for step in history.steps)
+    return [Column(name, index) for index, each in enumerate(options) if each for name in each.inputs]
 
 
 def artifacts_behind(key: SplitKey, history: History) -> list[str]:

@@ -10,8 +10,9 @@ from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.stages import Stage, StageKind
 from recordmill.transforms.plan.history import Column, History
 from recordmill.transforms.plan.sources import feature_uses
-from recordmill.transforms.plan.split_key import SplitKey, tokenized_columns
+from recordmill.transforms.plan.split_key import SplitKey, fields_of_columns, tokenized_columns, tokenized_fields
 from recordmill.transforms.read.reader import ReadPlan
+from recordmill.transforms.steps.field_tree import FieldTree
 from recordmill.transforms.steps.split_names import SPLIT_COLUMN, NameSplits
 from recordmill.transforms.steps.splits import AssignSplits, HashRows
 from recordmill.transforms.steps.step import Branch, RowEffect, Step
@@ -30,8 +31,7 @@ def with_split_steps(spec: Spec, source: Branch, steps: Sequence[Step], key: Spl
     if key.parts:
         earlier.append(kind(spec.splits, key.parts, spec))
     if not key.parts or key.follows_dedupe:
-        texts = tokenized_columns(spec, History(steps, source.read_plan.seen), source.read_plan)
-        source, first = _hashing_rows(spec, source, HashRows if key.parts else kind, texts)
+        source, first = _hashing_rows(spec, source, HashRows if key.parts else kind, steps)
         earlier = [*first, *earlier]
     if key.stratum is None:
         return source, [*earlier, *later]
@@ -42,18 +42,25 @@ def with_split_steps(spec: Spec, source: Branch, steps: Sequence[Step], key: Spl
     return source, [*earlier, *between, Stratify(spec.splits, key.stratum.name, spec), *rest]
 
 
-def _hashing_rows(spec: Spec, source: Branch, kind: type[AssignSplits], texts: set[str]) -> tuple[Branch, list[Step]]:
+def _hashing_rows(
+    spec: Spec, source: Branch, kind: type[AssignSplits], steps: Sequence[Step]
+) -> tuple[Branch, list[Step]]:
     """Return the source and the steps to run first. Each of several sources hashes its rows before its own steps."""
     assert spec.splits is not None
+    history = History(steps, source.read_plan.seen)
+    texts = tokenized_columns(spec, history, source.read_plan)
+    fields = tokenized_fields(spec, history, source.read_plan)
     if spec.sources is None:
         names = {name.casefold(): name for name in texts}
-        step = kind(spec.splits, (), spec).replaced(texts=names)
+        step = kind(spec.splits, (), spec).replaced(texts=names, text_fields=fields)
         return _noting_spellings(source), [step]
     members, seen = [], dict(source.read_plan.seen)
     for name, member in zip(spec.sources, source.members, strict=True):
         step = kind(spec.splits, (), spec.with_only(name))
         stage = Stage(StageKind.STEP, f"sources.{name} {step.stage.name}", name)
-        step = step.replaced(texts=_own_texts(member, texts), stage=stage)
+        step = step.replaced(
+            texts=_own_texts(member, texts), text_fields=_own_fields(member, texts, fields), stage=stage
+        )
         members.append(replace(_noting_spellings(member), steps=(step, *member.steps)))
         seen |= dict.fromkeys(step.writes, pa.int64())
     return replace(source, read_plan=replace(source.read_plan, seen=seen), members=tuple(members)), []
@@ -66,6 +73,15 @@ def _own_texts(member: Branch, texts: set[str]) -> dict[str, str]:
         own = history.makers(Column(text, len(member.steps)))[1]
         names |= {name.casefold(): text if len(own) == 1 else name for name in own}
     return names
+
+
+def _own_fields(member: Branch, texts: set[str], fields: FieldTree) -> FieldTree:
+    """Return the fields behind `texts` in one source. `fields` are those of the columns that its own steps leave."""
+    history = History(member.steps, member.read_plan.seen)
+    columns = [Column(text, len(member.steps)) for text in texts]
+    unchanged = {column.name.casefold() for column in columns if history.last_change(column) is None}
+    own = fields_of_columns(columns, history, member.read_plan)
+    return {**own, **{name: below for name, below in fields.items() if name in unchanged}}
 
 
 def _noting_spellings(branch: Branch) -> Branch:

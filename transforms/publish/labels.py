@@ -26,6 +26,8 @@ class NewLabels:
     """The values of the training split."""
     new: list[Any]
     splits: list[str]
+    depth: int
+    """How many levels of lists the feature has."""
 
 
 def new_labels(spec: Spec, version: Snapshot, described: Mapping[Key, dict[str, Any]]) -> Iterator[NewLabels]:
@@ -53,7 +55,8 @@ def new_labels(spec: Spec, version: Snapshot, described: Mapping[Key, dict[str, 
             tokens = version.tokens.get(info.vocabulary or "", [])
             old, added = (_spelled(ids, tokens) for ids in (known, set().union(*new.values())))
             splits = [split for split, found in new.items() if found]
-            yield NewLabels(name, column, info.vocabulary, kind == "label", old, added, splits)
+            depth = len(feature.shape) + (name not in spec.features)
+            yield NewLabels(name, column, info.vocabulary, kind == "label", old, added, splits, depth)
 
 
 def check_spelling(spec: Spec, labels: NewLabels) -> None:
@@ -73,13 +76,25 @@ def check_spelling(spec: Spec, labels: NewLabels) -> None:
         else "`lookup` them in a vocabulary that lists its `tokens`"
     )
     column = labels.column if labels.column.isidentifier() else '"' + labels.column.replace('"', '""') + '"'
+    sql = _respelling(column, labels.depth, pairs)
+    if labels.depth:  # YAML would take a lambda's colon for its own.
+        sql = f"|-\n        {sql}"
     raise CheckError(
         f"the feature {labels.feature} has labels in {', '.join(labels.splits)} that "
         f"{spec.split_names[spec.training_split]} spells in another way: {shown}. Nothing was published.\n"
-        f"If they are the same, start `steps` with one that spells them alike, such as\n"
-        f"  - derive:\n      {column}: lower(trim({column}, ' .\"'''))\n"
+        f"If they are the same, spell them alike {'before the `lookup`' if labels.vocabulary else 'in a last step'}, "
+        f"as in\n  - derive:\n      {column}: {sql}\n"
         f"If they differ, {accept}."
     )
+
+
+def _respelling(value: str, depth: int, pairs: list[tuple[Any, Any]]) -> str:
+    """Return SQL that gives both labels of each pair one spelling."""
+    if depth:
+        return f"list_transform({value}, lambda x{depth}: {_respelling(f'x{depth}', depth - 1, pairs)})"
+    if all(len({str(label).strip(" .\"'").lower() for label in pair}) == 1 for pair in pairs):
+        return f"lower(trim({value}, ' .\"'''))"
+    return rf"""lower(rtrim(regexp_replace({value}, '[\s\pZ"''`‘’“”]', '', 'g'), '.'))"""
 
 
 def unlearnable_warnings(spec: Spec, version: Snapshot, found: Iterable[NewLabels]) -> Iterator[str]:

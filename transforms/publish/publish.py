@@ -181,7 +181,7 @@ def _complete(publication: Publication, results: Results) -> None:
             labels.check_spelling(spec, each)
         check_skew(spec, version)
         if old := Baseline.of(publication.destination):
-            moved = splits.moved_rows(spec, publication.split_identity, samples, old)
+            moved = splits.moved_rows(spec, publication.split_identity, manifest, samples, old)
             refuse(old, [*problems_against(spec, old, version), *moved])
         if layout:
             check_new_drift(spec, publication.destination, manifest, layout)

@@ -10,6 +10,7 @@ from recordmill.transforms.dataset.problems import Problem
 from recordmill.transforms.plan.split_identity import SplitIdentity
 from recordmill.transforms.publish.sample_file import read_samples
 from recordmill.transforms.stats.row_sample import RowSample, moved_share, overlap
+from recordmill.transforms.steps.split_names import SPLIT_COLUMN
 from recordmill.transforms.storage import storage
 
 _MOST_OVERLAP, _MOST_MOVED = 0.02, 0.01
@@ -51,7 +52,7 @@ def check_overlap(spec: Spec, samples: Mapping[str, RowSample]) -> None:
         share = None if name == training else overlap(sample, samples[training], only_long=True)
         if share is not None and share > _MOST_OVERLAP:
             raise CheckError(
-                f"{share:.1%} of {name} is also in {training}: the rows are equal in every column that the spec uses, "
+                f"{share:.1%} of {name} is also in {training}: the rows are equal in all that makes their records, "
                 "but were split by something in which they differ, such as an id. Nothing was published.\n"
                 "Add `splits.key` with the columns whose copies must stay together, as in `key: text`. "
                 "If the copies are meant to be apart, name the column that tells them apart."
@@ -59,7 +60,7 @@ def check_overlap(spec: Spec, samples: Mapping[str, RowSample]) -> None:
 
 
 def moved_rows(
-    spec: Spec, identity: SplitIdentity, samples: Mapping[str, RowSample], old: Baseline
+    spec: Spec, identity: SplitIdentity, manifest: Manifest, samples: Mapping[str, RowSample], old: Baseline
 ) -> Iterator[Problem]:
     """Yield a problem if rows that the current version has only in training are now held out."""
     if spec.checks.allow_split_change or len(samples) == 1 or (old.manifest and len(old.manifest.splits) == 1):
@@ -74,14 +75,19 @@ def moved_rows(
             if name != training
         }
         moved = {name: share for name, share in shares.items() if share is not None and share > _MOST_MOVED}
+        has_same_rule = info.key == identity.key and _rule(old.settings or {}) == _rule(settings_of(spec))
         for name, share in moved.items():
-            yield _problem(spec, f"{share:.1%} of {name} was in {info.training_split}")
-        if moved or None not in shares.values():
+            yield _problem(spec, f"{share:.1%} of {name} was in {info.training_split}", has_same_rule=has_same_rule)
+        # A function may give other values each time, and then no row can be found again.
+        is_lost = any(step.python for step in spec.steps) and not any(
+            each.holds(sample.hashes).any() for each in earlier.values() for sample in samples.values()
+        )
+        if moved or not (is_lost or None in shares.values()):
             return
-    yield from _changed_rule(spec, identity, old)
+    yield from _changed_rule(spec, identity, manifest, old)
 
 
-def _changed_rule(spec: Spec, identity: SplitIdentity, old: Baseline) -> Iterator[Problem]:
+def _changed_rule(spec: Spec, identity: SplitIdentity, manifest: Manifest, old: Baseline) -> Iterator[Problem]:
     """Compare what decides the splits, where the rows themselves cannot be compared."""
     if old.settings is None:
         yield Problem(f"the splits cannot be compared, because this release cannot read its {SPEC}", _ALLOW)
@@ -93,10 +99,22 @@ def _changed_rule(spec: Spec, identity: SplitIdentity, old: Baseline) -> Iterato
     elif old.manifest and old.manifest.row_sample and old.manifest.row_sample.key != identity.key:
         cause = "the columns that decide the splits have changed"
     elif old.manifest and old.manifest.release in identity.hashed_differently_by:
-        cause = f"release {old.manifest.release} hashed this key in another way"
+        yield Problem(
+            f"release {old.manifest.release} hashed this key in another way, so training rows may now be held out: "
+            "do not test a model that was trained on that version on the new one",
+            _ALLOW,
+        )
+        return
+    elif old.manifest and old.manifest.row_sample and _is_stratified_anew(spec, manifest, old.manifest):
+        cause = "the splits have other sizes"
     else:
         return
     yield _problem(spec, f"{cause}, so training rows may now be held out")
+
+
+def _is_stratified_anew(spec: Spec, manifest: Manifest, old: Manifest) -> bool:
+    sizes, old_sizes = ([split.records for split in each.splits.values()] for each in (manifest, old))
+    return bool(spec.splits and spec.splits.stratify is not None) and sizes != old_sizes
 
 
 def _rule(settings: Mapping[str, object]) -> object:
@@ -107,10 +125,23 @@ def _rule(settings: Mapping[str, object]) -> object:
     return rule, settings["split names"], settings.get("seed")
 
 
-def _problem(spec: Spec, finding: str) -> Problem:
+def _problem(spec: Spec, finding: str, *, has_same_rule: bool = False) -> Problem:
     remedy = "keep what decides the splits as it was"
     if spec.splits and spec.splits.stratify is not None:
         remedy = "leave out `splits.stratify`, which moves rows as data is added, and keep the seed and `splits.key`"
+    elif has_same_rule and spec.splits and spec.splits.key:
+        compared = next((step.dedupe for step in spec.steps if step.dedupe), None)
+        if compared and not set(spec.splits.key) <= set(compared):
+            remedy = (
+                "`dedupe` keeps a new held-out copy in place of a training row, so split by its columns: "
+                f"`splits.key: [{', '.join(name for name in compared if name != SPLIT_COLUMN)}]`"
+            )
+        else:
+            remedy = (
+                f"these rows came with other values of {', '.join(spec.splits.key)}. If they are the same rows, give a "
+                "`splits.key` whose values never change; if they are new and only repeat rows that have left the "
+                "input, set `checks: {allow_split_change: true}` in the spec"
+            )
     elif spec.splits and spec.splits.fractions:
         remedy = "keep the seed and the fractions, and give a `splits.key` whose values never change"
     return Problem(

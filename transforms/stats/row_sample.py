@@ -18,8 +18,8 @@ from recordmill.transforms.stats.repeats import items_of_note
 CAPACITY = 1 << 16
 """A split with fewer different rows is known exactly."""
 _EVERY_HASH = np.iinfo(np.int64).max
-_FEWEST_SAMPLED = 100
-"""Fewer sampled rows than this say too little about a split."""
+_FEWEST_SAMPLED, _FEWEST_FOUND = 100, 5
+"""Fewer sampled rows say too little about a split, unless this many of them are of the kind that is looked for."""
 _LEAST_SHARE = 200
 """A sampled row is at most one in this many of the sample, since a frequent row is sampled only by chance."""
 
@@ -44,17 +44,18 @@ class RowSample:
     def holds(self, hashes: Indices) -> Mask:
         return np.isin(hashes, self.hashes, assume_unique=True)
 
-    def comparable_with(self, others: Iterable["RowSample"]) -> "RowSample | None":
-        """Return the rows about which all the other samples can tell, or None if those are too few."""
+    def comparable_with(self, others: Iterable["RowSample"]) -> "RowSample":
+        """Return the rows about which all the other samples can tell."""
         largest = min(each.largest for each in (self, *others))
         if largest == _EVERY_HASH:
             return self
         size = int(np.searchsorted(self.hashes, largest, side="right"))
-        if size < _FEWEST_SAMPLED:
-            return None
         return RowSample(self.hashes[:size], np.minimum(self.counts[:size], max(size // _LEAST_SHARE, 1)), largest)
 
-    def share(self, chosen: Mask) -> float:
+    def share(self, chosen: Mask) -> float | None:
+        """Return the share of some rows, or None if the sample is too small to tell."""
+        if not self.is_exact and len(self.hashes) < _FEWEST_SAMPLED and chosen.sum() < _FEWEST_FOUND:
+            return None
         return int(self.counts[chosen].sum()) / max(int(self.counts.sum()), 1)
 
 
@@ -109,8 +110,6 @@ class RowSampler:
 def overlap(held_out: RowSample, training: RowSample, *, only_long: bool = False) -> float | None:
     """Return the share of a held-out split whose rows also occur in the training split, or None if it is unknown."""
     rows = held_out.comparable_with([training])
-    if rows is None:
-        return None
     is_repeated = training.holds(rows.hashes)
     return rows.share(is_repeated & (rows.hashes & 1 == 1) if only_long else is_repeated)
 
@@ -123,8 +122,6 @@ def moved_share(
     None means that the samples are too small to tell.
     """
     rows = held_out.comparable_with([training, *earlier.values()])
-    if rows is None:
-        return None
     has_moved = ~training.holds(rows.hashes)
     for name, sample in earlier.items():
         has_moved &= sample.holds(rows.hashes) == (name == earlier_training)

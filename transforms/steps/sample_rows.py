@@ -1,6 +1,7 @@
 """Hash the source values that each row's records are made from, so that splits can be compared."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
@@ -8,10 +9,12 @@ import pyarrow as pa
 from recordmill.transforms.accounting.stages import Stage, StageKind
 from recordmill.transforms.kernels.arrays import (
     Indices,
+    fields_of,
     is_list,
     is_text,
     items_of,
     number_array,
+    numbers_of,
     offsets_of,
     row_sizes,
     sums_of,
@@ -22,36 +25,78 @@ from recordmill.transforms.read.parts import LINE_COLUMN
 from recordmill.transforms.read.reader import FILE_COLUMN
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.notes import ROW_HASH
+from recordmill.transforms.rows.shared import unshare
+from recordmill.transforms.steps.field_tree import FieldTree, used_part
 from recordmill.transforms.steps.step import Context, Step
 
 LONG_BYTES = 32
 """A text or list of this size is unlikely to repeat by chance."""
 
 
-class SampleRows(Step):
-    """Leaves a hash of the used columns in a hidden column. Its lowest bit is set if the row holds a long value."""
+@dataclass(frozen=True)
+class UsedValues:
+    """Some columns of a row, and the fields that are used of the objects in them."""
 
-    statistics_notes = (ROW_HASH,)
+    uses: tuple[ColumnUse, ...] = ()
+    fields: FieldTree = field(default_factory=dict)
+    has_all_columns: bool = False
 
-    def __init__(self, uses: Sequence[ColumnUse], *, all_columns: bool) -> None:
-        """`all_columns` is for specs with a `python` step, which may use any column."""
-        self.options, self.at, self.stage = None, ("splits",), Stage(StageKind.STEP, "row sample")
-        self.reads, self.reads_whole_row = tuple(uses), all_columns
-
-    def columns_among(self, available: Sequence[str]) -> list[str]:
+    def columns_among(self, available: Collection[str]) -> list[str]:
         """Return the columns to hash. A row stays the same row when lines are added above it."""
         present = set(available)
-        used = {name for use in self.reads for name in use.resolve(present)}
-        if self.reads_whole_row:
+        used = {name for use in self.uses for name in use.resolve(present)}
+        if self.has_all_columns:
             used |= present - {FILE_COLUMN}
         return sorted(used & present - {LINE_COLUMN})
 
-    def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
-        columns = {name: batch.column(name) for name in self.columns_among(list(batch.columns))}
+    def hashes(self, batch: Batch) -> Indices:
+        """Return a hash of each row. Its lowest bit is set if the row holds a long value."""
+        names = self.columns_among(batch.columns)
+        columns = {name: used_part(batch.column(name), self.fields.get(name.casefold())) for name in names}
         is_long = np.zeros(len(batch), bool)
         for column in columns.values():
             is_long |= _value_bytes(column) >= LONG_BYTES
-        yield batch.with_notes({ROW_HASH: number_array(hash_named(columns, len(batch)) & ~1 | is_long)})
+        return hash_named(columns, len(batch)) & ~1 | is_long
+
+
+class SampleRows(Step):
+    """Leaves a hash of each row in a note.
+
+    A row whose `content` holds a long value is known by that alone. Any other is known by all that is `used` of it,
+    which tells apart more of the rows that repeat naturally.
+    """
+
+    statistics_notes = (ROW_HASH,)
+
+    def __init__(self, content: UsedValues, used: UsedValues) -> None:
+        self.options, self.at, self.stage = None, ("splits",), Stage(StageKind.STEP, "row sample")
+        self.content, self.used = content, used
+        self.reads, self.reads_whole_row = used.uses, used.has_all_columns
+
+    def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
+        yield batch.with_notes({ROW_HASH: number_array(self._hashes(batch))})
+
+    def _hashes(self, batch: Batch) -> Indices:
+        content, used = self.content, self.used
+        if content.fields == used.fields and content.columns_among(batch.columns) == used.columns_among(batch.columns):
+            return used.hashes(batch)
+        hashes = content.hashes(batch)
+        return hashes if (hashes & 1).all() else np.where(hashes & 1, hashes, used.hashes(batch))
+
+
+class SampleResults(SampleRows):
+    """Hashes the rows again after a function, since only its results show what it used.
+
+    A value counts as long only if the source's row held one too, as a short text may give a long list.
+    """
+
+    def __init__(self, content: UsedValues, used: UsedValues) -> None:
+        super().__init__(content, used)
+        self.stage = Stage(StageKind.STEP, "row sample of the results")
+
+    def _hashes(self, batch: Batch) -> Indices:
+        earlier = numbers_of(unshare(batch.notes[ROW_HASH]), np.int64)
+        return super()._hashes(batch) & (earlier | ~1)
 
 
 def _value_bytes(column: pa.Array) -> Indices:
@@ -62,5 +107,5 @@ def _value_bytes(column: pa.Array) -> Indices:
         offsets, items = items_of(column)
         return sums_of(np.ascontiguousarray(_value_bytes(items)), offsets)
     if pa.types.is_struct(column.type):
-        return np.max([np.zeros(len(column), np.int64), *map(_value_bytes, column.flatten())], axis=0)
+        return np.max([np.zeros(len(column), np.int64), *map(_value_bytes, fields_of(column).values())], axis=0)
     return np.broadcast_to(np.int64(row_sizes(column)), len(column))

@@ -36,6 +36,7 @@ from recordmill.transforms.rows.faults import faults_at
 from recordmill.transforms.rows.fingerprints import fingerprints, key_fingerprints, uniform
 from recordmill.transforms.rows.notes import as_read_note, column_as_read
 from recordmill.transforms.rows.shared import unshare
+from recordmill.transforms.steps.field_tree import FieldTree, used_part
 from recordmill.transforms.steps.keys import key_column, missing_keys
 from recordmill.transforms.steps.lineage import KnownColumns
 from recordmill.transforms.steps.step import Context, Step
@@ -70,6 +71,8 @@ class AssignSplits(Step):
     assigns_splits = True
     texts: Mapping[str, str] = {}
     """The source's columns that are tokenized, in lower case, each with the name under which it is hashed."""
+    text_fields: Mapping[str, FieldTree] = {}
+    """The fields that are tokenized, of those columns that hold objects."""
 
     def __init__(self, options: Splits, parts: Sequence[KeyPart], spec: Spec) -> None:
         super().__init__(options, ("splits",), spec)
@@ -122,12 +125,14 @@ class AssignSplits(Step):
         """Hash each row's tokenized columns if they are long enough, and otherwise all its columns."""
         names = {name: name for name in batch.columns if name not in self._ignored}
         texts = {name: self.texts[name.casefold()] for name in names if name.casefold() in self.texts}
-        sizes = sum((_text_bytes(batch.columns[name]) for name in texts), np.zeros(len(batch), np.int64))
+        nested = {name: fields for name in texts if (fields := self.text_fields.get(name.casefold()))}
+        used = batch.with_columns({name: used_part(batch.column(name), fields) for name, fields in nested.items()})
+        sizes = sum((_text_bytes(used.columns[name]) for name in texts), np.zeros(len(batch), np.int64))
         short = np.flatnonzero(sizes < _SHORTEST_TEXT)
         if len(short) == len(batch):
             return self._hash_as_read(batch, names)
-        hashes = self._hash_as_read(batch, texts)
-        if len(short) and texts != names:
+        hashes = self._hash_as_read(used, texts)
+        if len(short) and (nested or texts != names):
             hashes[short] = self._hash_as_read(batch.take(short), names)
         return hashes
 

@@ -2,10 +2,13 @@
 
 import json
 import random
+from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+import yaml
 
 from recordmill.schemas import CheckError
 from recordmill.transforms.stats import row_sample
@@ -139,6 +142,7 @@ def test_stratified_growth_is_refused(mill):
     mill.build(spec, "out")
     write(mill, "n,label", [f"{n},c{n % 10}" for n in range(1, 131)])
     assert "splits.stratify" in refusal(mill, spec)
+    assert "splits.stratify" in refusal(mill, spec | {"steps": [{"filter": "label <> ''"}]})
 
 
 @pytest.mark.parametrize("output", [{}, {"incremental": "file"}])
@@ -200,3 +204,128 @@ def test_bounded_samples_estimate_the_true_shares(monkeypatch, seed):
     assert overlap(sample_of(test, 3), sample) == pytest.approx(0.2, abs=0.03)
     earlier = {"train": sample_of(rows[:42_000], 1), "test": sample_of(rows[42_000:], 1)}
     assert moved_share(sample_of(test, 3), sample, earlier, "train") == pytest.approx(0.1, abs=0.03)
+
+
+def test_a_small_held_out_sample_still_shows_a_large_leak(monkeypatch):
+    monkeypatch.setattr(row_sample, "CAPACITY", 1024)
+    rows = np.random.default_rng(0).integers(-(2**63), 2**63, 52_000)
+    train = sample_of(rows[:50_000], 1)
+    assert overlap(sample_of(rows[49_000:51_000], 1), train) == pytest.approx(0.5, abs=0.2)
+    assert overlap(sample_of(rows[50_000:], 1), train) is None
+
+
+JSON = {"format": "jsonl", "path": "a.jsonl"}
+IDS = {"type": "int64", "shape": [-1]}
+FUNCTIONS = """
+import pyarrow as pa
+
+def rename(batch):
+    return batch.append_column("plain", batch["text"])
+
+def marked(batch):
+    return batch.append_column("plain", pa.array([text + "!" for text in batch["text"].to_pylist()]))
+
+def codes(batch):
+    return batch.append_column("codes", pa.array([list(text.encode()) for text in batch["text"].to_pylist()]))
+"""
+
+
+def write_json(mill, rows, name="a.jsonl"):
+    mill.write(name, "".join(json.dumps(row) + "\n" for row in rows))
+
+
+def reviews(count=200):
+    return [{"id": n, "text": f"a review that is long enough to be no accident {n % 20}"} for n in range(count)]
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [{"dedupe": "id"}, {"derive": {"plain": "text"}}],
+        [{"derive": {"plain": "doc.text", "number": "doc.id"}}, {"filter": "number >= 0"}],
+        [{"python": "f.py:rename"}],
+        [{"derive": {"n": "[1, 2]"}}, {"explode": "n"}, {"python": "f.py:rename"}, {"filter": "id >= 0"}],
+    ],
+)
+def test_an_id_that_reaches_no_record_hides_no_copies(mill, steps):
+    write_json(mill, [row | {"doc": row} for row in reviews()])
+    mill.write("f.py", FUNCTIONS)
+    spec = {"source": JSON, "steps": steps, "features": {"plain": "string"}, "splits": FRACTIONS}
+    assert "100.0% of test is also in train" in refusal(mill, spec)
+
+
+def test_a_function_that_lengthens_short_values_passes_but_hides_no_moved_rows(mill):
+    mill.write("f.py", FUNCTIONS)
+    spec = {"source": SOURCE, "steps": [{"python": "f.py:codes"}], "features": {"codes": IDS}, "splits": FRACTIONS}
+    write(mill, "id,text,exported", [f"{n},row {n % 150},monday" for n in range(200)])
+    built = mill.build(spec, "out")
+    train, test = built.column("codes"), built.column("codes", "test")
+    assert 0 < built.statistics["splits"]["test"]["overlap"] == sum(codes in train for codes in test) / len(test)
+    write(mill, "id,text,exported", [f"{n},row {n % 150},tuesday" for n in range(200)])
+    assert "of test was in train" in refusal(mill, spec)
+
+
+def test_a_changed_function_hides_no_new_seed(mill):
+    mill.write("f.py", FUNCTIONS)
+    write(mill, "text", [f"row {n}" for n in range(50)])
+    spec = {"source": SOURCE, "features": {"plain": "string"}, "splits": FRACTIONS}
+    mill.build(spec | {"steps": [{"python": "f.py:rename"}]}, "out")
+    assert "the seed has changed" in refusal(mill, spec | {"steps": [{"python": "f.py:marked"}], "seed": 1})
+
+
+@pytest.mark.parametrize("several", [False, True])
+def test_copies_of_a_nested_text_share_a_split(mill, several):
+    write_json(mill, [{"doc": row} for row in reviews()])
+    write_json(mill, reviews(), "b.jsonl")
+    derive, tokenize = {"derive": {"text": "doc.text"}}, {"tokenize": {"from": "text", "to": "ids", "vocabulary": "v"}}
+    spec = {"vocabularies": {"v": {"tokenizer": "words"}}, "splits": FRACTIONS}
+    if several:
+        spec |= {"sources": {"a": JSON | {"steps": [derive]}, "b": JSON | {"path": "b.jsonl"}}, "steps": [tokenize]}
+    else:
+        spec |= {"source": JSON, "steps": [derive, tokenize]}
+    built = mill.build(spec | {"features": {"text": "string", "ids": IDS}})
+    assert not set(values(built, "text", "train")) & set(values(built, "text", "test"))
+
+
+def test_a_feature_from_another_json_key_moves_rows_and_is_refused(mill):
+    spec = {"source": JSON, "splits": FRACTIONS, "checks": {"allow_schema_change": True}}
+    write_json(mill, [{"a": n, "b": n} for n in range(100)])
+    first = mill.build(spec | {"features": {"a": "int64"}}, "out")
+    spec["features"] = dict.fromkeys("ab", "int64")
+    assert set(values(first, "a", "train")) & set(values(mill.build(spec), "a", "test"))
+    assert "columns that decide the splits" in refusal(mill, spec)
+
+
+def test_rows_that_dedupe_moves_name_a_key_that_keeps_them(mill):
+    draw = random.Random(3)
+    rows = [f"{n},{draw.randrange(300)}" for n in range(200)]
+    spec = BY_N | {"steps": [{"dedupe": "n"}], "splits": {**FRACTIONS, "key": "id"}}
+    for size in (100, 200):
+        write(mill, "id,n", rows[:size])
+        mill.build(spec | {"splits": BY_N["splits"]}, "mended")
+        if size == 100:
+            mill.build(spec, "out")
+    assert "`splits.key: [n]`" in refusal(mill, spec)
+
+
+@pytest.mark.parametrize(("known", "new"), [("Oslo", "oslo."), ("New York", "“NewYork”"), (["Oslo"], ["oslo"])])
+def test_the_line_for_near_equal_labels_works(mill, known, new):
+    write_json(mill, [{"label": known}])
+    write_json(mill, [{"label": new}], "b.jsonl")
+    spec = {
+        "source": JSON | {"path": {"train": "a.jsonl", "test": "b.jsonl"}},
+        "vocabularies": {"v": {}},
+        "steps": [{"lookup": {"from": "label", "to": "y", "vocabulary": "v"}}],
+        "features": {"y": IDS if isinstance(known, list) else "int64"},
+    }
+    lines = [line for line in refusal(mill, spec).splitlines() if line.startswith(" ")]
+    built = mill.build(spec | {"steps": yaml.safe_load("\n".join(lines)) + spec["steps"]})
+    assert built.column("y") == built.column("y", "test") == [[0]]
+
+
+def test_a_key_is_one_as_an_integer_and_as_a_decimal(mill):
+    pq.write_table(pa.table({"n": pa.array(map(Decimal, range(4)), pa.decimal128(10, 2))}), mill.folder / "a.parquet")
+    pq.write_table(pa.table({"n": [2, 3, 4, 2**62]}), mill.folder / "b.parquet")
+    source = {"format": "parquet", "path": "*.parquet"}
+    built = mill.build({"source": source, "steps": [{"dedupe": "n"}], "features": {"n": "int64"}})
+    assert sorted(values(built, "n", "train")) == [0, 1, 2, 3, 4, 2**62]
