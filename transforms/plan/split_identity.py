@@ -125,6 +125,8 @@ def _releases_that_differ(
     spec: Spec, key: SplitKey, texts: set[str], types: Mapping[str, _Type], history: History, read_plan: ReadPlan
 ) -> tuple[str, ...]:
     """Return which of the releases 0.1.0 and 0.2.0 may have split otherwise. `types` are those of the key's inputs."""
+    if spec.splits and spec.splits.column:
+        return ()  # The column names the split, and nothing is hashed.
     kinds = [_type_name(kind) for kind in types.values()]
     has_dedupe = key.is_default and any(step.dedupe for step in spec.steps)
     has_new_default = bool(texts) and (has_dedupe or texts != types.keys() or isinstance(spec.source, JsonSource))

@@ -246,6 +246,17 @@ def test_a_key_that_an_earlier_release_hashed_otherwise_is_refused(mill, release
     assert rebuild(mill, spec, spec, release=release) == is_refused
 
 
+def test_a_time_cutoff_of_an_earlier_release_is_not_refused(mill):
+    source = csv_source(mill, "time", [(f"2025-03-0{day}",) for day in range(1, 9)], types={"time": "timestamp"})
+    spec = {
+        "source": source,
+        "steps": [{"derive": {"part": "if(time < TIMESTAMP '2025-03-05', 'train', 'test')"}}],
+        "features": {"time": "int64"},
+        "splits": {"column": "part", "names": ["train", "test"]},
+    }
+    assert not rebuild(mill, spec, spec, release="0.2.0")
+
+
 SPELLINGS = {
     "timestamp": [text for n in range(60) for text in (f"2024-01-01T10:{n:02}Z", f"2024-01-01T11:{n:02}+01:00")],
     "float32": [text for n in range(60) for text in (f"{n}.1", f"{n}.1000000001")],
