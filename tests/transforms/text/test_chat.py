@@ -257,6 +257,40 @@ def test_a_template_that_cuts_off_the_ends_of_answers(mill):
     assert shown(run(mill, template, [chat("q", "a b|c", "r", "d")])) == ["q:[a b<end>]r:[d<end>]"]
 
 
+def test_the_stop_token_is_trained_after_an_empty_list_of_calls(mill):
+    answer = "@{{ '(calls)' if m.tool_calls is defined }}{{ '<pad>' if loop.last else '<end>' }}"
+    row = {"text": [each | {"tool_calls": []} for each in chat("q", "a", "r", "b")["text"]]}
+    assert shown(run(mill, each_turn("@:", answer), [row])) == ["q:[a(calls)<end>]r:[b(calls)<pad>]"]
+
+
+def test_a_template_may_leave_out_an_empty_system_message(mill):
+    template = PLAIN.replace("in messages", "in messages if m.role != 'system'")
+    rows = [{"text": [{"role": "system", "content": text}, *chat("q", "a")["text"]]} for text in ("", "s")]
+    outcome = run(mill, template, rows)
+    assert shown(outcome) == ["<go>user\nq<end>\n<go>assistant\n[a<end>]\n"] and outcome.reasons == [(2, "bad_chat")]
+
+
+def test_the_prompt_after_a_later_system_message_is_not_trained(mill):
+    template = (
+        "{% for m in messages %}{{ '<go>' if m.role == 'assistant' and loop.index > 2 - (messages[0].role == 'user') }}"
+        "{{ m.content }}{{ '<end>' if m.role == 'assistant' }}{% endfor %}{{ '<go>' if add_generation_prompt }}"
+    )
+    question, answer = chat("q", "a")["text"]
+    row = {"text": [question, {"role": "system", "content": "s"}, answer]}
+    assert shown(run(mill, template, [row])) == ["qs<go>[a<end>]"]
+
+
+def test_results_that_are_not_text(mill):
+    answer = chat("q", "a")["text"][1]
+    rows = [{"text": [{"role": "tool", "content": each}, answer]} for each in ([], {}, {"sky": "dry"})]
+    written = run(mill, CHATML.replace("BODY", "m.content | tojson if m.role == 'tool' else m.content"), rows)
+    assert shown(written) == [
+        f"<go>tool\n{each}<end>\n<go>assistant\n[a<end>]\n" for each in ("[]", "{}", '{"sky": "dry"}')
+    ]
+    [reject] = run(mill, CHATML.replace("BODY", "m.content | join"), rows[2:]).rejects  # That writes only the keys.
+    assert "leaves out message 1" in reject["message"]
+
+
 def test_a_template_that_needs_a_system_message(mill):
     template = "{{ raise_exception('No system') if messages[0].role != 'system' }}" + PLAIN
     row = {"text": [{"role": "system", "content": "s"}, *chat("q", "a")["text"]]}

@@ -12,7 +12,7 @@ from itertools import groupby
 
 from recordmill.transforms.text.chat.marks import NOT_FOUND, Place
 from recordmill.transforms.text.chat.messages import ASSISTANT, SYSTEM, TOOL, USER, BadChat, Message
-from recordmill.transforms.text.chat.probes import Closing, Opening, Probes
+from recordmill.transforms.text.chat.probes import LATER_SYSTEM, Closing, Opening, Probes
 
 _SPACE = re.compile(r"\s*")
 
@@ -48,6 +48,7 @@ class _Before:
 class AnswerFinder:
     def __init__(self, text: str, messages: list[Message], probes: Probes) -> None:
         self._text, self._messages, self._probes, self._control = text, messages, probes, probes.control
+        self._first_question = next((at for at, each in enumerate(messages) if each["role"] == USER), len(messages))
 
     def answers(self, places: list[Place]) -> Iterator[Answer]:
         runs, text = list(self._runs(places)), self._text
@@ -82,7 +83,8 @@ class AnswerFinder:
 
     def _start(self, run: _Run, before: _Before, limit: int) -> int:
         """Return where the generation prompt ends that follows the message `before`."""
-        opening = self._probes.opening(before.role)
+        is_later = before.role == SYSTEM and self._first_question < before.message
+        opening = self._probes.opening(LATER_SYSTEM if is_later else before.role)
         if opening is None:
             raise BadChat(f"{NOT_FOUND}: the template writes no answer after a question")
         # A template may put a call's result between the call and the rest of its message.
@@ -128,7 +130,12 @@ class AnswerFinder:
         content = self._messages[place.message].get("content") or ""
         spaces = content[len(content.rstrip()) :]
         end = place.at + len(spaces) * self._text.startswith(spaces, place.at)
-        return self._after_next_token(end, limit) or end + self._text[end : min(end + 1, limit)].isspace()
+        if stop := self._after_next_token(end, limit):
+            return stop
+        # More of the answer may follow its content, such as an empty list of calls.
+        tokens = (self._control.match(each.lstrip()) for each in (closing.going_on, closing.at_the_end))
+        stops = [stop for token in tokens if token and (stop := self._after(token[0], end, limit))]
+        return min(stops, default=end + self._text[end : min(end + 1, limit)].isspace())
 
     def _end_of_calls(self, at: int, limit: int, plain: Closing, closing: Closing) -> int | None:
         stop = next(reversed(self._control.findall(plain.shared)), None)

@@ -85,16 +85,18 @@ class Marks:
     def _marked(self, index: int, needed: list[_Mark]) -> Message:
         message = dict(self._messages[index])
         content, calls = message.get("content"), calls_of(message)
+        is_blank_system = message["role"] == SYSTEM and not str(content).strip()
 
         def mark(call: int) -> str:
-            if call or not calls:  # A template may drop the words that go with calls.
+            if call or not (calls or is_blank_system):  # A template may drop the words that go with calls.
                 needed.append((index, call))
             return f"{self._prefix}{index:08}{call:04}"
 
         if calls:
             message["tool_calls"] = [_marked_call(call, mark(number)) for number, call in enumerate(calls, 1)]
         if not isinstance(content, str):
-            if content is not None:
+            # Like an empty text, an empty result cannot take a mark and stay what it is.
+            if content is not None and not (content in ([], {}) and self._spots[index] is _last_word):
                 message["content"] = _marked_value(content, mark(0))
         elif content.strip() or not calls:
             at = self._spots[index](content)
@@ -123,8 +125,10 @@ def _marked_call(call: Message, mark: str) -> Message:
 
 
 def _marked_value(value: Any, mark: str) -> Any:
-    """Return JSON with a mark in its last key, or else in its last item."""
+    """Return JSON with a mark in its last text, or else its last key or item. A template may write only the keys."""
     if isinstance(value, dict) and value:
+        if texts := [key for key, item in value.items() if isinstance(item, str) and key != "type"]:
+            return value | {texts[-1]: value[texts[-1]] + mark}
         last = next(reversed(value))
         return {key + mark if key == last else key: item for key, item in value.items()}
     if isinstance(value, list) and value:

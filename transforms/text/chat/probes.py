@@ -22,6 +22,8 @@ from recordmill.transforms.text.chat.messages import (
 )
 from recordmill.transforms.text.chat.sandbox import ChatTemplate
 
+LATER_SYSTEM = "system after a question"
+"""Stands for a role, since a template may write the answer to such a message otherwise than to a chat's first."""
 _BEFORE, _ANSWER, _AFTER = "70000001", "70000002", "70000003"
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": []}
 _TOOLS = [{"type": "function", "function": {"name": "find", "description": "Finds.", "parameters": _PARAMETERS}}]
@@ -107,13 +109,17 @@ class Probes:
 
     def opening(self, role: str) -> Opening | None:
         """Return what comes between a message of some role and its answer."""
-        role = role if role in (SYSTEM, TOOL) else USER
+        role = role if role in (SYSTEM, LATER_SYSTEM, TOOL) else USER
         if role not in self._openings:
-            self._openings[role] = self._opening(role) or (None if role == USER else self.opening(USER))
+            like = SYSTEM if role == LATER_SYSTEM else USER
+            self._openings[role] = self._opening(role) or (None if role == USER else self.opening(like))
         return self._openings[role]
 
     def _opening(self, role: str) -> Opening | None:
-        chat = [*([_said(USER), self._call("value")] if role == TOOL else []), _said(role, _BEFORE)]
+        if role == LATER_SYSTEM:
+            chat = [_said(USER), _said(SYSTEM, _BEFORE)]
+        else:
+            chat = [*([_said(USER), self._call("value")] if role == TOOL else []), _said(role, _BEFORE)]
         answer = _said(ASSISTANT, _ANSWER)
         leads = self._leads([*chat, answer], [*chat, answer, _said(USER)])
         if not leads:
