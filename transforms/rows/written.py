@@ -36,6 +36,12 @@ def parsed(text: str) -> Any:
         return text
 
 
+def respaced(text: str) -> str:
+    """Return the JSON text of an array or an object with the spaces and escapes that `with_written` gives it."""
+    value = parsed(text)
+    return text if value is text else _dumped(value)
+
+
 def holds_written(kind: pa.DataType) -> bool:
     """Return whether some of the objects in a type carry their text."""
     fields = [kind.field(index) for index in range(kind.num_fields)]
@@ -85,7 +91,8 @@ def _with_written(value: Any, kind: pa.DataType) -> Any:
 
 
 def _dumped(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
+    """Half of a surrogate pair stays an escape, since Arrow's text cannot hold it."""
+    return json.dumps(value, ensure_ascii=False, default=str).encode(errors="backslashreplace").decode()
 
 
 def _restored(value: Any, written: Any) -> Any:

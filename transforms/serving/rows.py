@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from recordmill.schemas.errors import InputError, SpecError, unknown
 from recordmill.schemas.sources import BaseSource
-from recordmill.transforms.kernels.arrays import canonical, is_list, is_text, leaf_type
+from recordmill.transforms.kernels.arrays import STRING, canonical, is_list, is_text, leaf_type
 from recordmill.transforms.plan import first_release
 from recordmill.transforms.plan.sources import column_types
 from recordmill.transforms.plan.stored import StoredRecipe
@@ -25,6 +25,7 @@ from recordmill.transforms.rows.cells.convert import ARROW_TYPES, convert, descr
 from recordmill.transforms.rows.faults import Fault
 from recordmill.transforms.rows.written import as_written, holds_written, with_written
 from recordmill.transforms.steps.split_names import SPLIT_COLUMN
+from recordmill.transforms.text.chat.held import chat_columns
 
 MADE_COLUMNS = (FILE_COLUMN, PATH_COLUMN, LINE_COLUMN, SPLIT_COLUMN)
 """A build makes these columns itself, so they are never absent there."""
@@ -66,7 +67,8 @@ class InputColumn:
         is_float = self._stored is None or pa.types.is_floating(leaf_type(self._stored))
         self._holds_floats = kind.startswith("float") if kind else is_float
         """Elsewhere NaN is pandas' spelling of a missing value."""
-        self._is_written = self._stored is not None and holds_written(self._stored)
+        is_chat_text = self._stored == STRING and name in chat_columns(recipe.spec)
+        self._is_written = is_chat_text or (self._stored is not None and holds_written(self._stored))
         self._was_text = reader.untyped and kind == "string"
         self._spelling_matters = _spelling_matters(recipe, name)
         cut = self._options.model_copy(update={"lists": {}})

@@ -108,6 +108,7 @@ def test_a_python_step_is_obeyed_and_keeps_the_rest(mill):
 
 def test_copies_that_differ_in_spacing_are_one_chat(mill):
     chats = [chat(f"a question that is long enough {index}", "é")["text"] for index in range(40)]
+    chats = [[*each, call("f", {"city": "é", "days": [1, 2]})] for each in chats]
     lines = [json.dumps({"text": each}) for each in chats]
     lines += [json.dumps({"text": each}, separators=(",", ":"), ensure_ascii=False) for each in chats]
     spec = text_spec(mill, [], byte_model(mill), DUMP, splits={"fractions": {"train": 0.5, "test": 0.5}})
@@ -116,6 +117,19 @@ def test_copies_that_differ_in_spacing_are_one_chat(mill):
     assert train and test and not set(train) & set(test)
     outcome = convert(mill, spec | {"steps": [{"dedupe": "text"}, *spec["steps"]]})
     assert sum(map(len, outcome.splits.values())) == 40
+
+
+def test_half_a_character_in_a_call_rejects_only_its_row(mill):
+    rows = [{"text": [QUESTION, call("f", {"a": text})]} for text in ("\ud83d", "é")]
+    assert tokenized(mill, rows, byte_model(mill), DUMP).reasons == [(1, "bad_chat")]
+
+
+def test_a_dataset_of_json_text_is_served_lists(mill):
+    pd.DataFrame({"text": map(json.dumps, CHATS)}).to_csv(mill.folder / "in.csv")
+    spec = text_spec(mill, [], byte_model(mill), DUMP) | {"source": {"format": "csv", "path": "in.csv"}}
+    dataset = open_dataset(mill.build(spec).folder)
+    assert texts(dataset.transform([*ROWS, {"text": json.dumps(CHATS[0])}])) == dumped(*CHATS, CHATS[0])
+    assert texts(dataset.transform(pd.DataFrame(ROWS)).to_dict("records")) == dumped(*CHATS)
 
 
 def test_parquet_leaves_out_null_fields_and_joins_json(mill):

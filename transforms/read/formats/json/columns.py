@@ -30,6 +30,7 @@ from recordmill.transforms.read.usage import Usage
 from recordmill.transforms.rows.cells.convert import Converted
 from recordmill.transforms.rows.cells.numbers import parse_numbers
 from recordmill.transforms.rows.faults import faults_at
+from recordmill.transforms.rows.written import respaced
 
 _BOOLEAN, _NUMBER, _TEXT, _ARRAY, _OBJECT = "true or false", "a number", "a string", "an array", "an object"
 _SINGLE = "a single value"
@@ -65,13 +66,15 @@ class Decoder:
         counts = np.bincount(values.kinds, minlength=json.OBJECT + 1)
         found = {name: counts[_KINDS[name]].sum() for name in (_DECLARED if self.declared else _UNDECLARED)}
         settled = self._settled_family()
-        if self.depth > _DEEPEST_TYPE or self.usage.is_text(self.path):
+        if self.depth > _DEEPEST_TYPE:
             return self._texts(values)
+        if self.usage.is_text(self.path):
+            return self._evenly_spaced(values)
         if not (settled or counts[json.NULL] < len(values)):
             return pa.nulls(len(values)), []
         family = settled or (self._first(values) if self.usage.read_plan.seen else self._commonest(values, found))
         if not self.named and self._needs_text(family, settled, found):
-            return self._texts(values)
+            return self._evenly_spaced(values) if self.usage.may_be_text(self.path) else self._texts(values)
         # Python writes NaN for what pandas holds as missing, so that is its meaning in all but a column of floats.
         floats = family == _NUMBER or (family == _SINGLE and self.declared in ("float32", "float64"))
         kinds = _KINDS[family] + [json.NAN] * floats
@@ -155,6 +158,15 @@ class Decoder:
             return texts.to_array(STRING, _valid(values)), []
         column, _ = self._texts(values.only(~np.isin(np.arange(len(values)), bad)))
         return column, faults_at(bad, Reason.BAD_ENCODING, "a \\u escape is half of a surrogate pair, and no character")
+
+    def _evenly_spaced(self, values: Values) -> Converted:
+        """Return texts in which equal arrays and objects are spelled alike, so that keys find the copies of a chat."""
+        (column, faults), is_nested = self._texts(values), values.kinds >= json.ARRAY
+        if is_nested.any():
+            distinct = column.filter(is_nested).dictionary_encode()
+            texts = pa.array(map(respaced, distinct.dictionary.to_pylist()), STRING)
+            column = pc.replace_with_mask(column, is_nested, texts.take(distinct.indices))
+        return column, faults
 
     def _numbers(self, values: Values, fractional: bool) -> Converted:
         if not (fractional or self.floor == pa.float64()):
