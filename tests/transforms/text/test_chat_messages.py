@@ -124,6 +124,28 @@ def test_half_a_character_in_a_call_rejects_only_its_row(mill):
     assert tokenized(mill, rows, byte_model(mill), DUMP).reasons == [(1, "bad_chat")]
 
 
+@pytest.mark.parametrize(
+    ("sql", "expected"),
+    [
+        ("to_json(text)", CHATS),
+        ("text[2]::JSON", [each[1] for each in CHATS]),
+        ("json_object('chat', text, 'none', NULL)", [{"chat": each, "none": None} for each in CHATS]),
+        ("to_json({'a': to_json(text[1]), 'b': 1.5})", [{"a": each[0], "b": 1.5} for each in CHATS]),
+        ("to_json([{'role': 'system', 'content': 's'}] || text)", [[SYSTEM, *each] for each in CHATS]),
+    ],
+)
+def test_sql_makes_json_of_a_chat_as_it_was_written(mill, sql, expected):
+    outcome = tokenized(mill, ROWS, byte_model(mill), DUMP, [{"derive": {"raw": sql}}], features={"raw": "string"})
+    assert outcome.values("raw") == [json.dumps(each, separators=(",", ":")) for each in expected]
+
+
+def test_json_that_sql_puts_into_a_chat_is_as_it_was_written(mill):
+    assert seen(mill, ROWS, [{"derive": {"text": "to_json(text)"}}]) == dumped(*CHATS)
+    steps = [{"derive": {"text": "[{'role': 'assistant', 'content': to_json(answer)}]"}}]
+    chats = [[{"role": "assistant", "content": json.dumps(each, separators=(",", ":"))}] for each in ARGUMENTS]
+    assert seen(mill, [{"answer": each} for each in ARGUMENTS], steps) == dumped(*chats)
+
+
 def test_a_dataset_of_json_text_is_served_lists(mill):
     pd.DataFrame({"text": map(json.dumps, CHATS)}).to_csv(mill.folder / "in.csv")
     spec = text_spec(mill, [], byte_model(mill), DUMP) | {"source": {"format": "csv", "path": "in.csv"}}

@@ -19,10 +19,12 @@ from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.duck import DuckError, describe_error, query, query_first_rows
 from recordmill.transforms.rows.faults import Fault, faults_at
 from recordmill.transforms.rows.shared import is_shared, unshared_sizes
+from recordmill.transforms.rows.written import holds_written
 from recordmill.transforms.steps.lineage import Lineage
 from recordmill.transforms.steps.sql.functions import SEED, define_draw, define_token_id, define_vocabulary_size
 from recordmill.transforms.steps.sql.rewriting import Rewrite
 from recordmill.transforms.steps.sql.syntax import analyse
+from recordmill.transforms.steps.sql.written_json import with_written_json
 from recordmill.transforms.steps.vocabularies import analysis_name
 
 _EXPLAINED = 20
@@ -144,7 +146,8 @@ class Expression:
             rewrites |= Rewrite.TEXT
         if any(map(is_shared, columns)):
             rewrites |= Rewrite.SLICES
-        return self.syntax.rewritten.get(rewrites, self.text)
+        sql = self.syntax.rewritten.get(rewrites, self.text)
+        return with_written_json(sql) if any(holds_written(column.type) for column in columns) else sql
 
     def _evaluate_failing(self, sql: str, columns: dict[str, pa.Array]) -> tuple[pa.Array, list[Fault]]:
         [attempts] = query_first_rows([f"TRY({{'value': (\n{sql}\n)}})"], columns)

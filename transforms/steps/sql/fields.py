@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from recordmill.transforms.read.columns import ColumnUse
 from recordmill.transforms.steps.field_trace import NO_PATHS, FieldTrace, Paths
 from recordmill.transforms.steps.sql.tree import Node, children_of, expression_of, function_of, nodes_in, parse
+from recordmill.transforms.steps.sql.written_json import makes_json
 
 _EXTRACTS = {"array_extract", "struct_extract", "list_extract", "list_element"}
 _JSON_EXTRACTS = {"->>", "json_extract", "json_extract_string"}
@@ -69,7 +70,7 @@ def _value(node: Node, scope: Mapping[str, Paths], trace: FieldTrace) -> Paths:
     if action in _GLANCES:
         return NO_PATHS
     gathered = trace.gathered(first, *others)
-    return gathered if _BUILDS.fullmatch(action) else NO_PATHS
+    return gathered if _BUILDS.fullmatch(action) or makes_json(node) else NO_PATHS
 
 
 def _text_of(node: Node) -> str | None:
