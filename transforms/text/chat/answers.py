@@ -133,8 +133,8 @@ class AnswerFinder:
         if stop := self._after_next_token(end, limit):
             return stop
         # More of the answer may follow its content, such as an empty list of calls.
-        tokens = (self._control.match(each.lstrip()) for each in (closing.going_on, closing.at_the_end))
-        stops = [stop for token in tokens if token and (stop := self._after(token[0], end, limit))]
+        firsts = (self._control.match(each.lstrip()) for each in (closing.going_on, closing.at_the_end))
+        stops = [stop for token in firsts if token and (stop := self._after(token[0], end, limit))]
         return min(stops, default=end + self._text[end : min(end + 1, limit)].isspace())
 
     def _end_of_calls(self, at: int, limit: int, plain: Closing, closing: Closing) -> int | None:
