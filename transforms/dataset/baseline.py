@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -56,9 +57,10 @@ class Baseline:
             return settings_of(make_stored_spec(*document))
         return None
 
-    def has_spec(self, spec: Spec) -> bool:
+    def has_spec(self, spec: Spec, *, apart_from: Sequence[str] = ()) -> bool:
         """Return whether a spec counts as unchanged. It does if the stored one cannot be read, so no check is lost."""
-        return self.settings is None or self.settings == settings_of(spec)
+        ignored = dict.fromkeys(apart_from)
+        return self.settings is None or self.settings | ignored == settings_of(spec) | ignored
 
 
 def settings_of(spec: Spec) -> dict[str, Any]:

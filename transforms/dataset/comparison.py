@@ -77,10 +77,11 @@ def check_schema(spec: Spec, features: Mapping[str, FeatureInfo], old: Baseline)
 
 def problems_against(spec: Spec, old: Baseline, new: Snapshot) -> Iterator[Problem]:
     """Apply the checks that compare a version with the current one. A check that cannot be made fails."""
-    is_unchanged = old.has_spec(spec)
+    # Fitting afresh for one night is meant to move ids, but excuses no loss of records or rise in unknown ids.
+    is_unchanged = old.has_spec(spec, apart_from=["fitted_from"])
     yield from _schema_problems(spec, new.manifest.all_features, old)
     yield from _shrinkage(spec, old, new.manifest, is_unchanged=is_unchanged)
-    if is_unchanged:
+    if old.has_spec(spec):
         yield from moved_ids(spec, old, new.folder)
     yield from unknown_rises(spec, old, new.manifest, new.statistics, is_unchanged=is_unchanged)
     yield from _drifts(spec, "max_drift", old, {"": new})

@@ -7,8 +7,10 @@ from recordmill.schemas.errors import excerpt
 from recordmill.schemas.manifest import Manifest
 from recordmill.schemas.spec import Spec
 from recordmill.schemas.statistics import Statistics
+from recordmill.schemas.vocabularies import VocabularyOptions
 from recordmill.transforms.dataset import versions
 from recordmill.transforms.dataset.baseline import Baseline
+from recordmill.transforms.dataset.lending import CURRENT
 from recordmill.transforms.dataset.problems import Problem
 from recordmill.transforms.storage import storage
 
@@ -19,18 +21,28 @@ _MAX_UNKNOWN_RISE = 0.25
 
 
 def moved_ids(spec: Spec, old: Baseline, folder: str) -> Iterator[Problem]:
-    """Yield a problem for each counted vocabulary without `stable` that gives a published id another meaning."""
+    """Yield a problem for each vocabulary that gives a published id another meaning, unless it has `stable: false`."""
+    is_lent = spec.fitted_from not in (None, CURRENT)
     for name, options in spec.vocabularies.items():
-        if not options.counted or options.stable is not None or spec.fitted_from:
+        if options.stable is False or spec.fitted_from == CURRENT or (options.stable and not is_lent):
             continue
         path, setting = f"vocabularies/{name}.parquet", f"vocabularies.{name}.stable=false"
         before, after = (_read_tokens(storage.join(each, path)) for each in (old.folder, folder))
         if before is None or after is None:
             yield Problem.unchecked(f"the ids of the vocabulary {name}", path, setting)
         elif change := _first_change(before, after, has_buckets=options.buckets > 0):
-            keep = "add `fitted_from: current` to the spec" if options.trained else "give it `stable: true`"
-            advice = f"to keep the published ids, {keep}; to count again each time, give it `stable: false`"
+            keep, follow = _ways_on(options, is_lent=is_lent)
+            advice = f"to keep the published ids, {keep}; to {follow} each time, give it `stable: false`"
             yield Problem(f"the ids of the vocabulary {name} would move: {change}; {advice}", setting)
+
+
+def _ways_on(options: VocabularyOptions, *, is_lent: bool) -> tuple[str, str]:
+    """Say how a vocabulary of this kind keeps its ids, and what it does otherwise."""
+    if is_lent:
+        return "set `fitted_from: current`", "take those of the dataset that `fitted_from` names"
+    if not options.counted:
+        return "restore its file, or add `fitted_from: current` to the spec", "follow the file"
+    return "add `fitted_from: current` to the spec" if options.trained else "give it `stable: true`", "count again"
 
 
 def unknown_rises(

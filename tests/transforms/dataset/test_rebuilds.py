@@ -64,6 +64,50 @@ def test_ids_that_would_move_are_refused_until_stable_is_set(night):
     assert night.build().status == "published"
 
 
+@pytest.mark.parametrize(("lent", "stable"), [(False, None), (True, None), (True, True)])
+def test_ids_from_a_file_or_another_dataset_do_not_move(night, lent, stable):
+    options, more = ({}, {"fitted_from": "lender"}) if lent else ({"file": "tokens.txt"}, {})
+
+    def offer(*tokens):
+        (night.folder / "tokens.txt").write_text("\n".join(tokens))
+        if lent:
+            night.define(**labels(stable=False))
+            night.feed(*tokens)
+            build(night.spec, night.folder / "lender", workers=1)
+        night.define(**labels(**options, stable=stable), **more)
+        night.feed("cat", "dog")
+
+    for tokens in (["cat", "dog"], ["cat", "dog", "eel"]):
+        offer(*tokens)
+        night.build()
+    offer("ant", "cat", "dog")
+    with pytest.raises(CheckError, match=r"id 0 was 'cat' and would be 'ant'.*`fitted_from: current`.*`stable: false`"):
+        night.build()
+    night.define(**labels(**options, stable=stable), fitted_from="current")
+    night.build()
+    assert ids(night) == {"cat": 0, "dog": 1}
+    night.define(**labels(**options, stable=False), **more)
+    for tokens in (["ant", "cat", "dog"], ["ant", "bee", "cat", "dog"]):
+        stable = False
+        offer(*tokens)
+        night.build()
+        assert ids(night)["cat"] == tokens.index("cat")
+
+
+def test_fitting_afresh_moves_ids_but_leaves_the_other_checks_on(night):
+    night.define(**labels(reserved=["<unk>"]), fitted_from="current")
+    night.feed(*"b" * 100)
+    night.build()
+    night.feed("b")
+    status, _, err = night.command("build", "--set", "fitted_from=null")
+    assert (status, "from 100 records to 1" in err) == (3, True)
+    night.feed(*"a" * 100)
+    assert night.command("build", "--set", "fitted_from=null")[0] == 0
+    night.feed("c")
+    with pytest.raises(CheckError, match=r"max_shrink.*\n.*max_unknown_rise"):
+        night.build()
+
+
 def test_a_trained_vocabulary_is_kept_by_fitted_from(night):
     pytest.importorskip("sentencepiece")
     night.define(vocabularies={"words": {"tokenizer": "bpe", "size": 270}})
