@@ -47,6 +47,8 @@ class Counts:
     """Each family of types that a column was read in, where the plan could not settle one."""
     doubts: dict[tuple[str, str], str | None] = field(default_factory=dict)
     """By file and topic: why the file would be misread, or None once some rows have shown that it is not."""
+    respellings: set[tuple[str, int, str]] = field(default_factory=set)
+    """The unknown values that nearly equal a label, each after its column of ids and its split."""
     stopped_early: bool = False
     """Whether rows were skipped because the build was sure to fail."""
     thinned_notes: bool = False
@@ -64,6 +66,7 @@ class Counts:
             total.reasons.update(part.reasons)
             total.warnings |= part.warnings
             total.own_types |= part.own_types
+            total.respellings |= part.respellings
             for (file, topic), message in part.doubts.items():
                 total.note_doubt(file, topic, message)
             total.stopped_early |= part.stopped_early

@@ -1,17 +1,20 @@
 """Compare the labels of the held-out splits with those of the training split."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
+
+import pyarrow as pa
 
 from recordmill.schemas.errors import CheckError, excerpt
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.dataset.comparison import Snapshot
 from recordmill.transforms.stats.collector import CATEGORIES, Key
 from recordmill.transforms.stats.labels import kind_by_name
+from recordmill.transforms.text.respellings import MOST_LABELS, bare_labels
 
-_FEW_LABELS, _MOST_LABELS, _RECORDS_A_LABEL, _SHOWN = 100, 1000, 20, 5
+_FEW_LABELS, _RECORDS_A_LABEL, _SHOWN = 100, 20, 5
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,12 @@ class NewLabels:
     """How many levels of lists the feature has."""
 
 
-def new_labels(spec: Spec, version: Snapshot, described: Mapping[Key, dict[str, Any]]) -> Iterator[NewLabels]:
+def new_labels(
+    spec: Spec,
+    version: Snapshot,
+    described: Mapping[Key, dict[str, Any]],
+    respellings: Collection[tuple[str, int, str]],
+) -> Iterator[NewLabels]:
     """Yield the features that may be labels and have values that training lacks. New users and words are expected."""
     for name, feature in spec.all_features.items():
         values = {
@@ -51,6 +59,8 @@ def new_labels(spec: Spec, version: Snapshot, described: Mapping[Key, dict[str, 
             is_key = spec.splits is not None and column in (*(spec.splits.key or ()), spec.splits.column)
             is_whole = spec.vocabularies[info.vocabulary].tokenizer is None
             may_be_label = is_whole and (kind == "label" or (kind is None and not is_key))
+        unknown = _respelled(spec, version, info.ids.to, respellings, kind == "label") if info.ids else {}
+        new = {split: found | unknown.get(split, set()) for split, found in new.items()}
         if may_be_label and any(new.values()):
             tokens = version.tokens.get(info.vocabulary or "", [])
             old, added = (_spelled(ids, tokens) for ids in (known, set().union(*new.values())))
@@ -59,14 +69,29 @@ def new_labels(spec: Spec, version: Snapshot, described: Mapping[Key, dict[str, 
             yield NewLabels(name, column, info.vocabulary, kind == "label", old, added, splits, depth)
 
 
+def _respelled(
+    spec: Spec, version: Snapshot, column: str, respellings: Collection[tuple[str, int, str]], is_named_label: bool
+) -> dict[str, set[str]]:
+    """Return, by split, the values behind a column's unknown ids that training has only in another spelling."""
+    found = {
+        name: {value for ids, split, value in respellings if (ids, split) == (column, index)}
+        for index, name in enumerate(spec.split_names)
+    }
+    training = spec.split_names[spec.training_split]
+    counted = version.statistics.splits[training].tokenized.get(column)
+    if not is_named_label and counted and counted.unknown_share:
+        return {}  # Training has a tail of rare values, and may have any number of them.
+    return {name: values - found[training] for name, values in found.items()}
+
+
 def check_spelling(spec: Spec, labels: NewLabels) -> None:
     """Refuse a new label that is a training label in another spelling, unless the spec lists both."""
     if labels.vocabulary and not spec.vocabularies[labels.vocabulary].counted:
         return
-    if not labels.is_named_label and len(labels.known) > _MOST_LABELS:
+    if not labels.is_named_label and len(labels.known) > MOST_LABELS:
         return
-    known = {_bare(label): label for label in labels.known if re.search(r"[^\W_]", str(label))}
-    pairs = [(label, known[_bare(label)]) for label in labels.new if _bare(label) in known]
+    known = {bare: label for label, bare in _with_bare(labels.known) if re.search(r"[^\W_]", bare)}
+    pairs = [(label, known[bare]) for label, bare in _with_bare(labels.new) if bare in known]
     if not pairs:
         return
     shown = _some([f"{excerpt(new, 40)} for {excerpt(old, 40)}" for new, old in pairs])
@@ -119,13 +144,13 @@ def _hashable(default: Any) -> Any:
 
 
 def _spelled(values: set[Any], tokens: list[str]) -> list[Any]:
-    return [tokens[each] if isinstance(each, int) and 0 <= each < len(tokens) else each for each in sorted(values)]
+    ordered = sorted(values, key=lambda each: (isinstance(each, str), each))
+    return [tokens[each] if isinstance(each, int) and 0 <= each < len(tokens) else each for each in ordered]
 
 
 def _some(texts: list[str]) -> str:
     return ", ".join(texts[:_SHOWN]) + (f" and {len(texts) - _SHOWN:,} more" if len(texts) > _SHOWN else "")
 
 
-def _bare(label: Any) -> str:
-    """Return a label without what two files often spell differently: case, spaces, quotes and a final full stop."""
-    return re.sub(r"""[\s"'`‘’“”]+""", "", str(label)).removesuffix(".").casefold()
+def _with_bare(labels: list[Any]) -> Iterator[tuple[Any, str]]:
+    return zip(labels, bare_labels(pa.array(map(str, labels), pa.string())).to_pylist(), strict=True)

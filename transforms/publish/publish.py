@@ -176,7 +176,7 @@ def _complete(publication: Publication, results: Results) -> None:
         checks.check_rows(manifest, spec.checks, folder, stopped_early=counts.stopped_early)
         splits.check_empty_splits(spec, manifest)
         splits.check_overlap(spec, samples)
-        new_labels = list(labels.new_labels(spec, version, described))
+        new_labels = list(labels.new_labels(spec, version, described, counts.respellings))
         for each in new_labels:
             labels.check_spelling(spec, each)
         check_skew(spec, version)

@@ -24,12 +24,15 @@ from recordmill.transforms.kernels.arrays import (
 from recordmill.transforms.kernels.hashing import combine
 from recordmill.transforms.read.columns import ColumnUse
 from recordmill.transforms.rows.batch import Batch
-from recordmill.transforms.rows.notes import length_note, text_note, token_note
+from recordmill.transforms.rows.notes import length_note, text_note, token_note, unpack_token_counts
+from recordmill.transforms.stats.labels import kind_by_name
+from recordmill.transforms.stats.repeats import items_of_note
 from recordmill.transforms.steps.analysis import Observation
 from recordmill.transforms.steps.lineage import KnownColumns, Lineage, new_levels
 from recordmill.transforms.steps.step import Context, IdsOf, RowEffect, Step
 from recordmill.transforms.steps.vocabularies import analysis_name
 from recordmill.transforms.text.ids import to_ids
+from recordmill.transforms.text.respellings import MOST_LABELS, respelled
 from recordmill.transforms.text.vocabulary import Vocabulary
 
 
@@ -59,6 +62,10 @@ class ToIds(Step):
         self._keeps_lists = not (takes_lists and changes_lengths)
         self._states_case = vocabulary.lowercase is not None
         self._length_note = length_note(self.stage.name) if options.pad else None
+        features = (name for name in spec.all_features if spec.column_of(name) == options.to)
+        self._named_as = kind_by_name(options.inputs[0], options.vocabulary, *features)
+        is_label_set = vocabulary.counted and vocabulary.tokenizer is None and self._named_as != "entity"
+        self._compares_spellings = is_label_set and len(spec.split_names) > 1
         self._leaves_lengths = any(step.kind == "mask" for step in spec.steps)
         if options.pad and (options.max_length or 0) > spec.limits.max_record_size // 8:
             raise SpecError("padding to this length would pass limits.max_record_size", (*at, "max_length"))
@@ -135,8 +142,21 @@ class ToIds(Step):
         encoded = to_ids(batch.column(options.from_), vocabulary, options, whole=self.whole)
         keep = context.counter.screen(self.stage, batch, [fault.about(options.from_) for fault in encoded.faults])
         context.counter.count(self.stage, Count.FILTERED, (keep & ~encoded.keep).sum())
+        if self._compares_spellings and context.makes_records and not self._is_served:
+            self._note_respellings(batch, encoded.token_counts, vocabulary, context)
         batch = self._with_statistics(batch, encoded.token_counts, context).with_columns({options.to: encoded.ids})
         return self._with_lengths(batch, encoded.lengths).select(self.keep).filter(keep & encoded.keep)
+
+    def _note_respellings(self, batch: Batch, token_counts: pa.Array, vocabulary: Vocabulary, context: Context) -> None:
+        """Note the unknown values that nearly equal a label, since their ids will no longer show that."""
+        if vocabulary.unknown_policy == "reject" or (self._named_as != "label" and len(vocabulary) > MOST_LABELS):
+            return
+        counts, rows = items_of_note(token_counts)
+        rows = rows[np.flatnonzero(unpack_token_counts(counts)[1])]
+        splits = batch.split[rows]
+        for split in np.unique(splits).tolist():
+            values = respelled(batch.column(self.options.from_).take(np.unique(rows[splits == split])), vocabulary)
+            context.counter.counts.respellings.update((self.options.to, split, value) for value in values)
 
     def _with_lengths(self, batch: Batch, lengths: pa.Array) -> Batch:
         """Note each list's length before its padding, if a later step needs that."""

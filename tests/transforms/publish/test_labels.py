@@ -8,12 +8,12 @@ from recordmill.schemas import CheckError
 FILES = {"format": "csv", "path": {"train": "train.csv", "test": "test.csv"}}
 
 
-def warnings_for(mill, column, train, test, *, tokenizer=None, stored=None, tokens=None, steps=()):
+def warnings_for(mill, column, train, test, *, tokenizer=None, stored=None, tokens=None, steps=(), **more):
     for split, values in (("train", train), ("test", test)):
         mill.write(f"{split}.csv", "".join(f"{value}\n" for value in [column, *values]))
     step = {"tokenize" if tokenizer else "lookup": {"from": column, "to": "y", "vocabulary": "v"}}
     spec = {
-        "vocabularies": {"v": {"tokenizer": tokenizer, "tokens": tokens}},
+        "vocabularies": {"v": {"tokenizer": tokenizer, "tokens": tokens, **more}},
         "steps": [*steps, step],
         "features": {"y": {"type": "int64", "shape": [-1] if tokenizer else []}},
     }
@@ -71,6 +71,9 @@ def test_the_key_of_the_splits_is_no_label(mill):
     [
         ("label", ["<=50K", ">50K"], ["<=50K.", ">50K."], {}, "'<=50K.' for '<=50K', '>50K.' for '>50K'"),
         ("income", ["<=50K", ">50K"], ["<=50K.", ">50K"], {}, ": '<=50K.' for '<=50K'. Nothing"),
+        ("income", ["<=50K", ">50K"], [">50K.", "other"], {"reserved": ["<unk>"]}, ": '>50K.' for '>50K'. Nothing"),
+        ("label", ["Straße"], ["STRASSE"], {"unknown": {"buckets": 2}}, ": 'STRASSE' for 'Straße'. Nothing"),
+        ("label", ["a", "a", "rare"], ["A"], {"reserved": ["<unk>"], "min_count": 2}, ": 'A' for 'a'. Nothing"),
         ("city", ["New York"], ["'newyork'"], {}, "for 'New York'"),
         ("label", ["yes", "no"], ["Yes"], {"stored": "string"}, "'Yes' for 'yes'"),
     ],
@@ -82,9 +85,18 @@ def test_another_spelling_is_refused(mill, column, train, test, options, named):
     assert not list(mill.folder.glob("*/CURRENT"))
 
 
-def test_the_suggested_step_mends_the_spelling(mill):
+@pytest.mark.parametrize(
+    ("column", "train", "test"),
+    [("label", ["a", "a", "A"], ["A"]), ("city", ["a", "a", "rare"], ["A"]), ("user", ["a", "a"], ["A"])],
+)
+def test_an_unknown_value_that_train_has_too_or_that_is_no_label_passes(mill, column, train, test):
+    assert not any("'A'" in each for each in warnings_for(mill, column, train, test, reserved=["<unk>"], min_count=2))
+
+
+@pytest.mark.parametrize("options", [{}, {"reserved": ["<unk>"]}])
+def test_the_suggested_step_mends_the_spelling(mill, options):
     data = "income group", ["<=50K", ">50K"], ["<=50k.", "'>50K'"]
     with pytest.raises(CheckError) as error:
-        warnings_for(mill, *data)
+        warnings_for(mill, *data, **options)
     steps = yaml.safe_load("\n".join(line for line in str(error.value).splitlines() if line.startswith("  ")))
-    assert warnings_for(mill, *data, steps=steps) == []
+    assert warnings_for(mill, *data, steps=steps, **options) == []
