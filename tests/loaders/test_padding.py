@@ -133,3 +133,11 @@ def test_sliced_labels_are_not_packed_with_a_real_one(mill):
     steps = [SPEC["steps"][0], {"derive": {"tags": "tags[:2]"}}, {"pack": pack}]
     spec = {"source": SPEC["source"], "vocabularies": {"tags": {}}, "steps": steps, "features": {"tags": IDS}}
     assert mill.build(spec).column("tags") == [[0, 1, 1, -100]]
+
+
+def test_single_ids_that_sql_joins_as_text_are_no_ids(mill):
+    mill.write("a.jsonl", ROWS)
+    columns = {"text": "tags[1] || tags[-1]", "number": "tags[1] || tags[-1]", "listed": "[tags[1] || tags[-1]]"}
+    steps, features = [SPEC["steps"][0], {"derive": columns}], {"text": "string", "number": "int64", "listed": IDS}
+    built = mill.build({"source": SPEC["source"], "vocabularies": {"tags": {}}, "steps": steps, "features": features})
+    assert [info.vocabulary for info in open_dataset(built.dataset).manifest.features.values()] == [None] * 3

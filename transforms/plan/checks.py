@@ -67,13 +67,27 @@ def _trace_members(members: Sequence[Branch], united: KnownColumns) -> tuple[Bra
     return tuple(traced)
 
 
-def rehearse(spec: Spec, steps: Sequence[Step], read_plan: ReadPlan, analyses: Mapping[str, Analysis]) -> None:
-    """Run the steps and the encoder on a batch without rows, as far as the columns' types are known."""
+def rehearse(spec: Spec, steps: Sequence[Step], read_plan: ReadPlan, analyses: Mapping[str, Analysis]) -> Batch | None:
+    """Run the steps and the encoder on a batch without rows, and return it, as far as the columns' types are known."""
     if not is_typed(read_plan):
-        return
+        return None
     artifacts = {name: analysis.finish([]) for name, analysis in analyses.items()}
     if (batch := rehearse_steps(steps, Batch.empty(read_plan.seen), artifacts)) is not None:
         list(encode_batch(batch, spec, RowCounter()))
+    return batch
+
+
+def without_false_ids(spec: Spec, features: dict[str, FeatureInfo], rehearsed: Batch | None) -> dict[str, FeatureInfo]:
+    """Take the vocabulary from features that SQL made text of. Only types tell whether `||` joins lists or digits."""
+
+    def is_text(name: str) -> bool:
+        if rehearsed is None:
+            return spec.all_features[name].value_type in ("string", "bytes")
+        return "string" in str(rehearsed.column(spec.column_of(name)).type)
+
+    derived = (name for name, info in features.items() if info.vocabulary and not info.ids)
+    false = (name for name in derived if not spec.all_features[name].vocabulary and is_text(name))
+    return features | {name: features[name].model_copy(update={"vocabulary": None}) for name in false}
 
 
 def rehearse_steps(steps: Sequence[Step], batch: Batch, artifacts: Mapping[str, Any] | None = None) -> Batch | None:

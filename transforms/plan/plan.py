@@ -8,7 +8,7 @@ from recordmill.schemas.manifest import FeatureInfo
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.dataset.versions import Destination
 from recordmill.transforms.plan.borrowing import Borrowing, with_lenders_floats
-from recordmill.transforms.plan.checks import rehearse, trace_columns
+from recordmill.transforms.plan.checks import rehearse, trace_columns, without_false_ids
 from recordmill.transforms.plan.history import History
 from recordmill.transforms.plan.inputs import Inputs
 from recordmill.transforms.plan.passes import Artifact, Pass, schedule_passes
@@ -94,7 +94,7 @@ def make_plan(
     steps = with_split_names(spec, steps, source.read_plan)
     check_splits_come_first(spec, steps, analyses)
     source, steps, features = trace_columns(spec, steps, source)
-    rehearse(spec, steps, source.read_plan, analyses)
+    features = without_false_ids(spec, features, rehearse(spec, steps, source.read_plan, analyses))
     sampling = sampling_steps(spec, history.steps, source.read_plan.seen)
     schedule = schedule_passes(spec, source, steps, analyses, sampling)
     _check_provisional_ids(schedule.passes, analyses)
