@@ -1,27 +1,78 @@
-"""Every file and source must have the used columns, unless the spec declares that they may be missing."""
+"""Every file and source must have the used columns and fields, unless the spec declares that they may be missing."""
 
 import re
 from collections.abc import Collection, Sequence
 
 from recordmill.schemas.spec import Spec
+from recordmill.transforms.read.absence import has_field
 from recordmill.transforms.read.columns import ColumnUse
-from recordmill.transforms.steps.step import Step
+from recordmill.transforms.read.fields import FieldPath
+from recordmill.transforms.read.reader import ColumnTypes
+from recordmill.transforms.steps.field_trace import FieldTrace
+from recordmill.transforms.steps.step import RowEffect, Step
 
 _COALESCE = re.compile(r"\b(?:coalesce|ifnull)\s*\(([^()]*)", re.IGNORECASE)
+_PLAIN_FIELD = re.compile(r"""("[^"]*"|\w+)(\.("[^"]*"|\w+)|\['[^']*'\])*""")
 
 
 def expected_columns(spec: Spec, steps: Sequence[Step], uses: Sequence[ColumnUse], known: Collection[str]) -> set[str]:
     """Return the columns of some uses, as `known` spells them, but for those that may be missing.
 
     A column may be missing if a feature that takes it is optional or has a default, if it is only read to make such
-    features, or if SQL gives it to `coalesce`.
+    features, or if SQL gives it to `coalesce` at its first use and in every filter.
     """
-    lenient = {
-        spec.column_of(name) for name, each in spec.all_features.items() if each.optional or each.default is not None
-    }
+    lenient = _lenient_columns(spec)
     excused = {use.at for step in steps if step.writes and lenient.issuperset(step.writes) for use in step.reads}
+    filters = {use.at for step in steps if step.effect is RowEffect.FEWER and not step.writes for use in step.reads}
+    expected, coalesced = set[str](), set[str]()
+    for use in uses:
+        here = {names[0] for names in _coalesced(use)}
+        coalesced |= here
+        if use.at not in excused and not use.is_optional:
+            declared = here if use.at in filters else coalesced
+            expected.update(name for name in use.resolve(known) if name.casefold() not in declared)
     declared = {name.casefold() for name in lenient}
-    for arguments in (found for use in uses if use.sql for found in _COALESCE.findall(use.text)):
-        declared.update(argument.strip(' "').casefold().partition(".")[0] for argument in arguments.split(","))
-    names = {name for use in uses if use.at not in excused and not use.is_optional for name in use.resolve(known)}
-    return {name for name in names if name.casefold() not in declared}
+    return {name for name in expected if name.casefold() not in declared}
+
+
+def expected_fields(spec: Spec, steps: Sequence[Step], seen: ColumnTypes, prefix: str) -> frozenset[FieldPath]:
+    """Return the fields of objects, outside lists, whose first use does not declare that they may be missing."""
+    lenient, trace = _lenient_columns(spec), FieldTrace(seen, prefix)
+    if trace.flat.issuperset(seen):
+        return frozenset()
+    is_expected: dict[FieldPath, bool] = {}
+
+    def note(named: Collection[FieldPath], coalesced: Collection[str], *, is_lenient: bool) -> None:
+        for column, *fields in named:
+            path = (column, *(name.casefold() for name in fields))
+            is_expected.setdefault(path, not is_lenient and path[-1] not in coalesced)
+
+    for step in steps:
+        if step.opaque:  # It may fill in any field.
+            break
+        trace.named.clear()
+        given = [names for use in step.reads for names in _coalesced(use)]
+        columns = {name.casefold(): paths for name, paths in trace.columns.items()} if given else {}
+        coalesced = {names[-1] for names in given}
+        coalesced |= {path[-1].casefold() for names in given for path in columns.get(names[-1], ())}
+        step.trace_fields(trace)
+        is_lenient = bool(step.writes) and lenient.issuperset(step.writes)
+        only_renames = step.writes and all(use.sql and _PLAIN_FIELD.fullmatch(use.text) for use in step.reads)
+        if is_lenient or not only_renames:
+            note(trace.named, coalesced, is_lenient=is_lenient)
+    else:
+        for column in map(spec.column_of, spec.all_features):
+            note(trace.columns.get(column, ()), (), is_lenient=column in lenient)
+    paths = (path for path, expected in is_expected.items() if expected and len(path) > 1)
+    return frozenset(path for path in paths if has_field(seen.get(path[0]), path[1:]))
+
+
+def _lenient_columns(spec: Spec) -> set[str]:
+    features = spec.all_features.items()
+    return {spec.column_of(name) for name, each in features if each.optional or each.default is not None}
+
+
+def _coalesced(use: ColumnUse) -> list[list[str]]:
+    """Return each argument of `coalesce` as the names of a column and its fields, in lower case."""
+    arguments = (each for found in _COALESCE.findall(use.text) for each in found.split(",")) if use.sql else ()
+    return [[name.strip("\"'] \n").casefold() for name in re.split(r"\.|\[(?=')", each)] for each in arguments]

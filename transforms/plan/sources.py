@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from recordmill.schemas.sources import TextSource, TfrecordSource
 from recordmill.schemas.spec import Spec
-from recordmill.transforms.plan.expected import expected_columns
+from recordmill.transforms.plan.expected import expected_columns, expected_fields
 from recordmill.transforms.plan.inputs import Inputs
 from recordmill.transforms.plan.source_types import field_use, settle_types
 from recordmill.transforms.read.columns import ColumnUse
@@ -16,6 +16,7 @@ from recordmill.transforms.read.source import reader_for
 from recordmill.transforms.read.tasks import plan_tasks
 from recordmill.transforms.read.widening import HEAD, Reach
 from recordmill.transforms.steps.split_names import SPLIT_COLUMN
+from recordmill.transforms.steps.sql.syntax import analyse
 from recordmill.transforms.steps.step import Branch, SecondSource, Step
 
 
@@ -51,6 +52,7 @@ def settle_source(
 
     read_plan = settle_types(read_plan, files, sure, possible, fields_in, reach, limit)
     read_plan = _expecting(read_plan, expected_columns(spec, steps, [*sure, *possible], read_plan.seen))
+    read_plan = _with_sql_needs(read_plan, spec, steps, [*sure, *possible], "")
     return Branch(read_plan, tuple(files), plan_tasks(read_plan, files, limit))
 
 
@@ -100,7 +102,25 @@ def _settle_second_source(
     read_plan = settle_types(replace(source.read_plan, types=types), files, source.reads, possible, fields_in, reach)
     uses = [*keys, *(use for uses in unmet_uses(spec, later) for use in uses)]
     expected = expected_columns(spec, later, uses, [prefix + name for name in read_plan.seen])
+    read_plan = _with_sql_needs(read_plan, spec, later, uses, prefix)
     return _expecting(read_plan, {name for name in read_plan.seen if prefix + name in expected})
+
+
+def _with_sql_needs(
+    read_plan: ReadPlan, spec: Spec, steps: Sequence[Step], uses: Sequence[ColumnUse], prefix: str
+) -> ReadPlan:
+    """Return the plan with what the reader must watch for SQL: absent fields, and dots that a cast would misread."""
+    cast: set[str] = set()
+    if isinstance(read_plan.options, TextSource) and read_plan.options.decimal == ",":
+        for use in (use for use in uses if use.sql):
+            cast.update(name.casefold() for name in analyse(use.text).cast if name in use.refs)
+    return replace(
+        read_plan,
+        expected_fields=expected_fields(spec, steps, read_plan.seen, prefix),
+        cast=frozenset(
+            name for name in read_plan.required - read_plan.types.keys() if (prefix + name).casefold() in cast
+        ),
+    )
 
 
 def _expecting(read_plan: ReadPlan, names: set[str]) -> ReadPlan:

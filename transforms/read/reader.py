@@ -41,6 +41,10 @@ class ReadPlan:
     """The columns that the spec uses, as settled by the first file."""
     expected: frozenset[str] = frozenset()
     """Those that the spec does not declare as missing at times. No whole file may lack one."""
+    expected_fields: frozenset[FieldPath] = frozenset()
+    """The nested fields that no whole file may lack."""
+    cast: frozenset[str] = frozenset()
+    """The columns without a declared type that SQL casts to numbers, where `decimal` is a comma."""
     awaited: frozenset[str] = frozenset()
     """The columns that the spec uses if the source has them, and that it has not shown yet."""
     columns: frozenset[str] | None = None

@@ -28,13 +28,27 @@ def written(rows, **options):
     return stream.getvalue()
 
 
-@pytest.mark.parametrize("header", ["text,label", '"text","label"', "\ufefftext, label"])
+@pytest.mark.parametrize("header", ["text,label", '"text","label"', "\ufefftext, label", "Text,LABEL"])
 @pytest.mark.parametrize("source", [{}, {"columns": ["text", "label"]}])
 def test_a_repeated_header_is_skipped_and_counted(mill, any_cut, header, source):
     content = "text,label\n" + f"text,1\nlabel,2\n{header}\n" * 50
     built = read(mill, content, {"text": "string", "label": "int64"}, **source)
     assert (built.values("text"), built.rejects) == (["text", "label"] * 50, [])
     assert built.stages["read"].filtered == 50 + bool(source)
+
+
+def test_a_header_is_repeated_in_the_other_case_of_any_script(mill):
+    assert read(mill, "текст,класс\na,1\nТекст,КЛАСС\nb,2\n", {"текст": "string"}).values("текст") == ["a", "b"]
+
+
+def test_a_header_in_another_order_is_refused(mill, any_cut):
+    content = "text,label\n" + "text,text\nlabel,label\nlabel,texts\n" * 20
+    assert len(read(mill, content).values("text")) == 60
+    content += "Label,text\npos,good\n"
+    with pytest.raises(InputError, match=r"in, line 62: .*another order.*`columns`, with `skip_rows: 1`"):
+        read(mill, content)
+    assert read(mill, content, {"a": "string"}, columns=["a", "b"], skip_rows=1).values("a")[-2:] == ["Label", "pos"]
+    assert read(mill, "0,1\n1,0\n", {"0": "int64"}).values("0") == [1]
 
 
 def test_a_line_that_equals_a_header_of_numbers_is_refused(mill):
@@ -148,8 +162,14 @@ def test_the_advice_on_dots_gives_sql_the_number(mill):
     spec = {"source": source, "steps": [{"derive": {"m": "n::DOUBLE"}}], "features": {"m": "float32"}}
     with pytest.raises(InputError, match=r"""`decimal: ","` and, for SQL, `types: \{n: float64\}`"""):
         convert(mill, spec)
-    source |= {"decimal": ",", "types": {"n": "float64"}}
-    assert convert(mill, spec).values("m") == [15000]
+    source |= {"decimal": ","}
+    for sql in ("n::DOUBLE", "TRY_CAST(trim(n) AS INT)", "n::DECIMAL(9, 2)"):
+        with pytest.raises(InputError, match=r"'15.000' on line 2.*`types: \{n: float64\}`"):
+            convert(mill, spec | {"steps": [{"derive": {"m": sql}}]})
+    assert convert(mill, spec | {"steps": [{"derive": {"m": "replace(n, '.', '')::INT"}}]}).values("m") == [15000]
+    assert convert(mill, spec | {"source": source | {"types": {"n": "float64"}}}).values("m") == [15000]
+    mill.write("in", "k;n\na;15\n")
+    assert convert(mill, spec).values("m") == [15]
 
 
 @pytest.mark.parametrize("seed", range(3))

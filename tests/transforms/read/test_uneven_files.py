@@ -85,6 +85,31 @@ def test_a_default_does_not_hide_a_respelled_column_or_a_foreign_file(mill, othe
         convert(mill, {"source": source, "features": {"id": DEFAULT, "score": DEFAULT}})
 
 
+@pytest.mark.parametrize("kind", ["jsonl", "parquet"])
+@pytest.mark.parametrize("lacking", [0, 1])
+def test_a_nested_field_that_a_file_lacks_is_refused(mill, kind, lacking):
+    tables = [[{"id": 1, "o": {"s": 5}}, {"id": 3, "o": {}}]]
+    tables.insert(lacking, [{"id": 2, "o": {"t": 1}}])
+    spec = {"source": files(mill, kind, *tables), "features": {"id": "int64"}}
+    renamed = {"derive": {"s": "o.s"}}
+    for steps in ([{"filter": "o.s > 0"}], [renamed, {"filter": "s > 0"}, {"derive": {"s": "coalesce(s, 0)"}}]):
+        with pytest.raises(InputError, match=rf"{'ab'[lacking]}.{kind}: .*`coalesce\(o.s\)`"):
+            convert(mill, spec | {"steps": steps})
+    for steps in ([{"filter": "coalesce(o.s) > 0"}], [renamed, {"filter": "coalesce(s, 0) > 0"}]):
+        assert convert(mill, spec | {"steps": steps}).values("id") == [1]
+    assert sorted(convert(mill, spec | {"steps": [renamed], "features": {"s": DEFAULT}}).values("s")) == [0, 0, 5]
+    source = files(mill, kind, [{"id": 1, "o": {"s": 5}}], [{"id": 2, "o": {"s": None}}])
+    assert convert(mill, spec | {"source": source, "steps": [{"filter": "o.s > 0"}]}).values("id") == [1]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_coalesce_does_not_excuse_a_filter_on_the_bare_column(mill, order):
+    source = files(mill, "jsonl", [{"id": 1, "score": 5}], [{"id": 2}])
+    steps = [{"filter": "score > 0"}, {"derive": {"filled": "coalesce(score, 0)"}}][::order]
+    with pytest.raises(InputError, match=r"b.jsonl: .*'score'"):
+        convert(mill, {"source": source, "steps": steps, "features": {"filled": "int64"}})
+
+
 def test_unrelated_types_are_refused_on_their_way_to_a_feature(mill):
     source = files(mill, "parquet", [{"t": 1704067200000}], [{"t": datetime(2024, 1, 1)}])
     with pytest.raises(InputError, match=r"t holds numbers in some of the input and timestamps elsewhere"):

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from recordmill.schemas.errors import InputError
 from recordmill.transforms.kernels.arrays import BINARY, canonical, canonical_type, leaf_type
-from recordmill.transforms.read.absence import absent_column
+from recordmill.transforms.read.absence import absent_column, absent_field, has_field
 from recordmill.transforms.read.fields import FieldPath
 from recordmill.transforms.read.formats.parquet_sizes import BatchSizes
 from recordmill.transforms.read.formats.table_types import FileTypes
@@ -67,6 +67,8 @@ class ParquetReader(Reader):
             for name in absent if parquet.metadata.num_rows else ():
                 if name in self.read_plan.expected:
                     raise InputError(f"{file.path}: {absent_column(name, file, self.read_plan)}")
+            if parquet.metadata.num_rows:
+                self._check_fields(file, parquet.schema_arrow, types)
             sizes = BatchSizes(parquet, reopen, names, self.block_bytes)
             fine = self._in_nanoseconds(parquet, reopen, names, types)
             for index, before, count in _row_groups(parquet, part):
@@ -108,6 +110,13 @@ class ParquetReader(Reader):
         lacking = [name for name in self.read_plan.seen if name not in types.types and name != FILE_COLUMN]
         placed = self.read_plan.from_places
         return [name for name in lacking if self.wants(name) and self._is_used(name) and name not in placed]
+
+    def _check_fields(self, file: InputFile, schema: pa.Schema, types: FileTypes) -> None:
+        """Stop if a file has a column of objects without an expected field."""
+        for path in sorted(self.read_plan.expected_fields):
+            kinds = [column.type for column in schema if types.names.get(column.name) == path[0]]
+            if any(pa.types.is_struct(kind) and not has_field(kind, path[1:]) for kind in kinds):
+                raise InputError(f"{file.path}: {absent_field(path)}")
 
     def _is_used(self, name: str) -> bool:
         return name in self.read_plan.required or self.read_plan.opaque or not self.read_plan.seen

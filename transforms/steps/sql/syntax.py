@@ -1,5 +1,6 @@
 """DuckDB's own syntax tree tells what an SQL expression reads, and whether it is allowed."""
 
+import re
 from dataclasses import dataclass, field
 
 from recordmill.transforms.steps.sql import rewriting
@@ -8,6 +9,7 @@ from recordmill.transforms.steps.sql.mistakes import find_mistake
 from recordmill.transforms.steps.sql.tree import (
     Node,
     children_of,
+    column_of,
     expression_of,
     function_of,
     nodes_in,
@@ -31,6 +33,8 @@ _REFUSED_CLASSES = {
 }
 _ORDERING = {"COMPARE_LESSTHAN", "COMPARE_GREATERTHAN", "COMPARE_LESSTHANOREQUALTO", "COMPARE_GREATERTHANOREQUALTO"}
 _ORDERING_FUNCTIONS = {"greatest", "least", "list_sort", "list_reverse_sort", "array_sort", "list_max", "list_min"}
+_NUMBER_TYPE = re.compile(r"DOUBLE.*|FLOAT\d*|REAL|DEC(IMAL)?|NUMERIC|U?(TINY|SMALL|BIG|HUGE)?INT(EGER|\d*)|LONG")
+_KEEP_NUMBERS = {"trim", "ltrim", "rtrim", "nullif", "OPERATOR_COALESCE"}
 _TOO_DEEP = "this SQL is nested too deeply to handle; derive parts of it as columns of their own first"
 _PLAIN_SELECT = {"type", "cte_map", "select_list", "from_table", "aggregate_handling"}
 
@@ -43,6 +47,8 @@ class Syntax:
     refs: list[str] = field(default_factory=list)
     ordered: list[str] = field(default_factory=list)
     """The columns whose values are compared by order."""
+    cast: list[str] = field(default_factory=list)
+    """The columns whose text is cast to a number."""
     vocabularies: list[str] = field(default_factory=list)
     tokens: list[tuple[str, str]] = field(default_factory=list)
     """The vocabulary and the token of each `token_id`."""
@@ -142,5 +148,11 @@ def _visit(node: Node, bound: frozenset[str], syntax: Syntax) -> None:
     if node["type"] in _ORDERING or kind == "BETWEEN" or function in _ORDERING_FUNCTIONS:
         operands = [child["column_names"][0] for child in children if child["class"] == "COLUMN_REF"]
         syntax.ordered += [operand for operand in operands if operand.lower() not in bound]
+    if kind == "CAST" and _NUMBER_TYPE.fullmatch(str(node.get("type_expr", {}).get("type_name")).upper()):
+        operand = node["child"]
+        while (function_of(operand) or operand["type"]) in _KEEP_NUMBERS:
+            operand = next(children_of(operand), {"class": "", "type": ""})
+        if (column := column_of(operand)) and column.lower() not in bound:
+            syntax.cast.append(column)
     for child in children:
         _visit(child, bound, syntax)

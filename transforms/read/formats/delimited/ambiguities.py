@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recordmill.schemas.errors import excerpt
+from recordmill.schemas.errors import InputError, excerpt
 from recordmill.transforms.kernels.arrays import BINARY, Indices, Mask, empty, mask_of
 from recordmill.transforms.kernels.intrinsics import load8
 from recordmill.transforms.kernels.jit import Bytes, OutBytes, Strided, kernel
@@ -75,6 +75,14 @@ def doubt_headers(header: Sequence[str], repeated: Mask, position: Indices) -> l
     ]
 
 
+def reordered_header(position: int) -> InputError:
+    return InputError(
+        "this line has the header's names in another order, so the rows after it would be misread; start a new file "
+        "here or, if it is a row, give other names under `columns`, with `skip_rows: 1` for a header",
+        position,
+    )
+
+
 def doubt_dots(name: str, rows: Rows, read_plan: ReadPlan) -> list[Doubt]:
     """Doubt a column in which every dot could as well mark thousands. Headers and `missing` spellings show nothing."""
     column, position, options = rows.columns[name], rows.position, read_plan.options
@@ -96,6 +104,11 @@ def doubt_dots(name: str, rows: Rows, read_plan: ReadPlan) -> list[Doubt]:
     typed = "" if name in read_plan.types else f" and, for SQL, `types: {{{name}: float64}}`"
 
     def describe(row: int) -> str:
+        if options.decimal == ",":
+            return (
+                f"SQL casts the column {name!r}, and would take the dot of {_shown(cells, position, row)} for the "
+                f'decimal mark in spite of `decimal: ","`; declare it with `types: {{{name}: float64}}`'
+            )
         return (
             f"{_shown(cells, position, row)}, like every number with a dot in the column {name!r}, can be read in two "
             f'ways; set `decimal: ","`{typed} if the dot marks thousands, or `decimal: "."` if it is the decimal mark'

@@ -11,6 +11,7 @@ from recordmill.transforms.read.formats.delimited.ambiguities import (
     doubt_dots,
     doubt_headers,
     doubt_quotes,
+    reordered_header,
     without_quotes,
 )
 from recordmill.transforms.read.formats.delimited.broken import reject_broken
@@ -83,8 +84,10 @@ class DelimitedReader(LineReader):
                 items = records.fields[ranges(records.offsets[:-1] + first, lengths)]
                 columns[name] = TextLists(offsets_from(lengths), items)
         columns |= self.absent_columns(columns, len(records))
-        skipped = repeated_headers(records, fields, any_case=bool(self.options.columns))
+        skipped, reordered = repeated_headers(records, fields) or (None, None)
         rows = replace(self.rows(block, records, columns, faults), skipped=skipped)
+        if reordered is not None and reordered.any():
+            raise reordered_header(int(rows.position[reordered][0]))
         return replace(rows, doubts=self._doubts(rows, records, block, layout))
 
     def _doubts(self, rows: Rows, records: DelimitedRows, block: Block, layout: Layout) -> list[Doubt]:
@@ -102,6 +105,9 @@ class DelimitedReader(LineReader):
             for name in rows.columns:
                 if name in read_plan.required and read_plan.types.get(name) not in ("string", "timestamp"):
                     doubts += doubt_dots(name, rows, read_plan)
+        elif options.decimal == ",":
+            for name in sorted(read_plan.cast & rows.columns.keys()):
+                doubts += doubt_dots(name, rows, read_plan)
         return doubts
 
 

@@ -1,11 +1,13 @@
 """Records that are well formed but no row of data: repeated headers, and rows that a stray quote has joined."""
 
+from functools import lru_cache
+
 import numpy as np
 import pyarrow as pa
 
 from recordmill.transforms.kernels.arrays import BINARY, Mask, empty
 from recordmill.transforms.kernels.intrinsics import load8
-from recordmill.transforms.kernels.jit import Bytes, Ints, OutFlags, Strided, inline, kernel
+from recordmill.transforms.kernels.jit import Bytes, Flags, Ints, OutBytes, OutFlags, OutInts, Strided, inline, kernel
 from recordmill.transforms.kernels.spans import Spans, find, starts_with
 from recordmill.transforms.read.formats.delimited.header import Fields
 from recordmill.transforms.read.formats.delimited.rows import DelimitedRows, Dialect
@@ -14,18 +16,43 @@ from recordmill.transforms.read.formats.delimited.titles import is_missing, is_n
 
 _BOM = 0xEF, 0xBB, 0xBF
 _TAB, _COMMA, _UPPER_A, _UPPER_Z = b"\t,AZ"
+_DATA, _SAME_ORDER, _OTHER_ORDER = range(3)
 
 
-def repeated_headers(records: DelimitedRows, fields: Fields, *, any_case: bool) -> Mask | None:
-    """Return a mask of the records that spell the header, or None if there are none."""
+def repeated_headers(records: DelimitedRows, fields: Fields) -> tuple[Mask, Mask] | None:
+    """Return masks of the records that hold the header's names in its order and in another, or None if none does."""
     if sum(map(bool, fields.header)) < 2:
         return None
-    names = Spans.of(pa.array([name.encode() for name in fields.header], BINARY))
-    cells, found = records.fields, empty(len(records), np.bool_)
+    names, initials = _spellings(fields.header)
+    cells, count, kinds = records.fields, len(fields.header), empty(len(records), np.uint8)
+    taken = np.full(count, -1, np.int64)
     _find_headers(
-        cells.data, cells.starts, cells.ends, records.offsets, names.data, names.starts, names.ends, any_case, found
+        cells.data,
+        cells.starts,
+        cells.ends,
+        records.offsets,
+        names.data,
+        names.starts,
+        names.ends,
+        initials,
+        taken,
+        kinds,
     )
-    return found if found.any() else None
+    if not kinds.any():
+        return None
+    # Numbers in another order are an ordinary row.
+    is_named = not all(is_numeric(name) for name in fields.header if name)
+    return kinds == _SAME_ORDER, (kinds == _OTHER_ORDER) & is_named
+
+
+@lru_cache(maxsize=64)
+def _spellings(header: tuple[str, ...]) -> tuple[Spans, Mask]:
+    """Return the names, and which bytes may start one. The kernel folds only ASCII, so other cases are listed too."""
+    cases = [] if "".join(header).isascii() else [str.lower, str.upper, str.capitalize, str.title]
+    names = [name.encode() for name in (*header, *(case(name) for case in cases for name in header))]
+    initials = np.zeros(256, np.bool_)
+    initials[[name.lower()[0] for name in names if name]] = True
+    return Spans.of(pa.array(names, BINARY)), initials
 
 
 def joined_rows(records: DelimitedRows, line_count: int, dialect: Dialect) -> Mask:
@@ -58,8 +85,28 @@ def _is_padding(byte: int) -> bool:
 
 
 @inline
-def _folded(byte: int, any_case: bool) -> int:
-    return byte | 0x20 if any_case and _UPPER_A <= byte <= _UPPER_Z else byte
+def _folded(byte: int) -> int:
+    return byte | 0x20 if _UPPER_A <= byte <= _UPPER_Z else byte
+
+
+@inline
+def _text_start(data: Bytes, at: int, end: int) -> int:
+    """Skip a cell's padding. Files that were concatenated leave their byte order marks."""
+    if end - at >= 3 and load8(data, at) == _BOM[0] and (load8(data, at + 1), load8(data, at + 2)) == _BOM[1:]:
+        at += 3
+    while at < end and _is_padding(load8(data, at)):
+        at += 1
+    return at
+
+
+@inline
+def _spells(data: Bytes, at: int, end: int, names: Bytes, name: int, name_end: int) -> bool:
+    same = end - at >= name_end - name
+    while same and name < name_end:
+        same, at, name = _folded(load8(data, at)) == _folded(load8(names, name)), at + 1, name + 1
+    while same and at < end:
+        same, at = _is_padding(load8(data, at)), at + 1
+    return same
 
 
 @kernel
@@ -71,27 +118,32 @@ def _find_headers(
     names: Bytes,
     name_starts: Strided,
     name_ends: Strided,
-    any_case: bool,
-    found: OutFlags,
+    initials: Flags,
+    taken: OutInts,
+    kinds: OutBytes,
 ) -> None:
-    """Compare each record's cells with the names. Files that were concatenated leave their byte order marks."""
-    count = len(name_starts)
-    for row in range(len(found)):
-        same, field = offsets[row + 1] - offsets[row] >= count, 0
-        while same and field < count:
-            at, end = starts[offsets[row] + field], ends[offsets[row] + field]
-            if end - at >= 3 and load8(data, at) == _BOM[0] and (load8(data, at + 1), load8(data, at + 2)) == _BOM[1:]:
-                at += 3
-            while at < end and _is_padding(load8(data, at)):
-                at += 1
-            name = name_starts[field]
-            while same and name < name_ends[field]:
-                same = at < end and _folded(load8(data, at), any_case) == _folded(load8(names, name), any_case)
-                at, name = at + 1, name + 1
-            while same and at < end:
-                same, at = _is_padding(load8(data, at)), at + 1
+    """Match each record's cells with the names, of which `taken` has the last row. Most fail at their first byte."""
+    count, spellings = len(taken), len(name_starts)
+    has_empty_name = False
+    for name in range(count):
+        has_empty_name |= name_starts[name] == name_ends[name]
+    for row in range(len(kinds)):
+        kind, field = _SAME_ORDER if offsets[row + 1] - offsets[row] >= count else _DATA, 0
+        while kind != _DATA and field < count:
+            end = ends[offsets[row] + field]
+            at, found = _text_start(data, starts[offsets[row] + field], end), -1
+            if has_empty_name if at == end else initials[_folded(load8(data, at))]:
+                for step in range(spellings):
+                    name = field + step - (spellings if field + step >= spellings else 0)
+                    if _spells(data, at, end, names, name_starts[name], name_ends[name]) and taken[name % count] != row:
+                        found = name % count
+                        break
+            if found < 0:
+                kind = _DATA
+            else:
+                taken[found], kind = row, kind if found == field else _OTHER_ORDER
             field += 1
-        found[row] = same
+        kinds[row] = kind
 
 
 @inline

@@ -18,6 +18,7 @@ from recordmill.transforms.kernels.arrays import (
     with_leaf_type,
 )
 from recordmill.transforms.kernels.spans import Spans
+from recordmill.transforms.read.absence import doubt_json_fields
 from recordmill.transforms.read.formats.json.columns import Decoder
 from recordmill.transforms.read.formats.json.keys import (
     MOST_CELLS,
@@ -52,7 +53,7 @@ def json_rows(blocks: Iterable[Texts], read_plan: ReadPlan) -> Iterator[Rows]:
                 wider = _changed_types(rows, read_plan)
                 if wider := {name: kind for name, kind in wider.items() if not is_foreseen(name, kind, read_plan)}:
                     raise types_changed(read_plan, wider, int(position[start]))
-            yield rows
+            yield replace(rows, doubts=list(doubt_json_fields(rows, read_plan)))
 
 
 def widen_json(blocks: Iterable[Texts], read_plan: ReadPlan) -> Iterator[Widened]:
