@@ -57,8 +57,11 @@ def test_an_unlabelled_file_from_the_command_line(mill, trained):
 
 
 def test_the_borrowed_values_enter_the_fingerprint(mill, trained):
+    following = {name: options | {"stable": False} for name, options in SPEC["vocabularies"].items()}
+    spec = {**SPEC, "vocabularies": following, "fitted_from": "trained"}
+
     def status():
-        return build(mill.spec({**SPEC, "fitted_from": "trained"}), mill.folder / "out", workers=1).status
+        return build(mill.spec(spec), mill.folder / "out", workers=1).status
 
     assert (status(), status()) == ("published", "unchanged")
     mill.build(SPEC | {"seed": 1}, "trained")
