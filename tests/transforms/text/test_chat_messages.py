@@ -235,6 +235,20 @@ def test_tools_are_served_by_transform(mill):
         dataset.tokenizer("ids").encode([QUESTION])
 
 
+@pytest.mark.parametrize("role", [" assistant ", "Assistant:", "gpt.", "\uff47\uff50\uff54"])
+def test_an_untidy_role_is_still_trained(mill, role):
+    row = chat("q", "a", "r", "b")
+    row["text"][1]["role"] = role
+    assert shown(run(mill, WITH_TOOLS, [row])) == shown(run(mill, WITH_TOOLS, [chat("q", "a", "r", "b")]))
+
+
+def test_the_older_calls_of_openai_get_their_results(mill):
+    asked = {"role": "assistant", "content": "", "function_call": {"name": "f", "arguments": {"a": 1}}}
+    result = {"role": "function", "name": "f", "content": "t"}
+    expected = dumped([call("f", {"a": 1}), result | {"role": "tool"}], [result])
+    assert seen(mill, [{"text": [asked, result]}, {"text": [result]}]) == expected
+
+
 def test_share_gpt_and_other_spellings(mill):
     turns = [("Human", "q"), ("function_call", '{"name": "f", "arguments": {"b": 1, "a": 2}}'), ("observation", "t")]
     share_gpt = [{"from": role, "value": value} for role, value in [*turns, ("gpt", "a")]]

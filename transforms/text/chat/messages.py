@@ -1,5 +1,6 @@
 """The usual spellings of a chat become the one that templates read: roles, text contents and `tool_calls`."""
 
+import unicodedata
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,6 +26,9 @@ def messages_of(chat: Any, *, respelled: bool = True) -> list[Message]:
     chat = parsed(chat) if isinstance(chat, str) else chat
     if not isinstance(chat, list):
         raise BadChat(f"{excerpt(str(chat))} is not a list of messages")
+    chat = [parsed(given) if isinstance(given, str) else given for given in chat]
+    if respelled and any(isinstance(given, dict) and given.get(_CALLER) for given in chat):
+        chat = [given | {"role": TOOL} if _is_older_result(given) else given for given in chat]
     return [_message(given, f"message {number}", respelled) for number, given in enumerate(chat, 1)]
 
 
@@ -57,8 +61,12 @@ def texts_in(value: Any) -> Iterator[str]:
             yield from texts_in(item)
 
 
-def _message(given: Any, name: str, respelled: bool) -> Message:
-    message = parsed(given) if isinstance(given, str) else given
+def _is_older_result(message: Any) -> bool:
+    """OpenAI's older key `function_call` is answered by the role `function`."""
+    return isinstance(message, dict) and message.get("role") == "function"
+
+
+def _message(message: Any, name: str, respelled: bool) -> Message:
     if not isinstance(message, dict):
         raise BadChat(f"{name} has no role")
     # As in transformers, a message's own null keys are left out. Templates would fail on them, or write None.
@@ -68,12 +76,17 @@ def _message(given: Any, name: str, respelled: bool) -> Message:
     if not isinstance(message.get("role"), str):
         raise BadChat(f"{name} has no role; its keys are {excerpt(', '.join(message))}")
     if respelled:
-        message["role"] = _ROLES.get(message["role"].lower(), message["role"])
+        message["role"] = _ROLES.get(_folded(message["role"]), message["role"])
         _respell_content(message, name)
         _respell_calls(message, name)
     if message.get("content") is None and not calls_of(message):
         raise BadChat(f"{name} has no content")
     return message
+
+
+def _folded(role: str) -> str:
+    """An answer whose role is not recognized would go untrained without a word."""
+    return unicodedata.normalize("NFKC", role).strip().rstrip(".:").lower()
 
 
 def _respell_content(message: Message, name: str) -> None:
