@@ -49,7 +49,7 @@ def everything(tmp_path_factory):
 
 def test_the_payloads_are_those_of_the_tfrecord_build(mill, tiny_pieces):
     mill.write("a.csv", "n,text\n" + "".join(f"{n},{'é' * (n % 90)}\n" for n in range(400)))
-    spec = SPEC | {"splits": {"fractions": {"train": 0.7, "test": 0.3, "none": 0}}}
+    spec = SPEC | {"splits": {"fractions": {"train": 0.7, "test": 0.3, "none": 0}}, "checks": {"min_records": 0}}
     output = {"shuffle": True, "shard_size": 20_000}
     reference = mill.build(spec | {"output": output})
     assert (reference.manifest["format_version"], len(reference.shards()) > 1) == (1, True)

@@ -33,7 +33,9 @@ def dataset(request, tmp_path_factory):
 def build_numbers(mill, **output):
     mill.write("a.csv", "n,part\n" + "".join(f"{n},{'train' if n < 3 else 'test'}\n" for n in range(10)))
     spec = {"source": {"format": "csv", "path": "a.csv"}, "features": {"n": "int64"}, "output": output}
-    return mill.build(spec | {"splits": {"column": "part", "names": ["train", "test", "none"]}})
+    return mill.build(
+        spec | {"splits": {"column": "part", "names": ["train", "test", "none"]}, "checks": {"min_records": 0}}
+    )
 
 
 def test_each_record_by_its_number(dataset):

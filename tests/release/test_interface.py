@@ -1,6 +1,6 @@
 """The commands, flags, spec keys and signatures of each release are still there.
 
-`interface.txt` has a line for each. Lines are added when the interface grows, and never changed or removed.
+`interface.txt` has a line for each. A line is removed only with an entry in CHANGELOG.md.
 """
 
 import dataclasses

@@ -88,7 +88,7 @@ def _run(plan):
             for index, name in enumerate(spec.split_names)
         },
         rejects=first_rejects(executor.counter, plan.inputs.names, None),
-        stages={stage.name: counts.of(stage) for stage in plan.last_pass.stages},
+        stages={stage.name: counts.of(stage) for stage in plan.last_pass.listed_stages},
         vocabularies={name: executor.artifacts[Artifact(analysis_name(name))] for name in spec.vocabularies},
         statistics=assemble(spec, repeats, described, thinned=counts.thinned_notes).model_dump()["splits"],
         warnings=sorted(counts.warnings),

@@ -26,6 +26,7 @@ SPEC = {
     },
     "feature_lists": {"ids": "int64"},
     "splits": {"column": "part", "names": ["train", "validation", "empty"]},
+    "checks": {"min_records": 0},
     "output": {"compression": "gzip", "shards": 2},
 }
 

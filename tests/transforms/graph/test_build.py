@@ -231,7 +231,7 @@ def test_a_dict_spec_is_relative_to_the_working_folder(mill, monkeypatch):
 
 def test_the_command_explains_rejects_and_then_tolerates_them(mill):
     mill.write("in.csv", "n,text\n1,fine\n\x1b[2Jx,bad\n")
-    spec = mill.spec({**NUMBERS, "splits": {"fractions": {"train": 0.4, "a": 0.3, "b": 0.3}}, "output": {"shards": 4}})
+    spec = mill.spec({**NUMBERS, "output": {"shards": 4}})
     failed = mill.run("build", spec, "--output", "my data")
     assert (failed.returncode, failed.stdout) == (3, "")
     assert "in.csv, line 3: n: '\\x1b[2Jx' is not a number [bad_number]" in failed.stderr
@@ -245,7 +245,7 @@ def test_the_command_explains_rejects_and_then_tolerates_them(mill):
     done = mill.run("build", spec, "--output", "my data", "--set", "checks.max_rejected=1")
     assert done.returncode == 0
     assert "2 read, 0 filtered, 1 rejected" in done.stdout
-    assert sum(line.startswith("warning: the split") for line in done.stderr.splitlines()) == 2
+    assert "warning: 3 of the 4 shards of train are empty" in done.stderr
     assert all(line.startswith(("warning:", "Converting", "Writing")) for line in done.stderr.splitlines())
 
     wrong = mill.run("build", spec, "--output", "my data", "--set", "output.shufle=true")

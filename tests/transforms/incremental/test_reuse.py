@@ -276,7 +276,8 @@ def test_several_sources_and_archives(days):
 
 
 def test_a_split_without_records_has_one_empty_shard_and_an_empty_part_is_named(days):
-    days.define(splits={"column": "label", "names": ["a", "b"]}, vocabularies={}, steps=[], features={"n": "int64"})
+    splits = {"column": "label", "names": ["a", "b"]}
+    days.define(splits=splits, vocabularies={}, steps=[], features={"n": "int64"}, checks={"min_records": 0})
     days.add(1, labels="a")
     days.add(2, rows=0)
     manifest = days.build().manifest

@@ -46,7 +46,7 @@ def test_several_splits_are_also_described_together_and_one_by_one(mill):
     for split, numbers in values.items():
         mill.write(f"{split}.csv", "x\n" + "".join(f"{x}\n" for x in numbers))
     source = {"format": "csv", "path": {split: f"{split}.csv" for split in values}}
-    folder = mill.build({"source": source, "features": {"x": "int64"}}).folder
+    folder = mill.build({"source": source, "features": {"x": "int64"}, "checks": {"min_records": 0}}).folder
     *splits, together = datasets_in(folder / "statistics.pb")
     assert splits == [datasets_in(folder / "statistics" / f"{split}.pb")[0] for split in values]
     every, found = np.concatenate(list(values.values())), together.features[0].num_stats

@@ -63,6 +63,7 @@ def test_every_kind_of_feature_reads_with_equal_values(mill, open_builder):
             "steps": [{"derive": {"listed": "if(maybe is null, null, [maybe])"}}],
             "features": features,
             "splits": {"column": "part", "names": ["train", "Dev-1", "empty", "all", "v1.0"]},
+            "checks": {"min_records": 0},
             "output": {"shards": 4},
         }
     )

@@ -51,6 +51,8 @@ def test_every_row_keeps_its_place(mill, stripes, format, suffix):
         "features": {"text": "string", "n": "int64", "_line": "int64"},
         "checks": {"max_rejected": 100},
     }
+    if format == "csv":
+        spec["source"]["quoted"] = True  # Some of the random cells look like two whole rows.
     alone, shared = mill.build(spec), mill.build(spec, workers=3)
     assert stripes == [1, 3]
     assert [(record["text"][0].decode(), *record["n"]) for record in shared.records()] == [
