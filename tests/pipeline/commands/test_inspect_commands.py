@@ -15,7 +15,7 @@ from support.builds import Mill, parse_record, raw_records
 HOSTILE = "[red]x[/red] \x1b]0;t\x07 \x9b \u2028 字"
 SPEC = {
     "source": {"format": "jsonl", "path": "a.jsonl"},
-    "vocabularies": {"words": {"tokenizer": "whitespace"}},
+    "vocabularies": {"words": {"tokenizer": "whitespace", "stable": False}},
     "steps": [{"tokenize": {"from": "text", "to": "ids", "vocabulary": "words", "max_length": 2}}],
     "features": {
         "n": "int64",
@@ -26,7 +26,7 @@ SPEC = {
     },
     "feature_lists": {"ids": "int64"},
     "splits": {"column": "part", "names": ["train", "validation", "empty"]},
-    "checks": {"min_records": 0},
+    "checks": {"min_records": 0, "max_shrink": 1},
     "output": {"compression": "gzip", "shards": 2},
 }
 
@@ -130,7 +130,7 @@ def test_stats_prints_whole_tables(versions):
     assert re.search(r"\n  n +int64 +2 +0 +2 +2 +4,611,686,018,427,387,905 ", shown)
     assert re.search(r"Tokens of train\n.*truncated\n  ids +words .* 100%\n", shown)
     assert "~" not in shown and "\x1b" not in shown
-    assert "train" not in run("stats", versions[1].dataset, "--split", "validation")
+    assert "train" not in run("stats", versions[1].dataset, "--split", "validation").replace("also in train", "")
 
 
 def test_stats_marks_estimates(versions):
