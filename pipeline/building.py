@@ -21,6 +21,7 @@ from recordmill.transforms.dataset.history import recover_current
 from recordmill.transforms.dataset.versions import Destination
 from recordmill.transforms.plan.inputs import fingerprint, list_inputs, with_media
 from recordmill.transforms.runtime import interrupts
+from recordmill.transforms.runtime.offload import available_cores
 from recordmill.transforms.runtime.warnings import log_warnings
 from recordmill.transforms.storage import storage
 
@@ -139,14 +140,14 @@ def _run(job: "BuildJob", flags: Flags, *, workers: int | None, wait: bool, prog
 
 
 def _build_locally(job: "BuildJob", flags: Flags, *, workers: int | None, progress: bool) -> None:
-    plan, destination = job.plan, job.destination
+    plan, destination, workers = job.plan, job.destination, workers or available_cores()
     with attempt(destination, plan.inputs.watched, here=True), _scratch(destination) as scratch:
         import_beam_for_local_run()
         from recordmill.pipeline.progress import show_progress
         from recordmill.pipeline.runners.local import run_locally
 
         with show_progress(plan, destination.version, enabled=progress):
-            run_locally(job.graph(scratch, workers), destination.version, workers, flags.args)
+            run_locally(job.program(scratch, workers), destination.version, workers, flags.args)
             interrupts.hold()
 
 
@@ -168,17 +169,17 @@ def _build_remotely(job: "BuildJob", flags: Flags, *, wait: bool, progress: bool
     # The launcher's own small files travel in the graph, and the workers cannot watch them.
     carried = [file for file in plan.inputs.carried if storage.is_remote(file.path)]
     plan = replace(plan, inputs=replace(plan.inputs, carried=carried))
-    graph, name = replace(job, plan=plan).graph(), remote.job_name(plan.spec.name, destination)
+    program, name = replace(job, plan=plan).program(), remote.job_name(plan.spec.name, destination)
     extras = remote.extras_of(plan, destination.dataset)
     remote.check_credentials(flags, extras)
     if flags.is_on("dry_run"):
-        remote.submit(graph, flags, name, extras)
+        remote.submit(program, flags, name, extras)
         return BuildResult("validated", destination.folder)
     link = None
     with attempt(destination, plan.inputs.watched, term=leases.ATTENDED if flags.runner == DASK else leases.DETACHED):
         if progress and flags.runner == DASK:
             print("Running on the Dask cluster ...", file=sys.stderr, flush=True)
-        submitted = remote.submit(graph, flags, name, extras)
+        submitted = remote.submit(program, flags, name, extras)
         link = submitted.link
         if not wait or flags.get("template_location") or flags.is_on("no_wait_until_finish"):
             return BuildResult("submitted", destination.folder, job=link)

@@ -1,14 +1,15 @@
-"""A build that has work to do is planned here, as a whole or by its parts, and given its graph."""
+"""A build that has work to do is planned here, as a whole or by its parts, and given its phases."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from recordmill.schemas.parts import PartIndex
 from recordmill.schemas.spec import Spec
+from recordmill.transforms.builds import Build
 from recordmill.transforms.dataset.baseline import Baseline
 from recordmill.transforms.dataset.comparison import check_schema
 from recordmill.transforms.dataset.finished_parts import FINISHED, read_index
 from recordmill.transforms.dataset.versions import Destination
+from recordmill.transforms.engine.phases import Program
 from recordmill.transforms.exchange.spool import Spool
 from recordmill.transforms.incremental.jobs import IncrementalPlan, plan_parts
 from recordmill.transforms.incremental.widened import files_to_read, widenings_of
@@ -16,9 +17,6 @@ from recordmill.transforms.plan.inputs import Inputs
 from recordmill.transforms.plan.plan import Plan, make_plan
 from recordmill.transforms.read.widening import EVERYTHING, HEAD, Reach
 from recordmill.transforms.storage import storage
-
-if TYPE_CHECKING:
-    import apache_beam as beam
 
 
 @dataclass(frozen=True)
@@ -28,15 +26,12 @@ class BuildJob:
     destination: Destination
     fingerprint: str
 
-    def graph(self, scratch: str | None = None, threads: int | None = None) -> "beam.PTransform":
-        """Return the graph. This imports Beam, which the caller may first prepare for its runner."""
-        from recordmill.transforms.graph.convert import ConvertSource
-        from recordmill.transforms.graph.incremental import ConvertParts
-
+    def program(self, scratch: str | None = None, local_workers: int = 0) -> Program:
+        """Return the build's phases: for a cluster, or for the threads of this process and a folder to spill to."""
+        build = Build(self.plan, self.destination, self.fingerprint, Spool(scratch), local_workers)
         if self.parts is None:
-            return ConvertSource(self.plan, self.destination, self.fingerprint, Spool(scratch))
-        parts = replace(self.parts, plan=replace(self.parts.plan, inputs=self.plan.inputs))
-        return ConvertParts(parts, self.destination, self.fingerprint, Spool(scratch), threads)
+            return build.program()
+        return build.incremental_program(replace(self.parts, plan=replace(self.parts.plan, inputs=self.plan.inputs)))
 
     def discard_parts(self) -> None:
         """Remove the parts that the job finished before it failed, where no later build could use them."""

@@ -2,20 +2,19 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from recordmill.pipeline.rejects import first_rejects
 from recordmill.pipeline.specs import explained
 from recordmill.schemas.errors import TypesChanged
 from recordmill.schemas.spec import Spec
-from recordmill.transforms.accounting.counter import RowCounter
-from recordmill.transforms.accounting.counts import Count
+from recordmill.transforms.accounting.counts import Count, Counts
 from recordmill.transforms.accounting.stages import ENCODE, Stage, StageKind
 from recordmill.transforms.accounting.tolerance import is_tolerated
-from recordmill.transforms.plan.executor import Executor
+from recordmill.transforms.encode.records import EncodedRecords
+from recordmill.transforms.engine.memory import MemoryRun, Sampling, run_in_memory
 from recordmill.transforms.plan.inputs import list_inputs
 from recordmill.transforms.plan.passes import Artifact
 from recordmill.transforms.plan.plan import Plan, make_plan
@@ -25,7 +24,8 @@ from recordmill.transforms.read.source import read_batches
 from recordmill.transforms.read.widening import EVERYTHING, Reach
 from recordmill.transforms.rows.batch import Batch, file_and_line
 from recordmill.transforms.rows.packed import at_source
-from recordmill.transforms.steps.step import Branch, RowEffect, Step
+from recordmill.transforms.steps.running import apply_steps
+from recordmill.transforms.steps.step import Branch, Context, RowEffect, Step
 from recordmill.transforms.steps.vocabularies import analysis_name
 from recordmill.transforms.text.vocabulary import Vocabulary
 from recordmill.transforms.tfrecord.display import Record, parse_record
@@ -73,27 +73,48 @@ def preview(spec: Spec, count: int, limit: int | None = None) -> Preview:
 
 
 def _preview(plan: Plan, count: int, limit: int | None) -> Preview:
-    found, executor = Preview(plan), _SamplingExecutor(plan, count, limit)
-    _analyse(found, executor)
-    _make_records(found, executor)
-    _summarise(found, executor)
+    found, sampler = Preview(plan), _Sampler(plan, count, limit)
+    run = run_in_memory(_streaming(plan), sampler.take, Sampling(sampler.read, sampler.apply, count))
+    _describe_artifacts(found, run, is_cut=sampler.analyses_are_cut)
+    _describe_records(found, run, sampler)
+    _summarise(found, run, sampler)
     return found
 
 
-class _SamplingExecutor(Executor):
-    """Runs each pass over a sample, and remembers where it was cut."""
+def _streaming(plan: Plan) -> Plan:
+    """Return the plan without repartitioning or shuffled joins, so that a slow step can stop the reading early."""
+
+    def in_place(step: Step) -> Step:
+        if step.branch:
+            return step.replaced(exchanges=False, branch=rewritten(step.branch))
+        return step.replaced(spread_rows=None) if step.spread_rows else step
+
+    def rewritten(branch: Branch) -> Branch:
+        return replace(branch, steps=tuple(map(in_place, branch.steps)))
+
+    return replace(plan, passes=tuple(replace(each, source=rewritten(each.source)) for each in plan.passes))
+
+
+class _Sampler:
+    """Cuts each pass down to a sample, remembers where, and keeps the first records."""
 
     def __init__(self, plan: Plan, count: int, limit: int | None) -> None:
-        super().__init__(plan)
-        self.count, self.limit = count, limit
+        self.plan, self.count, self.limit = plan, count, limit
+        self.analyses_are_cut = False
         self.cut: set[Stage] = set()
-        """The stages that did not see all their rows."""
+        """The stages of the last pass that did not see all their rows."""
+        self.made = 0
+        self.firsts: list[tuple[tuple[int, ...], int, int, bytes]] = []
+        """The place, source position, split and payload of each of the first records."""
 
-    def read(self, branch: Branch, counter: RowCounter) -> Iterator[Batch]:
-        if branch.read_plan.stage.kind is StageKind.JOINED_READ:
-            yield from self._read_head(branch.read_plan, branch.files, counter, None, JOINED_BYTES)
+    def read(self, branch: Branch, context: Context) -> Iterator[Batch]:
+        if branch.members:
+            for member in branch.members:
+                yield from self.apply(member.steps, self.read(member, context), context)
+        elif branch.read_plan.stage.kind is StageKind.JOINED_READ:
+            yield from self._read_head(branch.read_plan, branch.files, context, None, JOINED_BYTES)
         elif self.limit:
-            yield from self._read_head(branch.read_plan, branch.files, counter, self.limit, None)
+            yield from self._read_head(branch.read_plan, branch.files, context, self.limit, None)
         else:
             # Each source has its share of the sample, and so has each split that its path names.
             splits = sorted({file.split for file in branch.files})
@@ -101,85 +122,94 @@ class _SamplingExecutor(Executor):
             rows, size = max(SAMPLE_ROWS // shares, self.count), SAMPLE_BYTES // shares
             for split in splits:
                 files = [file for file in branch.files if file.split == split]
-                yield from self._read_head(branch.read_plan, files, counter, rows, size)
+                yield from self._read_head(branch.read_plan, files, context, rows, size)
 
-    def admit(self, step: Step, batches: Iterable[Batch]) -> Iterator[Batch]:
-        if self.limit:
-            yield from batches
-            return
+    def apply(self, steps: Sequence[Step], batches: Iterable[Batch], context: Context) -> Iterator[Batch]:
+        """Apply steps, but give a slow one only its first rows, and stop once there are plenty of records."""
+        start = 0
+        for index, step in enumerate(steps):
+            if step.preview_rows and not self.limit:
+                batches = self._first_rows(step, apply_steps(steps[start:index], batches, context), context)
+                start = index
+        for batch in apply_steps(steps[start:], batches, context):
+            yield batch
+            if self.made > max(10 * SAMPLE_ROWS, self.count) and not self.limit:
+                self.cut.add(ENCODE)
+                return
+
+    def take(self, records: EncodedRecords) -> None:
+        rows, sources = records.rows, at_source(records.rows).position
+        for at in np.lexsort((rows.position, *rows.fan)[::-1])[: self.count].tolist():
+            self.firsts.append((rows.place(at), int(sources[at]), records.split, records.framed[at].as_py()[12:-4]))
+        self.firsts = sorted(self.firsts)[: self.count]
+        self.made += len(rows)
+
+    def _first_rows(self, step: Step, batches: Iterable[Batch], context: Context) -> Iterator[Batch]:
         rows = max(step.preview_rows or 0, self.count)
         for batch in batches:
             yield batch.take(slice(0, rows))
             if (rows := rows - len(batch)) < 0:
-                self.cut.add(step.stage)
+                self._note_cut(step.stage, context)
                 return
 
     def _read_head(
-        self, read_plan: ReadPlan, files: Sequence[InputFile], counter: RowCounter, rows: int | None, size: int | None
+        self, read_plan: ReadPlan, files: Sequence[InputFile], context: Context, rows: int | None, size: int | None
     ) -> Iterator[Batch]:
+        counter = context.counter
         before, taken = counter.counts.rows[read_plan.stage, Count.IN], 0
         for batch in read_batches(read_plan, [Part(file) for file in files], counter, rows):
             yield batch
             read = counter.counts.rows[read_plan.stage, Count.IN] - before
             taken += max(batch.nbytes, 0 if batch.originals is None else batch.originals.nbytes)
             if read == rows or (size and taken >= size and read >= self.count):
-                self.cut.add(read_plan.stage)
+                self._note_cut(read_plan.stage, context)
                 return
 
+    def _note_cut(self, stage: Stage, context: Context) -> None:
+        if context.makes_records:
+            self.cut.add(stage)
+        else:
+            self.analyses_are_cut = True
 
-def _analyse(found: Preview, executor: _SamplingExecutor) -> None:
-    executor.analyse()
+
+def _describe_artifacts(found: Preview, run: MemoryRun, *, is_cut: bool) -> None:
     vocabularies = found.plan.spec.vocabularies
-    found.vocabularies = {name: executor.artifacts[Artifact(analysis_name(name))] for name in vocabularies}
+    found.vocabularies = {name: run.artifacts[Artifact(analysis_name(name))] for name in vocabularies}
     counted = [name for name, options in vocabularies.items() if options.counted]
-    if executor.cut and counted and not found.plan.inputs.lender:
+    if is_cut and counted and not found.plan.inputs.lender:
         found.notes.append(f"the ids of {', '.join(counted)} come from a sample and may differ from the build's")
     fitted = [step.stage.name for step in found.plan.last_pass.steps if _is_fitted(step)]
-    if executor.cut and fitted:
+    if is_cut and fitted:
         names = ", ".join(fitted[:3]) + (f" and {len(fitted) - 3} more" if fitted[3:] else "")
         found.notes.append(f"{names}: fitted on the head of the input, so the build's values will differ")
     if stable := [name for name, options in vocabularies.items() if options.stable]:
         found.notes.append(f"the build keeps the published ids of {', '.join(stable)}, which may differ from these")
-    found.whole = not executor.cut
-    executor.cut.clear()
 
 
 def _is_fitted(step: Step) -> bool:
     return bool(step.analyses and step.observations) and step.effect is not RowEffect.FEWER
 
 
-def _make_records(found: Preview, executor: _SamplingExecutor) -> None:
-    plan, count = found.plan, executor.count
-    firsts: list[tuple[tuple[int, ...], int, int, bytes]] = []
-    for records in executor.records():
-        rows, sources = records.rows, at_source(records.rows).position
-        for at in np.lexsort((rows.position, *rows.fan)[::-1])[:count].tolist():
-            firsts.append((rows.place(at), int(sources[at]), records.split, records.framed[at].as_py()[12:-4]))
-        firsts = sorted(firsts)[:count]
-        found.made += len(rows)
-        if found.made > max(10 * SAMPLE_ROWS, count) and not executor.limit:
-            executor.cut.add(ENCODE)
-            break
-    names = plan.inputs.names
-    for _, position, split, payload in firsts:
+def _describe_records(found: Preview, run: MemoryRun, sampler: _Sampler) -> None:
+    plan = found.plan
+    for _, position, split, payload in sampler.firsts:
         file, line = file_and_line(position)
-        found.records.append(
-            Shown(plan.spec.split_names[split], names[file], line, parse_record(payload, plan.features))
-        )
-    found.rejects = first_rejects(executor.counter, names, count)
+        record = parse_record(payload, plan.features)
+        found.records.append(Shown(plan.spec.split_names[split], plan.inputs.names[file], line, record))
+    found.made, found.rejects = sampler.made, run.rejects
 
 
-def _summarise(found: Preview, executor: _SamplingExecutor) -> None:
-    plan, counts = found.plan, executor.counter.counts
-    found.whole &= not executor.cut
+def _summarise(found: Preview, run: MemoryRun, sampler: _Sampler) -> None:
+    plan, counts = found.plan, run.counts
+    found.whole = not (sampler.analyses_are_cut or sampler.cut)
     if found.whole:
-        executor.check_counts()
+        run.check_counts()
     stages = list(map(counts.of, plan.last_pass.listed_stages))
     found.read = stages[0].rows_in
     found.filtered, found.rejected = sum(stage.filtered for stage in stages), sum(stage.rejected for stage in stages)
     found.rejects_are_tolerated = is_tolerated(plan.spec.checks, stages)
     found.warnings = sorted(counts.warnings)
-    found.notes += _caveats(executor)
+    found.notes += _caveats(plan, counts, sampler.cut)
     if plan.spec.output.shuffle:
         found.notes.append("these records are in source order; the build shuffles them")
 
@@ -188,16 +218,15 @@ def _compares_rows(step: Step) -> bool:
     return not step.branch and (step.exchanges or (bool(step.analyses) and step.effect is RowEffect.FEWER))
 
 
-def _caveats(executor: _SamplingExecutor) -> Iterator[str]:
-    counts = executor.counter.counts
-    source = executor.plan.last_pass.source
+def _caveats(plan: Plan, counts: Counts, cut: set[Stage]) -> Iterator[str]:
+    source = plan.last_pass.source
     for step in (*source.member_steps, *source.steps):
         found = counts.of(step.stage)
-        if step.stage in executor.cut:
+        if step.stage in cut:
             yield f"{found.name} ran on its first {found.rows_in:,} rows only"
-        elif step.branch and (second := step.branch.read_plan.stage) in executor.cut:
+        elif step.branch and (second := step.branch.read_plan.stage) in cut:
             yield f"{found.name} saw only the first {counts.of(second).rows_in:,} rows of its source"
         elif found.rows_in and found.unmatched == found.rows_in and not found.rows_out:
             yield f"{found.name}: no row has a match; check that both sides spell the key alike"
-        elif _compares_rows(step) and executor.cut:
+        elif _compares_rows(step) and cut:
             yield f"{found.name} saw only the sample; in the build, later rows take part too"

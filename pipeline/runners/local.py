@@ -12,14 +12,16 @@ from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
 from recordmill.pipeline.runners.patches import quiet_beam, without_overheads
 from recordmill.transforms.dataset.attempt import one_line_error
+from recordmill.transforms.engine.phases import Program
+from recordmill.transforms.graph.translation import RunProgram
 from recordmill.transforms.runtime import interrupts
 from recordmill.transforms.runtime.monitor import Monitor, forget, monitor_of
-from recordmill.transforms.runtime.offload import available_cores, helper_processes
+from recordmill.transforms.runtime.offload import helper_processes
 from recordmill.transforms.text.known_cuts import remembering_cuts
 
 
-def run_locally(graph: beam.PTransform, build: str, workers: int | None, beam_args: Sequence[str] = ()) -> None:
-    """Run the graph of the build named `build`. If it fails, no worker is still writing when the error is raised."""
+def run_locally(program: Program, build: str, workers: int, beam_args: Sequence[str] = ()) -> None:
+    """Run the program of the build named `build`. If it fails, no worker is still writing when the error is raised."""
     monitor = monitor_of(build)
     monitor.has_all_workers = True
     try:
@@ -27,7 +29,7 @@ def run_locally(graph: beam.PTransform, build: str, workers: int | None, beam_ar
         with ThreadPoolExecutor(1) as pool:
             try:
                 interrupts.check()
-                pool.submit(_run, graph, monitor, workers or available_cores(), beam_args).result()
+                pool.submit(_run, program, monitor, workers, beam_args).result()
             except BaseException as error:
                 monitor.fail(error)
     finally:
@@ -36,7 +38,7 @@ def run_locally(graph: beam.PTransform, build: str, workers: int | None, beam_ar
         raise monitor.failure
 
 
-def _run(graph: beam.PTransform, monitor: Monitor, workers: int, beam_args: Sequence[str]) -> None:
+def _run(program: Program, monitor: Monitor, workers: int, beam_args: Sequence[str]) -> None:
     options = _Options(
         list(beam_args),
         direct_running_mode="in_memory",
@@ -45,11 +47,11 @@ def _run(graph: beam.PTransform, monitor: Monitor, workers: int, beam_args: Sequ
         pipeline_type_check=False,
         disable_beartype=True,
     )
-    runner = _WatchedRunner(monitor, workers)
+    runner = _WatchedRunner(monitor)
     helpers = helper_processes() if workers > 1 else contextlib.nullcontext()
     with quiet_beam(), without_overheads(), helpers, remembering_cuts():
         pipeline = beam.Pipeline(runner, options)
-        pipeline | graph
+        pipeline | RunProgram(program)
         try:
             pipeline.run().wait_until_finish()
         except BaseException as error:
@@ -70,10 +72,11 @@ class _Options(PipelineOptions):
 class _WatchedRunner(FnApiRunner):
     """Beam lets the other workers run on after one has failed. This tells them at once, and can wait for them."""
 
-    def __init__(self, monitor: Monitor, workers: int) -> None:
+    runs_on_threads = True
+    """The translation knows this runner by this attribute."""
+
+    def __init__(self, monitor: Monitor) -> None:
         super().__init__()
-        self.local_workers = workers
-        """The graph knows this runner by this attribute."""
         self._monitor = monitor
         self._busy: dict[Any, threading.Lock] = {}
 

@@ -17,6 +17,8 @@ from recordmill.pipeline.runners.staging import build_wheel
 from recordmill.schemas.errors import RecordmillError, SpecError
 from recordmill.transforms.dataset.attempt import JobLost
 from recordmill.transforms.dataset.versions import Destination
+from recordmill.transforms.engine.phases import Program
+from recordmill.transforms.graph.translation import RunProgram
 from recordmill.transforms.plan.plan import Plan
 from recordmill.transforms.runtime.remote_errors import recover
 from recordmill.transforms.runtime.warnings import log_warnings
@@ -76,13 +78,13 @@ def extras_of(plan: Plan, dataset: str) -> set[str]:
     return {*plan.extras, *for_stores} - {""}
 
 
-def submit(graph: beam.PTransform, flags: Flags, name: str, extras: set[str]) -> Job:
-    """Hand a graph to the runner, with a wheel of recordmill unless the workers must have it already."""
+def submit(program: Program, flags: Flags, name: str, extras: set[str]) -> Job:
+    """Hand a program to the runner, with a wheel of recordmill unless the workers must have it already."""
     with _pipeline(flags, name) as pipeline, tempfile.TemporaryDirectory(prefix="recordmill-") as folder:
         if flags.runner != DASK:
             setup = pipeline.options.view_as(SetupOptions)
             setup.extra_packages = [build_wheel(folder, extras), *(setup.extra_packages or ())]
-        pipeline | "Build" >> graph
+        pipeline | "Build" >> RunProgram(program)
         result = pipeline.run()
     return Job(result, _link(result, flags))
 

@@ -19,8 +19,8 @@ from apache_beam.transforms import userstate
 
 from recordmill.pipeline import build, building
 from recordmill.schemas.errors import TypesChanged
+from recordmill.transforms import builds
 from recordmill.transforms.dataset import versions
-from recordmill.transforms.graph import writing
 from recordmill.transforms.runtime import interrupts
 from recordmill.transforms.runtime.monitor import monitor_of
 from support import nightly
@@ -64,13 +64,13 @@ def test_a_signal_stops_the_build_whatever_a_library_makes_of_it(night, monkeypa
 
 
 def test_a_signal_just_before_publishing(night, monkeypatch):
-    def interrupted(publication, results, real=writing.publish):
+    def interrupted(publication, results, real=builds.publish):
         os.kill(os.getpid(), signal.SIGTERM)
         while not monitor_of(publication.destination.version).failure:
             time.sleep(0.01)
         return real(publication, results)
 
-    monkeypatch.setattr(writing, "publish", interrupted)
+    monkeypatch.setattr(builds, "publish", interrupted)
     assert (night.command("build")[0], os.listdir(night.out)) == (143, [])
 
 
@@ -104,7 +104,7 @@ def test_a_full_disk_under_one_of_several_workers(night, monkeypatch):
         raise ValueError("what the first failure caused")
 
     night.define(**PLAIN, output={"shards": 2})
-    monkeypatch.setattr(writing, "write_shard", write_shard)
+    monkeypatch.setattr(builds, "write_shard", write_shard)
     status, _, err = night.command("build", "--workers=2")
     assert (status, err.splitlines()[-1]) == (1, "error: No space left on device; nothing was published")
 
@@ -128,13 +128,13 @@ def test_builds_that_overlap_leave_beam_as_it_was(night, monkeypatch):
     """The first to start is also the first to end."""
     before, started, ended = beam_globals(), [threading.Event(), threading.Event()], threading.Event()
 
-    def publish(publication, results, real=writing.publish):
+    def publish(publication, results, real=builds.publish):
         number = int(publication.destination.dataset[-1])
         started[number].set()
         assert [started[1], ended][number].wait(60)
         return real(publication, results)
 
-    monkeypatch.setattr(writing, "publish", publish)
+    monkeypatch.setattr(builds, "publish", publish)
     with ThreadPoolExecutor(2) as pool:
         first = pool.submit(build, night.spec, f"{night.out}0", workers=1)
         assert started[0].wait(120)

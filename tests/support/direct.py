@@ -1,13 +1,13 @@
-"""A spec is run by the executor here, without Beam. That takes milliseconds where a build takes a second."""
+"""A spec's phases run on the in-process engine here. That takes milliseconds where a build takes a second."""
 
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from recordmill.pipeline.rejects import first_rejects
 from recordmill.pipeline.specs import explained, resolve_spec
 from recordmill.schemas.errors import TypesChanged
-from recordmill.transforms.plan.executor import Executor
+from recordmill.transforms.engine.memory import parsed_rejects, run_in_memory
+from recordmill.transforms.exchange.buckets import Bucket
 from recordmill.transforms.plan.inputs import list_inputs
 from recordmill.transforms.plan.passes import Artifact
 from recordmill.transforms.plan.plan import make_plan
@@ -15,6 +15,7 @@ from recordmill.transforms.plan.repeats import repeats_of_notes
 from recordmill.transforms.read.widening import EVERYTHING, HEAD
 from recordmill.transforms.stats.collector import Collector, assemble
 from recordmill.transforms.steps.vocabularies import analysis_name
+from recordmill.transforms.write.rejects import keyed_rejects
 from support.builds import parse_record
 
 
@@ -71,25 +72,39 @@ def convert(mill, spec):
         return _run(plan)
 
 
+def batch_sizes(plan):
+    """Return the number of records in each batch that the plan encodes."""
+    sizes = []
+    run_in_memory(plan, lambda records: sizes.append(len(records.rows)))
+    return sizes
+
+
+def first_rejects(counter, names, count):
+    """Return a counter's first rejects in source order, as a reject file holds them."""
+    return parsed_rejects(Bucket.of(map(keyed_rejects, counter.rejects.tables)), names, count)
+
+
 def _run(plan):
-    spec, executor, repeats = plan.spec, Executor(plan), repeats_of_notes(plan.last_pass.steps)
+    spec, repeats = plan.spec, repeats_of_notes(plan.last_pass.steps)
     collector, placed = Collector(spec, repeats), []
-    executor.analyse()
-    for records in executor.records():
+
+    def take(records):
         collector.add(records)
-        placed += [(records.rows.place(row), records.split, framed) for row, framed in enumerate(records.framed)]
-    executor.check_counts()
+        placed.extend((records.rows.place(row), records.split, framed) for row, framed in enumerate(records.framed))
+
+    run = run_in_memory(plan, take)
+    run.check_counts()
     placed.sort(key=lambda entry: entry[0])
-    counts = executor.counter.counts
+    counts = run.counts
     described = [(key, summary.describe()) for key, summary in collector.summaries.items()]
     return Outcome(
         splits={
             name: [parse_record(framed.as_py()[12:-4]) for _, split, framed in placed if split == index]
             for index, name in enumerate(spec.split_names)
         },
-        rejects=first_rejects(executor.counter, plan.inputs.names, None),
+        rejects=run.rejects,
         stages={stage.name: counts.of(stage) for stage in plan.last_pass.listed_stages},
-        vocabularies={name: executor.artifacts[Artifact(analysis_name(name))] for name in spec.vocabularies},
+        vocabularies={name: run.artifacts[Artifact(analysis_name(name))] for name in spec.vocabularies},
         statistics=assemble(spec, repeats, described, thinned=counts.thinned_notes).model_dump()["splits"],
         warnings=sorted(counts.warnings),
         plan=plan,

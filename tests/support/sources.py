@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 
 from pydantic import TypeAdapter
 
-from recordmill.pipeline.rejects import first_rejects
 from recordmill.schemas.output import Limits
 from recordmill.schemas.sources import Source
 from recordmill.transforms.accounting.counter import RowCounter
@@ -14,6 +13,7 @@ from recordmill.transforms.read.reader import FILE_COLUMN, ReadPlan
 from recordmill.transforms.read.source import read_batches
 from recordmill.transforms.read.tasks import plan_tasks, tasks_in_order
 from recordmill.transforms.rows.batch import file_and_line
+from support.direct import first_rejects
 
 
 @dataclass

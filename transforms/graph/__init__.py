@@ -1,1 +1,1 @@
-"""A plan becomes a Beam graph here. No other package of `transforms` imports Beam."""
+"""The Beam engine, and `WriteDataset`. No other package of `transforms` imports Beam."""

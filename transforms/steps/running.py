@@ -1,4 +1,4 @@
-"""Steps are run over batches here, with their rows counted. The graph and the executor both use these functions."""
+"""Steps are run over batches here, with their rows counted. Builds, checks and serving all use these functions."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager

@@ -40,7 +40,7 @@ from apache_beam.portability.api import beam_runner_api_pb2
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 graph = beam_runner_api_pb2.Pipeline.FromString(open(sys.argv[1], "rb").read())
 FnApiRunner().run_via_runner_api(graph, PipelineOptions([]))
-print(sys.modules["recordmill.transforms.graph.counting"].__file__)
+print(sys.modules["recordmill.transforms.graph.translation"].__file__)
 """
 
 
@@ -140,7 +140,7 @@ def test_the_graph_does_not_grow_with_the_inputs(gcs, dataflow):
 
 
 def test_a_job_runs_with_everything_staged_and_again_after_publishing(gcs, dataflow, tmp_path, monkeypatch):
-    monkeypatch.setattr("recordmill.transforms.graph.parcels.INLINE_BYTES", 0)
+    monkeypatch.setattr("recordmill.transforms.graph.staging.INLINE_BYTES", 0)
     spec = write_workload(gcs)
     result = build(spec, f"{gcs}/out", wait=False, beam_args=dataflow.flags)
     for _ in range(2):
@@ -168,9 +168,8 @@ def test_reading_and_writing_fan_out_behind_a_shuffle(gcs, dataflow, tiny_pieces
         main = [collection for tag, collection in transform.inputs.items() if "side" not in tag]
         return set().union(*(sources(makers[collection]) for collection in main))
 
-    heavy = [
-        each for each in leaves if re.search(r"Pass \d: read \(batches\)|WriteShards/Write|/Encode/", each.unique_name)
-    ]
+    pattern = r"/(Pass \d: (read|steps\S+ \w+)|Write shards)(/|$)"
+    heavy = [each for each in leaves if re.search(pattern, each.unique_name)]
     assert len(heavy) >= 4
     assert set().union(*map(sources, heavy)) == {"beam:transform:group_by_key:v1"}
 

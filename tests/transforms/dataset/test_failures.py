@@ -16,8 +16,8 @@ import pytest
 
 from recordmill.pipeline import build
 from recordmill.schemas import CheckError, RecordmillError
+from recordmill.transforms import builds
 from recordmill.transforms.dataset import history, versions
-from recordmill.transforms.graph import writing as writing
 from recordmill.transforms.publish import publish
 from recordmill.transforms.storage import storage
 from support import emulators, nightly
@@ -150,7 +150,7 @@ def held(night, monkeypatch):
     def hold(**options):
         steps = []
         with monkeypatch.context() as patch:
-            patch.setattr(writing, "publish", lambda *arguments: steps.append(arguments))
+            patch.setattr(builds, "publish", lambda *arguments: steps.append(arguments))
             patch.setattr(versions, "read_manifest", lambda _, real=versions.read_manifest: None if steps else real(_))
             night.build(force=True, **options)
         return steps[0]
@@ -267,7 +267,7 @@ def test_a_media_file_with_an_old_time_may_arrive_but_not_replace_one(night, mon
         os.utime(night.folder / "media" / name, (1, 1))
         return publish.publish(*arguments)
 
-    monkeypatch.setattr(writing, "publish", arrive_and_publish)
+    monkeypatch.setattr(builds, "publish", arrive_and_publish)
     if name == "old.bin":
         with pytest.raises(RecordmillError, match=r"media/old\.bin changed or vanished"):
             night.build()

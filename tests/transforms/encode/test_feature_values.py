@@ -7,8 +7,7 @@ import pytest
 
 from recordmill.loaders import open_dataset
 from recordmill.schemas import InputError, SpecError
-from recordmill.transforms.plan.executor import Executor
-from support.direct import convert, plan_of
+from support.direct import batch_sizes, convert, plan_of
 from support.specs import csv_source, jsonl_source, python_step
 
 FLOATS = {"type": "float32", "shape": [-1]}
@@ -104,7 +103,7 @@ def test_wide_values_come_in_batches_of_a_bounded_size(mill, monkeypatch, expres
         "steps": [{"derive": {"x": expression, "m": "n + 1"}}],
         "features": {"x": feature, "m": "int64"},
     }
-    assert max(len(records.rows) for records in Executor(plan_of(mill, spec)).records()) <= 200
+    assert max(batch_sizes(plan_of(mill, spec))) <= 200
     assert convert(mill, spec).records == [{"x": expected(n), "m": [n + 1]} for n in range(2000)]
 
 

@@ -5,23 +5,21 @@ import pickle
 import wave
 
 import apache_beam as beam
-import numpy as np
 import pyarrow as pa
 import pytest
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
 from recordmill.schemas import RecordmillError, SpecError
+from recordmill.transforms.builds import Build
 from recordmill.transforms.dataset import history
 from recordmill.transforms.dataset.versions import Destination
 from recordmill.transforms.exchange.runs import KEY
-from recordmill.transforms.exchange.spool import Spool
-from recordmill.transforms.graph.convert import ConvertSource
-from recordmill.transforms.plan.executor import Executor
+from recordmill.transforms.graph.translation import RunProgram
 from recordmill.transforms.read.columns import ColumnUse
 from recordmill.transforms.steps import registry
 from recordmill.transforms.steps.analysis import Analysis, Observation
 from recordmill.transforms.steps.step import Step
-from support.direct import convert, plan_of
+from support.direct import batch_sizes, convert, plan_of
 from support.specs import HALVES, INTS, csv_source, lookup, python_step, tokenize
 
 ROWS = [("a", "Warm Bread", "One"), ("b", "Cold Tea Now", "Two"), ("a", "", "Three")]
@@ -127,9 +125,9 @@ def test_one_vocabulary_before_and_after_a_function_is_refused(mill, step, vocab
 
 def test_an_exception_while_counting_stops_the_build(mill):
     steps = [lookup("label", "y", "labels"), python_step(mill, "1 / 0"), tokenize("more", "ids", "words")]
-    executor = Executor(plan_of(mill, spec_of(mill, steps, {"ids": INTS})))
+    plan = plan_of(mill, spec_of(mill, steps, {"ids": INTS}))
     with pytest.raises(RecordmillError, match="ZeroDivisionError"):
-        executor.analyse()
+        batch_sizes(plan)
 
 
 def write_sounds(mill, rates):
@@ -205,12 +203,10 @@ def test_running_a_plan_or_building_its_graph_changes_nothing_and_reads_nothing(
     destination = Destination.new(str(mill.folder / "out"))
     plan = plan_of(mill, spec).following(destination)
     before = pickle.dumps(plan)
-    executor = Executor(plan)
-    executor.analyse()
-    assert np.sum([len(records.rows) for records in executor.records()]) == 3
+    assert sum(batch_sizes(plan)) == 3
     for name in ("open_read", "read_bytes", "info", "names_in", "walk", "exists"):
         monkeypatch.setattr(f"recordmill.transforms.storage.storage.{name}", None)
-    beam.Pipeline(FnApiRunner()) | ConvertSource(plan, destination, "", Spool())
+    beam.Pipeline(FnApiRunner()) | RunProgram(Build(plan, destination, "").program())
     assert pickle.dumps(plan) == before
 
 

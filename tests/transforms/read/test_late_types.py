@@ -17,11 +17,10 @@ from recordmill.pipeline.preview import preview
 from recordmill.pipeline.specs import resolve_spec
 from recordmill.schemas import InputError, SpecError
 from recordmill.schemas.errors import TypesChanged
-from recordmill.transforms.plan.executor import Executor
 from recordmill.transforms.plan.plan import make_plan
 from recordmill.transforms.read.formats.json.lines import JsonLinesReader
 from recordmill.transforms.read.widening import EVERYTHING
-from support.direct import convert, plan_of
+from support.direct import batch_sizes, convert, plan_of
 
 TEXT, NUMBER = {"type": "string", "optional": True}, {"type": "int64", "optional": True}
 HEAD = 40
@@ -77,7 +76,7 @@ def test_a_build_and_a_preview_start_again(mill, tiny_pieces):
 def test_without_a_launcher_the_error_says_what_to_declare(mill):
     plan = plan_of(mill, json_spec(mill, [{"x": 7}] * HEAD + [{"x": 7.5}], derive(y="x * 2"), {"y": "float32"}))
     with pytest.raises(TypesChanged, match=r"x needs the type float64.*`types: \{x: float64\}`"):
-        list(Executor(plan).records())
+        batch_sizes(plan)
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ def stripes(monkeypatch, tiny_pieces):
         counts.append(len(striped))
         return striped
 
-    monkeypatch.setattr("recordmill.transforms.graph.reading.in_stripes", counting)
+    monkeypatch.setattr("recordmill.transforms.engine.sources.in_stripes", counting)
     return counts
 
 

@@ -9,11 +9,10 @@ import pytest
 
 from recordmill.transforms.exchange.spool import Spool
 from recordmill.transforms.kernels.arrays import canonical
-from recordmill.transforms.plan.executor import Executor
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.fan_out import FanOut
 from recordmill.transforms.rows.shared import unshare
-from support.direct import convert, plan_of
+from support.direct import batch_sizes, convert, plan_of
 from support.specs import INTS, csv_source, jsonl_source, python_step, tokenize
 
 
@@ -51,7 +50,7 @@ def test_one_rows_fan_out_is_cut_into_batches_and_keeps_its_order(mill, request,
     }
     whole = mill.build(spec)
     request.getfixturevalue("tiny_pieces")
-    assert max(len(records.rows) for records in Executor(plan_of(mill, spec)).records()) < 100
+    assert max(batch_sizes(plan_of(mill, spec))) < 100
     cut = mill.build(spec, workers=2)
     assert cut.content() == whole.content()
     pairs = [(record["a"][0], record["b"][0]) for record in cut.records()]

@@ -14,7 +14,6 @@ import tensorflow as tf
 from PIL import Image
 
 from recordmill.pipeline import build
-from recordmill.pipeline.rejects import first_rejects
 from recordmill.pipeline.specs import resolve_spec
 from recordmill.schemas.errors import InputError, SpecError
 from recordmill.schemas.load import Load
@@ -30,7 +29,7 @@ from recordmill.transforms.steps.registry import make_steps
 from recordmill.transforms.steps.step import Context
 from recordmill.transforms.storage import storage
 from support.builds import Built
-from support.direct import convert
+from support.direct import convert, first_rejects
 
 LIMIT = 1 << 28
 NOISE = np.random.default_rng(0).integers(0, 256, (40, 56, 3), np.uint8)

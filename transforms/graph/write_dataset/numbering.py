@@ -1,7 +1,6 @@
 """Rows that have no order get one here. It follows from their content, so no runner or bundling can change it."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -23,15 +22,10 @@ def keyed_by_content(table: pa.Table) -> Iterator[tuple[str, pa.Table]]:
         yield ROWS, keyed(piece.to_table(), hash_named(piece.columns, len(piece)))
 
 
-def common_schema(schemas: Iterable[pa.Schema | None]) -> pa.Schema | None:
+def common_schema(schemas: Iterable[pa.Schema]) -> pa.Schema:
     """Return the columns of all the schemas, sorted by name, each with a type that holds all its values."""
-    tables = [schema.empty_table() for schema in schemas if schema is not None]
-    return pa.schema(sorted(concat(tables).schema, key=lambda field: field.name)) if tables else None
-
-
-def count_rows(element: tuple[int, Iterable[Any]]) -> tuple[int, int]:
-    """Return the number of an output of the exchange, and of its rows."""
-    return element[0], sum(len(share.run.block) for share in element[1])
+    tables = [schema.empty_table() for schema in schemas]
+    return pa.schema(sorted(concat(tables).schema, key=lambda field: field.name))
 
 
 def numbered(buckets: Iterable[Bucket], first: int, schema: pa.Schema) -> Iterator[Batch]:

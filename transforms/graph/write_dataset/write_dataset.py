@@ -1,8 +1,9 @@
 """`WriteDataset` is the end of a user's own Beam pipeline."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import apache_beam as beam
@@ -13,14 +14,17 @@ from apache_beam.transforms.window import GlobalWindows
 
 from recordmill.schemas.errors import InputError, SpecError
 from recordmill.transforms.accounting.stages import transfer
-from recordmill.transforms.dataset import leases, versions
+from recordmill.transforms.builds import PUBLISHED, Build
+from recordmill.transforms.dataset import versions
+from recordmill.transforms.engine.passes import pass_info
+from recordmill.transforms.engine.phases import Channel, Delivery, Output, Program
+from recordmill.transforms.engine.shuffle import add_shuffle
+from recordmill.transforms.engine.sources import Read, Source
+from recordmill.transforms.engine.tasks import CountingTask, Shuffle
 from recordmill.transforms.exchange.spool import Block, Spool
-from recordmill.transforms.graph.convert import Convert, side_outputs_of
-from recordmill.transforms.graph.counting import CountingDoFn, SideOutputs
-from recordmill.transforms.graph.elements import Bulk
-from recordmill.transforms.graph.exchange import Exchange
 from recordmill.transforms.graph.specs import SpecLike, explained, read_document, with_table_source
-from recordmill.transforms.graph.write_dataset.numbering import common_schema, count_rows, keyed_by_content, numbered
+from recordmill.transforms.graph.translation import RunProgram
+from recordmill.transforms.graph.write_dataset.numbering import common_schema, keyed_by_content, numbered
 from recordmill.transforms.graph.write_dataset.tables import is_frame, table_of_dicts, table_of_frame
 from recordmill.transforms.plan.inputs import fingerprint, list_inputs
 from recordmill.transforms.plan.plan import make_plan
@@ -29,7 +33,7 @@ from recordmill.transforms.read.parts import InputFile
 from recordmill.transforms.read.reader import ReadPlan, Rows
 from recordmill.transforms.read.source import count_and_type
 from recordmill.transforms.rows.batch import Batch
-from recordmill.transforms.steps.step import Branch
+from recordmill.transforms.steps.step import Branch, Context
 from recordmill.transforms.storage import storage
 from recordmill.transforms.text.chat.held import chat_columns
 
@@ -37,7 +41,8 @@ _FILE = InputFile("PCollection", 0, "", 0, "PCollection")
 """Stands for the rows in rejects and in the manifest."""
 _BATCH_ROWS = (16, 16384)
 _BATCH_BYTES = 4 << 20
-_NUMBERING = transfer("the exchange that numbers the rows")
+_NUMBERING = Shuffle("Numbering", transfer("the exchange that numbers the rows"))
+_ELEMENTS, _SCHEMAS, _BLOCKS = "elements", "schemas", "numbered blocks"
 
 
 class WriteDataset(beam.PTransform):
@@ -79,90 +84,94 @@ class WriteDataset(beam.PTransform):
         spool = Spool(storage.join(destination.folder, versions.WORK) if local else None)
         if not elements.windowing.is_default():
             elements |= beam.WindowInto(GlobalWindows())
-        side_outputs = side_outputs_of(plan, destination, len(plan.passes) - 1)
-        blocks = elements | "Number" >> _Number(spool, side_outputs, chat_columns(plan.spec))
-        mark = fingerprint(plan.spec, plan.inputs, None)
-        return blocks | Convert(plan, destination, mark, spool, _ReadBlock, side_outputs.counts)
+        build = Build(plan, destination, fingerprint(plan.spec, plan.inputs, None), spool)
+        program = build.program(partial(_add_rows, build))
+        return elements | RunProgram(program, PUBLISHED, given=_ELEMENTS)
 
 
-@dataclass(eq=False)
-class _Number(beam.PTransform):
-    """Turns the user's elements into blocks that all have the same columns, each with its first row's position."""
+def _add_rows(build: Build, program: Program) -> Source:
+    """Turn the user's elements into blocks that all have the same columns, each with its first row's position."""
+    info = pass_info(build.plan, build.site)
+    program.add("Batch rows", _KeyTables(info, chat_columns(build.plan.spec)), _ELEMENTS)
+    schema = program.flat_map("Merge schemas", _merge_schemas, _SCHEMAS, Delivery.GROUPED)
+    groups = add_shuffle(program, _NUMBERING, build.site)
+    sizes = program.flat_map("Count rows", _count_rows, groups, Delivery.GROUPED)
+    program.add("Number rows", _NumberRows(info), groups, Delivery.GROUPED, [sizes, schema])
+    # A single pass reads the blocks where they are made, which saves a shuffle.
+    return Source(_BLOCKS, _block_reader, Delivery.SPREAD if build.plan.passes[1:] else Delivery.AS_WRITTEN)
 
-    spool: Spool
-    side_outputs: SideOutputs
+
+@dataclass
+class _KeyTables(CountingTask):
+    """Gathers single rows, as many at a time as the last ones suggest will fill a batch, and sends them by content."""
+
     chats: frozenset[str]
 
-    def expand(self, elements: beam.PCollection) -> beam.PCollection:
-        tables = elements | "Batch" >> beam.ParDo(_KeyTables(self.side_outputs.settings.destination.folder, self.chats))
-        tables.element_type = Bulk
-        schema = tables | "Schemas" >> beam.Map(_schema_of) | "Schema" >> beam.CombineGlobally(common_schema)
-        outputs = tables | Exchange(_NUMBERING, self.side_outputs, self.spool)
-        counts = outputs | "Count" >> beam.Map(count_rows)
-        sides = beam.pvalue.AsList(counts), beam.pvalue.AsSingleton(schema)
-        return self.side_outputs.run(outputs, "Sort", _NumberRows(self.spool), *sides).main
+    @property
+    def outputs(self) -> Sequence[Channel]:
+        return [*_NUMBERING.inputs, _SCHEMAS]
 
-
-class _KeyTables(beam.DoFn):
-    """Gathers single rows, as many at a time as the last ones suggest will fill a batch."""
-
-    def __init__(self, folder: str, chats: frozenset[str]) -> None:
-        self.folder, self.chats = folder, chats
-
-    def start_bundle(self) -> None:
+    def start(self, *sides: list[Any]) -> None:
+        super().start(*sides)
         self._rows: list[Mapping[str, Any]] = []
         self._most = _BATCH_ROWS[0]
+        self._schemas: set[pa.Schema] = set()
 
-    def process(self, element: Any) -> Any:
+    def process(self, element: Any) -> Iterable[Output]:
+        """Do as little as possible for a single row. Only whole tables go on to `work`."""
         if not isinstance(element, dict | Mapping):
             if is_frame(element):
-                return self._keyed(table_of_frame(element, self.chats))
+                return super().process(table_of_frame(element, self.chats))
             if not hasattr(element, "_asdict"):
                 raise InputError(f"WriteDataset takes dicts or Arrow batches, not {type(element).__name__}")
             element = element._asdict()
         if not element:
             raise InputError("WriteDataset got a row without any column")
         self._rows.append(element)
-        return self._flush() if len(self._rows) >= self._most else None
+        return self.flush() if len(self._rows) >= self._most else ()
 
-    def finish_bundle(self) -> Iterator[Any]:
-        return map(GlobalWindows.windowed_value, self._flush())
-
-    def _flush(self) -> Iterator[tuple[str, pa.Table]]:
+    def flush(self) -> Iterable[Output]:
         table, self._rows = table_of_dicts(self._rows, self.chats), []
         self._most = min(len(table) * _BATCH_BYTES // (table.nbytes + 1) + 1, 4 * self._most, _BATCH_ROWS[1])
-        return self._keyed(table)
+        return super().process(table)
 
-    def _keyed(self, table: pa.Table) -> Iterator[tuple[str, pa.Table]]:
-        leases.keep_alive(self.folder)  # Or `prune` would take a build with a slow upstream for abandoned.
-        return keyed_by_content(table)
-
-
-def _schema_of(element: Any) -> Any:
-    return element[1].schema
-
-
-class _NumberRows(CountingDoFn):
-    def __init__(self, spool: Spool) -> None:
-        self.spool = spool
-
-    def work(self, element: Any, *side_inputs: Any) -> Iterator[tuple[int, Block]]:
-        counts, schema = side_inputs
-        first = 1 + sum(count for index, count in counts if index < element[0])
-        for batch in numbered(self.buckets(element, _NUMBERING), first, schema):
-            yield int(batch.position[0]), self.spool.put(pa.table(batch.columns))
+    def work(self, table: pa.Table) -> Iterator[Output]:
+        for side, keyed in keyed_by_content(table):
+            if keyed.schema not in self._schemas:
+                self._schemas.add(keyed.schema)
+                yield _SCHEMAS, (0, keyed.schema)
+            yield from self.send(_NUMBERING, side, keyed)
 
 
-class _ReadBlock(CountingDoFn):
-    handles_rows = gives_bulk = True
+def _merge_schemas(group: tuple[int, Iterable[pa.Schema]]) -> list[pa.Schema]:
+    return [common_schema(dict.fromkeys(group[1]))]
 
-    def __init__(self, branch: Branch) -> None:
-        self.read_plan = branch.read_plan
 
-    def work(self, element: tuple[int, Block], *_: Any) -> Iterator[Batch]:
-        first, table = element[0], element[1].load()
-        for key in ("types", "lists"):
-            for name in getattr(self.read_plan.options, key):
-                ColumnUse.column(name, "source", key, name).check(table.column_names)
-        rows = Rows(dict(zip(table.column_names, table.columns, strict=True)), first + np.arange(len(table)))
-        return count_and_type([rows], self.read_plan, [_FILE], self.counter)
+def _count_rows(group: tuple[int, Iterable[Any]]) -> list[tuple[int, int]]:
+    return [(group[0], sum(len(share.run.block) for share in group[1]))]
+
+
+@dataclass
+class _NumberRows(CountingTask):
+    @property
+    def outputs(self) -> Sequence[Channel]:
+        return [_BLOCKS]
+
+    def work(self, group: Any) -> Iterator[Output]:
+        sizes, [schema] = self.sides
+        first = 1 + sum(size for index, size in sizes if index < group[0])
+        for batch in numbered(self.buckets(group, _NUMBERING), first, schema):
+            yield _BLOCKS, (int(batch.position[0]), self.spool.put(pa.table(batch.columns)))
+
+
+def _block_reader(branch: Branch) -> Read:
+    return partial(_read_block, branch.read_plan)
+
+
+def _read_block(read_plan: ReadPlan, element: tuple[int, Block], task: CountingTask, _: Context) -> Iterator[Batch]:
+    first, table = element[0], element[1].load()
+    for key in ("types", "lists"):
+        for name in getattr(read_plan.options, key):
+            ColumnUse.column(name, "source", key, name).check(table.column_names)
+    rows = Rows(dict(zip(table.column_names, table.columns, strict=True)), first + np.arange(len(table)))
+    return count_and_type([rows], read_plan, [_FILE], task.counter)

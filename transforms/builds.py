@@ -1,0 +1,95 @@
+"""A whole build as a program: its passes, then writing, then publishing. Making one reads no file."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any
+
+from recordmill.transforms.accounting.stages import READ
+from recordmill.transforms.dataset.versions import Destination
+from recordmill.transforms.engine.passes import add_passes, pass_info
+from recordmill.transforms.engine.phases import Channel, Program
+from recordmill.transforms.engine.sources import Source, add_file_source
+from recordmill.transforms.engine.tasks import COUNTS, Site
+from recordmill.transforms.engine.workspace import VersionWorkspace
+from recordmill.transforms.engine.writing import EncodeRecords, add_rejects, add_shards, add_statistics
+from recordmill.transforms.exchange.spool import Spool
+from recordmill.transforms.incremental.jobs import IncrementalPlan
+from recordmill.transforms.incremental.phases import OUTCOMES, add_part_passes
+from recordmill.transforms.plan.plan import Plan
+from recordmill.transforms.publish.publish import Publication, Results, publish
+from recordmill.transforms.steps.step import Branch
+from recordmill.transforms.storage.archives import members
+from recordmill.transforms.write.order import Sink, output_of_split
+from recordmill.transforms.write.sharding import files_with_shards
+
+PUBLISHED: Channel = "published"
+"""The one element that a build ends with: the folder of its version."""
+
+
+@dataclass(frozen=True)
+class Build:
+    """A plan, with the version that it is to become and the place where it runs."""
+
+    plan: Plan
+    destination: Destination
+    fingerprint: str
+    spool: Spool = field(default_factory=Spool)
+    local_workers: int = 0
+    """The number of workers if they are all threads of this process, and else 0."""
+
+    @cached_property
+    def version(self) -> VersionWorkspace:
+        return VersionWorkspace(self.destination, self.plan.spec.checks, self.plan.spec.origin)
+
+    @cached_property
+    def site(self) -> Site:
+        return Site(self.version, self.spool, self.local_workers)
+
+    def program(self, add_rows: Callable[[Program], Source] | None = None) -> Program:
+        """Return the program that converts all the input. `add_rows` gives rows in place of the main source's files."""
+        program, plan, spec = Program(), self.plan, self.plan.spec
+
+        def add_source(branch: Branch) -> Source:
+            if add_rows and branch.read_plan.stage == READ:
+                return add_rows(program)
+            return add_file_source(program, self.site, branch)
+
+        publication, sink = Publication.of(plan, self.destination, self.fingerprint), self._sink()
+        ending = partial(EncodeRecords, spec=spec, sink=sink, repeats=publication.repeats)
+        saved, last = add_passes(program, plan, self.site, add_source, ending), pass_info(plan, self.site)
+        files = [[file.index for file in split] for split in files_with_shards(spec, plan.inputs.files)]
+        results = {
+            "shards": add_shards(program, last, self.version, spec, sink, files),
+            "rejected_files": add_rejects(program, last, self.version, plan.inputs.names),
+        }
+        _add_publishing(program, publication, results, saved)
+        return program
+
+    def incremental_program(self, parts: IncrementalPlan) -> Program:
+        """Return the program that converts only the parts whose earlier results no longer hold."""
+        program = Program()
+        publication = replace(Publication.of(parts.plan, self.destination, self.fingerprint), parts=parts.listing)
+        saved = add_part_passes(program, parts, self.site, self.version, publication.repeats)
+        _add_publishing(program, publication, {"outcomes": OUTCOMES}, saved)
+        return program
+
+    def _sink(self) -> Sink:
+        spec, shuffles = self.plan.spec, [step for step in self.plan.last_pass.steps if step.exchanges]
+        outputs = tuple(output_of_split(spec.output, name) for name in spec.split_names)
+        return Sink(outputs, spec.seed, self.spool, bool(shuffles) and not shuffles[-1].lines_up)
+
+
+def _add_publishing(
+    program: Program, publication: Publication, results: Mapping[str, Channel], saved: Sequence[Channel]
+) -> None:
+    """Add the last phase. `results` has a channel for some fields of `Results`, and `saved` those of the artifacts."""
+    results = {**results, "statistics": add_statistics(program), "counts": COUNTS}
+    function, sides = partial(_publish, publication, list(results)), [*results.values(), *saved]
+    program.flat_map("Publish", function, program.once("Publish"), sides=sides, to=PUBLISHED)
+
+
+def _publish(publication: Publication, fields: Sequence[str], _: None, *sides: list[Any]) -> list[str]:
+    members.close_all()  # Their temporary files would otherwise last as long as the process.
+    artifacts = [saved for side in sides[len(fields) :] for saved in side]
+    return [publish(publication, Results(artifacts=artifacts, **dict(zip(fields, sides, strict=False))))]

@@ -1,0 +1,88 @@
+"""The phases that turn partial results into artifacts, and save them for the later passes."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from recordmill.transforms.accounting.stages import transfer
+from recordmill.transforms.engine.phases import Channel, Delivery, Output, Program
+from recordmill.transforms.engine.shuffle import add_shuffle
+from recordmill.transforms.engine.tasks import CountingTask, PassInfo, Shuffle
+from recordmill.transforms.engine.workspace import Workspace
+from recordmill.transforms.exchange.spool import Block
+from recordmill.transforms.plan.passes import Artifact
+from recordmill.transforms.plan.plan import Plan
+from recordmill.transforms.steps.analysis import Analysis
+
+_PARTIALS, _REDUCED = transfer("the exchange of partial results"), transfer("the gathering of reduced results")
+
+Saved = tuple[str | None, Any]
+"""The name of a finished analysis, or None for a draft, and what saving its artifact returned."""
+
+
+def partials_of(info: PassInfo) -> Shuffle:
+    """Return the shuffle of a pass's partial results. The side of each table is the name of its analysis."""
+    return Shuffle(info.name("partial results"), _PARTIALS)
+
+
+def add_constants(program: Program, plan: Plan, workspace: Workspace) -> list[Channel]:
+    """Save the artifacts that need no pass. If there are any, return the channel with a `Saved` for each."""
+    if not plan.constants:
+        return []
+    constants = program.seed("constants", [(each, plan.analyses[each.analysis]) for each in plan.constants])
+    return [program.flat_map("Save constants", partial(_save_constant, workspace), constants)]
+
+
+def add_analyses(program: Program, plan: Plan, info: PassInfo) -> Channel:
+    """Reduce a pass's partial results and save its artifacts. Return the channel with a `Saved` for each."""
+    artifacts = {each.analysis: each for each in plan.passes[info.number].makes}
+    analyses = {name: plan.analyses[name] for name in artifacts}
+    # An analysis that no row reached must still be finished.
+    reduced, saved = program.seed(info.name("reduced"), [(name, None) for name in analyses]), info.name("saved")
+    groups = add_shuffle(program, partials_of(info), info.site)
+    program.add(info.name("reduce"), _Reduce(info, analyses, reduced), groups, Delivery.GROUPED)
+    program.add(info.name("finish"), _Finish(info, artifacts, analyses, saved), reduced, Delivery.GROUPED)
+    return saved
+
+
+@dataclass
+class _Reduce(CountingTask):
+    analyses: Mapping[str, Analysis]
+    to: Channel
+
+    @property
+    def outputs(self) -> Sequence[Channel]:
+        return [self.to]
+
+    def work(self, group: Any) -> Iterator[Output]:
+        for bucket in self.buckets(group, partials_of(self.info)):
+            for name in dict.fromkeys(run.side for run in bucket.runs):
+                block = self.spool.put(self.analyses[name].reduce(bucket.tables(name)))
+                self.counter.sent(_REDUCED, len(block))
+                yield self.to, (name, block)
+
+
+@dataclass
+class _Finish(CountingTask):
+    artifacts: Mapping[str, Artifact]
+    analyses: Mapping[str, Analysis]
+    to: Channel
+
+    @property
+    def outputs(self) -> Sequence[Channel]:
+        return [self.to]
+
+    def work(self, group: Any) -> Iterator[Output]:
+        name, blocks = group[0], [block for block in group[1] if block is not None]
+        self.counter.received(_REDUCED, sum(map(len, blocks)))
+        yield self.to, _save(self.workspace, self.artifacts[name], self.analyses[name], blocks)
+
+
+def _save_constant(workspace: Workspace, constant: tuple[Artifact, Analysis]) -> list[Saved]:
+    return [_save(workspace, *constant, [])]
+
+
+def _save(workspace: Workspace, artifact: Artifact, analysis: Analysis, blocks: list[Block]) -> Saved:
+    name = artifact.analysis if artifact.draft_until is None else None
+    return name, workspace.save_artifact(artifact, analysis, (block.load() for block in blocks))

@@ -1,0 +1,117 @@
+"""A plan's passes on the in-process engine, with the results in memory. `preview` and the tests of steps use this."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from recordmill.schemas.spec import Spec
+from recordmill.transforms.accounting.balance import check_passes
+from recordmill.transforms.accounting.counts import Counts
+from recordmill.transforms.encode.records import EncodedRecords, encode_batch
+from recordmill.transforms.engine.in_process import run_in_process
+from recordmill.transforms.engine.passes import add_passes, pass_info
+from recordmill.transforms.engine.phases import Channel, Delivery, Output, Program
+from recordmill.transforms.engine.shuffle import add_shuffle
+from recordmill.transforms.engine.sources import Source, add_file_source
+from recordmill.transforms.engine.steps import ApplySteps, RunSteps
+from recordmill.transforms.engine.tasks import COUNTS, REJECTS, CountingTask, Site
+from recordmill.transforms.engine.workspace import MemoryWorkspace
+from recordmill.transforms.exchange.buckets import Bucket
+from recordmill.transforms.exchange.spool import Spool
+from recordmill.transforms.plan.passes import Artifact
+from recordmill.transforms.plan.plan import Plan
+from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.steps.running import apply_steps
+from recordmill.transforms.steps.step import Branch, Context
+from recordmill.transforms.write.rejects import reject_lines
+
+_PARSED_REJECTS: Channel = "parsed rejects"
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How to run on a part of the input that fits in memory."""
+
+    read: Callable[[Branch, Context], Iterable[Batch]]
+    """Gives the sample of a source, after any steps of its members."""
+    apply: ApplySteps
+    most_rejects: int
+
+
+@dataclass(frozen=True)
+class MemoryRun:
+    plan: Plan
+    artifacts: dict[Artifact, Any]
+    pass_counts: list[Counts]
+    rejects: list[dict[str, Any]]
+    """In source order, as a reject file holds them."""
+
+    @property
+    def counts(self) -> Counts:
+        """Those of the last pass."""
+        return self.pass_counts[-1]
+
+    def check_counts(self) -> None:
+        """Check that every row is accounted for, as publishing would."""
+        check_passes([(each.stages, counts) for each, counts in zip(self.plan.passes, self.pass_counts, strict=True)])
+
+
+def run_in_memory(plan: Plan, take: Callable[[EncodedRecords], None], sampling: Sampling | None = None) -> MemoryRun:
+    """Run a plan without writing a version.
+
+    Args:
+        take: Called with each batch of records. After a shuffle they are not in source order, but know their places.
+        sampling: What to read in place of the whole input.
+    """
+    program, workspace = Program(), MemoryWorkspace()
+    site = Site(workspace, Spool(), local_workers=1, one_bucket=sampling is not None)
+    add_source = partial(_add_sample, program, sampling) if sampling else partial(add_file_source, program, site)
+    ending = partial(_TakeRecords, spec=plan.spec, take=take)
+    add_passes(program, plan, site, add_source, ending, sampling.apply if sampling else apply_steps)
+    parse = _ParseRejects(pass_info(plan, site), plan.inputs.names, sampling.most_rejects if sampling else None)
+    program.add("Parse rejects", parse, add_shuffle(program, REJECTS, site), Delivery.GROUPED)
+    results = run_in_process(program)
+    counts = [
+        Counts.total(each for index, each in results[COUNTS] if index == number) for number in range(len(plan.passes))
+    ]
+    return MemoryRun(plan, workspace.artifacts, counts, results[_PARSED_REJECTS])
+
+
+def parsed_rejects(bucket: Bucket, names: Sequence[str], count: int | None = None) -> list[dict[str, Any]]:
+    """Return the first rejects of a bucket, as a reject file holds them. `names` are those of the inputs."""
+    lines = (line for lines in reject_lines(bucket, names) for line in lines.split(b"\n")[:-1])
+    return [json.loads(line) for line in islice(lines, count)]
+
+
+def _add_sample(program: Program, sampling: Sampling, branch: Branch) -> Source:
+    channel = program.once(branch.read_plan.stage.name)
+    return Source(channel, lambda branch: lambda _, task, context: sampling.read(branch, context), Delivery.AS_WRITTEN)
+
+
+@dataclass
+class _TakeRecords(RunSteps):
+    spec: Spec
+    take: Callable[[EncodedRecords], None]
+
+    def deliver(self, batch: Batch, context: Context) -> Iterable[Output]:
+        for records in encode_batch(batch, self.spec, self.counter):
+            self.take(records)
+        return ()
+
+
+@dataclass
+class _ParseRejects(CountingTask):
+    names: Sequence[str]
+    most: int | None
+
+    @property
+    def outputs(self) -> Sequence[Channel]:
+        return [_PARSED_REJECTS]
+
+    def work(self, group: Any) -> Iterator[Output]:
+        for bucket in self.buckets(group, REJECTS):
+            for reject in parsed_rejects(bucket, self.names, self.most):
+                yield _PARSED_REJECTS, reject

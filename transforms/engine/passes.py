@@ -1,0 +1,146 @@
+"""The phases of a plan's passes, from the read tasks to the rows that leave the last step."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from recordmill.transforms.accounting.stages import Stage, transfer
+from recordmill.transforms.engine.analyses import add_analyses, add_constants
+from recordmill.transforms.engine.phases import Channel, Delivery, Program
+from recordmill.transforms.engine.shuffle import add_prefix_sums, add_shuffle
+from recordmill.transforms.engine.sources import Read, Source
+from recordmill.transforms.engine.steps import (
+    ApplySteps,
+    BranchToBroadcast,
+    BranchToShuffle,
+    Chain,
+    RunSteps,
+    SaveBroadcast,
+    ToRepartition,
+    ToShuffle,
+    broadcast_name,
+    read_repartitioned,
+    read_shuffled,
+)
+from recordmill.transforms.engine.tasks import PassInfo, Shuffle, Site
+from recordmill.transforms.plan.plan import Plan
+from recordmill.transforms.steps.running import Segment, apply_steps, segments_of
+from recordmill.transforms.steps.step import Branch, Step
+
+Ending = Callable[[PassInfo, Chain], RunSteps]
+"""Makes the task that runs a chain, and so decides where its rows go."""
+
+
+def pass_info(plan: Plan, site: Site, number: int = -1) -> PassInfo:
+    """Describe a pass to its tasks, by default the last."""
+    number %= len(plan.passes)
+    return PassInfo(site, number, number == len(plan.passes) - 1)
+
+
+def add_passes(
+    program: Program,
+    plan: Plan,
+    site: Site,
+    add_source: Callable[[Branch], Source],
+    ending: Ending,
+    apply: ApplySteps = apply_steps,
+) -> list[Channel]:
+    """Add every pass of a plan, and return the channels that tell of the saved artifacts.
+
+    Args:
+        add_source: Called once for the main source, and once for each step's second source.
+        ending: What becomes of the rows of the last pass.
+        apply: What runs a chain's steps.
+    """
+    branches = [plan.last_pass.source, *(step.branch for step in plan.last_pass.steps if step.branch)]
+    sources = {branch.read_plan.stage: add_source(branch) for branch in branches}
+    saved = add_constants(program, plan, site.workspace)
+    for number, planned in enumerate(plan.passes):
+        info = pass_info(plan, site, number)
+        builder = _PassBuilder(program, plan, info, sources, apply)
+        builder.add_branch(planned.source, ending if info.is_last else RunSteps, saved)
+        if planned.makes:
+            saved.append(add_analyses(program, plan, info))
+    return saved
+
+
+@dataclass(frozen=True)
+class _Input:
+    """Where a chain gets its rows."""
+
+    channel: Channel
+    delivery: Delivery
+    read: Read
+    waits_for: Sequence[Channel] = ()
+
+
+@dataclass(frozen=True)
+class _PassBuilder:
+    program: Program
+    plan: Plan
+    info: PassInfo
+    sources: Mapping[Stage, Source]
+    apply: ApplySteps
+
+    def add_branch(self, branch: Branch, ending: Ending, waits_for: Sequence[Channel] = ()) -> None:
+        """Add a phase for each segment of a branch's steps. Only the first need wait, since the others follow it."""
+        for step in branch.steps:
+            if step.branch:
+                waits_for = [*waits_for, *self._add_second_source(step, step.branch)]
+        source = self.sources[branch.read_plan.stage]
+        rows = _Input(source.channel, source.delivery, source.reader(branch), waits_for)
+        segments = segments_of(branch.steps)
+        for segment, following in zip(segments, [*(each.start for each in segments[1:]), None], strict=True):
+            name = self.info.name((segment.start.stage if segment.start else branch.read_plan.stage).name)
+            chain = self._chain(rows.read, segment, following)
+            task = self._task_before(following, chain) if following else ending(self.info, chain)
+            self.program.add(name, task, rows.channel, rows.delivery, rows.waits_for)
+            if following:
+                rows = self._add_handover(following)
+
+    def _add_second_source(self, step: Step, branch: Branch) -> list[Channel]:
+        """Add the phases that read a step's second source, and return what the step must wait for."""
+        if step.exchanges:
+            self.add_branch(branch, partial(BranchToShuffle, step=step, shuffle=self._shuffle(step)))
+            return []
+        blocks, saved = self._name(step, "second source"), self._name(step, "broadcast")
+        self.add_branch(branch, partial(BranchToBroadcast, step=step, to=blocks))
+        save = SaveBroadcast(self.info, step.stage, broadcast_name(self.info, step), saved)
+        self.program.add(saved, save, blocks, Delivery.GROUPED)
+        return [saved]
+
+    def _chain(self, read: Read, segment: Segment, following: Step | None) -> Chain:
+        planned, analyses = self.plan.passes[self.info.number], self.plan.analyses
+        needed = {name for step in (segment.start, *segment.steps, following) if step for name in step.artifacts}
+        loaders = {
+            each.analysis: self.info.site.workspace.artifact_loader(each, analyses[each.analysis])
+            for each in planned.uses
+            if each.analysis in needed
+        }
+        served = {each.analysis: analyses[each.analysis] for each in planned.makes}
+        return Chain(read, segment.steps, self.apply, loaders, served)
+
+    def _task_before(self, step: Step, chain: Chain) -> RunSteps:
+        """Return the task of a chain whose rows must change workers for `step`."""
+        if step.exchanges:
+            return ToShuffle(self.info, chain, step, self._stream(step) if step.lines_up else self._shuffle(step))
+        return ToRepartition(self.info, chain, step.spread_rows or 1, self._name(step, "pieces"))
+
+    def _add_handover(self, step: Step) -> _Input:
+        """Add the phases between `_task_before` and the chain that starts at `step`."""
+        if not step.exchanges:
+            return _Input(self._name(step, "pieces"), Delivery.SPREAD, read_repartitioned)
+        shuffle = self._shuffle(step)
+        if step.lines_up:
+            add_prefix_sums(self.program, self.info, self._stream(step), step.relay, shuffle)
+        groups = add_shuffle(self.program, shuffle, self.info.site)
+        return _Input(groups, Delivery.GROUPED, partial(read_shuffled, step, shuffle))
+
+    def _shuffle(self, step: Step) -> Shuffle:
+        return Shuffle(self._name(step, "shuffle"), step.stage)
+
+    def _stream(self, step: Step) -> Shuffle:
+        return Shuffle(self._name(step, "stream"), transfer(f"the stream of {step.stage.name}"))
+
+    def _name(self, step: Step, what: str) -> str:
+        return self.info.name(f"{step.stage.name} ({what})")

@@ -1,0 +1,143 @@
+"""Phases, channels and tasks: all that an engine needs to know to run a build.
+
+A phase reads one channel, may see some small channels whole, and writes to other channels. An engine divides the
+elements of the channel into bundles as it likes, and gives each bundle to a task of its own. A bundle may run twice.
+
+Example:
+    program = Program()
+    words = program.seed("words", [("a", 1), ("b", 2), ("a", 3)])
+    sums = program.flat_map("sums", lambda group: [sum(group[1])], words, Delivery.GROUPED)
+    run_in_process(program)[sums]  # [4, 2]
+"""
+
+import copy
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, ClassVar
+
+Channel = str
+"""The name of an unordered collection. Several phases may write to it, but all before the first that reads it.
+
+An engine may store or pickle any element, so a channel never carries batches: rows travel in spilled `Block`s.
+"""
+Output = tuple[Channel, Any]
+
+
+class Delivery(Enum):
+    """How the elements of a channel reach the tasks of a phase."""
+
+    AS_WRITTEN = auto()
+    """In any bundles. They may stay with the worker that wrote them."""
+    SPREAD = auto()
+    """The elements are (key, value) pairs, which are spread over the workers by their keys."""
+    GROUPED = auto()
+    """The elements are (key, value) pairs, and a task gets each key once, with an iterable of all its values."""
+
+
+class Task:
+    """The work of a phase on one bundle: `start`, `process` for each element, then `finish`.
+
+    Each bundle gets a shallow copy of the phase's task, so whatever changes during a bundle must be made in `start`.
+    """
+
+    thread_safe: ClassVar[bool] = True
+    """Whether the copies in several threads may share the values of its fields."""
+
+    @property
+    def writes(self) -> Sequence[Channel]:
+        """The channels that its outputs may name."""
+        raise NotImplementedError
+
+    def start(self, *sides: list[Any]) -> None:
+        """Begin a bundle, given all the elements of each of the phase's side channels."""
+
+    def process(self, element: Any) -> Iterable[Output]:
+        raise NotImplementedError
+
+    def finish(self) -> Iterable[Output]:
+        """Yield the outputs that were held until the end of the bundle."""
+        return ()
+
+    def metrics(self) -> Mapping[str, int]:
+        """Return what the finished bundle adds to the job's counters, for an engine that can show any."""
+        return {}
+
+    def started(self, sides: Iterable[list[Any]]) -> "Task":
+        """Return a started copy, for one bundle."""
+        task = copy.copy(self)
+        task.start(*sides)
+        return task
+
+
+@dataclass(frozen=True)
+class Phase:
+    name: str
+    task: Task
+    reads: Channel
+    delivery: Delivery
+    sides: tuple[Channel, ...]
+    """Small channels that every task sees whole. The phase therefore waits until they are complete."""
+
+
+@dataclass
+class Program:
+    """A list of phases, in an order in which they can run, and the elements that some channels start with."""
+
+    phases: list[Phase] = field(default_factory=list)
+    seeds: dict[Channel, Sequence[Any]] = field(default_factory=dict)
+
+    def seed(self, channel: Channel, elements: Sequence[Any]) -> Channel:
+        self.seeds[channel] = elements
+        return channel
+
+    def add(
+        self,
+        name: str,
+        task: Task,
+        reads: Channel,
+        delivery: Delivery = Delivery.AS_WRITTEN,
+        sides: Iterable[Channel] = (),
+    ) -> None:
+        """Append a phase. Its name must be unique, and is what a runner's monitoring shows."""
+        phase = Phase(name, task, reads, delivery, tuple(sides))
+        for reader in (*self.phases, phase):
+            if late := {reader.reads, *reader.sides}.intersection(task.writes):
+                raise ValueError(f"{name!r} writes to {min(late)!r}, which {reader.name!r} has already read")
+        self.phases.append(phase)
+
+    def flat_map(
+        self,
+        name: str,
+        function: Callable[..., Iterable[Any]],
+        reads: Channel,
+        delivery: Delivery = Delivery.AS_WRITTEN,
+        sides: Iterable[Channel] = (),
+        to: Channel | None = None,
+    ) -> Channel:
+        """Append a phase that calls `function(element, *sides)`, and return the channel that gets what it yields.
+
+        That channel is `to`, or else has the phase's name.
+        """
+        self.add(name, _FlatMap(function, to or name), reads, delivery, sides)
+        return to or name
+
+    def once(self, name: str) -> Channel:
+        """Return a channel with a single element, for the phase `name` to run once."""
+        return self.seed(f"{name}: once", [None])
+
+
+@dataclass
+class _FlatMap(Task):
+    function: Callable[..., Iterable[Any]]
+    to: Channel
+
+    @property
+    def writes(self) -> Sequence[Channel]:
+        return [self.to]
+
+    def start(self, *sides: list[Any]) -> None:
+        self._sides = sides
+
+    def process(self, element: Any) -> Iterable[Output]:
+        return ((self.to, value) for value in self.function(element, *self._sides))

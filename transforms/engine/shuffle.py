@@ -1,0 +1,156 @@
+"""The phases of a shuffle: choose the buckets' bounds from the samples, then cut every run at those bounds."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from recordmill.transforms.engine.phases import Channel, Delivery, Output, Program, Task
+from recordmill.transforms.engine.tasks import CountingTask, PassInfo, Shuffle, Site
+from recordmill.transforms.exchange.runs import Run, Sample
+from recordmill.transforms.exchange.shares import Share, Stretch, merged_runs, shares
+from recordmill.transforms.exchange.spool import Spool
+from recordmill.transforms.exchange.stream import BySplit, bucket_weights, lined_up, total_weights
+from recordmill.transforms.kernels.arrays import Indices
+from recordmill.transforms.kernels.hashing import combine
+from recordmill.transforms.runtime.offload import available_cores
+
+_BUCKETS_PER_MERGER = 4
+_KEY_RANGES_PER_WORKER = 4
+_SAMPLES_AT_ONCE = 1024
+
+
+def add_shuffle(program: Program, shuffle: Shuffle, site: Site) -> Channel:
+    """Add the phases that sort what was sent to a shuffle.
+
+    Returns:
+        A channel to read as `GROUPED`. `CountingTask.buckets` opens each of its groups.
+    """
+    choose = _no_bounds if site.one_bucket else _choose_bounds
+    program.flat_map(shuffle.bounds, choose, shuffle.samples, Delivery.GROUPED)
+    return add_cuts(program, shuffle, site)
+
+
+def add_cuts(program: Program, shuffle: Shuffle, site: Site) -> Channel:
+    """Add the phases that cut a shuffle's runs at its bounds, and return the channel of the shares."""
+    name, finished = f"{shuffle.name}: cut", f"{shuffle.name}: shares"
+    if site.spool.folder:
+        # A worker copies a key range and takes it through the later rounds by itself. With several for each worker,
+        # none is idle and only a small part of the data is copied at any time.
+        wanted = _KEY_RANGES_PER_WORKER * (site.local_workers or available_cores())
+        return program.flat_map(name, partial(_cut, wanted), shuffle.runs, sides=[shuffle.bounds], to=finished)
+    unfinished = f"{shuffle.name}: second round"
+    program.add(name, _CutForCluster(finished, unfinished), shuffle.runs, sides=[shuffle.bounds])
+    return program.flat_map(f"{name} again", _cut_again, unfinished, Delivery.GROUPED, to=finished)
+
+
+def add_prefix_sums(
+    program: Program,
+    info: PassInfo,
+    stream: Shuffle,
+    relay: Callable[[pa.Table], Iterable[tuple[str, pa.Table]]],
+    to: Shuffle,
+) -> None:
+    """Sort the rows of `stream`, tell each its offset in its split, and send what `relay` makes of them to `to`."""
+    groups, weights = add_shuffle(program, stream, info.site), f"{stream.name}: weights"
+    program.add(weights, _WeighBuckets(weights), stream.runs, sides=[stream.bounds])
+    totals = program.flat_map(f"{stream.name}: total weights", _add_weights, weights, Delivery.GROUPED)
+    program.add(f"{stream.name}: offsets", _Relay(info, stream, relay, to), groups, Delivery.GROUPED, [totals])
+
+
+def _choose_bounds(group: tuple[int, Iterable[Sample]]) -> list[Indices]:
+    held: list[Sample] = []
+    for sample in group[1]:
+        held.append(sample)
+        if len(held) == _SAMPLES_AT_ONCE:
+            held = [Sample.merge(held)]
+    return [Sample.merge(held).bounds()]
+
+
+def _no_bounds(_: Any) -> list[Indices]:
+    return [np.zeros(0, np.int64)]
+
+
+def _cut(wanted: int, run: Run, bounds: list[Indices]) -> Iterator[tuple[int, Share]]:
+    return shares(run, Stretch.whole(bounds[0]), wanted)
+
+
+@dataclass
+class _CutForCluster(Task):
+    """Cuts runs. A share of several buckets goes to one of its key range's mergers, for a second round."""
+
+    finished: Channel
+    unfinished: Channel
+
+    @property
+    def writes(self) -> Sequence[Channel]:
+        return self.finished, self.unfinished
+
+    def start(self, *sides: list[Any]) -> None:
+        [self._bounds] = sides
+
+    def process(self, run: Run) -> Iterator[Output]:
+        # The sum is hashed, since sums of positions tend to share their factors.
+        draw = int(combine(0, np.array([run.key_sum], np.int64))[0])
+        for first, share in _cut(1, run, self._bounds):
+            if share.stretch.buckets == 1:
+                yield self.finished, (first, share)
+            else:
+                mergers = max(share.stretch.buckets // _BUCKETS_PER_MERGER, 1)
+                yield self.unfinished, ((first, draw % mergers), share)
+
+
+def _cut_again(group: tuple[Any, Iterable[Share]]) -> Iterator[tuple[int, Share]]:
+    """Merge one merger's shares into new runs, and cut those more finely."""
+    others = iter(group[1])
+    first = next(others)
+    for run in merged_runs(chain([first], others), Spool()):
+        yield from shares(run, first.stretch)
+
+
+@dataclass
+class _WeighBuckets(Task):
+    """Adds up the weight that a bundle's runs have in each bucket."""
+
+    to: Channel
+
+    @property
+    def writes(self) -> Sequence[Channel]:
+        return [self.to]
+
+    def start(self, *sides: list[Any]) -> None:
+        [[self._bounds]] = sides
+        self._weights: BySplit = {}
+
+    def process(self, run: Run) -> Iterable[Output]:
+        self._weights = total_weights([self._weights, bucket_weights(run, self._bounds)])
+        return ()
+
+    def finish(self) -> Iterator[Output]:
+        yield self.to, (0, self._weights)
+
+
+def _add_weights(group: tuple[int, Iterable[BySplit]]) -> list[BySplit]:
+    return [total_weights(group[1])]
+
+
+@dataclass
+class _Relay(CountingTask):
+    stream: Shuffle
+    relay: Callable[[pa.Table], Iterable[tuple[str, pa.Table]]]
+    to: Shuffle
+
+    @property
+    def outputs(self) -> Sequence[Channel]:
+        return self.to.inputs
+
+    def work(self, group: Any) -> Iterator[Output]:
+        [[weights]] = self.sides
+        for bucket in self.buckets(group, self.stream):
+            for table in self.cancellable(lined_up(bucket, weights)):
+                for side, relayed in self.relay(table):
+                    yield from self.send(self.to, side, relayed)

@@ -1,0 +1,79 @@
+"""Where a pass gets its rows: a channel of read tasks, and the function that turns one into batches."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from recordmill.transforms.engine.phases import Channel, Delivery, Program
+from recordmill.transforms.engine.tasks import CountingTask, Site
+from recordmill.transforms.read.parts import Part
+from recordmill.transforms.read.reader import ReadPlan
+from recordmill.transforms.read.source import read_batches
+from recordmill.transforms.read.tasks import in_stripes, survey_range, task_key, tasks_of_file
+from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.steps.running import apply_steps
+from recordmill.transforms.steps.step import Branch, Context, Step
+
+Read = Callable[[Any, CountingTask, Context], Iterable[Batch]]
+"""A function that turns one element of a channel into batches."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """A channel that every pass reads."""
+
+    channel: Channel
+    reader: Callable[[Branch], Read]
+    """Gives the `Read` for one pass, whose branch says which columns it needs."""
+    delivery: Delivery = Delivery.SPREAD
+
+
+def add_file_source(program: Program, site: Site, branch: Branch) -> Source:
+    """Add the read tasks of a branch's files.
+
+    Large files are first surveyed in parallel, so that they can be cut between records and every row knows its line.
+    """
+    name, tasks = branch.read_plan.stage.name, branch.tasks
+    channel, read_plans = f"{name}: tasks", [reader.read_plan for reader in branch.readers]
+    if not tasks.ranges:
+        striped = in_stripes(tasks.whole, read_plans, 0 if tasks.limit else site.local_workers)
+        return Source(program.seed(channel, list(enumerate(striped))), _file_reader)
+    if tasks.whole:
+        program.seed(channel, [(task_key(task), task) for task in tasks.whole])
+    ranges = program.seed(f"{name}: byte ranges", list(enumerate(tasks.ranges)))
+    surveys = program.flat_map(f"{name}: survey", partial(_survey, read_plans), ranges, Delivery.SPREAD)
+    program.flat_map(f"{name}: cut files", partial(_cut_file, read_plans), surveys, Delivery.GROUPED, to=channel)
+    return Source(channel, _file_reader)
+
+
+def _survey(read_plans: Sequence[ReadPlan], element: tuple[int, Part]) -> Iterator[tuple[int, tuple[Part, Any]]]:
+    _, part = element
+    yield part.file.index, survey_range(part, read_plans[part.file.source])
+
+
+def _cut_file(read_plans: Sequence[ReadPlan], group: tuple[int, Iterable[tuple[Part, Any]]]) -> Iterator[Any]:
+    surveys = list(group[1])
+    for task in tasks_of_file(surveys, read_plans[surveys[0][0].file.source]):
+        yield task_key(task), task
+
+
+def _file_reader(branch: Branch) -> Read:
+    read_plans = [reader.read_plan for reader in branch.readers]
+    return _ReadFiles(read_plans, [member.steps for member in branch.members] or [()], branch.tasks.limit)
+
+
+@dataclass(frozen=True)
+class _ReadFiles:
+    """Reads one task. With several sources, its rows also go through their source's own steps."""
+
+    read_plans: Sequence[ReadPlan]
+    own_steps: Sequence[Sequence[Step]]
+    limit: int | None
+
+    def __call__(self, element: tuple[Any, list[Part]], task: CountingTask, context: Context) -> Iterator[Batch]:
+        _, parts = element
+        source = parts[0].file.source
+        batches = read_batches(self.read_plans[source], parts, task.counter, self.limit)
+        yield from apply_steps(self.own_steps[source], batches, context)
+        task.workspace.advance(task.info.number, sum(part.size for part in parts))

@@ -1,0 +1,188 @@
+"""The tasks that run steps. Each takes rows from a `Read` through a chain of steps, and they differ in where they end.
+
+All of that is one phase, so no engine ever sees a batch.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+from recordmill.transforms.accounting.stages import Stage
+from recordmill.transforms.engine.analyses import partials_of
+from recordmill.transforms.engine.phases import Channel, Output
+from recordmill.transforms.engine.sources import Read
+from recordmill.transforms.engine.tasks import CountingTask, PassInfo, Shuffle
+from recordmill.transforms.exchange.runs import concat, key_sum
+from recordmill.transforms.exchange.spool import Block
+from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.steps.analysis import Analysis
+from recordmill.transforms.steps.running import for_transfer, merge, send
+from recordmill.transforms.steps.step import Context, Step
+
+ApplySteps = Callable[[Sequence[Step], Iterable[Batch], Context], Iterable[Batch]]
+"""`apply_steps`, or a function that stands in for it."""
+
+
+@dataclass(frozen=True)
+class Chain:
+    """The steps between two places at which rows change workers, with what they need."""
+
+    read: Read
+    steps: tuple[Step, ...]
+    apply: ApplySteps
+    artifacts: Mapping[str, Callable[[], Any]]
+    """A function that loads each artifact, by the name of its analysis."""
+    analyses: Mapping[str, Analysis]
+    """Those that the pass serves."""
+
+
+@dataclass
+class RunSteps(CountingTask):
+    """Runs a chain for the sake of its analyses. A subclass also passes the rows on, in `deliver`."""
+
+    chain: Chain
+
+    rejects_rows = True
+
+    @property
+    def delivers_to(self) -> Sequence[Channel]:
+        return ()
+
+    def deliver(self, batch: Batch, context: Context) -> Iterable[Output]:
+        """Yield the outputs for a batch that has left the last step. It has at least one row."""
+        return ()
+
+    @property
+    def outputs(self) -> Sequence[Channel]:
+        observes = any(step.observes for step in self.chain.steps)
+        return [*self.delivers_to, *(partials_of(self.info).inputs if observes else ())]
+
+    def start(self, *sides: list[Any]) -> None:
+        super().start(*sides)
+        self._context: Context | None = None
+
+    def work(self, element: Any) -> Iterator[Output]:
+        context = self._context = self._context or self._open_context()
+        batches = self.cancellable(self.chain.read(element, self, context))
+        for batch in self.chain.apply(self.chain.steps, batches, context):
+            if len(batch):
+                yield from self.deliver(batch, context)
+            large = [name for name, partial in context.partials.items() if partial and partial.is_large]
+            yield from self._send_partials(context.partials, large)
+            yield from self.checkpoint()
+
+    def flush(self) -> Iterator[Output]:
+        partials = self._context.partials if self._context else {}
+        self._context = None  # This frees the artifacts before the last runs are sorted.
+        yield from self._send_partials(partials, list(partials))
+
+    def _open_context(self) -> Context:
+        artifacts = {name: load() for name, load in self.chain.artifacts.items()}
+        context = Context(self.counter, artifacts, self.chain.analyses)
+        for step in self.chain.steps:
+            if step.branch:
+                table = self.workspace.load_table(broadcast_name(self.info, step))
+                context.state[step.stage] = step.gather([] if table is None else [table])
+        return context
+
+    def _send_partials(self, partials: dict[str, Any], names: Sequence[str]) -> Iterator[Output]:
+        for name in names:
+            if partial := partials.pop(name):
+                yield from self.send(partials_of(self.info), name, partial.table())
+
+
+@dataclass
+class ToShuffle(RunSteps):
+    """Ends at a step that needs rows with equal keys together."""
+
+    step: Step
+    shuffle: Shuffle
+
+    @property
+    def delivers_to(self) -> Sequence[Channel]:
+        return self.shuffle.inputs
+
+    def deliver(self, batch: Batch, context: Context) -> Iterator[Output]:
+        for side, table in send(self.step, batch, context):
+            yield from self.send(self.shuffle, side, table)
+
+
+def read_shuffled(step: Step, shuffle: Shuffle, group: Any, task: CountingTask, context: Context) -> Iterator[Batch]:
+    """Yield what a step makes of one group of its shuffle."""
+    for bucket in task.buckets(group, shuffle):
+        yield from merge(step, bucket, context)
+
+
+@dataclass
+class ToRepartition(RunSteps):
+    """Ends before a slow step, and spills the rows in small pieces so that every worker gets some."""
+
+    most_rows: int
+    to: Channel
+
+    @property
+    def delivers_to(self) -> Sequence[Channel]:
+        return [self.to]
+
+    def deliver(self, batch: Batch, context: Context) -> Iterator[Output]:
+        for rows in for_transfer(batch, self.counter):
+            table = self.counter.to_table(rows)
+            block = self.spool.put(table) if self.spool.folder else None
+            # Small batches are cut finer, so that a short list of slow rows still reaches every worker.
+            size = min(self.most_rows, max(len(rows) // 16, 4))
+            for start, stop in pairwise([*range(0, len(rows), size), len(rows)]):
+                piece = block.slice(start, stop) if block else self.spool.put(table[start:stop])
+                yield self.to, (rows.place(start), piece)
+
+
+def read_repartitioned(element: tuple[Any, Block], task: CountingTask, context: Context) -> list[Batch]:
+    return [Batch.from_table(element[1].load())]
+
+
+@dataclass
+class BranchToShuffle(ToShuffle):
+    """Ends a step's second source, if that is large, in the same shuffle as the step's own rows."""
+
+    def deliver(self, batch: Batch, context: Context) -> Iterator[Output]:
+        return self.send(self.shuffle, *self.step.send_branch(batch))
+
+
+@dataclass
+class BranchToBroadcast(RunSteps):
+    """Ends a step's second source, if that is small, in blocks for `SaveBroadcast`."""
+
+    step: Step
+    to: Channel
+
+    @property
+    def delivers_to(self) -> Sequence[Channel]:
+        return [self.to]
+
+    def deliver(self, batch: Batch, context: Context) -> Iterator[Output]:
+        side, table = self.step.send_branch(batch)
+        self.counter.sent(self.step.stage, len(table), key_sum(table))
+        yield self.to, (side, self.spool.put(table))
+
+
+@dataclass
+class SaveBroadcast(CountingTask):
+    """Saves a small second source as one table, which every task that runs its step loads."""
+
+    stage: Stage
+    table_name: str
+    to: Channel
+
+    @property
+    def outputs(self) -> Sequence[Channel]:
+        return [self.to]
+
+    def work(self, group: Any) -> Iterator[Output]:
+        table = concat([block.load() for block in group[1]])
+        self.counter.received(self.stage, len(table), key_sum(table))
+        self.workspace.save_table(self.table_name, table)
+        yield self.to, self.table_name
+
+
+def broadcast_name(info: PassInfo, step: Step) -> str:
+    return f"pass-{info.number}-step-{step.at[1]}"

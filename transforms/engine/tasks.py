@@ -1,0 +1,187 @@
+"""The base of the tasks that handle rows. It owns their counts, rejects, spill files and cancellation.
+
+Counts and rejects are outputs like any other, so a bundle that runs twice is still counted once.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar
+
+import pyarrow as pa
+
+from recordmill.schemas.errors import RecordmillError
+from recordmill.transforms.accounting.counter import RowCounter
+from recordmill.transforms.accounting.stages import Stage, transfer
+from recordmill.transforms.accounting.tolerance import SureToFail
+from recordmill.transforms.engine.phases import Channel, Output, Task
+from recordmill.transforms.engine.workspace import Workspace
+from recordmill.transforms.exchange.buckets import Bucket, open_buckets
+from recordmill.transforms.exchange.runs import Run, RunWriter, Sample, key_sum
+from recordmill.transforms.exchange.spool import Spool
+from recordmill.transforms.write.rejects import keyed_rejects
+
+T = TypeVar("T")
+
+COUNTS: Channel = "counts"
+"""The `Counts` of each bundle, with the index of its pass."""
+
+
+@dataclass(frozen=True)
+class Shuffle:
+    """One use of the sample sort. Tasks `send` tables to it, and `add_shuffle` then sorts them into buckets."""
+
+    name: str
+    stage: Stage
+    """Where its rows are counted as sent and as received."""
+
+    @property
+    def runs(self) -> Channel:
+        return f"{self.name}: runs"
+
+    @property
+    def samples(self) -> Channel:
+        return f"{self.name}: samples"
+
+    @property
+    def bounds(self) -> Channel:
+        return f"{self.name}: bounds"
+
+    @property
+    def inputs(self) -> tuple[Channel, Channel]:
+        """The channels that a sender writes to."""
+        return self.runs, self.samples
+
+
+REJECTS = Shuffle("Rejects", transfer("the exchange of rejects"))
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a program runs."""
+
+    workspace: Workspace
+    spool: Spool
+    """Where rows spill between phases. Without a folder they travel inside the elements, as on a cluster."""
+    local_workers: int = 0
+    """The number of workers if they are all threads of this process, and else 0."""
+    one_bucket: bool = False
+    """Whether the input is a sample that fits in memory, so that no shuffle need divide it."""
+
+
+@dataclass(frozen=True)
+class PassInfo:
+    """What every task of a pass knows about it."""
+
+    site: Site
+    number: int
+    """The index of the pass."""
+    is_last: bool
+
+    def name(self, what: str) -> str:
+        """Return a name for one of its phases or channels."""
+        return f"Pass {self.number + 1}: {what}"
+
+
+@dataclass
+class CountingTask(Task):
+    """A task with a `RowCounter`. A subclass implements `work`, and lists the channels of its own `outputs`."""
+
+    info: PassInfo
+
+    thread_safe = False  # Steps and analyses keep caches.
+    rejects_rows: ClassVar[bool] = False
+    """Whether it may reject rows. Such work is skipped once the build is sure to fail."""
+
+    @property
+    def outputs(self) -> Sequence[Channel]:
+        """The channels that it writes to, besides those of counts and rejects."""
+        return ()
+
+    def work(self, element: Any) -> Iterable[Output]:
+        raise NotImplementedError
+
+    def flush(self) -> Iterable[Output]:
+        """Yield what was held until the end of the bundle. It may still `send`."""
+        return ()
+
+    def send(self, shuffle: Shuffle, side: str, table: pa.Table) -> Iterator[Output]:
+        """Add a table with a `KEY` column to a shuffle, and yield the outputs of any run that this fills."""
+        self.counter.sent(shuffle.stage, len(table), key_sum(table))
+        if shuffle not in self._writers:
+            self._writers[shuffle] = RunWriter(self.spool)
+        return _run_outputs(shuffle, self._writers[shuffle].add(side, table))
+
+    def buckets(self, group: Any, shuffle: Shuffle) -> Iterator[Bucket]:
+        """Yield the buckets in one group of a shuffle. It may hold gigabytes, so a stop takes effect within it."""
+        key, shares = group
+        return self.cancellable(open_buckets((key, self.cancellable(shares)), self.counter, shuffle.stage))
+
+    def cancellable(self, items: Iterable[T]) -> Iterator[T]:
+        """Yield the items for as long as the build has not been stopped."""
+        for item in items:
+            self.workspace.check()
+            yield item
+
+    def checkpoint(self) -> Iterator[Output]:
+        """Send the rejects so far, and stop if the build has failed or is sure to. Call it between batches."""
+        yield from self._send_rejects()
+        self.workspace.check()
+        if self._keeps_rejects and self.workspace.sure_to_fail:
+            raise SureToFail
+
+    @property
+    def workspace(self) -> Workspace:
+        return self.info.site.workspace
+
+    @property
+    def spool(self) -> Spool:
+        return self.info.site.spool
+
+    @property
+    def writes(self) -> Sequence[Channel]:
+        return [*self.outputs, COUNTS, *(REJECTS.inputs if self._keeps_rejects else ())]
+
+    def start(self, *sides: list[Any]) -> None:
+        self.sides = sides
+        self.counter = RowCounter(self.info.is_last, self.workspace.note_rejects)
+        self._writers: dict[Shuffle, RunWriter] = {}
+
+    def process(self, element: Any) -> Iterable[Output]:
+        try:
+            yield from self.checkpoint()
+            yield from self.work(element)
+        except SureToFail:
+            self.counter.counts.stopped_early = True
+        except RecordmillError as error:
+            if (explained := self.workspace.explained(error)) is error:
+                raise
+            raise explained from None
+        yield from self._send_rejects()
+
+    def finish(self) -> Iterator[Output]:
+        yield from self.flush()
+        for shuffle, writer in self._writers.items():
+            yield from _run_outputs(shuffle, writer.flush())
+        counts = self.counter.counts
+        if self.info.is_last:
+            self.workspace.note_finished(counts)
+        if counts.rows or counts.stopped_early:
+            yield COUNTS, (self.info.number, counts)
+
+    def metrics(self) -> Mapping[str, int]:
+        rows = self.counter.counts.rows.items() if self.info.is_last else ()
+        return {f"{stage.name}: {what}": count for (stage, what), count in rows}
+
+    @property
+    def _keeps_rejects(self) -> bool:
+        return self.rejects_rows and self.info.is_last
+
+    def _send_rejects(self) -> Iterator[Output]:
+        for table in self.counter.rejects.drain():
+            yield from self.send(REJECTS, *keyed_rejects(table))
+
+
+def _run_outputs(shuffle: Shuffle, runs: Iterable[tuple[Run, Sample]]) -> Iterator[Output]:
+    for run, sample in runs:
+        yield shuffle.runs, run
+        yield shuffle.samples, (0, sample)

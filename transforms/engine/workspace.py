@@ -1,0 +1,148 @@
+"""What the tasks of one build share outside the channels: artifacts, broadcast tables, and the signal to stop."""
+
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from recordmill.schemas.errors import RecordmillError, SpecError
+from recordmill.schemas.output import Checks
+from recordmill.schemas.spec import Origin
+from recordmill.transforms.accounting.counts import Counts
+from recordmill.transforms.accounting.stages import Stage
+from recordmill.transforms.accounting.tolerance import RejectWatch
+from recordmill.transforms.dataset import leases
+from recordmill.transforms.dataset.versions import WORK, Destination
+from recordmill.transforms.exchange.spool import deserialise, write_table
+from recordmill.transforms.plan.passes import Artifact
+from recordmill.transforms.runtime.monitor import Monitor, monitor_of
+from recordmill.transforms.runtime.remote_errors import note_place
+from recordmill.transforms.steps.analysis import Analysis
+from recordmill.transforms.storage import storage
+
+
+class Workspace:
+    """The tasks' view of their build. By default nothing stops it early, and nobody follows its progress."""
+
+    def save_artifact(self, artifact: Artifact, analysis: Analysis, parts: Iterable[pa.Table]) -> Any:
+        """Finish an analysis from its reduced results, keep the artifact, and return what the manifest says of it."""
+        raise NotImplementedError
+
+    def artifact_loader(self, artifact: Artifact, analysis: Analysis) -> Callable[[], Any]:
+        """Return a function that loads an artifact. It is small enough to travel with every task."""
+        raise NotImplementedError
+
+    def save_table(self, name: str, table: pa.Table) -> None:
+        raise NotImplementedError
+
+    def load_table(self, name: str) -> pa.Table | None:
+        """Return a saved table, or None if none has that name."""
+        raise NotImplementedError
+
+    def check(self) -> None:
+        """Raise if the build has been stopped."""
+
+    def advance(self, activity: int | str, amount: int) -> None:
+        """Report progress."""
+
+    def note_rejects(self, stage: Stage, place: tuple[int, ...], rows: int) -> None:
+        """Take note of rejects in the last pass, and raise `SureToFail` if they are too many to publish."""
+
+    def note_finished(self, counts: Counts) -> None:
+        """Take note of the counts of a finished bundle of the last pass."""
+
+    @property
+    def sure_to_fail(self) -> bool:
+        return False
+
+    def explained(self, error: RecordmillError) -> RecordmillError:
+        """Return a task's error in the form in which it should leave the worker."""
+        return error
+
+
+@dataclass(frozen=True)
+class VersionWorkspace(Workspace):
+    """The folder of the version being built, which every worker can reach."""
+
+    destination: Destination
+    checks: Checks
+    origin: Origin
+
+    @property
+    def folder(self) -> str:
+        return self.destination.folder
+
+    @property
+    def monitor(self) -> Monitor:
+        return monitor_of(self.destination.version)
+
+    def is_complete(self) -> bool:
+        """Return whether the version has its manifest. A bundle that runs again must then leave its files alone."""
+        return leases.has_manifest(self.folder)
+
+    def save_artifact(self, artifact: Artifact, analysis: Analysis, parts: Iterable[pa.Table]) -> Any:
+        if artifact.draft_until is None and self.is_complete():
+            return None
+        return analysis.save(analysis.finish(parts), artifact.folder(self.folder))
+
+    def artifact_loader(self, artifact: Artifact, analysis: Analysis) -> Callable[[], Any]:
+        return functools.partial(analysis.loader(), artifact.folder(self.folder))
+
+    def save_table(self, name: str, table: pa.Table) -> None:
+        with storage.open_write(self._table_path(name)) as file:
+            write_table(table, file)
+
+    def load_table(self, name: str) -> pa.Table | None:
+        content = storage.read_if_present(self._table_path(name))
+        return deserialise(content) if content else None
+
+    def check(self) -> None:
+        """Raise if the build has been stopped, and else keep its lease."""
+        self.monitor.check()
+        leases.keep_alive(self.folder)
+
+    def advance(self, activity: int | str, amount: int) -> None:
+        self.monitor.advance(activity, amount)
+
+    def note_rejects(self, stage: Stage, place: tuple[int, ...], rows: int) -> None:
+        self.monitor.singleton(RejectWatch).note_rejects(self.checks, stage, place, rows)
+
+    def note_finished(self, counts: Counts) -> None:
+        if self.monitor.has_all_workers:
+            self.monitor.singleton(RejectWatch).note_finished(counts)
+
+    @property
+    def sure_to_fail(self) -> bool:
+        return self.monitor.singleton(RejectWatch).sure_to_fail
+
+    def explained(self, error: RecordmillError) -> RecordmillError:
+        # In a user's own pipeline, no launcher of ours would name the spec's line.
+        if isinstance(error, SpecError) and error.at is not None:
+            return SpecError(self.origin.describe(error.at, str(error)))
+        note_place(error)
+        return error
+
+    def _table_path(self, name: str) -> str:
+        return storage.join(self.folder, WORK, f"{name}.arrows")
+
+
+class MemoryWorkspace(Workspace):
+    """Dictionaries in this process, for a run that writes no version."""
+
+    def __init__(self) -> None:
+        self.artifacts: dict[Artifact, Any] = {}
+        self._tables: dict[str, pa.Table] = {}
+
+    def save_artifact(self, artifact: Artifact, analysis: Analysis, parts: Iterable[pa.Table]) -> None:
+        self.artifacts[artifact] = analysis.finish(parts)
+
+    def artifact_loader(self, artifact: Artifact, analysis: Analysis) -> Callable[[], Any]:
+        return lambda: self.artifacts[artifact]
+
+    def save_table(self, name: str, table: pa.Table) -> None:
+        self._tables[name] = table
+
+    def load_table(self, name: str) -> pa.Table | None:
+        return self._tables.get(name)

@@ -1,0 +1,170 @@
+"""The phases that end the last pass: they encode the records, and write the shards, the rejects and the statistics."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import astuple, dataclass
+from functools import partial
+from typing import Any
+
+from recordmill.schemas.manifest import Shard
+from recordmill.schemas.spec import Spec
+from recordmill.transforms.accounting.stages import transfer
+from recordmill.transforms.encode.records import encode_batch
+from recordmill.transforms.engine.phases import Channel, Delivery, Output, Program, Task
+from recordmill.transforms.engine.shuffle import add_shuffle
+from recordmill.transforms.engine.steps import RunSteps
+from recordmill.transforms.engine.tasks import REJECTS, CountingTask, PassInfo, Shuffle
+from recordmill.transforms.engine.workspace import VersionWorkspace
+from recordmill.transforms.exchange.spool import Block
+from recordmill.transforms.plan.repeats import Repeats
+from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.runtime.monitor import RECORDS_TO_WRITE, WRITING
+from recordmill.transforms.stats.collector import Collector, Key, Summary
+from recordmill.transforms.steps.step import Context
+from recordmill.transforms.write.dropped import first_pairs, write_dropped, write_pairs
+from recordmill.transforms.write.order import Extent, Sink
+from recordmill.transforms.write.rejects import write_rejects
+from recordmill.transforms.write.sharding import ShardId, SplitPlan, plan_shards
+from recordmill.transforms.write.shards import write_shard
+
+SUMMARIES: Channel = "summaries"
+"""Each bundle's `Summary` for each key of the statistics."""
+_RECORDS = Shuffle("Records", transfer("the exchange of records"))
+_BLOCKS, _EXTENTS, _SHARD_PLANS, _SHARD_PIECES = "record blocks", "extents", "shard plans", "shard pieces"
+
+
+@dataclass
+class EncodeRecords(RunSteps):
+    """Ends the last pass with records, which spill in blocks or go to a shuffle if they must be sorted."""
+
+    spec: Spec
+    sink: Sink
+    repeats: Mapping[str, Repeats]
+
+    @property
+    def delivers_to(self) -> Sequence[Channel]:
+        return [*(_RECORDS.inputs if self.sink.sorts else (_BLOCKS, _EXTENTS)), SUMMARIES]
+
+    def start(self, *sides: list[Any]) -> None:
+        super().start(*sides)
+        self._collector = Collector(self.spec, self.repeats)
+
+    def deliver(self, batch: Batch, context: Context) -> Iterator[Output]:
+        for records in encode_batch(batch, self.spec, self.counter):
+            self._collector.add(records)
+            self.workspace.advance(RECORDS_TO_WRITE, len(records.rows))
+            for each in self.sink.accept(records):
+                yield from self.send(_RECORDS, *each) if self.sink.sorts else _block_outputs(*each)
+
+    def flush(self) -> Iterator[Output]:
+        yield from super().flush()
+        summaries = self._collector.summaries
+        for key in list(summaries):
+            yield SUMMARIES, (key, summaries.pop(key))
+
+
+def add_shards(
+    program: Program, info: PassInfo, version: VersionWorkspace, spec: Spec, sink: Sink, files: Sequence[Sequence[int]]
+) -> Channel:
+    """Write the records of `EncodeRecords`, and return the channel with a `ShardId` and a `Shard` for each file.
+
+    The blocks' sizes decide where the shards are cut. For `shards: per_file`, `files` has each split's inputs.
+    """
+    if sink.sorts:
+        groups = add_shuffle(program, _RECORDS, info.site)
+        program.add("Sort records", _SortRecords(info, sink), groups, Delivery.GROUPED)
+    program.add("Plan shards", _PlanShards(sink, files), program.once("Plan shards"), sides=[_EXTENTS])
+    program.flat_map("Assign records to shards", _assign, _BLOCKS, sides=[_SHARD_PLANS], to=_SHARD_PIECES)
+    return program.flat_map("Write shards", partial(_write_shard, version, spec), _SHARD_PIECES, Delivery.GROUPED)
+
+
+def add_rejects(program: Program, info: PassInfo, version: VersionWorkspace, names: Sequence[str]) -> Channel:
+    """Write the rejected and the dropped rows, and return the channel of the files' relative paths."""
+    groups, paths = add_shuffle(program, REJECTS, info.site), "reject files"
+    program.add("Write rejects", _WriteRejects(info, version, names, paths), groups, Delivery.GROUPED)
+    return paths
+
+
+def add_statistics(program: Program) -> Channel:
+    """Merge the `SUMMARIES`, and return the channel of each key with what its summary describes."""
+    return program.flat_map("Merge statistics", _merge_summaries, SUMMARIES, Delivery.GROUPED)
+
+
+def _block_outputs(extent: Extent, block: Block) -> list[Output]:
+    return [(_BLOCKS, (extent, block)), (_EXTENTS, extent)]
+
+
+@dataclass
+class _SortRecords(CountingTask):
+    sink: Sink
+
+    @property
+    def outputs(self) -> Sequence[Channel]:
+        return _BLOCKS, _EXTENTS
+
+    def work(self, group: Any) -> Iterator[Output]:
+        for bucket in self.buckets(group, _RECORDS):
+            for extent, block in self.sink.sort(bucket):
+                yield from _block_outputs(extent, block)
+
+
+@dataclass
+class _PlanShards(Task):
+    sink: Sink
+    files: Sequence[Sequence[int]]
+
+    @property
+    def writes(self) -> Sequence[Channel]:
+        return _SHARD_PLANS, _SHARD_PIECES
+
+    def start(self, *sides: list[Any]) -> None:
+        [self._extents] = sides
+
+    def process(self, element: None) -> Iterator[Output]:
+        plans = plan_shards(self._extents, self.sink.outputs, self.files)
+        yield _SHARD_PLANS, plans
+        for plan in plans:
+            for shard in plan.shards():
+                yield _SHARD_PIECES, (astuple(shard), None)  # A shard without records must still be written.
+
+
+def _assign(element: tuple[Extent, Block], plans: list[list[SplitPlan]]) -> Iterator[Any]:
+    extent, block = element
+    for shard, piece in plans[0][extent.split].assign(extent, block):
+        yield astuple(shard), (extent.order, piece)
+
+
+def _write_shard(version: VersionWorkspace, spec: Spec, group: Any) -> Iterator[tuple[ShardId, Shard]]:
+    place, pieces = ShardId(*group[0]), filter(None, group[1])
+    version.check()
+    if not version.is_complete():
+        shard = write_shard(spec, version.folder, place, pieces)
+        version.advance(WRITING, shard.records)
+        yield place, shard
+
+
+@dataclass
+class _WriteRejects(CountingTask):
+    version: VersionWorkspace
+    names: Sequence[str]
+    to: Channel
+
+    @property
+    def outputs(self) -> Sequence[Channel]:
+        return [self.to]
+
+    def work(self, group: Any) -> Iterator[Output]:
+        if self.version.is_complete():
+            return
+        for bucket in self.buckets(group, REJECTS):
+            for write in (write_rejects, write_dropped):
+                if path := write(bucket, self.version.folder, self.names):
+                    yield self.to, path
+            write_pairs(first_pairs(bucket, self.names), self.version.folder)
+
+
+def _merge_summaries(group: tuple[Key, Iterable[Summary]]) -> Iterator[tuple[Key, dict[str, Any]]]:
+    summaries = iter(group[1])
+    merged = next(summaries)
+    for summary in summaries:
+        merged.merge(summary)
+    yield group[0], merged.describe()
