@@ -25,8 +25,8 @@ from recordmill.transforms.storage import storage
 
 SERIAL, READING, BUCKETS, SHARES = "Serial", "Reading", "Buckets", "Shares"
 WRITING, DISK = "Writing shards", "Local disk"
-KINDS = {"/Survey": READING, "read (batches)": READING, "/Cut 0": SHARES, "Encode/": BUCKETS, "/Sort/": BUCKETS}
-KINDS["WriteShards/Write"] = WRITING
+KINDS = {"/read: survey": READING, "/Pass 1: read": READING, "/Write shards": WRITING, "/Sort records": BUCKETS}
+KINDS |= {"/Records: cut": SHARES, "(shuffle): cut": SHARES, "(shuffle): bounds": SERIAL, "/Pass 1: steps": BUCKETS}
 """What a stage is, by a part of the name of one of its transforms. The other stages run on one worker."""
 EXCHANGES = 2
 
