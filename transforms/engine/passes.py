@@ -19,6 +19,7 @@ from recordmill.transforms.engine.steps import (
     ToRepartition,
     ToShuffle,
     broadcast_name,
+    broadcast_stage,
     read_repartitioned,
     read_shuffled,
 )
@@ -105,7 +106,7 @@ class _PassBuilder:
             return []
         blocks, saved = self._name(step, "second source"), self._name(step, "broadcast")
         self.add_branch(branch, partial(BranchToBroadcast, step=step, to=blocks))
-        save = SaveBroadcast(self.info, step.stage, broadcast_name(self.info, step), saved)
+        save = SaveBroadcast(self.info, broadcast_stage(step), broadcast_name(self.info, step), saved)
         self.program.add(saved, save, blocks, Delivery.GROUPED)
         return [saved]
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from recordmill.transforms.accounting.stages import Stage
+from recordmill.transforms.accounting.stages import Stage, transfer
 from recordmill.transforms.engine.analyses import partials_of
 from recordmill.transforms.engine.phases import Channel, Output
 from recordmill.transforms.engine.sources import Read
@@ -161,7 +161,7 @@ class BranchToBroadcast(RunSteps):
 
     def deliver(self, batch: Batch, context: Context) -> Iterator[Output]:
         side, table = self.step.send_branch(batch)
-        self.counter.sent(self.step.stage, len(table), key_sum(table))
+        self.counter.sent(broadcast_stage(self.step), len(table), key_sum(table))
         yield self.to, (side, self.spool.put(table))
 
 
@@ -182,6 +182,11 @@ class SaveBroadcast(CountingTask):
         self.counter.received(self.stage, len(table), key_sum(table))
         self.workspace.save_table(self.table_name, table)
         yield self.to, self.table_name
+
+
+def broadcast_stage(step: Step) -> Stage:
+    """Return where a broadcast is counted. Under the step's own stage, it would tell `RejectWatch` of a shuffle."""
+    return transfer(f"the broadcast of {step.stage.name}")
 
 
 def broadcast_name(info: PassInfo, step: Step) -> str:

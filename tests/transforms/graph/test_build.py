@@ -212,6 +212,20 @@ def test_mostly_bad_input_stops_early(mill, monkeypatch, tiny_pieces):
     assert 10 < len(read_rejects(next((mill.folder / "out").glob("*/rejected")).parent)) < 500
 
 
+def test_many_rows_without_a_match_in_a_small_join_are_judged_as_a_share_of_all(mill, monkeypatch):
+    monkeypatch.setattr("recordmill.transforms.accounting.tolerance._REJECTS_TO_COLLECT", 10)
+    mill.write("in.csv", "k\n" + "".join(f"{'ab'[row < 40]}\n" for row in range(100)))
+    mill.write("right.csv", "k,v\na,x\n")
+    spec = {
+        "source": {"format": "csv", "path": "in.csv"},
+        "steps": [{"join": {"source": {"format": "csv", "path": "right.csv"}, "key": "k"}}],
+        "features": {"v": "string"},
+    }
+    assert len(mill.build({**spec, "checks": {"max_rejected": "50%"}}).rejects) == 40
+    with pytest.raises(CheckError, match="no_match"):
+        mill.build(spec, "strict")
+
+
 def test_an_error_in_one_worker_leaves_nothing_behind(mill, tiny_pieces):
     write_numbers(mill, 300, "a.csv")
     mill.write("b.csv", 'n,text\n1,"open\n')
