@@ -177,15 +177,18 @@ def _build_remotely(job: "BuildJob", flags: Flags, *, wait: bool, progress: bool
         return BuildResult("validated", destination.folder)
     link = None
     with attempt(destination, plan.inputs.watched, term=leases.ATTENDED if flags.runner == DASK else leases.DETACHED):
-        if progress and flags.runner == DASK:
-            print("Running on the Dask cluster ...", file=sys.stderr, flush=True)
-        submitted = remote.submit(program, flags, name, extras)
-        link = submitted.link
-        if not wait or flags.get("template_location") or flags.is_on("no_wait_until_finish"):
-            return BuildResult("submitted", destination.folder, job=link)
-        if progress and link:
-            print(f"Waiting for the job {link}", file=sys.stderr, flush=True)
-        submitted.wait()
+        if flags.runner == DASK:
+            if progress:
+                print("Running on the Dask cluster ...", file=sys.stderr, flush=True)
+            remote.run_with_dask(program, flags)
+        else:
+            submitted = remote.submit(program, flags, name, extras)
+            link = submitted.link
+            if not wait or flags.get("template_location") or flags.is_on("no_wait_until_finish"):
+                return BuildResult("submitted", destination.folder, job=link)
+            if progress and link:
+                print(f"Waiting for the job {link}", file=sys.stderr, flush=True)
+            submitted.wait()
         if not is_published(destination):
             raise JobLost(f"the job ended, but {destination.folder} is not published")
     return BuildResult("published", destination.folder, versions.read_manifest(destination.folder), link)

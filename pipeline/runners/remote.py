@@ -1,4 +1,4 @@
-"""The graph is run outside this process here: on Dataflow, on Dask, or on another of Beam's runners."""
+"""A build is run outside this process here: on Dataflow, on Dask, or on another of Beam's runners."""
 
 import contextlib
 import re
@@ -11,7 +11,7 @@ import apache_beam as beam
 from apache_beam.options.pipeline_options import PipelineOptions, SetupOptions
 from apache_beam.runners.runner import PipelineState, create_runner
 
-from recordmill.pipeline.runners.flags import DASK, DATAFLOW, Flags
+from recordmill.pipeline.runners.flags import DATAFLOW, Flags
 from recordmill.pipeline.runners.local import quiet_beam
 from recordmill.pipeline.runners.staging import build_wheel
 from recordmill.schemas.errors import RecordmillError, SpecError
@@ -79,14 +79,24 @@ def extras_of(plan: Plan, dataset: str) -> set[str]:
 
 
 def submit(program: Program, flags: Flags, name: str, extras: set[str]) -> Job:
-    """Hand a program to the runner, with a wheel of recordmill unless the workers must have it already."""
+    """Hand a program to one of Beam's runners, with a wheel of recordmill for its workers."""
     with _pipeline(flags, name) as pipeline, tempfile.TemporaryDirectory(prefix="recordmill-") as folder:
-        if flags.runner != DASK:
-            setup = pipeline.options.view_as(SetupOptions)
-            setup.extra_packages = [build_wheel(folder, extras), *(setup.extra_packages or ())]
+        setup = pipeline.options.view_as(SetupOptions)
+        setup.extra_packages = [build_wheel(folder, extras), *(setup.extra_packages or ())]
         pipeline | "Build" >> RunProgram(program)
         result = pipeline.run()
     return Job(result, _link(result, flags))
+
+
+def run_with_dask(program: Program, flags: Flags) -> None:
+    """Run a program to its end on the Dask cluster that Beam's Dask flags name."""
+    from apache_beam.runners.dask.dask_runner import DaskOptions
+
+    from recordmill.pipeline.runners.dask import run_on_dask
+
+    given, names = DaskOptions(list(flags.args)), ("address", "scheduler_file", "timeout", "name", "connection_limit")
+    with _explaining():
+        run_on_dask(program, {name: value for name in names if (value := getattr(given, name))})
 
 
 def submit_nothing(flags: Flags) -> None:
@@ -108,23 +118,21 @@ def _pipeline(flags: Flags, name: str) -> Iterator[beam.Pipeline]:
     with quiet_beam():
         try:
             options = PipelineOptions([*flags.args, f"--runner={flags.runner}"], **settings)
-            pipeline = beam.Pipeline(_runner(flags.runner), options)
+            pipeline = beam.Pipeline(create_runner(flags.runner), options)
         except (ValueError, ImportError, AttributeError) as error:
             raise SpecError(" ".join(str(error).replace("Pipeline has validations errors:", "").split())) from None
-        try:
+        with _explaining():
             yield pipeline
-        except (RecordmillError, OSError):
-            raise
-        except Exception as error:
-            raise _explained(error, None) from error
 
 
-def _runner(name: str) -> Any:
-    if name == DASK:
-        from recordmill.pipeline.runners.dask import DaskRunner
-
-        return DaskRunner()
-    return create_runner(name)
+@contextlib.contextmanager
+def _explaining() -> Iterator[None]:
+    try:
+        yield
+    except (RecordmillError, OSError):
+        raise
+    except Exception as error:
+        raise _explained(error, None) from error
 
 
 def _link(result: Any, flags: Flags) -> str | None:

@@ -13,7 +13,7 @@ def run_in_process(program: Program) -> dict[Channel, list[Any]]:
     Keyed elements are processed in the order of their keys, so the first error in the input is the one raised.
     """
     channels: dict[Channel, list[Any]] = defaultdict(list, {name: list(each) for name, each in program.seeds.items()})
-    last_readers = {channel: phase for phase in program.phases for channel in (phase.reads, *phase.sides)}
+    last_readers = program.last_readers()
     for phase in program.phases:
         for channel, value in _run(phase, channels):
             channels[channel].append(value)
@@ -25,10 +25,7 @@ def run_in_process(program: Program) -> dict[Channel, list[Any]]:
 
 def _run(phase: Phase, channels: dict[Channel, list[Any]]) -> Iterator[Output]:
     if elements := _delivered(channels[phase.reads], phase.delivery):
-        task = phase.task.started(channels[side] for side in phase.sides)
-        for element in elements:
-            yield from task.process(element)
-        yield from task.finish()
+        yield from phase.task.run(elements, [channels[side] for side in phase.sides])
 
 
 def _delivered(elements: list[Any], delivery: Delivery) -> list[Any]:

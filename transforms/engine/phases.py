@@ -11,7 +11,7 @@ Example:
 """
 
 import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, ClassVar
@@ -69,6 +69,13 @@ class Task:
         task.start(*sides)
         return task
 
+    def run(self, elements: Iterable[Any], sides: Iterable[list[Any]]) -> Iterator[Output]:
+        """Yield the outputs of a whole bundle."""
+        task = self.started(sides)
+        for element in elements:
+            yield from task.process(element)
+        yield from task.finish()
+
 
 @dataclass(frozen=True)
 class Phase:
@@ -121,6 +128,10 @@ class Program:
         """
         self.add(name, _FlatMap(function, to or name), reads, delivery, sides)
         return to or name
+
+    def last_readers(self) -> dict[Channel, Phase]:
+        """Return the phase after which an engine may free each channel that is read at all."""
+        return {channel: phase for phase in self.phases for channel in (phase.reads, *phase.sides)}
 
     def once(self, name: str) -> Channel:
         """Return a channel with a single element, for the phase `name` to run once."""

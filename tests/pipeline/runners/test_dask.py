@@ -2,19 +2,18 @@
 
 import os
 
-import apache_beam as beam
 import dask
 import pytest
-from apache_beam.options.pipeline_options import PipelineOptions
 from distributed import LocalCluster
 
 from recordmill.pipeline import build
-from recordmill.pipeline.runners.dask import DaskRunner
+from recordmill.pipeline.runners.dask import run_on_dask
 from recordmill.schemas import CheckError, RecordmillError, SpecError
 from recordmill.transforms.dataset import history
 from support.builds import read_rejects
 from support.days import check_nights
 from support.emulators import SPEC, outcome, write_workload
+from support.programs import EXPECTED, sample_program
 from support.specs import HALVES, INTS, csv_source
 
 
@@ -64,22 +63,9 @@ def test_a_cluster_fits_and_samples_as_local_workers_do(flags, mill, small_tasks
     assert results[1:] == results[:-1]
 
 
-def test_tags_leaves_and_shared_side_inputs_are_right(flags, tmp_path):
-    """Beam's own translation fails each of these."""
-
-    def tag(number):
-        yield beam.pvalue.TaggedOutput("odd", number) if number % 2 else number
-
-    def save(_, numbers, name):
-        (tmp_path / name).write_text(str(sorted(numbers)))
-
-    pipeline = beam.Pipeline(DaskRunner(), PipelineOptions(flags[2:]))
-    outputs = pipeline | beam.Create(range(6)) | beam.FlatMap(tag).with_outputs("odd", main="even")
-    for name in ("odd", "even"):
-        once = outputs[name] | f"First {name}" >> beam.Filter(lambda number: number < 2)
-        once | name >> beam.Map(save, beam.pvalue.AsList(outputs[name]), name)
-    pipeline.run()
-    assert [(tmp_path / name).read_text() for name in ("odd", "even")] == ["[1, 3, 5]", "[0, 2, 4]"]
+def test_a_cluster_runs_a_program(flags, tmp_path):
+    run_on_dask(sample_program(tmp_path / "report"), {"address": flags[-1]})
+    assert (tmp_path / "report").read_text() == EXPECTED
 
 
 def test_a_failed_check_reaches_the_launcher_and_keeps_its_rejects(flags, tmp_path):
