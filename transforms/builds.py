@@ -1,10 +1,12 @@
 """A whole build as a program: its passes, then writing, then publishing. Making one reads no file."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
+from recordmill.schemas.manifest import Shard
+from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.stages import READ
 from recordmill.transforms.dataset.versions import Destination
 from recordmill.transforms.engine.passes import add_passes, pass_info
@@ -12,16 +14,21 @@ from recordmill.transforms.engine.phases import Channel, Program
 from recordmill.transforms.engine.sources import Source, add_file_source
 from recordmill.transforms.engine.tasks import COUNTS, Site
 from recordmill.transforms.engine.workspace import VersionWorkspace
-from recordmill.transforms.engine.writing import EncodeRecords, add_rejects, add_shards, add_statistics
+from recordmill.transforms.engine.writing import EncodeRecords, Pieces, add_rejects, add_shards, add_statistics
+from recordmill.transforms.exchange.buckets import Bucket
 from recordmill.transforms.exchange.spool import Spool
 from recordmill.transforms.incremental.jobs import IncrementalPlan
 from recordmill.transforms.incremental.phases import OUTCOMES, add_part_passes
 from recordmill.transforms.plan.plan import Plan
 from recordmill.transforms.publish.publish import Publication, Results, publish
+from recordmill.transforms.runtime.monitor import WRITING
 from recordmill.transforms.steps.step import Branch
 from recordmill.transforms.storage.archives import members
+from recordmill.transforms.write.dropped import first_pairs, write_dropped, write_pairs
 from recordmill.transforms.write.order import Sink, output_of_split
-from recordmill.transforms.write.sharding import files_with_shards
+from recordmill.transforms.write.rejects import write_rejects
+from recordmill.transforms.write.sharding import ShardId, files_with_shards
+from recordmill.transforms.write.shards import write_shard
 
 PUBLISHED: Channel = "published"
 """The one element that a build ends with: the folder of its version."""
@@ -60,8 +67,8 @@ class Build:
         saved, last = add_passes(program, plan, self.site, add_source, ending), pass_info(plan, self.site)
         files = [[file.index for file in split] for split in files_with_shards(spec, plan.inputs.files)]
         results = {
-            "shards": add_shards(program, last, self.version, spec, sink, files),
-            "rejected_files": add_rejects(program, last, self.version, plan.inputs.names),
+            "shards": add_shards(program, last, sink, files, partial(_write_shard, self.version, spec)),
+            "rejected_files": add_rejects(program, last, partial(_write_rejects, self.version, plan.inputs.names)),
         }
         _add_publishing(program, publication, results, saved)
         return program
@@ -78,6 +85,23 @@ class Build:
         spec, shuffles = self.plan.spec, [step for step in self.plan.last_pass.steps if step.exchanges]
         outputs = tuple(output_of_split(spec.output, name) for name in spec.split_names)
         return Sink(outputs, spec.seed, self.spool, bool(shuffles) and not shuffles[-1].lines_up)
+
+
+def _write_shard(
+    version: VersionWorkspace, spec: Spec, place: ShardId, pieces: Pieces
+) -> Iterator[tuple[ShardId, Shard]]:
+    version.check()
+    if not version.is_complete():
+        shard = write_shard(spec, version.folder, place, pieces)
+        version.advance(WRITING, shard.records)
+        yield place, shard
+
+
+def _write_rejects(version: VersionWorkspace, names: Sequence[str], bucket: Bucket) -> Iterator[str]:
+    """Write one bucket's rejected and dropped rows, and yield the files' relative paths."""
+    if not version.is_complete():
+        yield from filter(None, (write(bucket, version.folder, names) for write in (write_rejects, write_dropped)))
+        write_pairs(first_pairs(bucket, names), version.folder)
 
 
 def _add_publishing(

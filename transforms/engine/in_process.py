@@ -1,31 +1,67 @@
-"""The engine that runs a program on the calling thread, with each phase as one bundle."""
+"""The engine that runs a program in this process, on the calling thread or on a pool of threads."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+import contextlib
+import contextvars
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from typing import Any
 
-from recordmill.transforms.engine.phases import Channel, Delivery, Output, Phase, Program
+from recordmill.transforms.engine.phases import Channel, Delivery, Output, Program, Task
 
 
-def run_in_process(program: Program) -> dict[Channel, list[Any]]:
+class Threads:
+    """A pool of threads, which several programs may share at once."""
+
+    def __init__(self, count: int) -> None:
+        self._count, self._pool = count, ThreadPoolExecutor(count, "recordmill")
+
+    def run(self, task: Task, elements: list[Any], sides: list[list[Any]]) -> list[Output]:
+        """Run a bundle on each thread, which takes elements until none is left. An error waits for all to stop."""
+        waiting = deque(elements)
+        context = contextvars.copy_context()
+
+        def run_bundle() -> list[Output]:
+            return context.copy().run(lambda: list(task.run(_drained(waiting), sides)))
+
+        bundles = [self._pool.submit(run_bundle) for _ in range(min(self._count, len(elements)))]
+        try:
+            wait(bundles, return_when=FIRST_COMPLETED)
+        finally:
+            # The first bundle to end has either failed or found no more elements.
+            waiting.clear()
+            started = [bundle for bundle in bundles if not bundle.cancel()]
+            wait(started)
+        return [output for bundle in started for output in bundle.result()]
+
+
+def run_in_process(program: Program, threads: Threads | None = None) -> dict[Channel, list[Any]]:
     """Run the phases in order, and return the elements of the channels that no phase reads.
 
-    Keyed elements are processed in the order of their keys, so the first error in the input is the one raised.
+    Keyed elements start in the order of their keys, so on one thread the first error in the input is the one raised.
     """
     channels: dict[Channel, list[Any]] = defaultdict(list, {name: list(each) for name, each in program.seeds.items()})
     last_readers = program.last_readers()
     for phase in program.phases:
-        for channel, value in _run(phase, channels):
+        elements, sides = _delivered(channels[phase.reads], phase.delivery), [channels[side] for side in phase.sides]
+        for channel, value in _run(phase.task, elements, sides, threads):
             channels[channel].append(value)
         for channel in {phase.reads, *phase.sides}:
             if last_readers[channel] is phase:
-                channels.pop(channel, None)
+                del channels[channel]
     return channels
 
 
-def _run(phase: Phase, channels: dict[Channel, list[Any]]) -> Iterator[Output]:
-    if elements := _delivered(channels[phase.reads], phase.delivery):
-        yield from phase.task.run(elements, [channels[side] for side in phase.sides])
+def _run(task: Task, elements: list[Any], sides: list[list[Any]], threads: Threads | None) -> Iterable[Output]:
+    if not elements:
+        return ()
+    return threads.run(task, elements, sides) if threads else task.run(elements, sides)
+
+
+def _drained(waiting: deque[Any]) -> Iterator[Any]:
+    with contextlib.suppress(IndexError):
+        while True:
+            yield waiting.popleft()
 
 
 def _delivered(elements: list[Any], delivery: Delivery) -> list[Any]:

@@ -1,7 +1,7 @@
 """A plan's passes on the in-process engine, with the results in memory. `preview` and the tests of steps use this."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -13,12 +13,12 @@ from recordmill.transforms.accounting.counts import Counts
 from recordmill.transforms.encode.records import EncodedRecords, encode_batch
 from recordmill.transforms.engine.in_process import run_in_process
 from recordmill.transforms.engine.passes import add_passes, pass_info
-from recordmill.transforms.engine.phases import Channel, Delivery, Output, Program
-from recordmill.transforms.engine.shuffle import add_shuffle
+from recordmill.transforms.engine.phases import Delivery, Output, Program
 from recordmill.transforms.engine.sources import Source, add_file_source
 from recordmill.transforms.engine.steps import ApplySteps, RunSteps
-from recordmill.transforms.engine.tasks import COUNTS, REJECTS, CountingTask, Site
+from recordmill.transforms.engine.tasks import COUNTS, Site
 from recordmill.transforms.engine.workspace import MemoryWorkspace
+from recordmill.transforms.engine.writing import add_rejects
 from recordmill.transforms.exchange.buckets import Bucket
 from recordmill.transforms.exchange.spool import Spool
 from recordmill.transforms.plan.passes import Artifact
@@ -27,8 +27,6 @@ from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.steps.running import apply_steps
 from recordmill.transforms.steps.step import Branch, Context
 from recordmill.transforms.write.rejects import reject_lines
-
-_PARSED_REJECTS: Channel = "parsed rejects"
 
 
 @dataclass(frozen=True)
@@ -71,13 +69,13 @@ def run_in_memory(plan: Plan, take: Callable[[EncodedRecords], None], sampling: 
     add_source = partial(_add_sample, program, sampling) if sampling else partial(add_file_source, program, site)
     ending = partial(_TakeRecords, spec=plan.spec, take=take)
     add_passes(program, plan, site, add_source, ending, sampling.apply if sampling else apply_steps)
-    parse = _ParseRejects(pass_info(plan, site), plan.inputs.names, sampling.most_rejects if sampling else None)
-    program.add("Parse rejects", parse, add_shuffle(program, REJECTS, site), Delivery.GROUPED)
+    parse = partial(parsed_rejects, names=plan.inputs.names, count=sampling.most_rejects if sampling else None)
+    rejects = add_rejects(program, pass_info(plan, site), parse)
     results = run_in_process(program)
     counts = [
         Counts.total(each for index, each in results[COUNTS] if index == number) for number in range(len(plan.passes))
     ]
-    return MemoryRun(plan, workspace.artifacts, counts, results[_PARSED_REJECTS])
+    return MemoryRun(plan, workspace.artifacts, counts, results[rejects])
 
 
 def parsed_rejects(bucket: Bucket, names: Sequence[str], count: int | None = None) -> list[dict[str, Any]]:
@@ -100,18 +98,3 @@ class _TakeRecords(RunSteps):
         for records in encode_batch(batch, self.spec, self.counter):
             self.take(records)
         return ()
-
-
-@dataclass
-class _ParseRejects(CountingTask):
-    names: Sequence[str]
-    most: int | None
-
-    @property
-    def outputs(self) -> Sequence[Channel]:
-        return [_PARSED_REJECTS]
-
-    def work(self, group: Any) -> Iterator[Output]:
-        for bucket in self.buckets(group, REJECTS):
-            for reject in parsed_rejects(bucket, self.names, self.most):
-                yield _PARSED_REJECTS, reject

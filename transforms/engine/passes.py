@@ -3,8 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
-from recordmill.transforms.accounting.stages import Stage, transfer
+from recordmill.transforms.accounting.stages import transfer
 from recordmill.transforms.engine.analyses import add_analyses, add_constants
 from recordmill.transforms.engine.phases import Channel, Delivery, Program
 from recordmill.transforms.engine.shuffle import add_prefix_sums, add_shuffle
@@ -24,7 +25,10 @@ from recordmill.transforms.engine.steps import (
     read_shuffled,
 )
 from recordmill.transforms.engine.tasks import PassInfo, Shuffle, Site
+from recordmill.transforms.engine.workspace import Workspace
+from recordmill.transforms.plan.passes import Pass
 from recordmill.transforms.plan.plan import Plan
+from recordmill.transforms.steps.analysis import Analysis
 from recordmill.transforms.steps.running import Segment, apply_steps, segments_of
 from recordmill.transforms.steps.step import Branch, Step
 
@@ -58,11 +62,21 @@ def add_passes(
     saved = add_constants(program, plan, site.workspace)
     for number, planned in enumerate(plan.passes):
         info = pass_info(plan, site, number)
-        builder = _PassBuilder(program, plan, info, sources, apply)
+        loaders, served = artifact_loaders(plan, planned, site.workspace), served_analyses(plan, planned)
+        builder = PassBuilder(program, info, lambda branch: sources[branch.read_plan.stage], loaders, served, apply)
         builder.add_branch(planned.source, ending if info.is_last else RunSteps, saved)
         if planned.makes:
             saved.append(add_analyses(program, plan, info))
     return saved
+
+
+def artifact_loaders(plan: Plan, planned: Pass, workspace: Workspace) -> dict[str, Callable[[], Any]]:
+    """Return a function that loads each artifact that a pass uses, by the name of its analysis."""
+    return {each.analysis: workspace.artifact_loader(each, plan.analyses[each.analysis]) for each in planned.uses}
+
+
+def served_analyses(plan: Plan, planned: Pass) -> dict[str, Analysis]:
+    return {each.analysis: plan.analyses[each.analysis] for each in planned.makes}
 
 
 @dataclass(frozen=True)
@@ -76,19 +90,26 @@ class _Input:
 
 
 @dataclass(frozen=True)
-class _PassBuilder:
+class PassBuilder:
+    """Adds the phases of one pass to a program."""
+
     program: Program
-    plan: Plan
     info: PassInfo
-    sources: Mapping[Stage, Source]
-    apply: ApplySteps
+    source_of: Callable[[Branch], Source]
+    loaders: Mapping[str, Callable[[], Any]]
+    analyses: Mapping[str, Analysis]
+    apply: ApplySteps = apply_steps
 
     def add_branch(self, branch: Branch, ending: Ending, waits_for: Sequence[Channel] = ()) -> None:
-        """Add a phase for each segment of a branch's steps. Only the first need wait, since the others follow it."""
+        """Add the phases of a branch's second sources, and then those of its own rows."""
         for step in branch.steps:
             if step.branch:
-                waits_for = [*waits_for, *self._add_second_source(step, step.branch)]
-        source = self.sources[branch.read_plan.stage]
+                waits_for = [*waits_for, *self.add_second_source(step, step.branch)]
+        self.add_segments(branch, ending, waits_for)
+
+    def add_segments(self, branch: Branch, ending: Ending, waits_for: Sequence[Channel] = ()) -> None:
+        """Add a phase for each segment of a branch's steps. Only the first need wait, since the others follow it."""
+        source = self.source_of(branch)
         rows = _Input(source.channel, source.delivery, source.reader(branch), waits_for)
         segments = segments_of(branch.steps)
         for segment, following in zip(segments, [*(each.start for each in segments[1:]), None], strict=True):
@@ -99,7 +120,7 @@ class _PassBuilder:
             if following:
                 rows = self._add_handover(following)
 
-    def _add_second_source(self, step: Step, branch: Branch) -> list[Channel]:
+    def add_second_source(self, step: Step, branch: Branch) -> list[Channel]:
         """Add the phases that read a step's second source, and return what the step must wait for."""
         if step.exchanges:
             self.add_branch(branch, partial(BranchToShuffle, step=step, shuffle=self._shuffle(step)))
@@ -111,15 +132,8 @@ class _PassBuilder:
         return [saved]
 
     def _chain(self, read: Read, segment: Segment, following: Step | None) -> Chain:
-        planned, analyses = self.plan.passes[self.info.number], self.plan.analyses
         needed = {name for step in (segment.start, *segment.steps, following) if step for name in step.artifacts}
-        loaders = {
-            each.analysis: self.info.site.workspace.artifact_loader(each, analyses[each.analysis])
-            for each in planned.uses
-            if each.analysis in needed
-        }
-        served = {each.analysis: analyses[each.analysis] for each in planned.makes}
-        return Chain(read, segment.steps, self.apply, loaders, served)
+        return Chain(read, segment.steps, self.apply, {name: self.loaders[name] for name in needed}, self.analyses)
 
     def _task_before(self, step: Step, chain: Chain) -> RunSteps:
         """Return the task of a chain whose rows must change workers for `step`."""

@@ -41,8 +41,8 @@ class Task:
     Each bundle gets a shallow copy of the phase's task, so whatever changes during a bundle must be made in `start`.
     """
 
-    thread_safe: ClassVar[bool] = True
-    """Whether the copies in several threads may share the values of its fields."""
+    copy_for_each_thread: ClassVar[bool] = False
+    """Whether each thread of the local runner should unpickle its own copy, as a worker on a cluster does."""
 
     @property
     def writes(self) -> Sequence[Channel]:

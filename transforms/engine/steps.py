@@ -82,8 +82,7 @@ class RunSteps(CountingTask):
         context = Context(self.counter, artifacts, self.chain.analyses)
         for step in self.chain.steps:
             if step.branch:
-                table = self.workspace.load_table(broadcast_name(self.info, step))
-                context.state[step.stage] = step.gather([] if table is None else [table])
+                context.state[step.stage] = self.workspace.load_broadcast(broadcast_name(self.info, step), step)
         return context
 
     def _send_partials(self, partials: dict[str, Any], names: Sequence[str]) -> Iterator[Output]:

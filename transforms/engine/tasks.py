@@ -88,7 +88,7 @@ class CountingTask(Task):
 
     info: PassInfo
 
-    thread_safe = False  # Steps and analyses keep caches.
+    copy_for_each_thread = True
     rejects_rows: ClassVar[bool] = False
     """Whether it may reject rows. Such work is skipped once the build is sure to fail."""
 

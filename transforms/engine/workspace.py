@@ -20,6 +20,7 @@ from recordmill.transforms.plan.passes import Artifact
 from recordmill.transforms.runtime.monitor import Monitor, monitor_of
 from recordmill.transforms.runtime.remote_errors import note_place
 from recordmill.transforms.steps.analysis import Analysis
+from recordmill.transforms.steps.step import Step
 from recordmill.transforms.storage import storage
 
 
@@ -40,6 +41,11 @@ class Workspace:
     def load_table(self, name: str) -> pa.Table | None:
         """Return a saved table, or None if none has that name."""
         raise NotImplementedError
+
+    def load_broadcast(self, name: str, step: Step) -> Any:
+        """Return what a step makes of its small second source, which was saved as the table `name`."""
+        table = self.load_table(name)
+        return step.gather([] if table is None else [table])
 
     def check(self) -> None:
         """Raise if the build has been stopped."""
@@ -133,7 +139,7 @@ class MemoryWorkspace(Workspace):
 
     def __init__(self) -> None:
         self.artifacts: dict[Artifact, Any] = {}
-        self._tables: dict[str, pa.Table] = {}
+        self.tables: dict[str, pa.Table] = {}
 
     def save_artifact(self, artifact: Artifact, analysis: Analysis, parts: Iterable[pa.Table]) -> None:
         self.artifacts[artifact] = analysis.finish(parts)
@@ -142,7 +148,7 @@ class MemoryWorkspace(Workspace):
         return lambda: self.artifacts[artifact]
 
     def save_table(self, name: str, table: pa.Table) -> None:
-        self._tables[name] = table
+        self.tables[name] = table
 
     def load_table(self, name: str) -> pa.Table | None:
-        return self._tables.get(name)
+        return self.tables.get(name)

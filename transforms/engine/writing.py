@@ -1,11 +1,10 @@
 """The phases that end the last pass: they encode the records, and write the shards, the rejects and the statistics."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass
 from functools import partial
 from typing import Any
 
-from recordmill.schemas.manifest import Shard
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.stages import transfer
 from recordmill.transforms.encode.records import encode_batch
@@ -13,18 +12,19 @@ from recordmill.transforms.engine.phases import Channel, Delivery, Output, Progr
 from recordmill.transforms.engine.shuffle import add_shuffle
 from recordmill.transforms.engine.steps import RunSteps
 from recordmill.transforms.engine.tasks import REJECTS, CountingTask, PassInfo, Shuffle
-from recordmill.transforms.engine.workspace import VersionWorkspace
+from recordmill.transforms.exchange.buckets import Bucket
 from recordmill.transforms.exchange.spool import Block
 from recordmill.transforms.plan.repeats import Repeats
 from recordmill.transforms.rows.batch import Batch
-from recordmill.transforms.runtime.monitor import RECORDS_TO_WRITE, WRITING
+from recordmill.transforms.runtime.monitor import RECORDS_TO_WRITE
 from recordmill.transforms.stats.collector import Collector, Key, Summary
 from recordmill.transforms.steps.step import Context
-from recordmill.transforms.write.dropped import first_pairs, write_dropped, write_pairs
 from recordmill.transforms.write.order import Extent, Sink
-from recordmill.transforms.write.rejects import write_rejects
 from recordmill.transforms.write.sharding import ShardId, SplitPlan, plan_shards
-from recordmill.transforms.write.shards import write_shard
+
+Pieces = Iterable[tuple[tuple[int, ...], Block]]
+"""The blocks of one shard, each with its place in the order."""
+WriteShard = Callable[[ShardId, Pieces], Iterable[Any]]
 
 SUMMARIES: Channel = "summaries"
 """Each bundle's `Summary` for each key of the statistics."""
@@ -63,9 +63,9 @@ class EncodeRecords(RunSteps):
 
 
 def add_shards(
-    program: Program, info: PassInfo, version: VersionWorkspace, spec: Spec, sink: Sink, files: Sequence[Sequence[int]]
+    program: Program, info: PassInfo, sink: Sink, files: Sequence[Sequence[int]], write: WriteShard
 ) -> Channel:
-    """Write the records of `EncodeRecords`, and return the channel with a `ShardId` and a `Shard` for each file.
+    """Cut the records of `EncodeRecords` into shards, and return the channel of what `write` yields for each.
 
     The blocks' sizes decide where the shards are cut. For `shards: per_file`, `files` has each split's inputs.
     """
@@ -74,14 +74,14 @@ def add_shards(
         program.add("Sort records", _SortRecords(info, sink), groups, Delivery.GROUPED)
     program.add("Plan shards", _PlanShards(sink, files), program.once("Plan shards"), sides=[_EXTENTS])
     program.flat_map("Assign records to shards", _assign, _BLOCKS, sides=[_SHARD_PLANS], to=_SHARD_PIECES)
-    return program.flat_map("Write shards", partial(_write_shard, version, spec), _SHARD_PIECES, Delivery.GROUPED)
+    return program.flat_map("Write shards", partial(_write_shard, write), _SHARD_PIECES, Delivery.GROUPED)
 
 
-def add_rejects(program: Program, info: PassInfo, version: VersionWorkspace, names: Sequence[str]) -> Channel:
-    """Write the rejected and the dropped rows, and return the channel of the files' relative paths."""
-    groups, paths = add_shuffle(program, REJECTS, info.site), "reject files"
-    program.add("Write rejects", _WriteRejects(info, version, names, paths), groups, Delivery.GROUPED)
-    return paths
+def add_rejects(program: Program, info: PassInfo, write: Callable[[Bucket], Iterable[Any]]) -> Channel:
+    """Sort the rejected and the dropped rows by position, and return the channel of what `write` yields for them."""
+    groups, written = add_shuffle(program, REJECTS, info.site), "written rejects"
+    program.add("Write rejects", _WriteRejects(info, write, written), groups, Delivery.GROUPED)
+    return written
 
 
 def add_statistics(program: Program) -> Channel:
@@ -133,19 +133,13 @@ def _assign(element: tuple[Extent, Block], plans: list[list[SplitPlan]]) -> Iter
         yield astuple(shard), (extent.order, piece)
 
 
-def _write_shard(version: VersionWorkspace, spec: Spec, group: Any) -> Iterator[tuple[ShardId, Shard]]:
-    place, pieces = ShardId(*group[0]), filter(None, group[1])
-    version.check()
-    if not version.is_complete():
-        shard = write_shard(spec, version.folder, place, pieces)
-        version.advance(WRITING, shard.records)
-        yield place, shard
+def _write_shard(write: WriteShard, group: Any) -> Iterable[Any]:
+    return write(ShardId(*group[0]), filter(None, group[1]))
 
 
 @dataclass
 class _WriteRejects(CountingTask):
-    version: VersionWorkspace
-    names: Sequence[str]
+    write: Callable[[Bucket], Iterable[Any]]
     to: Channel
 
     @property
@@ -153,13 +147,9 @@ class _WriteRejects(CountingTask):
         return [self.to]
 
     def work(self, group: Any) -> Iterator[Output]:
-        if self.version.is_complete():
-            return
         for bucket in self.buckets(group, REJECTS):
-            for write in (write_rejects, write_dropped):
-                if path := write(bucket, self.version.folder, self.names):
-                    yield self.to, path
-            write_pairs(first_pairs(bucket, self.names), self.version.folder)
+            for written in self.write(bucket):
+                yield self.to, written
 
 
 def _merge_summaries(group: tuple[Key, Iterable[Summary]]) -> Iterator[tuple[Key, dict[str, Any]]]:

@@ -44,7 +44,7 @@ def run_job(workshop: Workshop, job: Job) -> tuple[Outcome, State]:
         return Outcome(work.number, job.rank, result, reused, changed, statistics, state.dropped_pairs), state
 
     for candidate in job.candidates:
-        changed = workshop.artifacts.changed(candidate.record.relies_on)
+        changed = workshop.used.changed(candidate.record.relies_on)
         state = None if changed else last_state(candidate.folder, candidate.record.states)
         if state and workshop.media.of(state.media) != state.media:
             changed = [MEDIA]
@@ -71,7 +71,7 @@ def collector_of_parts(work: PartPass) -> Collector:
 def _with_present_artifacts(result: Result, workshop: Workshop) -> Result:
     """Describe a result by this build's artifacts. Otherwise each part would need its own prefix hashed."""
     old = result.record.relies_on
-    new = {name: workshop.artifacts.reliance(name, wholly=each.size is None) for name, each in old.items()}
+    new = {name: workshop.used.reliance(name, wholly=each.size is None) for name, each in old.items()}
     return result if new == old else Result(result.folder, result.record.model_copy(update={"relies_on": new}))
 
 

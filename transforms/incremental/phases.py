@@ -7,7 +7,7 @@ from typing import Any
 
 from recordmill.transforms.accounting.counts import Counts
 from recordmill.transforms.engine.analyses import add_analyses, add_constants, partials_of
-from recordmill.transforms.engine.passes import pass_info
+from recordmill.transforms.engine.passes import artifact_loaders, pass_info, served_analyses
 from recordmill.transforms.engine.phases import Channel, Delivery, Output, Program
 from recordmill.transforms.engine.tasks import CountingTask, PassInfo, Site
 from recordmill.transforms.engine.workspace import VersionWorkspace
@@ -30,7 +30,7 @@ def add_part_passes(
     for number, planned in enumerate(plan.passes):
         info = pass_info(plan, site, number)
         jobs = program.seed(info.name("jobs"), list(enumerate(parts.jobs[number])))
-        task = _RunJobs(info, version, _part_pass(parts, info, version, repeats))
+        task = _RunJobs(info, _part_pass(parts, info, version, repeats))
         program.add(info.name("parts"), task, jobs, Delivery.SPREAD, saved)
         if planned.makes:
             saved.append(add_analyses(program, plan, info))
@@ -43,11 +43,11 @@ def _part_pass(
     plan, planned = parts.plan, parts.plan.passes[info.number]
     return PartPass(
         spec=plan.spec,
-        destination=version.destination,
+        version=version,
         number=info.number,
         planned=planned,
-        analyses={each.analysis: plan.analyses[each.analysis] for each in planned.makes},
-        loaders={each.analysis: version.artifact_loader(each, plan.analyses[each.analysis]) for each in planned.uses},
+        analyses=served_analyses(plan, planned),
+        loaders=artifact_loaders(plan, planned, version),
         repeats=repeats,
         joined=parts.joined,
         media=plan.inputs.media,
@@ -60,7 +60,6 @@ def _part_pass(
 class _RunJobs(CountingTask):
     """Gives each job's `Outcome`. A part's counts, partial results and summaries leave as if its rows had been read."""
 
-    version: VersionWorkspace
     part_pass: PartPass
     _kept: list[Workshop] = field(default_factory=list)
     """The copies of a task share this list, so a remote worker keeps its workshop for its next bundle."""
@@ -79,7 +78,7 @@ class _RunJobs(CountingTask):
     def work(self, element: tuple[int, Job]) -> Iterator[Output]:
         _, job = element
         if self._workshop is None:
-            if self.version.is_complete():
+            if self.part_pass.version.is_complete():
                 return
             self._workshop = Workshop.of(self.part_pass)
             if not self.info.site.local_workers:

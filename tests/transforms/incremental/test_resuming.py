@@ -15,7 +15,7 @@ import pytest
 from recordmill.pipeline.cli import main
 from recordmill.schemas import CheckError, InputError, RecordmillError
 from recordmill.transforms.dataset import attempt, history, leases, versions
-from recordmill.transforms.incremental import conversion
+from recordmill.transforms.incremental import workshop
 from recordmill.transforms.storage import storage
 from support import days as support
 from support.days import SPEC
@@ -169,7 +169,7 @@ def test_nothing_is_taken_from_a_running_build_or_a_part_without_its_record(days
 def test_a_part_that_was_read_from_a_replaced_file_is_not_adopted_when_the_file_is_put_back(days):
     days.define(vocabularies={}, steps=[], features={"n": "int64"})
     days.write("days/01.csv", "n\n1\n")
-    file, backup, read = days.folder / "days/01.csv", days.folder / "backup", conversion._read
+    file, backup, read = days.folder / "days/01.csv", days.folder / "backup", workshop._read
 
     def replacing(*arguments):
         file.rename(backup)
@@ -177,7 +177,7 @@ def test_a_part_that_was_read_from_a_replaced_file_is_not_adopted_when_the_file_
         return read(*arguments)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(InputError, match=r"01\.csv changed or vanished"):
-        patch.setattr(conversion, "_read", replacing)
+        patch.setattr(workshop, "_read", replacing)
         days.build()
     backup.replace(file)
     days.build()
