@@ -97,13 +97,14 @@ def _run(plan):
     placed.sort(key=lambda entry: entry[0])
     counts = run.counts
     described = [(key, summary.describe()) for key, summary in collector.summaries.items()]
+    listed = set(plan.last_pass.listed_stages)
     return Outcome(
         splits={
             name: [parse_record(framed.as_py()[12:-4]) for _, split, framed in placed if split == index]
             for index, name in enumerate(spec.split_names)
         },
         rejects=run.rejects,
-        stages={stage.name: counts.of(stage) for stage in plan.last_pass.listed_stages},
+        stages={stage.name: counts.of(stage) for stage in plan.last_pass.stages if stage in listed},
         vocabularies={name: run.artifacts[Artifact(analysis_name(name))] for name in spec.vocabularies},
         statistics=assemble(spec, repeats, described, thinned=counts.thinned_notes).model_dump()["splits"],
         warnings=sorted(counts.warnings),

@@ -16,7 +16,6 @@ from recordmill.transforms.read.source import reader_for
 from recordmill.transforms.read.tasks import plan_tasks
 from recordmill.transforms.read.widening import HEAD, Reach
 from recordmill.transforms.steps.split_names import SPLIT_COLUMN
-from recordmill.transforms.steps.sql.syntax import analyse
 from recordmill.transforms.steps.step import Branch, SecondSource, Step
 
 
@@ -112,8 +111,7 @@ def _with_sql_needs(
     """Return the plan with what the reader must watch for SQL: absent fields, and dots that a cast would misread."""
     cast: set[str] = set()
     if isinstance(read_plan.options, TextSource) and read_plan.options.decimal == ",":
-        for use in (use for use in uses if use.sql):
-            cast.update(name.casefold() for name in analyse(use.text).cast if name in use.refs)
+        cast = {name.casefold() for use in uses for name in use.cast if name in use.refs}
     return replace(
         read_plan,
         expected_fields=expected_fields(spec, steps, read_plan.seen, prefix),

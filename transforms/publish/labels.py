@@ -11,8 +11,7 @@ from recordmill.schemas.errors import CheckError, excerpt
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.dataset.comparison import Snapshot
 from recordmill.transforms.stats.collector import CATEGORIES, Key
-from recordmill.transforms.stats.labels import kind_by_name
-from recordmill.transforms.text.respellings import MOST_LABELS, bare_labels
+from recordmill.transforms.text.labels import MOST_LABELS, bare_labels, kind_by_name
 
 _FEW_LABELS, _RECORDS_A_LABEL, _SHOWN = 100, 20, 5
 

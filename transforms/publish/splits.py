@@ -33,9 +33,7 @@ def _why_empty(spec: Spec, manifest: Manifest, split: str) -> str:
         if stage.tokens and split in stage.tokens and (dropped := stage.tokens[split].remainder):
             return f"{stage.name} dropped its {dropped:,} tokens, which fill no sequence; add `remainder: pad` there"
     rows, splits = manifest.rows, spec.splits
-    lost = f" (rows: {rows.filtered:,} filtered, {rows.rejected:,} rejected)" * (
-        rows.filtered + rows.rejected > 0
-    )
+    lost = f" (rows: {rows.filtered:,} filtered, {rows.rejected:,} rejected)" * (rows.filtered + rows.rejected > 0)
     if splits and splits.fractions:
         return f"there are too few different keys for its fraction{lost}; raise it, or leave the split out"
     if splits and splits.column is not None:

@@ -24,6 +24,8 @@ class ColumnUse:
     at: Location
     sql: bool = False
     """Whether `refs` match in any letter case."""
+    cast: tuple[str, ...] = ()
+    """The `refs` that SQL casts to a number."""
 
     @classmethod
     def column(cls, name: str, *at: str | int) -> "ColumnUse":

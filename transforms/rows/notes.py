@@ -3,8 +3,17 @@
 import numpy as np
 import pyarrow as pa
 
-from recordmill.transforms.kernels.arrays import Indices, Mask, number_array
-from recordmill.transforms.rows.shared import is_shared, unshared_sizes, value_numbers
+from recordmill.transforms.kernels.arrays import (
+    Indices,
+    Mask,
+    is_list,
+    items_of,
+    number_array,
+    numbers_of,
+    parents_of,
+    valid_of,
+)
+from recordmill.transforms.rows.shared import is_shared, unshare, unshared_sizes, value_numbers
 
 _STATISTIC, _AS_READ = "statistic ", "as read "
 _TRUNCATED = 1 << 31
@@ -41,6 +50,20 @@ def as_read_note(column: str) -> str:
 def column_as_read(note: str) -> str | None:
     """Return the column of an `as_read_note`, or None for any other note."""
     return note.removeprefix(_AS_READ) if note.startswith(_AS_READ) else None
+
+
+def items_of_note(note: pa.Array) -> tuple[Indices, Indices]:
+    """Return the integers in a note, and the row of each. Of neighbouring rows that share a value, one is taken."""
+    rows = np.arange(len(note))
+    if is_shared(note):
+        rows = np.flatnonzero(np.diff(value_numbers(note), prepend=-1))
+        note = unshare(note.take(rows))
+    while is_list(note.type):
+        offsets, note = items_of(note)
+        rows = rows[parents_of(offsets)]
+    valid = valid_of(note)
+    values = numbers_of(note, np.int64)
+    return (values, rows) if valid is None else (values[valid], rows[valid])
 
 
 def pack_token_counts(lengths: Indices, unknown: Indices, truncated: Mask | bool = False) -> Indices:

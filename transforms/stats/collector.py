@@ -20,15 +20,16 @@ from recordmill.transforms.rows.notes import (
     ROW_HASH,
     SOURCE_ROWS,
     count_truncated,
+    items_of_note,
     text_note,
     token_note,
     unpack_token_counts,
 )
-from recordmill.transforms.stats.labels import may_hold_labels
 from recordmill.transforms.stats.numbers import NumberSummary
-from recordmill.transforms.stats.repeats import DistinctItems, items_of_note
+from recordmill.transforms.stats.repeats import DistinctItems
 from recordmill.transforms.stats.row_sample import RowSample, RowSampler, overlap
 from recordmill.transforms.stats.strings import StringSummary
+from recordmill.transforms.text.labels import may_hold_labels
 from recordmill.transforms.tfrecord.encoder import Values
 
 Key = tuple[int, str, str]

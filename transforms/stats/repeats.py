@@ -1,28 +1,12 @@
 """The statistics count a text or a source row once, however many records a fan-out has made of it."""
 
 import numpy as np
-import pyarrow as pa
 
-from recordmill.transforms.kernels.arrays import Indices, is_list, items_of, numbers_of, parents_of, valid_of
+from recordmill.transforms.kernels.arrays import Indices
 from recordmill.transforms.plan.repeats import Repeats
-from recordmill.transforms.rows.shared import is_shared, unshare, value_numbers
 
 EXACT_ITEMS = 1 << 16
 """Up to this many scattered items are counted exactly."""
-
-
-def items_of_note(note: pa.Array) -> tuple[Indices, Indices]:
-    """Return the integers in a note, and the row of each. Of neighbouring rows that share a value, one is taken."""
-    rows = np.arange(len(note))
-    if is_shared(note):
-        rows = np.flatnonzero(np.diff(value_numbers(note), prepend=-1))
-        note = unshare(note.take(rows))
-    while is_list(note.type):
-        offsets, note = items_of(note)
-        rows = rows[parents_of(offsets)]
-    valid = valid_of(note)
-    values = numbers_of(note, np.int64)
-    return (values, rows) if valid is None else (values[valid], rows[valid])
 
 
 class DistinctItems:

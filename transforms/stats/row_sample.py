@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 
 from recordmill.transforms.kernels.arrays import Indices, Mask
+from recordmill.transforms.rows.notes import items_of_note
 from recordmill.transforms.rows.shared import is_shared, value_numbers
-from recordmill.transforms.stats.repeats import items_of_note
 
 CAPACITY = 1 << 16
 """A split with fewer different rows is known exactly."""

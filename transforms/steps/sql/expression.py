@@ -40,7 +40,8 @@ class Expression:
     def __init__(self, text: str, at: Location, spec: Spec) -> None:
         self.text, self.seed, self._decimal = text.strip(), spec.seed, spec.decimal
         self.syntax = analyse(self.text)
-        self.use = ColumnUse(self.text, tuple(self.syntax.refs) if not self.syntax.problem else (), at, sql=True)
+        refs = () if self.syntax.problem else tuple(self.syntax.refs)
+        self.use = ColumnUse(self.text, refs, at, sql=True, cast=tuple(sorted(self.syntax.cast)))
         for name in self.syntax.vocabularies:
             if name not in spec.vocabularies:
                 raise SpecError(unknown("vocabulary", name, spec.vocabularies))

@@ -1,0 +1,58 @@
+"""Tell labels from users and items, and find the values that nearly equal a label."""
+
+import re
+from typing import Literal
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from recordmill.schemas.spec import Spec
+from recordmill.transforms.kernels.arrays import is_list
+from recordmill.transforms.text.ids import as_texts
+from recordmill.transforms.text.vocabulary import Vocabulary
+
+MOST_LABELS = 1000
+"""More values than this are labels only if their name says so."""
+_LABEL_WORDS = frozenset({"label", "labels", "class", "classes"})
+_ENTITY_WORDS = frozenset(
+    {"id", "ids", "uid", "uuid", "key", "user", "users", "item", "items", "word", "words", "token", "tokens"}
+)
+
+
+def bare_labels(labels: pa.Array) -> pa.Array:
+    """Return labels without what two files often spell differently: case, spaces, quotes and a final full stop."""
+    joined = pc.replace_substring_regex(labels, r"""[\s\pZ"'`‘’“”]+""", "")
+    return pc.replace_substring(pc.utf8_lower(pc.utf8_upper(pc.replace_substring_regex(joined, r"\.$", ""))), "ß", "ss")
+
+
+def respelled(values: pa.Array, vocabulary: Vocabulary) -> list[str]:
+    """Return the different values that are no label of the vocabulary, but nearly equal one."""
+    while is_list(values.type):
+        values = values.flatten()
+    texts = pc.unique(as_texts(values.drop_null(), vocabulary.options)[0])
+    near = texts.filter(pc.is_in(bare_labels(texts), bare_labels(vocabulary.tokens)))
+    return near.filter(pc.invert(pc.is_in(near, vocabulary.tokens))).to_pylist()
+
+
+def may_hold_labels(spec: Spec, name: str) -> bool:
+    """Return whether a feature's values are worth comparing between the splits."""
+    feature = spec.all_features[name]
+    if len(spec.split_names) == 1 or feature.value_type not in ("int64", "string"):
+        return False
+    if kind_by_name(feature.from_ or name, name) == "label":
+        return True
+    return feature.value_type == "int64" and any(each.tokenizer is None for each in spec.vocabularies.values())
+
+
+def kind_by_name(*names: str) -> Literal["label", "entity"] | None:
+    """Return what the first telling name suggests, since a spec does not say which feature is the label.
+
+    `class_id` is a label, and `userId` an entity.
+    """
+    for name in names:
+        words = {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)}
+        if words & _LABEL_WORDS:
+            return "label"
+        if words & _ENTITY_WORDS:
+            return "entity"
+    return None
