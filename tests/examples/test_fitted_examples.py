@@ -90,6 +90,12 @@ def test_the_taxi_trips_scaled_and_bucketized_are_numpys(mill, data):
     for name in names:
         numbers = np.array([float(row[name] or "nan") for row in rows])
         numbers = np.where(np.isnan(numbers), np.nanmean(numbers), numbers)
-        boundaries = np.unique(np.sort(numbers)[np.arange(1, 10) * len(numbers) // 10])
         assert [r[f"{name}_z"][0] for r in records] == pytest.approx(z_scores(numbers), rel=2e-7, abs=1e-12)
-        assert [r[f"{name}_bucket"][0] for r in records] == np.searchsorted(boundaries, numbers, side="right").tolist()
+        buckets = np.array([r[f"{name}_bucket"][0] for r in records])
+        starts, repeats = np.unique(np.sort(numbers)[np.arange(10) * len(numbers) // 10], return_counts=True)
+        if len(starts) == 10:
+            assert buckets.tolist() == np.searchsorted(starts[1:], numbers, side="right").tolist()
+        for frequent in starts[repeats > 1]:
+            assert set(numbers[np.isin(buckets, buckets[numbers == frequent])]) == {frequent}
+        assert (np.diff(buckets[np.argsort(numbers)]) >= 0).all()
+        assert set(buckets) == set(range(10))

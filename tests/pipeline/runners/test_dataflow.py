@@ -107,7 +107,7 @@ def test_the_staged_graph_needs_only_the_staged_package(gcs, dataflow, tmp_path)
     command = [sys.executable, "-IS", "-c", WORKER, "graph", tmp_path / "site", sysconfig.get_path("purelib")]
     environment = lend_compiled_kernels(tmp_path / "site", tmp_path / "kernels")
     worker = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=False)
-    assert worker.stdout == f"{tmp_path}/site/recordmill/transforms/graph/counting.py\n", worker.stderr
+    assert worker.stdout == f"{tmp_path}/site/recordmill/transforms/graph/translation.py\n", worker.stderr
     assert versions.current_version(f"{gcs}/out") == result.version
     assert outcome(result.path) == outcome(local.path)
 

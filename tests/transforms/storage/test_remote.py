@@ -50,7 +50,7 @@ def test_a_build_in_a_bucket_gives_the_local_bytes_and_can_be_read(bucket, local
     assert frames[0]["user"].tolist() == frames[1]["user"].tolist() != []
 
     assert build(spec, output + "/").status == "unchanged"
-    storage.write_bytes(f"{bucket}/kinds.txt", b"c\nb\na\n")
+    storage.write_bytes(f"{bucket}/kinds.txt", b"a\nb\nc\nd\n")
     second = build(spec, output, workers=1)
     assert history.roll_back(output).restored == first.version == versions.current_version(output)
     storage.write_bytes(f"{second.path}/notes.txt", b"mine")
