@@ -17,10 +17,10 @@ from measure import HERE, SCRATCH, fresh, make_inputs, print_header, print_row
 
 from recordmill.pipeline import build
 from recordmill.pipeline.specs import resolve_spec
-from recordmill.transforms.exchange.runs import RunWriter, Sample
-from recordmill.transforms.exchange.shares import parts_of
-from recordmill.transforms.exchange.spool import Block
 from recordmill.transforms.publish import publish
+from recordmill.transforms.shuffle.runs import RunWriter, Sample
+from recordmill.transforms.shuffle.shares import parts_of
+from recordmill.transforms.shuffle.spill import Block
 from recordmill.transforms.storage import storage
 
 SERIAL, READING, BUCKETS, SHARES = "Serial", "Reading", "Buckets", "Shares"

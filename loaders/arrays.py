@@ -13,7 +13,7 @@ from recordmill.loaders.options import Names, check_names, labelled, value_type
 from recordmill.loaders.padding import fillers
 from recordmill.schemas.manifest import Manifest
 from recordmill.transforms.kernels.arrays import Indices, Mask, is_text, numbers_of, offsets_of
-from recordmill.transforms.tfrecord.decode.shards import present_in
+from recordmill.transforms.records.decode.shards import present_in
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,10 @@ from recordmill.loaders.options import INTERLEAVED, Selection, Stretch
 from recordmill.loaders.shares import Share
 from recordmill.schemas.manifest import Manifest
 from recordmill.transforms.kernels.arrays import number_array
+from recordmill.transforms.records.containers.registry import container_of
+from recordmill.transforms.records.decode.frames import Frames
+from recordmill.transforms.records.decode.shards import arrow_schema, to_batch
 from recordmill.transforms.storage import storage
-from recordmill.transforms.tfrecord.containers.registry import container_of
-from recordmill.transforms.tfrecord.decode.frames import Frames
-from recordmill.transforms.tfrecord.decode.shards import arrow_schema, to_batch
 
 
 def stretch_frames(selection: Selection, *stretches: Stretch) -> Iterator[Frames]:

@@ -11,10 +11,10 @@ from recordmill.schemas.errors import InputError
 from recordmill.schemas.manifest import FeatureInfo, Manifest
 from recordmill.transforms.kernels.arrays import STRING, list_array, number_array, offsets_of
 from recordmill.transforms.kernels.spans import Spans
-from recordmill.transforms.tfrecord.containers import array_record
-from recordmill.transforms.tfrecord.decode.examples import ParsedRecords, Stored
-from recordmill.transforms.tfrecord.decode.frames import BLOCK_BYTES, Frames, read_frames
-from recordmill.transforms.tfrecord.decode.shards import present_in
+from recordmill.transforms.records.containers import array_record
+from recordmill.transforms.records.decode.examples import ParsedRecords, Stored
+from recordmill.transforms.records.decode.frames import BLOCK_BYTES, Frames, read_frames
+from recordmill.transforms.records.decode.shards import present_in
 
 MAX_FEATURES = 10_000
 _LARGEST_RECORD = 2**31

@@ -25,11 +25,11 @@ from recordmill.loaders.padding import fillers, needs_fill, unfilled
 from recordmill.schemas.errors import InputError, SpecError
 from recordmill.schemas.manifest import FeatureInfo
 from recordmill.transforms.kernels.arrays import offsets_from
+from recordmill.transforms.records.containers.container import OpenShard
+from recordmill.transforms.records.containers.registry import container_of
+from recordmill.transforms.records.display import parse_record
 from recordmill.transforms.runtime.extras import require_extra
 from recordmill.transforms.storage import storage
-from recordmill.transforms.tfrecord.containers.container import OpenShard
-from recordmill.transforms.tfrecord.containers.registry import container_of
-from recordmill.transforms.tfrecord.display import parse_record
 
 
 class RandomAccess:

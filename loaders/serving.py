@@ -14,11 +14,11 @@ from recordmill.schemas.base import listed
 from recordmill.schemas.errors import InputError, SpecError
 from recordmill.schemas.manifest import Manifest
 from recordmill.transforms.plan.stored import StoredRecipe
+from recordmill.transforms.records.decode.shards import arrow_schema
 from recordmill.transforms.serving.by_source import Served, serve_by_source
 from recordmill.transforms.serving.rows import GivenRows, names_in
 from recordmill.transforms.serving.transformer import Transformer
 from recordmill.transforms.text.chat.held import chat_columns, with_exact_chats
-from recordmill.transforms.tfrecord.decode.shards import arrow_schema
 
 
 class Server:

@@ -12,8 +12,8 @@ from recordmill.loaders.batches import stretch_frames
 from recordmill.loaders.options import INTERLEAVED, Names, Selection, check_names, check_positive, labelled
 from recordmill.loaders.tf_parser import Parser, with_rows
 from recordmill.schemas.errors import SpecError
+from recordmill.transforms.records.decode.identity import CHECKED_WHOLE, check_shard
 from recordmill.transforms.storage import storage
-from recordmill.transforms.tfrecord.decode.identity import CHECKED_WHOLE, check_shard
 
 _BOUNDARIES = [round(8 * 2 ** (step / 2)) for step in range(24)]
 _PARALLEL = {"num_parallel_calls": tf.data.AUTOTUNE, "deterministic": True}

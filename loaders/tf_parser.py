@@ -12,7 +12,7 @@ from recordmill.loaders.padding import NO_LABEL, fillers, varies
 from recordmill.loaders.tf_source import SIGNED, declarations, stored_type
 from recordmill.schemas.errors import SpecError
 from recordmill.schemas.manifest import FeatureInfo, Manifest
-from recordmill.transforms.tfrecord.packing import stored_dtype, unpack
+from recordmill.transforms.records.packing import stored_dtype, unpack
 
 Tensors = dict[str, Any]
 

@@ -14,8 +14,8 @@ from typing import Any
 from recordmill.schemas.errors import InputError, SpecError
 from recordmill.schemas.loading import make_spec
 from recordmill.schemas.spec import Spec
-from recordmill.transforms.graph.specs import SpecLike, read_document, with_table_source
-from recordmill.transforms.graph.write_dataset.tables import is_frame, table_of_frame
+from recordmill.transforms.beam.specs import SpecLike, read_document, with_table_source
+from recordmill.transforms.beam.write_dataset.tables import is_frame, table_of_frame
 from recordmill.transforms.plan.inputs import Inputs
 from recordmill.transforms.text.chat.held import chat_columns
 

@@ -10,12 +10,12 @@ from recordmill.transforms.dataset.comparison import check_schema
 from recordmill.transforms.dataset.finished_parts import FINISHED, read_index
 from recordmill.transforms.dataset.versions import Destination
 from recordmill.transforms.engine.phases import Program
-from recordmill.transforms.exchange.spool import Spool
 from recordmill.transforms.incremental.jobs import IncrementalPlan, plan_parts
 from recordmill.transforms.incremental.widened import files_to_read, widenings_of
 from recordmill.transforms.plan.inputs import Inputs
 from recordmill.transforms.plan.plan import Plan, make_plan
-from recordmill.transforms.read.widening import EVERYTHING, HEAD, Reach
+from recordmill.transforms.shuffle.spill import Spool
+from recordmill.transforms.sources.widening import EVERYTHING, HEAD, Reach
 from recordmill.transforms.storage import storage
 
 

@@ -13,22 +13,22 @@ from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.counts import Count, Counts
 from recordmill.transforms.accounting.stages import ENCODE, Stage, StageKind
 from recordmill.transforms.accounting.tolerance import is_tolerated
-from recordmill.transforms.encode.records import EncodedRecords
 from recordmill.transforms.engine.memory import MemoryRun, Sampling, run_in_memory
 from recordmill.transforms.plan.inputs import list_inputs
 from recordmill.transforms.plan.passes import Artifact
 from recordmill.transforms.plan.plan import Plan, make_plan
-from recordmill.transforms.read.parts import InputFile, Part
-from recordmill.transforms.read.reader import ReadPlan
-from recordmill.transforms.read.source import read_batches
-from recordmill.transforms.read.widening import EVERYTHING, Reach
+from recordmill.transforms.records.builder import EncodedRecords
+from recordmill.transforms.records.display import Record, parse_record
 from recordmill.transforms.rows.batch import Batch, file_and_line
 from recordmill.transforms.rows.packed import at_source
+from recordmill.transforms.sources.parts import InputFile, Part
+from recordmill.transforms.sources.reader import ReadPlan
+from recordmill.transforms.sources.source import read_batches
+from recordmill.transforms.sources.widening import EVERYTHING, Reach
 from recordmill.transforms.steps.running import apply_steps
 from recordmill.transforms.steps.step import Branch, Context, RowEffect, Step
 from recordmill.transforms.steps.vocabularies import analysis_name
 from recordmill.transforms.text.vocabulary import Vocabulary
-from recordmill.transforms.tfrecord.display import Record, parse_record
 
 SAMPLE_ROWS, SAMPLE_BYTES = 200_000, 16 << 20
 JOINED_BYTES = 128 << 20

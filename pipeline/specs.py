@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from recordmill.schemas.errors import SpecError
 from recordmill.schemas.loading import make_spec, make_stored_spec, spec_data
 from recordmill.schemas.spec import Spec
+from recordmill.transforms.beam.specs import SpecLike, explained, read_document
 from recordmill.transforms.dataset import lending
-from recordmill.transforms.graph.specs import SpecLike, explained, read_document
 from recordmill.transforms.storage import storage
 
 __all__ = ["SpecLike", "explained", "resolve_spec", "varied"]

@@ -36,9 +36,9 @@ def data():
 @pytest.fixture
 def tiny_pieces(monkeypatch):
     """Cut files, batches and buckets so small that a few kilobytes take every path that terabytes would."""
-    monkeypatch.setattr("recordmill.transforms.read.tasks.TASK_BYTES", (500, 500))
-    monkeypatch.setattr("recordmill.transforms.read.reader.BLOCK_BYTES", 300)
-    monkeypatch.setattr("recordmill.transforms.exchange.runs.RUN_BYTES", 3000)
-    monkeypatch.setattr("recordmill.transforms.exchange.runs.BUCKET_BYTES", (1500, 1500))
-    monkeypatch.setattr("recordmill.transforms.exchange.shares.FAN_OUT", 3)
+    monkeypatch.setattr("recordmill.transforms.sources.tasks.TASK_BYTES", (500, 500))
+    monkeypatch.setattr("recordmill.transforms.sources.reader.BLOCK_BYTES", 300)
+    monkeypatch.setattr("recordmill.transforms.shuffle.runs.RUN_BYTES", 3000)
+    monkeypatch.setattr("recordmill.transforms.shuffle.runs.BUCKET_BYTES", (1500, 1500))
+    monkeypatch.setattr("recordmill.transforms.shuffle.shares.FAN_OUT", 3)
     monkeypatch.setattr("recordmill.transforms.rows.batch.BATCH_BYTES", 2000)

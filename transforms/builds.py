@@ -15,20 +15,20 @@ from recordmill.transforms.engine.sources import Source, add_file_source
 from recordmill.transforms.engine.tasks import COUNTS, Site
 from recordmill.transforms.engine.workspace import VersionWorkspace
 from recordmill.transforms.engine.writing import EncodeRecords, Pieces, add_rejects, add_shards, add_statistics
-from recordmill.transforms.exchange.buckets import Bucket
-from recordmill.transforms.exchange.spool import Spool
 from recordmill.transforms.incremental.jobs import IncrementalPlan
 from recordmill.transforms.incremental.phases import OUTCOMES, add_part_passes
+from recordmill.transforms.output.dropped import first_pairs, write_dropped, write_pairs
+from recordmill.transforms.output.order import Sink, output_of_split
+from recordmill.transforms.output.rejects import write_rejects
+from recordmill.transforms.output.sharding import ShardId, files_with_shards
+from recordmill.transforms.output.shards import write_shard
 from recordmill.transforms.plan.plan import Plan
 from recordmill.transforms.publish.publish import Publication, Results, publish
 from recordmill.transforms.runtime.monitor import WRITING
+from recordmill.transforms.shuffle.buckets import Bucket
+from recordmill.transforms.shuffle.spill import Spool
 from recordmill.transforms.steps.step import Branch
 from recordmill.transforms.storage.archives import members
-from recordmill.transforms.write.dropped import first_pairs, write_dropped, write_pairs
-from recordmill.transforms.write.order import Sink, output_of_split
-from recordmill.transforms.write.rejects import write_rejects
-from recordmill.transforms.write.sharding import ShardId, files_with_shards
-from recordmill.transforms.write.shards import write_shard
 
 PUBLISHED: Channel = "published"
 """The one element that a build ends with: the folder of its version."""

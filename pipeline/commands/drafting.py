@@ -11,8 +11,8 @@ from recordmill.schemas.errors import excerpt
 
 if TYPE_CHECKING:
     from recordmill.pipeline.preview import Preview
+    from recordmill.transforms.records.display import Tokens
     from recordmill.transforms.text.vocabulary import Vocabulary
-    from recordmill.transforms.tfrecord.display import Tokens
 
 app = typer.Typer()
 

@@ -21,8 +21,8 @@ from recordmill.schemas.errors import InputError, SpecError
 from recordmill.schemas.manifest import Manifest
 from recordmill.transforms.kernels.arrays import offsets_from
 from recordmill.transforms.kernels.spans import as_bytes
+from recordmill.transforms.records.decode.shards import arrow_schema
 from recordmill.transforms.storage import storage
-from recordmill.transforms.tfrecord.decode.shards import arrow_schema
 
 _ROW_GROUP_BYTES = 64 << 20
 _ALL_RECORDS = "records"

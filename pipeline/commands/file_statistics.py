@@ -3,7 +3,7 @@
 from recordmill.loaders.foreign import ForeignFiles
 from recordmill.schemas.features import Feature
 from recordmill.schemas.statistics import SplitStatistics
-from recordmill.transforms.encode.features import to_values
+from recordmill.transforms.records.features import to_values
 from recordmill.transforms.stats.collector import FeatureSummary, sketch_capacity
 
 

@@ -14,10 +14,10 @@ from recordmill.schemas.errors import InputError, SpecError, unknown
 if TYPE_CHECKING:
     from recordmill.schemas.manifest import FeatureInfo, Manifest
     from recordmill.schemas.statistics import SplitStatistics
+    from recordmill.transforms.records.decode.frames import Frames
+    from recordmill.transforms.records.display import Record, Tokens
     from recordmill.transforms.report.tables import Table
     from recordmill.transforms.text.transcripts import Transcript
-    from recordmill.transforms.tfrecord.decode.frames import Frames
-    from recordmill.transforms.tfrecord.display import Record, Tokens
 
 app = typer.Typer()
 
@@ -40,8 +40,8 @@ def head(
 ) -> None:
     """Show the first records of a dataset or of TFRecord files."""
     from recordmill.transforms.accounting.rejects import plain
+    from recordmill.transforms.records.display import listed, stored_tokens
     from recordmill.transforms.storage import storage
-    from recordmill.transforms.tfrecord.display import listed, stored_tokens
 
     tokens: dict[str, Tokens] = {}
     if paths := record_files(target, split, version):
@@ -100,7 +100,7 @@ def files(dataset: _Dataset, split: _Split = None, version: _Version = None) -> 
 def say_record(
     title: str, record: "Record", tokens: Mapping[str, "Tokens"], transcripts: Sequence["Transcript"] = ()
 ) -> None:
-    from recordmill.transforms.tfrecord.display import brief, is_textual
+    from recordmill.transforms.records.display import brief, is_textual
 
     say(one_line(title))
     wide = {name for name, value in record.items() if name in tokens or is_textual(value)}
@@ -168,9 +168,9 @@ def _records_of_files(paths: list[str]) -> Iterator[tuple[str, "Record"]]:
 
 def _records_of_splits(folder: str, manifest: "Manifest", splits: Iterable[str]) -> Iterator[tuple[str, "Record"]]:
     """Each record with a numbered title."""
+    from recordmill.transforms.records.containers.registry import container_of
+    from recordmill.transforms.records.decode.identity import CHECKED_WHOLE, check_shard
     from recordmill.transforms.storage import storage
-    from recordmill.transforms.tfrecord.containers.registry import container_of
-    from recordmill.transforms.tfrecord.decode.identity import CHECKED_WHOLE, check_shard
 
     for split in splits:
         number = 0
@@ -184,7 +184,7 @@ def _records_of_splits(folder: str, manifest: "Manifest", splits: Iterable[str])
 
 
 def _parsed(path: str, batches: Iterable["Frames"], features: "Mapping[str, FeatureInfo] | None") -> Iterator["Record"]:
-    from recordmill.transforms.tfrecord.display import parse_record
+    from recordmill.transforms.records.display import parse_record
 
     for frames in batches:
         for at in range(len(frames)):

@@ -14,13 +14,13 @@ from recordmill.schemas.manifest import Manifest, Shard
 from recordmill.transforms.dataset import versions
 from recordmill.transforms.kernels.crc import crc32c
 from recordmill.transforms.kernels.spans import as_bytes
+from recordmill.transforms.records.containers.registry import container_of
+from recordmill.transforms.records.containers.tfrecord import index_lines
+from recordmill.transforms.records.decode.examples import ParsedRecords
+from recordmill.transforms.records.decode.shards import to_batch
+from recordmill.transforms.records.encoder import FRAMING
 from recordmill.transforms.storage import storage
 from recordmill.transforms.text.files import load_vocabulary
-from recordmill.transforms.tfrecord.containers.registry import container_of
-from recordmill.transforms.tfrecord.containers.tfrecord import index_lines
-from recordmill.transforms.tfrecord.decode.examples import ParsedRecords
-from recordmill.transforms.tfrecord.decode.shards import to_batch
-from recordmill.transforms.tfrecord.encoder import FRAMING
 
 _NAMING_STEPS = (" near_dedupe", " decontaminate")
 """The ends of the names of the steps that list each row that they filter."""

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from recordmill.schemas.errors import InputError
-from recordmill.transforms.read.formats.tables import open_seekable
+from recordmill.transforms.sources.formats.tables import open_seekable
 from recordmill.transforms.storage import glance, storage
 
 _MOST_ARRAYS = 5000

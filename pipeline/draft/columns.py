@@ -22,10 +22,10 @@ from recordmill.transforms.kernels.arrays import (
     valid_of,
 )
 from recordmill.transforms.kernels.spans import Spans
-from recordmill.transforms.read.formats.delimited.titles import MARKERS
-from recordmill.transforms.read.own_types import family_of
 from recordmill.transforms.rows.cells.convert import convert
 from recordmill.transforms.rows.cells.numbers import parse_numbers
+from recordmill.transforms.sources.formats.delimited.titles import MARKERS
+from recordmill.transforms.sources.own_types import family_of
 
 Path = tuple[str | None, ...]
 """A column's name, and then the way to a value within it: a field's name, or None for each item of a list."""

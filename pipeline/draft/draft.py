@@ -22,9 +22,9 @@ from recordmill.pipeline.draft.splits import add_splits
 from recordmill.pipeline.draft.writing import Draft, Entry, settings
 from recordmill.schemas.errors import InputError, SpecError
 from recordmill.schemas.loading import parse_spec
-from recordmill.transforms.read.formats.text_file import MixedLineEnds
-from recordmill.transforms.read.parts import InputFile
-from recordmill.transforms.read.reader import ReadPlan
+from recordmill.transforms.sources.formats.text_file import MixedLineEnds
+from recordmill.transforms.sources.parts import InputFile
+from recordmill.transforms.sources.reader import ReadPlan
 from recordmill.transforms.storage import glance, storage
 
 _TRIED_FILES, _TRIED_BYTES = 500, 32 << 20

@@ -13,9 +13,9 @@ from recordmill.pipeline.draft.sampling import LOCAL_FILES, source_spec
 from recordmill.pipeline.draft.split_names import Division, divide, spelled_splits, split_named
 from recordmill.pipeline.draft.writing import Draft, Entry
 from recordmill.schemas.errors import InputError
-from recordmill.transforms.read.delta import refuse_delta_tables
-from recordmill.transforms.read.listing import list_files
-from recordmill.transforms.read.parts import InputFile
+from recordmill.transforms.sources.delta import refuse_delta_tables
+from recordmill.transforms.sources.listing import list_files
+from recordmill.transforms.sources.parts import InputFile
 from recordmill.transforms.storage import glance, storage
 from recordmill.transforms.storage.archives import members
 

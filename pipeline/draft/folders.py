@@ -17,9 +17,9 @@ from recordmill.pipeline.draft.split_names import is_split_word
 from recordmill.pipeline.draft.writing import Draft, Entry, listing
 from recordmill.schemas.errors import InputError
 from recordmill.transforms.kernels.arrays import STRING
-from recordmill.transforms.read.parts import InputFile
-from recordmill.transforms.read.places import folder_values
 from recordmill.transforms.runtime.extras import require_extra
+from recordmill.transforms.sources.parts import InputFile
+from recordmill.transforms.sources.places import folder_values
 from recordmill.transforms.storage import glance, globs, storage
 from recordmill.transforms.storage.archives import members
 

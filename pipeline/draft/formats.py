@@ -11,8 +11,8 @@ from recordmill.pipeline.draft.writing import Entry
 from recordmill.schemas.errors import InputError
 from recordmill.transforms.kernels.crc import crc32c
 from recordmill.transforms.kernels.spans import as_bytes
-from recordmill.transforms.read.formats.text_file import TextFile, open_text
-from recordmill.transforms.read.reader import ReadPlan
+from recordmill.transforms.sources.formats.text_file import TextFile, open_text
+from recordmill.transforms.sources.reader import ReadPlan
 from recordmill.transforms.storage.streams import compression_of, open_input
 
 _SUFFIXES = {

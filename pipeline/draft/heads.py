@@ -8,9 +8,9 @@ from recordmill.pipeline.draft.sampling import most_files
 from recordmill.pipeline.draft.tables import Table, reread, table_options
 from recordmill.pipeline.draft.writing import settings
 from recordmill.schemas.errors import InputError
-from recordmill.transforms.read.formats.text_file import open_text
-from recordmill.transforms.read.parts import InputFile
-from recordmill.transforms.read.reader import ReadPlan
+from recordmill.transforms.sources.formats.text_file import open_text
+from recordmill.transforms.sources.parts import InputFile
+from recordmill.transforms.sources.reader import ReadPlan
 
 
 def compare_heads(options: Mapping[str, Any], files: Sequence[InputFile], read_plan: ReadPlan) -> None:

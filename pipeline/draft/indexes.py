@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from recordmill.transforms.read.formats.pickle.frames import unread_levels
-from recordmill.transforms.read.formats.pickle.safe import Refused
-from recordmill.transforms.read.formats.tables import open_seekable
+from recordmill.transforms.sources.formats.pickle.frames import unread_levels
+from recordmill.transforms.sources.formats.pickle.safe import Refused
+from recordmill.transforms.sources.formats.tables import open_seekable
 
 NOTE = "Left out: a pandas index that is no column. To keep it, save the data after reset_index()."
 _MOST_PARTS, _MOST_LEVELS = 32, 3

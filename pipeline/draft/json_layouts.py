@@ -11,7 +11,7 @@ from recordmill.pipeline.draft.tables import distinct
 from recordmill.pipeline.draft.writing import Entry, listing
 from recordmill.schemas.base import format_size
 from recordmill.schemas.errors import InputError
-from recordmill.transforms.read.formats.text_file import TextFile
+from recordmill.transforms.sources.formats.text_file import TextFile
 
 _PARSED_BYTES = 32 << 20
 _ROWS = 300

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from recordmill.pipeline.draft.sampling import LOCAL_FILES
 from recordmill.pipeline.draft.writing import Draft
-from recordmill.transforms.read.parts import InputFile
+from recordmill.transforms.sources.parts import InputFile
 from recordmill.transforms.storage import glance
 from recordmill.transforms.storage.streams import compression_of, open_input
 

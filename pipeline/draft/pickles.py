@@ -10,16 +10,16 @@ import numpy as np
 
 from recordmill.pipeline.draft import indexes
 from recordmill.pipeline.draft.writing import Entry
-from recordmill.transforms.read.formats.pickle.dumps import Dumps, Loaded
-from recordmill.transforms.read.formats.pickle.frames import Frame
-from recordmill.transforms.read.formats.pickle.tables import (
+from recordmill.transforms.sources.formats.pickle.dumps import Dumps, Loaded
+from recordmill.transforms.sources.formats.pickle.frames import Frame
+from recordmill.transforms.sources.formats.pickle.tables import (
     commonest_length,
     is_column,
     table_of,
     unwrapped_or_none,
 )
-from recordmill.transforms.read.formats.pickle.values import Converter, name_of
-from recordmill.transforms.read.reader import ReadPlan
+from recordmill.transforms.sources.formats.pickle.values import Converter, name_of
+from recordmill.transforms.sources.reader import ReadPlan
 
 _LISTED_COLUMNS = 8
 """A list of no more than this many long lists is taken for columns, not for rows."""

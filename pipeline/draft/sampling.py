@@ -20,11 +20,11 @@ from recordmill.schemas.reasons import Reason
 from recordmill.schemas.sources import TextSource
 from recordmill.schemas.spec import Origin, Spec
 from recordmill.transforms.kernels.arrays import Mask, is_list
-from recordmill.transforms.read.parts import InputFile, Part
-from recordmill.transforms.read.reader import FILE_COLUMN, ReadPlan
-from recordmill.transforms.read.source import reader_for, to_batch
 from recordmill.transforms.rows.batch import Batch, file_and_line
 from recordmill.transforms.rows.faults import Fault
+from recordmill.transforms.sources.parts import InputFile, Part
+from recordmill.transforms.sources.reader import FILE_COLUMN, ReadPlan
+from recordmill.transforms.sources.source import reader_for, to_batch
 from recordmill.transforms.storage import glance, storage
 from recordmill.transforms.storage.archives import members
 

@@ -9,9 +9,15 @@ from typing import Any
 from recordmill.pipeline.draft.writing import Entry
 from recordmill.schemas.errors import excerpt
 from recordmill.transforms.kernels.spans import as_bytes
-from recordmill.transforms.read.formats.delimited.rows import WHITESPACE, Dialect, scan_records
-from recordmill.transforms.read.formats.delimited.titles import MARKERS, holds_numbers, is_missing, is_numeric, is_prose
-from recordmill.transforms.read.formats.text_file import TextFile
+from recordmill.transforms.sources.formats.delimited.rows import WHITESPACE, Dialect, scan_records
+from recordmill.transforms.sources.formats.delimited.titles import (
+    MARKERS,
+    holds_numbers,
+    is_missing,
+    is_numeric,
+    is_prose,
+)
+from recordmill.transforms.sources.formats.text_file import TextFile
 
 _DELIMITERS = ("\t", "::", ";", ",", "|", "\x01")
 """Where two fit alike, the earlier is taken: commas are also decimal marks, and bars also join lists."""

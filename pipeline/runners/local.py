@@ -11,9 +11,9 @@ from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
 from recordmill.pipeline.runners.patches import quiet_beam, without_overheads
+from recordmill.transforms.beam.translation import RunProgram
 from recordmill.transforms.dataset.attempt import one_line_error
 from recordmill.transforms.engine.phases import Program
-from recordmill.transforms.graph.translation import RunProgram
 from recordmill.transforms.runtime import interrupts
 from recordmill.transforms.runtime.monitor import Monitor, forget, monitor_of
 from recordmill.transforms.runtime.offload import helper_processes

@@ -15,10 +15,10 @@ from recordmill.pipeline.runners.flags import DATAFLOW, Flags
 from recordmill.pipeline.runners.local import quiet_beam
 from recordmill.pipeline.runners.staging import build_wheel
 from recordmill.schemas.errors import RecordmillError, SpecError
+from recordmill.transforms.beam.translation import RunProgram
 from recordmill.transforms.dataset.attempt import JobLost
 from recordmill.transforms.dataset.versions import Destination
 from recordmill.transforms.engine.phases import Program
-from recordmill.transforms.graph.translation import RunProgram
 from recordmill.transforms.plan.plan import Plan
 from recordmill.transforms.runtime.remote_errors import recover
 from recordmill.transforms.runtime.warnings import log_warnings

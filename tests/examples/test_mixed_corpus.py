@@ -72,7 +72,7 @@ def test_its_sequences_hold_the_clean_texts_in_their_shares(tokenizer, tmp_path)
 
 
 def test_it_has_the_same_bytes_with_three_workers_and_on_dask(built, tmp_path, monkeypatch):
-    monkeypatch.setattr("recordmill.transforms.read.tasks.TASK_BYTES", (500, 500))
+    monkeypatch.setattr("recordmill.transforms.sources.tasks.TASK_BYTES", (500, 500))
     settings = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": "127.0.0.1:0", "silence_logs": 50}
     with LocalCluster(n_workers=2, threads_per_worker=1, processes=True, **settings) as cluster:
         flags = ["--runner", "DaskRunner", "--dask_client_address", cluster.scheduler_address]

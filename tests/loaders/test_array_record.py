@@ -15,10 +15,10 @@ from recordmill.loaders import open_dataset
 from recordmill.pipeline import build
 from recordmill.schemas import InputError, SpecError
 from recordmill.transforms.dataset import history
-from recordmill.transforms.exchange.spool import Spool
+from recordmill.transforms.output.sharding import ShardId
+from recordmill.transforms.output.shards import shard_paths, write_shard
+from recordmill.transforms.shuffle.spill import Spool
 from recordmill.transforms.storage import storage
-from recordmill.transforms.write.sharding import ShardId
-from recordmill.transforms.write.shards import shard_paths, write_shard
 from support import commands, emulators
 from support.direct import plan_of
 from support.loader_data import ROWS, build_everything, expected_batches, expected_rows, plain

@@ -6,7 +6,7 @@ import pytest
 
 from recordmill.loaders import open_dataset
 from recordmill.schemas import SpecError
-from recordmill.transforms.tfrecord.containers.tfrecord import TFRecord
+from recordmill.transforms.records.containers.tfrecord import TFRecord
 from support.builds import Mill
 
 SIZES = {"none": 0, "one": 1, "five": 5, "nine": 9, "train": 241}

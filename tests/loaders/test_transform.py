@@ -14,10 +14,10 @@ from recordmill.loaders import open_dataset
 from recordmill.pipeline.specs import resolve_spec
 from recordmill.schemas import InputError, SpecError
 from recordmill.transforms.accounting.counter import RowCounter
-from recordmill.transforms.read.listing import list_files
-from recordmill.transforms.read.parts import Part
-from recordmill.transforms.read.reader import ReadPlan
-from recordmill.transforms.read.source import read_batches
+from recordmill.transforms.sources.listing import list_files
+from recordmill.transforms.sources.parts import Part
+from recordmill.transforms.sources.reader import ReadPlan
+from recordmill.transforms.sources.source import read_batches
 from support.builds import Mill, parse_record
 from support.direct import plan_of
 from support.example_builds import EXAMPLE_SPECS, built_example, example_name

@@ -22,7 +22,7 @@ from recordmill.pipeline.draft import extent, indexes, pickle_heads, sampling
 from recordmill.pipeline.draft.draft import draft_spec
 from recordmill.pipeline.draft.writing import settings
 from recordmill.schemas.errors import CheckError, InputError
-from recordmill.transforms.read.listing import list_files
+from recordmill.transforms.sources.listing import list_files
 from recordmill.transforms.storage import glance
 from support.direct import convert
 

@@ -7,15 +7,15 @@ from pathlib import Path
 from recordmill.pipeline.specs import explained, resolve_spec
 from recordmill.schemas.errors import TypesChanged
 from recordmill.transforms.engine.memory import parsed_rejects, run_in_memory
-from recordmill.transforms.exchange.buckets import Bucket
+from recordmill.transforms.output.rejects import keyed_rejects
 from recordmill.transforms.plan.inputs import list_inputs
 from recordmill.transforms.plan.passes import Artifact
 from recordmill.transforms.plan.plan import make_plan
 from recordmill.transforms.plan.repeats import repeats_of_notes
-from recordmill.transforms.read.widening import EVERYTHING, HEAD
+from recordmill.transforms.shuffle.buckets import Bucket
+from recordmill.transforms.sources.widening import EVERYTHING, HEAD
 from recordmill.transforms.stats.collector import Collector, assemble
 from recordmill.transforms.steps.vocabularies import analysis_name
-from recordmill.transforms.write.rejects import keyed_rejects
 from support.builds import parse_record
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from recordmill.transforms.exchange.runs import KEY, RunWriter
+from recordmill.transforms.shuffle.runs import KEY, RunWriter
 
 
 def runs_of(keys, spool, count):

@@ -7,12 +7,12 @@ from pydantic import TypeAdapter
 from recordmill.schemas.output import Limits
 from recordmill.schemas.sources import Source
 from recordmill.transforms.accounting.counter import RowCounter
-from recordmill.transforms.read.columns import ColumnUse, settle_columns
-from recordmill.transforms.read.listing import list_files
-from recordmill.transforms.read.reader import FILE_COLUMN, ReadPlan
-from recordmill.transforms.read.source import read_batches
-from recordmill.transforms.read.tasks import plan_tasks, tasks_in_order
 from recordmill.transforms.rows.batch import file_and_line
+from recordmill.transforms.sources.columns import ColumnUse, settle_columns
+from recordmill.transforms.sources.listing import list_files
+from recordmill.transforms.sources.reader import FILE_COLUMN, ReadPlan
+from recordmill.transforms.sources.source import read_batches
+from recordmill.transforms.sources.tasks import plan_tasks, tasks_in_order
 from support.direct import first_rejects
 
 

@@ -10,9 +10,9 @@ from recordmill.transforms.engine.phases import Channel, Delivery, Output, Progr
 from recordmill.transforms.engine.shuffle import add_shuffle
 from recordmill.transforms.engine.tasks import CountingTask, PassInfo, Shuffle
 from recordmill.transforms.engine.workspace import Workspace
-from recordmill.transforms.exchange.spool import Block
 from recordmill.transforms.plan.passes import Artifact
 from recordmill.transforms.plan.plan import Plan
+from recordmill.transforms.shuffle.spill import Block
 from recordmill.transforms.steps.analysis import Analysis
 
 _PARTIALS, _REDUCED = transfer("the exchange of partial results"), transfer("the gathering of reduced results")

@@ -10,7 +10,6 @@ from typing import Any
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.balance import check_passes
 from recordmill.transforms.accounting.counts import Counts
-from recordmill.transforms.encode.records import EncodedRecords, encode_batch
 from recordmill.transforms.engine.in_process import run_in_process
 from recordmill.transforms.engine.passes import add_passes, pass_info
 from recordmill.transforms.engine.phases import Delivery, Output, Program
@@ -19,14 +18,15 @@ from recordmill.transforms.engine.steps import ApplySteps, RunSteps
 from recordmill.transforms.engine.tasks import COUNTS, Site
 from recordmill.transforms.engine.workspace import MemoryWorkspace
 from recordmill.transforms.engine.writing import add_rejects
-from recordmill.transforms.exchange.buckets import Bucket
-from recordmill.transforms.exchange.spool import Spool
+from recordmill.transforms.output.rejects import reject_lines
 from recordmill.transforms.plan.passes import Artifact
 from recordmill.transforms.plan.plan import Plan
+from recordmill.transforms.records.builder import EncodedRecords, encode_batch
 from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.shuffle.buckets import Bucket
+from recordmill.transforms.shuffle.spill import Spool
 from recordmill.transforms.steps.running import apply_steps
 from recordmill.transforms.steps.step import Branch, Context
-from recordmill.transforms.write.rejects import reject_lines
 
 
 @dataclass(frozen=True)

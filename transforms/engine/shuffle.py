@@ -11,13 +11,13 @@ import pyarrow as pa
 
 from recordmill.transforms.engine.phases import Channel, Delivery, Output, Program, Task
 from recordmill.transforms.engine.tasks import CountingTask, PassInfo, Shuffle, Site
-from recordmill.transforms.exchange.runs import Run, Sample
-from recordmill.transforms.exchange.shares import Share, Stretch, merged_runs, shares
-from recordmill.transforms.exchange.spool import Spool
-from recordmill.transforms.exchange.stream import BySplit, bucket_weights, lined_up, total_weights
 from recordmill.transforms.kernels.arrays import Indices
 from recordmill.transforms.kernels.hashing import combine
 from recordmill.transforms.runtime.offload import available_cores
+from recordmill.transforms.shuffle.runs import Run, Sample
+from recordmill.transforms.shuffle.shares import Share, Stretch, merged_runs, shares
+from recordmill.transforms.shuffle.spill import Spool
+from recordmill.transforms.shuffle.stream import BySplit, bucket_weights, lined_up, total_weights
 
 _BUCKETS_PER_MERGER = 4
 _KEY_RANGES_PER_WORKER = 4

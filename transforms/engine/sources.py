@@ -7,11 +7,11 @@ from typing import Any
 
 from recordmill.transforms.engine.phases import Channel, Delivery, Program
 from recordmill.transforms.engine.tasks import CountingTask, Site
-from recordmill.transforms.read.parts import Part
-from recordmill.transforms.read.reader import ReadPlan
-from recordmill.transforms.read.source import read_batches
-from recordmill.transforms.read.tasks import in_stripes, survey_range, task_key, tasks_of_file
 from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.sources.parts import Part
+from recordmill.transforms.sources.reader import ReadPlan
+from recordmill.transforms.sources.source import read_batches
+from recordmill.transforms.sources.tasks import in_stripes, survey_range, task_key, tasks_of_file
 from recordmill.transforms.steps.running import apply_steps
 from recordmill.transforms.steps.step import Branch, Context, Step
 

@@ -13,9 +13,9 @@ from recordmill.transforms.engine.analyses import partials_of
 from recordmill.transforms.engine.phases import Channel, Output
 from recordmill.transforms.engine.sources import Read
 from recordmill.transforms.engine.tasks import CountingTask, PassInfo, Shuffle
-from recordmill.transforms.exchange.runs import concat, key_sum
-from recordmill.transforms.exchange.spool import Block
 from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.shuffle.runs import concat, key_sum
+from recordmill.transforms.shuffle.spill import Block
 from recordmill.transforms.steps.analysis import Analysis
 from recordmill.transforms.steps.running import for_transfer, merge, send
 from recordmill.transforms.steps.step import Context, Step

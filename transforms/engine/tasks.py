@@ -15,10 +15,10 @@ from recordmill.transforms.accounting.stages import Stage, transfer
 from recordmill.transforms.accounting.tolerance import SureToFail
 from recordmill.transforms.engine.phases import Channel, Output, Task
 from recordmill.transforms.engine.workspace import Workspace
-from recordmill.transforms.exchange.buckets import Bucket, open_buckets
-from recordmill.transforms.exchange.runs import Run, RunWriter, Sample, key_sum
-from recordmill.transforms.exchange.spool import Spool
-from recordmill.transforms.write.rejects import keyed_rejects
+from recordmill.transforms.output.rejects import keyed_rejects
+from recordmill.transforms.shuffle.buckets import Bucket, open_buckets
+from recordmill.transforms.shuffle.runs import Run, RunWriter, Sample, key_sum
+from recordmill.transforms.shuffle.spill import Spool
 
 T = TypeVar("T")
 

@@ -15,10 +15,10 @@ from recordmill.transforms.accounting.stages import Stage
 from recordmill.transforms.accounting.tolerance import RejectWatch
 from recordmill.transforms.dataset import leases
 from recordmill.transforms.dataset.versions import WORK, Destination
-from recordmill.transforms.exchange.spool import deserialise, write_table
 from recordmill.transforms.plan.passes import Artifact
 from recordmill.transforms.runtime.monitor import Monitor, monitor_of
 from recordmill.transforms.runtime.remote_errors import note_place
+from recordmill.transforms.shuffle.spill import deserialise, write_table
 from recordmill.transforms.steps.analysis import Analysis
 from recordmill.transforms.steps.step import Step
 from recordmill.transforms.storage import storage

@@ -7,20 +7,20 @@ from typing import Any
 
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.stages import transfer
-from recordmill.transforms.encode.records import encode_batch
 from recordmill.transforms.engine.phases import Channel, Delivery, Output, Program, Task
 from recordmill.transforms.engine.shuffle import add_shuffle
 from recordmill.transforms.engine.steps import RunSteps
 from recordmill.transforms.engine.tasks import REJECTS, CountingTask, PassInfo, Shuffle
-from recordmill.transforms.exchange.buckets import Bucket
-from recordmill.transforms.exchange.spool import Block
+from recordmill.transforms.output.order import Extent, Sink
+from recordmill.transforms.output.sharding import ShardId, SplitPlan, plan_shards
 from recordmill.transforms.plan.repeats import Repeats
+from recordmill.transforms.records.builder import encode_batch
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.runtime.monitor import RECORDS_TO_WRITE
+from recordmill.transforms.shuffle.buckets import Bucket
+from recordmill.transforms.shuffle.spill import Block
 from recordmill.transforms.stats.collector import Collector, Key, Summary
 from recordmill.transforms.steps.step import Context
-from recordmill.transforms.write.order import Extent, Sink
-from recordmill.transforms.write.sharding import ShardId, SplitPlan, plan_shards
 
 Pieces = Iterable[tuple[tuple[int, ...], Block]]
 """The blocks of one shard, each with its place in the order."""

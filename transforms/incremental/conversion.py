@@ -23,23 +23,23 @@ from recordmill.transforms.engine.phases import Channel, Program
 from recordmill.transforms.engine.steps import RunSteps
 from recordmill.transforms.engine.tasks import COUNTS
 from recordmill.transforms.engine.writing import SUMMARIES, EncodeRecords, Pieces, add_rejects, add_shards
-from recordmill.transforms.exchange import runs
-from recordmill.transforms.exchange.buckets import Bucket
-from recordmill.transforms.exchange.spool import Spool, serialise
 from recordmill.transforms.incremental.jobs import Job
 from recordmill.transforms.incremental.media import AskedFiles
 from recordmill.transforms.incremental.states import State, save_state
 from recordmill.transforms.incremental.workshop import Workshop
+from recordmill.transforms.output.dropped import first_pairs, write_dropped
+from recordmill.transforms.output.order import Sink
+from recordmill.transforms.output.rejects import write_rejects
+from recordmill.transforms.output.sharding import ShardId, files_with_shards
+from recordmill.transforms.output.shards import write_shard
 from recordmill.transforms.rows.batch import file_and_line, position_of
 from recordmill.transforms.runtime.watch import Watch, watching
+from recordmill.transforms.shuffle import runs
+from recordmill.transforms.shuffle.buckets import Bucket
+from recordmill.transforms.shuffle.spill import Spool, serialise
 from recordmill.transforms.stats.collector import Key, Summary
 from recordmill.transforms.steps.step import Branch
 from recordmill.transforms.storage import storage
-from recordmill.transforms.write.dropped import first_pairs, write_dropped
-from recordmill.transforms.write.order import Sink
-from recordmill.transforms.write.rejects import write_rejects
-from recordmill.transforms.write.sharding import ShardId, files_with_shards
-from recordmill.transforms.write.shards import write_shard
 
 
 def convert_part(workshop: Workshop, job: Job) -> tuple[PassRecord, State]:

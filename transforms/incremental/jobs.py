@@ -15,7 +15,7 @@ from recordmill.transforms.incremental.parts import SourcePart, digest_of, divid
 from recordmill.transforms.incremental.recipe import pass_digest, recipe_of
 from recordmill.transforms.plan.passes import Pass
 from recordmill.transforms.plan.plan import Plan
-from recordmill.transforms.read.tasks import ReadTasks, expected_bytes
+from recordmill.transforms.sources.tasks import ReadTasks, expected_bytes
 from recordmill.transforms.steps.step import Branch, Step
 from recordmill.transforms.steps.vocabularies import analysis_name
 

@@ -13,11 +13,11 @@ from recordmill.transforms.dataset.finished_parts import INDEX, KEPT, with_check
 from recordmill.transforms.incremental.causes import cause_of
 from recordmill.transforms.incremental.jobs import PartListing
 from recordmill.transforms.incremental.outcomes import Outcome
+from recordmill.transforms.output import rejects
+from recordmill.transforms.output.dropped import Pairs, write_pairs
+from recordmill.transforms.output.sharding import MAX_SHARDS, ShardId
+from recordmill.transforms.output.shards import shard_paths, write_shard
 from recordmill.transforms.storage import storage, stores
-from recordmill.transforms.write import rejects
-from recordmill.transforms.write.dropped import Pairs, write_pairs
-from recordmill.transforms.write.sharding import MAX_SHARDS, ShardId
-from recordmill.transforms.write.shards import shard_paths, write_shard
 
 
 class Layout:

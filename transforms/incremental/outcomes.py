@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from recordmill.schemas.statistics import Statistics
-from recordmill.transforms.exchange.spool import deserialise
 from recordmill.transforms.incremental.conversion import convert_part
 from recordmill.transforms.incremental.jobs import Job, Result
 from recordmill.transforms.incremental.states import State, earlier_states, last_state
 from recordmill.transforms.incremental.workshop import PartPass, Workshop
+from recordmill.transforms.output.dropped import Pairs
 from recordmill.transforms.plan.repeats import Repeats
+from recordmill.transforms.shuffle.spill import deserialise
 from recordmill.transforms.stats.collector import Collector, assemble
-from recordmill.transforms.write.dropped import Pairs
 
 MEDIA = "a media file"
 

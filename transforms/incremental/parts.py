@@ -16,8 +16,8 @@ from recordmill.schemas.errors import SpecError
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.dataset.watching import revision_of
 from recordmill.transforms.plan.inputs import Inputs
-from recordmill.transforms.read.parts import InputFile
 from recordmill.transforms.rows.batch import MAX_FILES
+from recordmill.transforms.sources.parts import InputFile
 from recordmill.transforms.storage.archives import members
 
 MOST_FILES = MAX_FILES // 4

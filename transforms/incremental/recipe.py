@@ -12,7 +12,7 @@ from recordmill.schemas.manifest import release
 from recordmill.transforms.incremental.parts import SourcePart, digest_of
 from recordmill.transforms.plan.passes import Pass
 from recordmill.transforms.plan.plan import Plan
-from recordmill.transforms.read.reader import ReadPlan
+from recordmill.transforms.sources.reader import ReadPlan
 
 TYPE_OF = "the type of the column "
 _LIBRARIES = (

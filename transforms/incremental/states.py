@@ -11,10 +11,10 @@ from recordmill.schemas.parts import KeptFile
 from recordmill.transforms.accounting.counts import Counts
 from recordmill.transforms.kernels.crc import crc32c
 from recordmill.transforms.kernels.spans import as_bytes
+from recordmill.transforms.output.dropped import Pairs
 from recordmill.transforms.runtime.pickles import dump_summary, load_summary
 from recordmill.transforms.stats.collector import Key, Summary
 from recordmill.transforms.storage import storage
-from recordmill.transforms.write.dropped import Pairs
 
 _SIZE_BYTES = 8
 _CODEC = "zstd"

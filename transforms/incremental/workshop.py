@@ -17,18 +17,18 @@ from recordmill.transforms.engine.phases import Delivery, Program
 from recordmill.transforms.engine.sources import Source
 from recordmill.transforms.engine.tasks import CountingTask, PassInfo, Site
 from recordmill.transforms.engine.workspace import MemoryWorkspace, VersionWorkspace
-from recordmill.transforms.exchange.spool import Spool
 from recordmill.transforms.incremental.media import MediaStamps
 from recordmill.transforms.incremental.parts import SourcePart
 from recordmill.transforms.incremental.reliance import Artifacts
 from recordmill.transforms.plan.passes import Pass
 from recordmill.transforms.plan.repeats import Repeats
-from recordmill.transforms.read.parts import Part
-from recordmill.transforms.read.reader import ReadPlan
-from recordmill.transforms.read.source import read_batches
-from recordmill.transforms.read.tasks import plan_tasks, tasks_in_order
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.runtime.offload import available_cores
+from recordmill.transforms.shuffle.spill import Spool
+from recordmill.transforms.sources.parts import Part
+from recordmill.transforms.sources.reader import ReadPlan
+from recordmill.transforms.sources.source import read_batches
+from recordmill.transforms.sources.tasks import plan_tasks, tasks_in_order
 from recordmill.transforms.steps.analysis import Analysis
 from recordmill.transforms.steps.step import Branch, Context, Step
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from recordmill.schemas.reasons import Reason
 from recordmill.transforms.kernels.arrays import STRING, leaf_type
 from recordmill.transforms.media.unusable import Unusable, check_size
-from recordmill.transforms.read.formats.tables import from_numpy
+from recordmill.transforms.sources.formats.tables import from_numpy
 
 Form = tuple[int, str]
 """An array's number of dimensions and its type."""

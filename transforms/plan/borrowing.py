@@ -16,7 +16,7 @@ from recordmill.transforms.dataset.lending import CURRENT, REFIT, reading_lender
 from recordmill.transforms.kernels.arrays import leaf_type
 from recordmill.transforms.plan.history import Column, History
 from recordmill.transforms.plan.stored import NOT_KEPT, StoredRecipe
-from recordmill.transforms.read.reader import ReadPlan
+from recordmill.transforms.sources.reader import ReadPlan
 from recordmill.transforms.steps.analysis import Analysis
 from recordmill.transforms.steps.registry import make_steps
 from recordmill.transforms.steps.step import Step

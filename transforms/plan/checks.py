@@ -9,10 +9,10 @@ from recordmill.schemas.manifest import FeatureInfo, LossInfo
 from recordmill.schemas.named_sources import SOURCE_COLUMN
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.counter import RowCounter
-from recordmill.transforms.encode.records import encode_batch
 from recordmill.transforms.plan.sources import feature_uses
-from recordmill.transforms.read.reader import ReadPlan
+from recordmill.transforms.records.builder import encode_batch
 from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.sources.reader import ReadPlan
 from recordmill.transforms.steps.analysis import Analysis
 from recordmill.transforms.steps.lineage import KnownColumns, Lineage
 from recordmill.transforms.steps.running import apply_step, exchange_in_memory, with_neighbours

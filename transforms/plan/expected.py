@@ -4,10 +4,10 @@ import re
 from collections.abc import Collection, Sequence
 
 from recordmill.schemas.spec import Spec
-from recordmill.transforms.read.absence import has_field
-from recordmill.transforms.read.columns import ColumnUse
-from recordmill.transforms.read.fields import FieldPath
-from recordmill.transforms.read.reader import ColumnTypes
+from recordmill.transforms.sources.absence import has_field
+from recordmill.transforms.sources.columns import ColumnUse
+from recordmill.transforms.sources.fields import FieldPath
+from recordmill.transforms.sources.reader import ColumnTypes
 from recordmill.transforms.steps.field_trace import FieldTrace
 from recordmill.transforms.steps.step import RowEffect, Step
 

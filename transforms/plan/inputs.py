@@ -19,8 +19,8 @@ from recordmill.schemas.urls import without_secrets
 from recordmill.schemas.vocabularies import Pretrained
 from recordmill.transforms.dataset.lending import Lender, find_lender
 from recordmill.transforms.dataset.watching import MediaFolder, Watched, revision_of
-from recordmill.transforms.read.listing import list_files
-from recordmill.transforms.read.parts import PATH_COLUMN, InputFile, folder_values
+from recordmill.transforms.sources.listing import list_files
+from recordmill.transforms.sources.parts import PATH_COLUMN, InputFile, folder_values
 from recordmill.transforms.storage import storage
 from recordmill.transforms.storage.storage import FileInfo
 from recordmill.transforms.text.model_files import fetch_chat_templates, fetch_model, fetch_settings, own_files

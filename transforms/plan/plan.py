@@ -19,14 +19,14 @@ from recordmill.transforms.plan.split_key import SplitKey, choose_split_key
 from recordmill.transforms.plan.split_steps import with_split_names, with_split_steps
 from recordmill.transforms.plan.stored import StoredRecipe
 from recordmill.transforms.plan.union import settle_sources
-from recordmill.transforms.read.reader import ReadPlan
-from recordmill.transforms.read.widening import HEAD, Reach
+from recordmill.transforms.records.containers.registry import container_of
 from recordmill.transforms.runtime.extras import require_extra
+from recordmill.transforms.sources.reader import ReadPlan
+from recordmill.transforms.sources.widening import HEAD, Reach
 from recordmill.transforms.steps.analysis import Analysis
 from recordmill.transforms.steps.registry import make_steps
 from recordmill.transforms.steps.step import Branch, Step
 from recordmill.transforms.steps.vocabularies import vocabulary_analyses
-from recordmill.transforms.tfrecord.containers.registry import container_of
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from recordmill.transforms.read.columns import ColumnUse
+from recordmill.transforms.sources.columns import ColumnUse
 from recordmill.transforms.steps.running import with_neighbours
 from recordmill.transforms.steps.step import Branch, RowEffect, Step
 

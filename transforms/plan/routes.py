@@ -9,7 +9,7 @@ from enum import IntEnum
 
 from recordmill.schemas.errors import Location
 from recordmill.transforms.plan import pruning
-from recordmill.transforms.read.columns import ColumnUse
+from recordmill.transforms.sources.columns import ColumnUse
 from recordmill.transforms.steps.analysis import Analysis, Observation
 from recordmill.transforms.steps.observe import Observe
 from recordmill.transforms.steps.step import RowEffect, Step

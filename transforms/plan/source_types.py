@@ -7,13 +7,13 @@ import pyarrow as pa
 
 from recordmill.schemas.errors import SpecError, located
 from recordmill.transforms.kernels.arrays import leaf_type
-from recordmill.transforms.read.columns import ColumnUse, settle_columns
-from recordmill.transforms.read.fields import FieldPath, FieldUse
-from recordmill.transforms.read.parts import InputFile
-from recordmill.transforms.read.peeking import peek_columns
-from recordmill.transforms.read.reader import ColumnTypes, ReadPlan
-from recordmill.transforms.read.source import reader_for
-from recordmill.transforms.read.widening import (
+from recordmill.transforms.sources.columns import ColumnUse, settle_columns
+from recordmill.transforms.sources.fields import FieldPath, FieldUse
+from recordmill.transforms.sources.parts import InputFile
+from recordmill.transforms.sources.peeking import peek_columns
+from recordmill.transforms.sources.reader import ColumnTypes, ReadPlan
+from recordmill.transforms.sources.source import reader_for
+from recordmill.transforms.sources.widening import (
     HEAD,
     Reach,
     Widening,

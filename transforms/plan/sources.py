@@ -8,13 +8,13 @@ from recordmill.schemas.spec import Spec
 from recordmill.transforms.plan.expected import expected_columns, expected_fields
 from recordmill.transforms.plan.inputs import Inputs
 from recordmill.transforms.plan.source_types import field_use, settle_types
-from recordmill.transforms.read.columns import ColumnUse
-from recordmill.transforms.read.fields import FieldUse
-from recordmill.transforms.read.parts import InputFile
-from recordmill.transforms.read.reader import ColumnTypes, ReadPlan
-from recordmill.transforms.read.source import reader_for
-from recordmill.transforms.read.tasks import plan_tasks
-from recordmill.transforms.read.widening import HEAD, Reach
+from recordmill.transforms.sources.columns import ColumnUse
+from recordmill.transforms.sources.fields import FieldUse
+from recordmill.transforms.sources.parts import InputFile
+from recordmill.transforms.sources.reader import ColumnTypes, ReadPlan
+from recordmill.transforms.sources.source import reader_for
+from recordmill.transforms.sources.tasks import plan_tasks
+from recordmill.transforms.sources.widening import HEAD, Reach
 from recordmill.transforms.steps.split_names import SPLIT_COLUMN
 from recordmill.transforms.steps.step import Branch, SecondSource, Step
 

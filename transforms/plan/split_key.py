@@ -10,8 +10,8 @@ from recordmill.schemas.vocabularies import VocabularyOptions
 from recordmill.transforms.plan.history import Column, History
 from recordmill.transforms.plan.sources import split_uses
 from recordmill.transforms.plan.used_fields import fields_behind
-from recordmill.transforms.read.columns import ColumnUse
-from recordmill.transforms.read.reader import ReadPlan
+from recordmill.transforms.sources.columns import ColumnUse
+from recordmill.transforms.sources.reader import ReadPlan
 from recordmill.transforms.steps.analysis import Analysis
 from recordmill.transforms.steps.field_tree import FieldTree
 from recordmill.transforms.steps.split_names import SPLIT_COLUMN

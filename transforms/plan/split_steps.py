@@ -11,7 +11,7 @@ from recordmill.transforms.accounting.stages import Stage, StageKind
 from recordmill.transforms.plan.history import Column, History
 from recordmill.transforms.plan.sources import feature_uses
 from recordmill.transforms.plan.split_key import SplitKey, fields_of_columns, tokenized_columns, tokenized_fields
-from recordmill.transforms.read.reader import ReadPlan
+from recordmill.transforms.sources.reader import ReadPlan
 from recordmill.transforms.steps.field_tree import FieldTree
 from recordmill.transforms.steps.split_names import SPLIT_COLUMN, NameSplits
 from recordmill.transforms.steps.splits import AssignSplits, HashRows

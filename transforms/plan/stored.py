@@ -15,7 +15,7 @@ from recordmill.schemas.spec import Spec
 from recordmill.schemas.urls import without_secrets
 from recordmill.transforms.dataset.lending import read_fitted
 from recordmill.transforms.dataset.versions import DamagedVersion
-from recordmill.transforms.read.reader import ColumnTypes
+from recordmill.transforms.sources.reader import ColumnTypes
 from recordmill.transforms.steps.registry import make_steps
 from recordmill.transforms.steps.step import Branch, Step
 from recordmill.transforms.steps.unite import NameSource

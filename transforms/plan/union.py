@@ -16,14 +16,14 @@ from recordmill.transforms.plan.checks import is_typed, rehearse_steps, trace_st
 from recordmill.transforms.plan.expected import expected_columns
 from recordmill.transforms.plan.sources import settle_source, unmet_uses
 from recordmill.transforms.plan.stored import StoredRecipe
-from recordmill.transforms.read.columns import ColumnUse
-from recordmill.transforms.read.listing import refuse_shared_files
-from recordmill.transforms.read.parts import InputFile
-from recordmill.transforms.read.reader import ColumnTypes, ReadPlan
-from recordmill.transforms.read.tasks import ReadTasks
-from recordmill.transforms.read.widening import Reach
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.runtime.extras import require_extra
+from recordmill.transforms.sources.columns import ColumnUse
+from recordmill.transforms.sources.listing import refuse_shared_files
+from recordmill.transforms.sources.parts import InputFile
+from recordmill.transforms.sources.reader import ColumnTypes, ReadPlan
+from recordmill.transforms.sources.tasks import ReadTasks
+from recordmill.transforms.sources.widening import Reach
 from recordmill.transforms.steps.lineage import KnownColumns
 from recordmill.transforms.steps.registry import make_steps
 from recordmill.transforms.steps.step import Branch, RowEffect, Step

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from recordmill.transforms.read.columns import ColumnUse
-from recordmill.transforms.read.fields import FieldUse
-from recordmill.transforms.read.reader import ColumnTypes
+from recordmill.transforms.sources.columns import ColumnUse
+from recordmill.transforms.sources.fields import FieldUse
+from recordmill.transforms.sources.reader import ColumnTypes
 from recordmill.transforms.steps.field_trace import FieldTrace
 from recordmill.transforms.steps.field_tree import FieldTree
 from recordmill.transforms.steps.step import RowEffect, Step

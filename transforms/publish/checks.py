@@ -8,8 +8,8 @@ from recordmill.schemas.output import Checks
 from recordmill.schemas.statistics import Statistics
 from recordmill.transforms.accounting.balance import require_equal
 from recordmill.transforms.accounting.tolerance import is_tolerated, rejected_share
+from recordmill.transforms.output import rejects
 from recordmill.transforms.storage import storage
-from recordmill.transforms.write import rejects
 
 _SHOWN = 5
 

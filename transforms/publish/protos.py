@@ -13,8 +13,8 @@ from tensorflow_metadata.proto.v0 import schema_pb2, statistics_pb2
 
 from recordmill.schemas.manifest import FeatureInfo, Manifest
 from recordmill.schemas.statistics import Distribution, FeatureStatistics, Statistics
+from recordmill.transforms.records.packing import stored_dtype
 from recordmill.transforms.stats.pooling import pooled
-from recordmill.transforms.tfrecord.packing import stored_dtype
 
 SEQUENCE = "##SEQUENCE##"
 """The struct feature under which TFX expects a SequenceExample's feature lists."""

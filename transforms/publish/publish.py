@@ -32,6 +32,8 @@ from recordmill.transforms.dataset.watching import Watched
 from recordmill.transforms.incremental.jobs import PartListing
 from recordmill.transforms.incremental.layout import Layout
 from recordmill.transforms.incremental.outcomes import Outcome
+from recordmill.transforms.output import dropped, rejects
+from recordmill.transforms.output.sharding import ShardId, files_with_shards
 from recordmill.transforms.plan.plan import Plan
 from recordmill.transforms.plan.repeats import Repeats, repeats_of_notes
 from recordmill.transforms.plan.split_identity import SplitIdentity
@@ -40,13 +42,11 @@ from recordmill.transforms.publish import checks, labels, splits
 from recordmill.transforms.publish.descriptions import describe_version, json_bytes
 from recordmill.transforms.publish.new_parts import check_new_drift, part_warnings
 from recordmill.transforms.publish.sample_file import ROW_SAMPLE, sample_bytes
+from recordmill.transforms.records.containers.registry import container_of
 from recordmill.transforms.runtime.monitor import monitor_of
 from recordmill.transforms.stats.collector import Key, assemble, row_samples
 from recordmill.transforms.steps.vocabularies import analysis_name
 from recordmill.transforms.storage import storage
-from recordmill.transforms.tfrecord.containers.registry import container_of
-from recordmill.transforms.write import dropped, rejects
-from recordmill.transforms.write.sharding import ShardId, files_with_shards
 
 
 @dataclass(frozen=True)

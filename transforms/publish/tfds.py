@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from recordmill.schemas.manifest import FeatureInfo, Manifest
-from recordmill.transforms.tfrecord.containers.registry import container_of
+from recordmill.transforms.records.containers.registry import container_of
 
 _FEATURES = "tensorflow_datasets.core.features"
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"

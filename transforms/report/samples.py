@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from recordmill.transforms.records.display import Tokens, brief, image_kind, is_textual, parse_record, runs
 from recordmill.transforms.report.charts import colour
 from recordmill.transforms.report.markup import Content, Html, note, tag
 from recordmill.transforms.report.version import ReportedVersion
 from recordmill.transforms.text.files import load_vocabulary
 from recordmill.transforms.text.transcripts import Transcript, transcripts
-from recordmill.transforms.tfrecord.display import Tokens, brief, image_kind, is_textual, parse_record, runs
 
 _RECORDS, _FEATURES, _TOKENS, _THUMBNAILS = 6, 30, 60, 12
 _THUMBNAIL_SIDE, _MOST_PIXELS = 160, 2_000_000

@@ -9,12 +9,12 @@ import numpy as np
 from recordmill.schemas.base import format_size
 from recordmill.schemas.id_steps import ToIds
 from recordmill.schemas.statistics import Distribution, SplitStatistics
+from recordmill.transforms.records.display import brief, describe_feature
 from recordmill.transforms.report import charts, tables
 from recordmill.transforms.report.charts import bar, colour
 from recordmill.transforms.report.markup import Content, Html, note, table, tag
 from recordmill.transforms.report.tables import Table, number, share
 from recordmill.transforms.report.version import ReportedVersion
-from recordmill.transforms.tfrecord.display import brief, describe_feature
 
 _CARDS, _ROWS, _COMMONEST, _REJECTS, _VOCABULARIES = 48, 100, 8, 3, 12
 

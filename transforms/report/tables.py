@@ -7,7 +7,7 @@ from recordmill.schemas.base import format_size
 from recordmill.schemas.manifest import Manifest, TokenCounts
 from recordmill.schemas.statistics import Distribution, SplitStatistics, TokenStatistics
 from recordmill.transforms.dataset.lending import read_fitted
-from recordmill.transforms.tfrecord.display import brief, describe_feature
+from recordmill.transforms.records.display import brief, describe_feature
 
 ESTIMATE = "~"
 

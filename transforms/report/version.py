@@ -11,9 +11,9 @@ from recordmill.schemas.manifest import Manifest
 from recordmill.schemas.spec import Spec
 from recordmill.schemas.statistics import SplitStatistics, Statistics
 from recordmill.transforms.kernels.arrays import Indices, canonical, numbers_of
+from recordmill.transforms.records.containers.registry import container_of
+from recordmill.transforms.records.display import Tokens, stored_tokens
 from recordmill.transforms.storage import storage
-from recordmill.transforms.tfrecord.containers.registry import container_of
-from recordmill.transforms.tfrecord.display import Tokens, stored_tokens
 
 _SPLITS = 4
 _RECORD_BYTES, _REJECT_BYTES, _TOKEN_BYTES = 8 << 20, 8 << 20, 1 << 20

@@ -16,14 +16,14 @@ from recordmill.transforms.kernels.arrays import STRING, canonical, is_list, is_
 from recordmill.transforms.plan import first_release
 from recordmill.transforms.plan.sources import column_types
 from recordmill.transforms.plan.stored import StoredRecipe
-from recordmill.transforms.read.places import LINE_COLUMN, PATH_COLUMN
-from recordmill.transforms.read.reader import FILE_COLUMN, ReadPlan
-from recordmill.transforms.read.registry import reader_class
-from recordmill.transforms.read.source import typed_column
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.cells.convert import ARROW_TYPES, convert, describe_type
 from recordmill.transforms.rows.faults import Fault
 from recordmill.transforms.rows.written import as_written, holds_written, with_written
+from recordmill.transforms.sources.places import LINE_COLUMN, PATH_COLUMN
+from recordmill.transforms.sources.reader import FILE_COLUMN, ReadPlan
+from recordmill.transforms.sources.registry import reader_class
+from recordmill.transforms.sources.source import typed_column
 from recordmill.transforms.steps.split_names import SPLIT_COLUMN
 from recordmill.transforms.text.chat.held import chat_columns
 

@@ -7,8 +7,8 @@ from recordmill.schemas.errors import SpecError
 from recordmill.transforms.plan.needs import needs_of
 from recordmill.transforms.plan.ordering import with_like_steps_together
 from recordmill.transforms.plan.stored import StoredRecipe
-from recordmill.transforms.read.registry import reader_class
 from recordmill.transforms.serving.rows import MADE_COLUMNS
+from recordmill.transforms.sources.registry import reader_class
 from recordmill.transforms.steps.step import RowEffect, Step
 
 

@@ -11,21 +11,21 @@ from recordmill.schemas.manifest import Manifest
 from recordmill.transforms.accounting.counter import RowCounter
 from recordmill.transforms.accounting.counts import Count
 from recordmill.transforms.accounting.stages import ENCODE, READ, Stage
-from recordmill.transforms.encode.features import conform
-from recordmill.transforms.encode.records import encode_rows
 from recordmill.transforms.kernels.arrays import BINARY, Indices
 from recordmill.transforms.kernels.spans import Spans
 from recordmill.transforms.plan.stored import NOT_KEPT, StoredRecipe
-from recordmill.transforms.read.registry import reader_class
+from recordmill.transforms.records.builder import encode_rows
+from recordmill.transforms.records.decode.frames import Frames
+from recordmill.transforms.records.decode.shards import arrow_schema, to_batch
+from recordmill.transforms.records.features import conform
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.faults import Fault
 from recordmill.transforms.serving.rows import GivenRows, InputColumn, RejectedRow, read_rows, types_of
 from recordmill.transforms.serving.selection import select_steps
+from recordmill.transforms.sources.registry import reader_class
 from recordmill.transforms.steps.running import apply_steps, with_neighbours
 from recordmill.transforms.steps.step import Context, Step
 from recordmill.transforms.text.vocabulary import Vocabulary
-from recordmill.transforms.tfrecord.decode.frames import Frames
-from recordmill.transforms.tfrecord.decode.shards import arrow_schema, to_batch
 
 _FRAME_HEAD, _FRAME_TAIL = 12, 4
 

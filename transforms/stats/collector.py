@@ -11,10 +11,11 @@ from recordmill.schemas.features import Feature
 from recordmill.schemas.id_steps import ToIds
 from recordmill.schemas.spec import Spec
 from recordmill.schemas.statistics import Distribution, SplitStatistics, Statistics, TokenStatistics
-from recordmill.transforms.encode.records import EncodedRecords
 from recordmill.transforms.kernels.arrays import Indices, is_list, numbers_of
 from recordmill.transforms.kernels.hashing import combine
 from recordmill.transforms.plan.repeats import Repeats
+from recordmill.transforms.records.builder import EncodedRecords
+from recordmill.transforms.records.encoder import Values
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.notes import (
     ROW_HASH,
@@ -30,7 +31,6 @@ from recordmill.transforms.stats.repeats import DistinctItems
 from recordmill.transforms.stats.row_sample import RowSample, RowSampler, overlap
 from recordmill.transforms.stats.strings import StringSummary
 from recordmill.transforms.text.labels import may_hold_labels
-from recordmill.transforms.tfrecord.encoder import Values
 
 Key = tuple[int, str, str]
 """A split's index, "rows", "sample", "features" or "tokenized", and a name."""

@@ -8,9 +8,9 @@ from typing import Any, ClassVar, Protocol
 import pyarrow as pa
 
 from recordmill.transforms.dataset.versions import WORK
-from recordmill.transforms.exchange.spool import deserialise, write_table
-from recordmill.transforms.read.columns import ColumnUse
 from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.shuffle.spill import deserialise, write_table
+from recordmill.transforms.sources.columns import ColumnUse
 from recordmill.transforms.storage import storage
 
 

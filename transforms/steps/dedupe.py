@@ -8,12 +8,12 @@ import pyarrow as pa
 from recordmill.schemas.errors import Location
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.counts import Count
-from recordmill.transforms.exchange.buckets import Bucket
-from recordmill.transforms.exchange.runs import concat, keys_of
 from recordmill.transforms.kernels.arrays import Indices, number_array
 from recordmill.transforms.kernels.hashing import combine, hash_keys
-from recordmill.transforms.read.columns import ColumnUse
 from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.shuffle.buckets import Bucket
+from recordmill.transforms.shuffle.runs import concat, keys_of
+from recordmill.transforms.sources.columns import ColumnUse
 from recordmill.transforms.steps.keys import ROWS, find_groups, key_columns, keyed, missing_keys
 from recordmill.transforms.steps.split_names import SPLIT_COLUMN
 from recordmill.transforms.steps.step import Context, RowEffect, Step

@@ -13,12 +13,12 @@ from recordmill.schemas.reasons import Reason
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.counts import Count
 from recordmill.transforms.kernels.arrays import Indices, is_list, items_of, number_array, valid_of
-from recordmill.transforms.read.columns import ColumnUse
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.cells.convert import describe_type
 from recordmill.transforms.rows.fan_out import FanOut
 from recordmill.transforms.rows.faults import faults_at
 from recordmill.transforms.rows.shared import is_shared, unshare
+from recordmill.transforms.sources.columns import ColumnUse
 from recordmill.transforms.steps.lineage import KnownColumns, Lineage
 from recordmill.transforms.steps.step import Context, RowEffect, Step
 

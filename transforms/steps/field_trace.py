@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import pyarrow as pa
 
 from recordmill.transforms.kernels.arrays import leaf_type
-from recordmill.transforms.read.columns import ColumnUse
-from recordmill.transforms.read.fields import FieldPath
-from recordmill.transforms.read.reader import ColumnTypes
+from recordmill.transforms.sources.columns import ColumnUse
+from recordmill.transforms.sources.fields import FieldPath
+from recordmill.transforms.sources.reader import ColumnTypes
 
 Paths = frozenset[FieldPath]
 """The parts of the source that a value may be."""

@@ -9,13 +9,13 @@ from typing import Any
 import pyarrow as pa
 
 from recordmill.schemas.load import Load
-from recordmill.transforms.exchange.runs import KEY
 from recordmill.transforms.kernels.arrays import STRING
 from recordmill.transforms.kernels.sorting import sort_order
 from recordmill.transforms.media.decoding import cells_of, decode
 from recordmill.transforms.media.fetching import Fetcher
 from recordmill.transforms.media.unusable import Unusable
 from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.shuffle.runs import KEY
 from recordmill.transforms.steps.analysis import Analysis, Observation
 from recordmill.transforms.storage import storage
 

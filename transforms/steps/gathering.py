@@ -8,13 +8,13 @@ import pyarrow as pa
 from recordmill.schemas.errors import Location, SpecError
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.spec import Spec
-from recordmill.transforms.exchange.runs import keys_of
 from recordmill.transforms.kernels.arrays import Indices, is_text, number_array
 from recordmill.transforms.kernels.sorting import sort_keys
-from recordmill.transforms.read.columns import ColumnUse
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.faults import faults_at
 from recordmill.transforms.rows.notes import SOURCE_ROWS
+from recordmill.transforms.shuffle.runs import keys_of
+from recordmill.transforms.sources.columns import ColumnUse
 from recordmill.transforms.steps.keys import find_groups, key_columns, missing_keys
 from recordmill.transforms.steps.lineage import KnownColumns
 from recordmill.transforms.steps.sql.expression import refuse_untyped

@@ -13,8 +13,6 @@ from recordmill.schemas.errors import Location, excerpt
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.counts import Count
-from recordmill.transforms.exchange.buckets import Bucket
-from recordmill.transforms.exchange.runs import concat
 from recordmill.transforms.kernels.arrays import (
     Indices,
     list_array,
@@ -28,6 +26,8 @@ from recordmill.transforms.kernels.sorting import sort_order
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.faults import faults_at
 from recordmill.transforms.rows.notes import SOURCE_ROWS
+from recordmill.transforms.shuffle.buckets import Bucket
+from recordmill.transforms.shuffle.runs import concat
 from recordmill.transforms.steps.gathering import GatheringStep
 from recordmill.transforms.steps.keys import ROWS, keyed, split_hashes
 from recordmill.transforms.steps.step import Context

@@ -14,18 +14,18 @@ from recordmill.schemas.reasons import Reason
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.counts import Count
 from recordmill.transforms.accounting.stages import Stage, StageKind
-from recordmill.transforms.exchange.buckets import Bucket
-from recordmill.transforms.exchange.runs import concat, keys_of
 from recordmill.transforms.kernels.arrays import Indices, Mask, number_array, take, valid_of
 from recordmill.transforms.kernels.hashing import hash_keys
-from recordmill.transforms.read.columns import ColumnUse
-from recordmill.transforms.read.places import LINE_COLUMN, PATH_COLUMN
-from recordmill.transforms.read.reader import FILE_COLUMN, ReadPlan
-from recordmill.transforms.read.tasks import expected_bytes
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.cells.convert import describe_type
 from recordmill.transforms.rows.fan_out import FanOut
 from recordmill.transforms.rows.faults import faults_at
+from recordmill.transforms.shuffle.buckets import Bucket
+from recordmill.transforms.shuffle.runs import concat, keys_of
+from recordmill.transforms.sources.columns import ColumnUse
+from recordmill.transforms.sources.places import LINE_COLUMN, PATH_COLUMN
+from recordmill.transforms.sources.reader import FILE_COLUMN, ReadPlan
+from recordmill.transforms.sources.tasks import expected_bytes
 from recordmill.transforms.steps.join_index import JoinIndex
 from recordmill.transforms.steps.keys import ROWS, equal_values, is_exact_number, key_column, keyed
 from recordmill.transforms.steps.lineage import KnownColumns

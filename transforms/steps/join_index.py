@@ -3,10 +3,10 @@
 import numpy as np
 import pyarrow as pa
 
-from recordmill.transforms.exchange.runs import keys_of
 from recordmill.transforms.kernels.arrays import Indices, offsets_from
 from recordmill.transforms.kernels.sorting import sort_order
 from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.shuffle.runs import keys_of
 from recordmill.transforms.steps.keys import run_offsets
 
 

@@ -6,7 +6,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recordmill.transforms.exchange.runs import KEY
 from recordmill.transforms.kernels.arrays import (
     Indices,
     Mask,
@@ -23,6 +22,7 @@ from recordmill.transforms.kernels.arrays import (
 from recordmill.transforms.kernels.hashing import hash_keys
 from recordmill.transforms.kernels.sorting import sort_order
 from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.shuffle.runs import KEY
 
 ROWS = "rows"
 """The side of the exchange on which a step's own rows travel."""

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from recordmill.schemas.manifest import IdSource
-from recordmill.transforms.read.parts import LINE_COLUMN, PATH_COLUMN
-from recordmill.transforms.read.reader import FILE_COLUMN, ReadPlan
-from recordmill.transforms.read.registry import reader_class
+from recordmill.transforms.sources.parts import LINE_COLUMN, PATH_COLUMN
+from recordmill.transforms.sources.reader import FILE_COLUMN, ReadPlan
+from recordmill.transforms.sources.registry import reader_class
 
 Levels = tuple[Hashable, ...]
 """A marker for each level of lists that a column may have, outermost first.

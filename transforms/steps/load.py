@@ -29,10 +29,10 @@ from recordmill.transforms.media.decoding import Cell, cells_of, decode
 from recordmill.transforms.media.fetching import Fetcher
 from recordmill.transforms.media.sizes import check_resize
 from recordmill.transforms.media.unusable import Unusable
-from recordmill.transforms.read.columns import ColumnUse
 from recordmill.transforms.rows.batch import BATCH_BYTES, Batch
 from recordmill.transforms.rows.faults import Fault
 from recordmill.transforms.runtime.watch import current_watch
+from recordmill.transforms.sources.columns import ColumnUse
 from recordmill.transforms.steps.analysis import Observation
 from recordmill.transforms.steps.coordinates import could_hold_coordinates
 from recordmill.transforms.steps.first_file import FindFirstFile, FirstFile

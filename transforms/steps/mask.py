@@ -25,12 +25,12 @@ from recordmill.transforms.kernels.arrays import (
 from recordmill.transforms.kernels.hashing import combine, scramble
 from recordmill.transforms.kernels.intrinsics import shift_right
 from recordmill.transforms.kernels.jit import Bytes, Ints, OutInts, inline, kernel
-from recordmill.transforms.read.columns import ColumnUse
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.cells.convert import convert
 from recordmill.transforms.rows.faults import faults_at
 from recordmill.transforms.rows.notes import length_note
 from recordmill.transforms.rows.shared import unshare
+from recordmill.transforms.sources.columns import ColumnUse
 from recordmill.transforms.steps.lineage import KnownColumns, Lineage, new_levels
 from recordmill.transforms.steps.pack.columns import flat_lists
 from recordmill.transforms.steps.step import Context, Step

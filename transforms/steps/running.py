@@ -9,10 +9,10 @@ import pyarrow as pa
 from recordmill.schemas.errors import CheckError, SpecError, located
 from recordmill.transforms.accounting.counter import RowCounter
 from recordmill.transforms.accounting.counts import Count
-from recordmill.transforms.exchange.buckets import Bucket
-from recordmill.transforms.exchange.stream import lined_up
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.notes import thin
+from recordmill.transforms.shuffle.buckets import Bucket
+from recordmill.transforms.shuffle.stream import lined_up
 from recordmill.transforms.steps.step import Context, Step
 
 _NEIGHBOURS = 64

@@ -20,12 +20,12 @@ from recordmill.transforms.kernels.arrays import (
     sums_of,
 )
 from recordmill.transforms.kernels.hashing import hash_named
-from recordmill.transforms.read.columns import ColumnUse
-from recordmill.transforms.read.parts import LINE_COLUMN
-from recordmill.transforms.read.reader import FILE_COLUMN
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.notes import ROW_HASH
 from recordmill.transforms.rows.shared import unshare
+from recordmill.transforms.sources.columns import ColumnUse
+from recordmill.transforms.sources.parts import LINE_COLUMN
+from recordmill.transforms.sources.reader import FILE_COLUMN
 from recordmill.transforms.steps.field_tree import FieldTree, used_part
 from recordmill.transforms.steps.step import Context, Step
 

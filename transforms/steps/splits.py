@@ -28,14 +28,14 @@ from recordmill.transforms.kernels.arrays import (
     valid_of,
 )
 from recordmill.transforms.kernels.hashing import hash_keys, hash_named
-from recordmill.transforms.read.columns import ColumnUse
-from recordmill.transforms.read.reader import FILE_COLUMN
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.cells.convert import convert
 from recordmill.transforms.rows.faults import faults_at
 from recordmill.transforms.rows.fingerprints import fingerprints, key_fingerprints, uniform
 from recordmill.transforms.rows.notes import as_read_note, column_as_read
 from recordmill.transforms.rows.shared import unshare
+from recordmill.transforms.sources.columns import ColumnUse
+from recordmill.transforms.sources.reader import FILE_COLUMN
 from recordmill.transforms.steps.field_tree import FieldTree, used_part
 from recordmill.transforms.steps.keys import key_column, missing_keys
 from recordmill.transforms.steps.lineage import KnownColumns

@@ -15,12 +15,12 @@ from recordmill.schemas.errors import Location
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.counter import RowCounter
 from recordmill.transforms.accounting.stages import Stage, StageKind
-from recordmill.transforms.exchange.buckets import Bucket
-from recordmill.transforms.read.columns import ColumnUse
-from recordmill.transforms.read.parts import InputFile
-from recordmill.transforms.read.reader import ReadPlan
-from recordmill.transforms.read.tasks import ReadTasks
 from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.shuffle.buckets import Bucket
+from recordmill.transforms.sources.columns import ColumnUse
+from recordmill.transforms.sources.parts import InputFile
+from recordmill.transforms.sources.reader import ReadPlan
+from recordmill.transforms.sources.tasks import ReadTasks
 from recordmill.transforms.steps.analysis import Analysis, Observation, Partial
 from recordmill.transforms.steps.field_trace import FieldTrace
 from recordmill.transforms.steps.lineage import KnownColumns, Lineage

@@ -10,13 +10,13 @@ from recordmill.schemas.errors import RecordmillError
 from recordmill.schemas.spec import Spec
 from recordmill.schemas.splits import Splits
 from recordmill.transforms.accounting.stages import Stage, StageKind
-from recordmill.transforms.exchange.runs import KEY, concat, keys_of
 from recordmill.transforms.kernels.arrays import Indices, number_array
 from recordmill.transforms.kernels.hashing import combine, hash_values
 from recordmill.transforms.kernels.sorting import sort_order
-from recordmill.transforms.read.columns import ColumnUse
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.fingerprints import key_fingerprints
+from recordmill.transforms.shuffle.runs import KEY, concat, keys_of
+from recordmill.transforms.sources.columns import ColumnUse
 from recordmill.transforms.steps.analysis import Observation, TableAnalysis
 from recordmill.transforms.steps.keys import run_offsets
 from recordmill.transforms.steps.splits import AssignSplits, upper_shares, without_key_notes

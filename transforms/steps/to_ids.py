@@ -22,9 +22,9 @@ from recordmill.transforms.kernels.arrays import (
     valid_of,
 )
 from recordmill.transforms.kernels.hashing import combine
-from recordmill.transforms.read.columns import ColumnUse
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.notes import items_of_note, length_note, text_note, token_note, unpack_token_counts
+from recordmill.transforms.sources.columns import ColumnUse
 from recordmill.transforms.steps.analysis import Observation
 from recordmill.transforms.steps.lineage import KnownColumns, Lineage, new_levels
 from recordmill.transforms.steps.step import Context, IdsOf, RowEffect, Step

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from recordmill.schemas.errors import SpecError, excerpt
-from recordmill.transforms.read.formats.pickle.safe import PLAIN, Refused, SafeUnpickler
+from recordmill.transforms.sources.formats.pickle.safe import PLAIN, Refused, SafeUnpickler
 from recordmill.transforms.storage import storage
 from recordmill.transforms.text.files import check_distinct, tokens_of_lines
 

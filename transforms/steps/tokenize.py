@@ -11,10 +11,10 @@ from recordmill.schemas.errors import Location, SpecError
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.counts import Count
 from recordmill.transforms.kernels.arrays import Indices, Mask
-from recordmill.transforms.read.columns import ColumnUse
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.fan_out import FanOut
 from recordmill.transforms.rows.shared import unshared_sizes
+from recordmill.transforms.sources.columns import ColumnUse
 from recordmill.transforms.steps.field_trace import FieldTrace
 from recordmill.transforms.steps.lineage import KnownColumns, Lineage, Loss
 from recordmill.transforms.steps.step import Context, IdsOf, RowEffect, Step

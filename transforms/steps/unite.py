@@ -10,12 +10,12 @@ from recordmill.schemas.errors import SpecError, unknown
 from recordmill.schemas.named_sources import SOURCE_COLUMN
 from recordmill.transforms.accounting.stages import UNITE
 from recordmill.transforms.kernels.arrays import STRING, WRITTEN, is_list
-from recordmill.transforms.read.columns import ColumnUse
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.cells.convert import describe_type
 from recordmill.transforms.rows.originals import from_source
 from recordmill.transforms.rows.shared import is_shared
 from recordmill.transforms.rows.written import as_written, holds_written, with_written
+from recordmill.transforms.sources.columns import ColumnUse
 from recordmill.transforms.steps.step import Context, Step
 
 Typed = tuple[str, pa.DataType]

@@ -11,8 +11,6 @@ from recordmill.schemas import sampling_steps
 from recordmill.schemas.errors import Location
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.counts import Count
-from recordmill.transforms.exchange.buckets import Bucket
-from recordmill.transforms.exchange.runs import KEY, concat
 from recordmill.transforms.kernels.arrays import (
     Indices,
     Mask,
@@ -29,6 +27,8 @@ from recordmill.transforms.kernels.sorting import first_words, sort_keys
 from recordmill.transforms.rows import batch as batches
 from recordmill.transforms.rows.batch import FAN, POSITION, Batch
 from recordmill.transforms.rows.notes import SOURCE_ROWS
+from recordmill.transforms.shuffle.buckets import Bucket
+from recordmill.transforms.shuffle.runs import KEY, concat
 from recordmill.transforms.steps.gathering import GatheringStep
 from recordmill.transforms.steps.keys import ROWS, keyed, split_hashes
 from recordmill.transforms.steps.step import Context

@@ -9,7 +9,6 @@ import pyarrow.compute as pc
 
 from recordmill.schemas.spec import Spec
 from recordmill.schemas.vocabularies import VocabularyOptions
-from recordmill.transforms.exchange.runs import KEY
 from recordmill.transforms.kernels.arrays import (
     STRING,
     Indices,
@@ -23,6 +22,7 @@ from recordmill.transforms.kernels.arrays import (
 from recordmill.transforms.kernels.hashing import hash_spans
 from recordmill.transforms.kernels.sorting import sort_keys, sort_order
 from recordmill.transforms.kernels.spans import Spans
+from recordmill.transforms.shuffle.runs import KEY
 from recordmill.transforms.text.ids import as_texts, takes_whole_values
 from recordmill.transforms.text.splitters import split_texts
 from recordmill.transforms.text.table import TokenTable

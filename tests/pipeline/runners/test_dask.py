@@ -30,7 +30,7 @@ def flags():
 
 @pytest.fixture
 def small_tasks(monkeypatch):
-    monkeypatch.setattr("recordmill.transforms.read.tasks.TASK_BYTES", (6000, 6000))
+    monkeypatch.setattr("recordmill.transforms.sources.tasks.TASK_BYTES", (6000, 6000))
 
 
 def test_a_cluster_gives_the_local_bytes_counts_statistics_and_rejects(flags, tmp_path, small_tasks):

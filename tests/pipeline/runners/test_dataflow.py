@@ -40,7 +40,7 @@ from apache_beam.portability.api import beam_runner_api_pb2
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 graph = beam_runner_api_pb2.Pipeline.FromString(open(sys.argv[1], "rb").read())
 FnApiRunner().run_via_runner_api(graph, PipelineOptions([]))
-print(sys.modules["recordmill.transforms.graph.translation"].__file__)
+print(sys.modules["recordmill.transforms.beam.translation"].__file__)
 """
 
 
@@ -107,7 +107,7 @@ def test_the_staged_graph_needs_only_the_staged_package(gcs, dataflow, tmp_path)
     command = [sys.executable, "-IS", "-c", WORKER, "graph", tmp_path / "site", sysconfig.get_path("purelib")]
     environment = lend_compiled_kernels(tmp_path / "site", tmp_path / "kernels")
     worker = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=False)
-    assert worker.stdout == f"{tmp_path}/site/recordmill/transforms/graph/translation.py\n", worker.stderr
+    assert worker.stdout == f"{tmp_path}/site/recordmill/transforms/beam/translation.py\n", worker.stderr
     assert versions.current_version(f"{gcs}/out") == result.version
     assert outcome(result.path) == outcome(local.path)
 
@@ -140,7 +140,7 @@ def test_the_graph_does_not_grow_with_the_inputs(gcs, dataflow):
 
 
 def test_a_job_runs_with_everything_staged_and_again_after_publishing(gcs, dataflow, tmp_path, monkeypatch):
-    monkeypatch.setattr("recordmill.transforms.graph.staging.INLINE_BYTES", 0)
+    monkeypatch.setattr("recordmill.transforms.beam.staging.INLINE_BYTES", 0)
     spec = write_workload(gcs)
     result = build(spec, f"{gcs}/out", wait=False, beam_args=dataflow.flags)
     for _ in range(2):

@@ -81,7 +81,7 @@ def test_a_build_without_rows_to_pack_has_no_records(mill):
 
 def test_dask_gives_the_local_records(mill, monkeypatch):
     """The input is large enough for several buckets in the cluster's processes, which nothing here can patch."""
-    monkeypatch.setattr("recordmill.transforms.read.tasks.TASK_BYTES", (1 << 20, 1 << 20))
+    monkeypatch.setattr("recordmill.transforms.sources.tasks.TASK_BYTES", (1 << 20, 1 << 20))
     spec = workload(mill, 2500, 900, length=512, how="concatenate", shuffle=True)
     settings = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": "127.0.0.1:0", "silence_logs": 50}
     with LocalCluster(n_workers=2, threads_per_worker=1, processes=True, **settings) as cluster:

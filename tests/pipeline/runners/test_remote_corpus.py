@@ -67,7 +67,7 @@ def test_on_a_store(local, s3, run):
 
 
 def test_on_dataflow(local, gcs, dataflow, run, monkeypatch):
-    monkeypatch.setattr("recordmill.transforms.graph.staging.INLINE_BYTES", 0)
+    monkeypatch.setattr("recordmill.transforms.beam.staging.INLINE_BYTES", 0)
     result = build(write_corpus(gcs), f"{gcs}/out", wait=False, beam_args=dataflow.flags)
     (job,) = dataflow.jobs
     wheel = zipfile.ZipFile(io.BytesIO(staged(job, staged(job, "extra_packages.txt").decode().strip())))

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 from recordmill.schemas import CheckError, RecordmillError
-from recordmill.transforms.exchange import buckets
-from recordmill.transforms.exchange.buckets import Bucket
-from recordmill.transforms.exchange.shares import Share
+from recordmill.transforms.shuffle import buckets
+from recordmill.transforms.shuffle.buckets import Bucket
+from recordmill.transforms.shuffle.shares import Share
 from recordmill.transforms.steps.dedupe import Dedupe
 from recordmill.transforms.steps.group import Group
 from support.builds import read_rejects

@@ -10,8 +10,8 @@ from recordmill.transforms.engine.phases import Delivery, Program
 from recordmill.transforms.engine.shuffle import add_cuts
 from recordmill.transforms.engine.tasks import Shuffle, Site
 from recordmill.transforms.engine.workspace import MemoryWorkspace
-from recordmill.transforms.exchange.buckets import open_buckets
-from recordmill.transforms.exchange.spool import Spool
+from recordmill.transforms.shuffle.buckets import open_buckets
+from recordmill.transforms.shuffle.spill import Spool
 from support.runs import expected_buckets, rows_of, runs_of
 
 SHUFFLE = Shuffle("test", transfer("a test"))

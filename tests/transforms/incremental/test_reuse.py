@@ -405,7 +405,7 @@ def test_the_same_spec_in_another_folder_loads_other_media(days):
     ],
 )
 def test_late_fields_have_the_order_that_reading_everything_gives(days, monkeypatch, first, change, redone, expected):
-    monkeypatch.setattr("recordmill.transforms.read.peeking._PEEK_FILES", 1)
+    monkeypatch.setattr("recordmill.transforms.sources.peeking._PEEK_FILES", 1)
     source, steps = {"format": "jsonl", "path": "days/*"}, [{"derive": {"s": "to_json(o)::VARCHAR"}}]
     days.define(source=source, vocabularies={}, steps=steps, features={"s": "string"})
     for files in (first, change):

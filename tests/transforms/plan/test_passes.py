@@ -10,12 +10,12 @@ import pytest
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
 from recordmill.schemas import RecordmillError, SpecError
+from recordmill.transforms.beam.translation import RunProgram
 from recordmill.transforms.builds import Build
 from recordmill.transforms.dataset import history
 from recordmill.transforms.dataset.versions import Destination
-from recordmill.transforms.exchange.runs import KEY
-from recordmill.transforms.graph.translation import RunProgram
-from recordmill.transforms.read.columns import ColumnUse
+from recordmill.transforms.shuffle.runs import KEY
+from recordmill.transforms.sources.columns import ColumnUse
 from recordmill.transforms.steps import registry
 from recordmill.transforms.steps.analysis import Analysis, Observation
 from recordmill.transforms.steps.step import Step
@@ -213,7 +213,7 @@ def test_running_a_plan_or_building_its_graph_changes_nothing_and_reads_nothing(
 @pytest.mark.parametrize("files", [1, 3])
 def test_a_join_through_the_exchange_may_come_before_a_counted_vocabulary(mill, monkeypatch, files):
     monkeypatch.setattr("recordmill.transforms.steps.join.BROADCAST_BYTES", 0)
-    monkeypatch.setattr("recordmill.transforms.read.tasks.TASK_BYTES", (1, 1))
+    monkeypatch.setattr("recordmill.transforms.sources.tasks.TASK_BYTES", (1, 1))
     for part in range(files):
         mill.write(f"left{part}.csv", f"k\n{part}\n")
     right = csv_source(mill, "k,name", [(0, "a"), (1, "b"), (2, "c")], "right.csv")

@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from recordmill.transforms.exchange.spool import Spool
 from recordmill.transforms.kernels.arrays import canonical
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.fan_out import FanOut
 from recordmill.transforms.rows.shared import unshare
+from recordmill.transforms.shuffle.spill import Spool
 from support.direct import batch_sizes, convert, plan_of
 from support.specs import INTS, csv_source, jsonl_source, python_step, tokenize
 

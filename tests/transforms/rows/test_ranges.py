@@ -154,7 +154,7 @@ def test_parquet_uuids_are_text(mill):
 @pytest.mark.parametrize("empty", [32, 9000])
 @pytest.mark.parametrize("nested", [False, True])
 def test_short_first_rows_do_not_make_parquet_batches_large(mill, monkeypatch, empty, nested):
-    monkeypatch.setattr("recordmill.transforms.read.reader.BLOCK_BYTES", 100_000)
+    monkeypatch.setattr("recordmill.transforms.sources.reader.BLOCK_BYTES", 100_000)
     column = pa.DictionaryArray.from_arrays([0] * empty + [1] * 5000, ["", "word " * 400])
     column = pa.ListArray.from_arrays(np.arange(len(column) + 1), column) if nested else column
     pq.write_table(pa.table({"t": column}), mill.folder / "in", store_schema=False)

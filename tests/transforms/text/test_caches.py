@@ -36,7 +36,7 @@ def test_wordpiece_gives_the_ids_of_whole_texts(mill, monkeypatch, lowercase, mo
     tokenizers = pytest.importorskip("tokenizers")
     monkeypatch.setattr("recordmill.transforms.text.word_cache._MOST_WORDS", most_words)
     monkeypatch.setattr("recordmill.transforms.text.pretrained._WORTH_A_CACHE", 0)
-    monkeypatch.setattr("recordmill.transforms.read.reader.BLOCK_BYTES", 20_000)
+    monkeypatch.setattr("recordmill.transforms.sources.reader.BLOCK_BYTES", 20_000)
     mill.write("vocab.txt", "\n".join([*WORDPIECES, "M", "mill", "磨", "##é", "σ", "##ς", "[", "]", "'"]) + "\n")
     texts = awkward_texts(2000)
     vocabulary = {"tokenizer": {"wordpiece": "vocab.txt"}, "lowercase": lowercase, "special_in_text": "special"}

@@ -8,11 +8,11 @@ import pyarrow as pa
 
 from recordmill.schemas import corpus_steps
 from recordmill.schemas.errors import Location
-from recordmill.transforms.exchange.runs import KEY, concat, integers_of, keys_of
 from recordmill.transforms.kernels.arrays import Indices, number_array, numbers_of
 from recordmill.transforms.kernels.hashing import combine
 from recordmill.transforms.kernels.sorting import sort_order
 from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.shuffle.runs import KEY, concat, integers_of, keys_of
 from recordmill.transforms.steps.analysis import Observation, TableAnalysis
 from recordmill.transforms.steps.corpus import clusters, minhash
 from recordmill.transforms.steps.corpus.texts import compared_words

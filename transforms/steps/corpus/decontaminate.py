@@ -13,11 +13,11 @@ from recordmill.schemas.errors import InputError, Location, located
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting import dropped
 from recordmill.transforms.accounting.stages import Stage, StageKind
-from recordmill.transforms.exchange.runs import KEY, concat, keys_of
 from recordmill.transforms.kernels.arrays import Indices, canonical, items_of, number_array
-from recordmill.transforms.read.columns import ColumnUse
-from recordmill.transforms.read.reader import ReadPlan
 from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.shuffle.runs import KEY, concat, keys_of
+from recordmill.transforms.sources.columns import ColumnUse
+from recordmill.transforms.sources.reader import ReadPlan
 from recordmill.transforms.steps.corpus.excerpts import excerpt_of
 from recordmill.transforms.steps.corpus.gram_index import GramIndex, runs_of_items
 from recordmill.transforms.steps.corpus.placement import check_before_packing

@@ -13,7 +13,6 @@ from recordmill.schemas import corpus_steps
 from recordmill.schemas.errors import Location
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting import dropped
-from recordmill.transforms.exchange.runs import KEY, concat, integers_of, keys_of
 from recordmill.transforms.kernels.arrays import (
     canonical,
     items_of,
@@ -25,6 +24,7 @@ from recordmill.transforms.kernels.arrays import (
 from recordmill.transforms.kernels.hashing import combine
 from recordmill.transforms.kernels.sorting import sort_order
 from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.shuffle.runs import KEY, concat, integers_of, keys_of
 from recordmill.transforms.steps.analysis import Observation, TableAnalysis
 from recordmill.transforms.steps.corpus import clusters, jaccard
 from recordmill.transforms.steps.corpus.candidates import row_ids

@@ -10,9 +10,9 @@ from recordmill.schemas.errors import Location
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting import dropped
 from recordmill.transforms.kernels.arrays import Indices
-from recordmill.transforms.read.columns import ColumnUse
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.shared import unshare
+from recordmill.transforms.sources.columns import ColumnUse
 from recordmill.transforms.steps.analysis import Observation
 from recordmill.transforms.steps.corpus.candidates import FindCandidates, row_ids
 from recordmill.transforms.steps.corpus.duplicates import FindDuplicates

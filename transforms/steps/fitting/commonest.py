@@ -8,11 +8,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from recordmill.schemas.errors import SpecError
-from recordmill.transforms.exchange.runs import KEY, concat
 from recordmill.transforms.kernels.arrays import STRING, canonical, number_array
 from recordmill.transforms.kernels.hashing import combine, hash_values
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.cells.convert import describe_type
+from recordmill.transforms.shuffle.runs import KEY, concat
 from recordmill.transforms.steps.analysis import Observation
 from recordmill.transforms.steps.fitting.fit import Fit, Found
 from recordmill.transforms.steps.fitting.items import Items, takes_part

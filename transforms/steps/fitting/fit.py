@@ -15,10 +15,10 @@ from recordmill.schemas.reasons import Reason
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.dataset.versions import WORK
 from recordmill.transforms.kernels.arrays import Indices
-from recordmill.transforms.read.columns import ColumnUse
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.cells.convert import Converted, convert
 from recordmill.transforms.rows.faults import faults_at
+from recordmill.transforms.sources.columns import ColumnUse
 from recordmill.transforms.steps.analysis import Analysis, Observation
 from recordmill.transforms.steps.fitting.items import Items
 from recordmill.transforms.steps.lineage import KnownColumns, Lineage

@@ -10,12 +10,12 @@ import pyarrow as pa
 
 from recordmill.schemas.errors import SpecError
 from recordmill.schemas.spec import Spec
-from recordmill.transforms.exchange.runs import KEY
 from recordmill.transforms.kernels.arrays import BINARY, STRING, Indices, number_array
 from recordmill.transforms.kernels.hashing import combine
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.cells.convert import convert
 from recordmill.transforms.runtime.pickles import dump_summary, load_summary
+from recordmill.transforms.shuffle.runs import KEY
 from recordmill.transforms.steps.analysis import Observation
 from recordmill.transforms.steps.fitting.fit import Fit, FittedColumn, Found
 from recordmill.transforms.steps.fitting.items import Items, floats_of

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from recordmill.transforms.exchange.runs import integers_of
-from recordmill.transforms.exchange.stream import OFFSET
 from recordmill.transforms.kernels.arrays import (
     Indices,
     Mask,
@@ -19,6 +17,8 @@ from recordmill.transforms.kernels.arrays import (
     take,
 )
 from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.shuffle.runs import integers_of
+from recordmill.transforms.shuffle.stream import OFFSET
 
 _OPENS = "opens"
 

@@ -19,17 +19,17 @@ from recordmill.schemas.errors import Location, SpecError, located
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.counts import Count, Tokens
-from recordmill.transforms.exchange.buckets import Bucket
-from recordmill.transforms.exchange.runs import integers_of, keys_of
-from recordmill.transforms.exchange.stream import OFFSET, STREAM, WEIGHT
 from recordmill.transforms.kernels.arrays import Indices, items_of, number_array, ranges, sums_of
 from recordmill.transforms.kernels.hashing import combine
 from recordmill.transforms.kernels.sorting import sort_order
-from recordmill.transforms.read.columns import ColumnUse
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.faults import faults_at
 from recordmill.transforms.rows.notes import SOURCE_ROWS, length_note
 from recordmill.transforms.rows.packed import FIRST_ROW, at_source
+from recordmill.transforms.shuffle.buckets import Bucket
+from recordmill.transforms.shuffle.runs import integers_of, keys_of
+from recordmill.transforms.shuffle.stream import OFFSET, STREAM, WEIGHT
+from recordmill.transforms.sources.columns import ColumnUse
 from recordmill.transforms.steps.keys import ROWS, keyed, run_offsets
 from recordmill.transforms.steps.lineage import KnownColumns, Lineage, new_levels
 from recordmill.transforms.steps.pack import columns as lists

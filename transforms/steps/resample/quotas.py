@@ -18,13 +18,13 @@ from recordmill.schemas import sampling_steps
 from recordmill.schemas.errors import CheckError, Location, SpecError, unknown
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.spec import Spec
-from recordmill.transforms.exchange.runs import KEY, concat
 from recordmill.transforms.kernels.arrays import STRING, Indices, Mask, canonical, number_array
 from recordmill.transforms.kernels.hashing import combine, hash_values
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.cells.convert import convert, describe_type
 from recordmill.transforms.rows.faults import Fault, faults_at
 from recordmill.transforms.rows.fingerprints import fingerprints, uniform
+from recordmill.transforms.shuffle.runs import KEY, concat
 from recordmill.transforms.steps.analysis import Observation, TableAnalysis
 from recordmill.transforms.steps.fitting.items import floats_of
 from recordmill.transforms.steps.keys import run_offsets

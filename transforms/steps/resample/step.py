@@ -8,9 +8,9 @@ from recordmill.schemas import sampling_steps
 from recordmill.schemas.errors import Location, RecordmillError
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.counts import Count
-from recordmill.transforms.read.columns import ColumnUse
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.fan_out import FanOut
+from recordmill.transforms.sources.columns import ColumnUse
 from recordmill.transforms.steps.analysis import Observation
 from recordmill.transforms.steps.resample.quotas import WEIGHT, FindQuotas
 from recordmill.transforms.steps.sql.steps import Derive

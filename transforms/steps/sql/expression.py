@@ -13,13 +13,13 @@ from recordmill.schemas.errors import Location, SpecError, unknown
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.kernels.arrays import mask_of, number_array
-from recordmill.transforms.read.columns import ColumnUse
 from recordmill.transforms.rows import batch as batches
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.duck import DuckError, describe_error, query, query_first_rows
 from recordmill.transforms.rows.faults import Fault, faults_at
 from recordmill.transforms.rows.shared import is_shared, unshared_sizes
 from recordmill.transforms.rows.written import holds_written
+from recordmill.transforms.sources.columns import ColumnUse
 from recordmill.transforms.steps.lineage import Lineage
 from recordmill.transforms.steps.sql.functions import SEED, define_draw, define_token_id, define_vocabulary_size
 from recordmill.transforms.steps.sql.rewriting import Rewrite

@@ -1,0 +1,27 @@
+import apache_beam as beam
+import pytest
+from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+
+from recordmill.pipeline.runners.local import run_locally
+from recordmill.transforms.beam.translation import RunProgram
+from support.programs import EXPECTED, sample_program
+
+
+def test_unpatched_beam_runs_a_program(tmp_path):
+    with beam.Pipeline(FnApiRunner()) as pipeline:
+        pipeline | RunProgram(sample_program(tmp_path / "report"))
+    assert (tmp_path / "report").read_text() == EXPECTED
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_the_local_runner_runs_a_program(tmp_path, workers):
+    run_locally(sample_program(tmp_path / "report"), "test", workers)
+    assert (tmp_path / "report").read_text() == EXPECTED
+
+
+def test_the_inputs_of_a_flatten_have_one_coder(tmp_path):
+    pipeline = beam.Pipeline(FnApiRunner())
+    pipeline | RunProgram(sample_program(tmp_path / "report"))
+    graph = pipeline.to_runner_api().components
+    [flatten] = [each for each in graph.transforms.values() if each.unique_name.endswith("Flatten by parity")]
+    assert len({graph.pcollections[each].coder_id for each in flatten.inputs.values()}) == 1

@@ -1,0 +1,184 @@
+"""Rows in memory as a source: `WriteDataset` in a user's pipeline, and frames given to `build`."""
+
+import random
+import re
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import apache_beam as beam
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+from apache_beam.options.pipeline_options import PipelineOptions
+from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+
+from recordmill.pipeline import build
+from recordmill.pipeline.frames import frame_as_source
+from recordmill.schemas.errors import CheckError, InputError, SpecError
+from recordmill.transforms import WriteDataset
+from recordmill.transforms.beam.write_dataset.numbering import _order
+from recordmill.transforms.beam.write_dataset.tables import table_of_dicts, table_of_frame
+from recordmill.transforms.dataset.history import roll_back
+from recordmill.transforms.rows.batch import Batch
+from support.builds import Built
+from support.direct import convert
+
+ROWS = [{"n": n % 150, "text": f"w{n % 3} common"} for n in range(200)] + [{"n": 0, "text": "w0 common"}] * 100
+SPEC = {
+    "name": "rows",
+    "vocabularies": {"words": {"tokenizer": "whitespace"}},
+    "steps": [{"tokenize": {"from": "text", "to": "ids", "vocabulary": "words"}}],
+    "features": {"n": "int64", "ids": {"type": "int64", "shape": [-1]}},
+}
+NUMBERS = {"name": "numbers", "features": {"n": "int64"}}
+
+
+def write(elements, spec, output, workers=1, force=False):
+    options = PipelineOptions([], direct_running_mode="in_memory", direct_num_workers=workers)
+    with beam.Pipeline(FnApiRunner(), options) as pipeline:
+        folder = pipeline | beam.Create(elements) | WriteDataset(spec, output, force=force)
+        folder | beam.Map(lambda path: Path(f"{output}.txt").write_text(path))
+    built = Built(output)
+    assert Path(f"{output}.txt").read_text() == str(built.folder)
+    return built
+
+
+def test_the_bytes_follow_from_the_rows_alone(tmp_path, request):
+    spec = {**SPEC, "splits": {"fractions": {"train": 0.7, "test": 0.3}}, "output": {"shuffle": True, "shards": 2}}
+    built = write(ROWS, spec, tmp_path / "dicts")
+    words, records = built.tokens("words"), built.records() + built.records("test")
+    assert Counter((*r["n"], " ".join(words[i] for i in r["ids"])) for r in records) == Counter(
+        (row["n"], row["text"]) for row in ROWS
+    )
+    assert built.statistics["splits"]["test"]["features"]["n"]["count"] == len(built.records("test")) > 0
+    assert not (built.folder / "_work").exists()
+
+    request.getfixturevalue("tiny_pieces")
+    rows = random.Random(0).sample(ROWS, len(ROWS))
+    narrow = pa.schema([("text", pa.dictionary(pa.int32(), pa.string())), ("n", pa.int16())])
+    mixed = [
+        pa.RecordBatch.from_pylist(rows[:1]),
+        pa.Table.from_pylist(rows[1:150], narrow),
+        pa.Table.from_pylist([], narrow),
+        pd.DataFrame(rows[150:200]),
+        *(beam.Row(**row) for row in rows[200:220]),
+        *rows[220:],
+    ]
+    assert write(mixed, spec, tmp_path / "mixed", workers=2).content() == built.content()
+
+
+def test_a_spec_file_with_a_join_a_group_and_rejects(mill, monkeypatch):
+    # As on a remote runner, where blocks travel through the shuffle itself.
+    monkeypatch.setattr("recordmill.transforms.beam.write_dataset.write_dataset.FnApiRunner", type(None))
+    mill.write("names.csv", "user,name\na,Ash\nb,Birch\n")
+    spec = {
+        "source": {"types": {"time": "int64"}, "lists": {"tags": "|"}},
+        "steps": [
+            {"explode": "tags"},
+            {"group": {"by": "user", "order_by": "time"}},
+            {"join": {"source": {"format": "csv", "path": "names.csv"}, "key": "user"}},
+        ],
+        "features": {"name": "string", "tags": {"type": "string", "shape": [-1]}},
+        "checks": {"max_rejected": 1},
+    }
+    rows = [("a", "10", "z"), ("a", "9", "x|y"), ("b", "1", "w"), ("b", "soon", "v")]
+    rows = [dict(zip(("user", "time", "tags"), row, strict=True)) for row in rows]
+    built = write(rows, mill.spec(spec), mill.folder / "out")
+    assert sorted((*r["name"], r["tags"]) for r in built.records()) == [
+        (b"Ash", [b"x", b"y", b"z"]),
+        (b"Birch", [b"w"]),
+    ]
+    assert [(r["file"], r["reason"], r["row"]) for r in built.rejects] == [("PCollection", "bad_number", rows[3])]
+
+
+def test_rows_may_lack_keys_and_hold_numpy_arrays(tmp_path, tiny_pieces):
+    rows = [{"n": np.int64(n), "grid": np.full((2, 2), n, np.float32)} for n in range(60)] + [{"n": 0.5, "rare": "x"}]
+    features = {"n": "float32", "grid": {"type": "float32", "shape": [2, 2], "optional": True}}
+    spec = {"name": "rows", "features": features | {"rare": {"type": "string", "optional": True}}}
+    records = sorted(write(rows, spec, tmp_path / "out").records(), key=lambda record: record["n"])
+    assert records.pop(1) == {"n": [0.5], "rare": [b"x"]}
+    assert records == [{"n": [n], "grid": [n] * 4} for n in range(60)]
+
+
+@pytest.mark.parametrize(
+    ("elements", "kind", "message"),
+    [
+        ([{"m": 1}], SpecError, r"features\.n: unknown column 'n'"),
+        ([], CheckError, "the input has no rows"),
+        ([{"n": "x"}], CheckError, "PCollection, line 1: n: 'x'"),
+        ([1], InputError, "takes dicts or Arrow batches, not int"),
+        ([{"n": 1}, {"n": "x"}], InputError, "the values of 'n' do not make a column of one type"),
+    ],
+)
+def test_nothing_is_published_after_an_error(tmp_path, elements, kind, message):
+    with pytest.raises(kind, match=message):
+        write(elements, NUMBERS, tmp_path / "out")
+    assert not (tmp_path / "out" / "CURRENT").exists()
+
+
+def test_only_a_forced_run_publishes_after_a_rollback(tmp_path):
+    for n in (1, 2):
+        write([{"n": n}], NUMBERS, tmp_path / "out")
+    roll_back(str(tmp_path / "out"))
+    with pytest.raises(CheckError, match="force"):
+        write([{"n": 3}], NUMBERS, tmp_path / "out")
+    assert write([{"n": 3}], NUMBERS, tmp_path / "out", force=True).column("n") == [[3]]
+
+
+def test_a_wrong_spec_fails_before_the_pipeline_runs(mill):
+    spec = mill.spec("name: x\nfeatures: {n: int64}\nsteps:\n  - python: absent.py:f\n")
+    with pytest.raises(SpecError, match=r"spec\.yaml, line 4: steps\[0\]\.python: there is no file"):
+        WriteDataset(spec, mill.folder / "out")
+
+
+def test_rows_that_share_a_hash_are_still_ordered_by_content():
+    for values in ([3, 1, 2, 1], [1, 1, 3, 2]):
+        rows = Batch({"n": pa.array(values)}, np.arange(4), np.zeros(4, np.int64))
+        assert rows.take(_order(rows, np.zeros(4, np.int64))).columns["n"].to_pylist() == [1, 1, 2, 3]
+
+
+def test_tables_of_what_users_hold():
+    frame = pd.DataFrame({0: [1.5, None], "grid": [np.eye(2), np.eye(2)]}, index=pd.Index(["a", "b"], name="id"))
+    assert table_of_frame(frame).to_pydict() == {"id": ["a", "b"], "0": [1.5, None], "grid": [[[1, 0], [0, 1]]] * 2}
+    assert table_of_frame(pd.DataFrame({"n": [1, 2, 3]}).iloc[[2, 0]]).to_pydict() == {"n": [3, 1]}
+    assert table_of_dicts([{"a": 1}, {"b": b"x"}]).to_pydict() == {"a": [1, None], "b": [None, b"x"]}
+    with pytest.raises(InputError, match="two columns named 'a'"):
+        table_of_frame(pd.DataFrame([[1, 2]], columns=["a", "a"]))
+    with pytest.raises(InputError, match="'a' do not make a column"):
+        table_of_frame(pd.DataFrame({"a": [1, "x"]}))
+
+
+def test_build_takes_a_frame_and_knows_it_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
+    (tmp_path / "temporary").mkdir()
+    frame, output = pd.DataFrame({"n": [3, 1, 2]}), tmp_path / "out"
+    assert build({**NUMBERS, "source": frame}, output, workers=1).status == "published"
+    assert Built(output).column("n") == [[3], [1], [2]]
+    assert build(NUMBERS, output, source=frame.copy(), workers=1).status == "unchanged"
+    assert build(NUMBERS, output, source=pa.table({"n": [3, 1, 4]}), workers=1).status == "published"
+    assert Built(output).column("n") == [[3], [1], [4]]
+    assert list((tmp_path / "temporary").iterdir()) == []
+
+
+def test_a_frame_replaces_the_files_but_not_the_types_of_a_spec():
+    source = {"format": "csv", "path": "absent.csv", "delimiter": ";", "types": {"n": "int64"}}
+    table = pa.table({"n": ["1"]})
+    with frame_as_source({**NUMBERS, "source": source}, table) as first, frame_as_source(NUMBERS, table) as second:
+        assert (first.source.format, first.source.types) == ("parquet", {"n": "int64"})
+        assert first.origin.input_folder != second.origin.input_folder
+    with pytest.raises(SpecError, match="DataFrame or an Arrow table, not list"), frame_as_source(NUMBERS, [1]):
+        pass
+
+
+def test_the_manuals_code_runs(mill, monkeypatch):
+    root = Path(__file__).resolve().parents[3]
+    _, frame, pipeline, step = re.findall(r"```python\n(.*?)```", (root / "docs/python.md").read_text(), re.DOTALL)
+    monkeypatch.chdir(mill.folder)
+    exec(frame + pipeline, {})
+    assert Built("output/ratings").column("ratings") == [[4.0, 3.5], [5.0]]
+    assert sorted(Built("output/reviews").column("stars")) == [[2], [5]]
+    mill.write("cleaning.py", step), mill.write("in.txt", "tea &amp; bread\n")
+    spec = {"source": {"format": "lines", "path": "in.txt"}, "steps": [{"python": "cleaning.py:unescape"}]}
+    assert convert(mill, spec | {"features": {"plain": "string"}}).values("plain") == ["tea & bread"]

@@ -1,0 +1,66 @@
+"""Rows reach the bucket of their key however many rounds that takes."""
+
+import numpy as np
+import pytest
+
+from recordmill.schemas import RecordmillError
+from recordmill.transforms.output.order import Sink
+from recordmill.transforms.runtime.monitor import Monitor
+from recordmill.transforms.shuffle import shares
+from recordmill.transforms.shuffle.buckets import divide
+from recordmill.transforms.shuffle.shares import Stretch
+from recordmill.transforms.shuffle.spill import Spool
+from support.runs import expected_buckets, rows_of, runs_of
+from support.specs import csv_source
+
+LEAST, MOST = np.iinfo(np.int64).min, np.iinfo(np.int64).max
+
+
+def case(seed, buckets):
+    """Return keys with repeats and both extremes, and bounds among them."""
+    random = np.random.default_rng(seed)
+    values = np.concatenate([[LEAST, LEAST + 1, MOST - 1, MOST], np.arange(-buckets, buckets)])
+    return random.choice(values, 2000), np.sort(random.choice(values, buckets - 1, replace=False))
+
+
+@pytest.mark.parametrize("buckets", [1, 2, 3, 4, 9, 10, 28, 100])
+@pytest.mark.parametrize("on_disk", [True, False])
+def test_every_row_reaches_the_bucket_of_its_key(tiny_pieces, tmp_path, buckets, on_disk):
+    keys, bounds = case(buckets, buckets)
+    runs, found = runs_of(keys, Spool(str(tmp_path) if on_disk else None), 12), []
+    before = set(tmp_path.iterdir())
+    for bucket in divide(runs, Stretch.whole(bounds)):
+        found.append((bucket.index, rows_of(bucket)))
+        assert not bucket.single_key or len(set(keys[found[-1][1]])) == 1
+    assert found == expected_buckets(keys, bounds)
+    assert set(tmp_path.iterdir()) == before
+
+
+@pytest.mark.parametrize(("buckets", "parts"), [(160, 160), (161, 13), (25_600, 160), (25_601, 30)])
+def test_a_run_is_cut_into_few_shares(buckets, parts):
+    [run] = runs_of(np.arange(buckets), Spool(), 1)
+    cut = [share for _, share in shares.shares(run, Stretch.whole(np.arange(1, buckets)))]
+    assert len(cut) == parts
+    assert [len(share.run.block) for share in cut] == [share.stretch.buckets for share in cut]
+
+
+@pytest.mark.parametrize("during", ["merging", "buckets"])
+def test_a_stop_does_not_wait_for_the_end_of_a_stretch(mill, tiny_pieces, monkeypatch, during):
+    monitors, done, check, merged, sort = [], [], Monitor.check, shares.merged_runs, Sink.sort
+
+    def stop(item):
+        done.append(item)
+        monitors[-1].fail(RecordmillError("stopped"))
+        return item
+
+    monkeypatch.setattr(Monitor, "check", lambda monitor: (monitors.append(monitor), check(monitor)))
+    if during == "merging":
+        merge = "recordmill.transforms.shuffle.buckets.merged_runs"
+        monkeypatch.setattr(merge, lambda received, spool: merged(map(stop, received), spool))
+    else:
+        monkeypatch.setattr(Sink, "sort", lambda sink, bucket: sort(sink, stop(bucket)))
+    source = csv_source(mill, "x", [[row] for row in range(1000)])
+    with pytest.raises(RecordmillError, match="stopped"):
+        mill.build({"source": source, "features": {"x": "int64"}, "output": {"shuffle": True}}, "out", workers=1)
+    assert len(done) == 1
+    assert not list(mill.folder.rglob("*.arrows"))

@@ -1,0 +1,118 @@
+"""The Beam engine: a `ParDo` for each phase of a program, after a `GroupByKey` where its elements are keyed."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import apache_beam as beam
+from apache_beam.transforms.window import GlobalWindows
+
+from recordmill.transforms.beam.staging import CreateStaged, Staged, is_local
+from recordmill.transforms.engine.phases import Channel, Delivery, Phase, Program, Task
+
+METRICS = "recordmill"
+"""The namespace of the row counts among a job's metrics."""
+
+
+class RunProgram(beam.PTransform):
+    """Runs a program, and gives the elements of its channel `result`, if one is named.
+
+    Apply it to a pipeline or, if the program reads a channel `given` that it does not write, to that collection.
+    """
+
+    def __init__(self, program: Program, result: Channel | None = None, given: Channel | None = None) -> None:
+        super().__init__()
+        self._program, self._result, self._given = program, result, given
+
+    def expand(self, start: Any) -> beam.PCollection | None:
+        graph = _Graph(start.pipeline, self._program, {self._given: start} if self._given else {})
+        for phase in self._program.phases:
+            graph.add(phase)
+        return graph.collection(self._result) if self._result else None
+
+
+class _Graph:
+    def __init__(self, pipeline: beam.Pipeline, program: Program, given: Mapping[Channel, beam.PCollection]) -> None:
+        self._pipeline, self._seeds = pipeline, program.seeds
+        self._keyed = {phase.reads for phase in program.phases if phase.delivery is not Delivery.AS_WRITTEN}
+        self._written: dict[Channel, list[beam.PCollection]] = defaultdict(list)
+        self._whole = dict(given)
+        self._grouped: dict[Channel, beam.PCollection] = {}
+
+    def add(self, phase: Phase) -> None:
+        tags = {channel: f"out{index}" for index, channel in enumerate(phase.task.writes)}
+        work = _RunTask(Staged.of(phase.task, self._pipeline, shared=not phase.task.copy_for_each_thread), tags)
+        sides = [beam.pvalue.AsList(self.collection(side)) for side in phase.sides]
+        outputs = self._delivered(phase) | phase.name >> beam.ParDo(work, *sides).with_outputs(*tags.values())
+        for channel, tag in tags.items():
+            self._written[channel].append(outputs[tag])
+
+    def collection(self, channel: Channel) -> beam.PCollection:
+        """Return all the elements of a channel."""
+        if channel not in self._whole:
+            parts = self._written[channel]
+            if channel in self._seeds or not parts:
+                parts.append(self._pipeline | f"Create {channel}" >> CreateStaged(self._seeds.get(channel, ())))
+            for part in parts:  # Runners need the inputs of a Flatten to have one coder.
+                part.element_type = beam.typehints.Tuple[Any, Any] if channel in self._keyed else beam.typehints.Any
+            self._whole[channel] = parts[0] if len(parts) == 1 else parts | f"Flatten {channel}" >> beam.Flatten()
+        return self._whole[channel]
+
+    def _delivered(self, phase: Phase) -> beam.PCollection:
+        if phase.delivery is Delivery.SPREAD:
+            return self._spread(phase.reads, f"Spread for {phase.name}")
+        elements = self.collection(phase.reads)
+        if phase.delivery is Delivery.GROUPED:
+            if phase.reads not in self._grouped:
+                self._grouped[phase.reads] = elements | f"Group {phase.reads}" >> beam.GroupByKey()
+            return self._grouped[phase.reads]
+        return elements
+
+    def _spread(self, channel: Channel, label: str) -> beam.PCollection:
+        """Spread a channel with a GroupByKey, which unlike Reshuffle ends a fused stage on every runner.
+
+        Each phase gets its own. FnApiRunner holds a Flatten back until the inputs of the stages that feed it have been
+        read by all their readers, so it would wait for ever for a later pass that shared one.
+        """
+        if is_local(self._pipeline) and channel in self._seeds and not self._written[channel]:
+            # Long lists of files would be slow to pickle, so only their indices are grouped.
+            seeds = self._seeds[channel]
+            indices = self._pipeline | f"{label}: indices" >> CreateStaged([(at, None) for at in range(len(seeds))])
+            groups = indices | label >> beam.GroupByKey()
+            return groups | f"{label}: load" >> beam.Map(_seed_at, Staged.of(seeds, self._pipeline))
+        return self.collection(channel) | label >> beam.GroupByKey() | f"{label}: ungroup" >> beam.FlatMap(_ungroup)
+
+
+def _seed_at(group: Any, seeds: Any) -> Any:
+    return seeds.load()[group[0]]
+
+
+def _ungroup(group: Any) -> Any:
+    key, values = group
+    return ((key, value) for value in values)
+
+
+class _RunTask(beam.DoFn):
+    """Runs a phase's task on each bundle. It starts at the first element, since only that brings the side inputs."""
+
+    def __init__(self, staged: Staged[Task], tags: Mapping[Channel, str]) -> None:
+        self._staged, self._tags = staged, tags
+        self._loaded: Task | None = None
+
+    def start_bundle(self) -> None:
+        self._task: Task | None = None
+
+    def process(self, element: Any, *sides: Any) -> Iterable[Any]:
+        if self._task is None:
+            self._loaded = self._loaded or self._staged.load()
+            self._task = self._loaded.started(sides)
+        for channel, value in self._task.process(element):
+            yield beam.pvalue.TaggedOutput(self._tags[channel], value)
+
+    def finish_bundle(self) -> Iterator[Any]:
+        task, self._task = self._task, None  # The runner keeps this DoFn through all the later phases.
+        if task is not None:
+            for channel, value in task.finish():
+                yield beam.pvalue.TaggedOutput(self._tags[channel], GlobalWindows.windowed_value(value))
+            for name, count in task.metrics().items():
+                beam.metrics.Metrics.counter(METRICS, name).inc(count)

@@ -1,1 +1,0 @@
-"""Batches to framed Example and SequenceExample records."""

@@ -1,0 +1,96 @@
+"""A batch becomes the framed records of each split here."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from recordmill.schemas.base import format_size
+from recordmill.schemas.errors import InputError, SpecError, located
+from recordmill.schemas.features import Feature
+from recordmill.schemas.spec import Spec
+from recordmill.transforms.accounting.counter import RowCounter
+from recordmill.transforms.accounting.counts import Count
+from recordmill.transforms.accounting.stages import ENCODE
+from recordmill.transforms.kernels.arrays import Indices, leaf_type
+from recordmill.transforms.records.encoder import Encoder, Values
+from recordmill.transforms.records.features import Conformed, conform, default_sizes, packed, to_values
+from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.rows.packed import at_source
+
+
+@dataclass(frozen=True)
+class EncodedRecords:
+    """These are the records of one split from one batch."""
+
+    split: int
+    rows: Batch
+    """Their positions and notes, without columns."""
+    framed: pa.Array
+    values: dict[str, Values]
+    """Each feature's values before packing."""
+    defaulted: dict[str, int]
+
+
+def encode_batch(batch: Batch, spec: Spec, counter: RowCounter) -> Iterator[EncodedRecords]:
+    """Reject the rows that do not fit the features, and encode the others in pieces of a bounded size."""
+    for piece in batch.unshared({spec.column_of(name) for name in spec.all_features}):
+        added: Indices | int = 0
+        for name, feature in spec.all_features.items():
+            with located(*spec.place_of(name)):
+                column = piece.column(feature.from_ or name)
+                _refuse_rounded_times(column, feature)
+                added += default_sizes(column, feature, stepped=name not in spec.features)
+        for rows in piece.slices(np.broadcast_to(added, len(piece))) if np.any(added) else [piece]:
+            yield from encode_rows(rows, spec, counter)
+
+
+def _refuse_rounded_times(column: pa.Array, feature: Feature) -> None:
+    if feature.value_type == "float32" and pa.types.is_timestamp(leaf_type(column.type)):
+        raise SpecError(
+            "float32 would round these timestamps to about two minutes; write `type: int64` for whole seconds, "
+            "or `raw: float64` to keep their fractions"
+        )
+
+
+def encode_rows(batch: Batch, spec: Spec, counter: RowCounter) -> Iterator[EncodedRecords]:
+    """Encode unshared rows all at once, without the refusals that only a build makes."""
+    counter.count(ENCODE, Count.IN, len(batch))
+    columns: dict[str, Conformed] = {}
+    faults = []
+    for name, feature in spec.all_features.items():
+        with located(*spec.place_of(name)):
+            column = batch.column(feature.from_ or name)
+            columns[name], found = conform(column, feature, stepped=name not in spec.features, decimal=spec.decimal)
+        faults += [fault.about(name) for fault in found]
+    keep = counter.screen(ENCODE, batch, faults)
+    counter.count(ENCODE, Count.OUT, keep.sum())
+    bare = Batch({}, batch.position, batch.split, batch.fan, batch.notes)
+    for split in np.flatnonzero(np.bincount(batch.split[keep])).tolist():
+        chosen = keep & (batch.split == split)
+        if chosen.all():
+            yield _encode(split, bare, columns, spec)
+        else:
+            rows = np.flatnonzero(chosen)
+            yield _encode(split, bare.take(rows), {name: column.take(rows) for name, column in columns.items()}, spec)
+
+
+def _encode(split: int, rows: Batch, columns: dict[str, Conformed], spec: Spec) -> EncodedRecords:
+    features = spec.all_features
+    values = {
+        name: to_values(name, column.array, features[name], stepped=name not in spec.features)
+        for name, column in columns.items()
+    }
+    stored = [packed(values[name], feature) for name, feature in features.items()]
+    context, lists = stored[: len(spec.features)], stored[len(spec.features) :]
+    encoder = Encoder(len(rows), context, None if spec.feature_lists is None else lists)
+    limit, largest = spec.limits.max_record_size, encoder.sizes.argmax()
+    if encoder.sizes[largest] > limit:
+        raise InputError(
+            f"this row makes a record of {format_size(encoder.sizes[largest])}, "
+            f"over the limit of {format_size(limit)}; raise limits.max_record_size if that is meant",
+            int(at_source(rows).position[largest]),
+        )
+    defaulted = {name: int(column.defaulted.sum()) for name, column in columns.items() if column.defaulted is not None}
+    return EncodedRecords(split, rows, encoder.write(), values, defaulted)

@@ -1,0 +1,180 @@
+"""An ArrayRecord file has a checksummed chunk for each record, and ends with their index.
+
+Its library takes only local paths, and only `bytes`. So a shard is written to a temporary file first, and a remote one
+is read from a copy.
+"""
+
+import hashlib
+import os
+import re
+import shutil
+import tempfile
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from recordmill.schemas.errors import InputError
+from recordmill.schemas.manifest import Shard
+from recordmill.transforms.kernels.spans import as_bytes
+from recordmill.transforms.records.containers.container import PIECE_BYTES, Container, OpenShard, Piece
+from recordmill.transforms.records.decode.frames import ARRAY_RECORD_SIGNATURE, BLOCK_BYTES, Frames
+from recordmill.transforms.records.decode.identity import CheckedShard, check_count, check_shard, reading
+from recordmill.transforms.runtime.extras import require_extra
+from recordmill.transforms.storage import storage
+
+_CODECS = {"none": "uncompressed", "zstd": "zstd:3"}
+_IN_ORDER = {"options": "readahead_buffer_size:1M,max_parallelism:0"}
+_IN_ANY_ORDER = {"options": "readahead_buffer_size:0,max_parallelism:0", "file_reader_buffer_size": 4 << 10}
+_WRITTEN_AT_ONCE = 4096
+_READ_AT_ONCE = 256
+"""Sizes are not known before a read, so few records are asked for, in case large ones follow small ones."""
+_COPIED_FOR_A_LOOK = 1 << 30
+"""A larger remote shard is not fetched only to show its first records."""
+
+
+class ArrayRecord(Container):
+    file_format = "array_record"
+    format_version = 2
+    extra = "arrayrecord"
+    copies_remote_shards = True
+
+    def encode(self, blocks: Iterable[pa.Array]) -> Iterator[Piece]:
+        with tempfile.NamedTemporaryFile(prefix="recordmill-") as file:
+            self._write(blocks, file.name)
+            while piece := file.read(PIECE_BYTES):
+                yield as_bytes(piece)
+
+    def _write(self, blocks: Iterable[pa.Array], path: str) -> None:
+        # Grain needs groups of one. The options are stored in the file, so none may follow the machine.
+        options = f"group_size:1,{_CODECS[self.compression]},max_parallelism:1"
+        writer = _library().ArrayRecordWriter(os.fsencode(path), options)
+        try:
+            for framed in blocks:
+                for start in range(0, len(framed), _WRITTEN_AT_ONCE):
+                    for payload in pc.binary_slice(framed.slice(start, _WRITTEN_AT_ONCE), 12, -4).to_pylist():
+                        writer.write(payload)
+            writer.close()
+        except RuntimeError as error:
+            raise OSError(f"cannot write the temporary file {path}: {error}") from None
+
+    def read(
+        self, folder: str, shard: Shard, start: int = 0, *, checked: bool = True, block_bytes: int = BLOCK_BYTES
+    ) -> Iterator[Frames]:
+        path, local = storage.join(folder, shard.path), not storage.is_remote(folder)
+        if checked and local:
+            check_shard(folder, shard, whole=False)
+        file = _open_in_order(path, shard if checked else None)
+        check_count(path, file.records, shard)
+        for first, payloads in file.batches(start, block_bytes):
+            if checked and local and first + len(payloads) == shard.records:
+                check_shard(folder, shard, whole=True)
+            yield Frames.of(payloads, first)
+
+    def first_payloads(self, folder: str, shard: Shard, most_bytes: int) -> Iterator[bytes]:
+        if storage.is_remote(folder) and shard.bytes > _COPIED_FOR_A_LOOK:
+            return
+        file = _open_in_order(storage.join(folder, shard.path))
+        for payload in map(file.payload, range(file.records)):
+            most_bytes -= len(payload)
+            if most_bytes < 0:
+                return
+            yield payload
+
+    def open(self, folder: str, shard: Shard, copies: Callable[[], str]) -> OpenShard:
+        path = local = storage.join(folder, shard.path)
+        if storage.is_remote(folder):
+            local = os.path.join(copies(), hashlib.sha256(path.encode()).hexdigest(), "copy")
+            with storage.locked(os.path.dirname(local)):  # Of a loader's workers, one fetches and the others wait.
+                if not os.path.exists(local):
+                    with storage.open_write(local) as copy:
+                        _fetch(path, shard, copy)
+        else:
+            check_shard(folder, shard, whole=False)
+        file = _File(path, local, _IN_ANY_ORDER)
+        check_count(path, file.records, shard)
+        return file
+
+
+def has_signature(path: str) -> bool:
+    """Return whether a file starts as an ArrayRecord file does."""
+    with reading(path), storage.open_read(path) as file:
+        return file.read(len(ARRAY_RECORD_SIGNATURE)) == ARRAY_RECORD_SIGNATURE
+
+
+def read_file(path: str, block_bytes: int) -> Iterator[Frames]:
+    """Yield the records of a file that no manifest describes."""
+    for first, payloads in _open_in_order(path).batches(0, block_bytes):
+        yield Frames.of(payloads, first)
+
+
+class _File:
+    """This is an open file, which closes with its last reference. Errors name `path`, and `local` is what is read."""
+
+    holds_a_file = True
+
+    def __init__(self, path: str, local: str, options: dict[str, Any]) -> None:
+        self._path, self._lock = path, threading.Lock()
+        self._reader = _library().ArrayRecordReader(os.fsencode(local), **options)
+        if not self._reader.ok():
+            try:
+                self._reader.close()  # Only this tells the cause.
+            except RuntimeError as error:
+                raise InputError(f"{path}: the file is truncated, damaged or not ArrayRecord ({error})") from None
+        self.records: int = self._reader.num_records()
+
+    def payload(self, number: int) -> bytes:
+        try:
+            with self._lock:
+                return self._reader.read([number])[0]
+        except RuntimeError as error:
+            raise InputError(f"{self._path}: record {number + 1}: the record is damaged ({error})") from None
+
+    def batches(self, start: int, block_bytes: int) -> Iterator[tuple[int, list[bytes]]]:
+        """Yield lists of records of about `block_bytes`, each with the number of its first."""
+        # Other writers put many records in a chunk, and each read unpacks its chunks whole.
+        group = re.search(r"group_size:(\d+)", self._reader.writer_options_string() or "")
+        least = count = int(group[1]) if group else 1
+        held: list[bytes] = []
+        size = 0
+        while (at := start + len(held)) < self.records:
+            payloads = self._payloads(at, min(at + count, self.records))
+            added = sum(map(len, payloads)) + len(payloads)
+            count = max(least, min(2 * count, _READ_AT_ONCE, block_bytes * len(payloads) // added))
+            held += payloads
+            size += added
+            if size >= block_bytes or start + len(held) == self.records:
+                yield start, held
+                start, held, size = start + len(held), [], 0
+
+    def _payloads(self, start: int, stop: int) -> list[bytes]:
+        try:
+            return self._reader.read(start, stop)
+        except RuntimeError:
+            return [self.payload(number) for number in range(start, stop)]  # This names the damaged one.
+
+
+def _library() -> Any:
+    require_extra("arrayrecord", "the ArrayRecord format")
+    from array_record.python import array_record_module
+
+    return array_record_module
+
+
+def _open_in_order(path: str, expected: Shard | None = None) -> _File:
+    """Open a local file, or else a copy, which is checked against `expected`."""
+    if not storage.is_remote(path) and os.path.isfile(path):
+        return _File(path, path, _IN_ORDER)
+    _library()
+    # The open reader outlives the copy's name, so nothing is left to clear up.
+    with tempfile.NamedTemporaryFile(prefix="recordmill-") as copy:
+        _fetch(path, expected, copy)
+        copy.flush()
+        return _File(path, copy.name, _IN_ORDER)
+
+
+def _fetch(path: str, expected: Shard | None, copy: IO[bytes]) -> None:
+    with reading(path), storage.open_read(path) as file:
+        shutil.copyfileobj(CheckedShard(file, path, expected) if expected else file, copy, PIECE_BYTES)

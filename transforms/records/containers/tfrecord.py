@@ -1,0 +1,116 @@
+"""A TFRecord file is the framed records end to end, perhaps as one gzip stream."""
+
+import gzip
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from recordmill.schemas.errors import InputError
+from recordmill.schemas.manifest import Shard
+from recordmill.transforms.kernels.arrays import Indices, data_of, joined_bytes, number_array, offsets_from, offsets_of
+from recordmill.transforms.kernels.spans import as_bytes
+from recordmill.transforms.records.containers.container import PIECE_BYTES, Container, OpenShard, Piece
+from recordmill.transforms.records.decode.frames import BLOCK_BYTES, Frames, read_frames, unframed
+from recordmill.transforms.records.decode.identity import check_count, check_shard, reading
+from recordmill.transforms.records.encoder import FRAMING
+from recordmill.transforms.storage import plain, storage
+
+_GZIP_LEVEL = 2
+"""Several times as fast as zlib's default, for files about a tenth larger."""
+_ANY_SIZE = 1 << 40
+"""A dataset's records passed its own spec's limit."""
+
+
+class TFRecord(Container):
+    file_format = "tfrecord"
+    format_version = 1
+
+    def shard_name(self, dataset: str, split: str, index: int, count: int) -> str:
+        return super().shard_name(dataset, split, index, count) + (".gz" if self.compression == "gzip" else "")
+
+    def encode(self, blocks: Iterable[pa.Array]) -> Iterator[Piece]:
+        return _compressed(_pieces(blocks)) if self.compression == "gzip" else _pieces(blocks)
+
+    def read(
+        self, folder: str, shard: Shard, start: int = 0, *, checked: bool = True, block_bytes: int = BLOCK_BYTES
+    ) -> Iterator[Frames]:
+        path, count = storage.join(folder, shard.path), 0
+        expected = shard if checked else None
+        for frames in read_frames(path, max_record_size=_ANY_SIZE, block_bytes=block_bytes, shard=expected):
+            count += len(frames)
+            yield frames
+        check_count(path, count, shard)  # Nothing else shows that a file was cut between two records.
+
+    def first_payloads(self, folder: str, shard: Shard, most_bytes: int) -> Iterator[bytes]:
+        with storage.open_read(storage.join(folder, shard.path)) as file:
+            stream = gzip.GzipFile(fileobj=file) if self.compression == "gzip" else file
+            for _ in range(shard.records):
+                size = int.from_bytes(stream.read(12)[:8], "little")
+                most_bytes -= size
+                if most_bytes < 0:
+                    return
+                yield stream.read(size + 4)[:size]
+
+    def open(self, folder: str, shard: Shard, copies: Callable[[], str]) -> OpenShard:
+        check_shard(folder, shard, whole=False)
+        return _IndexedShard(storage.join(folder, shard.path), _read_index(folder, shard))
+
+
+def index_lines(sizes: Indices) -> bytes:
+    """Return the index of a shard whose framed records have these sizes."""
+    return joined_bytes(number_array(offsets_from(sizes)[:-1]), " ", number_array(sizes), "\n")
+
+
+class _IndexedShard:
+    """Each record is fetched by its range of bytes, so no file stays open and a remote one needs no copy."""
+
+    holds_a_file = False
+
+    def __init__(self, path: str, offsets: Indices) -> None:
+        self._path, self._offsets = path, offsets
+
+    def payload(self, number: int) -> bytes:
+        start, stop = self._offsets[number : number + 2].tolist()
+        with reading(self._path):
+            payload = unframed(plain.read_range(self._path, start, stop - start))
+        if payload is None:
+            raise InputError(
+                f"{self._path}: record {number + 1}, byte offset {start}: the record or its index is damaged"
+            )
+        return payload
+
+
+def _read_index(folder: str, shard: Shard) -> Indices:
+    """Return where each record of a shard starts, and where the last one ends."""
+    path = storage.join(folder, str(shard.index))
+    with reading(path):
+        content = storage.read_bytes(path)
+    try:
+        sizes = np.fromstring(content, np.int64, sep=" ")[1::2]
+    except ValueError:
+        sizes = np.zeros(0, np.int64)
+    offsets = offsets_from(sizes)
+    if len(sizes) != shard.records or offsets[-1] != shard.bytes or (sizes < FRAMING).any():
+        raise InputError(f"{path}: the offsets are not those of the shard's records")
+    return offsets
+
+
+def _pieces(blocks: Iterable[pa.Array]) -> Iterator[Piece]:
+    for framed in blocks:
+        offsets = offsets_of(framed)
+        data = data_of(framed)[offsets[0] : offsets[-1]]
+        for start in range(0, len(data), PIECE_BYTES):
+            yield data[start : start + PIECE_BYTES]
+
+
+def _compressed(pieces: Iterable[Piece]) -> Iterator[Piece]:
+    """Yield one gzip stream, with no time in its header. It is fed equal pieces, so that batching cannot change it."""
+    compressor, held = zlib.compressobj(_GZIP_LEVEL, wbits=31), bytearray()
+    for piece in pieces:
+        held += piece.data
+        if len(held) >= PIECE_BYTES:
+            yield as_bytes(compressor.compress(held[:PIECE_BYTES]))
+            del held[:PIECE_BYTES]
+    yield as_bytes(compressor.compress(held) + compressor.flush())

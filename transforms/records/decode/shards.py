@@ -1,0 +1,111 @@
+"""This module reads a dataset's records as Arrow batches, typed and shaped by its manifest."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from recordmill.schemas.errors import InputError
+from recordmill.schemas.manifest import FeatureInfo, Manifest
+from recordmill.schemas.reasons import Reason
+from recordmill.transforms.kernels.arrays import (
+    STRING,
+    Indices,
+    Mask,
+    data_of,
+    list_array,
+    number_array,
+    offsets_from,
+    offsets_of,
+)
+from recordmill.transforms.kernels.spans import Spans, as_bytes
+from recordmill.transforms.records.decode.examples import ParsedRecords
+from recordmill.transforms.records.decode.frames import Frames
+from recordmill.transforms.records.packing import stored_dtype, unpack
+from recordmill.transforms.rows.faults import Fault, faults_at
+
+
+def to_batch(frames: Frames, manifest: Manifest, names: Sequence[str] | None, path: str) -> pa.RecordBatch:
+    records, columns = ParsedRecords(frames.payloads), {}
+    faults = list(records.faults)
+    for name in manifest.all_features if names is None else names:
+        stepped = name in manifest.feature_lists
+        columns[name], found = _column(records, name, manifest.all_features[name], stepped)
+        faults += [fault.about(name) for fault in found]
+    if faults:
+        fault = min(faults, key=lambda fault: fault.rows[0])
+        raise InputError(f"{path}: {frames.place(fault.rows[0])}: {fault.describe(fault.rows[0])}")
+    return pa.RecordBatch.from_arrays(list(columns.values()), list(columns))
+
+
+def arrow_schema(manifest: Manifest, names: Sequence[str] | None = None) -> pa.Schema:
+    """Return the schema of a dataset's batches.
+
+    There is one level of lists for the steps of a feature list, and one for each dimension. An absent feature is null.
+    """
+    nothing = np.zeros(0, np.int64)
+    return to_batch(Frames(Spans(as_bytes(b""), nothing, nothing), nothing, 0), manifest, names, "").schema
+
+
+def unpacked(
+    strings: pa.Array, raw: str | None, quantize: tuple[float, float] | None
+) -> tuple[Indices, pa.Array, list[Fault]]:
+    """Unpack byte strings without nulls, and return the offsets, the numbers and the faults.
+
+    A string that ends within a number gives no numbers.
+    """
+    width, offsets = stored_dtype(raw).itemsize, offsets_of(strings)
+    sizes, data = np.diff(offsets), data_of(strings)[offsets[0] : offsets[-1]]
+    whole = sizes % width == 0
+    numbers = unpack(data if whole.all() else data[np.repeat(whole, sizes)], raw, quantize)
+    items = number_array(numbers.view(np.uint8)).cast(pa.bool_()) if raw == "bool" else number_array(numbers)
+    faults = faults_at(
+        np.flatnonzero(~whole), Reason.WRONG_SHAPE, lambda at: f"{sizes[at]} bytes are not a whole number of {raw}"
+    )
+    return offsets_from(sizes * whole // width), items, faults
+
+
+def present_in(lists: pa.Array) -> Mask | None:
+    """Return what `valid_of` does, but without Arrow's conversion to NumPy, which imports pandas."""
+    if not lists.null_count:
+        return None
+    bits = np.unpackbits(as_bytes(lists.buffers()[0]), count=lists.offset + len(lists), bitorder="little")
+    return bits[lists.offset :].view(np.bool_)
+
+
+def _column(records: ParsedRecords, name: str, info: FeatureInfo, stepped: bool) -> tuple[pa.Array, list[Fault]]:
+    stored, kind = records.feature(name, stepped=stepped), "bytes" if info.type == "string" else info.type
+    cells, faults = _shaped_cells(stored.cells(kind), info)
+    column, faults = stored.by_record(cells, stored.mismatches(kind) + faults + (_missing(cells) if stepped else []))
+    return column, faults + ([] if info.optional else _missing(column))
+
+
+def _missing(values: pa.Array) -> list[Fault]:
+    present = present_in(values)
+    return [] if present is None else faults_at(np.flatnonzero(~present), Reason.MISSING_VALUE, "the value is missing")
+
+
+def _shaped_cells(cells: pa.Array, info: FeatureInfo) -> tuple[pa.Array, list[Fault]]:
+    """Return flat lists of stored values in their shape, and the faults. With any fault, the lists are of no use."""
+    offsets, items, present, faults = offsets_of(cells), cells.values, present_in(cells), []
+    if info.raw or info.quantize:
+        inner, items, found = unpacked(items, info.raw, info.quantize)
+        offsets, faults = inner[offsets], [fault.of_lists(offsets) for fault in found]
+    elif info.type == "string":
+        found = faults_at(Spans.of(items).not_utf8(), Reason.BAD_ENCODING, "the text is not UTF-8")
+        items, faults = items.view(STRING), [fault.of_lists(offsets) for fault in found]
+    shape, lengths, size = info.shape, np.diff(offsets), abs(math.prod(info.shape))
+    wrong = lengths % size != 0 if shape[:1] == [-1] else lengths != size
+    faults += faults_at(
+        np.flatnonzero(wrong if present is None else wrong & present),
+        Reason.WRONG_SHAPE,
+        lambda at: f"{lengths[at]} values do not fit the shape {shape}",
+    )
+    if faults:
+        return cells, faults
+    if not shape:
+        return (items if present is None else items.take(number_array(offsets[:-1], present))), []
+    for dimension in reversed(shape[1:]):
+        items = list_array(np.arange(0, len(items) + 1, dimension), items)
+    return list_array(offsets // math.prod(shape[1:]), items, present), []

@@ -1,0 +1,48 @@
+"""The `files` format gives a row for each file, and does not open it."""
+
+import posixpath
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from recordmill.schemas.urls import without_secrets
+from recordmill.transforms.kernels.arrays import BINARY
+from recordmill.transforms.rows.batch import position_of
+from recordmill.transforms.rows.cells.convert import convert
+from recordmill.transforms.sources.parts import InputFile, Part
+from recordmill.transforms.sources.reader import Reader, Rows
+
+_ROW_BYTES = 256
+
+
+class FilesReader(Reader):
+    def read(self, parts: Sequence[Part]) -> Iterator[Rows]:
+        step = max(self.block_bytes // _ROW_BYTES, 1)
+        for start in range(0, len(parts), step):
+            yield _rows([part.file for part in parts[start : start + step]])
+
+
+def _folder_of(file: InputFile) -> str:
+    """Return the name of a file's folder. For a member at the top of its archive, that is the archive's name."""
+    folder = posixpath.dirname(without_secrets(file.path))
+    if file.archives and folder == without_secrets(file.archives[0].path) + "!":
+        folder = folder.removesuffix("!")
+    return posixpath.basename(folder)
+
+
+def _rows(files: Sequence[InputFile]) -> Rows:
+    names = {
+        "path": [file.name for file in files],
+        "name": [posixpath.basename(without_secrets(file.path)) for file in files],
+        "folder": [_folder_of(file) for file in files],
+    }
+    raw = {key: pa.array([n.encode(errors="surrogateescape") for n in names[key]], BINARY) for key in names}
+    converted = {key: convert(column, "string") for key, column in raw.items()}
+    return Rows(
+        columns={key: column for key, (column, _) in converted.items()},
+        position=np.array([position_of(file.index, 1) for file in files], np.int64),
+        faults=[fault.about(key) for key, (_, faults) in converted.items() for fault in faults],
+        originals=raw["path"],
+        origin=np.arange(len(files)),
+    )

@@ -1,0 +1,272 @@
+"""This module turns the values of one JSON key into a column.
+
+The first rows settle the column's kind, and a value of another kind is a fault. Where they left it open, or showed
+integers or fewer fields, the column comes out in a wider type than they had, and the caller must deal with that.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from recordmill.schemas.errors import excerpt
+from recordmill.schemas.reasons import Reason
+from recordmill.transforms.kernels.arrays import (
+    STRING,
+    WRITTEN,
+    Indices,
+    Mask,
+    is_list,
+    list_array,
+    numbers_of,
+)
+from recordmill.transforms.rows.cells.convert import Converted
+from recordmill.transforms.rows.cells.numbers import parse_numbers
+from recordmill.transforms.rows.faults import faults_at
+from recordmill.transforms.rows.written import respaced
+from recordmill.transforms.sources.fields import FieldPath
+from recordmill.transforms.sources.formats.json import scanner as json
+from recordmill.transforms.sources.formats.json.keys import (
+    ANY_DEPTH,
+    TooManyKeys,
+    find_members,
+    keys_of,
+    merge_spellings,
+)
+from recordmill.transforms.sources.formats.json.scanner import Children, Values, scan
+from recordmill.transforms.sources.missing import is_spelled
+from recordmill.transforms.sources.usage import Usage
+
+_BOOLEAN, _NUMBER, _TEXT, _ARRAY, _OBJECT = "true or false", "a number", "a string", "an array", "an object"
+_SINGLE = "a single value"
+_KINDS = {
+    _BOOLEAN: [json.BOOLEAN],
+    _NUMBER: [json.INTEGER, json.FLOAT],
+    _TEXT: [json.TEXT, json.ESCAPED],
+    _SINGLE: [json.BOOLEAN, json.INTEGER, json.FLOAT, json.TEXT, json.ESCAPED],
+    _ARRAY: [json.ARRAY],
+    _OBJECT: [json.OBJECT],
+}
+_UNDECLARED, _DECLARED = (_TEXT, _NUMBER, _BOOLEAN, _ARRAY, _OBJECT), (_SINGLE, _ARRAY, _OBJECT)
+_DEEPEST_TYPE = 32
+"""Values below this level are JSON text. Arrow cannot write types much deeper."""
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """A decoder reads the values of one key."""
+
+    usage: Usage
+    path: FieldPath
+    floor: pa.DataType | None = None
+    """The type that the first rows showed."""
+    declared: str | None = None
+    named: bool = True
+    """Whether the spec names the key. If not, and its values are of several kinds, they are given as JSON text."""
+    depth: int = 0
+
+    def decode(self, values: Values) -> Converted:
+        if spellings := self.usage.read_plan.options.missing:
+            values = _without(values, spellings)
+        counts = np.bincount(values.kinds, minlength=json.OBJECT + 1)
+        found = {name: counts[_KINDS[name]].sum() for name in (_DECLARED if self.declared else _UNDECLARED)}
+        settled = self._settled_family()
+        if self.depth > _DEEPEST_TYPE:
+            return self._texts(values)
+        if self.usage.is_text(self.path):
+            return self._evenly_spaced(values)
+        if not (settled or counts[json.NULL] < len(values)):
+            return pa.nulls(len(values)), []
+        family = settled or (self._first(values) if self.usage.read_plan.seen else self._commonest(values, found))
+        if not self.named and self._needs_text(family, settled, found):
+            return self._evenly_spaced(values) if self.usage.may_be_text(self.path) else self._texts(values)
+        # Python writes NaN for what pandas holds as missing, so that is its meaning in all but a column of floats.
+        floats = family == _NUMBER or (family == _SINGLE and self.declared in ("float32", "float64"))
+        kinds = _KINDS[family] + [json.NAN] * floats
+        faults = []
+        if counts[kinds].sum() + counts[json.NULL] < len(values):
+            original, fits = values, _is_of_kinds(values, kinds)
+            misfits = np.flatnonzero(~fits & ~_is_of_kinds(values, [json.NULL, json.NAN]))
+            advice = "" if family in _DECLARED else "; `types` can convert single values"
+            advice = advice if self.named else "; `format: lines` gives SQL the JSON text, which may hold any kinds"
+            faults = faults_at(
+                misfits, Reason.WRONG_TYPE, lambda row: f"expected {family}, found {_shown(original, row)}{advice}"
+            )
+            values = values.only(fits)
+        column, more = self._decode_as(family, values, bool(counts[json.FLOAT] + counts[json.NAN]))
+        if pa.types.is_null(column.type) and faults and self.usage.read_plan.seen:
+            return self.decode(original.only(original.kinds != json.OBJECT))  # Objects without fields settle nothing.
+        return column, faults + more
+
+    def _commonest(self, values: Values, found: dict[str, int]) -> str:
+        """Return the family that most of the values belong to. A tie goes to the one that comes first in the rows."""
+        most = max(found.values())
+        if not most:
+            return _SINGLE if self.declared else _NUMBER
+        tied = [family for family, count in found.items() if count == most]
+        return min(tied, key=lambda family: _is_of_kinds(values, _KINDS[family]).argmax())
+
+    def _first(self, values: Values) -> str:
+        """Return the family of the first value. Unlike the commonest, it is the same wherever batches are cut."""
+        if self.declared:
+            # An object could not become the declared type, and so would stop the build.
+            usable = values.kinds[~_is_of_kinds(values, [json.NULL, json.OBJECT])]
+            return _ARRAY if len(usable) and usable[0] == json.ARRAY else _SINGLE
+        kind = values.kinds[(values.kinds != json.NULL).argmax()]
+        return next((family for family in _UNDECLARED if kind in _KINDS[family]), _NUMBER)
+
+    def _needs_text(self, family: str, settled: str | None, found: dict[str, int]) -> bool:
+        """Return whether the values of a key that the spec does not name are kept as JSON text."""
+        may_be_text = self.usage.may_be_text(self.path)
+        if self.usage.is_whole(self.path) and not may_be_text:
+            return False
+        if settled == _TEXT:
+            return True
+        mixed = any(count and other != family for other, count in found.items())
+        return mixed and (may_be_text or not self.usage.read_plan.seen or self.usage.is_late(self.path))
+
+    def _settled_family(self) -> str | None:
+        kind = self.floor
+        if kind is None or pa.types.is_null(kind):
+            return None
+        if pa.types.is_nested(kind):
+            return _ARRAY if is_list(kind) else _OBJECT
+        if self.declared:
+            return _SINGLE
+        return _TEXT if kind == STRING else _BOOLEAN if pa.types.is_boolean(kind) else _NUMBER
+
+    def _decode_as(self, family: str, values: Values, fractional: bool) -> Converted:
+        if family == _ARRAY:
+            children = scan(values.spans, json.OPEN_ARRAY, ANY_DEPTH)
+            floor = self.floor.value_type if self.floor is not None and is_list(self.floor) else None
+            items, faults = replace(self, floor=floor, depth=self.depth + 1).decode(children.values)
+            return list_array(children.offsets, items, _valid(values)), [f.of_lists(children.offsets) for f in faults]
+        if family == _OBJECT:
+            try:
+                return self._structs(values)
+            except TooManyKeys as error:
+                if not (error.path or self.named or self.usage.is_whole(self.path)):
+                    return self._texts(values)
+                error.path = error.path or self.path
+                raise
+        if family == _BOOLEAN:
+            return pa.array(values.spans.data[values.spans.starts] == ord("t"), mask=values.kinds == json.NULL), []
+        if family == _NUMBER:
+            return self._numbers(values, fractional)
+        if self.declared in (None, "string", "timestamp"):
+            return self._texts(values)
+        return self._declared_numbers(values, str(self.declared))
+
+    def _texts(self, values: Values) -> Converted:
+        texts = values.texts()
+        if texts is values.spans or not len(bad := texts.not_utf8()):
+            return texts.to_array(STRING, _valid(values)), []
+        column, _ = self._texts(values.only(~np.isin(np.arange(len(values)), bad)))
+        return column, faults_at(bad, Reason.BAD_ENCODING, "a \\u escape is half of a surrogate pair, and no character")
+
+    def _evenly_spaced(self, values: Values) -> Converted:
+        """Return texts in which equal arrays and objects are spelled alike, so that keys find the copies of a chat."""
+        (column, faults), is_nested = self._texts(values), values.kinds >= json.ARRAY
+        if is_nested.any():
+            distinct = column.filter(is_nested).dictionary_encode()
+            texts = pa.array(map(respaced, distinct.dictionary.to_pylist()), STRING)
+            column = pc.replace_with_mask(column, is_nested, texts.take(distinct.indices))
+        return column, faults
+
+    def _numbers(self, values: Values, fractional: bool) -> Converted:
+        if not (fractional or self.floor == pa.float64()):
+            column, faults = parse_numbers(values.spans, "int64")
+        else:
+            column, faults = parse_numbers(values.spans, "float64")
+            numbers, spans = numbers_of(column, np.float64), values.spans
+            large = np.flatnonzero((values.kinds == json.INTEGER) & (np.abs(numbers) >= 2**53))
+            exact = parse_numbers(spans[large], "int64")[0].fill_null(0).to_numpy()
+            with np.errstate(invalid="ignore"):
+                changed = large[(exact != numbers[large].astype(np.int64)) | (numbers[large] >= 2**63)]
+            advice = "would lose digits in a column of floats; declare its type in `types`"
+            faults += faults_at(changed, Reason.OUT_OF_RANGE, lambda row: f"{excerpt(spans.item(row))} {advice}")
+        is_open = self.floor is None or pa.types.is_null(self.floor)
+        is_open = is_open or self.usage.may_be_text(self.path)
+        is_open = is_open or (self.floor == pa.int64() and self.usage.is_late(self.path))
+        return self._texts(values) if faults and not self.named and is_open else (column, faults)
+
+    def _declared_numbers(self, values: Values, kind: str) -> Converted:
+        decimal = self.usage.read_plan.options.decimal
+        if decimal == ".":
+            return parse_numbers(values.texts(), kind)
+        quoted = _is_of_kinds(values, _KINDS[_TEXT])
+        numbers, faults = parse_numbers(values.only(~quoted).spans, kind)
+        strings, more = parse_numbers(values.only(quoted).texts(), kind, decimal)
+        return pc.coalesce(numbers, strings), faults + more
+
+    def _structs(self, values: Values) -> Converted:
+        usage, children = self.usage, scan(values.spans, json.OPEN_OBJECT, ANY_DEPTH)
+        floors = {f.name: f.type for f in self.floor} if self.floor and pa.types.is_struct(self.floor) else {}
+        names, table = self._find_fields(children, list(floors))
+        names, table = merge_spellings(
+            children, names, table, floors, lambda key: usage.ignores_case((*self.path, key))
+        )
+        self._fill_named_fields(names, table, len(children.keys))
+        is_written = usage.is_written(self.path)
+        if not (names or is_written):
+            return pa.nulls(len(values)), []
+        fields, faults = {}, []
+        for name, rows in zip(names, table, strict=True):
+            path = (*self.path, name)
+            if is_written and name == WRITTEN:
+                continue
+            if name in floors and not usage.is_read(path):
+                fields[name] = pa.nulls(len(values), floors[name])
+                continue
+            decoder = Decoder(usage, path, floors.get(name), named=usage.is_named(path), depth=self.depth + 1)
+            fields[name], found = decoder.decode(children.padded[rows])
+            faults += [fault.about(name) for fault in found if decoder.named or usage.opaque or usage.is_whole(path)]
+        if is_written:
+            fields[WRITTEN] = self._texts(values)[0]
+        is_null = pa.array(values.kinds == json.NULL)
+        return pa.StructArray.from_arrays(list(fields.values()), list(fields), mask=is_null), faults
+
+    def _fill_named_fields(self, names: list[str], table: Indices, absent: int) -> None:
+        """Where an object has a named field only in another letter case, give its value to the one that SQL reads."""
+        fields, twins = self.usage.read_plan.fields, dict[str, list[int]]()
+        for index, name in enumerate(names):
+            twins.setdefault(name.casefold(), []).append(index)
+        for folded, indices in twins.items():
+            if len(indices) > 1 and fields is not None and (spellings := fields.spellings((*self.path, folded))):
+                meant = next((index for index in indices if names[index] in spellings), indices[0])
+                table[meant] = np.where(table[meant] == absent, table[indices].min(axis=0), table[meant])
+
+    def _find_fields(self, children: Children, known: list[str]) -> tuple[list[str], Indices]:
+        """Return the keys that become fields, and for each the index of its value in every object."""
+        usage = self.usage
+        if not usage.read_plan.seen:
+            common, rare = keys_of(children)
+            return find_members(children, list(dict.fromkeys([*common, *filter(usage.field, rare)])), None)[:2]
+        if usage.takes_every_key or usage.is_whole(self.path):
+            return find_members(children, known, lambda _: True)[:2]
+        names, table, _ = find_members(children, known, lambda key: usage.is_named((*self.path, key)))
+        if names or not self.named:
+            return names, table
+        # A struct needs a field, even if the spec only asks whether it is there.
+        return find_members(children, keys_of(children)[0][:1], None)[:2]
+
+
+def _without(values: Values, spellings: list[str]) -> Values:
+    """Return the values with null for each single one that is so spelled, before it can count as of another kind."""
+    singles = values.only(values.kinds < json.ARRAY)
+    singles = singles.only(~np.isin(np.arange(len(values)), singles.texts().not_utf8()))
+    return values.only(~is_spelled(singles.texts().to_array(STRING, _valid(singles)), spellings))
+
+
+def _is_of_kinds(values: Values, kinds: list[int]) -> Mask:
+    return np.isin(np.arange(json.OBJECT + 1), kinds)[values.kinds]
+
+
+def _valid(values: Values) -> Mask | None:
+    return None if values.kinds.all() else values.kinds != json.NULL
+
+
+def _shown(values: Values, row: int) -> str:
+    kind, text = values.kinds[row], excerpt(values.spans.item(row))
+    return f"the string {text}" if kind in _KINDS[_TEXT] else text[1:].removesuffix(text[0])

@@ -1,0 +1,51 @@
+"""The `jsonl` format holds one JSON object a line or, with `columns`, one array."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import cast
+
+from recordmill.schemas.errors import InputError
+from recordmill.transforms.kernels.spans import Spans
+from recordmill.transforms.sources.formats.delimited.rows import scan_records
+from recordmill.transforms.sources.formats.json.rows import Texts, json_rows, widen_json
+from recordmill.transforms.sources.formats.line_reader import Layout, LineReader
+from recordmill.transforms.sources.formats.text_file import Block, TextFile
+from recordmill.transforms.sources.parts import InputFile, Part
+from recordmill.transforms.sources.reader import ReadPlan, Rows
+from recordmill.transforms.sources.widening import Widened
+
+_ARRAY = re.compile(rb"\s*\[\s*\{")
+_ARRAY_OF_ARRAYS = re.compile(rb"\s*\[[ \t]*[\r\n]\s*\[")
+_FIRST_OF_MANY = re.compile(rb"\s*\[[^\r\n]*\]\s*[\r\n]\s*[{\[]")
+_SPREAD_OBJECT = re.compile(rb'\s*\{[ \t]*[\r\n]\s*"')
+
+
+class JsonLinesReader(LineReader):
+    varying = True
+    ignores_case = True
+
+    def layout(self, text: TextFile) -> Layout | None:
+        opens_array = _ARRAY_OF_ARRAYS if self.options.columns else _ARRAY
+        if opens_array.match(text.head, text.start) and not _FIRST_OF_MANY.match(text.head, text.start):
+            raise InputError(f"{text.path} holds a JSON array, not one row a line; use `format: json`")
+        if _SPREAD_OBJECT.match(text.head, text.start):
+            raise InputError(
+                f"{text.path} holds a JSON object that spans lines, but `jsonl` takes one a line; "
+                "if the rows are an array under one of its keys, use `format: json` and `at`"
+            )
+        return super().layout(text)
+
+    def read(self, parts: Sequence[Part]) -> Iterator[Rows]:
+        return json_rows(self._texts(parts), self.read_plan)
+
+    def widen(self, file: InputFile, read_plan: ReadPlan) -> Iterator[Widened]:
+        return widen_json(self._texts([Part(file)]), read_plan)
+
+    def parse(self, block: Block, layout: Layout) -> Rows:
+        """Return the lines as one column, for `_texts`."""
+        records = scan_records(block.data, layout.dialect)
+        return Rows({"line": records.texts}, block.positions(records.lines))
+
+    def _texts(self, parts: Sequence[Part]) -> Iterator[Texts]:
+        for lines in super().read(parts):
+            yield cast(Spans, lines.columns["line"]), lines.position

@@ -1,0 +1,92 @@
+"""The texts of rows are checked here and cut into members. With `columns` a row is an array, whose items get keys."""
+
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from recordmill.schemas.errors import InputError, excerpt
+from recordmill.schemas.reasons import Reason
+from recordmill.transforms.kernels.arrays import STRING, Indices, ranges
+from recordmill.transforms.kernels.spans import Spans
+from recordmill.transforms.rows.faults import Fault, faults_at
+from recordmill.transforms.sources.formats.json import scanner as json
+from recordmill.transforms.sources.formats.json.scanner import Children, scan
+from recordmill.transforms.sources.formats.text_file import check_texts
+from recordmill.transforms.sources.reader import ReadPlan
+
+_PROBLEMS = {
+    json.NO_VALUE: "expected a value",
+    json.NO_KEY: "expected a key in double quotes",
+    json.NO_COLON: "expected a colon",
+    json.NO_COMMA: "expected a comma or a closing bracket",
+    json.CONTROL: "a control character in a string must be escaped",
+    json.BAD_ESCAPE: "a backslash starts no valid escape",
+    json.TRAILING: "more text follows the value",
+}
+
+
+def too_deep(read_plan: ReadPlan) -> str:
+    limit = read_plan.limits.max_nesting
+    return f"the JSON is nested deeper than the limit of {limit}; raise limits.max_nesting if that is meant"
+
+
+def members_of(texts: Spans, position: Indices, read_plan: ReadPlan) -> tuple[Children, list[Fault]]:
+    """Return the members of each row, and the faults of the rows that cannot be read."""
+    names = read_plan.options.columns
+    faults = check_texts(texts, position, read_plan)
+    ends = texts.ends.copy()
+    for fault in faults:
+        ends[fault.rows] = texts.starts[fault.rows]
+    opening = json.OPEN_ARRAY if names else json.OPEN_OBJECT
+    children = scan(Spans(texts.data, texts.starts, ends), opening, read_plan.limits.max_nesting)
+    for row in np.flatnonzero(children.status == json.TOO_DEEP)[:1]:
+        raise InputError(too_deep(read_plan), int(position[row]))
+    if not read_plan.seen and (children.status == json.OTHER_KIND).any() and not (children.status == json.SOUND).any():
+        row = int((children.status == json.OTHER_KIND).argmax())
+        _check_kind_of_rows(texts.item(row).lstrip(), int(position[row]), bool(names))
+    faults += _syntax_faults(texts, children, "array, since `columns` is set" if names else "object")
+    if names:
+        children, miscounted = _with_keys(children, names)
+        faults += miscounted
+    return children, faults
+
+
+def _check_kind_of_rows(text: bytes, position: int, has_columns: bool) -> None:
+    """Stop if the first rows, of which `text` is one, are arrays that lack `columns`, or objects that have them."""
+    if text.startswith(b"[") and not has_columns:
+        advice = "name their items with the source's `columns`, as in `columns: [text, label]`"
+        raise InputError(f"the rows are arrays, such as {excerpt(text)}, and not objects; {advice}", position)
+    if text.startswith(b"{") and has_columns:
+        raise InputError("the rows are objects, whose keys name the columns; leave out `columns`", position)
+
+
+def _with_keys(items: Children, names: list[str]) -> tuple[Children, list[Fault]]:
+    """Give each item of the arrays the name of its place. An array of another length holds only nulls."""
+    lengths = np.diff(items.offsets)
+    wrong = (lengths != len(names)) & (items.status == json.SOUND)
+    places = np.minimum(ranges(np.zeros_like(lengths), lengths), len(names) - 1)
+    padded = items.padded.only(np.append(np.repeat(~wrong, lengths), False)) if wrong.any() else items.padded
+    faults = faults_at(
+        np.flatnonzero(wrong),
+        Reason.FIELD_COUNT,
+        lambda row: f"expected {len(names)} items, as in `columns`, but found {lengths[row]}",
+    )
+    return replace(items, keys=Spans.of(pa.array(names, STRING))[places], padded=padded), faults
+
+
+def _syntax_faults(texts: Spans, children: Children, expected: str) -> list[Fault]:
+    def broken(row: int) -> str:
+        text, at = texts.item(row), children.stops[row] - texts.starts[row]
+        if at >= len(text):
+            return "the JSON ends too early; a quote or bracket is not closed"
+        column = len(text[:at].decode(errors="replace")) + 1
+        return f"the JSON is broken at character {column}, {excerpt(text[at:], 24)}: {_PROBLEMS[children.status[row]]}"
+
+    def other_kind(row: int) -> str:
+        return f"a row must be a JSON {expected}, but this is {excerpt(texts.item(row))}"
+
+    return [
+        *faults_at(np.flatnonzero(children.status > json.OTHER_KIND), Reason.BAD_JSON, broken),
+        *faults_at(np.flatnonzero(children.status == json.OTHER_KIND), Reason.BAD_JSON, other_kind),
+    ]

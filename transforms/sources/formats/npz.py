@@ -1,0 +1,155 @@
+"""The `npz` format gives a column for each array. The arrays are read side by side, a few rows at a time."""
+
+import math
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+
+from recordmill.schemas.base import format_size
+from recordmill.schemas.errors import InputError
+from recordmill.transforms.rows.cells.times import numpy_time_faults
+from recordmill.transforms.sources.formats.table_types import FileTypes
+from recordmill.transforms.sources.formats.tables import (
+    MOST_ROWS,
+    from_numpy,
+    open_seekable,
+)
+from recordmill.transforms.sources.parts import InputFile, Part
+from recordmill.transforms.sources.reader import ColumnTypes, Reader, ReadPlan, Rows
+from recordmill.transforms.sources.widening import Widened
+from recordmill.transforms.storage import glance
+
+_SIGNATURE = b"PK"
+
+
+class _Member:
+    """A member is one array of the archive."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self.stream = stream
+        read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+        self.shape, self.by_column, self.dtype = read_header(stream)
+        self.row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+        self.rest: NDArray[Any] | None = None
+        self.problem = ""
+        self.sample = pa.nulls(0)
+        if self.dtype.hasobject:
+            self.problem = "holds pickled objects, which are never loaded from npz; save it as a pickle"
+        elif not self.shape:
+            self.problem = "is a single value, with no rows"
+        else:
+            try:
+                self.sample = from_numpy(np.zeros((0, *self.shape[1:]), self.dtype))
+            except TypeError:
+                self.problem = f"holds values of type {self.dtype}, which cannot be read"
+
+    def read(self, count: int) -> NDArray[Any]:
+        if not self.by_column:
+            return self._array(count)
+        if self.rest is None:
+            glance.spend(glance.CODEC_COSTS["gzip"] * self.shape[0] * self.row_bytes)
+            self.rest = self._array(self.shape[0])
+        rows, self.rest = self.rest[:count], self.rest[count:]
+        return rows
+
+    def _array(self, count: int) -> NDArray[Any]:
+        items = np.frombuffer(self.stream.read(count * self.row_bytes), self.dtype)
+        return items.reshape((count, *self.shape[1:]), order="F" if self.by_column else "C")
+
+
+class NpzReader(Reader):
+    def peek(self, file: InputFile) -> Rows | ColumnTypes | None:
+        if not file.size:
+            return None
+        with _open(file.path) as members:
+            return Rows({name: member.sample for name, member in members.items()}, np.zeros(0, np.int64))
+
+    def widen(self, file: InputFile, read_plan: ReadPlan) -> Iterator[Widened]:
+        if file.size:
+            with _open(file.path) as members:
+                length, members = NpzReader(read_plan)._choose(file, members)
+            yield _types(file, members, read_plan).widened(length)
+
+    def read_part(self, part: Part) -> Iterator[Rows]:
+        if not part.file.size:
+            return
+        with _open(part.file.path) as members:
+            length, members = self._choose(part.file, members)
+            types = _types(part.file, members, self.read_plan)
+            types.check()
+            size, limit = sum(member.row_bytes for member in members.values()), self.read_plan.limits.max_record_size
+            if size > limit:
+                raise InputError(
+                    f"{part.file.path}: a row is larger than the limit of {format_size(limit)}; "
+                    "raise limits.max_record_size if that is meant"
+                )
+            # Narrow numbers grow to eight bytes on their way to a feature.
+            size = max(size, sum(8 * math.prod(member.shape[1:]) for member in members.values()), 1)
+            step = min(max(self.block_bytes // size, 1), MOST_ROWS)
+            for done in range(0, length, step):
+                count = min(step, length - done)
+                arrays = {name: member.read(count) for name, member in members.items()}
+                used = [name for name in arrays if name in self.read_plan.required or self.read_plan.opaque]
+                faults = [fault.about(name) for name in used for fault in numpy_time_faults(arrays[name])]
+                columns = {name: from_numpy(array) for name, array in arrays.items()}
+                rows = types.rows(columns, done, count, self.absent_columns(members, 0))
+                yield replace(rows, faults=[*faults, *rows.faults])
+
+    def _choose(self, file: InputFile, members: dict[str, _Member]) -> tuple[int, dict[str, _Member]]:
+        """Return the number of rows, and the arrays to read. An unused array may be of any length or type."""
+        self.check_columns(file, members)
+        path = file.path
+        named = self.read_plan.required or self.read_plan.names
+        usable = {name: member for name, member in members.items() if not member.problem}
+        used = {name: member for name, member in members.items() if name in named} or usable
+        for name, member in used.items():
+            if member.problem:
+                raise InputError(f"{path}: the array {name!r} {member.problem}")
+        lengths = {member.shape[0] for member in used.values()}
+        if len(lengths) > 1:
+            counts = ", ".join(f"{name} has {member.shape[0]}" for name, member in used.items())
+            raise InputError(f"{path}: the arrays differ in their number of rows: {counts}")
+        length = max(lengths, default=0)
+        return length, {name: m for name, m in usable.items() if m.shape[0] == length and self.wants(name)}
+
+
+def _types(file: InputFile, members: dict[str, _Member], read_plan: ReadPlan) -> FileTypes:
+    types = {name: member.sample.type for name, member in members.items()}
+    return FileTypes(file, types, read_plan, lambda name: not members[name].shape[0])
+
+
+def _check_not_sparse(path: str, members: dict[str, _Member]) -> None:
+    """Stop at what `scipy.sparse.save_npz` writes, whose arrays are no columns even if they are of one length."""
+    has_places = {"indices", "indptr"} <= members.keys() or members.keys() & {"row", "coords", "offsets"}
+    if has_places and {"format", "shape", "data"} <= members.keys() and not members["format"].shape:
+        raise InputError(
+            f"{path} is a SciPy sparse matrix, which cannot be read; save its rows as an array, with "
+            "numpy.savez(path, x=matrix.toarray()), or as lists of indices and values in Parquet"
+        )
+
+
+@contextmanager
+def _open(path: str) -> Iterator[dict[str, _Member]]:
+    with open_seekable(path, _SIGNATURE) as file, ExitStack() as stack:
+        if file.read(len(npy.MAGIC_PREFIX)) == npy.MAGIC_PREFIX:
+            raise InputError(f"{path} is a single .npy array; read it with `format: files` and a `load` step")
+        try:
+            archive = stack.enter_context(zipfile.ZipFile(file))
+            names = [name for name in archive.namelist() if name.endswith(".npy")]
+            if archive.namelist() and not names:
+                raise InputError(f"{path} is a zip archive without NumPy arrays")
+            glance.spend(glance.ENTRY_COST * len(names))
+            members = {name.removesuffix(".npy"): _Member(stack.enter_context(archive.open(name))) for name in names}
+            _check_not_sparse(path, members)
+            yield members
+        except (zipfile.BadZipFile, zlib.error, tokenize.TokenError, ValueError, EOFError, RuntimeError) as error:
+            raise InputError(f"{path} is not an npz archive, or is truncated or damaged ({error})") from None

@@ -1,0 +1,151 @@
+"""This module finds the columns that an unpickled frame, dict or list holds."""
+
+import collections
+import itertools
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from recordmill.schemas.errors import InputError, excerpt
+from recordmill.schemas.reasons import Reason
+from recordmill.transforms.kernels.arrays import Indices, row_sizes
+from recordmill.transforms.sources.formats.pickle.frames import Frame, frame_of
+from recordmill.transforms.sources.formats.pickle.safe import Refused, resolve
+from recordmill.transforms.sources.formats.pickle.values import Converter, TooLarge, name_of, simplify, whole
+from recordmill.transforms.sources.formats.tables import at_least, floor_of
+from recordmill.transforms.sources.usage import Usage
+
+_NAME_THEM = "for parallel columns, name them in `columns`"
+PICK_IT = "if the data is only a part of the file, say which with `at`"
+_MOST_LENGTHS = 8
+"""A dict whose lists have more lengths than this, such as a graph, is no table with a few other things beside it."""
+NOT_A_DICT = "\0"
+"""The name of a column of nulls whose misfits are the items of a list of dicts that are something else."""
+
+
+@dataclass(frozen=True)
+class Column:
+    array: pa.Array
+    misfits: dict[int, tuple[Reason, str, Any]]
+    """The rows whose values `array` lacks, each with the reason, the message and the value."""
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def sizes(self) -> Indices | int:
+        return row_sizes(self.array)
+
+    def rows(self, start: int, stop: int) -> pa.Array:
+        return self.array[start:stop]
+
+
+def unwrapped(value: Any) -> Any:
+    """Return a dump or a column as a frame, a dict, a sequence or an array, where it is one."""
+    value, pandas = resolve(value), sys.modules.get("pandas")
+    if pandas and isinstance(value, pandas.DataFrame):
+        levels = [(name, unwrapped(value.index.get_level_values(at))) for at, name in enumerate(value.index.names)]
+        return frame_of([(name, unwrapped(column)) for name, column in value.items()], levels)
+    if pandas and isinstance(value, pandas.Series | pandas.Index):
+        if isinstance(value.dtype, np.dtype):
+            return value.to_numpy()
+        labels = value.dtype.categories if isinstance(value.dtype, pandas.CategoricalDtype) else value
+        if isinstance(labels.dtype, pandas.IntervalDtype | pandas.PeriodDtype):
+            return np.array([None if pandas.isna(item) else str(item) for item in value], object)
+        return pa.array(value.array) if labels.dtype != object else value.to_numpy(object)
+    return value if isinstance(value, Frame | pa.Array | tuple) else simplify(value)
+
+
+def unwrapped_or_none(value: Any) -> Any:
+    """Return what `unwrapped` does, or None for a value of a type that is not read safely."""
+    try:
+        return unwrapped(value)
+    except Refused:
+        return None
+
+
+def is_column(value: Any) -> bool:
+    return isinstance(value, list | tuple | range | np.ndarray | pa.Array | pa.ChunkedArray)
+
+
+def describe(value: Any) -> str:
+    return "a DataFrame" if isinstance(value, Frame) else f"of type {type(value).__name__}"
+
+
+def commonest_length(lengths: list[int]) -> int:
+    """Return the length that most columns have, or of several such the greatest."""
+    counts = collections.Counter(lengths)
+    return max(counts, key=lambda length: (counts[length], length))
+
+
+def table_of(dump: Any, converter: Converter, place: str) -> dict[str, Column]:
+    """Return the columns of a dump that names them. One that is unreadable and unused is left out."""
+    usage, table = converter.usage, {}
+    columns = _named_columns(dump, usage, place)
+    for number, (name, values) in enumerate(columns.items(), 1):
+        try:
+            table[name] = to_column(converter, name, values)
+        except (Refused, TooLarge):
+            if usage.opaque or usage.column(name) or (number == len(columns) and not table):
+                raise
+    return table
+
+
+def _keyed_columns(pairs: Iterable[tuple[Any, Any]], usage: Usage, place: str) -> dict[str, Any]:
+    """Return the values of a dict or a frame that are columns as long as those that the spec uses."""
+    values: dict[str, Any] = {}
+    for key, value in pairs:
+        if (name := name_of(key)) in values and usage.column(name):
+            raise InputError(f"{place} has two columns named {name!r}")
+        values[name] = value
+    columns = {name: column for name, value in values.items() if is_column(column := unwrapped_or_none(value))}
+    for name in values:
+        if name not in columns and (usage.column(name) or not columns):
+            found = describe(unwrapped(values[name]))
+            raise InputError(f"{place} is a dict, but its {name!r} is {found}, not a list or an array; {PICK_IT}")
+    lengths = {len(column) for name, column in columns.items() if usage.column(name)}
+    every_length = [len(column) for column in columns.values()]
+    if not lengths and not usage.opaque and 0 < len(set(every_length)) <= _MOST_LENGTHS:
+        lengths = {commonest_length(every_length)}
+    return {name: column for name, column in columns.items() if len(column) in lengths or not lengths}
+
+
+def _named_columns(dump: Any, usage: Usage, place: str) -> dict[str, Any]:
+    if isinstance(dump, Frame | Mapping):
+        return _keyed_columns(dump.columns if isinstance(dump, Frame) else dump.items(), usage, place)
+    if isinstance(dump, np.ndarray) and dump.dtype.names:
+        return {name: dump[name] for name in dump.dtype.names}
+    rows = [row if type(row) is dict else simplify(row) for row in dump] if is_column(dump) else [dump]
+    dicts = [row for row in rows if isinstance(row, Mapping)]
+    if 2 * len(dicts) < len(rows):
+        raise InputError(
+            f"{place} is {describe(dump)}, not a DataFrame, a dict of columns or a list of dicts; "
+            f"{_NAME_THEM}; {PICK_IT}"
+        )
+    keys = dict.fromkeys(itertools.chain.from_iterable(dicts))
+    room = 256 + 8 * sum(map(len, dicts)) // max(len(dicts), 1)
+    names = {key: name_of(key) for at, key in enumerate(keys) if at < room or usage.column(name_of(key))}
+    filled = rows if len(dicts) == len(rows) else [row if isinstance(row, Mapping) else {} for row in rows]
+    columns = {name: [row.get(key) for row in filled] for key, name in names.items()}
+    if filled is not rows:
+        columns[NOT_A_DICT] = rows
+    return columns
+
+
+def to_column(converter: Converter, name: str, values: Any) -> Column:
+    if name == NOT_A_DICT:
+        strays = {row: whole(value) for row, value in enumerate(values) if not isinstance(value, Mapping)}
+        misfits = {row: (Reason.WRONG_TYPE, f"expected a dict, found {excerpt(v)}", v) for row, v in strays.items()}
+        return Column(pa.nulls(len(values)), misfits)
+    usage = converter.usage
+    floor = floor_of(usage.read_plan, name)
+    array, faults = replace(converter, floor=floor).column(values)
+    misfits = {
+        row: (fault.reason, f"{name}: {fault.describe(row)}", whole(values[row]))
+        for fault in reversed(faults)
+        for row in fault.rows.tolist()
+    }
+    return Column(at_least(array, floor), misfits)

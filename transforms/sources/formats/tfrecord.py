@@ -1,0 +1,145 @@
+"""The `tfrecord` format gives the features and feature lists of Example and SequenceExample records.
+
+A record cannot tell one value from a list of one. So the spec or else the first records settle each column's type
+before the build, and every batch is made to fit it.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from recordmill.schemas.errors import InputError, SpecError
+from recordmill.schemas.reasons import Reason
+from recordmill.transforms.kernels.arrays import (
+    BINARY,
+    canonical,
+    depth_of,
+    leaf_type,
+    list_array,
+    mask_of,
+    number_array,
+    offsets_of,
+    take,
+    valid_of,
+)
+from recordmill.transforms.records.decode.examples import ParsedRecords, Stored
+from recordmill.transforms.records.decode.frames import Frames, read_frames
+from recordmill.transforms.records.decode.shards import unpacked
+from recordmill.transforms.rows.batch import position_of
+from recordmill.transforms.rows.cells.convert import ARROW_TYPES, Converted, convert
+from recordmill.transforms.rows.faults import faults_at
+from recordmill.transforms.sources.own_types import own_types
+from recordmill.transforms.sources.parts import InputFile, Part
+from recordmill.transforms.sources.reader import Reader, Rows
+from recordmill.transforms.storage.signatures import LFS_POINTER_BYTES
+from recordmill.transforms.storage.streams import check_kind
+
+_PEEK_BYTES = 1 << 20
+_TYPE_NAMES = {kind: name for name, kind in ARROW_TYPES.items()}
+
+
+class TfrecordReader(Reader):
+    varying = True
+
+    def read_part(self, part: Part) -> Iterator[Rows]:
+        for frames in self._frames(part.file, self.block_bytes):
+            yield self._rows(frames, part.file, peeking=False)
+
+    def peek(self, file: InputFile) -> Rows | None:
+        frames = next(self._frames(file, _PEEK_BYTES), None)
+        return self._rows(frames, file, peeking=True) if frames else None
+
+    def _frames(self, file: InputFile, block_bytes: int) -> Iterator[Frames]:
+        if file.size <= LFS_POINTER_BYTES:
+            check_kind(file.path)
+        return read_frames(file.path, max_record_size=self.read_plan.limits.max_record_size, block_bytes=block_bytes)
+
+    def _rows(self, frames: Frames, file: InputFile, *, peeking: bool) -> Rows:
+        records, read_plan = ParsedRecords(frames.payloads), self.read_plan
+        named = {name.casefold() for name in read_plan.names}
+        columns, faults = {}, list(records.faults)
+        for name in filter(self.wants, dict.fromkeys(name for name, _ in records.keys)):
+            stepped, used = (name, True) in records.keys, name.casefold() in named
+            if stepped and used and (name, False) in records.keys:
+                raise InputError(f"{file.path}: {name!r} is both a feature and a feature list, so it names no column")
+            stored = records.feature(name, stepped=stepped)
+            cells, found = self._unpacked(name, stored) if name in self.options.decode else self._typed(name, stored)
+            # What the spec does not name stays a list, so that its length cannot reject a row.
+            if used and not self._is_list(name, stored, stepped, peeking):
+                cells, several = _single_values(cells, stored)
+                found += several
+            if name in self.options.lists:
+                cells, not_text = convert(cells, "string")
+                found += not_text
+            columns[name], found = stored.by_record(cells, found)
+            faults += [fault.about(name) for fault in found]
+        for name in filter(self.wants, sorted(read_plan.required - columns.keys())):
+            columns[name] = pa.nulls(len(frames), None if name in self.options.lists else read_plan.seen[name])
+        rows, originals = (
+            np.arange(len(frames)),
+            pa.StructArray.from_arrays([frames.payloads.to_array(BINARY)], ["record"]),
+        )
+        position = position_of(file.index, frames.first + 1) + rows
+        present = {name: mask_of(columns[name].is_valid()) for name in read_plan.expected & columns.keys()}
+        return Rows(
+            columns, position, faults, originals, rows, present=present, own_types=own_types(columns, read_plan)
+        )
+
+    def _is_list(self, name: str, stored: Stored, stepped: bool, peeking: bool) -> bool:
+        """Return whether a cell, which is a feature or one step of a feature list, is a list of stored values."""
+        if name in self.options.repeated:
+            return True
+        added = (name in self.options.decode) + (name in self.options.lists)
+        depth = None if added else self.read_plan.depths.get(name)
+        if depth is not None and (depth > stepped or not stepped):
+            return depth > stepped
+        if peeking:
+            return bool(stored.counts.max(initial=0) > 1)
+        return depth_of(self.read_plan.seen.get(name) or pa.null()) > stepped + added
+
+    def _typed(self, name: str, stored: Stored) -> Converted:
+        """Return a feature's cells in one type, and their faults.
+
+        Records may differ in kind. Numbers then take the column's type, as text does too if the type is declared.
+        """
+        kinds, declared = stored.kinds(), self.read_plan.types.get(name)
+        if not kinds or (declared and len(kinds) == 1):
+            return stored.cells(next(iter(kinds), None)), []
+        settled = declared or _TYPE_NAMES.get(leaf_type(self.read_plan.seen.get(name) or pa.null()))
+        target = settled or ("float32" if set(kinds) == {"int64", "float32"} else kinds[0])
+        if target == "timestamp" or name in self.options.lists:
+            target = "bytes"  # These are parsed later, from text.
+        if kinds == [target]:
+            return stored.cells(target), []
+        fitting = [kind for kind in kinds if declared or (kind == "bytes") == (target in ("bytes", "string"))]
+        candidates = [stored.cells(kind) for kind in fitting] or [stored.cells(None)]
+        parts = [convert(cells, target, self.options.decimal) for cells in candidates]
+        faults, rows = [fault for _, found in parts for fault in found], np.arange(len(stored.counts))
+        for kind in kinds:
+            if kind in fitting:
+                rows[stored.holding(kind)] += fitting.index(kind) * len(rows)
+            else:
+                problem = f"found {kind} values where other records hold {target}; the source's `types` can settle it"
+                faults += faults_at(stored.holding(kind), Reason.WRONG_TYPE, problem)
+        return take(pa.concat_arrays([cells for cells, _ in parts]), rows), faults
+
+    def _unpacked(self, name: str, stored: Stored) -> Converted:
+        packing, strings = self.options.decode[name], stored.cells("bytes")
+        if not packing.packed:
+            raise SpecError("give `raw` or `quantize`", (*self.read_plan.at, "decode", name))
+        (inner, numbers, faults), offsets = unpacked(strings.values, packing.raw, packing.quantize), offsets_of(strings)
+        cells = list_array(offsets, list_array(inner, canonical(numbers)), valid_of(strings))
+        return cells, stored.mismatches("bytes") + [fault.of_lists(offsets) for fault in faults]
+
+
+def _single_values(cells: pa.Array, stored: Stored) -> Converted:
+    """Return the one item of each list, and faults for longer lists. An empty list is a missing value."""
+    offsets, items = offsets_of(cells), cells.values
+    one = np.diff(offsets) == 1
+    faults = faults_at(
+        np.flatnonzero(stored.counts > 1),
+        Reason.WRONG_SHAPE,
+        lambda at: f"found {stored.counts[at]} values instead of one; for a list, name it in the source's `repeated`",
+    )
+    return (items if one.all() and len(items) == len(one) else items.take(number_array(offsets[:-1], one))), faults

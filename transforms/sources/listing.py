@@ -1,0 +1,216 @@
+"""A source's `path` is turned into its files here."""
+
+import contextlib
+import json
+import os
+import posixpath
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from recordmill.schemas.base import listed
+from recordmill.schemas.errors import InputError, SpecError
+from recordmill.transforms.dataset.outputs import without_outputs
+from recordmill.transforms.rows.batch import MAX_FILES
+from recordmill.transforms.sources.delta import refuse_delta_tables
+from recordmill.transforms.sources.last import last_paths
+from recordmill.transforms.sources.parts import InputFile, folder_values
+from recordmill.transforms.storage import globs, storage
+from recordmill.transforms.storage.archives import members
+from recordmill.transforms.storage.signatures import NEEDS_MEMBERS
+from recordmill.transforms.storage.storage import FileInfo
+
+ALIGNED = "{column}"
+
+
+@dataclass(slots=True)
+class _Match:
+    file: FileInfo
+    name: str
+    below: int
+    archive: FileInfo | None = None
+
+
+def list_files(options: Any, folder: str, first_index: int = 0, dataset: str | None = None) -> list[InputFile]:
+    """Return the files of a source, split by split, in sorted order. One that is reached twice is read once.
+
+    Wildcards skip the files of `dataset`, which is the folder that the build writes to.
+    """
+    files: list[InputFile] = []
+    by_split = options.path.values() if isinstance(options.path, dict) else [options.path]
+    for split, patterns in enumerate(by_split):
+        found = {
+            group[0].file.path: group
+            for pattern in listed(patterns)
+            for group in _match_aligned(options, folder, pattern, dataset)
+        }
+        if options.format != "files":  # Its rows are the paths.
+            found = _without_links(found)
+        if options.last:
+            found = {path: found[path] for path in last_paths(found, options.last)}
+        files += [
+            _input_file(found[path], index, split) for index, path in enumerate(sorted(found), first_index + len(files))
+        ]
+    if len(by_split) > 1:
+        refuse_shared_files(files, list(options.path))
+    if first_index + len(files) > MAX_FILES:
+        raise InputError(f"{len(files):,} input files are more than the limit of {MAX_FILES:,}")
+    return files
+
+
+def _links(files: Iterable[FileInfo]) -> Iterator[list[str]]:
+    """Yield each set of paths that links lead to one file. Only files that agree in size and time are looked at."""
+    alike: dict[tuple[int, str], list[str]] = {}
+    for file in files:
+        if file.size and not storage.is_remote(file.path):
+            alike.setdefault((file.size, file.modified), []).append(file.path)
+    same: dict[tuple[int, int, str], list[str]] = {}
+    for path in (path for paths in alike.values() if len(paths) > 1 for path in paths):
+        stored, member = members.split(path) or (path, "")
+        with contextlib.suppress(OSError):
+            status = os.stat(stored)
+            same.setdefault((status.st_dev, status.st_ino, member), []).append(path)
+    return (paths for paths in same.values() if len(paths) > 1)
+
+
+def _without_links(found: dict[str, tuple[_Match, ...]]) -> dict[str, tuple[_Match, ...]]:
+    """Keep one path of each file, its own if that is among them. Folders that give other values make other rows."""
+    kept = dict(found)
+    for paths in _links(group[0].file for group in found.values() if len(group) == 1):
+        values = []
+        for path in sorted(paths, key=lambda path: (os.path.realpath(path) != path, path)):
+            if folder_values(found[path][0].name) in values:
+                del kept[path]
+            values.append(folder_values(found[path][0].name))
+    return kept
+
+
+def refuse_shared_files(files: Sequence[InputFile], names: Sequence[str]) -> None:
+    """Stop if one file is in two of the splits that have these `names`, under one path or through a link."""
+    splits: dict[str, dict[int, InputFile]] = {}
+    for file in files:
+        splits.setdefault(file.path, {})[file.split] = file
+    for paths in (*([path] for path, found in splits.items() if len(found) > 1), *_links(files)):
+        found = {split: file for path in paths for split, file in splits[path].items()}
+        if len(found) > 1:
+            first, last = found[min(found)], found[max(found)]
+            link = "" if first.path == last.path else f" and {last.name} are links to one file, which"
+            raise SpecError(
+                f"{first.name}{link} is in both the splits {names[first.split]} and {names[last.split]}; "
+                "leave it out of one of them"
+            )
+
+
+def _input_file(group: Sequence[_Match], index: int, split: int) -> InputFile:
+    first, file = group[0], group[0].file
+    aligned = tuple(match.file for match in group) if len(group) > 1 else ()
+    archives = tuple(match.archive for match in group if match.archive) if first.archive else ()
+    return InputFile(
+        file.path,
+        file.size,
+        file.modified,
+        index,
+        first.name,
+        split,
+        aligned,
+        first.below,
+        archives,
+        encoded=file.encoded,
+    )
+
+
+def _match_aligned(options: Any, folder: str, pattern: str, dataset: str | None) -> Iterator[tuple[_Match, ...]]:
+    """Yield each match alone, or each set of line-aligned files."""
+    columns = options.columns if options.format == "lines" else None
+    inside = options.members or ""
+    if options.format == "lines" and (ALIGNED in pattern + inside) != bool(columns) and len(columns or [0, 0]) > 1:
+        raise SpecError(f"line-aligned files take both {ALIGNED} in the path and `columns`")
+    patterns = [(pattern.replace(ALIGNED, name), inside.replace(ALIGNED, name)) for name in columns or [ALIGNED]]
+    if inside:
+        matches = [_match_members(folder, outer, inner, dataset) for outer, inner in patterns]
+    else:
+        matches = [_match_files(folder, outer, dataset) for outer, _ in patterns]
+    if options.format not in ("files", "npz"):  # An npz file is a zip archive, and `files` opens nothing.
+        _refuse_archives(matches[0])
+    if options.format == "parquet" and (inside or matches[0][0].file.path != storage.resolve(folder, pattern)):
+        refuse_delta_tables(match.file.path for match in matches[0])
+    if len({len(found) for found in matches}) > 1:
+        counts = ", ".join(
+            f"{members.SEPARATOR.join(filter(None, each))} matches {len(found)}"
+            for each, found in zip(patterns, matches, strict=True)
+        )
+        raise InputError(f"line-aligned files must come in sets, but {counts}")
+    names = re.compile("|".join(map(re.escape, sorted(columns or [ALIGNED], key=len, reverse=True))))
+    for group in zip(*matches, strict=True):
+        if len(group) > 1 and len({names.sub("", match.file.path) for match in group}) > 1:
+            raise InputError(
+                f"line-aligned files must come in sets, but {group[0].file.path} would go with {group[-1].file.path}"
+            )
+        yield group
+
+
+def _refuse_archives(matches: Sequence[_Match]) -> None:
+    for match in matches:
+        if members.is_archive(match.name):
+            advice = "one inside another is not opened, so unpack the outer one" if match.archive else NEEDS_MEMBERS
+            raise InputError(f"{match.name} is an archive; {advice}")
+
+
+def _match_members(folder: str, pattern: str, inside: str, dataset: str | None) -> list[_Match]:
+    matches, wanted = [], globs.matcher(inside)
+    archives = _match_files(folder, pattern, dataset)
+    for archive in archives:
+        path = archive.file.path
+        if not members.is_archive(path):
+            suffixes = ", ".join(members.SUFFIXES)
+            raise InputError(f"`members` is for archives, but {archive.name} ends in none of {suffixes}")
+        below = archive.below
+        if path == storage.resolve(folder, pattern):  # The wildcards begin inside the archive.
+            below = len(path + members.SEPARATOR + globs.fixed_folder(inside).removeprefix("./").lstrip("/"))
+        found = [
+            _Match(file, archive.name + file.path[len(path) :], below, archive.file)
+            for file in members.matching(archive.file, wanted)
+        ]
+        if not found:
+            names = members.names_in(path)
+            held = ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
+            raise InputError(
+                f"no member of {archive.name} matches {inside}; it holds {held or 'no file'}; widen `members`, in "
+                "which `**/` stands for any folders, or leave this archive out of `path`"
+            )
+        matches += found
+    return matches
+
+
+def _match_files(folder: str, pattern: str, dataset: str | None) -> list[_Match]:
+    files = _match(folder, pattern, dataset)
+    below = len(storage.fixed_folder(folder, pattern))
+    if storage.is_remote(pattern) or os.path.isabs(os.path.expanduser(pattern.removeprefix("file://"))):
+        return [_Match(file, file.path, below) for file in files]
+    return [_Match(file, _relative(file.path, folder), below) for file in files]
+
+
+def _match(folder: str, pattern: str, dataset: str | None) -> list[FileInfo]:
+    full = storage.resolve(folder, pattern)
+    try:
+        matches = storage.match(folder, pattern)
+    except OSError as error:
+        raise InputError(f"cannot list {full}: {error.strerror or error}") from None
+    if found := without_outputs(matches, full, dataset):
+        return found
+    if matches:
+        raise InputError(f"{pattern} matches only files of the dataset that is being built, such as {matches[0].path}")
+    if storage.exists(full):
+        raise InputError(f"{full} is not a regular file; for the files in a folder, write {pattern.rstrip('/')}/*")
+    if (member := members.split(pattern)) and re.search(r"[*?[]", pattern):
+        raise InputError(
+            f"no file matches {pattern}; wildcards do not reach into an archive from `path`, so write "
+            f"`path: {json.dumps(member[0])}` and `members: {json.dumps(member[1])}`"
+        )
+    raise InputError(f"no file matches {pattern}" + (f" (looked for {full})" if full != pattern else ""))
+
+
+def _relative(path: str, folder: str) -> str:
+    prefix = folder.rstrip("/") + "/"
+    return path.removeprefix(prefix) if path.startswith(prefix) else posixpath.relpath(path, folder)

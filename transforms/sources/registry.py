@@ -1,0 +1,26 @@
+"""This is where each format's reader is found. A reader's module is imported only when a spec uses it."""
+
+from importlib import import_module
+
+from recordmill.transforms.sources.reader import Reader
+
+_READERS = {
+    "csv": "delimited.reader.DelimitedReader",
+    "tsv": "delimited.reader.DelimitedReader",
+    "lines": "lines.LinesReader",
+    "jsonl": "json.lines.JsonLinesReader",
+    "json": "json.array.JsonArrayReader",
+    "pickle": "pickle.reader.PickleReader",
+    "parquet": "parquet.ParquetReader",
+    "npz": "npz.NpzReader",
+    "conll": "conll.ConllReader",
+    "conllu": "conll.ConlluReader",
+    "fasta": "fasta.FastaReader",
+    "files": "files.FilesReader",
+    "tfrecord": "tfrecord.TfrecordReader",
+}
+
+
+def reader_class(source_format: str) -> type[Reader]:
+    module, _, name = _READERS[source_format].rpartition(".")
+    return getattr(import_module(f"{__package__}.formats.{module}"), name)
