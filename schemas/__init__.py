@@ -1,4 +1,4 @@
-"""What things are: the spec, the manifest, the statistics and the errors. Plain typed data."""
+"""The spec, the manifest, the statistics and the errors, as typed data."""
 
 from recordmill.schemas.errors import CheckError, InputError, RecordmillError, SpecError
 from recordmill.schemas.loading import load_spec

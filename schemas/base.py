@@ -11,7 +11,7 @@ _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "
 
 
 class Misplaced(ValueError):
-    """A validation error that lies at `at`, below the model that raises it."""
+    """A validation error in a nested key. `at` is that key's location, relative to the model that raises it."""
 
     def __init__(self, message: str, *at: str | int) -> None:
         super().__init__(message)
@@ -19,7 +19,7 @@ class Misplaced(ValueError):
 
 
 class Model(BaseModel):
-    """A frozen part of the spec that refuses unknown keys."""
+    """A frozen section of the spec that refuses unknown keys."""
 
     model_config = ConfigDict(
         extra="forbid", frozen=True, coerce_numbers_to_str=True, use_attribute_docstrings=True, defer_build=True
@@ -58,23 +58,17 @@ def _parse_sql(value: Any) -> Any:
 
 
 def listed(value: Any) -> Any:
-    """Let a single item stand for a list of one."""
+    """Wrap a single item in a list. A list or tuple is returned unchanged."""
     return value if isinstance(value, list | tuple) else [value]
 
 
 def format_size(size: float) -> str:
-    """A number of bytes as a spec would spell it."""
+    """Format a number of bytes as a spec writes it, such as `64MiB`."""
     for unit in ("B", "KiB", "MiB", "GiB"):
         if size < 1024:
             return f"{size:.4g}{unit}"
         size /= 1024
     return f"{size:.4g}TiB"
-
-
-Name = Annotated[str, AfterValidator(_check_name)]
-Size = Annotated[int, BeforeValidator(_parse_size, json_schema_input_type=int | str)]
-Sql = Annotated[str, BeforeValidator(_parse_sql, json_schema_input_type=str | float | bool)]
-Columns = Annotated[list[str], BeforeValidator(listed, json_schema_input_type=str | list[str])]
 
 
 def parse_share(value: Any) -> Any:
@@ -86,4 +80,12 @@ def parse_share(value: Any) -> Any:
     return value
 
 
+COLUMN_LIST = "column list"
+"""Marks the type of a step's option as a list of columns, in which ranges such as `I1..I13` are expanded."""
+
+Name = Annotated[str, AfterValidator(_check_name)]
+Size = Annotated[int, BeforeValidator(_parse_size, json_schema_input_type=int | str)]
+Sql = Annotated[str, BeforeValidator(_parse_sql, json_schema_input_type=str | float | bool)]
+Names = Annotated[list[str], BeforeValidator(listed, json_schema_input_type=str | list[str])]
+Columns = Annotated[Names, COLUMN_LIST]
 Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(parse_share, json_schema_input_type=float | str)]

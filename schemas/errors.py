@@ -8,13 +8,21 @@ from contextlib import contextmanager
 from recordmill.schemas.urls import without_secrets
 
 Location = tuple[str | int, ...]
-"""A place in a spec, such as `("steps", 2, "filter")`."""
+"""A location in a spec, such as `("steps", 2, "filter")`."""
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class RecordmillError(Exception):
-    """A failure with a message that is complete without a traceback."""
+    """The base class of the errors that are shown to the user without a traceback.
+
+    Example:
+        try:
+            build("spec.yaml", "datasets/pairs")
+        except RecordmillError as error:
+            print(error, file=sys.stderr)
+            sys.exit(error.exit_status)
+    """
 
     exit_status = 1
     _tagged_with_step = True  # Beam then re-raises the error as it is, without its own suffix or log line.
@@ -24,7 +32,12 @@ class RecordmillError(Exception):
 
 
 class SpecError(RecordmillError):
-    """The spec or the command line is wrong. `at` is turned into a file and line before the user sees it."""
+    """A mistake in the spec or on the command line.
+
+    Args:
+        message: What is wrong.
+        at: The key at fault, such as `("steps", 2, "filter")`. It is shown to the user as a file and line.
+    """
 
     exit_status = 2
 
@@ -34,7 +47,12 @@ class SpecError(RecordmillError):
 
 
 class InputError(RecordmillError):
-    """An input cannot be read at all. `position` is turned into a file and line before the user sees it."""
+    """An input that cannot be read at all.
+
+    Args:
+        message: What is wrong.
+        position: The position of the row at fault. It is shown to the user as a file and line.
+    """
 
     def __init__(self, message: str, position: int | None = None) -> None:
         super().__init__(message)
@@ -42,18 +60,18 @@ class InputError(RecordmillError):
 
 
 class TypesChanged(InputError):
-    """Some rows do not fit the types that the head of the input showed. A launcher plans again from all the input."""
+    """Rows that do not fit the types inferred from the head of the input. The launcher widens the types and retries."""
 
 
 class CheckError(RecordmillError):
-    """The data failed one of the spec's checks, and nothing was published."""
+    """A failure of one of the spec's `checks`. Nothing was published."""
 
     exit_status = 3
 
 
 @contextmanager
 def located(*at: str | int) -> Iterator[None]:
-    """Give a place in the spec to any `SpecError` raised without one."""
+    """Set the location `at` on any `SpecError` that is raised inside the block without one."""
     try:
         yield
     except SpecError as error:
@@ -63,14 +81,14 @@ def located(*at: str | int) -> Iterator[None]:
 
 
 def unknown(kind: str, name: str, valid: Iterable[str]) -> str:
-    """Say that `name` is no known `kind`, and offer the nearest valid name or else the first few."""
+    """Return a message that `name` is an unknown `kind`, with the nearest valid name or else the first 20."""
     names = {choice.casefold(): choice for choice in valid}
     if nearest := difflib.get_close_matches(name.casefold(), names, n=1):
         return f"unknown {kind} {name!r}; did you mean {names[nearest[0]]!r}?"
     if not names:
         return f"unknown {kind} {name!r}; there are none"
-    listed = ", ".join(repr(choice) for choice in list(names.values())[:20])
-    return f"unknown {kind} {name!r}; choose from {listed}{', ...' if len(names) > 20 else ''}"
+    choices = ", ".join(repr(choice) for choice in list(names.values())[:20])
+    return f"unknown {kind} {name!r}; choose from {choices}{', ...' if len(names) > 20 else ''}"
 
 
 def printable(text: str) -> str:
@@ -79,7 +97,7 @@ def printable(text: str) -> str:
 
 
 def excerpt(value: object, width: int = 60) -> str:
-    """A value as it is quoted in a message: on one line and cut to `width`."""
+    """Format a value for a message: quoted if it is text, on one line, and cut to `width`."""
     if isinstance(value, bytes):
         value = value[: 4 * width].decode(errors="backslashreplace")
     text = repr(value[: 2 * width]) if isinstance(value, str) else str(value)

@@ -16,7 +16,7 @@ Fill = bool | int | float | str
 _LARGEST_FLOAT = {"float16": 65504.0, "float32": 3.4028235e38, "float64": sys.float_info.max}
 
 
-def _single(fill: Any) -> Any:
+def _check_scalar(fill: Any) -> Any:
     if not isinstance(fill, Fill | None):
         raise ValueError("give one number, or text in quotes")
     return fill
@@ -28,7 +28,7 @@ class Packing(Model):
     raw: RawType | None = None
     """Little-endian numbers of this NumPy type."""
     quantize: tuple[float, float] | None = None
-    """One byte a number, spread over this range."""
+    """One byte per number, spread over this range."""
 
     @model_validator(mode="after")
     def _check_packing(self) -> Self:
@@ -57,17 +57,17 @@ class Feature(Packing):
     optional: bool = False
     """Leave the feature out where its value is missing."""
     default: Any = None
-    """What stands in for a missing value, or for NaN."""
+    """The value that replaces a missing value or NaN."""
     finite: bool = True
     """With `false`, NaN and infinities are stored as they are."""
-    fill: Annotated[Fill | None, BeforeValidator(_single)] = None
-    """What the loaders pad its lists with, and give where it is absent."""
+    fill: Annotated[Fill | None, BeforeValidator(_check_scalar)] = None
+    """The value that the loaders pad its lists with, and return where it is absent."""
     vocabulary: str | None = None
     """The vocabulary whose ids a derived column holds."""
 
     @model_validator(mode="before")
     @classmethod
-    def _type_of_packed(cls, data: Any) -> Any:
+    def _default_packed_type(cls, data: Any) -> Any:
         if isinstance(data, dict) and (data.get("raw") or data.get("quantize")):
             return {"type": "bytes", **data}
         return data
@@ -80,12 +80,12 @@ class Feature(Packing):
             raise Misplaced("choose one of `optional` and `default`", "default")
         if self.packed and self.type == "string":
             raise Misplaced("`raw` and `quantize` store numbers, not strings", "type")
-        if self.fill is not None and (wanted := self._wanted_fill(self.fill)):
+        if self.fill is not None and (wanted := self._describe_valid_fill(self.fill)):
             raise Misplaced(f"the fill {self.fill!r} does not fit the feature; give {wanted}", "fill")
         return self
 
-    def _wanted_fill(self, fill: Fill) -> str | None:
-        """Say what a fill must be, if the type in which the loaders give the feature cannot hold this one."""
+    def _describe_valid_fill(self, fill: Fill) -> str | None:
+        """Return what a valid fill would be, or None if `fill` fits the type that the loaders return."""
         kind = self.raw or ("float32" if self.quantize else self.type)
         if kind in ("string", "bytes"):
             return None if isinstance(fill, str) else "text, in quotes"
@@ -102,7 +102,7 @@ class Feature(Packing):
 
     @property
     def stored_fill(self) -> Fill | None:
-        """The fill as the manifest has it. JSON has no NaN or infinity, so those are text."""
+        """The fill as the manifest stores it. JSON has no NaN or infinity, so those are text."""
         return str(self.fill) if isinstance(self.fill, float) and not math.isfinite(self.fill) else self.fill
 
     @property
@@ -113,8 +113,8 @@ class Feature(Packing):
         return "float64" if self.quantize else self.type
 
 
-def _feature(value: Any) -> Any:
+def _parse_feature(value: Any) -> Any:
     return {"type": value} if isinstance(value, str) else value
 
 
-Features = dict[str, Annotated[Feature, BeforeValidator(_feature, json_schema_input_type=FeatureType | Feature)]]
+Features = dict[str, Annotated[Feature, BeforeValidator(_parse_feature, json_schema_input_type=FeatureType | Feature)]]

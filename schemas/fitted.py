@@ -1,19 +1,18 @@
-"""A version's `fitted.json` holds what its steps found in the data, and what else is needed to apply them again."""
+"""`fitted.json`: the values that a version's steps were fitted to, and all else that is needed to apply them again."""
 
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
 from recordmill.schemas.errors import excerpt
+from recordmill.schemas.manifest import Stored
 
 FITTED = "fitted.json"
 _ITEMS_SHOWN = 9
 
 
-class FittedValues(BaseModel):
-    """These are the values of one fitted step."""
-
-    model_config = ConfigDict(frozen=True, defer_build=True)
+class FittedValues(Stored):
+    """The values of one fitted step."""
 
     step: str
     kind: str
@@ -23,7 +22,7 @@ class FittedValues(BaseModel):
     count: int = 0
     """How many values it was fitted on."""
     values: dict[str, Any] = Field(default_factory=dict)
-    """With `elementwise`, each is a list by position. It is empty if there was nothing to fit on."""
+    """Empty if there was nothing to fit on. With `elementwise`, each value is a list by position."""
     approximate: bool = False
 
     @property
@@ -32,11 +31,11 @@ class FittedValues(BaseModel):
 
     def in_words(self) -> str:
         """Return the values on one line, with long lists cut short."""
-        return ", ".join(f"{name} {_brief(value)}" for name, value in self.values.items())
+        return ", ".join(f"{name} {_abbreviate(value)}" for name, value in self.values.items())
 
 
-class Fitted(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True)
+class Fitted(Stored):
+    """The content of `fitted.json`."""
 
     steps: list[FittedValues] = Field(default_factory=list)
     columns: str | None = None
@@ -49,10 +48,9 @@ class Fitted(BaseModel):
     """For each `python` step, the path of its file's copy in the version."""
 
 
-def _brief(value: Any) -> str:
+def _abbreviate(value: Any) -> str:
     if isinstance(value, list):
         shown = _ITEMS_SHOWN if value and not isinstance(value[0], list) else 1
-        return (
-            f"[{', '.join(map(_brief, value[:shown]))}{f', and {len(value) - shown:,} more' if value[shown:] else ''}]"
-        )
+        rest = f", and {len(value) - shown:,} more" if value[shown:] else ""
+        return f"[{', '.join(map(_abbreviate, value[:shown]))}{rest}]"
     return f"{value:.6g}" if isinstance(value, float) else excerpt(value)

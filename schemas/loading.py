@@ -1,4 +1,4 @@
-"""A `Spec` from a file or a dict, with overrides applied and errors that name the line."""
+"""Parsing a file or dict into a `Spec`, with overrides applied and errors that name the line."""
 
 import os
 import re
@@ -21,7 +21,18 @@ MAX_FILE_SIZE = 8 << 20
 
 
 def load_spec(path: str | os.PathLike[str]) -> Spec:
-    """Read and check the spec in a local YAML file."""
+    """Read and validate the spec in a local YAML file.
+
+    Args:
+        path: The file. Relative paths in the spec start from its folder.
+
+    Raises:
+        SpecError: The file cannot be read, or the spec is wrong. The message names the line.
+
+    Example:
+        spec = load_spec("spec.yaml")
+        build(spec, "datasets/pairs")
+    """
     try:
         with Path(path).open("rb") as file:
             content = file.read(MAX_FILE_SIZE + 1)
@@ -31,11 +42,12 @@ def load_spec(path: str | os.PathLike[str]) -> Spec:
 
 
 def parse_spec(content: bytes, file: str, folder: str) -> Spec:
+    """Parse and validate a spec file's content. `file` is for messages, and relative paths start from `folder`."""
     return make_spec(*parse_document(content, file, folder))
 
 
 def parse_document(content: bytes, file: str, folder: str) -> tuple[Any, Origin]:
-    """The unchecked data of a spec file, and its origin."""
+    """Return the data of a spec file, not yet validated, and its origin."""
     if len(content) > MAX_FILE_SIZE:
         raise SpecError(f"{file} is too large to be a spec (over 8MiB); is it a data file?")
     try:
@@ -54,9 +66,14 @@ def make_spec(
     *,
     expanded: bool = False,
 ) -> Spec:
-    """Check a spec's data, after `inputs` has replaced `source.path` and each KEY=VALUE setting is applied.
+    """Apply the command line's overrides to a spec's data, and validate it.
 
-    `expanded` says that its ranges and `each` steps are already written out.
+    Args:
+        data: The parsed YAML, or a dict.
+        origin: Where the data came from.
+        inputs: Paths that replace `source.path`, from `--input`.
+        settings: KEY=VALUE overrides, from `--set`.
+        expanded: Whether the ranges and `each` steps are already expanded, as in a stored spec.
     """
     if not isinstance(data, Mapping):
         raise SpecError(origin.describe((), "a spec is a mapping with `name`, `source` and `features`"))
@@ -92,17 +109,17 @@ def make_spec(
 
 
 def make_stored_spec(data: Any, origin: Origin) -> Spec:
-    """Check the data of a spec whose ranges are already written out."""
+    """Validate the data of a stored spec, whose ranges are already expanded."""
     return make_spec(data, origin, expanded=True)
 
 
 def spec_data(spec: Spec) -> dict[str, Any]:
-    """The plain data that `make_spec` turns back into the same spec."""
+    """Return the plain data that `make_spec` turns back into the same spec."""
     return spec.model_dump(mode="python", by_alias=True, exclude_defaults=True)
 
 
 def _with_value(data: Any, keys: list[str], value: Any, setting: str) -> Any:
-    """A copy of `data` with `value` at `keys`."""
+    """Return a copy of `data` with `value` at `keys`."""
     if not keys:
         return value
     key, *rest = keys
@@ -114,7 +131,8 @@ def _with_value(data: Any, keys: list[str], value: Any, setting: str) -> Any:
 
 
 def _explain(details: ErrorDetails, data: Any) -> tuple[Location, str]:
-    at = _place(details["loc"], data)
+    """Turn one of pydantic's errors into a location in the spec and a message."""
+    at = _spec_location(details["loc"], data)
     context, kind = details.get("ctx", {}), details["type"]
     if isinstance(cause := context.get("error"), ValueError):
         return at + (cause.at if isinstance(cause, Misplaced) else ()), str(cause)
@@ -133,7 +151,7 @@ def _explain(details: ErrorDetails, data: Any) -> tuple[Location, str]:
     return at, details["msg"].replace("Input should", "this should")
 
 
-def _place(location: Location, data: Any) -> Location:
+def _spec_location(location: Location, data: Any) -> Location:
     """Drop the parts of pydantic's location that are not keys of the data, such as the names of union members."""
     at: list[str | int] = []
     for key in location:

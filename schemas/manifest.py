@@ -6,39 +6,42 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from recordmill.schemas.features import FeatureType, Fill, RawType
-from recordmill.schemas.id_steps import IdOptions, TextOptions
+from recordmill.schemas.steps.tokenize import IdOptions, TextOptions
 from recordmill.schemas.vocabularies import Role
 
 FORMAT_VERSION = 2
-"""The latest that this release reads. A version states the earliest that can read it."""
+"""The latest format that this release reads. A manifest states the earliest format that can describe its version."""
 HEAD_BYTES = 64 << 10
 
 
 def release() -> str:
+    """Return the installed release of recordmill, such as "0.2.0"."""
     return metadata.version("recordmill")
 
 
 class Stored(BaseModel):
-    """Data in a dataset's files. Keys added by later releases are skipped."""
+    """The base class of the data in a dataset's files. Keys added by later releases are ignored."""
 
     model_config = ConfigDict(frozen=True, defer_build=True)
 
 
 class Shard(Stored):
+    """One file of records."""
+
     path: str
     records: int
     bytes: int
     crc32c: str
-    """Of the file as stored, in eight hexadecimal digits."""
+    """The checksum of the file as stored, in eight hexadecimal digits."""
     input: str | None = None
     """With `shards: per_file`, the file that the records came from."""
     index: str | None = None
     index_bytes: int | None = None
     """The size of the index. Release 0.1.0 did not record it."""
     head_crc32c: str | None = None
-    """Of the file's first `HEAD_BYTES`, which tell one shard from another at once. Release 0.1.0 did not record it."""
+    """The checksum of the first `HEAD_BYTES`, which identifies a shard quickly. Release 0.1.0 did not record it."""
     part: str | None = None
-    """In an incremental dataset, the part that the records came from."""
+    """In an incremental dataset, the partition that the records came from."""
 
 
 class SplitInfo(Stored):
@@ -66,7 +69,7 @@ class IdSource(Stored):
 
 
 class LossInfo(Stored):
-    """A feature that tells which ids of another are trained."""
+    """A feature that marks which ids of another feature are trained on."""
 
     form: Literal["mask", "labels"]
     of: str
@@ -81,7 +84,7 @@ class FeatureInfo(Stored):
     raw: RawType | None = None
     quantize: tuple[float, float] | None = None
     fill: Fill | None = None
-    """What the loaders pad it with. NaN and the infinities are text."""
+    """The value that the loaders pad it with. NaN and the infinities are text."""
     vocabulary: str | None = None
     ids: IdSource | None = None
     loss: LossInfo | None = None
@@ -116,13 +119,13 @@ class TokenCounts(Stored):
     packed: int
     padding: int
     truncated: int
-    """Cut off the ends of rows that were too long, or left out with a sequence that had no trained token."""
+    """Tokens cut from rows that were too long, or dropped with a sequence that had no trained token."""
     remainder: int
-    """Dropped at the end of the stream."""
+    """Tokens dropped at the end of the stream."""
 
 
 class StageCounts(Stored):
-    """rows_in + added = rows_out + rejected + filtered + merged."""
+    """The row counts of one stage. rows_in + added = rows_out + rejected + filtered + merged."""
 
     name: str
     rows_in: int
@@ -132,7 +135,7 @@ class StageCounts(Stored):
     added: int = 0
     """Rows gained by a fan-out."""
     merged: int = 0
-    """Rows that became part of another row."""
+    """Rows that were merged into another row."""
     unmatched: int | None = None
     """For a join, the rows without a match."""
     tokens: dict[str, TokenCounts] | None = None
@@ -140,39 +143,46 @@ class StageCounts(Stored):
 
 
 class RowSampleInfo(Stored):
-    """A sample of each split's row hashes, from which the next build tells whether rows have moved."""
+    """A sample of each split's row hashes, which shows the next build whether rows have changed splits."""
 
     path: str
     training_split: str
     columns: str
     """A digest of the hashed columns' names and types. Samples can be compared only if theirs are equal."""
     key: str
-    """A digest of what the splits were decided by, for when the samples cannot be compared."""
+    """A digest of what decided the splits. It is compared when the samples cannot be."""
 
 
 class PartInfo(Stored):
-    """This describes a part of an incremental dataset."""
+    """One partition of an incremental dataset."""
 
     name: str
     digest: str
     """A hash of the paths, sizes and times of its files."""
     change: Literal["added", "changed", "unchanged"]
-    """What has become of its files since the parent version."""
+    """How its files differ from those in the parent version."""
     reused: bool = False
     """Whether its shards were taken from an earlier build."""
     cause: str | None = None
-    """For an unchanged part that was not reused, the reason."""
+    """Why an unchanged partition was not reused."""
     records: int = 0
 
 
 class Manifest(Stored):
+    """The content of a version's `manifest.json`: its splits, features, row counts and inputs.
+
+    Example:
+        manifest = build("spec.yaml", "datasets/pairs").manifest
+        print(manifest.version, manifest.splits["train"].records)
+    """
+
     format_version: int
     name: str
     version: str
     created: str
     release: str
     fingerprint: str
-    """A hash of all that the build read, or empty if it read files that no listing shows."""
+    """A hash of everything that the build read. Empty if it read files that cannot be listed in advance."""
     parent: str | None = None
     """The version that was current when the build started."""
     limit: int | None = None
@@ -186,7 +196,7 @@ class Manifest(Stored):
     """The number of rejected rows by reason."""
     rejected_files: list[str] = Field(default_factory=list)
     dropped_files: list[str] = Field(default_factory=list)
-    """These name each row that `near_dedupe` or `decontaminate` filtered, and its match."""
+    """The files that list each row that `near_dedupe` or `decontaminate` filtered, with its match."""
     splits: dict[str, SplitInfo]
     features: dict[str, FeatureInfo]
     feature_lists: dict[str, FeatureInfo] = Field(default_factory=dict)
@@ -195,9 +205,9 @@ class Manifest(Stored):
     row_sample: RowSampleInfo | None = None
     """Only a version with several splits has one, from release 0.3.0 on."""
     parts: list[PartInfo] | None = None
-    """Only an incremental dataset has parts."""
+    """The partitions, if the dataset is incremental."""
     removed_parts: list[str] = Field(default_factory=list)
-    """The parts of the parent version that this one lacks."""
+    """The partitions of the parent version that this one lacks."""
     warnings: list[str] = Field(default_factory=list)
 
     @property

@@ -22,7 +22,7 @@ def migrate_spec(data: Any, release: str) -> None:
         for step in _steps(options):
             _migrate_step(step)
         if "format" in options and "date_format" in options:
-            options["date_format"] = _reading_any_zone(options["date_format"])
+            options["date_format"] = _accept_any_zone(options["date_format"])
 
 
 def _migrate_step(step: dict[str, Any]) -> None:
@@ -34,13 +34,13 @@ def _migrate_step(step: dict[str, Any]) -> None:
         elif kind == "tokenize" and options.get("chat"):
             options["tools"] = False
         elif kind in ("derive", "filter", "require"):
-            step[kind] = _reading_any_zone(options, only_with="strptime")
+            step[kind] = _accept_any_zone(options, only_with="strptime")
 
 
-def _reading_any_zone(value: Any, only_with: str = "") -> Any:
-    """Replace `%Z` by `%*Z`, which also reads abbreviations such as BST."""
+def _accept_any_zone(value: Any, only_with: str = "") -> Any:
+    """Replace `%Z` with `%*Z`, which also reads abbreviations such as BST, in the strings that contain `only_with`."""
     if isinstance(value, dict):
-        return {name: _reading_any_zone(each, only_with) for name, each in value.items()}
+        return {name: _accept_any_zone(each, only_with) for name, each in value.items()}
     return value.replace("%Z", "%*Z") if isinstance(value, str) and only_with in value.lower() else value
 
 

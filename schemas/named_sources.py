@@ -1,4 +1,4 @@
-"""The `sources` section: each entry is a source of any format, with steps of its own."""
+"""The `sources` section: each entry is a source of any format, with its own steps."""
 
 from typing import Annotated, Self
 
@@ -14,7 +14,7 @@ _OWN_STEPS = ("derive", "filter", "require", "explode", "load", "python")
 
 class _WithSteps(Model):
     steps: list[StepSpec] = Field(default_factory=list)
-    """What is done to this source's rows before they join those of the others."""
+    """Steps for this source's rows only. They run before the sources are combined."""
 
     @model_validator(mode="after")
     def _check_steps(self) -> Self:

@@ -23,7 +23,7 @@ class Output(Model):
     index: bool = False
     """Write an `offset size` index beside each shard."""
     incremental: Literal["file", "folder"] | None = None
-    """What makes one part. Each part has shards of its own, and is converted again only if it has changed."""
+    """The unit of input that is one partition. Each has its own shards, and is converted again only if it changed."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -54,7 +54,7 @@ class Checks(Model):
     max_skew: Share | dict[str, Share] | None = None
     """As `max_drift`, for each split against `train`."""
     max_new_drift: Share | dict[str, Share] | None = None
-    """As `max_drift`, for each new or changed part of an incremental build."""
+    """As `max_drift`, for each new or changed partition of an incremental build."""
     allow_schema_change: bool = False
     """Publish even if the features differ from the current version's."""
     allow_split_change: bool = False
@@ -77,7 +77,7 @@ class Checks(Model):
 
 
 class Limits(Model):
-    """Sizes past which input is refused, so that a wrong file cannot exhaust memory."""
+    """Size limits on the input, so that a wrong file cannot exhaust memory."""
 
     max_line_size: Size = 64 << 20
     """The longest line, or row with quoted line breaks."""

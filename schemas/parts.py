@@ -1,4 +1,4 @@
-"""A version of an incremental dataset lists here what each pass made of each part, so that a later build can use it."""
+"""The index of an incremental version: the results of each pass over each partition, for later builds to reuse."""
 
 from pydantic import Field
 
@@ -6,29 +6,32 @@ from recordmill.schemas.manifest import Shard, Stored
 
 
 class KeptFile(Stored):
+    """A file that holds some of a partition's results."""
+
     path: str
     bytes: int
     crc32c: int | None = None
 
 
 class Reliance(Stored):
-    """This says how much of an artifact a part's results depend on."""
+    """How much of an artifact a partition's results depend on."""
 
     digest: str
     size: int | None = None
-    """If the results hold for any artifact that begins as this one does, how many of its entries the digest covers."""
+    """The number of entries that the digest covers, if the results hold for any artifact that starts with them."""
 
 
 class PassRecord(Stored):
-    """These are the results of one pass over one part. The paths start from a version's folder."""
+    """The results of one pass over one partition. Paths are relative to the version's folder."""
 
     key: str
-    """A hash of the part's files, and of all else that is known before the build and can change the results."""
+    """A hash of the partition's files, and of everything else known before the build that affects the results."""
     relies_on: dict[str, Reliance] = Field(default_factory=dict)
+    """The artifacts that the results depend on, by name."""
     states: list[KeptFile] = Field(default_factory=list)
     """The files that hold its counts, and its statistics or the partial results of its analyses."""
     shards: dict[int, list[Shard]] = Field(default_factory=dict)
-    """By the index of their split."""
+    """The shards, by the index of their split."""
     rejects: list[KeptFile] = Field(default_factory=list)
     """The files of rejected and of dropped rows."""
 
@@ -42,16 +45,18 @@ class PassRecord(Stored):
 
 
 class Widenings(Stored):
-    """These files have types that the head of the input does not show."""
+    """The input files that needed wider types than the head of the input showed."""
 
     head: str = ""
-    """A hash of the recipe that the head alone gave."""
+    """A hash of the recipe with the types of the head alone."""
     files: list[str] = Field(default_factory=list)
-    """A hash of the name, size and time of each."""
+    """A hash of the name, size and time of each file."""
 
 
 class PartIndex(Stored):
+    """The results of every pass over every partition."""
+
     recipe: dict[str, str] = Field(default_factory=dict)
-    """What all the keys have in common, each piece under the words that a message uses for it."""
+    """The settings that all the records' keys share, each under the name that messages use for it."""
     widenings: Widenings = Field(default_factory=Widenings)
     records: list[PassRecord] = Field(default_factory=list)

@@ -1,4 +1,4 @@
-"""Why a row is rejected. One code drives the manifest's counter, the reject file and the docs."""
+"""The reasons for rejecting a row. The manifest's counts, the reject files and the docs use the same codes."""
 
 from enum import StrEnum
 

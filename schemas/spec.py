@@ -2,21 +2,21 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Self, get_args
 
 from pydantic import Field, PrivateAttr, model_validator
 
 from recordmill.schemas.base import Misplaced, Model, Name
 from recordmill.schemas.errors import Location, unknown
 from recordmill.schemas.features import Feature, Features
-from recordmill.schemas.id_steps import ToIds
-from recordmill.schemas.incremental import check_incremental
 from recordmill.schemas.named_sources import NamedSource
 from recordmill.schemas.output import Checks, Limits, Output
 from recordmill.schemas.sources import Source
 from recordmill.schemas.splits import Splits
-from recordmill.schemas.steps import StepSpec
+from recordmill.schemas.steps import StepOptions, StepSpec
 from recordmill.schemas.vocabularies import Role, VocabularyOptions
+
+_STEPS_ACROSS_PARTITIONS = ("group", "dedupe", "near_dedupe", "window", "resample", "pack")
 
 
 @dataclass(frozen=True)
@@ -25,27 +25,34 @@ class Origin:
 
     file: str | None = None
     folder: str = "."
+    """The folder that relative paths start from."""
     input_folder: str | None = None
-    """The folder for `source.path`, where `--input` replaced it."""
+    """The folder that `source.path` starts from, if `--input` replaced that path."""
     lines: dict[tuple[str, ...], int] = field(default_factory=dict)
+    """The line number of each key."""
 
     def describe(self, at: Location, message: str) -> str:
-        """Put the file, line and key of `at` before a message."""
+        """Prefix a message with the file, line and key of `at`."""
         keys = tuple(str(key) for key in at)
         line = next((self.lines[keys[:end]] for end in range(len(keys), -1, -1) if keys[:end] in self.lines), None)
-        place = f"{self.file}, line {line}" if self.file and line else self.file or "spec"
+        where = f"{self.file}, line {line}" if self.file and line else self.file or "spec"
         path = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in at).removeprefix(".")
-        return ": ".join(part for part in (place, path, message) if part)
+        return ": ".join(text for text in (where, path, message) if text)
 
 
 class Spec(Model):
-    """A recordmill spec: how raw files become a TFRecord dataset."""
+    """A recordmill spec: how raw files become a TFRecord dataset.
+
+    Example:
+        spec = load_spec("spec.yaml")
+        print(spec.name, list(spec.features))
+    """
 
     name: Name
     seed: int = Field(0, ge=-(2**63), lt=2**63)
     source: Source | None = None
     sources: dict[Name, NamedSource] | None = Field(None, min_length=1)
-    """In place of `source`: several, each with its own steps. The column `_source` holds the name."""
+    """Several sources instead of `source`, each with its own steps. The column `_source` holds the name."""
     fitted_from: str | None = Field(None, min_length=1)
     """A dataset or version whose vocabularies and fitted values are copied, or `current` for this dataset's own."""
     vocabularies: dict[Name, VocabularyOptions] = Field(default_factory=dict)
@@ -67,6 +74,15 @@ class Spec(Model):
             raise ValueError("`source` is required")
         if self.source is not None and self.sources is not None:
             raise Misplaced("this takes the place of `source`, and of a table in memory; give only one", "sources")
+        self._check_features()
+        self._check_splits()
+        self._check_drift_features()
+        self._check_vocabulary_names()
+        self._check_steps()
+        self._check_incremental()
+        return self
+
+    def _check_features(self) -> None:
         if not self.features and not self.feature_lists:
             raise ValueError("give at least one entry under `features` or `feature_lists`")
         for name, feature in self.all_features.items():
@@ -75,6 +91,8 @@ class Spec(Model):
         for name in self.feature_lists or {}:
             if name in self.features:
                 raise Misplaced(f"{name!r} is also a feature; the two need different names", "feature_lists", name)
+
+    def _check_splits(self) -> None:
         if self.divides_rows and self.splits_by_path:
             path = "`source.path`" if self.source else "a `path` under `sources`"
             raise Misplaced(f"{path} already names the splits", "splits")
@@ -84,38 +102,51 @@ class Spec(Model):
         for split in self.output.shards if isinstance(self.output.shards, dict) else ():
             if split not in self.split_names:
                 raise Misplaced(unknown("split", split, self.split_names), "output", "shards", split)
+
+    def _check_drift_features(self) -> None:
         for check in ("max_drift", "max_skew", "max_new_drift"):
             limits = getattr(self.checks, check)
             for name in limits if isinstance(limits, dict) else ():
                 if name not in self.all_features:
                     raise Misplaced(unknown("feature", name, self.all_features), "checks", check, name)
-        self._check_vocabulary_names()
-        self._check_sampling()
-        check_incremental(self.steps, self.splits, self.output, self.checks)
-        return self
-
-    def _check_sampling(self) -> None:
-        for index, step in enumerate(self.steps):
-            for split in getattr(step.options, "splits", ()):
-                if split not in self.split_names:
-                    raise Misplaced(unknown("split", split, self.split_names), "steps", index, step.kind, "splits")
-            if step.window and not step.window.by and self.splits and self.splits.fractions:
-                raise Misplaced(
-                    "without `by` all the rows are one series, which `splits.fractions` would cut at random; divide it "
-                    "by time with `splits.column`",
-                    *("steps", index, "window"),
-                )
 
     def _check_vocabulary_names(self) -> None:
-        uses: list[tuple[str | None, Location]] = [
-            (step.options.vocabulary, ("steps", index, step.kind))
-            for index, step in enumerate(self.steps)
-            if isinstance(step.options, ToIds) or step.mask
-        ]
+        uses = [(getattr(options, "vocabulary", None), at) for at, options in self._step_options()]
         uses += [(feature.vocabulary, self.place_of(name)) for name, feature in self.all_features.items()]
         for name, at in uses:
             if name is not None and name not in self.vocabularies:
                 raise Misplaced(unknown("vocabulary", name, self.vocabularies), *at, "vocabulary")
+
+    def _check_steps(self) -> None:
+        for at, options in self._step_options():
+            for split in getattr(options, "splits", ()):
+                if split not in self.split_names:
+                    raise Misplaced(unknown("split", split, self.split_names), *at, "splits")
+            try:
+                options.check_spec(self)
+            except Misplaced as error:
+                raise Misplaced(str(error), *at, *error.at) from None
+
+    def _check_incremental(self) -> None:
+        """Refuse what combines the rows of several partitions. A partition's shards must depend on it alone."""
+        if self.output.incremental is None:
+            if self.checks.max_new_drift is not None:
+                raise Misplaced("this compares new parts, so it needs `output.incremental`", "checks", "max_new_drift")
+            return
+        refusal = "`{}` looks at the rows of all parts together, so it cannot go with `output.incremental`"
+        for index, step in enumerate(self.steps):
+            if step.kind in _STEPS_ACROSS_PARTITIONS:
+                raise Misplaced(refusal.format(step.kind), "steps", index, step.kind)
+        if self.splits and self.splits.stratify is not None:
+            raise Misplaced(refusal.format("stratify"), "splits", "stratify")
+        if self.output.shards not in (None, "per_file"):
+            message = "with `output.incremental` each part has shards of its own, so `shards` cannot be a number"
+            raise Misplaced(f"{message}; `shard_size` limits their size", "output", "shards")
+
+    def _step_options(self) -> list[tuple[Location, StepOptions]]:
+        """Return the location and options of each step whose options are a model."""
+        steps = ((("steps", index, step.kind), step.options) for index, step in enumerate(self.steps))
+        return [(at, options) for at, options in steps if isinstance(options, StepOptions)]
 
     @property
     def divides_rows(self) -> bool:
@@ -174,7 +205,7 @@ class Spec(Model):
         return any(isinstance(source.path, dict) for source in self.all_sources)
 
     def with_only(self, name: str) -> Self:
-        """The spec with one of its `sources` as its `source`, which is how that one's own steps see it."""
+        """Return a copy whose `source` is the named one of its `sources`. That source's own steps see this copy."""
         return self.model_copy(update={"source": (self.sources or {})[name]})
 
     @property
@@ -185,24 +216,25 @@ class Spec(Model):
         return list((self.splits and (self.splits.fractions or self.splits.names)) or ["train"])
 
     def place_of(self, feature: str) -> Location:
+        """Return the location of a feature in the spec."""
         return ("features" if feature in self.features else "feature_lists", feature)
 
     def column_of(self, feature: str) -> str:
+        """Return the column that a feature is made from."""
         return (self.features.get(feature) or (self.feature_lists or {})[feature]).from_ or feature
 
     def reserved_tokens(self, name: str) -> list[str]:
-        """The first tokens of a counted vocabulary."""
+        """Return the tokens that get the first ids of a counted vocabulary."""
         options = self.vocabularies[name]
         if options.reserved is not None:
             return options.reserved
-        uses = [s.options for s in self.steps if isinstance(s.options, ToIds) and s.options.vocabulary == name]
-        text = options.tokenizer is not None
-        used: dict[Role, bool] = {
-            "pad": text or any(use.pad for use in uses),
-            "unknown": (text and not options.buckets) or options.unknown in ("token", "characters"),
-            "start": any(use.start for use in uses),
-            "end": any(use.end for use in uses),
-            "number": options.digits == "token",
-            "mask": any(step.kind == "mask" and step.options.vocabulary == name for step in self.steps),
-        }
-        return list(dict.fromkeys(options.spelling(role) for role in used if used[role]))
+        steps = [step.options for step in self.steps if getattr(step.options, "vocabulary", None) == name]
+        roles: set[Role] = {role for step in steps for role in step.special_tokens}
+        is_text = options.tokenizer is not None
+        if is_text:
+            roles.add("pad")
+        if (is_text and not options.buckets) or options.unknown in ("token", "characters"):
+            roles.add("unknown")
+        if options.digits == "token":
+            roles.add("number")
+        return list(dict.fromkeys(options.spelling(role) for role in get_args(Role) if role in roles))

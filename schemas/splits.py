@@ -21,7 +21,7 @@ class Splits(Model):
     names: list[Name] | None = Field(None, min_length=1)
     """The values that `column` may take."""
     fit_on: Literal["all"] | list[Name] | None = None
-    """The splits whose rows fits and vocabularies see. By default `train`, or else the first."""
+    """The splits that fitted steps and vocabularies are computed from. By default `train`, or else the first."""
 
     @field_validator("fit_on", mode="wrap")
     @classmethod
@@ -36,7 +36,7 @@ class Splits(Model):
 
     @property
     def divides_rows(self) -> bool:
-        """Whether it decides the splits. Where a source's `path` names them, it holds only `fit_on`."""
+        """Whether the section assigns rows to splits. If a source's `path` names the splits, it has only `fit_on`."""
         return any(each is not None for each in (self.fractions, self.key, self.stratify, self.column, self.names))
 
     @model_validator(mode="after")

@@ -1,4 +1,4 @@
-"""`statistics.json`. Each `approximate` list names the fields beside it that are estimates."""
+"""`statistics.json`. Each `approximate` list names the fields of the same object that are estimates."""
 
 from pydantic import Field
 
@@ -20,7 +20,7 @@ class Frequency(Stored):
 
 
 class Distribution(Stored):
-    """A summary of values. NaN and the infinities are counted apart and left out of the other figures."""
+    """A summary of values. NaN and the infinities are counted separately, and left out of the other figures."""
 
     values: int = 0
     min: int | float | None = None
@@ -47,7 +47,7 @@ class FeatureStatistics(Distribution):
     missing: int
     """The records that leave it out."""
     defaulted: int = 0
-    """The records in which `default` stands in for it."""
+    """The records in which `default` replaced it."""
     lengths: Distribution | None = None
     """For a list, its length in each record. For a feature list, its number of steps."""
     step_lengths: Distribution | None = None
@@ -63,9 +63,9 @@ class TokenStatistics(Stored):
     longest: int
     mean_length: float
     truncated_share: float
-    """Of the texts."""
+    """The share of the texts that were truncated."""
     unknown_share: float
-    """Of the tokens."""
+    """The share of the tokens that are unknown."""
     lengths: Distribution
     approximate: list[str] = Field(default_factory=list)
 

@@ -3,15 +3,16 @@
 import posixpath
 import re
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
 from urllib.parse import quote
 
 _CREDENTIALS = re.compile(r"(?<=://)[^/\s:]*:[^/\s]*@|(?:(?<=http://)|(?<=https://))[^/\s]*@")
 _WEB_SECRETS = re.compile(r"https?://([^/]*@|[^?]*\?)")
 _QUERY = re.compile(r"""(https?://[^\s?]*)\?\S*?(?=[,.:;)'"]*(?:\s|$))""")
-"""On an object store `?` is a wildcard. The punctuation of a sentence around the URL stays."""
+"""Only web URLs have a query: on an object store `?` is a wildcard. Punctuation after the URL is not matched."""
 _URL = re.compile(r"[a-z][a-z0-9+]+://")
-_PATH_KEYS = ("path", "root", "file", "fitted_from", "python", "huggingface", "sentencepiece", "wordpiece", "chat")
+_PATH_KEYS = ("path", "file", "fitted_from", "python", "huggingface", "sentencepiece", "wordpiece")
 
 
 def without_secrets(text: str) -> str:
@@ -19,9 +20,9 @@ def without_secrets(text: str) -> str:
     return _QUERY.sub(r"\1", _CREDENTIALS.sub("", text)) if "://" in text else text
 
 
-def with_secrets(url: str, spelled: Iterable[str]) -> str:
-    """Restore a URL's secrets from the spec's paths: those of itself or its folder, or its host's credentials."""
-    secret = [path for path in spelled if without_secrets(path) != path]
+def with_secrets(url: str, spec_paths: Iterable[str]) -> str:
+    """Restore a URL's secrets from the spec's path for the same file, or else for its folder, or else for its host."""
+    secret = [path for path in spec_paths if without_secrets(path) != path]
     for path in secret:
         if without_secrets(path) == url:
             return path
@@ -48,7 +49,10 @@ def without_secret_paths(data: Any) -> Any:
 
 
 def with_quoted_paths(data: Any) -> Any:
-    """Return a spec's data without spaces in the URLs that have secrets, since in a message a space ends a URL."""
+    """Return a spec's data with spaces percent-encoded in the URLs that have secrets.
+
+    A space ends a URL in a message, so `without_secrets` would miss what follows it.
+    """
     return _with_urls_changed(data, _with_quoted_spaces)
 
 
@@ -56,13 +60,21 @@ def _with_quoted_spaces(url: str) -> str:
     return re.sub(r"\s", lambda space: quote(space[0]), url) if _WEB_SECRETS.match(url) else url
 
 
+@cache
+def _path_keys() -> frozenset[str]:
+    """Return the keys of a spec whose values may be URLs."""
+    from recordmill.schemas.steps import STEP_MODELS  # The models import this module, through `errors`.
+
+    return frozenset(_PATH_KEYS).union(*(model.path_keys for model in STEP_MODELS.values()))
+
+
 def _with_urls_changed(data: Any, change: Callable[[str], str], key: object = None) -> Any:
-    """Change the URLs among a spec's paths. Those in SQL and in tokens are data, and stay."""
+    """Apply `change` to the URLs among a spec's paths. URLs in SQL and in tokens are data, and are left alone."""
     if isinstance(data, dict):
         return {name: _with_urls_changed(value, change, key if key == "path" else name) for name, value in data.items()}
     if isinstance(data, list | tuple):
         return [_with_urls_changed(item, change, key) for item in data]
-    if not (key in _PATH_KEYS and isinstance(data, str) and _URL.match(data)):
+    if not (key in _path_keys() and isinstance(data, str) and _URL.match(data)):
         return data
     if key == "python":
         file, colon, function = data.rpartition(":")

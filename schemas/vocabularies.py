@@ -10,6 +10,7 @@ from recordmill.schemas.errors import unknown
 Splitter = Literal["whitespace", "words", "characters", "jieba", "none"]
 Trained = Literal["bpe", "unigram"]
 Role = Literal["pad", "unknown", "start", "end", "number", "mask"]
+"""The special tokens, in the order of their ids in a counted vocabulary."""
 SPELLINGS: dict[Role, str] = {
     "pad": "<pad>",
     "unknown": "<unk>",
@@ -19,7 +20,7 @@ SPELLINGS: dict[Role, str] = {
     "mask": "<mask>",
 }
 
-_MOST_PIECES = 1_000_000
+_MAX_PIECES = 1_000_000
 _COUNTING_KEYS = ("size", "min_count", "order", "reserved", "stable")
 
 
@@ -56,7 +57,7 @@ class VocabularyOptions(Model):
     tokenizer: Splitter | Trained | Pretrained | None = None
     """Left out, the vocabulary is a set of labels: nothing reserved, alphabetical order."""
     lowercase: bool | None = None
-    """Lower the text first. A `wordpiece` file without capitals needs `true` or `false`."""
+    """Lowercase the text first. A `wordpiece` file without capitals needs `true` or `false`."""
     normalize: Literal["nfc", "nfkc"] | None = None
     digits: Literal["keep", "token", "zero"] = "keep"
     """`token`: an all-digit word outside the vocabulary becomes <num>. `zero`: each digit becomes 0."""
@@ -71,7 +72,7 @@ class VocabularyOptions(Model):
     special_in_text: Literal["special", "plain"] | None = None
     """Whether a pretrained tokenizer reads the spelling of a special token as that token, or as ordinary text.
 
-    Left out, a row that spells one is rejected.
+    Left out, a row whose text contains one is rejected.
     """
     unknown: Literal["token", "drop", "reject", "characters"] | UnknownBuckets | None = None
     """What becomes of a token outside the vocabulary."""
@@ -87,7 +88,7 @@ class VocabularyOptions(Model):
     def _check_tokenizer(cls, value: Any) -> Any:
         if isinstance(value, dict):
             return Pretrained.model_validate(value)
-        if value in Pretrained.model_fields if isinstance(value, str) else False:
+        if isinstance(value, str) and value in Pretrained.model_fields:
             raise ValueError(f"write this tokenizer as {{{value}: NAME_OR_FILE}}")
         names = [*get_args(Splitter), *get_args(Trained)]
         if not (value is None or isinstance(value, Pretrained) or value in names):
@@ -107,8 +108,8 @@ class VocabularyOptions(Model):
         for key in () if self.counted else _COUNTING_KEYS:
             if getattr(self, key) not in (type(self).model_fields[key].default, False):
                 raise Misplaced(f"`{key}` shapes a counted vocabulary, but this one is given and used as it is", key)
-        has_own_way = self.unknown == "characters" or self.buckets or self.digits == "token"
-        if self.library and has_own_way:
+        handles_unknown = self.unknown == "characters" or self.buckets or self.digits == "token"
+        if self.library and handles_unknown:
             kind = "trained" if self.trained else "pretrained"
             raise Misplaced(f"a {kind} tokenizer has its own way with unknown words and numbers", "tokenizer")
         if self.trained:
@@ -125,8 +126,8 @@ class VocabularyOptions(Model):
                     "`fitted_from` keeps the model of an earlier build",
                     key,
                 )
-        if self.size is None or not 2 <= self.size <= _MOST_PIECES:
-            raise Misplaced(f"`{self.tokenizer}` needs a `size` from 2 to {_MOST_PIECES:,}, such as 8000", "tokenizer")
+        if self.size is None or not 2 <= self.size <= _MAX_PIECES:
+            raise Misplaced(f"`{self.tokenizer}` needs a `size` from 2 to {_MAX_PIECES:,}, such as 8000", "tokenizer")
         if self.reserved is not None and (self.spelling("unknown") not in self.reserved or "" in self.reserved):
             unknown_token = self.spelling("unknown")
             raise Misplaced(f"`{self.tokenizer}` needs {unknown_token} among these, and no empty token", "reserved")
@@ -138,7 +139,7 @@ class VocabularyOptions(Model):
 
     @property
     def library(self) -> Literal["huggingface", "sentencepiece"] | None:
-        """The extra that runs the tokenizer's model, if it has one."""
+        """The optional dependency that runs the tokenizer's model, if it has one."""
         if isinstance(self.tokenizer, Pretrained):
             return "huggingface" if self.tokenizer.sentencepiece is None else "sentencepiece"
         return "sentencepiece" if self.trained else None
@@ -158,4 +159,5 @@ class VocabularyOptions(Model):
         return self.unknown.buckets if isinstance(self.unknown, UnknownBuckets) else 0
 
     def spelling(self, role: Role) -> str:
+        """Return the text of a special token."""
         return self.special.get(role, SPELLINGS[role])

@@ -1,4 +1,4 @@
-"""YAML 1.2 text to plain data with line numbers, and back."""
+"""Reading YAML 1.2 as plain data with line numbers, and writing it."""
 
 import io
 import os
@@ -11,18 +11,19 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from recordmill.schemas.errors import SpecError, excerpt
 
 Lines = dict[tuple[str, ...], int]
+"""The line number of each key, by its path from the document's root."""
 
 
 def parse_yaml(text: str, name: str) -> tuple[Any, Lines]:
-    """The data of a YAML document and the line of each of its keys. `name` is for messages."""
+    """Return the data of a YAML document and the line of each of its keys. `name` is for messages."""
     try:
-        _check_extent(text, name)
+        _check_size(text, name)
         yaml = YAML(typ="safe", pure=True)
         root = yaml.compose(text)
         if root is None:
             return None, {}
         lines: Lines = {}
-        _index(root, (), lines, name)
+        _record_lines(root, (), lines, name)
         return yaml.constructor.construct_document(root), lines
     except MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
@@ -50,17 +51,17 @@ def _limit(variable: str, default: int) -> int:
     return int(value)
 
 
-def _check_extent(text: str, name: str) -> None:
+def _check_size(text: str, name: str) -> None:
     """Refuse deep nesting and alias bombs from the event stream, before anything is built."""
     max_depth, max_nodes = _limit("RECORDMILL_MAX_SPEC_DEPTH", 64), _limit("RECORDMILL_MAX_SPEC_NODES", 500_000)
     sizes: dict[str | None, int] = {}
     unclosed: list[tuple[str | None, int]] = []
     total = 0
     for event in YAML(typ="safe", pure=True).parse(text):
-        place = f"{name}, line {event.start_mark.line + 1}"
+        where = f"{name}, line {event.start_mark.line + 1}"
         if isinstance(event, events.AliasEvent):
             if any(anchor == event.anchor for anchor, _ in unclosed):
-                raise SpecError(f"{place}: the alias *{event.anchor} refers to itself")
+                raise SpecError(f"{where}: the alias *{event.anchor} refers to itself")
             total += sizes.get(event.anchor, 1)
         elif isinstance(event, events.CollectionStartEvent):
             unclosed.append((event.anchor, total))
@@ -71,16 +72,16 @@ def _check_extent(text: str, name: str) -> None:
         else:
             total += 1
         if len(unclosed) > max_depth:
-            raise SpecError(f"{place}: nesting is deeper than the limit of {max_depth} (RECORDMILL_MAX_SPEC_DEPTH)")
+            raise SpecError(f"{where}: nesting is deeper than the limit of {max_depth} (RECORDMILL_MAX_SPEC_DEPTH)")
         if total > max_nodes:
             raise SpecError(
-                f"{place}: with its aliases expanded the spec has more than the limit of {max_nodes:,} values "
+                f"{where}: with its aliases expanded the spec has more than the limit of {max_nodes:,} values "
                 "(RECORDMILL_MAX_SPEC_NODES)"
             )
 
 
-def _index(node: nodes.Node, keys: tuple[str, ...], lines: Lines, name: str) -> None:
-    """Record the lines below `node`. Keys and dates stay as they are spelled: a column may be named 007 or true."""
+def _record_lines(node: nodes.Node, keys: tuple[str, ...], lines: Lines, name: str) -> None:
+    """Record the lines below `node`, and tag keys and dates as text: a column may be named 007 or true."""
     lines.setdefault(keys, node.start_mark.line + 1)
     _join_surrogates(node)
     if isinstance(node, nodes.MappingNode):
@@ -90,10 +91,10 @@ def _index(node: nodes.Node, keys: tuple[str, ...], lines: Lines, name: str) -> 
                 key.tag = "tag:yaml.org,2002:str"
                 _join_surrogates(key)
             lines[(*keys, str(key.value))] = key.start_mark.line + 1
-            _index(value, (*keys, str(key.value)), lines, name)
+            _record_lines(value, (*keys, str(key.value)), lines, name)
     elif isinstance(node, nodes.SequenceNode):
         for index, item in enumerate(node.value):
-            _index(item, (*keys, str(index)), lines, name)
+            _record_lines(item, (*keys, str(index)), lines, name)
     elif node.tag == "tag:yaml.org,2002:timestamp" or _has_leading_zero(node) or _is_missing_marker(node, keys):
         node.tag = "tag:yaml.org,2002:str"
 
@@ -117,7 +118,7 @@ def _is_unquoted(node: nodes.Node) -> bool:
 
 
 def _join_surrogates(node: nodes.Node) -> None:
-    """JSON, which is also YAML, spells an emoji as two escapes. Half a pair is an error."""
+    """Join the surrogate pairs in a scalar, since JSON writes an emoji as two escapes. Half a pair is an error."""
     if isinstance(node, nodes.ScalarNode):
         node.value = node.value.encode("utf-16", "surrogatepass").decode("utf-16")
 
