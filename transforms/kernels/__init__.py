@@ -1,1 +1,1 @@
-"""This package holds the compiled building blocks that several stages share."""
+"""Numba kernels and array helpers that several stages share."""

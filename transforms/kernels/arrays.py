@@ -1,4 +1,4 @@
-"""These functions convert between Arrow arrays and the NumPy views that kernels take.
+"""Conversions between Arrow arrays and the NumPy views that kernels take.
 
 Strings and lists always have 64-bit offsets.
 """
@@ -15,7 +15,7 @@ Mask = NDArray[np.bool_]
 
 STRING, BINARY, TIMESTAMP = pa.large_string(), pa.large_binary(), pa.timestamp("us")
 WRITTEN = "_json"
-"""The field in which an object carries its own JSON text; see `rows/written.py`."""
+"""The struct field that holds a JSON object's raw text, so that the object can be written out again unchanged."""
 _SMALL_ITEMS = 1 << 14
 
 
@@ -36,32 +36,37 @@ def is_list(kind: pa.DataType) -> bool:
 
 
 def leaf_type(kind: pa.DataType) -> pa.DataType:
-    """Return the type of a column's values, below all its lists."""
+    """Return the type of a column's innermost values, inside any nested lists."""
     return leaf_type(kind.value_type) if is_list(kind) else kind
 
 
 def with_leaf_type(kind: pa.DataType, leaf: pa.DataType) -> pa.DataType:
-    """Return the type of the same lists around values of the type `leaf`."""
+    """Return `kind` with the type of its innermost values replaced by `leaf`."""
     return pa.large_list(with_leaf_type(kind.value_type, leaf)) if is_list(kind) else leaf
 
 
 def count_leaves(kind: pa.DataType) -> int:
-    """Return how many arrays of values a column has below its lists and structs."""
+    """Return the number of leaf arrays inside a type's lists and structs."""
     kind = leaf_type(kind)
     return sum(count_leaves(field.type) for field in kind) if pa.types.is_struct(kind) else 1
 
 
 def depth_of(kind: pa.DataType) -> int:
+    """Return the number of nested list levels in a type."""
     return 1 + depth_of(kind.value_type) if is_list(kind) else 0
 
 
 def fields_of(objects: pa.Array) -> dict[str, pa.Array]:
-    """Return the fields that make up the value of some objects, which their own JSON text does not."""
+    """Return the fields of a struct array by name, without the raw JSON field."""
     return {name: field for name, field in zip(objects.type.names, objects.flatten(), strict=True) if name != WRITTEN}
 
 
 def canonical_type(kind: pa.DataType, uuid: pa.DataType = STRING) -> pa.DataType:
-    """Return the one type that batches use for the family of Arrow types that `kind` belongs to."""
+    """Return the type that batches use in place of `kind`, such as large_string for every kind of string.
+
+    Args:
+        uuid: The type that UUIDs become.
+    """
     types = pa.types
     if types.is_dictionary(kind):
         return canonical_type(kind.value_type, uuid)
@@ -88,23 +93,23 @@ def canonical(column: pa.Array | pa.ChunkedArray) -> pa.Array:
         column = column.cast(canonical_type(column.type, uuid=BINARY))
     if isinstance(column, pa.ChunkedArray):
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-    return _with_uuids_spelled(column, kind)
+    return _format_uuids(column, kind)
 
 
-def _with_uuids_spelled(column: pa.Array, kind: pa.DataType) -> pa.Array:
-    """Return the column in the type `kind`, which has text wherever the column has the 16 bytes of a UUID."""
+def _format_uuids(column: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Return the column as `kind`, with its 16-byte UUIDs formatted as text."""
     if column.type == kind:
         return column
     if is_list(kind):
         offsets, items = items_of(column)
-        return list_array(offsets, _with_uuids_spelled(items, kind.value_type), valid_of(column))
+        return list_array(offsets, _format_uuids(items, kind.value_type), valid_of(column))
     if pa.types.is_struct(kind):
-        fields = [_with_uuids_spelled(values, field.type) for values, field in zip(column.flatten(), kind, strict=True)]
+        fields = [_format_uuids(values, field.type) for values, field in zip(column.flatten(), kind, strict=True)]
         return pa.StructArray.from_arrays(fields, kind.names, mask=column.is_null())
     filled = column.fill_null(bytes(16)).cast(pa.binary(16))
     digits = np.frombuffer(numbers_of(filled, "V16").tobytes().hex().encode(), np.uint8).reshape(-1, 32)
-    spelled = np.insert(digits, [8, 12, 16, 20], ord("-"), axis=1)
-    return text_array(np.arange(len(column) + 1) * 36, spelled.ravel(), STRING, valid_of(column))
+    formatted = np.insert(digits, [8, 12, 16, 20], ord("-"), axis=1)
+    return text_array(np.arange(len(column) + 1) * 36, formatted.ravel(), STRING, valid_of(column))
 
 
 def offsets_of(array: pa.Array) -> Indices:
@@ -145,6 +150,7 @@ def items_of(lists: pa.Array) -> tuple[Indices, pa.Array]:
 
 
 def offsets_from(lengths: NDArray[Any]) -> Indices:
+    """Return the prefix sums of `lengths`, starting with 0."""
     offsets = empty(len(lengths) + 1)
     offsets[0] = 0
     np.cumsum(lengths, out=offsets[1:])
@@ -189,6 +195,7 @@ def list_array(offsets: Indices, items: pa.Array, valid: Mask | None = None) -> 
 
 
 def take(array: pa.Array, indices: Indices) -> pa.Array:
+    """Return the values at `indices`. For lists of numbers it is faster than `array.take`."""
     if not (is_list(array.type) and _is_number(array.type.value_type)) or array.values.null_count:
         return array.take(number_array(indices))
     # Arrow takes lists item by item, but strings whole. So each list of numbers goes as a string of bytes.
@@ -204,15 +211,15 @@ def _is_number(kind: pa.DataType) -> bool:
     return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
 
 
-def joined_bytes(*parts: pa.Array | str) -> bytes:
-    """Join the text of each row's parts, and return all the rows end to end."""
-    arguments = [pa.scalar(part, STRING) if isinstance(part, str) else part.cast(STRING) for part in (*parts, "")]
+def joined_bytes(*pieces: pa.Array | str) -> bytes:
+    """Concatenate columns and constant strings in each row, and return all the rows end to end."""
+    arguments = [pa.scalar(piece, STRING) if isinstance(piece, str) else piece.cast(STRING) for piece in (*pieces, "")]
     rows = pc.binary_join_element_wise(*arguments)
     return data_of(rows)[: offsets_of(rows)[-1]].tobytes()
 
 
 def row_sizes(array: pa.Array) -> Indices | int:
-    """Return about how many bytes each value takes, as one number if they all take the same."""
+    """Return the approximate size of each value in bytes, or one number if the type has a fixed width."""
     if is_text(array.type):
         return np.diff(offsets_of(array)) + 8
     if is_list(array.type):

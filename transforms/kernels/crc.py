@@ -1,7 +1,8 @@
-"""This module computes CRC32C, by the processor's instruction where it has one and by tables elsewhere."""
+"""CRC32C checksums, by the processor's instruction where it has one and by lookup tables elsewhere."""
 
+import numba
 import numpy as np
-from numba.core import codegen, config
+from llvmlite import binding
 from numpy.typing import NDArray
 
 from recordmill.transforms.kernels.intrinsics import load8, load64, shift_right, sse_crc32c
@@ -33,8 +34,17 @@ def _table_crc32c(crc: int, word: int) -> int:
     return crc
 
 
-_FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-_advance = sse_crc32c if "+sse4.2" in _FEATURES else _table_crc32c
+def _cpu_features() -> str:
+    """Return the features of the processor that Numba compiles for, such as "+avx2,+sse4.2"."""
+    if numba.config.CPU_FEATURES is not None:
+        return numba.config.CPU_FEATURES
+    try:
+        return binding.get_host_cpu_features().flatten()
+    except RuntimeError:  # LLVM cannot detect them on every platform.
+        return ""
+
+
+_advance = sse_crc32c if "+sse4.2" in _cpu_features() else _table_crc32c
 
 
 @inline

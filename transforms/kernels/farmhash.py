@@ -1,4 +1,4 @@
-"""This is FarmHash's Fingerprint64, which TensorFlow uses to put strings into buckets. Its values never change."""
+"""FarmHash's Fingerprint64, which TensorFlow uses to put strings into buckets. Its values never change."""
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +17,7 @@ _BLOCK = 64
 
 
 def hash_buckets(texts: Spans | pa.Array, buckets: int) -> Indices:
-    """Return the bucket of each text, as `tf.strings.to_hash_bucket_fast` gives it."""
+    """Return the bucket of each text, as `tf.strings.to_hash_bucket_fast` computes it."""
     spans = texts if isinstance(texts, Spans) else Spans.of(texts)
     hashes = empty(len(spans))
     _fingerprints(spans.data, spans.starts, spans.ends, hashes)
@@ -29,20 +29,20 @@ def _fingerprints(data: Bytes, starts: Strided, ends: Strided, out: OutInts) -> 
     for index in range(len(out)):
         start, size = starts[index], ends[index] - starts[index]
         if size <= 16:
-            out[index] = _of_short(data, start, size)
+            out[index] = _hash_short(data, start, size)
         elif size <= _BLOCK:
-            out[index] = _of_medium(data, start, size)
+            out[index] = _hash_medium(data, start, size)
         else:
-            out[index] = _of_long(data, start, size)
+            out[index] = _hash_long(data, start, size)
 
 
 @inline
-def _rotated(value: int, bits: int) -> int:
+def _rotate(value: int, bits: int) -> int:
     return shift_right(value, bits) | (value << (64 - bits))
 
 
 @inline
-def _mixed(value: int) -> int:
+def _mix(value: int) -> int:
     return value ^ shift_right(value, 47)
 
 
@@ -52,54 +52,54 @@ def _sum(first: int, second: int, third: int) -> int:
 
 
 @inline
-def _of_pair(first: int, second: int, factor: int) -> int:
-    inner = _mixed(times(first ^ second, factor))
-    return times(_mixed(times(second ^ inner, factor)), factor)
+def _hash_pair(first: int, second: int, factor: int) -> int:
+    inner = _mix(times(first ^ second, factor))
+    return times(_mix(times(second ^ inner, factor)), factor)
 
 
 @inline
-def _of_short(data: Bytes, start: int, size: int) -> int:
+def _hash_short(data: Bytes, start: int, size: int) -> int:
     factor = add(_K2, 2 * size)
     if size >= 8:
         head, tail = add(load64(data, start), _K2), load64(data, start + size - 8)
-        first = add(times(_rotated(tail, 37), factor), head)
-        return _of_pair(first, times(add(_rotated(head, 25), tail), factor), factor)
+        first = add(times(_rotate(tail, 37), factor), head)
+        return _hash_pair(first, times(add(_rotate(head, 25), tail), factor), factor)
     if size >= 4:
-        return _of_pair(size + (load32(data, start) << 3), load32(data, start + size - 4), factor)
+        return _hash_pair(size + (load32(data, start) << 3), load32(data, start + size - 4), factor)
     if size:
         low = load8(data, start) + (load8(data, start + (size >> 1)) << 8)
         high = size + (load8(data, start + size - 1) << 2)
-        return times(_mixed(times(low, _K2) ^ times(high, _K0)), _K2)
+        return times(_mix(times(low, _K2) ^ times(high, _K0)), _K2)
     return _K2
 
 
 @outline
-def _of_medium(data: Bytes, start: int, size: int) -> int:
+def _hash_medium(data: Bytes, start: int, size: int) -> int:
     """Hash 17 to 64 bytes. The letters follow the published algorithm."""
     factor, end = add(_K2, 2 * size), start + size
     a, b = times(load64(data, start), _K1 if size <= 32 else _K2), load64(data, start + 8)
     c, d = times(load64(data, end - 8), factor), times(load64(data, end - 16), _K2)
-    y = _sum(_rotated(add(a, b), 43), _rotated(c, 30), d)
-    z = _of_pair(y, _sum(a, _rotated(add(b, _K2), 18), c), factor)
+    y = _sum(_rotate(add(a, b), 43), _rotate(c, 30), d)
+    z = _hash_pair(y, _sum(a, _rotate(add(b, _K2), 18), c), factor)
     if size <= 32:
         return z
     e, f = times(load64(data, start + 16), factor), load64(data, start + 24)
     g, h = times(add(y, load64(data, end - 32)), factor), times(add(z, load64(data, end - 24)), factor)
-    return _of_pair(_sum(_rotated(add(e, f), 43), _rotated(g, 30), h), _sum(e, _rotated(add(f, a), 18), g), factor)
+    return _hash_pair(_sum(_rotate(add(e, f), 43), _rotate(g, 30), h), _sum(e, _rotate(add(f, a), 18), g), factor)
 
 
 @inline
-def _of_32_bytes(data: Bytes, at: int, a: int, b: int) -> tuple[int, int]:
+def _hash_32_bytes(data: Bytes, at: int, a: int, b: int) -> tuple[int, int]:
     last, first = load64(data, at + 24), add(a, load64(data, at))
     total = _sum(first, load64(data, at + 8), load64(data, at + 16))
-    return add(total, last), _sum(_rotated(_sum(b, first, last), 21), _rotated(total, 44), first)
+    return add(total, last), _sum(_rotate(_sum(b, first, last), 21), _rotate(total, 44), first)
 
 
 @outline
-def _of_long(data: Bytes, start: int, size: int) -> int:
+def _hash_long(data: Bytes, start: int, size: int) -> int:
     """Hash more than 64 bytes: block by block, and then the last 64 with other factors."""
     y = add(times(_SEED, _K1), 113)
-    z = times(_mixed(add(times(y, _K2), 113)), _K2)
+    z = times(_mix(add(times(y, _K2), 113)), _K2)
     x = add(times(_SEED, _K2), load64(data, start))
     v0 = v1 = w0 = w1 = 0
     blocks, factor, weight = (size - 1) // _BLOCK, _K1, 1
@@ -110,12 +110,12 @@ def _of_long(data: Bytes, start: int, size: int) -> int:
             w0 = add(w0, (size - 1) % _BLOCK)
             v0 = add(v0, w0)
             w0 = add(w0, v0)
-        x = times(_rotated(_sum(add(x, y), v0, load64(data, at + 8)), 37), factor) ^ times(w1, weight)
-        y = times(_rotated(_sum(y, v1, load64(data, at + 48)), 42), factor)
+        x = times(_rotate(_sum(add(x, y), v0, load64(data, at + 8)), 37), factor) ^ times(w1, weight)
+        y = times(_rotate(_sum(y, v1, load64(data, at + 48)), 42), factor)
         y = _sum(y, times(v0, weight), load64(data, at + 40))
-        z = times(_rotated(add(z, w0), 33), factor)
-        v0, v1 = _of_32_bytes(data, at, times(v1, factor), add(x, w0))
-        w0, w1 = _of_32_bytes(data, at + 32, add(z, w1), add(y, load64(data, at + 16)))
+        z = times(_rotate(add(z, w0), 33), factor)
+        v0, v1 = _hash_32_bytes(data, at, times(v1, factor), add(x, w0))
+        w0, w1 = _hash_32_bytes(data, at + 32, add(z, w1), add(y, load64(data, at + 16)))
         x, z = z, x
-    first = _sum(_of_pair(v0, w0, factor), times(_mixed(y), _K0), z)
-    return _of_pair(first, add(_of_pair(v1, w1, factor), x), factor)
+    first = _sum(_hash_pair(v0, w0, factor), times(_mix(y), _K0), z)
+    return _hash_pair(first, add(_hash_pair(v1, w1, factor), x), factor)

@@ -1,6 +1,6 @@
-"""This module hashes values and rows to 64 bits.
+"""64-bit hashes of values and rows.
 
-Splits and shuffle order follow from the hashes, so they must never change.
+Splits and the random order of records follow from these hashes, so they must never change.
 """
 
 from collections.abc import Iterable, Mapping
@@ -27,7 +27,7 @@ from recordmill.transforms.kernels.spans import Spans, as_bytes
 
 _A, _B, _C = 0x2D358DCCAA6C78A5, 0x4B33A62ED433D4A3, 0x5851F42D4C957F2D
 EXACT_FLOATS = 2.0**53
-"""From here on a float cannot keep long ids apart."""
+"""The magnitude from which a float64 cannot hold every integer, so that long ids may collide."""
 
 
 @inline
@@ -69,7 +69,7 @@ def _hash_spans(data: Bytes, starts: Strided, ends: Strided, out: OutInts) -> No
 
 
 @kernel
-def _absorb(state: Strided, values: Strided, out: OutInts) -> None:
+def _mix_in(state: Strided, values: Strided, out: OutInts) -> None:
     for index in range(len(values)):
         out[index] = scramble(wrapping_multiply(state[index], _C) ^ values[index])
 
@@ -80,11 +80,16 @@ def hash_spans(spans: Spans) -> Indices:
     return out
 
 
-def combine(state: Indices | int, *parts: Indices) -> Indices:
-    """Return one hash for each row of several integer columns. The order of the columns matters."""
-    for part in parts:
-        out = empty(len(part))
-        _absorb(np.broadcast_to(np.int64(state), len(part)) if isinstance(state, int) else state, part, out)
+def combine(state: Indices | int, *columns: Indices) -> Indices:
+    """Return one hash for each row of several integer columns.
+
+    Args:
+        state: A seed, or an earlier hash of each row to continue from.
+        columns: The columns to mix in. Their order matters.
+    """
+    for column in columns:
+        out = empty(len(column))
+        _mix_in(np.broadcast_to(np.int64(state), len(column)) if isinstance(state, int) else state, column, out)
         state = out
     return np.asarray(state)
 
@@ -97,6 +102,7 @@ def hash_values(array: pa.Array) -> Indices:
 
 
 def hash_keys(state: Indices | int, columns: Iterable[pa.Array]) -> Indices:
+    """Return one hash for each row of some key columns. `state` is as for `combine`."""
     return combine(state, *(hash_values(column) for column in columns))
 
 
@@ -120,8 +126,8 @@ def _hash_valid(array: pa.Array) -> Indices:
     if is_list(kind):
         offsets, items = items_of(array)
         lengths = np.diff(offsets)
-        places = ranges(np.zeros_like(lengths), lengths)
-        return combine(lengths, sums_of(combine(places, hash_values(items)), offsets))
+        item_indices = ranges(np.zeros_like(lengths), lengths)
+        return combine(lengths, sums_of(combine(item_indices, hash_values(items)), offsets))
     if pa.types.is_struct(kind):
         return combine(2, hash_named(fields_of(array), len(array)))
     if pa.types.is_floating(kind):

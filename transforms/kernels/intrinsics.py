@@ -1,4 +1,4 @@
-"""This module writes, as portable LLVM code, machine operations that Numba lacks. Offsets count bytes."""
+"""Machine operations that Numba lacks, written as portable LLVM code. Offsets are in bytes."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +10,7 @@ from numba.extending import intrinsic
 
 _I8, _I32, _I64, _I128 = (ir.IntType(bits) for bits in (8, 32, 64, 128))
 LANES = 32
-"""The bytes that `match_mask` looks at."""
+"""The number of bytes that `match_mask` and `above_mask` compare at once."""
 
 
 def _operation(result: Any, emit: Callable[..., Any], *operands: Any) -> tuple[Any, Callable[..., Any]]:
@@ -29,13 +29,14 @@ def _operation(result: Any, emit: Callable[..., Any], *operands: Any) -> tuple[A
 
 
 class _Memory:
-    """This stands for an array's bytes while code is being generated."""
+    """An array's bytes during code generation."""
 
     def __init__(self, context: Any, builder: Any, kind: Any, value: Any) -> None:
         self.context, self.builder = context, builder
         self.array = context.make_array(kind)(context, builder, value)
 
     def pointer(self, offset: Any, size: Any, pointee: Any = _I8) -> Any:
+        """Return a pointer to `size` bytes at `offset`, after a bounds check if those are on."""
         builder = self.builder
         if self.context.enable_boundscheck:
             size = _I64(size) if isinstance(size, int) else size
@@ -65,7 +66,9 @@ def _storer(bits: int) -> Any:
 
 
 load8, load16, load32, load64 = (_loader(bits) for bits in (8, 16, 32, 64))
+"""`load(array, offset)`: read an unsigned integer of that many bits, at any alignment."""
 store8, store32, store64 = (_storer(bits) for bits in (8, 32, 64))
+"""`store(array, offset, value)`: write that many low bits of a value, at any alignment."""
 
 
 @intrinsic
@@ -80,7 +83,7 @@ def copy(_: Any, target: Any, at: Any, source: Any, start: Any, size: Any) -> An
 
 @intrinsic
 def prefetch(_: Any, array: Any, offset: Any) -> Any:
-    """Start to bring a byte into the cache. Any offset is allowed, since nothing is accessed."""
+    """Prefetch a byte into the CPU cache. Any offset is allowed, since nothing is accessed."""
 
     def emit(builder: Any, memory: _Memory, offset: Any) -> None:
         pointer = builder.gep(builder.bitcast(memory.array.data, _I8.as_pointer()), [offset])
@@ -103,7 +106,7 @@ def _matcher(operator: str) -> Any:
 
 
 match_mask, above_mask = _matcher("=="), _matcher(">")
-"""A bit for each of the `LANES` bytes at an offset that equals, or is above, a given byte."""
+"""`mask(array, offset, byte)`: a bit for each of the next `LANES` bytes, set where it equals, or is above, `byte`."""
 
 
 def _binary(emit: Callable[[Any, Any, Any], Any]) -> Any:

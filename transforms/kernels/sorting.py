@@ -1,6 +1,6 @@
-"""This module sorts rows by several int64 keys, and keeps ties in order.
+"""A stable sort of rows by several int64 keys.
 
-It takes the most significant digit first, and fits the digits to each range's values.
+It is a most-significant-digit radix sort that chooses the digits from each range's smallest and largest key.
 """
 
 from collections.abc import Sequence
@@ -71,7 +71,7 @@ def _text_keys(texts: pa.Array) -> list[Indices]:
 
 
 def first_words(texts: pa.Array, count: int) -> list[Indices]:
-    """Return keys that order texts by so many of their first words of eight bytes."""
+    """Return `count` keys that order texts by their first `8 * count` bytes."""
     spans = Spans.of(texts)
     keys = [empty(len(texts)) for _ in range(count)]
     for index, key in enumerate(keys):
@@ -140,16 +140,16 @@ def _sort_ranges(
                 digit = shift_right(wrapping_subtract(spare[index], low), shift)
                 keys[counts[digit]], order[counts[digit]] = spare[index], spare_order[index]
                 counts[digit] += 1
-            # Large digits wait for another round. The stretches of small ones between them are nearly sorted.
-            first = stretch = start
+            # Large digits wait for another round. The runs of small ones between them are nearly sorted.
+            first = unsorted = start
             for digit in range(digits if shift else 0):
                 if counts[digit] - first > _SMALL:
-                    _insertion_sort(keys, order, stretch, first)
+                    _insertion_sort(keys, order, unsorted, first)
                     pending[top], pending[top + 1] = first, counts[digit]
                     top += 2
-                    stretch = counts[digit]
+                    unsorted = counts[digit]
                 first = counts[digit]
-            _insertion_sort(keys, order, stretch, first)
+            _insertion_sort(keys, order, unsorted, first)
 
 
 @kernel

@@ -1,4 +1,4 @@
-"""A span is a piece of a byte buffer. Parsers and tokenizers find spans; strings are made only where one is needed."""
+"""Spans: byte ranges in a buffer, which parsers and tokenizers find without copying any text."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -28,7 +28,7 @@ def as_bytes(content: bytes | bytearray | memoryview) -> NDArray[np.uint8]:
 
 @dataclass(frozen=True)
 class Spans:
-    """Span `i` is `data[starts[i]:ends[i]]`."""
+    """Byte ranges in one buffer. Span `i` is `data[starts[i]:ends[i]]`."""
 
     data: NDArray[np.uint8]
     starts: Indices
@@ -92,6 +92,7 @@ def find(data: Bytes, at: int, end: int, byte: int) -> int:
 
 @inline
 def count_between(data: Bytes, at: int, end: int, byte: int) -> int:
+    """Return how often `byte` occurs in `data[at:end]`."""
     count = 0
     while at + LANES <= end:
         count += count_ones(match_mask(data, at, byte))
