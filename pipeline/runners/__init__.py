@@ -1,1 +1,1 @@
-"""These modules run the graph. Every use of Beam's private parts is among them."""
+"""Running a build's phases: on local threads, on another Beam runner, or on Dask."""

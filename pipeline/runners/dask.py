@@ -1,7 +1,7 @@
 """The Dask engine: one Dask task for each bundle of each phase. Its workers never import Beam.
 
 A channel is a list of futures, one for each bundle that wrote to it, and a side channel is an ordinary dependency.
-A bundle gives the same result when Dask runs it again.
+A bundle returns the same result when Dask runs it again.
 """
 
 import functools
@@ -70,34 +70,34 @@ class _Engine:
         """Submit a phase's bundles, and return the futures of their outputs."""
         bundles = channels[phase.reads]
         if phase.delivery is not Delivery.AS_WRITTEN:
-            finish = _grouped if phase.delivery is Delivery.GROUPED else _ungrouped
-            bundles = self._regroup([self.submit(_by_key, bundle) for bundle in bundles], finish)
+            finish = _merge_groups if phase.delivery is Delivery.GROUPED else _merge_pairs
+            bundles = self._regroup([self.submit(_group_by_key, bundle) for bundle in bundles], finish)
         task = self.submit(bytes, cloudpickle.dumps(phase.task))
-        sides = [self.submit(_joined, *channels[side]) for side in phase.sides]
+        sides = [self.submit(_concatenate, *channels[side]) for side in phase.sides]
         return [self.submit(_run_bundle, task, bundle, *sides) for bundle in bundles]
 
     def _regroup(self, keyed: Bundles, finish: Callable[..., list[Any]]) -> Bundles:
         """Regroup keyed bundles so that each key is in one bundle, and return the result of `finish` for each.
 
-        It waits to see the keys, so that work which is being spread out gets a bundle for each piece.
+        It waits to see the keys, so that each element of a `SPREAD` channel can get a bundle of its own.
         """
         sizes = self.client.gather([self.submit(_sizes, bundle) for bundle in keyed])
-        places = {key: place for place, key in enumerate(dict.fromkeys(chain.from_iterable(sizes)))}
-        # Keys that every bundle has, such as those of statistics, share bundles, or the tasks would be too many.
+        indices = {key: index for index, key in enumerate(dict.fromkeys(chain.from_iterable(sizes)))}
+        # Keys that every bundle has, such as those of statistics, are put together, to limit the number of tasks.
         count = max(
-            len(places) ** 2 // max(sum(map(len, sizes)), 1),
+            len(indices) ** 2 // max(sum(map(len, sizes)), 1),
             sum(sum(each.values()) for each in sizes) // _BUNDLE_BYTES,
             4 * sum(self.client.nthreads().values()),
             1,
         )
-        shares: dict[int, Bundles] = defaultdict(list)
+        inputs: dict[int, Bundles] = defaultdict(list)
         for bundle, keys in zip(keyed, sizes, strict=True):
-            cut = defaultdict(list)
+            keys_by_target = defaultdict(list)
             for key in keys:
-                cut[places[key] % count].append(key)
-            for index, some in cut.items():
-                shares[index].append(self.submit(_select_keys, bundle, pickle.dumps(some)))
-        return [self.submit(finish, *parts) for _, parts in sorted(shares.items())]
+                keys_by_target[indices[key] % count].append(key)
+            for index, some in keys_by_target.items():
+                inputs[index].append(self.submit(_select_keys, bundle, pickle.dumps(some)))
+        return [self.submit(finish, *futures) for _, futures in sorted(inputs.items())]
 
 
 def _run_bundle(task: bytes, elements: list[Any], *sides: list[Any]) -> dict[Channel, list[Any]]:
@@ -113,11 +113,11 @@ def _elements_of(outputs: dict[Channel, list[Any]], channel: Channel) -> list[An
     return outputs.get(channel, [])
 
 
-def _joined(*bundles: list[Any]) -> list[Any]:
+def _concatenate(*bundles: list[Any]) -> list[Any]:
     return list(chain.from_iterable(bundles))
 
 
-def _by_key(pairs: list[tuple[Any, Any]]) -> dict[Any, list[bytes]]:
+def _group_by_key(pairs: list[tuple[Any, Any]]) -> dict[Any, list[bytes]]:
     """Return the pickled values of each key.
 
     They are pickled so that a task which changes them cannot change what a second attempt gets.
@@ -136,15 +136,15 @@ def _select_keys(groups: dict[Any, list[bytes]], keys: bytes) -> dict[Any, list[
     return {key: groups[key] for key in pickle.loads(keys)}
 
 
-def _grouped(*shares: dict[Any, list[bytes]]) -> list[tuple[Any, "_Values"]]:
+def _merge_groups(*bundles: dict[Any, list[bytes]]) -> list[tuple[Any, "_Values"]]:
     groups: dict[Any, list[bytes]] = defaultdict(list)
-    for key, values in chain.from_iterable(share.items() for share in shares):
+    for key, values in chain.from_iterable(bundle.items() for bundle in bundles):
         groups[key] += values
     return [(key, _Values(values)) for key, values in groups.items()]
 
 
-def _ungrouped(*shares: dict[Any, list[bytes]]) -> list[Any]:
-    return [(key, value) for key, values in _grouped(*shares) for value in values]
+def _merge_pairs(*bundles: dict[Any, list[bytes]]) -> list[Any]:
+    return [(key, value) for key, values in _merge_groups(*bundles) for value in values]
 
 
 class _Values:

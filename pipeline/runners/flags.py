@@ -1,4 +1,4 @@
-"""This module finds the runner that Beam's flags choose, and refuses wrong flags. The usual case imports no Beam."""
+"""Parsing and checking Beam's flags, and finding the runner that they choose. The usual case imports no Beam."""
 
 import argparse
 import re
@@ -22,7 +22,7 @@ _ONLY_FOR = {
     "dask_client_address": DASK,
     "dask_scheduler_file": DASK,
 }
-"""Flags whose loss would make a build do something other than was meant."""
+"""Flags that need a certain runner. Any other would silently ignore them."""
 _S3_VARIABLES = {
     "s3_access_key_id": "AWS_ACCESS_KEY_ID",
     "s3_secret_access_key": "AWS_SECRET_ACCESS_KEY",
@@ -33,11 +33,13 @@ _S3_VARIABLES = {
     "s3_disable_ssl": "AWS_ENDPOINT_URL",
     "s3_api_version": "AWS_CONFIG_FILE",
 }
-"""What takes the place of each flag of Beam's own S3 client."""
+"""The environment variable to set instead of each flag of Beam's own S3 client."""
 
 
 @dataclass(frozen=True)
 class Flags:
+    """Beam's flags, as the user wrote them."""
+
     runner: str
     given: list[tuple[str, str | None]]
     """Each flag's name and value, in order."""
@@ -50,7 +52,7 @@ class Flags:
 
     @property
     def args(self) -> list[str]:
-        """Return the flags to give to Beam, without the runner, which is chosen separately.
+        """Return the flags to pass to Beam, without the runner, which is chosen separately.
 
         `--dry_run` is left out unless it is on, since Beam would take any value of it for true.
         """
@@ -60,7 +62,7 @@ class Flags:
 
 
 def parse_flags(args: Sequence[str]) -> Flags:
-    """Check what can be checked without Beam, so that a mistyped flag stops even a build that has nothing to do."""
+    """Parse flags and check all that needs no Beam, so that a mistyped flag stops even a build with nothing to do."""
     if isinstance(args, str):
         raise SpecError("`beam_args` takes a list of flags, not one string")
     given: list[tuple[str, str | None]] = []
@@ -73,7 +75,7 @@ def parse_flags(args: Sequence[str]) -> Flags:
         else:
             hint = "flags start with --" if arg.startswith("-") else "put a glob in quotes, or the shell expands it"
             raise SpecError(f"unexpected argument {arg!r}; {hint}")
-    flags = Flags(_runner(dict(given).get("runner", LOCAL) or ""), given)
+    flags = Flags(_resolve_runner(dict(given).get("runner", LOCAL) or ""), given)
     if given and not _names_in_beams_source().issuperset(dict(given)):
         check_with_beam(flags)
     for name, runner in _ONLY_FOR.items():
@@ -98,34 +100,40 @@ def parse_flags(args: Sequence[str]) -> Flags:
 
 def check_with_beam(flags: Flags) -> None:
     """Raise `SpecError` for a flag that Beam does not know or cannot parse. Beam itself skips unknown flags."""
-    from apache_beam.options import pipeline_options
+    from apache_beam.options.pipeline_options import PipelineOptions
 
     if flags.runner == DASK:
         import apache_beam.runners.dask.dask_runner  # noqa: F401  It defines the Dask flags.
 
-    class Parser(pipeline_options._BeamArgumentParser):
-        def error(self, message: str) -> NoReturn:
-            raise SpecError(message)
+    def refuse(message: str) -> NoReturn:
+        raise SpecError(message)
 
-    parser: argparse.ArgumentParser = Parser(allow_abbrev=False, add_help=False, conflict_handler="resolve")
-    for options in pipeline_options.PipelineOptions.__subclasses__():
-        options._add_argparse_args(parser)
-    known = {*parser._option_string_actions, *(f"--{name}" for name in _names_in_beams_source())}
-    for name, _ in flags.given:
-        if f"--{name}" not in known:
-            raise SpecError(unknown("flag", f"--{name}", [*(f"--{ours}" for ours in _OUR_FLAGS), *sorted(known)]))
-    parser.parse_known_args(flags.args)
+    def check(parser: argparse.ArgumentParser) -> None:
+        parser.error = refuse  # type: ignore[method-assign]
+        in_source = {f"--{name}" for name in _names_in_beams_source()}
+        for arg in flags.args:
+            flag = arg.partition("=")[0]
+            if flag == "--help" or (flag not in in_source and parser.parse_known_args([arg])[1]):
+                known = sorted({*re.findall(r"--[\w-]+", parser.format_usage()), *in_source})
+                raise SpecError(unknown("flag", flag, [*(f"--{ours}" for ours in _OUR_FLAGS), *known]))
+        parser.parse_known_args(flags.args)
+
+    # The callback gets a parser that has every option of Beam's.
+    PipelineOptions([]).get_all_options(add_extra_args_fn=check)
 
 
 def _names_in_beams_source() -> set[str]:
-    """Return the flag names in Beam's source. Reading two files takes milliseconds, and importing Beam seconds."""
+    """Return the flag names in Beam's source. Reading two files takes milliseconds, and importing Beam seconds.
+
+    It is only a shortcut: a flag that is not found here is checked by importing Beam.
+    """
     beam = find_spec("apache_beam")
     paths = [Path(beam.origin).parent / name for name in _OPTION_MODULES] if beam and beam.origin else []
     sources = (path.read_text(encoding="utf-8") for path in paths if path.exists())
     return {name for source in sources for name in re.findall(r"^ +['\"]--([\w-]+)['\"],$", source, re.MULTILINE)}
 
 
-def _runner(name: str) -> str:
+def _resolve_runner(name: str) -> str:
     known = {runner.lower(): runner for runner in _RUNNERS} | _ALIASES
     short = name.rpartition(".")[2].lower() if name.startswith("apache_beam.") else name.lower()
     if runner := known.get(short) or known.get(f"{short}runner"):
@@ -136,10 +144,10 @@ def _runner(name: str) -> str:
 
 
 def _check_dataflow(flags: Flags) -> None:
-    """Check the flags that Dataflow needs. Left to itself, Beam would run gcloud for a region and create a bucket."""
+    """Check the flags that Dataflow needs. Without them, Beam would run gcloud for a region and create a bucket."""
     require_extra("gcp", "--runner DataflowRunner")
     if missing := [f"--{name}" for name in ("project", "region", "temp_location") if not flags.get(name)]:
         raise SpecError(f"--runner DataflowRunner also needs {' and '.join(missing)}")
     for name in ("temp_location", "staging_location"):
-        if (place := flags.get(name)) and not re.match(r"gs://[^/]+/", place):
-            raise SpecError(f"--{name} must be a folder in a bucket, such as gs://BUCKET/temp, not {place}")
+        if (location := flags.get(name)) and not re.match(r"gs://[^/]+/", location):
+            raise SpecError(f"--{name} must be a folder in a bucket, such as gs://BUCKET/temp, not {location}")

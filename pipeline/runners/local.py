@@ -1,35 +1,48 @@
-"""The local runner is Beam's batch engine on threads of this process. It downloads nothing and opens no port."""
+"""The local runner: Beam's batch engine on threads of this process. It downloads nothing and opens no port.
+
+Beam would raise one worker's error while the others run on. So no error of a task reaches Beam: it is recorded in the
+build's monitor, every task does nothing from then on, and `run_locally` raises the error once the pipeline has ended.
+"""
 
 import contextlib
+import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import apache_beam as beam
-from apache_beam.options.pipeline_options import PipelineOptions
-from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
-from recordmill.pipeline.runners.patches import quiet_beam, without_overheads
+from recordmill.pipeline.runners.startup import options_class, shared_by_threads, skip_beam_overheads
+from recordmill.transforms.beam.staging import InMemory, LocalRunner, Staged
 from recordmill.transforms.beam.translation import RunProgram
 from recordmill.transforms.dataset.attempt import one_line_error
-from recordmill.transforms.engine.phases import Program
+from recordmill.transforms.engine.phases import Channel, Output, Program, Task
 from recordmill.transforms.runtime import interrupts
 from recordmill.transforms.runtime.monitor import Monitor, forget, monitor_of
 from recordmill.transforms.runtime.offload import helper_processes
 from recordmill.transforms.text.known_cuts import remembering_cuts
 
+T = TypeVar("T")
+
 
 def run_locally(program: Program, build: str, workers: int, beam_args: Sequence[str] = ()) -> None:
-    """Run the program of the build named `build`. If it fails, no worker is still writing when the error is raised."""
+    """Run a program to its end. If it fails, no worker is still writing when the error is raised.
+
+    Args:
+        build: The name of the build's monitor, which is its version.
+        workers: The number of threads.
+        beam_args: Beam's flags, without `--runner`.
+    """
     monitor = monitor_of(build)
     monitor.has_all_workers = True
     try:
-        # Beam runs on another thread, so that Ctrl-C strikes this wait and never the middle of Beam's code.
+        # Beam runs on another thread, so that Ctrl-C interrupts this wait and never Beam's code.
         with ThreadPoolExecutor(1) as pool:
             try:
                 interrupts.check()
-                pool.submit(_run, program, monitor, workers, beam_args).result()
+                pool.submit(_run_pipeline, program, monitor, workers, beam_args).result()
             except BaseException as error:
                 monitor.fail(error)
     finally:
@@ -38,8 +51,21 @@ def run_locally(program: Program, build: str, workers: int, beam_args: Sequence[
         raise monitor.failure
 
 
-def _run(program: Program, monitor: Monitor, workers: int, beam_args: Sequence[str]) -> None:
-    options = _Options(
+@shared_by_threads
+@contextlib.contextmanager
+def quiet_beam() -> Iterator[None]:
+    """Silence Beam's logging inside the block."""
+    logger = logging.getLogger("apache_beam")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+def _run_pipeline(program: Program, monitor: Monitor, workers: int, beam_args: Sequence[str]) -> None:
+    options = options_class()(
         list(beam_args),
         direct_running_mode="in_memory",
         direct_num_workers=workers,
@@ -47,60 +73,73 @@ def _run(program: Program, monitor: Monitor, workers: int, beam_args: Sequence[s
         pipeline_type_check=False,
         disable_beartype=True,
     )
-    runner = _WatchedRunner(monitor)
+    guard = _Guard(monitor)
+    reference = InMemory(guard)
+    phases = [replace(phase, task=_GuardedTask(phase.task, reference)) for phase in program.phases]
     helpers = helper_processes() if workers > 1 else contextlib.nullcontext()
-    with quiet_beam(), without_overheads(), helpers, remembering_cuts():
-        pipeline = beam.Pipeline(runner, options)
-        pipeline | RunProgram(program)
+    with quiet_beam(), skip_beam_overheads(), helpers, remembering_cuts():
+        pipeline = beam.Pipeline(LocalRunner(), options)
+        pipeline | RunProgram(replace(program, phases=phases))
         try:
             pipeline.run().wait_until_finish()
-        except BaseException as error:
+        except BaseException as error:  # Beam's own code failed, as when it runs out of memory.
             monitor.fail(one_line_error(error))
-            runner.wait_for_workers()
+            guard.wait_until_idle()
 
 
-class _Options(PipelineOptions):
-    """Beam builds an argument parser for each of the hundreds of views that it takes. Views share their values."""
-
-    def view_as(self, cls: Any) -> Any:
-        views = self.__dict__.setdefault("_views", {})
-        if cls not in views or views[cls]._all_options is not self._all_options:
-            views[cls] = super().view_as(cls)
-        return views[cls]
-
-
-class _WatchedRunner(FnApiRunner):
-    """Beam lets the other workers run on after one has failed. This tells them at once, and can wait for them."""
-
-    runs_on_threads = True
-    """The translation knows this runner by this attribute."""
+class _Guard:
+    """The gate through which all the workers call their tasks. It closes when the build fails."""
 
     def __init__(self, monitor: Monitor) -> None:
-        super().__init__()
         self._monitor = monitor
-        self._busy: dict[Any, threading.Lock] = {}
+        self._calls = 0
+        self._changed = threading.Condition()
 
-    def wait_for_workers(self) -> None:
-        for lock in self._busy.values():
-            with lock:
-                pass
+    def call(self, function: Callable[..., T], *arguments: Any) -> T | None:
+        """Call a function and record any error as the build's failure. Return None if the build has failed."""
+        with self._changed:
+            self._calls += 1
+        try:
+            return None if self._monitor.failure else function(*arguments)
+        except BaseException as error:
+            self._monitor.fail(one_line_error(error))
+            return None
+        finally:
+            with self._changed:
+                self._calls -= 1
+                self._changed.notify_all()
 
-    def _get_bundle_manager(self, bundle_context_manager: Any) -> Any:
-        for handler in bundle_context_manager.worker_handlers:
-            if handler not in self._busy:
-                self._busy[handler] = threading.Lock()
-                handler.push = self._watched(handler.push, self._busy[handler])
-        return super()._get_bundle_manager(bundle_context_manager)
+    def outputs(self, method: Callable[..., Iterable[Output]], *arguments: Any) -> Iterator[Output]:
+        """Yield the outputs of a task's method until the build fails."""
+        outputs = self.call(lambda: iter(method(*arguments)))
+        while outputs is not None and (output := self.call(next, outputs, None)) is not None:
+            yield output
 
-    def _watched(self, push: Callable[[Any], Any], busy: threading.Lock) -> Callable[[Any], Any]:
-        def watched(request: Any) -> Any:
-            with busy:
-                try:
-                    self._monitor.check()
-                    return push(request)
-                except BaseException as error:
-                    # Raising the error again elsewhere may replace its chain of causes, so that is read now.
-                    self._monitor.fail(one_line_error(error))
-                    raise
+    def wait_until_idle(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._calls)
 
-        return watched
+
+@dataclass
+class _GuardedTask(Task):
+    """A task that runs another through a `_Guard`."""
+
+    task: Task
+    guard: Staged[_Guard]
+
+    @property
+    def copy_for_each_thread(self) -> bool:  # type: ignore[override]
+        return self.task.copy_for_each_thread
+
+    @property
+    def writes(self) -> Sequence[Channel]:
+        return self.task.writes
+
+    def start(self, *sides: list[Any]) -> None:
+        self.task = self.guard.load().call(self.task.started, sides) or self.task
+
+    def process(self, element: Any) -> Iterable[Output]:
+        return self.guard.load().outputs(self.task.process, element)
+
+    def finish(self) -> Iterable[Output]:
+        return self.guard.load().outputs(self.task.finish)

@@ -1,4 +1,4 @@
-"""A build is run outside this process here: on Dataflow, on Dask, or on another of Beam's runners."""
+"""Running a build outside this process: on Dataflow, on Dask, or on another Beam runner."""
 
 import contextlib
 import re
@@ -9,11 +9,11 @@ from typing import Any
 
 import apache_beam as beam
 from apache_beam.options.pipeline_options import PipelineOptions, SetupOptions
-from apache_beam.runners.runner import PipelineState, create_runner
+from apache_beam.runners import PipelineState
 
 from recordmill.pipeline.runners.flags import DATAFLOW, Flags
 from recordmill.pipeline.runners.local import quiet_beam
-from recordmill.pipeline.runners.staging import build_wheel
+from recordmill.pipeline.runners.wheel import build_wheel
 from recordmill.schemas.errors import RecordmillError, SpecError
 from recordmill.transforms.beam.translation import RunProgram
 from recordmill.transforms.dataset.attempt import JobLost
@@ -27,12 +27,15 @@ from recordmill.transforms.storage import storage, stores
 
 @dataclass(frozen=True)
 class Job:
-    """A job is what a runner has accepted."""
+    """A job that a runner has accepted."""
 
     result: Any
+    """Beam's `PipelineResult`."""
     link: str | None
+    """The job's page in the Dataflow console."""
 
     def wait(self) -> None:
+        """Wait for the job to end, and raise its error if it failed. Ctrl-C cancels it."""
         try:
             with quiet_beam():
                 self.result.wait_until_finish()
@@ -44,13 +47,13 @@ class Job:
         except Exception as error:
             if isinstance(error, AssertionError) and self.link:  # How Dataflow's client says that polling broke off.
                 raise JobLost(f"lost touch with the job, which may still publish: {self.link}") from None
-            raise _explained(error, self.link) from None
+            raise _to_recordmill_error(error, self.link) from None
         if state != PipelineState.DONE:
             raise RecordmillError(f"the job ended as {state}{f': {self.link}' if self.link else ''}")
 
 
 def check_reachable(plan: Plan, dataset: str) -> None:
-    """Dataflow's workers cannot see the launcher's disk."""
+    """Refuse local inputs and a local output, since Dataflow's workers cannot see the launcher's disk."""
     if not storage.is_remote(dataset):
         raise SpecError(f"Dataflow cannot write to the local folder {dataset}; give --output gs://BUCKET/FOLDER")
     for file in plan.inputs.all_files:
@@ -62,7 +65,7 @@ def check_reachable(plan: Plan, dataset: str) -> None:
 
 
 def check_credentials(flags: Flags, extras: set[str]) -> None:
-    """Dataflow's workers get none of the launcher's AWS credentials. Only an image of the user's own can bring some."""
+    """Refuse S3 on Dataflow without a custom image, since workers get none of the launcher's AWS credentials."""
     if flags.runner != DATAFLOW or "s3" not in extras:
         return
     problem = "this build uses s3:// paths, and no AWS credentials are passed to Dataflow's workers"
@@ -79,13 +82,18 @@ def extras_of(plan: Plan, dataset: str) -> set[str]:
 
 
 def submit(program: Program, flags: Flags, name: str, extras: set[str]) -> Job:
-    """Hand a program to one of Beam's runners, with a wheel of recordmill for its workers."""
-    with _pipeline(flags, name) as pipeline, tempfile.TemporaryDirectory(prefix="recordmill-") as folder:
+    """Submit a program to a Beam runner, with a wheel of recordmill for its workers.
+
+    Args:
+        name: The job's name, unless the flags have `--job_name`.
+        extras: The extras of recordmill that the workers must install.
+    """
+    with _new_pipeline(flags, name) as pipeline, tempfile.TemporaryDirectory(prefix="recordmill-") as folder:
         setup = pipeline.options.view_as(SetupOptions)
         setup.extra_packages = [build_wheel(folder, extras), *(setup.extra_packages or ())]
         pipeline | "Build" >> RunProgram(program)
         result = pipeline.run()
-    return Job(result, _link(result, flags))
+    return Job(result, _console_link(result, flags))
 
 
 def run_with_dask(program: Program, flags: Flags) -> None:
@@ -95,55 +103,55 @@ def run_with_dask(program: Program, flags: Flags) -> None:
     from recordmill.pipeline.runners.dask import run_on_dask
 
     given, names = DaskOptions(list(flags.args)), ("address", "scheduler_file", "timeout", "name", "connection_limit")
-    with _explaining():
+    with _translate_errors():
         run_on_dask(program, {name: value for name in names if (value := getattr(given, name))})
 
 
 def submit_nothing(flags: Flags) -> None:
-    """A template's launch fails unless a job is staged, so with nothing to do this stages one that does nothing."""
-    with _pipeline(flags, "recordmill-unchanged") as pipeline:
+    """Stage an empty job. A template's launch fails without one, even if the dataset is unchanged."""
+    with _new_pipeline(flags, "recordmill-unchanged") as pipeline:
         pipeline | "Unchanged" >> beam.Create([None], reshuffle=False)
         pipeline.run()
 
 
 def job_name(name: str, destination: Destination) -> str:
-    """Dataflow takes lower-case letters, digits and hyphens, and refuses the name of a job that is running."""
+    """Return a job name that Dataflow accepts: lower-case letters, digits and hyphens, and unique to the version."""
     return "-".join(["recordmill", *re.findall(r"[a-z0-9]+", name.lower()[:24]), destination.version])
 
 
 @contextlib.contextmanager
-def _pipeline(flags: Flags, name: str) -> Iterator[beam.Pipeline]:
+def _new_pipeline(flags: Flags, name: str) -> Iterator[beam.Pipeline]:
     settings: dict[str, Any] = {} if flags.get("job_name") else {"job_name": name}
     settings |= {} if flags.is_on("save_main_session") else {"save_main_session": False}
     with quiet_beam():
         try:
             options = PipelineOptions([*flags.args, f"--runner={flags.runner}"], **settings)
-            pipeline = beam.Pipeline(create_runner(flags.runner), options)
+            pipeline = beam.Pipeline(flags.runner, options)
         except (ValueError, ImportError, AttributeError) as error:
             raise SpecError(" ".join(str(error).replace("Pipeline has validations errors:", "").split())) from None
-        with _explaining():
+        with _translate_errors():
             yield pipeline
 
 
 @contextlib.contextmanager
-def _explaining() -> Iterator[None]:
+def _translate_errors() -> Iterator[None]:
     try:
         yield
     except (RecordmillError, OSError):
         raise
     except Exception as error:
-        raise _explained(error, None) from error
+        raise _to_recordmill_error(error, None) from error
 
 
-def _link(result: Any, flags: Flags) -> str | None:
+def _console_link(result: Any, flags: Flags) -> str | None:
     if flags.runner != DATAFLOW or not getattr(result, "has_job", False):
         return None
-    place = f"{flags.get('region')}/{result.job_id()}?project={flags.get('project')}"
-    return f"https://console.cloud.google.com/dataflow/jobs/{place}"
+    path = f"{flags.get('region')}/{result.job_id()}?project={flags.get('project')}"
+    return f"https://console.cloud.google.com/dataflow/jobs/{path}"
 
 
-def _explained(error: Exception, link: str | None) -> RecordmillError:
-    """Return the error that a worker raised, if it was one of ours, and else the runner's own words."""
+def _to_recordmill_error(error: Exception, link: str | None) -> RecordmillError:
+    """Return the error that a worker raised, if it was one of ours, and else the runner's message."""
     if isinstance(error, RecordmillError):
         return error
     cause = str(error).strip() or type(error).__name__

@@ -1,25 +1,41 @@
-"""These shortcuts speed up start-up and exit. They change the whole process, so only the command takes them."""
+"""Shortcuts that speed up the start of a small build. They are the only code that touches Beam's internals.
+
+None of them changes a result. They apply only to the releases in `_TESTED_RELEASES`, so on any other release of Beam a
+build merely starts more slowly. Importing this module does not import Beam.
+"""
 
 import contextlib
+import functools
 import gc
 import importlib
 import logging
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from importlib import metadata
+from typing import Any
 
+Patch = Callable[[], AbstractContextManager[None]]
+
+_TESTED_RELEASES = ("2.76.", "2.77.", "2.78.", "2.79.")
+"""Add a release once tests/pipeline/runners/ passes with it listed here."""
 _CONNECTORS = (
     *("bson", "pymongo", "boto3", "apitools", "google.api_core", "google.auth", "google.cloud"),
     "apache_beam.io.gcp.bigquery",
 )
 """Clients that Beam imports if they are installed. A local build uses none: its files go through `storage`."""
-_owned = False
+_owns_process = False
 
 
 @contextlib.contextmanager
 def own_process() -> Iterator[None]:
-    """Collect garbage rarely, since most objects are modules that stay, and not at all on the way out."""
-    global _owned
-    _owned = True
+    """Allow the shortcuts that change the whole process. Only the `recordmill` command does so.
+
+    Garbage is then collected rarely, since most objects belong to imported modules, and not at all on exit.
+    """
+    global _owns_process
+    _owns_process = True
     gc.set_threshold(1_000_000)
     try:
         yield
@@ -28,10 +44,10 @@ def own_process() -> Iterator[None]:
 
 
 def import_beam_for_local_run() -> None:
-    """In the command's own process, import Beam without its connectors, which are a third of its import time."""
-    if not _owned or "apache_beam" in sys.modules:
+    """Inside `own_process`, import Beam without its connectors, which are a third of its import time."""
+    if not _owns_process or "apache_beam" in sys.modules:
         return
-    hidden = [name for name in _CONNECTORS if name not in sys.modules]
+    hidden = [name for name in _CONNECTORS if name not in sys.modules] if _is_tested_release() else []
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     logging.disable(logging.WARNING)
     try:
@@ -42,3 +58,98 @@ def import_beam_for_local_run() -> None:
             del sys.modules[name]
     gc.freeze()
     gc.set_threshold(100_000)
+
+
+def shared_by_threads(patch: Patch) -> Patch:
+    """Decorate a context manager that changes a global, so that the first thread enters it and the last one exits it.
+
+    If overlapping builds each applied it, one would save, and later restore, the other's value.
+    """
+    lock, applied, users = threading.Lock(), contextlib.ExitStack(), 0
+
+    @functools.wraps(patch)
+    @contextlib.contextmanager
+    def use() -> Iterator[None]:
+        nonlocal users
+        with lock:
+            if not users:
+                applied.enter_context(patch())
+            users += 1
+        try:
+            yield
+        finally:
+            with lock:
+                users -= 1
+                if not users:
+                    applied.close()
+
+    return use
+
+
+@shared_by_threads
+@contextlib.contextmanager
+def skip_beam_overheads() -> Iterator[None]:
+    """Patch out three of Beam's fixed costs during a local run. Together they are half of a small build's time."""
+    with contextlib.ExitStack() as stack:
+        for owner, name, value in _patches() if _is_tested_release() else ():
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        yield
+
+
+def options_class() -> Any:
+    """Return `PipelineOptions`, or a subclass that caches its views.
+
+    Beam takes hundreds of views in a run, and builds an argument parser for each.
+    """
+    from apache_beam.options.pipeline_options import PipelineOptions
+
+    return _caching_options() if _is_tested_release() else PipelineOptions
+
+
+@functools.cache
+def _caching_options() -> Any:
+    from apache_beam.options.pipeline_options import PipelineOptions
+
+    class CachingOptions(PipelineOptions):
+        def view_as(self, cls: Any) -> Any:
+            views = self.__dict__.setdefault("_views", {})
+            if cls not in views or views[cls]._all_options is not self._all_options:
+                views[cls] = super().view_as(cls)
+            return views[cls]
+
+    return CachingOptions
+
+
+def _patches() -> list[tuple[Any, str, Any]]:
+    """Return the object, attribute and new value of each patch."""
+    from apache_beam.runners.portability.fn_api_runner import worker_handlers
+    from apache_beam.runners.worker import statesampler
+    from apache_beam.transforms import userstate
+
+    search = userstate.get_dofn_specs
+    return [
+        # Beam searches every method of every DoFn for state and timers. Ours have none.
+        (userstate, "get_dofn_specs", lambda dofn: (set(), set()) if _is_our_dofn(dofn) else search(dofn)),
+        # Each stage ends by waiting for a sampling thread, which sleeps for up to 200 ms at a time.
+        (statesampler.StateSampler.__init__, "__defaults__", (5,)),
+        # The state cache walks the globals of every module to size a side input. Ours are read once a bundle anyway.
+        (worker_handlers, "STATE_CACHE_SIZE_MB", 0),
+    ]
+
+
+def _is_our_dofn(dofn: Any) -> bool:
+    module = getattr(getattr(dofn, "_fn", dofn), "__module__", None) or ""
+    return module.startswith(("recordmill.", "apache_beam.transforms.core"))
+
+
+def _is_tested_release() -> bool:
+    return _beam_release().startswith(_TESTED_RELEASES)
+
+
+@functools.cache
+def _beam_release() -> str:
+    try:
+        return metadata.version("apache-beam")
+    except metadata.PackageNotFoundError:
+        return ""

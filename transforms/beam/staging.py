@@ -1,7 +1,8 @@
-"""Dataflow refuses a graph over 10 MB, so large values travel beside it, as files in the job's staging folder.
+"""Getting large values to the workers without putting them into the pipeline's graph.
 
-That concerns whatever grows with the inputs or holds a user's file: lists of files, tokenizers and given vocabularies.
-On the local runner such values stay in memory, since Beam would compress and expand them with bzip2 for every worker.
+Such values are lists of files, tokenizers and vocabularies. Dataflow refuses a graph over 10 MB, so there they become
+files in the job's staging folder. On the local runner they stay in memory, since Beam would compress them with bzip2
+and expand them again for every worker.
 """
 
 import hashlib
@@ -13,8 +14,9 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import apache_beam as beam
-from apache_beam.internal.cloudpickle import cloudpickle
+import cloudpickle
 from apache_beam.options.pipeline_options import GoogleCloudOptions, TestOptions
+from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
 from recordmill.schemas.errors import RecordmillError
 from recordmill.transforms.storage import storage
@@ -23,7 +25,14 @@ T = TypeVar("T")
 
 INLINE_BYTES = 16 << 10
 """A value whose pickle is larger goes into a file."""
-_MOST_FILES, _LEAST_ELEMENTS = 64, 16
+_MAX_FILES, _MIN_ELEMENTS = 64, 16
+
+
+class LocalRunner(FnApiRunner):
+    """The batch engine of Beam's DirectRunner, unchanged. The class marks a pipeline whose workers are all threads.
+
+    `DirectRunner` itself would first try to download Prism.
+    """
 
 
 @dataclass(frozen=True)
@@ -39,14 +48,14 @@ class Staged(Generic[T]):
 
         Args:
             inline: Whether a small value may stay in the graph.
-            shared: Whether the local runner's threads may all use the one value, and not a copy each.
+            shared: Whether the local runner's threads may share the value. If not, each gets a copy.
         """
         if is_local(pipeline):
-            return _InMemory(value) if shared else _PickledInMemory(cloudpickle.dumps(value))
+            return InMemory(value) if shared else _PickledInMemory(cloudpickle.dumps(value))
         folder = _staging_folder(pipeline)
         if folder is None:
             return cls(value)
-        content = zlib.compress(cloudpickle.dumps(value), 1)  # Beam's own `dumps` compresses at a far slower level.
+        content = zlib.compress(cloudpickle.dumps(value), 1)
         if inline and len(content) <= INLINE_BYTES:
             return cls(value)
         path = storage.join(folder, hashlib.sha256(content).hexdigest())
@@ -55,7 +64,7 @@ class Staged(Generic[T]):
         return cls(path=path)
 
     def load(self) -> T:
-        """Return the value. From a file, each call gives a copy of its own."""
+        """Return the value. Each load from a file returns a new copy."""
         if self.path is None:
             return self.value  # type: ignore[return-value]
         content = storage.read_if_present(self.path)
@@ -64,15 +73,15 @@ class Staged(Generic[T]):
         return pickle.loads(zlib.decompress(content))
 
 
-class _InMemory(Staged[Any]):
-    """Pickled as a reference to itself, which holds while its pipeline exists."""
+class InMemory(Staged[Any]):
+    """A value for threads of this process. It is pickled as a reference, which is valid while the object exists."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         _in_memory[id(self)] = self
         return _find_in_memory, (id(self),)
 
 
-class _PickledInMemory(_InMemory):
+class _PickledInMemory(InMemory):
     def load(self) -> Any:
         return pickle.loads(super().load())
 
@@ -86,16 +95,16 @@ def _find_in_memory(key: int) -> Staged[Any]:
 
 @dataclass(eq=False)
 class CreateStaged(beam.PTransform):
-    """Does what `beam.Create` does without a reshuffle, for elements that may be many or large."""
+    """A `beam.Create` without a reshuffle, for elements that may be many or large."""
 
     elements: Sequence[Any]
 
     def expand(self, begin: Any) -> beam.PCollection:
         if is_local(begin.pipeline):
-            return begin | beam.Impulse() | "Load" >> beam.FlatMap(_load_argument, _InMemory(self.elements))
+            return begin | beam.Impulse() | "Load" >> beam.FlatMap(_load_argument, InMemory(self.elements))
         staged = []
         if _staging_folder(begin.pipeline):
-            step = max(-(-len(self.elements) // _MOST_FILES), _LEAST_ELEMENTS)
+            step = max(-(-len(self.elements) // _MAX_FILES), _MIN_ELEMENTS)
             pieces = [self.elements[start : start + step] for start in range(0, len(self.elements), step)]
             # Pieces that are each small enough for the graph may not be so together.
             staged = [Staged.of(piece, begin.pipeline, inline=len(pieces) == 1) for piece in pieces]
@@ -113,8 +122,8 @@ def _load_argument(_: Any, staged: Any) -> Any:
 
 
 def is_local(pipeline: beam.Pipeline) -> bool:
-    """Return whether the runner is our own local one, whose workers are threads of this process."""
-    return getattr(pipeline.runner, "runs_on_threads", False)
+    """Return whether the pipeline's workers are known to be threads of this process."""
+    return isinstance(pipeline.runner, LocalRunner)
 
 
 def _staging_folder(pipeline: beam.Pipeline) -> str | None:

@@ -15,50 +15,55 @@ METRICS = "recordmill"
 
 
 class RunProgram(beam.PTransform):
-    """Runs a program, and gives the elements of its channel `result`, if one is named.
+    """A transform that runs a program.
 
-    Apply it to a pipeline or, if the program reads a channel `given` that it does not write, to that collection.
+    Args:
+        program: The phases to run.
+        result: The channel whose elements the transform returns, if any.
+        input_channel: The channel that gets the input collection. Without one, apply the transform to a pipeline.
     """
 
-    def __init__(self, program: Program, result: Channel | None = None, given: Channel | None = None) -> None:
+    def __init__(self, program: Program, result: Channel | None = None, input_channel: Channel | None = None) -> None:
         super().__init__()
-        self._program, self._result, self._given = program, result, given
+        self._program, self._result, self._input_channel = program, result, input_channel
 
     def expand(self, start: Any) -> beam.PCollection | None:
-        graph = _Graph(start.pipeline, self._program, {self._given: start} if self._given else {})
+        graph = _Graph(start.pipeline, self._program, {self._input_channel: start} if self._input_channel else {})
         for phase in self._program.phases:
             graph.add(phase)
         return graph.collection(self._result) if self._result else None
 
 
 class _Graph:
-    def __init__(self, pipeline: beam.Pipeline, program: Program, given: Mapping[Channel, beam.PCollection]) -> None:
+    def __init__(self, pipeline: beam.Pipeline, program: Program, inputs: Mapping[Channel, beam.PCollection]) -> None:
         self._pipeline, self._seeds = pipeline, program.seeds
         self._keyed = {phase.reads for phase in program.phases if phase.delivery is not Delivery.AS_WRITTEN}
         self._written: dict[Channel, list[beam.PCollection]] = defaultdict(list)
-        self._whole = dict(given)
+        self._collections = dict(inputs)
         self._grouped: dict[Channel, beam.PCollection] = {}
 
     def add(self, phase: Phase) -> None:
         tags = {channel: f"out{index}" for index, channel in enumerate(phase.task.writes)}
         work = _RunTask(Staged.of(phase.task, self._pipeline, shared=not phase.task.copy_for_each_thread), tags)
         sides = [beam.pvalue.AsList(self.collection(side)) for side in phase.sides]
-        outputs = self._delivered(phase) | phase.name >> beam.ParDo(work, *sides).with_outputs(*tags.values())
+        outputs = self._main_input(phase) | phase.name >> beam.ParDo(work, *sides).with_outputs(*tags.values())
         for channel, tag in tags.items():
             self._written[channel].append(outputs[tag])
 
     def collection(self, channel: Channel) -> beam.PCollection:
         """Return all the elements of a channel."""
-        if channel not in self._whole:
-            parts = self._written[channel]
-            if channel in self._seeds or not parts:
-                parts.append(self._pipeline | f"Create {channel}" >> CreateStaged(self._seeds.get(channel, ())))
-            for part in parts:  # Runners need the inputs of a Flatten to have one coder.
-                part.element_type = beam.typehints.Tuple[Any, Any] if channel in self._keyed else beam.typehints.Any
-            self._whole[channel] = parts[0] if len(parts) == 1 else parts | f"Flatten {channel}" >> beam.Flatten()
-        return self._whole[channel]
+        if channel not in self._collections:
+            pieces = self._written[channel]
+            if channel in self._seeds or not pieces:
+                pieces.append(self._pipeline | f"Create {channel}" >> CreateStaged(self._seeds.get(channel, ())))
+            for piece in pieces:  # Runners need the inputs of a Flatten to have one coder.
+                piece.element_type = beam.typehints.Tuple[Any, Any] if channel in self._keyed else beam.typehints.Any
+            self._collections[channel] = (
+                pieces[0] if len(pieces) == 1 else pieces | f"Flatten {channel}" >> beam.Flatten()
+            )
+        return self._collections[channel]
 
-    def _delivered(self, phase: Phase) -> beam.PCollection:
+    def _main_input(self, phase: Phase) -> beam.PCollection:
         if phase.delivery is Delivery.SPREAD:
             return self._spread(phase.reads, f"Spread for {phase.name}")
         elements = self.collection(phase.reads)
@@ -72,7 +77,7 @@ class _Graph:
         """Spread a channel with a GroupByKey, which unlike Reshuffle ends a fused stage on every runner.
 
         Each phase gets its own. FnApiRunner holds a Flatten back until the inputs of the stages that feed it have been
-        read by all their readers, so it would wait for ever for a later pass that shared one.
+        read by all their readers, so sharing one with a later pass would deadlock.
         """
         if is_local(self._pipeline) and channel in self._seeds and not self._written[channel]:
             # Long lists of files would be slow to pickle, so only their indices are grouped.
@@ -93,7 +98,7 @@ def _ungroup(group: Any) -> Any:
 
 
 class _RunTask(beam.DoFn):
-    """Runs a phase's task on each bundle. It starts at the first element, since only that brings the side inputs."""
+    """A DoFn that runs a phase's task. The task starts at a bundle's first element, which brings the side inputs."""
 
     def __init__(self, staged: Staged[Task], tags: Mapping[Channel, str]) -> None:
         self._staged, self._tags = staged, tags

@@ -19,8 +19,7 @@ from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
 from recordmill.pipeline import build
-from recordmill.pipeline.runners import remote
-from recordmill.pipeline.runners.staging import build_wheel, requirements
+from recordmill.pipeline.runners.wheel import build_wheel, requirements
 from recordmill.schemas import CheckError, InputError, RecordmillError, SpecError
 from recordmill.transforms.dataset import history, versions
 from recordmill.transforms.runtime.remote_errors import note_place, recover
@@ -53,7 +52,7 @@ def work(job):
     return None
 
 
-def lend_compiled_kernels(site, cache):
+def reuse_compiled_kernels(site, cache):
     """Numba's cache goes by a file's path and time, and compiling every kernel again would take half a minute."""
     from numba.core.caching import _CacheLocator
 
@@ -105,7 +104,7 @@ def test_the_staged_graph_needs_only_the_staged_package(gcs, dataflow, tmp_path)
     (tmp_path / "graph").write_bytes(graph_of(job).SerializeToString())
     # Without `site`, no .pth file leads to the checkout.
     command = [sys.executable, "-IS", "-c", WORKER, "graph", tmp_path / "site", sysconfig.get_path("purelib")]
-    environment = lend_compiled_kernels(tmp_path / "site", tmp_path / "kernels")
+    environment = reuse_compiled_kernels(tmp_path / "site", tmp_path / "kernels")
     worker = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=False)
     assert worker.stdout == f"{tmp_path}/site/recordmill/transforms/beam/translation.py\n", worker.stderr
     assert versions.current_version(f"{gcs}/out") == result.version
@@ -255,6 +254,7 @@ def test_what_dataflow_cannot_reach_is_refused_before_submission(gcs, dataflow, 
         ("--runner dataflow --project p --region r --temp_location /tmp", "--temp_location must be a folder in a"),
         ("--runner DataflowRunner --temp-location gs://b/t", "unknown flag '--temp-location'; did you mean '--temp_l"),
         ("--max_num_worker=3", "did you mean '--max_num_workers'"),
+        ("--help", "unknown flag '--help'"),
         ("--worker 3", "did you mean '--workers'"),
         ("--runner DatafowRunner", "did you mean 'DataflowRunner'"),
         ("--num_workers many", "argument --num_workers: invalid int value"),
@@ -280,7 +280,7 @@ def test_another_runner_gets_its_flags_and_the_wheel(tmp_path, monkeypatch):
             return super().run_pipeline(pipeline, PipelineOptions([]))
 
     seen = {}
-    monkeypatch.setattr(remote, "create_runner", {"FlinkRunner": Flink()}.get)
+    monkeypatch.setattr("apache_beam.runners.portability.flink_runner.FlinkRunner", Flink)
     flags = ["--runner=FlinkRunner", "--flink_master=127.0.0.1:8081", "--parallelism", "4"]
     assert build(simple(str(tmp_path)), tmp_path / "out", beam_args=flags).manifest.records == 2
     assert (seen["flink_master"], seen["parallelism"]) == ("127.0.0.1:8081", 4)

@@ -1,8 +1,6 @@
 import apache_beam as beam
-import pytest
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
-from recordmill.pipeline.runners.local import run_locally
 from recordmill.transforms.beam.translation import RunProgram
 from support.programs import EXPECTED, sample_program
 
@@ -10,12 +8,6 @@ from support.programs import EXPECTED, sample_program
 def test_unpatched_beam_runs_a_program(tmp_path):
     with beam.Pipeline(FnApiRunner()) as pipeline:
         pipeline | RunProgram(sample_program(tmp_path / "report"))
-    assert (tmp_path / "report").read_text() == EXPECTED
-
-
-@pytest.mark.parametrize("workers", [1, 3])
-def test_the_local_runner_runs_a_program(tmp_path, workers):
-    run_locally(sample_program(tmp_path / "report"), "test", workers)
     assert (tmp_path / "report").read_text() == EXPECTED
 
 

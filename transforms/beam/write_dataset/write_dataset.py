@@ -86,7 +86,7 @@ class WriteDataset(beam.PTransform):
             elements |= beam.WindowInto(GlobalWindows())
         build = Build(plan, destination, fingerprint(plan.spec, plan.inputs, None), spool)
         program = build.program(partial(_add_rows, build))
-        return elements | RunProgram(program, PUBLISHED, given=_ELEMENTS)
+        return elements | RunProgram(program, PUBLISHED, input_channel=_ELEMENTS)
 
 
 def _add_rows(build: Build, program: Program) -> Source:

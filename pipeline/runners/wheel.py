@@ -1,4 +1,4 @@
-"""This module packs the running copy of recordmill as a wheel, for workers that do not have it."""
+"""Packaging the running copy of recordmill as a wheel, for workers that do not have it."""
 
 import base64
 import hashlib
@@ -20,7 +20,7 @@ _WHEEL = "Wheel-Version: 1.0\nGenerator: recordmill\nRoot-Is-Purelib: true\nTag:
 def build_wheel(folder: str, extras: Iterable[str]) -> str:
     """Write a wheel into `folder`, and return its path.
 
-    It holds the files that this process imports, wherever they lie: a checkout and an installed package are alike.
+    It holds the files that this process imports, whether from a checkout or from an installed package.
     A worker installs a wheel without its extras, so those that are needed become plain requirements.
     """
     stem = f"recordmill-{release()}"

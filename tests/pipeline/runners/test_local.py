@@ -1,0 +1,58 @@
+"""The local runner's handling of failures."""
+
+import threading
+
+import pytest
+
+from recordmill.pipeline.runners.local import run_locally
+from recordmill.transforms.engine.phases import Delivery, Program
+from recordmill.transforms.runtime.monitor import monitor_of
+from support.programs import EXPECTED, sample_program
+
+
+class Unpicklable:
+    def __reduce__(self):
+        raise KeyError("first")
+
+
+def fail_in_task():
+    raise KeyError("first")
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_a_program_runs(tmp_path, workers):
+    run_locally(sample_program(tmp_path / "report"), "test", workers)
+    assert (tmp_path / "report").read_text() == EXPECTED
+
+
+def two_workers(work, later):
+    program = Program()
+    numbers = program.seed("numbers", [(number, None) for number in range(2)])
+    results = program.flat_map("work", work, numbers, Delivery.SPREAD)
+    program.flat_map("later", later, program.once("later"), sides=[results])
+    return program
+
+
+def wait_for_failure(stopped):
+    for _ in range(6000):
+        if monitor_of("test").failure:
+            stopped.append(sum(range(1_000_000)))
+            return
+        threading.Event().wait(0.01)
+
+
+@pytest.mark.parametrize(("failing", "fail"), [(0, fail_in_task), (1, fail_in_task), (0, Unpicklable)])
+def test_the_first_error_is_raised_once_every_worker_has_stopped(caplog, failing, fail):
+    """`Unpicklable` fails in Beam's own code, outside any task."""
+    both, stopped, later = threading.Barrier(2, timeout=60), [], []
+
+    def work(pair):
+        both.wait()
+        if pair[0] == failing:
+            return [fail()]
+        wait_for_failure(stopped)
+        raise ValueError("second")
+
+    with pytest.raises(Exception, match="first"):
+        run_locally(two_workers(work, lambda *_: [later.append(True)]), "test", 2)
+    assert (len(stopped), later, caplog.text) == (1, [], "")
