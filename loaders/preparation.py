@@ -14,8 +14,8 @@ from recordmill.transforms.plan.stored import StoredRecipe
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.faults import Fault
 from recordmill.transforms.serving.rows import MADE_COLUMNS, InputColumn, read_rows, types_of
-from recordmill.transforms.steps.running import apply_steps
-from recordmill.transforms.steps.step import Context, RowEffect, Step
+from recordmill.transforms.steps.base.running import apply_steps
+from recordmill.transforms.steps.base.step import Context, RowEffect, Step
 
 _REPEATED = ("derive", "fill")
 

@@ -25,8 +25,8 @@ from recordmill.transforms.sources.parts import InputFile, Part
 from recordmill.transforms.sources.reader import ReadPlan
 from recordmill.transforms.sources.source import read_batches
 from recordmill.transforms.sources.widening import EVERYTHING, Reach
-from recordmill.transforms.steps.running import apply_steps
-from recordmill.transforms.steps.step import Branch, Context, RowEffect, Step
+from recordmill.transforms.steps.base.running import apply_steps
+from recordmill.transforms.steps.base.step import Branch, Context, RowEffect, Step
 from recordmill.transforms.steps.vocabularies import analysis_name
 from recordmill.transforms.text.vocabulary import Vocabulary
 

@@ -27,7 +27,7 @@ from recordmill.transforms.publish.publish import Publication, Results, publish
 from recordmill.transforms.runtime.monitor import WRITING
 from recordmill.transforms.shuffle.buckets import Bucket
 from recordmill.transforms.shuffle.spill import Spool
-from recordmill.transforms.steps.step import Branch
+from recordmill.transforms.steps.base.step import Branch
 from recordmill.transforms.storage.archives import members
 
 PUBLISHED: Channel = "published"

@@ -13,7 +13,7 @@ from recordmill.transforms.engine.workspace import Workspace
 from recordmill.transforms.plan.passes import Artifact
 from recordmill.transforms.plan.plan import Plan
 from recordmill.transforms.shuffle.spill import Block
-from recordmill.transforms.steps.analysis import Analysis
+from recordmill.transforms.steps.base.analysis import Analysis
 
 _PARTIALS, _REDUCED = transfer("the exchange of partial results"), transfer("the gathering of reduced results")
 

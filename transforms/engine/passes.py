@@ -28,9 +28,9 @@ from recordmill.transforms.engine.tasks import PassInfo, Shuffle, Site
 from recordmill.transforms.engine.workspace import Workspace
 from recordmill.transforms.plan.passes import Pass
 from recordmill.transforms.plan.plan import Plan
-from recordmill.transforms.steps.analysis import Analysis
-from recordmill.transforms.steps.running import Segment, apply_steps, segments_of
-from recordmill.transforms.steps.step import Branch, Step
+from recordmill.transforms.steps.base.analysis import Analysis
+from recordmill.transforms.steps.base.running import Segment, apply_steps, segments_of
+from recordmill.transforms.steps.base.step import Branch, Step
 
 Ending = Callable[[PassInfo, Chain], RunSteps]
 """Makes the task that runs a chain, and so decides where its rows go."""

@@ -12,8 +12,8 @@ from recordmill.transforms.sources.parts import Part
 from recordmill.transforms.sources.reader import ReadPlan
 from recordmill.transforms.sources.source import read_batches
 from recordmill.transforms.sources.tasks import in_stripes, survey_range, task_key, tasks_of_file
-from recordmill.transforms.steps.running import apply_steps
-from recordmill.transforms.steps.step import Branch, Context, Step
+from recordmill.transforms.steps.base.running import apply_steps
+from recordmill.transforms.steps.base.step import Branch, Context, Step
 
 Read = Callable[[Any, CountingTask, Context], Iterable[Batch]]
 """A function that turns one element of a channel into batches."""

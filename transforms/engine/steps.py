@@ -16,9 +16,9 @@ from recordmill.transforms.engine.tasks import CountingTask, PassInfo, Shuffle
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.shuffle.runs import concat, key_sum
 from recordmill.transforms.shuffle.spill import Block
-from recordmill.transforms.steps.analysis import Analysis
-from recordmill.transforms.steps.running import for_transfer, merge, send
-from recordmill.transforms.steps.step import Context, Step
+from recordmill.transforms.steps.base.analysis import Analysis
+from recordmill.transforms.steps.base.running import for_transfer, merge, send
+from recordmill.transforms.steps.base.step import Context, Step
 
 ApplySteps = Callable[[Sequence[Step], Iterable[Batch], Context], Iterable[Batch]]
 """`apply_steps`, or a function that stands in for it."""

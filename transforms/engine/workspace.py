@@ -19,8 +19,8 @@ from recordmill.transforms.plan.passes import Artifact
 from recordmill.transforms.runtime.monitor import Monitor, monitor_of
 from recordmill.transforms.runtime.remote_errors import note_place
 from recordmill.transforms.shuffle.spill import deserialise, write_table
-from recordmill.transforms.steps.analysis import Analysis
-from recordmill.transforms.steps.step import Step
+from recordmill.transforms.steps.base.analysis import Analysis
+from recordmill.transforms.steps.base.step import Step
 from recordmill.transforms.storage import storage
 
 

@@ -20,7 +20,7 @@ from recordmill.transforms.runtime.monitor import RECORDS_TO_WRITE
 from recordmill.transforms.shuffle.buckets import Bucket
 from recordmill.transforms.shuffle.spill import Block
 from recordmill.transforms.stats.collector import Collector, Key, Summary
-from recordmill.transforms.steps.step import Context
+from recordmill.transforms.steps.base.step import Context
 
 Pieces = Iterable[tuple[tuple[int, ...], Block]]
 """The blocks of one shard, each with its place in the order."""

@@ -38,7 +38,7 @@ from recordmill.transforms.shuffle import runs
 from recordmill.transforms.shuffle.buckets import Bucket
 from recordmill.transforms.shuffle.spill import Spool, serialise
 from recordmill.transforms.stats.collector import Key, Summary
-from recordmill.transforms.steps.step import Branch
+from recordmill.transforms.steps.base.step import Branch
 from recordmill.transforms.storage import storage
 
 

@@ -16,7 +16,7 @@ from recordmill.transforms.incremental.recipe import pass_digest, recipe_of
 from recordmill.transforms.plan.passes import Pass
 from recordmill.transforms.plan.plan import Plan
 from recordmill.transforms.sources.tasks import ReadTasks, expected_bytes
-from recordmill.transforms.steps.step import Branch, Step
+from recordmill.transforms.steps.base.step import Branch, Step
 from recordmill.transforms.steps.vocabularies import analysis_name
 
 MOST_JOINED_BYTES = 512 << 20

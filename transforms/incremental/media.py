@@ -8,8 +8,8 @@ from recordmill.schemas.errors import RecordmillError
 from recordmill.schemas.urls import with_secrets, without_secrets
 from recordmill.transforms.dataset.watching import MediaFolder, revision_of
 from recordmill.transforms.incremental.parts import SourcePart
-from recordmill.transforms.steps.load import Load
-from recordmill.transforms.steps.step import Step
+from recordmill.transforms.steps.base.step import Step
+from recordmill.transforms.steps.load.step import Load
 from recordmill.transforms.storage import storage, stores
 from recordmill.transforms.storage.archives import members
 

@@ -10,7 +10,7 @@ from recordmill.schemas.fitted import FittedValues
 from recordmill.schemas.parts import Reliance
 from recordmill.transforms.incremental.parts import digest_of
 from recordmill.transforms.kernels.arrays import canonical, data_of, offsets_of
-from recordmill.transforms.steps.first_file import FirstFile
+from recordmill.transforms.steps.load.first_file import FirstFile
 from recordmill.transforms.text.vocabulary import Vocabulary
 
 

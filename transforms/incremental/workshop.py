@@ -29,8 +29,8 @@ from recordmill.transforms.sources.parts import Part
 from recordmill.transforms.sources.reader import ReadPlan
 from recordmill.transforms.sources.source import read_batches
 from recordmill.transforms.sources.tasks import plan_tasks, tasks_in_order
-from recordmill.transforms.steps.analysis import Analysis
-from recordmill.transforms.steps.step import Branch, Context, Step
+from recordmill.transforms.steps.base.analysis import Analysis
+from recordmill.transforms.steps.base.step import Branch, Context, Step
 
 _workshops: weakref.WeakValueDictionary[tuple[str, int], "Workshop"] = weakref.WeakValueDictionary()
 _opening = threading.Lock()

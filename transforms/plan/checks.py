@@ -13,10 +13,10 @@ from recordmill.transforms.plan.sources import feature_uses
 from recordmill.transforms.records.builder import encode_batch
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.sources.reader import ReadPlan
-from recordmill.transforms.steps.analysis import Analysis
-from recordmill.transforms.steps.lineage import KnownColumns, Lineage
-from recordmill.transforms.steps.running import apply_step, exchange_in_memory, with_neighbours
-from recordmill.transforms.steps.step import Branch, Context, Step
+from recordmill.transforms.steps.base.analysis import Analysis
+from recordmill.transforms.steps.base.column import KnownColumns, Lineage
+from recordmill.transforms.steps.base.running import apply_step, exchange_in_memory, with_neighbours
+from recordmill.transforms.steps.base.step import Branch, Context, Step
 
 
 def trace_columns(

@@ -8,8 +8,8 @@ from recordmill.transforms.sources.absence import has_field
 from recordmill.transforms.sources.columns import ColumnUse
 from recordmill.transforms.sources.fields import FieldPath
 from recordmill.transforms.sources.reader import ColumnTypes
-from recordmill.transforms.steps.field_trace import FieldTrace
-from recordmill.transforms.steps.step import RowEffect, Step
+from recordmill.transforms.steps.base.fields import FieldTrace
+from recordmill.transforms.steps.base.step import RowEffect, Step
 
 _COALESCE = re.compile(r"\b(?:coalesce|ifnull)\s*\(([^()]*)", re.IGNORECASE)
 _PLAIN_FIELD = re.compile(r"""("[^"]*"|\w+)(\.("[^"]*"|\w+)|\['[^']*'\])*""")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.plan import sources
-from recordmill.transforms.steps.step import Step
+from recordmill.transforms.steps.base.step import Step
 
 
 def _declared_columns(spec: Spec, steps: Sequence[Step]) -> set[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from recordmill.transforms.steps.step import RowEffect, Step
+from recordmill.transforms.steps.base.step import RowEffect, Step
 
 
 @dataclass(frozen=True)

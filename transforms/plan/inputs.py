@@ -174,7 +174,7 @@ def _carried(spec: Spec) -> Iterator[FileInfo | None]:
 def _opened_by_code(spec: Spec) -> Iterator[str]:
     """Run the file of each `python` step, and yield a hash of the files that it opens. The plan reports a failure."""
     for name in dict.fromkeys(_code_files(spec)):
-        from recordmill.transforms.steps.user_function import UserFunction  # This imports Arrow.
+        from recordmill.transforms.steps.python.function import UserFunction  # This imports Arrow.
 
         path = storage.resolve(spec.origin.folder, name)
         try:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from recordmill.transforms.steps.step import Step
+from recordmill.transforms.steps.base.step import Step
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import groupby
 
-from recordmill.transforms.steps.step import RowEffect, Step
+from recordmill.transforms.steps.base.step import RowEffect, Step
 
 _WORTH_MOVING = 3
 """Steps keep their written order unless moving them saves this many queries."""

@@ -11,8 +11,8 @@ from recordmill.transforms.plan import pruning
 from recordmill.transforms.plan.ordering import in_quick_order
 from recordmill.transforms.plan.routes import Route, find_route
 from recordmill.transforms.plan.sources import feature_uses
-from recordmill.transforms.steps.analysis import Analysis
-from recordmill.transforms.steps.step import Branch, RowEffect, Step
+from recordmill.transforms.steps.base.analysis import Analysis
+from recordmill.transforms.steps.base.step import Branch, RowEffect, Step
 from recordmill.transforms.storage import storage
 
 

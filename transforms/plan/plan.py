@@ -7,11 +7,11 @@ from recordmill.schemas.errors import SpecError, located
 from recordmill.schemas.manifest import FeatureInfo
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.dataset.versions import Destination
-from recordmill.transforms.plan.borrowing import Borrowing, with_lenders_floats
 from recordmill.transforms.plan.checks import rehearse, trace_columns, without_false_ids
 from recordmill.transforms.plan.history import History
 from recordmill.transforms.plan.inputs import Inputs
 from recordmill.transforms.plan.passes import Artifact, Pass, schedule_passes
+from recordmill.transforms.plan.reuse import Borrowing, with_lenders_floats
 from recordmill.transforms.plan.sources import settle_source, with_branches
 from recordmill.transforms.plan.split_checks import check_key, check_splits_come_first, refusing_fan_outs
 from recordmill.transforms.plan.split_identity import SplitIdentity, sampling_steps, split_identity
@@ -23,9 +23,9 @@ from recordmill.transforms.records.containers.registry import container_of
 from recordmill.transforms.runtime.extras import require_extra
 from recordmill.transforms.sources.reader import ReadPlan
 from recordmill.transforms.sources.widening import HEAD, Reach
-from recordmill.transforms.steps.analysis import Analysis
+from recordmill.transforms.steps.base.analysis import Analysis
+from recordmill.transforms.steps.base.step import Branch, Step
 from recordmill.transforms.steps.registry import make_steps
-from recordmill.transforms.steps.step import Branch, Step
 from recordmill.transforms.steps.vocabularies import vocabulary_analyses
 
 

@@ -4,8 +4,8 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from recordmill.transforms.sources.columns import ColumnUse
-from recordmill.transforms.steps.running import with_neighbours
-from recordmill.transforms.steps.step import Branch, RowEffect, Step
+from recordmill.transforms.steps.base.running import with_neighbours
+from recordmill.transforms.steps.base.step import Branch, RowEffect, Step
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from enum import Enum, auto
 
 from recordmill.transforms.rows.notes import SOURCE_ROWS
-from recordmill.transforms.steps.step import RowEffect, Step
+from recordmill.transforms.steps.base.step import RowEffect, Step
 
 
 class Repeats(Enum):

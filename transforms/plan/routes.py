@@ -10,9 +10,9 @@ from enum import IntEnum
 from recordmill.schemas.errors import Location
 from recordmill.transforms.plan import pruning
 from recordmill.transforms.sources.columns import ColumnUse
-from recordmill.transforms.steps.analysis import Analysis, Observation
-from recordmill.transforms.steps.observe import Observe
-from recordmill.transforms.steps.step import RowEffect, Step
+from recordmill.transforms.steps.base.analysis import Analysis, Observation
+from recordmill.transforms.steps.base.step import RowEffect, Step
+from recordmill.transforms.steps.internal.observe import Observe
 
 
 class _Side(IntEnum):

@@ -21,8 +21,8 @@ from recordmill.transforms.sources.widening import (
     with_meant_fields_first,
     with_one_spelling,
 )
-from recordmill.transforms.steps.field_trace import FieldTrace
-from recordmill.transforms.steps.step import Step
+from recordmill.transforms.steps.base.fields import FieldTrace
+from recordmill.transforms.steps.base.step import Step
 
 _BLOCK_BYTES = 1 << 20
 

@@ -15,8 +15,8 @@ from recordmill.transforms.sources.reader import ColumnTypes, ReadPlan
 from recordmill.transforms.sources.source import reader_for
 from recordmill.transforms.sources.tasks import plan_tasks
 from recordmill.transforms.sources.widening import HEAD, Reach
+from recordmill.transforms.steps.base.step import Branch, SecondSource, Step
 from recordmill.transforms.steps.split_names import SPLIT_COLUMN
-from recordmill.transforms.steps.step import Branch, SecondSource, Step
 
 
 def feature_uses(spec: Spec) -> list[ColumnUse]:

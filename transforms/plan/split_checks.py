@@ -8,8 +8,8 @@ from recordmill.schemas.errors import SpecError
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.plan.history import Column, History
 from recordmill.transforms.plan.split_key import SplitKey, artifacts_behind, normalizes
-from recordmill.transforms.steps.analysis import Analysis
-from recordmill.transforms.steps.step import RowEffect, Step
+from recordmill.transforms.steps.base.analysis import Analysis
+from recordmill.transforms.steps.base.step import RowEffect, Step
 
 
 def check_key(spec: Spec, key: SplitKey, history: History, analyses: Mapping[str, Analysis]) -> None:

@@ -16,9 +16,9 @@ from recordmill.transforms.plan.sources import column_types, feature_uses, split
 from recordmill.transforms.plan.split_key import SplitKey, tokenized_columns, tokenized_fields
 from recordmill.transforms.plan.used_fields import fields_behind, steps_behind
 from recordmill.transforms.sources.reader import ColumnTypes, ReadPlan
-from recordmill.transforms.steps.sample_rows import SampleResults, SampleRows, UsedValues
-from recordmill.transforms.steps.splits import placeless_columns
-from recordmill.transforms.steps.step import Branch, RowEffect, Step
+from recordmill.transforms.steps.base.step import Branch, RowEffect, Step
+from recordmill.transforms.steps.internal.sample_rows import SampleResults, SampleRows, UsedValues
+from recordmill.transforms.steps.internal.splits import placeless_columns
 
 _Type: TypeAlias = pa.DataType | str | None
 

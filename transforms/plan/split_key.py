@@ -12,11 +12,11 @@ from recordmill.transforms.plan.sources import split_uses
 from recordmill.transforms.plan.used_fields import fields_behind
 from recordmill.transforms.sources.columns import ColumnUse
 from recordmill.transforms.sources.reader import ReadPlan
-from recordmill.transforms.steps.analysis import Analysis
+from recordmill.transforms.steps.base.analysis import Analysis
+from recordmill.transforms.steps.base.step import Branch, RowEffect, Step
 from recordmill.transforms.steps.field_tree import FieldTree
+from recordmill.transforms.steps.internal.splits import KeyPart
 from recordmill.transforms.steps.split_names import SPLIT_COLUMN
-from recordmill.transforms.steps.splits import KeyPart
-from recordmill.transforms.steps.step import Branch, RowEffect, Step
 
 
 @dataclass(frozen=True)

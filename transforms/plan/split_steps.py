@@ -12,11 +12,11 @@ from recordmill.transforms.plan.history import Column, History
 from recordmill.transforms.plan.sources import feature_uses
 from recordmill.transforms.plan.split_key import SplitKey, fields_of_columns, tokenized_columns, tokenized_fields
 from recordmill.transforms.sources.reader import ReadPlan
+from recordmill.transforms.steps.base.step import Branch, RowEffect, Step
 from recordmill.transforms.steps.field_tree import FieldTree
+from recordmill.transforms.steps.internal.splits import AssignSplits, HashRows
+from recordmill.transforms.steps.internal.stratify import HashSplitKey, Stratify
 from recordmill.transforms.steps.split_names import SPLIT_COLUMN, NameSplits
-from recordmill.transforms.steps.splits import AssignSplits, HashRows
-from recordmill.transforms.steps.step import Branch, RowEffect, Step
-from recordmill.transforms.steps.stratify import HashSplitKey, Stratify
 
 
 def with_split_steps(spec: Spec, source: Branch, steps: Sequence[Step], key: SplitKey) -> tuple[Branch, list[Step]]:

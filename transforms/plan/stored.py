@@ -16,9 +16,9 @@ from recordmill.schemas.urls import without_secrets
 from recordmill.transforms.dataset.lending import read_fitted
 from recordmill.transforms.dataset.versions import DamagedVersion
 from recordmill.transforms.sources.reader import ColumnTypes
+from recordmill.transforms.steps.base.step import Branch, Step
+from recordmill.transforms.steps.internal.union import NameSource
 from recordmill.transforms.steps.registry import make_steps
-from recordmill.transforms.steps.step import Branch, Step
-from recordmill.transforms.steps.unite import NameSource
 from recordmill.transforms.steps.vocabularies import analysis_name, ready_vocabulary
 from recordmill.transforms.storage import storage
 

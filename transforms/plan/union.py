@@ -11,9 +11,9 @@ from recordmill.schemas.sources import PlainSource
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.stages import source_read
 from recordmill.transforms.kernels.arrays import STRING, leaf_type
-from recordmill.transforms.plan.borrowing import with_lenders_floats
 from recordmill.transforms.plan.checks import is_typed, rehearse_steps, trace_steps
 from recordmill.transforms.plan.expected import expected_columns
+from recordmill.transforms.plan.reuse import with_lenders_floats
 from recordmill.transforms.plan.sources import settle_source, unmet_uses
 from recordmill.transforms.plan.stored import StoredRecipe
 from recordmill.transforms.rows.batch import Batch
@@ -24,10 +24,10 @@ from recordmill.transforms.sources.parts import InputFile
 from recordmill.transforms.sources.reader import ColumnTypes, ReadPlan
 from recordmill.transforms.sources.tasks import ReadTasks
 from recordmill.transforms.sources.widening import Reach
-from recordmill.transforms.steps.lineage import KnownColumns
+from recordmill.transforms.steps.base.column import KnownColumns
+from recordmill.transforms.steps.base.step import Branch, RowEffect, Step
+from recordmill.transforms.steps.internal.union import Typed, Unite, united_type
 from recordmill.transforms.steps.registry import make_steps
-from recordmill.transforms.steps.step import Branch, RowEffect, Step
-from recordmill.transforms.steps.unite import Typed, Unite, united_type
 
 
 @dataclass(frozen=True)

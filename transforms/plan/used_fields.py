@@ -6,9 +6,9 @@ from typing import Any
 from recordmill.transforms.sources.columns import ColumnUse
 from recordmill.transforms.sources.fields import FieldUse
 from recordmill.transforms.sources.reader import ColumnTypes
-from recordmill.transforms.steps.field_trace import FieldTrace
+from recordmill.transforms.steps.base.fields import FieldTrace
+from recordmill.transforms.steps.base.step import RowEffect, Step
 from recordmill.transforms.steps.field_tree import FieldTree
-from recordmill.transforms.steps.step import RowEffect, Step
 
 
 def steps_behind(steps: Sequence[Step], uses: Sequence[ColumnUse]) -> list[Step]:

@@ -14,8 +14,8 @@ from recordmill.transforms.plan.needs import Needs, needs_of
 from recordmill.transforms.plan.sources import column_types, split_uses, with_branches
 from recordmill.transforms.sources.peeking import peek_columns
 from recordmill.transforms.sources.reader import ReadPlan
+from recordmill.transforms.steps.base.step import RowEffect, Step
 from recordmill.transforms.steps.registry import make_steps
-from recordmill.transforms.steps.step import RowEffect, Step
 from recordmill.transforms.steps.vocabularies import analysis_name
 
 

@@ -9,7 +9,7 @@ from recordmill.transforms.plan.ordering import with_like_steps_together
 from recordmill.transforms.plan.stored import StoredRecipe
 from recordmill.transforms.serving.rows import MADE_COLUMNS
 from recordmill.transforms.sources.registry import reader_class
-from recordmill.transforms.steps.step import RowEffect, Step
+from recordmill.transforms.steps.base.step import RowEffect, Step
 
 
 @dataclass(frozen=True)

@@ -23,8 +23,8 @@ from recordmill.transforms.rows.faults import Fault
 from recordmill.transforms.serving.rows import GivenRows, InputColumn, RejectedRow, read_rows, types_of
 from recordmill.transforms.serving.selection import select_steps
 from recordmill.transforms.sources.registry import reader_class
-from recordmill.transforms.steps.running import apply_steps, with_neighbours
-from recordmill.transforms.steps.step import Context, Step
+from recordmill.transforms.steps.base.running import apply_steps, with_neighbours
+from recordmill.transforms.steps.base.step import Context, Step
 from recordmill.transforms.text.vocabulary import Vocabulary
 
 _FRAME_HEAD, _FRAME_TAIL = 12, 4

@@ -14,9 +14,9 @@ from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.shuffle.buckets import Bucket
 from recordmill.transforms.shuffle.runs import concat, keys_of
 from recordmill.transforms.sources.columns import ColumnUse
-from recordmill.transforms.steps.keys import ROWS, find_groups, key_columns, keyed, missing_keys
+from recordmill.transforms.steps.base.keys import ROWS, find_groups, key_columns, keyed, missing_keys
+from recordmill.transforms.steps.base.step import Context, RowEffect, Step
 from recordmill.transforms.steps.split_names import SPLIT_COLUMN
-from recordmill.transforms.steps.step import Context, RowEffect, Step
 
 
 class Dedupe(Step):

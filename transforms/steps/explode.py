@@ -19,8 +19,8 @@ from recordmill.transforms.rows.fan_out import FanOut
 from recordmill.transforms.rows.faults import faults_at
 from recordmill.transforms.rows.shared import is_shared, unshare
 from recordmill.transforms.sources.columns import ColumnUse
-from recordmill.transforms.steps.lineage import KnownColumns, Lineage
-from recordmill.transforms.steps.step import Context, RowEffect, Step
+from recordmill.transforms.steps.base.column import KnownColumns, Lineage
+from recordmill.transforms.steps.base.step import Context, RowEffect, Step
 
 
 class Explode(Step):

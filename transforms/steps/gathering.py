@@ -15,10 +15,10 @@ from recordmill.transforms.rows.faults import faults_at
 from recordmill.transforms.rows.notes import SOURCE_ROWS
 from recordmill.transforms.shuffle.runs import keys_of
 from recordmill.transforms.sources.columns import ColumnUse
-from recordmill.transforms.steps.keys import find_groups, key_columns, missing_keys
-from recordmill.transforms.steps.lineage import KnownColumns
+from recordmill.transforms.steps.base.column import KnownColumns
+from recordmill.transforms.steps.base.keys import find_groups, key_columns, missing_keys
+from recordmill.transforms.steps.base.step import Context, RowEffect, Step
 from recordmill.transforms.steps.sql.expression import refuse_untyped
-from recordmill.transforms.steps.step import Context, RowEffect, Step
 
 
 class GatheringStep(Step):

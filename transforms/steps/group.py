@@ -28,9 +28,9 @@ from recordmill.transforms.rows.faults import faults_at
 from recordmill.transforms.rows.notes import SOURCE_ROWS
 from recordmill.transforms.shuffle.buckets import Bucket
 from recordmill.transforms.shuffle.runs import concat
+from recordmill.transforms.steps.base.keys import ROWS, keyed, split_hashes
+from recordmill.transforms.steps.base.step import Context
 from recordmill.transforms.steps.gathering import GatheringStep
-from recordmill.transforms.steps.keys import ROWS, keyed, split_hashes
-from recordmill.transforms.steps.step import Context
 
 _REJECTS_AT_ONCE = 16384
 

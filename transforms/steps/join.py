@@ -26,10 +26,10 @@ from recordmill.transforms.sources.columns import ColumnUse
 from recordmill.transforms.sources.places import LINE_COLUMN, PATH_COLUMN
 from recordmill.transforms.sources.reader import FILE_COLUMN, ReadPlan
 from recordmill.transforms.sources.tasks import expected_bytes
+from recordmill.transforms.steps.base.column import KnownColumns
+from recordmill.transforms.steps.base.keys import ROWS, equal_values, is_exact_number, key_column, keyed
+from recordmill.transforms.steps.base.step import Branch, Context, RowEffect, SecondSource, Step
 from recordmill.transforms.steps.join_index import JoinIndex
-from recordmill.transforms.steps.keys import ROWS, equal_values, is_exact_number, key_column, keyed
-from recordmill.transforms.steps.lineage import KnownColumns
-from recordmill.transforms.steps.step import Branch, Context, RowEffect, SecondSource, Step
 
 _JOINED = "joined"
 """The side of the exchange on which the second source travels."""

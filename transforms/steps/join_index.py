@@ -7,7 +7,7 @@ from recordmill.transforms.kernels.arrays import Indices, offsets_from
 from recordmill.transforms.kernels.sorting import sort_order
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.shuffle.runs import keys_of
-from recordmill.transforms.steps.keys import run_offsets
+from recordmill.transforms.steps.base.keys import run_offsets
 
 
 class JoinIndex:

@@ -31,9 +31,9 @@ from recordmill.transforms.rows.faults import faults_at
 from recordmill.transforms.rows.notes import length_note
 from recordmill.transforms.rows.shared import unshare
 from recordmill.transforms.sources.columns import ColumnUse
-from recordmill.transforms.steps.lineage import KnownColumns, Lineage, new_levels
+from recordmill.transforms.steps.base.column import KnownColumns, Lineage, new_levels
+from recordmill.transforms.steps.base.step import Context, Step
 from recordmill.transforms.steps.pack.columns import flat_lists
-from recordmill.transforms.steps.step import Context, Step
 from recordmill.transforms.steps.vocabularies import analysis_name
 from recordmill.transforms.text.vocabulary import Vocabulary
 

@@ -2,6 +2,7 @@
 
 from recordmill.schemas.errors import Location, located
 from recordmill.schemas.spec import Spec
+from recordmill.transforms.steps.base.step import Step
 from recordmill.transforms.steps.corpus.decontaminate import Decontaminate
 from recordmill.transforms.steps.corpus.near_dedupe import NearDedupe
 from recordmill.transforms.steps.dedupe import Dedupe
@@ -12,14 +13,13 @@ from recordmill.transforms.steps.fitting.hash import Hash
 from recordmill.transforms.steps.fitting.scale import Scale
 from recordmill.transforms.steps.group import Group
 from recordmill.transforms.steps.join import Join
-from recordmill.transforms.steps.load import Load
+from recordmill.transforms.steps.load.step import Load
+from recordmill.transforms.steps.lookup import ToIds
 from recordmill.transforms.steps.mask import Mask
 from recordmill.transforms.steps.pack.step import Pack
-from recordmill.transforms.steps.python import Python
+from recordmill.transforms.steps.python.step import Python
 from recordmill.transforms.steps.resample.step import Resample
 from recordmill.transforms.steps.sql.steps import Derive, Filter, Require
-from recordmill.transforms.steps.step import Step
-from recordmill.transforms.steps.to_ids import ToIds
 from recordmill.transforms.steps.tokenize import Tokenize
 from recordmill.transforms.steps.window import Window
 

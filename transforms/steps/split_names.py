@@ -8,7 +8,7 @@ from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.stages import Stage, StageKind
 from recordmill.transforms.kernels.arrays import STRING, take
 from recordmill.transforms.rows.batch import Batch
-from recordmill.transforms.steps.step import Context, Step
+from recordmill.transforms.steps.base.step import Context, Step
 
 SPLIT_COLUMN = "_split"
 

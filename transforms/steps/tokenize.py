@@ -15,10 +15,10 @@ from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.fan_out import FanOut
 from recordmill.transforms.rows.shared import unshared_sizes
 from recordmill.transforms.sources.columns import ColumnUse
-from recordmill.transforms.steps.field_trace import FieldTrace
-from recordmill.transforms.steps.lineage import KnownColumns, Lineage, Loss
-from recordmill.transforms.steps.step import Context, IdsOf, RowEffect, Step
-from recordmill.transforms.steps.to_ids import ToIds
+from recordmill.transforms.steps.base.column import KnownColumns, Lineage, Loss
+from recordmill.transforms.steps.base.fields import FieldTrace
+from recordmill.transforms.steps.base.step import Context, IdsOf, RowEffect, Step
+from recordmill.transforms.steps.lookup import ToIds
 from recordmill.transforms.storage import storage
 from recordmill.transforms.text.model_files import template_text
 from recordmill.transforms.text.sequences import Made, Sequences

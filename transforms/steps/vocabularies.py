@@ -18,7 +18,7 @@ from recordmill.schemas.urls import without_secret_paths
 from recordmill.schemas.vocabularies import VocabularyOptions
 from recordmill.transforms.dataset.history import Version, list_versions, newest_holders
 from recordmill.transforms.rows.batch import Batch
-from recordmill.transforms.steps.analysis import Analysis, Observation
+from recordmill.transforms.steps.base.analysis import Analysis, Observation
 from recordmill.transforms.steps.token_files import read_tokens
 from recordmill.transforms.storage import storage
 from recordmill.transforms.text.counting import CountingRules, TokenCounts, is_masked, merge_counts, rank, summed

@@ -29,9 +29,9 @@ from recordmill.transforms.rows.batch import FAN, POSITION, Batch
 from recordmill.transforms.rows.notes import SOURCE_ROWS
 from recordmill.transforms.shuffle.buckets import Bucket
 from recordmill.transforms.shuffle.runs import KEY, concat
+from recordmill.transforms.steps.base.keys import ROWS, keyed, split_hashes
+from recordmill.transforms.steps.base.step import Context
 from recordmill.transforms.steps.gathering import GatheringStep
-from recordmill.transforms.steps.keys import ROWS, keyed, split_hashes
-from recordmill.transforms.steps.step import Context
 
 _ORDER, _IN_A_WINDOW = "order:", "in a window:"
 _TEXT_WORDS = 4

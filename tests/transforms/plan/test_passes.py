@@ -17,8 +17,8 @@ from recordmill.transforms.dataset.versions import Destination
 from recordmill.transforms.shuffle.runs import KEY
 from recordmill.transforms.sources.columns import ColumnUse
 from recordmill.transforms.steps import registry
-from recordmill.transforms.steps.analysis import Analysis, Observation
-from recordmill.transforms.steps.step import Step
+from recordmill.transforms.steps.base.analysis import Analysis, Observation
+from recordmill.transforms.steps.base.step import Step
 from support.direct import batch_sizes, convert, plan_of
 from support.specs import HALVES, INTS, csv_source, lookup, python_step, tokenize
 

@@ -25,8 +25,8 @@ from recordmill.transforms.media.fetching import Fetcher
 from recordmill.transforms.media.images import to_image
 from recordmill.transforms.media.unusable import Unusable
 from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.steps.base.step import Context
 from recordmill.transforms.steps.registry import make_steps
-from recordmill.transforms.steps.step import Context
 from recordmill.transforms.storage import storage
 from support.builds import Built
 from support.direct import convert, first_rejects
@@ -295,7 +295,7 @@ def test_lists_of_names_and_repeats(mill, monkeypatch):
 
 
 def test_batches_are_bounded_even_within_one_source_row(mill, monkeypatch):
-    monkeypatch.setattr("recordmill.transforms.steps.load.BATCH_BYTES", 150)
+    monkeypatch.setattr("recordmill.transforms.steps.load.step.BATCH_BYTES", 150)
     mill.write("a", "x" * 100)
     batches, _ = load(mill, ["a"] * 7, [1, 2, 2, 2, 3, 4, 5])
     assert [batch.position.tolist() for batch in batches] == [[1, 2], [2, 2], [3, 4], [5]]

@@ -14,8 +14,8 @@ from recordmill.transforms.kernels.arrays import canonical
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.duck import DuckError, query
 from recordmill.transforms.runtime.offload import helper_processes
+from recordmill.transforms.steps.base.step import Context
 from recordmill.transforms.steps.registry import make_steps
-from recordmill.transforms.steps.step import Context
 from support.direct import convert
 
 FUNCTIONS = """\

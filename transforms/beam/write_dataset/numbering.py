@@ -11,7 +11,7 @@ from recordmill.transforms.kernels.sorting import sort_order
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.shuffle.buckets import Bucket
 from recordmill.transforms.shuffle.runs import concat, keys_of
-from recordmill.transforms.steps.keys import ROWS, equal_values, keyed
+from recordmill.transforms.steps.base.keys import ROWS, equal_values, keyed
 
 
 def keyed_by_content(table: pa.Table) -> Iterator[tuple[str, pa.Table]]:

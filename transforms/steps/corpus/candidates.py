@@ -13,10 +13,10 @@ from recordmill.transforms.kernels.hashing import combine
 from recordmill.transforms.kernels.sorting import sort_order
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.shuffle.runs import KEY, concat, integers_of, keys_of
-from recordmill.transforms.steps.analysis import Observation, TableAnalysis
+from recordmill.transforms.steps.base.analysis import Observation, TableAnalysis
+from recordmill.transforms.steps.base.keys import run_offsets
 from recordmill.transforms.steps.corpus import clusters, minhash
 from recordmill.transforms.steps.corpus.texts import compared_words
-from recordmill.transforms.steps.keys import run_offsets
 
 _SKETCH, _SKETCH_BYTES = "sketch", 8 * minhash.SKETCH_WORDS
 _KEYS_AT_ONCE = 1 << 17

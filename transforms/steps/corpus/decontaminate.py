@@ -18,11 +18,11 @@ from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.shuffle.runs import KEY, concat, keys_of
 from recordmill.transforms.sources.columns import ColumnUse
 from recordmill.transforms.sources.reader import ReadPlan
+from recordmill.transforms.steps.base.column import KnownColumns
+from recordmill.transforms.steps.base.step import Branch, Context, RowEffect, SecondSource, Step
 from recordmill.transforms.steps.corpus.excerpts import excerpt_of
 from recordmill.transforms.steps.corpus.gram_index import GramIndex, runs_of_items
 from recordmill.transforms.steps.corpus.placement import check_before_packing
-from recordmill.transforms.steps.lineage import KnownColumns
-from recordmill.transforms.steps.step import Branch, Context, RowEffect, SecondSource, Step
 
 MOST_RUNS = 20_000_000
 

@@ -25,7 +25,7 @@ from recordmill.transforms.kernels.hashing import combine
 from recordmill.transforms.kernels.sorting import sort_order
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.shuffle.runs import KEY, concat, integers_of, keys_of
-from recordmill.transforms.steps.analysis import Observation, TableAnalysis
+from recordmill.transforms.steps.base.analysis import Observation, TableAnalysis
 from recordmill.transforms.steps.corpus import clusters, jaccard
 from recordmill.transforms.steps.corpus.candidates import row_ids
 from recordmill.transforms.steps.corpus.texts import compared_words, hash_texts

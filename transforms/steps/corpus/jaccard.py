@@ -11,10 +11,10 @@ from recordmill.transforms.kernels.hashing import combine, scramble
 from recordmill.transforms.kernels.intrinsics import leading_zeros
 from recordmill.transforms.kernels.jit import Ints, OutInts, inline, kernel
 from recordmill.transforms.kernels.sorting import sort_order
+from recordmill.transforms.steps.base.keys import run_offsets
 from recordmill.transforms.steps.corpus import minhash
 from recordmill.transforms.steps.corpus.clusters import WINDOW, flatten, likeness, root, sharing_keys
 from recordmill.transforms.steps.corpus.minhash import differences
-from recordmill.transforms.steps.keys import run_offsets
 from recordmill.transforms.text.word_hashes import hash_runs
 
 _GRAMS_AT_ONCE = 1 << 19

@@ -13,12 +13,12 @@ from recordmill.transforms.kernels.arrays import Indices
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.shared import unshare
 from recordmill.transforms.sources.columns import ColumnUse
-from recordmill.transforms.steps.analysis import Observation
+from recordmill.transforms.steps.base.analysis import Observation
+from recordmill.transforms.steps.base.step import Context, RowEffect, Step
 from recordmill.transforms.steps.corpus.candidates import FindCandidates, row_ids
 from recordmill.transforms.steps.corpus.duplicates import FindDuplicates
 from recordmill.transforms.steps.corpus.excerpts import excerpt_of
 from recordmill.transforms.steps.corpus.placement import check_before_packing
-from recordmill.transforms.steps.step import Context, RowEffect, Step
 from recordmill.transforms.text.word_hashes import word_hashes
 
 

@@ -13,11 +13,11 @@ from recordmill.transforms.kernels.hashing import combine, hash_values
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.cells.convert import describe_type
 from recordmill.transforms.shuffle.runs import KEY, concat
-from recordmill.transforms.steps.analysis import Observation
+from recordmill.transforms.steps.base.analysis import Observation
+from recordmill.transforms.steps.base.keys import run_offsets
 from recordmill.transforms.steps.fitting.fit import Fit, Found
 from recordmill.transforms.steps.fitting.items import Items, takes_part
 from recordmill.transforms.steps.fitting.numbers import checked_positions
-from recordmill.transforms.steps.keys import run_offsets
 
 _LARGE_BYTES = 8 << 20
 

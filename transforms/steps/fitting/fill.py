@@ -12,14 +12,14 @@ from recordmill.schemas.errors import Location, SpecError
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.kernels.arrays import STRING, Indices, canonical, number_array
 from recordmill.transforms.rows.cells.convert import Converted, describe_type
+from recordmill.transforms.steps.base.column import KnownColumns, Lineage
+from recordmill.transforms.steps.base.step import Context
 from recordmill.transforms.steps.fitting.commonest import FitCommonest, countable
 from recordmill.transforms.steps.fitting.fit import Fit, FittedColumn
 from recordmill.transforms.steps.fitting.items import floats_of, takes_part
 from recordmill.transforms.steps.fitting.moments import Moments
 from recordmill.transforms.steps.fitting.numbers import FitNumbers
 from recordmill.transforms.steps.fitting.ranks import Ranks
-from recordmill.transforms.steps.lineage import KnownColumns, Lineage
-from recordmill.transforms.steps.step import Context
 
 
 class Fill(FittedColumn):

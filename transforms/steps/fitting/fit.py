@@ -19,10 +19,10 @@ from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.cells.convert import Converted, convert
 from recordmill.transforms.rows.faults import faults_at
 from recordmill.transforms.sources.columns import ColumnUse
-from recordmill.transforms.steps.analysis import Analysis, Observation
+from recordmill.transforms.steps.base.analysis import Analysis, Observation
+from recordmill.transforms.steps.base.column import KnownColumns, Lineage
+from recordmill.transforms.steps.base.step import Context, Step
 from recordmill.transforms.steps.fitting.items import Items
-from recordmill.transforms.steps.lineage import KnownColumns, Lineage
-from recordmill.transforms.steps.step import Context, Step
 from recordmill.transforms.storage import storage
 
 

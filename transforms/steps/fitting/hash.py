@@ -9,8 +9,8 @@ from recordmill.schemas.spec import Spec
 from recordmill.transforms.kernels.arrays import STRING, Indices, is_text, number_array, valid_of
 from recordmill.transforms.kernels.farmhash import hash_buckets
 from recordmill.transforms.rows.cells.convert import Converted, describe_type
+from recordmill.transforms.steps.base.step import Context
 from recordmill.transforms.steps.fitting.fit import FittedColumn
-from recordmill.transforms.steps.step import Context
 
 
 class Hash(FittedColumn):

@@ -16,12 +16,12 @@ from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.cells.convert import convert
 from recordmill.transforms.runtime.pickles import dump_summary, load_summary
 from recordmill.transforms.shuffle.runs import KEY
-from recordmill.transforms.steps.analysis import Observation
+from recordmill.transforms.steps.base.analysis import Observation
+from recordmill.transforms.steps.base.keys import run_offsets
 from recordmill.transforms.steps.fitting.fit import Fit, FittedColumn, Found
 from recordmill.transforms.steps.fitting.items import Items, floats_of
 from recordmill.transforms.steps.fitting.moments import Moments
 from recordmill.transforms.steps.fitting.ranks import Ranks
-from recordmill.transforms.steps.keys import run_offsets
 
 MOST_POSITIONS = 16_384
 _LARGE_BYTES = 16 << 20

@@ -7,10 +7,10 @@ import pyarrow as pa
 
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.kernels.arrays import Indices, number_array, numbers_of, valid_of
+from recordmill.transforms.steps.base.step import Context
 from recordmill.transforms.steps.fitting.fit import Fit, FittedColumn
 from recordmill.transforms.steps.fitting.moments import Moments
 from recordmill.transforms.steps.fitting.numbers import FitNumbers
-from recordmill.transforms.steps.step import Context
 
 
 class Scale(FittedColumn):

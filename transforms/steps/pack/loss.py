@@ -6,8 +6,8 @@ import numpy as np
 
 from recordmill.schemas.id_steps import NO_LABEL
 from recordmill.transforms.kernels.arrays import Indices, Mask, items_of, sums_of
-from recordmill.transforms.steps.keys import run_offsets
-from recordmill.transforms.steps.lineage import Lineage
+from recordmill.transforms.steps.base.column import Lineage
+from recordmill.transforms.steps.base.keys import run_offsets
 from recordmill.transforms.steps.pack.pieces import Pieces
 
 _UNTRAINED = {"mask": 0, "labels": NO_LABEL}

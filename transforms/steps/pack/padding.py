@@ -11,7 +11,7 @@ from recordmill.schemas.id_steps import NO_LABEL
 from recordmill.schemas.sequence_steps import Pack
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.kernels.arrays import is_text
-from recordmill.transforms.steps.lineage import Lineage
+from recordmill.transforms.steps.base.column import Lineage
 from recordmill.transforms.steps.vocabularies import analysis_name
 
 

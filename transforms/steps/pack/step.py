@@ -30,14 +30,14 @@ from recordmill.transforms.shuffle.buckets import Bucket
 from recordmill.transforms.shuffle.runs import integers_of, keys_of
 from recordmill.transforms.shuffle.stream import OFFSET, STREAM, WEIGHT
 from recordmill.transforms.sources.columns import ColumnUse
-from recordmill.transforms.steps.keys import ROWS, keyed, run_offsets
-from recordmill.transforms.steps.lineage import KnownColumns, Lineage, new_levels
+from recordmill.transforms.steps.base.column import KnownColumns, Lineage, new_levels
+from recordmill.transforms.steps.base.keys import ROWS, keyed, run_offsets
+from recordmill.transforms.steps.base.step import Context, RowEffect, Step
 from recordmill.transforms.steps.pack import columns as lists
 from recordmill.transforms.steps.pack.best_fit import best_fit
 from recordmill.transforms.steps.pack.loss import in_trained_sequences, untrained_values
 from recordmill.transforms.steps.pack.padding import Padding
 from recordmill.transforms.steps.pack.pieces import Pieces
-from recordmill.transforms.steps.step import Context, RowEffect, Step
 
 WINDOW_ITEMS, WINDOW_SEQUENCES = 1 << 21, 16
 """A window is as many sequences as hold these items, but at least this many. Records depend on both."""

@@ -25,9 +25,9 @@ from recordmill.transforms.rows.cells.convert import convert, describe_type
 from recordmill.transforms.rows.faults import Fault, faults_at
 from recordmill.transforms.rows.fingerprints import fingerprints, uniform
 from recordmill.transforms.shuffle.runs import KEY, concat
-from recordmill.transforms.steps.analysis import Observation, TableAnalysis
+from recordmill.transforms.steps.base.analysis import Observation, TableAnalysis
+from recordmill.transforms.steps.base.keys import run_offsets
 from recordmill.transforms.steps.fitting.items import floats_of
-from recordmill.transforms.steps.keys import run_offsets
 
 WEIGHT = "_weight"
 """This hidden column holds the value of `weight`."""

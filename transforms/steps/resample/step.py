@@ -11,10 +11,10 @@ from recordmill.transforms.accounting.counts import Count
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.fan_out import FanOut
 from recordmill.transforms.sources.columns import ColumnUse
-from recordmill.transforms.steps.analysis import Observation
+from recordmill.transforms.steps.base.analysis import Observation
+from recordmill.transforms.steps.base.step import Context, RowEffect, Step
 from recordmill.transforms.steps.resample.quotas import WEIGHT, FindQuotas
 from recordmill.transforms.steps.sql.steps import Derive
-from recordmill.transforms.steps.step import Context, RowEffect, Step
 
 
 class Resample(Step):

@@ -20,7 +20,7 @@ from recordmill.transforms.rows.faults import Fault, faults_at
 from recordmill.transforms.rows.shared import is_shared, unshared_sizes
 from recordmill.transforms.rows.written import holds_written
 from recordmill.transforms.sources.columns import ColumnUse
-from recordmill.transforms.steps.lineage import Lineage
+from recordmill.transforms.steps.base.column import Lineage
 from recordmill.transforms.steps.sql.functions import SEED, define_draw, define_token_id, define_vocabulary_size
 from recordmill.transforms.steps.sql.rewriting import Rewrite
 from recordmill.transforms.steps.sql.syntax import analyse

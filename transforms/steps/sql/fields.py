@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from recordmill.transforms.sources.columns import ColumnUse
-from recordmill.transforms.steps.field_trace import NO_PATHS, FieldTrace, Paths
+from recordmill.transforms.steps.base.fields import NO_PATHS, FieldTrace, Paths
 from recordmill.transforms.steps.sql.tree import Node, children_of, expression_of, function_of, nodes_in, parse
 from recordmill.transforms.steps.sql.written_json import makes_json
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from recordmill.transforms.steps.lineage import Lineage
+from recordmill.transforms.steps.base.column import Lineage
 from recordmill.transforms.steps.sql.tree import Node, children_of, expression_of, function_of, parse
 
 _PICKING = {"ARRAY_SLICE", "ARRAY_EXTRACT", "flatten", "filter"} | {

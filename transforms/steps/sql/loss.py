@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from recordmill.schemas.id_steps import NO_LABEL
-from recordmill.transforms.steps.lineage import Lineage, Loss
+from recordmill.transforms.steps.base.column import Lineage, Loss
 from recordmill.transforms.steps.sql.tree import Node, children_of, expression_of, function_of, nodes_in, parse
 
 

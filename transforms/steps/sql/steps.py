@@ -16,13 +16,13 @@ from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.cells.convert import describe_type
 from recordmill.transforms.rows.faults import faults_at
 from recordmill.transforms.rows.shared import unshare
-from recordmill.transforms.steps.field_trace import FieldTrace
-from recordmill.transforms.steps.lineage import KnownColumns
+from recordmill.transforms.steps.base.column import KnownColumns
+from recordmill.transforms.steps.base.fields import FieldTrace
+from recordmill.transforms.steps.base.step import Context, RowEffect, Step
 from recordmill.transforms.steps.sql.expression import Evaluated, Expression, evaluate_together
 from recordmill.transforms.steps.sql.fields import trace_expression
 from recordmill.transforms.steps.sql.ids import with_kept_ids
 from recordmill.transforms.steps.sql.loss import derived_lineage
-from recordmill.transforms.steps.step import Context, RowEffect, Step
 from recordmill.transforms.steps.vocabularies import analysis_name
 
 

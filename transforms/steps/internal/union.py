@@ -16,7 +16,7 @@ from recordmill.transforms.rows.originals import from_source
 from recordmill.transforms.rows.shared import is_shared
 from recordmill.transforms.rows.written import as_written, holds_written, with_written
 from recordmill.transforms.sources.columns import ColumnUse
-from recordmill.transforms.steps.step import Context, Step
+from recordmill.transforms.steps.base.step import Context, Step
 
 Typed = tuple[str, pa.DataType]
 """The name of a source, and the type that a column has in it."""

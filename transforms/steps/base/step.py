@@ -21,9 +21,9 @@ from recordmill.transforms.sources.columns import ColumnUse
 from recordmill.transforms.sources.parts import InputFile
 from recordmill.transforms.sources.reader import ReadPlan
 from recordmill.transforms.sources.tasks import ReadTasks
-from recordmill.transforms.steps.analysis import Analysis, Observation, Partial
-from recordmill.transforms.steps.field_trace import FieldTrace
-from recordmill.transforms.steps.lineage import KnownColumns, Lineage
+from recordmill.transforms.steps.base.analysis import Analysis, Observation, Partial
+from recordmill.transforms.steps.base.column import KnownColumns, Lineage
+from recordmill.transforms.steps.base.fields import FieldTrace
 
 
 class RowEffect(Enum):

@@ -17,9 +17,9 @@ from recordmill.transforms.kernels.arrays import leaf_type
 from recordmill.transforms.plan.history import Column, History
 from recordmill.transforms.plan.stored import NOT_KEPT, StoredRecipe
 from recordmill.transforms.sources.reader import ReadPlan
-from recordmill.transforms.steps.analysis import Analysis
+from recordmill.transforms.steps.base.analysis import Analysis
+from recordmill.transforms.steps.base.step import Step
 from recordmill.transforms.steps.registry import make_steps
-from recordmill.transforms.steps.step import Step
 from recordmill.transforms.steps.vocabularies import analysis_name, vocabulary_settings
 from recordmill.transforms.storage import storage
 

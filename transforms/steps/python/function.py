@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from recordmill.schemas.errors import RecordmillError, SpecError, unknown
-from recordmill.transforms.steps.opened_files import recording
+from recordmill.transforms.steps.python.opened_files import recording
 
 ROW = "_row"
 """The column that ties each row of the function's result to the row that it came from."""

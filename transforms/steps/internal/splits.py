@@ -36,10 +36,10 @@ from recordmill.transforms.rows.notes import as_read_note, column_as_read
 from recordmill.transforms.rows.shared import unshare
 from recordmill.transforms.sources.columns import ColumnUse
 from recordmill.transforms.sources.reader import FILE_COLUMN
+from recordmill.transforms.steps.base.column import KnownColumns
+from recordmill.transforms.steps.base.keys import key_column, missing_keys
+from recordmill.transforms.steps.base.step import Context, Step
 from recordmill.transforms.steps.field_tree import FieldTree, used_part
-from recordmill.transforms.steps.keys import key_column, missing_keys
-from recordmill.transforms.steps.lineage import KnownColumns
-from recordmill.transforms.steps.step import Context, Step
 from recordmill.transforms.text.ids import as_texts
 
 _SALT = 0x73706C697473

@@ -17,10 +17,10 @@ from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.fingerprints import key_fingerprints
 from recordmill.transforms.shuffle.runs import KEY, concat, keys_of
 from recordmill.transforms.sources.columns import ColumnUse
-from recordmill.transforms.steps.analysis import Observation, TableAnalysis
-from recordmill.transforms.steps.keys import run_offsets
-from recordmill.transforms.steps.splits import AssignSplits, upper_shares, without_key_notes
-from recordmill.transforms.steps.step import Context, Step
+from recordmill.transforms.steps.base.analysis import Observation, TableAnalysis
+from recordmill.transforms.steps.base.keys import run_offsets
+from recordmill.transforms.steps.base.step import Context, Step
+from recordmill.transforms.steps.internal.splits import AssignSplits, upper_shares, without_key_notes
 
 _KEY_HASH = "_split_key"
 """This hidden column carries the hash of the key to where the stratum is known."""

@@ -25,9 +25,9 @@ from recordmill.transforms.kernels.hashing import combine
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.notes import items_of_note, length_note, text_note, token_note, unpack_token_counts
 from recordmill.transforms.sources.columns import ColumnUse
-from recordmill.transforms.steps.analysis import Observation
-from recordmill.transforms.steps.lineage import KnownColumns, Lineage, new_levels
-from recordmill.transforms.steps.step import Context, IdsOf, RowEffect, Step
+from recordmill.transforms.steps.base.analysis import Observation
+from recordmill.transforms.steps.base.column import KnownColumns, Lineage, new_levels
+from recordmill.transforms.steps.base.step import Context, IdsOf, RowEffect, Step
 from recordmill.transforms.steps.vocabularies import analysis_name
 from recordmill.transforms.text.ids import to_ids
 from recordmill.transforms.text.labels import MOST_LABELS, kind_by_name, respelled

@@ -13,7 +13,7 @@ from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.notes import thin
 from recordmill.transforms.shuffle.buckets import Bucket
 from recordmill.transforms.shuffle.stream import lined_up
-from recordmill.transforms.steps.step import Context, Step
+from recordmill.transforms.steps.base.step import Context, Step
 
 _NEIGHBOURS = 64
 

@@ -16,7 +16,7 @@ from recordmill.transforms.media.fetching import Fetcher
 from recordmill.transforms.media.unusable import Unusable
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.shuffle.runs import KEY
-from recordmill.transforms.steps.analysis import Analysis, Observation
+from recordmill.transforms.steps.base.analysis import Analysis, Observation
 from recordmill.transforms.storage import storage
 
 

@@ -26,8 +26,8 @@ from recordmill.transforms.rows.shared import unshare
 from recordmill.transforms.sources.columns import ColumnUse
 from recordmill.transforms.sources.parts import LINE_COLUMN
 from recordmill.transforms.sources.reader import FILE_COLUMN
+from recordmill.transforms.steps.base.step import Context, Step
 from recordmill.transforms.steps.field_tree import FieldTree, used_part
-from recordmill.transforms.steps.step import Context, Step
 
 LONG_BYTES = 32
 """A text or list of this size is unlikely to repeat by chance."""

@@ -6,8 +6,8 @@ import numpy as np
 
 from recordmill.transforms.accounting.stages import Stage, StageKind
 from recordmill.transforms.rows.batch import Batch
-from recordmill.transforms.steps.analysis import Observation
-from recordmill.transforms.steps.step import Context, Step
+from recordmill.transforms.steps.base.analysis import Observation
+from recordmill.transforms.steps.base.step import Context, Step
 
 
 class Observe(Step):

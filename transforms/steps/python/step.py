@@ -17,9 +17,9 @@ from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.fan_out import FanOut
 from recordmill.transforms.rows.fingerprints import key_fingerprints
 from recordmill.transforms.runtime.offload import WORTH_A_PROCESS, offload
-from recordmill.transforms.steps.lineage import KnownColumns
-from recordmill.transforms.steps.step import Context, RowEffect, Step
-from recordmill.transforms.steps.user_function import ROW, UserFunction, apply_function
+from recordmill.transforms.steps.base.column import KnownColumns
+from recordmill.transforms.steps.base.step import Context, RowEffect, Step
+from recordmill.transforms.steps.python.function import ROW, UserFunction, apply_function
 from recordmill.transforms.storage import storage
 
 

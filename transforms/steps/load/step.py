@@ -33,11 +33,11 @@ from recordmill.transforms.rows.batch import BATCH_BYTES, Batch
 from recordmill.transforms.rows.faults import Fault
 from recordmill.transforms.runtime.watch import current_watch
 from recordmill.transforms.sources.columns import ColumnUse
-from recordmill.transforms.steps.analysis import Observation
-from recordmill.transforms.steps.coordinates import could_hold_coordinates
-from recordmill.transforms.steps.first_file import FindFirstFile, FirstFile
-from recordmill.transforms.steps.lineage import KnownColumns, Lineage
-from recordmill.transforms.steps.step import Context, Step
+from recordmill.transforms.steps.base.analysis import Observation
+from recordmill.transforms.steps.base.column import KnownColumns, Lineage
+from recordmill.transforms.steps.base.step import Context, Step
+from recordmill.transforms.steps.load.coordinates import could_hold_coordinates
+from recordmill.transforms.steps.load.first_file import FindFirstFile, FirstFile
 from recordmill.transforms.storage import storage
 
 _TYPES = {"bytes": BINARY, "image": BINARY, "audio": pa.large_list(pa.float32()), "npy": pa.null()}

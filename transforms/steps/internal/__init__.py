@@ -1,0 +1,1 @@
+"""The steps that the planner adds to those of the spec."""

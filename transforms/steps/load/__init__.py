@@ -1,0 +1,1 @@
+"""The `load` step, which reads and decodes the files that a column names."""

@@ -1,0 +1,1 @@
+"""The `python` step, which calls a user function on each batch."""
