@@ -1,1 +1,1 @@
-"""These modules serve a running process: optional dependencies, helper processes, progress and remote errors."""
+"""Process-level support: optional dependencies, signals, helper processes, progress and remote errors."""

@@ -1,4 +1,4 @@
-"""This module checks for optional dependencies, and names the command that installs a missing one."""
+"""Checks for optional dependencies."""
 
 from importlib.util import find_spec
 
@@ -22,7 +22,12 @@ MODULES = {
 
 
 def require_extra(extra: str, purpose: str) -> None:
-    """Stop, without importing anything, unless an extra is installed."""
+    """Raise a `SpecError` with the install command unless an extra is installed. Nothing is imported.
+
+    Args:
+        extra: A key of `MODULES`.
+        purpose: What needs it, as the subject of the message, such as "a gs:// path".
+    """
     if missing := [module for module in MODULES[extra] if find_spec(module) is None]:
         raise SpecError(
             f"{purpose} needs {missing[0]}, which is not installed. Install it with: pip install 'recordmill[{extra}]'"

@@ -1,7 +1,7 @@
-"""Ctrl-C and SIGTERM stop the command with one message, wherever they strike.
+"""Handling of Ctrl-C and SIGTERM, so that a command stops with one message wherever the signal arrives.
 
-A `KeyboardInterrupt` alone is not enough. DuckDB, Numba and half-done imports turn it into errors of their own, and
-finalizers swallow it. So the signal is also recorded, and whatever error follows it is reported as the stop.
+A `KeyboardInterrupt` alone is not enough. DuckDB, Numba and half-finished imports turn it into errors of their own, and
+finalizers swallow it. So the signal is also recorded, and any error that follows it is reported as `Stopped`.
 """
 
 import contextlib
@@ -17,13 +17,15 @@ SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Stopped(RecordmillError):
+    """The command was stopped by a signal."""
+
     def __init__(self, received: signal.Signals, outcome: str | None) -> None:
         super().__init__(f"stopped by {received.name}" + (f"; {outcome}" if outcome else ""))
         self.exit_status = 128 + received
 
 
 class _Interrupt(KeyboardInterrupt):
-    """If a plain one passes through `exec`, Python ends by SIGINT whatever status the program then exits with."""
+    """A subclass, since Python exits by SIGINT, whatever the status, once a plain one has passed through `exec`."""
 
 
 @dataclass
@@ -38,10 +40,13 @@ _state = _State()
 
 @contextlib.contextmanager
 def handling_signals() -> Iterator[None]:
-    """Record signals, and act on them once `allow` is called. A second signal ends the process at once."""
+    """Install the signal handlers for the duration of the block.
+
+    A first signal is only recorded until `allow` is called. A second one ends the process at once.
+    """
     hooks = sys.excepthook, sys.unraisablehook
-    handlers = {each: signal.signal(each, _receive) for each in SIGNALS}
-    sys.excepthook, sys.unraisablehook = _silent_once_stopping(hooks[0]), _silent_once_stopping(hooks[1])
+    handlers = {each: signal.signal(each, _on_signal) for each in SIGNALS}
+    sys.excepthook, sys.unraisablehook = _mute_after_signal(hooks[0]), _mute_after_signal(hooks[1])
     signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
     try:
         with reporting_stop():
@@ -55,7 +60,11 @@ def handling_signals() -> Iterator[None]:
 
 @contextlib.contextmanager
 def reporting_stop(outcome: str | None = None) -> Iterator[None]:
-    """Raise `Stopped` in place of any error that follows a signal. No signal interrupts what comes after the block."""
+    """Raise `Stopped` in place of any error that follows a signal, and call `hold` at the end of the block.
+
+    Args:
+        outcome: Text to add to the message, to say what state the work was left in.
+    """
     try:
         yield
     except BaseException as error:
@@ -69,28 +78,31 @@ def reporting_stop(outcome: str | None = None) -> Iterator[None]:
 
 
 def allow() -> None:
-    """Let a signal interrupt from here on, including one that has come already."""
+    """Let signals raise `KeyboardInterrupt` from now on, including one that has already arrived."""
     _state.interrupts = True
     check()
 
 
 def hold() -> None:
-    """Let no first signal interrupt from here on, because the outcome is settled and only clearing up remains."""
+    """Only record a first signal from now on. Call it once the outcome is decided and only cleanup remains."""
     _state.interrupts = False
 
 
 def check() -> None:
-    """Interrupt again if a library swallowed the first `KeyboardInterrupt`."""
+    """Raise `KeyboardInterrupt` again if a library swallowed the first one."""
     if _state.received and _state.interrupts:
         raise _Interrupt
 
 
-def _silent_once_stopping(hook: Callable[..., Any]) -> Callable[..., Any]:
-    """Extension modules and finalizers print a traceback through these hooks for an error that they cannot pass on."""
+def _mute_after_signal(hook: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap an exception hook so that it prints nothing after a signal.
+
+    Extension modules and finalizers use these hooks to print a traceback for an error that they cannot propagate.
+    """
     return lambda *arguments: None if _state.received else hook(*arguments)
 
 
-def _receive(number: int, _: Any) -> None:
+def _on_signal(number: int, _: Any) -> None:
     _state.received = signal.Signals(number)
     for each in SIGNALS:
         signal.signal(each, signal.SIG_DFL)

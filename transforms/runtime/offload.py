@@ -1,7 +1,7 @@
-"""Work that holds the GIL runs in a helper process, so that the local runner's threads still use every core.
+"""Helper processes for work that holds the GIL, so that the local runner's threads can still use every core.
 
-A helper is a fresh interpreter that talks over its standard streams: it opens no port, imports nothing of the
-user's main program, and ends when its parent does.
+A helper is a fresh interpreter that talks over its standard streams. It opens no port, does not import the user's main
+program, and exits when its parent does.
 """
 
 import atexit
@@ -19,10 +19,12 @@ from recordmill.schemas.errors import RecordmillError
 R = TypeVar("R")
 
 WORTH_A_PROCESS = 4 << 20
-"""Work on fewer bytes than this, in total, does not pay for starting an interpreter."""
+"""The total bytes of work below which starting an interpreter does not pay."""
 
 
 class HelperDied(RecordmillError):
+    """A helper process exited without answering."""
+
     def __init__(self, status: int) -> None:
         super().__init__(f"a worker process died with status {status}; it may have run out of memory")
         self.status = status
@@ -32,19 +34,21 @@ class HelperDied(RecordmillError):
 
 
 class _Pool:
+    """The idle helpers, the number of open `helper_processes` blocks, and the bytes of work seen in them."""
+
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.users = 0
-        self.work = 0
+        self.open_blocks = 0
+        self.work_bytes = 0
         self.idle: list[subprocess.Popen[bytes]] = []
 
     def stop_idle(self) -> None:
         with self.lock:
             while self.idle:
-                _stop(self.idle.pop())
+                _stop_helper(self.idle.pop())
 
     def forget_helpers(self) -> None:
-        """A forked process must not talk to its parent's helpers."""
+        """Drop the helpers after a fork, since a child must not talk to its parent's."""
         self.lock, self.idle = threading.Lock(), []
 
 
@@ -60,38 +64,44 @@ def available_cores() -> int:
 
 @contextlib.contextmanager
 def helper_processes() -> Iterator[None]:
-    """Let `offload` use helpers, one for each thread that calls it at the same time."""
+    """Let `offload` use helpers within the block: one for each thread that calls it concurrently."""
     with _pool.lock:
-        _pool.users += 1
+        _pool.open_blocks += 1
     try:
         yield
     finally:
         with _pool.lock:
-            _pool.users -= 1
-            _pool.work = 0
+            _pool.open_blocks -= 1
+            _pool.work_bytes = 0
         _pool.stop_idle()
 
 
 def offload(function: Callable[..., R], *arguments: Any, size: int) -> R:
-    """Call a module-level function, in a helper if one is allowed and worth it. `size` is the work, in bytes."""
+    """Call a module-level function, in a helper process if `helper_processes` is open and there is enough work.
+
+    Args:
+        function: The function. It, its arguments and its result must be picklable.
+        arguments: Its arguments.
+        size: The amount of work in this call, in bytes.
+    """
     with _pool.lock:
-        _pool.work += size
-        allowed = _pool.users and _pool.work >= WORTH_A_PROCESS
+        _pool.work_bytes += size
+        allowed = _pool.open_blocks and _pool.work_bytes >= WORTH_A_PROCESS
     return in_helper(function, *arguments) if allowed else function(*arguments)
 
 
 def in_helper(function: Callable[..., R], *arguments: Any) -> R:
-    """Call a module-level function in a helper, however little the work. The helper then waits for more."""
+    """Call a module-level function in a helper process, however little the work. The helper is kept for reuse."""
     with _pool.lock:
         helper = _pool.idle.pop() if _pool.idle else None
     if helper is None or helper.poll() is not None:
-        helper = _start()
+        helper = _start_helper()
     try:
         pickle.dump((function, arguments), helper.stdin, protocol=5)  # type: ignore[arg-type]
         helper.stdin.flush()  # type: ignore[union-attr]
         failed, result = pickle.load(helper.stdout)  # type: ignore[arg-type]
     except (EOFError, OSError, pickle.UnpicklingError):
-        raise HelperDied(_stop(helper)) from None
+        raise HelperDied(_stop_helper(helper)) from None
     with _pool.lock:
         _pool.idle.append(helper)
     if failed:
@@ -99,7 +109,7 @@ def in_helper(function: Callable[..., R], *arguments: Any) -> R:
     return result
 
 
-def _start() -> subprocess.Popen[bytes]:
+def _start_helper() -> subprocess.Popen[bytes]:
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path)}
     command = [sys.executable, "-P", "-m", __name__]
     return subprocess.Popen(
@@ -107,13 +117,14 @@ def _start() -> subprocess.Popen[bytes]:
     )
 
 
-def _stop(helper: subprocess.Popen[bytes]) -> int:
+def _stop_helper(helper: subprocess.Popen[bytes]) -> int:
     with contextlib.suppress(OSError), helper:
         helper.kill()
     return helper.wait()
 
 
 def _serve() -> None:
+    """Run in the helper: answer pickled calls from standard input until it closes."""
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What the work prints must not mix with the replies.
     with contextlib.suppress(EOFError, BrokenPipeError):

@@ -1,11 +1,11 @@
-"""Summaries are kept in a dataset as pickles. Reading one can make only our summary classes and arrays."""
+"""Pickling of the summaries that a dataset stores. Loading one can create only allow-listed classes."""
 
 import io
 import pickle
 from enum import Enum
 from typing import Any
 
-_OWN_MODULES = (
+_ALLOWED_MODULES = (
     "recordmill.schemas.",
     "recordmill.transforms.accounting.",
     "recordmill.transforms.incremental.states",
@@ -14,7 +14,7 @@ _OWN_MODULES = (
     "recordmill.transforms.steps.fitting.",
     "recordmill.transforms.text.table",
 )
-_OTHERS = {
+_ALLOWED_NAMES = {
     ("collections", "Counter"),
     ("fractions", "Fraction"),
     ("numpy", "dtype"),
@@ -27,15 +27,15 @@ _OTHERS = {
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        """Name an enum's member by its value. Some releases of Python would call `getattr` instead."""
+        """Pickle an enum member by value. Some Python releases would use `getattr`, which is not allowed."""
         return (type(value), (value.value,)) if isinstance(value, Enum) else NotImplemented
 
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if (module, name) in _OTHERS:
+        if (module, name) in _ALLOWED_NAMES:
             return super().find_class(module, name)
-        if module.startswith(_OWN_MODULES) and name.isidentifier():
+        if module.startswith(_ALLOWED_MODULES) and name.isidentifier():
             found = super().find_class(module, name)
             if isinstance(found, type) and found.__module__ == module:
                 return found
@@ -49,4 +49,5 @@ def dump_summary(summary: Any) -> bytes:
 
 
 def load_summary(content: bytes) -> Any:
+    """Unpickle a summary. Raise `pickle.UnpicklingError` if it names anything outside the allow-lists."""
     return _Unpickler(io.BytesIO(content)).load()

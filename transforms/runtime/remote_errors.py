@@ -1,4 +1,4 @@
-"""This module gets errors from a remote worker to the launcher, where all that arrives is the text of a traceback."""
+"""Recovery of a remote worker's error in the launcher, which receives only the text of a traceback."""
 
 import json
 import re
@@ -6,26 +6,28 @@ import re
 from recordmill.schemas import errors
 from recordmill.schemas.errors import InputError, RecordmillError, SpecError, TypesChanged
 
-_PLACE = "recordmill place: "
-_RAISED = re.compile(rf"recordmill\.[\w.]+\.(\w+): (.*?)\n(?:{_PLACE}([^\n]*)|\n(?=During|The above)|\s*\Z)", re.DOTALL)
+_LOCATION_PREFIX = "recordmill location: "
+_ERROR_IN_TRACEBACK = re.compile(
+    rf"recordmill\.[\w.]+\.(\w+): (.*?)\n(?:{_LOCATION_PREFIX}([^\n]*)|\n(?=During|The above)|\s*\Z)", re.DOTALL
+)
 
 
 def note_place(error: RecordmillError) -> None:
-    """Make the traceback show where in the spec or the input an error arose."""
-    place = {key: value for key in ("at", "position") if (value := getattr(error, key, None)) is not None}
-    if place and not any(note.startswith(_PLACE) for note in getattr(error, "__notes__", ())):
-        error.add_note(_PLACE + json.dumps(place, default=int))
+    """Add an exception note with the error's location in the spec or the input, so that its traceback shows it."""
+    location = {key: value for key in ("at", "position") if (value := getattr(error, key, None)) is not None}
+    if location and not any(note.startswith(_LOCATION_PREFIX) for note in getattr(error, "__notes__", ())):
+        error.add_note(_LOCATION_PREFIX + json.dumps(location, default=int))
 
 
 def recover(text: str) -> RecordmillError | None:
-    """Return the last of our errors that a runner's message shows, or None if it shows none."""
-    found = _RAISED.findall(text + "\n")
+    """Rebuild the last `RecordmillError` in a runner's error text, or return None if there is none."""
+    found = _ERROR_IN_TRACEBACK.findall(text + "\n")
     if not found:
         return None
     name, message, note = found[-1]
-    place = json.JSONDecoder().raw_decode(note)[0] if note else {}
-    if "at" in place:
-        return SpecError(message, tuple(place["at"]))
-    if "position" in place:
-        return (TypesChanged if name == TypesChanged.__name__ else InputError)(message, place["position"])
+    location = json.JSONDecoder().raw_decode(note)[0] if note else {}
+    if "at" in location:
+        return SpecError(message, tuple(location["at"]))
+    if "position" in location:
+        return (TypesChanged if name == TypesChanged.__name__ else InputError)(message, location["position"])
     return getattr(errors, name, RecordmillError)(message)

@@ -1,6 +1,6 @@
-"""While a part is converted, code deep inside the steps reports here what the part's records depend on.
+"""Recording of what a partition's records depend on, for incremental builds.
 
-Outside an incremental build nobody watches, and reporting does nothing.
+Steps report to `current_dependencies()` while a partition is converted. In other builds that returns None.
 """
 
 import contextlib
@@ -11,24 +11,26 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Watch:
+    """The dependencies found while converting one partition."""
+
     missed: set[int] = field(default_factory=set)
-    """The `id` of each artifact that a value did not fit, such as a vocabulary that lacked a token."""
+    """The `id` of each artifact that did not cover some value, such as a vocabulary that lacked a token."""
     files: set[str] = field(default_factory=set)
-    """The media files that were asked for, whether or not they exist."""
+    """The media files that were requested, whether or not they exist."""
 
 
-_watch: ContextVar[Watch | None] = ContextVar("watch", default=None)
+_current: ContextVar[Watch | None] = ContextVar("dependencies", default=None)
 
 
 def current_watch() -> Watch | None:
-    return _watch.get()
+    return _current.get()
 
 
 @contextlib.contextmanager
 def watching(watch: Watch) -> Iterator[None]:
-    """Have this thread report to `watch`."""
-    token = _watch.set(watch)
+    """Collect what this thread reports within the block."""
+    token = _current.set(watch)
     try:
         yield
     finally:
-        _watch.reset(token)
+        _current.reset(token)

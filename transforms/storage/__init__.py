@@ -1,1 +1,1 @@
-"""Files on a local disk or an object store are listed, read and written here."""
+"""Listing, reading and writing files on a local disk or an object store."""

@@ -1,4 +1,4 @@
-"""Compressed data is unpacked here. Data that is cut short or damaged raises an `OSError` without a number."""
+"""Streaming decompression. Truncated or damaged data raises an `OSError` whose `errno` is None."""
 
 import io
 import lzma
@@ -15,9 +15,9 @@ _SIGNATURES = re.compile(
     rb"(?P<gzip>\x1f\x8b\x08)|(?P<bz2>BZh[1-9]1AY&SY)|(?P<zstd>\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18)|(?P<xz>\xfd7zXZ\x00)"
 )
 _HEAD_BYTES = 512
-_LONGEST_WINDOW = 1 << 31
-_PIECE_BYTES = 8 << 10
-"""How much input is unpacked at a time. Even at zstd's highest ratio, the result fits in memory."""
+_MAX_WINDOW = 1 << 31
+_CHUNK_BYTES = 8 << 10
+"""How much input is decompressed at a time. Even at zstd's highest ratio, the result fits in memory."""
 
 
 def compression_of(path: str) -> str | None:
@@ -41,25 +41,25 @@ def head_of(file: BinaryIO) -> bytes:
 
 
 def decompressed(file: BinaryIO, codec: str) -> BinaryIO:
-    """Return the unpacked content of a file that is at its start."""
+    """Return a stream of the decompressed content of a file that is at its start."""
     import pyarrow as pa
 
     if codec == "xz":
-        return io.BufferedReader(_Frames(file, lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ), lzma.LZMAError))
+        return io.BufferedReader(_MultiFrameStream(file, lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ), lzma.LZMAError))
     if codec == "zstd":
-        return io.BufferedReader(_Zstd(file))
+        return io.BufferedReader(_ZstdStream(file))
     return io.BufferedReader(pa.CompressedInputStream(file, codec))
 
 
-class _Zstd(io.RawIOBase):
-    """This stream unpacks with Arrow's codec, which is the faster one, until a frame's window is too long for that."""
+class _ZstdStream(io.RawIOBase):
+    """A zstd stream. It uses Arrow's codec, which is faster, until a frame's window is too large for that."""
 
     def __init__(self, file: BinaryIO) -> None:
         import pyarrow as pa
 
-        self._file, self._given = file, 0
+        self._file, self._offset = file, 0
         # Arrow closes the file along with its stream, so that is kept even when it is no longer read.
-        self._stream = self._arrows = pa.CompressedInputStream(file, "zstd")
+        self._stream = self._arrow_stream = pa.CompressedInputStream(file, "zstd")
 
     def readable(self) -> bool:
         return True
@@ -68,33 +68,34 @@ class _Zstd(io.RawIOBase):
         try:
             size = self._stream.readinto(buffer)
         except OSError as error:
-            if self._stream is not self._arrows or "too much memory" not in str(error):
+            if self._stream is not self._arrow_stream or "too much memory" not in str(error):
                 raise
-            self._start_again()
+            self._switch_to_zstandard()
             size = self._stream.readinto(buffer)
-        self._given += size
+        self._offset += size
         return size
 
-    def _start_again(self) -> None:
-        """Change to the codec that takes long windows, and pass over what has been given."""
+    def _switch_to_zstandard(self) -> None:
+        """Restart with the codec that allows large windows, and skip the bytes already returned."""
         import zstandard
 
         self._file.seek(0)
-        unpacker = zstandard.ZstdDecompressor(max_window_size=_LONGEST_WINDOW)
-        self._stream = io.BufferedReader(_Frames(self._file, unpacker.decompressobj, zstandard.ZstdError))
-        left = self._given
+        decompressor = zstandard.ZstdDecompressor(max_window_size=_MAX_WINDOW)
+        self._stream = io.BufferedReader(_MultiFrameStream(self._file, decompressor.decompressobj, zstandard.ZstdError))
+        left = self._offset
         while left and (piece := self._stream.read(min(left, 1 << 20))):
             left -= len(piece)
 
 
-class _Frames(io.RawIOBase):
-    """This stream unpacks one frame after another.
+class _MultiFrameStream(io.RawIOBase):
+    """A stream that decompresses one frame after another.
 
-    The libraries' own readers end in silence: xz's at a later frame that is damaged, and zstd's at one that is cut.
+    The libraries' own readers stop silently: xz's at a later frame that is damaged, and zstd's at one that is
+    truncated.
     """
 
-    def __init__(self, file: BinaryIO, new_decoder: Callable[[], Any], failure: type[Exception]) -> None:
-        self._file, self._new_decoder, self._failure = file, new_decoder, failure
+    def __init__(self, file: BinaryIO, new_decoder: Callable[[], Any], error_type: type[Exception]) -> None:
+        self._file, self._new_decoder, self._error_type = file, new_decoder, error_type
         self._decoder: Any = None
         self._has_ended_a_frame = False
         self._unused, self._ready = b"", memoryview(b"")
@@ -104,25 +105,27 @@ class _Frames(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         while not self._ready:
-            packed, self._unused = self._unused or self._file.read(_PIECE_BYTES), b""
-            if not packed and self._decoder is None:
+            compressed, self._unused = self._unused or self._file.read(_CHUNK_BYTES), b""
+            if not compressed and self._decoder is None:
                 return 0
-            if not packed:
+            if not compressed:
                 raise OSError("it ends in the middle of a frame")
-            self._ready = memoryview(self._unpack(packed))
+            self._ready = memoryview(self._decompress(compressed))
         size = min(len(buffer), len(self._ready))
         buffer[:size], self._ready = self._ready[:size], self._ready[size:]
         return size
 
-    def _unpack(self, packed: bytes) -> bytes:
+    def _decompress(self, compressed: bytes) -> bytes:
         if self._decoder is None:
-            packed = packed.lstrip(b"\0") if self._has_ended_a_frame else packed  # Padding may follow a frame.
-            if not packed:
+            compressed = (
+                compressed.lstrip(b"\0") if self._has_ended_a_frame else compressed
+            )  # Padding may follow a frame.
+            if not compressed:
                 return b""
             self._decoder = self._new_decoder()
         try:
-            content = self._decoder.decompress(packed)
-        except self._failure as error:
+            content = self._decoder.decompress(compressed)
+        except self._error_type as error:
             raise OSError(str(error)) from None
         if self._decoder.eof:
             self._unused, self._decoder = self._decoder.unused_data, None

@@ -1,7 +1,7 @@
-"""A glance bounds the reading that a whole process does, so that `init` ends in seconds. A build never opens one.
+"""A process-wide limit on reading, so that `init` ends in seconds. Builds never set one.
 
-While one is open, an archive shows only its first members, and reading stops with `TooMuch` once an allowance is spent.
-Work is counted in bytes, not in seconds, so the same input always gives the same result.
+Under a read budget an archive shows only its first members, and reading raises `BudgetExceeded` once the budget is
+spent. Work is counted in bytes rather than seconds, so the same input always gives the same result.
 """
 
 import io
@@ -13,69 +13,74 @@ from typing import Any, BinaryIO
 from recordmill.schemas.errors import InputError
 
 ALLOWANCE = 1536 << 20
-"""This is about five seconds of work. The costs below are in such bytes, of which a plain file takes one for each."""
+"""The budget: about five seconds of work. One byte of an uncompressed file costs 1."""
 CODEC_COSTS = {"zstd": 1, "gzip": 2, "xz": 4, "bz2": 10}
+"""The cost of one decompressed byte, by codec."""
 ENTRY_COST = 16 << 10
 """The cost of an entry of a tar or of an npz file."""
 LINE_COST = 8
-"""The cost of a line of text, even of a blank one, beside that of its bytes."""
+"""The cost of a line of text, even a blank one, on top of the cost of its bytes."""
 HEAD_COST, HEAD_MEMBERS = 128 << 20, 10_000
-"""The head of an archive ends at whichever of these comes first."""
+"""Listing an archive stops at this cost or this many members, whichever comes first."""
 
 
 class TooMuch(InputError):
-    """The allowance is spent."""
+    """The read budget is spent."""
 
 
 @dataclass
-class Glance:
-    left: float
+class ReadBudget:
+    """What is left of a budget, and what was read only in part because of it."""
+
+    remaining: float
     archives: dict[str, Any] = field(default_factory=dict)
-    """The handles of the archives, which are kept apart from those of whole ones."""
+    """The cache of partly listed archives, which must not mix with the cache of complete ones."""
     heads: dict[str, bytes] = field(default_factory=dict)
-    """By path, the content that stands in for a file which is too large to load."""
+    """By path, the content that stands in for a file that is too large to load."""
 
 
-_open: list[Glance] = []
+_active: list[ReadBudget] = []
 
 
 @contextmanager
-def glancing() -> Iterator[Glance]:
-    _open.append(Glance(ALLOWANCE))
+def glancing() -> Iterator[ReadBudget]:
+    """Apply a fresh read budget within the block."""
+    _active.append(ReadBudget(ALLOWANCE))
     try:
-        yield _open[-1]
+        yield _active[-1]
     finally:
-        _open.pop()
+        _active.pop()
 
 
-def current() -> Glance | None:
-    return _open[-1] if _open else None
+def current() -> ReadBudget | None:
+    """Return the active budget, if any."""
+    return _active[-1] if _active else None
 
 
 def is_spent() -> bool:
-    return bool(_open) and _open[-1].left < 0
+    return bool(_active) and _active[-1].remaining < 0
 
 
 def spend(cost: float) -> None:
-    """Count some work, if a glance is open."""
-    if _open:
-        _open[-1].left -= cost
+    """Charge work to the active budget, if any, and raise `BudgetExceeded` if that overdraws it."""
+    if _active:
+        _active[-1].remaining -= cost
         if is_spent():
             raise TooMuch("too much would have to be read")
 
 
-def afford(cost: float) -> None:
-    """Stop at once if work that is counted as it goes would spend the allowance."""
-    if _open and cost > _open[-1].left:
+def check_affordable(cost: float) -> None:
+    """Raise `BudgetExceeded` up front if work that will be charged as it goes would overdraw the budget."""
+    if _active and cost > _active[-1].remaining:
         spend(cost)
 
 
 def metered(stream: BinaryIO, codec: str | None = None) -> BinaryIO:
-    """Return a stream whose reading is counted, if a glance is open. `codec` is what unpacks it."""
-    return io.BufferedReader(_Metered(stream, CODEC_COSTS.get(codec or "", 1))) if _open else stream
+    """Return a stream whose reads are charged to the active budget, if any. `codec` is what decompresses it."""
+    return io.BufferedReader(_MeteredStream(stream, CODEC_COSTS.get(codec or "", 1))) if _active else stream
 
 
-class _Metered(io.RawIOBase):
+class _MeteredStream(io.RawIOBase):
     def __init__(self, stream: BinaryIO, cost: int) -> None:
         self._stream, self._cost = stream, cost
 

@@ -1,4 +1,4 @@
-"""A glob means the same on a disk, on a store and in an archive. Only the folders that it can match in are listed."""
+"""Globs that mean the same on a disk, on an object store and in an archive. Only folders that can match are listed."""
 
 import errno
 import fnmatch
@@ -22,69 +22,74 @@ _FILE_SUFFIX = re.compile(r"\.[A-Za-z]\w*$")
 
 
 def is_marker(name: str) -> bool:
+    """Return whether a name is one of the marker files that Hadoop and Spark leave beside their data."""
     return _MARKER.fullmatch(name) is not None
 
 
 def fixed_folder(pattern: str) -> str:
-    """Return the folders of a pattern that come before its first wildcard, with their last slash."""
+    """Return the folders of a pattern that precede its first wildcard, with a trailing slash."""
     return pattern[: _WILDCARD.split(pattern)[0].rfind("/") + 1]
 
 
 def matcher(pattern: str) -> Callable[[str], bool]:
-    """Return a test of relative paths. A real name such as `x[1].csv` matches itself too."""
-    parts = _parts(pattern)
-    return lambda path: path == pattern or _path_matches(parts, path.split("/"))
+    """Return a predicate on relative paths. A literal name such as `x[1].csv` also matches itself."""
+    segments = _segments(pattern)
+    return lambda path: path == pattern or _path_matches(segments, path.split("/"))
 
 
 def files_below(folder: str, pattern: str) -> list[FileInfo]:
-    """Return the files that a pattern matches, sorted. The folder's own name is no pattern."""
-    parts = _parts(pattern)
-    if not parts:
+    """Return the files below a folder that match a pattern, sorted. The folder's name is taken literally."""
+    segments = _segments(pattern)
+    if not segments:
         return []
-    found = _on_store(folder.rstrip("/"), parts) if plain.is_remote(folder) else _on_disk(folder, parts, ())
+    found = (
+        _match_on_store(folder.rstrip("/"), segments)
+        if plain.is_remote(folder)
+        else _match_on_disk(folder, segments, ())
+    )
     return sorted({file.path: file for file in found if file}.values(), key=lambda file: file.path)
 
 
-def _parts(pattern: str) -> list[str]:
-    parts = [part for part in pattern.split("/") if part not in ("", ".")]
-    return [*parts, "*"] if parts[-1:] == [_ANY_FOLDERS] else parts
+def _segments(pattern: str) -> list[str]:
+    segments = [segment for segment in pattern.split("/") if segment not in ("", ".")]
+    return [*segments, "*"] if segments[-1:] == [_ANY_FOLDERS] else segments
 
 
 @functools.lru_cache(256)
-def _name_test(part: str) -> Callable[[str], bool]:
-    """Return a test of single names. A wildcard skips markers and hidden names, unless it starts as they do."""
-    if not _WILDCARD.search(part):
-        return part.__eq__
-    visible = "" if part.startswith(".") else r"(?!\.(?!\.\Z))"  # In an archive, `..` is a folder like any other.
-    no_marker = "" if re.match(r"_[^*?[]", part) else rf"(?!(?:{_MARKER.pattern})\Z)"
-    regex = re.compile(visible + no_marker + fnmatch.translate(part))
+def _name_matcher(segment: str) -> Callable[[str], bool]:
+    """Return a predicate on names. A wildcard skips markers and hidden names, unless it starts as they do."""
+    if not _WILDCARD.search(segment):
+        return segment.__eq__
+    visible = "" if segment.startswith(".") else r"(?!\.(?!\.\Z))"  # In an archive, `..` is a folder like any other.
+    no_marker = "" if re.match(r"_[^*?[]", segment) else rf"(?!(?:{_MARKER.pattern})\Z)"
+    regex = re.compile(visible + no_marker + fnmatch.translate(segment))
     return lambda name: regex.match(name) is not None
 
 
-def _path_matches(parts: Sequence[str], names: Sequence[str]) -> bool:
-    for index, part in enumerate(parts):
-        if part == _ANY_FOLDERS:
+def _path_matches(segments: Sequence[str], names: Sequence[str]) -> bool:
+    for index, segment in enumerate(segments):
+        if segment == _ANY_FOLDERS:
             for start in range(index, len(names)):
-                if _path_matches(parts[index + 1 :], names[start:]):
+                if _path_matches(segments[index + 1 :], names[start:]):
                     return True
-                if not _name_test("*")(names[start]):
+                if not _name_matcher("*")(names[start]):
                     break
             return False
-        if index == len(names) or not _name_test(part)(names[index]):
+        if index == len(names) or not _name_matcher(segment)(names[index]):
             return False
-    return len(parts) == len(names)
+    return len(segments) == len(names)
 
 
-def _on_store(root: str, parts: Sequence[str]) -> list[FileInfo | None]:
-    """List one level at a time, until `**` calls for all that lies below."""
+def _match_on_store(root: str, segments: Sequence[str]) -> list[FileInfo | None]:
+    """List one level at a time, until `**` needs a recursive listing."""
     folders = [root]
-    for index, part in enumerate(parts):
-        is_last, is_deep = index == len(parts) - 1, part == _ANY_FOLDERS
-        if not _WILDCARD.search(part):
-            folders = [f"{folder}/{part}" for folder in folders]
+    for index, segment in enumerate(segments):
+        is_last, is_deep = index == len(segments) - 1, segment == _ANY_FOLDERS
+        if not _WILDCARD.search(segment):
+            folders = [f"{folder}/{segment}" for folder in folders]
             continue
         listings = stores.for_each(functools.partial(stores.listing, deep=is_deep), folders)
-        wanted = parts[index:] if is_deep else [part]
+        wanted = segments[index:] if is_deep else [segment]
         found = [
             (url, details)
             for folder, listing in zip(folders, listings, strict=True)
@@ -97,27 +102,27 @@ def _on_store(root: str, parts: Sequence[str]) -> list[FileInfo | None]:
     return stores.for_each(plain.info, folders)
 
 
-def _on_disk(folder: str, parts: Sequence[str], above: tuple[str, ...]) -> Iterator[FileInfo | None]:
-    """Yield the matches in a folder. `above` has the real paths of the folders that `**` has come through."""
-    part, rest = parts[0], parts[1:]
-    if part == _ANY_FOLDERS:
-        yield from _on_disk(folder, rest, above)
-        above, rest = (*above, posixpath.join(os.path.realpath(folder), "")), parts
-    names = filter(_name_test(part), _names_in(folder)) if _WILDCARD.search(part) else [part]
+def _match_on_disk(folder: str, segments: Sequence[str], ancestors: tuple[str, ...]) -> Iterator[FileInfo | None]:
+    """Yield the matches in a folder. `ancestors` has the real paths of the folders that `**` has entered."""
+    segment, rest = segments[0], segments[1:]
+    if segment == _ANY_FOLDERS:
+        yield from _match_on_disk(folder, rest, ancestors)
+        ancestors, rest = (*ancestors, posixpath.join(os.path.realpath(folder), "")), segments
+    names = filter(_name_matcher(segment), _names_in(folder)) if _WILDCARD.search(segment) else [segment]
     for name in names:
         path = posixpath.join(folder, name)
         if not rest:
             yield checked_info(path)
         elif not os.path.isdir(path):
-            if not _FILE_SUFFIX.search(name):  # Anything else may stand for a folder full of matches.
+            if not _FILE_SUFFIX.search(name):  # If it is a broken link, it may have led to a folder of matches.
                 checked_info(path)
-        elif part != _ANY_FOLDERS or not _leads_back(path, above):
-            yield from _on_disk(path, rest, above)
+        elif segment != _ANY_FOLDERS or not _is_link_cycle(path, ancestors):
+            yield from _match_on_disk(path, rest, ancestors)
 
 
-def _leads_back(path: str, above: Sequence[str]) -> bool:
+def _is_link_cycle(path: str, ancestors: Sequence[str]) -> bool:
     target = posixpath.join(os.path.realpath(path), "")
-    return any(folder.startswith(target) for folder in above)
+    return any(folder.startswith(target) for folder in ancestors)
 
 
 def _names_in(folder: str) -> list[str]:

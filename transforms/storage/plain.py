@@ -1,4 +1,4 @@
-"""Files that lie on a disk or a store under their own names are read here. `storage` adds the members of archives."""
+"""Reading ordinary files on a disk or an object store. `storage` adds archive members on top of this."""
 
 import os
 import re
@@ -18,12 +18,14 @@ _URL = re.compile(r"[a-z][a-z0-9+]+://")
 
 @dataclass(frozen=True)
 class FileInfo:
+    """A file's path, size and version."""
+
     path: str
     size: int
     modified: str
-    """The time, and then a revision that changes whenever the content does: on a disk, the ctime and `#INODE`."""
+    """The modification time, then a revision that changes with the content: on a disk, the ctime and `#INODE`."""
     encoded: bool = field(default=False, kw_only=True)
-    """Whether the store keeps it compressed. Then `size` is not the content's, and it can be fetched only whole."""
+    """Whether it has `Content-Encoding: gzip`. Then `size` is the compressed size, and it has no range reads."""
 
 
 def is_remote(path: str) -> bool:
@@ -42,17 +44,17 @@ def open_read(path: str) -> BinaryIO:
 
 
 def _decoded_copy(url: str, stored_size: int) -> BinaryIO:
-    """Return a temporary file with an encoded object's content."""
+    """Return a temporary file with the content of an object that has `Content-Encoding: gzip`."""
     copy = tempfile.TemporaryFile()  # noqa: SIM115  The caller closes it.
     with tempfile.NamedTemporaryFile(prefix="recordmill-") as download:
         stores.download_as_stored(url, download.name)
         with open(download.name, "rb") as file:
-            is_packed = os.path.getsize(download.name) == stored_size and codec_of(head_of(file)) == "gzip"
-            if is_packed and url.lower().endswith(".gz"):
-                # Unless it is gzipped twice, name and encoding tell of one compression, which the reader undoes.
-                is_packed = codec_of(head_of(decompressed(file, "gzip"))) == "gzip"
+            is_gzipped = os.path.getsize(download.name) == stored_size and codec_of(head_of(file)) == "gzip"
+            if is_gzipped and url.lower().endswith(".gz"):
+                # Unless it is gzipped twice, the suffix and the encoding mean one layer, which the reader removes.
+                is_gzipped = codec_of(head_of(decompressed(file, "gzip"))) == "gzip"
         with open(download.name, "rb") as file:
-            shutil.copyfileobj(decompressed(file, "gzip") if is_packed else file, copy, 1 << 20)
+            shutil.copyfileobj(decompressed(file, "gzip") if is_gzipped else file, copy, 1 << 20)
     copy.seek(0)
     return copy
 
@@ -80,6 +82,7 @@ def info(path: str) -> FileInfo | None:
 
 
 def remote_info(path: str, details: dict[str, Any] | None) -> FileInfo | None:
+    """Turn a store's metadata into a `FileInfo`, or return None for a folder or a missing object."""
     if details is None or details["type"] != "file" or path.endswith("/"):
         return None
-    return FileInfo(path, int(details["size"]), stores.stamp(details), encoded=stores.is_encoded(details))
+    return FileInfo(path, int(details["size"]), stores.version_stamp(details), encoded=stores.is_encoded(details))

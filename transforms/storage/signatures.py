@@ -1,10 +1,10 @@
-"""Files that hold no data of any source format are named here for what they are, by their first bytes."""
+"""Recognition, by their first bytes, of files that no source format reads."""
 
 import re
 
 LFS_POINTER = "a Git LFS pointer, not the data that it stands for; fetch that with `git lfs pull`"
 LFS_POINTER_BYTES = 1024
-"""The most that a pointer takes."""
+"""The maximum size of a Git LFS pointer."""
 NEEDS_MEMBERS = 'name the files to read from it with `members`, such as `members: "**/*"`'
 
 _LFS_POINTER = re.compile(rb"version https://git-lfs\.github\.com/spec/v1\r?\n(ext-.*\n)*oid sha256:")
@@ -20,7 +20,7 @@ def is_tar(head: bytes) -> bool:
 
 
 def unreadable_kind(head: bytes) -> str | None:
-    """Return what a file is and what to do about it, if nothing here can read it."""
+    """Return what a file is and what to do about it, or None unless it is of a kind that cannot be read."""
     if is_lfs_pointer(head):
         return LFS_POINTER
     for signature, name in _OTHER_ARCHIVES.items():

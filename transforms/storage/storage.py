@@ -1,7 +1,6 @@
-"""These functions work on files on a local disk or an object store.
+"""File operations on a local disk or an object store.
 
-A path is a plain string: absolute, or a URL such as gs://bucket/name. A member of an archive can be read as
-`ARCHIVE!/NAME`.
+A path is a plain string: absolute, or a URL such as gs://bucket/name. An archive member can be read as `ARCHIVE!/NAME`.
 """
 
 import contextlib
@@ -21,14 +20,15 @@ from recordmill.transforms.storage.plain import is_remote as is_remote
 from recordmill.transforms.storage.plain import remote_info
 
 TEMPORARY_NAME = re.compile(r"\.[0-9a-f]{32}\.tmp")
-"""What `open_write` calls a local file until it is whole."""
+"""The name that `open_write` gives a local file until it is complete."""
 _WORTH_A_LISTING = 200
+"""From this many files in one remote folder, listing the folder beats asking about each."""
 _CANNOT_LINK = (errno.EPERM, errno.EXDEV, errno.EMLINK, errno.ENOTSUP, errno.ENOSYS)
-"""How a file system says that it has no hard links, or none for this file."""
+"""The errors by which a file system says that it cannot make this hard link."""
 
 
 def resolve(folder: str, path: str) -> str:
-    """Return the full form of a path that may be relative to `folder`."""
+    """Return the absolute path or URL of a path that may be relative to `folder`."""
     path = path.removeprefix("file://")
     if is_remote(path):
         return path.rstrip("/")
@@ -61,7 +61,7 @@ def read_bytes(path: str) -> bytes:
 
 @contextlib.contextmanager
 def open_write(path: str) -> Iterator[BinaryIO]:
-    """Write a file that appears under its name only once it is whole, however many attempts run at once."""
+    """Write a file atomically: it appears under its name only when complete, even with concurrent attempts."""
     if is_remote(path):
         with stores.connected(path) as store:
             file = store.open(path, "wb")
@@ -75,13 +75,13 @@ def open_write(path: str) -> Iterator[BinaryIO]:
             file.closed = True
             raise
         return
-    folder, name = os.path.split(path)
+    folder = os.path.dirname(path)
     os.makedirs(folder, exist_ok=True)
     temporary = os.path.join(folder, f".{uuid.uuid4().hex}.tmp")
     try:
         with open(temporary, "wb") as file:
             yield file
-        os.replace(temporary, os.path.join(folder, name))
+        os.replace(temporary, path)
     finally:
         remove(temporary)
 
@@ -96,9 +96,9 @@ def write_bytes(path: str, content: bytes) -> None:
 
 
 def link(source: str, target: str) -> None:
-    """Give a file that never changes a second name: by a hard link on a disk, or by a copy on a store's own server.
+    """Give an immutable file a second name: a hard link on a disk, or a server-side copy on a store.
 
-    If the target is there already, an earlier attempt has made it, and may since have removed the source.
+    An existing target is not an error. An earlier attempt made it, and may since have removed the source.
     """
     try:
         if is_remote(target):
@@ -124,9 +124,12 @@ def _hard_link(source: str, target: str) -> None:
 
 
 def update(path: str, change: Callable[[bytes | None], bytes | None]) -> None:
-    """Replace a small file by what `change` makes of it, with no other update in between.
+    """Atomically read, modify and write a small file.
 
-    `change` gets None for no file and returns None for no write. On a store it may be called again.
+    Args:
+        path: The file.
+        change: Takes the content, or None if there is no file. Returns the new content, or None to write nothing. On a
+            store it is called again if another write came in between.
     """
     if not is_remote(path):
         with locked(os.path.dirname(path)):
@@ -141,7 +144,7 @@ def update(path: str, change: Callable[[bytes | None], bytes | None]) -> None:
 
 
 def write_once(path: str, content: bytes) -> None:
-    """Write a small file, unless it exists. Attempts that run at once must bring the same content."""
+    """Write a small file, unless it exists. Concurrent attempts must write the same content."""
     if info(path):
         return
     if is_remote(path):
@@ -159,7 +162,7 @@ def read_if_present(path: str) -> bytes | None:
 
 @contextlib.contextmanager
 def locked(folder: str, *, wait: bool = True) -> Iterator[None]:
-    """Hold a local folder's lock, which dies with the process. Without `wait`, a taken lock is `BlockingIOError`."""
+    """Lock a local folder. The lock ends with the process. Without `wait`, raise `BlockingIOError` if it is held."""
     import fcntl
 
     if not os.path.exists(folder):
@@ -217,7 +220,13 @@ def names_in(folder: str) -> list[str]:
 
 
 def walk(folder: str, skip: Callable[[str], bool] = lambda _: False, *, follow_links: bool = False) -> list[FileInfo]:
-    """Return the files anywhere below a folder, sorted. Skip each file or folder whose own name `skip` is true of."""
+    """Return the files anywhere below a folder, sorted by path.
+
+    Args:
+        folder: Where to start.
+        skip: Takes the base name of a file or folder, and returns whether to leave it out.
+        follow_links: Whether to enter links to folders. No folder is visited twice.
+    """
     files: list[FileInfo | None] = []
     if is_remote(folder):
         for url, details in stores.listing(folder, deep=True).items():
@@ -241,7 +250,7 @@ def info(path: str) -> FileInfo | None:
 
 
 def infos(paths: Iterable[str]) -> dict[str, FileInfo | None]:
-    """Return the `info` of many files, by path. On a store, a folder that holds many of them is listed instead."""
+    """Return the `info` of many files, by path. A remote folder that holds many of them is listed once instead."""
     found: dict[str, FileInfo | None] = {}
     by_folder: dict[str, list[str]] = {}
     for path in paths:
@@ -258,16 +267,17 @@ def infos(paths: Iterable[str]) -> dict[str, FileInfo | None]:
 
 
 def match(folder: str, pattern: str) -> list[FileInfo]:
-    """Return the files that a name or glob matches, sorted. A real name such as `x[1].csv` means itself."""
+    """Return the files that a name or glob matches, sorted. An existing name such as `x[1].csv` is not a glob."""
     full = resolve(folder, pattern)
-    if found := info(full) if is_remote(full) or members.split(full) else globs.checked_info(full):
+    found = info(full) if is_remote(full) or members.split(full) else globs.checked_info(full)
+    if found:
         return [found]
     fixed = fixed_folder(folder, pattern)
     return globs.files_below(fixed, full[len(fixed) :])
 
 
 def fixed_folder(folder: str, pattern: str) -> str:
-    """Return the full path, with its last slash, of the folder in which a pattern's wildcards begin."""
+    """Return the full path, with a trailing slash, of the folder in which a pattern's wildcards begin."""
     full = resolve(folder, pattern)
     # Brackets in an existing folder's name are part of the name, as is anything in `folder`.
     while folder.strip("/") and not full.startswith(join(folder, "")):

@@ -1,4 +1,4 @@
-"""`storage` reaches object stores through this module and fsspec. Every failure is an `OSError` that names the URL."""
+"""Object stores, through fsspec. Every failure is an `OSError` that names the URL."""
 
 import contextlib
 import errno
@@ -59,27 +59,35 @@ def connected(url: str, **settings: Any) -> Iterator[Any]:
         raise OSError(errno.EIO, without_secrets(" ".join(cause.split())), without_secrets(url)) from error
 
 
-def write_if(url: str, content: bytes, found: dict[str, Any] | None) -> bool:
-    """Write an object only if it still has the details `found`, or with None only if there is still none."""
+def write_if(url: str, content: bytes, expected: dict[str, Any] | None) -> bool:
+    """Write an object only if it has not changed, and return whether it was written.
+
+    Args:
+        url: The object.
+        content: Its new content.
+        expected: Its `details` from before, or None if it must not exist yet.
+    """
     is_gcs = EXTRAS.get(scheme_of(url)) == "gcp"
     conditions: dict[str, Any] = {"mode": "create"}
-    if found is not None:
-        conditions = {"if_generation_match": int(found["generation"])} if is_gcs else {"IfMatch": found.get("ETag")}
+    if expected is not None:
+        conditions = (
+            {"if_generation_match": int(expected["generation"])} if is_gcs else {"IfMatch": expected.get("ETag")}
+        )
     with connected(url) as store:
         try:
             store.pipe_file(url, content, **conditions)
             return True
         except OSError as error:
-            if not _is_refusal(error, is_gcs):
+            if not _is_precondition_failure(error, is_gcs):
                 raise
-        # A client repeats a write whose answer was lost, and the repeat is refused because of the write itself.
+        # The client retries a write whose response was lost, and the first try then fails the retry's precondition.
         with contextlib.suppress(FileNotFoundError):
             return store.cat_file(url) == content
     return False
 
 
-def _is_refusal(error: OSError, is_gcs: bool) -> bool:
-    """Return whether an error says that a write's condition did not hold."""
+def _is_precondition_failure(error: OSError, is_gcs: bool) -> bool:
+    """Return whether an error says that a conditional write's condition did not hold."""
     if isinstance(error, FileExistsError):
         return True
     if is_gcs:
@@ -90,19 +98,19 @@ def _is_refusal(error: OSError, is_gcs: bool) -> bool:
     return answer in ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey")
 
 
-def is_encoded(found: dict[str, Any]) -> bool:
-    """Return whether Cloud Storage keeps an object gzipped and serves it unpacked, as after `gsutil cp -Z`."""
-    return str(found.get("contentEncoding")).lower() == "gzip"
+def is_encoded(metadata: dict[str, Any]) -> bool:
+    """Return whether Cloud Storage keeps an object gzipped and serves it decompressed, as after `gsutil cp -Z`."""
+    return str(metadata.get("contentEncoding")).lower() == "gzip"
 
 
 def download_as_stored(url: str, path: str) -> None:
-    """Copy an encoded object to a local file. The client would unpack it, and not notice if it were cut short."""
+    """Download a gzip-encoded object as it is. The client would decompress it and miss a truncation."""
     with connected(url, session_kwargs={"auto_decompress": False}) as store:
         store.get_file(url, path, headers={"Accept-Encoding": "gzip"}, concurrency=1)
 
 
 def details(url: str) -> dict[str, Any] | None:
-    """Return what the store says of an object, or None if there is none by that name."""
+    """Return an object's metadata, or None if there is none by that name."""
     with contextlib.suppress(FileNotFoundError), connected(url) as store:
         found = store.info(url)
         return found if found["type"] == "file" else None
@@ -110,7 +118,7 @@ def details(url: str) -> dict[str, Any] | None:
 
 
 def listing(url: str, *, deep: bool) -> dict[str, dict[str, Any]]:
-    """Return the details, by URL, of what lies in a folder or, with `deep`, anywhere below it."""
+    """Return the metadata, by URL, of the entries in a folder or, with `deep`, anywhere below it."""
     with contextlib.suppress(FileNotFoundError), connected(url) as store:
         found = store.find(url, detail=True).values() if deep else store.ls(url, detail=True)
         named = ((f"{scheme_of(url)}://{entry['name'].lstrip('/')}", entry) for entry in found)
@@ -125,16 +133,20 @@ def delete(url: str) -> None:
 
 
 def for_each(request: Callable[[str], T], urls: Iterable[str]) -> list[T]:
+    """Call `request` on each URL concurrently, and return the results in order."""
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
         return list(pool.map(request, urls))
 
 
-def stamp(found: dict[str, Any]) -> str:
-    """Return an object's time and revision, spelled alike whether it was listed or asked for by name.
+def version_stamp(metadata: dict[str, Any]) -> str:
+    """Return an object's time and revision, spelled the same whether it was listed or requested by name.
 
-    It is empty if the server gives neither.
+    The result is empty if the server gives neither.
     """
-    time = next(filter(None, map(found.get, ("updated", "LastModified", "Last-Modified", "created", "mtime"))), "")
-    time = time if isinstance(time, str) else f"{time:%Y-%m-%dT%H:%M:%SZ}" if hasattr(time, "year") else str(time)
-    revision = str(next(filter(None, map(found.get, ("generation", "ETag", "Content-MD5", "Digest"))), "")).strip('"')
+    time = next(filter(None, map(metadata.get, ("updated", "LastModified", "Last-Modified", "created", "mtime"))), "")
+    if hasattr(time, "year"):
+        time = f"{time:%Y-%m-%dT%H:%M:%SZ}"
+    revision = str(next(filter(None, map(metadata.get, ("generation", "ETag", "Content-MD5", "Digest"))), "")).strip(
+        '"'
+    )
     return f"{time} {revision}".strip()

@@ -1,4 +1,4 @@
-"""This module opens an input file as a stream of bytes, decompressed by its suffix and, for text, turned into UTF-8."""
+"""Input files as byte streams: decompressed according to their suffix and, for text, transcoded to UTF-8."""
 
 import codecs
 import io
@@ -19,6 +19,7 @@ _KEEP_BAD_BYTES = "recordmill.keep_bad_bytes"
 
 
 def _keep_bad_bytes(error: Any) -> tuple[str, int]:
+    """Map undecodable bytes to lone surrogates. Unlike `surrogateescape`, this covers bytes below 128."""
     return "".join(chr(0xDC00 + byte) for byte in error.object[error.start : error.end]), error.end
 
 
@@ -27,10 +28,10 @@ codecs.register_error(_KEEP_BAD_BYTES, _keep_bad_bytes)
 
 @contextmanager
 def open_stored(path: str) -> Iterator[BinaryIO]:
-    """Open an input as it is stored. A failure to read it, or content that no format reads, is an `InputError`."""
+    """Open an input without decompressing it. Raise an `InputError` if it fails or no format can read it."""
     try:
         with storage.open_read(path) as file:
-            _refuse_other_kinds(path, head_of(file))
+            _check_readable(path, head_of(file))
             yield file
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
@@ -38,17 +39,23 @@ def open_stored(path: str) -> Iterator[BinaryIO]:
 
 @contextmanager
 def open_input(path: str, encoding: str = "utf-8", listed_size: int | None = None) -> Iterator[BinaryIO]:
-    """Open a file. A failure to read it, such as truncated gzip data, becomes an `InputError`."""
+    """Open an input, decompressed and as UTF-8. Any failure, such as truncated gzip data, is an `InputError`.
+
+    Args:
+        path: The file.
+        encoding: Its encoding. With "utf-8" the bytes pass through unchanged, which also suits binary formats.
+        listed_size: Its size, if known from a listing. A small file is then read in one system call.
+    """
     codec = compression_of(path)
-    if (looking := glance.current()) and path in looking.heads:
-        yield io.BufferedReader(io.BytesIO(looking.heads[path]))
+    if (budget := glance.current()) and path in budget.heads:
+        yield io.BufferedReader(io.BytesIO(budget.heads[path]))
         return
     try:
-        with _opened(path, listed_size) as stream:
-            _refuse_other_kinds(path, head := head_of(stream))
+        with _open_raw(path, listed_size) as stream:
+            _check_readable(path, head := head_of(stream))
             if codec:
                 stream = decompressed(stream, codec)
-                _refuse_other_kinds(path, head_of(stream))
+                _check_readable(path, head_of(stream))
             elif found := codec_of(head):
                 raise InputError(f"{path} is {found} data; give it the suffix {SUFFIXES[found]}")
             stream = glance.metered(stream, codec)
@@ -61,8 +68,8 @@ def open_input(path: str, encoding: str = "utf-8", listed_size: int | None = Non
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
 
 
-def _opened(path: str, listed_size: int | None) -> BinaryIO:
-    """Take a small local file in one read. Each further system call would hand the GIL to another thread and back."""
+def _open_raw(path: str, listed_size: int | None) -> BinaryIO:
+    """Open a file, reading a small local one in one call. Each further system call would release the GIL."""
     if listed_size is None or listed_size >= _SMALL_BYTES or storage.is_remote(path) or members.split(path):
         return storage.open_read(path)
     descriptor = os.open(path, os.O_RDONLY)
@@ -74,20 +81,17 @@ def _opened(path: str, listed_size: int | None) -> BinaryIO:
 
 
 def check_kind(path: str) -> None:
-    """Stop if a file holds something that no format reads."""
+    """Raise an `InputError` if a file holds something that no format reads."""
     with open_stored(path):
         pass
 
 
-def _refuse_other_kinds(path: str, head: bytes) -> None:
+def _check_readable(path: str, head: bytes) -> None:
     if kind := unreadable_kind(head):
         raise InputError(f"{path} is {kind}")
     if is_tar(head):
-        rename = (
-            ""
-            if members.is_archive(path)
-            else f"give it the suffix .tar{SUFFIXES.get(compression_of(path) or '', '')}, and "
-        )
+        suffix = ".tar" + SUFFIXES.get(compression_of(path) or "", "")
+        rename = "" if members.is_archive(path) else f"give it the suffix {suffix}, and "
         raise InputError(f"{path} is a tar archive; {rename}{NEEDS_MEMBERS}")
 
 
@@ -101,9 +105,9 @@ def _decoder_of(encoding: str) -> codecs.IncrementalDecoder:
 
 
 class _Transcoder(io.RawIOBase):
-    """This stream turns text into UTF-8.
+    """A stream that converts text to UTF-8.
 
-    Bytes that are not in the encoding come out as invalid UTF-8, so that only their row is rejected.
+    Bytes that are invalid in the encoding come out as invalid UTF-8, so that only their row is rejected.
     """
 
     def __init__(self, stream: BinaryIO, decoder: codecs.IncrementalDecoder | io.IncrementalNewlineDecoder) -> None:

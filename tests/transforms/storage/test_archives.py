@@ -119,9 +119,9 @@ def test_aligned_members(mill):
 
 
 @pytest.mark.parametrize("suffix", ["zip", "tar", "tar.gz"])
-@pytest.mark.parametrize("place", ["gcs", "s3", "tmp_path"])
-def test_a_build_loads_members_and_streams_a_tar_once(request, tmp_path, scans, suffix, place):
-    folder, draw = str(request.getfixturevalue(place)), random.Random(1)
+@pytest.mark.parametrize("store", ["gcs", "s3", "tmp_path"])
+def test_a_build_loads_members_and_streams_a_tar_once(request, tmp_path, scans, suffix, store):
+    folder, draw = str(request.getfixturevalue(store)), random.Random(1)
     files = {f"{draw.choice(['cat', 'dög'])}/{index}.bin": draw.randbytes(index) for index in range(40)}
     storage.write_bytes(f"{folder}/all.{suffix}", packed_as(suffix, files))
     spec = {
@@ -140,7 +140,7 @@ def test_a_build_loads_members_and_streams_a_tar_once(request, tmp_path, scans, 
     assert len(scans) == (suffix != "zip")
 
 
-def test_many_tars_are_each_streamed_once_a_reading(mill, tiny_pieces, scans):
+def test_many_tars_are_each_streamed_once_per_pass(mill, tiny_pieces, scans):
     count = 2 * members.KEPT_OPEN
     for index in range(count):
         mill.write(f"{index:02}.tar.gz", packed_as("tar.gz", {f"{n}.txt": b"word\n" * 200 for n in range(5)}))
@@ -224,10 +224,10 @@ def test_an_archive_is_read_by_what_it_holds(mill):
 
 @pytest.mark.parametrize("suffix", ["zip", "tar.gz"])
 def test_the_limits(mill, monkeypatch, suffix):
-    monkeypatch.setattr(archive, "ALWAYS_ALLOWED", 1 << 20)
+    monkeypatch.setattr(archive, "ALWAYS_ALLOWED_BYTES", 1 << 20)
     with pytest.raises(InputError, match="over the limit of 500 times its size"):
         lines_in(mill.write(f"a.{suffix}", packed_as(suffix, {"a": bytes(4 << 20)})))
-    monkeypatch.setattr(archive, "MOST_MEMBERS", 1)
+    monkeypatch.setattr(archive, "MAX_MEMBERS", 1)
     with pytest.raises(InputError, match="more members than the limit of 1"):
         lines_in(mill.write(f"b.{suffix}", packed_as(suffix, TWO)))
 

@@ -60,7 +60,7 @@ def test_a_broken_link_stops_the_build(mill, link, target, pattern):
         lines(mill, pattern)
 
 
-def test_a_broken_link_that_could_not_match_is_no_fault(mill):
+def test_a_broken_link_that_could_not_match_is_ignored(mill):
     mill.write("d/a.txt", "1")
     os.symlink("gone", mill.folder / "d/latest.log")
     assert lines(mill, "**/*.txt").values("text") == ["1"]

@@ -1,1 +1,1 @@
-"""The members of tar and zip archives are read here as files, under paths such as `corpus.tar.gz!/en/train.txt`."""
+"""Members of tar and zip archives as files, under paths such as `corpus.tar.gz!/en/train.txt`."""

@@ -1,4 +1,4 @@
-"""A member's path is turned into its content here. A process keeps the archives that it has opened lately."""
+"""Access to archive members by path, through a per-process cache of open archives."""
 
 import errno
 import re
@@ -20,28 +20,29 @@ from recordmill.transforms.storage.signatures import is_tar, unreadable_kind
 SEPARATOR = "!/"
 SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".tar.zst", ".tzst")
 KEPT_OPEN = 8
-"""How many archives stay open, besides those that a task holds."""
+"""How many recently used archives stay open, besides those in a `keep_open` block."""
 
 _MEMBER_PATH = re.compile(rf"(.*?(?:{'|'.join(map(re.escape, SUFFIXES))})){SEPARATOR}(.+)", re.IGNORECASE | re.DOTALL)
-_TRUSTED_SECONDS = 1
-"""For so long after a store was asked about an archive, it is taken not to have changed."""
+_RECHECK_SECONDS = 1
+"""How long a remote archive is assumed unchanged after the store was last asked about it."""
 
 
 @dataclass(eq=False)
-class Handle:
-    """An archive that has been opened stays open for as long as its handle is referred to."""
+class _Handle:
+    """A cache entry. Its archive stays open for as long as something refers to the entry."""
 
     lock: threading.Lock = field(default_factory=threading.Lock)
     archive: Archive | None = None
-    checked: float = 0
+    checked_at: float = 0
 
 
 _lock = threading.Lock()
-_handles: weakref.WeakValueDictionary[str, Handle] = weakref.WeakValueDictionary()
-_recent: dict[str, Handle] = {}
+_handles: weakref.WeakValueDictionary[str, _Handle] = weakref.WeakValueDictionary()
+_recent: dict[str, _Handle] = {}
 
 
 def is_archive(path: str) -> bool:
+    """Return whether a path has the suffix of a tar or zip archive."""
     return path.lower().endswith(SUFFIXES)
 
 
@@ -58,16 +59,17 @@ def split(path: str) -> tuple[str, str] | None:
 
 
 def in_zip(path: str) -> bool:
-    """Return whether a path is that of a zip archive's member, which is best read from start to end."""
+    """Return whether a path names a member of a zip archive. Seeking back in those is slow."""
     parts = split(path)
     return parts is not None and parts[0].lower().endswith(".zip")
 
 
-def _handle_of(path: str) -> Handle:
-    if looking := glance.current():
-        return looking.archives.setdefault(path, Handle())
+def _handle_of(path: str) -> _Handle:
+    """Return an archive's cache entry, and mark it as the most recently used."""
+    if budget := glance.current():
+        return budget.archives.setdefault(path, _Handle())
     with _lock:
-        handle = _recent.pop(path, None) or _handles.setdefault(path, Handle())
+        handle = _recent.pop(path, None) or _handles.setdefault(path, _Handle())
         _recent[path] = handle
         if len(_recent) > KEPT_OPEN:
             del _recent[next(iter(_recent))]
@@ -76,29 +78,29 @@ def _handle_of(path: str) -> Handle:
 
 @contextmanager
 def holding(paths: Iterable[str]) -> Iterator[None]:
-    """Keep these archives open while the block runs, once anything has opened them."""
+    """Keep these archives from being evicted from the cache within the block. This does not open them."""
     handles = [_handle_of(path) for path in paths]
     yield
     handles.clear()
 
 
 def close_all() -> None:
-    """Free the temporary files and the indexes of the archives that no task holds."""
+    """Free the temporary files and indexes of all archives outside a `keep_open` block."""
     with _lock:
         _recent.clear()
 
 
 def matching(file: FileInfo, wanted: Callable[[str], bool]) -> list[FileInfo]:
-    """Return an archive's members whose names are wanted, sorted. Each has the archive's time."""
+    """Return the members whose names pass `wanted`, sorted by name. Each has the archive's modification time."""
     handle = _handle_of(file.path)
     with handle.lock:
         archive = handle.archive
         if archive is None or archive.file != file:
             archive = _scan(file, wanted)
-        elif not all(archive.is_at_hand(member) for name, member in archive.members.items() if wanted(name)):
-            kept = {name for name, member in archive.members.items() if archive.is_at_hand(member)}
+        elif not all(archive.can_open(member) for name, member in archive.members.items() if wanted(name)):
+            kept = {name for name, member in archive.members.items() if archive.can_open(member)}
             archive = _scan(file, lambda name: name in kept or wanted(name))
-        handle.archive, handle.checked = archive, time.monotonic()
+        handle.archive, handle.checked_at = archive, time.monotonic()
     found = []
     for name in sorted(filter(wanted, archive.members)):
         path, member = file.path + SEPARATOR + name, archive.members[name]
@@ -110,25 +112,27 @@ def matching(file: FileInfo, wanted: Callable[[str], bool]) -> list[FileInfo]:
 
 def names_in(path: str) -> list[str]:
     """Return the names of all an archive's members, in its own order."""
-    archive = _opened(path, None)
+    archive = _get_archive(path, None)
     return list(archive.members) if archive else []
 
 
 def is_listed_whole(path: str) -> bool:
-    """Return whether `names_in` gives all an archive's members, as it does outside a glance."""
-    archive = _opened(path, None)
-    return archive is None or archive.is_whole
+    """Return whether `names_in` returns every member. It always does without a read budget."""
+    archive = _get_archive(path, None)
+    return archive is None or archive.is_fully_listed
 
 
 def info(path: str, name: str) -> FileInfo | None:
-    archive = _opened(path, name)
+    """Return the size and time of the member `name` of the archive at `path`, or None if either is missing."""
+    archive = _get_archive(path, name)
     if archive is None or name not in archive.members:
         return None
     return FileInfo(path + SEPARATOR + name, archive.members[name].size, archive.file.modified)
 
 
 def open_read(path: str, name: str) -> BinaryIO:
-    archive = _opened(path, name)
+    """Open the member `name` of the archive at `path`."""
+    archive = _get_archive(path, name)
     if archive is None or name not in archive.members:
         raise FileNotFoundError(errno.ENOENT, "No such archive or member", path + SEPARATOR + name)
     member = archive.members[name]
@@ -137,26 +141,26 @@ def open_read(path: str, name: str) -> BinaryIO:
     return archive.open(member)
 
 
-def _opened(path: str, name: str | None) -> Archive | None:
-    """Return an archive as it is now, with the named member at hand, or None if there is no such file."""
+def _get_archive(path: str, name: str | None) -> Archive | None:
+    """Return an up-to-date archive that can open the member `name`, or None if there is no such file."""
     handle = _handle_of(path)
     with handle.lock:
         archive = handle.archive
-        if archive and plain.is_remote(path) and time.monotonic() < handle.checked + _TRUSTED_SECONDS:
+        if archive and plain.is_remote(path) and time.monotonic() < handle.checked_at + _RECHECK_SECONDS:
             file: FileInfo | None = archive.file
         else:
-            file, handle.checked = plain.info(path), time.monotonic()
+            file, handle.checked_at = plain.info(path), time.monotonic()
         if file is None:
             return None
         member = archive.members.get(name) if archive and name else None
-        if archive is None or archive.file != file or (member and not archive.is_at_hand(member)):
+        if archive is None or archive.file != file or (member and not archive.can_open(member)):
             handle.archive = _scan(file, lambda _: name is not None)
         return handle.archive
 
 
 def _scan(file: FileInfo, wanted: Callable[[str], bool]) -> Archive:
-    """Open an archive by what it holds, since browsers unpack a .tar.gz and keep its name."""
-    from recordmill.transforms.storage.archives.tars import TarArchive, TarHead
+    """Index an archive. Its kind comes from its content, since browsers unpack a .tar.gz and keep the name."""
+    from recordmill.transforms.storage.archives.tars import PartialTarArchive, TarArchive
     from recordmill.transforms.storage.archives.zips import ZipArchive
 
     try:
@@ -168,10 +172,11 @@ def _scan(file: FileInfo, wanted: Callable[[str], bool]) -> Archive:
             codec = None if is_tar(head) else codec_of(head)
             if not (codec or is_tar(head)) and (head.startswith(b"PK") or file.path.lower().endswith(".zip")):
                 return ZipArchive(file, stream)
-            content, is_streamed = decompressed(stream, codec) if codec else stream, bool(codec) or file.encoded
+            content = decompressed(stream, codec) if codec else stream
+            is_streamed = bool(codec) or file.encoded
             if glance.current() is None:
                 return TarArchive(file, content, wanted, is_streamed=is_streamed)
-            archive = TarHead(file, content, codec, is_streamed=is_streamed)
+            archive = PartialTarArchive(file, content, codec, is_streamed=is_streamed)
             weakref.finalize(archive, stack.pop_all().close)
             return archive
     except OSError as error:

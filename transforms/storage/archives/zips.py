@@ -1,4 +1,4 @@
-"""This module reads zip archives. Each open member reads its own range of the file, so threads share nothing."""
+"""Zip archives. Each open member reads its own byte range of the file, so threads share nothing."""
 
 import io
 import lzma
@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 from recordmill.transforms.storage import glance, plain
-from recordmill.transforms.storage.archives.archive import Archive, Member, member_name, open_window
+from recordmill.transforms.storage.archives.archive import Archive, Member, normalize_name, open_byte_range
 from recordmill.transforms.storage.plain import FileInfo
 
 _METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
@@ -23,12 +23,12 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _DIRECTORY_ENTRY = struct.Struct("<28x3H12x")
 """The lengths of the name, the extra field and the comment that follow."""
 _END, _END64 = struct.Struct("<4s8xIIH"), struct.Struct("<4s36xQQ20x")
-"""The records that follow the directory give its size and its offset. The longer one, if any, comes first."""
-_PIECE_BYTES = 4 << 20
+"""The records after the central directory, which hold its size and offset. The zip64 one, if any, comes first."""
+_CHUNK_BYTES = 4 << 20
 
 
 class ZipArchive(Archive):
-    """A member's place is its `ZipInfo`."""
+    """A zip archive. A member's `locator` is its `ZipInfo`."""
 
     def __init__(self, file: FileInfo, stream: BinaryIO) -> None:
         super().__init__(file)
@@ -37,7 +37,7 @@ class ZipArchive(Archive):
             weakref.finalize(self, os.close, self._copy)
         with _damage_as_os_error():
             entries = _first_entries(stream) if glance.current() else None
-            self.is_whole = entries is None
+            self.is_fully_listed = entries is None
             if entries is None:
                 with zipfile.ZipFile(stream) as archive:
                     entries = archive.infolist()
@@ -48,17 +48,19 @@ class ZipArchive(Archive):
                 # Such a name is bytes, as on a disk. macOS and Linux write UTF-8 without saying so.
                 name = name.encode("cp437").decode(errors="surrogateescape")
             if not name.endswith("/"):
-                self.add(member_name(name), Member(entry.file_size, entry, _problem(entry)))
+                self.add(normalize_name(name), Member(entry.file_size, entry, _unreadable_reason(entry)))
 
     def open(self, member: Member) -> BinaryIO:
-        entry = member.place
+        entry = member.locator
         with _damage_as_os_error():
             signature, *lengths = _LOCAL_HEADER.unpack(self._read_range(entry.header_offset, _LOCAL_HEADER.size))
         if signature != b"PK\x03\x04":
             raise OSError("the archive is damaged: the member's header is missing")
         start = entry.header_offset + _LOCAL_HEADER.size + sum(lengths)
-        packed = open_window(self._read_range, start, entry.compress_size, remote=plain.is_remote(self.file.path))
-        return io.BufferedReader(_Content(zipfile.ZipExtFile(packed, "r", entry), member.size))
+        compressed = open_byte_range(
+            self._read_range, start, entry.compress_size, remote=plain.is_remote(self.file.path)
+        )
+        return io.BufferedReader(_MemberStream(zipfile.ZipExtFile(compressed, "r", entry), member.size))
 
     def _read_range(self, start: int, size: int) -> bytes:
         if self.file.encoded:
@@ -67,7 +69,7 @@ class ZipArchive(Archive):
 
 
 def _first_entries(stream: BinaryIO) -> list[zipfile.ZipInfo] | None:
-    """Return the first entries of a long directory, or None for any other. `zipfile` can only parse a whole one."""
+    """Return the first entries of a long central directory, or None if `zipfile` should parse all of it."""
     start = stream.seek(max(stream.seek(0, io.SEEK_END) - _END64.size - _END.size - (1 << 16), 0))
     tail = stream.read()
     end = tail.rfind(b"PK\x05\x06")
@@ -79,7 +81,7 @@ def _first_entries(stream: BinaryIO) -> list[zipfile.ZipInfo] | None:
         _, size, offset = _END64.unpack_from(tail, end)
     if size > start + end:
         return None
-    place = stream.seek(start + end - size)
+    directory_start = stream.seek(start + end - size)
     directory = bytearray()
     for _ in range(glance.HEAD_MEMBERS):
         if len(directory) >= size:
@@ -91,11 +93,11 @@ def _first_entries(stream: BinaryIO) -> list[zipfile.ZipInfo] | None:
     with zipfile.ZipFile(io.BytesIO(directory + _END.pack(b"PK\x05\x06", len(directory), 0, 0))) as archive:
         entries = archive.infolist()
     for entry in entries:
-        entry.header_offset += place - offset  # Other data may precede the archive.
+        entry.header_offset += directory_start - offset  # Other data may precede the archive.
     return entries
 
 
-def _problem(entry: zipfile.ZipInfo) -> str | None:
+def _unreadable_reason(entry: zipfile.ZipInfo) -> str | None:
     if entry.flag_bits & _ENCRYPTED:
         return "is encrypted; unpack the archive"
     if entry.compress_type not in _METHODS:
@@ -114,8 +116,8 @@ def _damage_as_os_error() -> Iterator[None]:
         raise OSError(str(error) or "the data ends too early") from None
 
 
-class _Content(io.RawIOBase):
-    """This is a member's content, checked against its CRC and its size. Seeking back unpacks it again."""
+class _MemberStream(io.RawIOBase):
+    """A member's content, checked against its CRC and size. Seeking back decompresses it again."""
 
     def __init__(self, stream: zipfile.ZipExtFile, size: int) -> None:
         self._stream, self._size = stream, size
@@ -132,7 +134,7 @@ class _Content(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         with _damage_as_os_error():
-            content = self._stream.read(min(len(buffer), _PIECE_BYTES))
+            content = self._stream.read(min(len(buffer), _CHUNK_BYTES))
         if not content and self._stream.tell() < self._size:
             raise OSError("the member is shorter than the archive says")
         buffer[: len(content)] = content
