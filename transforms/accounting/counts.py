@@ -1,16 +1,53 @@
-"""The counts of a pass say what became of its rows. Those of different workers add up."""
+"""The stages of a pass, and the counts of what became of the rows in each. The counts of different workers add up."""
 
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
 
 from recordmill.schemas.manifest import StageCounts, TokenCounts
-from recordmill.transforms.accounting.stages import Stage, StageKind
+
+
+class StageKind(Enum):
+    READ = auto()
+    """Reading the input. With several sources, it counts the sum of their `SOURCE_READ` stages."""
+    SOURCE_READ = auto()
+    """Reading one of several sources."""
+    JOINED_READ = auto()
+    """Reading a step's own source, as for a join."""
+    STEP = auto()
+    JOIN = auto()
+    ENCODE = auto()
+    TRANSFER = auto()
+    """Moving rows between workers. Its counts are checked, but are not listed in the manifest."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A point in a pass at which rows are counted."""
+
+    kind: StageKind
+    name: str
+    """The name to show to users. Code never parses it."""
+    source: str | None = None
+    """With several sources, the one that this stage belongs to, if it comes before their union."""
+
+
+READ = Stage(StageKind.READ, "read")
+ENCODE = Stage(StageKind.ENCODE, "encode")
+UNITE = Stage(StageKind.STEP, "sources together")
+
+
+def source_read(source: str) -> Stage:
+    return Stage(StageKind.SOURCE_READ, f"sources.{source} read", source)
+
+
+def transfer(name: str) -> Stage:
+    return Stage(StageKind.TRANSFER, name)
 
 
 class Count(StrEnum):
-    """Each of these is counted where it happens. None is worked out from the others."""
+    """What can happen to a row in a stage. Each is counted where it happens, never derived from the others."""
 
     IN = "in"
     OUT = "out"
@@ -24,7 +61,7 @@ class Count(StrEnum):
 
 
 class Tokens(StrEnum):
-    """These are counted for a step that packs rows. Their values are the fields of `TokenCounts`."""
+    """What can happen to a token in a `pack` step. The values are the fields of `TokenCounts`."""
 
     IN = "tokens_in"
     PACKED = "packed"
@@ -35,52 +72,55 @@ class Tokens(StrEnum):
 
 @dataclass
 class Counts:
+    """The counts of one pass, and the other findings that are merged over all its workers."""
+
     rows: Counter[tuple[Stage, Count]] = field(default_factory=Counter)
     tokens: Counter[tuple[Stage, str, Tokens]] = field(default_factory=Counter)
-    """The tokens of each split, by its name."""
+    """By stage, split name and kind."""
     key_sums: Counter[Stage] = field(default_factory=Counter)
-    """For each exchange, the sum of the keys that were sent less the sum of those that were received."""
+    """For each shuffle, the sum of the keys sent minus the sum of the keys received."""
     reasons: Counter[str] = field(default_factory=Counter)
-    """The rejected rows by their reason."""
+    """The number of rejected rows for each reason."""
     warnings: set[str] = field(default_factory=set)
     own_types: set[tuple[str, str]] = field(default_factory=set)
-    """Each family of types that a column was read in, where the plan could not settle one."""
+    """(column, type family) for each family seen in a column whose type the plan could not determine."""
     doubts: dict[tuple[str, str], str | None] = field(default_factory=dict)
-    """By file and topic: why the file would be misread, or None once some rows have shown that it is not."""
+    """By file and topic: why the file may be misread, or None once some rows have shown that it is not."""
     respellings: set[tuple[str, int, str]] = field(default_factory=set)
-    """The unknown values that nearly equal a label, each after its column of ids and its split."""
+    """(column of ids, split, value) for each unknown value that nearly equals a label."""
     stopped_early: bool = False
     """Whether rows were skipped because the build was sure to fail."""
     thinned_notes: bool = False
-    """Whether some rows lost their notes for the statistics."""
+    """Whether `thin_hidden_column` dropped any values, which makes some statistics approximate."""
     read_unlisted_files: bool = False
-    """Whether a `load` step asked for a file outside the listing, by which the next build looks for changes."""
+    """Whether a `load` step requested a file outside the listing that the next build checks for changes."""
 
     @classmethod
-    def total(cls, parts: Iterable["Counts"]) -> "Counts":
+    def total(cls, partials: Iterable["Counts"]) -> "Counts":
+        """Add up the counts of several workers."""
         total = cls()
-        for part in parts:
-            total.rows.update(part.rows)
-            total.tokens.update(part.tokens)
-            total.key_sums.update(part.key_sums)
-            total.reasons.update(part.reasons)
-            total.warnings |= part.warnings
-            total.own_types |= part.own_types
-            total.respellings |= part.respellings
-            for (file, topic), message in part.doubts.items():
+        for partial in partials:
+            total.rows.update(partial.rows)
+            total.tokens.update(partial.tokens)
+            total.key_sums.update(partial.key_sums)
+            total.reasons.update(partial.reasons)
+            total.warnings |= partial.warnings
+            total.own_types |= partial.own_types
+            total.respellings |= partial.respellings
+            for (file, topic), message in partial.doubts.items():
                 total.note_doubt(file, topic, message)
-            total.stopped_early |= part.stopped_early
-            total.thinned_notes |= part.thinned_notes
-            total.read_unlisted_files |= part.read_unlisted_files
+            total.stopped_early |= partial.stopped_early
+            total.thinned_notes |= partial.thinned_notes
+            total.read_unlisted_files |= partial.read_unlisted_files
         return total
 
     def note_doubt(self, file: str, topic: str, message: str | None) -> None:
-        """Raise a doubt, or clear it for good. Which message is kept does not depend on the order of the calls."""
+        """Record why a file may be misread or, with None, clear that for good. Call order does not matter."""
         earlier = self.doubts.get((file, topic), message)
         self.doubts[file, topic] = None if earlier is None or message is None else min(earlier, message)
 
     def of(self, stage: Stage) -> StageCounts:
-        """Return a stage's counts as the manifest gives them."""
+        """Return a stage's counts as the manifest stores them."""
         return StageCounts(
             name=stage.name,
             rows_in=self.rows[stage, Count.IN],

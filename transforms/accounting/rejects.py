@@ -1,41 +1,41 @@
-"""Rejected rows travel to the writer of the reject files as tables, on three sides of an exchange.
+"""The tables in which rejected rows travel through a shuffle to the writer of the reject files.
 
-A reject says why a row was rejected. What the row held travels apart, under the id of its original, since one source
-row may have very many rejected children and must be kept only once.
+A reject says only why a row was rejected. The source row travels separately, under an `original_id`, since it may have
+very many rejected children and must be kept only once.
 """
 
 import base64
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recordmill.transforms.accounting.stages import Stage
+from recordmill.transforms.accounting.counts import Stage
 from recordmill.transforms.kernels.arrays import BINARY, STRING, Indices, number_array, take
 from recordmill.transforms.kernels.hashing import combine
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.faults import Fault
-from recordmill.transforms.rows.originals import by_source
 from recordmill.transforms.rows.shared import unshared_sizes
 
 REJECTS, CONTENTS, ORIGINALS = "rejects", "contents", "originals"
-"""The sides. Every table has the columns `position` and `original_id`.
+"""The shuffle tags. Every table has the columns `position` and `original_id`.
 
-`REJECTS` adds the row's `index` in its last fan-out, and `detail`: the JSON members that follow file and line.
-`CONTENTS` adds the original as JSON, in `content`. `ORIGINALS` has it as it was read, in case a child is rejected.
+`REJECTS` adds the row's `index` in its last fan-out, and `detail`: the JSON fields that follow file and line.
+`CONTENTS` adds the original as JSON, in `content`. `ORIGINALS` has it unconverted, in case a child is rejected later.
 """
 _CHEAP_TO_COPY = 256
-_WORTH_REMEMBERING = 4096
+_LARGE_ORIGINAL_BYTES = 4096
+_SOURCE_FIELD = "original in the source "
 
 _to_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
 class RejectTables:
-    """Holds one worker's tables until they are drained."""
+    """One worker's reject tables, each with its shuffle tag, until they are drained."""
 
     def __init__(self) -> None:
         self.tables: list[tuple[str, pa.Table]] = []
@@ -47,23 +47,27 @@ class RejectTables:
 
     def add(self, stage: Stage, batch: Batch, rows: Indices, fault: Fault) -> None:
         """Add the rejects of some rows of a batch, and the content of their originals."""
-        common = f'"reason": "{fault.reason.value}", "step": {_to_json(stage.name)}'
-        details = [f'{common}, "message": {_to_json(fault.describe(row))}' for row in rows.tolist()]
+        reason, messages = fault.reason.value, map(fault.describe, rows.tolist())
+        common = f'"reason": "{reason}", "step": {_to_json(stage.name)}'
+        details = [f'{common}, "message": {_to_json(message)}' for message in messages]
         index = batch.fan[-1][rows] if batch.fan else np.zeros(len(rows), np.int64)
         self._append(REJECTS, batch, rows, index=number_array(index), detail=_text_column(details))
-        if fault.whole:
-            contents = _text_column([_to_json(plain(fault.whole(row))) for row in rows.tolist()])
+        if fault.original:
+            contents = _json_column(map(fault.original, rows.tolist()))
         elif batch.originals is None or batch.origin is None:
-            columns = {name: _listed(take(column, rows)) for name, column in batch.columns.items()}
-            wholes = ({name: values[at] for name, values in columns.items()} for at in range(len(rows)))
-            contents = _text_column([_to_json(plain(whole)) for whole in wholes])
+            columns = {name: _to_pylist(take(column, rows)) for name, column in batch.columns.items()}
+            contents = _json_column({name: values[at] for name, values in columns.items()} for at in range(len(rows)))
         else:
             rows = self._first_of_each_original(batch, rows)
             contents = originals_as_json(take(batch.originals, batch.origin[rows]))
         self._append(CONTENTS, batch, rows, content=contents)
 
-    def originals_to_carry(self, batch: Batch) -> pa.Array | None:
-        """Return each row's original or, where a fan-out would repeat large ones, send those ahead and return nulls."""
+    def originals_for_shuffle(self, batch: Batch) -> pa.Array | None:
+        """Return the original of each row, to send along with it.
+
+        Where a fan-out would repeat large originals, they are sent once with the rejects instead, and nulls are
+        returned.
+        """
         if batch.originals is None or batch.origin is None:
             return None
         if batch.fan:
@@ -75,35 +79,44 @@ class RejectTables:
         return take(batch.originals, batch.origin)
 
     def _first_of_each_original(self, batch: Batch, rows: Indices) -> Indices:
-        """Choose a row for each original that the batch holds, but for the large ones that were sent before."""
+        """Choose one of the rows for each original, skipping large originals that were sent before."""
         assert batch.originals is not None and batch.origin is not None
         if not batch.fan:
             return rows
         rows = rows[batch.originals.is_valid().to_numpy(zero_copy_only=False)[batch.origin[rows]]]
         ids, firsts = np.unique(_original_ids(batch, rows), return_index=True)
         rows = rows[firsts]
-        large = np.flatnonzero(unshared_sizes(batch.originals)[batch.origin[rows]] > _WORTH_REMEMBERING)
+        large = np.flatnonzero(unshared_sizes(batch.originals)[batch.origin[rows]] > _LARGE_ORIGINAL_BYTES)
         repeated = [at for at in large.tolist() if int(ids[at]) in self._large_originals_sent]
         self._large_originals_sent.update(ids[large].tolist())
         return np.delete(rows, repeated)
 
-    def _append(self, side: str, batch: Batch, rows: Indices, **columns: pa.Array) -> None:
+    def _append(self, tag: str, batch: Batch, rows: Indices, **columns: pa.Array) -> None:
         position, ids = number_array(batch.position[rows]), number_array(_original_ids(batch, rows))
-        self.tables.append((side, pa.table({"position": position, "original_id": ids, **columns})))
+        self.tables.append((tag, pa.table({"position": position, "original_id": ids, **columns})))
+
+
+def from_source(originals: pa.Array, source: str) -> pa.Array:
+    """Put one source's originals into a struct field named after the source.
+
+    Formats keep their originals in different types. Wrapped like this, those of several sources can be concatenated.
+    """
+    return pa.StructArray.from_arrays([originals], [_SOURCE_FIELD + source])
 
 
 def originals_as_json(originals: pa.Array) -> pa.Array:
-    if sources := by_source(originals):
+    """Return each original as JSON text."""
+    if sources := _unwrap_sources(originals):
         texts = [pc.if_else(each.is_valid(), originals_as_json(each), None) for each in sources]
         return pc.coalesce(*texts).fill_null("null")
-    values = _listed(originals)
+    values = _to_pylist(originals)
     if originals.type == BINARY:
         values = [None if text is None else text.decode(errors="backslashreplace") for text in values]
-    return _text_column([_to_json(plain(value)) for value in values])
+    return _json_column(values)
 
 
 def plain(value: Any) -> Any:
-    """Return a value as strict JSON can hold it: bytes become `{"base64": ...}`, and NaN and dates become text."""
+    """Convert a value for strict JSON: bytes become `{"base64": ...}`, and NaN and dates become text."""
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -116,16 +129,27 @@ def plain(value: Any) -> Any:
 
 
 def _original_ids(batch: Batch, rows: Indices) -> Indices:
-    """Return an id for the original of each row. A row that has none stands for itself."""
-    fan = batch.fan if batch.originals is None else batch.fan[: batch.origin_depth]
+    """Return an id for the original of each row. A row without an original is its own."""
+    fan = batch.fan if batch.originals is None else batch.fan[: batch.original_depth]
     return combine(0, batch.position[rows], *(index[rows] for index in fan))
+
+
+def _unwrap_sources(originals: pa.Array) -> list[pa.Array]:
+    """Undo `wrap_originals`: return an array for each source, null in the rows of the others, or [] if not wrapped."""
+    kind = originals.type
+    is_wrapped = pa.types.is_struct(kind) and kind.num_fields and kind.field(0).name.startswith(_SOURCE_FIELD)
+    return originals.flatten() if is_wrapped else []
+
+
+def _json_column(values: Iterable[Any]) -> pa.Array:
+    return _text_column([_to_json(plain(value)) for value in values])
 
 
 def _text_column(texts: list[str]) -> pa.Array:
     return pa.array([text.encode(errors="replace") for text in texts], BINARY).view(STRING)
 
 
-def _listed(values: pa.Array) -> list[Any]:
+def _to_pylist(values: pa.Array) -> list[Any]:
     try:
         return values.to_pylist()
     except OverflowError:  # A date that Python cannot hold.

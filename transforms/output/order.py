@@ -1,4 +1,4 @@
-"""Records are put into their final order here, as blocks that know their place in their split."""
+"""Putting encoded records into their final order, as blocks that are numbered within their split."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,26 +19,27 @@ from recordmill.transforms.shuffle.runs import KEY, keys_of
 from recordmill.transforms.shuffle.spill import Block, Spool
 
 RECORD = "record"
-_SIDE = "records"
+_TAG = "records"
 _SALT = 0x73687566666C65
-"""Keeps the shuffle independent of the other uses of the seed."""
+"""Keeps the random order independent of the other uses of the seed."""
 
 
 @dataclass(frozen=True)
 class Extent:
-    """An extent is what the shard plan needs to know about a block of records."""
+    """What the shard plan needs to know about a block of records."""
 
     split: int
     order: tuple[int, ...]
-    """Blocks of a split follow one another by this."""
+    """Its sort key among the blocks of its split."""
     file: int
-    """For `shards: per_file`, the input of all its records."""
+    """With `shards: per_file`, the index of the input that all its records came from."""
     weight: int
-    heaviest: int
+    """The sum of its records' `record_weights`."""
+    max_weight: int
 
 
 def weights_of(framed: pa.Array, output: Output) -> Indices:
-    """Return what each record counts for when shards are cut: 1, or its size up to half a shard."""
+    """Return what each record counts for when shards are cut: 1, or its size capped at half a shard."""
     if output.shards is not None:
         return np.ones(len(framed), np.int64)
     return np.minimum(np.diff(offsets_of(framed)), max(output.shard_size // 2, 1))
@@ -46,20 +47,22 @@ def weights_of(framed: pa.Array, output: Output) -> Indices:
 
 @dataclass(frozen=True)
 class Sink:
-    """Takes encoded records. They become (`Extent`, `Block`) at once, or after the exchange if `sorts` is set."""
+    """Turns encoded records into blocks, directly or through a shuffle that sorts them."""
 
     outputs: tuple[Output, ...]
     """The output options as they apply to each split."""
     seed: int
     spool: Spool
     exchanged: bool
-    """Whether a step has taken the rows out of source order."""
+    """Whether a step's shuffle has taken the rows out of source order."""
 
     @property
     def sorts(self) -> bool:
+        """Whether the records must go through a shuffle."""
         return self.exchanged or self.outputs[0].shuffle
 
     def accept(self, records: EncodedRecords) -> Iterator[Any]:
+        """Yield a (tag, table) pair for the shuffle if `needs_sort`, and else (`BlockInfo`, `Block`) pairs."""
         rows = records.rows
         if not self.sorts:
             yield from self._blocks(records.split, records.framed, rows.position, rows.place(0))
@@ -68,23 +71,24 @@ class Sink:
         if self.outputs[0].shuffle:
             key = combine(self.seed ^ _SALT, rows.position, *rows.fan)
             if self.outputs[0].shards == "per_file":
-                key = rows.position >> LINE_BITS << LINE_BITS | key & (1 << LINE_BITS) - 1
+                # Keep the file index in the high bits, so that the order is random only within each file.
+                key = (rows.position >> LINE_BITS << LINE_BITS) | (key & (1 << LINE_BITS) - 1)
         table = Batch({}, rows.position, rows.split, rows.fan).to_table()
-        yield _SIDE, table.append_column(KEY, number_array(key)).append_column(RECORD, records.framed)
+        yield _TAG, table.append_column(KEY, number_array(key)).append_column(RECORD, records.framed)
 
     def sort(self, bucket: Bucket) -> Iterator[tuple[Extent, Block]]:
-        """Yield the blocks of one bucket of the exchange."""
-        fan = []
-        if bucket.is_oversized(_SIDE) and not self.outputs[0].shuffle:
+        """Sort one bucket of the shuffle, and yield its blocks."""
+        split_by = []
+        if bucket.is_oversized(_TAG) and not self.outputs[0].shuffle:
             # The key is the position, and the children of this one row are too many for one table.
-            fan = [name for name in bucket.runs[0].block.load().column_names if name.startswith(FAN)]
-        for number, table in enumerate(bucket.ranges(_SIDE, fan)):
+            split_by = [name for name in bucket.runs[0].block.load().column_names if name.startswith(FAN)]
+        for number, table in enumerate(bucket.ranges(_TAG, split_by)):
             rows = Batch.from_table(table)
             keys = keys_of(table) if self.outputs[0].shuffle else rows.position
             order = sort_order(rows.split, keys, rows.position, *rows.fan)
             framed = take(canonical(table[RECORD]), order)
             del table
-            for start, stop in _stretches(rows.split[order]):
+            for start, stop in _equal_ranges(rows.split[order]):
                 split, position = int(rows.split[order[start]]), rows.position[order[start:stop]]
                 yield from self._blocks(split, framed[start:stop], position, (bucket.index, number))
 
@@ -94,16 +98,16 @@ class Sink:
         output = self.outputs[split]
         block, weights = self.spool.put(pa.table({RECORD: framed})), weights_of(framed, output)
         files = position >> LINE_BITS
-        for start, stop in _stretches(files) if output.shards == "per_file" else [(0, len(framed))]:
-            weight, heaviest = int(weights[start:stop].sum()), int(weights[start:stop].max())
-            yield Extent(split, (*order, start), int(files[start]), weight, heaviest), block.slice(start, stop)
+        for start, stop in _equal_ranges(files) if output.shards == "per_file" else [(0, len(framed))]:
+            weight, max_weight = int(weights[start:stop].sum()), int(weights[start:stop].max())
+            yield Extent(split, (*order, start), int(files[start]), weight, max_weight), block.slice(start, stop)
 
 
 def output_of_split(output: Output, split: str) -> Output:
-    """Return the output options with `shards` settled for one split."""
+    """Return the output options with `shards` resolved for one split."""
     return output.model_copy(update={"shards": output.shards.get(split)}) if isinstance(output.shards, dict) else output
 
 
-def _stretches(values: Indices) -> Iterator[tuple[int, int]]:
-    """Give the start and stop of each run of equal values."""
+def _equal_ranges(values: Indices) -> Iterator[tuple[int, int]]:
+    """Return the start and stop of each range of equal consecutive values."""
     return pairwise([0, *(np.flatnonzero(np.diff(values)) + 1).tolist(), len(values)])

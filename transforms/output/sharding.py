@@ -1,4 +1,4 @@
-"""The shard of each record follows from the records' order and sizes, not from how they were batched."""
+"""The shard plan. A record's shard depends on the order and sizes of the records, never on how they were batched."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,6 +18,8 @@ MAX_SHARDS = 99_999
 
 @dataclass(frozen=True)
 class ShardId:
+    """Shard number `index` of the `count` in a split."""
+
     split: int
     index: int
     count: int
@@ -25,7 +27,7 @@ class ShardId:
 
 @dataclass(frozen=True)
 class SplitPlan:
-    """A split's blocks are laid end to end by weight, and cut into `count` shards."""
+    """How one split's blocks, laid end to end by weight, are cut into `count` shards."""
 
     split: int
     output: Output
@@ -33,16 +35,16 @@ class SplitPlan:
     """The weight before each block, by its `order`."""
     total: int
     count: int
-    window: int
-    """When cutting by size, the weight of a shard."""
+    shard_weight: int
+    """When cutting by size, the weight of each shard."""
     files: Indices
-    """For `shards: per_file`, each shard's input."""
+    """With `shards: per_file`, the file index of each shard's input."""
 
     def shards(self) -> Iterator[ShardId]:
         return (ShardId(self.split, index, self.count) for index in range(self.count))
 
     def assign(self, extent: Extent, block: Block) -> Iterator[tuple[ShardId, Block]]:
-        """Yield the block's records in each shard that has any."""
+        """Cut a block at the shard boundaries, and yield each piece with its shard."""
         start = self.starts[extent.order]
         if self.output.shards == "per_file":
             first = last = int(np.searchsorted(self.files, extent.file))
@@ -52,13 +54,13 @@ class SplitPlan:
             yield ShardId(self.split, first, self.count), block
             return
         shards = self._shard_of(start + np.cumsum(weights_of(canonical(block.load()[RECORD]), self.output)) - 1)
-        found, firsts, counts = (part.tolist() for part in np.unique(shards, return_index=True, return_counts=True))
+        found, firsts, counts = (array.tolist() for array in np.unique(shards, return_index=True, return_counts=True))
         for shard, row, rows in zip(found, firsts, counts, strict=True):
             yield ShardId(self.split, shard, self.count), block.slice(row, row + rows)
 
     def _shard_of(self, offsets: Indices) -> Indices:
         """Return the shard of the record whose last unit of weight is at each offset."""
-        return offsets // self.window if self.output.shards is None else offsets * self.count // self.total
+        return offsets // self.shard_weight if self.output.shards is None else offsets * self.count // self.total
 
 
 def files_with_shards(spec: Spec, files: Sequence[InputFile]) -> list[list[InputFile]]:
@@ -69,34 +71,43 @@ def files_with_shards(spec: Spec, files: Sequence[InputFile]) -> list[list[Input
     return [[file for file in files if not by_path or file.split == split] for split in range(len(spec.split_names))]
 
 
-def plan_shards(
-    extents: Iterable[Extent], outputs: Sequence[Output], files: Sequence[Sequence[int]]
-) -> list[SplitPlan]:
-    """Return a plan for each split. `files` are the inputs that may have rows in each."""
+def plan_shards(blocks: Iterable[Extent], outputs: Sequence[Output], files: Sequence[Sequence[int]]) -> list[SplitPlan]:
+    """Return a plan for each split.
+
+    Args:
+        blocks: The blocks of all splits.
+        outputs: The output options of each split.
+        files: For each split, the file indices of its `files_with_shards`.
+    """
     by_split: list[list[Extent]] = [[] for _ in outputs]
-    for extent in extents:
+    for extent in blocks:
         by_split[extent.split].append(extent)
     plans = []
-    for split, (output, blocks) in enumerate(zip(outputs, by_split, strict=True)):
+    for split, (output, in_split) in enumerate(zip(outputs, by_split, strict=True)):
         starts, total = {}, 0
-        for extent in sorted(blocks, key=lambda extent: extent.order):
+        for extent in sorted(in_split, key=lambda extent: extent.order):
             starts[extent.order] = total
             total += extent.weight
-        count, window = _divide(total, max((extent.heaviest for extent in blocks), default=1), output.shard_size)
-        count = len(files[split]) if output.shards == "per_file" else output.shards or count  # type: ignore[assignment]
+        count, shard_weight = _even_shards(
+            total, max((extent.max_weight for extent in in_split), default=1), output.shard_size
+        )
+        if output.shards == "per_file":
+            count = len(files[split])
+        elif isinstance(output.shards, int):
+            count = output.shards
         if count > MAX_SHARDS:
             raise SpecError(f"this gives {count:,} shards, over the limit of {MAX_SHARDS:,} for a split", ("output",))
-        plans.append(SplitPlan(split, output, starts, total, count, window, np.array(files[split], np.int64)))
+        plans.append(SplitPlan(split, output, starts, total, count, shard_weight, np.array(files[split], np.int64)))
     return plans
 
 
-def _divide(total: int, heaviest: int, shard_size: int) -> tuple[int, int]:
-    """Return the number of even shards and the weight of each. It leaves room for the record that straddles a cut."""
-    if total <= shard_size and (2 * heaviest + 1 < shard_size or total <= heaviest):
+def _even_shards(total: int, max_weight: int, shard_size: int) -> tuple[int, int]:
+    """Return the number of equal shards and the weight of each, leaving room for a record that straddles a cut."""
+    if total <= shard_size and (2 * max_weight + 1 < shard_size or total <= max_weight):
         return 1, max(total, 1)
-    window = max(_ceiling(total, _ceiling(total, max(shard_size - heaviest, 1))), heaviest)
-    return max(_ceiling(total, window), 1), window
+    shard_weight = max(_divide_up(total, _divide_up(total, max(shard_size - max_weight, 1))), max_weight)
+    return max(_divide_up(total, shard_weight), 1), shard_weight
 
 
-def _ceiling(dividend: int, divisor: int) -> int:
+def _divide_up(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)

@@ -1,4 +1,4 @@
-"""One shard is written here, with its checksum and index."""
+"""Writing one shard, with its checksum and index."""
 
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO
@@ -16,10 +16,10 @@ from recordmill.transforms.output.sharding import ShardId
 from recordmill.transforms.records.containers.container import Piece
 from recordmill.transforms.records.containers.registry import container_of
 from recordmill.transforms.records.containers.tfrecord import index_lines
-from recordmill.transforms.shuffle.spill import Block, scratch_spool
+from recordmill.transforms.shuffle.spill import Block, temporary_spill
 from recordmill.transforms.storage import storage
 
-_FLUSHED_PIECE = 16 << 20
+_FLUSH_BYTES = 16 << 20
 
 
 def shard_paths(spec: Spec, shard: ShardId) -> tuple[str, str | None]:
@@ -29,12 +29,20 @@ def shard_paths(spec: Spec, shard: ShardId) -> tuple[str, str | None]:
 
 
 def write_shard(spec: Spec, folder: str, shard: ShardId, blocks: Iterable[tuple[tuple[int, ...], Block]]) -> Shard:
-    """Write the blocks, each with its order, in that order. The bytes do not depend on `shard` or `folder`."""
+    """Write a shard and its index into the version's `folder`, and return its entry for the manifest.
+
+    Args:
+        spec: The spec.
+        folder: The version's folder.
+        shard: Which shard it is. This decides the file's name, but not its bytes.
+        blocks: Its blocks in any order, each with its `BlockInfo.order`.
+    """
     path, index = shard_paths(spec, shard)
     sizes: list[Indices] = [np.zeros(0, np.int64)]
-    with scratch_spool() as spool, storage.open_write(storage.join(folder, path)) as file:
-        ordered = [block for _, block in sorted(((o, spool.park(b)) for o, b in blocks), key=lambda pair: pair[0])]
-        pieces = container_of(spec.output).encode(_framed(ordered, sizes if index else None))
+    with temporary_spill() as spool, storage.open_write(storage.join(folder, path)) as file:
+        on_disk = [(order, spool.move_to_disk(block)) for order, block in blocks]
+        ordered = [block for _, block in sorted(on_disk, key=lambda pair: pair[0])]
+        pieces = container_of(spec.output).encode(_load_records(ordered, sizes if index else None))
         size, crc, head_crc = _write(pieces, file, local=not storage.is_remote(folder))
     index_bytes = None
     if index:
@@ -52,8 +60,8 @@ def write_shard(spec: Spec, folder: str, shard: ShardId, blocks: Iterable[tuple[
     )
 
 
-def _framed(blocks: list[Block], sizes: list[Indices] | None) -> Iterator[pa.Array]:
-    """Yield each block's records, add their sizes to `sizes`, and free the block once it is used."""
+def _load_records(blocks: list[Block], sizes: list[Indices] | None) -> Iterator[pa.Array]:
+    """Yield each block's framed records, append their sizes to `sizes`, and free the block after use."""
     for block in blocks:
         framed = canonical(block.load()[RECORD])
         if sizes is not None:
@@ -63,7 +71,7 @@ def _framed(blocks: list[Block], sizes: list[Indices] | None) -> Iterator[pa.Arr
 
 
 def _write(pieces: Iterable[Piece], file: BinaryIO, *, local: bool) -> tuple[int, int, int]:
-    """Return the file's size, its checksum, and the checksum of its head."""
+    """Write the pieces, and return the file's size, its checksum, and the checksum of its head."""
     size = crc = head_crc = flushed = 0
     for piece in pieces:
         crc = crc32c(piece, crc)
@@ -71,7 +79,7 @@ def _write(pieces: Iterable[Piece], file: BinaryIO, *, local: bool) -> tuple[int
             head_crc = crc32c(piece[: HEAD_BYTES - size], head_crc)
         file.write(piece.data)
         size += len(piece)
-        if local and size - flushed >= _FLUSHED_PIECE:
+        if local and size - flushed >= _FLUSH_BYTES:
             start_flush(file, flushed, size)
             flushed = size
     return size, crc, head_crc

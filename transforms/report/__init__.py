@@ -1,1 +1,1 @@
-"""A dataset as people see it: single records, and `report.html`."""
+"""A dataset's figures for people: `report.html`, and the tables that the commands print."""

@@ -1,4 +1,4 @@
-"""HTML in which every string is text unless `tag` made it."""
+"""HTML building. Every string is escaped, unless `tag` made it."""
 
 from collections.abc import Iterable
 from html import escape
@@ -6,47 +6,47 @@ from html import escape
 from recordmill.schemas.errors import printable
 from recordmill.transforms.report.tables import Table
 
-MOST_CHARACTERS = 600
-"""Any longer text is cut, so that no value can make a page large."""
+MAX_CHARACTERS = 600
+"""Longer text is truncated, so that no value can make a page large."""
 
 
 class Html(str):
-    """Markup that is safe as it is."""
+    """Markup that needs no escaping."""
 
 
 Content = str | Iterable["Content"] | None
 
 
 def tag(name: str, /, *content: Content, **attributes: object) -> Html:
-    """An element. `name` may end with classes, as in `div.card.wide`."""
+    """Return an element. `name` may end with classes, as in `div.card.wide`. Attributes use `_` for `-`."""
     name, *classes = name.split(".")
     named = {"class": " ".join(classes), **{key.replace("_", "-"): value for key, value in attributes.items()}}
     opening = name + "".join(f' {key}="{escape(printable(str(value)))}"' for key, value in named.items() if value != "")
-    return Html(f"<{opening}>" if name in ("img", "meta", "link") else f"<{opening}>{joined(content)}</{name}>")
+    return Html(f"<{opening}>" if name in ("img", "meta", "link") else f"<{opening}>{render(content)}</{name}>")
 
 
-def joined(content: Content) -> Html:
+def render(content: Content) -> Html:
+    """Concatenate content as markup, escaping and truncating the plain strings in it."""
     if isinstance(content, Html):
         return content
     if isinstance(content, str):
-        return Html(
-            escape(printable(content if len(content) <= MOST_CHARACTERS else f"{content[:MOST_CHARACTERS]}..."))
-        )
-    return Html("".join(map(joined, content or ())))
+        return Html(escape(printable(content if len(content) <= MAX_CHARACTERS else f"{content[:MAX_CHARACTERS]}...")))
+    return Html("".join(map(render, content or ())))
 
 
-def table(figures: Table, header: Iterable[Content] | None = None, after: Iterable[Content] | None = None) -> Html:
-    """A table, with another `header` if given, and with a cell `after` each row."""
+def table(data: Table, header: Iterable[Content] | None = None, after: Iterable[Content] | None = None) -> Html:
+    """Return a table. `header` replaces its own header, and `after` adds a last cell to each row."""
 
-    def row(kind: str, cells: Iterable[Content], last: Content) -> Html:
-        made = (tag(kind + ".number" * (at in figures.numbers), cell) for at, cell in enumerate(cells))
-        return tag("tr", made, None if after is None else tag(f"{kind}.gauge", last))
+    def row(kind: str, cells: Iterable[Content], extra_cell: Content) -> Html:
+        made = (tag(kind + ".number" * (at in data.numbers), cell) for at, cell in enumerate(cells))
+        return tag("tr", made, None if after is None else tag(f"{kind}.gauge", extra_cell))
 
-    lasts = [None] * len(figures.rows) if after is None else after
-    body = (row("td", cells, last) for cells, last in zip(figures.rows, lasts, strict=True))
-    head = tag("thead", row("th", header or figures.header, None))
+    extra_cells = [None] * len(data.rows) if after is None else after
+    body = (row("td", cells, extra_cell) for cells, extra_cell in zip(data.rows, extra_cells, strict=True))
+    head = tag("thead", row("th", header or data.header, None))
     return tag("div.scroll", tag("table", head, tag("tbody", body)))
 
 
-def note(text: str) -> Html:
+def caption(text: str) -> Html:
+    """Return a paragraph in small print."""
     return tag("p.note", text)

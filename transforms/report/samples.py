@@ -10,52 +10,55 @@ from typing import Any
 import numpy as np
 
 from recordmill.transforms.records.display import Tokens, brief, image_kind, is_textual, parse_record, runs
-from recordmill.transforms.report.charts import colour
-from recordmill.transforms.report.markup import Content, Html, note, tag
+from recordmill.transforms.report.charts import split_class
+from recordmill.transforms.report.markup import Content, Html, caption, tag
 from recordmill.transforms.report.version import ReportedVersion
 from recordmill.transforms.text.files import load_vocabulary
 from recordmill.transforms.text.transcripts import Transcript, transcripts
 
 _RECORDS, _FEATURES, _TOKENS, _THUMBNAILS = 6, 30, 60, 12
-_THUMBNAIL_SIDE, _MOST_PIXELS = 160, 2_000_000
+_THUMBNAIL_SIDE, _MAX_PIXELS = 160, 2_000_000
 
 
 def sample_records(version: ReportedVersion) -> Content:
+    """Return a card for each of the first few records of each split."""
     features = version.manifest.all_features
     shown, splits = dict(islice(features.items(), _FEATURES)), version.compared
-    each = max(_RECORDS // max(len(splits), 1), 1)
-    thumbnails = max(_THUMBNAILS // max(each * len(splits), 1), 1) if find_spec("PIL") else 0
-    cards, vocabulary_of, has_texts = [], functools.partial(load_vocabulary, version.folder), False
+    per_split = max(_RECORDS // max(len(splits), 1), 1)
+    thumbnails = max(_THUMBNAILS // max(per_split * len(splits), 1), 1) if find_spec("PIL") else 0
+    vocabulary_of = functools.partial(load_vocabulary, version.folder)
+    cards, has_texts = [], False
     for index, (split, _) in splits.items():
-        for place, payload in enumerate(islice(version.payloads(split), each), 1):
-            rows, room, record = [], thumbnails, parse_record(payload, shown)
+        for number, payload in enumerate(islice(version.first_records(split), per_split), 1):
+            record = parse_record(payload, shown)
+            rows, images_left = [], thumbnails
             texts = {text.feature: text for text in transcripts(record, shown, vocabulary_of)}
             has_texts |= bool(texts)
             for name, value in record.items():
-                pictures = [_thumbnail(image) for image in _images(value)[:room]]
-                room -= len(pictures)
+                pictures = [_thumbnail(image) for image in _images_in(value)[:images_left]]
+                images_left -= len(pictures)
                 tokens = version.tokens(features[name].vocabulary)
-                text = _transcript(texts[name]) if name in texts else _value(value, tokens)
-                rows.append(
-                    (tag("dt", name), tag("dd", tag("div.pictures", pictures) if any(pictures) else None, text))
-                )
-            title = tag("h3", tag(f"i.dot.{colour(index)}"), split, tag("small", f"record {place}"))
+                text = _render_transcript(texts[name]) if name in texts else _render_value(value, tokens)
+                gallery = tag("div.pictures", pictures) if any(pictures) else None
+                rows.append((tag("dt", name), tag("dd", gallery, text)))
+            title = tag("h3", tag(f"i.dot.{split_class(index)}"), split, tag("small", f"record {number}"))
             cards.append(tag("article", title, tag("dl", rows)))
     if not cards:
-        return note("The first records are too large to show here; recordmill head prints them.") if splits else None
-    cut = note(f"The first {_FEATURES} of {len(features):,} features.") if len(features) > _FEATURES else None
+        return caption("The first records are too large to show here; recordmill head prints them.") if splits else None
+    cut = caption(f"The first {_FEATURES} of {len(features):,} features.") if len(features) > _FEATURES else None
     return tag("div.cards" + ".wide" * has_texts, cards), cut
 
 
-def _transcript(transcript: Transcript) -> Content:
+def _render_transcript(transcript: Transcript) -> Content:
     parts = [
         tag(("mark" if stretch.trained else "span") + ".more" * stretch.is_remark, stretch.text)
         for stretch in transcript.stretches
     ]
-    return tag("div.transcript", parts), note(transcript.summary)
+    return tag("div.transcript", parts), caption(transcript.summary)
 
 
-def _value(value: Any, tokens: Tokens | None) -> Content:
+def _render_value(value: Any, tokens: Tokens | None) -> Content:
+    """Show a value briefly or, if it holds ids and `tokens` names them, as a row of tokens."""
     if not (tokens and isinstance(value, np.integer | np.ndarray | list)):
         return tag("span.value", brief(value, 300 if is_textual(value) else 120))
     steps = value[: 20 * _TOKENS] if isinstance(value, list) else [value]
@@ -72,12 +75,13 @@ def _value(value: Any, tokens: Tokens | None) -> Content:
     return tag("div.tokens", chips, tag("span.more", f"{more:,} more") if more else None)
 
 
-def _images(value: Any) -> list[bytes]:
+def _images_in(value: Any) -> list[bytes]:
     items = value[:_THUMBNAILS] if isinstance(value, list | np.ndarray) else [value]
     return [item for item in items if isinstance(item, bytes) and image_kind(item)]
 
 
 def _thumbnail(content: bytes) -> Html | None:
+    """Return an inline JPEG thumbnail, or None if the image is too large or cannot be decoded."""
     from PIL import Image
 
     output = io.BytesIO()
@@ -85,11 +89,11 @@ def _thumbnail(content: bytes) -> Html | None:
         image: Image.Image = Image.open(io.BytesIO(content), formats=["JPEG", "PNG"])
         width, height = image.size
         image.draft("RGB", (_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
-        if image.width * image.height > _MOST_PIXELS:
+        if image.width * image.height > _MAX_PIXELS:
             return None
         image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
         image.convert("RGB").save(output, "JPEG", quality=75)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
-        return None  # Bytes that merely start as an image does.
+        return None  # The bytes only start like an image.
     source = f"data:image/jpeg;base64,{base64.b64encode(output.getvalue()).decode()}"
     return tag("img", src=source, alt=f"An image of {width} by {height} pixels", title=f"{width} × {height}")

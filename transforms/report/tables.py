@@ -10,6 +10,7 @@ from recordmill.transforms.dataset.lending import read_fitted
 from recordmill.transforms.records.display import brief, describe_feature
 
 ESTIMATE = "~"
+"""The mark before an approximate figure."""
 
 
 @dataclass(frozen=True)
@@ -18,42 +19,42 @@ class Table:
     header: list[str]
     rows: list[list[str]]
     numbers: list[int]
-    """The columns that hold figures."""
+    """The indices of the columns that hold figures."""
 
     @classmethod
-    def of(cls, title: str, rows: list[dict[str, str]], words: tuple[str, ...] = ()) -> "Table":
-        """Columns that are empty throughout are left out. All but the first and those in `words` hold figures."""
+    def of(cls, title: str, rows: list[dict[str, str]], text_columns: tuple[str, ...] = ()) -> "Table":
+        """Make a table without its empty columns. All but the first and the `text_columns` hold figures."""
         header = [name for name in (rows[0] if rows else ()) if any(row[name] for row in rows)]
-        numbers = [at for at, name in enumerate(header) if at and name not in words]
+        numbers = [at for at, name in enumerate(header) if at and name not in text_columns]
         return cls(title, header, [[row[name] for name in header] for row in rows], numbers)
 
 
 def overview(manifest: Manifest, statistics: Mapping[str, SplitStatistics], folder: str) -> Iterator[Table]:
-    """Every table that has rows."""
+    """Return all of a version's tables that have rows. `folder` is the version's."""
     tables = [splits(manifest, statistics), steps(manifest), packing(manifest), reasons(manifest)]
     tables += [vocabularies(manifest), fitted(folder)]
-    for name, part in statistics.items():
-        tables += [features(f"Features of {name}", manifest, part), tokens(f"Tokens of {name}", part)] * bool(
-            part.records
-        )
+    for name, split in statistics.items():
+        if split.records:
+            tables += [features(f"Features of {name}", manifest, split), tokens(f"Tokens of {name}", split)]
     return (table for table in tables if table.rows)
 
 
 def splits(manifest: Manifest, statistics: Mapping[str, SplitStatistics]) -> Table:
-    rows = [
-        {
-            "split": name,
-            "records": number(part.records),
-            "share": share(part.records / (manifest.records or 1)),
-            "source rows": ESTIMATE * ("source_rows" in part.approximate) + number(part.source_rows),
-            "also in train": ""
-            if part.overlap is None
-            else ESTIMATE * ("overlap" in part.approximate) + share(part.overlap),
-            "shards": number(len(manifest.splits[name].shards)),
-            "size": format_size(sum(shard.bytes for shard in manifest.splits[name].shards)),
-        }
-        for name, part in statistics.items()
-    ]
+    rows = []
+    for name, split in statistics.items():
+        shards = manifest.splits[name].shards
+        overlap = "" if split.overlap is None else _estimate_mark(split, "overlap") + format_share(split.overlap)
+        rows.append(
+            {
+                "split": name,
+                "records": format_number(split.records),
+                "share": format_share(split.records / (manifest.records or 1)),
+                "source rows": _estimate_mark(split, "source_rows") + format_number(split.source_rows),
+                "also in train": overlap,
+                "shards": format_number(len(shards)),
+                "size": format_size(sum(shard.bytes for shard in shards)),
+            }
+        )
     return Table.of("Splits", rows)
 
 
@@ -62,9 +63,9 @@ def steps(manifest: Manifest) -> Table:
     rows = [
         {
             "step": step.name,
-            "in": number(step.rows_in),
-            **{name: number(getattr(step, name) or None) for name in changes},
-            "out": number(step.rows_out),
+            "in": format_number(step.rows_in),
+            **{name: format_number(getattr(step, name) or None) for name in changes},
+            "out": format_number(step.rows_out),
         }
         for step in manifest.steps
     ]
@@ -72,7 +73,7 @@ def steps(manifest: Manifest) -> Table:
 
 
 def packed_tokens(manifest: Manifest) -> Iterator[tuple[str, str, TokenCounts]]:
-    """Each `pack` step's name with each of its splits, in the order of the manifest."""
+    """Yield the step name, split name and token counts of each `pack` step, in the order of the manifest."""
     for step in manifest.steps:
         tokens = step.tokens or {}
         yield from ((step.name, split, tokens[split]) for split in manifest.splits if split in tokens)
@@ -83,12 +84,12 @@ def packing(manifest: Manifest) -> Table:
         {
             "step": step,
             "split": split,
-            "tokens in": number(tokens.tokens_in),
-            "truncated": number(tokens.truncated or None),
-            "remainder dropped": number(tokens.remainder or None),
-            "packed": number(tokens.packed),
-            "padding": number(tokens.padding),
-            "real tokens": share(tokens.packed / (tokens.packed + tokens.padding)) if tokens.packed else "",
+            "tokens in": format_number(tokens.tokens_in),
+            "truncated": format_number(tokens.truncated or None),
+            "remainder dropped": format_number(tokens.remainder or None),
+            "packed": format_number(tokens.packed),
+            "padding": format_number(tokens.padding),
+            "real tokens": format_share(tokens.packed / (tokens.packed + tokens.padding)) if tokens.packed else "",
         }
         for step, split, tokens in packed_tokens(manifest)
     ]
@@ -96,15 +97,17 @@ def packing(manifest: Manifest) -> Table:
 
 
 def reasons(manifest: Manifest) -> Table:
-    return Table.of("Rejects", [{"reason": name, "rows": number(count)} for name, count in manifest.rejected.items()])
+    return Table.of(
+        "Rejects", [{"reason": name, "rows": format_number(count)} for name, count in manifest.rejected.items()]
+    )
 
 
 def vocabularies(manifest: Manifest) -> Table:
     rows = [
         {
             "vocabulary": name,
-            "size": number(info.size),
-            "buckets": number(info.buckets or None),
+            "size": format_number(info.size),
+            "buckets": format_number(info.buckets or None),
             "special ids": ", ".join(f"{role} {index}" for role, index in info.special.items()),
         }
         for name, info in manifest.vocabularies.items()
@@ -114,24 +117,28 @@ def vocabularies(manifest: Manifest) -> Table:
 
 def fitted(folder: str) -> Table:
     rows = [
-        {"step": each.title, "fitted on": number(each.count), "values": ESTIMATE * each.approximate + each.in_words()}
+        {
+            "step": each.title,
+            "fitted on": format_number(each.count),
+            "values": ESTIMATE * each.approximate + each.in_words(),
+        }
         for each in read_fitted(folder).steps
     ]
-    return Table.of("Fitted values", rows, words=("values",))
+    return Table.of("Fitted values", rows, text_columns=("values",))
 
 
-def features(title: str, manifest: Manifest, part: SplitStatistics) -> Table:
+def features(title: str, manifest: Manifest, split: SplitStatistics) -> Table:
     infos, rows = manifest.all_features, []
-    for name, found in part.features.items():
+    for name, found in split.features.items():
         kind = describe_feature(infos[name], stepped=name in manifest.feature_lists)
         common = found.commonest[:3] if found.commonest and found.mean is None else []
         rows.append(
             {
                 "feature": name,
                 "type": kind,
-                **feature_figures(part, name),
+                **feature_figures(split, name),
                 "commonest": ", ".join(
-                    f"{brief(item.value, 24)} {_mark(found, 'commonest')}{item.count:,}"
+                    f"{brief(item.value, 24)} {_estimate_mark(found, 'commonest')}{item.count:,}"
                     for item in common
                     if item.count > 1
                 ),
@@ -140,57 +147,60 @@ def features(title: str, manifest: Manifest, part: SplitStatistics) -> Table:
     return Table.of(title, rows, ("type", "commonest"))
 
 
-def feature_figures(part: SplitStatistics, name: str) -> dict[str, str]:
-    found = part.features[name]
+def feature_figures(split: SplitStatistics, name: str) -> dict[str, str]:
+    """Return a feature's formatted figures by heading. Those that do not apply are empty."""
+    found = split.features[name]
     lengths = found.lengths if found.lengths and found.lengths.min != found.lengths.max else None
     return {
-        "count": number(found.count),
-        "missing": number(found.missing),
-        "defaulted": number(found.defaulted or None),
-        "min": number(found.min),
-        "median": _quantile(found, "0.5"),
-        "max": number(found.max),
-        "mean": number(found.mean),
-        "deviation": number(found.deviation),
-        "NaN": number(found.nan or None),
-        "infinite": number((found.positive_infinity or 0) + (found.negative_infinity or 0) or None),
-        "distinct": _mark(found, "distinct") + number(found.distinct),
+        "count": format_number(found.count),
+        "missing": format_number(found.missing),
+        "defaulted": format_number(found.defaulted or None),
+        "min": format_number(found.min),
+        "median": _format_quantile(found, "0.5"),
+        "max": format_number(found.max),
+        "mean": format_number(found.mean),
+        "deviation": format_number(found.deviation),
+        "NaN": format_number(found.nan or None),
+        "infinite": format_number((found.positive_infinity or 0) + (found.negative_infinity or 0) or None),
+        "distinct": _estimate_mark(found, "distinct") + format_number(found.distinct),
         "length": f"{lengths.min:,} to {lengths.max:,}" if lengths else "",
-        "mean length": number(lengths.mean) if lengths else "",
-        "mean bytes": number(found.mean_bytes),
+        "mean length": format_number(lengths.mean) if lengths else "",
+        "mean bytes": format_number(found.mean_bytes),
     }
 
 
-def tokens(title: str, part: SplitStatistics) -> Table:
+def tokens(title: str, split: SplitStatistics) -> Table:
     rows = [
-        {"column": name, "vocabulary": found.vocabulary, **token_figures(part, name)}
-        for name, found in part.tokenized.items()
+        {"column": name, "vocabulary": found.vocabulary, **token_figures(split, name)}
+        for name, found in split.tokenized.items()
     ]
     return Table.of(title, rows, ("vocabulary",))
 
 
-def token_figures(part: SplitStatistics, name: str) -> dict[str, str]:
-    found = part.tokenized[name]
+def token_figures(split: SplitStatistics, name: str) -> dict[str, str]:
+    """Return the formatted figures of a column of ids, by heading."""
+    found = split.tokenized[name]
     return {
-        "tokens": ESTIMATE * bool(found.approximate) + number(found.total),
-        "unknown": share(found.unknown_share),
-        "mean length": number(found.mean_length),
-        "95% within": _quantile(found.lengths, "0.95"),
-        "longest": number(found.longest),
-        "max_length": number(found.max_length),
-        "truncated": share(found.truncated_share) if found.max_length else "",
+        "tokens": ESTIMATE * bool(found.approximate) + format_number(found.total),
+        "unknown": format_share(found.unknown_share),
+        "mean length": format_number(found.mean_length),
+        "95% within": _format_quantile(found.lengths, "0.95"),
+        "longest": format_number(found.longest),
+        "max_length": format_number(found.max_length),
+        "truncated": format_share(found.truncated_share) if found.max_length else "",
     }
 
 
-def has_estimates(part: SplitStatistics) -> bool:
-    tokenized = part.tokenized.values()
-    summaries: list[Distribution | TokenStatistics] = [*part.features.values(), *tokenized]
+def has_estimates(split: SplitStatistics) -> bool:
+    """Return whether any of a split's figures is approximate."""
+    tokenized = split.tokenized.values()
+    summaries: list[Distribution | TokenStatistics] = [*split.features.values(), *tokenized]
     summaries += [found.lengths for found in tokenized]
-    return bool(part.approximate) or any(found.approximate for found in summaries)
+    return bool(split.approximate) or any(found.approximate for found in summaries)
 
 
-def number(value: float | None) -> str:
-    """Integers in full, and floats to about five digits."""
+def format_number(value: float | None) -> str:
+    """Format an integer in full, a float to about five digits, and None as nothing."""
     if value is None:
         return ""
     if isinstance(value, int):
@@ -198,16 +208,16 @@ def number(value: float | None) -> str:
     return f"{value:,.0f}" if 1e4 <= abs(value) < 1e15 else f"{value:,.5g}"
 
 
-def share(value: float) -> str:
-    """A percentage that reads 0% or 100% only where it is."""
+def format_share(value: float) -> str:
+    """Format a fraction as a percentage, which reads 0% or 100% only if it is exactly that."""
     if 0 < value < 0.001 or 0.999 < value < 1:
         return "<0.1%" if value < 0.5 else ">99.9%"
     return f"{value:.1%}".replace(".0%", "%")
 
 
-def _quantile(found: Distribution, key: str) -> str:
-    return _mark(found, "quantiles") + number(found.quantiles[key]) if found.quantiles else ""
+def _format_quantile(found: Distribution, key: str) -> str:
+    return _estimate_mark(found, "quantiles") + format_number(found.quantiles[key]) if found.quantiles else ""
 
 
-def _mark(found: Distribution, field: str) -> str:
+def _estimate_mark(found: Distribution | SplitStatistics, field: str) -> str:
     return ESTIMATE * (field in found.approximate)

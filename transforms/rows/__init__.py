@@ -1,1 +1,1 @@
-"""Rows travel between stages as batches, which this package defines."""
+"""The `Batch` of rows that steps exchange, with its row errors, hidden columns and type conversions."""

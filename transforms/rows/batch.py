@@ -1,4 +1,4 @@
-"""A batch is the one kind of element between stages: columns of rows that remember where they came from."""
+"""`Batch`: Arrow columns plus the source position of each row."""
 
 from collections.abc import Collection, Container, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -12,46 +12,48 @@ from recordmill.transforms.kernels.arrays import Indices, Mask, canonical, numbe
 from recordmill.transforms.rows.shared import is_shared, unshare, unshared_sizes
 
 LINE_BITS = 37
-"""A position is a file's index above this many bits of line number."""
+"""A position packs a file index and a line number into one int64. The line takes this many low bits."""
 MAX_FILES = 1 << (63 - LINE_BITS)
 BATCH_BYTES = 16 << 20
-"""What a step that enlarges its rows aims at for each batch that it gives."""
+"""The target size of the batches yielded by a step that multiplies or enlarges rows."""
 
-# In a table, a column's name starts with what it holds.
-POSITION, SPLIT, FAN, _COLUMN, _NOTE, _ORIGINAL = "position:", "split:", "fan:", "column:", "note:", "original:"
+# The prefixes of the column names in `Batch.to_table`.
+POSITION, SPLIT, FAN, _COLUMN, _HIDDEN, _ORIGINAL = "position:", "split:", "child:", "column:", "hidden:", "original:"
 
 
 def position_of(file: int, line: int = 0) -> int:
+    """Pack a file index and a line number into a position."""
     return file << LINE_BITS | line
 
 
 def file_and_line(position: int) -> tuple[int, int]:
+    """Unpack a position."""
     return divmod(position, 1 << LINE_BITS)
 
 
 @dataclass(frozen=True)
 class Batch:
-    """A batch holds rows as columns of canonical Arrow types or, after a fan-out, as shared columns of them.
+    """Rows as columns of canonical Arrow types. After a fan-out, a column may be shared (see `shared.py`).
 
-    Source order is that of `position`, then of each array in `fan`. Until an exchange, batches hold disjoint
-    stretches of that order. The rows that come from one source row may lie in several neighbouring batches.
+    Source order is by `position`, then by each array in `child_indices`. Before any shuffle, batches hold disjoint
+    ranges of that order. The children of one source row may lie in several consecutive batches.
     """
 
     columns: dict[str, pa.Array]
     position: Indices
     """Each row's file and line or, in a format without lines, its number in the file from 1."""
     split: Indices
-    """An index into the spec's split names."""
+    """Each row's index into the spec's split names."""
     fan: tuple[Indices, ...] = ()
-    """For each fan-out so far, the row's index within it."""
+    """One array for each fan-out so far, with each row's index among its parent's children."""
     notes: dict[str, pa.Array] = field(default_factory=dict)
-    """Columns that stages leave for later stages, hidden from the spec."""
+    """Columns that a stage leaves for a later one and that the spec cannot see (see `hidden_columns.py`)."""
     originals: pa.Array | None = None
-    """The rows to show in rejects: their text as bytes, or a struct of their columns. A null one travels apart."""
+    """The source rows to show in rejects, as raw bytes or as a struct. A null one was sent separately."""
     origin: Indices | None = None
     """Each row's index in `originals`."""
-    origin_depth: int = 0
-    """How many of the fan-outs came before the `originals`. Only a `group` makes this more than 0."""
+    original_depth: int = 0
+    """How many of the fan-outs came before the `originals` were taken, as after a `group`."""
 
     @classmethod
     def empty(cls, types: Mapping[str, pa.DataType | None]) -> "Batch":
@@ -67,17 +69,19 @@ class Batch:
         return sum(column.nbytes for column in self.columns.values())
 
     def place(self, row: int) -> tuple[int, ...]:
-        """Return a row's place in source order."""
+        """Return a row's position followed by its child indices: its sort key in source order."""
         return tuple(int(index[row]) for index in (self.position, *self.fan))
 
     def column(self, name: str) -> pa.Array:
+        """Return a column, or raise a `SpecError` that suggests similar names."""
         if name not in self.columns:
             raise SpecError(unknown("column", name, self.columns))
         return self.columns[name]
 
     def with_columns(self, columns: Mapping[str, pa.Array]) -> "Batch":
+        """Return the batch with some columns added or replaced."""
         # This is on the path of a single served row, where `replace` would take several times as long.
-        others = self.position, self.split, self.fan, self.notes, self.originals, self.origin, self.origin_depth
+        others = self.position, self.split, self.fan, self.notes, self.originals, self.origin, self.original_depth
         return Batch({**self.columns, **columns}, *others)
 
     def with_notes(self, notes: Mapping[str, pa.Array]) -> "Batch":
@@ -90,6 +94,7 @@ class Batch:
         return replace(self, columns={name: column for name, column in self.columns.items() if name in names})
 
     def drop(self, names: Collection[str]) -> "Batch":
+        """Remove the named columns, where they exist."""
         columns = dict(self.columns)
         for name in names:
             columns.pop(name, None)
@@ -97,7 +102,9 @@ class Batch:
 
     def take(self, rows: Indices | slice) -> "Batch":
         def pick(columns: dict[str, pa.Array]) -> dict[str, pa.Array]:
-            return {name: c[rows] if isinstance(rows, slice) else take(c, rows) for name, c in columns.items()}
+            if isinstance(rows, slice):
+                return {name: column[rows] for name, column in columns.items()}
+            return {name: take(column, rows) for name, column in columns.items()}
 
         return replace(
             self,
@@ -113,14 +120,14 @@ class Batch:
         return self if keep.all() else self.take(np.flatnonzero(keep))
 
     def row_sizes(self) -> Indices:
-        """Return about how many bytes each row's columns take once none is shared."""
+        """Estimate the bytes of each row, as if no column were shared."""
         sizes = np.full(len(self), 16)
         for column in self.columns.values():
             sizes += unshared_sizes(column)
         return sizes
 
     def slices(self, weights: Indices) -> Iterator["Batch"]:
-        """Yield slices whose rows weigh about `BATCH_BYTES` together. A batch without rows gives itself."""
+        """Yield consecutive slices whose `weights` add up to about `BATCH_BYTES`. An empty batch yields itself."""
         totals = np.cumsum(weights)
         if not len(self) or totals[-1] <= BATCH_BYTES:
             yield self
@@ -130,7 +137,7 @@ class Batch:
             yield self.take(slice(start, stop))
 
     def unshared(self, columns: Collection[str], notes: Collection[str] = ()) -> Iterator["Batch"]:
-        """Yield the rows in slices of a bounded size, in which the named columns and notes are ordinary ones."""
+        """Yield slices of bounded size in which the named columns and hidden columns are no longer shared."""
         columns = [name for name in columns if name in self.columns and is_shared(self.columns[name])]
         notes = [name for name in notes if is_shared(self.notes[name])]
         if not columns and not notes:
@@ -142,20 +149,26 @@ class Batch:
             yield copied.with_notes({name: unshare(piece.notes[name]) for name in notes})
 
     def to_table(self, originals: pa.Array | None = None) -> pa.Table:
-        """Return an unshared batch as one table, for the exchange. `originals` has a value for each row."""
+        """Return the batch as one table, for a shuffle. No column may be shared.
+
+        Args:
+            originals: The original of each row, if later rejects need it.
+        """
         columns = {
             POSITION: number_array(self.position),
             SPLIT: number_array(self.split),
             **{f"{FAN}{level}": number_array(index) for level, index in enumerate(self.fan)},
             **{_COLUMN + name: column for name, column in self.columns.items()},
-            **{_NOTE + name: column for name, column in self.notes.items()},
+            **{_HIDDEN + name: column for name, column in self.notes.items()},
         }
         if originals is not None:
-            columns[f"{_ORIGINAL}{self.origin_depth}"] = originals
+            columns[f"{_ORIGINAL}{self.original_depth}"] = originals
         return pa.table(columns)
 
     @classmethod
     def from_table(cls, table: pa.Table) -> "Batch":
+        """Invert `to_table`. Columns without one of its prefixes, such as a shuffle's key, are ignored."""
+
         def starting_with(prefix: str) -> dict[str, pa.Array]:
             named = zip(table.column_names, table.columns, strict=True)
             return {name.removeprefix(prefix): canonical(column) for name, column in named if name.startswith(prefix)}
@@ -165,9 +178,9 @@ class Batch:
             position=numbers_of(canonical(table[POSITION]), np.int64),
             split=numbers_of(canonical(table[SPLIT]), np.int64),
             fan=tuple(numbers_of(index, np.int64) for index in starting_with(FAN).values()),
-            notes=starting_with(_NOTE),
+            notes=starting_with(_HIDDEN),
         )
         if found := starting_with(_ORIGINAL):
             depth, originals = found.popitem()
-            return replace(batch, originals=originals, origin=np.arange(len(table)), origin_depth=int(depth))
+            return replace(batch, originals=originals, origin=np.arange(len(table)), original_depth=int(depth))
         return batch

@@ -1,4 +1,7 @@
-"""DuckDB runs here, closed off from files and extensions. It is imported on first use, since many specs have no SQL."""
+"""Evaluation of SQL expressions in DuckDB, without access to files or extensions.
+
+DuckDB is imported on first use, since many specs have no SQL.
+"""
 
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,7 +34,10 @@ _UNREADABLE = "'(an ambiguous zone; use an offset or a name such as Europe/Londo
 _UNLESS_ABBREVIATED = f"if(contains(format::VARCHAR, '%Z') AND {_IS_ABBREVIATED}, {_UNREADABLE}, text)"
 _STRPTIME = f"""(text, format VARCHAR) AS system.main.{{0}}({_UNLESS_ABBREVIATED}, replace(format, '%*Z', '%Z')),
     (text, format VARCHAR[]) AS system.main.{{0}}({_UNLESS_ABBREVIATED}, [replace(_f, '%*Z', '%Z') FOR _f IN format])"""
-"""Fails on a zone abbreviation. Versions from before 0.3.0 are served with `%*Z` for `%Z`, which reads them."""
+"""The body of a `strptime` macro that fails on a time zone abbreviation.
+
+Datasets from before 0.3.0 are served with `%*Z` in place of `%Z`, which still accepts abbreviations.
+"""
 _MACROS = {
     "strptime": _STRPTIME.format("strptime"),
     "try_strptime": _STRPTIME.format("try_strptime"),
@@ -63,12 +69,12 @@ _MACROS = {
                 greatest(if(first::BIGINT < 0, len(items) + first::BIGINT + 1, first::BIGINT), 1),
                 least(if(last::BIGINT < 0, len(items) + last::BIGINT + 1, last::BIGINT), len(items)) + 1)] END""",
 }
-"""Functions beyond DuckDB's own, or in their place. Each is created when a query first names it.
+"""SQL macros that add to DuckDB's functions or replace them. Each is created when a query first names it.
 
-DuckDB would evaluate an argument anew for each item, so `FOR _x IN [x]` binds it once. It would also copy a whole list
+DuckDB would evaluate an argument again for each item, so `FOR _x IN [x]` binds it once. It would also copy a whole list
 for each slice of it, so items are picked one by one.
 
-Those that start with an underscore are put in by `steps/sql/rewriting.py`, which says why.
+`steps/sql/rewriting.py` inserts those that start with an underscore, and explains them.
 """
 _TEXT, _NESTED = {"varchar", "blob", "bit"}, {"list", "array", "map", "struct", "union"}
 _SAMPLE_ROWS, _CHUNK_ROWS = 8, 2048
@@ -90,40 +96,40 @@ def connection() -> Any:
 
 
 def query(expression: str, columns: Mapping[str, pa.Array], parameters: Sequence[Any] = ()) -> pa.Array:
-    """Return the value of an expression for each row of the columns, of which there is at least one."""
+    """Evaluate an expression for each row. `columns` must not be empty, and `parameters` fill `$1`, `$2` and so on."""
     with _relation([expression], columns, parameters) as relation:
         return _columns_of(relation, relation.to_arrow_table())[0]
 
 
 def query_first_rows(expressions: Sequence[str], columns: Mapping[str, pa.Array]) -> list[pa.Array]:
-    """Return the values of some expressions, for all the rows or for as many first ones as fit in a batch.
+    """Evaluate expressions for as many leading rows as give a result of about one batch, which may be all.
 
-    One query for several expressions costs little more than that for one.
+    Several expressions in one query cost little more than one.
     """
     with _relation(expressions, columns) as relation:
         kinds = {kind.id for kind in relation.types}
         if len(next(iter(columns.values()))) <= _SAMPLE_ROWS or kinds.isdisjoint(_TEXT | _NESTED):
             return _columns_of(relation, relation.to_arrow_table())
-        most_bytes = batches.BATCH_BYTES + sum(column.nbytes for column in columns.values())
+        max_bytes = batches.BATCH_BYTES + sum(column.nbytes for column in columns.values())
         if kinds.isdisjoint(_NESTED):
-            return _first_chunks(relation, most_bytes)
-    # DuckDB makes a whole chunk of rows at once, and one of long lists may already be too large. A sample tells.
+            return _read_chunks(relation, max_bytes)
+    # DuckDB computes a whole chunk at once, and one chunk of long lists may be too large, so measure a sample first.
     with _relation(expressions, {name: column[:_SAMPLE_ROWS] for name, column in columns.items()}) as relation:
-        fitting = _SAMPLE_ROWS * most_bytes // (relation.to_arrow_table().nbytes + 1) + 1
-    if fitting < _CHUNK_ROWS:
-        columns = {name: column[:fitting] for name, column in columns.items()}
+        max_rows = _SAMPLE_ROWS * max_bytes // (relation.to_arrow_table().nbytes + 1) + 1
+    if max_rows < _CHUNK_ROWS:
+        columns = {name: column[:max_rows] for name, column in columns.items()}
     with _relation(expressions, columns) as relation:
-        return _first_chunks(relation, most_bytes)
+        return _read_chunks(relation, max_bytes)
 
 
-def _first_chunks(relation: Any, most_bytes: int) -> list[pa.Array]:
-    """Run a query until its result is whole, or larger than `most_bytes`."""
+def _read_chunks(relation: Any, max_bytes: int) -> list[pa.Array]:
+    """Read a query's result until it ends or exceeds `max_bytes`."""
     chunks, size = [], 0
     with relation.to_arrow_reader(_CHUNK_ROWS) as reader:
         for chunk in reader:
             chunks.append(chunk)
             size += chunk.get_total_buffer_size()
-            if size > most_bytes:
+            if size > max_bytes:
                 break
         return _columns_of(relation, pa.Table.from_batches(chunks, reader.schema))
 
@@ -160,10 +166,10 @@ def _columns_of(relation: Any, result: pa.Table) -> list[pa.Array]:
 
 
 def describe_error(error: Exception) -> str:
-    """Return the first line of DuckDB's message, which goes on to quote our own query."""
+    """Return the first line of DuckDB's message. The rest quotes the generated query."""
     return str(error).strip().splitlines()[0][:300]
 
 
 def _log1p(values):  # type: ignore[no-untyped-def]  # DuckDB would read annotations as SQL types.
-    """DuckDB has no such function, and a macro that kept the digits of small numbers would be slow to plan."""
+    """Compute log(1 + x). DuckDB lacks it, and a macro that is accurate for small x would be slow to plan."""
     return pc.log1p(values)

@@ -1,4 +1,4 @@
-"""A fan-out turns a row, the parent, into several children. Its cost must not grow with the parent's size."""
+"""Fan-outs, which turn a parent row into several children at a cost that does not grow with the parent's size."""
 
 from collections.abc import Container, Iterator
 from dataclasses import replace
@@ -15,18 +15,24 @@ from recordmill.transforms.rows.shared import is_shared, share, unshared_sizes
 _CHEAP_TO_COPY = 256
 """A column whose values have at most this many bytes on average is copied, and a larger one is shared."""
 _CHILD_BYTES = 96
-"""What a child costs besides its columns: its place, its indices, and the framing of its record."""
+"""The size of a child besides its columns: its position, its indices and the framing of its record."""
 
 
 class FanOut:
-    """Makes the children of a batch's rows. `counts` says how many each has, and `inherited` names their columns."""
+    """Creates the children of a batch's rows, in batches of bounded size.
+
+    Args:
+        parents: The rows.
+        counts: The number of children of each.
+        inherited: The columns that the children keep, or None for all.
+    """
 
     def __init__(self, parents: Batch, counts: Indices, inherited: Container[str] | None) -> None:
         if parents.originals is None and parents.columns:
             # These rows were merged from others, so a child's reject shows its parent as it is now.
             originals = pa.StructArray.from_arrays(list(parents.columns.values()), list(parents.columns))
             origin = np.arange(len(parents))
-            parents = replace(parents, originals=originals, origin=origin, origin_depth=len(parents.fan))
+            parents = replace(parents, originals=originals, origin=origin, original_depth=len(parents.fan))
         self._parents, self._counts = parents.select(inherited), counts
         self._shared: list[str] = []
         self._child_sizes = np.full(len(parents), _CHILD_BYTES)
@@ -40,9 +46,12 @@ class FanOut:
                 self._child_sizes += sizes
 
     def pieces(self, added_sizes: Indices | int = 0) -> Iterator[tuple[Indices, Indices]]:
-        """Yield each child's parent and its index among that parent's children, a bounded number at a time.
+        """Yield each child's parent and its index among that parent's children, for one batch at a time.
 
-        `added_sizes` is what the caller adds to each child of a parent, in bytes. There is at least one piece.
+        At least one pair of arrays is yielded. Pass each to `children`.
+
+        Args:
+            added_sizes: The bytes that the caller will add to each child, for each parent or for all.
         """
         sizes = self._child_sizes + added_sizes
         offsets, totals = offsets_from(self._counts), offsets_from(self._counts * sizes)

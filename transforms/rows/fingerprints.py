@@ -1,6 +1,6 @@
-"""A fingerprint is a hash of a value that ignores its type: text has the fingerprint of the number that it spells.
+"""Fingerprints: hashes that ignore a value's type, so that "7", 7 and 7.0 have the same one.
 
-Splits and `draw` follow from fingerprints, so they must never change.
+Splits and `draw` are derived from fingerprints, so they must never change.
 """
 
 import numpy as np
@@ -34,7 +34,7 @@ def fingerprints(column: pa.Array, decimal: str = ".") -> pa.Array:
 
 
 def key_fingerprints(column: pa.Array, decimal: str = ".") -> pa.Array:
-    """Return a hash in place of each value, below any lists. Text may use `decimal` or a point as its mark."""
+    """Return the hash of each value, inside any lists. Text may use `decimal` or "." as its decimal mark."""
     if is_list(column.type):
         offsets, items = items_of(column)
         return list_array(offsets, key_fingerprints(items, decimal), valid_of(column))
@@ -48,6 +48,7 @@ def uniform(seed: int, hashes: Indices) -> np.ndarray:
 
 
 def _printed_type(kind: pa.DataType, text: pa.DataType) -> pa.DataType:
+    """Replace the decimal, time and duration types inside `kind` by the type `text`."""
     if is_list(kind):
         leaf = _printed_type(leaf_type(kind), text)
         return kind if leaf == leaf_type(kind) else with_leaf_type(kind, leaf)
@@ -57,6 +58,7 @@ def _printed_type(kind: pa.DataType, text: pa.DataType) -> pa.DataType:
 
 
 def _hash_texts(texts: pa.Array, decimal_marks: list[str]) -> Indices:
+    """Hash each text as the number that it spells with one of the decimal marks, or else as text."""
     if not decimal_marks:
         return hash_values(texts)
     integers, faults = convert(texts, "int64", decimal_marks[0])

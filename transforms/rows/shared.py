@@ -1,6 +1,7 @@
-"""A shared column keeps each large value once, however many rows have it. It is an Arrow dictionary array.
+"""Shared columns: Arrow dictionary arrays that store each large value once, however many rows have it.
 
-A fan-out shares what it would otherwise copy for every child. No canonical type is a dictionary, so the type tells.
+A fan-out shares what it would otherwise copy for every child. No canonical type is a dictionary, so the type alone says
+whether a column is shared.
 """
 
 import numpy as np
@@ -27,18 +28,18 @@ def unshare(column: pa.Array) -> pa.Array:
         return column
     if column.indices.null_count:
         return column.dictionary.take(column.indices)
-    return take(column.dictionary, value_numbers(column))
+    return take(column.dictionary, dictionary_indices(column))
 
 
-def value_numbers(column: pa.Array) -> Indices:
-    """Return which of a shared column's values each row has."""
+def dictionary_indices(column: pa.Array) -> Indices:
+    """Return the index of each row's value in a shared column's dictionary."""
     return numbers_of(column.indices, np.int64)
 
 
 def unshared_sizes(column: pa.Array) -> Indices:
-    """Return about how many bytes each row's value takes in an ordinary column."""
+    """Estimate the bytes of each row's value, as if the column were not shared."""
     if not is_shared(column):
         return np.broadcast_to(row_sizes(column), len(column))
-    sizes = unshared_sizes(column.dictionary)[value_numbers(column)]
+    sizes = unshared_sizes(column.dictionary)[dictionary_indices(column)]
     valid = valid_of(column.indices)
     return sizes if valid is None else sizes * valid

@@ -1,4 +1,4 @@
-"""Finding the UUIDs in a stored type. They are read as text."""
+"""Finding the UUID fields in a stored Arrow type. They are read as text."""
 
 from collections.abc import Iterator
 
@@ -8,15 +8,15 @@ from recordmill.transforms.kernels.arrays import BINARY, canonical_type, leaf_ty
 
 
 def uuid_paths(path: tuple[str, ...], kind: pa.DataType) -> Iterator[tuple[str, ...]]:
-    """Yield `path` if its type as stored is that of UUIDs, or else the paths of such fields below it."""
-    yield from _differing(path, canonical_type(kind), canonical_type(kind, uuid=BINARY))
+    """Yield `path` if `kind` holds UUIDs, or else the paths of the UUID fields inside it."""
+    yield from _differing_paths(path, canonical_type(kind), canonical_type(kind, uuid=BINARY))
 
 
-def _differing(path: tuple[str, ...], spelled: pa.DataType, stored: pa.DataType) -> Iterator[tuple[str, ...]]:
-    if spelled == stored:
+def _differing_paths(path: tuple[str, ...], as_text: pa.DataType, as_bytes: pa.DataType) -> Iterator[tuple[str, ...]]:
+    if as_text == as_bytes:
         return
-    if not pa.types.is_struct(leaf_type(spelled)):
+    if not pa.types.is_struct(leaf_type(as_text)):
         yield path
         return
-    for one, other in zip(leaf_type(spelled), leaf_type(stored), strict=True):
-        yield from _differing((*path, one.name), one.type, other.type)
+    for one, other in zip(leaf_type(as_text), leaf_type(as_bytes), strict=True):
+        yield from _differing_paths((*path, one.name), one.type, other.type)

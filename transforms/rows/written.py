@@ -1,8 +1,8 @@
-"""An object that is needed as it was written carries its own JSON text, in a field beside the others.
+"""Raw JSON: an object's original text, carried in a field beside the object's other fields.
 
-The objects of a column share one order of keys and one type for each key, and cannot tell null from absent. The text
-goes wherever its object goes, through SQL, exchanges and `python` steps, and gives all that back in the end. The fields
-still decide the values, so a step that changes one is obeyed.
+In a struct column all objects share one key order and one type per key, and null cannot be told from absent. The raw
+text goes wherever its object goes, through SQL, shuffles and `python` steps, so that all this can be restored at the
+end. The fields still decide the values, so a step's change to one is kept.
 """
 
 import json
@@ -18,18 +18,18 @@ _ABSENT: Any = object()
 
 
 def as_written(value: Any) -> Any:
-    """Return the value of a cell as its JSON had it. An object without its text loses its null fields."""
+    """Return a cell's value as its source JSON had it. An object without raw JSON loses its null fields."""
     if isinstance(value, list):
         return [as_written(item) for item in value]
     if not isinstance(value, dict):
         return value
     if isinstance(text := value.get(WRITTEN), str):
-        return _restored(value, parsed(text))
+        return _restore(value, parsed(text))
     return {key: as_written(item) for key, item in value.items() if item is not None}
 
 
 def parsed(text: str) -> Any:
-    """Return the value that some JSON text spells, or else the text."""
+    """Parse JSON text, or return the text itself if it is not valid JSON."""
     try:
         return json.loads(text)
     except (ValueError, RecursionError):
@@ -37,73 +37,78 @@ def parsed(text: str) -> Any:
 
 
 def respaced(text: str) -> str:
-    """Return the JSON text of an array or an object with the spaces and escapes that `with_written` gives it."""
+    """Rewrite the JSON text of an array or object with the spacing and escapes that `attach_raw_json` uses."""
     value = parsed(text)
-    return text if value is text else _dumped(value)
+    return text if value is text else _dump(value)
 
 
 def holds_written(kind: pa.DataType) -> bool:
-    """Return whether some of the objects in a type carry their text."""
+    """Return whether any struct inside a type has the raw JSON field."""
     fields = [kind.field(index) for index in range(kind.num_fields)]
     return any(field.name == WRITTEN or holds_written(field.type) for field in fields)
 
 
 def with_written(values: Iterable[Any], kind: pa.DataType | None = None) -> list[Any]:
-    """Return Python's values as the JSON reader would give them in a column of some type.
+    """Return Python values as the JSON reader would give them in a column of the type `kind`.
 
-    Without a type, the objects carry their text, and a key that holds more than one kind of single value is text.
+    Without `kind`, every object gets its raw JSON, and a key becomes text unless it holds only numbers or only
+    booleans.
     """
-    values = [_plain(value) for value in values]
-    kind = _type_for(values) if kind is None else kind
-    return [_with_written(value, kind) for value in values]
+    values = [_to_json_types(value) for value in values]
+    kind = _infer_type(values) if kind is None else kind
+    return [_attach(value, kind) for value in values]
 
 
-def _plain(value: Any) -> Any:
-    """Return a value in JSON's own types. pandas holds a list from Arrow as an array, whose nulls mean nothing."""
+def _to_json_types(value: Any) -> Any:
+    """Convert a value to JSON's types. pandas holds an Arrow list as an array, whose null fields mean nothing."""
     if isinstance(value, np.ndarray):
-        return as_written([_plain(item) for item in value])
+        return as_written([_to_json_types(item) for item in value])
     if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): _to_json_types(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_to_json_types(item) for item in value]
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _type_for(values: list[Any]) -> pa.DataType:
+def _infer_type(values: list[Any]) -> pa.DataType:
+    """Return a struct type with the raw JSON field and the keys that are not text, whose own type is left null."""
     kinds: dict[str, set[type]] = {}
-    for item in (item for value in values for item in (value if isinstance(value, list) else [value])):
-        for key, field in item.items() if isinstance(item, dict) else ():
-            kinds.setdefault(key, set()).update([type(field)] * (field is not None))
-    own = {key: pa.null() for key, found in kinds.items() if found <= {int, float} or found == {bool}}
-    return pa.struct({**own, WRITTEN: pa.large_string()})
+    for value in values:
+        for item in value if isinstance(value, list) else [value]:
+            for key, field in item.items() if isinstance(item, dict) else ():
+                found = kinds.setdefault(key, set())
+                if field is not None:
+                    found.add(type(field))
+    non_text = {key: pa.null() for key, found in kinds.items() if found <= {int, float} or found == {bool}}
+    return pa.struct({**non_text, WRITTEN: pa.large_string()})
 
 
-def _with_written(value: Any, kind: pa.DataType) -> Any:
+def _attach(value: Any, kind: pa.DataType) -> Any:
     if pa.types.is_large_string(kind):
-        return value if value is None or isinstance(value, str) else _dumped(value)
+        return value if value is None or isinstance(value, str) else _dump(value)
     if isinstance(value, list):
-        return [_with_written(item, getattr(kind, "value_type", kind)) for item in value]
+        return [_attach(item, getattr(kind, "value_type", kind)) for item in value]
     if not (isinstance(value, dict) and pa.types.is_struct(kind)):
         return value
     types = {field.name: field.type for field in kind}
-    fields = {key: _with_written(item, types.get(key, pa.large_string())) for key, item in value.items()}
-    return fields | {WRITTEN: _dumped(value)} if WRITTEN in types else fields
+    fields = {key: _attach(item, types.get(key, pa.large_string())) for key, item in value.items()}
+    return fields | {WRITTEN: _dump(value)} if WRITTEN in types else fields
 
 
-def _dumped(value: Any) -> str:
-    """Half of a surrogate pair stays an escape, since Arrow's text cannot hold it."""
+def _dump(value: Any) -> str:
+    """Return a value as JSON text. A lone surrogate stays escaped, since an Arrow string cannot hold it."""
     return json.dumps(value, ensure_ascii=False, default=str).encode(errors="backslashreplace").decode()
 
 
-def _restored(value: Any, written: Any) -> Any:
-    """Return what was `written`, except where a step has changed the `value` that was read from it."""
-    if isinstance(value, dict) and isinstance(written, dict):
-        fields = ((key, _restored(value.get(key), written.get(key, _ABSENT))) for key in written | value)
+def _restore(value: Any, raw: Any) -> Any:
+    """Return the parsed `raw` JSON, except where a step has changed the `value` that was read from it."""
+    if isinstance(value, dict) and isinstance(raw, dict):
+        fields = ((key, _restore(value.get(key), raw.get(key, _ABSENT))) for key in raw | value)
         return {key: item for key, item in fields if item is not _ABSENT and key != WRITTEN}
-    if isinstance(value, list) and isinstance(written, list) and len(value) == len(written):
-        items = map(_restored, value, written)
+    if isinstance(value, list) and isinstance(raw, list) and len(value) == len(raw):
+        items = map(_restore, value, raw)
         return [None if item is _ABSENT else item for item in items]
     if value is None:
-        return written if written is None or written == {} else _ABSENT  # A column has no type for an empty object.
-    is_spelled = isinstance(value, str) and not isinstance(written, str)
-    return written if value == written or (is_spelled and parsed(value) == written) else as_written(value)
+        return raw if raw is None or raw == {} else _ABSENT  # A column has no type for an empty object.
+    is_json_text = isinstance(value, str) and not isinstance(raw, str)
+    return raw if value == raw or (is_json_text and parsed(value) == raw) else as_written(value)

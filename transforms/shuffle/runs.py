@@ -1,7 +1,7 @@
-"""The sending side of the exchange makes sorted runs, samples their keys, and chooses bounds from the sample.
+"""The sending end of a shuffle: sorted runs, samples of their keys, and bucket bounds chosen from the samples.
 
-Buckets are ranges of an int64 key, which is a hash or a position. Their bounds are chosen after all the data has been
-sampled, so they fit in memory whatever its size and skew. No result depends on where they fall.
+A bucket is a range of an int64 key, which is a hash or a position. The bounds are chosen after all the data has been
+sampled, so buckets fit in memory whatever its size and skew. No result depends on where the bounds fall.
 """
 
 from collections.abc import Iterable, Iterator
@@ -19,75 +19,82 @@ from recordmill.transforms.kernels.sorting import sort_order
 from recordmill.transforms.shuffle.spill import Block, Spool
 
 KEY = "key"
+"""The int64 column by which a table is shuffled."""
 RUN_BYTES = 24 << 20
 BUCKET_BYTES = (2 << 20, 32 << 20)
-"""The least and the most that a bucket aims at. Between them, the data is divided into `_BUCKETS`."""
-_BUCKETS = 16
+"""The minimum and maximum target size of a bucket. Between them, the data is divided into `_TARGET_BUCKETS`."""
+_TARGET_BUCKETS = 16
 _SAMPLES_PER_RUN = 64
-_MOST_SAMPLES = 1 << 21
+_MAX_SAMPLES = 1 << 21
 
 
 @dataclass(frozen=True)
 class Run:
-    """A run holds rows sorted by key. Tables with different columns travel as different `side`s."""
+    """Rows sorted by key."""
 
     side: str
+    """Tells apart the kinds of table, each with its own columns, that travel in one shuffle."""
     block: Block
     key_sum: int
+    """The sum of its keys, by which lost or repeated rows are detected."""
 
 
 @dataclass(frozen=True)
 class Sample:
-    """A sample holds keys, each of which stands for `weights` bytes."""
+    """A weighted sample of keys. Each stands for `weights` bytes of rows."""
 
     keys: Indices
     weights: Indices
 
     @classmethod
     def merge(cls, samples: Iterable["Sample"]) -> "Sample":
-        parts = [Sample(np.zeros(0, np.int64), np.zeros(0, np.int64)), *samples]
-        keys, weights = np.concatenate([s.keys for s in parts]), np.concatenate([s.weights for s in parts])
+        """Combine samples into one that is sorted by key. If it is too large, it is halved."""
+        samples = [Sample(np.zeros(0, np.int64), np.zeros(0, np.int64)), *samples]
+        keys = np.concatenate([sample.keys for sample in samples])
+        weights = np.concatenate([sample.weights for sample in samples])
         order = np.argsort(keys)
-        if len(order) <= _MOST_SAMPLES:
+        if len(order) <= _MAX_SAMPLES:
             return cls(keys[order], weights[order])
         return cls(keys[order[::2]], np.add.reduceat(weights[order], np.arange(0, len(order), 2)))
 
     def bounds(self) -> Indices:
-        """Return the first key of each bucket but the first. A key that fills half a bucket gets one to itself."""
+        """Return the first key of every bucket after the first. A key that fills half a bucket gets its own."""
         if not len(self.keys):
             return self.keys
         keys, firsts = np.unique(self.keys, return_index=True)
         weights = np.add.reduceat(self.weights, firsts)
         totals = np.cumsum(weights)
-        target = min(max(totals[-1] // _BUCKETS, BUCKET_BYTES[0]), BUCKET_BYTES[1])
+        target = min(max(totals[-1] // _TARGET_BUCKETS, BUCKET_BYTES[0]), BUCKET_BYTES[1])
         heavy = keys[2 * weights >= target]
         even = keys[1:][np.diff((totals - weights) // target) > 0]
         return np.unique(np.concatenate([even, heavy, heavy[heavy < np.iinfo(np.int64).max] + 1]))
 
 
 class RunWriter:
-    """Gathers tables into runs."""
+    """Buffers tables, and spills them as sorted runs of about `RUN_BYTES`."""
 
     def __init__(self, spool: Spool) -> None:
         self._spool = spool
-        self._held: dict[str, list[pa.Table]] = {}
+        self._buffered: dict[str, list[pa.Table]] = {}
         self._size = 0
 
     def add(self, side: str, table: pa.Table) -> Iterator[tuple[Run, Sample]]:
+        """Buffer a table with a `KEY` column, and `flush` if the buffer is full."""
         if len(table):
-            self._held.setdefault(side, []).append(table)
+            self._buffered.setdefault(side, []).append(table)
             self._size += table.nbytes
         if self._size >= RUN_BYTES:
             yield from self.flush()
 
     def flush(self) -> Iterator[tuple[Run, Sample]]:
+        """Yield a run for each tag in the buffer, with a sample of its keys."""
         self._size = 0
-        while self._held:
-            side, tables = self._held.popitem()
+        while self._buffered:
+            side, tables = self._buffered.popitem()
             table = concat(tables)
             del tables
             table = take_rows(table, sort_order(keys_of(table)))
-            yield Run(side, self._spool.put(table), key_sum(table)), _sample(table)
+            yield Run(side, self._spool.put(table), key_sum(table)), _sample_keys(table)
 
 
 def keys_of(table: pa.Table) -> Indices:
@@ -95,11 +102,12 @@ def keys_of(table: pa.Table) -> Indices:
 
 
 def integers_of(table: pa.Table, name: str) -> Indices:
+    """Return an int64 column as a NumPy array."""
     return numbers_of(canonical(table[name]), np.int64)
 
 
 def take_rows(table: pa.Table, rows: Indices) -> pa.Table:
-    """Return some rows of a table. Lists of numbers are copied whole, where Arrow would go item by item."""
+    """Return some rows of a table. Each list of numbers is copied at once, where Arrow would go item by item."""
     indices = number_array(rows)
     columns = [
         take(c.chunk(0), rows) if is_list(c.type) and c.num_chunks == 1 else c.take(indices) for c in table.columns
@@ -113,7 +121,7 @@ def key_sum(table: pa.Table) -> int:
 
 
 def concat(tables: list[pa.Table]) -> pa.Table:
-    """Return one table of whole columns. Batches may differ in type where a format infers it, as with 1 and 1.5."""
+    """Concatenate tables into one with contiguous columns, widening inferred types that differ, as for 1 and 1.5."""
     try:
         with suppress(pa.ArrowInvalid):
             return pa.concat_tables(tables, promote_options="permissive").combine_chunks()
@@ -124,7 +132,7 @@ def concat(tables: list[pa.Table]) -> pa.Table:
 
 
 def _with_wide_decimals(kind: pa.DataType) -> pa.DataType:
-    """Return a type whose decimals can hold any integer, since Arrow leaves no room for those when it joins the two."""
+    """Widen the decimals in a type to hold any integer. Arrow leaves no room for those when it unifies the two."""
     if is_list(kind):
         return pa.large_list(_with_wide_decimals(kind.value_type))
     if pa.types.is_struct(kind):
@@ -134,8 +142,8 @@ def _with_wide_decimals(kind: pa.DataType) -> pa.DataType:
     return kind
 
 
-def cut(run: Run, bounds: Indices) -> Iterator[tuple[int, Run]]:
-    """Yield the run's rows in each bucket that has any, with that bucket's number."""
+def cut_run(run: Run, bounds: Indices) -> Iterator[tuple[int, Run]]:
+    """Cut a run at `bounds`, and yield each non-empty piece with its index."""
     keys = keys_of(run.block.load())
     cuts = [0, *np.searchsorted(keys, bounds).tolist(), len(run.block)]
     for index, (start, stop) in enumerate(pairwise(cuts)):
@@ -143,11 +151,11 @@ def cut(run: Run, bounds: Indices) -> Iterator[tuple[int, Run]]:
             yield index, Run(run.side, run.block.slice(start, stop), int(keys[start:stop].sum()))
 
 
-def _sample(table: pa.Table) -> Sample:
+def _sample_keys(table: pa.Table) -> Sample:
     keys = keys_of(table)
     sizes = sum(row_sizes(canonical(column)) for column in table.columns)
     totals = np.cumsum(np.broadcast_to(sizes, len(table)))
-    # Each run starts its even steps at another phase, or all runs would sample the same few places.
-    phase = int(combine(len(keys), keys[:1])[0]) % 1024 / 1024
-    picks = np.searchsorted(totals, (np.arange(_SAMPLES_PER_RUN) + phase) * totals[-1] / _SAMPLES_PER_RUN)
+    # Without jitter, all runs would sample the same few quantiles.
+    jitter = int(combine(len(keys), keys[:1])[0]) % 1024 / 1024
+    picks = np.searchsorted(totals, (np.arange(_SAMPLES_PER_RUN) + jitter) * totals[-1] / _SAMPLES_PER_RUN)
     return Sample(keys[picks], np.full(_SAMPLES_PER_RUN, totals[-1] // _SAMPLES_PER_RUN + 1))

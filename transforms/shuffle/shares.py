@@ -1,7 +1,8 @@
-"""Runs reach their buckets as shares, in as many rounds as keep the number of shares of each run small.
+"""Cutting runs into slices for their buckets, in as many rounds as keep the slices per run few.
 
-Cutting every run for every bucket would cost the square of the data. So with more than `FAN_OUT` buckets, a run is cut
-for stretches of buckets. The receiver of a stretch merges its shares into new runs, and cuts those for the next round.
+Cutting every run for every bucket would cost the square of the data. So with more than `MAX_SLICES` buckets, a run is
+cut into key ranges of several buckets. The receiver of a key range merges its slices into new runs, and cuts those for
+the next round.
 """
 
 import math
@@ -11,16 +12,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from recordmill.transforms.kernels.arrays import Indices
-from recordmill.transforms.shuffle.runs import Run, RunWriter, cut
+from recordmill.transforms.shuffle.runs import Run, RunWriter, cut_run
 from recordmill.transforms.shuffle.spill import Spool
 
 FAN_OUT = 160
-"""The most shares that a run is cut into. Handling about this many costs as much as merging them for another round."""
+"""The most slices that a run is cut into. Handling this many costs about as much as merging them for another round."""
 
 
 @dataclass(frozen=True)
 class Stretch:
-    """A stretch is some neighbouring buckets, the first of which is bucket number `first`."""
+    """Consecutive buckets, starting with bucket number `first`."""
 
     first: int
     edges: tuple[int, ...]
@@ -28,11 +29,12 @@ class Stretch:
 
     @classmethod
     def whole(cls, bounds: Indices) -> "Stretch":
-        """Return all the buckets of an exchange."""
+        """Return the range of all the buckets of a shuffle."""
         return cls(0, (-(1 << 63), *bounds.tolist(), 1 << 63))
 
     @property
     def buckets(self) -> int:
+        """The number of buckets."""
         return len(self.edges) - 1
 
     @property
@@ -42,26 +44,29 @@ class Stretch:
 
 @dataclass(frozen=True)
 class Share:
-    """A share holds a run's rows in a stretch."""
+    """The rows of one run that lie in one key range."""
 
     run: Run
     stretch: Stretch
 
 
 def shares(run: Run, stretch: Stretch, wanted: int = 1) -> Iterator[tuple[int, Share]]:
-    """Cut a run for the parts of a stretch. Each share comes with the number of its first bucket.
+    """Cut a run into slices for subranges of `key_range`, and yield each with the number of its first bucket.
 
-    The parts are made smaller than the rounds need if there would otherwise be fewer than about `wanted`.
+    Args:
+        run: Rows that all lie in `key_range`.
+        key_range: The buckets to divide.
+        wanted: Make about this many subranges, if the rounds alone would need fewer.
     """
     stride = -(-stretch.buckets // max(parts_of(stretch.buckets), min(wanted, FAN_OUT)))
-    for index, part in cut(run, np.array(stretch.edges[stride:-1:stride], np.int64)):
+    for index, piece in cut_run(run, np.array(stretch.edges[stride:-1:stride], np.int64)):
         start = index * stride
         inner = Stretch(stretch.first + start, stretch.edges[start : start + stride + 1])
-        yield inner.first, Share(part, inner)
+        yield inner.first, Share(piece, inner)
 
 
 def merged_runs(received: Iterable[Share], spool: Spool) -> Iterator[Run]:
-    """Yield the rows of many small shares as few runs."""
+    """Merge many small slices into a few runs."""
     writer = RunWriter(spool)
     for share in received:
         for run, _ in writer.add(share.run.side, share.run.block.load()):
@@ -70,8 +75,8 @@ def merged_runs(received: Iterable[Share], spool: Spool) -> Iterator[Run]:
         yield run
 
 
-def grouped(runs: Iterable[Run], stretch: Stretch) -> list[tuple[int, list[Share]]]:
-    """Cut runs, and bring the shares of each part of the stretch together in key order, as a shuffle would."""
+def group_slices(runs: Iterable[Run], stretch: Stretch) -> list[tuple[int, list[Share]]]:
+    """Cut runs and group the slices by subrange, in key order, as an engine's group-by-key would."""
     groups: dict[int, list[Share]] = {}
     for run in runs:
         for first, share in shares(run, stretch):
@@ -80,7 +85,7 @@ def grouped(runs: Iterable[Run], stretch: Stretch) -> list[tuple[int, list[Share
 
 
 def parts_of(buckets: int) -> int:
-    """Return the number of parts to cut a stretch into, so that all rounds cut about equally many shares."""
+    """Return how many slices to cut a run into, so that every round cuts about equally many."""
     rounds = 1
     while FAN_OUT**rounds < buckets:
         rounds += 1

@@ -1,4 +1,4 @@
-"""Tables pass through Beam's shuffle as bytes, or, on one machine, as handles to files."""
+"""Spilled tables. They pass between phases as bytes or, on one machine, as references to files."""
 
 import contextlib
 import os
@@ -13,15 +13,15 @@ import pyarrow as pa
 
 @dataclass(frozen=True)
 class Block:
-    """A block holds rows of a table in Arrow's stream format."""
+    """The rows `start` to `stop` of a table that is stored in Arrow's stream format."""
 
-    place: str | bytes
+    source: str | bytes
     """A file's path, or the content itself."""
     start: int
     stop: int
     nbytes: int
     alone: bool = True
-    """Whether no other block shares its file."""
+    """Whether no other block refers to its file."""
 
     def __len__(self) -> int:
         return self.stop - self.start
@@ -29,33 +29,38 @@ class Block:
     @property
     def folder(self) -> str | None:
         """The folder of its file, if it has one."""
-        return os.path.dirname(self.place) if isinstance(self.place, str) else None
+        return os.path.dirname(self.source) if isinstance(self.source, str) else None
 
     def load(self) -> pa.Table:
-        with pa.memory_map(self.place) if isinstance(self.place, str) else contextlib.nullcontext(self.place) as source:
-            table = deserialise(source).slice(self.start, len(self))
+        if isinstance(self.source, bytes):
+            table = deserialise(self.source)
+        else:
+            with pa.memory_map(self.source) as file:
+                table = deserialise(file)
+        table = table.slice(self.start, len(self))
         if self.alone or not len(self):
             return table
-        # A slice would keep megabytes of its file mapped for each column, and a bucket has a slice of every run.
+        # Copy: a view would keep megabytes of the file mapped for each column, and a bucket has a slice of every run.
         return pa.table([pa.concat_arrays(column.chunks) for column in table.columns], schema=table.schema)
 
     def slice(self, start: int, stop: int) -> "Block":
+        """Return some of the rows: a reference into the same file, or a copy of the bytes."""
         if stop - start == len(self):
             return self
-        if isinstance(self.place, bytes):
+        if isinstance(self.source, bytes):
             return Spool().put(self.load()[start:stop])
         nbytes = self.nbytes * (stop - start) // len(self)
         return replace(self, start=self.start + start, stop=self.start + stop, nbytes=nbytes, alone=False)
 
     def release(self) -> None:
-        """Free the disk after the block's only use. Files are used only where bundles are never retried."""
-        if self.alone and isinstance(self.place, str):
-            os.remove(self.place)
+        """Delete the file after the block's only use. Files are used only where bundles are never retried."""
+        if self.alone and isinstance(self.source, str):
+            os.remove(self.source)
 
 
 @dataclass(frozen=True)
 class Spool:
-    """Blocks wait in a folder that every worker can read or, without one, in the blocks themselves."""
+    """Where tables are spilled: a folder that every worker can read or, without one, the blocks themselves."""
 
     folder: str | None = None
 
@@ -68,14 +73,14 @@ class Spool:
             write_table(table, file)
         return Block(path, 0, len(table), table.nbytes)
 
-    def park(self, block: Block) -> Block:
-        """Return the block with its content out of memory."""
-        return self.put(block.load()) if isinstance(block.place, bytes) else block
+    def move_to_disk(self, block: Block) -> Block:
+        """Return the block, first writing it to the folder if it is held in memory."""
+        return self.put(block.load()) if isinstance(block.source, bytes) else block
 
 
 @contextlib.contextmanager
-def scratch_spool(parent: str | None = None) -> Iterator[Spool]:
-    """Give a spool on this worker's own disk, by default among its temporary files."""
+def temporary_spill(parent: str | None = None) -> Iterator[Spool]:
+    """Yield a store in a temporary folder on this worker's disk, under `parent` if given."""
     with tempfile.TemporaryDirectory(prefix="recordmill-", dir=parent) as folder:
         yield Spool(folder)
 

@@ -1,1 +1,1 @@
-"""Mergeable summaries of the records, and the files that they become."""
+"""Mergeable summaries of the records, from which a dataset's statistics are computed."""

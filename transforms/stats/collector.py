@@ -1,4 +1,4 @@
-"""Each worker keeps summaries of its records, and the merged summaries give the statistics."""
+"""Collection of statistics: each worker summarises its records, and the merged summaries are then described."""
 
 import copy
 from collections.abc import Iterable, Mapping
@@ -33,18 +33,22 @@ from recordmill.transforms.stats.strings import StringSummary
 from recordmill.transforms.text.labels import may_hold_labels
 
 Key = tuple[int, str, str]
-"""A split's index, "rows", "sample", "features" or "tokenized", and a name."""
+"""A summary's split index, its kind ("rows", "sample", "features" or "tokenized"), and its feature or column."""
 CATEGORIES = "categories"
-"""A key in the description of a feature that may hold labels: its different values, if few. It is not stored."""
+"""The key, in a feature's description, of its distinct values if they are few and may be labels. Not stored."""
 _TOKEN_ESTIMATES = ["total", "mean_length", "truncated_share", "unknown_share"]
 
 
 class Summary(Protocol):
+    """A summary of some values. Merging gives the same result in any order."""
+
     def merge(self, other: Self) -> None: ...
-    def describe(self) -> dict[str, Any]: ...
+
+    def describe(self) -> dict[str, Any]:
+        """Return the statistics, as the fields of their model."""
 
     def pack(self, seed: int) -> None:
-        """Shrink the summary of a whole part for storing. Afterwards it can only be merged into another."""
+        """Shrink the summary of a whole partition for storage. Afterwards it can only be merged into another."""
 
 
 class _Rows:
@@ -86,6 +90,15 @@ class _Rows:
 
 
 class FeatureSummary:
+    """The summary of one feature in one split.
+
+    Args:
+        feature: The feature's options.
+        stepped: Whether it is one of the `feature_lists`.
+        capacity: The size of its sketches, from `sketch_capacity`.
+        lists_categories: Whether `describe` should include `CATEGORIES`.
+    """
+
     def __init__(self, feature: Feature, stepped: bool, capacity: int, lists_categories: bool) -> None:
         self.lists_categories = lists_categories
         self.count = self.missing = self.defaulted = 0
@@ -99,7 +112,10 @@ class FeatureSummary:
         self.count += count
         self.missing += rows - count
         self.defaulted += defaulted
-        self.values.add(*((numbers_of(values.items, self.dtype), seed) if self.dtype else (values.items,)))
+        if self.dtype:
+            self.values.add(numbers_of(values.items, self.dtype), seed)
+        else:
+            self.values.add(values.items)
         offsets = values.cells if values.steps is None else values.steps
         if self.lengths and offsets is not None:
             self.lengths.add(np.diff(offsets) if values.present is None else np.diff(offsets)[values.present], seed)
@@ -135,7 +151,7 @@ class FeatureSummary:
 
 
 class _Tokenized:
-    """Describes the texts behind a column of ids."""
+    """The summary of the texts behind a column of ids."""
 
     def __init__(self, step: ToIds, drops_unknown: bool, capacity: int, repeats: Repeats) -> None:
         self.step, self.drops_unknown = step, drops_unknown
@@ -200,7 +216,7 @@ class _Tokenized:
 
 
 class Collector:
-    """Keeps one worker's summaries. `repeats` comes from the plan, and says how each note may be repeated."""
+    """One worker's summaries. `repeats` comes from the plan, and says how each hidden column may be repeated."""
 
     def __init__(self, spec: Spec, repeats: Mapping[str, Repeats]) -> None:
         self._spec, self._repeats = spec, repeats
@@ -226,7 +242,7 @@ class Collector:
             self.summaries[key].merge(summary)
 
     def open(self, split: int) -> None:
-        """Start a split's summaries, unless it has them."""
+        """Create a split's summaries, unless they exist."""
         if (split, "rows", "") in self.summaries:
             return
         spec = self._spec
@@ -242,16 +258,20 @@ class Collector:
 
 
 def sketch_capacity(summaries: int) -> int:
-    """Sketches shrink where there are very many, so that together they stay within some tens of megabytes."""
+    """Return the size of each sketch, such that this many summaries stay within some tens of megabytes."""
     return min(max((1 << 19) >> summaries.bit_length(), 64), 4096)
 
 
 def assemble(
     spec: Spec, repeats: Mapping[str, Repeats], described: Iterable[tuple[Key, dict[str, Any]]], *, thinned: bool
 ) -> Statistics:
-    """Return the statistics from what the merged summaries describe. A split without records has no summaries.
+    """Build the statistics from the descriptions of the merged summaries.
 
-    `thinned` says that some rows lost their repeated notes, so that what follows from those may be too low.
+    Args:
+        spec: The spec.
+        repeats: As for `StatisticsCollector`.
+        described: The result of each summary's `describe`. A split without records has none.
+        thinned: Whether `thin_hidden_column` dropped values, so that the figures that use them may be too low.
     """
     found = dict(described)
     splits, samples = {}, row_samples(spec, found)
@@ -259,26 +279,26 @@ def assemble(
     for split, name in enumerate(spec.split_names):
         blank = Collector(spec, repeats)
         blank.open(split)
-        parts: dict[str, dict[str, Any]] = {"rows": {}, "sample": {}, "features": {}, "tokenized": {}}
+        by_kind: dict[str, dict[str, Any]] = {"rows": {}, "sample": {}, "features": {}, "tokenized": {}}
         for key, summary in blank.summaries.items():
-            parts[key[1]][key[2]] = found.get(key) or summary.describe()
-        rows, tokenized = parts["rows"][""], {}
+            by_kind[key[1]][key[2]] = found.get(key) or summary.describe()
+        rows, tokenized = by_kind["rows"][""], {}
         if thinned and repeats[SOURCE_ROWS] is not Repeats.NEVER:
             rows = rows | {"approximate": ["source_rows"]}
         if split != spec.training_split and rows["records"]:
             is_exact = training.is_exact and samples[name].is_exact and not thinned
             rows = rows | {"overlap": overlap(samples[name], training)}
             rows["approximate"] = rows["approximate"] + ([] if is_exact else ["overlap"])
-        for column, fields in parts["tokenized"].items():
+        for column, fields in by_kind["tokenized"].items():
             if thinned and repeats[token_note(column)] is not Repeats.NEVER:
                 fields = fields | {"approximate": _TOKEN_ESTIMATES}
             tokenized[column] = TokenStatistics(**fields)
-        splits[name] = SplitStatistics(**rows, features=parts["features"], tokenized=tokenized)
+        splits[name] = SplitStatistics(**rows, features=by_kind["features"], tokenized=tokenized)
     return Statistics(splits=splits)
 
 
 def row_samples(spec: Spec, described: Mapping[Key, dict[str, Any]]) -> dict[str, RowSample]:
-    """Return the sample of each split, by its name."""
+    """Return the row sample of each split, by name."""
     return {name: RowSample(**described.get((split, "sample", ""), {})) for split, name in enumerate(spec.split_names)}
 
 

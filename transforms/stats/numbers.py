@@ -10,17 +10,18 @@ from numpy.typing import NDArray
 from recordmill.schemas.statistics import QUANTILES, Frequency, Histogram
 from recordmill.transforms.kernels.arrays import Indices, empty
 from recordmill.transforms.kernels.jit import Doubles, Floats, Ints, OutInts, inline, kernel
-from recordmill.transforms.stats.sketches import DistinctKeys, PackedSample, ValueSample
+from recordmill.transforms.stats.sketches import DistinctKeys, StoredSample, ValueSample
 
 COMMONEST = 20
+"""How many of the most frequent values are listed."""
 _BINS, _UNIT_BINS = 20, 64
 _CHUNK = 1 << 18
-_PACKED_RANKS = 1024
-"""A packed summary keeps the values at this many even ranks, unless it knows all its values."""
+_STORED_RANKS = 1024
+"""A shrunk summary keeps the values at this many evenly spaced ranks, unless it knows all its values."""
 
 
 class NumberSummary:
-    """Sums are kept as fractions, so that the order of merging cannot change them."""
+    """Counts, moments and sketches of numbers. Sums are fractions, so the order of merging cannot change them."""
 
     def __init__(self, capacity: int) -> None:
         self.finite = self.zeros = self.nan = self.positive_infinity = self.negative_infinity = 0
@@ -31,7 +32,7 @@ class NumberSummary:
         self.sample: Any = ValueSample(4 * capacity)
 
     def add(self, values: NDArray[Any], seed: int) -> None:
-        """Add int64, float32 or float64 values. `seed` differs between calls, and does not depend on the run."""
+        """Add int64, float32 or float64 values. `seed` must differ between calls, but not between builds."""
         if not len(values):
             return
         low, high = values.min().item(), values.max().item()
@@ -59,6 +60,7 @@ class NumberSummary:
         self.sample.add(values, seed)
 
     def _add_integer_keys(self, values: Indices, low: int, high: int) -> None:
+        """Count the distinct values, through a dense array first if their range is small."""
         if high - low < min(len(values) // 2, 1 << 20):
             counts = np.zeros(high - low + 1, np.int64)
             _count_small(values, low, counts)
@@ -82,25 +84,22 @@ class NumberSummary:
             self.sample.merge(other.sample)
 
     def pack(self, seed: int) -> None:
-        """Shrink the summary for storing. Afterwards it can only be merged into another."""
-        is_exact, self.distinct = self.distinct.exact, self.distinct.packed()
+        """Shrink the summary for storage. Afterwards it can only be merged into another."""
+        is_exact, self.distinct = self.distinct.exact, self.distinct.to_stored()
         if is_exact:
-            keys, weights = self.distinct.counts()
-            values = keys if isinstance(self.low, int) else keys.view(np.float64)
-            order = np.argsort(values)
-            values, weights = values[order], weights[order]
+            values, weights = self._exact_counts()
         else:
             sample = np.sort(self.sample.values())
-            middles = (2 * np.arange(_PACKED_RANKS) + 1) * len(sample) // (2 * _PACKED_RANKS)
+            middles = (2 * np.arange(_STORED_RANKS) + 1) * len(sample) // (2 * _STORED_RANKS)
             values, weights = np.unique(sample[middles], return_counts=True)
-        self.sample = PackedSample(values, weights, self.finite, seed)
+        self.sample = StoredSample(values, weights, self.finite, seed)
 
     def categories(self) -> list[int] | None:
-        """Return the different integers, or None if there are too many to know them all."""
+        """Return the distinct integers, or None if there are too many to know them all."""
         return self.distinct.counts()[0].tolist() if self.distinct.exact else None
 
     def describe(self) -> dict[str, Any]:
-        """The fields of a `Distribution`."""
+        """Return the fields of a `Distribution`."""
         fields: dict[str, Any] = {
             "values": self.finite + self.nan + self.positive_infinity + self.negative_infinity,
             **{name: getattr(self, name) for name in ("zeros", "nan", "positive_infinity", "negative_infinity")},
@@ -108,51 +107,59 @@ class NumberSummary:
         }
         if not self.finite:
             return fields
-        whole = isinstance(self.low, int)
+        is_integer = isinstance(self.low, int)
         if self.distinct.exact:
-            keys, counts = self.distinct.counts()
-            values: NDArray[Any] = keys if whole else keys.view(np.float64)
-            values, counts = np.sort(values), counts[np.argsort(values)]
+            values, counts = self._exact_counts()
         else:
             values, counts = np.unique(self.sample.values(), return_counts=True)
-            fields["approximate"] = ["distinct", "quantiles", "histogram", *(["commonest"] if whole else [])]
-        below = np.concatenate([[0], np.cumsum(counts)])
+            fields["approximate"] = ["distinct", "quantiles", "histogram", *(["commonest"] if is_integer else [])]
+        cumulative = np.concatenate([[0], np.cumsum(counts)])
         mean = self.total / self.finite
         unit = Fraction(max(-self.low, self.high) or 1)
-        picks = np.searchsorted(below, np.array(QUANTILES) * below[-1] * (1 - 1e-15)) - 1
+        picks = np.searchsorted(cumulative, np.array(QUANTILES) * cumulative[-1] * (1 - 1e-15)) - 1
         fields |= {
             "min": self.low,
             "max": self.high,
             "mean": float(min(max(mean, self.low), self.high)),
             "deviation": math.sqrt(max(self.squares / self.finite - mean**2, Fraction(0)) / unit**2) * float(unit),
             "quantiles": {f"{share:g}": value for share, value in zip(QUANTILES, values[picks].tolist(), strict=True)},
-            "histogram": self._histogram(values, below, whole),
+            "histogram": self._histogram(values, cumulative, is_integer),
         }
-        if whole:
+        if is_integer:
             top = np.argsort(-counts, kind="stable")[:COMMONEST]
             fields["commonest"] = [
-                Frequency(value=value, count=count * self.finite // int(below[-1]))
+                Frequency(value=value, count=count * self.finite // int(cumulative[-1]))
                 for value, count in zip(values[top].tolist(), counts[top].tolist(), strict=True)
             ]
         return fields
 
-    def _histogram(self, values: NDArray[Any], below: Indices, whole: bool) -> Histogram:
-        """Equal bins. Those of integers have whole widths: 1 where the range is small."""
+    def _exact_counts(self) -> tuple[NDArray[Any], Indices]:
+        """Return the distinct values in ascending order, with their counts."""
+        keys, counts = self.distinct.counts()
+        values = keys if isinstance(self.low, int) else keys.view(np.float64)
+        order = np.argsort(values)
+        return values[order], counts[order]
+
+    def _histogram(self, values: NDArray[Any], cumulative: Indices, is_integer: bool) -> Histogram:
+        """Return a histogram with equal bins. For integers their width is whole, and is 1 if the range is small."""
         low, high = self.low, self.high
-        if whole:
+        if is_integer:
             width = 1 if high - low < _UNIT_BINS else -((low - high - 1) // _BINS)
             edges = [*range(int(low), int(high) + 1, int(width)), high + 1]
         else:
             shares = np.linspace(0, 1, _BINS + 1 if low < high else 2)
             edges = (low * (1 - shares) + high * shares).tolist()
-        inner = np.array(edges[1:-1], np.int64 if whole else np.float64)
-        marks = [0, *below[np.searchsorted(values, inner)].tolist(), int(below[-1])]
+        inner = np.array(edges[1:-1], np.int64 if is_integer else np.float64)
+        marks = [0, *cumulative[np.searchsorted(values, inner)].tolist(), int(cumulative[-1])]
         return Histogram(edges=edges, counts=np.diff([mark * self.finite // marks[-1] for mark in marks]).tolist())
 
 
 @inline
 def _moments(values: Any, centre: float, scale: float) -> tuple[float, float, int]:
-    """The sums of `value * scale - centre` and of its square, in four independent chains, and the zeros."""
+    """Return the sums of `value * scale - centre` and of its square, and the number of zeros.
+
+    Four accumulators for each sum let the additions overlap in the CPU.
+    """
     total0 = total1 = total2 = total3 = square0 = square1 = square2 = square3 = 0.0
     zeros = 0
     for index in range(len(values)):

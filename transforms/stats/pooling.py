@@ -1,4 +1,4 @@
-"""This module gives the statistics of several splits taken together, from the figures of each."""
+"""The statistics of several splits together, computed from those of each."""
 
 import math
 from collections import Counter
@@ -12,44 +12,47 @@ from recordmill.transforms.stats.numbers import COMMONEST
 
 
 def pooled(splits: Sequence[FeatureStatistics]) -> FeatureStatistics:
-    """Counts, extremes and moments are exact, and quantiles interpolated. `distinct` and `commonest` err low."""
-    fields = _pooled_values(splits)
+    """Combine one feature's statistics over several splits.
+
+    Counts, extremes and moments are exact. Quantiles are interpolated. `distinct` and `commonest` may be too low.
+    """
+    fields = _pool_values(splits)
     for name in ("count", "missing", "defaulted"):
         fields[name] = sum(getattr(split, name) for split in splits)
     for name in ("lengths", "step_lengths"):
-        if parts := [part for split in splits if (part := getattr(split, name))]:
-            fields[name] = Distribution(**_pooled_values(parts))
+        if lengths := [found for split in splits if (found := getattr(split, name))]:
+            fields[name] = Distribution(**_pool_values(lengths))
     return FeatureStatistics(**fields)
 
 
-def _pooled_values(parts: Sequence[Distribution]) -> dict[str, Any]:
-    fields: dict[str, Any] = {"distinct": max(part.distinct or 0 for part in parts)}
+def _pool_values(splits: Sequence[Distribution]) -> dict[str, Any]:
+    fields: dict[str, Any] = {"distinct": max(split.distinct or 0 for split in splits)}
     for name in ("values", "zeros", "nan", "positive_infinity", "negative_infinity"):
-        fields[name] = sum(getattr(part, name) or 0 for part in parts)
-    if any(part.mean_bytes is not None for part in parts):
-        fields["mean_bytes"] = sum((part.mean_bytes or 0) * part.values for part in parts) / fields["values"]
+        fields[name] = sum(getattr(split, name) or 0 for split in splits)
+    if any(split.mean_bytes is not None for split in splits):
+        fields["mean_bytes"] = sum((split.mean_bytes or 0) * split.values for split in splits) / fields["values"]
     counts: Counter[Any] = Counter()
-    for part in parts:
-        counts.update({entry.value: entry.count for entry in part.commonest or ()})
+    for split in splits:
+        counts.update({entry.value: entry.count for entry in split.commonest or ()})
     fields["commonest"] = [Frequency(value=value, count=count) for value, count in counts.most_common(COMMONEST)]
-    numbers = [part for part in parts if part.quantiles]
-    return fields | _pooled_numbers(numbers) if numbers else fields
+    numbers = [split for split in splits if split.quantiles]
+    return fields | _pool_numbers(numbers) if numbers else fields
 
 
-def _pooled_numbers(parts: Sequence[Any]) -> dict[str, Any]:
-    finite = [sum(part.histogram.counts) for part in parts]
-    weighted = [(count / sum(finite), part) for count, part in zip(finite, parts, strict=True)]
-    mean = sum(weight * part.mean for weight, part in weighted)
-    deviations = (math.sqrt(weight) * math.hypot(part.deviation, part.mean - mean) for weight, part in weighted)
-    marks = [np.array([part.min, *part.quantiles.values(), part.max], np.float64) for part in parts]
+def _pool_numbers(splits: Sequence[Any]) -> dict[str, Any]:
+    finite = [sum(split.histogram.counts) for split in splits]
+    weighted = [(count / sum(finite), split) for count, split in zip(finite, splits, strict=True)]
+    mean = sum(weight * split.mean for weight, split in weighted)
+    deviations = (math.sqrt(weight) * math.hypot(split.deviation, split.mean - mean) for weight, split in weighted)
+    marks = [np.array([split.min, *split.quantiles.values(), split.max], np.float64) for split in splits]
     values = np.unique(marks)
     shares = sum(
         weight * np.interp(values, own, [0, *QUANTILES, 1]) for (weight, _), own in zip(weighted, marks, strict=True)
     )
     picks = values[np.searchsorted(shares, np.array(QUANTILES) - 1e-9)].tolist()
     return {
-        "min": min(part.min for part in parts),
-        "max": max(part.max for part in parts),
+        "min": min(split.min for split in splits),
+        "max": max(split.max for split in splits),
         "mean": mean,
         "deviation": math.hypot(*deviations),
         "quantiles": {f"{share:g}": value for share, value in zip(QUANTILES, picks, strict=True)},

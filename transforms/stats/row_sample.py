@@ -1,4 +1,4 @@
-"""A bounded sample of each split's row hashes, from which overlap and moved rows are measured.
+"""A bounded sample of each split's row hashes, for measuring overlap between splits and rows that changed split.
 
 A split keeps its smallest hashes. Below the largest of those it is known completely, so two samples can be compared
 exactly on the range that both cover.
@@ -13,26 +13,28 @@ import pyarrow as pa
 
 from recordmill.transforms.kernels.arrays import Indices, Mask
 from recordmill.transforms.rows.notes import items_of_note
-from recordmill.transforms.rows.shared import is_shared, value_numbers
+from recordmill.transforms.rows.shared import dictionary_indices, is_shared
 
 CAPACITY = 1 << 16
-"""A split with fewer different rows is known exactly."""
+"""The size of a sample. A split with fewer distinct rows is known exactly."""
 _EVERY_HASH = np.iinfo(np.int64).max
-_FEWEST_SAMPLED, _FEWEST_FOUND = 100, 5
-"""Fewer sampled rows say too little about a split, unless this many of them are of the kind that is looked for."""
-_LEAST_SHARE = 200
-"""A sampled row is at most one in this many of the sample, since a frequent row is sampled only by chance."""
+_MIN_SAMPLED, _MIN_FOUND = 100, 5
+"""A share is reported only from `_MIN_SAMPLED` rows, or if at least `_MIN_FOUND` of them match."""
+_COUNT_CAP_DIVISOR = 200
+"""A row's count is capped at the sample's size over this, since a frequent row is sampled only by chance."""
 
 
-def _nothing() -> Indices:
+def _empty() -> Indices:
     return np.zeros(0, np.int64)
 
 
 @dataclass(frozen=True)
 class RowSample:
-    hashes: Indices = field(default_factory=_nothing)
+    """The smallest row hashes of one split."""
+
+    hashes: Indices = field(default_factory=_empty)
     """Ascending and distinct."""
-    counts: Indices = field(default_factory=_nothing)
+    counts: Indices = field(default_factory=_empty)
     """How often each row went into a record."""
     largest: int = _EVERY_HASH
     """Rows with a larger hash were left out."""
@@ -42,19 +44,22 @@ class RowSample:
         return self.largest == _EVERY_HASH
 
     def holds(self, hashes: Indices) -> Mask:
+        """Return which of some distinct hashes are in the sample."""
         return np.isin(hashes, self.hashes, assume_unique=True)
 
-    def comparable_with(self, others: Iterable["RowSample"]) -> "RowSample":
-        """Return the rows about which all the other samples can tell."""
+    def common_range(self, others: Iterable["RowSample"]) -> "RowSample":
+        """Restrict the sample to the range of hashes that all the other samples cover too."""
         largest = min(each.largest for each in (self, *others))
         if largest == _EVERY_HASH:
             return self
         size = int(np.searchsorted(self.hashes, largest, side="right"))
-        return RowSample(self.hashes[:size], np.minimum(self.counts[:size], max(size // _LEAST_SHARE, 1)), largest)
+        return RowSample(
+            self.hashes[:size], np.minimum(self.counts[:size], max(size // _COUNT_CAP_DIVISOR, 1)), largest
+        )
 
     def share(self, chosen: Mask) -> float | None:
-        """Return the share of some rows, or None if the sample is too small to tell."""
-        if not self.is_exact and len(self.hashes) < _FEWEST_SAMPLED and chosen.sum() < _FEWEST_FOUND:
+        """Return the fraction of the split that the `chosen` hashes make up, or None if the sample is too small."""
+        if not self.is_exact and len(self.hashes) < _MIN_SAMPLED and chosen.sum() < _MIN_FOUND:
             return None
         return int(self.counts[chosen].sum()) / max(int(self.counts.sum()), 1)
 
@@ -63,23 +68,24 @@ class RowSampler:
     """The summary that collects one split's sample."""
 
     def __init__(self) -> None:
-        self._parts = [(_nothing(), _nothing())]
+        self._chunks = [(_empty(), _empty())]
         self._largest = _EVERY_HASH
         self._unsorted = 0
 
-    def add(self, note: pa.Array) -> None:
-        hashes, rows = items_of_note(note)
+    def add(self, column: pa.Array) -> None:
+        """Add a batch's `ROW_HASH` hidden column."""
+        hashes, rows = items_of_note(column)
         counts = np.ones(len(hashes), np.int64)
-        if is_shared(note):
-            numbers = value_numbers(note)
-            firsts = np.flatnonzero(np.diff(numbers, prepend=-1))
-            counts = np.diff(firsts, append=len(numbers))[np.searchsorted(firsts, rows)]
-        self._hold(hashes, counts)
+        if is_shared(column):
+            indices = dictionary_indices(column)
+            firsts = np.flatnonzero(np.diff(indices, prepend=-1))
+            counts = np.diff(firsts, append=len(indices))[np.searchsorted(firsts, rows)]
+        self._append(hashes, counts)
 
     def merge(self, other: "RowSampler") -> None:
         self._largest = min(self._largest, other._largest)
-        for part in other._parts:
-            self._hold(*part)
+        for chunk in other._chunks:
+            self._append(*chunk)
 
     def pack(self, seed: int) -> None:
         self._compact()
@@ -87,29 +93,32 @@ class RowSampler:
     def describe(self) -> dict[str, Any]:
         """Return the fields of a `RowSample`."""
         self._compact()
-        [(hashes, counts)] = self._parts
+        [(hashes, counts)] = self._chunks
         return {"hashes": hashes, "counts": counts, "largest": self._largest}
 
-    def _hold(self, hashes: Indices, counts: Indices) -> None:
+    def _append(self, hashes: Indices, counts: Indices) -> None:
         kept = np.flatnonzero(hashes <= self._largest)
-        self._parts.append((hashes[kept], counts[kept]))
+        self._chunks.append((hashes[kept], counts[kept]))
         self._unsorted += len(kept) + 16
         if self._unsorted > CAPACITY:
             self._compact()
 
     def _compact(self) -> None:
-        hashes, counts = (np.concatenate(arrays) for arrays in zip(*self._parts, strict=True))
-        hashes, places = np.unique(hashes, return_inverse=True)
-        counts = np.bincount(places, counts).astype(np.int64)
+        hashes, counts = (np.concatenate(arrays) for arrays in zip(*self._chunks, strict=True))
+        hashes, inverse = np.unique(hashes, return_inverse=True)
+        counts = np.bincount(inverse, counts).astype(np.int64)
         size = int(np.searchsorted(hashes, self._largest, side="right"))
         if size > CAPACITY:
             size, self._largest = CAPACITY, int(hashes[CAPACITY - 1])
-        self._parts, self._unsorted = [(hashes[:size].copy(), counts[:size].copy())], 0
+        self._chunks, self._unsorted = [(hashes[:size].copy(), counts[:size].copy())], 0
 
 
 def overlap(held_out: RowSample, training: RowSample, *, only_long: bool = False) -> float | None:
-    """Return the share of a held-out split whose rows also occur in the training split, or None if it is unknown."""
-    rows = held_out.comparable_with([training])
+    """Return the fraction of a held-out split whose rows also occur in the training split, or None if unknown.
+
+    With `only_long`, count only long rows, which the lowest bit of their hash marks.
+    """
+    rows = held_out.common_range([training])
     is_repeated = training.holds(rows.hashes)
     return rows.share(is_repeated & (rows.hashes & 1 == 1) if only_long else is_repeated)
 
@@ -117,11 +126,18 @@ def overlap(held_out: RowSample, training: RowSample, *, only_long: bool = False
 def moved_share(
     held_out: RowSample, training: RowSample, earlier: Mapping[str, RowSample], earlier_training: str
 ) -> float | None:
-    """Return the share of a held-out split that an earlier version had only in training, and this one does not.
+    """Return the fraction of a held-out split that an earlier version had only in training, and this one does not.
 
-    None means that the samples are too small to tell.
+    Args:
+        held_out: The sample of the held-out split.
+        training: The sample of this version's training split.
+        earlier: The samples of the earlier version, by split name.
+        earlier_training: The name of its training split.
+
+    Returns:
+        The fraction, or None if the samples are too small.
     """
-    rows = held_out.comparable_with([training, *earlier.values()])
+    rows = held_out.common_range([training, *earlier.values()])
     has_moved = ~training.holds(rows.hashes)
     for name, sample in earlier.items():
         has_moved &= sample.holds(rows.hashes) == (name == earlier_training)

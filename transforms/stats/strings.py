@@ -14,13 +14,16 @@ from recordmill.transforms.stats.numbers import COMMONEST
 from recordmill.transforms.stats.sketches import DistinctKeys
 from recordmill.transforms.text.table import TokenTable
 
-_SHOWN = 200
-"""The characters shown of a common string."""
+_MAX_SHOWN = 200
+"""How many characters of a frequent string are shown."""
 
 
 class StringSummary:
-    """Strings are counted exactly until there are too many. Then the rare ones are dropped from time to time, and
-    the counts of the commonest are lower bounds. Bytes, such as images, are only hashed."""
+    """Counts of strings or bytes.
+
+    Strings are counted exactly until there are too many. From then on the rare ones are pruned from time to time, and
+    the counts of the most frequent are lower bounds. Bytes, such as images, are only hashed.
+    """
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -30,7 +33,7 @@ class StringSummary:
         self.pruned = False
 
     def __getstate__(self) -> dict[str, Any]:
-        # The rare strings can no longer make the result exact, so they need not travel.
+        # Once pruned, the result cannot be exact, so the rare strings need not be pickled.
         if self.pruned and isinstance(self.distinct, DistinctKeys):
             self._prune()
         return self.__dict__
@@ -54,17 +57,17 @@ class StringSummary:
         self._count(other.table.spans, other.table.values)
 
     def pack(self, seed: int) -> None:
-        """Shrink the summary for storing. Afterwards it can only be merged into another."""
+        """Shrink the summary for storage. Afterwards it can only be merged into another."""
         if self.pruned or self.table.nbytes > 64 * self.capacity:
             self._prune()
-        self.distinct = self.distinct.packed()
+        self.distinct = self.distinct.to_stored()
 
     def categories(self) -> list[str] | None:
-        """Return the different strings, or None if there are many."""
+        """Return the distinct strings, or None if there are many."""
         return None if self.pruned or self.table.size > self.capacity else self.table.tokens.to_pylist()
 
     def describe(self) -> dict[str, Any]:
-        """The fields of a `Distribution`."""
+        """Return the fields of a `Distribution`."""
         fields: dict[str, Any] = {
             "values": self.values,
             "mean_bytes": self.bytes / self.values if self.values else None,
@@ -73,7 +76,7 @@ class StringSummary:
             counts = pa.table({"value": self.table.tokens, "count": number_array(self.table.values)})
             top = pc.select_k_unstable(counts, COMMONEST, [("count", "descending"), ("value", "ascending")])
             rows = counts.take(top).to_pylist()
-            fields["commonest"] = [Frequency(value=row["value"][:_SHOWN], count=row["count"]) for row in rows]
+            fields["commonest"] = [Frequency(value=row["value"][:_MAX_SHOWN], count=row["count"]) for row in rows]
             if not self.pruned:
                 return {**fields, "distinct": self.table.size}
         self.distinct.add(hash_spans(self.table.spans))
@@ -89,14 +92,14 @@ class StringSummary:
         table = self.table
         hashes = hash_spans(table.spans)
         self.distinct.add(hashes)
-        kept = _commonest(table.values, hashes, self.capacity // 4)
+        kept = _most_frequent(table.values, hashes, self.capacity // 4)
         sizes = np.cumsum(table.spans.ends[kept] - table.spans.starts[kept])
         kept = kept[: max(np.searchsorted(sizes, 512 * self.capacity), 1)]
         self.table, self.pruned = TokenTable(table.spans[kept], table.values[kept], capacity=table.size), True
 
 
-def _commonest(counts: Indices, hashes: Indices, size: int) -> Indices:
-    """The indices of the largest counts, largest first. Ties go by hash."""
+def _most_frequent(counts: Indices, hashes: Indices, size: int) -> Indices:
+    """Return the indices of the `size` largest counts, largest first. Hashes break ties."""
     ranks = -(np.minimum(counts, 2**38) << 24 | hashes & 0xFFFFFF)
     best = np.argpartition(ranks, size)[:size] if len(ranks) > size else np.arange(len(ranks))
     return best[np.argsort(ranks[best])]

@@ -15,7 +15,7 @@ from support.direct import convert
 from support.specs import INTS, csv_source, lookup, python_step
 
 ROWS = [(n, f"k{n % 20}") for n in range(100)]
-EXCHANGES = {
+SHUFFLES = {
     "dedupe": {"steps": [{"dedupe": "n"}]},
     "group": {"steps": [{"group": {"by": "k"}}], "features": {"n": INTS}},
     "join": {"steps": [{"join": {"source": {"format": "csv", "path": "in.csv"}, "key": "k", "prefix": "r_"}}]},
@@ -52,9 +52,9 @@ def test_added_and_merged_rows_are_counted(mill):
     ]
 
 
-@pytest.mark.parametrize("fault", ["lose", "repeat", "swap"])
-@pytest.mark.parametrize("exchange", EXCHANGES)
-def test_a_lost_or_repeated_block_publishes_nothing(mill, monkeypatch, exchange, fault):
+@pytest.mark.parametrize("damage", ["lose", "repeat", "swap"])
+@pytest.mark.parametrize("shuffle", SHUFFLES)
+def test_a_lost_or_repeated_block_publishes_nothing(mill, monkeypatch, shuffle, damage):
     open_all, done = buckets._buckets, []
 
     def damaged(received):
@@ -68,20 +68,20 @@ def test_a_lost_or_repeated_block_publishes_nothing(mill, monkeypatch, exchange,
             swapped = table.take([0, *range(len(table) - 1)])
             swapped = Bucket.of([(run.side, swapped)]).runs[0]
             others = [each for each in runs if each is not run]
-            runs = {"lose": others, "repeat": [*runs, replace(run)], "swap": [*others, swapped]}[fault]
+            runs = {"lose": others, "repeat": [*runs, replace(run)], "swap": [*others, swapped]}[damage]
             received = [Share(each, stretch) for each in runs]
         return open_all(received) if received else iter(())
 
     monkeypatch.setattr(buckets, "_buckets", damaged)
     monkeypatch.setattr("recordmill.transforms.steps.join.BROADCAST_BYTES", 0)
-    with pytest.raises(RecordmillError, match=f"lost or repeated rows, so nothing was published: .*{exchange}"):
-        mill.build(spec_of(mill, **EXCHANGES[exchange]), "out")
+    with pytest.raises(RecordmillError, match=f"lost or repeated rows, so nothing was published: .*{shuffle}"):
+        mill.build(spec_of(mill, **SHUFFLES[shuffle]), "out")
     assert not (mill.folder / "out" / "CURRENT").exists()
 
 
 @pytest.mark.parametrize("counting", [False, True])
 @pytest.mark.parametrize("step", ["dedupe", "group"])
-def test_rows_that_a_step_loses_after_the_exchange_are_noticed_in_any_pass(mill, monkeypatch, step, counting):
+def test_rows_that_a_step_loses_after_the_shuffle_are_noticed_in_any_pass(mill, monkeypatch, step, counting):
     def merge_half(self, bucket, context):
         table = bucket.table("rows")
         if done or table is None or not len(table):
@@ -93,7 +93,7 @@ def test_rows_that_a_step_loses_after_the_exchange_are_noticed_in_any_pass(mill,
     kind = {"dedupe": Dedupe, "group": Group}[step]
     merge, done = kind.merge, []
     monkeypatch.setattr(kind, "merge", merge_half)
-    spec = spec_of(mill, **EXCHANGES[step])
+    spec = spec_of(mill, **SHUFFLES[step])
     if counting:
         spec |= {"vocabularies": {"v": {"unknown": "token"}}, "steps": [*spec["steps"], lookup("k", "id", "v")]}
     with pytest.raises(RecordmillError, match=rf"steps\[0\] {step} took or added 100, but it accounts for 50"):

@@ -154,8 +154,8 @@ def test_a_dataset_without_records(mill):
     assert "0 records 0 rows read" in report_of(mill.build(spec)).text
 
 
-def test_a_fault_in_the_report_does_not_fail_the_build(mill, monkeypatch):
-    monkeypatch.setattr("recordmill.transforms.report.version.ReportedVersion.payloads", lambda *_: 1 / 0)
+def test_an_error_in_the_report_does_not_fail_the_build(mill, monkeypatch):
+    monkeypatch.setattr("recordmill.transforms.report.version.ReportedVersion.first_records", lambda *_: 1 / 0)
     mill.write("a.txt", "a\n")
     built = mill.build({"source": {"format": "lines", "path": "a.txt"}, "features": {"text": "string"}})
     assert built.column("text") == [[b"a"]]

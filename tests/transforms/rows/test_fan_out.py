@@ -75,8 +75,8 @@ GROWING = {
     "dedupe": [{"explode": "s"}, {"dedupe": "s"}],
     "rejects": [{"explode": "s"}, {"require": "hash(s) % 4 <> 0"}],
     "rejects after dedupe": [{"explode": "s"}, {"dedupe": "s"}, {"require": "hash(s) % 4 <> 0"}],
-    "notes": [tokenize("s", "s", "v"), {"explode": "s"}, {"dedupe": "s"}],
-    "shared notes": [
+    "hidden columns": [tokenize("s", "s", "v"), {"explode": "s"}, {"dedupe": "s"}],
+    "shared hidden columns": [
         tokenize("s", "s", "v"),
         {"derive": {"i": "range(len(s))"}},
         {"explode": "i"},

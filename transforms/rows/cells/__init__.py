@@ -1,1 +1,1 @@
-"""The values of a column are converted to the spec's types here."""
+"""Conversion of column values to the spec's types."""

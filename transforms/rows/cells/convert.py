@@ -1,4 +1,4 @@
-"""This module converts any column to one of the spec's types. A value that would change on the way is a fault."""
+"""Conversion of any column to one of the spec's types. A value that would change becomes a row error."""
 
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -38,11 +38,12 @@ ARROW_TYPES = {
     "timestamp": TIMESTAMP,
 }
 Converted = tuple[pa.Array, list[Fault]]
+"""A converted column, and the errors of the rows that became null."""
 
 
 @dataclass(frozen=True)
 class TextLists:
-    """This holds lists of text cells that are not yet typed."""
+    """Lists of text cells that have not been parsed yet."""
 
     offsets: Indices
     items: Spans
@@ -53,7 +54,14 @@ Cells: TypeAlias = Spans | TextLists | pa.Array
 
 
 def convert(cells: Cells, kind: str, decimal: str = ".", date_format: str | None = None) -> Converted:
-    """Convert the values of a column, below any lists, to `kind`. Faulty values become null."""
+    """Convert the values of a column, inside any lists. Values that fail become null.
+
+    Args:
+        cells: Unparsed text, or an Arrow array.
+        kind: A key of `ARROW_TYPES`.
+        decimal: The decimal mark in text.
+        date_format: A strptime pattern for timestamps, or None for ISO 8601.
+    """
     if isinstance(cells, Spans):
         if kind == "timestamp":
             return parse_timestamps(cells.to_array(), date_format)
@@ -70,8 +78,30 @@ def convert(cells: Cells, kind: str, decimal: str = ".", date_format: str | None
     return list_array(offsets, values, valid), [fault.of_lists(offsets) for fault in faults]
 
 
+def cast_exactly(column: pa.Array, kind: pa.DataType) -> Converted:
+    """Cast a column to a related Arrow type. A value that would wrap or lose whole digits becomes a row error."""
+    may_round = pa.types.is_floating(kind) and (pa.types.is_integer(column.type) or pa.types.is_decimal(column.type))
+    if may_round:
+        floats = column.cast(kind, safe=False)
+        if not len(bad := _rounded_rows(column, floats)):
+            return floats, []
+    else:
+        try:
+            return column.cast(kind), []
+        except pa.ArrowInvalid:
+            bad = np.array(_failing_rows(column, kind, 0), np.int64)
+    kept = pc.take(column, pa.array(np.arange(len(column)), mask=np.isin(np.arange(len(column)), bad)))
+
+    def describe(row: int) -> str:
+        if pa.types.is_nested(column.type):
+            return f"a value does not fit the type {kind}"
+        return f"{column[row : row + 1].to_string(skip_new_lines=True).strip('[]')} does not fit the type {kind}"
+
+    return kept.cast(kind, safe=not may_round), faults_at(bad, Reason.OUT_OF_RANGE, describe)
+
+
 def split_lists(cells: Cells, separator: str) -> TextLists:
-    """Cut each text cell into a list. An empty cell is the empty list."""
+    """Split each text cell into a list. An empty cell is the empty list."""
     if isinstance(cells, Spans):
         return TextLists(*cells.split(separator.encode()))
     if isinstance(cells, TextLists) or not (cells.type == STRING or pa.types.is_null(cells.type)):
@@ -80,7 +110,7 @@ def split_lists(cells: Cells, separator: str) -> TextLists:
 
 
 def describe_type(kind: pa.DataType) -> str:
-    """Return the name of an Arrow type in a spec's words."""
+    """Return the spec's name for an Arrow type."""
     if is_list(kind):
         return f"list of {describe_type(kind.value_type)}"
     if pa.types.is_struct(kind):
@@ -89,38 +119,38 @@ def describe_type(kind: pa.DataType) -> str:
 
 
 def _convert_values(values: pa.Array, kind: str, decimal: str, date_format: str | None) -> Converted:
-    have, want = values.type, ARROW_TYPES[kind]
-    if have == want:
+    source, target = values.type, ARROW_TYPES[kind]
+    if source == target:
         return values, []
-    if pa.types.is_null(have):
-        return pa.nulls(len(values), want), []
-    if have == BINARY and kind == "string":
-        return _decode(values)
-    if is_text(have):
+    if pa.types.is_null(source):
+        return pa.nulls(len(values), target), []
+    if source == BINARY and kind == "string":
+        return _decode_utf8(values)
+    if is_text(source):
         if kind == "bytes":
             return values.view(BINARY), []
         return convert(Spans.of(values.fill_null("") if values.null_count else values), kind, decimal, date_format)
-    dated = pa.types.is_timestamp(have) or pa.types.is_date(have)
+    is_date = pa.types.is_timestamp(source) or pa.types.is_date(source)
     if (
-        pa.types.is_nested(have)
-        or pa.types.is_interval(have)
-        or (pa.types.is_duration(have) and kind in ("string", "bytes"))
-        or (kind == "timestamp" and not dated)
+        pa.types.is_nested(source)
+        or pa.types.is_interval(source)
+        or (pa.types.is_duration(source) and kind in ("string", "bytes"))
+        or (kind == "timestamp" and not is_date)
     ):
-        raise SpecError(f"a column of {describe_type(have)} cannot become {kind}; derive the value that is meant")
-    if is_time(have):
+        raise SpecError(f"a column of {describe_type(source)} cannot become {kind}; derive the value that is meant")
+    if is_time(source):
         times, faults = convert_times(values, "string" if kind == "bytes" else kind)
-        return times.cast(want, safe=False), faults
+        return times.cast(target, safe=False), faults
     if kind in ("string", "bytes"):
-        return values.cast(STRING).view(want), []
-    if pa.types.is_decimal(have):
+        return values.cast(STRING).view(target), []
+    if pa.types.is_decimal(source):
         return convert(values.cast(STRING), kind)
-    if not (pa.types.is_integer(have) or pa.types.is_floating(have) or pa.types.is_boolean(have)):
-        raise SpecError(f"a column of {describe_type(have)} cannot become {kind}; derive a number from it")
+    if not (pa.types.is_integer(source) or pa.types.is_floating(source) or pa.types.is_boolean(source)):
+        raise SpecError(f"a column of {describe_type(source)} cannot become {kind}; derive a number from it")
     return _convert_numbers(values, kind)
 
 
-def _decode(values: pa.Array) -> Converted:
+def _decode_utf8(values: pa.Array) -> Converted:
     values = values.take(pa.array(np.arange(len(values)))) if values.null_count else values
     bad = Spans.of(values).not_utf8()
     text = _with_nulls_at(values, bad).view(STRING)
@@ -129,7 +159,8 @@ def _decode(values: pa.Array) -> Converted:
 
 def _convert_numbers(values: pa.Array, kind: str) -> Converted:
     floating = pa.types.is_floating(values.type)
-    if not (values.type == pa.uint64() and kind == "int64") and not (floating and kind != "float64"):
+    may_not_fit = (values.type == pa.uint64() and kind == "int64") or (floating and kind != "float64")
+    if not may_not_fit:
         return values.cast(ARROW_TYPES[kind], safe=False), []
     numbers = numbers_of(values, values.type.to_pandas_dtype())
     valid = valid_of(values)
@@ -164,3 +195,27 @@ def _with_nulls_at(values: pa.Array, rows: Indices) -> pa.Array:
     drop = np.zeros(len(values), np.bool_)
     drop[rows] = True
     return pc.if_else(drop, None, values)
+
+
+def _rounded_rows(column: pa.Array, floats: pa.Array) -> Indices:
+    """Return the rows whose integer part changed as floats.
+
+    Arrow's safe cast is no use here: it refuses every large integer, even an exact one, and accepts every decimal.
+    """
+    numbers = floats.to_numpy(zero_copy_only=False)
+    large = np.flatnonzero(np.abs(numbers) >= 2.0 ** (np.finfo(numbers.dtype).nmant + 1))
+    exact = column.take(large).to_numpy(zero_copy_only=False)
+    return large[exact.astype(object) != numbers[large].astype(object)]  # Python compares them without rounding.
+
+
+def _failing_rows(column: pa.Array, kind: pa.DataType, start: int) -> list[int]:
+    """Find the rows that fail a cast by bisection, since Arrow does not say which they are."""
+    try:
+        # Copy first: casting a slice of lists would also look at the items outside the slice.
+        pa.concat_arrays([column]).cast(kind)
+    except pa.ArrowInvalid:
+        if len(column) == 1:
+            return [start]
+        half = len(column) // 2
+        return _failing_rows(column[:half], kind, start) + _failing_rows(column[half:], kind, start + half)
+    return []

@@ -1,4 +1,4 @@
-"""Timestamps, dates and durations of any unit are converted here. One that a type cannot hold is a fault."""
+"""Conversion of timestamps, dates and durations of any unit. A value out of range becomes a row error."""
 
 from typing import Any
 
@@ -12,8 +12,8 @@ from recordmill.transforms.rows.faults import Fault, faults_at
 
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _DAY = 86400
-_LARGEST = 2**63 - 1
-_WRITTEN_SECONDS = 10**12 - 5 * 10**10
+_INT64_MAX = 2**63 - 1
+_MAX_PRINTABLE_SECONDS = 10**12 - 5 * 10**10
 """Arrow writes a date as text only within about 30,000 years of 1970."""
 
 
@@ -22,14 +22,14 @@ def is_time(kind: pa.DataType) -> bool:
 
 
 def convert_times(values: pa.Array, kind: str) -> tuple[pa.Array, list[Fault]]:
-    """Return the values as a timestamp, as text, or as seconds: whole ones, rounded down, for int64."""
-    ticks, per_second, endless = _ticks(values)
-    most = _LARGEST
+    """Convert times to a timestamp, to text, or to seconds. For int64 the seconds are rounded down."""
+    ticks, per_second, infinite = _ticks(values)
+    limit = _INT64_MAX
     if kind == "timestamp":
-        most = _LARGEST * per_second // 10**6
+        limit = _INT64_MAX * per_second // 10**6
     elif kind == "string":
-        most = _WRITTEN_SECONDS * per_second
-    outside = endless | (ticks > most) | (ticks < -most) if most < _LARGEST else endless
+        limit = _MAX_PRINTABLE_SECONDS * per_second
+    outside = (infinite | (ticks > limit) | (ticks < -limit)) if limit < _INT64_MAX else infinite
     valid = valid_of(values)
     bad = np.flatnonzero(outside if valid is None else outside & valid)
     if len(bad):
@@ -37,7 +37,7 @@ def convert_times(values: pa.Array, kind: str) -> tuple[pa.Array, list[Fault]]:
         values = values.take(pa.array(np.arange(len(values)), mask=~valid))
 
     def describe(row: int) -> str:
-        if endless[row]:
+        if infinite[row]:
             return f"an infinite time cannot become {kind}"
         return f"a time about {int(ticks[row]) // per_second // 31556952:,} years from 1970 is out of range for {kind}"
 
@@ -54,17 +54,20 @@ def convert_times(values: pa.Array, kind: str) -> tuple[pa.Array, list[Fault]]:
 
 
 def _ticks(values: pa.Array) -> tuple[Indices, int, Mask]:
-    """Return the values as integers, how many of those make a second, and which are SQL's infinities."""
+    """Return the values as integer ticks, the ticks per second, and a mask of SQL's infinities."""
     if pa.types.is_date32(values.type):
         days = numbers_of(values, np.int32).astype(np.int64)
         return days * _DAY, 1, np.abs(days) == 2**31 - 1
     ticks = numbers_of(values, np.int64)
     per_second = 10**3 if pa.types.is_date64(values.type) else _PER_SECOND[values.type.unit]
-    return ticks, per_second, (ticks == _LARGEST) | (ticks == -_LARGEST)
+    return ticks, per_second, (ticks == _INT64_MAX) | (ticks == -_INT64_MAX)
 
 
 def numpy_time_faults(array: NDArray[Any]) -> list[Fault]:
-    """Return the rows of an array whose times, of a unit that Arrow lacks, would wrap as microseconds."""
+    """Return errors for the rows of a NumPy array whose times would overflow as microseconds.
+
+    Only units that Arrow lacks are checked.
+    """
     if array.dtype.names:
         return [fault.about(name) for name in array.dtype.names for fault in numpy_time_faults(array[name])]
     if array.dtype.kind not in "Mm" or not array.size or np.datetime_data(array.dtype)[0] == "generic":
@@ -74,8 +77,8 @@ def numpy_time_faults(array: NDArray[Any]) -> list[Fault]:
         return []
     seconds = {"Y": 366 * _DAY, "M": 31 * _DAY, "W": 7 * _DAY, "D": _DAY, "h": 3600, "m": 60, "s": 1, "ms": 1e-3}
     # NumPy multiplies before it divides, so a finer unit counts as a microsecond.
-    most = int(_LARGEST / 10**6 / (seconds.get(unit, 1e-6) * count))
+    limit = int(_INT64_MAX / 10**6 / (seconds.get(unit, 1e-6) * count))
     ticks = array.astype(np.int64)
-    outside = ~np.isnat(array) & ((ticks > most) | (ticks < -most))
+    outside = ~np.isnat(array) & ((ticks > limit) | (ticks < -limit))
     rows = np.flatnonzero(outside.reshape(len(array), -1).any(axis=1))
     return faults_at(rows, Reason.OUT_OF_RANGE, f"a value of {array.dtype} is too far from 1970 for a timestamp")

@@ -1,4 +1,4 @@
-"""This module parses timestamps from text, in UTC whatever the machine's zone and locale."""
+"""Parsing of timestamps from text, in UTC whatever the machine's time zone and locale."""
 
 import re
 from datetime import datetime
@@ -20,7 +20,7 @@ _AMBIGUOUS_ZONE = (
     "read, so read the column as text and `derive` the time with its offset"
 )
 _YEAR_FIRST = r"^\d{4}-\d\d?-\d\d?($|[ T])"
-_RESPELLINGS = (
+_ISO_REWRITES = (
     (r"^(\d{4})(\d\d)(\d\d)$", r"\1-\2-\3"),
     (r"^(\d{4})(\d\d)(\d\d)T(\d\d)(\d\d)", r"\1-\2-\3T\4:\5"),
     (r"T(\d\d:\d\d)(\d\d)", r"T\1:\2"),
@@ -29,34 +29,34 @@ _RESPELLINGS = (
     (r"(:\d\d),(\d)", r"\1.\2"),
     (r"(:[\d.]+) ([+-][\d:]+|Z)$", r"\1\2"),
 )
-"""The other forms of ISO 8601, and year-first dates, as the one form that DuckDB reads."""
+"""Regex rewrites from the other forms of ISO 8601, and year-first dates, to the form that DuckDB reads."""
 
 
 _BAD_OFFSET = r"[+-]((2[4-9]|[3-9]\d)(:?\d\d)*|\d\d(:?\d\d)?:?[6-9]\d(:?\d\d)?)$"
-"""DuckDB would take 99 hours or minutes as an offset."""
+"""Offsets beyond 23 hours or 59 minutes, which DuckDB would accept."""
 
 
 def parse_timestamps(cells: pa.Array, date_format: str | None) -> tuple[pa.Array, list[Fault]]:
-    """Parse a string array as ISO 8601 or by a strptime pattern. Missing and faulty cells are null."""
+    """Parse strings as ISO 8601 or by a strptime pattern. Missing cells and those with errors become null."""
     text = pc.ascii_trim_whitespace(cells)
     if date_format is None:
-        values, refused = _parse_iso(pc.ascii_upper(text)), rf"\d[ Tt]\d[^+-]*{_BAD_OFFSET}"
-        advice = "an ISO 8601 timestamp; for another form, set `date_format`, such as %d/%m/%Y"
+        values, invalid = _parse_iso(pc.ascii_upper(text)), rf"\d[ Tt]\d[^+-]*{_BAD_OFFSET}"
+        expected = "an ISO 8601 timestamp; for another form, set `date_format`, such as %d/%m/%Y"
     else:
-        advice = f"a timestamp of the `date_format` {date_format}"
-        values, refused = _parse_by_format(text, date_format), r"(?i)^(-?infinity|epoch)$"
-        refused += f"|{_BAD_OFFSET}" if date_format.endswith("%z") else ""
-        advice += " (%Y is a year of four digits, and %y one of two)" if "%Y" in date_format else ""
-    values = pc.if_else(pc.match_substring_regex(text, refused), None, values.cast(TIMESTAMP))
+        expected = f"a timestamp of the `date_format` {date_format}"
+        values, invalid = _parse_by_format(text, date_format), r"(?i)^(-?infinity|epoch)$"
+        invalid += f"|{_BAD_OFFSET}" if date_format.endswith("%z") else ""
+        expected += " (%Y is a year of four digits, and %y one of two)" if "%Y" in date_format else ""
+    values = pc.if_else(pc.match_substring_regex(text, invalid), None, values.cast(TIMESTAMP))
     bad = np.flatnonzero(mask_of(pc.and_not(values.is_null(), pc.match_substring_regex(text, _MISSING))))
-    shown = cells.view(BINARY)
+    raw_cells = cells.view(BINARY)
 
     def describe(row: int) -> str:
-        cell = shown[row].as_py()
+        cell = raw_cells[row].as_py()
         reads_zones = date_format is None or "%Z" in date_format
         if reads_zones and re.search(ZONE_ABBREVIATION.encode(), cell):
             return f"{excerpt(cell)} {_AMBIGUOUS_ZONE}"
-        return f"{excerpt(cell)} is not {advice}"
+        return f"{excerpt(cell)} is not {expected}"
 
     return values, faults_at(bad, Reason.BAD_TIMESTAMP, describe)
 
@@ -68,14 +68,14 @@ def _parse_by_format(text: pa.Array, date_format: str) -> pa.Array:
         raise SpecError(f"date_format {date_format!r}: {describe_error(error)}") from None
     if not pc.any(pc.less(values, _YEAR_1000)).as_py():
         return values
-    # DuckDB takes 24 for the year 24, where four digits are called for.
+    # DuckDB reads "24" as the year 24 even where the pattern calls for four digits.
     in_full = "year(value) >= 1000 OR contains(text, lpad(year(value)::VARCHAR, 4, '0'))"
     return query(f"CASE WHEN {in_full} THEN value END", {"text": text, "value": values})
 
 
 def _parse_iso(text: pa.Array) -> pa.Array:
     if not pc.all(pc.match_substring_regex(text, r"^(\d{4}-\d\d-\d\d([ T]\d\d:\d\d:\d\d[\d.:Z+-]*)?)?$")).as_py():
-        for pattern, replacement in _RESPELLINGS:
+        for pattern, replacement in _ISO_REWRITES:
             text = pc.replace_substring_regex(text, pattern, replacement)
         text = pc.if_else(pc.match_substring_regex(text, ZONE_ABBREVIATION), None, text)
     text = pc.if_else(pc.match_substring_regex(text, _YEAR_FIRST), text, None)

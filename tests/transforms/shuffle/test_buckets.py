@@ -7,7 +7,7 @@ from recordmill.schemas import RecordmillError
 from recordmill.transforms.output.order import Sink
 from recordmill.transforms.runtime.monitor import Monitor
 from recordmill.transforms.shuffle import shares
-from recordmill.transforms.shuffle.buckets import divide
+from recordmill.transforms.shuffle.buckets import local_buckets
 from recordmill.transforms.shuffle.shares import Stretch
 from recordmill.transforms.shuffle.spill import Spool
 from support.runs import expected_buckets, rows_of, runs_of
@@ -29,7 +29,7 @@ def test_every_row_reaches_the_bucket_of_its_key(tiny_pieces, tmp_path, buckets,
     keys, bounds = case(buckets, buckets)
     runs, found = runs_of(keys, Spool(str(tmp_path) if on_disk else None), 12), []
     before = set(tmp_path.iterdir())
-    for bucket in divide(runs, Stretch.whole(bounds)):
+    for bucket in local_buckets(runs, Stretch.whole(bounds)):
         found.append((bucket.index, rows_of(bucket)))
         assert not bucket.single_key or len(set(keys[found[-1][1]])) == 1
     assert found == expected_buckets(keys, bounds)
@@ -37,7 +37,7 @@ def test_every_row_reaches_the_bucket_of_its_key(tiny_pieces, tmp_path, buckets,
 
 
 @pytest.mark.parametrize(("buckets", "parts"), [(160, 160), (161, 13), (25_600, 160), (25_601, 30)])
-def test_a_run_is_cut_into_few_shares(buckets, parts):
+def test_a_run_is_cut_into_few_slices(buckets, parts):
     [run] = runs_of(np.arange(buckets), Spool(), 1)
     cut = [share for _, share in shares.shares(run, Stretch.whole(np.arange(1, buckets)))]
     assert len(cut) == parts
@@ -45,7 +45,7 @@ def test_a_run_is_cut_into_few_shares(buckets, parts):
 
 
 @pytest.mark.parametrize("during", ["merging", "buckets"])
-def test_a_stop_does_not_wait_for_the_end_of_a_stretch(mill, tiny_pieces, monkeypatch, during):
+def test_a_stop_does_not_wait_for_the_end_of_a_key_range(mill, tiny_pieces, monkeypatch, during):
     monitors, done, check, merged, sort = [], [], Monitor.check, shares.merged_runs, Sink.sort
 
     def stop(item):
