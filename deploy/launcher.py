@@ -11,12 +11,12 @@ import sys
 from recordmill.pipeline.__main__ import main
 
 
-def build_arguments(given: list[str]) -> list[str]:
+def build_arguments(arguments: list[str]) -> list[str]:
     parser = argparse.ArgumentParser(allow_abbrev=False)
     parser.add_argument("--spec", required=True)
     parser.add_argument("--force", choices=["true", "false"], default="false")
     parser.add_argument("--settings", type=json.loads, default={})
-    ours, others = parser.parse_known_args(given)
+    ours, others = parser.parse_known_args(arguments)
     if not isinstance(ours.settings, dict):
         parser.error('--settings takes a JSON object, such as {"checks.max_shrink": 1}')
     settings = [f"--set={key}={json.dumps(value, ensure_ascii=False)}" for key, value in ours.settings.items()]

@@ -81,12 +81,12 @@ run docker push "$image"
 run gcloud dataflow flex-template build "$template" --project "$project" --image "$image" \
   --sdk-language PYTHON --metadata-file "$root/deploy/metadata.json"
 
-place=(--project "$project" --location "$region")
+location=(--project "$project" --location "$region")
 verb=create headers=--headers
-if ! $dry_run && gcloud scheduler jobs describe "$name" "${place[@]}" >/dev/null 2>&1; then
+if ! $dry_run && gcloud scheduler jobs describe "$name" "${location[@]}" >/dev/null 2>&1; then
   verb=update headers=--update-headers
 fi
-run gcloud scheduler jobs "$verb" http "$name" "${place[@]}" --schedule "$schedule" --time-zone "$time_zone" \
+run gcloud scheduler jobs "$verb" http "$name" "${location[@]}" --schedule "$schedule" --time-zone "$time_zone" \
   --uri "https://dataflow.googleapis.com/v1b3/projects/$project/locations/$region/flexTemplates:launch" \
   --http-method POST "$headers" Content-Type=application/json --message-body "$body" \
   --oauth-service-account-email "$service_account"

@@ -1,4 +1,4 @@
-"""A spec is read from whatever the caller has, and errors are made to point into the spec and its inputs."""
+"""Reading a spec from a path, a dict or a `Spec`, and adding file and line to errors. It does not import Beam."""
 
 import os
 import posixpath
@@ -19,7 +19,10 @@ _COLUMN_KEYS = {field.alias or name for name, field in BaseSource.model_fields.i
 
 
 def read_document(spec: SpecLike) -> tuple[Any, Origin]:
-    """Return a spec's unchecked data. Paths are relative to a spec file's folder, and else to the working folder."""
+    """Return a spec's unchecked data, and where it came from.
+
+    The paths in it are relative to the spec file's folder or, without a file, to the working folder.
+    """
     data: Any
     if isinstance(spec, Spec):
         data, origin = spec_data(spec), spec.origin
@@ -38,7 +41,7 @@ def read_document(spec: SpecLike) -> tuple[Any, Origin]:
 
 
 def with_table_source(data: Any, origin: Origin, path: str) -> Spec:
-    """Return the spec with a Parquet file as its source. Of its old source, what concerns the columns stays."""
+    """Return the checked spec with the Parquet file `path` as its source. Column options such as `types` stay."""
     if isinstance(data, Mapping):
         source = data.get("source")
         kept = {k: v for k, v in source.items() if k in _COLUMN_KEYS} if isinstance(source, Mapping) else {}
@@ -48,7 +51,11 @@ def with_table_source(data: Any, origin: Origin, path: str) -> Spec:
 
 @contextmanager
 def explained(spec: Spec, names: Sequence[str] = ()) -> Iterator[None]:
-    """Put the spec's line, or the input's name and line, into the errors that know where they arose."""
+    """Add the spec's line, or the input's name and line, to the errors raised in the block.
+
+    Args:
+        names: The names of the input files, by index. Without them, an `InputError` passes unchanged.
+    """
     try:
         yield
     except SpecError as error:

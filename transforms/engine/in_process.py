@@ -17,12 +17,12 @@ class Threads:
         self._count, self._pool = count, ThreadPoolExecutor(count, "recordmill")
 
     def run(self, task: Task, elements: list[Any], sides: list[list[Any]]) -> list[Output]:
-        """Run a bundle on each thread, which takes elements until none is left. An error waits for all to stop."""
+        """Run one bundle on each thread, all fed from one queue. An error is raised once every thread has stopped."""
         waiting = deque(elements)
         context = contextvars.copy_context()
 
         def run_bundle() -> list[Output]:
-            return context.copy().run(lambda: list(task.run(_drained(waiting), sides)))
+            return context.copy().run(lambda: list(task.run(_drain(waiting), sides)))
 
         bundles = [self._pool.submit(run_bundle) for _ in range(min(self._count, len(elements)))]
         try:
@@ -38,13 +38,13 @@ class Threads:
 def run_in_process(program: Program, threads: Threads | None = None) -> dict[Channel, list[Any]]:
     """Run the phases in order, and return the elements of the channels that no phase reads.
 
-    Keyed elements start in the order of their keys, so on one thread the first error in the input is the one raised.
+    Keyed elements are processed in key order, so on one thread the error raised is the first in the input.
     """
     channels: dict[Channel, list[Any]] = defaultdict(list, {name: list(each) for name, each in program.seeds.items()})
     last_readers = program.last_readers()
     for phase in program.phases:
-        elements, sides = _delivered(channels[phase.reads], phase.delivery), [channels[side] for side in phase.sides]
-        for channel, value in _run(phase.task, elements, sides, threads):
+        elements, sides = _arrange(channels[phase.reads], phase.delivery), [channels[side] for side in phase.sides]
+        for channel, value in _run_task(phase.task, elements, sides, threads):
             channels[channel].append(value)
         for channel in {phase.reads, *phase.sides}:
             if last_readers[channel] is phase:
@@ -52,19 +52,19 @@ def run_in_process(program: Program, threads: Threads | None = None) -> dict[Cha
     return channels
 
 
-def _run(task: Task, elements: list[Any], sides: list[list[Any]], threads: Threads | None) -> Iterable[Output]:
+def _run_task(task: Task, elements: list[Any], sides: list[list[Any]], threads: Threads | None) -> Iterable[Output]:
     if not elements:
         return ()
     return threads.run(task, elements, sides) if threads else task.run(elements, sides)
 
 
-def _drained(waiting: deque[Any]) -> Iterator[Any]:
+def _drain(waiting: deque[Any]) -> Iterator[Any]:
     with contextlib.suppress(IndexError):
         while True:
             yield waiting.popleft()
 
 
-def _delivered(elements: list[Any], delivery: Delivery) -> list[Any]:
+def _arrange(elements: list[Any], delivery: Delivery) -> list[Any]:
     if delivery is Delivery.AS_WRITTEN:
         return elements
     if delivery is Delivery.GROUPED:

@@ -1,7 +1,7 @@
 """Phases, channels and tasks: all that an engine needs to know to run a build.
 
 A phase reads one channel, may see some small channels whole, and writes to other channels. An engine divides the
-elements of the channel into bundles as it likes, and gives each bundle to a task of its own. A bundle may run twice.
+elements of the channel into bundles as it likes, and runs each on its own copy of the task. A bundle may run twice.
 
 Example:
     program = Program()
@@ -46,13 +46,14 @@ class Task:
 
     @property
     def writes(self) -> Sequence[Channel]:
-        """The channels that its outputs may name."""
+        """The channels that the task may write to."""
         raise NotImplementedError
 
     def start(self, *sides: list[Any]) -> None:
-        """Begin a bundle, given all the elements of each of the phase's side channels."""
+        """Begin a bundle. Each of `sides` holds all the elements of one of the phase's side channels."""
 
     def process(self, element: Any) -> Iterable[Output]:
+        """Yield the outputs for one element, as (channel, value) pairs."""
         raise NotImplementedError
 
     def finish(self) -> Iterable[Output]:
@@ -64,7 +65,7 @@ class Task:
         return {}
 
     def started(self, sides: Iterable[list[Any]]) -> "Task":
-        """Return a started copy, for one bundle."""
+        """Return a copy of the task on which `start` has been called, for one bundle."""
         task = copy.copy(self)
         task.start(*sides)
         return task
@@ -79,6 +80,8 @@ class Task:
 
 @dataclass(frozen=True)
 class Phase:
+    """A task, and the channels that it reads. Make one with `Program.add`."""
+
     name: str
     task: Task
     reads: Channel
@@ -95,6 +98,7 @@ class Program:
     seeds: dict[Channel, Sequence[Any]] = field(default_factory=dict)
 
     def seed(self, channel: Channel, elements: Sequence[Any]) -> Channel:
+        """Set the initial elements of a channel, and return the channel."""
         self.seeds[channel] = elements
         return channel
 
@@ -106,7 +110,16 @@ class Program:
         delivery: Delivery = Delivery.AS_WRITTEN,
         sides: Iterable[Channel] = (),
     ) -> None:
-        """Append a phase. Its name must be unique, and is what a runner's monitoring shows."""
+        """Append a phase.
+
+        Args:
+            name: A unique name, which a runner's monitoring shows.
+            reads: The channel whose elements go to `task.process`.
+            sides: Small channels whose elements all go to `task.start`.
+
+        Raises:
+            ValueError: The task writes to a channel that this or an earlier phase reads.
+        """
         phase = Phase(name, task, reads, delivery, tuple(sides))
         for reader in (*self.phases, phase):
             if late := {reader.reads, *reader.sides}.intersection(task.writes):
@@ -124,13 +137,13 @@ class Program:
     ) -> Channel:
         """Append a phase that calls `function(element, *sides)`, and return the channel that gets what it yields.
 
-        That channel is `to`, or else has the phase's name.
+        That channel is `to`, or else has the phase's name. The other arguments are as for `add`.
         """
         self.add(name, _FlatMap(function, to or name), reads, delivery, sides)
         return to or name
 
     def last_readers(self) -> dict[Channel, Phase]:
-        """Return the phase after which an engine may free each channel that is read at all."""
+        """Return the last phase that reads each channel, after which an engine may free the channel."""
         return {channel: phase for phase in self.phases for channel in (phase.reads, *phase.sides)}
 
     def once(self, name: str) -> Channel:

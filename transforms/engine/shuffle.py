@@ -36,11 +36,11 @@ def add_shuffle(program: Program, shuffle: Shuffle, site: Site) -> Channel:
 
 
 def add_cuts(program: Program, shuffle: Shuffle, site: Site) -> Channel:
-    """Add the phases that cut a shuffle's runs at its bounds, and return the channel of the shares."""
-    name, finished = f"{shuffle.name}: cut", f"{shuffle.name}: shares"
+    """Add the phases that cut a shuffle's runs at its bounds, and return the channel of the slices."""
+    name, finished = f"{shuffle.name}: cut", f"{shuffle.name}: slices"
     if site.spool.folder:
         # A worker copies a key range and takes it through the later rounds by itself. With several for each worker,
-        # none is idle and only a small part of the data is copied at any time.
+        # none is idle and only a fraction of the data is copied at any time.
         wanted = _KEY_RANGES_PER_WORKER * (site.local_workers or available_cores())
         return program.flat_map(name, partial(_cut, wanted), shuffle.runs, sides=[shuffle.bounds], to=finished)
     unfinished = f"{shuffle.name}: second round"
@@ -55,11 +55,17 @@ def add_prefix_sums(
     relay: Callable[[pa.Table], Iterable[tuple[str, pa.Table]]],
     to: Shuffle,
 ) -> None:
-    """Sort the rows of `stream`, tell each its offset in its split, and send what `relay` makes of them to `to`."""
+    """Add the phases that sort rows and compute each row's offset: the total weight of earlier rows in its split.
+
+    Args:
+        stream: The shuffle that the rows were sent to.
+        relay: Turns a table of rows with offsets into the tagged tables to send on.
+        to: The shuffle that gets those tables.
+    """
     groups, weights = add_shuffle(program, stream, info.site), f"{stream.name}: weights"
     program.add(weights, _WeighBuckets(weights), stream.runs, sides=[stream.bounds])
     totals = program.flat_map(f"{stream.name}: total weights", _add_weights, weights, Delivery.GROUPED)
-    program.add(f"{stream.name}: offsets", _Relay(info, stream, relay, to), groups, Delivery.GROUPED, [totals])
+    program.add(f"{stream.name}: offsets", _AddOffsets(info, stream, relay, to), groups, Delivery.GROUPED, [totals])
 
 
 def _choose_bounds(group: tuple[int, Iterable[Sample]]) -> list[Indices]:
@@ -81,7 +87,7 @@ def _cut(wanted: int, run: Run, bounds: list[Indices]) -> Iterator[tuple[int, Sh
 
 @dataclass
 class _CutForCluster(Task):
-    """Cuts runs. A share of several buckets goes to one of its key range's mergers, for a second round."""
+    """A task that cuts runs. A slice that spans several buckets goes to a merger of its key range, for round two."""
 
     finished: Channel
     unfinished: Channel
@@ -94,7 +100,7 @@ class _CutForCluster(Task):
         [self._bounds] = sides
 
     def process(self, run: Run) -> Iterator[Output]:
-        # The sum is hashed, since sums of positions tend to share their factors.
+        # The sum is hashed, since sums of positions tend to have common factors.
         draw = int(combine(0, np.array([run.key_sum], np.int64))[0])
         for first, share in _cut(1, run, self._bounds):
             if share.stretch.buckets == 1:
@@ -105,7 +111,7 @@ class _CutForCluster(Task):
 
 
 def _cut_again(group: tuple[Any, Iterable[Share]]) -> Iterator[tuple[int, Share]]:
-    """Merge one merger's shares into new runs, and cut those more finely."""
+    """Merge one merger's slices into new runs, and cut those more finely."""
     others = iter(group[1])
     first = next(others)
     for run in merged_runs(chain([first], others), Spool()):
@@ -114,7 +120,7 @@ def _cut_again(group: tuple[Any, Iterable[Share]]) -> Iterator[tuple[int, Share]
 
 @dataclass
 class _WeighBuckets(Task):
-    """Adds up the weight that a bundle's runs have in each bucket."""
+    """A task that adds up the weight of a bundle's runs in each bucket."""
 
     to: Channel
 
@@ -139,7 +145,9 @@ def _add_weights(group: tuple[int, Iterable[BySplit]]) -> list[BySplit]:
 
 
 @dataclass
-class _Relay(CountingTask):
+class _AddOffsets(CountingTask):
+    """A task that adds offsets to sorted rows, and sends them on to another shuffle."""
+
     stream: Shuffle
     relay: Callable[[pa.Table], Iterable[tuple[str, pa.Table]]]
     to: Shuffle

@@ -1,1 +1,1 @@
-"""`WriteDataset` ends a user's own pipeline, and takes its rows as the source."""
+"""`WriteDataset`, and what it needs to take a PCollection's rows as a source."""

@@ -1,4 +1,4 @@
-"""What users hold in memory becomes Arrow tables here."""
+"""Converting DataFrames and dicts to Arrow tables. It does not import Beam."""
 
 import sys
 from collections.abc import Mapping, Sequence
@@ -12,17 +12,22 @@ from recordmill.transforms.text.chat.held import with_exact_chats
 
 
 def is_frame(value: Any) -> bool:
-    """Return whether it is a DataFrame, an Arrow table or batch, or anything else that offers itself as one."""
+    """Return whether a value has Arrow's stream interface, as DataFrames and Arrow tables and batches do."""
     return hasattr(value, "__arrow_c_stream__")
 
 
 def table_of_frame(frame: Any, chats: frozenset[str] = frozenset()) -> pa.Table:
-    """A DataFrame's index is kept only where it has a name. `chats` are the spec's `chat_columns`."""
+    """Convert a DataFrame or an Arrow table to a plain table. An index becomes a column only if it has a name.
+
+    Args:
+        chats: The columns that hold chat messages, from `chat_columns`.
+    """
     if "pandas" in sys.modules and isinstance(frame, sys.modules["pandas"].DataFrame):
         named = [name for name in frame.index.names if name is not None and name not in frame.columns]
         columns = [(name, frame.index.get_level_values(name)) for name in named] + list(frame.items())
         table = pa.table(
-            [_column(name, values, chats, pandas=True) for name, values in columns], [str(name) for name, _ in columns]
+            [_to_column(name, values, chats, pandas=True) for name, values in columns],
+            [str(name) for name, _ in columns],
         )
     else:
         try:
@@ -36,22 +41,24 @@ def table_of_frame(frame: Any, chats: frozenset[str] = frozenset()) -> pa.Table:
 
 
 def table_of_dicts(rows: Sequence[Mapping[str, Any]], chats: frozenset[str] = frozenset()) -> pa.Table:
-    """A key that a row lacks is null there."""
+    """Convert rows to a table, with null where a row lacks a key. `chats` is as for `table_of_frame`."""
     names = set().union(*rows)
-    return pa.table({str(name): _column(name, [row.get(name) for row in rows], chats, pandas=False) for name in names})
+    return pa.table(
+        {str(name): _to_column(name, [row.get(name) for row in rows], chats, pandas=False) for name in names}
+    )
 
 
-def _column(name: Any, values: Any, chats: frozenset[str], *, pandas: bool) -> pa.Array:
+def _to_column(name: Any, values: Any, chats: frozenset[str], *, pandas: bool) -> pa.Array:
     values = with_exact_chats(name, values, chats)
     try:
         try:
             return pa.array(values, from_pandas=pandas)
         except pa.ArrowException:
             # Arrow takes NumPy arrays only with one dimension and one type.
-            return pa.array([_listed(value) for value in values], from_pandas=pandas)
+            return pa.array([_to_python(value) for value in values], from_pandas=pandas)
     except (pa.ArrowException, OverflowError, UnicodeError, TypeError) as error:
         raise InputError(f"the values of {name!r} do not make a column of one type: {error}") from None
 
 
-def _listed(value: Any) -> Any:
+def _to_python(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else value

@@ -1,4 +1,4 @@
-"""`WriteDataset` is the end of a user's own Beam pipeline."""
+"""`WriteDataset`, the sink for a user's own Beam pipeline."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,7 +16,7 @@ from recordmill.schemas.errors import InputError, SpecError
 from recordmill.transforms.accounting.stages import transfer
 from recordmill.transforms.beam.specs import SpecLike, explained, read_document, with_table_source
 from recordmill.transforms.beam.translation import RunProgram
-from recordmill.transforms.beam.write_dataset.numbering import common_schema, keyed_by_content, numbered
+from recordmill.transforms.beam.write_dataset.numbering import common_schema, key_by_content, number_rows
 from recordmill.transforms.beam.write_dataset.tables import is_frame, table_of_dicts, table_of_frame
 from recordmill.transforms.builds import PUBLISHED, Build
 from recordmill.transforms.dataset import versions
@@ -38,27 +38,36 @@ from recordmill.transforms.storage import storage
 from recordmill.transforms.text.chat.held import chat_columns
 
 _FILE = InputFile("PCollection", 0, "", 0, "PCollection")
-"""Stands for the rows in rejects and in the manifest."""
+"""The input file that rejects and the manifest name, since the rows have none."""
 _BATCH_ROWS = (16, 16384)
 _BATCH_BYTES = 4 << 20
-_NUMBERING = Shuffle("Numbering", transfer("the exchange that numbers the rows"))
+_NUMBERING = Shuffle("Numbering", transfer("the shuffle that numbers the rows"))
 _ELEMENTS, _SCHEMAS, _BLOCKS = "elements", "schemas", "numbered blocks"
 
 
 class WriteDataset(beam.PTransform):
-    """Takes rows, and gives a collection of one element: the folder of the version that they are published as.
+    """A transform that builds a dataset from a bounded PCollection, and publishes it as a new version.
 
-    An element is a row (a dict, a named tuple or a `beam.Row`) or many (an Arrow batch or table, or a DataFrame).
-    The records are in an order that follows from the rows' content, so their bytes do not depend on the runner.
+    An input element is one row (a dict, a named tuple or a `beam.Row`) or many (an Arrow batch or table, or a
+    DataFrame). Records are ordered by a hash of their content, so the output is the same on every runner. The result
+    is a PCollection with one element, the folder of the published version.
 
     Args:
-        spec: The path of a YAML spec, the same as a dict, or a `Spec`. It needs no `source`; of one that it has,
-            only `types`, `lists`, `missing`, `decimal` and `date_format` count.
+        spec: A path to a YAML spec, a dict with the same keys, or a `Spec`. It needs no `source`. If it has one,
+            only `types`, `lists`, `missing`, `decimal` and `date_format` are used.
         output: The dataset's folder.
         force: Publish even after a rollback.
 
     Raises:
-        SpecError: The spec is wrong. Mistakes in the names of columns show only once the pipeline runs.
+        SpecError: The spec is wrong. A misspelt column name is found only once the pipeline runs.
+
+    Example:
+        from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+
+        spec = {"name": "reviews", "features": {"text": "string", "stars": "int64"}}
+        with beam.Pipeline(FnApiRunner()) as pipeline:
+            rows = pipeline | beam.Create([{"text": "warm bread", "stars": 5}])
+            rows | WriteDataset(spec, "output/reviews") | beam.Map(print)
     """
 
     def __init__(self, spec: SpecLike, output: str | os.PathLike[str], *, force: bool = False) -> None:
@@ -90,7 +99,7 @@ class WriteDataset(beam.PTransform):
 
 
 def _add_rows(build: Build, program: Program) -> Source:
-    """Turn the user's elements into blocks that all have the same columns, each with its first row's position."""
+    """Add the phases that turn the input into blocks with one schema, each keyed by its first row's position."""
     info = pass_info(build.plan, build.site)
     program.add("Batch rows", _KeyTables(info, chat_columns(build.plan.spec)), _ELEMENTS)
     schema = program.flat_map("Merge schemas", _merge_schemas, _SCHEMAS, Delivery.GROUPED)
@@ -103,7 +112,10 @@ def _add_rows(build: Build, program: Program) -> Source:
 
 @dataclass
 class _KeyTables(CountingTask):
-    """Gathers single rows, as many at a time as the last ones suggest will fill a batch, and sends them by content."""
+    """A task that collects rows into tables, and sends them to the shuffle by a hash of their content.
+
+    The number of rows in a table adapts to the size of the previous table's rows.
+    """
 
     chats: frozenset[str]
 
@@ -114,11 +126,11 @@ class _KeyTables(CountingTask):
     def start(self, *sides: list[Any]) -> None:
         super().start(*sides)
         self._rows: list[Mapping[str, Any]] = []
-        self._most = _BATCH_ROWS[0]
+        self._max_rows = _BATCH_ROWS[0]
         self._schemas: set[pa.Schema] = set()
 
     def process(self, element: Any) -> Iterable[Output]:
-        """Do as little as possible for a single row. Only whole tables go on to `work`."""
+        """Buffer a single row as cheaply as possible. Only whole tables go on to `work`."""
         if not isinstance(element, dict | Mapping):
             if is_frame(element):
                 return super().process(table_of_frame(element, self.chats))
@@ -128,19 +140,19 @@ class _KeyTables(CountingTask):
         if not element:
             raise InputError("WriteDataset got a row without any column")
         self._rows.append(element)
-        return self.flush() if len(self._rows) >= self._most else ()
+        return self.flush() if len(self._rows) >= self._max_rows else ()
 
     def flush(self) -> Iterable[Output]:
         table, self._rows = table_of_dicts(self._rows, self.chats), []
-        self._most = min(len(table) * _BATCH_BYTES // (table.nbytes + 1) + 1, 4 * self._most, _BATCH_ROWS[1])
+        self._max_rows = min(len(table) * _BATCH_BYTES // (table.nbytes + 1) + 1, 4 * self._max_rows, _BATCH_ROWS[1])
         return super().process(table)
 
     def work(self, table: pa.Table) -> Iterator[Output]:
-        for side, keyed in keyed_by_content(table):
+        for tag, keyed in key_by_content(table):
             if keyed.schema not in self._schemas:
                 self._schemas.add(keyed.schema)
                 yield _SCHEMAS, (0, keyed.schema)
-            yield from self.send(_NUMBERING, side, keyed)
+            yield from self.send(_NUMBERING, tag, keyed)
 
 
 def _merge_schemas(group: tuple[int, Iterable[pa.Schema]]) -> list[pa.Schema]:
@@ -148,11 +160,13 @@ def _merge_schemas(group: tuple[int, Iterable[pa.Schema]]) -> list[pa.Schema]:
 
 
 def _count_rows(group: tuple[int, Iterable[Any]]) -> list[tuple[int, int]]:
-    return [(group[0], sum(len(share.run.block) for share in group[1]))]
+    return [(group[0], sum(len(run_slice.run.block) for run_slice in group[1]))]
 
 
 @dataclass
 class _NumberRows(CountingTask):
+    """A task that gives the sorted rows their positions, and spills them as blocks."""
+
     @property
     def outputs(self) -> Sequence[Channel]:
         return [_BLOCKS]
@@ -160,7 +174,7 @@ class _NumberRows(CountingTask):
     def work(self, group: Any) -> Iterator[Output]:
         sizes, [schema] = self.sides
         first = 1 + sum(size for index, size in sizes if index < group[0])
-        for batch in numbered(self.buckets(group, _NUMBERING), first, schema):
+        for batch in number_rows(self.buckets(group, _NUMBERING), first, schema):
             yield _BLOCKS, (int(batch.position[0]), self.spool.put(pa.table(batch.columns)))
 
 
