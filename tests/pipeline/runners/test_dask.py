@@ -109,5 +109,5 @@ def test_a_scheduler_that_is_not_there_is_one_message(tmp_path):
         build(write_workload(tmp_path), tmp_path / "out", beam_args=flags)
 
 
-def test_a_cluster_reuses_and_adopts_parts(flags, tmp_path):
+def test_a_cluster_reuses_and_adopts_partitions(flags, tmp_path):
     check_nights(tmp_path, lambda spec, output: build(spec, output, beam_args=flags), tmp_path / "local")

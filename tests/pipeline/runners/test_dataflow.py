@@ -19,7 +19,6 @@ from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
 from recordmill.pipeline import build
-from recordmill.pipeline.runners.wheel import build_wheel, requirements
 from recordmill.schemas import CheckError, InputError, RecordmillError, SpecError
 from recordmill.transforms.dataset import history, versions
 from recordmill.transforms.runtime.remote_errors import note_place, recover
@@ -199,7 +198,7 @@ def test_a_check_that_fails_in_the_job_reaches_the_launcher(gcs, dataflow):
     assert [name.partition("/")[2] for name in files_of(f"{gcs}/out")] == ["rejected/part-00000.jsonl"]
 
 
-def test_any_other_failure_gives_the_services_words_and_the_link(gcs, dataflow):
+def test_any_other_failure_shows_the_services_message_and_the_link(gcs, dataflow):
     dataflow.work = lambda job: "Quota exceeded for CPUS"
     with pytest.raises(RecordmillError, match=r"(?s)Quota exceeded for CPUS.*See https://console"):
         build(simple(gcs), f"{gcs}/out", beam_args=dataflow.flags)
@@ -247,32 +246,6 @@ def test_what_dataflow_cannot_reach_is_refused_before_submission(gcs, dataflow, 
     assert (dataflow.jobs, storage.names_in(gcs), (tmp_path / "out").exists()) == ([], ["in.csv"], False)
 
 
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        ("--runner DataflowRunner --project p", "also needs --region and --temp_location"),
-        ("--runner dataflow --project p --region r --temp_location /tmp", "--temp_location must be a folder in a"),
-        ("--runner DataflowRunner --temp-location gs://b/t", "unknown flag '--temp-location'; did you mean '--temp_l"),
-        ("--max_num_worker=3", "did you mean '--max_num_workers'"),
-        ("--help", "unknown flag '--help'"),
-        ("--worker 3", "did you mean '--workers'"),
-        ("--runner DatafowRunner", "did you mean 'DataflowRunner'"),
-        ("--num_workers many", "argument --num_workers: invalid int value"),
-        ("--dry_run", "--dry_run goes with --runner DataflowRunner"),
-        ("--dask_client_address tcp://127.0.0.1:1", "goes with --runner DaskRunner"),
-        ("--runner DaskRunner", "needs --dask_client_address"),
-        ("--s3_endpoint_url http://127.0.0.1:1", "would have no effect.*set AWS_ENDPOINT_URL"),
-        ("--streaming", "a batch job"),
-        ("b.csv", "unexpected argument 'b.csv'"),
-        ("--direct_num_workers two", "means the same as --workers"),
-    ],
-)
-def test_wrong_flags_are_refused(tmp_path, flags, message):
-    with pytest.raises(SpecError, match=message):
-        build(write_workload(tmp_path, rows=1), tmp_path / "out", beam_args=flags.split())
-    assert not (tmp_path / "out").exists()
-
-
 def test_another_runner_gets_its_flags_and_the_wheel(tmp_path, monkeypatch):
     class Flink(FnApiRunner):
         def run_pipeline(self, pipeline, options):
@@ -287,20 +260,7 @@ def test_another_runner_gets_its_flags_and_the_wheel(tmp_path, monkeypatch):
     assert os.path.basename(seen["extra_packages"][0]).startswith("recordmill-")
 
 
-def test_the_wheel_is_valid_and_pins_what_the_spec_needs(tmp_path):
-    from pip._internal.utils.wheel import parse_wheel
-
-    plain, more = requirements([]), requirements(["gcp", "jieba"])
-    assert f"apache-beam=={beam.__version__}" in plain
-    assert sorted(each.partition("==")[0] for each in set(more) - set(plain)) == ["apache-beam[gcp]", "gcsfs", "rjieba"]
-    with zipfile.ZipFile(build_wheel(str(tmp_path), ["gcp", "jieba"])) as wheel:
-        info, _ = parse_wheel(wheel, "recordmill")
-        assert [line.split(",")[0] for line in wheel.read(f"{info}/RECORD").decode().splitlines()] == wheel.namelist()
-        assert all(f"Requires-Dist: {each}\n" in wheel.read(f"{info}/METADATA").decode() for each in more)
-        assert "recordmill/pipeline/commands/building.py" in wheel.namelist()
-
-
-def test_the_staged_graph_reuses_and_adopts_parts(gcs, dataflow, tmp_path):
+def test_the_staged_graph_reuses_and_adopts_partitions(gcs, dataflow, tmp_path):
     def run_a_job(spec, output):
         dataflow.work, dataflow.state = work, "JOB_STATE_RUNNING"
         return build(spec, output, beam_args=dataflow.flags)

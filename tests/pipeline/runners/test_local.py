@@ -1,4 +1,4 @@
-"""The local runner's handling of failures."""
+"""The local runner runs a program, and stops all its workers after a failure."""
 
 import threading
 

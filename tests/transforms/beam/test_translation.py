@@ -5,7 +5,7 @@ from recordmill.transforms.beam.translation import RunProgram
 from support.programs import EXPECTED, sample_program
 
 
-def test_unpatched_beam_runs_a_program(tmp_path):
+def test_plain_beam_runs_a_program(tmp_path):
     with beam.Pipeline(FnApiRunner()) as pipeline:
         pipeline | RunProgram(sample_program(tmp_path / "report"))
     assert (tmp_path / "report").read_text() == EXPECTED

@@ -18,7 +18,7 @@ from recordmill.pipeline import build
 from recordmill.pipeline.frames import frame_as_source
 from recordmill.schemas.errors import CheckError, InputError, SpecError
 from recordmill.transforms import WriteDataset
-from recordmill.transforms.beam.write_dataset.numbering import _order
+from recordmill.transforms.beam.write_dataset.numbering import _content_order
 from recordmill.transforms.beam.write_dataset.tables import table_of_dicts, table_of_frame
 from recordmill.transforms.dataset.history import roll_back
 from recordmill.transforms.rows.batch import Batch
@@ -136,10 +136,10 @@ def test_a_wrong_spec_fails_before_the_pipeline_runs(mill):
 def test_rows_that_share_a_hash_are_still_ordered_by_content():
     for values in ([3, 1, 2, 1], [1, 1, 3, 2]):
         rows = Batch({"n": pa.array(values)}, np.arange(4), np.zeros(4, np.int64))
-        assert rows.take(_order(rows, np.zeros(4, np.int64))).columns["n"].to_pylist() == [1, 1, 2, 3]
+        assert rows.take(_content_order(rows, np.zeros(4, np.int64))).columns["n"].to_pylist() == [1, 1, 2, 3]
 
 
-def test_tables_of_what_users_hold():
+def test_frames_and_dicts_become_tables():
     frame = pd.DataFrame({0: [1.5, None], "grid": [np.eye(2), np.eye(2)]}, index=pd.Index(["a", "b"], name="id"))
     assert table_of_frame(frame).to_pydict() == {"id": ["a", "b"], "0": [1.5, None], "grid": [[[1, 0], [0, 1]]] * 2}
     assert table_of_frame(pd.DataFrame({"n": [1, 2, 3]}).iloc[[2, 0]]).to_pydict() == {"n": [3, 1]}

@@ -1,4 +1,4 @@
-"""Whole builds through Beam: shards, determinism, accounts and the command line."""
+"""Whole builds on the local runner: shards, determinism, row counts and the command line."""
 
 import gzip
 import json
@@ -59,14 +59,14 @@ def test_bytes_depend_on_neither_workers_nor_cuts(mill, request, shuffle):
     assert 3200 < min(sizes[:-1]) <= max(sizes) <= 4096
 
 
-def test_the_shuffle_is_global_and_follows_the_seed(mill):
+def test_the_random_order_is_global_and_follows_the_seed(mill):
     write_numbers(mill, 1000)
     first, second = (numbers(mill.build({**NUMBERS, "seed": seed, "output": {"shuffle": True}})) for seed in (0, 1))
     assert first != second
     assert 400 < sum(first[:100]) / 100 < 600
 
 
-def test_join_dedupe_and_group_through_the_exchange(mill, request, monkeypatch):
+def test_join_dedupe_and_group_through_the_shuffle(mill, request, monkeypatch):
     rng = random.Random(2)
     rows = [(int(rng.paretovariate(0.5)) % 30, rng.randrange(40), rng.randrange(9)) for _ in range(500)]
     titles = [(movie % 35, f"title {movie}") for movie in range(45)]
@@ -212,7 +212,7 @@ def test_mostly_bad_input_stops_early(mill, monkeypatch, tiny_pieces):
     assert 10 < len(read_rejects(next((mill.folder / "out").glob("*/rejected")).parent)) < 500
 
 
-def test_many_rows_without_a_match_in_a_small_join_are_judged_as_a_share_of_all(mill, monkeypatch):
+def test_many_rows_without_a_match_in_a_small_join_are_judged_as_a_fraction_of_all(mill, monkeypatch):
     monkeypatch.setattr("recordmill.transforms.accounting.tolerance._REJECTS_TO_COLLECT", 10)
     mill.write("in.csv", "k\n" + "".join(f"{'ab'[row < 40]}\n" for row in range(100)))
     mill.write("right.csv", "k,v\na,x\n")
