@@ -88,9 +88,8 @@ def plan_shards(blocks: Iterable[Extent], outputs: Sequence[Output], files: Sequ
         for extent in sorted(in_split, key=lambda extent: extent.order):
             starts[extent.order] = total
             total += extent.weight
-        count, shard_weight = _even_shards(
-            total, max((extent.max_weight for extent in in_split), default=1), output.shard_size
-        )
+        max_weight = max((extent.max_weight for extent in in_split), default=1)
+        count, shard_weight = _even_shards(total, max_weight, output.shard_size)
         if output.shards == "per_file":
             count = len(files[split])
         elif isinstance(output.shards, int):

@@ -50,11 +50,11 @@ def sample_records(version: ReportedVersion) -> Content:
 
 
 def _render_transcript(transcript: Transcript) -> Content:
-    parts = [
+    spans = [
         tag(("mark" if stretch.trained else "span") + ".more" * stretch.is_remark, stretch.text)
         for stretch in transcript.stretches
     ]
-    return tag("div.transcript", parts), caption(transcript.summary)
+    return tag("div.transcript", spans), caption(transcript.summary)
 
 
 def _render_value(value: Any, tokens: Tokens | None) -> Content:

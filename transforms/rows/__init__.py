@@ -1,1 +1,1 @@
-"""The `Batch` of rows that steps exchange, with its row errors, hidden columns and type conversions."""
+"""The `Batch` of rows that passes between steps, with its row errors, hidden columns and type conversions."""

@@ -144,9 +144,9 @@ class Batch:
             yield self
             return
         shared = [*(self.columns[name] for name in columns), *(self.notes[name] for name in notes)]
-        for piece in self.slices(np.sum([unshared_sizes(column) for column in shared], axis=0)):
-            copied = piece.with_columns({name: unshare(piece.columns[name]) for name in columns})
-            yield copied.with_notes({name: unshare(piece.notes[name]) for name in notes})
+        for chunk in self.slices(np.sum([unshared_sizes(column) for column in shared], axis=0)):
+            copied = chunk.with_columns({name: unshare(chunk.columns[name]) for name in columns})
+            yield copied.with_notes({name: unshare(chunk.notes[name]) for name in notes})
 
     def to_table(self, originals: pa.Array | None = None) -> pa.Table:
         """Return the batch as one table, for a shuffle. No column may be shared.
@@ -157,7 +157,7 @@ class Batch:
         columns = {
             POSITION: number_array(self.position),
             SPLIT: number_array(self.split),
-            **{f"{FAN}{level}": number_array(index) for level, index in enumerate(self.fan)},
+            **{FAN + str(level): number_array(index) for level, index in enumerate(self.fan)},
             **{_COLUMN + name: column for name, column in self.columns.items()},
             **{_HIDDEN + name: column for name, column in self.notes.items()},
         }

@@ -12,7 +12,7 @@ from recordmill.transforms.rows import batch as batches
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.shared import is_shared, share, unshared_sizes
 
-_CHEAP_TO_COPY = 256
+_MAX_COPIED_BYTES = 256
 """A column whose values have at most this many bytes on average is copied, and a larger one is shared."""
 _CHILD_BYTES = 96
 """The size of a child besides its columns: its position, its indices and the framing of its record."""
@@ -40,7 +40,7 @@ class FanOut:
             if is_shared(column):
                 continue
             sizes = unshared_sizes(column)
-            if (sizes * counts).sum() > max(_CHEAP_TO_COPY * counts.sum(), 2 * sizes.sum()):
+            if (sizes * counts).sum() > max(_MAX_COPIED_BYTES * counts.sum(), 2 * sizes.sum()):
                 self._shared.append(name)
             else:
                 self._child_sizes += sizes
@@ -75,5 +75,5 @@ class FanOut:
             copied,
             columns={name: shared[name] if name in shared else copied.columns[name] for name in source.columns},
             fan=(*copied.fan, order),
-            notes={name: share(note, parents) for name, note in source.notes.items()},
+            notes={name: share(column, parents) for name, column in source.notes.items()},
         )

@@ -33,7 +33,7 @@ class Run:
     """Rows sorted by key."""
 
     side: str
-    """Tells apart the kinds of table, each with its own columns, that travel in one shuffle."""
+    """A label for the kind of table. One shuffle may carry several kinds, each with its own columns."""
     block: Block
     key_sum: int
     """The sum of its keys, by which lost or repeated rows are detected."""
@@ -65,9 +65,9 @@ class Sample:
         weights = np.add.reduceat(self.weights, firsts)
         totals = np.cumsum(weights)
         target = min(max(totals[-1] // _TARGET_BUCKETS, BUCKET_BYTES[0]), BUCKET_BYTES[1])
-        heavy = keys[2 * weights >= target]
-        even = keys[1:][np.diff((totals - weights) // target) > 0]
-        return np.unique(np.concatenate([even, heavy, heavy[heavy < np.iinfo(np.int64).max] + 1]))
+        hot_keys = keys[2 * weights >= target]
+        even_cuts = keys[1:][np.diff((totals - weights) // target) > 0]
+        return np.unique(np.concatenate([even_cuts, hot_keys, hot_keys[hot_keys < np.iinfo(np.int64).max] + 1]))
 
 
 class RunWriter:

@@ -165,12 +165,12 @@ def _moments(values: Any, centre: float, scale: float) -> tuple[float, float, in
     for index in range(len(values)):
         zeros += values[index] == 0
     for quarter in range(len(values) // 4):
-        part = values[4 * quarter : 4 * quarter + 4]
+        four = values[4 * quarter : 4 * quarter + 4]
         a, b, c, d = (
-            part[0] * scale - centre,
-            part[1] * scale - centre,
-            part[2] * scale - centre,
-            part[3] * scale - centre,
+            four[0] * scale - centre,
+            four[1] * scale - centre,
+            four[2] * scale - centre,
+            four[3] * scale - centre,
         )
         total0, total1, total2, total3 = total0 + a, total1 + b, total2 + c, total3 + d
         square0, square1, square2, square3 = square0 + a * a, square1 + b * b, square2 + c * c, square3 + d * d

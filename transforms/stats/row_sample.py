@@ -19,7 +19,7 @@ CAPACITY = 1 << 16
 """The size of a sample. A split with fewer distinct rows is known exactly."""
 _EVERY_HASH = np.iinfo(np.int64).max
 _MIN_SAMPLED, _MIN_FOUND = 100, 5
-"""A share is reported only from `_MIN_SAMPLED` rows, or if at least `_MIN_FOUND` of them match."""
+"""The fewest sampled rows from which to report a fraction, unless at least `_MIN_FOUND` of them match."""
 _COUNT_CAP_DIVISOR = 200
 """A row's count is capped at the sample's size over this, since a frequent row is sampled only by chance."""
 

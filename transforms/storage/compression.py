@@ -90,8 +90,7 @@ class _ZstdStream(io.RawIOBase):
 class _MultiFrameStream(io.RawIOBase):
     """A stream that decompresses one frame after another.
 
-    The libraries' own readers stop silently: xz's at a later frame that is damaged, and zstd's at one that is
-    truncated.
+    The libraries' own readers end silently: xz's at a damaged later frame, and zstd's at a truncated one.
     """
 
     def __init__(self, file: BinaryIO, new_decoder: Callable[[], Any], error_type: type[Exception]) -> None:

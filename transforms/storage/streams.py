@@ -31,7 +31,7 @@ def open_stored(path: str) -> Iterator[BinaryIO]:
     """Open an input without decompressing it. Raise an `InputError` if it fails or no format can read it."""
     try:
         with storage.open_read(path) as file:
-            _check_readable(path, head_of(file))
+            _refuse_unreadable(path, head_of(file))
             yield file
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
@@ -52,10 +52,10 @@ def open_input(path: str, encoding: str = "utf-8", listed_size: int | None = Non
         return
     try:
         with _open_raw(path, listed_size) as stream:
-            _check_readable(path, head := head_of(stream))
+            _refuse_unreadable(path, head := head_of(stream))
             if codec:
                 stream = decompressed(stream, codec)
-                _check_readable(path, head_of(stream))
+                _refuse_unreadable(path, head_of(stream))
             elif found := codec_of(head):
                 raise InputError(f"{path} is {found} data; give it the suffix {SUFFIXES[found]}")
             stream = glance.metered(stream, codec)
@@ -86,7 +86,7 @@ def check_kind(path: str) -> None:
         pass
 
 
-def _check_readable(path: str, head: bytes) -> None:
+def _refuse_unreadable(path: str, head: bytes) -> None:
     if kind := unreadable_kind(head):
         raise InputError(f"{path} is {kind}")
     if is_tar(head):

@@ -1,4 +1,4 @@
-"""A fan-out gives bounded batches, copies nothing large for each child, and leaves the results as they were."""
+"""A fan-out yields bounded batches, copies nothing large for each child, and does not change the results."""
 
 import json
 import random

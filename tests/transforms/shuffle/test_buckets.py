@@ -36,11 +36,11 @@ def test_every_row_reaches_the_bucket_of_its_key(tiny_pieces, tmp_path, buckets,
     assert set(tmp_path.iterdir()) == before
 
 
-@pytest.mark.parametrize(("buckets", "parts"), [(160, 160), (161, 13), (25_600, 160), (25_601, 30)])
-def test_a_run_is_cut_into_few_slices(buckets, parts):
+@pytest.mark.parametrize(("buckets", "count"), [(160, 160), (161, 13), (25_600, 160), (25_601, 30)])
+def test_a_run_is_cut_into_few_slices(buckets, count):
     [run] = runs_of(np.arange(buckets), Spool(), 1)
     cut = [share for _, share in shares.shares(run, Stretch.whole(np.arange(1, buckets)))]
-    assert len(cut) == parts
+    assert len(cut) == count
     assert [len(share.run.block) for share in cut] == [share.stretch.buckets for share in cut]
 
 

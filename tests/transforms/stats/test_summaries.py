@@ -19,8 +19,8 @@ def summarise(values, order=range(6), capacity=4096):
     """Six batches, added by two workers whose summaries are pickled and merged."""
     workers = [NumberSummary(capacity), NumberSummary(capacity)]
     batches = np.array_split(values, 6)
-    for place, index in enumerate(order):
-        workers[place < 2].add(batches[index], index)
+    for turn, index in enumerate(order):
+        workers[turn < 2].add(batches[index], index)
     workers[0].merge(pickle.loads(pickle.dumps(workers[1])))
     return Distribution(**workers[0].describe())
 

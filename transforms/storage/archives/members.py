@@ -60,8 +60,8 @@ def split(path: str) -> tuple[str, str] | None:
 
 def in_zip(path: str) -> bool:
     """Return whether a path names a member of a zip archive. Seeking back in those is slow."""
-    parts = split(path)
-    return parts is not None and parts[0].lower().endswith(".zip")
+    member = split(path)
+    return member is not None and member[0].lower().endswith(".zip")
 
 
 def _handle_of(path: str) -> _Handle:
