@@ -1,1 +1,1 @@
-"""What the `load` step makes of a file: fetching it, and decoding images, audio and arrays."""
+"""Fetch and decode the files of the `load` step: images, audio and NumPy arrays."""

@@ -1,4 +1,4 @@
-"""NumPy's .npy files as nested lists. Nothing is ever unpickled."""
+"""Read NumPy's .npy files as nested lists. Nothing is ever unpickled."""
 
 import io
 import math
@@ -19,11 +19,12 @@ Form = tuple[int, str]
 
 
 def read_array(content: bytes, limit: int) -> NDArray[Any]:
+    """Parse a .npy file without copying its values. `limit` is `limits.max_record_size`."""
     file = io.BytesIO(content)
     try:
         read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
         shape, fortran, dtype = read_header(file)
-    except Exception:  # The header is Python's syntax, with all its kinds of error.
+    except Exception:  # The header is Python source, so parsing can raise many kinds of error.
         raise Unusable("is not a .npy file") from None
     if dtype.kind not in "biufUS" or not dtype.itemsize or (dtype.kind == "f" and dtype.itemsize > 8):
         raise Unusable(f"holds values of type {dtype}; save it as an array of numbers or text")
@@ -41,7 +42,12 @@ def form_of(array: NDArray[Any]) -> Form:
 
 
 def in_form(array: NDArray[Any], form: Form, first: str, *, may_round: bool = False) -> NDArray[Any]:
-    """The array in the form of the `first` file. No value may change, unless `may_round` lets it become a float32."""
+    """Cast an array to the `form` of the step's first file, or raise `Unusable` if a value would change.
+
+    Args:
+        first: How to refer to the first file in a message.
+        may_round: Whether values may be rounded to a float type.
+    """
     dimensions, kind = form_of(array)
     if dimensions != form[0]:
         raise Unusable(f"has {dimensions} dimensions, but {first} has {form[0]}", Reason.WRONG_SHAPE)
@@ -59,7 +65,7 @@ def in_form(array: NDArray[Any], form: Form, first: str, *, may_round: bool = Fa
 
 
 def as_row(array: NDArray[Any]) -> pa.Array:
-    """An Arrow array whose one row is the NumPy array."""
+    """Convert a NumPy array to an Arrow array of one row."""
     try:
         row = from_numpy(array[np.newaxis])
     except (ValueError, SystemError):  # NumPy does not check its characters.

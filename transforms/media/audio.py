@@ -1,4 +1,4 @@
-"""Any sound file as mono float32 samples in [-1, 1]."""
+"""Decode a sound file to mono float32 samples in [-1, 1]."""
 
 import io
 import re
@@ -9,28 +9,33 @@ import soxr
 from numpy.typing import NDArray
 
 from recordmill.schemas.reasons import Reason
-from recordmill.transforms.media.mp3 import Stream, streams_of
+from recordmill.transforms.media.mp3 import Stream, split_streams
 from recordmill.transforms.media.unusable import Unusable, check_size
 
 _SHORT_DATA = re.compile(r"^\s*(?:data|SSND|Data Size)\s*: (\d+) \(should be (\d+)\)", re.MULTILINE)
-"""How libsndfile logs that the samples end before the header says. It reads what there is without an error."""
+"""libsndfile's log line for samples that end earlier than the header says. It raises no error for that."""
 _UNKNOWN_SIZE = 0x7FFF0000
-"""Programs that write to a pipe state at least this size."""
+"""Programs that write to a pipe put at least this size in the header."""
 _UNKNOWN_FRAMES = 2**63 - 1
 _TAGS = (b"LIST", b"ID3", b"id3 ", b"TAG", b"APETAGEX")
-"""How the notes start that programs append to a WAV file, not always as a sound chunk."""
+"""The first bytes of the metadata that programs append to a WAV file, not always as a valid chunk."""
 _CHUNK_NAME = re.compile(rb"[ -~]{4}")
 _FLAC_START = re.compile(rb"fLaC[\0\x80]\0\0\x22")
-_LONGEST_EMPTY = 1024
+_MAX_EMPTY_BYTES = 1024
 """An AIFF, AU, W64 or RF64 file without samples is shorter than this."""
 
 
 def to_samples(content: bytes, sample_rate: int | None, limit: int) -> tuple[NDArray[np.float32], int]:
-    """Return the samples, with the channels averaged, and their rate. A codec's or resampler's overshoot is clipped."""
+    """Return a file's samples, with the channels averaged, and their rate. Overshoot beyond [-1, 1] is clipped.
+
+    Args:
+        sample_rate: The rate to resample to, or None for the file's own.
+        limit: The most bytes that the samples may take.
+    """
     try:
         with soundfile.SoundFile(io.BytesIO(content)) as sound:
             rate = sample_rate or sound.samplerate
-            if sound.subtype.startswith("MPEG") and (streams := streams_of(content)):
+            if sound.subtype.startswith("MPEG") and (streams := split_streams(content)):
                 samples = _read_streams(streams, sound.samplerate, rate, limit)
             else:
                 samples = _read(sound, content, rate, limit)
@@ -42,13 +47,13 @@ def to_samples(content: bytes, sample_rate: int | None, limit: int) -> tuple[NDA
 
 
 def _read(sound: soundfile.SoundFile, content: bytes, rate: int, limit: int, before: int = 0) -> NDArray[np.float32]:
-    """Return a sound's mono samples. `before` is the number that earlier streams of its file gave."""
+    """Return a sound's mono samples. `before` is the number of samples in the file's earlier streams."""
     if sound.frames == _UNKNOWN_FRAMES:
         raise Unusable("does not state its length; it may be cut short")
     size = 4 * (before + sound.frames) * max(sound.channels, rate / sound.samplerate)
     check_size(size, limit, "has samples that take")
     channels = sound.read(sound.frames, dtype="float32", always_2d=True)
-    if _cut_short(sound, len(channels)):
+    if _is_truncated(sound, len(channels)):
         raise Unusable(f"is cut short after {before + len(channels):,} samples")
     _check_stated_size(sound, content)
     samples = channels.mean(axis=1, dtype=np.float64).astype(np.float32)
@@ -62,29 +67,29 @@ def _read(sound: soundfile.SoundFile, content: bytes, rate: int, limit: int, bef
 
 
 def _read_streams(streams: list[Stream], own_rate: int, rate: int, limit: int) -> NDArray[np.float32]:
-    pieces, count = [], 0
+    decoded, count = [], 0
     for stream in streams:
         with soundfile.SoundFile(io.BytesIO(content := stream.as_file())) as sound:
             if sound.samplerate != own_rate:
                 raise Unusable(f"changes from {own_rate} Hz to {sound.samplerate} Hz after {count:,} samples")
-            pieces.append(_read(sound, content, rate, limit, count))
-        count += len(pieces[-1])
-        if len(pieces[-1]) < (sound.frames if stream.states_length else stream.least_samples):
+            decoded.append(_read(sound, content, rate, limit, count))
+        count += len(decoded[-1])
+        if len(decoded[-1]) < (sound.frames if stream.states_length else stream.min_samples):
             raise Unusable(f"is cut short after {count:,} samples")
-    return np.concatenate(pieces)
+    return np.concatenate(decoded)
 
 
 def _check_stated_size(sound: soundfile.SoundFile, content: bytes) -> None:
-    """Refuse a file whose header was not brought up to date, of which libsndfile reads only the stated part."""
+    """Refuse a file with an outdated header, of which libsndfile would read only the stated length."""
     advice = "the program that wrote it did not finish it"
     if content.startswith(b"RIFF") and (chunk := _data_chunk(content)):
         start, size = chunk
-        is_mended = sound.frames and not size  # libsndfile reads some such files to their end.
-        if not is_mended and _are_samples(content[start + size :], size):
+        is_read_to_end = sound.frames and not size  # libsndfile reads some such files to their end.
+        if not is_read_to_end and _are_samples(content[start + size :], size):
             raise Unusable(f"states {size:,} bytes of samples, but {len(content) - start:,} follow; {advice}")
     elif sound.format == "FLAC" and len(_FLAC_START.findall(content)) > 1:
         raise Unusable("is several FLAC files joined together")
-    elif not sound.frames and sound.format in ("AIFF", "AU", "W64", "RF64") and len(content) > _LONGEST_EMPTY:
+    elif not sound.frames and sound.format in ("AIFF", "AU", "W64", "RF64") and len(content) > _MAX_EMPTY_BYTES:
         raise Unusable(f"states that it has no samples, but holds {len(content):,} bytes; {advice}")
 
 
@@ -100,7 +105,7 @@ def _data_chunk(wav: bytes) -> tuple[int, int] | None:
 
 
 def _are_samples(rest: bytes, stated: int) -> bool:
-    """Return whether the bytes after a WAV file's stated samples are more of them, and not chunks, tags or padding."""
+    """Return whether the bytes after a WAV file's stated samples are more samples, not chunks, tags or padding."""
     for start in range(1 + stated % 2):  # Not every program pads an odd size.
         size = int.from_bytes(rest[start + 4 : start + 8], "little")
         if rest.startswith(_TAGS, start) or (_CHUNK_NAME.match(rest, start) and size <= len(rest)):
@@ -108,7 +113,7 @@ def _are_samples(rest: bytes, stated: int) -> bool:
     return len(rest) > 8 and (not stated or any(rest))
 
 
-def _cut_short(sound: soundfile.SoundFile, frames: int) -> bool:
+def _is_truncated(sound: soundfile.SoundFile, frames: int) -> bool:
     sizes = _SHORT_DATA.search(sound.extra_info)
     if sizes and int(sizes[2]) < int(sizes[1]) < _UNKNOWN_SIZE:
         return True

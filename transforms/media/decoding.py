@@ -1,4 +1,4 @@
-"""A column of a `load` step becomes names or contents here, and a file's content becomes a value."""
+"""Get the file names or contents from a `load` step's column, and decode a file as the step asks."""
 
 import os
 from dataclasses import dataclass
@@ -19,6 +19,8 @@ Cell = str | bytes
 
 @dataclass
 class Decoded:
+    """One decoded file."""
+
     value: Any
     """Bytes, or a NumPy array."""
     form: Any = None
@@ -28,7 +30,7 @@ class Decoded:
 
 
 def cells_of(column: pa.Array, options: Load) -> tuple[Indices, list[Cell | None]]:
-    """Return where each row's cells begin, and the cells of all the rows. An empty name is a missing one."""
+    """Flatten a column, and return the offsets of each row's cells and the cells. An empty name becomes None."""
     offsets, cells = np.arange(len(column) + 1), column
     while is_list(cells.type):
         inner, cells = items_of(cells)
@@ -46,6 +48,7 @@ def cells_of(column: pa.Array, options: Load) -> tuple[Indices, list[Cell | None
 
 
 def decode(content: bytes, options: Load, limit: int) -> Decoded:
+    """Decode a file's content, or raise `Unusable`. `limit` is `limits.max_record_size`."""
     decoded = Decoded(content)
     if options.as_ == "image":
         from recordmill.transforms.media.images import size_of, to_image

@@ -1,4 +1,4 @@
-"""Reading files whose names come from the data. A name is never a pattern, and cannot choose just any protocol."""
+"""Read files whose names come from the data. A name is never a glob, and may use only certain protocols and hosts."""
 
 import contextlib
 import contextvars
@@ -22,37 +22,42 @@ from recordmill.transforms.storage.archives import members
 from recordmill.transforms.storage.signatures import LFS_POINTER, is_lfs_pointer
 
 _STORES = ("gs://", "gcs://", "s3://")
-_LONGEST_NAME = 4096
-_OVERLAP = 16
-"""How many files are being read, or wait to be decoded, at one time."""
+_MAX_NAME_LENGTH = 4096
+_READ_AHEAD = 16
+"""The number of files that are being read, or are waiting to be decoded, at one time."""
 
 
 @dataclass(frozen=True)
 class Fetcher:
+    """A reader of the files that one `load` step names."""
+
     root: str
     """The folder for relative names."""
     limit: int
+    """The most bytes that a file may hold."""
     spelled: tuple[str, ...] = ()
-    """Paths that the spec gives. Besides object stores, a name can point at their hosts and that of `root`."""
+    """Paths written in the spec. A name may point at their hosts, at the host of `root`, or at an object store."""
     confine: bool = True
     """Whether a name that leads outside `root` is refused."""
     listed: tuple[tuple[str, str], ...] = ()
-    """The folder and the glob of each `files` source. What those match is allowed wherever it lies."""
+    """The folder and the glob of each `files` source. A file that matches is allowed even outside `root`."""
 
     def path_of(self, name: str) -> str:
-        if "\0" in name or len(name) > _LONGEST_NAME:
+        """Return the full path of a name, or raise `Unusable` for a URL that may not be fetched."""
+        if "\0" in name or len(name) > _MAX_NAME_LENGTH:
             raise Unusable("is no file's name; if the column holds the files' bytes, set `content: true`")
         name = name.removeprefix("file://")
         if not storage.is_remote(name):
             return path_below(self.root, name)
-        if (spelled := with_secrets(name, self.spelled)) != name and self._as_listed(spelled):
-            return spelled  # A `files` source gives its paths without their secrets.
+        if (full_url := with_secrets(name, self.spelled)) != name and self._as_listed(full_url):
+            return full_url  # A `files` source lists its paths without their secrets.
         hosts = ("/".join(url.split("/")[:3]) + "/" for url in (self.root, *self.spelled) if storage.is_remote(url))
         if not name.startswith((*_STORES, *hosts)):
             raise Unusable("is a URL outside gs://, s3:// and the step's `root`, so it was not fetched")
         return name
 
     def read(self, name: str) -> bytes:
+        """Return a file's content, or raise `Unusable`. A remote failure that may be transient raises `InputError`."""
         path = self.path_of(name)
         listed = self._as_listed(path)
         if watch := current_watch():
@@ -62,8 +67,8 @@ class Fetcher:
                 f"leads outside {self.root}; set the step's `root` to a folder that holds it, "
                 "or add `confine: false` if the data may name any file"
             )
-        content = self._content(name, listed or path)
-        check_size(len(content), self.limit, "holds")  # A store may unpack an object as it serves it.
+        content = self._read_content(name, listed or path)
+        check_size(len(content), self.limit, "holds")  # A store may decompress an object as it serves it.
         if is_lfs_pointer(content):
             raise Unusable(f"is {LFS_POINTER}")
         return content
@@ -83,7 +88,7 @@ class Fetcher:
         return self._as_listed(path) is not None or not self.allows(path)
 
     def _as_listed(self, path: str) -> str | None:
-        """Return a path as a `files` source lists it, if one does. Links play no part in resolving its `..`."""
+        """Return a path as a `files` source lists it, or None. `..` is resolved without following links."""
         if not self.listed:
             return None
         file, member = members.split(path) or (path, None)
@@ -96,21 +101,21 @@ class Fetcher:
         return file if member is None else file + members.SEPARATOR + member
 
     def _leaves_root(self, path: str) -> bool:
-        """Return whether a path leads outside `root`, by its spelling or through a link."""
+        """Return whether a path leads outside `root`, as written or through a link."""
         file, _ = members.split(path) or (path, None)
         root, _ = members.split(posixpath.join(self.root, "x")) or (self.root, None)
         if storage.is_remote(file) or storage.is_remote(root):
             return not _is_within(*(posixpath.normpath(unquote(without_secrets(url))) for url in (file, root)))
         return not _is_within(os.path.realpath(file), os.path.realpath(root))
 
-    def _content(self, name: str, path: str) -> bytes:
-        looked = f" (looked for {path})" if path != name else ""
+    def _read_content(self, name: str, path: str) -> bytes:
+        hint = f" (looked for {path})" if path != name else ""
         try:
-            if storage.is_remote(path) and not members.split(path) and (content := self._in_one_request(path)):
+            if storage.is_remote(path) and not members.split(path) and (content := self._fetch_in_one_request(path)):
                 return content
             found = storage.info(path)
             if found is None:
-                raise Unusable(("is not a regular file" if storage.exists(path) else "does not exist") + looked)
+                raise Unusable(("is not a regular file" if storage.exists(path) else "does not exist") + hint)
             check_size(found.size, self.limit, "holds")
             return storage.read_bytes(path)
         except (Unusable, RecordmillError):
@@ -118,11 +123,11 @@ class Fetcher:
         except Exception as error:
             cause = getattr(error, "strerror", None) or error
             if storage.is_remote(path) and not isinstance(error, FileNotFoundError | PermissionError):
-                # The same request may succeed next time, and which rows are rejected must not depend on that.
+                # A retry may succeed, and the set of rejected rows must not depend on luck.
                 raise InputError(f"cannot read {path}: {cause}") from None
             raise Unusable(f"cannot be read: {cause}") from None
 
-    def _in_one_request(self, url: str) -> bytes | None:
+    def _fetch_in_one_request(self, url: str) -> bytes | None:
         """Return an object's content, or None if it is absent, empty or too large, or the request fails."""
         with contextlib.suppress(OSError), stores.connected(url) as store:
             content = store.cat_file(url, start=0, end=self.limit + 1)
@@ -130,10 +135,10 @@ class Fetcher:
         return None
 
     def read_ahead(self, names: Iterable[str]) -> Iterator[Future[bytes]]:
-        """The outcome of `read` for each name, in order."""
-        with ThreadPoolExecutor(_OVERLAP) as pool:
+        """Yield a future of `read` for each name, in order, with several reads running ahead."""
+        with ThreadPoolExecutor(_READ_AHEAD) as pool:
             futures = (pool.submit(contextvars.copy_context().run, self.read, name) for name in names)
-            waiting = deque(itertools.islice(futures, _OVERLAP))
+            waiting = deque(itertools.islice(futures, _READ_AHEAD))
             while waiting:
                 yield waiting.popleft()
                 waiting.extend(itertools.islice(futures, 1))
@@ -141,7 +146,7 @@ class Fetcher:
 
 @functools.lru_cache(64)
 def _matcher(folder: str, pattern: str) -> Callable[[str], bool]:
-    """Return a test of whether `storage.match` would give a full path."""
+    """Return a predicate for whether `storage.match` would return a full path."""
     fixed = storage.fixed_folder(folder, pattern)
     matches = globs.matcher(storage.resolve(folder, pattern)[len(fixed) :])
     return lambda path: path.startswith(fixed) and matches(path[len(fixed) :])

@@ -1,4 +1,4 @@
-"""Any picture as a JPEG or PNG with three channels."""
+"""Convert an image to an RGB JPEG or PNG that TensorFlow can decode."""
 
 import io
 import itertools
@@ -9,13 +9,12 @@ from typing import Any
 
 from PIL import ExifTags, Image, ImageFile, ImageOps, ImageSequence
 
-from recordmill.schemas.load import Load, Resize
-from recordmill.transforms.media.depth import full_range, to_8_bits
-from recordmill.transforms.media.sizes import check_pixels, resized
-from recordmill.transforms.media.unusable import Unusable, check_size
+from recordmill.schemas.load import Load, Resize, Side
+from recordmill.transforms.media.bit_depth import full_range, to_8_bits
+from recordmill.transforms.media.unusable import Unusable, check_pixels, check_size
 
 _FORMATS = ("JPEG", "PNG", "GIF", "BMP", "WEBP", "TIFF", "PPM", "AVIF", "JPEG2000")
-"""Pillow knows more, some of which it hands to other programs."""
+"""The accepted formats. Pillow knows more, but runs external programs for some of them."""
 _ENCODER_OPTIONS: dict[str, dict[str, Any]] = {"jpeg": {"quality": 95, "subsampling": 0}, "png": {"compress_level": 3}}
 _MP_ENTRIES, _TIFF_COPY_OR_MASK = 0xB002, 0b101
 _REVERSIBLE_WAVELET = re.compile(rb"\xff\x52\0[\x0c-\x2d].{9}\x01", re.DOTALL)
@@ -39,13 +38,13 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # `c
 
 
 def to_image(content: bytes, options: Load, limit: int) -> bytes:
-    """Return a picture as a JPEG or PNG. One that needs no change is only checked.
+    """Convert an image to a JPEG or PNG, or raise `Unusable`. One that needs no change is only validated.
 
-    Without `options.exif`, a picture that has an orientation is unusable.
+    An image with an EXIF orientation needs `options.exif`. `limit` is the most bytes that its pixels may take.
     """
     try:
         with Image.open(io.BytesIO(content), formats=_FORMATS) as image:
-            return _converted(image, content, options, limit)
+            return _convert(image, content, options, limit)
     except (Unusable, MemoryError):
         raise
     except Image.UnidentifiedImageError:
@@ -60,40 +59,40 @@ def size_of(content: bytes) -> tuple[int, int]:
         return image.height, image.width
 
 
-def _converted(image: ImageFile.ImageFile, content: bytes, options: Load, limit: int) -> bytes:
+def _convert(image: ImageFile.ImageFile, content: bytes, options: Load, limit: int) -> bytes:
     check_size(3 * image.width * image.height, limit, f"has {image.width} x {image.height} pixels, which take")
     has_frames = _has_frames(image, content)
     if has_frames and options.frame is None:
         raise Unusable("has several frames; add `frame: first` to the step, or keep the file with `as: bytes`")
-    top = full_range(image, content)
+    max_sample = full_range(image, content)
     undo = _UNDO_ORIENTATION.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     if undo is not None and options.exif is None:
         raise Unusable(
             "has an EXIF orientation, and the record could hold coordinates; add `exif: apply` to the step if they "
             "refer to the image as a viewer shows it, or `exif: ignore` if to the pixels as they are stored"
         )
-    turns = undo is not None and options.exif == "apply"
+    applies_orientation = undo is not None and options.exif == "apply"
     encoding = options.encode or ("jpeg" if _is_lossy(image, content) else "png")
-    keeps_size = resized(image.height, image.width, options.resize) == (image.height, image.width)
-    if image.mode == "RGB" and keeps_size and not (top or turns):
+    keeps_size = _target_size(image.height, image.width, options.resize) == (image.height, image.width)
+    if image.mode == "RGB" and keeps_size and not (max_sample or applies_orientation):
         if image.format in ("JPEG", "MPO") and encoding == "jpeg":
             image.draft("RGB", (1, 1))  # The smallest scale still reads every byte.
             image.load()
             _check_markers(content)
-            return content if undo is None else _without_metadata(content)
+            return content if undo is None else _strip_metadata(content)
         is_plain = undo is None and not (has_frames or image.has_transparency_data)
-        if image.format == "PNG" and encoding == "png" and is_plain and _has_sound_chunks(content):
+        if image.format == "PNG" and encoding == "png" and is_plain and _has_valid_chunks(content):
             image.load()
             return content
-    picture = to_8_bits(content, top, options.white) if top else image
-    picture = _rgb(ImageOps.exif_transpose(picture) if turns else picture)
-    if image.format == "TIFF" and undo is not None and not turns:
-        picture = picture.transpose(undo)  # Pillow turns a TIFF as it loads it.
-    return _encoded(picture, options.resize, encoding, limit)
+    picture = to_8_bits(content, max_sample, options.white) if max_sample else image
+    picture = _to_rgb(ImageOps.exif_transpose(picture) if applies_orientation else picture)
+    if image.format == "TIFF" and undo is not None and not applies_orientation:
+        picture = picture.transpose(undo)  # Pillow applies a TIFF's orientation as it loads it.
+    return _resize_and_encode(picture, options.resize, encoding, limit)
 
 
 def _has_frames(image: ImageFile.ImageFile, content: bytes) -> bool:
-    """Return whether a file has several frames or pages. A preview, a gain map or a smaller copy is none."""
+    """Return whether a file has several frames or pages. Previews, gain maps and smaller copies do not count."""
     if not getattr(image, "is_animated", False):
         return False
     if image.format == "MPO":
@@ -126,8 +125,16 @@ def _is_lossless_webp(webp: bytes) -> bool:
     return name == b"VP8L"
 
 
-def _encoded(picture: Image.Image, resize: Resize | None, encoding: str, limit: int) -> bytes:
-    height, width = resized(picture.height, picture.width, resize)
+def _target_size(height: int, width: int, resize: Resize | None) -> tuple[int, int]:
+    """Return the height and width after `resize`. A side that follows from the aspect ratio is rounded, halves up."""
+    if not isinstance(resize, Side):
+        return resize or (height, width)
+    new, old = (resize.shorter, min(height, width)) if resize.shorter else (resize.longer or 1, max(height, width))
+    return max((2 * height * new + old) // (2 * old), 1), max((2 * width * new + old) // (2 * old), 1)
+
+
+def _resize_and_encode(picture: Image.Image, resize: Resize | None, encoding: str, limit: int) -> bytes:
+    height, width = _target_size(picture.height, picture.width, resize)
     check_pixels(height, width, limit)
     if resize:
         picture = picture.resize((width, height), Image.Resampling.BICUBIC)
@@ -136,8 +143,8 @@ def _encoded(picture: Image.Image, resize: Resize | None, encoding: str, limit: 
     return output.getvalue()
 
 
-def _without_metadata(jpeg: bytes) -> bytes:
-    """Return a JPEG without its EXIF and XMP segments, so that no decoder turns it. The pixels stay as they are."""
+def _strip_metadata(jpeg: bytes) -> bytes:
+    """Remove a JPEG's EXIF and XMP segments, so that no decoder rotates it. The pixels do not change."""
     kept, start, at = [], 0, 2
     while (marker := _MARKER.search(jpeg, at)) and marker[0] != _START_OF_SCAN:
         at = marker.end() + int.from_bytes(jpeg[marker.end() : marker.end() + 2])
@@ -148,7 +155,7 @@ def _without_metadata(jpeg: bytes) -> bytes:
 
 
 def _check_markers(jpeg: bytes) -> None:
-    """Pillow is content once it has all the pixels, but TensorFlow reads on to the end-of-image marker."""
+    """Require the end-of-image marker. Pillow stops once it has all the pixels, but TensorFlow reads on to it."""
     at = 2
     while marker := _MARKER.search(jpeg, at):
         if marker[0] == b"\xff\xd9":
@@ -157,8 +164,8 @@ def _check_markers(jpeg: bytes) -> None:
     raise Unusable("is a JPEG that is damaged or cut short")
 
 
-def _has_sound_chunks(png: bytes) -> bool:
-    """Return whether a PNG's chunks have the right CRCs up to its end. TensorFlow checks that, and Pillow does not."""
+def _has_valid_chunks(png: bytes) -> bool:
+    """Return whether all of a PNG's chunks have the right CRC. TensorFlow checks that, and Pillow does not."""
     at, view = 8, memoryview(png)
     while (end := at + 12 + int.from_bytes(png[at : at + 4])) <= len(png):
         if zlib.crc32(view[at + 4 : end - 4]) != int.from_bytes(png[end - 4 : end]):
@@ -169,7 +176,8 @@ def _has_sound_chunks(png: bytes) -> bool:
     return False
 
 
-def _rgb(image: Image.Image) -> Image.Image:
+def _to_rgb(image: Image.Image) -> Image.Image:
+    """Convert an image to RGB, with any transparency over white."""
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")

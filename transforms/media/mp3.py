@@ -1,4 +1,4 @@
-"""The frames of an MP3 file, counted so that it can be decoded to its real end.
+"""Count the frames of an MP3 file, so that it can be decoded to its real end.
 
 libsndfile stops at the length that the first Xing frame states or, without one, at an estimate from the first bit rate.
 """
@@ -28,46 +28,46 @@ class _Header(NamedTuple):
     size: int
     samples: int
     kind: tuple[int, int, bool]
-    """The layer, the sample rate and whether it is mono, which hold throughout a stream."""
+    """The layer, the sample rate and whether it is mono. These are constant within a stream."""
     xing_at: int
 
 
 @dataclass
 class Stream:
-    """Frames that were encoded together. Files that were joined have several such runs."""
+    """Frames that were encoded together. Concatenated files have several streams."""
 
     header: _Header
     xing: bytes = b""
-    stated: int | None = None
+    stated_frames: int | None = None
     """The number of frames according to the Xing frame."""
     content: bytes = b""
     count: int = 0
 
     @property
     def states_length(self) -> bool:
-        return self.stated is not None and self.stated >= self.count
+        return self.stated_frames is not None and self.stated_frames >= self.count
 
     @property
-    def least_samples(self) -> int:
-        """How many samples the frames give, less the decoder's delay."""
+    def min_samples(self) -> int:
+        """The number of samples in the frames, less the decoder's delay."""
         return (self.count - 1) * self.header.samples
 
     def as_file(self) -> bytes:
-        """Return the stream with a Xing frame that leaves out none of its frames."""
+        """Return the stream as a file whose Xing frame counts all of its frames."""
         if self.states_length:
             return self.xing + self.content
         if self.header.kind[0] != 3:
             return self.content
         first = self.content
         start = bytes([first[0], first[1] | 1, 0x90 | first[2] & 0x0C, first[3]])  # No CRC, and room for the count.
-        header = _header(start)
+        header = _parse_header(start)
         assert header is not None
         xing = start.ljust(header.xing_at, b"\0") + b"Xing\0\0\0\1" + self.count.to_bytes(4)
         return xing.ljust(header.size, b"\0") + self.content
 
 
-def streams_of(mp3: bytes) -> list[Stream]:
-    """Return a file's streams, without the tags between them. There are none if its frames state no bit rate."""
+def split_streams(mp3: bytes) -> list[Stream]:
+    """Split a file into streams, without the tags between them. There are none if its frames state no bit rate."""
     streams: list[Stream] = []
     end = 0
     while found := _next_frame(mp3, end):
@@ -78,9 +78,11 @@ def streams_of(mp3: bytes) -> list[Stream]:
         stream = Stream(header)
         if _is_xing(mp3, start, header):
             stream.xing, at = mp3[start : start + header.size], header.xing_at
-            stream.stated = int.from_bytes(stream.xing[at + 8 : at + 12]) if mp3[start + at + 7] & 1 else None
+            stream.stated_frames = int.from_bytes(stream.xing[at + 8 : at + 12]) if mp3[start + at + 7] & 1 else None
         end = start = start + len(stream.xing)
-        while (frame := _header(mp3[end : end + 4])) and frame.kind == header.kind and not _is_xing(mp3, end, frame):
+        while (
+            (frame := _parse_header(mp3[end : end + 4])) and frame.kind == header.kind and not _is_xing(mp3, end, frame)
+        ):
             if end + frame.size > len(mp3):
                 break
             end, stream.count = end + frame.size, stream.count + 1
@@ -96,8 +98,8 @@ def _next_frame(mp3: bytes, at: int) -> tuple[int, _Header] | None:
         if found[0].startswith(b"ID3"):
             at += 10 + sum((byte & 0x7F) << 7 * n for n, byte in enumerate(mp3[at + 6 : at + 10][::-1]))
             continue
-        first, count = _header(mp3[at : at + 4]), 0
-        while first and count < 3 and (frame := _header(mp3[end : end + 4])) and frame.kind == first.kind:
+        first, count = _parse_header(mp3[at : at + 4]), 0
+        while first and count < 3 and (frame := _parse_header(mp3[end : end + 4])) and frame.kind == first.kind:
             end, count = end + frame.size, count + 1
         if first and end <= len(mp3) and (count == 3 or (end == len(mp3) and count == 2)):
             return at, first
@@ -110,7 +112,7 @@ def _is_xing(mp3: bytes, at: int, header: _Header) -> bool:
 
 
 @functools.lru_cache(4096)
-def _header(start: bytes) -> _Header | None:
+def _parse_header(start: bytes) -> _Header | None:
     if len(start) < 4 or start[0] != 0xFF or start[1] < 0xE0:
         return None
     version, layer, bit_rate, rate = start[1] >> 3 & 3, 4 - (start[1] >> 1 & 3), start[2] >> 4, start[2] >> 2 & 3

@@ -1,12 +1,16 @@
-"""Why a file gives no value."""
+"""The error for a file that cannot be loaded, and the size checks that raise it."""
 
 from recordmill.schemas.base import format_size
+from recordmill.schemas.load import Resize, Side
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.urls import without_secrets
 
+_MAX_SIDE = 65500
+"""The most pixels that the JPEG encoder takes in either direction."""
+
 
 class Unusable(Exception):
-    """A file whose row is rejected. The message follows the file's name."""
+    """A reason to reject a file's row. The message, such as "is cut short", follows the file's name."""
 
     def __init__(self, message: str, reason: Reason = Reason.UNREADABLE_FILE) -> None:
         super().__init__(without_secrets(message))
@@ -14,5 +18,22 @@ class Unusable(Exception):
 
 
 def check_size(size: float, limit: int, what: str) -> None:
+    """Raise `Unusable` if `size` exceeds `limit`. `what` starts the message, as in "holds"."""
     if size > limit:
         raise Unusable(f"{what} {format_size(size)}, more than limits.max_record_size ({format_size(limit)})")
+
+
+def check_pixels(height: int, width: int, limit: int) -> None:
+    """Raise `Unusable` unless an image of this size can be made and stored."""
+    what = f"would have {width} x {height} pixels"
+    if max(height, width) > _MAX_SIDE:
+        raise Unusable(f"{what}, but an image may have at most {_MAX_SIDE} on a side")
+    check_size(3 * height * width, limit, f"{what}, which take")
+
+
+def check_resize(resize: Resize, limit: int) -> None:
+    """Raise `Unusable` if not even the smallest result of a `resize` could be stored."""
+    if isinstance(resize, Side):
+        check_pixels(resize.shorter or 1, resize.shorter or resize.longer or 1, limit)
+    else:
+        check_pixels(*resize, limit)

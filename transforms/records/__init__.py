@@ -1,1 +1,1 @@
-"""This package knows the bytes of TFRecord files and of the messages in them."""
+"""Encode and decode `tf.train.Example` and `SequenceExample` records, and the files that hold them."""

@@ -1,4 +1,4 @@
-"""A batch becomes the framed records of each split here."""
+"""Encode a batch of rows as the framed records of each split, rejecting the rows that do not fit the features."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,34 +15,35 @@ from recordmill.transforms.accounting.counts import Count
 from recordmill.transforms.accounting.stages import ENCODE
 from recordmill.transforms.kernels.arrays import Indices, leaf_type
 from recordmill.transforms.records.encoder import Encoder, Values
-from recordmill.transforms.records.features import Conformed, conform, default_sizes, packed, to_values
+from recordmill.transforms.records.features import Conformed, conform, default_sizes, pack_values, to_values
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.packed import at_source
 
 
 @dataclass(frozen=True)
 class EncodedRecords:
-    """These are the records of one split from one batch."""
+    """The records of one split from one batch."""
 
     split: int
     rows: Batch
-    """Their positions and notes, without columns."""
+    """The rows' positions and hidden columns, without their other columns."""
     framed: pa.Array
     values: dict[str, Values]
-    """Each feature's values before packing."""
+    """Each feature's values, before `raw` or `quantize` turns them into bytes."""
     defaulted: dict[str, int]
+    """For each feature, the number of rows that got its `default`."""
 
 
 def encode_batch(batch: Batch, spec: Spec, counter: RowCounter) -> Iterator[EncodedRecords]:
-    """Reject the rows that do not fit the features, and encode the others in pieces of a bounded size."""
-    for piece in batch.unshared({spec.column_of(name) for name in spec.all_features}):
+    """Reject the rows that do not fit the features, and encode the others in slices of a bounded size."""
+    for chunk in batch.unshared({spec.column_of(name) for name in spec.all_features}):
         added: Indices | int = 0
         for name, feature in spec.all_features.items():
             with located(*spec.place_of(name)):
-                column = piece.column(feature.from_ or name)
+                column = chunk.column(feature.from_ or name)
                 _refuse_rounded_times(column, feature)
                 added += default_sizes(column, feature, stepped=name not in spec.features)
-        for rows in piece.slices(np.broadcast_to(added, len(piece))) if np.any(added) else [piece]:
+        for rows in chunk.slices(np.broadcast_to(added, len(chunk))) if np.any(added) else [chunk]:
             yield from encode_rows(rows, spec, counter)
 
 
@@ -55,7 +56,7 @@ def _refuse_rounded_times(column: pa.Array, feature: Feature) -> None:
 
 
 def encode_rows(batch: Batch, spec: Spec, counter: RowCounter) -> Iterator[EncodedRecords]:
-    """Encode unshared rows all at once, without the refusals that only a build makes."""
+    """Encode rows without shared columns all at once, skipping the spec checks that only a build makes."""
     counter.count(ENCODE, Count.IN, len(batch))
     columns: dict[str, Conformed] = {}
     faults = []
@@ -70,19 +71,21 @@ def encode_rows(batch: Batch, spec: Spec, counter: RowCounter) -> Iterator[Encod
     for split in np.flatnonzero(np.bincount(batch.split[keep])).tolist():
         chosen = keep & (batch.split == split)
         if chosen.all():
-            yield _encode(split, bare, columns, spec)
+            yield _encode_split(split, bare, columns, spec)
         else:
             rows = np.flatnonzero(chosen)
-            yield _encode(split, bare.take(rows), {name: column.take(rows) for name, column in columns.items()}, spec)
+            yield _encode_split(
+                split, bare.take(rows), {name: column.take(rows) for name, column in columns.items()}, spec
+            )
 
 
-def _encode(split: int, rows: Batch, columns: dict[str, Conformed], spec: Spec) -> EncodedRecords:
+def _encode_split(split: int, rows: Batch, columns: dict[str, Conformed], spec: Spec) -> EncodedRecords:
     features = spec.all_features
     values = {
         name: to_values(name, column.array, features[name], stepped=name not in spec.features)
         for name, column in columns.items()
     }
-    stored = [packed(values[name], feature) for name, feature in features.items()]
+    stored = [pack_values(values[name], feature) for name, feature in features.items()]
     context, lists = stored[: len(spec.features)], stored[len(spec.features) :]
     encoder = Encoder(len(rows), context, None if spec.feature_lists is None else lists)
     limit, largest = spec.limits.max_record_size, encoder.sizes.argmax()

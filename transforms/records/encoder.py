@@ -1,4 +1,4 @@
-"""These kernels write protobuf's wire format and TFRecord's framing, one feature at a time into one buffer.
+"""Kernels that write protobuf's wire format and TFRecord's framing, one feature at a time into one buffer.
 
     Example         1: Features                      Feature      1: BytesList | 2: FloatList | 3: Int64List
     SequenceExample 1: Features, 2: FeatureLists     FeatureList  1: Feature, repeated
@@ -39,30 +39,32 @@ from recordmill.transforms.kernels.jit import Bytes, Flags, Ints, OutBytes, OutI
 from recordmill.transforms.kernels.spans import as_bytes, copy_short
 
 FRAMING = 16
+"""The bytes that TFRecord adds to each record: its length and two checksums."""
 _BYTES, _FLOATS, _INTS = 0x0A, 0x12, 0x1A
-"""The tags of a Feature's three kinds."""
+"""The protobuf tags of a Feature's three kinds."""
 _FIELD_1, _FIELD_2 = 0x0A, 0x12
 _NO_INTS, _NO_FLAGS = np.zeros(0, np.int64), np.zeros(0, np.bool_)
 
 
 @dataclass(frozen=True)
 class Values:
-    """This holds one feature of every record. A cell is the values of one Feature message."""
+    """One feature of a batch of records, as flat arrays. A cell is the values of one Feature message."""
 
     name: str
     items: pa.Array
     """The values: int64, float32, strings or bytes."""
     cells: Indices | None = None
-    """The offsets of each cell's items. None: one item a cell."""
+    """The offsets of each cell's items, or None for one item per cell."""
     steps: Indices | None = None
-    """For a feature list, the offsets of each record's cells. None: one cell a record."""
+    """For a feature list, the offsets of each record's cells. None for one cell per record."""
     present: Mask | None = None
+    """The records that have the feature, or None for all."""
 
 
 class _Field:
-    """This holds a feature's arrays as the kernels take them, and the sizes that they find."""
+    """A feature's arrays as the kernels take them, with room for the sizes that `_measure` finds."""
 
-    def __init__(self, values: Values, rows: int) -> None:
+    def __init__(self, values: Values) -> None:
         items = values.items
         if items.type == pa.int64():
             source = _INTS, numbers_of(items, np.int64).view(np.uint8), _NO_INTS
@@ -80,11 +82,14 @@ class _Field:
 
 
 class Encoder:
-    """An encoder sizes the records when it is made, so that the caller can refuse them before `write` allocates."""
+    """A batch of records, measured on construction so that the caller can refuse them before `write` allocates.
+
+    `feature_lists` is None for Examples, and a sequence for SequenceExamples.
+    """
 
     def __init__(self, rows: int, features: Sequence[Values], feature_lists: Sequence[Values] | None) -> None:
         groups = [features] if feature_lists is None else [features, feature_lists]
-        self._sections = [([_Field(values, rows) for values in group], np.zeros(rows, np.int64)) for group in groups]
+        self._sections = [([_Field(values) for values in group], np.zeros(rows, np.int64)) for group in groups]
         self.sizes = np.full(rows, FRAMING)
         """The size of each record, with its framing."""
         for fields, totals in self._sections:
@@ -100,8 +105,8 @@ class Encoder:
         for tag, (fields, totals) in zip((_FIELD_1, _FIELD_2), self._sections, strict=False):
             _open_section(tag, totals, cursors, out)
             for field in fields:
-                _write(*field.arrays, *field.key, cursors, out)
-        _frame(offsets, out)
+                _write_feature(*field.arrays, *field.key, cursors, out)
+        _write_framing(offsets, out)
         return text_array(offsets, out[: offsets[-1]], BINARY)
 
 
@@ -115,7 +120,7 @@ def _varint_size(value: int) -> int:
 
 
 @inline
-def _nested(size: int) -> int:
+def _field_size(size: int) -> int:
     """Return the size of a length-delimited field with `size` bytes of content."""
     return 1 + _varint_size(size) + size
 
@@ -123,7 +128,7 @@ def _nested(size: int) -> int:
 @inline
 def _list_size(kind: int, payload: int) -> int:
     """Return the size of a BytesList, FloatList or Int64List. Numbers are packed into one field, left out if empty."""
-    return payload if kind == _BYTES or payload == 0 else _nested(payload)
+    return payload if kind == _BYTES or payload == 0 else _field_size(payload)
 
 
 @outline
@@ -160,7 +165,7 @@ def _put_header(out: OutBytes, at: int, tag: int, size: int) -> int:
 
 @inline
 def _span(offsets: Ints, index: int) -> tuple[int, int]:
-    """Return entries `index` and `index + 1` of some offsets. Empty offsets stand for 0, 1, 2 and so on."""
+    """Return entries `index` and `index + 1` of the offsets. Empty offsets stand for 0, 1, 2 and so on."""
     if len(offsets):
         return load64(offsets, 8 * index), load64(offsets, 8 * index + 8)
     return index, index + 1
@@ -170,7 +175,7 @@ def _span(offsets: Ints, index: int) -> tuple[int, int]:
 def _measure(
     kind: int,
     data: Bytes,
-    texts: Ints,
+    string_offsets: Ints,
     cells: Ints,
     steps: Ints,
     present: Flags,
@@ -179,7 +184,7 @@ def _measure(
     key_size: int,
     totals: OutInts,
 ) -> None:
-    """Find each cell's payload and each FeatureList's size, and add each record's map entry to its total."""
+    """Compute the size of each cell's payload and of each FeatureList, and add each record's map entry to its total."""
     for cell in range(len(payloads)):
         first, last = _span(cells, cell)
         payload = 4 * (last - first) if kind == _FLOATS else 0
@@ -188,25 +193,25 @@ def _measure(
                 payload += _varint_size(load64(data, 8 * item))
         elif kind == _BYTES:
             for item in range(first, last):
-                payload += _nested(load64(texts, 8 * item + 8) - load64(texts, 8 * item))
+                payload += _field_size(load64(string_offsets, 8 * item + 8) - load64(string_offsets, 8 * item))
         payloads[cell] = payload
     for row in range(len(totals)):
         if len(steps):
             body = 0
             for cell in range(steps[row], steps[row + 1]):
-                body += _nested(_nested(_list_size(kind, load64(payloads, 8 * cell))))
+                body += _field_size(_field_size(_list_size(kind, load64(payloads, 8 * cell))))
             bodies[row] = body
         else:
-            body = _nested(_list_size(kind, payloads[row]))
+            body = _field_size(_list_size(kind, payloads[row]))
         if len(present) == 0 or present[row]:
-            totals[row] += _nested(key_size - 1 + _nested(body))
+            totals[row] += _field_size(key_size - 1 + _field_size(body))
 
 
 @kernel
-def _write(
+def _write_feature(
     kind: int,
     data: Bytes,
-    texts: Ints,
+    string_offsets: Ints,
     cells: Ints,
     steps: Ints,
     present: Flags,
@@ -217,12 +222,13 @@ def _write(
     cursors: OutInts,
     out: OutBytes,
 ) -> None:
+    """Write one feature's map entry at each record's cursor, and advance the cursors."""
     for row in range(len(cursors)):
         prefetch(out, cursors[min(row + 16, len(cursors) - 1)] + 32)
         if len(present) and not present[row]:
             continue
-        body = bodies[row] if len(steps) else _nested(_list_size(kind, payloads[row]))
-        at = _put_header(out, cursors[row], _FIELD_1, key_size - 1 + _nested(body))
+        body = bodies[row] if len(steps) else _field_size(_list_size(kind, payloads[row]))
+        at = _put_header(out, cursors[row], _FIELD_1, key_size - 1 + _field_size(body))
         copy_short(out, at, key, 0, key_size)
         at = _put_header(out, at + key_size - 1, _FIELD_2, body)
         first_cell, last_cell = _span(steps, row)
@@ -230,12 +236,12 @@ def _write(
             payload = load64(payloads, 8 * cell)
             size = _list_size(kind, payload)
             if len(steps):
-                at = _put_header(out, at, _FIELD_1, _nested(size))
+                at = _put_header(out, at, _FIELD_1, _field_size(size))
             at = _put_header(out, at, kind, size)
             first, last = _span(cells, cell)
             if kind == _BYTES:
                 for item in range(first, last):
-                    start, end = load64(texts, 8 * item), load64(texts, 8 * item + 8)
+                    start, end = load64(string_offsets, 8 * item), load64(string_offsets, 8 * item + 8)
                     at = _put_header(out, at, _FIELD_1, end - start)
                     copy_short(out, at, data, start, end - start)
                     at += end - start
@@ -253,7 +259,7 @@ def _write(
 @kernel
 def _add_section(totals: Ints, sizes: OutInts) -> None:
     for row in range(len(totals)):
-        sizes[row] += _nested(totals[row])
+        sizes[row] += _field_size(totals[row])
 
 
 @kernel
@@ -263,7 +269,8 @@ def _open_section(tag: int, totals: Ints, cursors: OutInts, out: OutBytes) -> No
 
 
 @kernel
-def _frame(offsets: Ints, out: OutBytes) -> None:
+def _write_framing(offsets: Ints, out: OutBytes) -> None:
+    """Write the length and both checksums of each record."""
     for row in range(len(offsets) - 1):
         start, end = offsets[row], offsets[row + 1] - 4
         store64(out, start, end - start - 12)

@@ -1,4 +1,4 @@
-"""A column as a feature's values: of its type and shape, with missing values filled or left out."""
+"""Fit a column to a feature's type and shape, and fill or reject its missing values."""
 
 import math
 from dataclasses import dataclass, replace
@@ -28,47 +28,55 @@ from recordmill.transforms.kernels.arrays import (
     valid_of,
 )
 from recordmill.transforms.records.encoder import Values
-from recordmill.transforms.records.packing import pack, unpackable
+from recordmill.transforms.records.packing import pack, range_errors
 from recordmill.transforms.rows.cells.convert import ARROW_TYPES, Converted, convert, describe_type
 from recordmill.transforms.rows.faults import Fault, faults_at
 
 
 @dataclass(frozen=True)
 class Conformed:
-    """A feature's column. A cell is one value if the shape is [], else a flat list. A feature list has many."""
+    """A column that fits its feature. A cell is one value if the shape is [], and otherwise a flat list.
+
+    A row of a feature list is a list of cells.
+    """
 
     array: pa.Array
     defaulted: Mask | None = None
+    """The rows that were missing and got the feature's `default`."""
 
     def take(self, rows: Indices) -> "Conformed":
         return Conformed(take(self.array, rows), None if self.defaulted is None else self.defaulted[rows])
 
 
 def conform(column: pa.Array, feature: Feature, *, stepped: bool, decimal: str = ".") -> tuple[Conformed, list[Fault]]:
-    """`stepped` says that the feature is a feature list."""
+    """Convert a column to a feature's type and shape. Return it with row errors for the values that do not fit.
+
+    Args:
+        decimal: The decimal separator of numbers in text.
+    """
     array, faults = _conform_values(column, feature, stepped, decimal)
     if feature.default is not None:
-        filler = _default(feature, stepped)
+        filler = _default_row(feature, stepped)
         if (valid := valid_of(array)) is not None:
-            return Conformed(_with_filler(array, filler), ~valid), faults
+            return Conformed(_fill_null_rows(array, filler), ~valid), faults
     elif array.null_count and not feature.optional:
-        advice = f"the value is {_missing(array)}; give the feature a `default`, or set `optional: true`"
-        faults += faults_at(_nulls(array), Reason.MISSING_VALUE, advice)
+        advice = f"the value is {_describe_missing(array)}; give the feature a `default`, or set `optional: true`"
+        faults += faults_at(_null_indices(array), Reason.MISSING_VALUE, advice)
     return Conformed(array), faults
 
 
 def default_sizes(column: pa.Array, feature: Feature, *, stepped: bool) -> Indices | int:
-    """Return about the most bytes that a feature's `default` can add to each row."""
+    """Estimate the most bytes that a feature's `default` can add to each row."""
     if feature.default is None or not (feature.shape or isinstance(feature.default, list | str)):
         return 0
-    size = _default(feature, stepped).nbytes
+    size = _default_row(feature, stepped).nbytes
     if stepped and is_list(column.type):
         return size * np.diff(items_of(column)[0]).clip(min=1)
     return size
 
 
 def to_values(name: str, array: pa.Array, feature: Feature, *, stepped: bool) -> Values:
-    """A conformed array without faults, laid out for the encoder and the statistics. Numbers are not yet packed."""
+    """Flatten a conformed array that has no row errors, for the encoder and the statistics."""
     present, steps, cells = valid_of(array), None, None
     if stepped:
         steps, array = items_of(array)
@@ -79,8 +87,8 @@ def to_values(name: str, array: pa.Array, feature: Feature, *, stepped: bool) ->
     return Values(name, array, cells, steps, present)
 
 
-def packed(values: Values, feature: Feature) -> Values:
-    """The values as they are stored: for `raw` and `quantize`, each cell as one byte string."""
+def pack_values(values: Values, feature: Feature) -> Values:
+    """Return the values as they are stored: for `raw` and `quantize`, each cell becomes one byte string."""
     if not feature.packed:
         return values
     stored = pack(numbers_of(values.items, feature.value_type), feature.raw, feature.quantize)
@@ -88,19 +96,19 @@ def packed(values: Values, feature: Feature) -> Values:
     return replace(values, items=text_array(cells * stored.itemsize, stored.view(np.uint8), BINARY), cells=None)
 
 
-def _nulls(array: pa.Array) -> Indices:
+def _null_indices(array: pa.Array) -> Indices:
     return np.flatnonzero(array.is_null().to_numpy(zero_copy_only=False)) if array.null_count else np.zeros(0, np.int64)
 
 
-def _missing(values: pa.Array) -> str:
+def _describe_missing(values: pa.Array) -> str:
     return "missing or NaN" if pa.types.is_floating(leaf_type(values.type)) else "missing"
 
 
-def _finite(column: pa.Array) -> Converted:
-    """Return a column of floats, or lists of them, with NaN as missing and a fault for each infinity."""
+def _check_finite(column: pa.Array) -> Converted:
+    """Turn NaN into null in a column of floats or lists of floats, and return a row error for each infinity."""
     if is_list(column.type):
         offsets, items = items_of(column)
-        items, faults = _finite(items)
+        items, faults = _check_finite(items)
         return list_array(offsets, items, valid_of(column)), [fault.of_lists(offsets) for fault in faults]
     numbers = numbers_of(column, np.float32 if column.type == pa.float32() else np.float64)
     finite = np.isfinite(numbers)
@@ -115,21 +123,21 @@ def _finite(column: pa.Array) -> Converted:
 
 
 def _convert(column: pa.Array, feature: Feature, decimal: str) -> Converted:
-    """Convert a column to the feature's type. Floats are made finite before that, or else once they are floats."""
+    """Convert a column to the feature's type. `finite` applies to floats before the conversion, or else after it."""
     if feature.finite and pa.types.is_floating(leaf_type(column.type)):
-        column, faults = _finite(column)
+        column, faults = _check_finite(column)
         column, more = convert(column, feature.value_type, decimal)
         return column, faults + more
     column, faults = convert(column, feature.value_type, decimal)
     if feature.finite and pa.types.is_floating(leaf_type(column.type)):
-        column, more = _finite(column)
+        column, more = _check_finite(column)
         return column, faults + more
     return column, faults
 
 
 def _conform_values(column: pa.Array, feature: Feature, stepped: bool, decimal: str) -> tuple[pa.Array, list[Fault]]:
     if pa.types.is_null(leaf_type(column.type)):
-        # Nothing but nulls and empty lists, which say nothing of how deep the lists are.
+        # The column has only nulls and empty lists, which do not show how deep the lists are.
         kind = ARROW_TYPES[feature.value_type]
         for _ in range(max(depth_of(column.type), stepped + bool(feature.shape))):
             kind = pa.large_list(kind)
@@ -143,63 +151,75 @@ def _conform_values(column: pa.Array, feature: Feature, stepped: bool, decimal: 
     offsets, steps = items_of(column)
     cells, found = _conform_cells(steps, feature)
     if cells.null_count and feature.default is not None and not isinstance(feature.default, list):
-        cells = _with_filler(cells, _default(feature, stepped=False))
-    found += faults_at(_nulls(cells), Reason.MISSING_VALUE, f"a step is {_missing(cells)}; a `default` can fill it")
+        cells = _fill_null_rows(cells, _default_row(feature, stepped=False))
+    found += faults_at(
+        _null_indices(cells), Reason.MISSING_VALUE, f"a step is {_describe_missing(cells)}; a `default` can fill it"
+    )
     return list_array(offsets, cells, valid_of(column)), faults + [fault.of_lists(offsets) for fault in found]
 
 
-def _with_filler(array: pa.Array, filler: pa.Array) -> pa.Array:
-    """The array with the one row of `filler` in place of each null."""
+def _fill_null_rows(array: pa.Array, filler: pa.Array) -> pa.Array:
+    """Replace each null of an array by the one row of `filler`."""
     rows = np.arange(len(array))
-    rows[_nulls(array)] = len(array)
+    rows[_null_indices(array)] = len(array)
     return take(pa.concat_arrays([array, filler]), rows)
 
 
-def _filled(items: pa.Array, feature: Feature) -> pa.Array:
-    """Single values with a single default in place of the missing ones."""
+def _fill_null_items(items: pa.Array, feature: Feature) -> pa.Array:
+    """Replace null scalars by the feature's default, if that is a scalar too."""
     if not items.null_count or is_list(items.type) or feature.default is None or isinstance(feature.default, list):
         return items
-    return items.fill_null(_default(feature.model_copy(update={"shape": []}), stepped=False)[0])
+    return items.fill_null(_default_row(feature.model_copy(update={"shape": []}), stepped=False)[0])
 
 
 def _conform_cells(cells: pa.Array, feature: Feature) -> tuple[pa.Array, list[Fault]]:
-    shape, depth, valid = feature.shape, depth_of(cells.type), valid_of(cells)
-    size, free = abs(math.prod(shape)), shape[:1] == [-1]
+    """Check the cells against the feature's shape, and flatten each to one list, or to one value for shape []."""
+    shape, depth = feature.shape, depth_of(cells.type)
+    size, is_variable = abs(math.prod(shape)), shape[:1] == [-1]
     if depth == 0 and not shape:
-        return cells, _packing_faults(cells, feature)
-    if depth == 0 and (free or size > 1):
+        return cells, _range_errors(cells, feature)
+    if depth == 0 and (is_variable or size > 1):
         advice = "; the source's `lists` cuts text cells into lists" if feature.value_type != "bytes" else ""
         raise SpecError(f"the shape is {shape}, but the column holds single values{advice}")
-    if depth > 1 and depth != len(shape) and (free or len(shape) != 1):
+    if depth > 1 and depth != len(shape) and (is_variable or len(shape) != 1):
         raise SpecError(f"the shape is {shape}, but the column holds {describe_type(cells.type)}")
-    offsets, items, faults = np.arange(len(cells) + 1), cells, []
-    if depth == 0 and valid is not None:
-        offsets, items = np.concatenate([[0], np.cumsum(valid)]), cells.drop_null()
-    for level in range(depth):
-        inner, below = items_of(items)
-        if depth == len(shape) > 1 and shape[level] != -1:
-            faults += [f.of_lists(offsets) for f in _length_faults(items, np.diff(inner), shape[level], False, shape)]
-        if level:
-            faults += [f.of_lists(offsets) for f in faults_at(_nulls(items), Reason.MISSING_VALUE, "a list is missing")]
-        offsets, items = inner[offsets] if level else inner, below
-    items = _filled(items, feature)
-    advice = f"an item of the list is {_missing(items)}; a `default` can fill it"
-    inside = faults_at(_nulls(items), Reason.MISSING_VALUE, advice)
-    faults += _length_faults(cells, np.diff(offsets), size, free, shape)
-    faults += [fault.of_lists(offsets) for fault in [*inside, *_packing_faults(items, feature)]]
+    offsets, items, faults = _flatten_cells(cells, shape)
+    items = _fill_null_items(items, feature)
+    advice = f"an item of the list is {_describe_missing(items)}; a `default` can fill it"
+    inside = faults_at(_null_indices(items), Reason.MISSING_VALUE, advice)
+    faults += _length_errors(cells, np.diff(offsets), size, is_variable, shape)
+    faults += [fault.of_lists(offsets) for fault in [*inside, *_range_errors(items, feature)]]
     if shape:
-        return list_array(offsets, items, valid), faults
+        return list_array(offsets, items, valid_of(cells)), faults
     return items.take(pa.array(offsets[:-1], mask=np.diff(offsets) == 0)), faults
 
 
-def _length_faults(lists: pa.Array, lengths: Indices, size: int, free: bool, shape: list[int]) -> list[Fault]:
-    """The lists that are there but do not hold `size` items or, if `free`, a multiple of it."""
-    if free and size == 1:
+def _flatten_cells(cells: pa.Array, shape: list[int]) -> tuple[Indices, pa.Array, list[Fault]]:
+    """Return the offsets of each cell's scalars, the scalars, and row errors for the nested lists that do not fit."""
+    depth, valid = depth_of(cells.type), valid_of(cells)
+    if depth == 0 and valid is not None:
+        return np.concatenate([[0], np.cumsum(valid)]), cells.drop_null(), []
+    offsets, items, faults = np.arange(len(cells) + 1), cells, []
+    for level in range(depth):
+        inner_offsets, inner_items = items_of(items)
+        found = []
+        if depth == len(shape) > 1 and shape[level] != -1:
+            found += _length_errors(items, np.diff(inner_offsets), shape[level], False, shape)
+        if level:
+            found += faults_at(_null_indices(items), Reason.MISSING_VALUE, "a list is missing")
+        faults += [fault.of_lists(offsets) for fault in found]
+        offsets, items = inner_offsets[offsets] if level else inner_offsets, inner_items
+    return offsets, items, faults
+
+
+def _length_errors(lists: pa.Array, lengths: Indices, size: int, is_variable: bool, shape: list[int]) -> list[Fault]:
+    """Return row errors for the non-null lists whose length is not `size` or, if `is_variable`, a multiple of it."""
+    if is_variable and size == 1:
         return []
-    wrong = lengths % size != 0 if free else lengths != size
+    wrong = lengths % size != 0 if is_variable else lengths != size
     if lists.null_count:
         wrong &= lists.is_valid().to_numpy(zero_copy_only=False)
-    needs = f"{'a multiple of ' if free else ''}{size}{'' if shape else '; for a list, set `shape: [-1]`'}"
+    needs = f"{'a multiple of ' if is_variable else ''}{size}{'' if shape else '; for a list, set `shape: [-1]`'}"
     return faults_at(
         np.flatnonzero(wrong),
         Reason.WRONG_SHAPE,
@@ -207,14 +227,14 @@ def _length_faults(lists: pa.Array, lengths: Indices, size: int, free: bool, sha
     )
 
 
-def _packing_faults(items: pa.Array, feature: Feature) -> list[Fault]:
+def _range_errors(items: pa.Array, feature: Feature) -> list[Fault]:
     if not feature.packed:
         return []
-    return unpackable(numbers_of(pc.fill_null(items, 0), feature.value_type), feature.raw, feature.quantize)
+    return range_errors(numbers_of(pc.fill_null(items, 0), feature.value_type), feature.raw, feature.quantize)
 
 
-def _default(feature: Feature, stepped: bool) -> pa.Array:
-    """The default as a conformed array of one row. A single value fills a fixed shape, or makes one item or step."""
+def _default_row(feature: Feature, stepped: bool) -> pa.Array:
+    """Return the default as a conformed array of one row. A scalar fills a fixed shape, or makes one item or step."""
     value = feature.default
     if not isinstance(value, list):
         value = [value] * abs(math.prod(feature.shape)) if feature.shape else value

@@ -1,4 +1,4 @@
-"""This module packs and unpacks the numbers of `raw` and `quantize` byte strings. Quantization follows YouTube-8M."""
+"""Convert numbers to and from the byte strings of `raw` and `quantize` features. Quantization follows YouTube-8M."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ def stored_dtype(raw: str | None) -> np.dtype[Any]:
 
 
 def pack(numbers: NDArray[Any], raw: str | None, quantize: Range | None) -> NDArray[Any]:
-    """Return the numbers as they are stored. Those that `unpackable` finds come out arbitrary."""
+    """Convert numbers to their stored type. The result is arbitrary for those that `range_errors` reports."""
     with np.errstate(over="ignore", invalid="ignore"):
         if quantize:
             low, high = quantize
@@ -26,14 +26,15 @@ def pack(numbers: NDArray[Any], raw: str | None, quantize: Range | None) -> NDAr
 
 
 def unpack(stored: NDArray[np.uint8], raw: str | None, quantize: Range | None) -> NDArray[Any]:
-    """Return the numbers in some stored bytes. Quantized ones come back as float32, as existing readers expect."""
+    """Return the numbers in stored bytes. Quantized ones become float32, as YouTube-8M's readers expect."""
     if not quantize:
         return stored.view(stored_dtype(raw))
     low, high = quantize
     return (np.arange(256) * (high - low) / 255 + (high - low) / 512 + low).astype(np.float32)[stored]
 
 
-def unpackable(numbers: NDArray[Any], raw: str | None, quantize: Range | None) -> list[Fault]:
+def range_errors(numbers: NDArray[Any], raw: str | None, quantize: Range | None) -> list[Fault]:
+    """Return row errors for the numbers that the stored type cannot hold."""
     if quantize:
         return faults_at(np.flatnonzero(np.isnan(numbers)), Reason.OUT_OF_RANGE, "NaN cannot be quantized")
     if numbers.dtype == stored_dtype(raw):

@@ -1,1 +1,1 @@
-"""Tokenizers and vocabularies."""
+"""Tokenizers, vocabularies, and the conversion of text to token ids."""

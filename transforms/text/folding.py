@@ -1,8 +1,8 @@
-"""Texts are folded here, so that their words can be compared: NFKC, lower case, and a space for all that is no word.
+"""Fold texts for comparing their words: NFKC, lower case, and a space for everything that is not a word.
 
-A word is a run of letters and digits with their combining marks, and each character of a script that is written
-without spaces is one. A kernel folds by a table of single characters, which is filled as they are met. Only a text with
-a character that depends on its neighbours, or that becomes several, goes through Python's own normalizer first.
+A word is a run of letters and digits with their combining marks. In scripts that are written without spaces, each
+character is a word. A kernel folds with a table of single characters, which is filled on demand. Only a text with a
+character that depends on its neighbours, or that expands to several, goes through Python's normalizer first.
 """
 
 import functools
@@ -17,16 +17,16 @@ from recordmill.transforms.kernels.intrinsics import LANES, above_mask, copy, lo
 from recordmill.transforms.kernels.jit import Bytes, Ints, OutBytes, OutFlags, OutInts, inline, kernel
 
 _UNKNOWN, _BREAK, _LETTER, _ALONE, _MARK, _STOP = range(6)
-"""What a character does: it is not in the table yet, parts words, forms them, is one, or continues one.
+"""Character classes: not in the table yet, separates words, forms words, is a word, or continues a word.
 
-A `_STOP` is a symbol in arithmetic, as in `1.5`, `5!` and `!=`, and otherwise parts words.
+A `_STOP` is a symbol in arithmetic, as in `1.5`, `5!` and `!=`, and otherwise separates words.
 """
 _NEEDS_CONTEXT, _POINT_SHIFT = 8, 4
-"""An entry of the table is one of those, this flag, and above them the folded character."""
+"""A table entry is `folded code point << _POINT_SHIFT | optional _NEEDS_CONTEXT | class`."""
 _BLOCK_BITS = 7
 _SPACE, _EXCLAMATION, _EQUALS = b" !="
 _TO_FULL_WIDTH = 0xFEE0
-"""An ASCII symbol becomes its full-width form, which is past ASCII and which NFKC leaves in no text."""
+"""An ASCII symbol is mapped to its full-width form, which is not ASCII and never occurs in NFKC text."""
 _HAN_AND_KANA = [(0x3005, 0x3007), (0x3021, 0x303B), (0x3040, 0x30FF), (0x31F0, 0x31FF), (0x3400, 0x9FFF)]
 _HAN_AND_KANA += [(0xF900, 0xFAFF), (0x1AFF0, 0x1B16F), (0x20000, 0x3FFFF)]
 _THAI_AND_LAO, _KHMER, _BURMESE = (0xE00, 0xEFF), (0x1780, 0x17FF), (0x1000, 0x109F)
@@ -34,23 +34,24 @@ _UNSPACED = [*_HAN_AND_KANA, _THAI_AND_LAO, _KHMER, _BURMESE, (0xA9E0, 0xA9FF), 
 _JAMO, _VARIATION_SELECTORS = range(0x1100, 0x1200), range(0xFE00, 0xFE10)
 
 
-def folded(texts: pa.Array, *, symbols: bool = False) -> pa.Array:
-    """Return texts in which the words are the runs of ASCII letters, digits and bytes past ASCII.
+def fold_texts(texts: pa.Array, *, symbols: bool = False) -> pa.Array:
+    """Fold texts so that the words are the runs of ASCII letters, ASCII digits and non-ASCII bytes.
 
-    ASCII letters may still be capitals. No text may be null. With `symbols`, each symbol is a word too, but quotes and
-    the punctuation of sentences are not.
+    ASCII letters may stay upper case. No text may be null. With `symbols`, each symbol is a word too, except for quotes
+    and sentence punctuation.
     """
     bounds = offsets_of(texts)
     if not symbols and data_of(texts)[bounds[0] : bounds[-1]].max(initial=0) < 0x80:
         return texts
-    result, needs_context = _by_table(texts, symbols)
+    result, needs_context = _fold_with_table(texts, symbols)
     if not needs_context.any():
         return result
     normal = [unicodedata.normalize("NFKC", text).lower() for text in texts.filter(needs_context).to_pylist()]
-    return pc.replace_with_mask(result, needs_context, _by_table(pa.array(normal, STRING), symbols)[0])
+    return pc.replace_with_mask(result, needs_context, _fold_with_table(pa.array(normal, STRING), symbols)[0])
 
 
-def _by_table(texts: pa.Array, symbols: bool) -> tuple[pa.Array, Mask]:
+def _fold_with_table(texts: pa.Array, symbols: bool) -> tuple[pa.Array, Mask]:
+    """Return the folded texts, and a mask of those that need Python's normalizer."""
     data, bounds, table = data_of(texts), offsets_of(texts), _table(symbols)
     out, offsets = empty((5 if symbols else 3) * (bounds[-1] - bounds[0]) + 2 * LANES, np.uint8), empty(len(bounds))
     while True:
@@ -60,7 +61,7 @@ def _by_table(texts: pa.Array, symbols: bool) -> tuple[pa.Array, Mask]:
             return text_array(offsets, out[: offsets[-1]]), needs_context
         for start in (np.flatnonzero(unknown) << _BLOCK_BITS).tolist():
             points = range(start, start + (1 << _BLOCK_BITS))
-            table[start : points.stop] = [_entry(chr(point), symbols) for point in points]
+            table[start : points.stop] = [_table_entry(chr(point), symbols) for point in points]
 
 
 @functools.cache
@@ -68,21 +69,21 @@ def _table(symbols: bool) -> Indices:
     return np.zeros(0x110000, np.int64)
 
 
-def _entry(character: str, symbols: bool) -> int:
+def _table_entry(character: str, symbols: bool) -> int:
     normal = unicodedata.normalize("NFKC", character)
     lower = normal.lower()
-    kinds = {_kind(each, symbols) for each in lower}
+    kinds = {_character_class(each, symbols) for each in lower}
     if kinds == {_BREAK}:
         return _BREAK
     may_compose = (kinds == {_MARK} and ord(character) not in _VARIATION_SELECTORS) or ord(lower[0]) in _JAMO
     # A capital sigma has another lower case at the end of a word.
     if len(lower) > 1 or may_compose or normal == "\N{GREEK CAPITAL LETTER SIGMA}":
-        return ord(character) << _POINT_SHIFT | _NEEDS_CONTEXT | _kind(character, symbols)
+        return ord(character) << _POINT_SHIFT | _NEEDS_CONTEXT | _character_class(character, symbols)
     point = ord(lower) + _TO_FULL_WIDTH * (lower.isascii() and not lower.isalnum())
-    return point << _POINT_SHIFT | _kind(lower, symbols)
+    return point << _POINT_SHIFT | _character_class(lower, symbols)
 
 
-def _kind(character: str, symbols: bool) -> int:
+def _character_class(character: str, symbols: bool) -> int:
     category = unicodedata.category(character)
     if category[0] in "LN":
         return _ALONE if any(first <= ord(character) <= last for first, last in _UNSPACED) else _LETTER
@@ -137,7 +138,7 @@ def _fold(
     needs_context: OutFlags,
     unknown: OutFlags,
 ) -> None:
-    """Fold each text into `out`, and mark the blocks of the table that must be filled in before that is right."""
+    """Fold each text into `out`. If `unknown` flags any blocks of the table, fill them in and run again."""
     size = offsets[0] = 0
     for row in range(len(bounds) - 1):
         at, end, previous = bounds[row], bounds[row + 1], _BREAK

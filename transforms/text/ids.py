@@ -1,4 +1,4 @@
-"""A column of text becomes ids here. The build and the loaders both call `to_ids`, so they cannot differ."""
+"""Convert a column of text to token ids. Builds and loaders both call `to_ids`, so their ids cannot differ."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -35,65 +35,73 @@ from recordmill.transforms.rows.cells.convert import convert
 from recordmill.transforms.rows.faults import Fault, faults_at
 from recordmill.transforms.rows.notes import pack_token_counts
 from recordmill.transforms.runtime.watch import current_watch
-from recordmill.transforms.text.pretrained import Form, encode_texts
+from recordmill.transforms.text.pretrained import InputKind, encode_texts
 from recordmill.transforms.text.splitters import prepare, split_texts
 from recordmill.transforms.text.table import UNKNOWN
 from recordmill.transforms.text.vocabulary import Vocabulary
 
 _DEFAULT_OPTIONS = {name: field.default for name, field in IdOptions.model_fields.items()}
 _ABSENT = -2
-"""In place of an id: a null value, or a special token that is not to be added."""
+"""The id of a null value, or of a special token that is not to be added."""
 
 
 @dataclass(frozen=True)
-class Encoded:
+class EncodedColumn:
+    """The result of `to_ids`."""
+
     ids: pa.Array
     token_counts: pa.Array
-    """For each text, its tokens before truncation and special tokens, and the unknown ones: see `pack_token_counts`."""
+    """For each text, its numbers of tokens and unknown tokens before truncation. See `pack_token_counts`."""
     keep: Mask
     """The rows that pass `min_length` and `max_unknown`."""
     faults: list[Fault]
     lengths: pa.Array
-    """For each text, the number of its ids before the padding."""
+    """For each text, the number of ids before padding."""
 
 
 @dataclass(frozen=True)
-class Pieces:
-    """These are the ids of each row's text, before truncation and special tokens."""
+class TokenIds:
+    """The flat token ids of a column, before truncation, special tokens and padding."""
 
     offsets: Indices
     ids: Indices
     unknown: Indices
-    """How many unknown tokens each text had."""
+    """The number of unknown tokens in each text."""
     valid: Mask | None
     faults: list[Fault]
     has_nulls: bool = False
     """Whether some ids stand for null tokens."""
-    marks: Indices | None = None
-    """For each id, a number that goes through truncation with it, or -1."""
+    annotations: Indices | None = None
+    """A number for each id that is truncated along with it: a word's index, 1 for a trained token, or else -1."""
 
     @property
     def lengths(self) -> Indices:
         return np.diff(self.offsets)
 
 
-def to_ids(column: pa.Array, vocabulary: Vocabulary, options: IdOptions, *, whole: bool) -> Encoded:
-    """Tokenize each text or, if `whole`, take each value as one token. Lists of texts give lists of results."""
+def to_ids(column: pa.Array, vocabulary: Vocabulary, options: IdOptions, *, whole: bool) -> EncodedColumn:
+    """Convert a column to ids, then truncate, add special tokens and pad. Lists of texts give lists of results.
+
+    Args:
+        options: The step's length limits, special tokens and filters.
+        whole: Look up each value as one token, as `lookup` does, instead of splitting it.
+    """
     if takes_whole_values(column, vocabulary.options, whole):
         if not is_list(column.type):
-            return _value_ids(column, vocabulary, options)
+            return _encode_scalars(column, vocabulary, options)
         if depth_of(column.type) == 1:
-            return _sequence_ids(column, vocabulary, options, whole=True)
+            return _encode_sequences(column, vocabulary, options, whole=True)
     elif not is_list(column.type):
-        return _sequence_ids(column, vocabulary, options, whole=False)
+        return _encode_sequences(column, vocabulary, options, whole=False)
     (offsets, items), valid = items_of(column), valid_of(column)
     inner = to_ids(items, vocabulary, options, whole=whole)
-    ids, counts, lengths = (list_array(offsets, part, valid) for part in (inner.ids, inner.token_counts, inner.lengths))
+    ids, counts, lengths = (list_array(offsets, flat, valid) for flat in (inner.ids, inner.token_counts, inner.lengths))
     keep, faults = sums_of(~inner.keep, offsets) == 0, [fault.of_lists(offsets) for fault in inner.faults]
-    return Encoded(ids, counts, keep, faults, lengths)
+    return EncodedColumn(ids, counts, keep, faults, lengths)
 
 
 def takes_whole_values(column: pa.Array, options: VocabularyOptions, whole: bool) -> bool:
+    """Return whether each value is one token: if `whole` asks for that, or the vocabulary has no tokenizer."""
     if whole or options.tokenizer not in (None, "none"):
         return whole
     if not (is_list(column.type) or pa.types.is_null(column.type)):
@@ -102,84 +110,90 @@ def takes_whole_values(column: pa.Array, options: VocabularyOptions, whole: bool
 
 
 def as_texts(values: pa.Array, options: VocabularyOptions) -> tuple[pa.Array, Mask | None, list[Fault]]:
-    """Return prepared strings with "" for null, which of them are not null, and the values that are not text."""
+    """Convert values to normalized strings.
+
+    Returns:
+        The strings with "" for null, their validity mask, and row errors for the values that are not text.
+    """
     if pa.types.is_nested(leaf_type(values.type)):
         raise SpecError("only text, numbers and lists of them have ids; derive the field that is meant")
     texts, faults = convert(values, "string")
     return prepare(texts.fill_null("") if texts.null_count else texts, options), valid_of(texts), faults
 
 
-def _whole_tokens(values: pa.Array, vocabulary: Vocabulary) -> tuple[pa.Array, Mask | None, list[Fault]]:
-    """Return what `as_texts` does, with empty text as null if it cannot be a label."""
+def _as_whole_tokens(values: pa.Array, vocabulary: Vocabulary) -> tuple[pa.Array, Mask | None, list[Fault]]:
+    """Like `as_texts`, but treat empty text as null if it cannot be a label."""
     texts, valid, faults = as_texts(values, vocabulary.options)
     if vocabulary.empty_is_missing:
-        filled = np.diff(offsets_of(texts)) > 0
-        valid = None if filled.all() else filled
+        token_valid = np.diff(offsets_of(texts)) > 0
+        valid = None if token_valid.all() else token_valid
     return texts, valid, faults
 
 
-def _value_ids(column: pa.Array, vocabulary: Vocabulary, options: IdOptions) -> Encoded:
+def _encode_scalars(column: pa.Array, vocabulary: Vocabulary, options: IdOptions) -> EncodedColumn:
+    """Look up one id for each row."""
     if any(getattr(options, name) != default for name, default in _DEFAULT_OPTIONS.items()):
         if not pa.types.is_null(column.type):
             raise SpecError(
                 "options such as `max_length`, `pad` and `end` are for lists, but this column has one value"
             )
-        return _sequence_ids(column.cast(pa.large_list(pa.null())), vocabulary, options, whole=True)
-    texts, valid, faults = _whole_tokens(column, vocabulary)
+        return _encode_sequences(column.cast(pa.large_list(pa.null())), vocabulary, options, whole=True)
+    texts, valid, faults = _as_whole_tokens(column, vocabulary)
     tokens = Spans.of(texts)
     ids = _look_up(tokens, valid, vocabulary)
-    faults = [*faults, *_special_value_faults(ids, vocabulary)]
+    faults = [*faults, *_special_value_errors(ids, vocabulary)]
     unknown = ids == UNKNOWN
     if vocabulary.unknown_policy == "reject":
-        faults = [*faults, *_unknown_faults(np.flatnonzero(unknown), tokens)]
+        faults = [*faults, *_unknown_token_errors(np.flatnonzero(unknown), tokens)]
     elif vocabulary.unknown_policy == "buckets":
-        ids[unknown] = _buckets(tokens[unknown], vocabulary)
+        ids[unknown] = _bucket_ids(tokens[unknown], vocabulary)
     elif vocabulary.unknown_policy != "drop":
         ids[unknown] = vocabulary.require("unknown", "`unknown`")
     present = ids >= 0
     token_counts = number_array(pack_token_counts(present.astype(np.int64), unknown.astype(np.int64)))
     values = number_array(ids, None if present.all() else present)
-    return Encoded(values, token_counts, np.ones_like(present), faults, number_array(present.astype(np.int64)))
+    return EncodedColumn(values, token_counts, np.ones_like(present), faults, number_array(present.astype(np.int64)))
 
 
-def _sequence_ids(column: pa.Array, vocabulary: Vocabulary, options: IdOptions, *, whole: bool) -> Encoded:
-    pieces = pieces_of(column, vocabulary, whole=whole)
-    lengths = pieces.lengths
+def _encode_sequences(column: pa.Array, vocabulary: Vocabulary, options: IdOptions, *, whole: bool) -> EncodedColumn:
+    """Make a list of ids for each row."""
+    encoded = encode_column(column, vocabulary, whole=whole)
+    lengths = encoded.lengths
     truncated = options.max_length is not None and lengths > options.max_length - options.start - options.end
-    offsets, ids = _shape(pieces.offsets, pieces.ids, vocabulary, options)
-    lists = list_array(offsets, id_array(ids, has_nulls=pieces.has_nulls), pieces.valid)
-    token_counts = number_array(pack_token_counts(lengths, pieces.unknown, truncated), pieces.valid)
-    unpadded = number_array(np.minimum(lengths + options.start + options.end, np.diff(offsets)), pieces.valid)
-    return Encoded(lists, token_counts, passing([pieces], vocabulary, options), pieces.faults, unpadded)
+    offsets, ids = _truncate_and_pad(encoded.offsets, encoded.ids, vocabulary, options)
+    lists = list_array(offsets, id_array(ids, has_nulls=encoded.has_nulls), encoded.valid)
+    token_counts = number_array(pack_token_counts(lengths, encoded.unknown, truncated), encoded.valid)
+    unpadded = number_array(np.minimum(lengths + options.start + options.end, np.diff(offsets)), encoded.valid)
+    return EncodedColumn(lists, token_counts, passes_filters([encoded], vocabulary, options), encoded.faults, unpadded)
 
 
-def pieces_of(column: pa.Array, vocabulary: Vocabulary, *, whole: bool, form: Form = "text") -> Pieces:
-    """Return the ids of each text or, if `whole`, of each list of tokens."""
+def encode_column(column: pa.Array, vocabulary: Vocabulary, *, whole: bool, kind: InputKind = "text") -> TokenIds:
+    """Tokenize each text or, if `whole`, look up each list of tokens."""
     if whole:
         (offsets, items), valid = items_of(column), valid_of(column)
-        texts, filled, faults = _whole_tokens(items, vocabulary)
+        texts, token_valid, faults = _as_whole_tokens(items, vocabulary)
         faults = [fault.of_lists(offsets) for fault in faults]
-        return _looked_up(offsets, Spans.of(texts), filled, vocabulary, valid, faults)
+        return _look_up_lists(offsets, Spans.of(texts), token_valid, vocabulary, valid, faults)
     options = vocabulary.text_options
     texts, valid, faults = as_texts(column, options)
     if vocabulary.model is None:
-        return _looked_up(*split_texts(texts, str(options.tokenizer)), None, vocabulary, valid, faults)
-    offsets, ids = encode_texts(vocabulary.model, texts, form)
-    faults = [*faults, *_special_text_faults(texts, offsets, ids, vocabulary)]
-    return model_pieces(offsets, ids, vocabulary, valid, faults)
+        return _look_up_lists(*split_texts(texts, str(options.tokenizer)), None, vocabulary, valid, faults)
+    offsets, ids = encode_texts(vocabulary.model, texts, kind)
+    faults = [*faults, *_special_text_errors(texts, offsets, ids, vocabulary)]
+    return from_model_ids(offsets, ids, vocabulary, valid, faults)
 
 
-def model_pieces(
+def from_model_ids(
     offsets: Indices, ids: Indices, vocabulary: Vocabulary, valid: Mask | None, faults: list[Fault]
-) -> Pieces:
-    """Return the ids that a model gave, with the vocabulary's `unknown` setting applied."""
+) -> TokenIds:
+    """Apply the vocabulary's `unknown` setting to the ids from a tokenizer model. `ids` is modified."""
     if vocabulary.unknown_id is not None:
         ids[ids == vocabulary.unknown_id] = UNKNOWN
-    return _without_unknown(offsets, ids, None, vocabulary, valid, faults)
+    return _apply_unknown_policy(offsets, ids, None, vocabulary, valid, faults)
 
 
-def passing(texts: Sequence[Pieces], vocabulary: Vocabulary, options: IdOptions) -> Mask:
-    """Return the rows whose texts together pass `min_length` and `max_unknown`."""
+def passes_filters(texts: Sequence[TokenIds], vocabulary: Vocabulary, options: IdOptions) -> Mask:
+    """Return a mask of the rows whose texts, taken together, pass `min_length` and `max_unknown`."""
     lengths, unknown = sum(text.lengths for text in texts), sum(text.unknown for text in texts)
     keep = np.greater_equal(lengths, options.min_length)
     if options.max_unknown is not None:
@@ -189,72 +203,74 @@ def passing(texts: Sequence[Pieces], vocabulary: Vocabulary, options: IdOptions)
 
 
 def id_array(ids: Indices, *, has_nulls: bool) -> pa.Array:
+    """Return ids as an Arrow array, with nulls for the null tokens."""
     return number_array(ids, ids != _ABSENT if has_nulls else None)
 
 
-def _looked_up(
+def _look_up_lists(
     offsets: Indices,
     tokens: Spans,
-    filled: Mask | None,
+    token_valid: Mask | None,
     vocabulary: Vocabulary,
     valid: Mask | None,
     faults: list[Fault],
-) -> Pieces:
-    ids = _look_up(tokens, filled, vocabulary)
-    faults = [*faults, *(fault.of_lists(offsets) for fault in _special_value_faults(ids, vocabulary))]
+) -> TokenIds:
+    """Look up tokens that are already split. `token_valid` masks the null tokens, and `valid` the null rows."""
+    ids = _look_up(tokens, token_valid, vocabulary)
+    faults = [*faults, *(fault.of_lists(offsets) for fault in _special_value_errors(ids, vocabulary))]
     if vocabulary.unknown_policy == "characters":
-        offsets, ids = _spell_out(offsets, ids, tokens, vocabulary)
-    pieces = _without_unknown(offsets, ids, tokens, vocabulary, valid, faults)
-    return pieces if filled is None else replace(pieces, has_nulls=True)
+        offsets, ids = _fall_back_to_characters(offsets, ids, tokens, vocabulary)
+    encoded = _apply_unknown_policy(offsets, ids, tokens, vocabulary, valid, faults)
+    return encoded if token_valid is None else replace(encoded, has_nulls=True)
 
 
-def _without_unknown(
+def _apply_unknown_policy(
     offsets: Indices,
     ids: Indices,
     tokens: Spans | None,
     vocabulary: Vocabulary,
     valid: Mask | None,
     faults: list[Fault],
-) -> Pieces:
+) -> TokenIds:
     """Count the `UNKNOWN` ids, and replace, drop or reject them."""
     policy, unknown = vocabulary.unknown_policy, empty(len(offsets) - 1)
     if policy == "reject":
-        faults = [*faults, *(f.of_lists(offsets) for f in _unknown_faults(np.flatnonzero(ids == UNKNOWN), tokens))]
-    stand_in = vocabulary.require("unknown", "`unknown`") if policy in ("token", "characters") else UNKNOWN
-    _replace_unknown(ids, offsets, stand_in, unknown)
+        found = _unknown_token_errors(np.flatnonzero(ids == UNKNOWN), tokens)
+        faults = [*faults, *(fault.of_lists(offsets) for fault in found)]
+    replacement = vocabulary.require("unknown", "`unknown`") if policy in ("token", "characters") else UNKNOWN
+    _replace_unknown(ids, offsets, replacement, unknown)
     if policy == "buckets" and tokens is not None:
-        strangers = np.flatnonzero(ids == UNKNOWN)
-        ids[strangers] = _buckets(tokens[strangers], vocabulary)
+        unknown_indices = np.flatnonzero(ids == UNKNOWN)
+        ids[unknown_indices] = _bucket_ids(tokens[unknown_indices], vocabulary)
     if policy == "drop":
         offsets, ids = offsets_from(np.diff(offsets) - unknown), ids[ids != UNKNOWN]
-    return Pieces(offsets, ids, unknown, valid, faults)
+    return TokenIds(offsets, ids, unknown, valid, faults)
 
 
-def _special_text_faults(texts: pa.Array, offsets: Indices, ids: Indices, vocabulary: Vocabulary) -> list[Fault]:
-    """Return faults for the texts that gave a special token, unless the spec allows that."""
-    if vocabulary.special_in_text == "special":
+def _special_text_errors(texts: pa.Array, offsets: Indices, ids: Indices, vocabulary: Vocabulary) -> list[Fault]:
+    """Return row errors for the texts that contain a special token, unless `special_in_text` allows that."""
+    if (forbidden := vocabulary.forbidden_in_text) is None:
         return []
-    is_refused = vocabulary.is_control if vocabulary.special_in_text == "plain" else vocabulary.is_special
-    found = np.flatnonzero(is_refused.take(ids))
+    found = np.flatnonzero(forbidden.take(ids))
     if len(unknown := np.flatnonzero(~vocabulary.is_control[ids[found]])):
-        # Any strange character gives the unknown id too, so only the text can tell whether that token was spelled.
+        # Unknown characters get the unknown id too, so check whether the text contains the token itself.
         rows, at = np.unique(np.searchsorted(offsets, found[unknown], side="right") - 1, return_inverse=True)
         spelling = vocabulary.tokens[vocabulary.unknown_id].as_py()
         found = np.delete(found, unknown[~mask_of(pc.match_substring(texts.take(rows), spelling))[at]])
-    return [fault.of_lists(offsets) for fault in _special_faults(found, ids[found], vocabulary)]
+    return [fault.of_lists(offsets) for fault in _special_token_errors(found, ids[found], vocabulary)]
 
 
-def _special_value_faults(ids: Indices, vocabulary: Vocabulary) -> list[Fault]:
-    """Return faults for the whole values that are special tokens of a model, unless the spec says how to read them."""
+def _special_value_errors(ids: Indices, vocabulary: Vocabulary) -> list[Fault]:
+    """Return row errors for the whole values that are special tokens of a model, if `special_in_text` rejects them."""
     if vocabulary.model is None or vocabulary.special_in_text != "reject":
         return []
     found = np.flatnonzero((ids >= 0) & vocabulary.is_special.take(ids, mode="clip"))
-    return _special_faults(found, ids[found], vocabulary)
+    return _special_token_errors(found, ids[found], vocabulary)
 
 
-def _special_faults(places: Indices, ids: Indices, vocabulary: Vocabulary) -> list[Fault]:
-    def describe(place: int) -> str:
-        token = excerpt(vocabulary.tokens[ids[places.searchsorted(place)]].as_py())
+def _special_token_errors(indices: Indices, ids: Indices, vocabulary: Vocabulary) -> list[Fault]:
+    def describe(index: int) -> str:
+        token = excerpt(vocabulary.tokens[ids[indices.searchsorted(index)]].as_py())
         if vocabulary.special_in_text == "plain":
             return f"the tokenizer reads {token} as its control token, even with `special_in_text: plain`"
         return (
@@ -262,7 +278,7 @@ def _special_faults(places: Indices, ids: Indices, vocabulary: Vocabulary) -> li
             "ordinary text, or `special_in_text: special` to read it as that token"
         )
 
-    return faults_at(places, Reason.SPECIAL_TOKEN, describe)
+    return faults_at(indices, Reason.SPECIAL_TOKEN, describe)
 
 
 def _look_up(tokens: Spans, valid: Mask | None, vocabulary: Vocabulary) -> Indices:
@@ -278,25 +294,27 @@ def _look_up(tokens: Spans, valid: Mask | None, vocabulary: Vocabulary) -> Indic
     return ids
 
 
-def _buckets(tokens: Spans, vocabulary: Vocabulary) -> Indices:
-    """Return the ids of unknown tokens, as `tf.lookup.StaticVocabularyTable` gives them."""
+def _bucket_ids(tokens: Spans, vocabulary: Vocabulary) -> Indices:
+    """Return the out-of-vocabulary bucket of each token, as `tf.lookup.StaticVocabularyTable` computes it."""
     return vocabulary.first_bucket + hash_buckets(tokens, vocabulary.options.buckets)
 
 
-def _spell_out(offsets: Indices, ids: Indices, tokens: Spans, vocabulary: Vocabulary) -> tuple[Indices, Indices]:
-    """Put the ids of its characters in place of each unknown word."""
+def _fall_back_to_characters(
+    offsets: Indices, ids: Indices, tokens: Spans, vocabulary: Vocabulary
+) -> tuple[Indices, Indices]:
+    """Replace each unknown word by the ids of its characters. Return the new offsets and ids."""
     unknown = np.flatnonzero(ids == UNKNOWN)
-    spellings, characters = split_texts(tokens[unknown].to_array(), "characters")
-    counts = np.diff(spellings)
+    character_offsets, characters = split_texts(tokens[unknown].to_array(), "characters")
+    counts = np.diff(character_offsets)
     widths = np.ones(len(ids), np.int64)
     widths[unknown] = np.maximum(counts, 1)
-    places = offsets_from(widths)
-    spelled = np.repeat(ids, widths)
-    spelled[ranges(places[unknown], counts)] = vocabulary.table.lookup(characters)
-    return places[offsets], spelled
+    starts = offsets_from(widths)
+    expanded = np.repeat(ids, widths)
+    expanded[ranges(starts[unknown], counts)] = vocabulary.table.lookup(characters)
+    return starts[offsets], expanded
 
 
-def _unknown_faults(unknown: Indices, tokens: Spans | None) -> list[Fault]:
+def _unknown_token_errors(unknown: Indices, tokens: Spans | None) -> list[Fault]:
     def describe(index: int) -> str:
         token = "a token" if tokens is None else excerpt(tokens.item(index))
         return f"{token} is not in the vocabulary; its `unknown` setting can map or drop such tokens"
@@ -304,7 +322,9 @@ def _unknown_faults(unknown: Indices, tokens: Spans | None) -> list[Fault]:
     return faults_at(unknown, Reason.UNKNOWN_TOKEN, describe)
 
 
-def _shape(offsets: Indices, ids: Indices, vocabulary: Vocabulary, options: IdOptions) -> tuple[Indices, Indices]:
+def _truncate_and_pad(
+    offsets: Indices, ids: Indices, vocabulary: Vocabulary, options: IdOptions
+) -> tuple[Indices, Indices]:
     """Truncate, add the start and end tokens, and pad."""
     extra = options.start + options.end
     if options.max_length is None and not extra:
@@ -315,27 +335,27 @@ def _shape(offsets: Indices, ids: Indices, vocabulary: Vocabulary, options: IdOp
     lengths = np.diff(offsets) + extra
     if options.max_length is not None:
         lengths = np.full_like(lengths, options.max_length) if options.pad else np.minimum(lengths, options.max_length)
-    shaped = offsets_from(lengths)
-    out = empty(shaped[-1])
-    _fill(ids, offsets, start, end, pad, shaped, out)
-    return shaped, out
+    out_offsets = offsets_from(lengths)
+    out = empty(out_offsets[-1])
+    _write_sequences(ids, offsets, start, end, pad, out_offsets, out)
+    return out_offsets, out
 
 
 @kernel
-def _replace_unknown(ids: OutInts, offsets: Ints, stand_in: int, counts: OutInts) -> None:
+def _replace_unknown(ids: OutInts, offsets: Ints, replacement: int, counts: OutInts) -> None:
     for row in range(len(counts)):
-        part, count = ids[offsets[row] : offsets[row + 1]], 0
-        for index in range(len(part)):
-            count += part[index] == UNKNOWN
-            part[index] = stand_in if part[index] == UNKNOWN else part[index]
+        row_ids, count = ids[offsets[row] : offsets[row + 1]], 0
+        for index in range(len(row_ids)):
+            count += row_ids[index] == UNKNOWN
+            row_ids[index] = replacement if row_ids[index] == UNKNOWN else row_ids[index]
         counts[row] = count
 
 
 @kernel
-def _fill(ids: Ints, offsets: Ints, start: int, end: int, pad: int, shaped: Ints, out: OutInts) -> None:
+def _write_sequences(ids: Ints, offsets: Ints, start: int, end: int, pad: int, out_offsets: Ints, out: OutInts) -> None:
     before, after = int(start != _ABSENT), int(end != _ABSENT)
     for row in range(len(offsets) - 1):
-        body, target = ids[offsets[row] : offsets[row + 1]], out[shaped[row] : shaped[row + 1]]
+        body, target = ids[offsets[row] : offsets[row + 1]], out[out_offsets[row] : out_offsets[row + 1]]
         kept = min(len(body), len(target) - before - after)
         if before:
             target[0] = start

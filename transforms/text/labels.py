@@ -1,4 +1,4 @@
-"""Tell labels from users and items, and find the values that nearly equal a label."""
+"""Heuristics for the label checks: which features are labels, and which values nearly equal a label."""
 
 import re
 from typing import Literal
@@ -12,7 +12,7 @@ from recordmill.transforms.text.ids import as_texts
 from recordmill.transforms.text.vocabulary import Vocabulary
 
 MOST_LABELS = 1000
-"""More values than this are labels only if their name says so."""
+"""A feature with more distinct values counts as a label only if its name suggests one."""
 _LABEL_WORDS = frozenset({"label", "labels", "class", "classes"})
 _ENTITY_WORDS = frozenset(
     {"id", "ids", "uid", "uuid", "key", "user", "users", "item", "items", "word", "words", "token", "tokens"}
@@ -20,13 +20,13 @@ _ENTITY_WORDS = frozenset(
 
 
 def bare_labels(labels: pa.Array) -> pa.Array:
-    """Return labels without what two files often spell differently: case, spaces, quotes and a final full stop."""
+    """Remove what two files often write differently in a label: case, spaces, quotes and a final full stop."""
     joined = pc.replace_substring_regex(labels, r"""[\s\pZ"'`‘’“”]+""", "")
     return pc.replace_substring(pc.utf8_lower(pc.utf8_upper(pc.replace_substring_regex(joined, r"\.$", ""))), "ß", "ss")
 
 
 def respelled(values: pa.Array, vocabulary: Vocabulary) -> list[str]:
-    """Return the different values that are no label of the vocabulary, but nearly equal one."""
+    """Return the distinct values that are not in the vocabulary, but nearly equal one of its labels."""
     while is_list(values.type):
         values = values.flatten()
     texts = pc.unique(as_texts(values.drop_null(), vocabulary.options)[0])
@@ -45,9 +45,9 @@ def may_hold_labels(spec: Spec, name: str) -> bool:
 
 
 def kind_by_name(*names: str) -> Literal["label", "entity"] | None:
-    """Return what the first telling name suggests, since a spec does not say which feature is the label.
+    """Guess from the first informative name whether a feature is a label (`class_id`) or an entity (`userId`).
 
-    `class_id` is a label, and `userId` an entity.
+    A spec does not say which feature is the label.
     """
     for name in names:
         words = {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)}

@@ -1,6 +1,6 @@
-"""Pretrained tokenizers bring their own ids.
+"""One interface to the two tokenizer libraries, Hugging Face tokenizers and SentencePiece.
 
-Each is kept as the bytes of its model file, which travel with the dataset.
+A model is kept as the bytes of its file, which is saved with the dataset.
 """
 
 import functools
@@ -19,42 +19,61 @@ from recordmill.schemas.errors import SpecError
 from recordmill.schemas.vocabularies import Pretrained, Role, VocabularyOptions
 from recordmill.transforms.kernels.arrays import Indices, Mask, empty, offsets_from
 from recordmill.transforms.runtime.extras import require_extra
-from recordmill.transforms.text.special import PairTemplate, SpecialIds, pair_template, special_ids
+from recordmill.transforms.text.special_tokens import PairTemplate, SpecialIds, find_special_ids, read_pair_template
 from recordmill.transforms.text.word_cache import WordCache
 
-_WORTH_AN_ARRAY = 256
-"""SentencePiece gives the ids of a text with fewer characters more quickly as a list."""
-_WORTH_A_CACHE = 64 << 10
-"""Fewer bytes of text than this, as when a request is served, go straight to the library."""
+_MAX_LENGTH_FOR_LISTS = 256
+"""Up to this mean text length, SentencePiece returns lists faster than NumPy arrays."""
+_MIN_BYTES_FOR_CACHE = 64 << 10
+"""Smaller inputs, such as a served request, skip the word cache."""
 _WORD_START = "\u2581"
 _BYTE_LEVEL_SPACES = "ĠĊĉč"
-"""How a byte-level tokenizer spells a space, a line feed, a tab and a carriage return."""
+"""A byte-level tokenizer's characters for space, line feed, tab and carriage return."""
 _BYTE_OF_LETTER = dict(enumerate([*range(33), *range(127, 161), 173], 256))
-"""Such a tokenizer spells the bytes that are not printable with the letters from U+0100 on, and the rest as Latin-1."""
+"""A byte-level tokenizer writes unprintable bytes as the letters from U+0100 on, and the others as Latin-1."""
 
 
-Form = Literal["text", "word", "chat"]
-"""What is encoded: a text, one word of a text, or a rendered chat, whose special tokens are always meant as such."""
+InputKind = Literal["text", "word", "chat"]
+"""What is encoded: a text, one word of a text, or a rendered chat, whose special tokens are always special."""
 
 
-class Model(Protocol):
+class TokenizerModel(Protocol):
+    """A tokenizer that has its own ids."""
+
     @property
-    def pair_template(self) -> PairTemplate | None: ...
+    def pair_template(self) -> PairTemplate | None:
+        """The special tokens around a pair of texts, if the model defines them."""
+
     @property
     def is_byte_level(self) -> bool: ...
-    def word_cache(self, form: Form) -> WordCache | None: ...
-    def tokens(self) -> list[str]: ...
-    def token_bytes(self) -> list[bytes]: ...
-    def special(self, settings: Mapping[str, Any]) -> SpecialIds: ...
-    def control_ids(self) -> list[int]: ...
-    def continues_word(self) -> Mask | None: ...
-    def encode(self, texts: list[str], form: Form) -> tuple[Indices, Indices]:
-        """Return how many ids each of some texts has, and all the ids."""
+
+    def word_cache(self, kind: InputKind) -> WordCache | None:
+        """Return this thread's cache, or None unless encoding word by word gives the same ids."""
+
+    def tokens(self) -> list[str]:
+        """Return all tokens in id order."""
+
+    def token_bytes(self) -> list[bytes]:
+        """Return the bytes of text that each token usually stands for."""
+
+    def special_ids(self, config: Mapping[str, Any]) -> SpecialIds:
+        """Return the id of each role, such as `pad`. `config` is the content of tokenizer_config.json."""
+
+    def control_ids(self) -> list[int]:
+        """Return the ids of the tokens that the model itself flags as special."""
+
+    def continues_word(self) -> Mask | None:
+        """Return for each id whether its token continues a word, or None if the tokens do not show that."""
+
+    def encode(self, texts: list[str], kind: InputKind) -> tuple[Indices, Indices]:
+        """Return the number of ids of each text, and all the ids. No special tokens are added."""
 
     def decode(self, ids: list[int]) -> str: ...
 
 
 class _HuggingFace:
+    """A model from a tokenizer.json. With `plain`, special tokens in a text are split like ordinary text."""
+
     def __init__(self, content: bytes, *, plain: bool) -> None:
         import tokenizers
 
@@ -63,7 +82,7 @@ class _HuggingFace:
         self._local = threading.local()
 
     @functools.cached_property
-    def _outline(self) -> dict[str, Any]:
+    def _structure(self) -> dict[str, Any]:
         """The contents of tokenizer.json without its lists of tokens."""
         description = json.loads(self._content)
         model = {key: value for key, value in description["model"].items() if key not in ("vocab", "merges")}
@@ -71,7 +90,7 @@ class _HuggingFace:
 
     @functools.cached_property
     def _word_tokenizer(self) -> Any:
-        """A byte-level tokenizer knows a word's start by the space before it, so this one adds that space."""
+        """The tokenizer for single words. A byte-level one adds the space that marks the start of a word."""
         import tokenizers
 
         if not self.is_byte_level:
@@ -82,69 +101,71 @@ class _HuggingFace:
 
     @functools.cached_property
     def is_byte_level(self) -> bool:
-        return bool(self._outline["model"].get("byte_level")) or '"ByteLevel"' in json.dumps(self._outline)
+        return bool(self._structure["model"].get("byte_level")) or '"ByteLevel"' in json.dumps(self._structure)
 
     @property
     def pair_template(self) -> PairTemplate | None:
-        return pair_template(self._outline.get("post_processor"))
+        return read_pair_template(self._structure.get("post_processor"))
 
     @functools.cached_property
-    def _cuts_words_alone(self) -> bool:
-        """Whether it is BERT's kind of tokenizer, in which nothing reaches across a space."""
-        outline, added = self._outline, self._tokenizer.added_tokens.values()
-        kinds = [(outline.get(part) or {}).get("type") for part in ("normalizer", "pre_tokenizer")]
-        is_wordpiece = "max_input_chars_per_word" in outline["model"]
-        # Normalizing could put a space into a token that is not ASCII, and a text could then match it across one.
+    def _encodes_words_independently(self) -> bool:
+        """Whether it is BERT's kind of tokenizer, in which no token spans a space."""
+        structure, added = self._structure, self._tokenizer.added_tokens.values()
+        kinds = [(structure.get(stage) or {}).get("type") for stage in ("normalizer", "pre_tokenizer")]
+        is_wordpiece = "max_input_chars_per_word" in structure["model"]
+        # Normalization could put a space into an added token that is not ASCII, which would then span words.
         are_plain = all(re.fullmatch("[!-~]+", token.content) for token in added)
         return kinds == ["BertNormalizer", "BertPreTokenizer"] and is_wordpiece and are_plain
 
-    def word_cache(self, form: Form) -> WordCache | None:
-        """Return this thread's cache, if the tokenizer gives the same ids word by word."""
+    def word_cache(self, kind: InputKind) -> WordCache | None:
         caches = vars(self._local)
-        if form not in caches and self._cuts_words_alone:
-            caches[form] = WordCache(functools.partial(_encode_by_library, self, form=form))
-        return caches.get(form)
+        if kind not in caches and self._encodes_words_independently:
+            caches[kind] = WordCache(functools.partial(_encode_uncached, self, kind=kind))
+        return caches.get(kind)
 
     def tokens(self) -> list[str]:
         known = {index: token for token, index in self._tokenizer.get_vocab().items()}
         return [known.get(index, f"<unused id {index}>") for index in range(max(known) + 1)]
 
     def token_bytes(self) -> list[bytes]:
-        added, spell = self._tokenizer.added_tokens, _bytes_of_byte_level if self.is_byte_level else _bytes_of_piece
-        return [token.encode() if index in added else spell(token) for index, token in enumerate(self.tokens())]
+        added = self._tokenizer.added_tokens
+        to_bytes = _bytes_of_byte_level if self.is_byte_level else _bytes_of_piece
+        return [token.encode() if index in added else to_bytes(token) for index, token in enumerate(self.tokens())]
 
-    def special(self, settings: Mapping[str, Any]) -> SpecialIds:
-        return special_ids(json.loads(self._content), settings, self.tokens())
+    def special_ids(self, config: Mapping[str, Any]) -> SpecialIds:
+        return find_special_ids(json.loads(self._content), config, self.tokens())
 
     def control_ids(self) -> list[int]:
         return [index for index, token in self._tokenizer.added_tokens.items() if token.special]
 
     def continues_word(self) -> Mask | None:
-        tokens, parts = self.tokens(), json.dumps(self._outline)
-        if prefix := self._outline["model"].get("continuing_subword_prefix"):
+        tokens, structure = self.tokens(), json.dumps(self._structure)
+        if prefix := self._structure["model"].get("continuing_subword_prefix"):
             continues = _start_with(tokens, prefix)
         elif self.is_byte_level:
             continues = ~_start_with(tokens, *_BYTE_LEVEL_SPACES)
-        elif '"Metaspace"' in parts or json.dumps(_WORD_START) in parts:
+        elif '"Metaspace"' in structure or json.dumps(_WORD_START) in structure:
             continues = ~_start_with(tokens, _WORD_START)
         else:
             return None
         continues[list(self._tokenizer.added_tokens)] = False
         return continues
 
-    def encode(self, texts: list[str], form: Form) -> tuple[Indices, Indices]:
-        tokenizer = self._word_tokenizer if form == "word" else self._tokenizer
-        plain = self._plain and form != "chat"
+    def encode(self, texts: list[str], kind: InputKind) -> tuple[Indices, Indices]:
+        tokenizer = self._word_tokenizer if kind == "word" else self._tokenizer
+        plain = self._plain and kind != "chat"
         encodings = tokenizer.encode_batch(
             texts, add_special_tokens=False, encode_special_tokens=plain, padding=None, truncation=None
         )
-        return _joined([np.from_dlpack(encoding.ids_dlpack) for encoding in encodings])
+        return _flatten([np.from_dlpack(encoding.ids_dlpack) for encoding in encodings])
 
     def decode(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens=False)
 
 
 class _SentencePiece:
+    """A SentencePiece model, pretrained or trained by the build."""
+
     pair_template = None
     is_byte_level = False
 
@@ -153,7 +174,7 @@ class _SentencePiece:
 
         self._model: Any = sentencepiece.SentencePieceProcessor(model_proto=content)
 
-    def word_cache(self, form: Form) -> None:
+    def word_cache(self, kind: InputKind) -> None:
         return None
 
     def tokens(self) -> list[str]:
@@ -162,7 +183,7 @@ class _SentencePiece:
     def token_bytes(self) -> list[bytes]:
         return list(map(_bytes_of_piece, self.tokens()))
 
-    def special(self, settings: Mapping[str, Any]) -> SpecialIds:
+    def special_ids(self, config: Mapping[str, Any]) -> SpecialIds:
         model = self._model
         ids: dict[Role, int] = {
             "pad": model.pad_id(),
@@ -178,9 +199,9 @@ class _SentencePiece:
     def continues_word(self) -> Mask | None:
         return ~_start_with(self.tokens(), _WORD_START)
 
-    def encode(self, texts: list[str], form: Form) -> tuple[Indices, Indices]:
-        if sum(map(len, texts)) > _WORTH_AN_ARRAY * len(texts):
-            return _joined(self._model.encode(texts, return_type="numpy", num_threads=1))
+    def encode(self, texts: list[str], kind: InputKind) -> tuple[Indices, Indices]:
+        if sum(map(len, texts)) > _MAX_LENGTH_FOR_LISTS * len(texts):
+            return _flatten(self._model.encode(texts, return_type="numpy", num_threads=1))
         rows = self._model.encode(texts, num_threads=1)
         return np.fromiter(map(len, rows), np.int64, len(rows)), np.fromiter(chain.from_iterable(rows), np.int64)
 
@@ -188,7 +209,7 @@ class _SentencePiece:
         return self._model.decode(ids)
 
 
-def _joined(rows: list[NDArray[Any]]) -> tuple[Indices, Indices]:
+def _flatten(rows: list[NDArray[Any]]) -> tuple[Indices, Indices]:
     return np.fromiter(map(len, rows), np.int64, len(rows)), np.concatenate(rows, dtype=np.int64)
 
 
@@ -206,7 +227,8 @@ def _start_with(tokens: list[str], *prefixes: str) -> Mask:
     return np.array([token.startswith(prefixes) for token in tokens])
 
 
-def open_model(options: VocabularyOptions, content: bytes) -> Model:
+def load_model(options: VocabularyOptions, content: bytes) -> TokenizerModel:
+    """Load a model from the bytes of its file, with the library that `options` names."""
     require_extra(library := str(options.library), f"the {library} tokenizer")
     try:
         if library == "huggingface":
@@ -217,19 +239,19 @@ def open_model(options: VocabularyOptions, content: bytes) -> Model:
         raise SpecError(f"{name} is not a {library} model: {error}") from None
 
 
-def encode_texts(model: Model, texts: pa.Array, form: Form = "text") -> tuple[Indices, Indices]:
+def encode_texts(model: TokenizerModel, texts: pa.Array, kind: InputKind = "text") -> tuple[Indices, Indices]:
     """Return the offsets of each text's ids, and the ids."""
-    if texts.nbytes >= _WORTH_A_CACHE and (cache := model.word_cache(form)):
+    if texts.nbytes >= _MIN_BYTES_FOR_CACHE and (cache := model.word_cache(kind)):
         return cache.encode(texts)
-    return _encode_by_library(model, texts, form)
+    return _encode_uncached(model, texts, kind)
 
 
-def _encode_by_library(model: Model, texts: pa.Array, form: Form) -> tuple[Indices, Indices]:
-    """Encode only a few texts at a time, so that few of Python's objects exist at once."""
+def _encode_uncached(model: TokenizerModel, texts: pa.Array, kind: InputKind) -> tuple[Indices, Indices]:
+    """Encode in chunks, so that few Python objects exist at once."""
     lengths, ids = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
     for start in range(0, len(texts), 1024):
-        some_lengths, some_ids = model.encode(texts[start : start + 1024].to_pylist(), form)
-        lengths.append(some_lengths)
-        ids.append(some_ids)
+        chunk_lengths, chunk_ids = model.encode(texts[start : start + 1024].to_pylist(), kind)
+        lengths.append(chunk_lengths)
+        ids.append(chunk_ids)
     offsets = offsets_from(np.concatenate(lengths))
     return offsets, np.concatenate(ids, out=empty(offsets[-1]))

@@ -1,6 +1,6 @@
-"""Text becomes a model's inputs here: the ids of a text, a pair, a list of words or a chat, and what goes with them.
+"""Make a model's inputs from a text, a pair, a list of words or a chat: ids, masks, type ids and labels.
 
-The build and the loaders both use this module for a `tokenize` step that has options beyond those of `lookup`.
+Builds and loaders both use this module for a `tokenize` step that has options beyond those of `lookup`.
 """
 
 import functools
@@ -24,75 +24,75 @@ from recordmill.transforms.kernels.arrays import (
 )
 from recordmill.transforms.rows.faults import Fault
 from recordmill.transforms.rows.notes import pack_token_counts
-from recordmill.transforms.text.chat.encoding import chat_pieces
-from recordmill.transforms.text.completions import completion_pieces, with_end
-from recordmill.transforms.text.ids import Pieces, id_array, passing, pieces_of, takes_whole_values
-from recordmill.transforms.text.layout import Fit, Layout, template_of
+from recordmill.transforms.text.chat.encoding import encode_chats
+from recordmill.transforms.text.completions import append_end_token, encode_completions
+from recordmill.transforms.text.ids import TokenIds, encode_column, id_array, passes_filters, takes_whole_values
+from recordmill.transforms.text.layout import Layout, Truncation, special_token_template
 from recordmill.transforms.text.vocabulary import Vocabulary
-from recordmill.transforms.text.words import WordLabels, word_pieces
+from recordmill.transforms.text.words import WordLabels, encode_words
 
 
 @dataclass(frozen=True)
 class Made:
+    """The output of a `tokenize` step for some rows or windows."""
+
     columns: dict[str, pa.Array]
     """The columns that the step writes."""
     lengths: pa.Array
-    """The number of ids in each sequence before its padding."""
+    """The number of ids in each sequence before padding."""
     has_loss: Mask
     """False where a loss column trains no token."""
 
 
 class Sequences:
-    """Tokenizes the columns that a step reads. A row gives one sequence or, with `every`, one for each window."""
+    """The tokenized rows of one batch. A row yields one sequence or, with `every`, one for each window.
+
+    Args:
+        columns: The columns that the step reads, by name.
+        is_served: Whether the rows are being served, in which case a chat needs no answer to train.
+    """
 
     def __init__(
         self, columns: Mapping[str, pa.Array], vocabulary: Vocabulary, options: Tokenize, *, is_served: bool = False
     ) -> None:
-        self._options, self._template = options, template_of(vocabulary, options)
+        self._options, self._template = options, special_token_template(vocabulary, options)
         self._pad = vocabulary.require("pad", "`pad`") if options.pad else 0
         self._levels: list[tuple[Indices, Mask | None]] = []
-        """The lists that hold the texts, innermost first."""
-        names = options.inputs if options.is_pair else [" and ".join(options.inputs)]
-        tokenize = functools.partial(self._pieces, vocabulary=vocabulary)
-        if options.chat:
-            texts = [chat_pieces(columns, vocabulary, options, needs_answer=not is_served)]
-        elif options.is_completion:
-            texts = [completion_pieces([(name, columns[name]) for name in options.inputs], vocabulary, tokenize)]
-        else:
-            texts = [tokenize(name, columns[name]) for name in names]
-        self._texts = texts
-        if options.is_completion and options.end:
-            self._texts = [with_end(texts[0], vocabulary.require("end", "`end`"))]
+        """The offsets and validity of the lists that hold the texts, innermost first."""
+        texts = self._tokenize(columns, vocabulary, is_served)
+        self.keep = passes_filters(texts, vocabulary, options)
+        """The rows that pass `min_length` and `max_unknown`."""
         first = texts[0]
         second_offsets = texts[1].offsets if options.is_pair else np.zeros_like(first.offsets)
-        self._fit = Fit(self._texts[0].offsets, second_offsets, self._template, options)
-        self.windows = self._fit.windows
-        self.keep = passing(texts, vocabulary, options)
-        """The rows that pass `min_length` and `max_unknown`."""
-        self.faults: list[Fault] = [
-            fault.about(name) for name, text in zip(names, texts, strict=True) for fault in text.faults
-        ]
-        self.faults += [fault.about(" and ".join(options.inputs)) for fault in self._fit.faults]
-        self._labels = None
-        if options.labels:
-            self._labels = WordLabels(columns[options.labels.from_], columns[options.inputs[0]])
-            self.faults += [fault.about(options.labels.from_) for fault in self._labels.faults]
-        lengths, unknown = first.lengths + np.diff(second_offsets), np.sum([text.unknown for text in texts], axis=0)
-        counts = number_array(pack_token_counts(lengths, unknown, self._fit.truncated), first.valid)
-        self.token_counts = self._nested(counts)
-        for offsets, _ in self._levels:
-            self.keep = sums_of(~self.keep, offsets) == 0
-            self.faults = [fault.of_lists(offsets) for fault in self.faults]
+        self._texts = texts
+        if options.is_completion and options.end:
+            self._texts = [append_end_token(first, vocabulary.require("end", "`end`"))]
+        self._truncation = Truncation(self._texts[0].offsets, second_offsets, self._template, options)
+        self.windows = self._truncation.windows
+        """The number of sequences that each row yields."""
         if first.valid is not None:
             self.windows = np.where(first.valid, self.windows, 1)
 
+        self._labels = None
+        if options.labels:
+            self._labels = WordLabels(columns[options.labels.from_], columns[options.inputs[0]])
+        self.faults = self._row_errors()
+
+        lengths = first.lengths + np.diff(second_offsets)
+        unknown = np.sum([text.unknown for text in texts], axis=0)
+        counts = number_array(pack_token_counts(lengths, unknown, self._truncation.truncated), first.valid)
+        self.token_counts = self._restore_nesting(counts)
+        for offsets, _ in self._levels:
+            self.keep = sums_of(~self.keep, offsets) == 0
+            self.faults = [fault.of_lists(offsets) for fault in self.faults]
+
     @property
     def longest_windows(self) -> Indices:
-        """Return the length of each row's first sequence, with its padding."""
+        """The length of each row's first and longest sequence, with its padding."""
         return np.diff(self._layout(slice(None), 0).offsets)
 
     def made(self, rows: Indices | slice = slice(None), windows: Indices | int = 0) -> Made:
-        """Return the sequence of every row, or those of some rows' windows."""
+        """Return the step's columns for every row, or for the windows of these numbers in `rows`."""
         options, first, second = self._options, self._texts[0], self._texts[-1]
         layout = self._layout(rows, windows)
         valid = None if first.valid is None else first.valid[rows]
@@ -103,28 +103,52 @@ class Sequences:
             values[options.attention_mask] = number_array(layout.attention_mask())
         if options.type_ids is not None:
             values[options.type_ids] = number_array(layout.type_ids())
-        if options.has_loss and first.marks is not None:
-            is_learned = layout.marks(first.marks) >= 0
+        if options.has_loss and first.annotations is not None:
+            is_trained = layout.annotations(first.annotations) >= 0
             if options.loss_mask is not None:
-                values[options.loss_mask] = number_array(is_learned.astype(np.int64))
+                values[options.loss_mask] = number_array(is_trained.astype(np.int64))
             if options.loss_labels is not None:
-                values[options.loss_labels] = id_array(np.where(is_learned, ids, NO_LABEL), has_nulls=first.has_nulls)
-            has_loss = sums_of(is_learned, layout.offsets) > 0
-            if valid is not None:  # A missing chat stays missing, for its feature to judge.
+                values[options.loss_labels] = id_array(np.where(is_trained, ids, NO_LABEL), has_nulls=first.has_nulls)
+            has_loss = sums_of(is_trained, layout.offsets) > 0
+            if valid is not None:  # Keep a null chat, since its feature decides what happens to missing values.
                 has_loss |= ~valid
-        columns = {name: self._nested(list_array(layout.offsets, items, valid)) for name, items in values.items()}
-        if options.labels and self._labels and first.marks is not None:
-            labels = self._labels.aligned(layout.marks(first.marks), options.labels.other)
+        columns = {
+            name: self._restore_nesting(list_array(layout.offsets, items, valid)) for name, items in values.items()
+        }
+        if options.labels and self._labels and first.annotations is not None:
+            labels = self._labels.align(layout.annotations(first.annotations), options.labels.other)
             columns[options.labels.to] = list_array(layout.offsets, labels, self._labels.valid[rows])
         if self._levels:
             has_loss = np.ones_like(self.keep)
-        return Made(columns, self._nested(number_array(layout.lengths, valid)), has_loss)
+        return Made(columns, self._restore_nesting(number_array(layout.lengths, valid)), has_loss)
 
     def _layout(self, rows: Indices | slice, windows: Indices | int) -> Layout:
         padded_length = self._options.max_length if self._options.pad else None
-        return Layout(self._fit.kept(rows, windows), self._template, padded_length)
+        return Layout(self._truncation.kept(rows, windows), self._template, padded_length)
 
-    def _pieces(self, name: str, column: pa.Array, vocabulary: Vocabulary) -> Pieces:
+    def _tokenize(self, columns: Mapping[str, pa.Array], vocabulary: Vocabulary, is_served: bool) -> list[TokenIds]:
+        """Return the ids of the two texts of a pair, or else of the one text."""
+        options = self._options
+        tokenize = functools.partial(self._tokenize_column, vocabulary=vocabulary)
+        if options.chat:
+            return [encode_chats(columns, vocabulary, options, needs_answer=not is_served)]
+        if options.is_completion:
+            return [encode_completions([(name, columns[name]) for name in options.inputs], vocabulary, tokenize)]
+        return [tokenize(name, columns[name]) for name in options.inputs]
+
+    def _row_errors(self) -> list[Fault]:
+        """Return the errors of the texts, the truncation and the labels, each with the name of its column."""
+        options = self._options
+        all_inputs = " and ".join(options.inputs)
+        names = options.inputs if options.is_pair else [all_inputs]
+        faults = [fault.about(name) for name, text in zip(names, self._texts, strict=True) for fault in text.faults]
+        faults += [fault.about(all_inputs) for fault in self._truncation.faults]
+        if options.labels and self._labels:
+            faults += [fault.about(options.labels.from_) for fault in self._labels.faults]
+        return faults
+
+    def _tokenize_column(self, name: str, column: pa.Array, vocabulary: Vocabulary) -> TokenIds:
+        """Tokenize one column. Lists of texts are flattened, and their offsets are added to `_levels`."""
         options = self._options
         whole = takes_whole_values(column, vocabulary.options, whole=False)
         while depth_of(column.type) > bool(whole or options.words):
@@ -137,12 +161,13 @@ class Sequences:
             self._levels.insert(0, (offsets, valid))
             column = items
         if options.words:
-            return word_pieces(column, vocabulary)
+            return encode_words(column, vocabulary)
         if whole and pa.types.is_null(column.type):
             column = column.cast(pa.large_list(pa.null()))
-        return pieces_of(column, vocabulary, whole=whole)
+        return encode_column(column, vocabulary, whole=whole)
 
-    def _nested(self, values: pa.Array) -> pa.Array:
+    def _restore_nesting(self, values: pa.Array) -> pa.Array:
+        """Wrap a value for each text in the lists that held the texts."""
         for offsets, valid in self._levels:
             values = list_array(offsets, values, valid)
         return values

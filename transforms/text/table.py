@@ -1,4 +1,4 @@
-"""A hash table from byte strings to integers counts tokens and looks up their ids."""
+"""A hash table from byte strings to integers, for counting tokens and looking up their ids."""
 
 from typing import Any
 
@@ -14,19 +14,21 @@ from recordmill.transforms.kernels.spans import Spans, copy_short
 
 UNKNOWN = -1
 _NO_WEIGHTS = np.zeros(0, np.int64)
-_INLINE, _LONG, _KEY_BITS = 12, 15, 36
-_MOST_TOKENS = 1 << 63 - _KEY_BITS
+_MAX_INLINE_SIZE, _LONG, _KEY_BITS = 12, 15, 36
+_MAX_TOKENS = 1 << 63 - _KEY_BITS
 _SALTS = (0x2D358DCCAA6C78A5, 0x4B33A62ED433D4A3)
-_STAGED = 64
-_MASKS = (np.arange(16) < np.arange(_INLINE + 1)[:, None]).astype(np.uint8).ravel() * np.uint8(255)
-"""For each size, 16 bytes that keep that many."""
+_PREFETCH_COUNT = 64
+_MASKS = (np.arange(16) < np.arange(_MAX_INLINE_SIZE + 1)[:, None]).astype(np.uint8).ravel() * np.uint8(255)
+"""For each token size, a 16-byte mask that keeps that many bytes."""
 
 
 class TokenTable:
-    """The table holds tokens in the order in which they were first added, each with the sum of its weights.
+    """Tokens in insertion order, each with the sum of its weights.
 
-    A slot is 16 bytes: 12 of the token, 4 bits for its size, and its index plus one. Short tokens are thus compared
-    whole within the slot. A longer one has its hash and size there, and is then compared with the stored bytes.
+    A slot is 16 bytes: 12 bytes of the token, 4 bits for its size, and its index plus one. A short token is therefore
+    compared within the slot. A longer one has its hash and size there, and is then compared with the stored bytes.
+
+    Incremental datasets store pickles of this class, so its name and module must not change.
     """
 
     def __init__(self, spans: Spans | None = None, weights: Indices = _NO_WEIGHTS, capacity: int = 64) -> None:
@@ -42,7 +44,7 @@ class TokenTable:
 
     @property
     def nbytes(self) -> int:
-        """Return the size of all the tokens, in bytes."""
+        """The total size of the tokens."""
         return int(self._offsets[self.size])
 
     @property
@@ -61,7 +63,7 @@ class TokenTable:
         """Add each span's weight, by default 1, to its token."""
         done = 0
         while True:
-            table = empty(4 * _STAGED), self._slots, self._data, self._offsets, self._values
+            table = empty(4 * _PREFETCH_COUNT), self._slots, self._data, self._offsets, self._values
             done, self.size = _add(*_contiguous(spans), weights, done, *table, self.size)
             if done == len(spans):
                 return
@@ -75,15 +77,15 @@ class TokenTable:
     def lookup(self, spans: Spans) -> Indices:
         """Return each span's value, or `UNKNOWN` for one that is not in the table."""
         out = empty(len(spans))
-        table = empty(4 * _STAGED), self._slots, self._data, self._offsets, self._values
+        table = empty(4 * _PREFETCH_COUNT), self._slots, self._data, self._offsets, self._values
         _lookup(*_contiguous(spans), *table, out)
         return out
 
     def _resize(self, capacity: int) -> None:
         capacity = 1 << (capacity - 1).bit_length()
-        if capacity > _MOST_TOKENS:
+        if capacity > _MAX_TOKENS:
             raise RecordmillError(
-                f"a vocabulary cannot hold more than {_MOST_TOKENS:,} tokens; set its `size` or `min_count`"
+                f"a vocabulary cannot hold more than {_MAX_TOKENS:,} tokens; set its `size` or `min_count`"
             )
         offsets, values = empty(capacity + 1), empty(capacity)
         offsets[: self.size + 1] = self._offsets[: self.size + 1]
@@ -101,35 +103,35 @@ def _contiguous(spans: Spans) -> tuple[Bytes, Ints, Ints]:
 
 
 @outline
-def _unusual_key(data: Bytes, start: int, size: int) -> tuple[int, int]:
-    """Return the two words of a slot, without the index, for a token that is long or at its buffer's very end."""
-    if size > _INLINE:
+def _slow_key(data: Bytes, start: int, size: int) -> tuple[int, int]:
+    """Return a slot's two words, without the index, for a token that is long or at the very end of its buffer."""
+    if size > _MAX_INLINE_SIZE:
         return hash_bytes(data, start, size, load64(data, start)), size & 0xFFFFFFFF | _LONG << 32
     return first_word(data, start, size), first_word(data, start + 8, max(size - 8, 0)) | size << 32
 
 
 @inline
-def _home(first: int, second: int, slots: Ints) -> int:
+def _home_slot(first: int, second: int, slots: Ints) -> int:
     """Return the byte offset of the slot at which a key's search starts."""
     return fold(first ^ _SALTS[0], second ^ _SALTS[1]) >> 8 & 8 * len(slots) - 16
 
 
 @inline
-def _stage(data: Bytes, starts: Ints, ends: Ints, begin: int, slots: Ints, staged: OutInts) -> int:
-    """Note the key and home of the next few spans, and start to fetch their slots. Return how many there are."""
-    count = min(len(starts) - begin, _STAGED)
-    for place in range(count):
-        start = load64(starts, 8 * (begin + place))
-        size = load64(ends, 8 * (begin + place)) - start
-        if size <= _INLINE and start + _INLINE <= len(data):
+def _prefetch_slots(data: Bytes, starts: Ints, ends: Ints, begin: int, slots: Ints, staged: OutInts) -> int:
+    """Write the key and home slot of the next few spans to `staged`, and prefetch the slots. Return the count."""
+    count = min(len(starts) - begin, _PREFETCH_COUNT)
+    for item in range(count):
+        start = load64(starts, 8 * (begin + item))
+        size = load64(ends, 8 * (begin + item)) - start
+        if size <= _MAX_INLINE_SIZE and start + _MAX_INLINE_SIZE <= len(data):
             first = load64(data, start) & load64(_MASKS, 16 * size)
             second = load32(data, start + 8) & load64(_MASKS, 16 * size + 8) | size << 32
         else:
-            first, second = _unusual_key(data, start, size)
-        home = _home(first, second, slots)
-        store64(staged, 32 * place, first)
-        store64(staged, 32 * place + 8, second)
-        store64(staged, 32 * place + 16, home)
+            first, second = _slow_key(data, start, size)
+        home = _home_slot(first, second, slots)
+        store64(staged, 32 * item, first)
+        store64(staged, 32 * item + 8, second)
+        store64(staged, 32 * item + 16, home)
         prefetch(slots, home)
     return count
 
@@ -147,15 +149,15 @@ def _same_bytes(data: Bytes, start: int, end: int, stored: Bytes, offsets: Ints,
 
 @inline
 def _probe(
-    staged: Ints, place: int, data: Bytes, start: int, end: int, slots: Ints, stored: Bytes, offsets: Ints
+    staged: Ints, item: int, data: Bytes, start: int, end: int, slots: Ints, stored: Bytes, offsets: Ints
 ) -> tuple[int, int]:
     """Return the byte offset of a token's slot and its index, or that of the free slot where it belongs and -1."""
-    first, second, at = load64(staged, 32 * place), load64(staged, 32 * place + 8), load64(staged, 32 * place + 16)
+    first, second, at = load64(staged, 32 * item), load64(staged, 32 * item + 8), load64(staged, 32 * item + 16)
     while True:
         entry = load64(slots, at + 8)
         index = shift_right(entry, _KEY_BITS) - 1
         other = load64(slots, at) ^ first | (entry ^ second) << 64 - _KEY_BITS
-        # One branch for both a match and a free slot, since which of the two it is cannot be predicted.
+        # One branch covers both a match and a free slot, since the CPU cannot predict which it is.
         if other & ~(index >> 63) == 0 and (
             second >> 32 != _LONG or index < 0 or _same_bytes(data, start, end, stored, offsets, index)
         ):
@@ -178,26 +180,26 @@ def _add(
     count: int,
 ) -> tuple[int, int]:
     """Add spans from `begin` until the table is full. Return the next span's index and the number of tokens."""
-    for block in range(begin, len(starts), _STAGED):
-        found = ready = _stage(data, starts, ends, block, slots, staged)
-        for place in range(ready):
-            start, end = load64(starts, 8 * (block + place)), load64(ends, 8 * (block + place))
-            at, index = _probe(staged, place, data, start, end, slots, stored, offsets)
+    for block in range(begin, len(starts), _PREFETCH_COUNT):
+        found = ready = _prefetch_slots(data, starts, ends, block, slots, staged)
+        for item in range(ready):
+            start, end = load64(starts, 8 * (block + item)), load64(ends, 8 * (block + item))
+            at, index = _probe(staged, item, data, start, end, slots, stored, offsets)
             if index < 0:
                 if count == len(values) or offsets[count] + end - start + 16 > len(stored):
-                    found = place
+                    found = item
                     break
                 copy_short(stored, offsets[count], data, start, end - start)
                 offsets[count + 1], values[count] = offsets[count] + end - start, 0
-                slots[at >> 3], slots[(at >> 3) + 1] = staged[4 * place], staged[4 * place + 1] | count + 1 << _KEY_BITS
+                slots[at >> 3], slots[(at >> 3) + 1] = staged[4 * item], staged[4 * item + 1] | count + 1 << _KEY_BITS
                 index = count
                 count += 1
-            store64(staged, 32 * place + 24, 8 * index)
+            store64(staged, 32 * item + 24, 8 * index)
             prefetch(values, 8 * index)
-        # In a loop of their own, these stores do not hold up the loads of the search.
-        for place in range(found):
-            at = load64(staged, 32 * place + 24)
-            store64(values, at, load64(values, at) + (weights[block + place] if len(weights) else 1))
+        # In a separate loop, these stores do not stall the loads of the search.
+        for item in range(found):
+            at = load64(staged, 32 * item + 24)
+            store64(values, at, load64(values, at) + (weights[block + item] if len(weights) else 1))
         if found < ready:
             return block + found, count
     return len(starts), count
@@ -215,18 +217,18 @@ def _lookup(
     values: Ints,
     out: OutInts,
 ) -> None:
-    for block in range(0, len(starts), _STAGED):
-        for place in range(_stage(data, starts, ends, block, slots, staged)):
-            start, end = load64(starts, 8 * (block + place)), load64(ends, 8 * (block + place))
-            _, index = _probe(staged, place, data, start, end, slots, stored, offsets)
-            store64(out, 8 * (block + place), load64(values, 8 * max(index, 0)) | index >> 63)
+    for block in range(0, len(starts), _PREFETCH_COUNT):
+        for item in range(_prefetch_slots(data, starts, ends, block, slots, staged)):
+            start, end = load64(starts, 8 * (block + item)), load64(ends, 8 * (block + item))
+            _, index = _probe(staged, item, data, start, end, slots, stored, offsets)
+            store64(out, 8 * (block + item), load64(values, 8 * max(index, 0)) | index >> 63)
 
 
 @kernel
 def _rehash(old: Ints, slots: OutInts) -> None:
-    for place in range(0, len(old), 2):
-        if old[place + 1]:
-            at = _home(old[place], old[place + 1] & (1 << _KEY_BITS) - 1, slots)
+    for item in range(0, len(old), 2):
+        if old[item + 1]:
+            at = _home_slot(old[item], old[item + 1] & (1 << _KEY_BITS) - 1, slots)
             while load64(slots, at + 8):
                 at = at + 16 & 8 * len(slots) - 16
-            slots[at >> 3], slots[(at >> 3) + 1] = old[place], old[place + 1]
+            slots[at >> 3], slots[(at >> 3) + 1] = old[item], old[item + 1]

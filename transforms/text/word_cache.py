@@ -1,4 +1,4 @@
-"""WordPiece cuts each word by itself, so a word's ids are remembered, and the library sees only the new words."""
+"""A cache of each word's WordPiece ids, so that the library encodes only new words."""
 
 from collections.abc import Callable
 
@@ -11,45 +11,45 @@ from recordmill.transforms.kernels.jit import Bytes, Ints, OutInts, inline, kern
 from recordmill.transforms.kernels.spans import Spans
 from recordmill.transforms.text.table import UNKNOWN, TokenTable
 
-_MOST_WORDS, _MOST_BYTES = 1 << 20, 32 << 20
-"""Past either size, the cache starts afresh."""
+_MAX_WORDS, _MAX_BYTES = 1 << 20, 32 << 20
+"""Past either size, the cache is cleared."""
 _COUNT_BITS = 31
-"""A word's entry has the place of its first id above this many bits of the number of its ids."""
+"""A word's entry is `offset of its first id << _COUNT_BITS | number of ids`."""
 
 
 class WordCache:
-    """Serves one thread. `encode` gives the offsets of some texts' ids, and the ids."""
+    """One thread's cache in front of an `encode` function, which returns offsets and ids."""
 
     def __init__(self, encode: Callable[[pa.Array], tuple[Indices, Indices]]) -> None:
         self._encode = encode
         self._table, self._ids = TokenTable(), np.zeros(0, np.int64)
 
     def encode(self, texts: pa.Array) -> tuple[Indices, Indices]:
-        """Return what `encode` would for texts that are not null."""
-        if self._table.size > _MOST_WORDS or self._table.nbytes > _MOST_BYTES:
+        """Return the offsets of each text's ids, and the ids. No text may be null."""
+        if self._table.size > _MAX_WORDS or self._table.nbytes > _MAX_BYTES:
             self._table, self._ids = TokenTable(), np.zeros(0, np.int64)
-        word_offsets, words = _words_of(texts)
+        word_offsets, words = _split_words(texts)
         entries = self._table.lookup(words)
         if len(new := np.flatnonzero(entries == UNKNOWN)):
-            self._learn(TokenTable(words[new]))
+            self._add_words(TokenTable(words[new]))
             entries[new] = self._table.lookup(words[new])
         offsets = empty(len(word_offsets))
         ids = empty(_count_ids(entries, word_offsets, offsets))
         _copy_ids(entries, self._ids, ids)
         return offsets, ids
 
-    def _learn(self, words: TokenTable) -> None:
+    def _add_words(self, words: TokenTable) -> None:
         offsets, ids = self._encode(words.tokens)
         self._table.add(words.spans, (offsets[:-1] + len(self._ids)) << _COUNT_BITS | np.diff(offsets))
         self._ids = np.concatenate([self._ids, ids])
 
 
-def _words_of(texts: pa.Array) -> tuple[Indices, Spans]:
-    """Cut at spaces, tabs and line ends only. BERT deletes some other white space, and so joins the words around it."""
+def _split_words(texts: pa.Array) -> tuple[Indices, Spans]:
+    """Split only at spaces, tabs and line ends. BERT deletes some other white space, joining the words around it."""
     data, bounds = data_of(texts), offsets_of(texts)
-    most = int(bounds[-1] - bounds[0]) // 2 + len(texts) + 1
-    offsets, starts, ends = empty(len(texts) + 1), empty(most), empty(most)
-    count = _cut(data, bounds, offsets, starts, ends)
+    capacity = int(bounds[-1] - bounds[0]) // 2 + len(texts) + 1
+    offsets, starts, ends = empty(len(texts) + 1), empty(capacity), empty(capacity)
+    count = _split_at_spaces(data, bounds, offsets, starts, ends)
     return offsets, Spans(data, starts[:count], ends[:count])
 
 
@@ -59,7 +59,7 @@ def _is_space(byte: int) -> bool:
 
 
 @kernel
-def _cut(data: Bytes, bounds: Ints, offsets: OutInts, starts: OutInts, ends: OutInts) -> int:
+def _split_at_spaces(data: Bytes, bounds: Ints, offsets: OutInts, starts: OutInts, ends: OutInts) -> int:
     count = offsets[0] = 0
     for row in range(len(bounds) - 1):
         start = at = bounds[row]
@@ -95,10 +95,10 @@ def _count_ids(entries: Ints, word_offsets: Ints, offsets: OutInts) -> int:
 
 
 @kernel
-def _copy_ids(entries: Ints, known: Ints, ids: OutInts) -> None:
+def _copy_ids(entries: Ints, cached_ids: Ints, ids: OutInts) -> None:
     at = 0
     for entry in entries:
         first = entry >> _COUNT_BITS
         for index in range(entry & (1 << _COUNT_BITS) - 1):
-            ids[at] = known[first + index]
+            ids[at] = cached_ids[first + index]
             at += 1

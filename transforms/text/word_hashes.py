@@ -1,6 +1,6 @@
-"""Each word of a text becomes a 64-bit hash here, and so does each run of words.
+"""64-bit hashes of words and of word n-grams.
 
-Which rows are dropped as duplicates follows from these hashes, so they must never change.
+These hashes decide which rows are dropped as duplicates, so they must never change.
 """
 
 import numpy as np
@@ -22,18 +22,18 @@ from recordmill.transforms.kernels.intrinsics import (
 )
 from recordmill.transforms.kernels.jit import Bytes, Ints, OutInts, inline, kernel
 from recordmill.transforms.rows.cells.convert import describe_type
-from recordmill.transforms.text.folding import folded
+from recordmill.transforms.text.folding import fold_texts
 
-_FIRST, _SECOND, _RUN = 0x6A09E667F3BCC909, 0x3C6EF372FE94F82B, 0x510E527FADE682D1
+_SALT_1, _SALT_2, _MULTIPLIER = 0x6A09E667F3BCC909, 0x3C6EF372FE94F82B, 0x510E527FADE682D1
 _HIGH_BITS = -0x7F7F7F7F7F7F7F80
-_EDGES_AT_ONCE = 12
-"""So many edges of each stretch are written whether or not it has them, since a branch that guesses costs more."""
+_UNROLLED_EDGES = 12
+"""Word boundaries written per block of `LANES` bytes even if it has fewer: a mispredicted branch costs more."""
 
 
 def word_hashes(column: pa.Array, *, symbols: bool = False) -> tuple[Indices, Indices]:
-    """Return the offsets of each row's words, and their hashes. The texts of a list follow one another.
+    """Return the offsets of each row's words, and their hashes.
 
-    With `symbols`, each symbol such as `+` is a word too.
+    The texts of a list are treated as one text. With `symbols`, each symbol such as `+` is a word too.
     """
     if is_list(column.type):
         lists, items = items_of(column)
@@ -42,7 +42,7 @@ def word_hashes(column: pa.Array, *, symbols: bool = False) -> tuple[Indices, In
     if column.type != STRING and not pa.types.is_null(column.type):
         raise SpecError(f"this compares words, but the column holds {describe_type(column.type)}; derive text from it")
     filled = column.cast(STRING).fill_null("") if column.null_count or column.type != STRING else column
-    texts = folded(filled, symbols=symbols)
+    texts = fold_texts(filled, symbols=symbols)
     bounds = offsets_of(texts)
     edges = empty(np.diff(bounds).max(initial=0) + 2 * LANES)
     offsets, hashes = empty(len(bounds)), empty((bounds[-1] - bounds[0] + len(bounds)) // 2 + 1)
@@ -51,30 +51,30 @@ def word_hashes(column: pa.Array, *, symbols: bool = False) -> tuple[Indices, In
 
 
 @inline
-def extended(run: int, word: int) -> int:
-    """Return the hash of a run of words with one more at its end. That of no words is 0."""
-    return wrapping_add(wrapping_multiply(run, _RUN), word)
+def extended(ngram: int, word: int) -> int:
+    """Return the hash of an n-gram after appending `word`. The empty n-gram's hash is 0."""
+    return wrapping_add(wrapping_multiply(ngram, _MULTIPLIER), word)
 
 
 @inline
 def hash_runs(words: Ints, start: int, end: int, length: int, out: OutInts) -> int:
-    """Fill `out` with the hash of every run of `length` words between `start` and `end`, and return their number."""
+    """Fill `out` with the rolling hash of each n-gram of `length` words in `words[start:end]`. Return the count."""
     if end - start < length:
         return 0
-    run, weight = 0, 1
+    ngram, weight = 0, 1
     for at in range(start, start + length):
-        run, weight = extended(run, words[at]), wrapping_multiply(weight, _RUN)
-    out[0] = run
+        ngram, weight = extended(ngram, words[at]), wrapping_multiply(weight, _MULTIPLIER)
+    out[0] = ngram
     for index in range(1, end - start - length + 1):
         leaving = wrapping_multiply(words[start + index - 1], -weight)
-        run = extended(run, wrapping_add(words[start + index - 1 + length], leaving))
-        out[index] = run
+        ngram = extended(ngram, wrapping_add(words[start + index - 1 + length], leaving))
+        out[index] = ngram
     return end - start - length + 1
 
 
 @inline
-def _in_words(data: Bytes, at: int, size: int) -> int:
-    """Return a bit for each of `size` bytes, of at most `LANES`, that belongs to a word of a folded text."""
+def _word_mask(data: Bytes, at: int, size: int) -> int:
+    """Return a bit mask of the word bytes among the `size` (at most `LANES`) bytes of folded text at `at`."""
     if at + LANES <= len(data):
         found = above_mask(data, at, 0x7F)
         for first, last in ((0x30, 0x39), (0x41, 0x5A), (0x61, 0x7A)):
@@ -88,8 +88,8 @@ def _in_words(data: Bytes, at: int, size: int) -> int:
 
 
 @inline
-def _lowered(data: Bytes, start: int, size: int) -> int:
-    """Return up to eight bytes of a word. The bit that makes a letter small is already set in a digit."""
+def _load_lowercase(data: Bytes, start: int, size: int) -> int:
+    """Load up to eight bytes of a word, in ASCII lower case. Digits already have the lower-case bit set."""
     eight = first_word(data, start, size)
     return eight | shift_right(~eight & _HIGH_BITS, 2)
 
@@ -98,23 +98,26 @@ def _lowered(data: Bytes, start: int, size: int) -> int:
 def _hash_words(data: Bytes, bounds: Ints, edges: OutInts, offsets: OutInts, hashes: OutInts) -> None:
     words = offsets[0] = 0
     for row in range(len(bounds) - 1):
-        end, count, carried = bounds[row + 1], 0, 0
+        end, count, carry = bounds[row + 1], 0, 0
         for at in range(bounds[row], end + 1, LANES):
-            inside = _in_words(data, at, min(LANES, end - at))
-            changes = (inside ^ (inside << 1 | carried)) & (1 << LANES) - 1
-            carried, found = inside >> LANES - 1, count_ones(changes)
-            for index in range(_EDGES_AT_ONCE):
+            inside = _word_mask(data, at, min(LANES, end - at))
+            changes = (inside ^ (inside << 1 | carry)) & (1 << LANES) - 1
+            carry, found = inside >> LANES - 1, count_ones(changes)
+            for index in range(_UNROLLED_EDGES):
                 edges[count + index] = at + trailing_zeros(changes)
                 changes &= changes - 1
-            for index in range(_EDGES_AT_ONCE, found):
+            for index in range(_UNROLLED_EDGES, found):
                 edges[count + index] = at + trailing_zeros(changes)
                 changes &= changes - 1
             count += found
         for index in range(count // 2):
             start, stop, state = edges[2 * index], edges[2 * index + 1], 0
             while True:
-                first, second = _lowered(data, start, stop - start), _lowered(data, start + 8, max(stop - start - 8, 0))
-                state = fold(first ^ _FIRST ^ state, second ^ _SECOND)
+                first, second = (
+                    _load_lowercase(data, start, stop - start),
+                    _load_lowercase(data, start + 8, max(stop - start - 8, 0)),
+                )
+                state = fold(first ^ _SALT_1 ^ state, second ^ _SALT_2)
                 start += 16
                 if start >= stop:
                     break

@@ -1,4 +1,4 @@
-"""A list of words becomes one list of ids here, and the words' labels follow their first pieces."""
+"""Tokenize text that is already split into words, and align each word's label with its first token."""
 
 import numpy as np
 import pyarrow as pa
@@ -24,16 +24,16 @@ from recordmill.transforms.kernels.arrays import (
 )
 from recordmill.transforms.rows.cells.convert import convert, describe_type
 from recordmill.transforms.rows.faults import Fault, faults_at
-from recordmill.transforms.text.ids import Pieces, pieces_of
+from recordmill.transforms.text.ids import TokenIds, encode_column
 from recordmill.transforms.text.vocabulary import Vocabulary
 
-_FEWEST_WORDS = 4
+_MIN_WORDS = 4
 _WORD = r"^[^\s\p{Z}\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]{1,30}$"
-"""In the scripts that are left out, no space stands before a word."""
+"""A single word. Scripts that are written without spaces are excluded."""
 
 
-def word_pieces(column: pa.Array, vocabulary: Vocabulary) -> Pieces:
-    """Return the ids of each list of words. A word's first piece is marked with its index among all the words."""
+def encode_words(column: pa.Array, vocabulary: Vocabulary) -> TokenIds:
+    """Tokenize each list of words. A word's first token is annotated with the word's index in the whole column."""
     column = _as_lists(column, "`words: true` reads a list of words")
     (offsets, items), valid = items_of(column), valid_of(column)
     if pa.types.is_nested(items.type):
@@ -41,32 +41,35 @@ def word_pieces(column: pa.Array, vocabulary: Vocabulary) -> Pieces:
     words, faults = convert(items, "string")
     faults += faults_at(np.flatnonzero(mask_of(words.is_null())), Reason.MISSING_VALUE, "a word is missing")
     # Words repeat, so each is tokenized once.
-    coded = pc.dictionary_encode(words.fill_null(""))
-    codes, distinct = numbers_of(coded.indices, np.int32).astype(np.int64), coded.dictionary
+    dictionary_array = pc.dictionary_encode(words.fill_null(""))
+    codes, distinct = numbers_of(dictionary_array.indices, np.int32).astype(np.int64), dictionary_array.dictionary
     if vocabulary.options.tokenizer in (None, "none"):
-        each = pieces_of(list_array(np.arange(len(distinct) + 1), distinct), vocabulary, whole=True)
+        by_word = encode_column(list_array(np.arange(len(distinct) + 1), distinct), vocabulary, whole=True)
     else:
-        each = pieces_of(distinct, vocabulary, whole=False, form="word")
-    faults += [_of_every_use(fault, codes) for fault in (*each.faults, *_lost_words(distinct, each, vocabulary))]
-    lengths = each.lengths[codes]
-    places, filled = offsets_from(lengths), np.flatnonzero(lengths)
-    marks = np.full(places[-1], -1)
-    marks[places[filled]] = filled
-    return Pieces(
-        offsets=places[offsets],
-        ids=each.ids[ranges(each.offsets[codes], lengths)],
-        unknown=sums_of(each.unknown[codes], offsets),
+        by_word = encode_column(distinct, vocabulary, whole=False, kind="word")
+    faults += [
+        _at_every_occurrence(fault, codes)
+        for fault in (*by_word.faults, *_empty_word_errors(distinct, by_word, vocabulary))
+    ]
+    lengths = by_word.lengths[codes]
+    starts, non_empty = offsets_from(lengths), np.flatnonzero(lengths)
+    annotations = np.full(starts[-1], -1)
+    annotations[starts[non_empty]] = non_empty
+    return TokenIds(
+        offsets=starts[offsets],
+        ids=by_word.ids[ranges(by_word.offsets[codes], lengths)],
+        unknown=sums_of(by_word.unknown[codes], offsets),
         valid=valid,
         faults=[fault.of_lists(offsets) for fault in faults],
-        marks=marks,
+        annotations=annotations,
     )
 
 
-def _lost_words(words: pa.Array, pieces: Pieces, vocabulary: Vocabulary) -> list[Fault]:
-    """Return a fault for the words that give no token, other than those that `unknown: drop` takes."""
-    if vocabulary.lenient:
+def _empty_word_errors(words: pa.Array, encoded: TokenIds, vocabulary: Vocabulary) -> list[Fault]:
+    """Return row errors for the words that yield no token, except those that `unknown: drop` removes."""
+    if vocabulary.before_0_3:
         return []
-    counts = sums_of(pieces.ids >= 0, pieces.offsets) + pieces.unknown
+    counts = sums_of(encoded.ids >= 0, encoded.offsets) + encoded.unknown
     return faults_at(
         np.flatnonzero(counts == 0),
         Reason.MISSING_VALUE,
@@ -75,41 +78,44 @@ def _lost_words(words: pa.Array, pieces: Pieces, vocabulary: Vocabulary) -> list
 
 
 class WordLabels:
-    """Holds a label for each word of a column. A row whose labels are missing has none for its tokens."""
+    """The label of each word in a column. A row with null labels gets null token labels."""
 
     def __init__(self, labels: pa.Array, words: pa.Array) -> None:
         labels = _as_lists(labels, "`labels` reads a list with a label for each word")
-        kind = labels.type.value_type
-        if not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind in (pa.bool_(), pa.null())):
-            raise SpecError(f"the labels are {describe_type(kind)}, not numbers; a `lookup` before this step gives ids")
+        label_type = labels.type.value_type
+        is_float = pa.types.is_floating(label_type)
+        if not (pa.types.is_integer(label_type) or is_float or label_type in (pa.bool_(), pa.null())):
+            found = describe_type(label_type)
+            raise SpecError(f"the labels are {found}, not numbers; a `lookup` before this step gives ids")
         (offsets, items), word_offsets = items_of(labels), items_of(_as_lists(words, ""))[0]
-        self._items, faults = convert(items, "float64" if pa.types.is_floating(kind) else "int64")
-        have, need = np.diff(offsets), np.diff(word_offsets)
+        self._items, faults = convert(items, "float64" if is_float else "int64")
+        label_counts, word_counts = np.diff(offsets), np.diff(word_offsets)
         self.valid = mask_of(pc.and_(labels.is_valid(), words.is_valid()))
-        unequal = self.valid & (have != need)
+        unequal = self.valid & (label_counts != word_counts)
         self.faults = [fault.of_lists(offsets) for fault in faults] + faults_at(
             np.flatnonzero(unequal),
             Reason.WRONG_SHAPE,
-            lambda row: f"there are {need[row]} words but {have[row]} labels",
+            lambda row: f"there are {word_counts[row]} words but {label_counts[row]} labels",
         )
-        self._label_of_word = np.where(np.repeat(self.valid & ~unequal, need), ranges(offsets[:-1], need), -1)
+        has_label = np.repeat(self.valid & ~unequal, word_counts)
+        self._label_of_word = np.where(has_label, ranges(offsets[:-1], word_counts), -1)
 
-    def aligned(self, marks: Indices, other: int) -> pa.Array:
-        """Return the label of each marked word, and `other` elsewhere."""
-        chosen = np.append(self._label_of_word, -1)[marks]
+    def align(self, annotations: Indices, other: int) -> pa.Array:
+        """Return a label for each token: its word's if it is annotated as a first token, and `other` if not."""
+        chosen = np.append(self._label_of_word, -1)[annotations]
         choices = pa.concat_arrays([self._items, pa.array([other]).cast(self._items.type, safe=False)])
         return choices.take(number_array(np.where(chosen < 0, len(self._items), chosen)))
 
 
 def looks_like_words(column: pa.Array) -> bool:
-    """Return whether a column has a list of several texts that are all single words."""
+    """Return whether any row is a list of several texts that are all single words."""
     if not is_list(column.type) or leaf_type(column.type) != STRING:
         return False
     while depth_of(column.type) > 1:
         column = items_of(column)[1]
     offsets, items = items_of(column)
     words = sums_of(mask_of(pc.match_substring_regex(items, _WORD)), offsets)
-    return bool(((words >= _FEWEST_WORDS) & (words == np.diff(offsets))).any())
+    return bool(((words >= _MIN_WORDS) & (words == np.diff(offsets))).any())
 
 
 def _as_lists(column: pa.Array, need: str) -> pa.Array:
@@ -122,6 +128,6 @@ def _as_lists(column: pa.Array, need: str) -> pa.Array:
     return column
 
 
-def _of_every_use(fault: Fault, codes: Indices) -> Fault:
-    """Turn a fault of distinct words into one of all the places where they stand."""
+def _at_every_occurrence(fault: Fault, codes: Indices) -> Fault:
+    """Expand a row error about distinct words to every occurrence of those words."""
     return Fault(np.flatnonzero(np.isin(codes, fault.rows)), fault.reason, lambda at: fault.describe(codes[at]))

@@ -31,11 +31,11 @@ def tokenizing(mill, texts, vocabulary):
 
 
 @pytest.mark.parametrize("lowercase", [False, True])
-@pytest.mark.parametrize("most_words", [1 << 20, 50])
-def test_wordpiece_gives_the_ids_of_whole_texts(mill, monkeypatch, lowercase, most_words):
+@pytest.mark.parametrize("max_words", [1 << 20, 50])
+def test_wordpiece_gives_the_ids_of_whole_texts(mill, monkeypatch, lowercase, max_words):
     tokenizers = pytest.importorskip("tokenizers")
-    monkeypatch.setattr("recordmill.transforms.text.word_cache._MOST_WORDS", most_words)
-    monkeypatch.setattr("recordmill.transforms.text.pretrained._WORTH_A_CACHE", 0)
+    monkeypatch.setattr("recordmill.transforms.text.word_cache._MAX_WORDS", max_words)
+    monkeypatch.setattr("recordmill.transforms.text.pretrained._MIN_BYTES_FOR_CACHE", 0)
     monkeypatch.setattr("recordmill.transforms.sources.reader.BLOCK_BYTES", 20_000)
     mill.write("vocab.txt", "\n".join([*WORDPIECES, "M", "mill", "磨", "##é", "σ", "##ς", "[", "]", "'"]) + "\n")
     texts = awkward_texts(2000)
@@ -45,10 +45,10 @@ def test_wordpiece_gives_the_ids_of_whole_texts(mill, monkeypatch, lowercase, mo
     assert built.column("ids") == [list(each.ids) for each in library.encode_batch(texts, add_special_tokens=False)]
 
 
-@pytest.mark.parametrize("most_bytes", [1 << 20, 5000])
-def test_jieba_cuts_alike_in_both_passes(mill, monkeypatch, tiny_pieces, most_bytes):
+@pytest.mark.parametrize("max_bytes", [1 << 20, 5000])
+def test_jieba_cuts_alike_in_both_passes(mill, monkeypatch, tiny_pieces, max_bytes):
     rjieba = pytest.importorskip("rjieba")
-    monkeypatch.setattr("recordmill.transforms.text.known_cuts.MOST_BYTES", most_bytes)
+    monkeypatch.setattr("recordmill.transforms.text.known_cuts.MAX_BYTES", max_bytes)
     rng, words = random.Random(0), ["我们", "研究", "生命", "起源", "北京大学", "，", " ", "mill", "3.5", "🌾", "\n"]
     texts = ["".join(rng.choices(words, k=rng.randrange(6))) for _ in range(400)]
     # Only `train` is counted, so the last pass meets known and new texts side by side.

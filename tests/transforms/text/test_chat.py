@@ -11,7 +11,7 @@ import pytest
 
 from recordmill.loaders import open_dataset
 from recordmill.schemas import SpecError
-from recordmill.transforms.text.chat.rendering import Renderer, Rendering
+from recordmill.transforms.text.chat.rendering import Renderer, RenderOptions
 from recordmill.transforms.text.chat.sandbox import ChatTemplate
 from recordmill.transforms.text.pretrained import _HuggingFace
 from support.chats import CHATML, PLAIN, WITH_TOOLS, byte_model, call, chat, each_turn, run, shown
@@ -315,9 +315,9 @@ def test_a_template_that_leaves_out_a_call_rejects_the_row(mill):
 def test_the_template_is_rendered_a_fixed_number_of_times(monkeypatch):
     rendered, render = [], ChatTemplate.render
     monkeypatch.setattr(ChatTemplate, "render", lambda *a, **k: rendered.append(len(a[1])) or render(*a, **k))
-    monkeypatch.setattr("recordmill.transforms.text.chat.rendering.limited", lambda _: contextlib.nullcontext())
+    monkeypatch.setattr("recordmill.transforms.text.chat.rendering.resource_limits", lambda _: contextlib.nullcontext())
     turn = [*chat("q")["text"], call("f", {"x": 1}), {"role": "tool", "content": "t"}, chat("q", "a")["text"][1]]
-    renderer = Renderer(Rendering(WITH_TOOLS, None, {}, "<go>|<end>", loss_on="assistant"))
+    renderer = Renderer(RenderOptions(WITH_TOOLS, None, {}, "<go>|<end>", loss_on="assistant"))
     _, spans = renderer.render([turn * 500], None)
     assert len(spans) == 1000 and sum(rendered) < 2 * 2000 + 100
 

@@ -39,7 +39,7 @@ def test_a_trained_model_serves_on_its_own(mill, kind):
 
 
 @both_kinds
-@pytest.mark.parametrize("limit", [("MOST_WORDS", 150), ("MOST_BYTES", 900)])
+@pytest.mark.parametrize("limit", [("MAX_WORDS", 150), ("MAX_BYTES", 900)])
 def test_training_depends_on_the_counts_alone(mill, kind, limit, request, monkeypatch):
     rows, vocabulary = made_up_rows(), {"tokenizer": kind, "size": 50}
     unlimited = tokenized(mill, rows, vocabulary, {}).vocabularies["v"].model_file
@@ -50,9 +50,9 @@ def test_training_depends_on_the_counts_alone(mill, kind, limit, request, monkey
     assert (built.folder / "vocabularies/v.model").read_bytes() == first != unlimited
 
 
-@pytest.mark.parametrize(("kind", "most_bytes"), [("bpe", 1), ("unigram", 1 << 20), ("unigram", 150_000)])
-def test_real_text_is_cut_about_as_well_as_by_training_on_its_lines(mill, data, monkeypatch, kind, most_bytes):
-    monkeypatch.setattr("recordmill.transforms.text.training.MOST_TEXT_BYTES", most_bytes)
+@pytest.mark.parametrize(("kind", "max_bytes"), [("bpe", 1), ("unigram", 1 << 20), ("unigram", 150_000)])
+def test_real_text_is_cut_about_as_well_as_by_training_on_its_lines(mill, data, monkeypatch, kind, max_bytes):
+    monkeypatch.setattr("recordmill.transforms.text.training.MAX_TEXT_BYTES", max_bytes)
     lines = [line for line in (data / "text/alice_11-0.txt").read_text().splitlines() if line]
     outcome = tokenized(mill, [{"text": line} for line in lines], {"tokenizer": kind, "size": 1000}, {})
     file, settings = io.BytesIO(), {"vocab_size": 1001, "character_coverage": 1.0, "bos_id": -1, "eos_id": -1}
@@ -61,7 +61,7 @@ def test_real_text_is_cut_about_as_well_as_by_training_on_its_lines(mill, data, 
     )
     theirs = sentencepiece.SentencePieceProcessor(model_proto=file.getvalue()).encode(lines)
     counts = Counter(index for ids in outcome.column("ids") for index in ids)
-    assert counts.total() == pytest.approx(sum(map(len, theirs)), rel=0.03 if most_bytes != 150_000 else 0.08)
+    assert counts.total() == pytest.approx(sum(map(len, theirs)), rel=0.03 if max_bytes != 150_000 else 0.08)
     assert counts[1] == 0
     assert outcome.vocabularies["v"].counts.tolist() == pytest.approx([counts[index] for index in range(1002)], abs=2)
 

@@ -1,1 +1,1 @@
-"""The kinds of file that hold a dataset's records."""
+"""The file formats that hold a dataset's records."""

@@ -1,7 +1,7 @@
-"""An ArrayRecord file has a checksummed chunk for each record, and ends with their index.
+"""The ArrayRecord container: a checksummed chunk for each record, followed by their index.
 
-Its library takes only local paths, and only `bytes`. So a shard is written to a temporary file first, and a remote one
-is read from a copy.
+Its library takes only local paths, and only `bytes`. A shard is therefore written to a temporary file first, and a
+remote one is read from a copy.
 """
 
 import hashlib
@@ -19,20 +19,20 @@ import pyarrow.compute as pc
 from recordmill.schemas.errors import InputError
 from recordmill.schemas.manifest import Shard
 from recordmill.transforms.kernels.spans import as_bytes
-from recordmill.transforms.records.containers.container import PIECE_BYTES, Container, OpenShard, Piece
+from recordmill.transforms.records.containers.container import CHUNK_BYTES, Container, OpenShard, Piece
 from recordmill.transforms.records.decode.frames import ARRAY_RECORD_SIGNATURE, BLOCK_BYTES, Frames
 from recordmill.transforms.records.decode.identity import CheckedShard, check_count, check_shard, reading
 from recordmill.transforms.runtime.extras import require_extra
 from recordmill.transforms.storage import storage
 
 _CODECS = {"none": "uncompressed", "zstd": "zstd:3"}
-_IN_ORDER = {"options": "readahead_buffer_size:1M,max_parallelism:0"}
-_IN_ANY_ORDER = {"options": "readahead_buffer_size:0,max_parallelism:0", "file_reader_buffer_size": 4 << 10}
-_WRITTEN_AT_ONCE = 4096
-_READ_AT_ONCE = 256
-"""Sizes are not known before a read, so few records are asked for, in case large ones follow small ones."""
-_COPIED_FOR_A_LOOK = 1 << 30
-"""A larger remote shard is not fetched only to show its first records."""
+_SEQUENTIAL = {"options": "readahead_buffer_size:1M,max_parallelism:0"}
+_RANDOM_ACCESS = {"options": "readahead_buffer_size:0,max_parallelism:0", "file_reader_buffer_size": 4 << 10}
+_WRITE_BATCH = 4096
+_MAX_READ_BATCH = 256
+"""The most records per read. Their sizes are unknown beforehand, and large ones may follow small ones."""
+_MAX_SAMPLED_SHARD_BYTES = 1 << 30
+"""A larger remote shard is not downloaded just to show its first records."""
 
 
 class ArrayRecord(Container):
@@ -44,17 +44,17 @@ class ArrayRecord(Container):
     def encode(self, blocks: Iterable[pa.Array]) -> Iterator[Piece]:
         with tempfile.NamedTemporaryFile(prefix="recordmill-") as file:
             self._write(blocks, file.name)
-            while piece := file.read(PIECE_BYTES):
-                yield as_bytes(piece)
+            while chunk := file.read(CHUNK_BYTES):
+                yield as_bytes(chunk)
 
     def _write(self, blocks: Iterable[pa.Array], path: str) -> None:
-        # Grain needs groups of one. The options are stored in the file, so none may follow the machine.
+        # Grain needs groups of one. The options are stored in the file, so none may depend on the machine.
         options = f"group_size:1,{_CODECS[self.compression]},max_parallelism:1"
         writer = _library().ArrayRecordWriter(os.fsencode(path), options)
         try:
             for framed in blocks:
-                for start in range(0, len(framed), _WRITTEN_AT_ONCE):
-                    for payload in pc.binary_slice(framed.slice(start, _WRITTEN_AT_ONCE), 12, -4).to_pylist():
+                for start in range(0, len(framed), _WRITE_BATCH):
+                    for payload in pc.binary_slice(framed.slice(start, _WRITE_BATCH), 12, -4).to_pylist():
                         writer.write(payload)
             writer.close()
         except RuntimeError as error:
@@ -66,20 +66,20 @@ class ArrayRecord(Container):
         path, local = storage.join(folder, shard.path), not storage.is_remote(folder)
         if checked and local:
             check_shard(folder, shard, whole=False)
-        file = _open_in_order(path, shard if checked else None)
+        file = _open_sequential(path, shard if checked else None)
         check_count(path, file.records, shard)
         for first, payloads in file.batches(start, block_bytes):
             if checked and local and first + len(payloads) == shard.records:
                 check_shard(folder, shard, whole=True)
             yield Frames.of(payloads, first)
 
-    def first_payloads(self, folder: str, shard: Shard, most_bytes: int) -> Iterator[bytes]:
-        if storage.is_remote(folder) and shard.bytes > _COPIED_FOR_A_LOOK:
+    def first_payloads(self, folder: str, shard: Shard, max_bytes: int) -> Iterator[bytes]:
+        if storage.is_remote(folder) and shard.bytes > _MAX_SAMPLED_SHARD_BYTES:
             return
-        file = _open_in_order(storage.join(folder, shard.path))
+        file = _open_sequential(storage.join(folder, shard.path))
         for payload in map(file.payload, range(file.records)):
-            most_bytes -= len(payload)
-            if most_bytes < 0:
+            max_bytes -= len(payload)
+            if max_bytes < 0:
                 return
             yield payload
 
@@ -87,31 +87,31 @@ class ArrayRecord(Container):
         path = local = storage.join(folder, shard.path)
         if storage.is_remote(folder):
             local = os.path.join(copies(), hashlib.sha256(path.encode()).hexdigest(), "copy")
-            with storage.locked(os.path.dirname(local)):  # Of a loader's workers, one fetches and the others wait.
+            with storage.locked(os.path.dirname(local)):  # One of a loader's workers downloads, and the others wait.
                 if not os.path.exists(local):
                     with storage.open_write(local) as copy:
                         _fetch(path, shard, copy)
         else:
             check_shard(folder, shard, whole=False)
-        file = _File(path, local, _IN_ANY_ORDER)
+        file = _File(path, local, _RANDOM_ACCESS)
         check_count(path, file.records, shard)
         return file
 
 
 def has_signature(path: str) -> bool:
-    """Return whether a file starts as an ArrayRecord file does."""
+    """Return whether a file starts with ArrayRecord's signature."""
     with reading(path), storage.open_read(path) as file:
         return file.read(len(ARRAY_RECORD_SIGNATURE)) == ARRAY_RECORD_SIGNATURE
 
 
 def read_file(path: str, block_bytes: int) -> Iterator[Frames]:
     """Yield the records of a file that no manifest describes."""
-    for first, payloads in _open_in_order(path).batches(0, block_bytes):
+    for first, payloads in _open_sequential(path).batches(0, block_bytes):
         yield Frames.of(payloads, first)
 
 
 class _File:
-    """This is an open file, which closes with its last reference. Errors name `path`, and `local` is what is read."""
+    """An open file, which closes with its last reference. It reads `local`, and its errors name `path`."""
 
     holds_a_file = True
 
@@ -120,7 +120,7 @@ class _File:
         self._reader = _library().ArrayRecordReader(os.fsencode(local), **options)
         if not self._reader.ok():
             try:
-                self._reader.close()  # Only this tells the cause.
+                self._reader.close()  # Only closing reports the cause.
             except RuntimeError as error:
                 raise InputError(f"{path}: the file is truncated, damaged or not ArrayRecord ({error})") from None
         self.records: int = self._reader.num_records()
@@ -133,27 +133,27 @@ class _File:
             raise InputError(f"{self._path}: record {number + 1}: the record is damaged ({error})") from None
 
     def batches(self, start: int, block_bytes: int) -> Iterator[tuple[int, list[bytes]]]:
-        """Yield lists of records of about `block_bytes`, each with the number of its first."""
-        # Other writers put many records in a chunk, and each read unpacks its chunks whole.
+        """Yield (index of the first record, records) in batches of about `block_bytes`."""
+        # Other writers put many records in a chunk, and each read decompresses whole chunks.
         group = re.search(r"group_size:(\d+)", self._reader.writer_options_string() or "")
-        least = count = int(group[1]) if group else 1
-        held: list[bytes] = []
+        group_size = count = int(group[1]) if group else 1
+        pending: list[bytes] = []
         size = 0
-        while (at := start + len(held)) < self.records:
+        while (at := start + len(pending)) < self.records:
             payloads = self._payloads(at, min(at + count, self.records))
             added = sum(map(len, payloads)) + len(payloads)
-            count = max(least, min(2 * count, _READ_AT_ONCE, block_bytes * len(payloads) // added))
-            held += payloads
+            count = max(group_size, min(2 * count, _MAX_READ_BATCH, block_bytes * len(payloads) // added))
+            pending += payloads
             size += added
-            if size >= block_bytes or start + len(held) == self.records:
-                yield start, held
-                start, held, size = start + len(held), [], 0
+            if size >= block_bytes or start + len(pending) == self.records:
+                yield start, pending
+                start, pending, size = start + len(pending), [], 0
 
     def _payloads(self, start: int, stop: int) -> list[bytes]:
         try:
             return self._reader.read(start, stop)
         except RuntimeError:
-            return [self.payload(number) for number in range(start, stop)]  # This names the damaged one.
+            return [self.payload(number) for number in range(start, stop)]  # The error then names the damaged record.
 
 
 def _library() -> Any:
@@ -163,18 +163,18 @@ def _library() -> Any:
     return array_record_module
 
 
-def _open_in_order(path: str, expected: Shard | None = None) -> _File:
-    """Open a local file, or else a copy, which is checked against `expected`."""
+def _open_sequential(path: str, expected: Shard | None = None) -> _File:
+    """Open a file for sequential reading. A remote file is copied first, and checked against `expected`."""
     if not storage.is_remote(path) and os.path.isfile(path):
-        return _File(path, path, _IN_ORDER)
-    _library()
-    # The open reader outlives the copy's name, so nothing is left to clear up.
+        return _File(path, path, _SEQUENTIAL)
+    _library()  # Report a missing dependency before the download.
+    # The open reader outlives the copy's name, so nothing is left to clean up.
     with tempfile.NamedTemporaryFile(prefix="recordmill-") as copy:
         _fetch(path, expected, copy)
         copy.flush()
-        return _File(path, copy.name, _IN_ORDER)
+        return _File(path, copy.name, _SEQUENTIAL)
 
 
 def _fetch(path: str, expected: Shard | None, copy: IO[bytes]) -> None:
     with reading(path), storage.open_read(path) as file:
-        shutil.copyfileobj(CheckedShard(file, path, expected) if expected else file, copy, PIECE_BYTES)
+        shutil.copyfileobj(CheckedShard(file, path, expected) if expected else file, copy, CHUNK_BYTES)

@@ -1,4 +1,4 @@
-"""A container names, writes and reads shards.
+"""The interface of a shard file format, such as TFRecord or ArrayRecord.
 
 Inside a build, records always have TFRecord's framing, so their order and their shards do not depend on the container.
 """
@@ -16,49 +16,58 @@ from recordmill.schemas.manifest import Shard
 from recordmill.transforms.records.decode.frames import BLOCK_BYTES, Frames
 
 Piece = NDArray[np.uint8]
-PIECE_BYTES = 1 << 20
-"""A piece of this size stays in the cache between its checksum and its write."""
+CHUNK_BYTES = 1 << 20
+"""A chunk of this size stays in the CPU cache between its checksum and its write."""
 
 
 class OpenShard(Protocol):
+    """A shard that is open for random access."""
+
     holds_a_file: bool
+    """Whether it keeps a file descriptor open."""
 
     def payload(self, number: int) -> bytes:
-        """Return the record of this number, which counts from 0. Any thread may call this."""
+        """Return the record with this index. Thread-safe."""
 
 
 @dataclass(frozen=True)
 class Container(ABC):
+    """A file format that names, writes and reads shards."""
+
     compression: str
 
     file_format: ClassVar[str]
-    """What the shards' names and TensorFlow Datasets call it."""
+    """The format's name in shard names and in TensorFlow Datasets."""
     format_version: ClassVar[int]
-    """The earliest format version whose readers know it."""
+    """The earliest manifest `format_version` whose readers support it."""
     extra: ClassVar[str | None] = None
-    """The extra that it needs."""
+    """The optional dependency that it needs."""
     copies_remote_shards: ClassVar[bool] = False
+    """Whether a remote shard must be downloaded whole to be read."""
 
     def shard_name(self, dataset: str, split: str, index: int, count: int) -> str:
         return f"{dataset}-{split}.{self.file_format}-{index:05}-of-{count:05}"
 
     @abstractmethod
     def encode(self, blocks: Iterable[pa.Array]) -> Iterator[Piece]:
-        """Take arrays of framed records, and yield the bytes of a file, which depend on the records alone."""
+        """Yield the bytes of a shard, given arrays of framed records. The bytes must not depend on the batching."""
 
     @abstractmethod
     def read(
         self, folder: str, shard: Shard, start: int = 0, *, checked: bool = True, block_bytes: int = BLOCK_BYTES
     ) -> Iterator[Frames]:
-        """Yield a shard's records in batches. Those before `start` may be left out. Damage raises `InputError`.
+        """Yield a shard's records in batches, or raise `InputError` if it is damaged.
 
-        With `checked`, the file's size and checksums must also be those in the manifest.
+        Args:
+            folder: The version's folder.
+            start: The first record that the caller needs. Earlier ones may or may not be skipped.
+            checked: Whether to compare the file's size and checksums with the manifest.
         """
 
     @abstractmethod
-    def first_payloads(self, folder: str, shard: Shard, most_bytes: int) -> Iterator[bytes]:
-        """Yield the first records that fit in `most_bytes`, without a kernel that a build would have to compile."""
+    def first_payloads(self, folder: str, shard: Shard, max_bytes: int) -> Iterator[bytes]:
+        """Yield the first records that fit in `max_bytes`, using no kernel that a build would have to compile."""
 
     @abstractmethod
     def open(self, folder: str, shard: Shard, copies: Callable[[], str]) -> OpenShard:
-        """Open a shard for reading in any order. A copy that this needs is kept in the folder that `copies` gives."""
+        """Open a shard for random access. `copies` returns the folder for a local copy, if one is needed."""

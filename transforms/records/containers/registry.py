@@ -10,5 +10,5 @@ _CONTAINERS: dict[str, type[Container]] = {"tfrecord": TFRecord, "arrayrecord": 
 
 
 def container_of(options: Output | Manifest) -> Container:
-    """Return the container that a spec's `output` asks for, or that a version has."""
+    """Return the container that a spec's `output` asks for, or that a version was written with."""
     return _CONTAINERS[options.format](options.compression)

@@ -1,4 +1,4 @@
-"""A TFRecord file is the framed records end to end, perhaps as one gzip stream."""
+"""The TFRecord container: framed records end to end, optionally as one gzip stream."""
 
 import gzip
 import zlib
@@ -11,7 +11,7 @@ from recordmill.schemas.errors import InputError
 from recordmill.schemas.manifest import Shard
 from recordmill.transforms.kernels.arrays import Indices, data_of, joined_bytes, number_array, offsets_from, offsets_of
 from recordmill.transforms.kernels.spans import as_bytes
-from recordmill.transforms.records.containers.container import PIECE_BYTES, Container, OpenShard, Piece
+from recordmill.transforms.records.containers.container import CHUNK_BYTES, Container, OpenShard, Piece
 from recordmill.transforms.records.decode.frames import BLOCK_BYTES, Frames, read_frames, unframed
 from recordmill.transforms.records.decode.identity import check_count, check_shard, reading
 from recordmill.transforms.records.encoder import FRAMING
@@ -20,7 +20,7 @@ from recordmill.transforms.storage import plain, storage
 _GZIP_LEVEL = 2
 """Several times as fast as zlib's default, for files about a tenth larger."""
 _ANY_SIZE = 1 << 40
-"""A dataset's records passed its own spec's limit."""
+"""Effectively no limit, since a dataset's records have passed its own spec's limit."""
 
 
 class TFRecord(Container):
@@ -31,7 +31,7 @@ class TFRecord(Container):
         return super().shard_name(dataset, split, index, count) + (".gz" if self.compression == "gzip" else "")
 
     def encode(self, blocks: Iterable[pa.Array]) -> Iterator[Piece]:
-        return _compressed(_pieces(blocks)) if self.compression == "gzip" else _pieces(blocks)
+        return _gzip(_split_into_chunks(blocks)) if self.compression == "gzip" else _split_into_chunks(blocks)
 
     def read(
         self, folder: str, shard: Shard, start: int = 0, *, checked: bool = True, block_bytes: int = BLOCK_BYTES
@@ -43,13 +43,13 @@ class TFRecord(Container):
             yield frames
         check_count(path, count, shard)  # Nothing else shows that a file was cut between two records.
 
-    def first_payloads(self, folder: str, shard: Shard, most_bytes: int) -> Iterator[bytes]:
+    def first_payloads(self, folder: str, shard: Shard, max_bytes: int) -> Iterator[bytes]:
         with storage.open_read(storage.join(folder, shard.path)) as file:
             stream = gzip.GzipFile(fileobj=file) if self.compression == "gzip" else file
             for _ in range(shard.records):
                 size = int.from_bytes(stream.read(12)[:8], "little")
-                most_bytes -= size
-                if most_bytes < 0:
+                max_bytes -= size
+                if max_bytes < 0:
                     return
                 yield stream.read(size + 4)[:size]
 
@@ -59,12 +59,12 @@ class TFRecord(Container):
 
 
 def index_lines(sizes: Indices) -> bytes:
-    """Return the index of a shard whose framed records have these sizes."""
+    """Return the index file of a shard whose framed records have these sizes: a line of offset and size for each."""
     return joined_bytes(number_array(offsets_from(sizes)[:-1]), " ", number_array(sizes), "\n")
 
 
 class _IndexedShard:
-    """Each record is fetched by its range of bytes, so no file stays open and a remote one needs no copy."""
+    """A shard read by byte ranges from its index, so that no file stays open and a remote one needs no copy."""
 
     holds_a_file = False
 
@@ -97,20 +97,20 @@ def _read_index(folder: str, shard: Shard) -> Indices:
     return offsets
 
 
-def _pieces(blocks: Iterable[pa.Array]) -> Iterator[Piece]:
+def _split_into_chunks(blocks: Iterable[pa.Array]) -> Iterator[Piece]:
     for framed in blocks:
         offsets = offsets_of(framed)
         data = data_of(framed)[offsets[0] : offsets[-1]]
-        for start in range(0, len(data), PIECE_BYTES):
-            yield data[start : start + PIECE_BYTES]
+        for start in range(0, len(data), CHUNK_BYTES):
+            yield data[start : start + CHUNK_BYTES]
 
 
-def _compressed(pieces: Iterable[Piece]) -> Iterator[Piece]:
-    """Yield one gzip stream, with no time in its header. It is fed equal pieces, so that batching cannot change it."""
-    compressor, held = zlib.compressobj(_GZIP_LEVEL, wbits=31), bytearray()
-    for piece in pieces:
-        held += piece.data
-        if len(held) >= PIECE_BYTES:
-            yield as_bytes(compressor.compress(held[:PIECE_BYTES]))
-            del held[:PIECE_BYTES]
-    yield as_bytes(compressor.compress(held) + compressor.flush())
+def _gzip(chunks: Iterable[Piece]) -> Iterator[Piece]:
+    """Yield one gzip stream without a timestamp. zlib is fed equal chunks, so that batching cannot change the bytes."""
+    compressor, pending = zlib.compressobj(_GZIP_LEVEL, wbits=31), bytearray()
+    for chunk in chunks:
+        pending += chunk.data
+        if len(pending) >= CHUNK_BYTES:
+            yield as_bytes(compressor.compress(pending[:CHUNK_BYTES]))
+            del pending[:CHUNK_BYTES]
+    yield as_bytes(compressor.compress(pending) + compressor.flush())

@@ -1,1 +1,1 @@
-"""TFRecord files are decoded into Arrow arrays here, without TensorFlow."""
+"""Decode TFRecord files to Arrow arrays, without TensorFlow."""

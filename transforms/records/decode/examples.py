@@ -1,4 +1,4 @@
-"""This module reads serialized Examples and SequenceExamples into Arrow columns, as protobuf would read them."""
+"""Read serialized Examples and SequenceExamples into Arrow columns, with protobuf's semantics."""
 
 import numpy as np
 import pyarrow as pa
@@ -21,51 +21,56 @@ from recordmill.transforms.rows.faults import Fault, faults_at
 
 KINDS = {"int64": INTS, "float32": FLOATS, "bytes": BYTES}
 _NAMES = {tag: name for name, tag in KINDS.items()}
+_ROW, _IS_LIST, _KEY_START, _KEY_END, _FIRST_CELL, _END_CELL = range(6)
+"""The columns of the index's table of entries."""
 
 
 class ParsedRecords:
-    """This checks and indexes a batch of records. Only the features that are asked for are copied out."""
+    """A validated and indexed batch of records. Only the features that are asked for are copied out."""
 
     def __init__(self, payloads: Spans) -> None:
         self.data, self.index = payloads.data, index_records(payloads)
         entries, malformed = self.index.entries, self.index.malformed
-        keys = Spans(self.data, entries[:, 2], entries[:, 3]).to_array(BINARY).dictionary_encode()
-        spellings, codes = Spans.of(keys.dictionary), numbers_of(keys.indices, np.int32)
-        if len(unreadable := spellings.not_utf8()):
-            malformed[entries[np.isin(codes, unreadable), 0]] = True
+        rows = entries[:, _ROW]
+        keys = Spans(self.data, entries[:, _KEY_START], entries[:, _KEY_END]).to_array(BINARY).dictionary_encode()
+        names, codes = Spans.of(keys.dictionary), numbers_of(keys.indices, np.int32)
+        if len(unreadable := names.not_utf8()):
+            malformed[rows[np.isin(codes, unreadable)]] = True
         self.faults = faults_at(
             np.flatnonzero(malformed), Reason.BAD_RECORD, "the record is neither an Example nor a SequenceExample"
         )
-        groups = 2 * codes + entries[:, 1]
+        # Each name has two groups of entries: features, then feature lists. Malformed records go into one more.
+        groups, group_count = 2 * codes + entries[:, _IS_LIST], 2 * len(names)
         if self.faults:
-            groups[malformed[entries[:, 0]]] = 2 * len(spellings)
-        order = np.argsort(groups.astype(np.min_scalar_type(2 * len(spellings))), kind="stable")
-        bounds = offsets_from(np.bincount(groups, minlength=2 * len(spellings))[: 2 * len(spellings)])
+            groups[malformed[rows]] = group_count
+        order = np.argsort(groups.astype(np.min_scalar_type(group_count)), kind="stable")
+        bounds = offsets_from(np.bincount(groups, minlength=group_count)[:group_count])
         self.keys = {
-            (spellings.item(group // 2).decode(), bool(group % 2)): order[bounds[group] : bounds[group + 1]]
+            (names.item(group // 2).decode(), bool(group % 2)): order[bounds[group] : bounds[group + 1]]
             for group in np.flatnonzero(np.diff(bounds)).tolist()
         }
-        """The entries of each name, as a feature and as a feature list."""
+        """The indices of the entries for each (name, whether it is a feature list)."""
 
     def __len__(self) -> int:
         return len(self.index.malformed)
 
     def feature(self, name: str, *, stepped: bool) -> "Stored":
+        """Return a feature or feature list of all the records. It need not occur in any."""
         entries = self.index.entries.take(self.keys.get((name, stepped), np.zeros(0, np.int64)), axis=0)
-        if not (last := np.diff(entries[:, 0], append=-1) != 0).all():
-            entries = entries[last]  # Of a key that a record repeats, the last entry counts.
-        rows, firsts = entries[:, 0], entries[:, 4]
+        if not (last := np.diff(entries[:, _ROW], append=-1) != 0).all():
+            entries = entries[last]  # If a record repeats a key, the last entry wins.
+        rows, firsts = entries[:, _ROW], entries[:, _FIRST_CELL]
         if not stepped:
             cells = np.full(len(self), -1)
             cells[rows] = firsts
             return Stored(self, cells)
         lengths, present = np.zeros(len(self), np.int64), np.zeros(len(self), np.bool_)
-        lengths[rows], present[rows] = entries[:, 5] - firsts, True
+        lengths[rows], present[rows] = entries[:, _END_CELL] - firsts, True
         return Stored(self, ranges(firsts, lengths[rows]), offsets_from(lengths), present)
 
 
 class Stored:
-    """This holds one feature or feature list of a batch. A cell is one Feature message; their kinds may differ."""
+    """One feature or feature list of a batch. A cell is one Feature message, and the cells' kinds may differ."""
 
     def __init__(
         self, records: ParsedRecords, cells: Indices, steps: Indices | None = None, present: Mask | None = None
@@ -82,7 +87,7 @@ class Stored:
         return sorted((name for name, tag in KINDS.items() if tag in tags), key=lambda n: (tags == KINDS[n]).argmax())
 
     def has_kind(self) -> Mask:
-        """Return which cells hold a list, even an empty one."""
+        """Return a mask of the cells that hold a list, even an empty one."""
         return self._kinds != NO_KIND
 
     def records(self) -> int:
@@ -102,7 +107,7 @@ class Stored:
         return np.flatnonzero((self._kinds == KINDS[kind]) & (self.counts > 0))
 
     def mismatches(self, kind: str | None) -> list[Fault]:
-        """Return faults for the cells that hold values of another kind."""
+        """Return row errors for the cells that hold values of another kind."""
         return faults_at(
             np.flatnonzero((self._kinds != KINDS.get(kind or "", NO_KIND)) & (self.counts > 0)),
             Reason.WRONG_TYPE,
@@ -110,7 +115,7 @@ class Stored:
         )
 
     def by_record(self, cells: pa.Array, faults: list[Fault]) -> tuple[pa.Array, list[Fault]]:
-        """Take a value for each cell and the cells' faults, and return them as a column and faults of records."""
+        """Convert a value and row errors for each cell to a column and row errors for each record."""
         if self._steps is None:
             return cells, faults
         column = list_array(self._steps, cells, _none_if_all_valid(self._present))

@@ -1,4 +1,4 @@
-"""This module reads the records of a TFRecord file, and checks both checksums of each."""
+"""Read the records of a TFRecord file, and verify both checksums of each."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -18,25 +18,26 @@ from recordmill.transforms.kernels.intrinsics import load32, load64
 from recordmill.transforms.kernels.jit import Bytes, OutInts, kernel
 from recordmill.transforms.kernels.spans import Spans, as_bytes
 from recordmill.transforms.records.decode.identity import CheckedShard, reading
+from recordmill.transforms.records.encoder import FRAMING
 from recordmill.transforms.storage import storage
 from recordmill.transforms.storage.compression import compression_of, decompressed
 
 BLOCK_BYTES = 2 << 20
 MAX_RECORD_SIZE: int = Limits.model_fields["max_record_size"].default
 ARRAY_RECORD_SIGNATURE = bytes.fromhex("83af70d10d884a3f")
-_HEADER, _FRAMING = 12, 16
+_HEADER = 12
 _INCOMPLETE, _BAD_LENGTH, _TOO_LARGE, _BAD_CONTENT = range(4)
 
 
 @dataclass(frozen=True)
 class Frames:
-    """This holds consecutive records of one file."""
+    """Consecutive records of one file."""
 
     payloads: Spans
     offsets: Indices | None
     """Where each record's frame starts in a TFRecord file, after any decompression."""
     first: int
-    """How many records come before these."""
+    """The index of the first of these records in the file."""
 
     @classmethod
     def of(cls, payloads: Sequence[bytes], first: int = 0) -> "Frames":
@@ -51,61 +52,65 @@ class Frames:
         return Frames(self.payloads[start:stop], offsets, self.first + start)
 
     def place(self, index: int) -> str:
+        """Describe where a record is in its file, for an error message."""
         if self.offsets is None:
             return f"record {self.first + index + 1}"
-        return _place(self.first + index, self.offsets[index])
+        return _describe_position(self.first + index, self.offsets[index])
 
 
 def read_frames(
     path: str, *, max_record_size: int = MAX_RECORD_SIZE, block_bytes: int = BLOCK_BYTES, shard: Shard | None = None
 ) -> Iterator[Frames]:
-    """Yield batches of about `block_bytes`. The records before any damage come first, and then an `InputError`.
+    """Yield batches of about `block_bytes`. A damaged file yields its intact records, then raises `InputError`.
 
-    With `shard`, the file must also be the one that this entry of a manifest describes.
+    With `shard`, the file must also match that entry of a manifest.
     """
     with _open(path, shard) as stream:
         data, first, offset, needed = as_bytes(b""), 0, 0, 0
         while True:
-            held = len(data)
+            pending = len(data)
             try:
-                data = _read_more(data, stream, max(block_bytes, needed - held))
+                data = _read_more(data, stream, max(block_bytes, needed - pending))
             except OSError as error:
                 if error.errno is not None:
                     raise
                 problem = f"the compressed data is truncated or damaged ({error})"
-                raise InputError(f"{path}: at or after {_place(first, offset)}: {problem}") from None
-            if len(data) == held:
+                raise InputError(f"{path}: at or after {_describe_position(first, offset)}: {problem}") from None
+            if len(data) == pending:
                 break
-            bounds = empty(len(data) // _FRAMING + 1)
-            count, status, size = _scan(data, min(max_record_size, 1 << 62), bounds)
+            bounds = empty(len(data) // FRAMING + 1)
+            count, status, size = _scan_frames(data, min(max_record_size, 1 << 62), bounds)
             if count:
                 starts, ends = bounds[:count], bounds[1 : count + 1]
                 yield Frames(Spans(data, starts + _HEADER, ends - 4), starts + offset, first)
             used = int(bounds[count])
-            data, first, offset, needed = data[used:], first + count, offset + used, size + _FRAMING
+            data, first, offset, needed = data[used:], first + count, offset + used, size + FRAMING
             if status == _BAD_LENGTH and not first and data[:_HEADER].tobytes().startswith(ARRAY_RECORD_SIGNATURE):
                 raise InputError(
                     f"{path}: this is an ArrayRecord file, not a TFRecord file; `recordmill export` turns such files "
                     "into Parquet, which can be a source"
                 )
             if status != _INCOMPLETE:
-                raise InputError(f"{path}: {_place(first, offset)}: {_problem(status, first, size, max_record_size)}")
+                problem = _describe_problem(status, first, size, max_record_size)
+                raise InputError(f"{path}: {_describe_position(first, offset)}: {problem}")
     if len(data):
-        raise InputError(f"{path}: {_place(first, offset)}: the file is truncated; it ends within this record")
+        raise InputError(
+            f"{path}: {_describe_position(first, offset)}: the file is truncated; it ends within this record"
+        )
 
 
 def unframed(frame: bytes) -> bytes | None:
-    """Return the payload of one framed record, or None unless the bytes are just that and both checksums hold."""
-    bounds = empty(len(frame) // _FRAMING + 1)
-    count = _scan(as_bytes(frame), len(frame), bounds)[0]
+    """Return the payload of a framed record, or None unless the bytes are exactly one frame with valid checksums."""
+    bounds = empty(len(frame) // FRAMING + 1)
+    count = _scan_frames(as_bytes(frame), len(frame), bounds)[0]
     return frame[_HEADER:-4] if count == 1 and bounds[1] == len(frame) else None
 
 
-def _place(before: int, offset: int) -> str:
-    return f"record {before + 1}, byte offset {offset}"
+def _describe_position(index: int, offset: int) -> str:
+    return f"record {index + 1}, byte offset {offset}"
 
 
-def _problem(status: int, before: int, size: int, limit: int) -> str:
+def _describe_problem(status: int, index: int, size: int, limit: int) -> str:
     if status == _TOO_LARGE:
         return (
             f"the record takes {format_size(size % 2**64)}, over the limit of {format_size(limit)}; "
@@ -113,7 +118,7 @@ def _problem(status: int, before: int, size: int, limit: int) -> str:
         )
     if status == _BAD_CONTENT:
         return "the record is damaged: its CRC does not match"
-    return f"the file is damaged{'' if before else ' or is not a TFRecord file'}: the CRC of the length does not match"
+    return f"the file is damaged{'' if index else ' or is not a TFRecord file'}: the CRC of the length does not match"
 
 
 @contextmanager
@@ -125,15 +130,15 @@ def _open(path: str, shard: Shard | None) -> Iterator[BinaryIO]:
 
 
 def _codec_from_content(file: BinaryIO) -> str | None:
-    """Return "gzip" if a file starts as compressed data does, or else None.
+    """Return "gzip" if a file starts like compressed data, or else None.
 
-    TensorFlow's GZIP and ZLIB add no suffix, and one codec reads both. A record's length that looks like their first
-    bytes is told apart by its sound CRC.
+    TensorFlow's GZIP and ZLIB add no suffix, and one codec reads both. A record length that looks like their first
+    bytes is recognized by its valid CRC.
     """
     head = file.read(_HEADER)
     file.seek(0)
     looks_compressed = head.startswith(b"\x1f\x8b") or _is_zlib_header(head[:2])
-    return "gzip" if looks_compressed and _scan(as_bytes(head), 0, empty(1))[1] == _BAD_LENGTH else None
+    return "gzip" if looks_compressed and _scan_frames(as_bytes(head), 0, empty(1))[1] == _BAD_LENGTH else None
 
 
 def _is_zlib_header(header: bytes) -> bool:
@@ -141,19 +146,19 @@ def _is_zlib_header(header: bytes) -> bool:
     return len(header) == 2 and header[0] & 0x8F == 0x08 and int.from_bytes(header) % 31 == 0
 
 
-def _read_more(held: NDArray[np.uint8], stream: BinaryIO, more: int) -> NDArray[np.uint8]:
-    """Return `held` and up to `more` further bytes of the stream.
+def _read_more(pending: NDArray[np.uint8], stream: BinaryIO, more: int) -> NDArray[np.uint8]:
+    """Return `pending` followed by up to `more` bytes of the stream.
 
-    Memory grows with what the file holds, not with what a length claims.
+    Memory grows with what the file holds, not with what a length field claims.
     """
-    data = empty(len(held) + min(more, max(len(held), 16 << 20)), np.uint8)
-    data[: len(held)] = held
-    return data[: len(held) + stream.readinto(data[len(held) :].data)]  # type: ignore[attr-defined]
+    data = empty(len(pending) + min(more, max(len(pending), 16 << 20)), np.uint8)
+    data[: len(pending)] = pending
+    return data[: len(pending) + stream.readinto(data[len(pending) :].data)]  # type: ignore[attr-defined]
 
 
 @kernel
-def _scan(data: Bytes, limit: int, bounds: OutInts) -> tuple[int, int, int]:
-    """Find the bounds of whole, sound frames. Return their number, why the next is not one, and its length."""
+def _scan_frames(data: Bytes, limit: int, bounds: OutInts) -> tuple[int, int, int]:
+    """Find the bounds of the complete, valid frames. Return their count, why the next is not one, and its length."""
     count = at = 0
     bounds[0] = 0
     while at + _HEADER <= len(data):

@@ -1,6 +1,6 @@
-"""This module checks that a file is the shard that the manifest describes.
+"""Check that a file is the shard that the manifest describes.
 
-The checksums of its records cannot tell: they also hold for a copy of another shard, or for one of another version.
+The records' own checksums cannot show that: they are also valid in a copy of another shard, or of another version.
 """
 
 import io
@@ -16,11 +16,11 @@ from recordmill.transforms.kernels.spans import as_bytes
 from recordmill.transforms.storage import storage
 
 CHECKED_WHOLE = 256 << 20
-"""So many bytes on a disk are checked quickly enough to do it before the first record is given."""
+"""Up to this many bytes on a local disk are quick enough to check in full before the first record is returned."""
 
 
 class CheckedShard(io.RawIOBase):
-    """Reads a file once, from its start. It checks the size and the head at once, and the whole with the last bytes."""
+    """A reader that checks a shard's size and head on opening, and its whole checksum on reading the last bytes."""
 
     def __init__(self, file: BinaryIO, path: str, shard: Shard) -> None:
         self._file, self._path, self._shard = file, path, shard
@@ -65,6 +65,7 @@ def check_shard(version_folder: str, shard: Shard, *, whole: bool) -> None:
 
 
 def check_count(path: str, records: int, shard: Shard) -> None:
+    """Raise `InputError` unless the manifest counts this many `records` in the shard."""
     if records != shard.records:
         raise InputError(f"{path}: found {records:,} records, but the manifest counts {shard.records:,}")
 

@@ -1,4 +1,4 @@
-"""This module reads a dataset's records as Arrow batches, typed and shaped by its manifest."""
+"""Decode a dataset's records to Arrow batches, with the types and shapes in its manifest."""
 
 import math
 from collections.abc import Sequence
@@ -27,11 +27,17 @@ from recordmill.transforms.rows.faults import Fault, faults_at
 
 
 def to_batch(frames: Frames, manifest: Manifest, names: Sequence[str] | None, path: str) -> pa.RecordBatch:
+    """Decode records, or raise `InputError` for the first that does not match the manifest.
+
+    Args:
+        names: The features to decode, or None for all.
+        path: The file's name, for the error message.
+    """
     records, columns = ParsedRecords(frames.payloads), {}
     faults = list(records.faults)
     for name in manifest.all_features if names is None else names:
         stepped = name in manifest.feature_lists
-        columns[name], found = _column(records, name, manifest.all_features[name], stepped)
+        columns[name], found = _decode_feature(records, name, manifest.all_features[name], stepped)
         faults += [fault.about(name) for fault in found]
     if faults:
         fault = min(faults, key=lambda fault: fault.rows[0])
@@ -51,9 +57,9 @@ def arrow_schema(manifest: Manifest, names: Sequence[str] | None = None) -> pa.S
 def unpacked(
     strings: pa.Array, raw: str | None, quantize: tuple[float, float] | None
 ) -> tuple[Indices, pa.Array, list[Fault]]:
-    """Unpack byte strings without nulls, and return the offsets, the numbers and the faults.
+    """Unpack byte strings without nulls. Return the offsets of each string's numbers, the numbers and row errors.
 
-    A string that ends within a number gives no numbers.
+    A string that ends in the middle of a number is an error, and yields no numbers.
     """
     width, offsets = stored_dtype(raw).itemsize, offsets_of(strings)
     sizes, data = np.diff(offsets), data_of(strings)[offsets[0] : offsets[-1]]
@@ -67,27 +73,31 @@ def unpacked(
 
 
 def present_in(lists: pa.Array) -> Mask | None:
-    """Return what `valid_of` does, but without Arrow's conversion to NumPy, which imports pandas."""
+    """Like `valid_of`, but without Arrow's conversion to NumPy, which imports pandas."""
     if not lists.null_count:
         return None
     bits = np.unpackbits(as_bytes(lists.buffers()[0]), count=lists.offset + len(lists), bitorder="little")
     return bits[lists.offset :].view(np.bool_)
 
 
-def _column(records: ParsedRecords, name: str, info: FeatureInfo, stepped: bool) -> tuple[pa.Array, list[Fault]]:
+def _decode_feature(
+    records: ParsedRecords, name: str, info: FeatureInfo, stepped: bool
+) -> tuple[pa.Array, list[Fault]]:
     stored, kind = records.feature(name, stepped=stepped), "bytes" if info.type == "string" else info.type
-    cells, faults = _shaped_cells(stored.cells(kind), info)
-    column, faults = stored.by_record(cells, stored.mismatches(kind) + faults + (_missing(cells) if stepped else []))
-    return column, faults + ([] if info.optional else _missing(column))
+    cells, faults = _reshape_cells(stored.cells(kind), info)
+    column, faults = stored.by_record(
+        cells, stored.mismatches(kind) + faults + (_missing_errors(cells) if stepped else [])
+    )
+    return column, faults + ([] if info.optional else _missing_errors(column))
 
 
-def _missing(values: pa.Array) -> list[Fault]:
+def _missing_errors(values: pa.Array) -> list[Fault]:
     present = present_in(values)
     return [] if present is None else faults_at(np.flatnonzero(~present), Reason.MISSING_VALUE, "the value is missing")
 
 
-def _shaped_cells(cells: pa.Array, info: FeatureInfo) -> tuple[pa.Array, list[Fault]]:
-    """Return flat lists of stored values in their shape, and the faults. With any fault, the lists are of no use."""
+def _reshape_cells(cells: pa.Array, info: FeatureInfo) -> tuple[pa.Array, list[Fault]]:
+    """Reshape flat lists of stored values to the feature's shape. If there are row errors, the result is unusable."""
     offsets, items, present, faults = offsets_of(cells), cells.values, present_in(cells), []
     if info.raw or info.quantize:
         inner, items, found = unpacked(items, info.raw, info.quantize)

@@ -1,12 +1,12 @@
-"""These kernels read protobuf's wire format. `records/encoder.py` describes the messages.
+"""Kernels that read protobuf's wire format. `encode/wire.py` describes the messages.
 
-`index_records` checks every byte of each record and fills three tables, from which `collect` copies a column:
+`index_records` validates every byte of each record and fills three tables, from which `collect` copies a column:
 
     entry   a feature or feature list of one record   row, whether a list, start and end of the key, range of cells
     cell    the values of one Feature message         kind, number of items, range of runs
     run     a byte string, or adjacent numbers        start, end
 
-Nothing else trusts a length from the input. An Example reads as a SequenceExample with only a context.
+No other code reads a length from the input. An Example reads as a SequenceExample with only a context.
 """
 
 from dataclasses import dataclass
@@ -20,15 +20,17 @@ from recordmill.transforms.kernels.jit import Bytes, Ints, OutBytes, OutFlags, O
 from recordmill.transforms.kernels.spans import Spans
 
 NO_KIND, BYTES, FLOATS, INTS = 0, 0x0A, 0x12, 0x1A
-"""A Feature's kinds, by their tags."""
+"""The protobuf tags of a Feature's kinds."""
 _FIELD_1, _FIELD_2, _ONE_INT, _ONE_FLOAT = 0x0A, 0x12, 0x08, 0x0D
-_VARINT, _FIXED_64, _SIZED, _GROUP, _GROUP_END, _FIXED_32 = range(6)
+_VARINT, _FIXED_64, _LENGTH_DELIMITED, _GROUP, _GROUP_END, _FIXED_32 = range(6)
 _MALFORMED = -1
 _TABLE_WIDTHS = (6, 4, 2)
 
 
 @dataclass(frozen=True)
 class Index:
+    """The three tables of a batch, and a mask of its malformed records."""
+
     entries: NDArray[np.int64]
     cells: NDArray[np.int64]
     runs: NDArray[np.int64]
@@ -36,21 +38,21 @@ class Index:
 
 
 def index_records(payloads: Spans) -> Index:
-    """Check records and return their tables. These are sized by a guess, and a second time if it was too small."""
+    """Validate records and return their tables. If the guessed table sizes are too small, it runs a second time."""
     malformed = empty(len(payloads), np.bool_)
-    room = (min(int((payloads.ends - payloads.starts).sum()) // 10, 1 << 20),) * 3
+    capacity = (min(int((payloads.ends - payloads.starts).sum()) // 10, 1 << 20),) * 3
     while True:
-        entries, cells, runs = (empty((rows + 1) * width) for rows, width in zip(room, _TABLE_WIDTHS, strict=True))
+        entries, cells, runs = (empty((rows + 1) * width) for rows, width in zip(capacity, _TABLE_WIDTHS, strict=True))
         used = _index(payloads.data, payloads.starts, payloads.ends, entries, cells, runs, malformed)
-        if all(count <= rows for count, rows in zip(used, room, strict=True)):
+        if all(count <= rows for count, rows in zip(used, capacity, strict=True)):
             tables = zip((entries, cells, runs), used, _TABLE_WIDTHS, strict=True)
             entries, cells, runs = (table.reshape(-1, width)[:count] for table, count, width in tables)
             return Index(entries, cells, runs, malformed)
-        room = used
+        capacity = used
 
 
 @inline
-def _varint(data: Bytes, at: int, end: int) -> tuple[int, int]:
+def _read_varint(data: Bytes, at: int, end: int) -> tuple[int, int]:
     """Return a varint and the offset after it, which is past `end` if it is cut off or longer than ten bytes."""
     value = shift = 0
     while at < end and shift < 64:
@@ -64,28 +66,28 @@ def _varint(data: Bytes, at: int, end: int) -> tuple[int, int]:
 
 @outline
 def _any_field(data: Bytes, at: int, end: int) -> tuple[int, int, int]:
-    """Return the tag and the bounds of a field of any form, as `_field` does.
+    """Do what `_field` does, for a field of any wire type.
 
     A group is skipped whole. `path` is a reversible hash of the open groups' numbers, in place of a stack.
     """
     depth = path = 0
     while True:
-        tag, start = _varint(data, at, end)
-        form, stop = tag & 7, start
-        if start > min(end, at + 5) or tag < 8 or tag >> 32 or form > _FIXED_32:
+        tag, start = _read_varint(data, at, end)
+        wire_type, stop = tag & 7, start
+        if start > min(end, at + 5) or tag < 8 or tag >> 32 or wire_type > _FIXED_32:
             return _MALFORMED, end, end
-        if form == _VARINT:
-            stop = _varint(data, start, end)[1]
-        elif form == _SIZED:
-            size, start = _varint(data, start, end)
+        if wire_type == _VARINT:
+            stop = _read_varint(data, start, end)[1]
+        elif wire_type == _LENGTH_DELIMITED:
+            size, start = _read_varint(data, start, end)
             stop = start + size if 0 <= size <= end else end + 1
-        elif form == _GROUP:
+        elif wire_type == _GROUP:
             depth, path = depth + 1, (path << 29 | shift_right(path, 35)) ^ tag >> 3
-        elif form == _GROUP_END:
+        elif wire_type == _GROUP_END:
             path ^= tag >> 3
             depth, path = depth - 1, path << 35 | shift_right(path, 29)
         else:
-            stop += 8 if form == _FIXED_64 else 4
+            stop += 8 if wire_type == _FIXED_64 else 4
         if stop > end or depth < 0 or (depth == 0 and path != 0):
             return _MALFORMED, end, end
         if depth == 0:
@@ -98,7 +100,7 @@ def _field(data: Bytes, at: int, end: int) -> tuple[int, int, int]:
     """Return the tag of the field at `at`, and the bounds of its content. A malformed field reaches to `end`."""
     if at + 2 <= end:
         tag, size = load8(data, at), load8(data, at + 1)
-        if tag & 0x87 == _SIZED and tag >= 8 and size < 0x80 and at + 2 + size <= end:
+        if tag & 0x87 == _LENGTH_DELIMITED and tag >= 8 and size < 0x80 and at + 2 + size <= end:
             return tag, at + 2, at + 2 + size
     return _any_field(data, at, end)
 
@@ -116,7 +118,7 @@ def _count_varints(data: Bytes, start: int, end: int) -> int:
 
 
 @inline
-def _feature(
+def _merge_feature(
     data: Bytes, at: int, end: int, cell: tuple[int, int, int, int], runs: OutInts
 ) -> tuple[tuple[int, int, int, int], bool]:
     """Merge a Feature into a cell: a list of the same kind adds to it, and one of another kind replaces it."""
@@ -157,7 +159,7 @@ def _put_cell(cells: OutInts, index: int, cell: tuple[int, int, int, int]) -> No
 def _index(
     data: Bytes, starts: Strided, ends: Strided, entries: OutInts, cells: OutInts, runs: OutInts, malformed: OutFlags
 ) -> tuple[int, int, int]:
-    """Return the rows that each table needs. Those that do not fit all go into its last row."""
+    """Fill the tables, and return the rows that each needs. Rows that do not fit overwrite its last row."""
     entry_count = cell_count = run_count = 0
     for row in range(len(starts)):
         at, end, bad = starts[row], ends[row], False
@@ -181,7 +183,7 @@ def _index(
                         step, left, start = _field(data, start, in_entry) if stepped else (_FIELD_1, start, in_entry)
                         bad |= step == _MALFORMED
                         if step == _FIELD_1:
-                            cell, broken = _feature(data, left, start, cell, runs)
+                            cell, broken = _merge_feature(data, left, start, cell, runs)
                             bad, run_count = bad | broken, cell[3]
                             if stepped:
                                 _put_cell(cells, cell_count, cell)
@@ -201,7 +203,7 @@ def _index(
 def collect(data: Bytes, cells: Ints, runs: Ints, chosen: Ints, kind: int, out: OutBytes) -> None:
     """Write the items of the chosen cells that are of `kind`: numbers, or the start and end of each byte string.
 
-    The cells are from records that are not malformed. A negative one stands for none.
+    The cells must be from records that are not malformed. A negative index is skipped.
     """
     at = 0
     for cell in chosen:
@@ -218,6 +220,6 @@ def collect(data: Bytes, cells: Ints, runs: Ints, chosen: Ints, kind: int, out: 
                 at += end - start
             else:
                 while start < end:
-                    value, start = _varint(data, start, end)
+                    value, start = _read_varint(data, start, end)
                     store64(out, at, value)
                     at += 8

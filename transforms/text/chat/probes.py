@@ -1,4 +1,4 @@
-"""What does a template write around an answer, and how does it take arguments? Short made-up chats show that."""
+"""Learn what a template writes around an answer, and how it takes tool arguments, by rendering short test chats."""
 
 import contextlib
 import functools
@@ -23,8 +23,9 @@ from recordmill.transforms.text.chat.messages import (
 from recordmill.transforms.text.chat.sandbox import ChatTemplate
 
 LATER_SYSTEM = "system after a question"
-"""Stands for a role, since a template may write the answer to such a message otherwise than to a chat's first."""
+"""A pseudo-role, since a template may start an answer differently after a later system message than after the first."""
 _BEFORE, _ANSWER, _AFTER = "70000001", "70000002", "70000003"
+"""The contents of an answer and of the messages around it, by which they are found in the rendered text."""
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": []}
 _TOOLS = [{"type": "function", "function": {"name": "find", "description": "Finds.", "parameters": _PARAMETERS}}]
 _ARGUMENTS = {"key": _ANSWER}
@@ -33,43 +34,48 @@ _CALL_ID = "call00001"
 
 
 @dataclass(frozen=True)
-class Opening:
-    """A template writes this between a message and the answer to it."""
+class AnswerPrefix:
+    """What a template writes between a message and the answer to it."""
 
     headers: list[str]
-    """What comes before every answer, and then its shorter and shorter endings. Its start may vary with the message."""
+    """The text before every answer, then ever shorter suffixes of it, since its start may vary with the message."""
     prefill: str
-    """What the generation prompt has beyond that, such as <think>."""
+    """What the generation prompt adds after the header, such as <think>."""
     closers: list[str]
-    """Like `headers`, but only as far as they close the message."""
+    """Like `headers`, but only the text that closes the previous message."""
 
 
 @dataclass(frozen=True)
-class Closing:
-    """A template writes this after an answer's content, or after its last call."""
+class AnswerSuffix:
+    """What a template writes after an answer's content, or after its last tool call."""
 
     shared: str
-    """What it writes whether or not the chat goes on."""
-    at_the_end: str
-    """What follows that if the chat ends."""
-    going_on: str
-    """What follows that, up to the next content, if it does not."""
+    """The text that is written whether or not the chat continues."""
+    if_last: str
+    """What follows `shared` if the chat ends."""
+    if_continued: str
+    """What follows `shared`, up to the next content, if the chat continues."""
 
 
-class Probes:
-    """Each question is put to the template once. A template may write otherwise for a chat that `has_tools`."""
+class TemplateProbe:
+    """Cached findings about one template.
+
+    Args:
+        control: A pattern for the tokenizer's special tokens.
+        has_tools: Whether to probe with tools, which may change what the template writes.
+    """
 
     def __init__(self, template: ChatTemplate, control: re.Pattern[str], has_tools: bool) -> None:
         self._template, self._tools = template, _TOOLS if has_tools else None
         self.control = control
         self.delimiter = re.compile(rf"{control.pattern}|<[^<>\s]+>|\[/?[A-Z_]+\]")
-        """A special token, or a tag that the tokenizer does not have as one."""
+        """A pattern for a special token, or for a tag that is not a special token of this tokenizer."""
         self._unit = re.compile(rf"{self.delimiter.pattern}|\w+|.", re.DOTALL)
         self.prefill_under = functools.lru_cache(maxsize=16)(self._prefill_under)
-        self._openings: dict[str, Opening | None] = {}
+        self._prefixes: dict[str, AnswerPrefix | None] = {}
 
-    def shared_start(self, first: str, *others: str) -> str:
-        """Return what some texts begin with, without cutting a special token, a tag or a word."""
+    def _common_prefix(self, first: str, *others: str) -> str:
+        """Return the common prefix of some texts, without cutting a special token, a tag or a word."""
         size = 0
         for units in zip(*map(self._unit.finditer, (first, *others)), strict=False):
             if len({unit[0] for unit in units}) > 1:
@@ -77,16 +83,16 @@ class Probes:
             size = units[0].end()
         return first[:size]
 
-    def with_fitting_arguments(self, messages: list[Message]) -> list[Message]:
-        """Return the messages with each call's arguments as an object or as JSON text, as the template needs them."""
+    def convert_arguments(self, messages: list[Message]) -> list[Message]:
+        """Return the messages with each call's arguments as an object or as JSON text, whichever the template needs."""
         return [
-            each | {"tool_calls": list(map(self._fitted, calls))} if (calls := calls_of(each)) else each
+            each | {"tool_calls": list(map(self._convert_arguments, calls))} if (calls := calls_of(each)) else each
             for each in messages
         ]
 
-    def _fitted(self, call: Message) -> Message:
+    def _convert_arguments(self, call: Message) -> Message:
         arguments = function_of(call).get("arguments")
-        takes_objects, takes_text = self._argument_forms
+        takes_objects, takes_text = self._argument_support
         if isinstance(arguments, str) and not takes_text:
             if isinstance(value := parsed(arguments.strip() or "{}"), str):
                 raise BadChat(f"the arguments of a tool call are not JSON: {excerpt(arguments)}")
@@ -96,103 +102,110 @@ class Probes:
         return call
 
     @functools.cached_property
-    def _argument_forms(self) -> tuple[bool, bool]:
-        """Whether the template writes an object properly, and whether it so writes JSON text."""
+    def _argument_support(self) -> tuple[bool, bool]:
+        """Whether the template renders arguments properly if they are an object, and if they are JSON text."""
         text = json.dumps(_ARGUMENTS)
-        chats = ([_said(USER), _call(each, self.no_content)] for each in (_ARGUMENTS, text))
+        chats = ([_make_message(USER), _make_call(each, self.empty_content)] for each in (_ARGUMENTS, text))
         of_object, of_text = (self._render(chat) or "" for chat in chats)
-        if _ANSWER not in of_object and _ANSWER not in of_text:  # It writes no arguments, or not of such a call.
+        if _ANSWER not in of_object and _ANSWER not in of_text:  # It writes no arguments, at least for this call.
             return True, True
         if _ANSWER not in of_object or repr(_ARGUMENTS) in of_object:
             return _ANSWER in of_object, text in of_text
         return True, re.sub(r"\s", "", of_text) == re.sub(r"\s", "", of_object)
 
-    def opening(self, role: str) -> Opening | None:
-        """Return what comes between a message of some role and its answer."""
+    def answer_prefix(self, role: str) -> AnswerPrefix | None:
+        """Return what comes between a message of `role` and its answer, or None if the template writes no answer."""
         role = role if role in (SYSTEM, LATER_SYSTEM, TOOL) else USER
-        if role not in self._openings:
-            like = SYSTEM if role == LATER_SYSTEM else USER
-            self._openings[role] = self._opening(role) or (None if role == USER else self.opening(like))
-        return self._openings[role]
+        if role not in self._prefixes:
+            fallback = SYSTEM if role == LATER_SYSTEM else USER
+            self._prefixes[role] = self._probe_prefix(role) or (None if role == USER else self.answer_prefix(fallback))
+        return self._prefixes[role]
 
-    def _opening(self, role: str) -> Opening | None:
+    def _probe_prefix(self, role: str) -> AnswerPrefix | None:
         if role == LATER_SYSTEM:
-            chat = [_said(USER), _said(SYSTEM, _BEFORE)]
+            chat = [_make_message(USER), _make_message(SYSTEM, _BEFORE)]
         else:
-            chat = [*([_said(USER), self._call("value")] if role == TOOL else []), _said(role, _BEFORE)]
-        answer = _said(ASSISTANT, _ANSWER)
-        leads = self._leads([*chat, answer], [*chat, answer, _said(USER)])
-        if not leads:
+            chat = [
+                *([_make_message(USER), self._make_call("value")] if role == TOOL else []),
+                _make_message(role, _BEFORE),
+            ]
+        answer = _make_message(ASSISTANT, _ANSWER)
+        lead_ins = self._texts_before_answer([*chat, answer], [*chat, answer, _make_message(USER)])
+        if not lead_ins:
             return None
         prompt, unprompted = self._render(chat, prompt=True), self._render(chat) or ""
         if prompt is None or prompt == unprompted or _BEFORE not in prompt:
-            prompt = self.shared_start(*leads)
+            prompt = self._common_prefix(*lead_ins)
         prompt = prompt.rpartition(_BEFORE)[2]
-        leads += self._leads([*chat, self._call(_ANSWER)], [*chat, answer | dict.fromkeys(_REASONING, "Text")])
-        header = self.shared_start(prompt, *leads)
-        closer = self.shared_start(header, unprompted.rpartition(_BEFORE)[2])
-        # A template may write less before a call once it has written one.
-        history = [_said(USER), self._call("value"), _said(TOOL), _said(ASSISTANT)]
-        later = self.shared_start(header, *self._leads([*history, *chat, self._call(_ANSWER)]))
-        headers = dict.fromkeys([*self._endings(header), *self._endings(later)])
-        return Opening(list(headers), prompt[len(header) :], self._endings(closer))
+        lead_ins += self._texts_before_answer(
+            [*chat, self._make_call(_ANSWER)], [*chat, answer | dict.fromkeys(_REASONING, "Text")]
+        )
+        header = self._common_prefix(prompt, *lead_ins)
+        closer = self._common_prefix(header, unprompted.rpartition(_BEFORE)[2])
+        # A template may write a shorter header before a call if the chat already has one.
+        history = [_make_message(USER), self._make_call("value"), _make_message(TOOL), _make_message(ASSISTANT)]
+        later = self._common_prefix(header, *self._texts_before_answer([*history, *chat, self._make_call(_ANSWER)]))
+        headers = dict.fromkeys([*self._suffixes(header), *self._suffixes(later)])
+        return AnswerPrefix(list(headers), prompt[len(header) :], self._suffixes(closer))
 
     def _prefill_under(self, system: str, header: str) -> str:
-        """Return what the generation prompt has after its header under a system message, which may end thinking."""
-        prompt = self._render([_said(SYSTEM, system), _said(USER, _BEFORE)], prompt=True) or ""
+        """Return the generation prompt's prefill under a system message, which may switch thinking off."""
+        prompt = self._render([_make_message(SYSTEM, system), _make_message(USER, _BEFORE)], prompt=True) or ""
         return prompt.rpartition(_BEFORE)[2].partition(header)[2] if header and _BEFORE in prompt else ""
 
-    def _endings(self, text: str) -> list[str]:
+    def _suffixes(self, text: str) -> list[str]:
+        """Return the text, and its suffixes that start at a delimiter or a line, longest first."""
         starts = {0, *(found.start() for found in self.delimiter.finditer(text))}
         starts.update(found.end() for found in re.finditer("\n", text))
         return [text[start:] for start in sorted(starts) if not start or text[start:].strip()]
 
-    def _leads(self, *chats: list[Message]) -> list[str]:
-        return [lead for chat in chats if (lead := _between(self._render(chat), _BEFORE, _ANSWER)) is not None]
+    def _texts_before_answer(self, *chats: list[Message]) -> list[str]:
+        """Return the text between `_BEFORE` and `_ANSWER` in each chat that renders both."""
+        return [lead_in for chat in chats if (lead_in := _between(self._render(chat), _BEFORE, _ANSWER)) is not None]
 
     @functools.cached_property
-    def closing(self) -> Closing | None:
-        return self._closing(_said(ASSISTANT, _ANSWER), USER)
+    def answer_suffix(self) -> AnswerSuffix | None:
+        return self._probe_suffix(_make_message(ASSISTANT, _ANSWER), USER)
 
     @functools.cached_property
-    def closing_of_calls(self) -> Closing | None:
-        return self._closing(self._call(_ANSWER), TOOL)
+    def calls_suffix(self) -> AnswerSuffix | None:
+        return self._probe_suffix(self._make_call(_ANSWER), TOOL)
 
-    def _closing(self, answer: Message, role: str) -> Closing | None:
-        last = self._render([_said(USER), answer])
+    def _probe_suffix(self, answer: Message, role: str) -> AnswerSuffix | None:
+        last = self._render([_make_message(USER), answer])
         if last is None or _ANSWER not in last:
             return None
         last = last.rpartition(_ANSWER)[2]
-        inner = _between(self._render([_said(USER), answer, _said(role, _AFTER)]), _ANSWER, _AFTER)
-        shared = last if inner is None else self.shared_start(last, inner)
+        inner = _between(self._render([_make_message(USER), answer, _make_message(role, _AFTER)]), _ANSWER, _AFTER)
+        shared = last if inner is None else self._common_prefix(last, inner)
         tokens = list(self.control.finditer(shared))
         if tokens and inner and all(re.match(r"\w", text[tokens[-1].end() :]) for text in (last, inner)):
             # The template always ends with a generation prompt, and this token comes before the name of any role.
             shared = shared[: tokens[-1].start()] if tokens[1:] else shared
-        return Closing(shared, last[len(shared) :], (inner or "")[len(shared) :])
+        return AnswerSuffix(shared, last[len(shared) :], (inner or "")[len(shared) :])
 
     def _render(self, chat: list[Message], *, prompt: bool = False) -> str | None:
-        """Return a chat's text, or None if the template has no use for such a chat."""
-        for messages in (chat, [_said(SYSTEM), *chat]):
+        """Render a test chat, with a system message if it needs one. Return None if the template refuses it."""
+        for messages in (chat, [_make_message(SYSTEM), *chat]):
             with contextlib.suppress(BadChat):
                 return self._template.render(messages, self._tools, prompt=prompt)
         return None
 
-    def _call(self, value: str) -> Message:
-        return self.with_fitting_arguments([_call({"key": value}, self.no_content)])[0]
+    def _make_call(self, value: str) -> Message:
+        return self.convert_arguments([_make_call({"key": value}, self.empty_content)])[0]
 
     @functools.cached_property
-    def no_content(self) -> str | None:
-        """The content of a message with calls. Some templates write the calls only if it is null."""
-        chats = ([_said(USER), _call(each, "")] for each in (_ARGUMENTS, json.dumps(_ARGUMENTS)))
+    def empty_content(self) -> str | None:
+        """The content for a message that has only calls. Some templates write the calls only if it is null."""
+        chats = ([_make_message(USER), _make_call(each, "")] for each in (_ARGUMENTS, json.dumps(_ARGUMENTS)))
         return "" if any(_ANSWER in (self._render(chat) or "") for chat in chats) else None
 
 
-def _said(role: str, content: str = "Text") -> Message:
+def _make_message(role: str, content: str = "Text") -> Message:
     return {"role": role, "content": content} | ({"tool_call_id": _CALL_ID, "name": "find"} if role == TOOL else {})
 
 
-def _call(arguments: Any, content: str | None) -> Message:
+def _make_call(arguments: Any, content: str | None) -> Message:
     call = {"id": _CALL_ID, "type": "function", "function": {"name": "find", "arguments": arguments}}
     return {"role": ASSISTANT, "content": content, "tool_calls": [call]}
 

@@ -1,4 +1,4 @@
-"""A batch of chats becomes texts here, each with the spans that are trained. This runs in a helper process."""
+"""Render a batch of chats to texts, each with the spans that are trained. The work runs in a helper process."""
 
 import contextlib
 import functools
@@ -14,165 +14,190 @@ from recordmill.schemas.errors import SpecError, excerpt
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.vocabularies import VocabularyOptions
 from recordmill.transforms.rows.written import as_written
+from recordmill.transforms.runtime.offload import HelperDied, in_helper
+from recordmill.transforms.text.chat.anchors import MessageLocator, Render
 from recordmill.transforms.text.chat.answers import AnswerFinder
-from recordmill.transforms.text.chat.limits import limited
-from recordmill.transforms.text.chat.marks import Marks, Render
 from recordmill.transforms.text.chat.messages import (
     ASSISTANT,
     USER,
     BadChat,
     Message,
     calls_of,
-    messages_of,
+    parse_messages,
+    parse_tools,
     texts_in,
-    tools_of,
 )
-from recordmill.transforms.text.chat.probes import Probes
-from recordmill.transforms.text.chat.sandbox import ChatTemplate, Runaway
-from recordmill.transforms.text.chat.second_release import Span, Turns
+from recordmill.transforms.text.chat.probes import TemplateProbe
+from recordmill.transforms.text.chat.release_0_2 import AnswerFinder02, Span
+from recordmill.transforms.text.chat.sandbox import (
+    BASE_SECONDS,
+    OUT_OF_TIME,
+    ChatTemplate,
+    LimitExceeded,
+    resource_limits,
+)
 
 _MESSAGE_SIZE = 32
-"""What a message counts for besides its text."""
-_MOST_RUNAWAYS = 8
-"""So many chats in a row that pass a limit show that the template is at fault, and that trying the rest is futile."""
+"""The size that each message adds to its chat, besides its text."""
+_MAX_LIMIT_FAILURES = 8
+"""After this many consecutive chats exceed a limit, the template is to blame and the build stops."""
 
 
 @dataclass(frozen=True)
-class Rendering:
-    """This is all that a helper process needs to render chats."""
+class RenderOptions:
+    """Everything that a helper process needs to render chats."""
 
     template: str
     tool_template: str | None
-    """The template for a chat with tools, if the model has one of its own for those."""
+    """The model's template for chats with tools, if it has a separate one."""
     variables: Mapping[str, Any]
     control_pattern: str
     """A regular expression for the tokenizer's special tokens."""
     forbidden_pattern: str | None = None
-    """One for the tokens that no message may spell."""
+    """A regular expression for the tokens that no message may contain."""
     text_options: VocabularyOptions | None = None
-    """The options that change the contents, if any do."""
+    """The options that normalize the contents, if any do."""
     loss_on: Literal["assistant", "last"] | None = None
     needs_answer: bool = True
     generation_prompt: bool = False
     end_token: str = ""
-    """A token to end each text with, unless the template does."""
-    lenient: bool = False
-    """Whether it serves a version from before 0.3.0, which gave the template the messages as they were."""
+    """A token to append to each text, unless the template already ends with it."""
+    before_0_3: bool = False
+    """Whether to render as release 0.2 did, which passed the messages to the template unchanged."""
 
 
 @dataclass(frozen=True)
-class Rendered:
+class RenderedChats:
+    """The texts of a batch. A null or rejected chat has empty text."""
+
     texts: list[str] = field(default_factory=list)
     trained: list[tuple[int, int, int]] = field(default_factory=list)
-    """For each span that is trained: its row, and the bytes of that row's text at which it starts and ends."""
+    """Each trained span, as (row, start byte, end byte)."""
     problems: dict[Reason, dict[int, str]] = field(default_factory=dict)
-    """Why some rows have no text."""
+    """The message for each rejected row, by reason."""
 
 
-class _SpecialToken(BadChat):
-    pass
+class _SpecialTokenInMessage(BadChat):
+    """A message contains a special token."""
 
 
-def render_chats(parts: Sequence[pa.Array], tools: pa.Array, rendering: Rendering) -> Rendered:
-    """Render each row's chat, whose `parts` are all its messages or a prompt and a completion.
+def render_in_helper(columns: Sequence[pa.Array], tools: pa.Array | None, options: RenderOptions) -> RenderedChats:
+    """Render each row's chat in a helper process. `columns` are the messages, or a prompt and a completion."""
+    if tools is None:
+        tools = pa.nulls(len(columns[0]))
+    # Copy the arrays, since a slice would be pickled with the whole array behind it.
+    tools, *columns = (pa.concat_arrays([column]) for column in (tools, *columns))
+    try:
+        return in_helper(_render_batch, columns, tools, options)
+    except HelperDied as error:
+        if error.status != OUT_OF_TIME:
+            raise
+        raise SpecError(f"the chat template was stopped after more than {BASE_SECONDS} seconds on one chat") from None
 
-    A row that lacks one gives empty text.
-    """
-    renderer, found, runaways = _renderer(rendering), Rendered(), 0
-    rows = zip(tools.to_pylist(), *(part.to_pylist() for part in parts), strict=True)
+
+def _render_batch(columns: Sequence[pa.Array], tools: pa.Array, options: RenderOptions) -> RenderedChats:
+    renderer, found, limit_failures = _get_renderer(options), RenderedChats(), 0
+    rows = zip(tools.to_pylist(), *(column.to_pylist() for column in columns), strict=True)
     for row, (given_tools, *given) in enumerate(rows):
         try:
             text, spans = ("", []) if None in given else renderer.render(given, given_tools)
-            runaways = 0
+            limit_failures = 0
         except BadChat as error:
-            if isinstance(error, Runaway) and (runaways := runaways + 1) == _MOST_RUNAWAYS:
-                raise SpecError(f"{error}, as for the {runaways - 1} chats before it") from None
-            reason = Reason.SPECIAL_TOKEN if isinstance(error, _SpecialToken) else Reason.BAD_CHAT
-            text, spans, found.problems.setdefault(reason, {})[row] = "", [], str(error)
+            if isinstance(error, LimitExceeded):
+                limit_failures += 1
+                if limit_failures == _MAX_LIMIT_FAILURES:
+                    raise SpecError(f"{error}, as for the {limit_failures - 1} chats before it") from None
+            reason = Reason.SPECIAL_TOKEN if isinstance(error, _SpecialTokenInMessage) else Reason.BAD_CHAT
+            found.problems.setdefault(reason, {})[row] = str(error)
+            text, spans = "", []
         found.texts.append(text)
-        found.trained.extend((row, start, end) for start, end in _in_bytes(text, spans))
+        found.trained.extend((row, start, end) for start, end in _to_byte_spans(text, spans))
     return found
 
 
-_kept: list["Renderer"] = []
+_renderers: list["Renderer"] = []
 
 
-def _renderer(rendering: Rendering) -> "Renderer":
-    """Return the renderer for some settings. The last few are kept, since a spec may have several steps."""
-    renderer = next((each for each in _kept if each.rendering == rendering), None)
+def _get_renderer(options: RenderOptions) -> "Renderer":
+    """Return a cached renderer. The last eight are kept, since a spec may have several chat steps."""
+    renderer = next((each for each in _renderers if each.options == options), None)
     if renderer is None:
-        with limited(len(rendering.template) + len(rendering.tool_template or "")):
-            renderer = Renderer(rendering)
-        _kept[:] = [renderer, *_kept[:7]]
+        with resource_limits(len(options.template) + len(options.tool_template or "")):
+            renderer = Renderer(options)
+        _renderers[:] = [renderer, *_renderers[:7]]
     return renderer
 
 
 class Renderer:
-    def __init__(self, rendering: Rendering) -> None:
-        self.rendering = rendering
-        self._plain = self._for_tools = ChatTemplate(rendering.template, rendering.variables)
-        if rendering.tool_template is not None:
-            self._for_tools = ChatTemplate(rendering.tool_template, rendering.variables)
-        self._control = control = re.compile(rendering.control_pattern)
-        self._probes = functools.cache(lambda template, has_tools: Probes(template, control, has_tools))
-        self._forbidden = re.compile(rendering.forbidden_pattern) if rendering.forbidden_pattern else None
-        with contextlib.suppress(BadChat):  # This refuses a template that needs a date before any row is read.
-            self._plain.render([{"role": USER, "content": "Text"}], None)
+    """The compiled templates of one step, with what probing has found out about them."""
+
+    def __init__(self, options: RenderOptions) -> None:
+        self.options = options
+        self._template = self._tool_template = ChatTemplate(options.template, options.variables)
+        if options.tool_template is not None:
+            self._tool_template = ChatTemplate(options.tool_template, options.variables)
+        self._control = control = re.compile(options.control_pattern)
+        self._get_probe = functools.cache(lambda template, has_tools: TemplateProbe(template, control, has_tools))
+        self._forbidden = re.compile(options.forbidden_pattern) if options.forbidden_pattern else None
+        with contextlib.suppress(BadChat):  # Raise `SpecError` now, before any row, if the template needs a date.
+            self._template.render([{"role": USER, "content": "Text"}], None)
 
     def render(self, given: list[Any], given_tools: Any) -> tuple[str, list[Span]]:
-        """Return a chat's text, and the spans of it that are trained."""
-        rendering = self.rendering
+        """Return a chat's text and its trained spans. `given` has the chat's value in each input column."""
+        options = self.options
         try:
-            parts = [messages_of(as_written(part), respelled=not rendering.lenient) for part in given]
-            messages, tools = [message for part in parts for message in part], tools_of(as_written(given_tools))
+            chats = [parse_messages(as_written(chat), normalize=not options.before_0_3) for chat in given]
+            messages = [message for chat in chats for message in chat]
+            tools = parse_tools(as_written(given_tools))
             size = len(json.dumps([messages, tools], ensure_ascii=False, default=str)) + _MESSAGE_SIZE * len(messages)
         except RecursionError:
             raise BadChat("the chat's values are nested too deeply") from None
         if not messages:
             raise BadChat("the chat has no messages")
-        if rendering.text_options:
-            _prepare_contents(messages, rendering.text_options)
-        with limited(size):
-            if rendering.lenient:
-                return self._render_as_second_release(messages, size)
-            text, spans = self._render(messages, tools, size, first_trained=len(messages) - len(parts[-1]))
-        if rendering.end_token and not text.rstrip().endswith(rendering.end_token):
-            if spans and spans[-1][1] == len(text):  # The answer gets a stop token, where the template gave it none.
-                spans[-1] = spans[-1][0], len(text) + len(rendering.end_token)
-            text += rendering.end_token
+        if options.text_options:
+            _normalize_contents(messages, options.text_options)
+        with resource_limits(size):
+            if options.before_0_3:
+                return self._render_as_0_2(messages, size)
+            text, spans = self._render(messages, tools, size, first_trained=len(messages) - len(chats[-1]))
+        if options.end_token and not text.rstrip().endswith(options.end_token):
+            if spans and spans[-1][1] == len(text):  # Train the stop token too, since the template wrote none.
+                spans[-1] = spans[-1][0], len(text) + len(options.end_token)
+            text += options.end_token
         return text, spans
 
     def _render(self, messages: list[Message], tools: Any, size: int, first_trained: int) -> tuple[str, list[Span]]:
-        rendering = self.rendering
-        template = self._for_tools if tools is not None or any(map(calls_of, messages)) else self._plain
-        probes = self._probes(template, bool(tools))
-        render = functools.partial(template.render, tools=tools, size=size, prompt=rendering.generation_prompt)
-        messages = probes.with_fitting_arguments(messages)
+        options = self.options
+        template = self._tool_template if tools is not None or any(map(calls_of, messages)) else self._template
+        probe = self._get_probe(template, bool(tools))
+        render = functools.partial(template.render, tools=tools, size=size, prompt=options.generation_prompt)
+        messages = probe.convert_arguments(messages)
         self._check_tokens(messages, tools)
         try:
             text = render(messages)
         except BadChat as error:
-            messages, text = _with_empty_contents(messages, probes.no_content, render, error)
-        marks = Marks(messages, text, render)
-        if not (trained := self._trained(messages, first_trained)):
+            messages, text = _retry_with_empty_contents(messages, probe.empty_content, render, error)
+        locator = MessageLocator(messages, text, render)
+        if not (trained := self._trained_messages(messages, first_trained)):
             return text, []
-        answers = AnswerFinder(text, messages, probes).answers(marks.places())
+        answers = AnswerFinder(text, messages, probe).answers(locator.anchors())
         return text, [(answer.start, answer.end) for answer in answers if answer.message in trained]
 
-    def _render_as_second_release(self, messages: list[Message], size: int) -> tuple[str, list[Span]]:
+    def _render_as_0_2(self, messages: list[Message], size: int) -> tuple[str, list[Span]]:
         self._check_tokens(messages, None)
-        text = (render := functools.partial(self._plain.render, tools=None, size=size))(messages)
-        return text, Turns(render, self._control).find(text, messages) if self.rendering.loss_on else []
+        render = functools.partial(self._template.render, tools=None, size=size)
+        text = render(messages)
+        return text, AnswerFinder02(render, self._control).find(text, messages) if self.options.loss_on else []
 
-    def _trained(self, messages: list[Message], first: int) -> set[int]:
-        """Return the indices of the messages that are trained, none of which comes before the `first`."""
-        rendering = self.rendering
-        if rendering.loss_on is None:
+    def _trained_messages(self, messages: list[Message], first: int) -> set[int]:
+        """Return the indices of the trained messages, from index `first` on."""
+        options = self.options
+        if options.loss_on is None:
             return set()
         answers = [index for index in range(first, len(messages)) if messages[index]["role"] == ASSISTANT]
-        chosen = answers[-1:] if rendering.loss_on == "last" else answers
+        chosen = answers[-1:] if options.loss_on == "last" else answers
         trained = {index for index in chosen if messages[index].get("weight") not in (0, "0")}
-        if not trained and rendering.needs_answer:
+        if not trained and options.needs_answer:
             roles = ", ".join(dict.fromkeys(message["role"] for message in messages[first:])) or "none"
             cause = "its weight is 0" if answers else f"the roles are {excerpt(roles)}"
             raise BadChat(f"the {'completion' if first else 'chat'} has no answer to train: {cause}")
@@ -180,25 +205,25 @@ class Renderer:
 
     def _check_tokens(self, messages: list[Message], tools: Any) -> None:
         if self._forbidden and (token := self._forbidden.search("\0".join(texts_in([messages, tools])))):
-            raise _SpecialToken(
+            raise _SpecialTokenInMessage(
                 f"a message holds the special token {excerpt(token[0])}; give the vocabulary `special_in_text: "
                 "special` to read it as that token, since a chat cannot keep it `plain`"
             )
 
 
-def _with_empty_contents(
+def _retry_with_empty_contents(
     messages: list[Message], content: str | None, render: Render, error: BadChat
 ) -> tuple[list[Message], str]:
-    """Try again with a `content` beside bare tool calls, since some templates fail unless it is "" or null."""
+    """Retry with `content` in the messages that have only calls, since some templates need exactly "" or null."""
     filled = [each | {"content": content} if calls_of(each) and not each.get("content") else each for each in messages]
-    if filled != messages and not isinstance(error, Runaway):
+    if filled != messages and not isinstance(error, LimitExceeded):
         with contextlib.suppress(BadChat):
             return filled, render(filled)
     raise error
 
 
-def _prepare_contents(messages: list[Message], options: VocabularyOptions) -> None:
-    from recordmill.transforms.text.splitters import prepare  # This imports Numba, which most helpers can do without.
+def _normalize_contents(messages: list[Message], options: VocabularyOptions) -> None:
+    from recordmill.transforms.text.splitters import prepare  # Imports Numba, which most helpers do not need.
 
     with_text = [message for message in messages if isinstance(message.get("content"), str)]
     try:
@@ -209,8 +234,8 @@ def _prepare_contents(messages: list[Message], options: VocabularyOptions) -> No
         message["content"] = content
 
 
-def _in_bytes(text: str, spans: list[Span]) -> list[Span]:
-    """Turn ascending spans of characters into spans of UTF-8."""
+def _to_byte_spans(text: str, spans: list[Span]) -> list[Span]:
+    """Convert ascending character spans to UTF-8 byte spans."""
     if text.isascii():
         return spans
     found, done, size = [], 0, 0

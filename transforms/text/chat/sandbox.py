@@ -1,11 +1,14 @@
-"""A chat template is untrusted text. It is rendered here in Jinja's sandbox, with the settings of transformers.
+"""Render an untrusted chat template in Jinja's sandbox, with the settings of transformers.
 
-Whatever would differ between runs is left out: the clock, the `random` filter and `lipsum`. Steps and characters are
-counted, so that a chat passes or fails alike on every machine. `limits.py` stops what these counts cannot see.
+Whatever would differ between runs is removed: the clock, the `random` filter and `lipsum`. Steps and characters are
+counted, so that a chat passes or fails alike on every machine. `resource_limits` stops what those counts cannot see.
 """
 
+import contextlib
 import datetime
 import json
+import signal
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any, ClassVar, NoReturn
 
@@ -20,19 +23,23 @@ from recordmill.schemas.errors import SpecError, excerpt
 from recordmill.transforms.text.chat.messages import BadChat, Message
 
 BASE_LIMIT, LIMIT_FACTOR = 1 << 16, 8
-"""A chat may become this many characters, and so many more for each character of its messages and tools."""
+"""A chat may render to BASE_LIMIT characters, plus LIMIT_FACTOR for each character of its messages and tools."""
 _LARGEST_POWER_BITS = 4096
 _COUNTED = "counted items"
 _NO_DATE = jinja2.Undefined(name="strftime_now")
-"""A template that asks whether there is a clock takes its own fixed date instead."""
+"""An undefined clock, so that a template that tests for one falls back on its own fixed date."""
+_BASE_BYTES, _BYTES_PER_CHARACTER = 128 << 20, 256
+BASE_SECONDS, _CHARACTERS_PER_SECOND = 5, 10_000
+OUT_OF_TIME = -getattr(signal, "SIGVTALRM", 0)
+"""The exit status of a process that has used up its CPU time."""
 
 
-class Runaway(BadChat):
-    """The template has passed one of its limits."""
+class LimitExceeded(BadChat):
+    """The template exceeded a limit on its steps, output or memory."""
 
 
 class _GenerationTag(Extension):
-    """Some templates mark the assistant's text with `{% generation %}`. It is rendered as it stands."""
+    """The `{% generation %}` tag, with which some templates mark the assistant's text. Its body renders unchanged."""
 
     tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
 
@@ -42,19 +49,20 @@ class _GenerationTag(Extension):
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
-    """Counts a template's calls and the items of its loops, and refuses a product that is too large."""
+    """A sandbox that counts calls and loop iterations, and refuses a product or power that is too large."""
 
     intercepted_binops = frozenset(["*", "**"])
 
     def __init__(self) -> None:
         extensions: list[Any] = [_GenerationTag, "jinja2.ext.loopcontrols"]
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
-        self.most_characters = self.most_steps = self.steps = 0
-        self.filters |= {"tojson": _to_json, _COUNTED: self._counted}
-        self.globals |= {"raise_exception": _refuse, "range": safe_range, "strftime_now": _NO_DATE}
+        self.max_characters = self.max_steps = self.steps = 0
+        self.filters |= {"tojson": _to_json, _COUNTED: self._count_items}
+        self.globals |= {"raise_exception": _raise_exception, "range": safe_range, "strftime_now": _NO_DATE}
         del self.filters["random"], self.globals["lipsum"]
 
-    def counting_loops(self, source: str) -> jinja2.nodes.Template:
+    def parse_with_loop_counting(self, source: str) -> jinja2.nodes.Template:
+        """Parse a template, and pass the items of every loop through the filter that counts them."""
         tree = self.parse(source)
         for loop in list(tree.find_all(For)):
             loop.iter = Filter(loop.iter, _COUNTED, [], [], None, None, lineno=loop.lineno, environment=self)
@@ -68,24 +76,24 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         for items, times in ((left, right), (right, left)):
-            if isinstance(items, Sized) and isinstance(times, int) and len(items) * times > self.most_characters:
-                raise _too_long(self.most_characters)
+            if isinstance(items, Sized) and isinstance(times, int) and len(items) * times > self.max_characters:
+                raise _too_long(self.max_characters)
         if isinstance(left, int) and isinstance(right, int):
             bits = left.bit_length() * right if operator == "**" else left.bit_length() + right.bit_length()
             if bits > _LARGEST_POWER_BITS:
-                raise Runaway("the template works out a number that is too large")
+                raise LimitExceeded("the template works out a number that is too large")
         return super().call_binop(context, operator, left, right)
 
-    @jinja2.pass_context  # Jinja runs other filters on constants while it compiles.
-    def _counted(self, _: Context, items: Iterable[Any]) -> Iterator[Any]:
+    @jinja2.pass_context  # Without this, Jinja would run the filter on constants while it compiles.
+    def _count_items(self, _: Context, items: Iterable[Any]) -> Iterator[Any]:
         for item in items:
             self._step()
             yield item
 
     def _step(self) -> None:
         self.steps += 1
-        if self.steps > self.most_steps:
-            raise Runaway(f"the template takes more than {self.most_steps:,} steps for this chat")
+        if self.steps > self.max_steps:
+            raise LimitExceeded(f"the template takes more than {self.max_steps:,} steps for this chat")
 
 
 class ChatTemplate:
@@ -96,46 +104,75 @@ class ChatTemplate:
         if "date" in variables:
             variables["strftime_now"] = datetime.datetime.fromisoformat(variables["date"]).strftime
         try:
-            self._template = self._sandbox.from_string(self._sandbox.counting_loops(source), variables)
+            self._template = self._sandbox.from_string(self._sandbox.parse_with_loop_counting(source), variables)
         except jinja2.TemplateSyntaxError as error:
             raise SpecError(f"line {error.lineno} of the chat template: {error.message}") from None
         except (RecursionError, SyntaxError, ValueError, MemoryError) as error:
             raise SpecError(f"the chat template cannot be compiled: {excerpt(error, 200)}") from None
-        # Jinja copies these for each chat, which is several times quicker from a plain dict.
+        # Jinja copies the globals for each chat, which is several times faster from a plain dict.
         self._template.globals = dict(self._template.globals)
 
     def render(self, messages: list[Message], tools: Any, *, size: int = 0, prompt: bool = False) -> str:
-        """Return the text of a chat whose messages and tools have some `size`. `prompt` asks for the next answer."""
+        """Render a chat, or raise `BadChat`.
+
+        Args:
+            size: The characters in the messages and tools, from which the limits follow.
+            prompt: Whether to add the generation prompt.
+        """
         sandbox, limit = self._sandbox, BASE_LIMIT + LIMIT_FACTOR * size
         # Some templates look through all the messages for each one.
-        sandbox.most_characters, sandbox.most_steps, sandbox.steps = limit, limit + 2 * len(messages) ** 2, 0
-        parts, written = [], 0
+        sandbox.max_characters, sandbox.max_steps, sandbox.steps = limit, limit + 2 * len(messages) ** 2, 0
+        chunks, written = [], 0
         try:
-            for part in self._template.generate(messages=messages, tools=tools, add_generation_prompt=prompt):
-                parts.append(part)
-                if (written := written + len(part)) > limit:
+            for chunk in self._template.generate(messages=messages, tools=tools, add_generation_prompt=prompt):
+                chunks.append(chunk)
+                if (written := written + len(chunk)) > limit:
                     raise _too_long(limit)
-            text = "".join(parts)
-            text.encode()  # An escape can spell half a character.
+            text = "".join(chunks)
+            text.encode()  # An escape sequence can produce a lone surrogate.
         except (BadChat, SpecError):
             raise
         except MemoryError:
-            raise Runaway("the template takes too much memory for this chat") from None
+            raise LimitExceeded("the template takes too much memory for this chat") from None
         except Exception as error:  # A template's expressions can raise any error.
             raise BadChat(f"the template fails on this chat: {type(error).__name__}: {excerpt(error, 200)}") from None
         return text
 
 
-def _too_long(limit: int) -> Runaway:
-    return Runaway(f"the template makes more than {limit:,} characters of this chat")
+@contextlib.contextmanager
+def resource_limits(size: int) -> Iterator[None]:
+    """Limit the memory and CPU time for a chat of `size` characters. Only a helper process may use this.
+
+    Too much memory raises `MemoryError`, and too much time ends the process. A signal handler would not do, since it
+    waits for a running C function to return.
+    """
+    with contextlib.ExitStack() as stack:
+        if sys.platform != "win32":
+            stack.callback(signal.setitimer, signal.ITIMER_VIRTUAL, 0)
+            signal.setitimer(signal.ITIMER_VIRTUAL, BASE_SECONDS + size / _CHARACTERS_PER_SECOND)
+        if sys.platform == "linux":
+            import resource
+
+            with open("/proc/self/statm", "rb", buffering=0) as pages:
+                used = int(pages.read(64).split()[0]) * resource.getpagesize()
+            soft, hard = resource.getrlimit(resource.RLIMIT_AS)
+            max_bytes = used + _BASE_BYTES + _BYTES_PER_CHARACTER * size
+            if soft == resource.RLIM_INFINITY or max_bytes < soft:
+                stack.callback(resource.setrlimit, resource.RLIMIT_AS, (soft, hard))
+                resource.setrlimit(resource.RLIMIT_AS, (max_bytes, hard))
+        yield
 
 
-def _refuse(message: Any) -> NoReturn:
+def _too_long(limit: int) -> LimitExceeded:
+    return LimitExceeded(f"the template makes more than {limit:,} characters of this chat")
+
+
+def _raise_exception(message: Any) -> NoReturn:
     raise BadChat(f"the template refuses this chat: {excerpt(str(message), 200)}")
 
 
 def _to_json(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
-    """Jinja's own filter escapes HTML and sorts the keys."""
+    """Serialize JSON as transformers does. Jinja's own filter escapes HTML and sorts the keys."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)

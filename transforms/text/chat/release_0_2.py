@@ -1,7 +1,7 @@
-"""Release 0.2.0 rendered chats and found their answers in this way. Its versions are served as they were built.
+"""Find a chat's answers as release 0.2 did, so that its versions are served with the masks that they stored.
 
-A chat is rendered once more with a marker in place of each answer. If the template writes an answer in some other way,
-the answer is what the template adds to the prompt that asks for it.
+A chat is rendered again with a marker in place of each answer. If the template changes the answers, an answer is
+instead what the template adds to the generation prompt before it.
 """
 
 import contextlib
@@ -9,25 +9,29 @@ import os
 import re
 from collections.abc import Callable
 
-from recordmill.transforms.text.chat.marks import NOT_FOUND
+from recordmill.transforms.text.chat.anchors import NOT_FOUND
 from recordmill.transforms.text.chat.messages import BadChat, Message
 
 Span = tuple[int, int]
 _MARKER = "\ue000answer\ue001"
 
 
-class Turns:
+class AnswerFinder02:
+    """Release 0.2's search for answers. `control` is a pattern for the tokenizer's special tokens."""
+
     def __init__(self, render: Callable[..., str], control: re.Pattern[str]) -> None:
         self._render, self._control = render, control
 
     def find(self, text: str, messages: list[Message]) -> list[Span]:
-        answers, spans = [index for index, message in enumerate(messages) if message["role"] == "assistant"], None
+        """Return the span of each answer in the text."""
+        answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+        spans = None
         with contextlib.suppress(BadChat):
             spans = answers and self._by_markers(text, messages, answers)
         return spans or [self._by_prompt(text, messages, index) for index in answers]
 
     def _by_markers(self, text: str, messages: list[Message], answers: list[int]) -> list[Span] | None:
-        """Return the turns, or None unless the text is just the marked text with the answers put in."""
+        """Return the spans, or None unless replacing the markers by the answers yields exactly the text."""
         marked = list(messages)
         for index in answers:
             marked[index] = messages[index] | {"content": _MARKER}
@@ -62,6 +66,7 @@ class Turns:
         return int(gap[:1].isspace())
 
     def _by_prompt(self, text: str, messages: list[Message], index: int) -> Span:
+        """Return an answer's span, by rendering the chat up to its generation prompt and then through it."""
         try:
             before = self._render(messages[:index])
             prompt = self._render(messages[:index], prompt=True)
@@ -72,7 +77,7 @@ class Turns:
             raise BadChat(f"{NOT_FOUND}: the template changes the answers, and has no generation prompt")
         if not (text.startswith(through) and through.startswith(prompt) and through != prompt):
             raise BadChat(f"{NOT_FOUND}: the template changes or drops message {index + 1}")
-        # Spaces after the turn's last token only part it from the next turn.
+        # White space after the turn's last token only separates it from the next turn.
         end = len(through.rstrip())
         ends_in_token = any(token.end() == end for token in self._control.finditer(through, len(prompt)))
         return len(prompt), end if ends_in_token else min(end + 1, len(through))

@@ -1,8 +1,8 @@
-"""A Hugging Face tokenizer's special tokens are those that its own files name.
+"""Find a Hugging Face tokenizer's special tokens in its files.
 
-The post-processor comes first, since it is what the model's library really puts around a text. Then come the model's
-unknown token and the settings in `tokenizer_config.json`. Spelling decides only where all of those are silent, as they
-are for GPT-2, whose tokens are defaults in the code of transformers.
+The post-processor has priority, since it is what the library really puts around a text. Next come the model's unknown
+token and tokenizer_config.json. Conventional names such as `<s>` are the last resort, as for GPT-2, whose special
+tokens are defaults in the code of transformers.
 """
 
 from collections.abc import Mapping
@@ -12,14 +12,14 @@ from typing import Any
 from recordmill.schemas.errors import SpecError
 from recordmill.schemas.vocabularies import Role
 
-_USUAL_SPELLINGS: dict[Role, tuple[str, ...]] = {
+_CONVENTIONAL_NAMES: dict[Role, tuple[str, ...]] = {
     "pad": ("[PAD]", "<pad>", "<|pad|>"),
     "unknown": ("[UNK]", "<unk>"),
     "start": ("[CLS]", "<s>", "<bos>", "<|begin_of_text|>", "<|startoftext|>", "<|endoftext|>"),
     "end": ("[SEP]", "</s>", "<eos>", "<|end_of_text|>", "<|endoftext|>"),
     "mask": ("[MASK]", "<mask>"),
 }
-_SETTINGS: dict[Role, tuple[str, ...]] = {
+CONFIG_KEYS: dict[Role, tuple[str, ...]] = {
     "pad": ("pad_token",),
     "unknown": ("unk_token",),
     "start": ("bos_token", "cls_token"),
@@ -30,16 +30,18 @@ _SETTINGS: dict[Role, tuple[str, ...]] = {
 
 @dataclass
 class SpecialIds:
+    """The id of each role, such as `pad`, that a model has a token for."""
+
     ids: dict[Role, int]
     doubts: dict[Role, str] = field(default_factory=dict)
-    """For a role whose id may not be what the user means, the reason."""
+    """For each role whose id is ambiguous, the reason."""
     unknown_is_nominal: bool = False
-    """Whether the unknown token is one with another job, which the model never gives for unknown text."""
+    """Whether the unknown token really has another job, so that the model never emits it for unknown text."""
 
 
 @dataclass(frozen=True)
 class PairTemplate:
-    """A pair has these tokens before, between and after its two texts. Each is an id with its type id."""
+    """The special tokens before, between and after the two texts of a pair, each as (id, type id)."""
 
     start: list[tuple[int, int]]
     middle: list[tuple[int, int]]
@@ -47,26 +49,26 @@ class PairTemplate:
     text_types: tuple[int, int] = (0, 1)
 
 
-def pair_template(processor: Mapping[str, Any] | None) -> PairTemplate | None:
-    """Return how a post-processor joins two texts, or None if it does not say."""
+def read_pair_template(processor: Mapping[str, Any] | None) -> PairTemplate | None:
+    """Return how a post-processor joins two texts, or None if it does not define that."""
     match processor:
         case {"type": "RobertaProcessing", "cls": [_, start], "sep": [_, end]}:
             return PairTemplate([(start, 0)], [(end, 0), (end, 0)], [(end, 0)], (0, 0))
         case {"cls": [_, start], "sep": [_, end]}:
             return PairTemplate([(start, 0)], [(end, 0)], [(end, 1)])
-        case {"pair": pieces, "special_tokens": definitions}:
-            return _spelled_out(pieces, definitions)
+        case {"pair": items, "special_tokens": definitions}:
+            return _parse_pair_template(items, definitions)
         case {"processors": processors}:
-            return next(filter(None, map(pair_template, processors)), None)
+            return next(filter(None, map(read_pair_template, processors)), None)
     return None
 
 
-def _spelled_out(pieces: list[Any], definitions: Mapping[str, Any]) -> PairTemplate:
-    texts = [piece["Sequence"] for piece in pieces if "Sequence" in piece]
+def _parse_pair_template(items: list[Any], definitions: Mapping[str, Any]) -> PairTemplate:
+    texts = [piece["Sequence"] for piece in items if "Sequence" in piece]
     if [text["id"] for text in texts] != ["A", "B"]:
         raise SpecError("the tokenizer's template for a pair does not have the first text and then the second")
     gaps: list[list[tuple[int, int]]] = [[]]
-    for piece in pieces:
+    for piece in items:
         if token := piece.get("SpecialToken"):
             gaps[-1] += [(index, token["type_id"]) for index in definitions[token["id"]]["ids"]]
         else:
@@ -75,44 +77,40 @@ def _spelled_out(pieces: list[Any], definitions: Mapping[str, Any]) -> PairTempl
     return PairTemplate(start, middle, end, (texts[0]["type_id"], texts[1]["type_id"]))
 
 
-def special_ids(description: Mapping[str, Any], settings: Mapping[str, Any], tokens: list[str]) -> SpecialIds:
-    """Return the special ids, given the contents of `tokenizer.json` and of the settings beside it."""
+def find_special_ids(description: Mapping[str, Any], config: Mapping[str, Any], tokens: list[str]) -> SpecialIds:
+    """Return the special ids, given the contents of tokenizer.json (`description`) and of tokenizer_config.json."""
     id_of = {token: index for index, token in enumerate(tokens)}
     added = {token["content"]: token.get("special") for token in description.get("added_tokens") or ()}
     stated = _template_ids(description.get("post_processor"))
     stated["unknown"] = _unknown_ids(description["model"], id_of)
     found = SpecialIds({})
-    for role, keys in _SETTINGS.items():
-        named = [_content(settings[key]) for key in keys if key in settings]
+    for role, keys in CONFIG_KEYS.items():
+        named = [_token_of(config[key]) for key in keys if key in config]
         if ids := stated.get(role):
             found.ids[role] = ids[0]
             if len(ids) > 1:
                 found.doubts[role] = f"the model's template has {' '.join(tokens[index] for index in ids)} there"
-        elif named:  # A setting of null says that the model has no such token.
+        elif named:  # A null value means that the model has no such token.
             if known := [id_of[name] for name in named if name in id_of]:
                 found.ids[role] = known[0]
-        elif usual := [name for name in _USUAL_SPELLINGS[role] if name in added]:
+        elif usual := [name for name in _CONVENTIONAL_NAMES[role] if name in added]:
             found.ids[role] = id_of[usual[0]]
             if role in ("start", "end") and sum(map(bool, added.values())) > 1:
                 found.doubts[role] = "no tokenizer_config.json names one among its several special tokens"
     if "unknown" in found.ids and not stated["unknown"]:
-        found.unknown_is_nominal = tokens[found.ids["unknown"]] not in _USUAL_SPELLINGS["unknown"]
+        found.unknown_is_nominal = tokens[found.ids["unknown"]] not in _CONVENTIONAL_NAMES["unknown"]
     return found
 
 
-def named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
-    """Return the tokens that the settings name, such as `bos_token`. A chat template has them as variables."""
-    named = {key: _content(value) for key, value in settings.items() if key.endswith("_token")}
+def named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
+    """Return the tokens that the configuration names, such as `bos_token`. They are a chat template's variables."""
+    named = {key: _token_of(value) for key, value in config.items() if key.endswith("_token")}
     return {key: token for key, token in named.items() if token is not None}
 
 
-def setting_names(role: Role) -> tuple[str, ...]:
-    return _SETTINGS.get(role, ())
-
-
-def _content(setting: Any) -> str | None:
-    """Return the token of a setting, which is either the token or a mapping with its options."""
-    token = setting.get("content") if isinstance(setting, dict) else setting
+def _token_of(value: Any) -> str | None:
+    """Return the token of a configuration value, which is either the token or a mapping with its options."""
+    token = value.get("content") if isinstance(value, dict) else value
     return token if isinstance(token, str) else None
 
 
@@ -128,9 +126,9 @@ def _template_ids(processor: Mapping[str, Any] | None) -> dict[Role, list[int]]:
     match processor:
         case {"cls": [_, start], "sep": [_, end]}:
             before, after = [start], [end]
-        case {"single": pieces, "special_tokens": definitions}:
+        case {"single": items, "special_tokens": definitions}:
             side = before
-            for piece in pieces:
+            for piece in items:
                 if "Sequence" in piece:
                     side = after
                 else:

@@ -1,0 +1,1 @@
+"""Encode Arrow batches as framed records, without TensorFlow."""
