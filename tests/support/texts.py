@@ -33,6 +33,18 @@ def tokenized(mill, *arguments, **more):
     return convert(mill, text_spec(mill, *arguments, **more))
 
 
+def tokenize_lines(mill, text, vocabulary, step=(), **more):
+    """Tokenize the lines of a text into `ids`, by default at white space."""
+    mill.write("in.txt", text)
+    spec = {
+        "source": {"format": "lines", "path": "in.txt"},
+        "vocabularies": {"v": {"tokenizer": "whitespace", **vocabulary}},
+        "steps": [{"tokenize": {"from": "text", "to": "ids", "vocabulary": "v", **dict(step)}}],
+        "features": {"ids": IDS},
+    }
+    return convert(mill, spec | more)
+
+
 def spelled(outcome, name="ids"):
     tokens = outcome.tokens("v")
     return [" ".join(tokens[index] for index in ids) for ids in outcome.column(name)]

@@ -33,7 +33,7 @@ def problems(data):
 
 @pytest.fixture(scope="module")
 def sentences(data):
-    """Tweets and forum posts, with emoji and odd characters. Each word's label is its tag's place among the tags."""
+    """Tweets and forum posts, with emoji and odd characters. Each word's label is its tag's index among the tags."""
     blocks = (data / "conll/emerging.dev.conll").read_text().strip().split("\n\n")
     pairs = [[line.split("\t") for line in block.split("\n")] for block in blocks]
     tags = sorted({tag for sentence in pairs for _, tag in sentence})

@@ -8,7 +8,7 @@ import pytest
 
 from recordmill.loaders import open_dataset
 from recordmill.schemas import InputError, SpecError
-from recordmill.transforms.text.files import load_vocabulary, save_vocabulary
+from recordmill.transforms.text.vocabulary_files import load_vocabulary, save_vocabulary
 from support.direct import convert
 from support.texts import letter_pieces, text_spec, tokenized
 
@@ -69,7 +69,7 @@ def test_the_post_processor_comes_before_the_settings(mill, post_processor):
 
 
 @pytest.mark.parametrize("model", ["model", "model/tokenizer.json"])
-def test_the_settings_come_before_spelling(mill, model):
+def test_the_settings_come_before_conventional_names(mill, model):
     write_model(mill, tokenizer_config={"bos_token": "<a>", "eos_token": {"content": "<b>"}, "pad_token": "<c>"})
     outcome = tokenize(mill, {**BOTH, "pad": True, "max_length": 6}, "red fox jumps", model)
     assert (outcome.column("ids"), outcome.warnings) == ([[3, 0, 1, 6, 4, 5]], [])
@@ -147,7 +147,7 @@ def test_settings_on_the_hub_may_be_absent_but_may_not_fail(mill, monkeypatch, s
 
 
 @pytest.mark.parametrize("form", ["text", "pair", "words", "long"])
-def test_exactly_the_rows_that_spell_a_special_token_are_rejected(mill, form):
+def test_exactly_the_rows_that_contain_a_special_token_are_rejected(mill, form):
     draw = random.Random(form)
     special, ordinary = ["[SEP]", "[MASK]", "[UNK]", "a[PAD]b"], ["ab", "7", "[", "SEP]", "[sep]", "\u732b"]
     texts = [draw.choices(special + ordinary * 6, k=draw.randint(1, 6)) for _ in range(200)]
@@ -186,9 +186,9 @@ def test_a_lookup_of_a_models_tokens_follows_the_same_rule(mill, setting, ids, w
     assert outcome.reasons == ([] if setting else [(3, "special_token"), (4, "special_token")])
 
 
-def test_a_borrowed_vocabulary_reads_special_tokens_as_its_borrower_says(mill):
+def test_a_reused_vocabulary_reads_special_tokens_as_the_new_spec_says(mill):
     vocabulary = letter_pieces(mill)
-    lender = mill.build(text_spec(mill, [{"text": "a"}], vocabulary, {}))
+    earlier = mill.build(text_spec(mill, [{"text": "a"}], vocabulary, {}))
     spec = text_spec(mill, [{"text": "[SEP]"}], vocabulary | {"special_in_text": "special"}, {})
-    built = mill.build(spec | {"fitted_from": str(lender.dataset)})
+    built = mill.build(spec | {"fitted_from": str(earlier.dataset)})
     assert built.column("ids") == [open_dataset(built.dataset).tokenizer("ids").encode("[SEP]")] == [[3]]

@@ -61,7 +61,7 @@ def test_a_mapping_gives_its_own_ids(mill, name, content):
         ("v.pkl", pickle.dumps(print), "asks for 'builtins.print'"),
     ],
 )
-def test_a_faulty_mapping_is_explained(mill, name, content, message):
+def test_a_bad_mapping_is_explained(mill, name, content, message):
     mill.write(name, content)
     with pytest.raises(SpecError, match=re.escape(message)):
         look_up(mill, {"file": name})

@@ -1,4 +1,4 @@
-"""A chat reaches its template as it was written, whichever way it comes and whatever steps it passes."""
+"""A chat reaches its template as it was written, whatever its source and the steps before it."""
 
 import json
 import random
@@ -84,7 +84,7 @@ SYSTEM = {"role": "system", "content": "s"}
         ([{"dedupe": "text"}], CHATS),
     ],
 )
-def test_steps_keep_the_spelling(mill, steps, expected):
+def test_steps_keep_the_raw_json(mill, steps, expected):
     assert seen(mill, ROWS, steps) == dumped(*expected)
 
 
@@ -171,7 +171,7 @@ def test_a_chat_may_be_json_text(mill):
     assert "'hello' is not a list of messages" in reject["message"]
 
 
-def test_serving_and_data_frames_keep_the_spelling(mill):
+def test_serving_and_data_frames_keep_the_raw_json(mill):
     spec = text_spec(mill, ROWS[:1], byte_model(mill), DUMP, [{"filter": "text[1].role = 'user'"}])
     dataset, frame = open_dataset(mill.build(spec).folder), pd.DataFrame(ROWS)
     assert texts(dataset.transform(ROWS)) == dumped(*CHATS)
@@ -181,7 +181,7 @@ def test_serving_and_data_frames_keep_the_spelling(mill):
     assert texts(open_dataset(mill.folder / "frame").to_pandas("train").to_dict("records")) == dumped(*CHATS)
 
 
-def test_a_beam_pipeline_keeps_the_spelling(mill):
+def test_a_beam_pipeline_keeps_the_raw_json(mill):
     spec = mill.spec(text_spec(mill, [], byte_model(mill), DUMP))
     with beam.Pipeline("FnApiRunner") as pipeline:
         _ = pipeline | beam.Create(ROWS) | WriteDataset(spec, mill.folder / "out")
@@ -189,7 +189,7 @@ def test_a_beam_pipeline_keeps_the_spelling(mill):
     assert sorted(texts(records)) == sorted(dumped(*CHATS))
 
 
-def test_joined_and_exploded_chats_keep_the_spelling(mill):
+def test_joined_and_exploded_chats_keep_the_raw_json(mill):
     mill.write("more.jsonl", json.dumps({"id": 1, "text": CHATS}))
     steps = [{"join": {"source": {"format": "jsonl", "path": "more.jsonl"}, "key": "id"}}, {"explode": "text"}]
     assert seen(mill, [{"id": 1}], steps) == dumped(*CHATS)
@@ -249,7 +249,7 @@ def test_the_older_calls_of_openai_get_their_results(mill):
     assert seen(mill, [{"text": [asked, result]}, {"text": [result]}]) == expected
 
 
-def test_share_gpt_and_other_spellings(mill):
+def test_share_gpt_and_other_formats(mill):
     turns = [("Human", "q"), ("function_call", '{"name": "f", "arguments": {"b": 1, "a": 2}}'), ("observation", "t")]
     share_gpt = [{"from": role, "value": value} for role, value in [*turns, ("gpt", "a")]]
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": ""}]

@@ -1,4 +1,4 @@
-"""Trained models, WordPiece files, and what masking needs of a vocabulary."""
+"""Training BPE and unigram models."""
 
 import io
 import random
@@ -9,14 +9,12 @@ import sentencepiece
 
 from recordmill.loaders import open_dataset
 from recordmill.schemas import SpecError
-from support.direct import convert
-from support.oracle import from_hub
-from support.texts import WORDPIECES, letter_pieces, spelled, text_spec, tokenized
+from support.texts import text_spec, tokenized
 
 both_kinds = pytest.mark.parametrize("kind", ["bpe", "unigram"])
 
 
-def made_up_rows(count=300):
+def random_rows(count=300):
     draw = random.Random(0)
     syllables = ["mi", "ll", "sto", "ne", "gra", "in", "Flo", "ür", "水", "，"]
     words = ["".join(draw.choices(syllables, k=draw.randint(1, 4))) for _ in range(400)]
@@ -25,7 +23,7 @@ def made_up_rows(count=300):
 
 @both_kinds
 def test_a_trained_model_serves_on_its_own(mill, kind):
-    rows = [*made_up_rows(), {"text": "mill\tstone\n\u3000grain <s> </s>"}]
+    rows = [*random_rows(), {"text": "mill\tstone\n\u3000grain <s> </s>"}]
     built = mill.build(text_spec(mill, rows, {"tokenizer": kind, "size": 60}, {"start": True, "end": True}))
     model = sentencepiece.SentencePieceProcessor(str(built.folder / "vocabularies/v.model"))
     assert built.column("ids") == [model.encode(row["text"], add_bos=True, add_eos=True) for row in rows]
@@ -41,7 +39,7 @@ def test_a_trained_model_serves_on_its_own(mill, kind):
 @both_kinds
 @pytest.mark.parametrize("limit", [("MAX_WORDS", 150), ("MAX_BYTES", 900)])
 def test_training_depends_on_the_counts_alone(mill, kind, limit, request, monkeypatch):
-    rows, vocabulary = made_up_rows(), {"tokenizer": kind, "size": 50}
+    rows, vocabulary = random_rows(), {"tokenizer": kind, "size": 50}
     unlimited = tokenized(mill, rows, vocabulary, {}).vocabularies["v"].model_file
     monkeypatch.setattr(f"recordmill.transforms.text.training.{limit[0]}", limit[1])
     first = tokenized(mill, rows, vocabulary, {}).vocabularies["v"].model_file
@@ -51,7 +49,7 @@ def test_training_depends_on_the_counts_alone(mill, kind, limit, request, monkey
 
 
 @pytest.mark.parametrize(("kind", "max_bytes"), [("bpe", 1), ("unigram", 1 << 20), ("unigram", 150_000)])
-def test_real_text_is_cut_about_as_well_as_by_training_on_its_lines(mill, data, monkeypatch, kind, max_bytes):
+def test_real_text_is_split_about_as_well_as_by_training_on_its_lines(mill, data, monkeypatch, kind, max_bytes):
     monkeypatch.setattr("recordmill.transforms.text.training.MAX_TEXT_BYTES", max_bytes)
     lines = [line for line in (data / "text/alice_11-0.txt").read_text().splitlines() if line]
     outcome = tokenized(mill, [{"text": line} for line in lines], {"tokenizer": kind, "size": 1000}, {})
@@ -77,23 +75,23 @@ def test_any_size_suits_a_text_without_spaces(mill, kind, size):
 
 
 def test_training_prints_nothing(mill):
-    spec = text_spec(mill, made_up_rows(), {"tokenizer": "unigram", "size": 40}, {})
+    spec = text_spec(mill, random_rows(), {"tokenizer": "unigram", "size": 40}, {})
     result = mill.run("preview", mill.spec(spec))
     assert (result.returncode, result.stderr) == (0, "")
 
 
 @both_kinds
-def test_reserved_tokens_keep_their_places(mill, kind):
+def test_reserved_tokens_keep_their_ids(mill, kind):
     reserved = ["<a,b>", "[END]", "<unk>", "[MASK]", "<pad>"]
     vocabulary = {"tokenizer": kind, "size": 40, "reserved": reserved, "special": {"end": "[END]", "mask": "[MASK]"}}
-    outcome = tokenized(mill, [*made_up_rows(), {"text": "[MASK] <a,b>"}], vocabulary, {"end": True})
+    outcome = tokenized(mill, [*random_rows(), {"text": "[MASK] <a,b>"}], vocabulary, {"end": True})
     assert outcome.tokens("v")[:5] == reserved
     assert outcome.vocabularies["v"].special == {"pad": 4, "unknown": 2, "end": 1, "mask": 3}
     assert not {0, 3} & set(outcome.column("ids")[-1])
 
 
-def test_a_model_is_trained_on_train_alone_and_can_be_borrowed(mill):
-    spec = text_spec(mill, made_up_rows(), {"tokenizer": "bpe", "size": 40, "lowercase": True}, {})
+def test_a_model_is_trained_on_train_alone_and_can_be_reused(mill):
+    spec = text_spec(mill, random_rows(), {"tokenizer": "bpe", "size": 40, "lowercase": True}, {})
     mill.write("test.jsonl", '{"text": "zzz FLO"}')
     spec["source"]["path"] = {"train": "in.jsonl", "test": "test.jsonl"}
     built = mill.build(spec)
@@ -116,46 +114,3 @@ def test_a_model_is_trained_on_train_alone_and_can_be_borrowed(mill):
 def test_a_vocabulary_that_cannot_work_is_refused(mill, vocabulary, message):
     with pytest.raises(SpecError, match=message):
         tokenized(mill, [{"text": "a"}], vocabulary, {})
-
-
-def test_wordpiece(mill):
-    rows, vocabulary = [{"text": "Àb:c [SEP] 7"}], letter_pieces(mill)
-    special = tokenized(mill, rows, vocabulary | {"special_in_text": "special"}, {"start": True})
-    assert spelled(special) == ["[CLS] a ##b : c [SEP] [UNK]"]
-    plain = tokenized(mill, rows, vocabulary | {"special_in_text": "plain"}, {})
-    assert spelled(plain) == ["a ##b : c [UNK] s ##e ##p [UNK] [UNK]"]
-
-
-def test_a_wordpiece_file_without_capitals_needs_lowercase(mill):
-    rows, vocabulary = [{"text": "A b"}], {"tokenizer": letter_pieces(mill)["tokenizer"]}
-    with pytest.raises(SpecError, match="add `lowercase: true`"):
-        mill.build(text_spec(mill, rows, vocabulary, {}))
-    assert spelled(tokenized(mill, rows, vocabulary | {"lowercase": False}, {})) == ["[UNK] b"]
-    mill.write("vocab.txt", "[UNK]\nA\nb\n")
-    assert spelled(tokenized(mill, rows, vocabulary, {})) == ["A b"]
-
-
-def test_a_wordpiece_file_keeps_its_line_numbers(mill):
-    mill.write("vocab.txt", "\ufeff<unk>\r\na\r\n\r\n\u2028\r\nb\r\na\r\n<s>\r\n")
-    vocabulary = {"tokenizer": {"wordpiece": "vocab.txt"}, "special": {"unknown": "<unk>", "start": "<s>"}}
-    vocabulary["lowercase"] = True
-    assert tokenized(mill, [{"text": "a b c"}], vocabulary, {"start": True}).column("ids") == [[6, 5, 4, 0]]
-
-
-def test_the_mask_token_is_noted_only_where_the_spec_has_a_use_for_it(mill):
-    spec = text_spec(mill, [{"text": "a"}], letter_pieces(mill), {})
-    unmasked = convert(mill, spec).vocabularies["v"]
-    assert ("mask" in unmasked.special, unmasked.require("mask", "masking")) == (False, 4)
-    assert unmasked.all_special_ids.tolist() == [0, 1, 2, 3, 4]
-    assert unmasked.continues_word.tolist() == [token.startswith("##") for token in WORDPIECES]
-    counted = tokenized(mill, [{"text": "<mask>"}], {"tokenizer": "whitespace"}, {})
-    assert (counted.column("ids"), counted.vocabularies["v"].continues_word) == ([[2]], None)
-
-
-@pytest.mark.parametrize("model", ["FacebookAI/roberta-base", "google-t5/t5-small", None])
-def test_which_tokens_continue_a_word(mill, model):
-    rows = [{"text": ["millstone", "grain", "Floürmi"]}]
-    vocabulary = from_hub(model) if model else {"tokenizer": "bpe", "size": 24}
-    outcome = tokenized(mill, rows, vocabulary, {"words": True})
-    continues = outcome.vocabularies["v"].continues_word[outcome.column("ids")[0]]
-    assert (continues.sum() > 0, (~continues).sum()) == (True, 3)
