@@ -6,6 +6,7 @@ from pathlib import Path
 
 from recordmill.pipeline.specs import explained, resolve_spec
 from recordmill.schemas.errors import TypesChanged
+from recordmill.schemas.spec import Spec
 from recordmill.transforms.engine.memory import parsed_rejects, run_in_memory
 from recordmill.transforms.output.rejects import keyed_rejects
 from recordmill.transforms.plan.inputs import list_inputs
@@ -55,7 +56,7 @@ class Outcome:
 
 
 def plan_of(mill, spec, reach=HEAD):
-    spec = resolve_spec(spec if isinstance(spec, Path) else mill.spec(spec))
+    spec = resolve_spec(spec if isinstance(spec, Path | Spec) else mill.spec(spec))
     with explained(spec):
         inputs = list_inputs(spec)
     with explained(spec, inputs.names):
