@@ -1,4 +1,4 @@
-"""Settings that must hold before anything is imported, and the fixtures that most tests use."""
+"""Environment variables that must be set before any import, and the fixtures that most tests use."""
 
 import os
 from pathlib import Path
@@ -19,6 +19,7 @@ os.environ.update(
 
 @pytest.fixture
 def mill(tmp_path):
+    """A temporary folder in which to write inputs and build datasets."""
     from support.builds import Mill
 
     return Mill(tmp_path)
@@ -35,7 +36,7 @@ def data():
 
 @pytest.fixture
 def tiny_pieces(monkeypatch):
-    """Cut files, batches and buckets so small that a few kilobytes take every path that terabytes would."""
+    """Shrink read tasks, batches and shuffle buckets, so that a few kilobytes run the same code as terabytes."""
     monkeypatch.setattr("recordmill.transforms.sources.tasks.TASK_BYTES", (500, 500))
     monkeypatch.setattr("recordmill.transforms.sources.reader.BLOCK_BYTES", 300)
     monkeypatch.setattr("recordmill.transforms.shuffle.runs.RUN_BYTES", 3000)

@@ -76,7 +76,7 @@ def test_coco_boxes(example):
         assert record["image/object/is_crowd"] == [box["iscrowd"] for box in boxes]
 
 
-def test_the_taxi_trips_scaled_and_bucketized_are_numpys(mill, data):
+def test_scaled_and_bucketized_taxi_trips_match_numpy(mill, data):
     path, names = data / "tabular/chicago_taxi.csv", ["fare", "trip_miles", "trip_seconds", "pickup_latitude"]
     each = [
         {"fill": {"from": "$column", "with": "mean"}},

@@ -1,4 +1,4 @@
-"""The example of a whole corpus. It needs GPT-2's tokenizer from the hub, and is skipped without it."""
+"""The `mixed_corpus` example. It needs GPT-2's tokenizer from the hub, and is skipped without it."""
 
 import json
 from collections import Counter
@@ -26,7 +26,7 @@ def tokenizer():
     try:
         return Tokenizer.from_file(hf_hub_download("openai-community/gpt2", "tokenizer.json")).compile()
     except OSError as error:
-        pytest.skip(f"GPT-2's tokenizer cannot be had from the hub: {error}")
+        pytest.skip(f"GPT-2's tokenizer cannot be downloaded: {error}")
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +43,7 @@ def payloads(built):
     return [payload for shard in built.shards() for payload in ArrayRecordReader(str(shard)).read_all()]
 
 
-def test_it_drops_the_planted_copies_and_test_questions(built):
+def test_planted_duplicates_and_test_questions_are_dropped(built):
     found = [(row["file"], row["line"], row["step"], *row["match"].values()) for row in dropped_of(built)]
     assert found == [
         ("web/part-1.jsonl.zst", 21, "steps[0] near_dedupe", "web/part-0.jsonl.zst", 3),
@@ -54,7 +54,7 @@ def test_it_drops_the_planted_copies_and_test_questions(built):
     ]
 
 
-def test_its_sequences_hold_the_clean_texts_in_their_shares(tokenizer, tmp_path):
+def test_sequences_hold_the_clean_texts_in_the_requested_proportions(tokenizer, tmp_path):
     in_order = built_with(tmp_path, ["output.shuffle=false"], workers=1)
     records = [parse_record(payload)["input_ids"] for payload in payloads(in_order)]
     assert len(records) > 4 and {len(ids) for ids in records} == {1024}
@@ -71,7 +71,7 @@ def test_its_sequences_hold_the_clean_texts_in_their_shares(tokenizer, tmp_path)
     assert tokens["web"] / tokens.total() == pytest.approx(0.7, abs=0.05)  # The remainder is lost.
 
 
-def test_it_has_the_same_bytes_with_three_workers_and_on_dask(built, tmp_path, monkeypatch):
+def test_bytes_are_the_same_with_three_workers_and_on_dask(built, tmp_path, monkeypatch):
     monkeypatch.setattr("recordmill.transforms.sources.tasks.TASK_BYTES", (500, 500))
     settings = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": "127.0.0.1:0", "silence_logs": 50}
     with LocalCluster(n_workers=2, threads_per_worker=1, processes=True, **settings) as cluster:
@@ -82,5 +82,5 @@ def test_it_has_the_same_bytes_with_three_workers_and_on_dask(built, tmp_path, m
         assert (dropped_of(other), other.manifest["steps"]) == (dropped_of(built), built.manifest["steps"])
 
 
-def test_array_records_reader_gives_the_payloads_of_a_tfrecord_build(built, tmp_path):
+def test_arrayrecord_and_tfrecord_builds_hold_the_same_payloads(built, tmp_path):
     assert payloads(built) == built_with(tmp_path, ["output.format=tfrecord"], workers=1).payloads()

@@ -77,7 +77,7 @@ def test_instruction_tuning(example):
     assert len(records) < len(chats) / 2
 
 
-def test_gpt2_on_real_text_gives_the_stream_of_its_own_tokenizer(mill, data):
+def test_packed_real_text_matches_the_gpt2_tokenizer(mill, data):
     import tokenizers
 
     path = data / "jsonl/gsm8k_test.jsonl"

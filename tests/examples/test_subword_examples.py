@@ -9,7 +9,7 @@ from support.example_builds import EXAMPLES, built_example
 
 
 def pieces_of(word, tokens, prefix=""):
-    """Return the ids of a word's longest known beginning, and then of the rest."""
+    """Return a word's ids by greedy longest-prefix matching."""
     if not word:
         return []
     size = max(size for size in range(1, len(word) + 1) if prefix + word[:size] in tokens)

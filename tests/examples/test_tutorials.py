@@ -1,4 +1,4 @@
-"""Each tutorial is followed from top to bottom, as a reader would follow it.
+"""The tutorials, each run from top to bottom as a reader would run it.
 
 A `yaml` block is saved under the last file name before it. `sh` and `python` blocks are run, and each line of a `text`
 block must be in what the block before it printed. A command that is meant to fail says so in a comment.
@@ -19,14 +19,14 @@ TUTORIALS = sorted((EXAMPLES.parent / "docs" / "tutorials").glob("*.md"))
 COMMAND = f'recordmill() {{ {shlex.quote(sys.executable)} -P -m recordmill.pipeline "$@"; }}'
 
 
-def run_shell(script, note):
-    """Run a block, go to the folder in which it ended, and return what it printed."""
+def run_shell(script, folder_file):
+    """Run a block, change to its final working folder (passed back in `folder_file`), and return its output."""
     failing = re.search(r"# This exits with status (\d+)\.\n\Z", script)
-    setup = f"set -e; exec 2>&1; {COMMAND}; trap 'pwd > \"$FOLDER_NOTE\"' EXIT\n"
-    environment = os.environ | {"FOLDER_NOTE": str(note)}
+    setup = f"set -e; exec 2>&1; {COMMAND}; trap 'pwd > \"$FOLDER_FILE\"' EXIT\n"
+    environment = os.environ | {"FOLDER_FILE": str(folder_file)}
     done = subprocess.run(["bash", "-c", setup + script], env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == (int(failing[1]) if failing else 0), f"{script}\n{done.stdout}"
-    os.chdir(note.read_text().rstrip("\n"))
+    os.chdir(folder_file.read_text().rstrip("\n"))
     return done.stdout
 
 

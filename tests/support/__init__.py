@@ -1,1 +1,1 @@
-"""The tests share these helpers."""
+"""Helpers that the tests share."""

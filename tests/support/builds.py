@@ -14,7 +14,7 @@ def feature_values(feature):
 
 
 def raw_records(paths, compression=None):
-    """The payloads of TFRecord files. TensorFlow checks both CRCs of each."""
+    """Return the payloads of TFRecord files. TensorFlow checks both CRCs of each."""
     from tensorflow.python.lib.io.tf_record import TFRecordOptions, tf_record_iterator
 
     options = TFRecordOptions("GZIP" if compression == "gzip" else "")
@@ -22,7 +22,7 @@ def raw_records(paths, compression=None):
 
 
 def parse_record(payload):
-    """A record as a dict: a list of values for each feature, and a list of such lists for each feature list."""
+    """Parse a record into a dict with a list for each feature, and a list of lists for each feature list."""
     from tensorflow.core.example.example_pb2 import SequenceExample
 
     record = SequenceExample.FromString(payload)  # An Example parses as the context of one.
@@ -58,7 +58,7 @@ class Built:
         return (self.folder / "vocabularies" / f"{vocabulary}.txt").read_bytes().decode().split("\n")[:-1]
 
     def content(self):
-        """The bytes of every file that must not depend on the runner."""
+        """Return the bytes of every file that must not depend on the runner."""
         paths = [*self.folder.glob("*.tfrecord-*"), *self.folder.glob("vocabularies/*")]
         return {str(path.relative_to(self.folder)): path.read_bytes() for path in paths}
 

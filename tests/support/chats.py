@@ -1,4 +1,4 @@
-"""Chat templates, and a tokenizer that has a token for each byte."""
+"""Chat templates for tests, and a tokenizer with one token for each byte."""
 
 import json
 
@@ -17,6 +17,7 @@ SPECIAL = ["<go>", "<end>", "<pad>"]
 
 
 def byte_model(mill, special=SPECIAL, **settings):
+    """Write the byte tokenizer's files, and return the options of a vocabulary that uses it."""
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     others = [byte for byte in range(256) if byte not in printable]
     vocab = {chr(byte): byte for byte in printable} | {chr(256 + at): byte for at, byte in enumerate(others)}
@@ -55,6 +56,7 @@ def shown(outcome, special=SPECIAL, brackets="[]"):
 
 
 def each_turn(user, assistant, after=""):
+    """Return a template that writes `user` or `assistant` for each message, with `@` replaced by its content."""
     loop = "{% for m in messages %}{% if m.role == 'user' %}USER{% else %}ASSISTANT{% endif %}{% endfor %}"
     return loop.replace("USER", user).replace("ASSISTANT", assistant).replace("@", "{{ m.content }}") + after
 

@@ -10,7 +10,7 @@ from recordmill.pipeline import cli
 
 @pytest.fixture
 def run(monkeypatch, capsys):
-    """The command's exit status, output and messages."""
+    """A function that runs the command, and returns its exit status, standard output and standard error."""
 
     def run(*arguments, stdin=b""):
         monkeypatch.setattr(sys, "argv", ["recordmill", *map(str, arguments)])

@@ -1,4 +1,4 @@
-"""Seeded texts, and the rules for words and n-grams in plain Python."""
+"""Random texts, and a plain Python reference for the words and n-grams that `near_dedupe` compares."""
 
 import json
 import re
@@ -63,7 +63,7 @@ def texts_source(mill, name, texts, first_id=0):
 
 
 def dropped_of(built):
-    """The rows of `dropped/`, from the files that the manifest lists."""
+    """Return the rows of `dropped/`, from the files that the manifest lists."""
     paths = [built.folder / path for path in built.manifest["dropped_files"]]
     assert paths == sorted(built.folder.glob("dropped/*"))
     return [json.loads(line) for path in paths for line in path.read_text().splitlines()]

@@ -1,4 +1,4 @@
-"""A spec's phases run on the in-process engine here. That takes milliseconds where a build takes a second."""
+"""Running a spec on the in-process engine, which takes milliseconds where a Beam build takes a second."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,10 +22,12 @@ from support.builds import parse_record
 
 @dataclass
 class Outcome:
+    """The results of `convert`."""
+
     splits: dict
     rejects: list
     stages: dict
-    """Each stage's counts as the manifest gives them, by its name."""
+    """Each stage's counts as the manifest stores them, by the stage's name."""
     vocabularies: dict
     statistics: dict
     warnings: list
@@ -56,6 +58,7 @@ class Outcome:
 
 
 def plan_of(mill, spec, reach=HEAD):
+    """Plan a spec, which may be a dict, YAML text, a path or a `Spec`."""
     spec = resolve_spec(spec if isinstance(spec, Path | Spec) else mill.spec(spec))
     with explained(spec):
         inputs = list_inputs(spec)
@@ -64,7 +67,7 @@ def plan_of(mill, spec, reach=HEAD):
 
 
 def convert(mill, spec):
-    """Like a build, this starts again if the data does not fit the types of its head."""
+    """Run a spec in memory. Like a build, start again if later rows need wider types than the first ones."""
     plan = plan_of(mill, spec)
     with explained(plan.spec, plan.inputs.names), suppress(TypesChanged):
         return _run(plan)

@@ -1,4 +1,4 @@
-"""Stand-ins for Google's and Amazon's services on 127.0.0.1, and a workload that takes every kind of path."""
+"""Emulators of Cloud Storage, S3 and Dataflow on 127.0.0.1, and a workload with a join, a group and vocabularies."""
 
 import functools
 import json
@@ -40,7 +40,7 @@ SPEC = {
 
 
 def write_workload(folder, rows=400, **changes):
-    """Returns the spec's path. Each file has a few rows that are rejected."""
+    """Write `SPEC` and its inputs, and return the spec's path. Each file has a few rows that are rejected."""
     draw = random.Random(5)
     words = [f"w{index}" for index in range(300)]
     for part in range(3):
@@ -62,7 +62,7 @@ def files_of(folder):
 
 
 def outcome(folder):
-    """All of a version that must not depend on the runner or the storage."""
+    """Return everything in a version that must not depend on the runner or the storage."""
     files = files_of(folder)
     manifest = json.loads(files["manifest.json"])
     return {
@@ -120,7 +120,7 @@ def staged(job, name):
 
 
 def graph_of(job):
-    """The staged graph, with this interpreter in place of Dataflow's containers."""
+    """Return the staged graph, with this interpreter in place of Dataflow's containers."""
     graph = beam_runner_api_pb2.Pipeline.FromString(staged(job, "pipeline.pb"))
     for environment in graph.components.environments.values():
         environment.urn, environment.payload = "beam:env:embedded_python:v1", b""
@@ -133,7 +133,7 @@ def run_staged(job):
 
 
 class DataflowStub(ThreadingHTTPServer):
-    """Takes job requests. A job ends as `work` says: it gets the request, and returns an error's text or None."""
+    """A stub of Dataflow's job API. `work` gets a job's request, and returns its error message, or None for success."""
 
     def __init__(self, temp):
         super().__init__(("127.0.0.1", 0), _DataflowHandler)

@@ -10,16 +10,16 @@ from support.builds import Built
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 ALL_EXAMPLE_SPECS = sorted(EXAMPLES.glob("*/*.yaml"))
 EXAMPLE_SPECS = [path for path in ALL_EXAMPLE_SPECS if path.parent.name != "mixed_corpus"]
-"""Those that build without the hub. The other has tests of its own."""
+"""The specs that build without the Hugging Face hub. `mixed_corpus` needs it, and has its own tests."""
 
 
 def example_name(spec_path):
-    """Such as "text_pairs/sequence"."""
+    """Return a name such as `text_pairs/sequence`."""
     return f"{spec_path.parent.name}/{spec_path.stem}"
 
 
 def built_example(spec_path, tmp_path_factory):
-    """The example's dataset as a `Built`. Other tests share it, so it must not be changed."""
+    """Return the example's dataset as a `Built`. Other tests share it, so it must not be changed."""
     base = tmp_path_factory.getbasetemp()
     output = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "examples" / example_name(spec_path)
     output.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""A stand-in for Cloud Storage's JSON API on 127.0.0.1, with the one bucket `bucket`.
+"""A stub of Cloud Storage's JSON API on 127.0.0.1, with the one bucket `bucket`.
 
 It enforces generations, pages its listings, and serves ranges and `Content-Encoding: gzip`.
 """
@@ -42,12 +42,12 @@ class GcsStub(ThreadingHTTPServer):
 
     def reset(self):
         self.counts = Counter()
-        """The requests of each kind, and under `listed` the entries of all listings."""
+        """The number of requests of each kind. `listed` counts the entries that listings returned."""
         self.page_size = 1000
         self.always_decodes = False
-        """Whether gzip is undone even for a client that accepts it."""
+        """Whether gzip content is decompressed even for a client that accepts it."""
         self.loses_answer = lambda name: False
-        """Asked after each write. If it is true, the client gets an error, although the write has been made."""
+        """Called after each write. If it returns true, the client gets an error although the write succeeded."""
 
     def put(self, name, content, **details):
         now = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%S.%f}"[:-3] + "Z"
@@ -68,7 +68,7 @@ class GcsStub(ThreadingHTTPServer):
         return details
 
     def handle_error(self, *_):
-        """gcsfs hangs up on requests that it no longer needs."""
+        """Ignore errors, since gcsfs hangs up on requests that it no longer needs."""
 
 
 class _Handler(BaseHTTPRequestHandler):

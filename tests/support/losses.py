@@ -1,4 +1,4 @@
-"""The examples' tiny chat model, which has a token for each byte, and its records as text."""
+"""The examples' byte-level chat tokenizer, and helpers that show which tokens of a record are trained."""
 
 from support.example_builds import EXAMPLES
 

@@ -1,5 +1,6 @@
-"""transformers is the reference for the tokenizers. It needs another version of tokenizers, so it has its own process.
+"""transformers as the reference for the tokenizers.
 
+It needs another version of `tokenizers`, so it runs in a separate process.
 `run_tests.sh` installs the packages of oracle.txt into .venv/oracle. $RECORDMILL_TEST_ORACLE names another folder.
 """
 
@@ -45,12 +46,12 @@ def _hub_problem(model):
     try:
         hf_hub_download(model, "tokenizer.json")
     except Exception as error:
-        return f"the Hugging Face hub does not give {model}: {type(error).__name__}"
+        return f"the Hugging Face hub does not serve {model}: {type(error).__name__}"
     return None
 
 
 def from_hub(model):
-    """Return the options of a vocabulary with this model's tokenizer, or skip the test if it cannot be had."""
+    """Return the options of a vocabulary with this model's tokenizer, or skip the test if it is unavailable."""
     if problem := _hub_problem(model):
         pytest.skip(problem)
     return {"tokenizer": {"huggingface": model}}
@@ -62,9 +63,9 @@ def oracle_folder():
 
 @contextlib.contextmanager
 def transformers_process():
-    """Give a function that evaluates an expression of `tokenizer` and `row` for each of some rows.
+    """Yield a function that evaluates an expression of `tokenizer` and `row` for each of some rows.
 
-    `attempt` calls a function there, and gives None if that fails. The date is 2026-01-31.
+    `attempt` calls a function there, and returns None if that fails. The date is 2026-01-31.
     """
     folder = oracle_folder()
     if not (folder / "transformers").is_dir():

@@ -1,4 +1,4 @@
-"""Inputs for the `pack` step, and plain Python's way to pack and unpack them."""
+"""Inputs for the `pack` step, and a plain Python reference for packing and unpacking."""
 
 import json
 from itertools import groupby
@@ -12,7 +12,7 @@ def write_rows(mill, rows, name="rows.jsonl"):
 
 
 def numbered(lengths, first=1):
-    """Rows whose items tell which row they are from, and where in it they stand."""
+    """Return rows of the given lengths. Each item is 1000 times its row's number plus its index."""
     return [{"row": row, "ids": [1000 * row + at for at in range(size)]} for row, size in enumerate(lengths, first)]
 
 
@@ -22,7 +22,7 @@ def pack_spec(source, *before, after=(), features=("ids", "segments", "positions
 
 
 def segments_of(record, column="ids"):
-    """Take a record apart by its segment ids, and check those and its positions on the way."""
+    """Split a record by its segment ids, and check that those and its positions are consistent."""
     items = list(zip(record["segments"], record["positions"], record[column], strict=True))
     runs = [(number, list(group)) for number, group in groupby(items, lambda item: item[0])]
     if runs[-1][0] == 0:
@@ -37,7 +37,7 @@ def chunks(items, size):
 
 
 def best_fit_loads(sizes, length):
-    """How full best-fit-decreasing leaves each sequence."""
+    """Return the number of items that best-fit-decreasing puts in each sequence, sorted."""
     loads = []
     for size in sorted(sizes, reverse=True):
         if fitting := [index for index, load in enumerate(loads) if load + size <= length]:

@@ -1,4 +1,4 @@
-"""A small program that uses all that a phase can, for every engine to run."""
+"""A small program that uses every feature of phases, to test each engine with."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Sorted runs for the tests of the shuffle, and the buckets that they should end in."""
+"""Sorted runs for the tests of the shuffle, and the buckets that they should end up in."""
 
 import numpy as np
 import pyarrow as pa
@@ -7,7 +7,7 @@ from recordmill.transforms.shuffle.runs import KEY, RunWriter
 
 
 def runs_of(keys, spool, count):
-    """Return about `count` runs on two sides. Each row carries its place among the keys."""
+    """Return about `count` runs on two sides. Each row holds the index of its key."""
     made = []
     for index, rows in enumerate(np.array_split(np.arange(len(keys)), count)):
         writer = RunWriter(spool)

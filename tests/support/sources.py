@@ -1,4 +1,4 @@
-"""A source read on its own, as Python values, with no steps and no encoder."""
+"""Reading a source into Python values, without steps or the encoder."""
 
 from dataclasses import dataclass, replace
 
@@ -39,7 +39,7 @@ class Read:
 
 
 def read_source(path, use=(), *, whole=False, limits=(), **source):
-    """`use` lists the columns or expressions that a spec would name. Unless `whole`, only those columns are read."""
+    """Read a source. `use` lists the columns or expressions that a spec would name; `whole` reads the others too."""
     options = TypeAdapter(Source).validate_python({"path": str(path), **source})
     files, counter = list_files(options, "/"), RowCounter()
     wants = [ColumnUse(text, (text.split(".")[0],), ()) for text in use]

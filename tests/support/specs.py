@@ -1,4 +1,4 @@
-"""These helpers keep the specs in tests short."""
+"""Helpers that keep the specs in tests short."""
 
 import json
 

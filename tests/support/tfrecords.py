@@ -6,7 +6,7 @@ import google_crc32c
 
 
 def record(features, feature_lists=None):
-    """A serialized record from lists of values. None is a Feature with no kind; an empty list is one of int64."""
+    """Serialize a record from lists of values. None is a Feature with no kind; an empty list is one of int64."""
     from tensorflow.core.example.example_pb2 import SequenceExample
 
     def fill(feature, values):

@@ -1,4 +1,4 @@
-"""The examples' specs on real files, against what plain Python makes of them."""
+"""The examples' specs on real files, against plain Python references."""
 
 import json
 import re
@@ -22,13 +22,13 @@ def build_example(name, path, output, *settings):
     return Built(output)
 
 
-def spelled(built, feature, vocabulary):
+def decoded(built, feature, vocabulary):
     tokens = built.tokens(vocabulary)
     return [[tokens[index] for [index] in steps] for steps in built.column(feature)]
 
 
 def blocks(path):
-    """The fields of each line of each sentence."""
+    """Return the fields of each line of each sentence."""
     sentences = re.split(r"\n[ \t]*\n", path.read_text().strip("\n\t "))
     return [[re.split(r"[\t ]", line) for line in sentence.split("\n")] for sentence in sentences]
 
@@ -77,8 +77,8 @@ def test_tagged_sentences(data, tmp_path, name, count):
     built = build_example("tagging", path, tmp_path, "vocabularies.words.lowercase=false")
     sentences = [sentence for sentence in blocks(path) if sentence[0][0] != "-DOCSTART-"]
     assert len(sentences) == count
-    assert spelled(built, "tokens", "words") == [[word for word, _ in sentence] for sentence in sentences]
-    assert spelled(built, "labels", "tags") == [[tag for _, tag in sentence] for sentence in sentences]
+    assert decoded(built, "tokens", "words") == [[word for word, _ in sentence] for sentence in sentences]
+    assert decoded(built, "labels", "tags") == [[tag for _, tag in sentence] for sentence in sentences]
 
 
 def test_a_treebank_without_its_ranges_and_empty_nodes(mill, data):
@@ -101,7 +101,7 @@ def test_proteins(data, tmp_path):
     entries = [entry.split("\n") for text in texts for entry in re.split(r"^>", text, flags=re.MULTILINE)[1:]]
     assert len(entries) == 105
     assert built.column("id") == [[header.split()[0].encode()] for header, *_ in entries]
-    assert spelled(built, "primary", "amino_acids") == [list("".join("".join(r).upper().split())) for _, *r in entries]
+    assert decoded(built, "primary", "amino_acids") == [list("".join("".join(r).upper().split())) for _, *r in entries]
 
 
 def test_grocery_and_awkward_images(data, tmp_path):
@@ -134,7 +134,7 @@ def test_coco_captions_whose_images_are_missing_are_rejected_by_name(data, tmp_p
     found = [(file, caption) for file, caption in rows if file.exists()]
     assert len(found) == 60
     assert built.column("image/data") == [[file.read_bytes()] for file, _ in found]
-    assert spelled(built, "image/caption_ids", "words") == [["<s>", *text.lower().split(), "</s>"] for _, text in found]
+    assert decoded(built, "image/caption_ids", "words") == [["<s>", *text.lower().split(), "</s>"] for _, text in found]
     assert [(reject["reason"], reject["message"]) for reject in built.rejects] == [
         ("unreadable_file", f"{file.name!r} does not exist (looked for {file})")
         for file, _ in rows

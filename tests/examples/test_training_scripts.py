@@ -1,4 +1,4 @@
-"""The training examples learn from real data."""
+"""The scripts in examples/training, which must learn from real data."""
 
 import runpy
 

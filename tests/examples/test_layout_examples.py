@@ -1,4 +1,4 @@
-"""Each example, parsed by TensorFlow with an explicit feature spec, against what plain Python makes of its input."""
+"""Each example, parsed by TensorFlow with an explicit feature spec, against a plain Python reference."""
 
 import csv
 import json
@@ -38,7 +38,7 @@ def example(tmp_path_factory):
 
 
 def parsed(built, context, lists=None, split="train", **vocabularies):
-    """The records as plain values. A keyword names the vocabulary whose tokens stand in for a feature's ids."""
+    """Return the records as plain values. A keyword `feature=vocabulary` replaces that feature's ids by tokens."""
     assert built.manifest["record_type"] == ("example" if lists is None else "sequence_example")
     records = []
     for payload in built.payloads(split):
@@ -57,7 +57,7 @@ def parsed(built, context, lists=None, split="train", **vocabularies):
 
 
 def with_ids(built, variant, context, **vocabularies):
-    """For the layouts that hold their ids either as features or as feature lists."""
+    """Parse an example whose ids are features in the variant `spec`, and feature lists in the other."""
     if variant == "spec":
         return parsed(built, context | dict.fromkeys(vocabularies, INTS), **vocabularies)
     return parsed(built, context, dict.fromkeys(vocabularies, INT_STEPS), **vocabularies)
@@ -105,9 +105,9 @@ def test_quickstart(example):
         {"length": len(words(en)), "source": words(en), "target": ["<s>", *rjieba.cut(zh), "</s>"]}
         for en, zh in cells("quickstart/pairs.tsv")
     ]
-    places = [expected.index(record) for record in train]
-    assert places != sorted(places)
-    held_out = [record["length"] for place, record in enumerate(expected) if place not in places]
+    positions = [expected.index(record) for record in train]
+    assert positions != sorted(positions)
+    held_out = [record["length"] for index, record in enumerate(expected) if index not in positions]
     assert held_out
     assert sorted(record["length"] for record in parsed(built, {"length": INT}, lists, "validation")) == sorted(
         held_out
