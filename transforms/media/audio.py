@@ -1,4 +1,4 @@
-"""Decode a sound file to mono float32 samples in [-1, 1]."""
+"""Decode an audio file to mono float32 samples in [-1, 1]."""
 
 import io
 import re

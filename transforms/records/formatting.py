@@ -89,7 +89,8 @@ def stored_tokens(path: str, max_bytes: int = -1) -> Tokens:
 def describe_feature(info: FeatureInfo, *, stepped: bool) -> str:
     """Describe a feature's type and shape, such as `int64[-1]` or `steps of raw float32[128]`."""
     kind = f"raw {info.raw}" if info.raw else "quantized" if info.quantize else "image" if info.image else info.type
-    return f"{'steps of ' * stepped}{kind}{info.shape or ''}"
+    prefix = "steps of " if stepped else ""
+    return f"{prefix}{kind}{info.shape or ''}"
 
 
 def _add_ellipsis(text: str, size: int, width: int, unit: str) -> str:

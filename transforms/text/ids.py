@@ -125,8 +125,8 @@ def _as_whole_tokens(values: pa.Array, vocabulary: Vocabulary) -> tuple[pa.Array
     """Like `as_texts`, but treat empty text as null if it cannot be a label."""
     texts, valid, faults = as_texts(values, vocabulary.options)
     if vocabulary.empty_is_missing:
-        token_valid = np.diff(offsets_of(texts)) > 0
-        valid = None if token_valid.all() else token_valid
+        non_empty = np.diff(offsets_of(texts)) > 0
+        valid = None if non_empty.all() else non_empty
     return texts, valid, faults
 
 

@@ -76,7 +76,7 @@ class Sequences:
         self._labels = None
         if options.labels:
             self._labels = WordLabels(columns[options.labels.from_], columns[options.inputs[0]])
-        self.faults = self._row_errors()
+        self.faults = self._collect_errors()
 
         lengths = first.lengths + np.diff(second_offsets)
         unknown = np.sum([text.unknown for text in texts], axis=0)
@@ -136,7 +136,7 @@ class Sequences:
             return [encode_completions([(name, columns[name]) for name in options.inputs], vocabulary, tokenize)]
         return [tokenize(name, columns[name]) for name in options.inputs]
 
-    def _row_errors(self) -> list[Fault]:
+    def _collect_errors(self) -> list[Fault]:
         """Return the errors of the texts, the truncation and the labels, each with the name of its column."""
         options = self._options
         all_inputs = " and ".join(options.inputs)

@@ -118,7 +118,7 @@ def test_unusual_encodings_read_as_protobuf_reads_them():
 
 
 def test_corrupted_records_are_row_errors_where_protobuf_refuses_them():
-    """One key per entry: unlike protobuf, the decoder does not check the UTF-8 of a key that another relocations."""
+    """One key per entry: unlike protobuf, the decoder does not check the UTF-8 of a key that another replaces."""
     rng, payloads = random.Random(2), []
     for _ in range(3000):
         payload = bytearray(odd_record(rng, most_keys=1) or b"\0")
