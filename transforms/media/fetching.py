@@ -51,7 +51,8 @@ class Fetcher:
             return path_below(self.root, name)
         if (full_url := with_secrets(name, self.spelled)) != name and self._as_listed(full_url):
             return full_url  # A `files` source lists its paths without their secrets.
-        hosts = ("/".join(url.split("/")[:3]) + "/" for url in (self.root, *self.spelled) if storage.is_remote(url))
+        urls = filter(storage.is_remote, (self.root, *self.spelled))
+        hosts = ("/".join(url.split("/")[:3]) + "/" for url in urls)
         if not name.startswith((*_STORES, *hosts)):
             raise Unusable("is a URL outside gs://, s3:// and the step's `root`, so it was not fetched")
         return name
