@@ -2,7 +2,10 @@
 
 import codecs
 import os
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Iterable
+from functools import reduce
+from operator import or_
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_origin
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, TypeAdapter, field_validator, model_validator
 
@@ -34,7 +37,7 @@ class Last(Model):
 
 
 class BaseSource(Model):
-    """What every format takes."""
+    """The options of every format."""
 
     format: str
     path: str | list[str] | dict[str, str | list[str]]
@@ -57,6 +60,12 @@ class BaseSource(Model):
     def decimal(self) -> str:
         return self.stated_decimal or "."
 
+    @property
+    def columns_by_option(self) -> dict[str, Iterable[str]]:
+        """The columns that each option names. The source must have them all."""
+        patterns = self.date_format if isinstance(self.date_format, dict) else ()
+        return {"types": self.types, "lists": self.lists, "date_format": patterns}
+
     @model_validator(mode="after")
     def _check_date_format(self) -> Self:
         if self.date_format and "timestamp" not in self.types.values():
@@ -78,7 +87,7 @@ class BaseSource(Model):
 
 
 class TextSource(BaseSource):
-    """What every text format takes."""
+    """The options of every text format."""
 
     encoding: str = "utf-8"
     """Any text encoding that Python knows. A byte order mark is skipped."""
@@ -142,7 +151,7 @@ class DelimitedSource(TextSource):
 
 
 class NamedColumns(BaseSource):
-    """A source whose columns the spec may name."""
+    """The options of formats whose columns the spec may name."""
 
     columns: Columns | None = Field(None, min_length=1)
 
@@ -212,15 +221,18 @@ class TfrecordSource(BaseSource):
     repeated: Columns = Field(default_factory=list)
     """Features that are lists, though their first records hold one value."""
 
+    @property
+    def columns_by_option(self) -> dict[str, Iterable[str]]:
+        return super().columns_by_option | {"decode": self.decode, "repeated": self.repeated}
 
-Source = Annotated[
-    DelimitedSource
-    | LinesSource
-    | JsonSource
-    | PickleSource
-    | ConllSource
-    | PlainTextSource
-    | PlainSource
-    | TfrecordSource,
-    Field(discriminator="format"),
-]
+
+def _format_models() -> list[type[BaseSource]]:
+    """Return the models above whose `format` is a `Literal`, so that defining a model adds it to the spec."""
+    models = [value for value in globals().values() if isinstance(value, type) and issubclass(value, BaseSource)]
+    return [model for model in models if get_origin(model.model_fields["format"].annotation) is Literal]
+
+
+if TYPE_CHECKING:
+    Source = BaseSource
+else:
+    Source = Annotated[reduce(or_, _format_models()), Field(discriminator="format")]

@@ -1,73 +1,82 @@
-"""`FieldUse` says how far into a source's columns the spec looks. Only there must all batches agree on the types."""
+"""The nested fields that a spec uses. Only on these must all batches agree about types."""
 
 from dataclasses import dataclass
 from functools import cached_property
 
 FieldPath = tuple[str, ...]
-"""A column's name, and then those of the fields below it. Lists add nothing to a path."""
+"""A column's name, followed by the names of nested fields. List levels add nothing to a path."""
 
 
 @dataclass(frozen=True)
 class FieldUse:
+    """The columns and nested fields of one source that the spec reads, and how it reads them."""
+
     named: frozenset[FieldPath] = frozenset()
-    """The columns and fields that the spec reads, the fields as it spells them."""
+    """The paths that the spec names, with fields in the spec's letter case."""
     whole: frozenset[FieldPath] = frozenset()
-    """Those of which every field counts, as in `dedupe` or `to_json`."""
+    """The paths whose values are used with all their fields, as in `dedupe` or `to_json`."""
     loose: frozenset[str] = frozenset()
-    """The columns that go straight from their batch into features, and so may have another type in each file."""
+    """The columns that only features read, batch by batch, so that each file may have its own type."""
     opaque: bool = False
-    """Whether a step may read anything."""
+    """Whether a `python` step may read any column or field."""
     typed_by_head: frozenset[FieldPath] = frozenset()
-    """The columns and fields that have a value in the head. Such a step may rely on their kinds."""
+    """The paths that have a value in the head of the input. A `python` step may rely on their types."""
     written: frozenset[FieldPath] = frozenset()
-    """Those whose objects are needed as they were written, as a chat's messages are. They are used whole too."""
+    """The paths whose objects keep their original JSON text, such as chat messages. They are also in `whole`."""
 
     def is_written(self, path: FieldPath) -> bool:
-        """Return whether the objects at a path carry their JSON text. SQL may take those below them apart too."""
-        path = _folded(path)
+        """Return whether the objects at a path keep their JSON text.
+
+        Without a `python` step, so do the objects nested in them, which SQL may extract.
+        """
+        path = _fold_case(path)
         ends = [len(path)] if self.opaque else range(1, len(path) + 1)
         return any(path[:end] in self._written for end in ends)
 
     def is_text(self, path: FieldPath) -> bool:
-        """Return whether a field is read as text, whatever it holds, since its object's JSON text has its value."""
+        """Return whether a field is always read as text, because its object's JSON text preserves the real value."""
         return len(path) > 1 and not self.opaque and self.is_written(path[:-1]) and not self.spellings(path)
 
     def may_be_text(self, path: FieldPath) -> bool:
-        """Return whether a field lies within a field of a written object, and so is text if it has several kinds."""
-        return any(_folded(path[:end]) in self._written for end in range(1, len(path) - 1))
+        """Return whether a field is read as text if its values differ in kind.
+
+        That applies from two levels below an object that keeps its JSON text.
+        """
+        return any(_fold_case(path[:end]) in self._written for end in range(1, len(path) - 1))
 
     def is_whole(self, path: FieldPath) -> bool:
-        """Return whether the path is used whole, or lies below one that is."""
-        path = _folded(path)
+        """Return whether the path, or an object that contains it, is used whole."""
+        path = _fold_case(path)
         return any(path[:end] in self._whole for end in range(1, len(path) + 1))
 
     def is_used(self, path: FieldPath) -> bool:
         return self.opaque or self.is_whole(path) or bool(self.spellings(path))
 
     def ignores_case(self, path: FieldPath) -> bool:
-        """Return whether a field is reached only by its name, which SQL matches in any letter case."""
+        """Return whether a field is read only by name in SQL, which ignores letter case."""
         return bool(self.spellings(path)) and not (self.opaque or self.is_whole(path[:-1]))
 
     def spellings(self, path: FieldPath) -> set[str]:
-        """Return how the spec spells the last name of a path. SQL matches a field in any letter case."""
-        return self._spellings.get(_folded(path), set())
+        """Return the spec's spellings of a path's last name, in any letter case. Empty if it is not named."""
+        return self._spellings.get(_fold_case(path), set())
 
     @cached_property
     def _whole(self) -> set[FieldPath]:
-        return set(map(_folded, self.whole))
+        return set(map(_fold_case, self.whole))
 
     @cached_property
     def _written(self) -> set[FieldPath]:
-        return set(map(_folded, self.written))
+        return set(map(_fold_case, self.written))
 
     @cached_property
     def _spellings(self) -> dict[FieldPath, set[str]]:
         spellings: dict[FieldPath, set[str]] = {}
         for path in self.named:
             for end, name in enumerate(path, 1):
-                spellings.setdefault(_folded(path[:end]), set()).add(name)
+                spellings.setdefault(_fold_case(path[:end]), set()).add(name)
         return spellings
 
 
-def _folded(path: FieldPath) -> FieldPath:
+def _fold_case(path: FieldPath) -> FieldPath:
+    """Fold the letter case of a path's fields, but not of its column."""
     return (path[0], *(name.casefold() for name in path[1:]))

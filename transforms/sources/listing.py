@@ -1,4 +1,4 @@
-"""A source's `path` is turned into its files here."""
+"""Expansion of a source's `path` into its input files."""
 
 import contextlib
 import json
@@ -10,22 +10,25 @@ from dataclasses import dataclass
 from typing import Any
 
 from recordmill.schemas.base import listed
-from recordmill.schemas.errors import InputError, SpecError
+from recordmill.schemas.errors import InputError, RecordmillError, SpecError
+from recordmill.schemas.sources import Last
 from recordmill.transforms.dataset.outputs import without_outputs
 from recordmill.transforms.rows.batch import MAX_FILES
-from recordmill.transforms.sources.delta import refuse_delta_tables
-from recordmill.transforms.sources.last import last_paths
 from recordmill.transforms.sources.parts import InputFile, folder_values
 from recordmill.transforms.storage import globs, storage
 from recordmill.transforms.storage.archives import members
 from recordmill.transforms.storage.signatures import NEEDS_MEMBERS
 from recordmill.transforms.storage.storage import FileInfo
 
-ALIGNED = "{column}"
+_COLUMN_PLACEHOLDER = "{column}"
+"""The placeholder for a column's name in the path of line-aligned files."""
+_DELTA_LOG = "_delta_log"
 
 
 @dataclass(slots=True)
 class _Match:
+    """A file that a glob matched. The fields are as in `InputFile`."""
+
     file: FileInfo
     name: str
     below: int
@@ -33,9 +36,13 @@ class _Match:
 
 
 def list_files(options: Any, folder: str, first_index: int = 0, dataset: str | None = None) -> list[InputFile]:
-    """Return the files of a source, split by split, in sorted order. One that is reached twice is read once.
+    """Return a source's files, sorted within each split. A file that is matched twice is listed once.
 
-    Wildcards skip the files of `dataset`, which is the folder that the build writes to.
+    Args:
+        options: The source's model from the spec.
+        folder: The folder that relative paths start from.
+        first_index: The `index` of the first file.
+        dataset: The build's output folder, whose files wildcards skip.
     """
     files: list[InputFile] = []
     by_split = options.path.values() if isinstance(options.path, dict) else [options.path]
@@ -45,10 +52,10 @@ def list_files(options: Any, folder: str, first_index: int = 0, dataset: str | N
             for pattern in listed(patterns)
             for group in _match_aligned(options, folder, pattern, dataset)
         }
-        if options.format != "files":  # Its rows are the paths.
-            found = _without_links(found)
+        if options.format != "files":  # In `files`, each path is a row of its own.
+            found = _drop_duplicate_links(found)
         if options.last:
-            found = {path: found[path] for path in last_paths(found, options.last)}
+            found = {path: found[path] for path in _last_paths(found, options.last)}
         files += [
             _input_file(found[path], index, split) for index, path in enumerate(sorted(found), first_index + len(files))
         ]
@@ -59,8 +66,8 @@ def list_files(options: Any, folder: str, first_index: int = 0, dataset: str | N
     return files
 
 
-def _links(files: Iterable[FileInfo]) -> Iterator[list[str]]:
-    """Yield each set of paths that links lead to one file. Only files that agree in size and time are looked at."""
+def _linked_paths(files: Iterable[FileInfo]) -> Iterator[list[str]]:
+    """Yield each group of paths that are links to one file. Only files of equal size and time are compared."""
     alike: dict[tuple[int, str], list[str]] = {}
     for file in files:
         if file.size and not storage.is_remote(file.path):
@@ -74,10 +81,13 @@ def _links(files: Iterable[FileInfo]) -> Iterator[list[str]]:
     return (paths for paths in same.values() if len(paths) > 1)
 
 
-def _without_links(found: dict[str, tuple[_Match, ...]]) -> dict[str, tuple[_Match, ...]]:
-    """Keep one path of each file, its own if that is among them. Folders that give other values make other rows."""
+def _drop_duplicate_links(found: dict[str, tuple[_Match, ...]]) -> dict[str, tuple[_Match, ...]]:
+    """Keep one path of each linked file, preferably its real path.
+
+    Links under different `KEY=VALUE` folders all stay, since their rows differ in those columns.
+    """
     kept = dict(found)
-    for paths in _links(group[0].file for group in found.values() if len(group) == 1):
+    for paths in _linked_paths(group[0].file for group in found.values() if len(group) == 1):
         values = []
         for path in sorted(paths, key=lambda path: (os.path.realpath(path) != path, path)):
             if folder_values(found[path][0].name) in values:
@@ -87,11 +97,11 @@ def _without_links(found: dict[str, tuple[_Match, ...]]) -> dict[str, tuple[_Mat
 
 
 def refuse_shared_files(files: Sequence[InputFile], names: Sequence[str]) -> None:
-    """Stop if one file is in two of the splits that have these `names`, under one path or through a link."""
+    """Raise `SpecError` if a file is in two splits, directly or through a link. `names` are the splits' names."""
     splits: dict[str, dict[int, InputFile]] = {}
     for file in files:
         splits.setdefault(file.path, {})[file.split] = file
-    for paths in (*([path] for path, found in splits.items() if len(found) > 1), *_links(files)):
+    for paths in (*([path] for path, found in splits.items() if len(found) > 1), *_linked_paths(files)):
         found = {split: file for path in paths for split, file in splits[path].items()}
         if len(found) > 1:
             first, last = found[min(found)], found[max(found)]
@@ -121,19 +131,26 @@ def _input_file(group: Sequence[_Match], index: int, split: int) -> InputFile:
 
 
 def _match_aligned(options: Any, folder: str, pattern: str, dataset: str | None) -> Iterator[tuple[_Match, ...]]:
-    """Yield each match alone, or each set of line-aligned files."""
+    """Yield a pattern's matches as tuples: of one file, or of one line-aligned file for each column."""
     columns = options.columns if options.format == "lines" else None
-    inside = options.members or ""
-    if options.format == "lines" and (ALIGNED in pattern + inside) != bool(columns) and len(columns or [0, 0]) > 1:
-        raise SpecError(f"line-aligned files take both {ALIGNED} in the path and `columns`")
-    patterns = [(pattern.replace(ALIGNED, name), inside.replace(ALIGNED, name)) for name in columns or [ALIGNED]]
-    if inside:
+    member_glob = options.members or ""
+    if (
+        options.format == "lines"
+        and (_COLUMN_PLACEHOLDER in pattern + member_glob) != bool(columns)
+        and len(columns or ()) != 1
+    ):
+        raise SpecError(f"line-aligned files take both {_COLUMN_PLACEHOLDER} in the path and `columns`")
+    patterns = [
+        (pattern.replace(_COLUMN_PLACEHOLDER, name), member_glob.replace(_COLUMN_PLACEHOLDER, name))
+        for name in columns or [_COLUMN_PLACEHOLDER]
+    ]
+    if member_glob:
         matches = [_match_members(folder, outer, inner, dataset) for outer, inner in patterns]
     else:
         matches = [_match_files(folder, outer, dataset) for outer, _ in patterns]
     if options.format not in ("files", "npz"):  # An npz file is a zip archive, and `files` opens nothing.
         _refuse_archives(matches[0])
-    if options.format == "parquet" and (inside or matches[0][0].file.path != storage.resolve(folder, pattern)):
+    if options.format == "parquet" and (member_glob or matches[0][0].file.path != storage.resolve(folder, pattern)):
         refuse_delta_tables(match.file.path for match in matches[0])
     if len({len(found) for found in matches}) > 1:
         counts = ", ".join(
@@ -141,7 +158,7 @@ def _match_aligned(options: Any, folder: str, pattern: str, dataset: str | None)
             for each, found in zip(patterns, matches, strict=True)
         )
         raise InputError(f"line-aligned files must come in sets, but {counts}")
-    names = re.compile("|".join(map(re.escape, sorted(columns or [ALIGNED], key=len, reverse=True))))
+    names = re.compile("|".join(map(re.escape, sorted(columns or [_COLUMN_PLACEHOLDER], key=len, reverse=True))))
     for group in zip(*matches, strict=True):
         if len(group) > 1 and len({names.sub("", match.file.path) for match in group}) > 1:
             raise InputError(
@@ -157,8 +174,9 @@ def _refuse_archives(matches: Sequence[_Match]) -> None:
             raise InputError(f"{match.name} is an archive; {advice}")
 
 
-def _match_members(folder: str, pattern: str, inside: str, dataset: str | None) -> list[_Match]:
-    matches, wanted = [], globs.matcher(inside)
+def _match_members(folder: str, pattern: str, member_glob: str, dataset: str | None) -> list[_Match]:
+    """Return the archive members that match `member_glob`, in the archives that match `pattern`."""
+    matches, wanted = [], globs.matcher(member_glob)
     archives = _match_files(folder, pattern, dataset)
     for archive in archives:
         path = archive.file.path
@@ -167,7 +185,7 @@ def _match_members(folder: str, pattern: str, inside: str, dataset: str | None) 
             raise InputError(f"`members` is for archives, but {archive.name} ends in none of {suffixes}")
         below = archive.below
         if path == storage.resolve(folder, pattern):  # The wildcards begin inside the archive.
-            below = len(path + members.SEPARATOR + globs.fixed_folder(inside).removeprefix("./").lstrip("/"))
+            below = len(path + members.SEPARATOR + globs.fixed_folder(member_glob).removeprefix("./").lstrip("/"))
         found = [
             _Match(file, archive.name + file.path[len(path) :], below, archive.file)
             for file in members.matching(archive.file, wanted)
@@ -176,7 +194,7 @@ def _match_members(folder: str, pattern: str, inside: str, dataset: str | None) 
             names = members.names_in(path)
             held = ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
             raise InputError(
-                f"no member of {archive.name} matches {inside}; it holds {held or 'no file'}; widen `members`, in "
+                f"no member of {archive.name} matches {member_glob}; it holds {held or 'no file'}; widen `members`, in "
                 "which `**/` stands for any folders, or leave this archive out of `path`"
             )
         matches += found
@@ -184,14 +202,15 @@ def _match_members(folder: str, pattern: str, inside: str, dataset: str | None) 
 
 
 def _match_files(folder: str, pattern: str, dataset: str | None) -> list[_Match]:
-    files = _match(folder, pattern, dataset)
+    files = _glob_files(folder, pattern, dataset)
     below = len(storage.fixed_folder(folder, pattern))
     if storage.is_remote(pattern) or os.path.isabs(os.path.expanduser(pattern.removeprefix("file://"))):
         return [_Match(file, file.path, below) for file in files]
-    return [_Match(file, _relative(file.path, folder), below) for file in files]
+    return [_Match(file, _relative_path(file.path, folder), below) for file in files]
 
 
-def _match(folder: str, pattern: str, dataset: str | None) -> list[FileInfo]:
+def _glob_files(folder: str, pattern: str, dataset: str | None) -> list[FileInfo]:
+    """Return the files that match a pattern, or raise `InputError` with the likely reason why none does."""
     full = storage.resolve(folder, pattern)
     try:
         matches = storage.match(folder, pattern)
@@ -211,6 +230,58 @@ def _match(folder: str, pattern: str, dataset: str | None) -> list[FileInfo]:
     raise InputError(f"no file matches {pattern}" + (f" (looked for {full})" if full != pattern else ""))
 
 
-def _relative(path: str, folder: str) -> str:
+def _relative_path(path: str, folder: str) -> str:
     prefix = folder.rstrip("/") + "/"
     return path.removeprefix(prefix) if path.startswith(prefix) else posixpath.relpath(path, folder)
+
+
+def _last_paths(paths: Iterable[str], last: Last) -> list[str]:
+    """Return the paths in the last few files or folders in natural order, where day_9 comes before day_10."""
+    by_unit: dict[str, list[str]] = {}
+    for path in paths:
+        file = members.stored_path(path)
+        by_unit.setdefault(file if last.files else posixpath.join(posixpath.dirname(file), ""), []).append(path)
+    units = sorted(by_unit, key=_natural_sort_key)
+    return [path for unit in units[-(last.files or last.folders or 0) :] for path in by_unit[unit]]
+
+
+def _natural_sort_key(path: str) -> list[str]:
+    """Return a sort key that compares runs of digits by their value."""
+    return [re.sub("[0-9]+", lambda digits: digits[0].zfill(40), path), path]
+
+
+def refuse_delta_tables(paths: Iterable[str]) -> None:
+    """Raise `InputError` if any of the files belongs to a Delta table.
+
+    A Delta table keeps the Parquet files of its earlier versions, so a glob over them is not the table.
+    """
+    for root in sorted(
+        {root for folder in set(map(posixpath.dirname, paths)) for root in _possible_delta_roots(folder)}
+    ):
+        if _has_delta_log(root):
+            raise InputError(
+                f"{root} is a Delta table, whose Parquet files also hold the rows that were deleted or updated; "
+                "export the table to Parquet in another folder, and give that as `path`"
+            )
+
+
+def _possible_delta_roots(folder: str) -> list[str]:
+    """Return the folders that could be the root of a Delta table with data files in `folder`.
+
+    Data files lie in partition folders, or one level down under a random two-letter prefix.
+    """
+    while "=" in posixpath.basename(folder):
+        folder = posixpath.dirname(folder)
+    name = posixpath.basename(folder)
+    return [folder, posixpath.dirname(folder)] if len(name) == 2 or name == "_change_data" else [folder]
+
+
+def _has_delta_log(folder: str) -> bool:
+    log = storage.join(folder, _DELTA_LOG)
+    if member := members.split(log):
+        return any(
+            f"/{name}".startswith((f"/{member[1]}/", f"/./{member[1]}/")) for name in members.names_in(member[0])
+        )
+    with contextlib.suppress(OSError, RecordmillError):  # Reading a partition needs no access to the folders above it.
+        return storage.exists(log)
+    return False

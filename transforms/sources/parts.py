@@ -1,4 +1,7 @@
-"""These types name input files and their parts. They need no kernel, which keeps an unchanged build quick."""
+"""Input files and their byte ranges.
+
+Keep kernel imports out of here: a build whose input is unchanged lists its files without loading Numba.
+"""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -9,47 +12,52 @@ from recordmill.schemas.urls import without_secrets
 from recordmill.transforms.storage.storage import FileInfo
 
 PATH_COLUMN, LINE_COLUMN = "_path", "_line"
-_NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 @dataclass(frozen=True)
 class InputFile(FileInfo):
+    """One file or archive member of a source."""
+
     index: int
-    """Its place among the files of the whole spec, joined sources included."""
+    """Its number among all the files of the spec, joined sources included."""
     name: str
     """The path as the spec spells it."""
     split: int = 0
+    """The index of its split, if the source's `path` maps splits to files."""
     aligned: tuple[FileInfo, ...] = ()
-    """For line-aligned files: one for each column, the first being this file."""
+    """For line-aligned files: the file of each column, starting with this one."""
     below: int = 0
-    """How much of the path is the glob's fixed folder."""
+    """The length of the folder prefix of `path` that comes before the glob's first wildcard."""
     archives: tuple[FileInfo, ...] = ()
-    """For a member: its archive, and those of the files that are aligned with it."""
+    """For an archive member: its archive, followed by those of the files that are aligned with it."""
     source: int = 0
-    """Which of the spec's `sources` it belongs to."""
+    """The index of its source in the spec's `sources`."""
 
     @property
     def relative_path(self) -> str:
-        """Return the path below the glob's fixed folder, without a URL's query string."""
+        """The path after the glob's fixed prefix, without a URL's query string."""
         return without_secrets(self.path)[len(without_secrets(self.path[: self.below])) :]
 
     @property
     def stored(self) -> tuple[FileInfo, ...]:
-        """Return the files on a disk or a store that hold the content."""
+        """The physical files that hold the content: the archives, the aligned files, or the file itself."""
         return self.archives or self.aligned or (FileInfo(self.path, self.size, self.modified, encoded=self.encoded),)
 
 
 @dataclass(frozen=True)
 class Part:
-    """A part is a file, or its bytes from `start` to `end`. Line number `line` begins at `start`."""
+    """The bytes of a file from `start` to `end`; by default, the whole file."""
 
     file: InputFile
     start: int = 0
     end: int | None = None
     line: int = 1
+    """The number of the line that begins at `start`."""
     stripe: int = 0
+    """The index of the first block to parse."""
     stripes: int = 1
-    """Of a file that cannot be cut, each of this many workers unpacks all, and takes the blocks of its `stripe`."""
+    """The number of workers that share an unsplittable file. Each decodes it all, and parses every n-th block."""
 
     @property
     def size(self) -> int:
@@ -57,13 +65,13 @@ class Part:
 
 
 def folder_values(path: str) -> dict[str, str | None]:
-    """Return the keys and values of a path's folders, with Hive's escapes undone. An inner folder wins."""
+    """Return the Hive partition values of a path's `KEY=VALUE` folders, unescaped. An inner folder wins."""
     pairs = (folder.partition("=") for folder in path.split("/")[:-1])
-    return {unquote(key): None if value == _NO_VALUE else unquote(value) for key, sign, value in pairs if key and sign}
+    return {unquote(key): None if value == _HIVE_NULL else unquote(value) for key, sign, value in pairs if key and sign}
 
 
-def clashing_folder(name: str, file: InputFile) -> str:
-    """Say that a column is in some files and comes from the folders of others, and how to build such data."""
+def folder_clash_message(name: str, file: InputFile) -> str:
+    """Return the error message for a column that some files store and others have only in their paths."""
     advice = "list the two kinds of files as separate `sources`"
     if name in folder_values(file.path[file.below :]):
         step = f"""derive: {{{name}: "regexp_extract(_path, '{name}=([^/]*)', 1)"}}"""
@@ -72,5 +80,5 @@ def clashing_folder(name: str, file: InputFile) -> str:
 
 
 def file_at(files: Sequence[InputFile], index: int) -> InputFile:
-    """Return the file with an index, among files in the order of theirs."""
+    """Return the file whose `index` is given. `files` must be sorted by it."""
     return files[bisect_left(files, index, key=lambda file: file.index)]

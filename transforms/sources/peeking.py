@@ -1,4 +1,4 @@
-"""The columns of a source, and their types, are found here before the build."""
+"""Inference of a source's columns and types from the head of its first files."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -9,7 +9,7 @@ from recordmill.transforms.kernels.arrays import STRING, leaf_type
 from recordmill.transforms.sources.parts import InputFile
 from recordmill.transforms.sources.reader import FILE_COLUMN, ColumnTypes, ReadPlan, Rows
 from recordmill.transforms.sources.source import reader_for, to_batch
-from recordmill.transforms.sources.widening import Widening
+from recordmill.transforms.sources.widening import Widening, unify_types
 from recordmill.transforms.storage.streams import compression_of
 
 _PEEK_BYTES = 256 << 10
@@ -17,22 +17,22 @@ _PEEK_FILES = 16
 
 
 def peek_columns(read_plan: ReadPlan, files: Sequence[InputFile]) -> tuple[ColumnTypes, bool]:
-    """Return the columns in the first rows, and whether those were all the rows.
+    """Return the columns of the first rows, and whether those rows are the whole source.
 
-    What the plan has `seen` was found further on, and takes the place of what the first rows show.
+    Types in `read_plan.seen` come from reading further, and override those of the first rows.
     """
     seen, complete = _peek(replace(read_plan, seen={}), files)
     return seen | read_plan.seen, complete
 
 
 def peek_later_columns(read_plan: ReadPlan, files: Sequence[InputFile], names: Iterable[str]) -> ColumnTypes:
-    """Return some columns that the first file lacks, as later files have them. The last is the likeliest to."""
+    """Look in later files for columns that the first file lacks, starting with the last, which is the likeliest."""
     wanted, found = {name.casefold() for name in names}, ColumnTypes()
     for file in reversed(files[1:]):
         if not wanted:
             break
         seen, _ = _peek(replace(read_plan, seen={}), [file])
-        found |= {name: kind for name, kind in seen.items() if name.casefold() in wanted}
+        found |= {name: dtype for name, dtype in seen.items() if name.casefold() in wanted}
         wanted -= {name.casefold() for name in seen}
     return found
 
@@ -42,19 +42,19 @@ def _peek(read_plan: ReadPlan, files: Sequence[InputFile]) -> tuple[ColumnTypes,
     can_widen = isinstance(reader, Widening)
     seen: ColumnTypes = {}
     for index, file in enumerate(files):
-        # Empty files tell nothing, so those formats that depend on it look past any number of them.
+        # Widening needs some types to start from, so those readers skip any number of empty files.
         if index >= _PEEK_FILES and (seen or not can_widen):
             break
         found = reader.peek(file)
         if isinstance(found, Rows):
             typed = {name: column.type for name, column in to_batch(found, read_plan, [file])[0].columns.items()}
-            found = typed | _without_values(found, read_plan) if can_widen else typed
+            found = typed | _all_null_columns(found, read_plan) if can_widen else typed
         if found is None:
             continue
         if not reader.varying:
             return ({**found, FILE_COLUMN: STRING} if found else {}), False
-        for name, kind in {**found, FILE_COLUMN: STRING}.items():
-            seen[name] = _common_type(seen.get(name, kind), kind)
+        for name, dtype in {**found, FILE_COLUMN: STRING}.items():
+            seen[name] = _common_type(seen.get(name, dtype), dtype)
     small = all(
         file.size <= _PEEK_BYTES // 4 and not (file.encoded or compression_of(file.path))
         for file in files[:_PEEK_FILES]
@@ -62,18 +62,15 @@ def _peek(read_plan: ReadPlan, files: Sequence[InputFile]) -> tuple[ColumnTypes,
     return seen, small and len(files) <= _PEEK_FILES
 
 
-def _without_values(rows: Rows, read_plan: ReadPlan) -> ColumnTypes:
-    """Return the columns that show no value. A declared type would hide that they may yet hold lists."""
+def _all_null_columns(rows: Rows, read_plan: ReadPlan) -> ColumnTypes:
+    """Return the all-null columns with their raw types. A declared type would hide that they may be lists."""
     columns = {name: column for name, column in rows.columns.items() if name not in read_plan.options.lists}
     types = {name: column.type for name, column in columns.items() if isinstance(column, pa.Array)}
-    return {name: kind for name, kind in types.items() if pa.types.is_null(leaf_type(kind))}
+    return {name: dtype for name, dtype in types.items() if pa.types.is_null(leaf_type(dtype))}
 
 
 def _common_type(first: pa.DataType | None, second: pa.DataType | None) -> pa.DataType | None:
     if first is None or second is None:
         return None
-    try:
-        schemas = [pa.schema([("column", kind)]) for kind in (first, second)]
-        return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
-    except pa.ArrowException:
-        return first
+    unified = unify_types(first, second)
+    return first if unified is None else unified

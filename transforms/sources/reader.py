@@ -1,4 +1,7 @@
-"""A source format implements `Reader`. A new one is a file in `formats/`, its model, and a line in `registry`."""
+"""The interface of a source format: a `Reader` takes a `ReadPlan` and byte ranges, and yields `Rows`.
+
+A new format is a `Reader` in `formats/`, its model in `schemas/sources.py`, and a line in `registry.py`.
+"""
 
 import json
 import math
@@ -14,70 +17,73 @@ from recordmill.transforms.accounting.stages import READ, Stage
 from recordmill.transforms.kernels.arrays import Indices, Mask
 from recordmill.transforms.rows.cells.convert import Cells
 from recordmill.transforms.rows.faults import Fault
-from recordmill.transforms.sources.doubts import Doubt
 from recordmill.transforms.sources.fields import FieldPath, FieldUse
-from recordmill.transforms.sources.parts import InputFile, Part, clashing_folder, folder_values
+from recordmill.transforms.sources.parts import InputFile, Part, folder_clash_message, folder_values
 
 BLOCK_BYTES = 4 << 20
-"""About how much input makes one batch."""
-_MOST_ENLARGEMENT = 8
+"""The approximate amount of input in one batch."""
+_MAX_SIZE_FACTOR = 8
 FILE_COLUMN = "_file"
 
 ColumnTypes = dict[str, pa.DataType | None]
-"""The columns of a source. A type is None where only reading the data would tell."""
+"""A source's column names and types. A type is None if it is unknown until the data is read."""
 
 
 @dataclass(frozen=True)
 class ReadPlan:
-    """A read plan says how one source is read."""
+    """The options, columns and types with which one source is read. The planner fills it in."""
 
     options: Any
     """The source's model from the spec."""
     at: Location = ("source",)
+    """The source's location in the spec."""
     limits: Limits = field(default_factory=Limits)
     names: frozenset[str] = frozenset()
-    """Every name that the spec may mean as a column. A header is matched against these, whatever its letter case."""
+    """Every name in the spec that may be a column. Headers are matched against these, ignoring letter case."""
     required: frozenset[str] = frozenset()
-    """The columns that the spec uses, as settled by the first file."""
+    """The stored columns that the spec uses."""
     expected: frozenset[str] = frozenset()
-    """Those that the spec does not declare as missing at times. No whole file may lack one."""
+    """The required columns that every file must have, since the spec does not allow for their absence."""
     expected_fields: frozenset[FieldPath] = frozenset()
-    """The nested fields that no whole file may lack."""
+    """The nested fields that every file must have."""
     cast: frozenset[str] = frozenset()
-    """The columns without a declared type that SQL casts to numbers, where `decimal` is a comma."""
+    """With `decimal: ","`: the columns without a declared type that SQL casts to numbers."""
     awaited: frozenset[str] = frozenset()
-    """The columns that the spec uses if the source has them, and that it has not shown yet."""
+    """The columns that the spec uses only if they exist, and that have not been seen so far."""
     columns: frozenset[str] | None = None
     """The columns to produce, or None for all. A reader may produce more."""
     types: Mapping[str, str] = field(default_factory=dict)
-    """The declared types, and those of the features that take a text column unchanged."""
+    """The declared types, plus the type of each feature that takes a text column unchanged."""
     seen: ColumnTypes = field(default_factory=dict)
-    """What `peek` found, for formats whose batches might otherwise differ in type."""
+    """The columns and types that peeking and widening found. Empty while peeking, or if nothing is known."""
     fields: FieldUse | None = None
-    """Where batches must have the types in `seen`. None if that is not checked."""
+    """The columns and fields in which batches must have the types in `seen`, or None for no such check."""
     uuids: frozenset[FieldPath] = frozenset()
     """The columns and fields that the first file stores as UUIDs."""
     depths: dict[str, int] = field(default_factory=dict)
-    """How many levels of lists the spec takes a column to have, where it says."""
+    """The number of list levels of each column for which the spec implies one."""
     opaque: bool = False
-    """Whether a step may read columns that the spec does not name."""
+    """Whether a `python` step may read columns that the spec does not name."""
     as_read: frozenset[str] = frozenset()
-    """The typed columns that decide splits. Each gets a note of its values from before it had its type."""
+    """The typed columns that decide splits. A hidden column gets the fingerprints of their untyped values."""
     only_declared: frozenset[str] = frozenset()
     """The columns that the spec names under `types` and nowhere else."""
     from_places: frozenset[str] = frozenset()
-    """The columns that the spec names and that come from where a row lies, since the files lack them."""
+    """The virtual columns that the spec uses, such as `_path`."""
     stage: Stage = READ
+    """The stage at which the rows are counted."""
 
     @property
-    def enlargement(self) -> int:
-        """Return how many times larger blocks and tasks are made, since each column of a batch has a fixed cost."""
-        return min(max(math.isqrt(len(self.seen) // 4), 1), _MOST_ENLARGEMENT)
+    def size_factor(self) -> int:
+        """The factor by which blocks and tasks grow for a wide source, since each column has a fixed cost per batch."""
+        return min(max(math.isqrt(len(self.seen) // 4), 1), _MAX_SIZE_FACTOR)
 
     def producing(self, live: Container[str] | None, *, checks: bool) -> "ReadPlan":
-        """Return the plan that gives only the `live` columns and, with `checks`, the typed ones that may reject a row.
+        """Return a plan that produces only some columns.
 
-        None stands for every column.
+        Args:
+            live: The columns that are used later, or None for all.
+            checks: Whether to keep the typed columns too, since converting them may reject a row.
         """
         if live is None or not self.seen:
             return replace(self, columns=None)
@@ -87,56 +93,82 @@ class ReadPlan:
 
 
 @dataclass(frozen=True)
+class FileCheck:
+    """One batch's result for a check that only a whole file can decide. One pass outweighs any number of failures."""
+
+    file: int
+    topic: str
+    """The check's name."""
+    message: str | None = None
+    """Why the file fails, or None if the batch proves that it passes."""
+    needs_whole_file: bool = False
+    """Whether to ignore the result when only the first rows are read."""
+
+
+@dataclass(frozen=True)
 class Rows:
-    """A format finds these rows, bad ones included. `source.py` applies `types`, `lists` and the rejects."""
+    """A reader's output: parsed rows, bad ones included, before `types`, `lists` and `missing` are applied."""
 
     columns: dict[str, Cells]
     position: Indices
     """`position_of(file, line)` for each row, ascending."""
     faults: Sequence[Fault] = ()
+    """The row errors. Their rows are rejected."""
     originals: pa.Array | None = None
-    """As in `Batch`. Left out, the columns are the original row, and must be Arrow arrays."""
+    """The original records for the reject file, as in `Batch`. If None, the columns serve, if all are Arrow arrays."""
     origin: Indices | None = None
+    """Each row's index into `originals`."""
     untyped: Mapping[str, pa.Array] = field(default_factory=dict)
-    """For a reader that applies types itself: the `as_read` columns as they would be without theirs."""
+    """For a reader that applies types itself: the plan's `fingerprint_columns` without their declared types."""
     skipped: Mask | None = None
-    """The rows that are no data, such as a repeated header. They are counted as filtered."""
-    doubts: Sequence[Doubt] = ()
+    """The rows that are not data, such as a repeated header. They are counted as filtered."""
+    checks: Sequence[FileCheck] = ()
     present: Mapping[str, Mask] = field(default_factory=dict)
-    """Where rows may lack columns: which rows have each of the `expected` ones."""
-    own_types: Sequence[tuple[str, str]] = ()
-    """For a reader whose files may differ in type unforeseen: what `own_types` says of these rows."""
+    """For a schemaless reader: which rows have each of the plan's `expected` columns."""
+    type_families: Sequence[tuple[str, str]] = ()
+    """For columns whose type may differ between files: the result of `type_families`."""
 
 
 class Reader:
-    """Reads the files of one format. The rows must not depend on how the files were divided into parts."""
+    """The base class of source formats.
+
+    A format implements `read_range`, or `read` to put several small files into one batch. To let workers share a large
+    file, it also implements `is_splittable`, and `prescan` and `resolve_ranges` if rows cannot start at any byte. The
+    rows must not depend on how a file is split. Text formats inherit all that from `LineReader`.
+    """
 
     untyped: ClassVar[bool] = False
     """Whether the cells are text without a type of their own."""
     varying: ClassVar[bool] = False
-    """Whether rows may lack columns. Then a required column that a row lacks is null."""
+    """Whether each row has its own keys, as in JSON. A required column that a row lacks is then null."""
     ignores_case: ClassVar[bool] = False
-    """Whether `peek` gives a `required` column that the rows have only in another letter case."""
+    """Whether a `required` column also matches a key in another letter case."""
     has_headers: ClassVar[bool] = False
-    """Whether each file names its own columns, unless the source has `columns`, and only `peek` tells them."""
+    """Whether each file names its own columns, so that later files are peeked for those that the first lacks."""
+    is_compact: ClassVar[bool] = False
+    """Whether rows take several times more room in memory than in the file, as with a compressed file."""
 
     def __init__(self, read_plan: ReadPlan, block_bytes: int | None = None) -> None:
         self.read_plan = read_plan
         self.options = read_plan.options
-        self.block_bytes = block_bytes or BLOCK_BYTES * read_plan.enlargement
+        self.block_bytes = block_bytes or BLOCK_BYTES * read_plan.size_factor
 
-    def read(self, parts: Sequence[Part]) -> Iterator[Rows]:
-        """Yield the rows of consecutive parts, in bounded batches. A file that cannot be read raises `InputError`."""
-        for part in parts:
-            yield from self.read_part(part)
+    def read(self, byte_ranges: Sequence[Part]) -> Iterator[Rows]:
+        """Yield the rows of consecutive byte ranges, in batches of about `block_bytes`.
 
-    def read_part(self, part: Part) -> Iterator[Rows]:
+        Raise `InputError` for a file that cannot be read. Report a bad row as a row error instead.
+        """
+        for byte_range in byte_ranges:
+            yield from self.read_range(byte_range)
+
+    def read_range(self, byte_range: Part) -> Iterator[Rows]:
+        """Yield the rows of one byte range, which is a whole file unless `is_splittable`."""
         raise NotImplementedError
 
     def peek(self, file: InputFile) -> Rows | ColumnTypes | None:
-        """Return the first rows with all their columns, or what is known without them. It must not scan the file.
+        """Return a file's first rows with all their columns, or only the column types. Do not scan the whole file.
 
-        An empty dict says that nothing is known, and None that the file is empty and the next one should be tried.
+        An empty dict means that the columns are unknown. None means that the file is empty, so the next one is tried.
         """
         return next(iter(self.read([Part(file)])), None)
 
@@ -144,27 +176,32 @@ class Reader:
         """Return the columns and fields that are stored as UUIDs."""
         return frozenset()
 
-    def divisible(self, file: InputFile) -> bool:
-        """Return whether `settle` can turn byte ranges of this file into parts."""
+    def is_splittable(self, file: InputFile) -> bool:
+        """Return whether the file can be read as several byte ranges."""
         return False
 
-    def takes_stripes(self, file: InputFile) -> bool:
-        """Return whether `read` heeds the `stripes` of a part that is this whole file."""
+    def supports_stripes(self, file: InputFile) -> bool:
+        """Return whether `read` honours `ByteRange.stripes` for this file."""
         return False
 
-    def survey(self, part: Part) -> Any:
-        """Return what `settle` needs to know about one byte range. Ranges are surveyed in parallel."""
+    def prescan(self, byte_range: Part) -> Any:
+        """Return what `resolve_ranges` needs to know about one byte range. Ranges are pre-scanned in parallel."""
         return None
 
-    def settle(self, surveys: Sequence[tuple[Part, Any]]) -> Iterable[Part]:
-        """Turn the byte ranges of one file, in order, into the parts to read."""
-        return [part for part, _ in surveys]
+    def resolve_ranges(self, prescans: Sequence[tuple[Part, Any]]) -> Iterable[Part]:
+        """Return the byte ranges to read, given one file's evenly cut ranges in order, each with its pre-scan."""
+        return [byte_range for byte_range, _ in prescans]
 
     def wants(self, name: str) -> bool:
+        """Return whether a column must be produced."""
         return self.read_plan.columns is None or name in self.read_plan.columns
 
     def check_columns(self, file: InputFile, names: Iterable[str]) -> None:
-        """Stop if a file lacks an expected column, has one in another letter case, or has none that is required."""
+        """Raise `InputError` if a file with the columns `names` does not fit the plan.
+
+        It may lack a required column only if that is not `expected`, is not there in another letter case, and some
+        other required column is there.
+        """
         names, required = list(names), self.read_plan.required
         folded = {name.casefold() for name in names}
         for name in sorted(required.difference(names)):
@@ -172,13 +209,13 @@ class Reader:
             if may_lack and name not in self.read_plan.expected:
                 continue
             if name in folder_values(file.name):
-                raise InputError(f"{file.path}: {clashing_folder(name, file)}")
-            advice = f"; if it is meant to be missing there, {coalescing(name)}" if may_lack else ""
+                raise InputError(f"{file.path}: {folder_clash_message(name, file)}")
+            advice = f"; if it is meant to be missing there, {coalesce_advice(name)}" if may_lack else ""
             found = unknown("column", name, names)
             raise InputError(f"{file.path}: a column that the spec needs is missing: {found}{advice}")
 
     def absent_columns(self, names: Iterable[str], count: int) -> dict[str, pa.Array]:
-        """Return missing values for each required column that is not among a file's `names`."""
+        """Return `count` nulls for each required column that is not among a file's `names`."""
         seen, lists = self.read_plan.seen, self.options.lists
         return {
             name: pa.nulls(count, None if name in lists else seen.get(name))
@@ -187,8 +224,8 @@ class Reader:
         }
 
 
-def coalescing(name: str) -> str:
-    """Give the step that lets a file lack a column."""
+def coalesce_advice(name: str) -> str:
+    """Return the advice on the step that lets a file lack a column."""
     if name.isidentifier():
         return f"start the steps with `derive: {{{name}: coalesce({name})}}`"
     key, sql = json.dumps(name, ensure_ascii=False), '"' + name.replace('"', '""') + '"'

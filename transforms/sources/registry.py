@@ -1,4 +1,4 @@
-"""This is where each format's reader is found. A reader's module is imported only when a spec uses it."""
+"""The reader of each source format. A reader's module is imported only when a spec uses it."""
 
 from importlib import import_module
 
@@ -19,8 +19,10 @@ _READERS = {
     "files": "files.FilesReader",
     "tfrecord": "tfrecord.TfrecordReader",
 }
+"""Each format's `Reader`, as a dotted path below `formats/`."""
 
 
 def reader_class(source_format: str) -> type[Reader]:
+    """Import and return the reader of a format."""
     module, _, name = _READERS[source_format].rpartition(".")
     return getattr(import_module(f"{__package__}.formats.{module}"), name)

@@ -1,5 +1,6 @@
-"""A source's files become typed batches here, and the rows that cannot be read are rejected."""
+"""Conversion of a reader's `Rows` into typed batches, with bad rows rejected and every row counted."""
 
+import contextlib
 import posixpath
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -13,33 +14,52 @@ from recordmill.schemas.urls import without_secrets
 from recordmill.transforms.accounting.counter import RowCounter
 from recordmill.transforms.accounting.counts import Count
 from recordmill.transforms.accounting.stages import READ, StageKind
-from recordmill.transforms.kernels.arrays import STRING, canonical, leaf_type, take
+from recordmill.transforms.kernels.arrays import (
+    STRING,
+    Mask,
+    canonical,
+    is_list,
+    is_text,
+    items_of,
+    leaf_type,
+    list_array,
+    take,
+    valid_of,
+)
+from recordmill.transforms.kernels.spans import Spans
 from recordmill.transforms.rows.batch import LINE_BITS, Batch
-from recordmill.transforms.rows.cells.convert import Cells, convert, split_lists
+from recordmill.transforms.rows.cells.convert import Cells, TextLists, convert, split_lists
 from recordmill.transforms.rows.faults import Fault
 from recordmill.transforms.rows.fingerprints import EXACT_FLOATS, fingerprints
 from recordmill.transforms.rows.notes import as_read_note
-from recordmill.transforms.sources.absence import doubt_absence
-from recordmill.transforms.sources.missing import with_missing
+from recordmill.transforms.sources.absence import check_expected_columns
 from recordmill.transforms.sources.parts import InputFile, Part, file_at
-from recordmill.transforms.sources.places import LINE_COLUMN, own_or_placed
+from recordmill.transforms.sources.places import LINE_COLUMN, virtual_or_stored_column
 from recordmill.transforms.sources.reader import FILE_COLUMN, ColumnTypes, Reader, ReadPlan, Rows
 from recordmill.transforms.sources.registry import reader_class
 from recordmill.transforms.storage.archives import members
 
 
 def reader_for(read_plan: ReadPlan, block_bytes: int | None = None) -> Reader:
+    """Return the reader for a plan. `block_bytes` overrides the amount of input in a batch."""
     return reader_class(read_plan.options.format)(read_plan, block_bytes)
 
 
 def read_batches(
-    read_plan: ReadPlan, parts: Sequence[Part], counter: RowCounter, limit: int | None = None
+    read_plan: ReadPlan, byte_ranges: Sequence[Part], counter: RowCounter, limit: int | None = None
 ) -> Iterator[Batch]:
-    """Yield the sound rows of `parts`. A `limit` counts the rejected rows too."""
-    found = reader_for(read_plan).read(parts)
-    # The archive stays open while later steps load from it, however many others are opened meanwhile.
-    with members.holding(archive.path for part in parts[:1] for archive in part.file.archives):
-        yield from count_and_type(found, read_plan, [part.file for part in parts], counter, limit)
+    """Read byte ranges, and yield their valid rows as batches.
+
+    Args:
+        read_plan: How to read the source.
+        byte_ranges: One read task.
+        counter: Receives the row counts and the rejects.
+        limit: The maximum number of rows to read, rejected ones included.
+    """
+    found = reader_for(read_plan).read(byte_ranges)
+    # Keep the archive open, since later steps may load members from it.
+    with members.holding(archive.path for byte_range in byte_ranges[:1] for archive in byte_range.file.archives):
+        yield from count_and_type(found, read_plan, [byte_range.file for byte_range in byte_ranges], counter, limit)
 
 
 def count_and_type(
@@ -49,7 +69,7 @@ def count_and_type(
     counter: RowCounter,
     limit: int | None = None,
 ) -> Iterator[Batch]:
-    """Yield the sound ones among the rows that a reader found in `files`, and count them all."""
+    """Apply types to a reader's rows, count them, and yield the valid ones. The arguments are as in `read_batches`."""
     is_limited = limit is not None
     for rows in found:
         batch, faults = to_batch(rows, read_plan, files)
@@ -57,10 +77,10 @@ def count_and_type(
             faults = [replace(fault, rows=fault.rows[fault.rows < limit]) for fault in faults]
             batch = batch.take(slice(0, limit))
             limit -= len(batch)
-        for doubt in (*rows.doubts, *doubt_absence(rows, files, read_plan)):
-            if not (is_limited and doubt.needs_whole_file):
-                counter.counts.note_doubt(file_at(files, doubt.file).name, doubt.topic, doubt.message)
-        counter.counts.own_types.update(rows.own_types)
+        for check in (*rows.checks, *check_expected_columns(rows, files, read_plan)):
+            if not (is_limited and check.needs_whole_file):
+                counter.counts.note_doubt(file_at(files, check.file).name, check.topic, check.message)
+        counter.counts.own_types.update(rows.type_families)
         if read_plan.stage.kind is StageKind.SOURCE_READ:
             counter.count(READ, Count.IN, len(batch))
             counter.count(READ, Count.OUT, len(batch))
@@ -77,81 +97,118 @@ def count_and_type(
 
 
 def to_batch(rows: Rows, read_plan: ReadPlan, files: Sequence[InputFile]) -> tuple[Batch, list[Fault]]:
-    """Give each column its type, and add what every source offers. `files` are those that the rows may be from."""
+    """Return the rows as a typed batch, bad rows included, and their row errors.
+
+    Adds `_file` and the virtual columns. `files` must include the file of every row, sorted by index.
+    """
     options, wanted = read_plan.options, read_plan.columns
     cells = {name: canonical(c) if isinstance(c, pa.Array | pa.ChunkedArray) else c for name, c in rows.columns.items()}
     originals, origin = rows.originals, rows.origin
     if originals is None and cells and all(isinstance(column, pa.Array) for column in cells.values()):
         originals, origin = pa.StructArray.from_arrays(list(cells.values()), list(cells)), np.arange(len(rows.position))
-    which = np.searchsorted([file.index for file in files], rows.position >> LINE_BITS)
+    file_indices = np.searchsorted([file.index for file in files], rows.position >> LINE_BITS)
     for name in sorted(read_plan.from_places):
         if wanted is None or name in wanted:
-            cells[name] = own_or_placed(name, cells.get(name), read_plan, rows.position, files, which)
+            cells[name] = virtual_or_stored_column(name, cells.get(name), read_plan, rows.position, files, file_indices)
     columns, notes, faults = {}, {}, list(rows.faults)
     for name, column in cells.items():
         if wanted is not None and name not in wanted:
             continue
-        column = _prepared(name, column, read_plan)
-        columns[name], found = _typed(name, column, read_plan)
-        faults += found
+        column = _apply_missing_and_lists(name, column, read_plan)
+        columns[name], column_errors = _apply_type(name, column, read_plan)
+        faults += column_errors
         if name in read_plan.as_read:
-            untyped = _without_type(rows.untyped.get(name, column), columns[name])
+            untyped = _untyped_values(rows.untyped.get(name, column), columns[name])
             notes[as_read_note(name)] = fingerprints(untyped, options.decimal)
     if FILE_COLUMN not in columns and (wanted is None or FILE_COLUMN in wanted):
         names = [posixpath.basename(without_secrets(file.path)).encode(errors="replace").decode() for file in files]
-        columns[FILE_COLUMN] = take(pa.array(names, STRING), which)
-    split = np.array([file.split for file in files], np.int64)[which]
+        columns[FILE_COLUMN] = take(pa.array(names, STRING), file_indices)
+    split = np.array([file.split for file in files], np.int64)[file_indices]
     return Batch(columns, rows.position, split, notes=notes, originals=originals, origin=origin), faults
 
 
 def typed_column(name: str, cells: Cells, read_plan: ReadPlan) -> tuple[pa.Array, list[Fault]]:
-    """Return one column as `to_batch` would."""
-    return _typed(name, _prepared(name, cells, read_plan), read_plan)
+    """Apply `missing`, `lists` and `types` to one column, as `to_batch` does. Return it and its row errors."""
+    return _apply_type(name, _apply_missing_and_lists(name, cells, read_plan), read_plan)
 
 
-def typed_places(read_plan: ReadPlan) -> ColumnTypes:
-    """Return the types that the columns from places have, once `lists` and `types` are applied."""
+def virtual_column_types(read_plan: ReadPlan) -> ColumnTypes:
+    """Return the types of the virtual columns after `lists` and `types` are applied."""
     batch, _ = to_batch(Rows({}, np.zeros(0, np.int64)), read_plan, [])
     return {name: batch.columns[name].type for name in sorted(read_plan.from_places)}
 
 
-def _prepared(name: str, cells: Cells, read_plan: ReadPlan) -> Cells:
-    """Apply `missing` and `lists` to a column. A list can be missing as a whole, and so can its items."""
+def _apply_missing_and_lists(name: str, cells: Cells, read_plan: ReadPlan) -> Cells:
+    """Apply `missing` and `lists` to a column. Both a whole list and its items can be missing."""
     options = read_plan.options
     if options.missing and not (name == LINE_COLUMN and name in read_plan.from_places):
-        cells = with_missing(cells, options.missing)
+        cells = null_missing_values(cells, options.missing)
     if name not in options.lists:
         return cells
     with located(*read_plan.at, "lists", name):
         cells = split_lists(cells, options.lists[name])
-    return with_missing(cells, options.missing) if options.missing else cells
+    return null_missing_values(cells, options.missing) if options.missing else cells
 
 
-def _typed(name: str, cells: Cells, read_plan: ReadPlan) -> tuple[pa.Array, list[Fault]]:
+def _apply_type(name: str, cells: Cells, read_plan: ReadPlan) -> tuple[pa.Array, list[Fault]]:
     options = read_plan.options
     if name not in read_plan.types and isinstance(cells, pa.Array):
         return cells, []
     pattern = options.date_format.get(name) if isinstance(options.date_format, dict) else options.date_format
-    kind, is_placed = read_plan.types.get(name, "string"), name in read_plan.from_places
+    type_name, is_virtual = read_plan.types.get(name, "string"), name in read_plan.from_places
     with located(*read_plan.at, "types", name):
-        if kind == "float32" and isinstance(cells, pa.Array) and pa.types.is_timestamp(leaf_type(cells.type)):
+        if type_name == "float32" and isinstance(cells, pa.Array) and pa.types.is_timestamp(leaf_type(cells.type)):
             raise SpecError("float32 would round these timestamps to about two minutes; write int64 or float64")
-        column, faults = convert(cells, kind, "." if is_placed else options.decimal, pattern)
-    if options.missing and kind in ("int64", "float32", "float64") and not is_placed:
-        column = with_missing(column, options.missing)  # -999 also stands for -999.0.
+        column, faults = convert(cells, type_name, "." if is_virtual else options.decimal, pattern)
+    if options.missing and type_name in ("int64", "float32", "float64") and not is_virtual:
+        column = null_missing_values(column, options.missing)  # -999 also stands for -999.0.
     if read_plan.opaque and name not in options.types:
         advice = f"the column has its feature's type; to give a python step its text, set `types: {{{name}: string}}`"
         faults = [fault.advising(advice) for fault in faults]
     return column, [fault.about(name) for fault in faults]
 
 
-def _without_type(cells: Cells, typed: pa.Array) -> pa.Array:
-    """Return a column that has the fingerprints which the cells would have if no type were declared."""
+def _untyped_values(cells: Cells, typed: pa.Array) -> pa.Array:
+    """Return a column with the fingerprints that the cells would have without a declared type."""
     if isinstance(cells, pa.Array):
         return cells
-    # Parsing the text again is needless where the type has changed no value.
+    # If the conversion was exact, the typed values have the same fingerprints as the text.
     if typed.type == pa.int64():
         return typed
     if typed.type == pa.float64() and pc.all(pc.less(pc.abs(typed), EXACT_FLOATS), min_count=0).as_py():
         return typed
     return convert(cells, "string")[0]
+
+
+def null_missing_values(cells: Cells, spellings: Sequence[str]) -> pa.Array:
+    """Replace the values that a source's `missing` lists with null, also inside lists and structs."""
+    if isinstance(cells, Spans):
+        cells = cells.to_array()
+    if isinstance(cells, TextLists):
+        return list_array(cells.offsets, null_missing_values(cells.items, spellings), cells.valid)
+    if is_list(cells.type):
+        offsets, items = items_of(cells)
+        return list_array(offsets, null_missing_values(items, spellings), valid_of(cells))
+    if pa.types.is_struct(cells.type) and cells.type.num_fields:
+        fields = [null_missing_values(field, spellings) for field in cells.flatten()]
+        return pa.StructArray.from_arrays(fields, cells.type.names, mask=cells.is_null())
+    found = matches_spelling(cells, spellings)
+    return pc.if_else(found, None, cells) if found.any() else cells
+
+
+def matches_spelling(values: pa.Array, spellings: Sequence[str]) -> Mask:
+    """Return a mask of the values that equal a spelling. Text is compared trimmed, and numbers by value."""
+    dtype = values.type
+    if is_text(dtype):
+        values = pc.ascii_trim_whitespace(values.view(STRING))
+        listed = pc.ascii_trim_whitespace(pa.array(spellings, STRING))
+    elif pa.types.is_integer(dtype) or pa.types.is_floating(dtype) or pa.types.is_decimal(dtype):
+        listed = pa.array([], dtype)
+        for spelling in spellings:
+            with contextlib.suppress(pa.ArrowException):
+                number = pa.array([spelling], STRING)
+                number = convert(number, "int64")[0] if pa.types.is_integer(dtype) else number
+                listed = pa.concat_arrays([listed, number.cast(dtype).drop_null()])
+    else:
+        return np.zeros(len(values), np.bool_)
+    return pc.is_in(values, listed).to_numpy(zero_copy_only=False)

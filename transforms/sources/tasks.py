@@ -1,4 +1,4 @@
-"""A source's files are divided into tasks of about equal size, each of which one worker reads."""
+"""Division of a source's files into read tasks of about equal size. A task is a list of byte ranges."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -13,70 +13,86 @@ from recordmill.transforms.storage.archives import members
 from recordmill.transforms.storage.streams import compression_of
 
 TASK_BYTES = (1 << 20, 32 << 20)
-"""The least and the most input for one task. Between them, the input is divided into `_TASKS`."""
-_TASKS = 48
-_MOST_STRIPES = 8
+"""The minimum and maximum input of one task. Within these bounds, the input is cut into `_TARGET_TASKS` tasks."""
+_TARGET_TASKS = 48
+_MAX_STRIPES = 8
 _FILE_OVERHEAD = 4 << 10
+"""The cost of opening a file, in bytes of input."""
 _EXPANSION = 5
-"""What a compressed or columnar file is taken to grow by."""
+"""The assumed ratio of size in memory to size on disk, for compressed and columnar files."""
 
 
 @dataclass(frozen=True)
 class ReadTasks:
+    """The read tasks of one source."""
+
     whole: tuple[list[Part], ...] = ()
-    """Tasks of whole files, small ones packed together."""
+    """The tasks that read whole files. Small files share a task."""
     ranges: tuple[Part, ...] = ()
-    """The byte ranges of the large files. They become tasks once a survey has found where their rows begin."""
+    """Even byte ranges of the large files. They become tasks once a pre-scan has found where rows begin."""
     limit: int | None = None
-    """The most rows to read. With a limit there is a single task."""
+    """The maximum number of rows to read. With a limit there is a single task."""
 
 
 def plan_tasks(
     read_plan: ReadPlan, files: Sequence[InputFile], limit: int | None = None, *, coarse: bool = False
 ) -> ReadTasks:
-    """Return the tasks that read the files. With `coarse`, little input is cut into fewer."""
+    """Return the tasks that read the files.
+
+    Args:
+        read_plan: How to read the source.
+        files: Its files, in order.
+        limit: The maximum number of rows to read.
+        coarse: Whether to raise the minimum task size, so that a small input makes fewer tasks.
+    """
     if not files:
         return ReadTasks(limit=limit)
     if limit is not None:
         return ReadTasks(([Part(file) for file in files],), (), limit)
-    # A task's fixed cost grows with the number of columns, and the enlargement only with its root.
-    least, most = TASK_BYTES[0] * max(read_plan.enlargement**2, 4 if coarse else 1), TASK_BYTES[1]
+    # A task's fixed cost grows with the number of columns, but `size_factor` only with its square root.
+    min_bytes, max_bytes = TASK_BYTES[0] * max(read_plan.size_factor**2, 4 if coarse else 1), TASK_BYTES[1]
     total = sum(file.size + _FILE_OVERHEAD for file in files)
-    target = min(max(total * read_plan.enlargement // _TASKS, least), most)
+    target = min(max(total * read_plan.size_factor // _TARGET_TASKS, min_bytes), max_bytes)
     reader = reader_for(read_plan)
     whole: list[list[Part]] = []
     ranges: list[Part] = []
-    room = 0
+    free_bytes = 0
     streamed = _archives_to_keep_whole(files)
     for file in files:
         if streamed and file.archives[0].path in streamed:
             if not whole or whole[-1][-1].file.archives[0] != file.archives[0]:
                 whole.append([])
             whole[-1].append(Part(file))
-            room = 0
+            free_bytes = 0
             continue
         is_streamed = file.encoded or members.in_zip(file.path)
-        if file.size > target and not is_streamed and reader.divisible(file):
+        if file.size > target and not is_streamed and reader.is_splittable(file):
             count = -(-file.size // target)
             ranges += [Part(file, *cut) for cut in pairwise(file.size * index // count for index in range(count + 1))]
-            room = 0
+            free_bytes = 0
             continue
-        if file.size >= room:
+        if file.size >= free_bytes:
             whole.append([])
-            room = target
+            free_bytes = target
         whole[-1].append(Part(file))
-        room -= file.size + _FILE_OVERHEAD
+        free_bytes -= file.size + _FILE_OVERHEAD
     return ReadTasks(tuple(whole), tuple(ranges))
 
 
 def in_stripes(tasks: Sequence[list[Part]], read_plans: Sequence[ReadPlan], workers: int) -> list[list[Part]]:
-    """Divide among several workers each file that is more than one worker's share, but cannot be cut at a byte."""
-    total, striped = sum(part.size for task in tasks for part in task), []
+    """Replace the task of each large, local, unsplittable file by several that each parse every n-th block.
+
+    Args:
+        tasks: The tasks that read whole files.
+        read_plans: The plan of each source, by `InputFile.source`.
+        workers: The number of workers. A file gets stripes in proportion to its part of the input.
+    """
+    total, striped = sum(byte_range.size for task in tasks for byte_range in task), []
     for task in tasks:
         file = task[0].file
-        stripes = min(round(workers * file.size / max(total, 1)), _MOST_STRIPES)
+        stripes = min(round(workers * file.size / max(total, 1)), _MAX_STRIPES)
         is_large = len(task) == 1 and file.size > TASK_BYTES[0] and not storage.is_remote(file.path)
-        if is_large and stripes > 1 and reader_for(read_plans[file.source]).takes_stripes(file):
+        if is_large and stripes > 1 and reader_for(read_plans[file.source]).supports_stripes(file):
             striped += [[Part(file, stripe=stripe, stripes=stripes)] for stripe in range(stripes)]
         else:
             striped.append(task)
@@ -84,35 +100,37 @@ def in_stripes(tasks: Sequence[list[Part]], read_plans: Sequence[ReadPlan], work
 
 
 def expected_bytes(read_plan: ReadPlan, files: Sequence[InputFile]) -> int:
-    """Return about how much memory all the rows of some files take."""
-    packed = read_plan.options.format in ("parquet", "npz")
-    return sum(file.size * (_EXPANSION if packed or compression_of(file.path) else 1) for file in files)
+    """Estimate the memory that all the rows of the files would take."""
+    is_compact = reader_for(read_plan).is_compact
+    return sum(file.size * (_EXPANSION if is_compact or compression_of(file.path) else 1) for file in files)
 
 
 def _archives_to_keep_whole(files: Sequence[InputFile]) -> set[str]:
-    """Return the compressed tars, if they are too many to stay open. Each is then one task, so it is streamed once."""
+    """Return the compressed tars if there are too many to keep open. Each is then one task, and is unpacked once."""
     paths = {file.archives[0].path for file in files if file.archives}
     streamed = {path for path in paths if not path.lower().endswith((".zip", ".tar"))}
     return streamed if len(streamed) > members.KEPT_OPEN else set()
 
 
-def survey_range(part: Part, read_plan: ReadPlan) -> tuple[Part, Any]:
-    return part, reader_for(read_plan).survey(part)
+def survey_range(byte_range: Part, read_plan: ReadPlan) -> tuple[Part, Any]:
+    """Pre-scan a byte range, and return it with the result."""
+    return byte_range, reader_for(read_plan).prescan(byte_range)
 
 
-def tasks_of_file(surveys: Iterable[tuple[Part, Any]], read_plan: ReadPlan) -> list[list[Part]]:
-    """Return the tasks of one file from the surveys of all its ranges, which may come in any order."""
-    ordered = sorted(surveys, key=lambda survey: survey[0].start)
-    return [[part] for part in reader_for(read_plan).settle(ordered)]
+def tasks_of_file(prescans: Iterable[tuple[Part, Any]], read_plan: ReadPlan) -> list[list[Part]]:
+    """Return the tasks of one file from the pre-scans of all its byte ranges, in any order."""
+    ordered = sorted(prescans, key=lambda prescan: prescan[0].start)
+    return [[byte_range] for byte_range in reader_for(read_plan).resolve_ranges(ordered)]
 
 
 def tasks_in_order(read_plan: ReadPlan, tasks: ReadTasks) -> list[list[Part]]:
-    """Survey the ranges in this process, and return all the tasks in source order."""
+    """Pre-scan the byte ranges in this process, and return all the tasks in source order."""
     ordered = list(tasks.whole)
-    for _, ranges in groupby(tasks.ranges, key=lambda part: part.file.index):
-        ordered += tasks_of_file([survey_range(part, read_plan) for part in ranges], read_plan)
+    for _, ranges in groupby(tasks.ranges, key=lambda byte_range: byte_range.file.index):
+        ordered += tasks_of_file([survey_range(byte_range, read_plan) for byte_range in ranges], read_plan)
     return sorted(ordered, key=task_key)
 
 
 def task_key(task: list[Part]) -> tuple[int, int]:
+    """Return the key that sorts tasks into source order."""
     return task[0].file.index, task[0].start

@@ -94,7 +94,7 @@ def test_the_scanner_accepts_exactly_what_python_does():
             members = json.loads(sample, object_pairs_hook=tuple)
         except ValueError:
             members = None
-        assert (children.status[row] == scanner.SOUND) == isinstance(members, tuple), sample
+        assert (children.status[row] == scanner.VALID) == isinstance(members, tuple), sample
         for child, (key, value) in enumerate(members if isinstance(members, tuple) else (), children.offsets[row]):
             sound += 1
             assert children.keys.item(child) == key.encode(errors="surrogatepass")

@@ -164,8 +164,8 @@ def test_a_field_of_another_kind_in_an_object_used_whole_is_rejected(mill, any_c
 
 
 def test_keys_that_are_data(mill, monkeypatch):
-    monkeypatch.setattr("recordmill.transforms.sources.formats.json.keys.MOST_KEYS", 30)
-    monkeypatch.setattr("recordmill.transforms.sources.formats.json.keys.MOST_CELLS", 10)
+    monkeypatch.setattr("recordmill.transforms.sources.formats.json.keys.MAX_KEYS", 30)
+    monkeypatch.setattr("recordmill.transforms.sources.formats.json.keys.MAX_CELLS", 10)
     rows = [{"m": {f"id{row}": row}} for row in range(60)]
     assert (
         len(convert(mill, json_spec(mill, rows[:30], [{"dedupe": ["m"]}, *derive(v="1")], {"v": "int64"})).records)
@@ -231,7 +231,7 @@ def test_spellings_of_missing_do_not_count_as_text(mill):
 
 
 def test_a_limit_bounds_the_second_reading(mill, monkeypatch):
-    monkeypatch.setattr("recordmill.transforms.sources.widening._OVERSHOOT", 100)
+    monkeypatch.setattr("recordmill.transforms.sources.widening._OVERSHOOT_BYTES", 100)
     plan = plan_of(mill, json_spec(mill, [{"x": 7}] * 200 + [{"x": 7.5}], derive(y="x * 2"), {"y": "float32"}))
     assert make_plan(plan.spec, plan.inputs, 5, reach=EVERYTHING).last_pass.source.read_plan.seen["x"] == pa.int64()
 

@@ -1,1 +1,1 @@
-"""Each source format has its reader here."""
+"""The readers of the source formats, and the code that they share."""

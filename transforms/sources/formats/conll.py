@@ -1,4 +1,4 @@
-"""The `conll` and `conllu` formats have a line for each token, and a blank line after each sentence."""
+"""The `conll` and `conllu` formats: a line for each token, and a blank line after each sentence."""
 
 from collections.abc import Sequence
 from typing import ClassVar
@@ -16,50 +16,52 @@ from recordmill.transforms.rows.cells.convert import TextLists
 from recordmill.transforms.rows.faults import faults_at
 from recordmill.transforms.sources.formats.delimited.rows import scan_records
 from recordmill.transforms.sources.formats.line_reader import Layout
-from recordmill.transforms.sources.formats.stanzas import BLANK_LINE, StanzaReader, runs_of
+from recordmill.transforms.sources.formats.multiline_reader import BLANK_LINE, MultilineReader, consecutive_runs
 from recordmill.transforms.sources.formats.text_file import Block, check_texts
 from recordmill.transforms.sources.reader import Rows
 
 _TAB, _SPACE = b"\t "
 
 
-class ConllReader(StanzaReader):
-    cut = BLANK_LINE
+class ConllReader(MultilineReader):
+    """A reader with a row for each sentence, and a list column for each field of its tokens."""
+
+    record_start = BLANK_LINE
     tabs_only: ClassVar[bool] = False
 
     @property
     def names(self) -> Sequence[str]:
         return self.options.columns
 
-    def skipped(self, lines: Spans, sentences: Indices) -> Mask:
+    def non_token_lines(self, lines: Spans, sentences: Indices) -> Mask:
         """Return a mask of the comments: the lines that start with `# ` before a sentence's first token.
 
-        A line is the token `#` if it has the fields of one, with the separator of the sentence's last line.
+        Such a line is instead the token `#` if it has a token's number of fields, split like the sentence's last line.
         """
-        marked = _matching(lines, lines.data[lines.starts] == ord("#"), "^# ")
+        marked = _match_lines(lines, lines.data[lines.starts] == ord("#"), "^# ")
         if not marked.any():
             return marked
         lengths, others = np.diff(sentences), len(self.names) - 1
-        tabbed = np.repeat(_matching(lines[sentences[1:] - 1], lengths > 0, r"\S *\t+ *\S"), lengths)
-        marked &= ~_matching(lines, marked & tabbed, rf"^# +(\t+[^\t]+){{{others}}}\s*$")
-        marked &= ~_matching(lines, marked & ~tabbed, rf"^#( +[^ \t]+){{{others}}}\s*$")
+        tabbed = np.repeat(_match_lines(lines[sentences[1:] - 1], lengths > 0, r"\S *\t+ *\S"), lengths)
+        marked &= ~_match_lines(lines, marked & tabbed, rf"^# +(\t+[^\t]+){{{others}}}\s*$")
+        marked &= ~_match_lines(lines, marked & ~tabbed, rf"^#( +[^ \t]+){{{others}}}\s*$")
         tokens = offsets_from(~marked)
         return marked & (tokens[:-1] == np.repeat(tokens[sentences[:-1]], lengths))
 
     def parse(self, block: Block, layout: Layout) -> Rows:
         records = scan_records(block.data, layout.dialect)
-        kept = ~_matching(records.texts, block.data[records.texts.starts] == ord("-"), r"^-DOCSTART-(\s|$)")
+        kept = ~_match_lines(records.texts, block.data[records.texts.starts] == ord("-"), r"^-DOCSTART-(\s|$)")
         lines, numbers = records.texts[kept], records.lines[kept]
-        sentences = runs_of(numbers)
-        is_token = ~self.skipped(lines, sentences)
+        sentences = consecutive_runs(numbers)
+        is_token = ~self.non_token_lines(lines, sentences)
         lengths = sums_of(is_token, sentences)
-        if not lengths.all():  # Comments on their own are no sentence.
+        if not lengths.all():  # Drop the groups that hold only comments.
             kept = np.repeat(lengths > 0, np.diff(sentences))
             lines, numbers, is_token = lines[kept], numbers[kept], is_token[kept]
             sentences = offsets_from(np.diff(sentences)[lengths > 0])
 
-        most = len(lines) + count_byte(block.data, _TAB) + count_byte(block.data, _SPACE)
-        offsets, starts, ends = empty(len(lines) + 1), empty(most), empty(most)
+        max_fields = len(lines) + count_byte(block.data, _TAB) + count_byte(block.data, _SPACE)
+        offsets, starts, ends = empty(len(lines) + 1), empty(max_fields), empty(max_fields)
         _split_fields(block.data, lines.starts, lines.ends, self.tabs_only, offsets, starts, ends)
         widths, width = np.diff(offsets), len(self.names)
         fits = is_token & (widths == width)
@@ -70,36 +72,39 @@ class ConllReader(StanzaReader):
             if self.wants(name)
         }
 
-        def miscounted(line: int) -> str:
+        def describe_count(line: int) -> str:
             tabs = " separated by tabs" * self.tabs_only
             return f"expected {width} fields{tabs}, found {widths[line]} in {excerpt(lines.item(line))}"
 
-        places = block.positions(numbers)
-        faults = check_texts(lines, places, self.read_plan)
-        faults += faults_at(np.flatnonzero(is_token & ~fits), Reason.FIELD_COUNT, miscounted)
-        position = places[sentences[:-1]]
-        for fault in reversed(faults):  # A rejected sentence goes by the line that its message is about.
+        line_positions = block.positions(numbers)
+        faults = check_texts(lines, line_positions, self.read_plan)
+        faults += faults_at(np.flatnonzero(is_token & ~fits), Reason.FIELD_COUNT, describe_count)
+        position = line_positions[sentences[:-1]]
+        for fault in reversed(faults):  # Report a rejected sentence at the line of its error.
             rows, first = np.unique(np.searchsorted(sentences, fault.rows, side="right") - 1, return_index=True)
-            position[rows] = places[fault.rows[first]]
+            position[rows] = line_positions[fault.rows[first]]
         faults = [fault.of_lists(sentences) for fault in faults]
-        return self.stanza_rows(lines, sentences[:-1], sentences[1:] - 1, position, dict(columns), faults)
+        return self.make_multiline_rows(lines, sentences[:-1], sentences[1:] - 1, position, dict(columns), faults)
 
 
 class ConlluReader(ConllReader):
+    """A CoNLL reader with the ten tab-separated fields of Universal Dependencies."""
+
     tabs_only = True
 
     @property
     def names(self) -> Sequence[str]:
         return "id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"
 
-    def skipped(self, lines: Spans, sentences: Indices) -> Mask:
+    def non_token_lines(self, lines: Spans, sentences: Indices) -> Mask:
         """Return a mask of the comments, the multiword ranges such as 1-2, and the empty nodes such as 8.1."""
         first, second, third = (lines.data.take(lines.starts + at, mode="clip") for at in range(3))
         plain_id = (first >= ord("0")) & ((second == _TAB) | (third == _TAB))
-        return (first == ord("#")) | _matching(lines, ~plain_id & (first != ord("#")), r"^\s*(#|\d+[-.]\d+\s)")
+        return (first == ord("#")) | _match_lines(lines, ~plain_id & (first != ord("#")), r"^\s*(#|\d+[-.]\d+\s)")
 
 
-def _matching(lines: Spans, candidates: Mask, pattern: str) -> Mask:
+def _match_lines(lines: Spans, candidates: Mask, pattern: str) -> Mask:
+    """Return a mask of the `candidates` among the lines that match a pattern."""
     found = np.zeros(len(lines), np.bool_)
     found[candidates] = mask_of(pc.match_substring_regex(lines[candidates].to_array(BINARY), pattern))
     return found
@@ -109,7 +114,7 @@ def _matching(lines: Spans, candidates: Mask, pattern: str) -> Mask:
 def _split_fields(
     data: Bytes, starts: Strided, ends: Strided, tabs_only: bool, offsets: OutInts, firsts: OutInts, lasts: OutInts
 ) -> None:
-    """Cut each line at runs of tabs or, if it has none, of spaces. Spaces around a field are not part of it."""
+    """Split each line at runs of tabs or, if it has none, of spaces. Fields are trimmed of spaces."""
     count = 0
     offsets[0] = 0
     for line in range(len(starts)):

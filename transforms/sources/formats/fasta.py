@@ -1,4 +1,4 @@
-"""The `fasta` format gives a row for each `>` header and the sequence lines below it."""
+"""The `fasta` format: a row for each `>` header and the sequence lines below it."""
 
 import re
 
@@ -22,7 +22,7 @@ from recordmill.transforms.rows.cells.convert import Cells
 from recordmill.transforms.rows.faults import faults_at
 from recordmill.transforms.sources.formats.delimited.rows import scan_records
 from recordmill.transforms.sources.formats.line_reader import Layout
-from recordmill.transforms.sources.formats.stanzas import StanzaReader
+from recordmill.transforms.sources.formats.multiline_reader import MultilineReader
 from recordmill.transforms.sources.formats.text_file import Block, TextFile, check_texts
 from recordmill.transforms.sources.reader import Rows
 
@@ -31,8 +31,8 @@ _NO_HEADER = "a FASTA record starts with a `>` line"
 _PREAMBLE = re.compile(rb"(?:\s+|(?<![^\r\n]);[^\r\n]*)*+")
 
 
-class FastaReader(StanzaReader):
-    cut = b"(?=>)"
+class FastaReader(MultilineReader):
+    record_start = b"(?=>)"
 
     def layout(self, text: TextFile) -> Layout | None:
         head = text.head[text.start :]
@@ -46,10 +46,10 @@ class FastaReader(StanzaReader):
     def parse(self, block: Block, layout: Layout) -> Rows:
         records = scan_records(block.data, layout.dialect)
         kept = block.data[records.texts.starts] != _COMMENT
-        lines, places = records.texts[kept], block.positions(records.lines[kept])
+        lines, line_positions = records.texts[kept], block.positions(records.lines[kept])
         is_header = block.data[lines.starts] == _HEADER
         if len(lines) and not is_header[0]:
-            raise InputError(_NO_HEADER, int(places[0]))
+            raise InputError(_NO_HEADER, int(line_positions[0]))
         offsets = np.append(np.flatnonzero(is_header), len(lines))
         headers = offsets[:-1]
 
@@ -58,18 +58,19 @@ class FastaReader(StanzaReader):
         for space in b" \t\r":
             if count_byte(data_of(sequences), space):
                 sequences = pc.replace_substring(sequences, bytes([space]), b"")
-        faults = [fault.of_lists(offsets) for fault in check_texts(lines, places, self.read_plan)]
+        faults = [fault.of_lists(offsets) for fault in check_texts(lines, line_positions, self.read_plan)]
         if count_byte(data_of(letters), _HEADER):
             merged = np.flatnonzero(mask_of(pc.match_substring(sequences, ">")))
             faults += faults_at(merged, Reason.BAD_RECORD, "the sequence holds a `>`; a header must start its line")
 
         columns: dict[str, Cells] = {**_split_headers(lines[headers]), "sequence": Spans.of(sequences)}
-        return self.stanza_rows(lines, headers, offsets[1:] - 1, places[headers], columns, faults)
+        return self.make_multiline_rows(lines, headers, offsets[1:] - 1, line_positions[headers], columns, faults)
 
 
 def _split_headers(headers: Spans) -> dict[str, Spans]:
+    """Split each header at its first whitespace, into the columns `id` and `description`."""
     titles = pc.ascii_trim_whitespace(Spans(headers.data, headers.starts + 1, headers.ends).to_array())
     offsets, items = items_of(canonical(pc.ascii_split_whitespace(titles, max_splits=1)))
-    parts = Spans.of(items)
-    ids = parts[offsets[:-1]]
-    return {"id": ids, "description": Spans(parts.data, ids.ends, parts.ends[offsets[1:] - 1])}
+    words = Spans.of(items)
+    ids = words[offsets[:-1]]
+    return {"id": ids, "description": Spans(words.data, ids.ends, words.ends[offsets[1:] - 1])}

@@ -1,4 +1,4 @@
-"""The `files` format gives a row for each file, and does not open it."""
+"""The `files` format: a row for each file, which is not opened."""
 
 import posixpath
 from collections.abc import Iterator, Sequence
@@ -17,10 +17,10 @@ _ROW_BYTES = 256
 
 
 class FilesReader(Reader):
-    def read(self, parts: Sequence[Part]) -> Iterator[Rows]:
+    def read(self, byte_ranges: Sequence[Part]) -> Iterator[Rows]:
         step = max(self.block_bytes // _ROW_BYTES, 1)
-        for start in range(0, len(parts), step):
-            yield _rows([part.file for part in parts[start : start + step]])
+        for start in range(0, len(byte_ranges), step):
+            yield _file_rows([byte_range.file for byte_range in byte_ranges[start : start + step]])
 
 
 def _folder_of(file: InputFile) -> str:
@@ -31,7 +31,7 @@ def _folder_of(file: InputFile) -> str:
     return posixpath.basename(folder)
 
 
-def _rows(files: Sequence[InputFile]) -> Rows:
+def _file_rows(files: Sequence[InputFile]) -> Rows:
     names = {
         "path": [file.name for file in files],
         "name": [posixpath.basename(without_secrets(file.path)) for file in files],

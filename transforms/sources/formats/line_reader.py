@@ -1,4 +1,4 @@
-"""`LineReader` is the base of formats whose records end at line breaks. It divides large files and packs small ones."""
+"""The base of text formats whose records end at line breaks."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,7 +11,7 @@ from recordmill.transforms.kernels.arrays import BINARY, text_array
 from recordmill.transforms.kernels.spans import count_byte
 from recordmill.transforms.rows.cells.convert import Cells
 from recordmill.transforms.rows.faults import Fault
-from recordmill.transforms.sources.formats.delimited.rows import DelimitedRows, Dialect
+from recordmill.transforms.sources.formats.delimited.rows import DelimitedRecords, Dialect
 from recordmill.transforms.sources.formats.text_file import Block, TextFile, check_texts, open_text
 from recordmill.transforms.sources.parts import InputFile, Part
 from recordmill.transforms.sources.reader import Reader, Rows
@@ -21,118 +21,132 @@ from recordmill.transforms.storage.streams import compression_of
 
 @dataclass(frozen=True)
 class Layout:
-    """A layout says how a file's records are written, and where they start.
-
-    Files with equal layouts can share a block.
-    """
+    """The syntax of a file's records, and where they start. Files with equal layouts can share a block."""
 
     dialect: Dialect
     start: int = field(compare=False)
+    """The offset of the first record."""
     line: int = field(compare=False)
+    """The line number of the first record."""
     fields: Any = None
-    """What the format knows about the columns."""
+    """The format's own description of the columns."""
 
 
 @dataclass(frozen=True)
-class Survey:
-    """A survey describes the whole lines of one byte range.
+class Prescan:
+    """The pre-scan of the whole lines in one byte range.
 
-    Whether they start inside a quoted field is known only in `settle`.
+    A range may start inside a quoted field, which only the earlier ranges can show. So each tuple has two results: for
+    a start outside quotes, and for a start inside.
     """
 
     lines: int
     cuts: tuple[tuple[int, int] | None, ...]
-    """The first record's offset and the number of lines before it: if the range starts outside a quote, then inside."""
+    """The first record's offset and the number of lines before it, or None if no record starts in the range."""
     ends_inside: tuple[bool, ...]
+    """Whether the range ends inside a quoted field."""
 
 
 class LineReader(Reader):
+    """A reader that cuts text files into blocks of whole records. A subclass implements `parse`.
+
+    It handles encodings, compression and line numbers, splits large files, and packs small ones into one block.
+    """
+
     def layout(self, text: TextFile) -> Layout | None:
         """Return the file's layout, from its head alone, or None if the file is empty."""
         return Layout(Dialect(newline=text.newline), text.start, 1)
 
     def check_layout(self, file: InputFile, layout: Layout) -> None:
-        """Stop if a file lacks what the spec needs."""
+        """Raise `InputError` if a file lacks what the spec needs."""
 
     def parse(self, block: Block, layout: Layout) -> Rows:
+        """Return the rows of a block, which may be empty."""
         raise NotImplementedError
 
-    def rows(
-        self, block: Block, records: DelimitedRows, columns: dict[str, Cells], faults: Sequence[Fault] = ()
+    def make_rows(
+        self, block: Block, records: DelimitedRecords, columns: dict[str, Cells], faults: Sequence[Fault] = ()
     ) -> Rows:
-        """Return rows with their positions and original text, checked for length and encoding."""
+        """Return `Rows` with the records' positions and original text, after checking their length and encoding."""
         position = block.positions(records.lines)
         originals = text_array(records.bounds, block.data, BINARY) if len(records) else None
         checked = [*check_texts(records.texts, position, self.read_plan), *faults]
         return Rows(columns, position, checked, originals, np.arange(0, 2 * len(records), 2))
 
-    def read(self, parts: Sequence[Part]) -> Iterator[Rows]:
-        held: list[Block] = []
-        size, shared = 0, None
-        for block, layout in self._blocks(parts):
+    def read(self, byte_ranges: Sequence[Part]) -> Iterator[Rows]:
+        pending: list[Block] = []
+        size, pending_layout = 0, None
+        for block, layout in self._blocks(byte_ranges):
             glance.spend(glance.LINE_COST * block.line_count)
-            if shared is not None and (layout != shared or size + len(block.data) > self.block_bytes):
-                yield self.parse(Block.join(held), shared)
-                held, size = [], 0
-            held.append(block)
-            size, shared = size + len(block.data), layout
+            if pending_layout is not None and (layout != pending_layout or size + len(block.data) > self.block_bytes):
+                yield self.parse(Block.join(pending), pending_layout)
+                pending, size = [], 0
+            pending.append(block)
+            size, pending_layout = size + len(block.data), layout
             # The blocks of a stripe are not neighbours, so they cannot be joined.
-            if 2 * size > self.block_bytes or parts[0].stripes > 1:
-                yield self.parse(Block.join(held), layout)
-                held, size, shared = [], 0, None
-        if shared is not None:
-            yield self.parse(Block.join(held), shared)
+            if 2 * size > self.block_bytes or byte_ranges[0].stripes > 1:
+                yield self.parse(Block.join(pending), layout)
+                pending, size, pending_layout = [], 0, None
+        if pending_layout is not None:
+            yield self.parse(Block.join(pending), pending_layout)
 
-    def _blocks(self, parts: Sequence[Part]) -> Iterator[tuple[Block, Layout]]:
+    def _blocks(self, byte_ranges: Sequence[Part]) -> Iterator[tuple[Block, Layout]]:
         checked = None
-        for part in parts:
-            with open_text(part.file.path, part.file.index, self.read_plan, part.file.size) as text:
+        for byte_range in byte_ranges:
+            file = byte_range.file
+            with open_text(file.path, file.index, self.read_plan, file.size) as text:
                 if (layout := self.layout(text)) is None:
                     continue
                 if layout is not checked:
-                    self.check_layout(part.file, checked := layout)
-                start, line = (part.start, part.line) if part.start > layout.start else (layout.start, layout.line)
-                blocks = text.blocks(layout.dialect, start, part.end, line, self.block_bytes)
-                blocks = itertools.islice(blocks, part.stripe, None, part.stripes)
-                # A file with only a header still tells its columns.
-                yield next(blocks, Block(np.zeros(0, np.uint8), 0, [0], [0])), layout
+                    self.check_layout(file, layout)
+                    checked = layout
+                start, line = byte_range.start, byte_range.line
+                if start <= layout.start:
+                    start, line = layout.start, layout.line
+                blocks = text.blocks(layout.dialect, start, byte_range.end, line, self.block_bytes)
+                blocks = itertools.islice(blocks, byte_range.stripe, None, byte_range.stripes)
+                # Yield an empty block for a file with only a header, so that its columns are seen.
+                yield next(blocks, Block.empty()), layout
                 yield from ((block, layout) for block in blocks)
 
-    def divisible(self, file: InputFile) -> bool:
-        is_rewritten = self.options.encoding != "utf-8" or self.options.lone_cr == "line_end"
-        return compression_of(file.path) is None and not is_rewritten
+    def is_splittable(self, file: InputFile) -> bool:
+        is_transcoded = self.options.encoding != "utf-8" or self.options.lone_cr == "line_end"
+        return compression_of(file.path) is None and not is_transcoded
 
-    def takes_stripes(self, file: InputFile) -> bool:
+    def supports_stripes(self, file: InputFile) -> bool:
         return True
 
-    def survey(self, part: Part) -> tuple[int, Survey | None]:
-        """Return the file's first data line and the range's survey, which is None if a line is over the limit."""
-        with open_text(part.file.path, part.file.index, self.read_plan) as text:
+    def prescan(self, byte_range: Part) -> tuple[int, Prescan | None]:
+        """Return the file's first data line, and the range's pre-scan or None if a line is over the size limit."""
+        with open_text(byte_range.file.path, byte_range.file.index, self.read_plan) as text:
             layout = self.layout(text)
             if layout is None:
                 return 1, None
-            start = max(part.start, layout.start)
-            offset, data = text.read_lines(start, max(part.start + part.size, start))
+            start = max(byte_range.start, layout.start)
+            offset, data = text.read_lines(start, max(byte_range.start + byte_range.size, start))
         if data is None:
             return layout.line, None
         dialect = layout.dialect
-        walks = [dialect.boundaries(data, inside) for inside in (False, True)]
+        boundaries = [dialect.boundaries(data, inside) for inside in (False, True)]
         cuts = [
             (offset + first, count_byte(data[:first], dialect.newline)) if 0 <= first < len(data) else None
-            for first, _ in walks
+            for first, _ in boundaries
         ]
-        ends_inside = [last != len(data) for _, last in walks]
-        return layout.line, Survey(count_byte(data, dialect.newline), tuple(cuts), tuple(ends_inside))
+        ends_inside = [last != len(data) for _, last in boundaries]
+        return layout.line, Prescan(count_byte(data, dialect.newline), tuple(cuts), tuple(ends_inside))
 
-    def settle(self, surveys: Sequence[tuple[Part, Any]]) -> Iterable[Part]:
-        file, first_line = surveys[0][0].file, surveys[0][1][0]
-        line, inside = first_line, False
+    def resolve_ranges(self, prescans: Sequence[tuple[Part, Any]]) -> Iterable[Part]:
+        """Follow the quote state from range to range, and cut the file at the first record of each."""
+        first_range, (first_line, _) = prescans[0]
+        file, line, inside = first_range.file, first_line, False
         current = Part(file)
-        for _, (_, survey) in surveys:
-            if survey is None:
+        for _, (_, prescan) in prescans:
+            if prescan is None:
                 break
-            if (cut := survey.cuts[inside]) and line + cut[1] > first_line:
-                yield Part(file, current.start, cut[0], current.line)
-                current = Part(file, cut[0], None, line + cut[1])
-            line, inside = line + survey.lines, survey.ends_inside[inside]
+            if cut := prescan.cuts[inside]:
+                offset, lines_before = cut
+                if line + lines_before > first_line:
+                    yield Part(file, current.start, offset, current.line)
+                    current = Part(file, offset, None, line + lines_before)
+            line, inside = line + prescan.lines, prescan.ends_inside[inside]
         yield current

@@ -1,4 +1,4 @@
-"""The `npz` format gives a column for each array. The arrays are read side by side, a few rows at a time."""
+"""The `npz` format: a column for each array. The arrays are streamed side by side, a batch at a time."""
 
 import math
 import tokenize
@@ -18,83 +18,82 @@ from recordmill.schemas.base import format_size
 from recordmill.schemas.errors import InputError
 from recordmill.transforms.rows.cells.times import numpy_time_faults
 from recordmill.transforms.sources.formats.table_types import FileTypes
-from recordmill.transforms.sources.formats.tables import (
-    MOST_ROWS,
-    from_numpy,
-    open_seekable,
-)
+from recordmill.transforms.sources.formats.tables import MAX_BATCH_ROWS, from_numpy, open_seekable
 from recordmill.transforms.sources.parts import InputFile, Part
 from recordmill.transforms.sources.reader import ColumnTypes, Reader, ReadPlan, Rows
-from recordmill.transforms.sources.widening import Widened
+from recordmill.transforms.sources.widening import WideningResult
 from recordmill.transforms.storage import glance
 
 _SIGNATURE = b"PK"
 
 
 class _Member:
-    """A member is one array of the archive."""
+    """One array of the archive, open for reading. `problem` says why it cannot be a column, if it cannot."""
 
     def __init__(self, stream: IO[bytes]) -> None:
         self.stream = stream
         read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-        self.shape, self.by_column, self.dtype = read_header(stream)
+        self.shape, self.fortran_order, self.dtype = read_header(stream)
         self.row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
-        self.rest: NDArray[Any] | None = None
+        self.unread: NDArray[Any] | None = None
         self.problem = ""
-        self.sample = pa.nulls(0)
+        self.empty_column = pa.nulls(0)
         if self.dtype.hasobject:
             self.problem = "holds pickled objects, which are never loaded from npz; save it as a pickle"
         elif not self.shape:
             self.problem = "is a single value, with no rows"
         else:
             try:
-                self.sample = from_numpy(np.zeros((0, *self.shape[1:]), self.dtype))
+                self.empty_column = from_numpy(np.zeros((0, *self.shape[1:]), self.dtype))
             except TypeError:
                 self.problem = f"holds values of type {self.dtype}, which cannot be read"
 
     def read(self, count: int) -> NDArray[Any]:
-        if not self.by_column:
-            return self._array(count)
-        if self.rest is None:
+        """Return the next `count` rows. An array in Fortran order must be loaded whole for that."""
+        if not self.fortran_order:
+            return self._read_array(count)
+        if self.unread is None:
             glance.spend(glance.CODEC_COSTS["gzip"] * self.shape[0] * self.row_bytes)
-            self.rest = self._array(self.shape[0])
-        rows, self.rest = self.rest[:count], self.rest[count:]
+            self.unread = self._read_array(self.shape[0])
+        rows, self.unread = self.unread[:count], self.unread[count:]
         return rows
 
-    def _array(self, count: int) -> NDArray[Any]:
+    def _read_array(self, count: int) -> NDArray[Any]:
         items = np.frombuffer(self.stream.read(count * self.row_bytes), self.dtype)
-        return items.reshape((count, *self.shape[1:]), order="F" if self.by_column else "C")
+        return items.reshape((count, *self.shape[1:]), order="F" if self.fortran_order else "C")
 
 
 class NpzReader(Reader):
+    is_compact = True
+
     def peek(self, file: InputFile) -> Rows | ColumnTypes | None:
         if not file.size:
             return None
         with _open(file.path) as members:
-            return Rows({name: member.sample for name, member in members.items()}, np.zeros(0, np.int64))
+            return Rows({name: member.empty_column for name, member in members.items()}, np.zeros(0, np.int64))
 
-    def widen(self, file: InputFile, read_plan: ReadPlan) -> Iterator[Widened]:
+    def widen(self, file: InputFile, read_plan: ReadPlan) -> Iterator[WideningResult]:
         if file.size:
             with _open(file.path) as members:
-                length, members = NpzReader(read_plan)._choose(file, members)
-            yield _types(file, members, read_plan).widened(length)
+                length, members = NpzReader(read_plan)._select_arrays(file, members)
+            yield _file_types(file, members, read_plan).widened(length)
 
-    def read_part(self, part: Part) -> Iterator[Rows]:
-        if not part.file.size:
+    def read_range(self, byte_range: Part) -> Iterator[Rows]:
+        if not byte_range.file.size:
             return
-        with _open(part.file.path) as members:
-            length, members = self._choose(part.file, members)
-            types = _types(part.file, members, self.read_plan)
+        with _open(byte_range.file.path) as members:
+            length, members = self._select_arrays(byte_range.file, members)
+            types = _file_types(byte_range.file, members, self.read_plan)
             types.check()
             size, limit = sum(member.row_bytes for member in members.values()), self.read_plan.limits.max_record_size
             if size > limit:
                 raise InputError(
-                    f"{part.file.path}: a row is larger than the limit of {format_size(limit)}; "
+                    f"{byte_range.file.path}: a row is larger than the limit of {format_size(limit)}; "
                     "raise limits.max_record_size if that is meant"
                 )
             # Narrow numbers grow to eight bytes on their way to a feature.
             size = max(size, sum(8 * math.prod(member.shape[1:]) for member in members.values()), 1)
-            step = min(max(self.block_bytes // size, 1), MOST_ROWS)
+            step = min(max(self.block_bytes // size, 1), MAX_BATCH_ROWS)
             for done in range(0, length, step):
                 count = min(step, length - done)
                 arrays = {name: member.read(count) for name, member in members.items()}
@@ -104,8 +103,8 @@ class NpzReader(Reader):
                 rows = types.rows(columns, done, count, self.absent_columns(members, 0))
                 yield replace(rows, faults=[*faults, *rows.faults])
 
-    def _choose(self, file: InputFile, members: dict[str, _Member]) -> tuple[int, dict[str, _Member]]:
-        """Return the number of rows, and the arrays to read. An unused array may be of any length or type."""
+    def _select_arrays(self, file: InputFile, members: dict[str, _Member]) -> tuple[int, dict[str, _Member]]:
+        """Return the number of rows, and the arrays to read. An unused array may have any length or type."""
         self.check_columns(file, members)
         path = file.path
         named = self.read_plan.required or self.read_plan.names
@@ -122,15 +121,15 @@ class NpzReader(Reader):
         return length, {name: m for name, m in usable.items() if m.shape[0] == length and self.wants(name)}
 
 
-def _types(file: InputFile, members: dict[str, _Member], read_plan: ReadPlan) -> FileTypes:
-    types = {name: member.sample.type for name, member in members.items()}
+def _file_types(file: InputFile, members: dict[str, _Member], read_plan: ReadPlan) -> FileTypes:
+    types = {name: member.empty_column.type for name, member in members.items()}
     return FileTypes(file, types, read_plan, lambda name: not members[name].shape[0])
 
 
 def _check_not_sparse(path: str, members: dict[str, _Member]) -> None:
-    """Stop at what `scipy.sparse.save_npz` writes, whose arrays are no columns even if they are of one length."""
-    has_places = {"indices", "indptr"} <= members.keys() or members.keys() & {"row", "coords", "offsets"}
-    if has_places and {"format", "shape", "data"} <= members.keys() and not members["format"].shape:
+    """Refuse the output of `scipy.sparse.save_npz`, whose arrays are not columns even if their lengths agree."""
+    has_indices = {"indices", "indptr"} <= members.keys() or members.keys() & {"row", "coords", "offsets"}
+    if has_indices and {"format", "shape", "data"} <= members.keys() and not members["format"].shape:
         raise InputError(
             f"{path} is a SciPy sparse matrix, which cannot be read; save its rows as an array, with "
             "numpy.savez(path, x=matrix.toarray()), or as lists of indices and values in Parquet"

@@ -1,4 +1,4 @@
-"""This module reads the `parquet` format. Workers share a large file by its row groups."""
+"""The `parquet` format. Workers share a large file by row groups."""
 
 import re
 from collections import Counter
@@ -16,14 +16,14 @@ from recordmill.transforms.kernels.arrays import BINARY, canonical, canonical_ty
 from recordmill.transforms.rows.cells.exact import cast_exactly
 from recordmill.transforms.rows.faults import Fault
 from recordmill.transforms.rows.uuids import uuid_paths
-from recordmill.transforms.sources.absence import absent_column, absent_field, has_field
+from recordmill.transforms.sources.absence import absent_column_message, absent_field_message, has_field
 from recordmill.transforms.sources.fields import FieldPath
 from recordmill.transforms.sources.formats.parquet_sizes import BatchSizes
 from recordmill.transforms.sources.formats.table_types import FileTypes
-from recordmill.transforms.sources.formats.tables import is_packed, open_seekable
+from recordmill.transforms.sources.formats.tables import is_compressed, open_seekable
 from recordmill.transforms.sources.parts import InputFile, Part
 from recordmill.transforms.sources.reader import FILE_COLUMN, ColumnTypes, Reader, ReadPlan, Rows
-from recordmill.transforms.sources.widening import Widened
+from recordmill.transforms.sources.widening import WideningResult
 
 _SIGNATURE = b"PAR1"
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
@@ -33,14 +33,16 @@ Reopen = Callable[..., pq.ParquetFile]
 
 
 class ParquetReader(Reader):
+    is_compact = True
+
     def peek(self, file: InputFile) -> Rows | ColumnTypes | None:
         if not file.size:
             return None
         with self._open(file.path) as (parquet, reopen):
-            types = _types(parquet) | _nanosecond_types(parquet, reopen, self.read_plan.names)
-            return Rows({name: pa.nulls(0, kind) for name, kind in types.items()}, np.zeros(0, np.int64))
+            types = _column_types(parquet) | _nanosecond_types(parquet, reopen, self.read_plan.names)
+            return Rows({name: pa.nulls(0, dtype) for name, dtype in types.items()}, np.zeros(0, np.int64))
 
-    def widen(self, file: InputFile, read_plan: ReadPlan) -> Iterator[Widened]:
+    def widen(self, file: InputFile, read_plan: ReadPlan) -> Iterator[WideningResult]:
         if file.size:
             with self._open(file.path) as (parquet, _):
                 found = _file_types(file, parquet, read_plan).widened(parquet.metadata.num_rows)
@@ -53,29 +55,37 @@ class ParquetReader(Reader):
         with self._open(file.path) as (parquet, _):
             return frozenset(path for field in parquet.schema_arrow for path in uuid_paths((field.name,), field.type))
 
-    def divisible(self, file: InputFile) -> bool:
-        return not is_packed(file.path, _SIGNATURE)
+    def is_splittable(self, file: InputFile) -> bool:
+        return not is_compressed(file.path, _SIGNATURE)
 
-    def read_part(self, part: Part) -> Iterator[Rows]:
-        file = part.file
+    def read_range(self, byte_range: Part) -> Iterator[Rows]:
+        file = byte_range.file
         if not file.size:
             return
         with self._open(file.path) as (parquet, reopen):
             types = _file_types(file, parquet, self.read_plan)
-            names, absent = self._names(file.path, parquet.schema_arrow.names, types), self._absent(file, types)
+            names, absent = (
+                self._columns_to_read(file.path, parquet.schema_arrow.names, types),
+                self._absent_names(file, types),
+            )
             types.check()
-            for name in absent if parquet.metadata.num_rows else ():
-                if name in self.read_plan.expected:
-                    raise InputError(f"{file.path}: {absent_column(name, file, self.read_plan)}")
             if parquet.metadata.num_rows:
+                for name in absent:
+                    if name in self.read_plan.expected:
+                        raise InputError(f"{file.path}: {absent_column_message(name, file, self.read_plan)}")
                 self._check_fields(file, parquet.schema_arrow, types)
             sizes = BatchSizes(parquet, reopen, names, self.block_bytes)
-            fine = self._in_nanoseconds(parquet, reopen, names, types)
-            for index, before, count in _row_groups(parquet, part):
+            nano_names = self._nanosecond_columns(parquet, reopen, names, types)
+            for index, before, count in _row_groups(parquet, byte_range):
                 step, done = sizes.rows_for(index), before
-                nanos = fine and reopen(coerce_int96_timestamp_unit="ns").iter_batches(step, [index], fine, False)
+                nanos = nano_names and reopen(coerce_int96_timestamp_unit="ns").iter_batches(
+                    step, [index], nano_names, False
+                )
                 for batch in parquet.iter_batches(step, [index], names, False):
-                    columns, faults = {name: self._column(types.names[name], batch[name]) for name in names}, []
+                    columns, faults = (
+                        {name: self._canonical_column(types.names[name], batch[name]) for name in names},
+                        [],
+                    )
                     for column in columns.values():
                         column.validate(full=True)  # Parquet's reader does not check that strings are UTF-8.
                     if nanos:
@@ -86,8 +96,8 @@ class ParquetReader(Reader):
                 if done != before + count:
                     raise InputError(f"{file.path} is damaged: a group of {count} rows holds {done - before}")
 
-    def _column(self, name: str, stored: pa.Array) -> pa.Array:
-        """Return a column in its canonical type. UUIDs stay bytes where the plan has bytes, or no such column."""
+    def _canonical_column(self, name: str, stored: pa.Array) -> pa.Array:
+        """Return a column in its canonical type. UUIDs stay bytes if the plan has bytes there, or lacks the column."""
         read_plan = self.read_plan
         if read_plan.fields is not None and leaf_type(read_plan.seen.get(name, BINARY)) == BINARY:
             return canonical(stored.cast(canonical_type(stored.type, uuid=BINARY)))
@@ -95,7 +105,7 @@ class ParquetReader(Reader):
             stored = pa.ExtensionArray.from_storage(pa.uuid(), stored)
         return canonical(stored)
 
-    def _names(self, path: str, names: list[str], types: FileTypes) -> list[str]:
+    def _columns_to_read(self, path: str, names: list[str], types: FileTypes) -> list[str]:
         """Return the columns to read, as the file spells them."""
         wanted = Counter(name for name in names if name in types.names and self.wants(types.names[name]))
         for name, count in wanted.items():
@@ -103,31 +113,36 @@ class ParquetReader(Reader):
                 raise InputError(f"{path}: {count} columns are named {name!r}")
         return list(wanted)
 
-    def _absent(self, file: InputFile, types: FileTypes) -> list[str]:
-        """Return the plan's columns that the file lacks. A file with none that the spec needs does not belong."""
+    def _absent_names(self, file: InputFile, types: FileTypes) -> list[str]:
+        """Return the used columns that the file lacks. Refuse a file that has none of the required ones."""
         if self.read_plan.required.isdisjoint(types.types):
             self.check_columns(file, types.types)
         lacking = [name for name in self.read_plan.seen if name not in types.types and name != FILE_COLUMN]
-        placed = self.read_plan.from_places
-        return [name for name in lacking if self.wants(name) and self._is_used(name) and name not in placed]
+        virtual = self.read_plan.from_places
+        return [name for name in lacking if self.wants(name) and self._is_used(name) and name not in virtual]
 
     def _check_fields(self, file: InputFile, schema: pa.Schema, types: FileTypes) -> None:
-        """Stop if a file has a column of objects without an expected field."""
+        """Raise `InputError` if a struct column lacks an expected field."""
         for path in sorted(self.read_plan.expected_fields):
-            kinds = [column.type for column in schema if types.names.get(column.name) == path[0]]
-            if any(pa.types.is_struct(kind) and not has_field(kind, path[1:]) for kind in kinds):
-                raise InputError(f"{file.path}: {absent_field(path)}")
+            dtypes = [column.type for column in schema if types.names.get(column.name) == path[0]]
+            if any(pa.types.is_struct(dtype) and not has_field(dtype, path[1:]) for dtype in dtypes):
+                raise InputError(f"{file.path}: {absent_field_message(path)}")
 
     def _is_used(self, name: str) -> bool:
         return name in self.read_plan.required or self.read_plan.opaque or not self.read_plan.seen
 
-    def _in_nanoseconds(self, parquet: pq.ParquetFile, reopen: Reopen, names: list[str], types: FileTypes) -> list[str]:
-        """Return the INT96 columns that need nanoseconds: as in the first file or, to become text, in this one."""
+    def _nanosecond_columns(
+        self, parquet: pq.ParquetFile, reopen: Reopen, names: list[str], types: FileTypes
+    ) -> list[str]:
+        """Return the INT96 columns to read in nanoseconds.
+
+        They are those that the plan has in nanoseconds, and those that become text and need the digits in this file.
+        """
         read_plan = self.read_plan
         stored = [name for name in _int96_columns(parquet) if name in names and self._is_used(types.names[name])]
         texts = [name for name in stored if read_plan.types.get(types.names[name]) == "string"]
-        settled = [name for name in stored if "timestamp[ns]" in str(read_plan.seen.get(types.names[name]))]
-        return [*settled, *_nanosecond_types(parquet, reopen, texts)]
+        planned = [name for name in stored if "timestamp[ns]" in str(read_plan.seen.get(types.names[name]))]
+        return [*planned, *_nanosecond_types(parquet, reopen, texts)]
 
     @contextmanager
     def _open(self, path: str) -> Iterator[tuple[pq.ParquetFile, Reopen]]:
@@ -148,27 +163,27 @@ class ParquetReader(Reader):
                 raise InputError(f"{path} is not a Parquet file, or is truncated or damaged ({error})") from None
 
 
-def _types(parquet: pq.ParquetFile) -> dict[str, pa.DataType]:
+def _column_types(parquet: pq.ParquetFile) -> dict[str, pa.DataType]:
     fields = [field for field in parquet.schema_arrow if not _UNNAMED_INDEX.fullmatch(field.name)]
     return {field.name: canonical_type(field.type) for field in fields}
 
 
 def _file_types(file: InputFile, parquet: pq.ParquetFile, read_plan: ReadPlan) -> FileTypes:
-    """Relate a file's columns to the plan's. UUIDs count as bytes where an earlier file has bytes."""
-    types = _types(parquet)
+    """Match a file's columns to the plan's. UUIDs count as bytes where an earlier file has bytes."""
+    types = _column_types(parquet)
     for field in parquet.schema_arrow:
         if leaf_type(read_plan.seen.get(field.name) or pa.null()) == BINARY:
             types[field.name] = canonical_type(field.type, uuid=BINARY)
-    return FileTypes(file, types, read_plan, partial(_is_blank, parquet))
+    return FileTypes(file, types, read_plan, partial(_is_all_null, parquet))
 
 
-def _is_blank(parquet: pq.ParquetFile, name: str) -> bool:
-    """Return whether the footer shows that a column has no value."""
+def _is_all_null(parquet: pq.ParquetFile, name: str) -> bool:
+    """Return whether the footer shows that a column is all null."""
     metadata, paths = parquet.metadata, parquet.reader.column_paths
     if not metadata.num_rows:
         return True
     if [name] not in paths:
-        return False  # The counts of a nested column do not tell null from empty.
+        return False  # A nested column's null count includes empty lists.
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
         statistics = group.column(paths.index([name])).statistics
         if group.num_rows and (statistics is None or statistics.null_count != group.num_rows):
@@ -184,9 +199,9 @@ def _int96_columns(parquet: pq.ParquetFile) -> list[str]:
 
 
 def _nanosecond_types(parquet: pq.ParquetFile, reopen: Reopen, names: Collection[str]) -> dict[str, pa.DataType]:
-    """Return the types of the named INT96 columns whose first rows have digits beyond microseconds, and no far year.
+    """Return the types of the named INT96 columns whose first rows need nanoseconds, and fit them.
 
-    Microseconds hold any year, but nanoseconds only those from 1678 to 2261.
+    Microseconds hold any year, but nanoseconds only 1678 to 2261.
     """
     folded, types = {name.casefold() for name in names}, {}
     stored = [name for name in _int96_columns(parquet) if name.casefold() in folded]
@@ -205,12 +220,12 @@ def _nanosecond_types(parquet: pq.ParquetFile, reopen: Reopen, names: Collection
 
 
 def _take_nanoseconds(columns: dict[str, pa.Array], nanos: pa.RecordBatch, types: FileTypes) -> list[Fault]:
-    """Replace some columns by their nanoseconds, and return faults for the rows in which those have wrapped."""
+    """Replace columns by their nanosecond versions in place, and return errors for the rows that overflow."""
     faults = []
     for name in nanos.schema.names:
         known_as, fine = types.names[name], canonical(nanos[name])
-        _, wrapped = cast_exactly(columns[name], fine.type)
-        for fault in wrapped:
+        _, overflows = cast_exactly(columns[name], fine.type)
+        for fault in overflows:
             advice = f"`types: {{{known_as}: timestamp}}` reads any year, in microseconds"
             is_declarable = pa.types.is_timestamp(leaf_type(fine.type))
             faults.append((fault.advising(advice) if is_declarable else fault).about(known_as))
@@ -219,13 +234,13 @@ def _take_nanoseconds(columns: dict[str, pa.Array], nanos: pa.RecordBatch, types
     return faults
 
 
-def _row_groups(parquet: pq.ParquetFile, part: Part) -> Iterator[tuple[int, int, int]]:
-    """Yield the index of each row group of the part, with the number of rows before it and in it."""
-    before, total, size = 0, max(parquet.metadata.num_rows, 1), part.file.size
+def _row_groups(parquet: pq.ParquetFile, byte_range: Part) -> Iterator[tuple[int, int, int]]:
+    """Yield the index of each row group in a byte range, the number of rows before it, and its number of rows."""
+    before, total, size = 0, max(parquet.metadata.num_rows, 1), byte_range.file.size
     for index in range(parquet.num_row_groups):
         count = parquet.metadata.row_group(index).num_rows
         # A group belongs to the byte range that its first row would lie in if all rows were of one size.
-        place = min(max(size * before // total, 0), size - 1)
-        if count and 0 <= place - part.start < part.size:
+        offset = min(max(size * before // total, 0), size - 1)
+        if count and 0 <= offset - byte_range.start < byte_range.size:
             yield index, before, count
         before += count

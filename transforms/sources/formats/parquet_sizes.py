@@ -1,4 +1,4 @@
-"""The number of rows in a batch of a Parquet file is chosen here, so that a batch stays small however it unpacks."""
+"""Batch sizes for Parquet files, chosen so that a decoded batch stays small."""
 
 from collections.abc import Callable, Collection
 
@@ -6,18 +6,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from recordmill.transforms.sources.formats.tables import MOST_ROWS
+from recordmill.transforms.sources.formats.tables import MAX_BATCH_ROWS
 
 _SAMPLE_ROWS = 32
-_MOST_EXCESS = 16
-"""If every row has a dictionary's longest value, a batch may be this many times its usual size."""
+_MAX_EXCESS = 16
+"""The factor by which a batch may exceed its target size if every row has its dictionary's longest value."""
 _FEW_VALUES = 4096
 _INDEX_BITS = 10
-"""A dictionary with longer indices has over a thousand values, so most are short: writers stop at about a megabyte."""
+"""Wider indices mean over a thousand values, and so short ones: writers cap a dictionary at about a megabyte."""
 
 
 class BatchSizes:
-    """The footer hides what dictionaries unpack to, so their longest values count too, and so do the last rows read."""
+    """An estimator of the rows per batch.
+
+    The footer omits the decoded size of dictionary columns. So the estimate also uses each dictionary's longest value,
+    and the size of the previous batch, which the caller stores in `last`.
+    """
 
     def __init__(
         self, parquet: pq.ParquetFile, reopen: Callable[..., pq.ParquetFile], names: Collection[str], block_bytes: int
@@ -35,17 +39,17 @@ class BatchSizes:
             chunk = group.column(leaf)
             size += max(chunk.total_uncompressed_size, 4 * chunk.num_values)
             if self._may_repeat_long_values(chunk):
-                size += chunk.num_values * self._longest_value(index, leaf) // _MOST_EXCESS
+                size += chunk.num_values * self._longest_value(index, leaf) // _MAX_EXCESS
         row_bytes = max(size / group.num_rows, sample.nbytes / len(sample) if sample else 0, 1)
-        return min(max(int(self.block_bytes / row_bytes), 1), MOST_ROWS)
+        return min(max(int(self.block_bytes / row_bytes), 1), MAX_BATCH_ROWS)
 
     def _may_repeat_long_values(self, chunk: pq.ColumnChunkMetaData) -> bool:
-        """Tell from the footer alone whether a dictionary is worth a look, which costs as much as reading it."""
+        """Return whether the footer suggests that a dictionary has long values. Reading it to check is costly."""
         if chunk.num_values <= _FEW_VALUES or chunk.physical_type != "BYTE_ARRAY" or not chunk.has_dictionary_page:
             return False
         index_bytes = chunk.total_compressed_size - (chunk.data_page_offset - chunk.dictionary_page_offset)
         dictionary_bytes = chunk.total_uncompressed_size - index_bytes
-        is_large = dictionary_bytes * MOST_ROWS > _MOST_EXCESS * self.block_bytes
+        is_large = dictionary_bytes * MAX_BATCH_ROWS > _MAX_EXCESS * self.block_bytes
         return bool(is_large and 8 * index_bytes <= _INDEX_BITS * chunk.num_values)
 
     def _longest_value(self, index: int, leaf: int) -> int:

@@ -1,9 +1,9 @@
-"""The formats with types of their own use this module to make columns of NumPy arrays, and to number rows from 1."""
+"""Helpers for binary formats that store typed columns: NumPy conversion, type promotion and seekable files."""
 
 import math
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
@@ -11,34 +11,39 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from recordmill.transforms.kernels.arrays import BINARY, STRING, Indices, canonical, list_array
+from recordmill.transforms.accounting.stages import READ
+from recordmill.transforms.kernels.arrays import BINARY, STRING, Indices, canonical, is_list, is_text, list_array
 from recordmill.transforms.rows.batch import position_of
+from recordmill.transforms.rows.cells.convert import describe_type
 from recordmill.transforms.sources.parts import InputFile
 from recordmill.transforms.sources.reader import ReadPlan
+from recordmill.transforms.sources.usage import Usage
+from recordmill.transforms.sources.widening import unify_types
 from recordmill.transforms.storage import glance
 from recordmill.transforms.storage.archives.members import in_zip
 from recordmill.transforms.storage.streams import compression_of, open_input, open_stored
 
-MOST_ROWS = 1 << 16
-"""The most rows in a batch, however small they are."""
+MAX_BATCH_ROWS = 1 << 16
+"""The maximum number of rows in a batch, however small they are."""
 
 
 def row_positions(file: InputFile, before: int, count: int) -> Indices:
+    """Return the positions of `count` rows that follow `before` others. Row numbers, from 1, serve as lines."""
     return position_of(file.index, before + 1) + np.arange(count)
 
 
 def from_numpy(array: NDArray[Any]) -> pa.Array:
-    """Return an array as a column, its further dimensions as lists. Raise TypeError for values that Arrow lacks."""
+    """Convert an array to a column, with further dimensions as lists. Raise `TypeError` if Arrow lacks the dtype."""
     if array.dtype.names:
         flat = array.reshape(-1)
         column = pa.StructArray.from_arrays([from_numpy(flat[name]) for name in array.dtype.names], array.dtype.names)
     else:
         column = _from_flat(array.astype(array.dtype.newbyteorder("="), copy=False).ravel())
-    return nested(column, array.shape)
+    return nest_items(column, array.shape)
 
 
-def nested(items: pa.Array, shape: tuple[int, ...]) -> pa.Array:
-    """Return the flat items of an array of that shape as one list for each row."""
+def nest_items(items: pa.Array, shape: tuple[int, ...]) -> pa.Array:
+    """Group the flat items of an array of the given shape into nested lists, one for each row."""
     for axis in range(len(shape) - 1, 0, -1):
         items = list_array(np.arange(math.prod(shape[:axis]) + 1) * shape[axis], items)
     return items
@@ -58,25 +63,26 @@ def _from_flat(array: NDArray[Any]) -> pa.Array:
     return canonical(pa.array(array))
 
 
-def at_least(column: pa.Array, floor: pa.DataType | None) -> pa.Array:
-    """Return the column in the wider of its own type and `floor`, where there is one that keeps every value."""
-    if floor is None or floor == column.type:
+def promote(column: pa.Array, base_type: pa.DataType | None) -> pa.Array:
+    """Cast a column to the wider of its type and `base_type`, if that keeps every value. Text never becomes bytes."""
+    if base_type is None or base_type == column.type:
+        return column
+    wider = unify_types(base_type, column.type)
+    if wider is None or ("binary" in str(wider) and "string" in str(column.type)):
         return column
     try:
-        schemas = [pa.schema([("column", kind)]) for kind in (floor, column.type)]
-        wider = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
-        return column if "binary" in str(wider) and "string" in str(column.type) else column.cast(wider)
+        return column.cast(wider)
     except pa.ArrowException:
         return column
 
 
-def floor_of(read_plan: ReadPlan, name: str) -> pa.DataType | None:
-    """Return the type that a column had in the first file, or None if the spec changes it."""
+def planned_type(read_plan: ReadPlan, name: str) -> pa.DataType | None:
+    """Return a column's type in the plan, or None if `types` or `lists` will convert it anyway."""
     return None if name in read_plan.types or name in read_plan.options.lists else read_plan.seen.get(name)
 
 
-def is_packed(path: str, signature: bytes) -> bool:
-    """Return whether a file is compressed as a whole. Some writers add the suffix when only its parts are."""
+def is_compressed(path: str, signature: bytes) -> bool:
+    """Return whether a file is compressed as a whole. Some writers add the suffix for internal compression."""
     if compression_of(path) is None:
         return False
     with open_stored(path) as file:
@@ -86,7 +92,7 @@ def is_packed(path: str, signature: bytes) -> bool:
 @contextmanager
 def open_seekable(path: str, signature: bytes) -> Iterator[BinaryIO]:
     """Open a file of a format that starts with `signature`. A compressed one is unpacked to a temporary file."""
-    packed = is_packed(path, signature)
+    packed = is_compressed(path, signature)
     if not packed and not in_zip(path):
         with open_stored(path) as file:
             yield file
@@ -96,3 +102,38 @@ def open_seekable(path: str, signature: bytes) -> Iterator[BinaryIO]:
             shutil.copyfileobj(stream if packed else glance.metered(stream, "gzip"), unpacked, 1 << 20)
         unpacked.seek(0)
         yield unpacked
+
+
+def type_families(columns: Mapping[str, pa.Array], read_plan: ReadPlan) -> list[tuple[str, str]]:
+    """Return the name and type family of each used column or field that has values and no declared type.
+
+    For columns whose type may differ between files. The build fails after the pass if a name has two families.
+    """
+    usage, source = Usage(read_plan), "" if read_plan.stage == READ else f"{read_plan.stage.name}: "
+    return [
+        found
+        for name, column in columns.items()
+        if (usage.opaque or usage.uses_column(name)) and name not in read_plan.types and column.null_count < len(column)
+        for found in _leaf_families(source + name, column.type, "", usage)
+    ]
+
+
+def _leaf_families(name: str, dtype: pa.DataType, lists: str, usage: Usage) -> Iterator[tuple[str, str]]:
+    if is_list(dtype):
+        yield from _leaf_families(name, dtype.value_type, f"{lists}lists of ", usage)
+    elif pa.types.is_struct(dtype):
+        yield name, f"{lists}objects"
+        for field in dtype:
+            if usage.opaque or usage.mentions_field(field.name):
+                yield from _leaf_families(f"{name}.{field.name}", field.type, "", usage)
+    elif not pa.types.is_null(dtype):
+        yield name, lists + family_of(dtype)
+
+
+def family_of(dtype: pa.DataType) -> str:
+    """Return the family of a type, such as "numbers". Values within a family are comparable."""
+    if pa.types.is_integer(dtype) or pa.types.is_floating(dtype) or pa.types.is_decimal(dtype):
+        return "numbers"
+    if pa.types.is_timestamp(dtype) or pa.types.is_date(dtype):
+        return "timestamps"
+    return "text" if is_text(dtype) else describe_type(dtype)

@@ -1,4 +1,4 @@
-"""This module reads a text file as blocks of whole records, each with the line that it starts on."""
+"""Reading of a text file as blocks of whole records, with their line numbers."""
 
 import codecs
 import re
@@ -45,30 +45,33 @@ _SIGNATURES = {
 
 
 class MixedLineEnds(InputError):
-    """A file has LFs and lone CRs, and `lone_cr` does not say what those are."""
+    """A file has both LFs and lone CRs, and `lone_cr` does not say what the CRs mean."""
 
 
 @dataclass(frozen=True)
 class Block:
-    """A block holds whole records of one file, or of several small ones.
-
-    From each of `lines`, positions count up from the matching one of `bases`.
-    """
+    """Whole records of one file, or of several small files, as UTF-8 bytes."""
 
     data: NDArray[np.uint8]
     line_count: int
     lines: Sequence[int]
+    """The line of the block, from 0, at which each file's text starts."""
     bases: Sequence[int]
+    """The position of each of those lines."""
 
     def positions(self, lines: Indices) -> Indices:
-        """Return the positions of some lines of the block. The lines count from 0."""
+        """Return the positions of lines of the block, which count from 0."""
         if len(self.lines) == 1:
             return lines + self.bases[0]
         return lines + np.subtract(self.bases, self.lines)[np.searchsorted(self.lines, lines, side="right") - 1]
 
     @classmethod
+    def empty(cls) -> "Block":
+        return cls(np.zeros(0, np.uint8), 0, [0], [0])
+
+    @classmethod
     def join(cls, blocks: Sequence["Block"]) -> "Block":
-        """Return one block made from several that each hold one file's lines."""
+        """Concatenate blocks that each hold lines of one file."""
         if len(blocks) == 1:
             return blocks[0]
         lines = np.cumsum([0, *(block.line_count for block in blocks)]).tolist()
@@ -76,7 +79,10 @@ class Block:
 
 
 class TextFile:
-    """This is an open text file. Offsets count the bytes of its UTF-8 form."""
+    """An open text file. Offsets count the bytes of its UTF-8 form.
+
+    Opening it reads the head, refuses known binary formats, and detects the line ending.
+    """
 
     def __init__(self, stream: BinaryIO, path: str, index: int, read_plan: ReadPlan) -> None:
         self.stream, self.path, self.index = stream, path, index
@@ -98,14 +104,17 @@ class TextFile:
             self._look_for_line_feed()
         self.newline = CR if b"\n" not in self.head and b"\r" in self.head else LF
         options = read_plan.options
-        self.doubts_crs = self.newline == LF and options.lone_cr is None and options.format not in ("json", "jsonl")
-        """Whether a lone CR might end a line. In JSON it is a blank."""
-        if self.doubts_crs:
+        self.checks_lone_crs = (
+            self.newline == LF and options.lone_cr is None and options.format not in ("json", "jsonl")
+        )
+        """Whether to refuse lone CRs that look like line ends. In JSON a CR is whitespace."""
+        if self.checks_lone_crs:
             self._refuse_crs_in_head(options)
         self.start = len(codecs.BOM_UTF8) if self.head.startswith(codecs.BOM_UTF8) else 0
+        """The offset after any byte order mark."""
 
     def _refuse_crs_in_head(self, options: Any) -> None:
-        """Stop if the first line holds several CRs, or the head more lone CRs than LFs."""
+        """Raise `MixedLineEnds` if the first line has several lone CRs, or the head has more of them than LFs."""
         head = self.head
         if b"\r" not in head or head.count(b"\r") == head.count(b"\r\n"):
             return
@@ -115,9 +124,9 @@ class TextFile:
         if len(lone) > head.count(b"\n") or (lone[1:] and lone[1] < head.find(b"\n")):
             raise MixedLineEnds(f"{self.path} {_MIXED_LINE_ENDS}")
 
-    def _block(self, data: NDArray[np.uint8], count: int, line: int, dialect: Dialect) -> Block:
-        """Return some whole lines as a block. Stop at one that holds many lone CRs, as an appended file would."""
-        if self.doubts_crs and count_byte(data, CR) and (at := _line_of_many_crs(data, dialect.quoted)) >= 0:
+    def _checked_block(self, data: NDArray[np.uint8], count: int, line: int, dialect: Dialect) -> Block:
+        """Return whole lines as a block. Refuse a line with many lone CRs, which suggests an appended CR file."""
+        if self.checks_lone_crs and count_byte(data, CR) and (at := _line_of_many_crs(data, dialect.quoted)) >= 0:
             raise MixedLineEnds(f"{self.path}, line {line + count_byte(data[:at], LF)}: the file {_MIXED_LINE_ENDS}")
         return Block(data, count, [0], [position_of(self.index, line)])
 
@@ -126,7 +135,7 @@ class TextFile:
         return breaks < (8 if len(self.head) < 1 << 20 else 1)
 
     def _look_for_line_feed(self) -> None:
-        """Extend the head to the first LF, if that could end a line within the limit. `blocks` refuses a later one."""
+        """Extend the head to the first LF, if that is within the line size limit. `blocks` refuses a later LF."""
         pieces, size = [self.head], len(self.head)
         while size <= self.limit + len(codecs.BOM_UTF8) + 1 and b"\n" not in pieces[-1] and pieces[-1]:
             pieces.append(self.stream.read(_HEAD_BYTES))
@@ -137,15 +146,20 @@ class TextFile:
             self.head, self.complete = b"".join(pieces), len(pieces[-1]) < _HEAD_BYTES and len(pieces) > 1
 
     def blocks(self, dialect: Dialect, start: int, end: int | None, line: int, size: int) -> Iterator[Block]:
-        """Yield blocks of about `size` bytes, each ending with a line break.
+        """Yield blocks of whole records, each ending with a line break.
 
-        They run from `start`, where a record starts on `line`, to `end`, where another starts.
+        Args:
+            dialect: Decides where records end.
+            start: The offset of the first record.
+            end: The offset of the first record not to read, or None for the end of the file.
+            line: The line number at `start`.
+            size: The approximate number of bytes in a block.
         """
         if self.complete and end is None and self.head[-1:] == bytes([self.newline]) and b'"' not in self.head:
-            # A small file, done without the calls that would hand the GIL to and fro.
+            # Fast path for a small file: kernel calls would release and retake the GIL.
             count = self.head.count(self.newline, start)
             if count and b"\r" in self.head:
-                yield self._block(as_bytes(self.head)[start:], count, line, dialect)
+                yield self._checked_block(as_bytes(self.head)[start:], count, line, dialect)
             elif count:
                 yield Block(as_bytes(self.head)[start:], count, [0], [position_of(self.index, line)])
             return
@@ -168,27 +182,29 @@ class TextFile:
             if self.newline == CR and count_byte(data, LF):
                 raise InputError(
                     f"{self.path}, line 1: the file has an LF, so a lone CR ends no line unless `lone_cr: line_end` "
-                    f"is set, and {too_long(self.limit)}"
+                    f"is set, and {line_too_long_message(self.limit)}"
                 )
             if ended and len(data) and data[-1] != self.newline:
                 data = np.append(data, np.uint8(self.newline))
             lines_end = _last_line_end(data, self.newline)
-            whole = dialect.boundaries(data[:lines_end])[1]
-            if whole:
-                count = count_byte(data[:whole], self.newline)
-                yield self._block(data[:whole], count, line, dialect)
+            records_end = dialect.boundaries(data[:lines_end])[1]
+            if records_end:
+                count = count_byte(data[:records_end], self.newline)
+                yield self._checked_block(data[:records_end], count, line, dialect)
                 line += count
-            pending = data[whole:]
+            pending = data[records_end:]
             if ended and not len(pending):
                 return
             if ended or len(pending) > self.limit + 1:
                 backslashes = not dialect.escape and b'\\"' in pending[:_HEAD_BYTES].tobytes()
-                raise self._unfinished(line, quoted=whole < lines_end, ended=ended, backslashes=backslashes)
+                raise self._unfinished_record_error(
+                    line, quoted=records_end < lines_end, ended=ended, backslashes=backslashes
+                )
 
     def read_lines(self, start: int, end: int) -> tuple[int, NDArray[np.uint8] | None]:
-        """Return the offset and the bytes of the lines that begin from `start` up to `end`.
+        """Return the offset and the bytes of the lines that begin between `start` and `end`.
 
-        The bytes are None if the last line is over the limit.
+        The bytes are None if the last line is over the size limit.
         """
         first = self._line_start(start, end - start)
         if first is None or first >= end:
@@ -200,50 +216,58 @@ class TextFile:
         data = empty(last - first, np.uint8)
         return first, data[: self.stream.readinto(data.data)]  # type: ignore[attr-defined]
 
-    def _line_start(self, at: int, reach: int) -> int | None:
-        """Return the first offset from `at` that starts a line or ends the file, or None if none is within reach."""
+    def _line_start(self, at: int, max_bytes: int) -> int | None:
+        """Return the first offset from `at` that starts a line or ends the file, or None after `max_bytes`."""
         if at <= self.start:
             return self.start
         self.stream.seek(offset := at - 1)
-        while offset < at + reach:
+        while offset < at + max_bytes:
             piece = self.stream.read(_HEAD_BYTES)
             if (found := piece.find(self.newline)) >= 0 or not piece:
                 return offset + found + 1
             offset += len(piece)
         return None
 
-    def _unfinished(self, line: int, *, quoted: bool, ended: bool, backslashes: bool) -> InputError:
-        place = f"{self.path}, line {line}"
+    def _unfinished_record_error(self, line: int, *, quoted: bool, ended: bool, backslashes: bool) -> InputError:
+        where = f"{self.path}, line {line}"
         if not quoted:
-            return InputError(f"{place}: {too_long(self.limit)}")
-        reach = "" if ended else f" within the limit of {format_size(self.limit)} (limits.max_line_size)"
+            return InputError(f"{where}: {line_too_long_message(self.limit)}")
+        within = "" if ended else f" within the limit of {format_size(self.limit)} (limits.max_line_size)"
         advice = f"; {ESCAPE_ADVICE}" if backslashes else ""
         return InputError(
-            f"{place}: a quote opens in this row and never closes{reach}; "
+            f"{where}: a quote opens in this row and never closes{within}; "
             f"if quotes are ordinary characters in this file, set `quoted: false`{advice}"
         )
 
 
 @contextmanager
 def open_text(path: str, index: int, read_plan: ReadPlan, listed_size: int | None = None) -> Iterator[TextFile]:
+    """Open a text file with the source's `encoding` and `lone_cr`, decompressing it if needed.
+
+    Args:
+        path: The file's path or URL.
+        index: Its `InputFile.index`, for the positions of its rows.
+        read_plan: The source's options and limits.
+        listed_size: Its size when it was listed, if known.
+    """
     with open_input(path, read_plan.options.encoding, listed_size) as stream:
         ends_lines = read_plan.options.lone_cr == "line_end"
         yield TextFile(with_line_feeds(stream) if ends_lines else stream, path, index, read_plan)
 
 
-def too_long(limit: int) -> str:
+def line_too_long_message(limit: int) -> str:
     return f"this line is longer than the limit of {format_size(limit)}; raise limits.max_line_size if that is meant"
 
 
 def check_lengths(texts: Spans, position: Indices, read_plan: ReadPlan) -> None:
-    """Stop at a row that is over the limit."""
+    """Raise `InputError` if a row is over the line size limit."""
     limit = read_plan.limits.max_line_size
     if len(texts.data) > limit and len(long := np.flatnonzero(texts.ends - texts.starts > limit)):
-        raise InputError(too_long(limit), int(position[long[0]]))
+        raise InputError(line_too_long_message(limit), int(position[long[0]]))
 
 
 def check_texts(texts: Spans, position: Indices, read_plan: ReadPlan) -> list[Fault]:
-    """Stop at a row that is over the limit, and fault those that were not in the source's encoding."""
+    """Check the rows' lengths, and return errors for the rows that are not in the source's encoding."""
     check_lengths(texts, position, read_plan)
     message = f"the bytes are not {read_plan.options.encoding} text; set `encoding` to the one the file was saved in"
     return faults_at(texts.not_utf8(), Reason.BAD_ENCODING, message)
@@ -251,7 +275,7 @@ def check_texts(texts: Spans, position: Indices, read_plan: ReadPlan) -> list[Fa
 
 @kernel
 def _line_of_many_crs(data: Bytes, quoted: bool) -> int:
-    """Return where the first line with many runs of lone CRs starts, or -1. With `quoted`, a quote excuses a line."""
+    """Return the offset of the first line with many runs of lone CRs, or -1. With `quoted`, skip lines with quotes."""
     start = 0
     while start < len(data):
         end = min(find(data, start, len(data), LF), len(data) - 1)

@@ -1,7 +1,7 @@
-"""The `tfrecord` format gives the features and feature lists of Example and SequenceExample records.
+"""The `tfrecord` format: the features and feature lists of Example and SequenceExample records.
 
-A record cannot tell one value from a list of one. So the spec or else the first records settle each column's type
-before the build, and every batch is made to fit it.
+A record stores one value and a list of one alike. So the spec, or else the first records, fix each column's type before
+the build, and every batch is converted to it.
 """
 
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ from recordmill.transforms.records.decode.shards import unpacked
 from recordmill.transforms.rows.batch import position_of
 from recordmill.transforms.rows.cells.convert import ARROW_TYPES, Converted, convert
 from recordmill.transforms.rows.faults import faults_at
-from recordmill.transforms.sources.own_types import own_types
+from recordmill.transforms.sources.formats.tables import type_families
 from recordmill.transforms.sources.parts import InputFile, Part
 from recordmill.transforms.sources.reader import Reader, Rows
 from recordmill.transforms.storage.signatures import LFS_POINTER_BYTES
@@ -42,9 +42,9 @@ _TYPE_NAMES = {kind: name for name, kind in ARROW_TYPES.items()}
 class TfrecordReader(Reader):
     varying = True
 
-    def read_part(self, part: Part) -> Iterator[Rows]:
-        for frames in self._frames(part.file, self.block_bytes):
-            yield self._rows(frames, part.file, peeking=False)
+    def read_range(self, byte_range: Part) -> Iterator[Rows]:
+        for frames in self._frames(byte_range.file, self.block_bytes):
+            yield self._rows(frames, byte_range.file, peeking=False)
 
     def peek(self, file: InputFile) -> Rows | None:
         frames = next(self._frames(file, _PEEK_BYTES), None)
@@ -64,8 +64,10 @@ class TfrecordReader(Reader):
             if stepped and used and (name, False) in records.keys:
                 raise InputError(f"{file.path}: {name!r} is both a feature and a feature list, so it names no column")
             stored = records.feature(name, stepped=stepped)
-            cells, found = self._unpacked(name, stored) if name in self.options.decode else self._typed(name, stored)
-            # What the spec does not name stays a list, so that its length cannot reject a row.
+            cells, found = (
+                self._decode_cells(name, stored) if name in self.options.decode else self._convert_cells(name, stored)
+            )
+            # An unused feature stays a list, so that its length cannot reject a row.
             if used and not self._is_list(name, stored, stepped, peeking):
                 cells, several = _single_values(cells, stored)
                 found += several
@@ -76,55 +78,55 @@ class TfrecordReader(Reader):
             faults += [fault.about(name) for fault in found]
         for name in filter(self.wants, sorted(read_plan.required - columns.keys())):
             columns[name] = pa.nulls(len(frames), None if name in self.options.lists else read_plan.seen[name])
-        rows, originals = (
-            np.arange(len(frames)),
-            pa.StructArray.from_arrays([frames.payloads.to_array(BINARY)], ["record"]),
-        )
+        rows = np.arange(len(frames))
+        originals = pa.StructArray.from_arrays([frames.payloads.to_array(BINARY)], ["record"])
         position = position_of(file.index, frames.first + 1) + rows
         present = {name: mask_of(columns[name].is_valid()) for name in read_plan.expected & columns.keys()}
         return Rows(
-            columns, position, faults, originals, rows, present=present, own_types=own_types(columns, read_plan)
+            columns, position, faults, originals, rows, present=present, type_families=type_families(columns, read_plan)
         )
 
     def _is_list(self, name: str, stored: Stored, stepped: bool, peeking: bool) -> bool:
-        """Return whether a cell, which is a feature or one step of a feature list, is a list of stored values."""
+        """Return whether a cell is a list. A cell is a feature, or one step of a feature list if `stepped`."""
         if name in self.options.repeated:
             return True
-        added = (name in self.options.decode) + (name in self.options.lists)
-        depth = None if added else self.read_plan.depths.get(name)
+        added_levels = (name in self.options.decode) + (name in self.options.lists)
+        depth = None if added_levels else self.read_plan.depths.get(name)
         if depth is not None and (depth > stepped or not stepped):
             return depth > stepped
         if peeking:
             return bool(stored.counts.max(initial=0) > 1)
-        return depth_of(self.read_plan.seen.get(name) or pa.null()) > stepped + added
+        return depth_of(self.read_plan.seen.get(name) or pa.null()) > stepped + added_levels
 
-    def _typed(self, name: str, stored: Stored) -> Converted:
-        """Return a feature's cells in one type, and their faults.
+    def _convert_cells(self, name: str, stored: Stored) -> Converted:
+        """Return a feature's cells in one type, and their row errors.
 
-        Records may differ in kind. Numbers then take the column's type, as text does too if the type is declared.
+        Records may store different kinds. Numbers are then converted to the column's type, and so is text if the type
+        is declared.
         """
         kinds, declared = stored.kinds(), self.read_plan.types.get(name)
         if not kinds or (declared and len(kinds) == 1):
             return stored.cells(next(iter(kinds), None)), []
-        settled = declared or _TYPE_NAMES.get(leaf_type(self.read_plan.seen.get(name) or pa.null()))
-        target = settled or ("float32" if set(kinds) == {"int64", "float32"} else kinds[0])
+        planned = declared or _TYPE_NAMES.get(leaf_type(self.read_plan.seen.get(name) or pa.null()))
+        target = planned or ("float32" if set(kinds) == {"int64", "float32"} else kinds[0])
         if target == "timestamp" or name in self.options.lists:
             target = "bytes"  # These are parsed later, from text.
         if kinds == [target]:
             return stored.cells(target), []
         fitting = [kind for kind in kinds if declared or (kind == "bytes") == (target in ("bytes", "string"))]
         candidates = [stored.cells(kind) for kind in fitting] or [stored.cells(None)]
-        parts = [convert(cells, target, self.options.decimal) for cells in candidates]
-        faults, rows = [fault for _, found in parts for fault in found], np.arange(len(stored.counts))
+        converted = [convert(cells, target, self.options.decimal) for cells in candidates]
+        faults, rows = [fault for _, found in converted for fault in found], np.arange(len(stored.counts))
         for kind in kinds:
             if kind in fitting:
                 rows[stored.holding(kind)] += fitting.index(kind) * len(rows)
             else:
                 problem = f"found {kind} values where other records hold {target}; the source's `types` can settle it"
                 faults += faults_at(stored.holding(kind), Reason.WRONG_TYPE, problem)
-        return take(pa.concat_arrays([cells for cells, _ in parts]), rows), faults
+        return take(pa.concat_arrays([cells for cells, _ in converted]), rows), faults
 
-    def _unpacked(self, name: str, stored: Stored) -> Converted:
+    def _decode_cells(self, name: str, stored: Stored) -> Converted:
+        """Decode a feature's byte strings into lists of numbers, as the source's `decode` says."""
         packing, strings = self.options.decode[name], stored.cells("bytes")
         if not packing.packed:
             raise SpecError("give `raw` or `quantize`", (*self.read_plan.at, "decode", name))
@@ -134,7 +136,7 @@ class TfrecordReader(Reader):
 
 
 def _single_values(cells: pa.Array, stored: Stored) -> Converted:
-    """Return the one item of each list, and faults for longer lists. An empty list is a missing value."""
+    """Return the one item of each list, and row errors for longer lists. An empty list is a missing value."""
     offsets, items = offsets_of(cells), cells.values
     one = np.diff(offsets) == 1
     faults = faults_at(

@@ -1,1 +1,1 @@
-"""This package reads comma- and tab-separated values."""
+"""The `csv` and `tsv` formats. Start at `reader.py`."""

@@ -1,4 +1,4 @@
-"""Signs that a delimited file uses quotes, dots or its header in another way than the defaults assume."""
+"""Checks for signs that a delimited file uses quotes, dots or its header differently than the defaults assume."""
 
 from collections.abc import Mapping, Sequence
 
@@ -13,12 +13,12 @@ from recordmill.transforms.kernels.jit import Bytes, OutBytes, Strided, kernel
 from recordmill.transforms.kernels.spans import Spans, find
 from recordmill.transforms.rows.batch import LINE_BITS, file_and_line
 from recordmill.transforms.rows.cells.convert import TextLists, split_lists
-from recordmill.transforms.sources.doubts import Doubt, weigh
-from recordmill.transforms.sources.formats.delimited.rows import DelimitedRows
+from recordmill.transforms.sources.absence import FileCheck, check_files
+from recordmill.transforms.sources.formats.delimited.rows import DelimitedRecords
 from recordmill.transforms.sources.formats.delimited.scanner import QUOTE, SPACE
 from recordmill.transforms.sources.formats.delimited.titles import is_numeric
-from recordmill.transforms.sources.missing import is_spelled
 from recordmill.transforms.sources.reader import ReadPlan, Rows
+from recordmill.transforms.sources.source import matches_spelling
 
 _FEW_NAMES = 5
 _ALL_QUOTED = "quotes in every row"
@@ -26,46 +26,46 @@ _PLUS, _COMMA, _MINUS, _DOT, _ZERO, _NINE = b"+,-.09"
 _NO_DOT, _THOUSANDS, _DECIMAL = range(3)
 
 
-def doubt_quotes(records: DelimitedRows, used: Mapping[str, Spans], position: Indices) -> list[Doubt]:
-    """Doubt a file that is read without quoting, if its used cells look quoted and no cell breaks RFC 4180.
+def check_quotes(records: DelimitedRecords, used: Mapping[str, Spans], position: Indices) -> list[FileCheck]:
+    """Fail a file that is read without quoting if its used cells look quoted, and no cell violates RFC 4180.
 
-    They look so if one has doubled quotes within its own, or if every row has a cell in quotes. A few plain quotations
+    They look quoted if a quoted cell contains doubled quotes, or if every row has a quoted cell. A few cells in quotes
     are ordinary text.
     """
-    plain = np.zeros(len(records), np.bool_)
-    broken = np.flatnonzero(_quoted_as(records.fields, r'^"(?:[^"]|"")*"[^"]'))
-    plain[np.searchsorted(records.offsets, broken, side="right") - 1] = True
-    enclosed, doubled = np.zeros_like(plain), np.zeros_like(plain)
+    not_rfc = np.zeros(len(records), np.bool_)
+    broken = np.flatnonzero(_match_quoted(records.fields, r'^"(?:[^"]|"")*"[^"]'))
+    not_rfc[np.searchsorted(records.offsets, broken, side="right") - 1] = True
+    enclosed, doubled = np.zeros_like(not_rfc), np.zeros_like(not_rfc)
     for cells in used.values():
-        enclosed |= _quoted_as(cells, r'^"(?:[^"]|"")*"$')
-        doubled |= _quoted_as(cells, r'^"[^"]*(?:""[^"]*)+"$')
+        enclosed |= _match_quoted(cells, r'^"(?:[^"]|"")*"$')
+        doubled |= _match_quoted(cells, r'^"[^"]*(?:""[^"]*)+"$')
 
     def describe(row: int) -> str:
         cells = next(cells for cells in used.values() if cells.item(row).startswith(b'"'))
         return (
-            f"{_shown(cells, position, row)} looks quoted as in a CSV file; set `quoted: true` if quotes enclose "
+            f"{_cite(cells, position, row)} looks quoted as in a CSV file; set `quoted: true` if quotes enclose "
             "cells, or `quoted: false` if they are part of the text"
         )
 
     return [
-        *weigh("doubled quotes", position, doubled, plain, describe),
-        *weigh(_ALL_QUOTED, position, enclosed, plain | ~enclosed, describe, needs_whole_file=True),
+        *check_files("doubled quotes", position, doubled, not_rfc, describe),
+        *check_files(_ALL_QUOTED, position, enclosed, not_rfc | ~enclosed, describe, needs_whole_file=True),
     ]
 
 
-def without_quotes(position: Indices) -> list[Doubt]:
-    """Clear the files of some rows that hold no quote at all."""
+def pass_quote_check(position: Indices) -> list[FileCheck]:
+    """Pass the quote check for the files of rows that contain no quote."""
     every = np.ones(len(position), np.bool_)
-    return weigh(_ALL_QUOTED, position, ~every, every, str)
+    return check_files(_ALL_QUOTED, position, ~every, every, str)
 
 
-def doubt_headers(header: Sequence[str], repeated: Mask, position: Indices) -> list[Doubt]:
-    """Doubt the lines that repeat a header of a few numbers, such as the `0,1` that pandas writes. They may be rows."""
+def check_numeric_header(header: Sequence[str], repeated: Mask, position: Indices) -> list[FileCheck]:
+    """Fail a file that repeats a header of a few numbers, such as pandas' `0,1`, since that line may be data."""
     if len(header) > _FEW_NAMES or not all(is_numeric(name) for name in header if name):
         return []
     files, firsts = np.unique(position[repeated] >> LINE_BITS, return_index=True)
     return [
-        Doubt(
+        FileCheck(
             file,
             "a header of numbers",
             f"line {file_and_line(first)[1]} equals the header, whose names are numbers, so it may be a row; if it is, "
@@ -75,7 +75,8 @@ def doubt_headers(header: Sequence[str], repeated: Mask, position: Indices) -> l
     ]
 
 
-def reordered_header(position: int) -> InputError:
+def reordered_header_error(position: int) -> InputError:
+    """Return the error for a line that repeats the header's names in another order."""
     return InputError(
         "this line has the header's names in another order, so the rows after it would be misread; start a new file "
         "here or, if it is a row, give other names under `columns`, with `skip_rows: 1` for a header",
@@ -83,8 +84,8 @@ def reordered_header(position: int) -> InputError:
     )
 
 
-def doubt_dots(name: str, rows: Rows, read_plan: ReadPlan) -> list[Doubt]:
-    """Doubt a column in which every dot could as well mark thousands. Headers and `missing` spellings show nothing."""
+def check_dots(name: str, rows: Rows, read_plan: ReadPlan) -> list[FileCheck]:
+    """Fail a file if every dot in a column could be a thousands separator. Skip headers and `missing` values."""
     column, position, options = rows.columns[name], rows.position, read_plan.options
     if isinstance(column, pa.Array):  # The file lacks it.
         return []
@@ -99,30 +100,30 @@ def doubt_dots(name: str, rows: Rows, read_plan: ReadPlan) -> list[Doubt]:
     _classify_dots(cells.data, cells.starts, cells.ends, kinds)
     kinds[skipped] = _NO_DOT
     if any("." in spelling for spelling in options.missing):
-        kinds[is_spelled(cells.to_array(), options.missing)] = _NO_DOT
-    # SQL's casts know no decimal comma.
-    typed = "" if name in read_plan.types else f" and, for SQL, `types: {{{name}: float64}}`"
+        kinds[matches_spelling(cells.to_array(), options.missing)] = _NO_DOT
+    # SQL casts do not support a decimal comma.
+    for_sql = "" if name in read_plan.types else f" and, for SQL, `types: {{{name}: float64}}`"
 
     def describe(row: int) -> str:
         if options.decimal == ",":
             return (
-                f"SQL casts the column {name!r}, and would take the dot of {_shown(cells, position, row)} for the "
+                f"SQL casts the column {name!r}, and would take the dot of {_cite(cells, position, row)} for the "
                 f'decimal mark in spite of `decimal: ","`; declare it with `types: {{{name}: float64}}`'
             )
         return (
-            f"{_shown(cells, position, row)}, like every number with a dot in the column {name!r}, can be read in two "
-            f'ways; set `decimal: ","`{typed} if the dot marks thousands, or `decimal: "."` if it is the decimal mark'
+            f"{_cite(cells, position, row)}, like every number with a dot in the column {name!r}, can be read in two "
+            f'ways; set `decimal: ","`{for_sql} if the dot marks thousands, or `decimal: "."` if it is the decimal mark'
         )
 
-    return weigh(f"dots in {name}", position, kinds == _THOUSANDS, kinds == _DECIMAL, describe)
+    return check_files(f"dots in {name}", position, kinds == _THOUSANDS, kinds == _DECIMAL, describe)
 
 
-def _shown(cells: Spans, position: Indices, row: int) -> str:
+def _cite(cells: Spans, position: Indices, row: int) -> str:
     return f"{excerpt(cells.item(row))} on line {file_and_line(int(position[row]))[1]}"
 
 
-def _quoted_as(cells: Spans, pattern: str) -> Mask:
-    """Return a mask of the cells that start with a quote and match a pattern. Most files have few such."""
+def _match_quoted(cells: Spans, pattern: str) -> Mask:
+    """Return a mask of the cells that start with a quote and match a pattern. Only the former are searched."""
     found = (cells.data.take(cells.starts, mode="clip") == QUOTE) & (cells.ends > cells.starts)
     if found.any():
         found[found] = mask_of(pc.match_substring_regex(cells[found].to_array(BINARY), pattern))
@@ -131,7 +132,7 @@ def _quoted_as(cells: Spans, pattern: str) -> Mask:
 
 @kernel
 def _classify_dots(data: Bytes, starts: Strided, ends: Strided, kinds: OutBytes) -> None:
-    """Tell 15.000 and 1.234.567,8 from the cells whose dot cannot mark thousands, such as 0.076 and 1.5."""
+    """Classify each cell's dot: it could mark thousands (15.000, 1.234.567,8), or it cannot (0.076, 1.5)."""
     for row in range(len(starts)):
         at, end = starts[row], ends[row]
         dot = find(data, at, end, _DOT)

@@ -1,11 +1,11 @@
-"""These kernels find the records and fields of delimited text.
+"""Kernels that find the records and fields of delimited text.
 
-A quote opens a quoted field only as a field's first character, so `5" nail` is plain text. The cutter and the field
-scanner walk a record by the same helpers, and so cannot disagree on where it ends.
+A quote opens a quoted field only as the field's first character, so `5" nail` is plain text. The boundary search and
+the field scanner share their helpers, so they always agree on where a record ends.
 
-Each walk is compiled twice. The plain kernels have `runs` and `escape` fixed as false, and so pay nothing for them.
-With `runs`, fields are separated by any run of spaces and tabs. With `escape`, a backslash escapes a quote and, in a
-quoted field, another backslash.
+Each is compiled twice. The plain kernels fix `runs` and `escape` to false, and so pay nothing for them. With `runs`,
+any run of spaces and tabs separates fields. With `escape`, a backslash escapes a quote and, in a quoted field, another
+backslash.
 """
 
 from recordmill.transforms.kernels.intrinsics import LANES, load8, match_mask, store64, trailing_zeros
@@ -16,13 +16,13 @@ TAB, LF, CR, SPACE, QUOTE, BACKSLASH = b'\t\n\r "\\'
 
 
 @inline
-def _is_gap(byte: int, newline: int) -> bool:
+def _is_whitespace(byte: int, newline: int) -> bool:
     return byte in (SPACE, TAB, CR) and byte != newline
 
 
 @inline
-def _after_gap(data: Bytes, at: int, newline: int) -> int:
-    while at < len(data) and _is_gap(load8(data, at), newline):
+def _skip_whitespace(data: Bytes, at: int, newline: int) -> int:
+    while at < len(data) and _is_whitespace(load8(data, at), newline):
         at += 1
     return at
 
@@ -31,7 +31,7 @@ def _after_gap(data: Bytes, at: int, newline: int) -> int:
 def _next_break(data: Bytes, at: int, delimiter: Bytes, newline: int, runs: bool) -> int:
     """Return the offset of the next delimiter or line break, or of the end."""
     if runs:
-        while at < len(data) and load8(data, at) != newline and not _is_gap(load8(data, at), newline):
+        while at < len(data) and load8(data, at) != newline and not _is_whitespace(load8(data, at), newline):
             at += 1
         return at
     end, lead = len(data), load8(delimiter, 0)
@@ -42,8 +42,8 @@ def _next_break(data: Bytes, at: int, delimiter: Bytes, newline: int, runs: bool
 
 
 @inline
-def _is_pair(data: Bytes, at: int, end: int, enclosed: bool, escape: bool) -> bool:
-    """Return whether the two bytes at `at` stand for the second of them."""
+def _is_escape(data: Bytes, at: int, end: int, enclosed: bool, escape: bool) -> bool:
+    """Return whether the two bytes at `at` are an escape sequence for the second one."""
     if at + 1 >= end:
         return False
     first, second = load8(data, at), load8(data, at + 1)
@@ -59,7 +59,7 @@ def _closing_quote(data: Bytes, at: int, escape: bool) -> tuple[int, bool]:
     if escape:
         while True:
             at = find_either(data, at, len(data), QUOTE, BACKSLASH)
-            paired = _is_pair(data, at, len(data), True, True)
+            paired = _is_escape(data, at, len(data), True, True)
             if not paired and (at == len(data) or load8(data, at) == QUOTE):
                 return at, doubled
             doubled |= paired
@@ -101,7 +101,7 @@ def _is_blank(data: Bytes, start: int, end: int) -> bool:
 @outline
 def _unescape(data: Bytes, start: int, end: int, out: OutBytes, used: int, enclosed: bool, escape: bool) -> int:
     while start < end:
-        start += _is_pair(data, start, end, enclosed, escape)
+        start += _is_escape(data, start, end, enclosed, escape)
         out[used] = load8(data, start)
         start += 1
         used += 1
@@ -112,9 +112,9 @@ def _unescape(data: Bytes, start: int, end: int, out: OutBytes, used: int, enclo
 def _plain_fields(
     data: Bytes, at: int, delimiter: int, newline: int, quote: int, starts: OutInts, ends: OutInts, fields: int
 ) -> tuple[int, int, int]:
-    """Note the fields from `at` that a delimiter ends before any line break or quote comes, many at a look.
+    """Record the fields from `at` up to the next line break or quote, a SIMD vector at a time.
 
-    Return the number of fields, the start of the next one, and an offset in it before which there is no break.
+    Return the number of fields, the start of the next field, and the offset at which to resume the search for its end.
     """
     searched = at
     while searched + LANES <= len(data):
@@ -161,7 +161,7 @@ def _scan(
         bounds[2 * rows], lines[rows], misquoted[rows] = at, line, False
         first, last, enclosed = fields, False, False
         if runs:
-            at = _after_gap(data, at, newline)
+            at = _skip_whitespace(data, at, newline)
         while not last:
             searched = at
             if is_simple and not enclosed:  # After one quoted field, the next is likely to be quoted too.
@@ -183,7 +183,7 @@ def _scan(
                 searched = tail = min(close + 1, size)
             end = at = _next_break(data, searched, delimiter, newline, runs)
             if runs:
-                at = _after_gap(data, at, newline)
+                at = _skip_whitespace(data, at, newline)
             last = at == size or load8(data, at) == newline
             while last and end > tail and load8(data, end - 1) == CR:
                 end -= 1

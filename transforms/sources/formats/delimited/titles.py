@@ -1,18 +1,18 @@
-"""This module tells a title above a header from a row of data that has strayed there."""
+"""Heuristics on cells and lines, chiefly to distinguish a title above the header from a misplaced row of data."""
 
 import re
 from collections.abc import Sequence
 
 MISSING = ("", "na", "n/a", "null", "nan")
-"""The spellings, in lower case, that may stand among numbers in any file."""
+"""The lower-case spellings of a missing number that need no declaration."""
 MARKERS = ("?", "-", "--", ".", "#N/A", "\\N", "None", "n.a.")
-"""Other spellings of a missing number that are in common use. A spec must name them under `missing`."""
+"""Other common spellings of a missing number, which a spec must list under `missing`."""
 _NUMERIC = re.compile(r"[-+]?[.,]?\d[\d.,:/ TZeE+-]*|true|false", re.IGNORECASE)
 _DATE = re.compile(r"\s*\d+([-/.])\d+\1\d")
 
 
 def is_numeric(cell: str) -> bool:
-    """Return whether a cell looks like a number, a date or a truth value."""
+    """Return whether a cell looks like a number, a date or a boolean."""
     return _NUMERIC.fullmatch(cell.strip()) is not None
 
 
@@ -32,14 +32,14 @@ def is_prose(row: Sequence[str]) -> bool:
 
 
 def could_be_row(line: list[str], header: list[str], rows: list[list[str]]) -> bool:
-    """Return whether a line above a header could be one of the `rows` below it.
+    """Return whether a line above the header could be one of the `rows` below it.
 
-    It must have their fields, and no text where they have numbers. Nor is it a comment, or a title that a spreadsheet
-    has padded with empty cells, unless some row looks so too.
+    It must have as many fields, and no text in a numeric column. It must not look like a comment, or like a title that
+    a spreadsheet padded with empty cells, unless some row looks so too.
     """
     if len(line) != len(header) and not any(len(row) == len(line) for row in rows):
         return False
-    numbers = _over_numbers(line, rows)
+    numbers = _cells_in_numeric_columns(line, rows)
     if not all(
         is_numeric(cell) and (not _DATE.match(cell) or any(map(_DATE.match, column))) for cell, column in numbers
     ):
@@ -57,8 +57,8 @@ def _is_padded(line: list[str]) -> bool:
     return len(line) > 1 and not "".join(line[1:]).strip()
 
 
-def _over_numbers(line: list[str], rows: list[list[str]]) -> list[tuple[str, tuple[str, ...]]]:
-    """Return the values of a line that stand above columns of numbers, each with its column."""
+def _cells_in_numeric_columns(line: list[str], rows: list[list[str]]) -> list[tuple[str, tuple[str, ...]]]:
+    """Return the cells of a line that are in numeric columns, each with its column."""
     columns = zip(*(row for row in rows if len(row) == len(line)), strict=True)
     pairs = zip(line, columns, strict=False)
     return [(cell, column) for cell, column in pairs if holds_numbers(column) and not is_missing(cell)]

@@ -1,4 +1,4 @@
-"""The `json` format holds an array of objects, at the top of the file or under one key. The file is streamed."""
+"""The `json` format: a streamed array of objects, at the top of the file or under one key."""
 
 import json
 import re
@@ -15,24 +15,32 @@ from recordmill.transforms.kernels.intrinsics import load8
 from recordmill.transforms.kernels.jit import Bytes, Ints, OutInts, kernel
 from recordmill.transforms.kernels.spans import Spans, as_bytes, count_between, count_byte, find_either
 from recordmill.transforms.rows.batch import position_of
-from recordmill.transforms.sources.formats.json.objects import too_deep
+from recordmill.transforms.sources.formats.json.objects import too_deep_message
 from recordmill.transforms.sources.formats.json.rows import Texts, json_rows, widen_json
-from recordmill.transforms.sources.formats.json.scanner import BACKSLASH, COMMA, OPEN_ARRAY, OPEN_OBJECT, QUOTE
+from recordmill.transforms.sources.formats.json.scanner import (
+    BACKSLASH,
+    CLOSE_ARRAY,
+    CLOSE_OBJECT,
+    COMMA,
+    OPEN_ARRAY,
+    OPEN_OBJECT,
+    QUOTE,
+)
 from recordmill.transforms.sources.formats.text_file import TextFile, open_text
 from recordmill.transforms.sources.parts import InputFile, Part
 from recordmill.transforms.sources.reader import ColumnTypes, Reader, ReadPlan, Rows
-from recordmill.transforms.sources.widening import Widened
+from recordmill.transforms.sources.widening import WideningResult
 
-_PEEK_REACH = 64 << 20
-"""How far into a file `peek` looks for the key `at`."""
+_PEEK_BYTES = 64 << 20
+"""How many bytes `peek` searches for the key `at`."""
 _KEY_BYTES = 64 << 10
-_VISIBLE = re.compile(rb"[^ \t\r\n]")
+_NON_SPACE = re.compile(rb"[^ \t\r\n]")
 _KEY = re.compile(rb'("(?:[^"\\]|\\.)*+")\s*:')
 _JSONL_ADVICE = "for one object a line, use `format: jsonl`"
 
 
-class _OutOfReach(Exception):
-    pass
+class _PeekLimitReached(Exception):
+    """The cursor has passed its `max_bytes`."""
 
 
 class JsonArrayReader(Reader):
@@ -41,54 +49,55 @@ class JsonArrayReader(Reader):
 
     def peek(self, file: InputFile) -> Rows | ColumnTypes | None:
         try:
-            return next(json_rows(self._texts(file, _PEEK_REACH), self.read_plan), None)
-        except _OutOfReach:
+            return next(json_rows(self._texts(file, _PEEK_BYTES), self.read_plan), None)
+        except _PeekLimitReached:
             return {}
 
-    def read_part(self, part: Part) -> Iterator[Rows]:
-        return json_rows(self._texts(part.file, None), self.read_plan)
+    def read_range(self, byte_range: Part) -> Iterator[Rows]:
+        return json_rows(self._texts(byte_range.file, None), self.read_plan)
 
-    def widen(self, file: InputFile, read_plan: ReadPlan) -> Iterator[Widened]:
+    def widen(self, file: InputFile, read_plan: ReadPlan) -> Iterator[WideningResult]:
         return widen_json(self._texts(file, None), read_plan)
 
-    def _texts(self, file: InputFile, reach: int | None) -> Iterator[Texts]:
-        # The whole file may be one line, so its head must not grow until it holds one.
+    def _texts(self, file: InputFile, max_bytes: int | None) -> Iterator[Texts]:
+        # The whole file may be one line, so stop `TextFile` from extending its head to a line break.
         short_head = replace(self.read_plan, limits=Limits(max_line_size=1))
         with open_text(file.path, file.index, short_head) as text:
-            cursor, key = _Cursor(text, self.read_plan, self.block_bytes, reach), self.options.at
+            cursor, key = _Cursor(text, self.read_plan, self.block_bytes, max_bytes), self.options.at
             opening = cursor.next_byte()
             if opening is None:
                 return
             if opening == OPEN_OBJECT:
                 self._find_key(cursor, key)
             elif opening != OPEN_ARRAY:
-                raise cursor.error(f"expected a JSON array or object, found {cursor.shown()}")
+                raise cursor.error(f"expected a JSON array or object, found {cursor.upcoming_text()}")
             elif key is not None:
                 raise cursor.error(f"the array is at the top of the file, not under {key!r}; leave out `at`")
             last = 0
             for texts, lines in cursor.items():
-                # Positions must differ, so items that share a line count on from it.
+                # Positions must be unique, so items that share a line get the following line numbers.
                 steps = np.arange(1, len(lines) + 1)
                 lines = np.maximum.accumulate(np.maximum(lines - steps, last)) + steps
                 last = int(lines[-1])
                 yield texts, position_of(file.index) + lines
             if opening == OPEN_OBJECT and cursor.skip_value() == COMMA:
-                for name in cursor.members():
+                for name in cursor.object_keys():
                     if name == key:
                         raise cursor.error(f"the key {key!r} appears twice")
             cursor.expect_end()
 
     def _find_key(self, cursor: "_Cursor", key: str | None) -> None:
-        """Go from the object's opening bracket to that of its array."""
+        """Move the cursor from the top object's opening brace to the opening bracket of the array under `key`."""
         arrays: list[str] = []
         cursor.at += 1
-        for name in cursor.members():
+        for name in cursor.object_keys():
             is_array = cursor.next_byte() == OPEN_ARRAY
             if name == key:
                 if is_array:
                     return
-                raise cursor.error(f"the key {key!r} must hold an array of rows, but holds {cursor.shown()}")
-            arrays += [name] * (is_array and len(arrays) < 100)
+                raise cursor.error(f"the key {key!r} must hold an array of rows, but holds {cursor.upcoming_text()}")
+            if is_array and len(arrays) < 100:
+                arrays.append(name)
         cursor.expect_end()
         if key is not None:
             raise InputError(
@@ -99,10 +108,10 @@ class JsonArrayReader(Reader):
 
 
 class _Cursor:
-    """A cursor is a place in a JSON file. It follows only strings and brackets, and holds little more than a block."""
+    """An offset in a streamed JSON file. It tracks only strings and brackets, and buffers about one block."""
 
-    def __init__(self, text: TextFile, read_plan: ReadPlan, size: int, reach: int | None) -> None:
-        self.text, self.read_plan, self.size, self.reach = text, read_plan, size, reach
+    def __init__(self, text: TextFile, read_plan: ReadPlan, size: int, max_bytes: int | None) -> None:
+        self.text, self.read_plan, self.size, self.max_bytes = text, read_plan, size, max_bytes
         self.data, self.at = as_bytes(text.head), text.start
         self.line = 1
         """The line on which `data` starts."""
@@ -112,12 +121,12 @@ class _Cursor:
         line = self.line + count_byte(self.data[: self.at if at is None else at], self.text.newline)
         return InputError(f"{self.text.path}, line {line}: {problem}")
 
-    def shown(self) -> str:
+    def upcoming_text(self) -> str:
         return excerpt(self.data[self.at : self.at + 100].tobytes(), 24)
 
     def next_byte(self) -> int | None:
-        """Go to the next byte that is not white space and return it, or return None at the end of the file."""
-        while not (found := _VISIBLE.search(self.data.data, self.at)):
+        """Skip whitespace and return the next byte without consuming it, or None at the end of the file."""
+        while not (found := _NON_SPACE.search(self.data.data, self.at)):
             self.at = len(self.data)
             if not self._refill():
                 return None
@@ -128,12 +137,12 @@ class _Cursor:
         if self.next_byte() is not None:
             raise self.error(f"more text follows the first JSON value; {_JSONL_ADVICE}")
 
-    def members(self) -> Iterator[str]:
-        """Yield the name of each member of the object that the cursor is in, with the cursor before its value."""
-        while self.next_byte() != OPEN_OBJECT + 2:
+    def object_keys(self) -> Iterator[str]:
+        """Yield each key of the current object, with the cursor before the key's value."""
+        while self.next_byte() != CLOSE_OBJECT:
             while not (found := _KEY.match(self.data.data, self.at)):
                 if len(self.data) - self.at > _KEY_BYTES or not self._refill():
-                    raise self.error(f"the JSON is truncated or broken: expected a key, found {self.shown()}")
+                    raise self.error(f"the JSON is truncated or broken: expected a key, found {self.upcoming_text()}")
             try:
                 name = json.loads(found[1])
             except ValueError:
@@ -145,9 +154,9 @@ class _Cursor:
         self.at += 1
 
     def skip_value(self) -> int:
-        """Go past the next comma or closing bracket of this level, and return it."""
+        """Move past the next comma or closing bracket of this level, and return it."""
         state, marks = np.zeros(3, np.int64), empty(1)
-        while not self._walk(self.at, len(self.data), state, marks):
+        while not self._scan_marks(self.at, len(self.data), state, marks):
             self.at = len(self.data)
             if not self._refill():
                 raise self.error("the JSON is truncated: a quote or bracket never closes")
@@ -157,18 +166,18 @@ class _Cursor:
     def items(self) -> Iterator[tuple[Spans, Indices]]:
         """Yield the texts of an array's items in batches, with the lines that they start on.
 
-        The cursor goes from the array's opening bracket to past its end.
+        The cursor moves from the array's opening bracket to just after its end.
         """
         self.at += 1
-        state, walked, closed = np.zeros(3, np.int64), 0, False
+        state, scanned, closed = np.zeros(3, np.int64), 0, False
         while not closed:
-            start = self.at + walked
+            start = self.at + scanned
             end = min(start + self.size, len(self.data))
             marks = empty(count_byte(self.data[start:end], COMMA) + 1)
 
-            if count := self._walk(start, end, state, marks):
+            if count := self._scan_marks(start, end, state, marks):
                 closed = self.data[marks[count - 1]] != COMMA
-                if closed and self.data[marks[count - 1]] != OPEN_ARRAY + 2:
+                if closed and self.data[marks[count - 1]] != CLOSE_ARRAY:
                     raise self.error("the JSON is broken: its brackets do not match", marks[count - 1])
                 bounds, lines = empty(2 * count), empty(count)
                 _trim(self.data, self.at, marks[:count], self.text.newline, bounds, lines)
@@ -177,8 +186,8 @@ class _Cursor:
                 self.at = int(marks[count - 1]) + 1
                 if (filled := texts.ends > texts.starts).any():
                     yield texts[filled], lines[filled]
-            walked = end - self.at
-            if not closed and walked > self.read_plan.limits.max_line_size:
+            scanned = end - self.at
+            if not closed and scanned > self.read_plan.limits.max_line_size:
                 self.next_byte()
                 limit = format_size(self.read_plan.limits.max_line_size)
                 raise self.error(f"this item does not end within the limit of {limit} (limits.max_line_size)")
@@ -186,19 +195,19 @@ class _Cursor:
                 self.next_byte()
                 raise self.error("the JSON is truncated or broken: a quote or bracket never closes from here on")
 
-    def _walk(self, start: int, end: int, state: Indices, marks: Indices) -> int:
+    def _scan_marks(self, start: int, end: int, state: Indices, marks: Indices) -> int:
         count = _find_marks(self.data[:end], start, self.read_plan.limits.max_nesting, state, marks)
         if count < 0:
-            raise self.error(too_deep(self.read_plan), marks[0])
+            raise self.error(too_deep_message(self.read_plan), marks[0])
         return count
 
     def _refill(self) -> bool:
-        """Drop what lies before the cursor, and read on."""
+        """Drop the bytes before the cursor and read more. Return False at the end of the file."""
         more = self.text.stream.read(max(self.size, len(self.data) - self.at))
         if more:
             self.bytes_dropped += self.at
-            if self.reach is not None and self.bytes_dropped > self.reach:
-                raise _OutOfReach
+            if self.max_bytes is not None and self.bytes_dropped > self.max_bytes:
+                raise _PeekLimitReached
             self.line += count_byte(self.data[: self.at], self.text.newline)
             self.data, self.at = np.concatenate([self.data[self.at :], as_bytes(more)]), 0
         return bool(more)
@@ -206,10 +215,10 @@ class _Cursor:
 
 @kernel
 def _find_marks(data: Bytes, at: int, max_depth: int, state: OutInts, marks: OutInts) -> int:
-    """Fill `marks` with the offsets of one level's commas and closing bracket, as far as it has room.
+    """Fill `marks` with the offsets of one level's commas and closing bracket, until it is full.
 
-    Return how many were found, or -1 if the nesting is too deep.
-    `state` carries the depth, whether a string is open, and whether an escape is, from one call to the next.
+    Return how many were found, or -1 if the nesting is too deep. Between calls, `state` carries the depth, whether a
+    string is open, and whether an escape is open.
     """
     depth, quoted, end, count = state[0], state[1], len(data), 0
     at += state[2]
@@ -222,7 +231,7 @@ def _find_marks(data: Bytes, at: int, max_depth: int, state: OutInts, marks: Out
             continue
         byte = load8(data, at)
         quoted = byte == QUOTE
-        depth += (byte | 0x20 == OPEN_OBJECT) - (byte | 0x20 == OPEN_OBJECT + 2)
+        depth += (byte | 0x20 == OPEN_OBJECT) - (byte | 0x20 == CLOSE_OBJECT)
         if depth > max_depth:
             marks[0] = at
             return -1
@@ -236,7 +245,7 @@ def _find_marks(data: Bytes, at: int, max_depth: int, state: OutInts, marks: Out
 
 @kernel
 def _trim(data: Bytes, at: int, marks: Ints, newline: int, bounds: OutInts, lines: OutInts) -> None:
-    """Fill `bounds` with the start and end of the text before each mark, without the white space around it.
+    """Fill `bounds` with the start and end of the trimmed text before each mark.
 
     Fill `lines` with the number of line breaks from `at` to the start of each text.
     """

@@ -1,7 +1,8 @@
-"""This module turns the values of one JSON key into a column.
+"""Conversion of the values of one JSON key into an Arrow column.
 
-The first rows settle the column's kind, and a value of another kind is a fault. Where they left it open, or showed
-integers or fewer fields, the column comes out in a wider type than they had, and the caller must deal with that.
+The head of the input fixes the column's family (number, string, array and so on), and a value of another family is a
+row error. If the head had no value, or only integers, or fewer fields, the column comes out wider than planned, and the
+caller must handle that.
 """
 
 from dataclasses import dataclass, replace
@@ -30,12 +31,12 @@ from recordmill.transforms.sources.formats.json import scanner as json
 from recordmill.transforms.sources.formats.json.keys import (
     ANY_DEPTH,
     TooManyKeys,
-    find_members,
-    keys_of,
+    common_and_rare_keys,
+    find_keys,
     merge_spellings,
 )
 from recordmill.transforms.sources.formats.json.scanner import Children, Values, scan
-from recordmill.transforms.sources.missing import is_spelled
+from recordmill.transforms.sources.source import matches_spelling
 from recordmill.transforms.sources.usage import Usage
 
 _BOOLEAN, _NUMBER, _TEXT, _ARRAY, _OBJECT = "true or false", "a number", "a string", "an array", "an object"
@@ -49,85 +50,91 @@ _KINDS = {
     _OBJECT: [json.OBJECT],
 }
 _UNDECLARED, _DECLARED = (_TEXT, _NUMBER, _BOOLEAN, _ARRAY, _OBJECT), (_SINGLE, _ARRAY, _OBJECT)
-_DEEPEST_TYPE = 32
-"""Values below this level are JSON text. Arrow cannot write types much deeper."""
+_MAX_TYPE_DEPTH = 32
+"""Values nested deeper than this stay JSON text, since Arrow cannot serialize much deeper types."""
 
 
 @dataclass(frozen=True)
 class Decoder:
-    """A decoder reads the values of one key."""
+    """A converter for the values of one key."""
 
     usage: Usage
     path: FieldPath
-    floor: pa.DataType | None = None
-    """The type that the first rows showed."""
+    base_type: pa.DataType | None = None
+    """The type that the head of the input had."""
     declared: str | None = None
+    """The type under the source's `types`."""
     named: bool = True
-    """Whether the spec names the key. If not, and its values are of several kinds, they are given as JSON text."""
+    """Whether the spec names the key. If not, values of mixed families become JSON text instead of errors."""
     depth: int = 0
 
     def decode(self, values: Values) -> Converted:
+        """Return the values as a column, and their row errors."""
         if spellings := self.usage.read_plan.options.missing:
-            values = _without(values, spellings)
+            values = _null_missing(values, spellings)
         counts = np.bincount(values.kinds, minlength=json.OBJECT + 1)
         found = {name: counts[_KINDS[name]].sum() for name in (_DECLARED if self.declared else _UNDECLARED)}
-        settled = self._settled_family()
-        if self.depth > _DEEPEST_TYPE:
+        planned = self._planned_family()
+        if self.depth > _MAX_TYPE_DEPTH:
             return self._texts(values)
-        if self.usage.is_text(self.path):
-            return self._evenly_spaced(values)
-        if not (settled or counts[json.NULL] < len(values)):
+        if self.usage.fields.is_text(self.path):
+            return self._normalized_texts(values)
+        if not (planned or counts[json.NULL] < len(values)):
             return pa.nulls(len(values)), []
-        family = settled or (self._first(values) if self.usage.read_plan.seen else self._commonest(values, found))
-        if not self.named and self._needs_text(family, settled, found):
-            return self._evenly_spaced(values) if self.usage.may_be_text(self.path) else self._texts(values)
-        # Python writes NaN for what pandas holds as missing, so that is its meaning in all but a column of floats.
+        family = planned or (
+            self._first_family(values) if self.usage.read_plan.seen else self._most_common_family(values, found)
+        )
+        if not self.named and self._needs_text(family, planned, found):
+            return self._normalized_texts(values) if self.usage.fields.may_be_text(self.path) else self._texts(values)
+        # pandas writes NaN for a missing value, so that is what it means outside a column of floats.
         floats = family == _NUMBER or (family == _SINGLE and self.declared in ("float32", "float64"))
         kinds = _KINDS[family] + [json.NAN] * floats
         faults = []
         if counts[kinds].sum() + counts[json.NULL] < len(values):
             original, fits = values, _is_of_kinds(values, kinds)
-            misfits = np.flatnonzero(~fits & ~_is_of_kinds(values, [json.NULL, json.NAN]))
+            mismatches = np.flatnonzero(~fits & ~_is_of_kinds(values, [json.NULL, json.NAN]))
             advice = "" if family in _DECLARED else "; `types` can convert single values"
             advice = advice if self.named else "; `format: lines` gives SQL the JSON text, which may hold any kinds"
             faults = faults_at(
-                misfits, Reason.WRONG_TYPE, lambda row: f"expected {family}, found {_shown(original, row)}{advice}"
+                mismatches,
+                Reason.WRONG_TYPE,
+                lambda row: f"expected {family}, found {_describe_value(original, row)}{advice}",
             )
             values = values.only(fits)
         column, more = self._decode_as(family, values, bool(counts[json.FLOAT] + counts[json.NAN]))
         if pa.types.is_null(column.type) and faults and self.usage.read_plan.seen:
-            return self.decode(original.only(original.kinds != json.OBJECT))  # Objects without fields settle nothing.
+            return self.decode(original.only(original.kinds != json.OBJECT))  # Empty objects do not fix the family.
         return column, faults + more
 
-    def _commonest(self, values: Values, found: dict[str, int]) -> str:
-        """Return the family that most of the values belong to. A tie goes to the one that comes first in the rows."""
-        most = max(found.values())
-        if not most:
+    def _most_common_family(self, values: Values, found: dict[str, int]) -> str:
+        """Return the most common family. A tie goes to the one that occurs first."""
+        highest = max(found.values())
+        if not highest:
             return _SINGLE if self.declared else _NUMBER
-        tied = [family for family, count in found.items() if count == most]
+        tied = [family for family, count in found.items() if count == highest]
         return min(tied, key=lambda family: _is_of_kinds(values, _KINDS[family]).argmax())
 
-    def _first(self, values: Values) -> str:
-        """Return the family of the first value. Unlike the commonest, it is the same wherever batches are cut."""
+    def _first_family(self, values: Values) -> str:
+        """Return the family of the first value. Unlike the most common one, it does not depend on the batches."""
         if self.declared:
-            # An object could not become the declared type, and so would stop the build.
+            # Skip objects: they cannot be converted to the declared type, and would stop the build.
             usable = values.kinds[~_is_of_kinds(values, [json.NULL, json.OBJECT])]
             return _ARRAY if len(usable) and usable[0] == json.ARRAY else _SINGLE
         kind = values.kinds[(values.kinds != json.NULL).argmax()]
         return next((family for family in _UNDECLARED if kind in _KINDS[family]), _NUMBER)
 
-    def _needs_text(self, family: str, settled: str | None, found: dict[str, int]) -> bool:
-        """Return whether the values of a key that the spec does not name are kept as JSON text."""
-        may_be_text = self.usage.may_be_text(self.path)
-        if self.usage.is_whole(self.path) and not may_be_text:
+    def _needs_text(self, family: str, planned: str | None, found: dict[str, int]) -> bool:
+        """Return whether a key that the spec does not name is kept as JSON text."""
+        may_be_text = self.usage.fields.may_be_text(self.path)
+        if self.usage.fields.is_whole(self.path) and not may_be_text:
             return False
-        if settled == _TEXT:
+        if planned == _TEXT:
             return True
         mixed = any(count and other != family for other, count in found.items())
         return mixed and (may_be_text or not self.usage.read_plan.seen or self.usage.is_late(self.path))
 
-    def _settled_family(self) -> str | None:
-        kind = self.floor
+    def _planned_family(self) -> str | None:
+        kind = self.base_type
         if kind is None or pa.types.is_null(kind):
             return None
         if pa.types.is_nested(kind):
@@ -139,14 +146,14 @@ class Decoder:
     def _decode_as(self, family: str, values: Values, fractional: bool) -> Converted:
         if family == _ARRAY:
             children = scan(values.spans, json.OPEN_ARRAY, ANY_DEPTH)
-            floor = self.floor.value_type if self.floor is not None and is_list(self.floor) else None
-            items, faults = replace(self, floor=floor, depth=self.depth + 1).decode(children.values)
+            base_type = self.base_type.value_type if self.base_type is not None and is_list(self.base_type) else None
+            items, faults = replace(self, base_type=base_type, depth=self.depth + 1).decode(children.values)
             return list_array(children.offsets, items, _valid(values)), [f.of_lists(children.offsets) for f in faults]
         if family == _OBJECT:
             try:
                 return self._structs(values)
             except TooManyKeys as error:
-                if not (error.path or self.named or self.usage.is_whole(self.path)):
+                if not (error.path or self.named or self.usage.fields.is_whole(self.path)):
                     return self._texts(values)
                 error.path = error.path or self.path
                 raise
@@ -165,8 +172,8 @@ class Decoder:
         column, _ = self._texts(values.only(~np.isin(np.arange(len(values)), bad)))
         return column, faults_at(bad, Reason.BAD_ENCODING, "a \\u escape is half of a surrogate pair, and no character")
 
-    def _evenly_spaced(self, values: Values) -> Converted:
-        """Return texts in which equal arrays and objects are spelled alike, so that keys find the copies of a chat."""
+    def _normalized_texts(self, values: Values) -> Converted:
+        """Return JSON texts with normalized whitespace, so that copies of a chat compare equal."""
         (column, faults), is_nested = self._texts(values), values.kinds >= json.ARRAY
         if is_nested.any():
             distinct = column.filter(is_nested).dictionary_encode()
@@ -175,7 +182,7 @@ class Decoder:
         return column, faults
 
     def _numbers(self, values: Values, fractional: bool) -> Converted:
-        if not (fractional or self.floor == pa.float64()):
+        if not (fractional or self.base_type == pa.float64()):
             column, faults = parse_numbers(values.spans, "int64")
         else:
             column, faults = parse_numbers(values.spans, "float64")
@@ -186,9 +193,9 @@ class Decoder:
                 changed = large[(exact != numbers[large].astype(np.int64)) | (numbers[large] >= 2**63)]
             advice = "would lose digits in a column of floats; declare its type in `types`"
             faults += faults_at(changed, Reason.OUT_OF_RANGE, lambda row: f"{excerpt(spans.item(row))} {advice}")
-        is_open = self.floor is None or pa.types.is_null(self.floor)
-        is_open = is_open or self.usage.may_be_text(self.path)
-        is_open = is_open or (self.floor == pa.int64() and self.usage.is_late(self.path))
+        is_open = self.base_type is None or pa.types.is_null(self.base_type)
+        is_open = is_open or self.usage.fields.may_be_text(self.path)
+        is_open = is_open or (self.base_type == pa.int64() and self.usage.is_late(self.path))
         return self._texts(values) if faults and not self.named and is_open else (column, faults)
 
     def _declared_numbers(self, values: Values, kind: str) -> Converted:
@@ -202,13 +209,15 @@ class Decoder:
 
     def _structs(self, values: Values) -> Converted:
         usage, children = self.usage, scan(values.spans, json.OPEN_OBJECT, ANY_DEPTH)
-        floors = {f.name: f.type for f in self.floor} if self.floor and pa.types.is_struct(self.floor) else {}
-        names, table = self._find_fields(children, list(floors))
+        base_types = (
+            {f.name: f.type for f in self.base_type} if self.base_type and pa.types.is_struct(self.base_type) else {}
+        )
+        names, table = self._find_fields(children, list(base_types))
         names, table = merge_spellings(
-            children, names, table, floors, lambda key: usage.ignores_case((*self.path, key))
+            children, names, table, base_types, lambda key: usage.fields.ignores_case((*self.path, key))
         )
         self._fill_named_fields(names, table, len(children.keys))
-        is_written = usage.is_written(self.path)
+        is_written = usage.fields.is_written(self.path)
         if not (names or is_written):
             return pa.nulls(len(values)), []
         fields, faults = {}, []
@@ -216,47 +225,49 @@ class Decoder:
             path = (*self.path, name)
             if is_written and name == WRITTEN:
                 continue
-            if name in floors and not usage.is_read(path):
-                fields[name] = pa.nulls(len(values), floors[name])
+            if name in base_types and not usage.is_read(path):
+                fields[name] = pa.nulls(len(values), base_types[name])
                 continue
-            decoder = Decoder(usage, path, floors.get(name), named=usage.is_named(path), depth=self.depth + 1)
+            decoder = Decoder(usage, path, base_types.get(name), named=usage.is_named(path), depth=self.depth + 1)
             fields[name], found = decoder.decode(children.padded[rows])
-            faults += [fault.about(name) for fault in found if decoder.named or usage.opaque or usage.is_whole(path)]
+            faults += [
+                fault.about(name) for fault in found if decoder.named or usage.opaque or usage.fields.is_whole(path)
+            ]
         if is_written:
             fields[WRITTEN] = self._texts(values)[0]
         is_null = pa.array(values.kinds == json.NULL)
         return pa.StructArray.from_arrays(list(fields.values()), list(fields), mask=is_null), faults
 
     def _fill_named_fields(self, names: list[str], table: Indices, absent: int) -> None:
-        """Where an object has a named field only in another letter case, give its value to the one that SQL reads."""
-        fields, twins = self.usage.read_plan.fields, dict[str, list[int]]()
+        """Where an object has a named field only in another letter case, copy its value to the field that SQL reads."""
+        fields, variants = self.usage.read_plan.fields, dict[str, list[int]]()
         for index, name in enumerate(names):
-            twins.setdefault(name.casefold(), []).append(index)
-        for folded, indices in twins.items():
+            variants.setdefault(name.casefold(), []).append(index)
+        for folded, indices in variants.items():
             if len(indices) > 1 and fields is not None and (spellings := fields.spellings((*self.path, folded))):
-                meant = next((index for index in indices if names[index] in spellings), indices[0])
-                table[meant] = np.where(table[meant] == absent, table[indices].min(axis=0), table[meant])
+                preferred = next((index for index in indices if names[index] in spellings), indices[0])
+                table[preferred] = np.where(table[preferred] == absent, table[indices].min(axis=0), table[preferred])
 
     def _find_fields(self, children: Children, known: list[str]) -> tuple[list[str], Indices]:
         """Return the keys that become fields, and for each the index of its value in every object."""
         usage = self.usage
         if not usage.read_plan.seen:
-            common, rare = keys_of(children)
-            return find_members(children, list(dict.fromkeys([*common, *filter(usage.field, rare)])), None)[:2]
-        if usage.takes_every_key or usage.is_whole(self.path):
-            return find_members(children, known, lambda _: True)[:2]
-        names, table, _ = find_members(children, known, lambda key: usage.is_named((*self.path, key)))
+            common, rare = common_and_rare_keys(children)
+            return find_keys(children, list(dict.fromkeys([*common, *filter(usage.mentions_field, rare)])), None)[:2]
+        if usage.takes_every_key or usage.fields.is_whole(self.path):
+            return find_keys(children, known, lambda _: True)[:2]
+        names, table, _ = find_keys(children, known, lambda key: usage.is_named((*self.path, key)))
         if names or not self.named:
             return names, table
-        # A struct needs a field, even if the spec only asks whether it is there.
-        return find_members(children, keys_of(children)[0][:1], None)[:2]
+        # A struct needs at least one field, even if the spec only tests it for null.
+        return find_keys(children, common_and_rare_keys(children)[0][:1], None)[:2]
 
 
-def _without(values: Values, spellings: list[str]) -> Values:
-    """Return the values with null for each single one that is so spelled, before it can count as of another kind."""
+def _null_missing(values: Values, spellings: list[str]) -> Values:
+    """Replace the scalars that `missing` lists with null, so that they do not count as another family."""
     singles = values.only(values.kinds < json.ARRAY)
     singles = singles.only(~np.isin(np.arange(len(values)), singles.texts().not_utf8()))
-    return values.only(~is_spelled(singles.texts().to_array(STRING, _valid(singles)), spellings))
+    return values.only(~matches_spelling(singles.texts().to_array(STRING, _valid(singles)), spellings))
 
 
 def _is_of_kinds(values: Values, kinds: list[int]) -> Mask:
@@ -267,6 +278,6 @@ def _valid(values: Values) -> Mask | None:
     return None if values.kinds.all() else values.kinds != json.NULL
 
 
-def _shown(values: Values, row: int) -> str:
+def _describe_value(values: Values, row: int) -> str:
     kind, text = values.kinds[row], excerpt(values.spans.item(row))
     return f"the string {text}" if kind in _KINDS[_TEXT] else text[1:].removesuffix(text[0])

@@ -1,4 +1,4 @@
-"""The `jsonl` format holds one JSON object a line or, with `columns`, one array."""
+"""The `jsonl` format: one JSON object a line or, with `columns`, one array."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ from recordmill.transforms.sources.formats.line_reader import Layout, LineReader
 from recordmill.transforms.sources.formats.text_file import Block, TextFile
 from recordmill.transforms.sources.parts import InputFile, Part
 from recordmill.transforms.sources.reader import ReadPlan, Rows
-from recordmill.transforms.sources.widening import Widened
+from recordmill.transforms.sources.widening import WideningResult
 
 _ARRAY = re.compile(rb"\s*\[\s*\{")
 _ARRAY_OF_ARRAYS = re.compile(rb"\s*\[[ \t]*[\r\n]\s*\[")
@@ -35,17 +35,17 @@ class JsonLinesReader(LineReader):
             )
         return super().layout(text)
 
-    def read(self, parts: Sequence[Part]) -> Iterator[Rows]:
-        return json_rows(self._texts(parts), self.read_plan)
+    def read(self, byte_ranges: Sequence[Part]) -> Iterator[Rows]:
+        return json_rows(self._texts(byte_ranges), self.read_plan)
 
-    def widen(self, file: InputFile, read_plan: ReadPlan) -> Iterator[Widened]:
+    def widen(self, file: InputFile, read_plan: ReadPlan) -> Iterator[WideningResult]:
         return widen_json(self._texts([Part(file)]), read_plan)
 
     def parse(self, block: Block, layout: Layout) -> Rows:
-        """Return the lines as one column, for `_texts`."""
+        """Return the unparsed lines as one column, which `read` and `widen` then parse."""
         records = scan_records(block.data, layout.dialect)
         return Rows({"line": records.texts}, block.positions(records.lines))
 
-    def _texts(self, parts: Sequence[Part]) -> Iterator[Texts]:
-        for lines in super().read(parts):
+    def _texts(self, byte_ranges: Sequence[Part]) -> Iterator[Texts]:
+        for lines in super().read(byte_ranges):
             yield cast(Spans, lines.columns["line"]), lines.position

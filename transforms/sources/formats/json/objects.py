@@ -1,4 +1,4 @@
-"""The texts of rows are checked here and cut into members. With `columns` a row is an array, whose items get keys."""
+"""Validation of JSON rows, and their split into entries. With `columns`, rows are arrays whose items get keys."""
 
 from dataclasses import replace
 
@@ -26,13 +26,13 @@ _PROBLEMS = {
 }
 
 
-def too_deep(read_plan: ReadPlan) -> str:
+def too_deep_message(read_plan: ReadPlan) -> str:
     limit = read_plan.limits.max_nesting
     return f"the JSON is nested deeper than the limit of {limit}; raise limits.max_nesting if that is meant"
 
 
-def members_of(texts: Spans, position: Indices, read_plan: ReadPlan) -> tuple[Children, list[Fault]]:
-    """Return the members of each row, and the faults of the rows that cannot be read."""
+def parse_entries(texts: Spans, position: Indices, read_plan: ReadPlan) -> tuple[Children, list[Fault]]:
+    """Return the entries of each row, and errors for the rows that cannot be parsed."""
     names = read_plan.options.columns
     faults = check_texts(texts, position, read_plan)
     ends = texts.ends.copy()
@@ -40,12 +40,12 @@ def members_of(texts: Spans, position: Indices, read_plan: ReadPlan) -> tuple[Ch
         ends[fault.rows] = texts.starts[fault.rows]
     opening = json.OPEN_ARRAY if names else json.OPEN_OBJECT
     children = scan(Spans(texts.data, texts.starts, ends), opening, read_plan.limits.max_nesting)
-    for row in np.flatnonzero(children.status == json.TOO_DEEP)[:1]:
-        raise InputError(too_deep(read_plan), int(position[row]))
-    if not read_plan.seen and (children.status == json.OTHER_KIND).any() and not (children.status == json.SOUND).any():
+    if (is_too_deep := children.status == json.TOO_DEEP).any():
+        raise InputError(too_deep_message(read_plan), int(position[is_too_deep.argmax()]))
+    if not read_plan.seen and (children.status == json.OTHER_KIND).any() and not (children.status == json.VALID).any():
         row = int((children.status == json.OTHER_KIND).argmax())
         _check_kind_of_rows(texts.item(row).lstrip(), int(position[row]), bool(names))
-    faults += _syntax_faults(texts, children, "array, since `columns` is set" if names else "object")
+    faults += _syntax_errors(texts, children, "array, since `columns` is set" if names else "object")
     if names:
         children, miscounted = _with_keys(children, names)
         faults += miscounted
@@ -53,7 +53,7 @@ def members_of(texts: Spans, position: Indices, read_plan: ReadPlan) -> tuple[Ch
 
 
 def _check_kind_of_rows(text: bytes, position: int, has_columns: bool) -> None:
-    """Stop if the first rows, of which `text` is one, are arrays that lack `columns`, or objects that have them."""
+    """Raise `InputError` if the rows are arrays without `columns`, or objects with it. `text` is one such row."""
     if text.startswith(b"[") and not has_columns:
         advice = "name their items with the source's `columns`, as in `columns: [text, label]`"
         raise InputError(f"the rows are arrays, such as {excerpt(text)}, and not objects; {advice}", position)
@@ -62,20 +62,20 @@ def _check_kind_of_rows(text: bytes, position: int, has_columns: bool) -> None:
 
 
 def _with_keys(items: Children, names: list[str]) -> tuple[Children, list[Fault]]:
-    """Give each item of the arrays the name of its place. An array of another length holds only nulls."""
+    """Give each array item its name from `columns`. An array of the wrong length gets nulls and a row error."""
     lengths = np.diff(items.offsets)
-    wrong = (lengths != len(names)) & (items.status == json.SOUND)
-    places = np.minimum(ranges(np.zeros_like(lengths), lengths), len(names) - 1)
+    wrong = (lengths != len(names)) & (items.status == json.VALID)
+    indices = np.minimum(ranges(np.zeros_like(lengths), lengths), len(names) - 1)
     padded = items.padded.only(np.append(np.repeat(~wrong, lengths), False)) if wrong.any() else items.padded
     faults = faults_at(
         np.flatnonzero(wrong),
         Reason.FIELD_COUNT,
         lambda row: f"expected {len(names)} items, as in `columns`, but found {lengths[row]}",
     )
-    return replace(items, keys=Spans.of(pa.array(names, STRING))[places], padded=padded), faults
+    return replace(items, keys=Spans.of(pa.array(names, STRING))[indices], padded=padded), faults
 
 
-def _syntax_faults(texts: Spans, children: Children, expected: str) -> list[Fault]:
+def _syntax_errors(texts: Spans, children: Children, expected: str) -> list[Fault]:
     def broken(row: int) -> str:
         text, at = texts.item(row), children.stops[row] - texts.starts[row]
         if at >= len(text):

@@ -1,4 +1,4 @@
-"""JSON objects become rows here, for both `jsonl` and `json`."""
+"""Conversion of JSON objects into rows, for both `jsonl` and `json`."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -19,75 +19,78 @@ from recordmill.transforms.kernels.arrays import (
 )
 from recordmill.transforms.kernels.spans import Spans
 from recordmill.transforms.rows.cells.convert import ARROW_TYPES
-from recordmill.transforms.sources.absence import doubt_json_fields
+from recordmill.transforms.sources.absence import check_expected_fields
 from recordmill.transforms.sources.formats.json.columns import Decoder
 from recordmill.transforms.sources.formats.json.keys import (
-    MOST_CELLS,
-    MOST_KEYS,
+    MAX_CELLS,
+    MAX_KEYS,
     TooManyKeys,
-    find_members,
-    hash_members,
-    keys_of,
-    take_other_spellings,
+    common_and_rare_keys,
+    fill_from_other_case,
+    find_keys,
+    hash_entries,
 )
-from recordmill.transforms.sources.formats.json.objects import members_of
+from recordmill.transforms.sources.formats.json.objects import parse_entries
 from recordmill.transforms.sources.formats.json.scanner import Children
 from recordmill.transforms.sources.reader import FILE_COLUMN, ColumnTypes, ReadPlan, Rows
 from recordmill.transforms.sources.usage import Usage
-from recordmill.transforms.sources.widening import Widened, is_foreseen, types_changed
+from recordmill.transforms.sources.widening import WideningResult, has_declared_type, types_changed_error
 
 Texts = tuple[Spans, Indices]
-"""The texts of some rows, which lie one after another, and their positions."""
+"""The JSON texts of consecutive rows, and their positions."""
 
 _OTHER_KEYS = "_other_keys"
-"""Where a row's split follows from all its content, this column is a hash of the keys that have none of their own."""
+"""A column with a hash of the keys that have no column, for when the whole row decides the split."""
 
 
 def json_rows(blocks: Iterable[Texts], read_plan: ReadPlan) -> Iterator[Rows]:
     """Yield a row for each text. Raise `TypesChanged` at the first batch that does not fit the plan's types."""
-    step = _rows_at_once(read_plan)
+    step = _rows_per_batch(read_plan)
     for texts, position in blocks:
         for start in range(0, max(len(texts), 1), step):
-            rows = _rows(texts[start : start + step], position[start : start + step], read_plan)
+            rows = _parse_rows(texts[start : start + step], position[start : start + step], read_plan)
             if read_plan.fields and read_plan.seen:
                 wider = _changed_types(rows, read_plan)
-                if wider := {name: kind for name, kind in wider.items() if not is_foreseen(name, kind, read_plan)}:
-                    raise types_changed(read_plan, wider, int(position[start]))
-            yield replace(rows, doubts=list(doubt_json_fields(rows, read_plan)))
+                if wider := {
+                    name: dtype for name, dtype in wider.items() if not has_declared_type(name, dtype, read_plan)
+                }:
+                    raise types_changed_error(read_plan, wider, int(position[start]))
+            yield replace(rows, checks=list(check_expected_fields(rows, read_plan)))
 
 
-def widen_json(blocks: Iterable[Texts], read_plan: ReadPlan) -> Iterator[Widened]:
-    """Yield what each block adds to the types, starting from those that the plan has seen."""
-    step = _rows_at_once(read_plan)
+def widen_json(blocks: Iterable[Texts], read_plan: ReadPlan) -> Iterator[WideningResult]:
+    """Yield the types that each block widens, starting from those in the plan."""
+    step = _rows_per_batch(read_plan)
     for texts, position in blocks:
         start, added = 0, ColumnTypes()
         while start < len(texts):
-            rows = _rows(texts[start : start + step], position[start : start + step], read_plan, hashed=False)
+            rows = _parse_rows(texts[start : start + step], position[start : start + step], read_plan, hashed=False)
             if changed := _changed_types(rows, read_plan):
-                # These rows are read again, since they may have had more new keys than there was room for.
+                # Parse these rows again, since they may have more new keys than fitted.
                 added, read_plan = added | changed, replace(read_plan, seen=read_plan.seen | changed)
-                step = _rows_at_once(read_plan)
+                step = _rows_per_batch(read_plan)
             else:
                 start += step
-        yield Widened(added, len(texts), int((texts.ends - texts.starts).sum()))
+        yield WideningResult(added, len(texts), int((texts.ends - texts.starts).sum()))
 
 
-def _rows_at_once(read_plan: ReadPlan) -> int:
-    kinds = [kind for name, kind in read_plan.seen.items() if read_plan.opaque or name in read_plan.required]
-    return MOST_CELLS // max(sum(map(count_leaves, kinds)), 1) + 1
+def _rows_per_batch(read_plan: ReadPlan) -> int:
+    dtypes = [dtype for name, dtype in read_plan.seen.items() if read_plan.opaque or name in read_plan.required]
+    return MAX_CELLS // max(sum(map(count_leaves, dtypes)), 1) + 1
 
 
-def _rows(texts: Spans, position: Indices, read_plan: ReadPlan, *, hashed: bool = True) -> Rows:
-    children, faults = members_of(texts, position, read_plan)
+def _parse_rows(texts: Spans, position: Indices, read_plan: ReadPlan, *, hashed: bool = True) -> Rows:
+    """Parse texts into rows. Without `hashed`, skip the hash of the other keys."""
+    children, faults = parse_entries(texts, position, read_plan)
     usage = Usage(read_plan)
     columns, untyped = {}, {}
     try:
         names, table, which = _find_columns(children, usage)
         for name, rows in zip(names, table, strict=True):
-            floor, declared = read_plan.seen.get(name), read_plan.types.get(name)
+            base_type, declared = read_plan.seen.get(name), read_plan.types.get(name)
             if name in read_plan.options.lists:
-                floor, declared = floor and STRING, "string"
-            decoder = Decoder(usage, (name,), floor, declared, usage.column(name))
+                base_type, declared = base_type and STRING, "string"
+            decoder = Decoder(usage, (name,), base_type, declared, usage.uses_column(name))
             columns[name], found = decoder.decode(children.padded[rows])
             faults += [fault.about(name) for fault in found if decoder.named or usage.opaque]
             if declared == "float32" and name in read_plan.as_read:
@@ -95,15 +98,15 @@ def _rows(texts: Spans, position: Indices, read_plan: ReadPlan, *, hashed: bool 
     except TooManyKeys as error:
         objects = f"the objects in {'.'.join(error.path)}" if error.path else "the rows"
         raise InputError(
-            f"by the rows from here on, {objects} have more than {MOST_KEYS:,} different keys, which is the limit for "
+            f"by the rows from here on, {objects} have more than {MAX_KEYS:,} different keys, which is the limit for "
             "objects that a step takes whole; name the fields that are needed, or read the text with `format: lines`",
             int(position[0]),
         ) from None
     if hashed and read_plan.columns is None and read_plan.seen and not usage.opaque:
-        # A key that has a column only because its type is declared must count as it would without that.
+        # Declaring a key's type must not move rows between splits, so such a key is hashed with the others.
         declared_only = [index for index, name in enumerate(names) if name in read_plan.only_declared]
         untyped |= {names[index]: pa.nulls(len(texts)) for index in declared_only}
-        hashes = hash_members(children, (which < 0) | np.isin(which, declared_only))
+        hashes = hash_entries(children, (which < 0) | np.isin(which, declared_only))
         columns[_OTHER_KEYS] = number_array(hashes, hashes != 0)
     bounds = np.stack([texts.starts, texts.ends], axis=1).ravel()
     originals = text_array(bounds, texts.data, BINARY) if len(texts) else pa.array([], BINARY)
@@ -114,20 +117,20 @@ def _rows(texts: Spans, position: Indices, read_plan: ReadPlan, *, hashed: bool 
 
 
 def _find_columns(children: Children, usage: Usage) -> tuple[list[str], Indices, Indices]:
-    """Return the keys that become columns, in the order of the first rows, and where `Children.members` finds them."""
+    """Return the keys that become columns, in the head's order, and the result of `Children.lookup` for them."""
     read_plan = usage.read_plan
     if read_plan.columns is not None:
         names = [*(name for name in read_plan.seen if name in read_plan.columns), *sorted(read_plan.columns)]
     elif read_plan.seen:
-        names = [name for name in read_plan.seen if usage.opaque or usage.column(name)]
+        names = [name for name in read_plan.seen if usage.opaque or usage.uses_column(name)]
     else:
-        common, rare = keys_of(children)
-        names = [*common, *filter(usage.column, rare), *sorted(read_plan.required)]
+        common, rare = common_and_rare_keys(children)
+        names = [*common, *filter(usage.uses_column, rare), *sorted(read_plan.required)]
     names = [name for name in dict.fromkeys(names) if name != FILE_COLUMN]
     takes_every_key = read_plan.seen and read_plan.columns is None and usage.takes_every_key
     awaited = read_plan.awaited.__contains__ if read_plan.awaited else None
-    names, table, which = find_members(children, names, FILE_COLUMN.__ne__ if takes_every_key else awaited)
-    take_other_spellings(children, names, table, which, read_plan.required)
+    names, table, which = find_keys(children, names, FILE_COLUMN.__ne__ if takes_every_key else awaited)
+    fill_from_other_case(children, names, table, which, read_plan.required)
     return names, table, which
 
 
@@ -135,11 +138,11 @@ def _changed_types(rows: Rows, read_plan: ReadPlan) -> ColumnTypes:
     changed: ColumnTypes = {}
     for name, column in rows.columns.items():
         assert isinstance(column, pa.Array)
-        kind, known = column.type, read_plan.seen.get(name)
+        dtype, known = column.type, read_plan.seen.get(name)
         if name == _OTHER_KEYS or name in read_plan.options.lists:
             continue
-        if name in read_plan.types and not pa.types.is_null(leaf_type(kind)):
-            kind = with_leaf_type(kind, ARROW_TYPES[read_plan.types[name]])
-        if kind != known:
-            changed[name] = kind
+        if name in read_plan.types and not pa.types.is_null(leaf_type(dtype)):
+            dtype = with_leaf_type(dtype, ARROW_TYPES[read_plan.types[name]])
+        if dtype != known:
+            changed[name] = dtype
     return changed

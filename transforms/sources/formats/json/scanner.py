@@ -1,6 +1,6 @@
-"""These kernels check JSON text and find the children of its arrays and objects, one level at a time.
+"""Kernels that validate JSON text and find the children of its arrays and objects, one level at a time.
 
-They accept what Python's `json` does, NaN and Infinity included.
+They accept what Python's `json` accepts, NaN and Infinity included.
 """
 
 from dataclasses import dataclass
@@ -16,11 +16,11 @@ from recordmill.transforms.kernels.spans import Spans, as_bytes, count_byte, fin
 
 NULL, BOOLEAN, INTEGER, FLOAT, NAN, TEXT, ESCAPED, ARRAY, OBJECT = range(9)
 """The kinds of value. `ESCAPED` is a string that holds a backslash."""
-SOUND, TOO_DEEP, OTHER_KIND, NO_VALUE, NO_KEY, NO_COLON, NO_COMMA, CONTROL, BAD_ESCAPE, TRAILING = range(16, 26)
-"""What a scan makes of a text."""
+VALID, TOO_DEEP, OTHER_KIND, NO_VALUE, NO_KEY, NO_COLON, NO_COMMA, CONTROL, BAD_ESCAPE, TRAILING = range(16, 26)
+"""The status of a scanned text."""
 
-QUOTE, BACKSLASH, COMMA, COLON, OPEN_ARRAY, OPEN_OBJECT = b'"\\,:[{'
-"""Each closing bracket's code is two more than that of its opening one."""
+QUOTE, BACKSLASH, COMMA, COLON, OPEN_ARRAY, CLOSE_ARRAY, OPEN_OBJECT, CLOSE_OBJECT = b'"\\,:[]{}'
+"""The kernels rely on ASCII: a closing bracket is its opening one plus 2, and `| 0x20` turns `[` into `{`."""
 _TRUE, _FALSE, _NULL, _NAN, _INFINITY = (
     int.from_bytes(word, "little") for word in (b"true", b"false", b"null", b"NaN", b"Infinity")
 )
@@ -30,7 +30,7 @@ _ESCAPES[list(b'"\\/bfnrt')] = list(b'"\\/\b\f\n\r\t')
 
 @dataclass(frozen=True)
 class Values:
-    """This holds JSON values as spans and kinds. A string's span leaves out its quotes, and that of null is empty."""
+    """JSON values as spans and kinds. A string's span excludes its quotes, and that of null is empty."""
 
     spans: Spans
     kinds: NDArray[np.uint8]
@@ -47,9 +47,9 @@ class Values:
         return Values(Spans(spans.data, spans.starts * keep, spans.ends * keep), self.kinds * keep)
 
     def texts(self) -> Spans:
-        """Return strings with their escapes decoded, and other values as they are written.
+        """Return strings with their escapes decoded, and other values as written.
 
-        A lone surrogate gives bytes that are not UTF-8.
+        A lone surrogate becomes bytes that are not UTF-8.
         """
         escaped = self.kinds == ESCAPED
         return _unescaped(self.spans, escaped) if escaped.any() else self.spans
@@ -57,12 +57,12 @@ class Values:
 
 @dataclass(frozen=True)
 class Children:
-    """Text `i` has the children from `offsets[i]` to `offsets[i + 1]`: none unless it is `SOUND`."""
+    """The children of scanned texts. Text `i` has those from `offsets[i]` to `offsets[i + 1]`; none unless `VALID`."""
 
     offsets: Indices
     keys: Spans
     padded: Values
-    """The children, and then one null."""
+    """The children's values, followed by one null that absent keys point to."""
     status: NDArray[np.uint8]
     stops: Indices
     """Where the scan of each text ended."""
@@ -71,11 +71,11 @@ class Children:
     def values(self) -> Values:
         return self.padded[:-1]
 
-    def members(self, keys: list[bytes]) -> tuple[Indices, Indices]:
-        """Look up `keys` in each object, and return two arrays.
+    def lookup(self, keys: list[bytes]) -> tuple[Indices, Indices]:
+        """Look up `keys` in each object.
 
-        The first has, for each key, the index in `padded` of its value in each object. The second has each child's
-        index in `keys`.
+        Return `table`, where `table[key, row]` is the index of the value in `padded`, and `which`, which has each
+        child's index in `keys` or -1.
         """
         rows = len(self.offsets) - 1
         table, which = empty(len(keys) * rows), empty(len(self.keys))
@@ -87,12 +87,17 @@ class Children:
 
 
 def scan(texts: Spans, opening: int, max_depth: int) -> Children:
-    """Check texts that should each be one array or one object, as `opening` says. They must not overlap."""
+    """Validate texts that should each be one array or one object, as `opening` says. They must not overlap."""
     rows, data = len(texts), texts.data
-    most = rows + count_byte(data, COMMA) + 1
+    max_children = rows + count_byte(data, COMMA) + 1
     offsets, status, stops = empty(rows + 1), empty(rows, np.uint8), empty(rows)
-    key_starts, key_ends = (empty(most if opening == OPEN_OBJECT else 0) for _ in range(2))
-    starts, ends, kinds, closers = empty(most), empty(most), empty(most, np.uint8), empty(max_depth + 1, np.uint8)
+    key_starts, key_ends = (empty(max_children if opening == OPEN_OBJECT else 0) for _ in range(2))
+    starts, ends, kinds, closers = (
+        empty(max_children),
+        empty(max_children),
+        empty(max_children, np.uint8),
+        empty(max_depth + 1, np.uint8),
+    )
     outputs = offsets, status, stops, key_starts, key_ends, starts, ends, kinds
     escaped = _scan(data, texts.starts, texts.ends, opening, closers, *outputs)
     count = offsets[rows]
@@ -115,7 +120,7 @@ def _peek(data: Bytes, at: int, end: int) -> int:
 
 @inline
 def _skip_space(data: Bytes, at: int, end: int) -> int:
-    while at < end and load8(data, at) <= 0x20 and 0x100002600 >> load8(data, at) & 1:
+    while at < end and load8(data, at) <= 0x20 and 0x100002600 >> load8(data, at) & 1:  # Space, tab, LF or CR.
         at += 1
     return at
 
@@ -141,7 +146,10 @@ def _hex(data: Bytes, at: int, end: int) -> int:
 
 @inline
 def _string(data: Bytes, at: int, end: int) -> tuple[int, int]:
-    """Scan a string from within. Return its closing quote's offset and its kind, or a fault's offset and status."""
+    """Scan a string from after its opening quote. Return the closing quote's offset and the string's kind.
+
+    On an error, return its offset and status instead.
+    """
     kind = TEXT
     while at < end:
         if at + LANES <= len(data):
@@ -164,6 +172,7 @@ def _string(data: Bytes, at: int, end: int) -> tuple[int, int]:
 
 @outline
 def _word(data: Bytes, start: int, at: int, end: int) -> tuple[int, int]:
+    """Return the end and the kind of a keyword such as `true`, or `start` and `NO_VALUE`."""
     stop = at
     while stop - at < 8 and 0x61 <= _peek(data, stop, end) | 0x20 <= 0x7A:
         stop += 1
@@ -184,17 +193,17 @@ def _literal(data: Bytes, start: int, end: int) -> tuple[int, int]:
     at, kind = _skip_digits(data, first, end), INTEGER
     if at == first:
         return _word(data, start, first, end)
-    sound = at == first + 1 or load8(data, first) != 0x30
+    valid = at == first + 1 or load8(data, first) != 0x30
     if _peek(data, at, end) == 0x2E:
         first = at + 1
         at, kind = _skip_digits(data, first, end), FLOAT
-        sound &= at > first
+        valid &= at > first
     if _peek(data, at, end) | 0x20 == 0x65:
         sign = _peek(data, at + 1, end)
         first = at + 1 + (sign == 0x2B or sign == 0x2D)
         at, kind = _skip_digits(data, first, end), FLOAT
-        sound &= at > first
-    return (at, kind) if sound else (start, NO_VALUE)
+        valid &= at > first
+    return (at, kind) if valid else (start, NO_VALUE)
 
 
 @kernel
@@ -213,9 +222,9 @@ def _scan(
     ends: OutInts,
     kinds: OutBytes,
 ) -> bool:
-    """Check each text and note its children.
+    """Validate each text and record its children. Return whether any child's key has an escape.
 
-    Return whether a child's key has an escape. `closers` has room for the bracket that ends each level.
+    `closers` is a stack with room for the closing bracket of each level.
     """
     count, escaped = 0, False
     offsets[0] = closers[0] = 0
@@ -223,12 +232,12 @@ def _scan(
         end = lasts[row]
         at = _skip_space(data, firsts[row], end)
         top = 1 if _peek(data, at, end) == opening else -1
-        depth, status = 0, SOUND
+        depth, status = 0, VALID
         while True:
-            if closers[depth] == OPEN_OBJECT + 2:
+            if closers[depth] == CLOSE_OBJECT:
                 start = at + 1
                 at, kind = _string(data, start, end) if _peek(data, at, end) == QUOTE else (at, NO_KEY)
-                if kind > SOUND:
+                if kind > VALID:
                     status = kind
                     break
                 if depth == top:
@@ -254,7 +263,7 @@ def _scan(
             else:
                 start = at + (byte == QUOTE)
                 at, kind = _string(data, start, end) if byte == QUOTE else _literal(data, start, end)
-                if kind > SOUND:
+                if kind > VALID:
                     status = kind
                     break
                 if depth == top:
@@ -268,20 +277,20 @@ def _scan(
                     count += 1
                 at = _skip_space(data, at + 1, end)
             if depth == 0:
-                status = TRAILING if at < end else SOUND if top == 1 else OTHER_KIND
+                status = TRAILING if at < end else VALID if top == 1 else OTHER_KIND
                 break
             if _peek(data, at, end) != COMMA:
                 status = NO_COMMA
                 break
             at = _skip_space(data, at + 1, end)
-        count = count if status == SOUND else offsets[row]
+        count = count if status == VALID else offsets[row]
         offsets[row + 1], statuses[row], stops[row] = count, status, at
     return escaped
 
 
 @kernel
 def _unescape(data: Bytes, starts: Strided, ends: Strided, escaped: Bytes, out: OutBytes, offsets: OutInts) -> None:
-    """Copy the spans of checked values. No escape is shorter than what it stands for."""
+    """Copy validated spans to `out`, decoding escapes. The result is never longer than the input."""
     used = 0
     offsets[0] = 0
     for index in range(len(starts)):
@@ -301,8 +310,8 @@ def _unescape(data: Bytes, starts: Strided, ends: Strided, escaped: Bytes, out: 
                     code, at = 0x10000 + ((code & 0x3FF) << 10 | low & 0x3FF), at + 6
             tail = (code >= 0x80) + (code >= 0x800) + (code >= 0x10000)
             out[used] = code >> 6 * tail | (0xFF80 >> tail & 0xFF if tail else 0)
-            for place in range(1, tail + 1):
-                out[used + place] = 0x80 | code >> 6 * (tail - place) & 0x3F
+            for byte_index in range(1, tail + 1):
+                out[used + byte_index] = 0x80 | code >> 6 * (tail - byte_index) & 0x3F
             used += tail + 1
         offsets[index + 1] = used
 
@@ -318,10 +327,10 @@ def _match(
     table: OutInts,
     which: OutInts,
 ) -> None:
-    """Fill `table` and `which` as `Children.members` returns them.
+    """Fill `table` and `which` for `Children.lookup`.
 
-    Of a repeated key, the last one counts. Objects mostly list their keys in one order, so each search starts after the
-    last match.
+    The last of repeated keys wins. Objects mostly list their keys in one order, so each search starts after the
+    previous match.
     """
     rows, count, key = len(offsets) - 1, len(bounds) - 1, 0
     for row in range(rows):

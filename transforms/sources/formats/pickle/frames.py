@@ -1,4 +1,4 @@
-"""These stand-ins for pandas and Arrow read the pickles of pandas 1, 2 and 3 without importing it."""
+"""Stand-ins for pandas and Arrow classes, which read the pickles of pandas 1, 2 and 3 without importing it."""
 
 import datetime
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from recordmill.transforms.sources.formats.tables import from_numpy
 
 @dataclass(frozen=True)
 class Frame:
-    """A frame holds a DataFrame's columns, each a NumPy or an Arrow array. Names may repeat."""
+    """A DataFrame's columns as pairs of a name and a NumPy or Arrow array. Names may repeat."""
 
     columns: list[tuple[Any, Any]]
 
@@ -62,8 +62,8 @@ def _arrow_backed(stored: Stored) -> pa.Array:
     return _first_field(stored.state, "_pa_array", "_data")
 
 
-def _arrow_array(parts: tuple[Any, ...]) -> pa.Array:
-    kind, length, _, offset, buffers, children, *_ = parts
+def _arrow_array(state: tuple[Any, ...]) -> pa.Array:
+    kind, length, _, offset, buffers, children, *_ = state
     buffers = [None if data is None else pa.py_buffer(data) for data in buffers]
     children = [_arrow_array(child) for child in children]
     if [child.type for child in children] != [kind.field(index).type for index in range(kind.num_fields)]:
@@ -83,17 +83,17 @@ def _index(_: Any, fields: dict[str, Any]) -> _Index:
 
 
 def _manager(stored: Stored) -> tuple[list[tuple[Any, Any]], list[_Index]]:
-    """Return the values and the places of each block of a pandas block manager, and its axes."""
+    """Return the values and column indices of each block of a pandas block manager, and its axes."""
     if stored.state is None:
         blocks, axes = [block.arguments[:2] for block in stored.arguments[0]], stored.arguments[1]
     else:
         layout = stored.state[3]["0.14.1"]
         blocks, axes = [(block["values"], block["mgr_locs"]) for block in layout["blocks"]], layout["axes"]
-    return [(_block(values), resolve(places)) for values, places in blocks], [resolve(axis) for axis in axes]
+    return [(_block(values), resolve(indices)) for values, indices in blocks], [resolve(axis) for axis in axes]
 
 
 def _block(values: Any) -> Any:
-    """Return a block's values. Those of a type that is not allowed stay stored, to be refused if they are used."""
+    """Return a block's values. A disallowed type stays a stand-in, so that it is refused only if it is used."""
     try:
         return resolve(values)
     except Refused:
@@ -104,13 +104,13 @@ def _frame(stored: Stored) -> Frame:
     blocks, (header, index) = _first_field(stored.state, "_mgr", "_data")
     names = header.labels()
     columns: dict[int, Any] = {}
-    for values, places in blocks:
+    for values, indices in blocks:
         rows = values if isinstance(values, np.ndarray) and values.ndim == 2 else [values]
-        columns.update(zip(np.arange(len(names))[places].tolist(), rows, strict=True))
-    return frame_of([(name, columns[place]) for place, name in enumerate(names)], index.levels)
+        columns.update(zip(np.arange(len(names))[indices].tolist(), rows, strict=True))
+    return make_frame([(name, columns[column_index]) for column_index, name in enumerate(names)], index.levels)
 
 
-def frame_of(columns: list[tuple[Any, Any]], levels: list[tuple[Any, Any]]) -> Frame:
+def make_frame(columns: list[tuple[Any, Any]], levels: list[tuple[Any, Any]]) -> Frame:
     """Return a frame of some columns and the levels of their index.
 
     As in pandas, NaN is a missing value. A named level becomes a column too, unless a column has its name.
@@ -154,7 +154,7 @@ _BLOCK, _INERT = stand_in(), stand_in()
 
 
 class _Partial(Stored):
-    """pandas 1.3 makes its blocks through `functools.partial`. This one calls nothing else."""
+    """A stand-in for `functools.partial`, through which pandas 1.3 makes its blocks. It allows nothing else."""
 
     def __call__(self, *arguments: Any) -> Stored:
         return _BLOCK(*arguments)
@@ -228,3 +228,4 @@ FRAMES: dict[str, Any] = {
     **{f"pyarrow.lib.{name}": Function(function) for name, function in _ARROW.items()},
     "functools.partial": _Partial,
 }
+"""The allowed globals for pandas and Arrow data, with their stand-ins."""

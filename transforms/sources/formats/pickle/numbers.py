@@ -1,4 +1,4 @@
-"""This module reads a pickled list of numbers, or of lists of numbers, from its opcodes. It makes no Python objects."""
+"""A fast path that reads a pickled list of numbers, or of lists of numbers, without making Python objects."""
 
 import pickle
 import re
@@ -18,19 +18,19 @@ _INT1, _INT2, _INT4, _LONG, _FLOAT = pickle.BININT1 + pickle.BININT2 + pickle.BI
 _FRAME, _MEMOIZE, _PUT1, _PUT4 = pickle.FRAME + pickle.MEMOIZE + pickle.BINPUT + pickle.LONG_BINPUT
 _START = re.compile(rb"\x80[\x02-\x05](?:\x95(.{8}))?(?=\](?:[](\x94]|q.|r.{4})*+[KMJ\x8aG])", re.DOTALL)
 HEAD_BYTES = 4096
-"""How much of a dump `may_be_numbers` needs."""
+"""The number of leading bytes that `may_be_numbers` needs."""
 _STRIDE = 1024
-"""For a flat list, the place of one number in this many is noted."""
+"""For a flat list, the distance between the numbers whose byte offsets are recorded."""
 
 
 @dataclass(frozen=True)
 class NumberDump:
-    """This holds a checked dump. Rows are decoded on demand, so that they are still in the cache when used."""
+    """A validated dump of numbers. Rows are decoded on demand, so that they are still in the CPU cache when used."""
 
     data: NDArray[np.uint8]
     end: int
-    places: Indices
-    """Where each row of a nested list starts in `data`, or every `_STRIDE`th of a flat one."""
+    starts: Indices
+    """The offset in `data` of each row of a nested list, or of every `_STRIDE`th number of a flat one."""
     offsets: Indices | None
     """For a nested list, the count of numbers before each row."""
     count: int
@@ -48,9 +48,9 @@ class NumberDump:
         offsets = self.offsets[start : stop + 1] - self.offsets[start]
         return list_array(offsets, self._numbers(start, offsets[-1]))
 
-    def _numbers(self, place: int, count: int) -> pa.Array:
+    def _numbers(self, index: int, count: int) -> pa.Array:
         values = empty(count)
-        _decode(self.data, self.places[place], values)
+        _decode(self.data, self.starts[index], values)
         return number_array(values.view(">f8").astype(np.float64) if self.floating else values)
 
 
@@ -59,22 +59,22 @@ def may_be_numbers(head: bytes | memoryview) -> bool:
 
 
 def read_numbers(data: NDArray[np.uint8]) -> NumberDump | None:
-    """Return the dump that `data` starts with, or None unless it is whole, plain, and all integers or all floats."""
+    """Return the dump at the start of `data`, or None unless it is complete, plain, and all integers or all floats."""
     start = _START.match(data.data)
     if not start or int.from_bytes(start[1] or b"", "little") > len(data) - start.end():
         return None
-    most = count_byte(data, _LIST) + len(data) // _STRIDE + 1
-    places, offsets = empty(most), empty(most)
-    end, rows, count, floats = _check(data, start.end(), places, offsets)
+    max_rows = count_byte(data, _LIST) + len(data) // _STRIDE + 1
+    starts, offsets = empty(max_rows), empty(max_rows)
+    end, rows, count, floats = _validate(data, start.end(), starts, offsets)
     if not end or not count or floats not in (0, count):
         return None
     offsets[rows] = count
-    places = places[: rows or -(-count // _STRIDE)].copy()
-    return NumberDump(data, end, places, offsets[: rows + 1].copy() if rows else None, count, floats > 0)
+    starts = starts[: rows or -(-count // _STRIDE)].copy()
+    return NumberDump(data, end, starts, offsets[: rows + 1].copy() if rows else None, count, floats > 0)
 
 
 @inline
-def _size(data: Bytes, at: int) -> int:
+def _opcode_size(data: Bytes, at: int) -> int:
     """Return the size of an opcode with its argument, for the opcodes that plain lists hold."""
     op = load8(data, at)
     if op == _INT4 or op == _PUT4:  # noqa: SIM109
@@ -87,41 +87,41 @@ def _size(data: Bytes, at: int) -> int:
 
 
 @kernel
-def _check(data: Bytes, at: int, places: OutInts, offsets: OutInts) -> tuple[int, int, int, int]:
-    """Check a dump by following the unpickler's stack from the outer list on.
+def _validate(data: Bytes, at: int, starts: OutInts, offsets: OutInts) -> tuple[int, int, int, int]:
+    """Validate a dump by simulating the unpickler's stack, starting at the outer list.
 
-    Return the dump's end, or 0 if it fails the check, and how many inner lists, numbers and floats it has.
-    Above the outer list the stack holds, in order: perhaps a mark, `lists` lists, perhaps a mark, and `loose` numbers.
+    Return the dump's end, or 0 if it is not plain, and its numbers of inner lists, numbers and floats. Above the outer
+    list the stack holds, in order: perhaps a mark, `lists` lists, perhaps a mark, and `pending` numbers.
     """
-    rows = count = floats = lists = loose = 0
+    rows = count = floats = lists = pending = 0
     outer_mark = inner_mark = flat = False
     last, at = _LIST, at + 1
     while at < len(data):
-        op, size = load8(data, at), _size(data, at)
+        op, size = load8(data, at), _opcode_size(data, at)
         if at + size > len(data):
             break
         if op == _INT1 or op == _INT2 or op == _INT4 or op == _FLOAT or (op == _LONG and size <= 10):  # noqa: SIM109
             flat |= lists == 0
             if flat and count % _STRIDE == 0:
-                places[count // _STRIDE] = at
+                starts[count // _STRIDE] = at
             floats += op == _FLOAT
             run, at = 1, at + size
-            # The two small integers alternate at random, so they are told apart without a branch.
+            # BININT1 and BININT2 alternate unpredictably, so handle both without a branch.
             while not flat and at + 3 <= len(data) and not (load8(data, at) - _INT1) & ~2:
                 run, at = run + 1, at + (load8(data, at) - _INT1 + 4 >> 1)
-            count, loose, size = count + run, loose + run, 0
-        elif op == _LIST and not (loose or inner_mark):
-            places[rows], offsets[rows] = at, count
+            count, pending, size = count + run, pending + run, 0
+        elif op == _LIST and not (pending or inner_mark):
+            starts[rows], offsets[rows] = at, count
             rows, lists = rows + 1, lists + 1
-        elif op == _MARK and not (loose or inner_mark or (outer_mark and not lists)):
+        elif op == _MARK and not (pending or inner_mark or (outer_mark and not lists)):
             inner_mark, outer_mark = lists > 0, outer_mark or lists == 0
-        elif (op == _APPENDS and inner_mark) or (op == _APPEND and lists and loose == 1 and not inner_mark):
-            inner_mark, loose = False, 0
-        elif (op == _APPENDS and outer_mark and not (lists and loose)) or (
-            op == _APPEND and lists + loose == 1 and not (inner_mark or outer_mark)
+        elif (op == _APPENDS and inner_mark) or (op == _APPEND and lists and pending == 1 and not inner_mark):
+            inner_mark, pending = False, 0
+        elif (op == _APPENDS and outer_mark and not (lists and pending)) or (
+            op == _APPEND and lists + pending == 1 and not (inner_mark or outer_mark)
         ):
-            outer_mark, lists, loose = False, 0, 0
-        elif op == _STOP and not (lists or loose or outer_mark or (flat and rows)):
+            outer_mark, lists, pending = False, 0, 0
+        elif op == _STOP and not (lists or pending or outer_mark or (flat and rows)):
             return at + 1, rows, count, floats
         elif op == _FRAME:
             if not 0 <= load64(data, at + 1) <= len(data) - at - size:
@@ -134,9 +134,9 @@ def _check(data: Bytes, at: int, places: OutInts, offsets: OutInts) -> tuple[int
 
 @kernel
 def _decode(data: Bytes, at: int, values: OutInts) -> None:
-    """Fill `values` with the next numbers of a checked dump.
+    """Fill `values` with the next numbers of a validated dump, with floats as their big-endian bytes.
 
-    A float is given as its big-endian bytes, and a number is never the last opcode.
+    Reading a little past a number is safe, since it is never the last opcode.
     """
     index = 0
     while index < len(values):
@@ -145,14 +145,14 @@ def _decode(data: Bytes, at: int, values: OutInts) -> None:
             values[index] = load16(data, at + 1) & 0xFFFF >> 4 * (_INT2 - op)
             index, at = index + 1, at + (op - _INT1 + 4 >> 1)
             continue
-        size = _size(data, at)
+        size = _opcode_size(data, at)
         if op == _FLOAT:
             values[index] = load64(data, at + 1)
             index += 1
         elif op == _INT4 or op == _LONG:  # noqa: SIM109
             first, value = at + 1 + (op == _LONG), 0
-            for place in range(at + size - 1, first - 1, -1):
-                value = value << 8 | load8(data, place)
+            for byte_at in range(at + size - 1, first - 1, -1):
+                value = value << 8 | load8(data, byte_at)
             spare = 64 - 8 * max(at + size - first, 1)
             values[index] = value << spare >> spare
             index += 1

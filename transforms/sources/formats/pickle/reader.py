@@ -1,6 +1,6 @@
-"""This module reads the `pickle` format.
+"""The reader of the `pickle` format.
 
-A kernel reads plain lists of numbers, and an unpickler in a helper process reads all else.
+A kernel reads plain lists of numbers. An unpickler in a helper process reads everything else.
 """
 
 from bisect import bisect_left
@@ -17,21 +17,19 @@ from recordmill.schemas.errors import InputError
 from recordmill.transforms.kernels.arrays import empty
 from recordmill.transforms.rows.faults import Fault
 from recordmill.transforms.runtime.offload import offload
-from recordmill.transforms.sources.formats.pickle.dumps import Dumps, open_at
+from recordmill.transforms.sources.formats.pickle.dumps import Dumps, open_at, parse_at
 from recordmill.transforms.sources.formats.pickle.numbers import HEAD_BYTES, NumberDump, may_be_numbers, read_numbers
-from recordmill.transforms.sources.formats.pickle.picking import path_of
-from recordmill.transforms.sources.formats.pickle.tables import NOT_A_DICT, PICK_IT, Column
-from recordmill.transforms.sources.formats.tables import at_least, floor_of, row_positions
-from recordmill.transforms.sources.own_types import own_types
+from recordmill.transforms.sources.formats.pickle.tables import AT_ADVICE, NOT_A_DICT, Column
+from recordmill.transforms.sources.formats.tables import planned_type, promote, row_positions, type_families
 from recordmill.transforms.sources.parts import InputFile, Part
 from recordmill.transforms.sources.reader import ColumnTypes, Reader, Rows
 from recordmill.transforms.sources.usage import Usage
 from recordmill.transforms.storage.streams import compression_of
 
 _PEEK_BYTES = 512 << 10
-"""The largest file that is loaded to learn its columns."""
+"""The size of the largest file that `peek` loads to find its columns."""
 _STEP_BYTES = 32 << 20
-"""About how much of a file of many tables is loaded at once."""
+"""The approximate number of bytes to load at once from a file of many tables."""
 Table = Mapping[str, Column | NumberDump]
 
 
@@ -45,32 +43,33 @@ class PickleReader(Reader):
                     return super().peek(file)
         return dict.fromkeys(self.options.columns or ())
 
-    def read_part(self, part: Part) -> Iterator[Rows]:
-        file, before = part.file, 0
-        for table in [self._parallel_columns(file)] if self.options.columns else self._tables(file):
+    def read_range(self, byte_range: Part) -> Iterator[Rows]:
+        file, before = byte_range.file, 0
+        for table in [self._named_table(file)] if self.options.columns else self._tables(file):
             lengths = {len(column) for column in table.values()}
             if len(lengths) > 1:
                 counts = ", ".join(f"{name} has {len(column)}" for name, column in list(table.items())[:20])
                 raise InputError(f"{file.path}: the columns differ in their number of rows: {counts}")
             if length := max(lengths, default=0):
                 self.check_columns(file, table)
-                misfits = self._misfits(table)
-                for start, stop in pairwise([*self._starts(table, length), length]):
-                    yield self._rows(table, misfits, file, before, start, stop)
+                bad_values = self._rows_to_reject(table)
+                for start, stop in pairwise([*self._batch_starts(table, length), length]):
+                    yield self._rows(table, bad_values, file, before, start, stop)
                 before += length
 
-    def _starts(self, table: Table, length: int) -> Sequence[int]:
-        """Return the first row of each batch. Rows of one size need no array, which could outweigh the data."""
+    def _batch_starts(self, table: Table, length: int) -> Sequence[int]:
+        """Return the first row of each batch. Equal rows need no array of sizes, which may outweigh the data."""
         sizes = 64 + sum(column.sizes() for column in table.values())
         if isinstance(sizes, int):
             return range(0, length, max(self.block_bytes // sizes, 1))
         return np.flatnonzero(np.diff(np.cumsum(sizes) // self.block_bytes, prepend=-1)).tolist()
 
     def _tables(self, file: InputFile) -> Iterator[Table]:
+        """Yield the table in each dump, for a source without `columns`."""
         offset: int | None = 0
         before = 0
         while offset is not None:
-            # Getting back to an offset in a compressed file means unpacking all before it, so the steps grow.
+            # Seeking in a compressed file decompresses everything before the offset, so the steps grow.
             step = max(_STEP_BYTES, offset // 4 if compression_of(file.path) else 0)
             tables, offset = offload(
                 Dumps.tables, Dumps(file.path, offset, before, self.read_plan), step, size=file.size
@@ -80,10 +79,11 @@ class PickleReader(Reader):
             while tables:
                 yield tables.pop()
 
-    def _parallel_columns(self, file: InputFile) -> Table:
+    def _named_table(self, file: InputFile) -> Table:
+        """Return the table of a source with `columns`: one dump for each column, or one dump that holds them all."""
         names, path = self.options.columns, file.path
-        if path_of(self.options.at):
-            picked = offload(Dumps.parallel_at, Dumps(path, 0, 0, self.read_plan), size=file.size)
+        if parse_at(self.options.at):
+            picked = offload(Dumps.selected_columns, Dumps(path, 0, 0, self.read_plan), size=file.size)
             return dict(zip(names, picked, strict=False))
         columns: list[Column | NumberDump] = []
         offset, dumps = 0, 0
@@ -99,18 +99,18 @@ class PickleReader(Reader):
             if numbers and (dumps or len(names) == 1 or numbers.end < len(numbers.data)):
                 loaded, end = [numbers], offset + numbers.end
             else:
-                loaded, end = offload(Dumps.parallel, following, size=file.size)
+                loaded, end = offload(Dumps.next_columns, following, size=file.size)
             rest = self._numeric_rest(file, end) if rest is None else rest[end - offset :]
             columns, offset, dumps = [*columns, *loaded], end, dumps + 1
         if dumps and (len(columns) < len(names) or dumps > len(names)):
             raise InputError(
                 f"{path} holds {dumps} dump{'s' * (dumps > 1)}, but `columns` names {len(names)}; "
-                f"it takes one dump for each name, or one tuple with an item for each; {PICK_IT}"
+                f"it takes one dump for each name, or one tuple with an item for each; {AT_ADVICE}"
             )
         return dict(zip(names, columns, strict=False))
 
     def _numeric_rest(self, file: InputFile, offset: int) -> NDArray[np.uint8] | None:
-        """Return the bytes from `offset` on, or None if they start with what the kernel surely cannot read."""
+        """Return the bytes from `offset` on, or None if they cannot start a plain list of numbers."""
         with open_at(file.path, offset) as stream:
             if (head := stream.peek(HEAD_BYTES)) and not may_be_numbers(head):
                 return None
@@ -119,32 +119,37 @@ class PickleReader(Reader):
             data = empty(max(file.size - offset, 0), np.uint8)
             return data[: stream.readinto(data.data)]
 
-    def _misfits(self, table: Table) -> list[tuple[int, Any, str]]:
-        """Return the rows to reject, in order, each with its reason and message."""
+    def _rows_to_reject(self, table: Table) -> list[tuple[int, Any, str]]:
+        """Return the rows to reject in order, each with its reason and message."""
         usage, found = Usage(self.read_plan), {}
         for name, column in reversed(list(table.items())):
-            if isinstance(column, Column) and (name == NOT_A_DICT or usage.opaque or usage.column(name)):
-                found.update(column.misfits)
+            if isinstance(column, Column) and (name == NOT_A_DICT or usage.opaque or usage.uses_column(name)):
+                found.update(column.bad_values)
         return sorted((row, reason, message) for row, (reason, message, _) in found.items())
 
     def _rows(
-        self, table: Table, misfits: list[tuple[int, Any, str]], file: InputFile, before: int, start: int, stop: int
+        self, table: Table, bad_values: list[tuple[int, Any, str]], file: InputFile, before: int, start: int, stop: int
     ) -> Rows:
         columns = {
-            name: at_least(column.rows(start, stop), floor_of(self.read_plan, name))
+            name: promote(column.rows(start, stop), planned_type(self.read_plan, name))
             for name, column in table.items()
             if name != NOT_A_DICT
         }
-        here = misfits[bisect_left(misfits, (start,)) : bisect_left(misfits, (stop,))]
+        here = bad_values[bisect_left(bad_values, (start,)) : bisect_left(bad_values, (stop,))]
         messages = {row - start: message for row, _, message in here}
-        whole = partial(_original_row, table, columns, start)
+        original = partial(_original_row, table, columns, start)
         faults = [
-            Fault(np.array([row - start for row, why, _ in here if why == reason]), reason, messages.__getitem__, whole)
+            Fault(
+                np.array([row - start for row, row_reason, _ in here if row_reason == reason]),
+                reason,
+                messages.__getitem__,
+                original,
+            )
             for reason in sorted({reason for _, reason, _ in here})
         ]
         position = row_positions(file, before + start, stop - start)
         columns |= self.absent_columns(table, stop - start)
-        return Rows(dict(columns), position, faults, own_types=own_types(columns, self.read_plan))
+        return Rows(dict(columns), position, faults, type_families=type_families(columns, self.read_plan))
 
 
 def _python_value(column: pa.Array, row: int) -> Any:
@@ -158,6 +163,6 @@ def _original_row(table: Table, columns: dict[str, pa.Array], start: int, row: i
     """Return a row as the pickle has it, with the values that its columns could not hold."""
     values = {name: _python_value(column, row) for name, column in columns.items()}
     for name, column in table.items():
-        if isinstance(column, Column) and start + row in column.misfits:
-            values[name] = column.misfits[start + row][2]
+        if isinstance(column, Column) and start + row in column.bad_values:
+            values[name] = column.bad_values[start + row][2]
     return values.get(NOT_A_DICT, values)

@@ -1,4 +1,4 @@
-"""This module unpickles a file without running any code of the file's choosing.
+"""Unpickling that runs no code of the file's choosing.
 
 No NumPy, pandas or Arrow callable is ever handed to the unpickler, since even `numpy.ndarray` can be made to treat
 bytes as pointers. Each allowed name maps to a stand-in that only keeps its arguments, or builds plain data from them.
@@ -8,6 +8,7 @@ import collections
 import datetime
 import decimal
 import pickle
+import re
 import zoneinfo
 from collections.abc import Callable
 from functools import cached_property
@@ -15,15 +16,36 @@ from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 
-from recordmill.transforms.sources.formats.pickle.foreign import check_module
+from recordmill.schemas.errors import excerpt
+
+_SAVE_AGAIN = "and save the data with pickle.dump or numpy.savez"
+_JOBLIB = f"joblib.dump, whose files are not pickles; load it with joblib.load, {_SAVE_AGAIN}"
+_TORCH = (
+    f"was written by torch.save, whose files are not plain pickles; load it with torch.load, turn its tensors into "
+    f"arrays, {_SAVE_AGAIN}"
+)
+_BY_FIRST_BYTES = {
+    rb"\x78[\x01\x5e\x9c\xda]": f"is zlib data, most likely from {_JOBLIB}",
+    rb"\x04\x22\x4d\x18": f"is LZ4 data, most likely from {_JOBLIB}",
+    rb"ZF0x": f"was written by {_JOBLIB}",
+    rb"PK\x03\x04.{26}[^\0]{0,255}?/data\.pkl": _TORCH,
+    rb"\x80.(\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19": _TORCH,
+    rb"PK\x03\x04.{26}[^\0]{0,255}?\.npy": "is NumPy's .npz; use `format: npz`",
+    rb"PK\x03\x04": "is a zip archive; name the pickles in it with `members`",
+    rb"\x93NUMPY": "is NumPy's .npy; read it with `format: files` and a `load` step with `as: npy`",
+}
+_BY_MODULE = {"scipy.sparse.": "a SciPy sparse matrix", "torch.": "a PyTorch tensor"}
 
 
 class Refused(Exception):
-    """The pickle asks for a global that is not allowed. The argument is its name."""
+    """The pickle uses a global that is not allowed. The argument is its name."""
 
 
 class Stored:
-    """This keeps what a pickle says about one object. Its `__setstate__` also stops a pickle altering the class."""
+    """A stand-in that records the arguments and state of one pickled object. `value` builds the data from them.
+
+    Defining `__setstate__` also stops a pickle from altering the class.
+    """
 
     build: ClassVar[Callable[..., Any]]
     arguments: tuple[Any, ...] = ()
@@ -43,35 +65,37 @@ class Stored:
 
 
 def stand_in(build: Callable[[Stored], Any] = lambda stored: stored) -> type[Stored]:
+    """Return a stand-in class whose `value` is the result of `build`."""
     return type("Stored", (Stored,), {"build": build})
 
 
-class Foreign(Stored):
-    """This stands for a global that is not allowed, and for all that is made of it. To look at it is `Refused`."""
+class Disallowed(Stored):
+    """A stand-in for a disallowed global and everything made from it. Reading its value raises `Refused`."""
 
     name: ClassVar[str]
 
-    def __new__(cls, *_: Any, **__: Any) -> "Foreign":
+    def __new__(cls, *_: Any, **__: Any) -> "Disallowed":
         return object.__new__(cls)
 
     def _refuse(self) -> NoReturn:
         raise Refused(self.name)
 
     def _ignore(self, *_: Any) -> None:
-        """Take the state or the items that a pickle gives the object."""
+        """Discard the state or the items that a pickle gives the object."""
 
     value = arguments = state = property(_refuse)
     __setstate__ = __setitem__ = append = extend = add = _ignore  # type: ignore[assignment]
 
 
 def resolve(value: Any) -> Any:
-    if isinstance(value, type) and issubclass(value, Foreign):
+    """Return the value of a stand-in, and anything else unchanged. Raise `Refused` for a disallowed one."""
+    if isinstance(value, type) and issubclass(value, Disallowed):
         raise Refused(value.name)
     return value.value if isinstance(value, Stored) else value
 
 
 class Function:
-    """This wraps a callable so that a pickle cannot alter it."""
+    """A wrapper that stops a pickle from altering a callable."""
 
     __slots__ = ("_function",)
 
@@ -115,10 +139,10 @@ def _dtype(stored: Stored) -> np.dtype[Any]:
 
 
 def _array(stored: Stored) -> np.ndarray:
-    shape, kind, by_column, data = stored.state[-4:]
+    shape, kind, fortran_order, data = stored.state[-4:]
     dtype = resolve(kind)
     if not dtype.hasobject:
-        return _from_buffer(data, dtype, shape, "F" if by_column else "C")
+        return _from_buffer(data, dtype, shape, "F" if fortran_order else "C")
     if dtype.names:
         return np.fromiter((dict(zip(dtype.names, row, strict=True)) for row in data), object, len(data)).reshape(shape)
     return np.fromiter(data, object, len(data)).reshape(shape)
@@ -137,12 +161,13 @@ def _scalar(dtype: Any, data: Any) -> Any:
 
 
 def plain_scalar(value: Any) -> Any:
+    """Convert a NumPy scalar to a Python value, if Python can hold it."""
     if value.dtype.kind not in "Mm":
         return value.item()
     micros = value.astype(f"{value.dtype.kind}8[us]")
     is_finer = np.datetime_data(value.dtype)[0] in ("ns", "ps", "fs", "as")
     has_wrapped = not is_finer and micros.astype(value.dtype).tobytes() != value.tobytes()
-    # A time that Python cannot hold would come out as a bare number. Left as it is, it rejects its row.
+    # `item` returns a bare number for a time that Python cannot hold. Keep the NumPy scalar, which rejects its row.
     return value if has_wrapped or isinstance(micros.item(), int) else micros.item()
 
 
@@ -158,7 +183,7 @@ def _byte_string(data: Any = b"", *encoding: str) -> bytes:
 
 
 def _date_maker(kind: type) -> Function:
-    return Function(lambda *parts: kind(*(_bytes(resolve(part)) for part in parts)))
+    return Function(lambda *arguments: kind(*(_bytes(resolve(byte_range)) for byte_range in arguments)))
 
 
 def _zone(name: str, *_: Any) -> datetime.tzinfo:
@@ -212,15 +237,22 @@ PLAIN: dict[str, Any] = {
     **{f"numpy.{core}.multiarray.scalar": Function(_scalar) for core in _CORES},
     **{f"numpy.{core}.numeric._frombuffer": Function(_from_buffer) for core in _CORES},
 }
+"""The allowed globals for built-in and NumPy data, with their stand-ins."""
 _PYTHON_2 = {"__builtin__": "builtins", "copy_reg": "copyreg", "unicode": "str", "long": "int"}
 
 
 class SafeUnpickler(pickle.Unpickler):
-    """A global that is not allowed is `Refused` at once or, given a dict to note it in, only where it is used."""
+    """An unpickler that loads only the `allowed` globals.
 
-    def __init__(self, stream: Any, allowed: dict[str, Any], foreign: dict[str, type[Foreign]] | None = None) -> None:
+    Any other raises `Refused` at once or, if the dict `disallowed` is given to record it in, only when its value is
+    read.
+    """
+
+    def __init__(
+        self, stream: Any, allowed: dict[str, Any], disallowed: dict[str, type[Disallowed]] | None = None
+    ) -> None:
         super().__init__(stream, encoding="utf-8", errors="surrogateescape")
-        self.allowed, self.foreign = allowed, foreign
+        self.allowed, self.disallowed = allowed, disallowed
 
     def find_class(self, module: str, name: str) -> Any:
         known = f"{_PYTHON_2.get(module, module)}.{_PYTHON_2.get(name, name)}"
@@ -228,8 +260,40 @@ class SafeUnpickler(pickle.Unpickler):
             return self.allowed[known]
         check_module(module)
         full_name = f"{module}.{name}"
-        if self.foreign is None:
+        if self.disallowed is None:
             raise Refused(full_name)
-        if full_name not in self.foreign:
-            self.foreign[full_name] = type("Foreign", (Foreign,), {"name": full_name})
-        return self.foreign[full_name]
+        if full_name not in self.disallowed:
+            self.disallowed[full_name] = type("Disallowed", (Disallowed,), {"name": full_name})
+        return self.disallowed[full_name]
+
+
+class OtherFormat(Exception):
+    """The file is in another format, which no unpickler can read. The message goes after the file's name."""
+
+
+def check_head(head: bytes) -> None:
+    """Raise `OtherFormat` if a file starts like a format that is often mistaken for a pickle."""
+    for pattern, message in _BY_FIRST_BYTES.items():
+        if re.match(pattern, head, re.DOTALL):
+            raise OtherFormat(message)
+
+
+def check_module(module: str) -> None:
+    """Raise `OtherFormat` for the module of joblib's array marker, which raw array bytes follow."""
+    if module.endswith(("joblib.numpy_pickle", "joblib.numpy_pickle_compat")):
+        raise OtherFormat(f"was written by {_JOBLIB}")
+
+
+def explain_refusal(name: str) -> str:
+    """Return the error message for a disallowed global, with what the user can do."""
+    trust = "to run the file's code, if you trust it, set `trusted: true`"
+    for prefix, kind in _BY_MODULE.items():
+        if name.startswith(prefix):
+            return (
+                f"the pickle holds {kind} ({excerpt(name, 200)}), which is not read safely; "
+                f"save it as a NumPy array or, {trust}"
+            )
+    return (
+        f"the pickle asks for {excerpt(name, 200)}, which is not among the plain, NumPy and pandas types that are "
+        f"read safely; {trust}"
+    )

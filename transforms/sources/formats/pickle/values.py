@@ -1,6 +1,6 @@
-"""This module turns unpickled values into a column, one level of nesting at a time.
+"""Conversion of unpickled values into an Arrow column, one level of nesting at a time.
 
-A value unlike most of its column is a misfit.
+A value of another family (number, text, list and so on) than most of its column is a row error.
 """
 
 import collections
@@ -18,13 +18,13 @@ import pyarrow as pa
 from recordmill.schemas.errors import excerpt
 from recordmill.schemas.reasons import Reason
 from recordmill.transforms.kernels.arrays import BINARY, STRING, TIMESTAMP, canonical, list_array, offsets_from
+from recordmill.transforms.rows.cells.convert import Converted
 from recordmill.transforms.rows.cells.times import numpy_time_faults
 from recordmill.transforms.rows.faults import Fault, faults_at
 from recordmill.transforms.sources.formats.pickle.safe import Stored, plain_scalar, resolve
-from recordmill.transforms.sources.formats.tables import from_numpy, nested
+from recordmill.transforms.sources.formats.tables import from_numpy, nest_items
 from recordmill.transforms.sources.usage import Usage
 
-Converted = tuple[pa.Array, list[Fault]]
 _NUMBER, _TEXT, _LIST, _DICT, _DATE = "a number", "text", "a list", "a dict", "a date"
 _FAMILIES: dict[str, Any] = {
     _NUMBER: (int, float, decimal.Decimal),
@@ -35,24 +35,29 @@ _FAMILIES: dict[str, Any] = {
     "a duration": datetime.timedelta,
     "a time of day": datetime.time,
 }
-_MOST_FIELDS = 256
-"""Dicts with more keys than this among them are lists of keys and values, unless they mostly share them."""
+_MAX_FIELDS = 256
+"""Dicts with more distinct keys than this become lists of key-value pairs, unless most of them share the keys."""
 
 
 class TooLarge(Exception):
-    """The values nest too deep, or repeat each other until they are far more than the file."""
+    """The values nest too deeply, or shared references expand them far beyond the file's size."""
 
 
 @dataclass(frozen=True)
 class Converter:
+    """A converter for the values of one dump, at one level of nesting."""
+
     usage: Usage
-    most_items: int
+    max_items: int
+    """The maximum number of items at any level."""
     python2: bool = False
     """Whether bytes may be Python 2's `str`, and so text."""
-    floor: pa.DataType | None = None
+    base_type: pa.DataType | None = None
+    """The type that the first file had."""
     depth: int = 0
 
     def column(self, values: Any) -> Converted:
+        """Convert an array or a sequence, and return the column with its row errors."""
         if isinstance(values, pa.Array | pa.ChunkedArray):
             return canonical(values), []
         if not isinstance(values, np.ndarray):
@@ -67,9 +72,10 @@ class Converter:
             inner = inner._one_level_down(values.size)
         items, faults = inner.convert([None if type(v) is float and v != v else v for v in values.ravel().tolist()])
         offsets = np.arange(len(values) + 1) * (values.size // max(len(values), 1))
-        return nested(items, values.shape), [fault.of_lists(offsets) for fault in faults]
+        return nest_items(items, values.shape), [fault.of_lists(offsets) for fault in faults]
 
     def convert(self, values: list[Any]) -> Converted:
+        """Convert a list of Python values, and return the column with its row errors."""
         kinds = set(map(type, values))
         if not all(kind in _PLAIN_KINDS for kind in kinds):
             values = [value if type(value) in _PLAIN_KINDS else simplify(value) for value in values]
@@ -92,14 +98,14 @@ class Converter:
         return column, faults + more
 
     def _choose_family(self, values: list[Any], kinds: set[type]) -> str | None:
-        """Return the family to read values as: that of the first file if it is among them, or else the commonest."""
+        """Return the first file's family if some value has it, or else the most common family."""
         if len(families := {_family(kind) for kind in kinds} - {None}) < 2:
             return next(iter(families), None)
         counts: collections.Counter[str | None] = collections.Counter()
         for kind, count in collections.Counter(map(type, values)).items():
             counts[_family(kind)] += count
-        settled = _family_of_type(self.floor)
-        return settled if settled in families else next(family for family, _ in counts.most_common() if family)
+        planned = _family_of_type(self.base_type)
+        return planned if planned in families else next(family for family, _ in counts.most_common() if family)
 
     def _convert_as(self, family: str, values: list[Any], kinds: set[type]) -> Converted:
         if family == _NUMBER:
@@ -123,7 +129,7 @@ class Converter:
         try:
             return pa.array(values, STRING if all(issubclass(kind, str) for kind in kinds) else BINARY)
         except UnicodeError:
-            return pa.array([_encoded(value) if isinstance(value, str) else value for value in values], BINARY)
+            return pa.array([_encode(value) if isinstance(value, str) else value for value in values], BINARY)
 
     def _lists(self, values: list[Any], kinds: set[type]) -> Converted:
         valid = np.fromiter((value is not None for value in values), np.bool_, len(values))
@@ -133,7 +139,7 @@ class Converter:
         offsets = offsets_from(lengths)
         inner = self._one_level_down(offsets[-1])
         filled = [array for array in lists if len(array)] if kinds == {np.ndarray} else []
-        # Times of different units could wrap on their way to a common one.
+        # Concatenating times of different units could overflow.
         forms = {(each.shape[1:], each.dtype if each.dtype.kind in "Mm" else each.dtype.kind) for each in filled}
         if len(forms) == 1:
             items, faults = inner.column(np.concatenate(filled))
@@ -146,18 +152,22 @@ class Converter:
     def _dicts(self, values: list[Any], kinds: set[type]) -> Converted:
         dicts = [value for value in values if value is not None]
         keys = list(dict.fromkeys(itertools.chain.from_iterable(dicts)))
-        sparse = len(keys) > _MOST_FIELDS + 8 * sum(map(len, dicts)) // len(dicts)
+        sparse = len(keys) > _MAX_FIELDS + 8 * sum(map(len, dicts)) // len(dicts)
         if sparse or collections.Counter in kinds or not all(isinstance(key, str) for key in keys):
             pairs = [v if v is None else [{"key": key, "value": item} for key, item in v.items()] for v in values]
             return self._lists(pairs, {list})
-        floors = {f.name: f.type for f in self.floor} if self.floor and pa.types.is_struct(self.floor) else {}
-        if not (keys := list(dict.fromkeys([*floors, *keys]))):
+        base_types = (
+            {f.name: f.type for f in self.base_type} if self.base_type and pa.types.is_struct(self.base_type) else {}
+        )
+        if not (keys := list(dict.fromkeys([*base_types, *keys]))):
             return pa.nulls(len(values)), []
         fields, faults, inner = [], [], self._one_level_down(len(keys) * len(values))
         for key in keys:
-            column, found = replace(inner, floor=floors.get(key)).convert([v.get(key) if v else None for v in values])
+            column, found = replace(inner, base_type=base_types.get(key)).convert(
+                [v.get(key) if v else None for v in values]
+            )
             fields.append(column)
-            faults += [fault.about(key) for fault in found if self.usage.opaque or self.usage.field(key)]
+            faults += [fault.about(key) for fault in found if self.usage.opaque or self.usage.mentions_field(key)]
         mask = pa.array([value is None for value in values])
         return pa.StructArray.from_arrays(fields, [name_of(key) for key in keys], mask=mask), faults
 
@@ -165,10 +175,10 @@ class Converter:
         limit = self.usage.read_plan.limits.max_nesting
         if self.depth >= limit:
             raise TooLarge(f"are nested deeper than the limit of {limit} (limits.max_nesting), or hold themselves")
-        if items > self.most_items:
+        if items > self.max_items:
             raise TooLarge(f"repeat each other until there are {items:,}, far more than the file could hold")
-        floor = self.floor.value_type if self.floor and pa.types.is_large_list(self.floor) else None
-        return replace(self, floor=floor, depth=self.depth + 1)
+        base_type = self.base_type.value_type if self.base_type and pa.types.is_large_list(self.base_type) else None
+        return replace(self, base_type=base_type, depth=self.depth + 1)
 
 
 _PLAIN_KINDS = {type(None), bool, int, float, str, bytes, list, tuple, dict, datetime.datetime}
@@ -177,7 +187,7 @@ _PLAIN_KINDS = {type(None), bool, int, float, str, bytes, list, tuple, dict, dat
 def simplify(value: Any) -> Any:
     """Return a value in a plainer form.
 
-    A stand-in gives its value. What only a trusted pickle holds becomes an array, or the object's attributes.
+    A stand-in becomes its value. An object from a trusted pickle becomes an array, or a dict of its attributes.
     """
     if isinstance(value, Stored | type):
         value = resolve(value)
@@ -208,8 +218,8 @@ def name_of(key: Any) -> str:
     """Return a key or a label as the name of a column."""
     key = resolve(key)
     if isinstance(key, tuple):
-        return "_".join(name_of(part) for part in key if part != "")
-    return (key if isinstance(key, bytes) else _encoded(str(key))).decode(errors="replace")
+        return "_".join(name_of(level) for level in key if level != "")
+    return (key if isinstance(key, bytes) else _encode(str(key))).decode(errors="replace")
 
 
 def _family(kind: type) -> str | None:
@@ -228,7 +238,7 @@ def _reject_kinds(values: list[Any], kinds: set[type], problem: str) -> tuple[li
     rows = np.flatnonzero(np.fromiter((type(value) in kinds for value in values), np.bool_, len(values)))
 
     def describe(row: int) -> str:
-        return f"{problem} {excerpt(whole(values[row]))} ({type(values[row]).__name__})"
+        return f"{problem} {excerpt(to_plain_data(values[row]))} ({type(values[row]).__name__})"
 
     return [None if type(value) in kinds else value for value in values], faults_at(rows, Reason.WRONG_TYPE, describe)
 
@@ -247,7 +257,9 @@ def _numbers(values: list[Any], kinds: set[type]) -> Converted:
         numbers = [value if value is None else _exact_or_none(value, floating) for value in values]
     rows = np.flatnonzero([new is None and old is not None for old, new in zip(values, numbers, strict=True)])
     problem = "would lose digits in a column of floats" if floating else "is outside the range of int64"
-    return pa.array(numbers, kind), faults_at(rows, Reason.OUT_OF_RANGE, lambda row: f"{whole(values[row])} {problem}")
+    return pa.array(numbers, kind), faults_at(
+        rows, Reason.OUT_OF_RANGE, lambda row: f"{to_plain_data(values[row])} {problem}"
+    )
 
 
 def _exact_or_none(number: Any, floating: bool) -> int | float | None:
@@ -257,7 +269,7 @@ def _exact_or_none(number: Any, floating: bool) -> int | float | None:
     return None if inexact else float(number)
 
 
-def _encoded(text: str) -> bytes:
+def _encode(text: str) -> bytes:
     try:
         return text.encode(errors="surrogateescape")
     except UnicodeError:
@@ -267,20 +279,20 @@ def _encoded(text: str) -> bytes:
 def _in_order(items: Any) -> Iterable[Any]:
     """Return the items of a collection. A set is sorted, since its order differs from one process to the next."""
     if isinstance(items, set | frozenset):
-        return sorted(items, key=lambda v: (0, v) if isinstance(v, int | float) else (1, str(whole(v))))
+        return sorted(items, key=lambda v: (0, v) if isinstance(v, int | float) else (1, str(to_plain_data(v))))
     return items.tolist() if isinstance(items, np.ndarray) and items.dtype.kind in "biufSU" else items
 
 
-def whole(value: Any, budget: Iterator[int] | None = None, depth: int = 0) -> Any:
-    """Return a value as plain data for the reject file. One that holds itself is cut short."""
+def to_plain_data(value: Any, budget: Iterator[int] | None = None, depth: int = 0) -> Any:
+    """Return a value as plain data for the reject file. A huge or self-referencing one is truncated."""
     value, budget = simplify(value), budget or iter(range(1 << 18, 0, -1))
     family = _family(type(value))
     if family in (_LIST, _DICT) and (depth > 32 or not next(budget, 0)):
         return "..."
     if family == _DICT:
-        return {name_of(key): whole(item, budget, depth + 1) for key, item in value.items()}
+        return {name_of(key): to_plain_data(item, budget, depth + 1) for key, item in value.items()}
     if family == _LIST:
-        return [whole(item, budget, depth + 1) for item in _in_order(value)]
+        return [to_plain_data(item, budget, depth + 1) for item in _in_order(value)]
     if isinstance(value, int) and value.bit_length() > 4096:
         return hex(value)
     if value is None or type(value) in _PLAIN_KINDS:

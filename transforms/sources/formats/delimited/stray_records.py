@@ -1,4 +1,4 @@
-"""Records that are well formed but no row of data: repeated headers, and rows that a stray quote has joined."""
+"""Detection of well-formed records that are not data: repeated headers, and rows joined by a stray quote."""
 
 from functools import lru_cache
 
@@ -10,7 +10,7 @@ from recordmill.transforms.kernels.intrinsics import load8
 from recordmill.transforms.kernels.jit import Bytes, Flags, Ints, OutBytes, OutFlags, OutInts, Strided, inline, kernel
 from recordmill.transforms.kernels.spans import Spans, find, starts_with
 from recordmill.transforms.sources.formats.delimited.header import Fields
-from recordmill.transforms.sources.formats.delimited.rows import DelimitedRows, Dialect
+from recordmill.transforms.sources.formats.delimited.rows import DelimitedRecords, Dialect
 from recordmill.transforms.sources.formats.delimited.scanner import CR, QUOTE, SPACE
 from recordmill.transforms.sources.formats.delimited.titles import is_missing, is_numeric
 
@@ -19,8 +19,8 @@ _TAB, _COMMA, _UPPER_A, _UPPER_Z = b"\t,AZ"
 _DATA, _SAME_ORDER, _OTHER_ORDER = range(3)
 
 
-def repeated_headers(records: DelimitedRows, fields: Fields) -> tuple[Mask, Mask] | None:
-    """Return masks of the records that hold the header's names in its order and in another, or None if none does."""
+def find_repeated_headers(records: DelimitedRecords, fields: Fields) -> tuple[Mask, Mask] | None:
+    """Return masks of the records that repeat the header in its order and in another, or None if none does."""
     if sum(map(bool, fields.header)) < 2:
         return None
     names, initials = _spellings(fields.header)
@@ -47,7 +47,10 @@ def repeated_headers(records: DelimitedRows, fields: Fields) -> tuple[Mask, Mask
 
 @lru_cache(maxsize=64)
 def _spellings(header: tuple[str, ...]) -> tuple[Spans, Mask]:
-    """Return the names, and which bytes may start one. The kernel folds only ASCII, so other cases are listed too."""
+    """Return the header's spellings, and a mask of their first bytes.
+
+    The kernel ignores only ASCII letter case, so other names are listed in each of their usual cases.
+    """
     cases = [] if "".join(header).isascii() else [str.lower, str.upper, str.capitalize, str.title]
     names = [name.encode() for name in (*header, *(case(name) for case in cases for name in header))]
     initials = np.zeros(256, np.bool_)
@@ -55,10 +58,10 @@ def _spellings(header: tuple[str, ...]) -> tuple[Spans, Mask]:
     return Spans.of(pa.array(names, BINARY)), initials
 
 
-def joined_rows(records: DelimitedRows, line_count: int, dialect: Dialect) -> Mask:
-    """Return a mask of the records with a quoted cell that spans lines, each of which is a whole row.
+def find_joined_rows(records: DelimitedRecords, line_count: int, dialect: Dialect) -> Mask:
+    """Return a mask of the records with a multi-line quoted cell in which each line is really a whole row.
 
-    They are no rows if the cell is prose, in which every delimiter is punctuation, or if at least half of them have
+    The lines are not taken for rows if every delimiter in them looks like punctuation, or if at least half of them have
     text where the record has a number.
     """
     cells, found = records.fields, np.zeros(len(records), np.bool_)
@@ -72,6 +75,7 @@ def joined_rows(records: DelimitedRows, line_count: int, dialect: Dialect) -> Ma
 
 
 def _numbers_agree(cells: list[str], dialect: Dialect) -> bool:
+    """Return whether most lines of a record, read as rows, have numbers where the record has them."""
     newline, delimiter = chr(dialect.newline), dialect.delimiter.decode()
     text = delimiter.join(cell if newline in cell else cell.replace(delimiter, "_") for cell in cells)
     lines = [zip(cells, line.split(delimiter), strict=False) for line in text.split(newline)]
@@ -85,13 +89,13 @@ def _is_padding(byte: int) -> bool:
 
 
 @inline
-def _folded(byte: int) -> int:
+def _to_lower(byte: int) -> int:
     return byte | 0x20 if _UPPER_A <= byte <= _UPPER_Z else byte
 
 
 @inline
 def _text_start(data: Bytes, at: int, end: int) -> int:
-    """Skip a cell's padding. Files that were concatenated leave their byte order marks."""
+    """Skip a cell's padding, and the byte order mark that concatenating files leaves behind."""
     if end - at >= 3 and load8(data, at) == _BOM[0] and (load8(data, at + 1), load8(data, at + 2)) == _BOM[1:]:
         at += 3
     while at < end and _is_padding(load8(data, at)):
@@ -100,10 +104,11 @@ def _text_start(data: Bytes, at: int, end: int) -> int:
 
 
 @inline
-def _spells(data: Bytes, at: int, end: int, names: Bytes, name: int, name_end: int) -> bool:
+def _equals_name(data: Bytes, at: int, end: int, names: Bytes, name: int, name_end: int) -> bool:
+    """Return whether a cell equals a name, ignoring ASCII letter case and trailing padding."""
     same = end - at >= name_end - name
     while same and name < name_end:
-        same, at, name = _folded(load8(data, at)) == _folded(load8(names, name)), at + 1, name + 1
+        same, at, name = _to_lower(load8(data, at)) == _to_lower(load8(names, name)), at + 1, name + 1
     while same and at < end:
         same, at = _is_padding(load8(data, at)), at + 1
     return same
@@ -122,7 +127,10 @@ def _find_headers(
     taken: OutInts,
     kinds: OutBytes,
 ) -> None:
-    """Match each record's cells with the names, of which `taken` has the last row. Most fail at their first byte."""
+    """Classify each record as data or a header. Most are ruled out by their first byte.
+
+    `taken` holds the last row in which each name matched, so that no name matches twice in a row.
+    """
     count, spellings = len(taken), len(name_starts)
     has_empty_name = False
     for name in range(count):
@@ -132,10 +140,13 @@ def _find_headers(
         while kind != _DATA and field < count:
             end = ends[offsets[row] + field]
             at, found = _text_start(data, starts[offsets[row] + field], end), -1
-            if has_empty_name if at == end else initials[_folded(load8(data, at))]:
+            if has_empty_name if at == end else initials[_to_lower(load8(data, at))]:
                 for step in range(spellings):
                     name = field + step - (spellings if field + step >= spellings else 0)
-                    if _spells(data, at, end, names, name_starts[name], name_ends[name]) and taken[name % count] != row:
+                    if (
+                        _equals_name(data, at, end, names, name_starts[name], name_ends[name])
+                        and taken[name % count] != row
+                    ):
                         found = name % count
                         break
             if found < 0:
@@ -147,8 +158,11 @@ def _find_headers(
 
 
 @inline
-def _delimiters_in(data: Bytes, at: int, end: int, delimiter: Bytes, may_end: bool) -> tuple[int, int]:
-    """Count a line's delimiters, and those that are punctuation: before a space or, with `may_end`, a last comma."""
+def _count_delimiters(data: Bytes, at: int, end: int, delimiter: Bytes, may_end: bool) -> tuple[int, int]:
+    """Count a line's delimiters, and those that look like punctuation.
+
+    Punctuation is a delimiter before a space or, with `may_end`, a comma at the end of the line.
+    """
     count, punctuation, mark = 0, 0, load8(delimiter, 0)
     if end > at and load8(data, end - 1) == CR:
         end -= 1
@@ -176,7 +190,7 @@ def _find_joined(
     newline: int,
     found: OutFlags,
 ) -> None:
-    """Mark the `rows` whose every line has all the fields, once the quotes that span lines are ignored."""
+    """Mark the `rows` in which every line has all the fields, if the quotes that span lines are ignored."""
     for row in rows:
         first, count = offsets[row], offsets[row + 1] - offsets[row]
         whole, unlike_prose, on_line = count > 1, False, 0
@@ -188,7 +202,7 @@ def _find_joined(
             if stop >= end:
                 continue
             while whole and at <= end:
-                more, punctuation = _delimiters_in(data, at, stop, delimiter, has_last_cell)
+                more, punctuation = _count_delimiters(data, at, stop, delimiter, has_last_cell)
                 on_line, unlike_prose = on_line + more, unlike_prose or punctuation < more
                 if stop < end:
                     whole, on_line = on_line == count, 1
