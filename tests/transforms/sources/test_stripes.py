@@ -1,4 +1,4 @@
-"""Several workers share one compressed file, and give what one worker gives."""
+"""Several workers share one compressed file, with the same result as one worker."""
 
 import csv
 import gzip
@@ -43,7 +43,7 @@ def written(rows, format):
 
 
 @pytest.mark.parametrize(("format", "suffix"), [("csv", "gz"), ("jsonl", "zst")])
-def test_every_row_keeps_its_place(mill, stripes, format, suffix):
+def test_every_row_keeps_its_position(mill, stripes, format, suffix):
     rows = random_rows()
     mill.write(f"in.{format}.{suffix}", COMPRESS[suffix](written(rows, format).encode()))
     spec = {

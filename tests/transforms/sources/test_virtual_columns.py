@@ -1,4 +1,4 @@
-"""The columns that tell where a row lies, and the source key `missing`."""
+"""The virtual columns `_path`, `_line`, and those of `KEY=VALUE` folders."""
 
 import json
 import pickle
@@ -30,7 +30,7 @@ FORMATS = pytest.mark.parametrize("kind", ["csv", "jsonl", "parquet", "pickle"])
 
 
 @FORMATS
-def test_a_row_knows_its_path_its_line_and_its_folders(mill, kind):
+def test_path_line_and_folder_columns(mill, kind):
     write_rows(mill, "t/year=2023/city=New%20York%2FNY/p", kind, [{"x": 1}, {"x": 2}])
     write_rows(mill, "t/year=2024/city=__HIVE_DEFAULT_PARTITION__/p", kind, [{"x": 3}])
     features = {"x": "int64", "_path": "string", "_line": "int64", "year": "int64", "late": "int64"}
@@ -51,7 +51,7 @@ def test_a_row_knows_its_path_its_line_and_its_folders(mill, kind):
     assert made.values("city") == ["New York/NY", "New York/NY", "none"]
 
 
-def test_folders_give_what_arrow_reads_from_them(mill):
+def test_folder_values_match_arrows(mill):
     table = pa.table({"x": range(6), "label": ["a b", "c/d", "é=%", None, "a b", "1+1"]})
     pq.write_to_dataset(table, mill.folder / "t", partition_cols=["label"])
     read = read_source(mill.folder / "t/*/*.parquet", ["x", "label"], whole=True, format="parquet")
@@ -68,7 +68,7 @@ def test_a_files_own_column_wins(mill, kind):
 
 @FORMATS
 @pytest.mark.parametrize("types", [{}, {"day": "int64"}])
-def test_naming_them_moves_no_row_to_another_split(mill, kind, types):
+def test_using_virtual_columns_moves_no_row_to_another_split(mill, kind, types):
     write_rows(mill, "day=1/p", kind, [{"x": x} for x in range(200)])
     spec = {"source": {"format": kind, "path": "*/p"}, "splits": {"fractions": {"train": 0.5, "test": 0.5}}}
     plain = convert(mill, spec | {"features": {"x": "int64"}})
@@ -88,7 +88,7 @@ def test_a_folder_can_name_the_split_or_be_its_key(mill):
     assert len({by_key[x] for x in range(50)}) == 1
 
 
-def test_a_join_leaves_them_to_the_main_source_unless_it_has_a_prefix(mill):
+def test_a_join_has_virtual_columns_only_with_a_prefix(mill):
     write_rows(mill, "a.csv", "csv", [{"x": 1}])
     write_rows(mill, "b.csv", "csv", [{"x": 2, "y": 0}, {"x": 1, "y": 0}])
     join = {"source": {"format": "csv", "path": "b.csv"}, "key": "x"}
@@ -97,7 +97,7 @@ def test_a_join_leaves_them_to_the_main_source_unless_it_has_a_prefix(mill):
     assert made.records == [{"_line": [2], "b_line": [3]}]
 
 
-def test_a_glob_that_gives_another_path_is_a_change(mill):
+def test_a_glob_that_changes_the_path_column_rebuilds(mill):
     write_rows(mill, "d/a.csv", "csv", [{"x": 1}])
     for pattern, path in (("d/*.csv", b"a.csv"), ("*/a.csv", b"d/a.csv")):
         built = mill.build({"source": {"format": "csv", "path": pattern}, "features": {"_path": "string"}}, "out")
@@ -114,13 +114,7 @@ def test_a_prefix_keeps_the_folders_of_a_join_apart(mill):
     assert convert(mill, spec | {"steps": [{"join": join | {"prefix": "b_"}}]}).values("k") == ["a"]
 
 
-def test_missing_spellings_in_json(mill):
-    path = write_rows(mill, "p", "jsonl", [{"n": "?", "s": "?"}, {"n": 2, "s": "x"}])
-    read = read_source(path, ["n", "s"], format="jsonl", missing="?")
-    assert (read.rows, read.rejects) == ([{"n": None, "s": None}, {"n": 2, "s": "x"}], [])
-
-
-def test_they_exist_only_where_they_are_named(mill):
+def test_virtual_columns_exist_only_if_the_spec_names_them(mill):
     path = write_rows(mill, "k=1/p", "csv", [{"x": 1}])
     assert read_source(path, format="csv").rows == [{"x": "1"}]
     with pytest.raises(SpecError, match="unknown column 'j'"):
@@ -139,24 +133,6 @@ def test_lines_are_right_wherever_a_file_is_cut(mill, tiny_pieces):
     read = read_source(path, ["text", "_line", "_path"], whole=True, format="lines")
     assert read["_line"] == [int(text) for text in read["text"]]
     assert set(read["_path"]) == {"a.txt"}
-
-
-def test_missing_spellings_in_text(mill):
-    path = mill.write("a.csv", 'n,s,t,l\n?,?,?,?\n -999 ,"?",2020-01-01,1|?\n3,why?,-999,\n')
-    types = {"n": "int64", "t": "timestamp", "l": "int64"}
-    read = read_source(path, format="csv", missing=["?", -999], types=types, lists={"l": "|"})
-    assert (read["n"], read["s"], read["l"]) == ([None, None, 3], [None, None, "why?"], [None, [1, None], []])
-    assert [time is None for time in read["t"]] == [True, False, True]
-    assert read.rejects == []
-
-
-def test_missing_spellings_in_typed_columns(mill):
-    rows = [
-        {"n": -999, "f": -999.0, "s": "?", "b": b"?", "l": ["?", "a"], "o": {"v": -999}},
-        {"n": 1, "f": 0.5, "s": "x", "b": b"\xff", "l": None, "o": None},
-    ]
-    read = read_source(write_rows(mill, "p", "parquet", rows), format="parquet", missing=["?", -999])
-    assert read.rows == [dict.fromkeys("nfsb") | {"l": [None, "a"], "o": {"v": None}}, rows[1]]
 
 
 @FORMATS

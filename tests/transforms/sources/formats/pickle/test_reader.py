@@ -215,7 +215,7 @@ def bomb():
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_the_build_stops(mill, content, columns, message):
+def test_unreadable_input_stops_the_build(mill, content, columns, message):
     with pytest.raises(InputError, match=message):
         read(mill, content, list(columns or "ab"), **({"columns": list(columns)} if columns else {}))
 

@@ -1,7 +1,6 @@
-"""Files of one source that differ in their columns, or that are not all of its data."""
+"""Files of one source that differ in their columns or types."""
 
 import pickle
-import zipfile
 from datetime import datetime
 
 import numpy as np
@@ -12,6 +11,7 @@ import pytest
 from recordmill.schemas import InputError, SpecError
 from support.direct import convert
 from support.specs import csv_source, jsonl_source
+from support.tfrecords import framed, record
 
 DEFAULT = {"type": "int64", "default": 0}
 
@@ -29,20 +29,6 @@ def files(mill, kind, *tables, **options):
         else:
             pq.write_table(pa.Table.from_pylist(rows), mill.folder / f"{name}.parquet")
     return {"format": kind, "path": f"*.{kind}", **options}
-
-
-@pytest.mark.parametrize("name", ["label", "LABEL", "lAbEl"])
-def test_a_json_key_in_another_letter_case_is_the_same_key(mill, name):
-    source = jsonl_source(mill, [{"label": 1}, {"Label": 2}, {"other": 9}, {"LABEL": 3}])
-    built = convert(mill, {"source": source, "features": {name: DEFAULT}})
-    assert (built.values(name), built.warnings) == ([1, 2, 0, 3], [])
-
-
-def test_of_two_spellings_in_one_object_the_spec_gets_its_own(mill):
-    source = jsonl_source(mill, [{"n": 1, "N": 2, "o": {"n": 1, "N": 2}}, {"N": 3, "o": {"N": 3}}])
-    spec = {"source": source, "steps": [{"derive": {"v": "o.n"}}], "features": {"n": DEFAULT, "v": DEFAULT}}
-    built = convert(mill, spec)
-    assert (built.values("n"), built.values("v"), built.warnings) == ([1, 3], [1, 3], [])
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "parquet"])
@@ -135,39 +121,24 @@ def test_a_json_source_that_lacks_a_used_column_is_refused(mill):
         convert(mill, {"sources": sources, "steps": [{"filter": "score > 0"}], "features": {"id": "int64"}})
 
 
-def test_an_archive_without_a_matching_member_is_refused(mill):
-    for name, member in (("day1.zip", "a.jsonl"), ("day2.zip", "export/a.jsonl")):
-        with zipfile.ZipFile(mill.folder / name, "w") as archive:
-            archive.writestr(member, '{"n": 1}\n')
-    source, features = {"format": "jsonl", "path": "*.zip", "members": "*.jsonl"}, {"n": "int64"}
-    with pytest.raises(InputError, match=r"no member of day2.zip matches \*.jsonl; it holds export/a.jsonl"):
-        convert(mill, {"source": source, "features": features})
-    assert convert(mill, {"source": source | {"members": "**/*.jsonl"}, "features": features}).values("n") == [1, 1]
+AS_TEXT = {"steps": [{"derive": {"t": "v::VARCHAR"}}], "features": {"t": {"type": "string", "optional": True}}}
 
 
-@pytest.mark.parametrize("folder", ["", "day=1/", "day=1/hour=2/", "x7/"])
-def test_a_glob_in_a_delta_table_is_refused(mill, folder):
-    pq.write_table(pa.table({"n": [1]}), mill.write(f"table/{folder}part-0.parquet", ""))
-    spec = {"source": {"format": "parquet", "path": f"table/{folder}*.parquet"}, "features": {"n": "int64"}}
-    assert convert(mill, spec).values("n") == [1]
-    mill.write("table/_delta_log/00000000000000000000.json", "{}")
-    with pytest.raises(InputError, match="table is a Delta table"):
-        convert(mill, spec)
+@pytest.mark.parametrize("padding", [0, 600_000])
+def test_pickles_of_unrelated_types_are_refused(mill, padding):
+    for name, value in (("a", 1), ("b", None), ("c", 1.5), ("d", "1")):
+        mill.write(f"{name}.pkl", pickle.dumps([{"v": value, "unused": value, "padding": "x" * padding}]))
+    source = {"format": "pickle", "path": "*.pkl"}
+    with pytest.raises(InputError, match=r"v holds numbers in some of the input and text elsewhere.*`types: \{v:"):
+        convert(mill, {"source": source, **AS_TEXT})
+    declared = convert(mill, {"source": source | {"types": {"v": "float64"}}, **AS_TEXT})
+    assert declared.values("t") == ["1.0", None, "1.5", "1.0"]
+    assert convert(mill, {"source": source | {"path": "[abc].pkl"}, **AS_TEXT}).values("t") == ["1", None, "1.5"]
 
 
-def test_int96_times_keep_far_years_and_nanoseconds(mill):
-    def texts(times):
-        pq.write_table(pa.table({"t": times}), mill.folder / "a", use_deprecated_int96_timestamps=True)
-        spec = {"source": {"format": "parquet", "path": "a"}, "steps": [{"derive": {"v": "t::VARCHAR"}}]}
-        return convert(mill, spec | {"features": {"v": "string"}}).values("v")
-
-    assert texts([datetime(9999, 12, 31), datetime(1, 1, 1)]) == ["9999-12-31 00:00:00", "0001-01-01 00:00:00"]
-    assert texts(pa.array([123456789], pa.timestamp("ns"))) == ["1970-01-01 00:00:00.123456789"]
-
-
-def test_a_column_that_is_named_like_a_range_is_reached_through_sql(mill):
-    source = csv_source(mill, "a1..a2,b", [(1, 2)])
-    with pytest.raises(SpecError, match=r"a1..a2 is read as a range.*`derive"):
-        convert(mill, {"source": source, "features": {"a1..a2": "int64"}})
-    spec = {"source": source, "steps": [{"derive": {"a": '"a1..a2"'}}], "features": {"a": "int64"}}
-    assert convert(mill, spec).values("a") == [1]
+def test_tfrecords_that_differ_in_a_late_feature_are_refused(mill):
+    for number, found in enumerate([{"k": [1]}] * 16 + [{"v": [1]}, {"v": [b"1"]}]):
+        mill.write(f"{number:02}.tfrecord", framed(record(found)))
+    with pytest.raises(InputError, match="v holds numbers in some of the input and text elsewhere"):
+        mill.build({"source": {"format": "tfrecord", "path": "*.tfrecord"}, **AS_TEXT}, "out")
+    assert not (mill.folder / "out/CURRENT").exists()

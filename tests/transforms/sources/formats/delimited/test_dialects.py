@@ -53,7 +53,7 @@ def test_a_title_is_still_skipped(mill, title):
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.txt.gz"])
-def test_one_line_feed_anywhere_settles_the_line_ends(mill, name):
+def test_one_line_feed_anywhere_decides_the_line_ends(mill, name):
     def lines(text, **limits):
         content = gzip.compress(text.encode()) if name.endswith(".gz") else text
         return read_source(mill.write(name, content), format="lines", limits=limits, lone_cr="text")["text"]
@@ -124,7 +124,7 @@ def test_a_backslash_before_anything_else_is_text(mill):
 
 
 @pytest.mark.parametrize(("delimiter", "escape"), [(b",", True), (WHITESPACE, False), (WHITESPACE, True)])
-def test_cutter_and_scanner_agree_on_any_bytes(delimiter, escape):
+def test_boundary_search_and_scanner_agree_on_any_bytes(delimiter, escape):
     rng, dialect = random.Random(7), Dialect(delimiter, quoted=True, escape=escape)
     alphabet = [b'"', b",", b"\\", b"\n", b"\r", b" ", b"\t", b"x" * 33]
     for _ in range(2000):

@@ -62,7 +62,7 @@ def test_same_records_and_splits_as_the_clean_file(mill, content):
 @pytest.mark.parametrize(
     "content", ['1,Ann,1.5\n2,"Lee, 李",7', "1;Ann;1.5\n2;Lee, 李;7\n", '\ufeff1,Ann,1.5,\n\n2,"Lee, 李",7,\n']
 )
-def test_without_a_header_the_number_of_columns_settles_the_delimiter(mill, content):
+def test_without_a_header_the_number_of_columns_decides_the_delimiter(mill, content):
     assert read(mill, content, columns=list(FEATURES)).records == ROWS
 
 
@@ -97,7 +97,7 @@ def test_each_file_has_its_own_layout(mill):
     ],
     ids=["gzip members", "bz2", "zstd", "gb18030", "utf-16", "decimal comma", "long delimiter", "skip_rows"],
 )
-def test_stated_options(mill, name, content, options):
+def test_explicit_options(mill, name, content, options):
     assert read(mill, content, name=name, **options).records == ROWS
 
 
@@ -270,7 +270,7 @@ def test_line_aligned_files(mill, tiny_pieces):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_any_cut_gives_pythons_rows_and_lines(mill, tiny_pieces, monkeypatch, seed):
+def test_any_byte_ranges_give_the_rows_and_lines_of_pythons_csv(mill, tiny_pieces, monkeypatch, seed):
     rng = random.Random(seed)
     monkeypatch.setattr("recordmill.transforms.sources.tasks.TASK_BYTES", (rng.choice([7, 31, 200]),) * 2)
     monkeypatch.setattr("recordmill.transforms.sources.formats.text_file._HEAD_BYTES", rng.choice([16, 4096]))
@@ -294,7 +294,7 @@ def test_any_cut_gives_pythons_rows_and_lines(mill, tiny_pieces, monkeypatch, se
 
 
 @pytest.mark.parametrize("delimiter", [b",", b"::"])
-def test_cutter_and_scanner_agree_on_any_bytes(delimiter):
+def test_boundary_search_and_scanner_agree_on_any_bytes(delimiter):
     rng, dialect = random.Random(7), Dialect(delimiter, quoted=True)
     for _ in range(2000):
         data = b"".join(rng.choices([b'"', b",", b":", b"\n", b"\r", b" ", b"x" * 33], k=rng.randrange(25))) + b"\n"

@@ -87,11 +87,11 @@ def test_single_values_are_scalars_in_every_step(mill):
         ),
     ],
 )
-def test_the_spec_can_tell_a_list_of_one_from_a_value(mill, features, spec, expected):
+def test_the_spec_can_distinguish_a_list_of_one_from_a_value(mill, features, spec, expected):
     assert run(mill, [{"x": [7], "key": [1]}, {"x": [8], "key": [1]}], features, **spec).column("x") == expected
 
 
-def test_the_first_records_settle_what_the_spec_does_not(mill, monkeypatch):
+def test_the_first_records_decide_the_types_that_the_spec_leaves_open(mill, monkeypatch):
     records = [{"x": [1], "unused": [1]}] * 30 + [{"x": [1, 2]}, {"x": [3], "unused": [1, 2]}]
     lengths = run(mill, records, {"n": "int64"}, steps=[{"derive": {"n": "len(x)"}}])
     assert lengths.values("n") == [1] * 30 + [2, 1]

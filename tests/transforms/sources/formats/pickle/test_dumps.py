@@ -1,4 +1,4 @@
-"""Pickles that hold other things beside the data, and files that are only taken for pickles."""
+"""Pickles that hold other things beside the data, and files that are mistaken for pickles."""
 
 import fractions
 import io
@@ -172,7 +172,7 @@ def test_a_sparse_matrix_is_named(data):
         ([tuple(ROWS)], None, None),
     ],
 )
-def test_a_draft_finds_the_data_and_names_the_rest(mill, dumps, at, left_out):
+def test_init_finds_the_data_and_names_the_rest(mill, dumps, at, left_out):
     text = draft_spec(str(mill.write("in.pkl", dumped(*dumps)))).text()
     spec = yaml.safe_load(text)
     assert spec["source"].get("at") == at

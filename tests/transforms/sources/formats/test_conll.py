@@ -63,7 +63,7 @@ def test_a_sentence_is_rejected_whole_by_its_bad_line(mill):
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-def test_cuts_change_nothing(mill, tiny_pieces, newline):
+def test_rows_do_not_depend_on_the_byte_ranges(mill, tiny_pieces, newline):
     rng = random.Random(1)
     sentences = ["".join(f"w{rng.random()} T\n" for _ in range(rng.choice([1, 2, 60]))) for _ in range(40)]
     text = "".join(sentence + rng.choice(["\n", " \n", "\n\n\n"]) for sentence in sentences)

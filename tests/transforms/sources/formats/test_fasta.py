@@ -50,7 +50,7 @@ def test_compressed_and_in_another_encoding(mill):
     assert read(mill, bz2.compress(CLEAN.encode("cp1252")), "in.fa.bz2", encoding="cp1252").rows == ROWS
 
 
-def test_cuts_change_nothing(mill, tiny_pieces):
+def test_rows_do_not_depend_on_the_byte_ranges(mill, tiny_pieces):
     rng = random.Random(1)
     bodies = [("ACGT" * rng.choice([1, 200]) + "\n") * rng.choice([0, 1, 3]) for _ in range(150)]
     text = "".join(f">s{index} d\n{body}" for index, body in enumerate(bodies))

@@ -1,4 +1,4 @@
-"""Types that the head of the input does not show, in JSON and in files that state their types."""
+"""Type widening: types that the head of the input does not show, in JSON, Parquet and npz."""
 
 import gzip
 import json
@@ -192,7 +192,7 @@ def test_the_source_of_a_join_is_widened_too(mill, any_cuts):
     assert convert(mill, spec).values("v") == ["1.0", "1.5"]
 
 
-def test_splits_by_the_whole_row_do_not_depend_on_the_cuts(mill, request):
+def test_splits_by_the_whole_row_do_not_depend_on_the_byte_ranges(mill, request):
     rows = [{"m": {"id": row, "other": None if row < 30 else [row, str(row)][row % 3 == 0]}} for row in range(90)]
     spec = json_spec(mill, rows, derive(v="m.id"), {"v": "int64"}) | {
         "splits": {"fractions": {"train": 0.5, "test": 0.5}}

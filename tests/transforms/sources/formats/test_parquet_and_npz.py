@@ -45,7 +45,7 @@ def test_parquet_values(mill):
     ]
 
 
-def test_parquet_row_groups_are_shared_out_with_true_row_numbers(mill, tiny_pieces):
+def test_parquet_row_groups_are_split_among_tasks_with_true_row_numbers(mill, tiny_pieces):
     values = [str(row) if row != 777 else "x" for row in range(1, 1001)]
     found = read(
         mill, parquet({"a": values, "b": values}, row_group_size=90), ["a"], format="parquet", types={"a": "int64"}
@@ -108,7 +108,7 @@ SAMPLES = {"parquet": parquet({"a": [1, 2], "b": [3, 4]}), "npz": npz(a=[1, 2], 
 
 
 @pytest.mark.parametrize("kind", SAMPLES)
-def test_compressed_remote_or_only_named_so(mill, kind):
+def test_compressed_remote_and_misnamed_files(mill, kind):
     assert read(mill, gzip.compress(SAMPLES[kind]), name="packed.gz", format=kind)["a"] == [1, 2]
     assert read(mill, SAMPLES[kind], name="plain.gz", format=kind)["a"] == [1, 2]
     fsspec.filesystem("memory").pipe(f"/tables/{kind}", SAMPLES[kind])
@@ -138,3 +138,16 @@ def test_a_later_file_stops_the_build(mill, kind, content, message):
     mill.write("2", content)
     with pytest.raises(InputError, match=f"/2.*{message}"):
         read_source(mill.folder / "*", ["a", "b"], format=kind)
+
+
+def test_int96_times_keep_far_years_and_nanoseconds(mill):
+    def texts(times):
+        pq.write_table(pa.table({"t": times}), mill.folder / "a", use_deprecated_int96_timestamps=True)
+        spec = {"source": {"format": "parquet", "path": "a"}, "steps": [{"derive": {"v": "t::VARCHAR"}}]}
+        return convert(mill, spec | {"features": {"v": "string"}}).values("v")
+
+    assert texts([datetime.datetime(9999, 12, 31), datetime.datetime(1, 1, 1)]) == [
+        "9999-12-31 00:00:00",
+        "0001-01-01 00:00:00",
+    ]
+    assert texts(pa.array([123456789], pa.timestamp("ns"))) == ["1970-01-01 00:00:00.123456789"]

@@ -13,8 +13,10 @@ from recordmill.transforms.kernels.spans import Spans
 from recordmill.transforms.sources.formats.json import scanner
 from support.direct import convert
 from support.sources import read_source
+from support.specs import jsonl_source
 
 LETTERS = 'ab "\\/\n\t\x00\x7fé李\u2028😀,:[]{}'
+DEFAULT = {"type": "int64", "default": 0}
 
 
 def lines(mill, content, use=("a",), name="in.jsonl", **source):
@@ -197,7 +199,7 @@ def test_declared_types(mill):
     assert lines(mill, [{"a": "2024-01-02"}], types={"a": "timestamp"})["a"][0].year == 2024
 
 
-def test_pythons_words_for_what_json_lacks(mill):
+def test_nan_and_infinity(mill):
     low, high, neither = lines(mill, [{"a": -math.inf}, {"a": math.inf}, {"a": math.nan}])["a"]
     assert (low, high, math.isnan(neither)) == (-math.inf, math.inf, True)
     assert lines(mill, [{"a": "x"}, {"a": math.nan}])["a"] == ["x", None]
@@ -247,7 +249,7 @@ def test_a_misspelled_key_is_a_spec_error(mill):
         convert(mill, {"source": {"format": "jsonl", "path": "in.jsonl"}, "features": {"lable": "int64"}})
 
 
-def test_items_go_by_their_line_or_else_their_number(mill, tiny_pieces):
+def test_array_items_are_numbered_by_their_line(mill, tiny_pieces):
     rows = [{"a": "x" if row == 50 else row} for row in range(1, 100)]
     assert array(mill, json.dumps(rows, indent=1)).reasons == [(3 * 50 - 1, "wrong_type")]
     assert array(mill, json.dumps(rows)).reasons == [(50, "wrong_type")]
@@ -281,7 +283,7 @@ def test_items_go_by_their_line_or_else_their_number(mill, tiny_pieces):
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",
 )
-def test_the_build_stops(mill, read, content, options, message):
+def test_unreadable_input_stops_the_build(mill, read, content, options, message):
     with pytest.raises(InputError, match=message):
         read(mill, content, **options)
 
@@ -318,3 +320,17 @@ def test_real_files(data):
     path = data / "captions/coco/captions_val2017.json"
     rows = json.loads(path.read_text())["annotations"]
     assert read_source(path, rows[0], format="json", at="annotations").rows == rows
+
+
+@pytest.mark.parametrize("name", ["label", "LABEL", "lAbEl"])
+def test_a_json_key_in_another_letter_case_is_the_same_key(mill, name):
+    source = jsonl_source(mill, [{"label": 1}, {"Label": 2}, {"other": 9}, {"LABEL": 3}])
+    built = convert(mill, {"source": source, "features": {name: DEFAULT}})
+    assert (built.values(name), built.warnings) == ([1, 2, 0, 3], [])
+
+
+def test_of_two_spellings_in_one_object_the_spec_gets_its_own(mill):
+    source = jsonl_source(mill, [{"n": 1, "N": 2, "o": {"n": 1, "N": 2}}, {"N": 3, "o": {"N": 3}}])
+    spec = {"source": source, "steps": [{"derive": {"v": "o.n"}}], "features": {"n": DEFAULT, "v": DEFAULT}}
+    built = convert(mill, spec)
+    assert (built.values("n"), built.values("v"), built.warnings) == ([1, 3], [1, 3], [])

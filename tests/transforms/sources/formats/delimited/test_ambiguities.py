@@ -1,4 +1,4 @@
-"""Text files that a naive reading gets wrong: they are read rightly, or refused with the line that settles them."""
+"""Ambiguous text files: each is read correctly, or refused with the spec option that resolves it."""
 
 import csv
 import io
@@ -59,7 +59,7 @@ def test_a_line_that_equals_a_header_of_numbers_is_refused(mill):
 
 
 @pytest.mark.parametrize("plain", ["a.csv", "c.csv"])
-def test_skip_rows_spares_a_file_with_a_shorter_title(mill, plain):
+def test_skip_rows_keeps_the_header_of_a_file_with_a_shorter_title(mill, plain):
     mill.write(plain, "text,label\nx,pos\n")
     mill.write("b.csv", "Survey,May\nBy,Ann\ntext,label\ny,neg\n")
     built = convert(mill, {"source": {"format": "csv", "path": "*.csv", "skip_rows": 2}, "features": TEXTS})
@@ -150,7 +150,7 @@ def test_dots_that_may_mark_thousands_are_refused(mill, any_cut):
         ("a;950;15.000\n", {"columns": ["k", {"name": "n", "width": 2}]}),
     ],
 )
-def test_dots_are_doubted_in_lists_and_beside_missing_values(mill, content, source):
+def test_dots_are_checked_in_lists_and_beside_missing_values(mill, content, source):
     features = {"k": "string", "n": {"type": "float32", "optional": True, "shape": [] if "missing" in source else [-1]}}
     with pytest.raises(InputError, match=r"'15.000' on line"):
         read(mill, content, features, **source)
@@ -223,7 +223,7 @@ def test_conll_comments_precede_the_first_token(mill, separator):
     assert (built.column("token"), built.rejects) == ([[b"a", b"#"], [b"#", b"#tag"]], [])
 
 
-def test_a_build_publishes_nothing_that_is_in_doubt(mill, tiny_pieces):
+def test_a_failed_file_check_publishes_nothing(mill, tiny_pieces):
     mill.write("in.csv", "item;amount\n" + "a;950\n" * 200 + "b;7.688\n")
     spec = {"source": {"format": "csv", "path": "in.csv"}, "features": {"amount": "float32"}}
     with pytest.raises(InputError, match=r"in.csv: '7.688' on line 202"):
