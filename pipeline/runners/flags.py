@@ -5,9 +5,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
-from pathlib import Path
 from typing import NoReturn
 
+from recordmill.pipeline.runners.startup import flags_in_beams_source
 from recordmill.schemas.errors import SpecError, unknown
 from recordmill.transforms.runtime.extras import require_extra
 
@@ -15,7 +15,6 @@ LOCAL, DATAFLOW, DASK = "DirectRunner", "DataflowRunner", "DaskRunner"
 _RUNNERS = (LOCAL, DATAFLOW, DASK, "FlinkRunner", "SparkRunner", "PrismRunner", "PortableRunner")
 _ALIASES = {"fnapirunner": LOCAL, "switchingdirectrunner": LOCAL}
 _OUR_FLAGS = ("output", "input", "set", "workers", "limit", "force", "json", "no-wait")
-_OPTION_MODULES = ("options/pipeline_options.py", "runners/dask/dask_runner.py")
 _ONLY_FOR = {
     "dry_run": DATAFLOW,
     "template_location": DATAFLOW,
@@ -76,11 +75,13 @@ def parse_flags(args: Sequence[str]) -> Flags:
             hint = "flags start with --" if arg.startswith("-") else "put a glob in quotes, or the shell expands it"
             raise SpecError(f"unexpected argument {arg!r}; {hint}")
     flags = Flags(_resolve_runner(dict(given).get("runner", LOCAL) or ""), given)
-    if given and not _names_in_beams_source().issuperset(dict(given)):
-        check_with_beam(flags)
     for name, runner in _ONLY_FOR.items():
         if flags.is_on(name) and flags.runner != runner:
             raise SpecError(f"--{name} goes with --runner {runner}")
+    if flags.runner == DASK:
+        require_extra("dask", "--runner DaskRunner")
+    if given and not flags_in_beams_source().issuperset(dict(given)):
+        check_with_beam(flags)
     for name, variable in _S3_VARIABLES.items():
         if name in dict(given):
             raise SpecError(
@@ -91,10 +92,8 @@ def parse_flags(args: Sequence[str]) -> Flags:
         raise SpecError("a build is a batch job; drop --streaming")
     if flags.runner == DATAFLOW:
         _check_dataflow(flags)
-    elif flags.runner == DASK:
-        require_extra("dask", "--runner DaskRunner")
-        if not (flags.get("dask_client_address") or flags.get("dask_scheduler_file")):
-            raise SpecError("--runner DaskRunner needs --dask_client_address or --dask_scheduler_file")
+    elif flags.runner == DASK and not (flags.get("dask_client_address") or flags.get("dask_scheduler_file")):
+        raise SpecError("--runner DaskRunner needs --dask_client_address or --dask_scheduler_file")
     return flags
 
 
@@ -102,7 +101,7 @@ def check_with_beam(flags: Flags) -> None:
     """Raise `SpecError` for a flag that Beam does not know or cannot parse. Beam itself skips unknown flags."""
     from apache_beam.options.pipeline_options import PipelineOptions
 
-    if flags.runner == DASK:
+    if any(name.startswith("dask") for name, _ in flags.given) and find_spec("distributed"):
         import apache_beam.runners.dask.dask_runner  # noqa: F401  It defines the Dask flags.
 
     def refuse(message: str) -> NoReturn:
@@ -110,27 +109,15 @@ def check_with_beam(flags: Flags) -> None:
 
     def check(parser: argparse.ArgumentParser) -> None:
         parser.error = refuse  # type: ignore[method-assign]
-        in_source = {f"--{name}" for name in _names_in_beams_source()}
         for arg in flags.args:
             flag = arg.partition("=")[0]
-            if flag == "--help" or (flag not in in_source and parser.parse_known_args([arg])[1]):
-                known = sorted({*re.findall(r"--[\w-]+", parser.format_usage()), *in_source})
+            if flag == "--help" or parser.parse_known_args([arg])[1]:
+                known = sorted(re.findall(r"--[\w-]+", parser.format_usage()))
                 raise SpecError(unknown("flag", flag, [*(f"--{ours}" for ours in _OUR_FLAGS), *known]))
         parser.parse_known_args(flags.args)
 
     # The callback gets a parser that has every option of Beam's.
     PipelineOptions([]).get_all_options(add_extra_args_fn=check)
-
-
-def _names_in_beams_source() -> set[str]:
-    """Return the flag names in Beam's source. Reading two files takes milliseconds, and importing Beam seconds.
-
-    It is only a shortcut: a flag that is not found here is checked by importing Beam.
-    """
-    beam = find_spec("apache_beam")
-    paths = [Path(beam.origin).parent / name for name in _OPTION_MODULES] if beam and beam.origin else []
-    sources = (path.read_text(encoding="utf-8") for path in paths if path.exists())
-    return {name for source in sources for name in re.findall(r"^ +['\"]--([\w-]+)['\"],$", source, re.MULTILINE)}
 
 
 def _resolve_runner(name: str) -> str:

@@ -136,7 +136,7 @@ class _GuardedTask(Task):
         return self.task.writes
 
     def start(self, *sides: list[Any]) -> None:
-        self.task = self.guard.load().call(self.task.started, sides) or self.task
+        self.task = self.guard.load().call(self.task.start_copy, sides) or self.task
 
     def process(self, element: Any) -> Iterable[Output]:
         return self.guard.load().outputs(self.task.process, element)

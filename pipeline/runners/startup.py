@@ -9,11 +9,14 @@ import functools
 import gc
 import importlib
 import logging
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 Patch = Callable[[], AbstractContextManager[None]]
@@ -25,6 +28,7 @@ _CONNECTORS = (
     "apache_beam.io.gcp.bigquery",
 )
 """Clients that Beam imports if they are installed. A local build uses none: its files go through `storage`."""
+_OPTION_MODULES = ("options/pipeline_options.py", "runners/dask/dask_runner.py")
 _owns_process = False
 
 
@@ -58,6 +62,14 @@ def import_beam_for_local_run() -> None:
             del sys.modules[name]
     gc.freeze()
     gc.set_threshold(100_000)
+
+
+def flags_in_beams_source() -> set[str]:
+    """Return names that are sure to be Beam's flags. Reading two files takes milliseconds, and importing it seconds."""
+    beam = find_spec("apache_beam") if _is_tested_release() else None
+    paths = [Path(beam.origin).parent / name for name in _OPTION_MODULES] if beam and beam.origin else []
+    sources = (path.read_text(encoding="utf-8") for path in paths if path.exists())
+    return {name for source in sources for name in re.findall(r"^ +['\"]--([\w-]+)['\"],$", source, re.MULTILINE)}
 
 
 def shared_by_threads(patch: Patch) -> Patch:

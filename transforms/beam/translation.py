@@ -110,7 +110,7 @@ class _RunTask(beam.DoFn):
     def process(self, element: Any, *sides: Any) -> Iterable[Any]:
         if self._task is None:
             self._loaded = self._loaded or self._staged.load()
-            self._task = self._loaded.started(sides)
+            self._task = self._loaded.start_copy(sides)
         for channel, value in self._task.process(element):
             yield beam.pvalue.TaggedOutput(self._tags[channel], value)
 

@@ -64,7 +64,7 @@ class Task:
         """Return what the finished bundle adds to the job's counters, for an engine that can show any."""
         return {}
 
-    def started(self, sides: Iterable[list[Any]]) -> "Task":
+    def start_copy(self, sides: Iterable[list[Any]]) -> "Task":
         """Return a copy of the task on which `start` has been called, for one bundle."""
         task = copy.copy(self)
         task.start(*sides)
@@ -72,7 +72,7 @@ class Task:
 
     def run(self, elements: Iterable[Any], sides: Iterable[list[Any]]) -> Iterator[Output]:
         """Yield the outputs of a whole bundle."""
-        task = self.started(sides)
+        task = self.start_copy(sides)
         for element in elements:
             yield from task.process(element)
         yield from task.finish()

@@ -3,6 +3,7 @@
 import pytest
 
 from recordmill.pipeline import build
+from recordmill.pipeline.runners import startup
 from recordmill.schemas import SpecError
 from support.emulators import write_workload
 
@@ -22,12 +23,15 @@ from support.emulators import write_workload
         ("--dask_client_address tcp://127.0.0.1:1", "goes with --runner DaskRunner"),
         ("--runner DaskRunner", "needs --dask_client_address"),
         ("--s3_endpoint_url http://127.0.0.1:1", "would have no effect.*set AWS_ENDPOINT_URL"),
+        ("--runner DaskRunner --dask_client_adress x", "did you mean '--dask_client_address'"),
         ("--streaming", "a batch job"),
         ("b.csv", "unexpected argument 'b.csv'"),
-        ("--direct_num_workers two", "means the same as --workers"),
+        ("--direct_num_workers two", "--direct_num_workers( means the same as --workers|: invalid int value)"),
     ],
 )
-def test_wrong_flags_are_refused(tmp_path, flags, message):
+@pytest.mark.parametrize("shortcuts", [True, False])
+def test_wrong_flags_are_refused(tmp_path, monkeypatch, flags, message, shortcuts):
+    monkeypatch.setattr(startup, "_is_tested_release", lambda: shortcuts)
     with pytest.raises(SpecError, match=message):
         build(write_workload(tmp_path, rows=1), tmp_path / "out", beam_args=flags.split())
     assert not (tmp_path / "out").exists()

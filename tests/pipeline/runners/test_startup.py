@@ -10,13 +10,12 @@ from support.emulators import outcome, write_workload
 ON_AN_UNKNOWN_RELEASE = """
 import sys
 from recordmill.pipeline.__main__ import main
-from recordmill.pipeline.runners import flags, startup
+from recordmill.pipeline.runners import startup
 
 startup._beam_release = lambda: "2.999.0"
 # Each shortcut would now break the build if it were applied.
 startup._CONNECTORS = ("apache_beam.pipeline",)
-startup._patches = startup._caching_options = None
-flags._OPTION_MODULES = ("moved.py",)
+startup._patches = startup._caching_options = startup._OPTION_MODULES = None
 main()
 """
 
