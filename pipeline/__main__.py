@@ -1,4 +1,4 @@
-"""The `recordmill` command starts here, as does `python -m recordmill.pipeline`."""
+"""The entry point of the `recordmill` command and of `python -m recordmill.pipeline`."""
 
 import signal
 
@@ -6,7 +6,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def main() -> None:
-    """Run the command. A signal during its imports waits for it, and one during the interpreter's exit is too late."""
+    """Run the command. Signals are deferred while it imports its modules, and ignored while the interpreter exits."""
     signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
     from recordmill.pipeline import cli
 

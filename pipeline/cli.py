@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from recordmill.pipeline.commands import building, drafting, inspecting, reading, transforming, versioning
-from recordmill.pipeline.commands.console import discard_results, say, warn
+from recordmill.pipeline.commands import building, draft, inspect, records, serving, versions
+from recordmill.pipeline.commands.console import discard_stdout, echo, warn
 from recordmill.pipeline.runners.startup import own_process
 from recordmill.schemas.errors import RecordmillError
 from recordmill.schemas.manifest import release
@@ -17,7 +17,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        say(f"recordmill {release()}")
+        echo(f"recordmill {release()}")
         raise typer.Exit
 
 
@@ -32,38 +32,39 @@ def _recordmill(
 
     Exit status: 0 done or unchanged, 1 failed, 2 bad spec or usage, 3 a check failed and nothing was published.
     """
-    if context.invoked_subcommand != "build":  # A build allows signals once it can report a stop as JSON.
+    if context.invoked_subcommand != "build":  # `build` unblocks signals itself, once it can report a stop as JSON.
         interrupts.allow()
 
 
-for family in (building, drafting, inspecting, reading, transforming, versioning):
-    app.add_typer(family.app)
+for commands in (building.app, draft.app, inspect.app, records.app, serving.app, versions.app):
+    app.add_typer(commands)
 
 
 def main() -> None:
+    """Run the command line, and turn expected errors into a message and an exit status."""
     try:
         with own_process(), interrupts.handling_signals():
             try:
                 typer.main.get_command(app)(prog_name="recordmill")  # Calling `app` would replace sys.excepthook.
             finally:
-                _flush_results()
+                _flush_stdout()
     except RecordmillError as error:
         warn(str(error), "error")
         sys.exit(error.exit_status)
     except BrokenPipeError:
-        discard_results()
+        discard_stdout()
     except OSError as error:
         warn(f"{error.strerror}: {error.filename}" if error.filename and error.strerror else str(error), "error")
         sys.exit(1)
 
 
-def _flush_results() -> None:
-    """Meet a full disk behind standard output here. At exit, Python would report it in its own way, with status 120."""
+def _flush_stdout() -> None:
+    """Flush standard output now. Left to the interpreter's exit, a full disk would give exit status 120."""
     try:
         if sys.stdout:
             sys.stdout.flush()
     except BrokenPipeError:
-        discard_results()
+        discard_stdout()
     except OSError:
-        discard_results()
+        discard_stdout()
         raise

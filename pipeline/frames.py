@@ -26,9 +26,10 @@ _ROW_GROUP_BYTES = 8 << 20
 
 @contextlib.contextmanager
 def frame_as_source(spec: SpecLike, frame: Any = None) -> Iterator[Spec]:
-    """The checked spec. A frame, given here or as the spec's `source`, becomes a temporary Parquet file.
+    """Yield the validated spec, with any frame saved as a temporary Parquet file that the spec reads.
 
-    The file's path follows from its content, so that a build can tell that the frame is unchanged.
+    The frame is `frame`, or else the spec's `source`. The file's path is derived from its content, so that a later
+    build can detect that the frame is unchanged.
     """
     data, origin = read_document(spec)
     if frame is None and isinstance(data, Mapping) and is_frame(data.get("source")):
@@ -41,20 +42,20 @@ def frame_as_source(spec: SpecLike, frame: Any = None) -> Iterator[Spec]:
     with tempfile.TemporaryDirectory(prefix="recordmill-") as scratch:
         written = os.path.join(scratch, _FILE)
         chats = chat_columns(with_table_source(data, origin, _FILE))
-        with _own_folder(_write(frame, written, chats)) as folder:
+        with _claim_folder(_write_parquet(frame, written, chats)) as folder:
             os.replace(written, os.path.join(folder, _FILE))
             yield with_table_source(data, replace(origin, input_folder=folder), _FILE)
 
 
 def without_frame_times(spec: Spec, inputs: Inputs) -> Inputs:
-    """Return the inputs with no time on a frame's file, which each build writes anew."""
+    """Return the inputs without the modification time of a frame's file, which every build writes again."""
     if not _FOLDER.fullmatch(os.path.basename(spec.origin.input_folder or "")):
         return inputs
     return replace(inputs, files=[replace(file, modified="") for file in inputs.files])
 
 
-def _write(frame: Any, path: str, chats: frozenset[str]) -> str:
-    """Returns a hash of the file."""
+def _write_parquet(frame: Any, path: str, chats: frozenset[str]) -> str:
+    """Write a frame to `path`, and return a hash of the file. `chats` names the columns that hold chat messages."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -69,8 +70,8 @@ def _write(frame: Any, path: str, chats: frozenset[str]) -> str:
 
 
 @contextlib.contextmanager
-def _own_folder(name: str) -> Iterator[str]:
-    """A new temporary folder, under the first numbered form of the name that no other build is using."""
+def _claim_folder(name: str) -> Iterator[str]:
+    """Create a temporary folder `recordmill-NAME-N`, with the lowest N that no other build is using."""
     for number in itertools.count():
         folder = os.path.join(tempfile.gettempdir(), f"recordmill-{name}-{number}")
         with contextlib.suppress(FileExistsError):

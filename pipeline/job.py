@@ -1,4 +1,4 @@
-"""A build that has work to do is planned here, as a whole or by its parts, and given its phases."""
+"""Planning a build that has work to do, whole or by partition, and making its phases."""
 
 from dataclasses import dataclass, replace
 
@@ -21,20 +21,27 @@ from recordmill.transforms.storage import storage
 
 @dataclass(frozen=True)
 class BuildJob:
+    """A planned build. `parts` is None unless it is incremental."""
+
     plan: Plan
     parts: IncrementalPlan | None
     destination: Destination
     fingerprint: str
 
     def program(self, scratch: str | None = None, local_workers: int = 0) -> Program:
-        """Return the build's phases: for a cluster, or for the threads of this process and a folder to spill to."""
+        """Return the build's phases.
+
+        Args:
+            scratch: A local folder for spill files, or None on a cluster.
+            local_workers: The number of worker threads in this process, or 0 on a cluster.
+        """
         build = Build(self.plan, self.destination, self.fingerprint, Spool(scratch), local_workers)
         if self.parts is None:
             return build.program()
         return build.incremental_program(replace(self.parts, plan=replace(self.parts.plan, inputs=self.plan.inputs)))
 
     def discard_parts(self) -> None:
-        """Remove the parts that the job finished before it failed, where no later build could use them."""
+        """Remove the partitions that a failed job finished, when no later build could reuse them."""
         if self.parts:
             storage.remove(storage.join(self.destination.folder, FINISHED))
             storage.remove_empty_folders(self.destination.folder)
@@ -50,24 +57,34 @@ def plan_job(
     force: bool,
     reads_everything: bool,
 ) -> BuildJob:
-    """Plan a build with the types that the head of the input shows or, with `reads_everything`, that all of it does."""
+    """Plan a build.
+
+    Args:
+        spec: The validated spec.
+        inputs: The files that the spec matches.
+        destination: The version to write.
+        fingerprint: The hash of the spec and inputs, for the manifest.
+        limit: The most source rows to read.
+        force: Reuse nothing from earlier builds.
+        reads_everything: Infer the columns' types from all the input, instead of its head.
+    """
     current, baseline = destination.parent_manifest(), Baseline.of(destination)
 
-    def planned(reach: Reach) -> Plan:
+    def plan_with(reach: Reach) -> Plan:
         plan = make_plan(spec, inputs, limit, reach=reach).following(destination)
         if baseline:
             check_schema(spec, plan.features, baseline)
         return plan
 
-    # A limit counts rows across all the parts, so such a trial is built in one piece.
+    # A limit counts rows across all partitions, so a limited build is not incremental.
     if spec.output.incremental is None or limit is not None:
-        return BuildJob(planned(EVERYTHING if reads_everything else HEAD), None, destination, fingerprint)
+        return BuildJob(plan_with(EVERYTHING if reads_everything else HEAD), None, destination, fingerprint)
     index = read_index(destination.parent_folder) if current else PartIndex()
-    plan = by_head = planned(HEAD)
+    plan = by_head = plan_with(HEAD)
     widened_by: set[str] = set()
     if reads_everything:
-        plan = planned(replace(EVERYTHING, widened_by=widened_by))
+        plan = plan_with(replace(EVERYTHING, widened_by=widened_by))
     elif not force and (files := files_to_read(by_head, index.widenings, current)):
-        plan = planned(replace(HEAD, files=files, widened_by=widened_by))
+        plan = plan_with(replace(HEAD, files=files, widened_by=widened_by))
     parts = plan_parts(plan, destination, index, widenings_of(by_head, widened_by), force=force)
     return BuildJob(plan, parts, destination, fingerprint)

@@ -1,4 +1,4 @@
-"""A local build shows its progress on standard error: as a bar on a terminal, and as plain lines elsewhere."""
+"""A local build's progress on standard error: a bar on a terminal, and plain lines elsewhere."""
 
 import contextlib
 import sys
@@ -12,22 +12,24 @@ from recordmill.transforms.runtime.monitor import RECORDS_TO_WRITE, WRITING, Mon
 _SECONDS_BETWEEN_LINES = 10
 
 Show = Callable[[str, float], None]
+"""A function that displays a phase's title and the share of it that is done."""
 
 
 @contextlib.contextmanager
 def show_progress(plan: Plan, build: str, *, enabled: bool) -> Iterator[None]:
+    """Display the progress of the build whose version is named `build`, from a thread, while the block runs."""
     if not enabled:
         yield
         return
     size = sum(file.size for file in plan.inputs.all_files)
     titles = [plan.analyses[each.makes[0].analysis].activity if each.makes else "Converting" for each in plan.passes]
     monitor, done = monitor_of(build), threading.Event()
-    with _bar() if sys.stderr.isatty() else contextlib.nullcontext(_Lines()) as show:
+    with _progress_bar() if sys.stderr.isatty() else contextlib.nullcontext(_ProgressLines()) as show:
 
         def watch() -> None:
             show(titles[0], 0)
             while not done.wait(0.2):
-                show(*_state(monitor, titles, size))
+                show(*_current_phase(monitor, titles, size))
 
         watcher = threading.Thread(target=watch, daemon=True)
         watcher.start()
@@ -38,8 +40,8 @@ def show_progress(plan: Plan, build: str, *, enabled: bool) -> Iterator[None]:
             watcher.join()
 
 
-def _state(monitor: Monitor, titles: list[str], size: int) -> tuple[str, float]:
-    """Return the latest phase that has begun, and the share of it that is done. `titles` names each pass."""
+def _current_phase(monitor: Monitor, titles: list[str], size: int) -> tuple[str, float]:
+    """Return the title of the latest phase to start, and the share of it that is done. `titles` names each pass."""
     progress = monitor.progress
     if progress[WRITING]:
         return "Writing shards", min(progress[WRITING] / max(progress[RECORDS_TO_WRITE], 1), 1)
@@ -48,7 +50,7 @@ def _state(monitor: Monitor, titles: list[str], size: int) -> tuple[str, float]:
 
 
 @contextlib.contextmanager
-def _bar() -> Iterator[Show]:
+def _progress_bar() -> Iterator[Show]:
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
 
@@ -58,8 +60,8 @@ def _bar() -> Iterator[Show]:
         yield lambda phase, share: bar.update(task, description=phase, completed=share, total=1.000001)
 
 
-class _Lines:
-    """Prints a line when a phase begins, and now and then while it lasts."""
+class _ProgressLines:
+    """A display that prints a line when a phase starts, and every few seconds while it runs."""
 
     def __init__(self) -> None:
         self._phase, self._time = "", 0.0

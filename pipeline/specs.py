@@ -1,4 +1,4 @@
-"""A checked spec from whatever the caller has."""
+"""The spec that a command runs: a file, dict or `Spec`, with the command line's overrides applied."""
 
 import os
 from collections.abc import Sequence
@@ -14,14 +14,20 @@ __all__ = ["SpecLike", "explained", "resolve_spec", "varied"]
 
 
 def resolve_spec(spec: SpecLike, inputs: Sequence[str] = (), settings: Sequence[str] = ()) -> Spec:
-    """Paths are relative to a spec file's folder, and else to the working folder."""
+    """Load and validate a spec. Its paths are relative to its file's folder, or else to the working folder.
+
+    Args:
+        spec: The path of a YAML spec, a dict with the same keys, or a `Spec`.
+        inputs: Paths that replace `source.path`, from `--input`.
+        settings: KEY=VALUE overrides, from `--set`.
+    """
     return make_spec(*read_document(spec), inputs, settings)
 
 
 def varied(
     spec: Spec, fitted_from: str | None, into_split: str | None, without: Sequence[str], output: str | None = None
 ) -> Spec:
-    """Return a spec as `--fitted-from`, `--into-split` and `--without` change it for a build in `output`."""
+    """Apply `--fitted-from`, `--into-split` and `--without` to a spec, for a build into the folder `output`."""
     if fitted_from is not None:
         folder = fitted_from if fitted_from == lending.CURRENT else storage.resolve(os.getcwd(), fitted_from)
         spec = make_stored_spec(spec_data(spec) | {"fitted_from": folder}, spec.origin)
@@ -32,8 +38,10 @@ def varied(
     from recordmill.transforms.plan import variants  # This imports the kernels.
 
     with explained(spec):
-        spec = spec if into_split is None else variants.into_split(spec, into_split)
-        spec = variants.without_features(spec, without) if without else spec
+        if into_split is not None:
+            spec = variants.into_split(spec, into_split)
+        if without:
+            spec = variants.without_features(spec, without)
     if into_split is not None:
         with explained(spec):
             variants.check_fitting_split(spec, output and storage.resolve(os.getcwd(), output))

@@ -10,28 +10,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from recordmill.pipeline.commands.console import reporting_done, say, warn
+from recordmill.pipeline.commands.console import echo, guard_output, warn
+from recordmill.pipeline.commands.options import InputOption, JsonOption, SetOption, SpecArgument
 from recordmill.schemas.base import format_size
 from recordmill.transforms.runtime import interrupts
 from recordmill.transforms.runtime.warnings import LOGGER
 
 if TYPE_CHECKING:
-    from recordmill.pipeline.building import BuildResult
+    from recordmill.pipeline.launcher import BuildResult
     from recordmill.schemas.manifest import Manifest
 
 app = typer.Typer()
 
-SpecArgument = Annotated[str, typer.Argument(metavar="SPEC", help="The YAML spec.", show_default=False)]
-InputOption = Annotated[
-    list[str] | None,
-    typer.Option("--input", metavar="GLOB", help="Replace source.path. Relative to the working folder; may repeat."),
-]
-SetOption = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--set", metavar="KEY=VALUE", help="Replace a key of the spec, as in output.shuffle=true; may repeat."
-    ),
-]
 FittedFromOption = Annotated[
     str | None, typer.Option(metavar="DIR", help="Copy the vocabularies and fitted values of this dataset or version.")
 ]
@@ -41,7 +31,6 @@ IntoSplitOption = Annotated[
 WithoutOption = Annotated[
     list[str] | None, typer.Option(metavar="FEATURE", help="Drop a feature and what only it needs; may repeat.")
 ]
-JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
@@ -66,15 +55,15 @@ def build(
         # What a python step prints must not mix with the result.
         with (
             interrupts.reporting_stop("nothing was published"),
-            _showing_warnings(),
+            _print_warnings(),
             contextlib.redirect_stdout(sys.stderr),
         ):
             interrupts.allow()
-            from recordmill.pipeline import building
+            from recordmill.pipeline import launcher
             from recordmill.pipeline.specs import resolve_spec, varied
 
             resolved = resolve_spec(spec, inputs or (), settings or ())
-            result = building.build(
+            result = launcher.build(
                 varied(resolved, fitted_from, into_split, without or (), output),
                 output,
                 workers=workers,
@@ -86,15 +75,17 @@ def build(
             )
     except Exception as error:
         if as_json:
-            print(json.dumps(_outcome(None) | {"error": str(error), "exit_status": getattr(error, "exit_status", 1)}))
+            print(
+                json.dumps(_json_result(None) | {"error": str(error), "exit_status": getattr(error, "exit_status", 1)})
+            )
         raise
-    with reporting_done(f"the build succeeded ({result.status}: {result.path})"):
+    with guard_output(f"the build succeeded ({result.status}: {result.path})"):
         if as_json:
-            print(json.dumps(_outcome(result)))
+            print(json.dumps(_json_result(result)))
         else:
-            _summarise(result, time.monotonic() - started)
+            _print_summary(result, time.monotonic() - started)
     if result.status == "published" and result.manifest:
-        _warn_of_oddities(result.manifest, result.path)
+        _warn_about_result(result.manifest, result.path)
 
 
 class _WarningHandler(logging.Handler):
@@ -103,8 +94,8 @@ class _WarningHandler(logging.Handler):
 
 
 @contextlib.contextmanager
-def _showing_warnings() -> Iterator[None]:
-    """Show the build's warnings as the command's own, and only so."""
+def _print_warnings() -> Iterator[None]:
+    """Print the build's logged warnings in the command's own format, and keep them from other log handlers."""
     handler = _WarningHandler()
     LOGGER.addHandler(handler)
     LOGGER.propagate = False
@@ -115,7 +106,8 @@ def _showing_warnings() -> Iterator[None]:
         LOGGER.removeHandler(handler)
 
 
-def _outcome(result: "BuildResult | None") -> dict[str, Any]:
+def _json_result(result: "BuildResult | None") -> dict[str, Any]:
+    """Return the object that `--json` prints. `result` is None if the build failed."""
     manifest = result.manifest if result else None
     return {
         "status": result.status if result else "failed",
@@ -137,36 +129,37 @@ def _count_parts(result: "BuildResult") -> dict[str, int] | None:
     return {"converted": len(result.manifest.parts) - reused, "reused": reused}
 
 
-def _summarise(result: "BuildResult", seconds: float) -> None:
+def _print_summary(result: "BuildResult", seconds: float) -> None:
     from recordmill.transforms.dataset.part_changes import describe_parts
 
     if result.status == "unchanged":
-        say(f"The spec and its inputs are unchanged, so {result.path} is up to date. --force builds anyway.")
+        echo(f"The spec and its inputs are unchanged, so {result.path} is up to date. --force builds anyway.")
     elif result.status == "validated":
-        say("The job is valid. This was a dry run, so nothing was submitted.")
+        echo("The job is valid. This was a dry run, so nothing was submitted.")
     elif result.manifest is None:
-        say(f"{f'Submitted {result.job}' if result.job else 'The job is handed over.'}\nIt will publish {result.path}")
+        echo(f"{f'Submitted {result.job}' if result.job else 'The job is handed over.'}\nIt will publish {result.path}")
     else:
-        say(f"Published {result.path} in {seconds:.1f} s" + (f"\n  job: {result.job}" if result.job else ""))
-        _list_contents(result.manifest)
+        echo(f"Published {result.path} in {seconds:.1f} s" + (f"\n  job: {result.job}" if result.job else ""))
+        _print_contents(result.manifest)
         if parts := _count_parts(result):
-            say(f"  parts: {parts['converted']:,} converted, {parts['reused']:,} reused")
+            echo(f"  parts: {parts['converted']:,} converted, {parts['reused']:,} reused")
             for line in describe_parts(result.manifest):
-                say(f"    {line}")
+                echo(f"    {line}")
 
 
-def _list_contents(manifest: "Manifest") -> None:
+def _print_contents(manifest: "Manifest") -> None:
     rows = manifest.rows
-    say(f"  rows: {rows.read:,} read, {rows.filtered:,} filtered, {rows.rejected:,} rejected")
+    echo(f"  rows: {rows.read:,} read, {rows.filtered:,} filtered, {rows.rejected:,} rejected")
     for name, split in manifest.splits.items():
         shards, size = len(split.shards), format_size(sum(shard.bytes for shard in split.shards))
-        say(f"  {name}: {split.records:,} records in {shards} shard{'s' * (shards != 1)}, {size}")
+        echo(f"  {name}: {split.records:,} records in {shards} shard{'s' * (shards != 1)}, {size}")
     for name, vocabulary in manifest.vocabularies.items():
         special = ", ".join(f"{role} {number}" for role, number in vocabulary.special.items())
-        say(f"  vocabulary {name}: {vocabulary.size:,} tokens" + (f" (special ids: {special})" if special else ""))
+        echo(f"  vocabulary {name}: {vocabulary.size:,} tokens" + (f" (special ids: {special})" if special else ""))
 
 
-def _warn_of_oddities(manifest: "Manifest", folder: str) -> None:
+def _warn_about_result(manifest: "Manifest", folder: str) -> None:
+    """Warn of rejected rows, empty shards, and features that no record has."""
     from recordmill.transforms.dataset.versions import read_statistics
 
     if manifest.rows.rejected:

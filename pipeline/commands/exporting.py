@@ -1,8 +1,8 @@
-"""A dataset's splits, or anyone's record files, as Parquet or npz files."""
+"""`export`: writing a dataset's splits, or any TFRecord files, as Parquet or npz."""
 
 import os
 import zipfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -16,7 +16,6 @@ from recordmill.loaders.batches import stored_batches
 from recordmill.loaders.foreign import ForeignFiles
 from recordmill.loaders.options import select, value_type
 from recordmill.loaders.padding import fillers
-from recordmill.pipeline.commands.console import warn
 from recordmill.schemas.errors import InputError, SpecError
 from recordmill.schemas.manifest import Manifest
 from recordmill.transforms.kernels.arrays import offsets_from
@@ -30,7 +29,7 @@ _ALL_RECORDS = "records"
 
 @dataclass(frozen=True)
 class _Export:
-    """These are the records of one file to write."""
+    """The records of one output file."""
 
     manifest: Manifest
     names: list[str]
@@ -44,7 +43,15 @@ class _Export:
 def export_splits(
     dataset: Dataset, output: str, kind: str | None, split: str | None, features: Sequence[str] | None
 ) -> Iterator[tuple[str, int]]:
-    """Write each file, and give its path and its number of records."""
+    """Write one file per split, and yield each file's path and number of records.
+
+    Args:
+        dataset: The version to export.
+        output: A .parquet or .npz file, or a folder.
+        kind: "parquet" or "npz". By default the suffix of `output`, or else Parquet.
+        split: Only this split.
+        features: Only these features.
+    """
     kind, paths = _destinations(output, kind, list(dataset.splits) if split is None else [split])
     for name, path in paths.items():
         selection = select(dataset.path, dataset.manifest, name, features)
@@ -54,9 +61,9 @@ def export_splits(
 
 
 def export_files(
-    paths: Sequence[str], output: str, kind: str | None, features: Sequence[str] | None
+    paths: Sequence[str], output: str, kind: str | None, features: Sequence[str] | None, warn: Callable[[str], None]
 ) -> Iterator[tuple[str, int]]:
-    """Write the records of anyone's files as one file, and give its path and its number of records."""
+    """Write the records of any TFRecord files as one file, and yield its path and number of records."""
     kind, destinations = _destinations(output, kind, [_ALL_RECORDS])
     files = ForeignFiles(paths, features)
     if not files.names:
@@ -103,7 +110,7 @@ def _row_groups(batches: Iterable[pa.RecordBatch]) -> Iterator[list[pa.RecordBat
 
 
 def _write_npz(export: _Export, file: BinaryIO) -> None:
-    """Not by `np.savez`, which takes the names as keyword arguments and needs all the arrays at once."""
+    """Write an npz file. `np.savez` would take the names as keyword arguments, and need all the arrays at once."""
     table, manifest = pa.Table.from_batches(export.batches, export.schema), export.manifest
     fill, written = fillers(manifest, None), set()
     with zipfile.ZipFile(file, "w") as archive:
@@ -114,7 +121,7 @@ def _write_npz(export: _Export, file: BinaryIO) -> None:
                 raise InputError(
                     f"a text in {name!r} ends with NUL, which an npz file would lose; use --format parquet"
                 )
-            for suffix, array in _arrays(flat, len(table), value_type(info), info.optional, fill[name]):
+            for suffix, array in _feature_arrays(flat, len(table), value_type(info), info.optional, fill[name]):
                 if (key := name + suffix) in written or "\0" in key:
                     raise SpecError(
                         f"an npz file cannot hold an array named {key!r} here; choose features with --feature"
@@ -124,10 +131,13 @@ def _write_npz(export: _Export, file: BinaryIO) -> None:
                     np.lib.format.write_array(member, array, allow_pickle=False)
 
 
-def _arrays(
+def _feature_arrays(
     flat: Flat, rows: int, kind: str, optional: bool, fill: tuple[Any, Any]
 ) -> Iterator[tuple[str, NDArray[Any]]]:
-    """Arrays that load without pickle: the padded values, and what tells them from the padding."""
+    """Yield one feature's arrays by suffix: the padded values, and their sizes, lengths and presence.
+
+    None is an object array, so all load without pickle.
+    """
     values = flat.padded(*fill)
     if kind == "bytes":
         sizes = np.fromiter(map(len, values.flat), np.int64, values.size)

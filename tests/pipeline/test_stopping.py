@@ -17,7 +17,7 @@ from apache_beam.runners.portability.fn_api_runner import worker_handlers
 from apache_beam.runners.worker import statesampler
 from apache_beam.transforms import userstate
 
-from recordmill.pipeline import build, building
+from recordmill.pipeline import build, launcher
 from recordmill.schemas.errors import TypesChanged
 from recordmill.transforms import builds
 from recordmill.transforms.dataset import versions
@@ -56,8 +56,8 @@ def swallow(number):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 @pytest.mark.parametrize("library", [signal.raise_signal, disguise, print_and_fail, swallow])
 def test_a_signal_stops_the_build_whatever_a_library_makes_of_it(night, monkeypatch, library, number):
-    real = building.fingerprint
-    monkeypatch.setattr(building, "fingerprint", lambda *arguments: (library(number), real(*arguments))[1])
+    real = launcher.fingerprint
+    monkeypatch.setattr(launcher, "fingerprint", lambda *arguments: (library(number), real(*arguments))[1])
     status, out, err = night.command("build", "--json")
     assert (status, err) == (128 + number, f"error: stopped by {number.name}; nothing was published\n")
     assert (json.loads(out)["exit_status"], night.current) == (status, None)
@@ -146,7 +146,7 @@ def test_builds_that_overlap_leave_beam_as_it_was(night, monkeypatch):
 
 
 def test_a_signal_after_starting_again_for_late_types(night, monkeypatch):
-    def run(*arguments, real=building._run, **options):
+    def run(*arguments, real=launcher._run, **options):
         if not tries:
             tries.append(True)
             interrupts.hold()
@@ -155,5 +155,5 @@ def test_a_signal_after_starting_again_for_late_types(night, monkeypatch):
         return real(*arguments, **options)
 
     tries = []
-    monkeypatch.setattr(building, "_run", run)
+    monkeypatch.setattr(launcher, "_run", run)
     assert (night.command("build")[0], night.current) == (143, None)

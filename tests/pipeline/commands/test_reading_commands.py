@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from recordmill.loaders import open_dataset
-from recordmill.pipeline.commands.id_lines import decode_lines
+from recordmill.pipeline.id_lines import decode_lines
 from recordmill.schemas.vocabularies import VocabularyOptions
 from recordmill.transforms.text.vocabulary import Vocabulary
 from support import commands
@@ -127,7 +127,7 @@ def test_export_writes_a_file_per_split(run, texts, tmp_path):
 
 @pytest.mark.parametrize("block", [3, 1 << 20])
 def test_encode_gives_the_stored_ids_and_decode_the_text(run, texts, monkeypatch, block):
-    monkeypatch.setattr("recordmill.pipeline.commands.id_lines._BLOCK_BYTES", block)
+    monkeypatch.setattr("recordmill.pipeline.id_lines._BLOCK_BYTES", block)
     status, out, err = run("encode", texts.dataset, "--feature", "ids", stdin="\r\n".join(TEXTS).encode("utf-8-sig"))
     assert (status, err) == (0, "")
     assert [list(map(int, line.split())) for line in out.splitlines()] == texts.column("ids")

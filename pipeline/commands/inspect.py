@@ -1,41 +1,41 @@
 """`recordmill head`, `stats` and `files`."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from recordmill.pipeline.commands.console import one_line, say, say_json, say_table, warn
-from recordmill.pipeline.commands.targets import Targets, record_files
-from recordmill.pipeline.commands.transcripts import say_transcript
+from recordmill.pipeline.commands.console import echo, print_json, print_record, print_table, warn
+from recordmill.pipeline.commands.options import (
+    CountOption,
+    DatasetArgument,
+    SplitOption,
+    TargetsArgument,
+    VersionOption,
+    record_files,
+)
 from recordmill.schemas.errors import InputError, SpecError, unknown
 
 if TYPE_CHECKING:
+    from recordmill.loaders.foreign import ForeignFiles
     from recordmill.schemas.manifest import FeatureInfo, Manifest
     from recordmill.schemas.statistics import SplitStatistics
     from recordmill.transforms.records.decode.frames import Frames
     from recordmill.transforms.records.display import Record, Tokens
     from recordmill.transforms.report.tables import Table
-    from recordmill.transforms.text.transcripts import Transcript
 
 app = typer.Typer()
 
-CountOption = Annotated[int, typer.Option("-n", "--records", min=0, metavar="N", help="How many records to show.")]
-_Dataset = Annotated[str, typer.Argument(metavar="DIR", help="The dataset's folder.", show_default=False)]
-_Split = Annotated[str | None, typer.Option(metavar="NAME", help="Only this split.")]
-_Version = Annotated[str | None, typer.Option(metavar="NAME", help="A version other than the current one.")]
-_TEXT_WIDTH, _NUMBERS_WIDTH = 2000, 200
-"""About how many characters are shown of one value."""
 _BLOCK_BYTES = 64 << 10
 
 
 @app.command()
 def head(
-    target: Targets,
+    target: TargetsArgument,
     count: CountOption = 5,
-    split: _Split = None,
-    version: _Version = None,
+    split: SplitOption = None,
+    version: VersionOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="One JSON object a line, with full values.")] = False,
 ) -> None:
     """Show the first records of a dataset or of TFRecord files."""
@@ -47,7 +47,7 @@ def head(
     if paths := record_files(target, split, version):
         records = _records_of_files(paths)
     else:
-        folder, manifest, splits = _open(target[0], version, split)
+        folder, manifest, splits = _open_dataset(target[0], version, split)
         features, vocabularies = manifest.all_features, manifest.vocabularies
         stored = {name: stored_tokens(storage.join(folder, info.path)) for name, info in vocabularies.items()}
         tokens = {name: stored[info.vocabulary] for name, info in features.items() if info.vocabulary}
@@ -56,18 +56,18 @@ def head(
     for title, record in islice(records, count):
         shown += 1
         if as_json:
-            say_json({name: plain(listed(value)) for name, value in record.items()})
+            print_json({name: plain(listed(value)) for name, value in record.items()})
         else:
-            say_record(title, record, tokens)
+            print_record(title, record, tokens)
     if count and not shown:
         warn("there are no records")
 
 
 @app.command()
 def stats(
-    dataset: Targets,
-    split: _Split = None,
-    version: _Version = None,
+    dataset: TargetsArgument,
+    split: SplitOption = None,
+    version: VersionOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="All the figures, as in statistics.json.")] = False,
 ) -> None:
     """Show the statistics of a dataset or of TFRecord files as tables."""
@@ -76,44 +76,29 @@ def stats(
     from recordmill.transforms.report import tables
 
     if paths := record_files(dataset, split, version):
-        _file_stats(paths, as_json)
+        _print_file_statistics(paths, as_json)
         return
-    folder, manifest, splits = _open(dataset[0], version, split)
-    statistics = {name: part for name, part in read_statistics(folder).splits.items() if name in splits}
+    folder, manifest, splits = _open_dataset(dataset[0], version, split)
+    statistics = {name: each for name, each in read_statistics(folder).splits.items() if name in splits}
     if as_json:
-        figures = {"splits": {name: part.model_dump(mode="json") for name, part in statistics.items()}}
+        figures = {"splits": {name: each.model_dump(mode="json") for name, each in statistics.items()}}
         fitted = [each.model_dump(mode="json") for each in read_fitted(folder).steps]
-        say_json({**figures, "fitted": fitted} if fitted else figures)
+        print_json({**figures, "fitted": fitted} if fitted else figures)
         return
-    say(f"{manifest.name}, version {manifest.version}")
-    _say_tables(tables.overview(manifest, statistics, folder), statistics.values())
+    echo(f"{manifest.name}, version {manifest.version}")
+    _print_tables(tables.overview(manifest, statistics, folder), statistics.values())
 
 
 @app.command()
-def files(dataset: _Dataset, split: _Split = None, version: _Version = None) -> None:
+def files(dataset: DatasetArgument, split: SplitOption = None, version: VersionOption = None) -> None:
     """List a dataset's shards, one full path a line."""
-    for paths in _open(dataset, version, split)[2].values():
+    for paths in _open_dataset(dataset, version, split)[2].values():
         for path in paths:
-            say(path)
+            echo(path)
 
 
-def say_record(
-    title: str, record: "Record", tokens: Mapping[str, "Tokens"], transcripts: Sequence["Transcript"] = ()
-) -> None:
-    from recordmill.transforms.records.display import brief, is_textual
-
-    say(one_line(title))
-    wide = {name for name, value in record.items() if name in tokens or is_textual(value)}
-    wide -= {transcript.feature for transcript in transcripts}
-    widths = dict.fromkeys(record, _NUMBERS_WIDTH) | dict.fromkeys(wide, _TEXT_WIDTH)
-    say_table([(name, brief(value, widths[name], tokens.get(name))) for name, value in record.items()])
-    for transcript in transcripts:
-        say_transcript(transcript)
-    say()
-
-
-def _open(path: str, version: str | None, split: str | None) -> tuple[str, "Manifest", dict[str, list[str]]]:
-    """A version's folder and manifest, and the shards of the splits that are asked for."""
+def _open_dataset(path: str, version: str | None, split: str | None) -> tuple[str, "Manifest", dict[str, list[str]]]:
+    """Return a version's folder, its manifest, and the shard paths of `split` or of every split."""
     from recordmill.loaders.finding import find_version
     from recordmill.transforms.storage import storage
 
@@ -121,53 +106,71 @@ def _open(path: str, version: str | None, split: str | None) -> tuple[str, "Mani
     if split is not None and split not in manifest.splits:
         raise SpecError(unknown("split", split, manifest.splits))
     chosen = {name: info for name, info in manifest.splits.items() if split in (None, name)}
-    return (
-        folder,
-        manifest,
-        {name: [storage.join(folder, s.path) for s in info.shards] for name, info in chosen.items()},
-    )
+    shards = {name: [storage.join(folder, shard.path) for shard in info.shards] for name, info in chosen.items()}
+    return folder, manifest, shards
 
 
-def _file_stats(paths: list[str], as_json: bool) -> None:
+def _print_file_statistics(paths: list[str], as_json: bool) -> None:
     from recordmill.loaders.foreign import ForeignFiles
-    from recordmill.pipeline.commands.file_statistics import file_statistics
     from recordmill.transforms.report import tables
 
     found = ForeignFiles(paths)
     for warning in found.warnings:
         warn(warning)
-    statistics = file_statistics(found)
+    statistics = _compute_statistics(found)
     if as_json:
         schema = found.manifest.model_dump(mode="json", include={"features", "feature_lists"})
-        say_json({"files": found.records, **schema, "splits": {"all": statistics.model_dump(mode="json")}})
+        print_json({"files": found.records, **schema, "splits": {"all": statistics.model_dump(mode="json")}})
         return
-    say(f"{len(found):,} records in {paths[0] if len(paths) == 1 else f'{len(paths):,} files'}")
+    echo(f"{len(found):,} records in {paths[0] if len(paths) == 1 else f'{len(paths):,} files'}")
     if found.names:
-        _say_tables([tables.features("Features", found.manifest, statistics)], [statistics])
+        _print_tables([tables.features("Features", found.manifest, statistics)], [statistics])
 
 
-def _say_tables(shown: Iterable["Table"], statistics: Iterable["SplitStatistics"]) -> None:
+def _compute_statistics(files: "ForeignFiles") -> "SplitStatistics":
+    """Compute the statistics of any TFRecord files, with the summaries that a build uses."""
+    from recordmill.schemas.features import Feature
+    from recordmill.schemas.statistics import SplitStatistics
+    from recordmill.transforms.records.features import to_values
+    from recordmill.transforms.stats.collector import FeatureSummary, sketch_capacity
+
+    infos, stepped = files.manifest.all_features, files.manifest.feature_lists
+    features = {name: Feature(type=info.type, shape=info.shape) for name, info in infos.items()}
+    capacity = sketch_capacity(len(features))
+    summaries = {
+        name: FeatureSummary(feature, name in stepped, capacity, lists_categories=False)
+        for name, feature in features.items()
+    }
+    for number, batch in enumerate(files.batches()):
+        for name, column in zip(files.names, batch.columns, strict=True):
+            values = to_values(name, column, features[name], stepped=name in stepped)
+            summaries[name].add(values, len(batch), defaulted=0, seed=number)
+    described = {name: summary.describe() for name, summary in summaries.items()}
+    return SplitStatistics(records=len(files), source_rows=len(files), features=described)
+
+
+def _print_tables(shown: Iterable["Table"], statistics: Iterable["SplitStatistics"]) -> None:
     from recordmill.transforms.report import tables
 
     for table in shown:
-        say(f"\n{table.title}")
-        say_table([table.header, *table.rows], numbers=table.numbers)
+        echo(f"\n{table.title}")
+        print_table([table.header, *table.rows], numbers=table.numbers)
     if any(map(tables.has_estimates, statistics)):
-        say(f"\n{tables.ESTIMATE} marks an approximate figure.")
+        echo(f"\n{tables.ESTIMATE} marks an approximate figure.")
 
 
 def _records_of_files(paths: list[str]) -> Iterator[tuple[str, "Record"]]:
-    """Each record with a numbered title."""
+    """Yield each record of some TFRecord files, with a numbered title."""
     from recordmill.loaders.foreign import file_frames
 
     for path in paths:
         title = "record" if len(paths) == 1 else f"{path}, record"
-        for number, record in enumerate(_parsed(path, file_frames(path, _BLOCK_BYTES), None), 1):
+        for number, record in enumerate(_parse_records(path, file_frames(path, _BLOCK_BYTES), None), 1):
             yield f"{title} {number}", record
 
 
 def _records_of_splits(folder: str, manifest: "Manifest", splits: Iterable[str]) -> Iterator[tuple[str, "Record"]]:
-    """Each record with a numbered title."""
+    """Yield each record of some splits, with a numbered title."""
     from recordmill.transforms.records.containers.registry import container_of
     from recordmill.transforms.records.decode.identity import CHECKED_WHOLE, check_shard
     from recordmill.transforms.storage import storage
@@ -178,12 +181,14 @@ def _records_of_splits(folder: str, manifest: "Manifest", splits: Iterable[str])
             if not storage.is_remote(folder) and shard.bytes <= CHECKED_WHOLE:
                 check_shard(folder, shard, whole=True)  # Reading stops early, and so may not reach the checksum.
             frames = container_of(manifest).read(folder, shard, block_bytes=_BLOCK_BYTES)
-            for record in _parsed(storage.join(folder, shard.path), frames, manifest.all_features):
+            for record in _parse_records(storage.join(folder, shard.path), frames, manifest.all_features):
                 number += 1
                 yield f"{split}, record {number}", record
 
 
-def _parsed(path: str, batches: Iterable["Frames"], features: "Mapping[str, FeatureInfo] | None") -> Iterator["Record"]:
+def _parse_records(
+    path: str, batches: Iterable["Frames"], features: "Mapping[str, FeatureInfo] | None"
+) -> Iterator["Record"]:
     from recordmill.transforms.records.display import parse_record
 
     for frames in batches:

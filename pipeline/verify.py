@@ -1,4 +1,4 @@
-"""Checking a version's files against its manifest, or anyone's files against their own checksums."""
+"""`verify`: checking a version's files against its manifest, or any TFRecord files against their own checksums."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -22,12 +22,12 @@ from recordmill.transforms.records.encoder import FRAMING
 from recordmill.transforms.storage import storage
 from recordmill.transforms.text.files import load_vocabulary
 
-_NAMING_STEPS = (" near_dedupe", " decontaminate")
-"""The ends of the names of the steps that list each row that they filter."""
+_STEPS_THAT_LIST_DROPS = (" near_dedupe", " decontaminate")
+"""The name suffixes of the steps that list each row that they filter in `dropped/`."""
 
 
 def find_damage(folder: str, manifest: Manifest) -> Iterator[str]:
-    """The first problem of each damaged file, in the manifest's order."""
+    """Yield the first problem of each damaged file of a version, in the manifest's order."""
     shards = [shard for split in manifest.splits.values() for shard in split.shards]
     checks = [
         partial(_check_counts, folder, manifest),
@@ -36,17 +36,17 @@ def find_damage(folder: str, manifest: Manifest) -> Iterator[str]:
         partial(_check_rejects, folder, manifest),
         partial(_check_dropped, folder, manifest),
     ]
-    return _problems(checks)
+    return _run_checks(checks)
 
 
 @dataclass
 class RecordFile:
-    """This is a file that no manifest describes, and what checking it has counted."""
+    """A TFRecord file without a manifest, and the counts that `check` finds."""
 
     path: str
     records: int = 0
     others: int = 0
-    """The sound records that are no Examples or SequenceExamples. A record may hold anything."""
+    """The intact records that are not Examples or SequenceExamples. That is not damage: a record may hold any bytes."""
 
     def check(self) -> None:
         for frames in file_frames(self.path):
@@ -55,19 +55,19 @@ class RecordFile:
 
 
 def find_damage_in_files(files: Sequence[RecordFile]) -> Iterator[str]:
-    """The first problem of each damaged file. The files have their counts once this has ended."""
-    return _problems([file.check for file in files])
+    """Yield the first problem of each damaged file. The files' counts are complete once the iterator is exhausted."""
+    return _run_checks([file.check for file in files])
 
 
-def _problems(checks: Sequence[Callable[[], None]]) -> Iterator[str]:
+def _run_checks(checks: Sequence[Callable[[], None]]) -> Iterator[str]:
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
     try:
-        yield from filter(None, pool.map(_problem, checks))
+        yield from filter(None, pool.map(_run_check, checks))
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _problem(check: Callable[[], None]) -> str | None:
+def _run_check(check: Callable[[], None]) -> str | None:
     try:
         check()
     except RecordmillError as error:
@@ -87,10 +87,12 @@ def _check_counts(folder: str, manifest: Manifest) -> None:
 
 def _check_shard(folder: str, manifest: Manifest, shard: Shard) -> None:
     path, sizes, size, crc = storage.join(folder, shard.path), [np.zeros(0, np.int64)], 0, 0
-    for frames in container_of(manifest).read(folder, shard, checked=False):  # A record tells more than a checksum.
+    # The file's checksum is compared last, since an error in a record says more about the damage.
+    for frames in container_of(manifest).read(folder, shard, checked=False):
         to_batch(frames, manifest, None, path)
-        sizes += [frames.payloads.ends - frames.payloads.starts + FRAMING] if shard.index else []
-    for block in _blocks(path):
+        if shard.index:
+            sizes.append(frames.payloads.ends - frames.payloads.starts + FRAMING)
+    for block in _read_blocks(path):
         size, crc = size + len(block), crc32c(as_bytes(block), crc)
     if (size, f"{crc:08x}") != (shard.bytes, shard.crc32c):
         raise InputError(
@@ -109,10 +111,10 @@ def _check_vocabulary(folder: str, manifest: Manifest, name: str) -> None:
     if (lines := _count_lines(path)) != info.size:
         raise InputError(f"{path}: found {lines:,} tokens, but the manifest counts {info.size:,}")
     try:
-        sound = len(load_vocabulary(folder, name)) == info.size
+        is_intact = len(load_vocabulary(folder, name)) == info.size
     except (ValueError, KeyError, TypeError):
-        sound = False
-    if not sound:
+        is_intact = False
+    if not is_intact:
         raise InputError(f"{path}: the files beside it, with the exact tokens and the settings, are damaged")
 
 
@@ -124,16 +126,16 @@ def _check_rejects(folder: str, manifest: Manifest) -> None:
 
 def _check_dropped(folder: str, manifest: Manifest) -> None:
     lines = sum(_count_lines(storage.join(folder, path)) for path in manifest.dropped_files)
-    counted = sum(step.filtered for step in manifest.steps if step.name.endswith(_NAMING_STEPS))
+    counted = sum(step.filtered for step in manifest.steps if step.name.endswith(_STEPS_THAT_LIST_DROPS))
     if lines != counted:
         raise InputError(f"{folder}/dropped: found {lines:,} rows, but the manifest counts {counted:,}")
 
 
 def _count_lines(path: str) -> int:
-    return sum(block.count(b"\n") for block in _blocks(path))
+    return sum(block.count(b"\n") for block in _read_blocks(path))
 
 
-def _blocks(path: str) -> Iterator[bytes]:
+def _read_blocks(path: str) -> Iterator[bytes]:
     with storage.open_read(path) as file:
         while block := file.read(4 << 20):
             yield block

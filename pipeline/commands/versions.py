@@ -1,4 +1,4 @@
-"""The commands that manage versions."""
+"""`recordmill versions`, `diff`, `rollback` and `prune`."""
 
 import json
 import os
@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from recordmill.pipeline.commands.building import JsonOption
-from recordmill.pipeline.commands.console import reporting_done, say
+from recordmill.pipeline.commands.console import echo, guard_output
+from recordmill.pipeline.commands.options import DatasetArgument, JsonOption
 from recordmill.schemas.base import format_size
 from recordmill.schemas.errors import RecordmillError
 
@@ -16,15 +16,13 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
-DatasetArgument = Annotated[str, typer.Argument(metavar="DIR", help="The dataset's folder.", show_default=False)]
-
 
 @app.command()
 def versions(folder: DatasetArgument, as_json: JsonOption = False) -> None:
     """List the versions of a dataset, oldest first, with the builds that are running or abandoned."""
     from recordmill.transforms.dataset.versions import read_rollbacks
 
-    dataset, found = _open(folder)
+    dataset, found = _open_dataset(folder)
     rollbacks = read_rollbacks(dataset)
     rows = []
     for version in reversed(found):
@@ -46,7 +44,7 @@ def versions(folder: DatasetArgument, as_json: JsonOption = False) -> None:
         print(json.dumps(rows, indent=1))
         return
     for row in rows:
-        say(_version_line(row))
+        echo(_format_version(row))
 
 
 @app.command()
@@ -61,7 +59,7 @@ def diff(
     from recordmill.transforms.dataset.differences import describe_differences, differences
     from recordmill.transforms.dataset.history import find_published
 
-    dataset, found = _open(folder)
+    dataset, found = _open_dataset(folder)
     later = find_published(dataset, new) if new else next((v for v in found if v.state == "current"), None)
     if later is None:
         raise RecordmillError(f"{dataset} has no current version")
@@ -74,7 +72,7 @@ def diff(
     if as_json:
         print(json.dumps(changes, indent=1))
     else:
-        say("\n".join(describe_differences(changes)))
+        echo("\n".join(describe_differences(changes)))
 
 
 @app.command()
@@ -87,9 +85,9 @@ def rollback(
     """Make an earlier version current. Builds are then held until one is run with --force."""
     from recordmill.transforms.dataset.history import roll_back
 
-    done = roll_back(_open(folder)[0], version)
-    with reporting_done(f"{done.restored} is now current"):
-        say(f"Rolled back from {done.left} to {done.restored}. Builds now exit 3 until one is run with --force.")
+    done = roll_back(_open_dataset(folder)[0], version)
+    with guard_output(f"{done.restored} is now current"):
+        echo(f"Rolled back from {done.left} to {done.restored}. Builds now exit 3 until one is run with --force.")
 
 
 @app.command()
@@ -105,16 +103,17 @@ def prune(
     from recordmill.transforms.dataset import history
 
     removed = False
-    for each in history.prune(_open(folder)[0], keep, dry_run=dry_run):
+    for each in history.prune(_open_dataset(folder)[0], keep, dry_run=dry_run):
         verb = "Kept" if not each.removed else "Would remove" if dry_run else "Removed"
         kind = "the abandoned build " if each.version.state == "abandoned" else ""
-        say(f"{verb} {kind}{each.version.name}{f': {each.note}' if each.note else ''}")
+        echo(f"{verb} {kind}{each.version.name}{f': {each.note}' if each.note else ''}")
         removed |= each.removed
     if not removed:
-        say("Nothing to remove.")
+        echo("Nothing to remove.")
 
 
-def _open(folder: str) -> tuple[str, list["Version"]]:
+def _open_dataset(folder: str) -> tuple[str, list["Version"]]:
+    """Return a dataset's full path and its versions, newest first."""
     from recordmill.transforms.dataset.history import list_versions
     from recordmill.transforms.storage import storage
 
@@ -124,7 +123,7 @@ def _open(folder: str) -> tuple[str, list["Version"]]:
     raise RecordmillError(f"{dataset} is not a dataset's folder: it has no versions")
 
 
-def _version_line(row: dict[str, Any]) -> str:
+def _format_version(row: dict[str, Any]) -> str:
     size = "" if row["records"] is None else f"{row['records']:>15,} records {format_size(row['bytes']):>10}"
     notes = {"rolled back": row["rolled_back"], "builds are held until --force": row["holds_builds"]}
     notes["damaged"] = row["records"] is None and row["state"] in ("current", "published")

@@ -4,9 +4,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from recordmill.pipeline.commands.building import InputOption, SetOption, SpecArgument
-from recordmill.pipeline.commands.console import one_line, say, warn
-from recordmill.pipeline.commands.inspecting import CountOption, say_record
+from recordmill.pipeline.commands.console import echo, one_line, print_record, warn
+from recordmill.pipeline.commands.options import CountOption, InputOption, SetOption, SpecArgument
 from recordmill.schemas.errors import excerpt
 
 if TYPE_CHECKING:
@@ -37,7 +36,7 @@ def init(
     from recordmill.pipeline.draft.draft import draft_spec
 
     draft = draft_spec(file, source_format, encoding, whole=whole)
-    say(draft.text().rstrip())
+    echo(draft.text().rstrip())
     for warning in draft.warnings:
         warn(warning)
 
@@ -59,23 +58,25 @@ def preview(
 
     found = preview.preview(resolve_spec(spec, inputs or (), settings or ()), count, limit)
     features = found.plan.features
-    tokens = {name: _tokens(found.vocabularies[info.vocabulary]) for name, info in features.items() if info.vocabulary}
+    tokens = {
+        name: _token_lookup(found.vocabularies[info.vocabulary]) for name, info in features.items() if info.vocabulary
+    }
     for shown in found.records:
         texts = list(transcripts(shown.record, features, found.vocabularies.__getitem__))
-        say_record(f"{shown.file}, line {shown.line} ({shown.split})", shown.record, tokens, texts)
+        print_record(f"{shown.file}, line {shown.line} ({shown.split})", shown.record, tokens, texts)
     for reject in found.rejects:
-        say(one_line(f"rejected: {reject['file']}, line {reject['line']}: {reject['message']} [{reject['reason']}]"))
-        say("" if reject["row"] is None else f"  {one_line(excerpt(reject['row'], 200))}\n")
-    _summarise(found)
+        echo(one_line(f"rejected: {reject['file']}, line {reject['line']}: {reject['message']} [{reject['reason']}]"))
+        echo("" if reject["row"] is None else f"  {one_line(excerpt(reject['row'], 200))}\n")
+    _print_summary(found)
 
 
-def _tokens(vocabulary: "Vocabulary") -> "Tokens":
+def _token_lookup(vocabulary: "Vocabulary") -> "Tokens":
     return lambda index: vocabulary.tokens[index].as_py() if 0 <= index < len(vocabulary) else None
 
 
-def _summarise(found: "Preview") -> None:
+def _print_summary(found: "Preview") -> None:
     extent = f"{found.read:,} rows" if found.whole else f"A sample of {found.read:,} rows"
-    say(f"{extent}: {found.made:,} records, {found.filtered:,} filtered, {found.rejected:,} rejected")
+    echo(f"{extent}: {found.made:,} records, {found.filtered:,} filtered, {found.rejected:,} rejected")
     for note in found.notes:
         warn(note, "note")
     for warning in found.warnings:

@@ -1,4 +1,7 @@
-"""Lines of text to lines of ids and back. Whatever has arrived is converted at once, be it one line or a million."""
+"""`encode` and `decode`: lines of text to lines of ids and back.
+
+All the lines that have arrived are converted as one batch, so a pipe gets an answer to each line at once.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
@@ -37,6 +40,7 @@ _BRACKETS_AND_COMMAS = bytes.maketrans(b"[],", b"   ")
 
 
 def encode_lines(ids: FeatureIds, source: BinaryIO, target: BinaryIO) -> None:
+    """Write one line of ids for each line of text. The two texts of a pair are separated by a tab."""
     if ids.text.chat or ids.text.every:
         raise SpecError("a line can hold neither a chat nor several windows; `Dataset.tokenizer` encodes those")
     ids.check_repeatable()
@@ -50,16 +54,17 @@ def encode_lines(ids: FeatureIds, source: BinaryIO, target: BinaryIO) -> None:
         sides = pc.extract_regex(texts, _PAIR).flatten() if ids.is_pair else [texts]
         encoded = ids.encode(list(map(tokens_of, sides) if takes_lists else sides))
         if is_list(encoded.ids.type):
-            return _joined(encoded.ids.cast(pa.large_list(STRING)), " "), encoded.faults
+            return _join_lists(encoded.ids.cast(pa.large_list(STRING)), " "), encoded.faults
         return encoded.ids.cast(STRING).fill_null(""), encoded.faults
 
-    _convert_lines(encode, line_blocks(source), target)
+    _convert_lines(encode, read_line_blocks(source), target)
 
 
 def decode_lines(vocabulary: Vocabulary, source: BinaryIO, target: BinaryIO, *, whole: bool = False) -> None:
-    """Ids are parted by spaces or commas, and may stand in brackets as Python and NumPy print them.
+    """Write one line of text for each line of ids.
 
-    `whole` is for records that hold several texts, and shows all of them with their special tokens.
+    Ids are separated by spaces or commas, and may be in brackets, as Python and NumPy print them. `whole` is for
+    records that hold several texts: it decodes all of them, with their special tokens.
     """
 
     def decode(texts: pa.Array) -> Converted:
@@ -72,14 +77,14 @@ def decode_lines(vocabulary: Vocabulary, source: BinaryIO, target: BinaryIO, *, 
             Reason.OUT_OF_RANGE,
             lambda at: f"{words.item(at).decode()} is not an id of the vocabulary, which has {len(vocabulary)} tokens",
         )
-        texts = _texts_of(vocabulary, offsets, np.where(outside, -1, ids), whole)
+        texts = _decode_lists(vocabulary, offsets, np.where(outside, -1, ids), whole)
         return pc.replace_substring(texts, "\n", "\\n"), [fault.of_lists(offsets) for fault in faults]
 
-    _convert_lines(decode, (block.translate(_BRACKETS_AND_COMMAS) for block in line_blocks(source)), target)
+    _convert_lines(decode, (block.translate(_BRACKETS_AND_COMMAS) for block in read_line_blocks(source)), target)
 
 
-def _texts_of(vocabulary: Vocabulary, offsets: Indices, ids: Indices, whole: bool) -> pa.Array:
-    """`Vocabulary.decode` of each list."""
+def _decode_lists(vocabulary: Vocabulary, offsets: Indices, ids: Indices, whole: bool) -> pa.Array:
+    """Decode each list of ids, as `Vocabulary.decode` does. Simple vocabularies are decoded without a loop."""
     if vocabulary.model or vocabulary.options.buckets or whole:
         return pa.array([vocabulary.decode(row.tolist(), whole=whole) for row in np.split(ids, offsets[1:-1])], STRING)
     start, end, pad = (vocabulary.special.get(role, -1) for role in ("start", "end", "pad"))
@@ -89,15 +94,15 @@ def _texts_of(vocabulary: Vocabulary, offsets: Indices, ids: Indices, whole: boo
     ends = offsets_from((ids == end) & ~opening)
     keep = (ends[1:] == ends[firsts]) & (ids != start) & (ids != pad)
     tokens = list_array(offsets_from(keep)[offsets], take(vocabulary.tokens, ids[keep]))
-    return _joined(tokens, "" if vocabulary.options.tokenizer in ("characters", "jieba") else " ")
+    return _join_lists(tokens, "" if vocabulary.options.tokenizer in ("characters", "jieba") else " ")
 
 
-def _joined(lists: pa.Array, separator: str) -> pa.Array:
+def _join_lists(lists: pa.Array, separator: str) -> pa.Array:
     return pc.binary_join(lists, pa.scalar(separator, STRING))
 
 
 def _convert_lines(change: Callable[[pa.Array], Converted], blocks: Iterator[bytes], target: BinaryIO) -> None:
-    """The lines before a bad one are written, so that line N of the output always belongs to line N."""
+    """Convert lines up to the first bad one, and then raise. Line N of the output always matches input line N."""
     done = 0
     for block in blocks:
         data = as_bytes(block)
@@ -113,14 +118,14 @@ def _convert_lines(change: Callable[[pa.Array], Converted], blocks: Iterator[byt
         done += good
 
 
-def line_blocks(source: Any) -> Iterator[bytes]:
-    """Whole lines, each ended by a line feed alone."""
-    held, mark, limit = bytearray(), b"\xef\xbb\xbf", Limits.model_fields["max_line_size"].default
-    while arrived := source.read1(_BLOCK_BYTES) or (held and b"\n"):
+def read_line_blocks(source: Any) -> Iterator[bytes]:
+    """Yield blocks of whole lines as they arrive, with LF line ends and without a byte order mark."""
+    pending, bom, limit = bytearray(), b"\xef\xbb\xbf", Limits.model_fields["max_line_size"].default
+    while arrived := source.read1(_BLOCK_BYTES) or (pending and b"\n"):
         whole, newline, rest = arrived.rpartition(b"\n")
         if newline:
-            yield b"".join([held, whole, newline]).removeprefix(mark).replace(b"\r\n", b"\n")
-            held, mark = bytearray(), b""
-        held += rest
-        if len(held) > limit:
+            yield b"".join([pending, whole, newline]).removeprefix(bom).replace(b"\r\n", b"\n")
+            pending, bom = bytearray(), b""
+        pending += rest
+        if len(pending) > limit:
             raise InputError(f"stdin has a line of more than {format_size(limit)}")

@@ -1,4 +1,7 @@
-"""`build` turns a spec into a published version. Deciding that there is nothing to do imports no Beam."""
+"""`build`: check whether anything changed, plan the job, and hand it to a runner.
+
+Beam and the planner are imported only once there is work to do, so that an unchanged build returns quickly.
+"""
 
 import contextlib
 import os
@@ -33,17 +36,26 @@ _STARTING_AGAIN = "The input has types that its head did not show. Reading all o
 
 @dataclass(frozen=True)
 class BuildResult:
+    """The outcome of `build`.
+
+    Example:
+        result = build("spec.yaml", "datasets/pairs")
+        if result.status == "published":
+            print(result.version, result.manifest.records)
+    """
+
     status: Literal["published", "unchanged", "submitted", "validated"]
-    """A job or a template that will publish later is `submitted`, and a dry run `validated`."""
+    """`submitted` is a job or template that will publish later, and `validated` is a dry run."""
     path: str
     """The version's folder."""
     manifest: Manifest | None = None
-    """Once the version is published."""
+    """The version's manifest, or None if the version is not published yet."""
     job: str | None = None
     """The link to a Dataflow job."""
 
     @property
     def version(self) -> str:
+        """The version's name, which is the last component of `path`."""
         return self.path.rpartition("/")[2]
 
 
@@ -62,20 +74,27 @@ def build(
     """Build a new version of the dataset in `output` and make it current, unless nothing has changed.
 
     Args:
-        spec: The path of a YAML spec, the same as a dict, or a `Spec`.
-        output: The dataset's folder, local or gs:// or s3://.
-        source: A DataFrame or an Arrow table to read in place of the spec's source.
-        workers: The local runner's workers. By default one for each core.
+        spec: The path of a YAML spec, a dict with the same keys, or a `Spec`.
+        output: The dataset's folder: a local path, or a gs:// or s3:// URL.
+        source: A DataFrame or an Arrow table to read instead of the spec's source.
+        workers: The number of the local runner's workers. By default one for each core.
         limit: Read only this many source rows, as a trial. It cannot replace a full build.
-        force: Build even if nothing has changed, or after a rollback, and reuse no part. The checks still apply.
+        force: Build even if nothing has changed, or after a rollback, and reuse no partition. The checks still apply.
         wait: Wait for a remote job to end.
         progress: Report progress on standard error.
         beam_args: Beam's flags, as on the command line.
+
+    Returns:
+        The build's status, the version's folder and, once the version is published, its manifest.
 
     Raises:
         SpecError: The spec or an argument is wrong.
         CheckError: The data failed one of the spec's checks, or a rollback holds builds.
         RecordmillError: Anything else that kept the version from being published.
+
+    Example:
+        result = build("spec.yaml", "datasets/pairs", workers=4)
+        print(result.status, result.path)
     """
     flags = parse_flags(beam_args)
     workers = _check_arguments(flags, workers, limit, wait)
@@ -89,30 +108,29 @@ def build(
             check_limit(destination)
         with explained(spec):
             inputs = with_media(spec, without_frame_times(spec, list_inputs(spec, dataset=dataset)))
-        mark, current = fingerprint(spec, inputs, limit), destination.parent_manifest()
-        if current and not (force or recovered) and current.fingerprint == mark:
-            folder = destination.parent_folder
-            if not versions.missing_files(current, folder):
-                if flags.get("template_location"):
-                    from recordmill.pipeline.runners.remote import submit_nothing
+        inputs_hash, current = fingerprint(spec, inputs, limit), destination.parent_manifest()
+        is_unchanged = current is not None and not (force or recovered) and current.fingerprint == inputs_hash
+        if current and is_unchanged and not versions.missing_files(current, destination.parent_folder):
+            if flags.get("template_location"):
+                from recordmill.pipeline.runners.remote import submit_nothing
 
-                    submit_nothing(flags)
-                return BuildResult("unchanged", folder, current)
+                submit_nothing(flags)
+            return BuildResult("unchanged", destination.parent_folder, current)
         from recordmill.pipeline.job import plan_job
 
         if flags.given:
             check_with_beam(flags)
         with explained(spec, inputs.names):
-            job = plan_job(spec, inputs, destination, mark, limit, force=force, reads_everything=False)
+            job = plan_job(spec, inputs, destination, inputs_hash, limit, force=force, reads_everything=False)
             try:
                 result = _run(job, flags, workers=workers, wait=wait, progress=progress)
             except TypesChanged:
                 job.discard_parts()
-                interrupts.allow()  # Clearing up after the first try held them.
+                interrupts.allow()  # The clean-up after the first attempt blocked signals.
                 if progress:
                     print(_STARTING_AGAIN, file=sys.stderr, flush=True)
                 destination = replace(destination, version=versions.new_name(dataset))
-                job = plan_job(spec, inputs, destination, mark, limit, force=force, reads_everything=True)
+                job = plan_job(spec, inputs, destination, inputs_hash, limit, force=force, reads_everything=True)
                 result = _run(job, flags, workers=workers, wait=wait, progress=progress)
     if result.manifest:
         log_warnings(result.manifest.warnings)
@@ -120,7 +138,7 @@ def build(
 
 
 def _check_arguments(flags: Flags, workers: int | None, limit: int | None, wait: bool) -> int | None:
-    """Return the number of local workers."""
+    """Refuse arguments that conflict, and return the number of local workers if one was given."""
     for name, value in (("workers", workers), ("limit", limit)):
         if value is not None and value < 1:
             raise SpecError(f"{name} must be at least 1, not {value}")
@@ -141,7 +159,7 @@ def _run(job: "BuildJob", flags: Flags, *, workers: int | None, wait: bool, prog
 
 def _build_locally(job: "BuildJob", flags: Flags, *, workers: int | None, progress: bool) -> None:
     plan, destination, workers = job.plan, job.destination, workers or available_cores()
-    with attempt(destination, plan.inputs.watched, here=True), _scratch(destination) as scratch:
+    with attempt(destination, plan.inputs.watched, here=True), _scratch_folder(destination) as scratch:
         import_beam_for_local_run()
         from recordmill.pipeline.progress import show_progress
         from recordmill.pipeline.runners.local import run_locally
@@ -152,7 +170,8 @@ def _build_locally(job: "BuildJob", flags: Flags, *, workers: int | None, progre
 
 
 @contextlib.contextmanager
-def _scratch(destination: Destination) -> Iterator[str]:
+def _scratch_folder(destination: Destination) -> Iterator[str]:
+    """Provide a local folder for spill files: inside the new version, unless the dataset is remote."""
     if storage.is_remote(destination.dataset):
         with tempfile.TemporaryDirectory(prefix="recordmill-") as folder:
             yield folder
@@ -166,7 +185,7 @@ def _build_remotely(job: "BuildJob", flags: Flags, *, wait: bool, progress: bool
     plan, destination = job.plan, job.destination
     if flags.runner == DATAFLOW:
         remote.check_reachable(plan, destination.dataset)
-    # The launcher's own small files travel in the graph, and the workers cannot watch them.
+    # The launcher's small local files travel in the graph, and the workers cannot check them for changes.
     carried = [file for file in plan.inputs.carried if storage.is_remote(file.path)]
     plan = replace(plan, inputs=replace(plan.inputs, carried=carried))
     program, name = replace(job, plan=plan).program(), remote.job_name(plan.spec.name, destination)
