@@ -1,4 +1,4 @@
-"""Folders and archives: the pattern for their data, the columns in their names, and the loading of each file."""
+"""Drafting for folders and archives: the glob for their data, columns from folder names, and `load` steps."""
 
 import itertools
 import posixpath
@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from recordmill.pipeline.draft.arrays import array_feature
-from recordmill.pipeline.draft.columns import Path, Profile, TextProfile
-from recordmill.pipeline.draft.extent import Listing, list_below
+from recordmill.pipeline.draft.document import Draft, Entry, format_names
 from recordmill.pipeline.draft.formats import named_format, suffix_of
+from recordmill.pipeline.draft.listing import Listing, list_below
+from recordmill.pipeline.draft.numpy_files import array_feature
+from recordmill.pipeline.draft.profiles import Path, Profile, TextProfile
 from recordmill.pipeline.draft.split_names import is_split_word
-from recordmill.pipeline.draft.writing import Draft, Entry, listing
 from recordmill.schemas.errors import InputError
 from recordmill.transforms.kernels.arrays import STRING
 from recordmill.transforms.runtime.extras import require_extra
@@ -23,18 +23,18 @@ from recordmill.transforms.sources.places import folder_values
 from recordmill.transforms.storage import glance, globs, storage
 from recordmill.transforms.storage.archives import members
 
-_LOADED = {
+_SUFFIXES_BY_LOAD_KIND = {
     "image": ".jpg .jpeg .png .gif .bmp .webp .tif .tiff .ppm .pgm .avif .jp2",
     "audio": ".wav .flac .ogg .mp3",
     "npy": ".npy",
 }
-_PROBED = 1000
+_MAX_PROBED = 1000
 
 
-def loaded_as(path: str) -> str | None:
-    """How a `load` step reads a file, if its suffix tells."""
+def load_kind(path: str) -> str | None:
+    """Return the `as` option with which a `load` step reads a file, or None if its suffix is unknown."""
     suffix = posixpath.splitext(path)[1].lower()
-    return next((kind for kind, suffixes in _LOADED.items() if suffix in suffixes.split()), None)
+    return next((kind for kind, suffixes in _SUFFIXES_BY_LOAD_KIND.items() if suffix in suffixes.split()), None)
 
 
 @dataclass(frozen=True)
@@ -42,44 +42,44 @@ class Selection:
     """The files of a folder or an archive that a draft reads."""
 
     patterns: list[str]
-    one_each: bool = False
+    file_is_record: bool = False
     """Whether each file is one record."""
     others: Sequence[str] = ()
     """The names of the files that are left out."""
     whole: bool = True
-    """Whether every name was seen."""
+    """Whether the listing was complete."""
 
     @property
     def notes(self) -> list[str]:
-        return [f"Left out, as files of another kind: {listing(self.others)}."] if self.others else []
+        return [f"Left out, as files of another kind: {format_names(self.others)}."] if self.others else []
 
 
 def select_files(folder: str) -> Selection:
-    """Patterns below a folder for its commonest kind of file."""
+    """Select the commonest kind of file below a folder."""
     if storage.is_remote(folder):
         found = Listing([file.path[len(folder) + 1 :] for file in storage.walk(folder, _is_skipped)])
     else:
         found = list_below(folder)
-    folders, endings, one_each = _commonest_kind(folder, found)
+    folders, endings, file_is_record = _commonest_kind(folder, found)
     patterns = [f"{folders}*{ending}" for ending in sorted(endings)]
-    return Selection(patterns, one_each, _unmatched(found.names, patterns), found.whole)
+    return Selection(patterns, file_is_record, _unmatched(found.names, patterns), found.whole)
 
 
 def select_members(archive: str) -> Selection:
-    """The one pattern that `members` takes, for an archive's commonest kind of file."""
+    """Select an archive's commonest kind of file, with a single pattern, since `members` takes only one."""
     names = [name for name in members.names_in(archive) if not any(map(_is_skipped, name.split("/")))]
     found = Listing(names, members.is_listed_whole(archive))
-    folders, endings, one_each = _commonest_kind(archive, found)
+    folders, endings, file_is_record = _commonest_kind(archive, found)
     others = _unmatched(names, [f"{folders}*{ending}" for ending in endings])
-    for ending in ("", _any_of(endings)) if len(endings) > 1 else endings:
+    for ending in ("", _glob_for_endings(endings)) if len(endings) > 1 else endings:
         if _unmatched(names, [pattern := f"{folders}*{ending}"]) == others:
-            return Selection([pattern], one_each, others, found.whole)
+            return Selection([pattern], file_is_record, others, found.whole)
     raise InputError(
-        f"no one glob matches just the members of {archive} that end in {listing(list(endings))}; unpack it"
+        f"no one glob matches just the members of {archive} that end in {format_names(list(endings))}; unpack it"
     )
 
 
-def _any_of(endings: Collection[str]) -> str:
+def _glob_for_endings(endings: Collection[str]) -> str:
     """Return a glob that matches each of some endings, and few others: `.[jp][np]g` for `.jpg` and `.png`."""
     columns = ("".join(sorted(set(letters))) for letters in zip(*endings, strict=False))
     return "".join(f"[{each}]" if each[1:] else each for each in columns) + "*" * (len(set(map(len, endings))) > 1)
@@ -89,30 +89,33 @@ def _is_skipped(name: str) -> bool:
     return name.startswith(".") or globs.is_marker(name)
 
 
-def _commonest_kind(place: str, found: Listing) -> tuple[str, Counter[str], bool]:
-    """The pattern of the folders that hold the commonest kind of file, its endings, and whether a file is a record."""
+def _commonest_kind(root: str, found: Listing) -> tuple[str, Counter[str], bool]:
+    """Find the commonest kind of file. Return a glob for its folders, its endings, and whether a file is one record."""
     names = found.names
     if not names:
-        raise InputError(f"there are no files in {place}") if found.whole else glance.TooMuch("no file was soon found")
+        raise InputError(f"there are no files in {root}") if found.whole else glance.TooMuch("no file was soon found")
     endings = list(map(_ending, names))
     kinds = {ending: _kind_of(f"file{ending.replace('*', '0-of-1')}") for ending in set(endings)}
     counts = Counter(kinds[ending] for ending in endings)
-    # Of two as common, a known format is more likely the data than the README beside it.
+    # In a tie, a known format is more likely to be the data than the README beside it.
     kind = max(counts, key=lambda kind: (counts[kind], bool(kind) and not kind.startswith(".")))
     chosen = [(name, ending) for name, ending in zip(names, endings, strict=True) if kinds[ending] == kind]
     depths = {name.count("/") for name, _ in chosen}
     parents = {posixpath.dirname(name) for name, _ in chosen}
-    # The first members of an archive may all be of its first class.
+    # The first members of an archive may all belong to its first class.
     classes = {parent for parent in parents if not is_split_word(posixpath.basename(parent))}
-    has_classes = len(classes) > 1 or (not found.whole and bool(classes - {""}) and len(chosen) >= _PROBED)
-    one_each = kind in _LOADED or (kind == ".txt" and has_classes and not any("=" in name for name in parents))
+    has_classes = len(classes) > 1 or (not found.whole and bool(classes - {""}) and len(chosen) >= _MAX_PROBED)
+    file_is_record = kind in _SUFFIXES_BY_LOAD_KIND or (
+        kind == ".txt" and has_classes and not any("=" in name for name in parents)
+    )
     folders = "*/" * min(depths) if len(depths) == 1 and found.whole else "**/"
-    return folders, Counter(ending for _, ending in chosen), one_each
+    return folders, Counter(ending for _, ending in chosen), file_is_record
 
 
 def _kind_of(name: str) -> str:
+    """Return a key that is equal for files of one kind. Suffixes such as .train and .test count as one kind."""
     suffix = suffix_of(name)
-    return loaded_as(name) or named_format(name) or (".train" if is_split_word(suffix[1:]) else suffix)
+    return load_kind(name) or named_format(name) or (".train" if is_split_word(suffix[1:]) else suffix)
 
 
 def _unmatched(names: Sequence[str], patterns: Sequence[str]) -> list[str]:
@@ -122,7 +125,7 @@ def _unmatched(names: Sequence[str], patterns: Sequence[str]) -> list[str]:
 
 
 def folder_columns(draft: Draft, files: Sequence[InputFile], taken: Collection[Path]) -> dict[Path, Profile]:
-    """A profile for each KEY of the folders named KEY=VALUE that the path's wildcards stand for."""
+    """Return a profile for each KEY of the KEY=VALUE folders that the path's wildcards match."""
     folders = {posixpath.dirname(file.path[file.below :]) for file in files}
     found = [folder_values(f"{folder}/") for folder in sorted(folders)]
     own = {path[0] for path in taken}
@@ -134,7 +137,8 @@ def folder_columns(draft: Draft, files: Sequence[InputFile], taken: Collection[P
         texts = [(values[key] or "").encode(errors="replace") for values in found]
         profile = TextProfile()
         profile.add(pa.array(texts, STRING))
-        profile.kinds |= {"text"} if profile.markers or "," in profile.marks else set()
+        if profile.markers or "," in profile.marks:
+            profile.kinds.add("text")
         numeric = bool(profile.kinds) and "text" not in profile.kinds
         gaps = profile.present < len(found) if numeric else any(values[key] is None for values in found)
         profile.optional, profile.note = gaps, "from the folders' names"
@@ -142,12 +146,16 @@ def folder_columns(draft: Draft, files: Sequence[InputFile], taken: Collection[P
     return profiles
 
 
-def add_loading(draft: Draft, paths: Sequence[str], unlabelled: Collection[str], *, more_folders: bool) -> None:
-    """The steps and features for a `files` source. Where the files lie in several folders, those are the labels.
+def add_load_step(draft: Draft, paths: Sequence[str], unlabelled: Collection[str], *, more_folders: bool) -> None:
+    """Add the steps and features for a `files` source. If the files are in several folders, those are the labels.
 
-    The `unlabelled` folders name splits. `more_folders` says that the files which were not seen may lie in others.
+    Args:
+        draft: The draft to extend.
+        paths: The files.
+        unlabelled: The folders that name splits, and not classes.
+        more_folders: Whether files that were not listed may be in other folders.
     """
-    kind = loaded_as(paths[0]) or "bytes"
+    kind = load_kind(paths[0]) or "bytes"
     column = {"npy": "array", "bytes": "content"}.get(kind, kind)
     classes = {posixpath.basename(posixpath.dirname(path)) for path in paths} - set(unlabelled)
     if len(classes) > (0 if more_folders else 1):
@@ -178,7 +186,7 @@ def _add_label(draft: Draft, unlabelled: Sequence[str]) -> None:
 
 
 def _ending(name: str) -> str:
-    """The suffixes that matter, as they are spelled."""
+    """Return a file's format suffix and any compression suffix, in their own case. Shard numbers become `-*`."""
     name = posixpath.basename(name)
     suffix = suffix_of(name)
     ending = name[name.lower().rindex(suffix) :] if suffix else ""
@@ -186,12 +194,12 @@ def _ending(name: str) -> str:
 
 
 def _sample_rates(paths: Sequence[str]) -> set[int]:
-    """The rates of files from all over a list."""
+    """Return the sample rates of audio files that are evenly spaced through a list."""
     require_extra("audio", "audio")
     import soundfile
 
     rates = set()
-    for path in paths[:: len(paths) // _PROBED + 1]:
+    for path in paths[:: len(paths) // _MAX_PROBED + 1]:
         with storage.open_read(path) as file, suppress(soundfile.SoundFileError):
             rates.add(soundfile.info(file).samplerate)
     return rates

@@ -1,13 +1,13 @@
-"""The format of a file and its options, from its name and its head."""
+"""Detecting a file's format and its options, from its name and its head."""
 
 import posixpath
 import re
 import struct
 from collections import Counter
 
+from recordmill.pipeline.draft.delimited import best_table, table_options
+from recordmill.pipeline.draft.document import Entry
 from recordmill.pipeline.draft.json_layouts import json_format, json_options, jsonl_options
-from recordmill.pipeline.draft.tables import best_table, table_options
-from recordmill.pipeline.draft.writing import Entry
 from recordmill.schemas.errors import InputError
 from recordmill.transforms.kernels.crc import crc32c
 from recordmill.transforms.kernels.spans import as_bytes
@@ -29,21 +29,22 @@ _SUFFIXES = {
     "tfrecord": ".tfrecord .tfrecords .tfrec",
 }
 BINARY_FORMATS = ("pickle", "parquet", "npz", "tfrecord", "files")
-_LINES, _LONGEST_TOKEN_LINE = 2000, 100_000
+_MAX_LINES, _LONGEST_TOKEN_LINE = 2000, 100_000
 
 
 def suffix_of(path: str) -> str:
-    """The suffix before any that names a compression or numbers a shard."""
+    """Return a file's suffix in lower case, ignoring a compression suffix and shard numbers."""
     path = posixpath.splitext(path)[0] if compression_of(path) else path
     return posixpath.splitext(re.sub(r"-\d+-of-\d+$", "", path))[1].lower()
 
 
 def named_format(path: str) -> str | None:
+    """Return the format that a file's suffix names, if any."""
     return next((name for name, suffixes in _SUFFIXES.items() if suffix_of(path) in suffixes.split()), None)
 
 
 def binary_format(path: str) -> str | None:
-    """The format of a file that is not text."""
+    """Return a file's binary format, from its suffix or its magic bytes, or None if it has none."""
     if (named := named_format(path)) in BINARY_FORMATS:
         return named
     with open_input(path) as stream:
@@ -59,7 +60,7 @@ def binary_format(path: str) -> str | None:
 
 
 def text_options(path: str, stated: str | None, read_plan: ReadPlan) -> tuple[list[Entry], list[str]]:
-    """The source's entries from `format` on, and notes. A format that is `stated` is not questioned."""
+    """Return a text source's entries, starting with `format`, and notes. A `stated` format is not checked."""
     with open_text(path, 0, read_plan) as text:
         head = text.head[text.start :].decode(errors="replace")
         if not stated and _is_binary(head[:1000], named=named_format(path) is not None):
@@ -77,7 +78,7 @@ def text_options(path: str, stated: str | None, read_plan: ReadPlan) -> tuple[li
             return [Entry("format", kind), _conll_columns(max(widths, key=widths.__getitem__, default=1))], []
         if kind in (None, "csv", "tsv"):
             table = best_table(text, expected=kind is not None)
-            if kind or table.convincing:
+            if kind or table.is_convincing:
                 return table_options(table, expect_header=kind is not None)
     entries = [Entry("format", kind or "lines")]
     if kind in (None, "lines") and re.search(r"\S\s*\n\s*\n\s*\S", "\n".join(line[:1000].strip() for line in lines)):
@@ -87,18 +88,19 @@ def text_options(path: str, stated: str | None, read_plan: ReadPlan) -> tuple[li
 
 
 def _first_lines(head: str, text: TextFile) -> list[str]:
-    *lines, rest = head.split(chr(text.newline), _LINES)
-    lines += [rest] if text.complete and len(lines) < _LINES else []
+    *lines, rest = head.split(chr(text.newline), _MAX_LINES)
+    lines += [rest] if text.complete and len(lines) < _MAX_LINES else []
     return [line.rstrip("\r") for line in lines]
 
 
 def _is_binary(head: str, *, named: bool) -> bool:
-    """Text may hold a stray NUL, but not many control characters, unless its name vouches for it."""
+    """Return whether a head has a NUL and many control characters. A file `named` as a text format may have more."""
     controls = len(re.findall(r"[\0\2-\10\16-\32\ufffd]", head))
     return "\0" in head and controls > len(head) * (0.3 if named else 0.02)
 
 
 def _stanza_format(lines: list[str]) -> str | None:
+    """Detect FASTA, CoNLL-U and CoNLL, whose records span several lines."""
     filled = [line for line in lines if line.strip()]
     if filled[1:] and filled[0].startswith(">"):
         sequences = [line for line in filled if not line.startswith(">")]

@@ -1,4 +1,7 @@
-"""A pickle can only be loaded whole. Its opcodes tell whether that is quick, and where a list in it could end early."""
+"""Limiting how much of a pickle is loaded.
+
+A pickle can only be loaded whole. Its opcodes show whether that is quick, and where a list in it could be cut short.
+"""
 
 import io
 import pickle
@@ -6,24 +9,24 @@ import pickletools
 from collections.abc import Sequence
 from contextlib import suppress
 
-from recordmill.pipeline.draft.sampling import LOCAL_FILES
-from recordmill.pipeline.draft.writing import Draft
+from recordmill.pipeline.draft.document import Draft
+from recordmill.pipeline.draft.sample import MAX_LOCAL_FILES
 from recordmill.transforms.sources.parts import InputFile
 from recordmill.transforms.storage import glance
 from recordmill.transforms.storage.streams import compression_of, open_input
 
 SMALL_BYTES = 16 << 20
-"""So many bytes of pickles are loaded whatever they hold."""
-MOST_BYTES, MOST_OPCODES = 128 << 20, 1_000_000
-"""A larger pickle is loaded if it is within both of these, as one of arrays or of long texts is."""
+"""Pickles are loaded up to this total size, whatever they hold."""
+MAX_BYTES, MAX_OPCODES = 128 << 20, 1_000_000
+"""A larger pickle is loaded if it is within both limits, as one that holds arrays or long texts is."""
 
 
 def loadable_files(draft: Draft, files: Sequence[InputFile]) -> Sequence[InputFile]:
-    """Return the first pickles, as far as they load quickly. A large first one may get its head as a stand-in."""
-    looking = glance.current()
-    if looking is None:
+    """Return the leading files that load quickly. If the first is too large, readers get a truncated copy of it."""
+    budget = glance.current()
+    if budget is None:
         return files
-    room, files = SMALL_BYTES, files[:LOCAL_FILES]
+    room, files = SMALL_BYTES, files[:MAX_LOCAL_FILES]
     for count, file in enumerate(files):
         with open_input(file.path) as stream:
             size = len(stream.read(room + 1))
@@ -35,14 +38,14 @@ def loadable_files(draft: Draft, files: Sequence[InputFile]) -> Sequence[InputFi
     else:
         return files
     with open_input(file.path) as stream:
-        content = stream.read(MOST_BYTES // glance.CODEC_COSTS.get(compression_of(file.path) or "", 1) + 1)
+        content = stream.read(MAX_BYTES // glance.CODEC_COSTS.get(compression_of(file.path) or "", 1) + 1)
         is_all = not stream.read(1)
-    head, is_walked = _head(content)
+    head, is_walked = _truncate(content)
     if is_all and is_walked:
         return files[: count + 1]
     if not head:
         raise glance.TooMuch("it is a large pickle whose data can only be loaded whole")
-    looking.heads[file.path] = head
+    budget.heads[file.path] = head
     draft.warnings.append(
         f"Only the start of {file.name} was loaded. Other lists or dumps that follow may be left out, or may stop the "
         "build until `columns` or `at` is set; init --whole loads it all."
@@ -50,14 +53,14 @@ def loadable_files(draft: Draft, files: Sequence[InputFile]) -> Sequence[InputFi
     return files[: count + 1]
 
 
-def _head(content: bytes) -> tuple[bytes, bool]:
-    """Return a pickle of the first dumps, or of the first items of a list, and whether the walk came to the end.
+def _truncate(content: bytes) -> tuple[bytes, bool]:
+    """Return a valid pickle of the first dumps, or of a list's first items, and whether every opcode was examined.
 
-    A list gets its items in batches, and may end wherever it is alone on the stack after one.
+    A list's items are appended in batches. The list can be cut after any batch that leaves it alone on the stack.
     """
     stream, stack = io.BytesIO(content), list[object]()
     frames: list[int] = []
-    end, ending, left = 0, b"", MOST_OPCODES
+    end, ending, left = 0, b"", MAX_OPCODES
     with suppress(ValueError, IndexError):  # The content is cut short or damaged.
         while left and stream.tell() < len(content):
             for opcode, _, start in pickletools.genops(stream):
@@ -76,7 +79,7 @@ def _head(content: bytes) -> tuple[bytes, bool]:
                     end, ending = stream.tell(), pickle.STOP
                 if not (left := left - 1):
                     break
-    # A frame states its length, which the cut would make wrong. Frames are optional, so all are left out.
+    # A frame states its length, which the cut would make wrong. Frames are optional, so all their headers are removed.
     starts = [start for start in frames if start < end]
     pieces = zip([0, *(start + 9 for start in starts)], [*starts, end], strict=True)
     return b"".join(content[start:stop] for start, stop in pieces) + ending, bool(left)

@@ -141,7 +141,7 @@ def test_late_rows_decide_too(mill, tiny_pieces):
 
 
 def test_a_draft_says_when_it_saw_only_a_sample(mill, monkeypatch, tiny_pieces):
-    monkeypatch.setattr("recordmill.pipeline.draft.sampling.SAMPLE_BYTES", 1000)
+    monkeypatch.setattr("recordmill.pipeline.draft.sample.SAMPLE_BYTES", 1000)
     assert "from the first" in draft_spec(str(mill.write("a.csv", "a,b\n" + "1,2\n" * 50_000))).text()
 
 
@@ -171,7 +171,7 @@ def test_an_encoding_is_asked_for_and_never_guessed(mill, encoding):
 
 
 def test_a_stated_format_is_not_questioned(mill):
-    assert drafted(mill, "a.csv", "n,t\n1,x\n", stated="lines")[1].values("text") == ["n,t", "1,x"]
+    assert drafted(mill, "a.csv", "n,t\n1,x\n", source_format="lines")[1].values("text") == ["n,t", "1,x"]
     with pytest.raises(SpecError, match="did you mean 'jsonl'"):
         draft_spec(str(mill.folder / "a.csv"), "jsonll")
 

@@ -18,9 +18,9 @@ import pyarrow.parquet as pq
 import pytest
 import zstandard
 
-from recordmill.pipeline.draft import extent, indexes, pickle_heads, sampling
+from recordmill.pipeline.draft import listing, pandas_index, pickle_heads, sample
+from recordmill.pipeline.draft.document import to_dict
 from recordmill.pipeline.draft.draft import draft_spec
-from recordmill.pipeline.draft.writing import settings
 from recordmill.schemas.errors import CheckError, InputError
 from recordmill.transforms.sources.listing import list_files
 from recordmill.transforms.storage import glance
@@ -33,9 +33,9 @@ PACKERS = {"": bytes, ".gz": gzip.compress, ".xz": lambda b: lzma.compress(b, pr
 def small_limits(monkeypatch):
     monkeypatch.setattr(glance, "HEAD_MEMBERS", 20)
     monkeypatch.setattr(glance, "HEAD_COST", 1 << 20)
-    monkeypatch.setattr(extent, "MANY_FILES", 20)
+    monkeypatch.setattr(listing, "MANY_FILES", 20)
     monkeypatch.setattr(pickle_heads, "SMALL_BYTES", 2000)
-    monkeypatch.setattr(pickle_heads, "MOST_OPCODES", 15_000)
+    monkeypatch.setattr(pickle_heads, "MAX_OPCODES", 15_000)
 
 
 def tar_of(members):
@@ -77,14 +77,14 @@ def test_a_draft_from_an_archives_head_builds_every_member(mill, kind, monkeypat
 
 @pytest.mark.parametrize("suffix", [".gz", ".xz", ".zst"])
 def test_a_huge_member_is_unpacked_only_as_far_as_the_sample(mill, suffix, monkeypatch):
-    monkeypatch.setattr(sampling, "SAMPLE_BYTES", 1)
+    monkeypatch.setattr(sample, "SAMPLE_BYTES", 1)
     entry = tarfile.TarInfo("a.csv")
     entry.size = 900 << 20  # The data ends long before, which only reading on would show.
     path = mill.write(
         f"a.tar{suffix}", PACKERS[suffix](entry.tobuf() + b"n,t\n" + (b"7," + b"x" * 97 + b"\n") * 200_000)
     )
     draft = draft_spec(str(path))
-    assert (settings(draft.features), len(draft.warnings)) == ({"n": "int64", "t": "string"}, 1)
+    assert (to_dict(draft.features), len(draft.warnings)) == ({"n": "int64", "t": "string"}, 1)
     with pytest.raises(InputError, match="truncated"):
         draft_spec(str(path), whole=True)
 
@@ -93,7 +93,7 @@ def test_only_the_first_of_many_archives_are_opened(mill):
     for number in range(3):
         mill.write(f"d/{number}.tar", tar_of(numbered(30)) if number < 2 else b"damaged")
     draft = draft_spec(str(mill.folder / "d"))
-    assert settings(draft.source)["path"].endswith("d/*.tar")
+    assert to_dict(draft.source)["path"].endswith("d/*.tar")
     assert [warning.split(",")[1] for warning in draft.warnings] == [" up to some of 0.tar"]
 
 
@@ -134,7 +134,7 @@ def test_a_pickles_head_is_a_prefix_of_its_list():
     for protocol in range(6):
         content = pickle.dumps(items, protocol)
         for end in chance.sample(range(len(content) // 2, len(content)), 3):
-            loaded = pickle.loads(pickle_heads._head(content[:end])[0])
+            loaded = pickle.loads(pickle_heads._truncate(content[:end])[0])
             assert loaded and loaded == items[: len(loaded)]
 
 
@@ -169,20 +169,20 @@ def late_rows(mill, kind):
 
 @pytest.mark.parametrize("kind", ["jsonl", "pkl", "pickles", "parquets"])
 def test_a_column_beyond_the_sample_is_told_of_and_whole_finds_it(mill, kind, monkeypatch, tiny_pieces):
-    monkeypatch.setattr(sampling, "SAMPLE_BYTES", 1000 if kind == "jsonl" else 1 << 30)
-    monkeypatch.setattr(sampling, "LOCAL_FILES", 3)
-    monkeypatch.setattr(pickle_heads, "LOCAL_FILES", 3)
+    monkeypatch.setattr(sample, "SAMPLE_BYTES", 1000 if kind == "jsonl" else 1 << 30)
+    monkeypatch.setattr(sample, "MAX_LOCAL_FILES", 3)
+    monkeypatch.setattr(pickle_heads, "MAX_LOCAL_FILES", 3)
     path, count = late_rows(mill, kind)
     draft = draft_spec(str(path))
-    assert list(settings(draft.features)) == ["n"]
+    assert list(to_dict(draft.features)) == ["n"]
     assert "first appear further on are left out" in draft.notes[1]
     whole = draft_spec(str(path), whole=True)
-    assert (list(settings(whole.features)), "further on" in whole.text()) == (["n", "late"], False)
+    assert (list(to_dict(whole.features)), "further on" in whole.text()) == (["n", "late"], False)
     assert f"from all {count:,} rows" in whole.notes[0]
 
 
 def test_whole_keeps_a_late_leading_zero(mill, monkeypatch, tiny_pieces):
-    monkeypatch.setattr(sampling, "SAMPLE_BYTES", 1000)
+    monkeypatch.setattr(sample, "SAMPLE_BYTES", 1000)
     path = str(mill.write("a.csv", "zip,n\n" + "12345,1\n" * 20_000 + "00501,1\n"))
     assert "may lose leading zeros" in draft_spec(path).text()
     assert convert(mill, draft_spec(path, whole=True).text()).values("zip")[-1] == "00501"
@@ -190,7 +190,7 @@ def test_whole_keeps_a_late_leading_zero(mill, monkeypatch, tiny_pieces):
 
 @pytest.mark.parametrize("values", [1, 100])
 def test_values_that_take_few_bytes_still_end_the_sample(mill, values, monkeypatch, tiny_pieces):
-    monkeypatch.setattr(sampling, "SAMPLE_BYTES", 2 << 20)
+    monkeypatch.setattr(sample, "SAMPLE_BYTES", 2 << 20)
     column = pa.array(np.ones(2_000_000, bool))
     column = column if values == 1 else pa.FixedSizeListArray.from_arrays(column, values)
     pq.write_table(pa.table({"flag": column}), mill.folder / "a.parquet", row_group_size=len(column) // 4)
@@ -199,14 +199,14 @@ def test_values_that_take_few_bytes_still_end_the_sample(mill, values, monkeypat
 
 
 def test_a_pickles_narrow_rows_are_read_without_an_array_of_their_sizes(mill, monkeypatch):
-    monkeypatch.setattr(sampling, "SAMPLE_BYTES", 1)
+    monkeypatch.setattr(sample, "SAMPLE_BYTES", 1)
     rows = 5_000_000
     path = str(mill.write("a.pkl", pickle.dumps({"x": np.ones(rows, np.uint8)})))
     source = draft_spec(path).source
-    files = list_files(sampling.source_spec(source).source, str(mill.folder))
+    files = list_files(sample.source_spec(source).source, str(mill.folder))
     tracemalloc.start()
     try:
-        sampling.read_sample(source, files)
+        sample.read_sample(source, files)
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
@@ -267,9 +267,9 @@ FRAME = pd.DataFrame({"x": [1, 2, 3]})
 )
 def test_an_index_that_is_left_out_is_noted(mill, write, index, is_lost):
     draft = draft_spec(str(mill.write("data", write(FRAME.set_axis(index)))))
-    assert (indexes.NOTE in draft.notes) == is_lost
+    assert (pandas_index.NOTE in draft.notes) == is_lost
 
 
 def test_the_index_of_a_series_within_a_pickle_is_noted(mill):
     counts = pd.Series([3, 4], pd.Index(["a", "b"], name="word"))
-    assert indexes.NOTE in draft_spec(str(mill.write("a.pkl", pickle.dumps({"counts": counts})))).notes
+    assert pandas_index.NOTE in draft_spec(str(mill.write("a.pkl", pickle.dumps({"counts": counts})))).notes

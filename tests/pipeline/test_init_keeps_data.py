@@ -13,9 +13,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from recordmill.loaders import open_dataset
-from recordmill.pipeline.draft.digits import float32_loses_digits
+from recordmill.pipeline.draft.document import to_dict
 from recordmill.pipeline.draft.draft import draft_spec
-from recordmill.pipeline.draft.writing import settings
+from recordmill.pipeline.draft.profiles import float32_loses_digits
 from recordmill.schemas.errors import CheckError, InputError
 from support.direct import convert
 
@@ -233,7 +233,7 @@ def test_the_members_of_an_archive(mill, name):
         for member, content in files.items():
             add(mill.write(f"loose/{member}", content), member)
     draft, rows = drafted(mill, name)
-    assert (draft.name, settings(draft.source)["members"], rows) == ("data", "*/*.csv", [[1, "x"], [2, "y"]])
+    assert (draft.name, to_dict(draft.source)["members"], rows) == ("data", "*/*.csv", [[1, "x"], [2, "y"]])
     assert "another kind: 'd/README.md'." in draft.text()
 
 

@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from recordmill.pipeline.draft import extent
+from recordmill.pipeline.draft import listing
+from recordmill.pipeline.draft.document import to_dict
 from recordmill.pipeline.draft.draft import draft_spec
-from recordmill.pipeline.draft.writing import settings
 from recordmill.schemas.errors import InputError
 from recordmill.transforms.storage import glance
 from support.direct import convert
@@ -85,7 +85,7 @@ def test_the_shards_of_a_hub_repository_get_a_glob_for_each_split(mill):
     for split, size in sizes.items():
         pq.write_table(pa.table({"n": range(size)}), mill.write(f"hub/data/{split}-00000-of-00001.parquet", b""))
     draft = draft_spec(str(mill.folder / "hub"))
-    assert settings(draft.source)["path"] == {split: f"{mill.folder}/hub/*/{split}-*.parquet" for split in sizes}
+    assert to_dict(draft.source)["path"] == {split: f"{mill.folder}/hub/*/{split}-*.parquet" for split in sizes}
     built = mill.build(draft.text())
     assert {split: len(built.records(split)) for split in sizes} == sizes
 
@@ -118,7 +118,7 @@ def test_a_split_is_no_class_and_a_class_no_split(mill, target, folders, labels)
 
 
 def test_a_large_split_hides_no_other(mill, monkeypatch):
-    monkeypatch.setattr(extent, "_MOST_FILES", 3)
+    monkeypatch.setattr(listing, "_MAX_FILES", 3)
     names = [f"{split}/{number}/a.csv" for split in ("train", "val") for number in range(6)]
     assert splits_of(mill, draft_spec(written(mill, tables(names)))) == ["train"] * 6 + ["validation"] * 6
 

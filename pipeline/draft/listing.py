@@ -1,4 +1,4 @@
-"""Of very many files or archives, a draft looks at only some. They are chosen here."""
+"""Listing a large folder or many archives, as far as the read budget allows."""
 
 import itertools
 import os
@@ -8,29 +8,32 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from recordmill.pipeline.draft.split_names import split_named
+from recordmill.pipeline.draft.split_names import split_in_name
 from recordmill.transforms.storage import glance, globs, storage
 from recordmill.transforms.storage.archives import members
 
 T = TypeVar("T")
 
 MANY_FILES = 10_000
-"""No more files than this are taken from one folder, and a list of more is sampled."""
-_MOST_FILES, _MOST_ENTRIES, _FOLDER_COST = 50_000, 400_000, 10
-_MOST_ARCHIVES, _ARCHIVE_BYTES = 50, 16 << 20
+"""The most files taken from one folder. A longer listing is sampled."""
+_MAX_FILES, _MAX_ENTRIES, _FOLDER_COST = 50_000, 400_000, 10
+_MAX_ARCHIVES, _ARCHIVE_BYTES = 50, 16 << 20
 
 
 @dataclass
 class Listing:
+    """The files found below a folder."""
+
     names: list[str] = field(default_factory=list)
-    """The paths below the folder, sorted."""
+    """The paths relative to the folder, sorted."""
     whole: bool = True
+    """Whether the listing is complete."""
 
 
 def list_below(folder: str, pattern: str = "**") -> Listing:
-    """Return the files that a glob matches below a local folder. A glance gives only those that are soon found.
+    """Return the files that a glob matches below a local folder. Under a read budget, the listing may be cut short.
 
-    The folders of each split have an allowance of their own, so that a large one hides no other.
+    The folders of each split have a separate allowance, so that a large split does not hide the others.
     """
     found, visited = Listing(), set()
     entries, files = Counter[str | None](), Counter[str | None]()
@@ -38,8 +41,8 @@ def list_below(folder: str, pattern: str = "**") -> Listing:
     waiting = [""]
     while waiting:
         below = waiting.pop()
-        split = split_named(below)
-        if bounded and (entries[split] > _MOST_ENTRIES or files[split] > _MOST_FILES):
+        split = split_in_name(below)
+        if bounded and (entries[split] > _MAX_ENTRIES or files[split] > _MAX_FILES):
             found.whole = False
             continue
         try:
@@ -52,12 +55,13 @@ def list_below(folder: str, pattern: str = "**") -> Listing:
             with os.scandir(path) as scan:
                 for entry in scan:
                     entries[split] += 1
-                    if bounded and (len(found.names) - before >= MANY_FILES or entries[split] > _MOST_ENTRIES):
+                    if bounded and (len(found.names) - before >= MANY_FILES or entries[split] > _MAX_ENTRIES):
                         found.whole = False
                         break
-                    if _is(entry.is_dir):
-                        folders += [f"{below}{entry.name}/"] if may_hold(entry.name) else []
-                    elif matches(below + entry.name) and _is(entry.is_file):
+                    if _safe_test(entry.is_dir):
+                        if may_hold(entry.name):
+                            folders.append(f"{below}{entry.name}/")
+                    elif matches(below + entry.name) and _safe_test(entry.is_file):
                         found.names.append(below + entry.name)
                     if len(folders) >= MANY_FILES and bounded:
                         found.whole = False
@@ -70,8 +74,8 @@ def list_below(folder: str, pattern: str = "**") -> Listing:
     return found
 
 
-def _is(test: Callable[[], bool]) -> bool:
-    """Return what a test of a folder's entry says. A loop of links is neither a file nor a folder."""
+def _safe_test(test: Callable[[], bool]) -> bool:
+    """Call `is_dir` or `is_file`. An entry that cannot be examined, such as a loop of links, is neither."""
     try:
         return test()
     except OSError:
@@ -79,23 +83,23 @@ def _is(test: Callable[[], bool]) -> bool:
 
 
 def _folder_test(pattern: str, depth: int) -> Callable[[str], bool]:
-    """Return a test of whether a folder's name, below `depth` others, allows it to hold a match."""
-    parts = pattern.split("/")
-    if "**" in parts[: depth + 1]:
+    """Return a test of whether a folder with a given name, `depth` levels down, can hold a match of `pattern`."""
+    components = pattern.split("/")
+    if "**" in components[: depth + 1]:
         return globs.matcher("*")
-    return globs.matcher(parts[depth]) if depth < len(parts) - 1 else lambda _: False
+    return globs.matcher(components[depth]) if depth < len(components) - 1 else lambda _: False
 
 
-def spread(items: Sequence[T], count: int) -> Sequence[T]:
-    """Return at most so many items, from all over a list."""
+def take_evenly(items: Sequence[T], count: int) -> Sequence[T]:
+    """Return at most `count` items, evenly spaced through a list."""
     return items[:: -(-len(items) // count) or 1]
 
 
 def first_archives(paths: Sequence[str]) -> Sequence[str]:
-    """Return the archives to look into: in a glance, the first and as many more as are small."""
+    """Return the archives to open. Under a read budget, those are the first, and more while they are small."""
     if glance.current() is None:
         return paths
-    sizes = itertools.accumulate(file.size if (file := storage.info(path)) else 0 for path in paths[:_MOST_ARCHIVES])
+    sizes = itertools.accumulate(file.size if (file := storage.info(path)) else 0 for path in paths[:_MAX_ARCHIVES])
     chosen = paths[: max(sum(size <= _ARCHIVE_BYTES for size in sizes), 1)]
     for count, path in enumerate(chosen, 1):
         if not members.is_listed_whole(path):

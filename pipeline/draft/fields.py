@@ -1,23 +1,23 @@
-"""Which columns, and which fields of objects, a draft takes. Where keys are data, a feature for each would not do."""
+"""Choosing the columns and nested fields that become features. Objects whose keys are data are left out."""
 
 from collections.abc import Collection, Mapping
 
-from recordmill.pipeline.draft.columns import MAX_FIELDS, Path, Profile, TextProfile, dotted
-from recordmill.pipeline.draft.writing import Draft, settings
+from recordmill.pipeline.draft.document import Draft, to_dict
+from recordmill.pipeline.draft.profiles import MAX_FIELDS, Path, Profile, TextProfile, format_path
 
 _SPARSE_FIELDS = 50
 
 
 def usable_profiles(draft: Draft, profiles: Mapping[Path, Profile], rows: int) -> dict[Path, Profile]:
-    """Return the profiles that can become features, and tell the draft of the others."""
+    """Return the profiles that can become features, and add notes on the others to the draft."""
     fields = _fields_of_objects(profiles)
     columns = fields.pop((), {})
     maps = {path: None for path, profile in profiles.items() if "map" in profile.kinds}
     for path, present in fields.items():
         if len(present) > MAX_FIELDS or _is_sparse(present.values(), rows):
             maps[path] = None
-    if settings(draft.source)["format"] in ("json", "jsonl") and _is_sparse(columns.values(), rows):
-        # The reader has already passed over the rarest keys of such rows, so they cannot be listed.
+    if to_dict(draft.source)["format"] in ("json", "jsonl") and _is_sparse(columns.values(), rows):
+        # The reader has already skipped the rarest keys of such rows, so they cannot be listed.
         columns = dict(sorted(columns.items(), key=lambda column: -column[1])[:MAX_FIELDS])
         draft.warnings.append(f"The rows have many rare keys. Any beyond the {len(columns)} commonest are left out.")
     twins = _case_twins({path: names for path, names in fields.items() if path not in maps})
@@ -27,17 +27,19 @@ def usable_profiles(draft: Draft, profiles: Mapping[Path, Profile], rows: int) -
         if path[0] not in columns or any(path[:end] in hidden for end in range(1, len(path) + 1)):
             continue
         if not profile.kinds and not isinstance(profile, TextProfile):
-            # Objects that are null throughout one batch have their fields' profiles from the others.
+            # An object that is null throughout one batch still gets its fields' profiles from other batches.
             if path not in fields:
-                empty.append(dotted(path))
+                empty.append(format_path(path))
             continue
         derived += len(path) > 1
         if len(path) > 1 and derived > MAX_FIELDS:
-            beyond.append(dotted(path))
+            beyond.append(format_path(path))
         else:
             usable[path] = profile
-    draft.note("Left out, as maps whose many keys are data and not columns: {}.", list(map(dotted, maps)))
-    draft.note("Left out, since SQL cannot tell them from fields in another letter case: {}.", list(map(dotted, twins)))
+    draft.note("Left out, as maps whose many keys are data and not columns: {}.", list(map(format_path, maps)))
+    draft.note(
+        "Left out, since SQL cannot tell them from fields in another letter case: {}.", list(map(format_path, twins))
+    )
     draft.note("Left out, for having no values: {}.", empty)
     draft.note(f"Left out, past the first {MAX_FIELDS} fields of objects: {{}}.", beyond)
     return usable

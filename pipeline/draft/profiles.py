@@ -1,7 +1,8 @@
-"""What the values of a column say about the feature that can hold them all."""
+"""Column profiles: what a column's values show about the feature type that can hold them all."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from recordmill.pipeline.draft.digits import float32_changes_large, float32_loses_digits, float64_loses_digits
 from recordmill.transforms.kernels.arrays import (
     BINARY,
     STRING,
@@ -28,39 +28,47 @@ from recordmill.transforms.sources.formats.delimited.titles import MARKERS
 from recordmill.transforms.sources.own_types import family_of
 
 Path = tuple[str | None, ...]
-"""A column's name, and then the way to a value within it: a field's name, or None for each item of a list."""
-_EXAMPLES = 1000
+"""A column's name, then the path to a value inside it: a field's name, or None for the items of a list."""
+_MAX_EXAMPLES = 1000
 _ENDS_MARKER = np.isin(np.arange(256), [ord(text[-1]) for text in (*MARKERS, " ", "\t")])
+"""For each byte, whether a missing-value marker such as `?` or `NA` can end with it."""
 _TOO_LONG = "too many digits for a number"
 MAX_FIELDS = 200
 """An object with more keys than this is a map, whose keys are data."""
+_FLOAT32_EXACT, _FLOAT32_DIGITS, _FLOAT64_DIGITS = 2**24, 6, 15
+_CELLS_COMPARED = 8
 
 
 @dataclass
 class Profile:
-    """What has been seen of one column. `kinds` holds int, float, text, bytes, map and, if depths differ, mixed."""
+    """A summary of the values seen in one column."""
 
     kinds: set[str] = field(default_factory=set)
+    """Any of "int", "float", "text", "bytes" and "map", and "mixed" if lists are nested to different depths."""
     families: set[str] = field(default_factory=set)
-    """The families of the types that the values came in. Cells of text have no type of their own."""
+    """The families of the values' Arrow types. Empty for delimited text, whose cells have no type."""
     present: int = 0
+    """How many rows have a value."""
     optional: bool | None = None
-    """Whether any value is missing, where the count of those `present` does not tell."""
+    """Whether any value is missing. If None, that follows from `present`."""
     lengths: list[tuple[int, int]] = field(default_factory=list)
     """For each level of lists, the least and the greatest length."""
     depth: int | None = None
-    gaps: bool = False
+    """How deeply the values are nested in lists."""
+    has_missing_items: bool = False
     """Whether items are missing within lists."""
-    wide: bool = False
+    needs_float64: bool = False
     """Whether float32 would lose digits."""
-    huge: bool = False
+    exceeds_float64: bool = False
     """Whether float64 would change an integer."""
     has_nan: bool = False
     has_infinity: bool = False
     examples: list[str] = field(default_factory=list)
     note: str = ""
+    """A comment for the feature's line in the draft."""
 
     def add(self, column: pa.Array) -> None:
+        """Add a batch of the column's values."""
         self.present += len(column) - column.null_count
         depth = 0
         while is_list(column.type):
@@ -72,9 +80,10 @@ class Profile:
                 least, most = self.lengths[depth]
                 self.lengths[depth] = min(least, int(lengths.min())), max(most, int(lengths.max()))
             column, depth = column.flatten(), depth + 1
-            self.gaps |= column.null_count > 0
+            self.has_missing_items |= column.null_count > 0
         if column.null_count < len(column):
-            self.kinds |= {"mixed"} if self.depth not in (None, depth) else set()
+            if self.depth not in (None, depth):
+                self.kinds.add("mixed")
             self.depth = depth
             self.families.add(family_of(column.type))
             self._add_values(column.drop_null() if column.null_count else column)
@@ -114,34 +123,36 @@ class Profile:
             self._add_values(numbers)
 
     def _add_numbers(self, numbers: NDArray[Any]) -> None:
-        self.wide = self.wide or float32_changes_large(numbers)
+        self.needs_float64 = self.needs_float64 or float32_changes_large(numbers)
         if numbers.dtype == np.float64:
-            self.wide = self.wide or float32_loses_digits(numbers)
+            self.needs_float64 = self.needs_float64 or float32_loses_digits(numbers)
             self.has_nan |= bool(np.isnan(numbers).any())
             self.has_infinity |= bool(np.isinf(numbers).any())
-        elif self.wide:
-            self.huge |= bool(((numbers > 2**53) | (numbers < -(2**53))).any())
+        elif self.needs_float64:
+            self.exceeds_float64 |= bool(((numbers > 2**53) | (numbers < -(2**53))).any())
 
     def _add_examples(self, texts: pa.Array) -> None:
-        texts = texts[:: -(-len(texts) // _EXAMPLES)] if len(texts) > _EXAMPLES else texts
+        texts = texts[:: -(-len(texts) // _MAX_EXAMPLES)] if len(texts) > _MAX_EXAMPLES else texts
         self.examples = [text[:500].decode(errors="ignore") for text in texts.view(BINARY).to_pylist()]
 
     @property
     def common_type(self) -> str | None:
-        """The type to declare, if the values come in unrelated ones."""
+        """The type to declare under `source.types` if the values have unrelated types, or else None."""
         if len(self.families) < 2 or "map" in self.kinds:
             return None
-        return "string" if self.kinds - {"int", "float"} else "float64" if "float" in self.kinds else "int64"
+        if self.kinds - {"int", "float"}:
+            return "string"
+        return "float64" if "float" in self.kinds else "int64"
 
     def feature(self, decimal: str) -> dict[str, Any]:
-        """The keys that give the type of the values."""
+        """Return the feature's keys that depend on the values' type. `decimal` is the source's decimal mark."""
         if "bytes" in self.kinds:
             return {"type": "bytes"}
-        if "text" in self.kinds or not self.kinds or (self.huge and "float" in self.kinds):
+        if "text" in self.kinds or not self.kinds or (self.exceeds_float64 and "float" in self.kinds):
             return {"type": "string"}
         if "float" not in self.kinds:
             return {"type": "int64"}
-        floats = {"raw": "float64"} if self.wide else {"type": "float32"}
+        floats = {"raw": "float64"} if self.needs_float64 else {"type": "float32"}
         if self.has_infinity or (self.has_nan and self.lengths):
             return {**floats, "finite": False}
         return {**floats, "optional": True} if self.has_nan else floats
@@ -149,30 +160,31 @@ class Profile:
 
 @dataclass
 class TextProfile(Profile):
-    """A column of cells that have no type of their own. They are numbers if the build could read them all as such."""
+    """The profile of a column of untyped cells. It is numeric if a build could parse every cell as a number."""
 
     marks: set[str] = field(default_factory=set)
     """The decimal marks that occur."""
-    grouped: bool = True
-    """Whether every comma could as well mark thousands."""
-    dots_grouped: bool = True
-    """Whether every dot could as well mark thousands."""
+    commas_may_group: bool = True
+    """Whether every comma could be a thousands separator."""
+    dots_may_group: bool = True
+    """Whether every dot could be a thousands separator."""
     markers: set[str] = field(default_factory=set)
-    """The other spellings of a missing number that occur, such as `?`."""
+    """The missing-value markers that occur, such as `?`."""
     cells: int = 0
-    """How many rows have the column, if only as an empty cell."""
+    """How many rows have the column, including empty cells."""
 
     def add(self, column: pa.Array) -> None:
-        self.cells += len(column)
-        if len(column) and not self.examples:
-            self._add_examples(column)
         if not len(column):
             return
+        self.cells += len(column)
+        if not self.examples:
+            self._add_examples(column)
         unmarked = self._without_markers(column)
         if "text" not in self.kinds and not self._add_cells(unmarked):
             self.kinds.add("text")
 
     def _without_markers(self, column: pa.Array) -> pa.Array:
+        """Record the missing-value markers in a column, and return it with empty cells in their place."""
         cells = Spans.of(column)
         last = cells.data.take(cells.ends - 1, mode="clip") if len(cells.data) else cells.data
         if not _ENDS_MARKER[last].any():
@@ -183,7 +195,7 @@ class TextProfile(Profile):
         return pc.if_else(marked, pa.scalar("", STRING), column)
 
     def _add_cells(self, column: pa.Array) -> bool:
-        """Whether all the cells are numbers or missing."""
+        """Profile the cells as numbers. Return False if any is neither a number nor missing."""
         cells = Spans.of(column)
         text = cells.data[cells.starts[0] : cells.ends[-1]].tobytes()
         self.marks |= {mark for mark in ".," if mark.encode() in text}
@@ -208,28 +220,30 @@ class TextProfile(Profile):
             self.note = _TOO_LONG
             return False
         if b"," in text:
-            self.grouped &= not _any_match(column, r",(\d{0,2}|\d{4,})\s*$|\d{4},|^\s*-?0?,")
-        if self.dots_grouped and b"." in text:
-            self.dots_grouped = not _any_match(column, r"\.(\d{0,2}|\d{4,}|.*[eE].*)\s*$|\d{4}\.|^\s*[+-]?0?\.")
+            self.commas_may_group &= not _any_match(column, r",(\d{0,2}|\d{4,})\s*$|\d{4},|^\s*-?0?,")
+        if self.dots_may_group and b"." in text:
+            self.dots_may_group = not _any_match(column, r"\.(\d{0,2}|\d{4,}|.*[eE].*)\s*$|\d{4}\.|^\s*[+-]?0?\.")
         self.present += len(values)
-        self.kinds |= {"int" if whole else "float"} if len(values) else set()
+        if len(values):
+            self.kinds.add("int" if whole else "float")
         self._add_numbers(values)
         return True
 
     def feature(self, decimal: str) -> dict[str, Any]:
         if self.marks - {decimal}:
             return {"type": "string"}
-        if self.kinds == {"int"} and self.marks and not self.wide:
+        if self.kinds == {"int"} and self.marks and not self.needs_float64:
             return {"type": "float32"}
         return super().feature(decimal)
 
 
-def dotted(path: Path) -> str:
+def format_path(path: Path) -> str:
+    """Format a path as `column.field`."""
     return ".".join(filter(None, path))
 
 
 def leaves(path: Path, column: pa.Array) -> Iterator[tuple[Path, pa.Array]]:
-    """A column or, where it holds objects, a column for each of their fields. A map stays whole."""
+    """Yield a column or, if it holds objects, a column for each of their fields. A map is not split up."""
     if pa.types.is_struct(leaf_type(column.type)) and leaf_type(column.type).num_fields > MAX_FIELDS:
         yield path, column
     elif pa.types.is_struct(column.type):
@@ -253,3 +267,48 @@ def _has_leading_zeros(column: pa.Array, cells: Spans, text: bytes) -> bool:
 
 def _any_match(column: pa.Array, pattern: str) -> bool:
     return bool(pc.any(pc.match_substring_regex(column, pattern)).as_py())
+
+
+def float32_changes_large(numbers: NDArray[np.int64 | np.float64]) -> bool:
+    """Return whether float32 would change a large number that int64 could hold."""
+    large = numbers[((numbers > _FLOAT32_EXACT) | (numbers < -_FLOAT32_EXACT)) & (np.abs(numbers) < 2.0**63)]
+    with np.errstate(invalid="ignore"):
+        return bool((large.astype(np.float32).astype(large.dtype) != large).any())
+
+
+def float32_loses_digits(numbers: NDArray[np.float64]) -> bool:
+    """Return whether any number, once a float32, neither equals the original nor prints as it."""
+    with np.errstate(all="ignore"):
+        numbers = numbers[np.isfinite(numbers) & (numbers.astype(np.float32) != numbers)]
+        scale = 10.0 ** (_FLOAT32_DIGITS - 1 - np.floor(np.log10(np.abs(numbers))))
+        is_short = (np.round(numbers * scale) / scale == numbers) & (scale >= 1) & (scale < 1e30)
+        printed = pa.array(numbers[~is_short].astype(np.float32)).cast(pa.string())
+    return not np.array_equal(printed.cast(pa.float64()).to_numpy(), numbers[~is_short])
+
+
+def float64_loses_digits(cells: pa.Array, numbers: NDArray[np.float64]) -> bool:
+    """Return whether `numbers` lost digits of the `cells` that they were parsed from.
+
+    Among fractions, only the longest few are compared.
+    """
+    lengths = np.diff(offsets_of(cells))
+    is_large = (np.abs(numbers) >= 2**53).any()
+    if is_large and pc.any(pc.match_substring_regex(cells, r"^\s*[+-]?\d{16,}\s*$")).as_py():
+        return True  # An id, even if this one happens to fit.
+    if (lengths > _FLOAT64_DIGITS).any():
+        lengths = np.diff(offsets_of(pc.ascii_rtrim(cells, "0")))
+    long = np.flatnonzero(lengths > _FLOAT64_DIGITS)
+    longest = long[np.argsort(lengths[long], kind="stable")[-_CELLS_COMPARED:]]
+    return not all(_survives_float64(cells[int(row)].as_py().replace(",", ".")) for row in longest)
+
+
+def _survives_float64(text: str) -> bool:
+    """Return whether a text equals its float64, printed in the shortest form or to the same number of digits."""
+    try:
+        number, written = float(text), Decimal(text)
+    except ValueError:  # A padded spelling of a missing value.
+        return True
+    return not written.is_finite() or written in (
+        Decimal(repr(number)),
+        Decimal(f"{number:.{len(written.as_tuple().digits) - 1}e}"),
+    )

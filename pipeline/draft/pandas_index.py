@@ -1,4 +1,4 @@
-"""A pandas index is read only if it has a name. One that holds more than the rows' numbers is worth a note."""
+"""Detecting a pandas index that a build would not read, because it has no name, but that holds data."""
 
 import itertools
 import re
@@ -15,22 +15,22 @@ from recordmill.transforms.sources.formats.pickle.safe import Refused
 from recordmill.transforms.sources.formats.tables import open_seekable
 
 NOTE = "Left out: a pandas index that is no column. To keep it, save the data after reset_index()."
-_MOST_PARTS, _MOST_LEVELS = 32, 3
+_MAX_ITEMS, _MAX_LEVELS = 32, 3
 
 
-def pickle_loses_index(stored: Any, levels: int = _MOST_LEVELS) -> bool:
+def pickle_loses_index(stored: Any, levels: int = _MAX_LEVELS) -> bool:
     """Return whether a dump is, or has near its top, a DataFrame or Series with an index that is not read."""
     if isinstance(stored, Mapping | list | tuple):
-        parts = itertools.islice(stored.values() if isinstance(stored, Mapping) else stored, _MOST_PARTS)
-        return levels > 0 and any(pickle_loses_index(part, levels - 1) for part in parts)
+        items = itertools.islice(stored.values() if isinstance(stored, Mapping) else stored, _MAX_ITEMS)
+        return levels > 0 and any(pickle_loses_index(item, levels - 1) for item in items)
     with suppress(Refused):
-        return not all(map(_numbers_rows, unread_levels(stored)))
+        return not all(map(_is_row_numbers, unread_levels(stored)))
     return False
 
 
 def parquet_loses_index(path: str) -> bool:
     """Return whether a file has an index without a name, or one that pandas keeps as a range in the footer."""
-    # The reader says what is wrong with a damaged file, and pandas' own notes may be of any form.
+    # The reader reports a damaged file. The metadata that pandas writes may be malformed in any way.
     with open_seekable(path, b"PAR1") as file, suppress(pa.ArrowException, OSError, ValueError, AttributeError):
         schema = pq.read_schema(file)
         if any(re.fullmatch(r"__index_level_\d+__", name) for name in schema.names):
@@ -40,6 +40,7 @@ def parquet_loses_index(path: str) -> bool:
     return False
 
 
-def _numbers_rows(values: Any) -> bool:
+def _is_row_numbers(values: Any) -> bool:
+    """Return whether an index is just 0, 1, 2, ..."""
     is_integers = isinstance(values, np.ndarray) and values.dtype.kind in "iu"
     return not len(values) or (is_integers and np.array_equal(values, np.arange(len(values))))

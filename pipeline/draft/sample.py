@@ -1,4 +1,4 @@
-"""The head of the data is read here as a build would read it, and each column is profiled."""
+"""Reading the head of the data as a build would, and profiling each column."""
 
 import posixpath
 from collections.abc import Sequence
@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recordmill.pipeline.draft.columns import Path, Profile, TextProfile, leaves
-from recordmill.pipeline.draft.tables import ESCAPE, quoting
-from recordmill.pipeline.draft.writing import Draft, Entry, settings
+from recordmill.pipeline.draft.delimited import ESCAPE, quoted_entry
+from recordmill.pipeline.draft.document import Draft, Entry, to_dict
+from recordmill.pipeline.draft.profiles import Path, Profile, TextProfile, leaves
 from recordmill.pipeline.specs import explained
 from recordmill.schemas.errors import InputError
 from recordmill.schemas.loading import make_spec
@@ -29,42 +29,45 @@ from recordmill.transforms.storage import glance, storage
 from recordmill.transforms.storage.archives import members
 
 SAMPLE_BYTES = 256 << 20
-"""The sample ends after as much work as this much plain CSV takes. The costs below are in such bytes."""
+"""The work after which sampling stops, in bytes of plain CSV. The costs below are in the same unit."""
 _COLUMN_COST = 16 << 10
 _ROW_COST, _VALUE_COST = 16, 2
-"""Rows and values take work even where they take few bytes or none, as booleans and nulls do."""
+"""The least cost of a row and of a value, since booleans and nulls take work but few bytes."""
 _SLOW_CODECS = {"bz2": 10, "tbz2": 10, "xz": 4, "txz": 4}
-LOCAL_FILES, _REMOTE_FILES, _REJECTS = 2000, 50, 20_000
+MAX_LOCAL_FILES, _MAX_REMOTE_FILES, _MAX_REJECTS = 2000, 50, 20_000
 _NAME_ENCODING = "name the file's encoding with --encoding, such as cp1252, gb18030 or utf-16"
 
 
 @dataclass
 class Sample:
+    """The column profiles and row counts of the rows that were read."""
+
     profiles: dict[Path, Profile] = field(default_factory=dict)
     read: int = 0
     rejected: int = 0
     rejects: list[dict[str, Any]] = field(default_factory=list)
-    """The first, if there are any."""
+    """The first rejected rows, each with its file, line and message."""
     whole: bool = True
+    """Whether the sample is all of the input."""
     has_quotes: bool = False
-    """Whether a cell starts with a quote, which a build may doubt unless `quoted` is set."""
+    """Whether a TSV cell starts with a quote, which a build may refuse as ambiguous unless `quoted` is set."""
 
 
 def source_spec(source: Sequence[Entry], kind: str | None = None) -> Spec:
-    """Return a spec with only a checked source."""
-    options = settings(source) | ({"format": kind} if kind else {})
+    """Validate a draft's source, and return a minimal spec around it. `kind` replaces its format."""
+    options = to_dict(source) | ({"format": kind} if kind else {})
     return make_spec({"name": "draft", "source": options, "features": {"any": "string"}}, Origin("init"))
 
 
-def most_files(files: Sequence[InputFile]) -> int:
-    """Return how many of some files may be opened."""
+def max_files(files: Sequence[InputFile]) -> int:
+    """Return how many of the files may be opened under the read budget."""
     if glance.current() is None:
         return len(files)
-    return _REMOTE_FILES if storage.is_remote(files[0].path) else LOCAL_FILES
+    return _MAX_REMOTE_FILES if storage.is_remote(files[0].path) else MAX_LOCAL_FILES
 
 
-def read_table(draft: Draft, files: Sequence[InputFile]) -> Sample:
-    """Sample delimited text. Rows further on may show that the head misled about quotes; the draft is then mended."""
+def read_delimited_sample(draft: Draft, files: Sequence[InputFile]) -> Sample:
+    """Sample delimited text. If rows are rejected and another way of quoting reads them all, switch the draft to it."""
     outcome: Sample | InputError
     try:
         outcome = read_sample(draft.source, files)
@@ -74,7 +77,7 @@ def read_table(draft: Draft, files: Sequence[InputFile]) -> Sample:
         for source in _other_quotings(draft.source):
             with suppress(InputError):
                 if not (second := read_sample(source, files, until_reject=True)).rejected:
-                    if settings(source).get("quoted") is False:
+                    if to_dict(source).get("quoted") is False:
                         draft.warnings.append("Some quotes do not pair up, so all are kept as part of the values.")
                     draft.source = source
                     return second
@@ -84,40 +87,49 @@ def read_table(draft: Draft, files: Sequence[InputFile]) -> Sample:
 
 
 def _other_quotings(source: list[Entry]) -> list[list[Entry]]:
-    options = settings(source)
+    """Return copies of a source with the other plausible settings of `quoted` and `escape`."""
+    options = to_dict(source)
     quoted = options.get("quoted", options["format"] == "csv")
     plain = [entry for entry in source if entry.key not in ("quoted", "escape")]
-    enclosed = plain if options["format"] == "csv" else [*plain, quoting(True)]
+    enclosed = plain if options["format"] == "csv" else [*plain, quoted_entry(True)]
     if not quoted:
         return [enclosed, [*enclosed, ESCAPE]]
-    return [enclosed if "escape" in options else [*enclosed, ESCAPE], [*plain, quoting(False)]]
+    return [enclosed if "escape" in options else [*enclosed, ESCAPE], [*plain, quoted_entry(False)]]
 
 
 def read_sample(
     source: Sequence[Entry], files: Sequence[InputFile], required: Sequence[str] = (), *, until_reject: bool = False
 ) -> Sample:
+    """Read and profile rows until the input or the read budget ends.
+
+    Args:
+        source: The draft's source.
+        files: The files to read.
+        required: Columns that the reader must return.
+        until_reject: Stop at the first rejected row.
+    """
     spec, sample, work = source_spec(source), Sample(), 0
     is_table = spec.main_source.format in ("csv", "tsv")
-    # Anything else is read once more, in the trial of the draft.
+    # Anything but a single delimited file is read again when the draft is tried.
     byte_cost = _codec_cost(files[0].path) * (1 if is_table and not files[1:] else 3)
     ignores_case = is_table or spec.main_source.format in ("json", "jsonl", "parquet")
     is_bounded = glance.current() is not None
-    most_rejects = 1 if until_reject else _REJECTS
-    sample.whole, files = len(files) <= most_files(files), files[: most_files(files)]
+    max_rejects = 1 if until_reject else _MAX_REJECTS
+    sample.whole, files = len(files) <= max_files(files), files[: max_files(files)]
     read_plan = ReadPlan(spec.source, required=frozenset(required))
     with explained(spec, [file.name for file in files]), suppress(glance.TooMuch):
         for rows in reader_for(read_plan).read([Part(file) for file in files]):
-            if (is_bounded and work > SAMPLE_BYTES) or sample.rejected >= most_rejects:
+            if (is_bounded and work > SAMPLE_BYTES) or sample.rejected >= max_rejects:
                 sample.whole = False
                 break
             batch, faults = to_batch(rows, read_plan, files)
             _check_encoding(spec, batch, faults, files)
             if spec.main_source.format == "tsv" and not sample.has_quotes:
                 sample.has_quotes = any(pc.any(pc.starts_with(each, '"')).as_py() for each in batch.columns.values())
-            work += byte_cost * _size(batch)
-            batch = _count(sample, batch, faults, rows.skipped, files, most_rejects)
+            work += byte_cost * _batch_cost(batch)
+            batch = _count_rows(sample, batch, faults, rows.skipped, files, max_rejects)
             profile = TextProfile if is_table else Profile
-            work += _COLUMN_COST * _add_columns(sample, batch, files, profile, ignores_case=ignores_case)
+            work += _COLUMN_COST * _profile_columns(sample, batch, files, profile, ignores_case=ignores_case)
     if glance.is_spent():
         if not sample.read:
             raise glance.TooMuch("too much would have to be read for its first rows")
@@ -125,7 +137,7 @@ def read_sample(
     return sample
 
 
-def _size(batch: Batch) -> int:
+def _batch_cost(batch: Batch) -> int:
     """Return how many bytes of plain CSV a batch counts as."""
     stored = batch.nbytes if batch.originals is None else batch.originals.nbytes
     return max(stored, _ROW_COST * len(batch), _VALUE_COST * sum(map(_value_count, batch.columns.values())))
@@ -138,44 +150,44 @@ def _value_count(column: pa.Array) -> int:
 
 
 def _codec_cost(path: str) -> int:
-    """Return the cost of a byte of a file, which may lie in a compressed archive."""
+    """Return the cost of one byte of a file, which is higher if it or its archive has a slow compression."""
     return max(_SLOW_CODECS.get(each.rpartition(".")[2].lower(), 1) for each in members.split(path) or [path])
 
 
-def _count(
+def _count_rows(
     sample: Sample,
     batch: Batch,
     faults: list[Fault],
     skipped: Mask | None,
     files: Sequence[InputFile],
-    most_rejects: int,
+    max_rejects: int,
 ) -> Batch:
-    """Count a batch's rows, as far as `most_rejects` allows, and return the sound ones. The `skipped` are no rows."""
+    """Count a batch's rows until there are `max_rejects`, and return the valid ones. `skipped` marks non-rows."""
     is_row = np.ones(len(batch), np.bool_) if skipped is None else ~skipped
-    sound = is_row.copy()
+    valid = is_row.copy()
     for fault in faults:
-        sound[fault.rows] = False
-    bad = np.flatnonzero(is_row & ~sound)
+        valid[fault.rows] = False
+    bad = np.flatnonzero(is_row & ~valid)
     if len(bad) and not sample.rejects:
         first = next(fault for fault in faults if bad[0] in fault.rows)
         index, line = file_and_line(int(batch.position[bad[0]]))
         sample.rejects = [{"file": files[index].name, "line": line, "message": first.describe(int(bad[0]))}]
-    room = most_rejects - sample.rejected
+    room = max_rejects - sample.rejected
     end = int(bad[room]) if len(bad) > room else len(batch)
     sample.whole &= end == len(batch)
     sample.read += int(is_row[:end].sum())
     sample.rejected += min(len(bad), room)
-    sound[end:] = False
-    return batch if sound.all() else batch.filter(sound)
+    valid[end:] = False
+    return batch if valid.all() else batch.filter(valid)
 
 
-def _add_columns(
+def _profile_columns(
     sample: Sample, batch: Batch, files: Sequence[InputFile], profile: type[Profile], *, ignores_case: bool
 ) -> int:
     """Profile a batch, and return its number of columns and fields."""
     count, known = 0, {str(path[0]).casefold(): str(path[0]) for path in reversed(sample.profiles)}
     for name, column in batch.columns.items():
-        # The reader adds the file's name, unless the data has a column that is called so.
+        # The reader adds a column with the file's name, unless the data has a column of that name.
         if name == FILE_COLUMN and (not len(column) or _holds_file_name(batch, files)):
             continue
         first = known.setdefault(name.casefold(), name)
