@@ -1,4 +1,4 @@
-"""What the commands and the report make of packed and masked records."""
+"""The commands and the report on packed and masked records."""
 
 import re
 
@@ -31,7 +31,7 @@ def packed(tmp_path_factory):
     return mill.build(pack_spec(source, TOKENIZE, length=7, how="whole", too_long="truncate") | WORDS)
 
 
-def test_the_accounts_show_real_and_dropped_tokens(packed, run):
+def test_the_token_counts_show_real_and_dropped_tokens(packed, run):
     tokens = {"tokens_in": 19, "packed": 16, "padding": 5, "truncated": 3, "remainder": 0}
     assert [step["tokens"] for step in packed.manifest["steps"]] == [None, None, {"train": tokens}, None]
     assert re.search(r"steps\[1\] pack +train +19 +3 +16 +5 +76.2%", output_of(run("stats", packed.dataset)))
@@ -91,7 +91,7 @@ CHAT = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}[SEP]{% endfor %}"
         ({"from": ["text", "text"], "end": True}, [MASK], ("a", "b"), "a [SEP] b [SEP]", (["a"], ["b"]), "one text"),
     ],
 )
-def test_the_tokenizer_gives_ids_as_they_were_before_pack_and_mask(mill, step, after, value, expected, wrong, message):
+def test_the_tokenizer_returns_the_ids_before_pack_and_mask(mill, step, after, value, expected, wrong, message):
     rows = [{"text": value[0] if isinstance(value, tuple) else value}]
     built = mill.build(text_spec(mill, rows, letter_pieces(mill), step, after=after))
     tokenizer = open_dataset(built.dataset).tokenizer("ids")

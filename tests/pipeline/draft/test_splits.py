@@ -65,7 +65,7 @@ def array():
     ],
     ids=lambda expected: " ".join(expected),
 )
-def test_names_give_splits(mill, target, expected):
+def test_paths_name_the_splits(mill, target, expected):
     draft = draft_spec(written(mill, tables(expected), target), "csv")
     assert splits_of(mill, draft) == list(expected.values())
     assert ("# splits:" in draft.text()) == (set(expected.values()) == {"train"})
@@ -111,13 +111,13 @@ def test_a_column_that_the_test_files_lack_is_optional(mill):
         ("cat dog test_tube train", {"train": [[0], [1], [2], [3]]}),
     ],
 )
-def test_a_split_is_no_class_and_a_class_no_split(mill, target, folders, labels):
+def test_split_folders_and_class_folders_are_not_confused(mill, target, folders, labels):
     draft = draft_spec(written(mill, {f"{folder}/1.npy": array() for folder in folders.split()}, target))
     splits = convert(mill, draft.text()).splits
     assert {split: [record.get("label") for record in records] for split, records in splits.items()} == labels
 
 
-def test_a_large_split_hides_no_other(mill, monkeypatch):
+def test_a_large_split_does_not_hide_another(mill, monkeypatch):
     monkeypatch.setattr(listing, "_MAX_FILES", 3)
     names = [f"{split}/{number}/a.csv" for split in ("train", "val") for number in range(6)]
     assert splits_of(mill, draft_spec(written(mill, tables(names)))) == ["train"] * 6 + ["validation"] * 6
@@ -132,7 +132,7 @@ def test_an_archive_whose_head_shows_one_split_must_be_seen_whole(mill, monkeypa
     assert splits_of(mill, draft_spec(path, whole=True)) == ["train"] * 9 + ["test"]
 
 
-def test_the_names_of_archives_give_splits(mill):
+def test_archive_names_name_the_splits(mill):
     for number, split in enumerate(["train", "test"]):
         written(mill, {"a.csv": f"n\n{number}\n"}, f"d/{split}-0.zip")
     assert splits_of(mill, draft_spec(str(mill.folder / "d"))) == ["train", "test"]

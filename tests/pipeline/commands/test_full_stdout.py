@@ -1,8 +1,9 @@
-"""The exit status tells whether a dataset changed, even where the report of that cannot be printed."""
+"""A full disk behind standard output. The exit status still says whether the dataset changed."""
 
 import os
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
 
@@ -25,3 +26,12 @@ def test_a_full_standard_output_does_not_fail_a_build_or_a_rollback(mill):
     assert open_dataset(mill.folder / "out").manifest.parent == first
     assert run("rollback", "out", both=True).returncode == 0
     assert open_dataset(mill.folder / "out").manifest.version == first
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_the_version_and_a_full_standard_output(mill):
+    assert mill.run("--version").stdout == f"recordmill {metadata.version('recordmill')}\n"
+    with open("/dev/full", "w") as full:
+        command = [sys.executable, "-m", "recordmill.pipeline", "--version"]
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, len(done.stderr.splitlines()), "No space left" in done.stderr) == (1, 1, True)

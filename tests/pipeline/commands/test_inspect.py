@@ -56,7 +56,7 @@ def versions(tmp_path_factory):
     return built
 
 
-def test_head_as_json_gives_whole_values_in_their_shapes(versions):
+def test_head_as_json_prints_whole_values_in_their_shapes(versions):
     built = versions[1]
     records = json_lines("head", built.dataset)
     ids = [built.tokens("words").index(token) for token in "ba"]
@@ -151,7 +151,7 @@ def test_files_lists_full_paths(versions, monkeypatch):
 
 
 @pytest.mark.parametrize("command", ["head", "stats", "files"])
-def test_a_wrong_name_gets_the_nearest(versions, command):
+def test_a_misspelled_name_gets_a_suggestion(versions, command):
     dataset, version = versions[1].dataset, versions[0].folder.name
     with pytest.raises(SpecError, match="did you mean 'validation'"):
         run(command, dataset, "--split", "valdation")

@@ -19,9 +19,11 @@ from recordmill.schemas.vocabularies import VocabularyOptions
 from recordmill.transforms.text.vocabulary import Vocabulary
 from support import commands
 from support.builds import Mill
+from support.corpora import dropped_of, texts_source
 from support.loader_data import ROWS, build_everything, expected_batches, expected_rows, plain
 
 TEXTS = ["The cat sat", "the \x1b[31m hat", "", "a cat"]
+LEAK = "one two three four five six seven eight"
 run = commands.run
 
 
@@ -57,7 +59,7 @@ def flip(at):
     return lambda content: content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :]
 
 
-def test_verify_passes_sound_datasets(run, texts, everything):
+def test_verify_passes_intact_datasets(run, texts, everything):
     assert run("verify", texts.dataset) == (0, f"{texts.folder} is intact: 5 records in 2 shards\n", "")
     assert run("verify", Path(everything.path).parent, "--version", everything.version)[0] == 0
     assert run("verify", texts.dataset, "--version", "nope")[0] == 2
@@ -98,6 +100,25 @@ def test_verify_checks_each_whole_file_and_goes_on_after_damage(run, everything,
     assert f"{last}: the file has" in repacked
 
 
+@pytest.mark.parametrize("incremental", [False, True])
+def test_verify_counts_the_dropped_rows(mill, run, incremental):
+    steps = [{"filter": "id > 0"}, {"decontaminate": {"from": "text", "source": texts_source(mill, "t.jsonl", [LEAK])}}]
+    spec = {"source": texts_source(mill, "a.jsonl", ["x", LEAK, "y", "Y", LEAK]), "features": {"id": "int64"}}
+    if incremental:
+        built, count = mill.build(spec | {"steps": steps, "output": {"incremental": "file"}}), 2
+    else:
+        built, count = mill.build(spec | {"steps": [*steps, {"near_dedupe": {"from": "text"}}]}), 3
+    assert (len(dropped_of(built)), run("verify", built.dataset)[0]) == (count, 0)
+
+    [path] = built.folder.glob("dropped/*")
+    path.write_bytes(path.read_bytes()[:-5])
+    status, _, messages = run("verify", built.dataset)
+    assert (status, f"dropped: found {count - 1} rows, but the manifest counts {count}" in messages) == (1, True)
+    path.unlink()
+    status, _, messages = run("verify", built.dataset)
+    assert (status, str(path) in messages) == (1, True)
+
+
 def test_export_to_parquet(run, everything, tmp_path):
     assert run("export", everything.path, "--output", tmp_path / "all.parquet")[0] == 0
     assert pq.read_table(tmp_path / "all.parquet").to_pylist() == expected_rows(everything)
@@ -126,7 +147,7 @@ def test_export_writes_a_file_per_split(run, texts, tmp_path):
 
 
 @pytest.mark.parametrize("block", [3, 1 << 20])
-def test_encode_gives_the_stored_ids_and_decode_the_text(run, texts, monkeypatch, block):
+def test_encode_prints_the_stored_ids_and_decode_the_text(run, texts, monkeypatch, block):
     monkeypatch.setattr("recordmill.pipeline.id_lines._BLOCK_BYTES", block)
     status, out, err = run("encode", texts.dataset, "--feature", "ids", stdin="\r\n".join(TEXTS).encode("utf-8-sig"))
     assert (status, err) == (0, "")

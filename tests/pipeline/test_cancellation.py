@@ -1,23 +1,17 @@
-"""Signals, a full standard output and builds in threads."""
+"""Stopping a build, by a signal or by a worker's failure."""
 
 import errno
 import json
-import logging
 import os
 import signal
 import subprocess
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
-from importlib import metadata
 
 import pytest
-from apache_beam.runners.portability.fn_api_runner import worker_handlers
-from apache_beam.runners.worker import statesampler
-from apache_beam.transforms import userstate
 
-from recordmill.pipeline import build, launcher
+from recordmill.pipeline import launcher
 from recordmill.schemas.errors import TypesChanged
 from recordmill.transforms import builds
 from recordmill.transforms.dataset import versions
@@ -30,6 +24,7 @@ night = nightly.night
 
 
 def disguise(number):
+    """Turn the interrupt into another error, as DuckDB does."""
     try:
         signal.raise_signal(number)
     except KeyboardInterrupt:
@@ -37,7 +32,7 @@ def disguise(number):
 
 
 def print_and_fail(number):
-    """As NumPy's C interface does when its import is interrupted."""
+    """Print the interrupt and raise another error, as NumPy's C interface does while it is imported."""
     try:
         signal.raise_signal(number)
     except KeyboardInterrupt:
@@ -46,6 +41,8 @@ def print_and_fail(number):
 
 
 def swallow(number):
+    """Lose the interrupt in a finalizer."""
+
     class Finalized:
         def __del__(self):
             signal.raise_signal(number)
@@ -55,7 +52,7 @@ def swallow(number):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 @pytest.mark.parametrize("library", [signal.raise_signal, disguise, print_and_fail, swallow])
-def test_a_signal_stops_the_build_whatever_a_library_makes_of_it(night, monkeypatch, library, number):
+def test_a_signal_stops_the_build_however_a_library_handles_it(night, monkeypatch, library, number):
     real = launcher.fingerprint
     monkeypatch.setattr(launcher, "fingerprint", lambda *arguments: (library(number), real(*arguments))[1])
     status, out, err = night.command("build", "--json")
@@ -109,43 +106,7 @@ def test_a_full_disk_under_one_of_several_workers(night, monkeypatch):
     assert (status, err.splitlines()[-1]) == (1, "error: No space left on device; nothing was published")
 
 
-@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
-def test_the_version_and_a_full_standard_output(mill):
-    assert mill.run("--version").stdout == f"recordmill {metadata.version('recordmill')}\n"
-    with open("/dev/full", "w") as full:
-        command = [sys.executable, "-m", "recordmill.pipeline", "--version"]
-        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
-    assert (done.returncode, len(done.stderr.splitlines()), "No space left" in done.stderr) == (1, 1, True)
-
-
-def beam_globals():
-    level = logging.getLogger("apache_beam").level
-    defaults = statesampler.StateSampler.__init__.__defaults__
-    return userstate.get_dofn_specs, defaults, worker_handlers.STATE_CACHE_SIZE_MB, level
-
-
-def test_builds_that_overlap_leave_beam_as_it_was(night, monkeypatch):
-    """The first to start is also the first to end."""
-    before, started, ended = beam_globals(), [threading.Event(), threading.Event()], threading.Event()
-
-    def publish(publication, results, real=builds.publish):
-        number = int(publication.destination.dataset[-1])
-        started[number].set()
-        assert [started[1], ended][number].wait(60)
-        return real(publication, results)
-
-    monkeypatch.setattr(builds, "publish", publish)
-    with ThreadPoolExecutor(2) as pool:
-        first = pool.submit(build, night.spec, f"{night.out}0", workers=1)
-        assert started[0].wait(120)
-        second = pool.submit(build, night.spec, f"{night.out}1", workers=1)
-        assert first.result().status == "published"
-        ended.set()
-        assert second.result().status == "published"
-    assert beam_globals() == before
-
-
-def test_a_signal_after_starting_again_for_late_types(night, monkeypatch):
+def test_a_signal_during_the_retry_with_wider_types(night, monkeypatch):
     def run(*arguments, real=launcher._run, **options):
         if not tries:
             tries.append(True)

@@ -1,4 +1,4 @@
-"""A draft for chats builds as it is, and gives a model's ids once its hints are uncommented."""
+"""A draft for chats builds unchanged, and produces a model's ids once its hints are uncommented."""
 
 import json
 import re
@@ -34,7 +34,7 @@ def test_a_draft_for_sharegpt_keeps_every_turn(mill):
         assert outcome.column(f"conversations_{key}") == expected
 
 
-def test_a_draft_for_tool_calls_names_what_waits_for_a_template(mill):
+def test_a_draft_for_tool_calls_notes_the_fields_that_need_a_template(mill):
     draft = draft_spec(str(EXAMPLES / "tool_calls/chats.jsonl"))
     outcome = convert(mill, draft.text())
     assert len(outcome.records) == 6 and outcome.records[0].keys() == {"messages_role", "messages_content"}
@@ -50,12 +50,12 @@ def test_the_hints_tokenize_sharegpt(mill):
     assert bracketed(outcome, "input_ids") == [chatml("a", "[b")]
 
 
-def test_payments_are_no_chats(mill):
+def test_payments_with_from_and_value_are_not_chats(mill):
     outcome = convert(mill, drafted(mill, [{"paid": [{"from": "ann", "value": 3}]}] * 2).text())
     assert outcome.records == [{"paid_from": [b"ann"], "paid_value": [3]}] * 2
 
 
-def test_texts_beside_parts_are_not_rejected(mill):
+def test_contents_that_mix_strings_and_lists_are_not_rejected(mill):
     rows = [{"messages": chat("a", "b")}, {"messages": chat("c", [{"type": "text", "text": "d"}])}]
     draft = drafted(mill, rows)
     assert len(convert(mill, draft.text()).records) == 2

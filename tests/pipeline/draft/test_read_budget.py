@@ -1,4 +1,4 @@
-"""`init` looks at only the head of what is large, and says so. The limits are made small here."""
+"""The read budget: `init` reads only the head of a large input, and says so. These tests shrink the limits."""
 
 import gzip
 import io
@@ -55,7 +55,7 @@ def zip_of(members):
 
 
 def numbered(count):
-    """Return files of one row each. The last lies deeper than any that a head shows."""
+    """Return files of one row each. The last is in a deeper folder than any in the archive's head."""
     return {f"d/{'deep/' * (n == count - 1)}{n:03}.csv": f"n\n{n}\n".encode() for n in range(count)}
 
 
@@ -168,7 +168,7 @@ def late_rows(mill, kind):
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "pkl", "pickles", "parquets"])
-def test_a_column_beyond_the_sample_is_told_of_and_whole_finds_it(mill, kind, monkeypatch, tiny_pieces):
+def test_a_column_beyond_the_sample_is_noted_and_whole_finds_it(mill, kind, monkeypatch, tiny_pieces):
     monkeypatch.setattr(sample, "SAMPLE_BYTES", 1000 if kind == "jsonl" else 1 << 30)
     monkeypatch.setattr(sample, "MAX_LOCAL_FILES", 3)
     monkeypatch.setattr(pickle_heads, "MAX_LOCAL_FILES", 3)
@@ -235,7 +235,7 @@ WITHOUT_A_HEAD = {
 
 
 @pytest.mark.parametrize("name", WITHOUT_A_HEAD)
-def test_what_has_no_head_is_refused_unless_the_user_waits(mill, name, monkeypatch):
+def test_input_that_cannot_be_sampled_needs_whole(mill, name, monkeypatch):
     monkeypatch.setattr(glance, "ALLOWANCE", 2 << 20)
     path = str(mill.write(name, WITHOUT_A_HEAD[name]()))
     with pytest.raises(InputError, match=r"cannot be drafted in seconds: .*Add --whole"):

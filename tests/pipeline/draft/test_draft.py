@@ -20,7 +20,7 @@ from support.direct import convert
 
 
 def drafted(mill, name, content=None, **options):
-    """The draft's data, and what it converts to."""
+    """Return the draft's parsed YAML, and the result of running it."""
     path = mill.folder / name if content is None else mill.write(name, content)
     text = draft_spec(str(path), **options).text()
     return parse_yaml(text, "draft")[0], convert(mill, text)
@@ -92,7 +92,7 @@ CSV, TSV, TWO = {"format": "csv"}, {"format": "tsv"}, ["column_1", "column_2"]
         ("a", ">p one\nMK\nV\n", {"format": "fasta"}, {"id": [b"p"], "description": [b"one"], "sequence": [b"MKV"]}),
     ],
 )
-def test_the_way_a_text_file_is_written(mill, name, content, options, first):
+def test_format_and_dialect_of_text_files(mill, name, content, options, first):
     spec, outcome = drafted(mill, name, content)
     assert source_options(spec) == options
     assert outcome.records[0] == first
@@ -127,13 +127,13 @@ def test_the_way_a_text_file_is_written(mill, name, content, options, first):
         ("2024-01-05 2024-01-06", "string"),
     ],
 )
-def test_the_type_of_a_column(mill, cells, feature):
+def test_column_type_inference(mill, cells, feature):
     spec, outcome = drafted(mill, "a.csv", "n,x\n" + "".join(f"1,{cell}\n" for cell in cells.split()))
     assert spec["features"]["x"] == feature
     assert len(outcome.records) == len(cells.split())
 
 
-def test_late_rows_decide_too(mill, tiny_pieces):
+def test_late_rows_affect_the_types(mill, tiny_pieces):
     rows = "1,1,1,1\n" * 12_000 + "0.5,,x,01\n"
     spec, outcome = drafted(mill, "a.csv", "a,b,c,d\n" + rows)
     assert spec["features"] == {"a": "float32", "b": {"type": "int64", "optional": True}, "c": "string", "d": "string"}
@@ -170,7 +170,7 @@ def test_an_encoding_is_asked_for_and_never_guessed(mill, encoding):
     assert drafted(mill, "a.csv", encoding=encoding)[1].values("t")[-1] == "é"
 
 
-def test_a_stated_format_is_not_questioned(mill):
+def test_a_stated_format_overrides_detection(mill):
     assert drafted(mill, "a.csv", "n,t\n1,x\n", source_format="lines")[1].values("text") == ["n,t", "1,x"]
     with pytest.raises(SpecError, match="did you mean 'jsonl'"):
         draft_spec(str(mill.folder / "a.csv"), "jsonll")
@@ -186,7 +186,7 @@ def test_a_stated_format_is_not_questioned(mill):
         ("a.json", '{\n"a": 1}', "no array of objects"),
     ],
 )
-def test_what_cannot_be_drafted(mill, name, content, message):
+def test_unusable_input_is_refused(mill, name, content, message):
     with pytest.raises(InputError, match=message):
         draft_spec(str(mill.write(name, content)))
 
@@ -224,7 +224,7 @@ NAMED, PARALLEL = {"n": [1, 2], "v": [[0.5, 1.0], [2.0, 3.0]]}, ([1, 2], [[0.5, 
     ],
     ids=["parquet", "npz", "dict", "tuple", "dumps"],
 )
-def test_binary_formats_are_known_by_their_content(mill, kind, content):
+def test_binary_formats_are_detected_by_content(mill, kind, content):
     spec, outcome = drafted(mill, "data", content)
     assert spec["source"]["format"] == kind
     assert [[record[name] for name in spec["features"]] for record in outcome.records] == [
@@ -233,7 +233,7 @@ def test_binary_formats_are_known_by_their_content(mill, kind, content):
     ]
 
 
-def test_of_arrays_with_several_lengths_the_longest_are_taken(mill):
+def test_the_largest_set_of_equally_long_npz_arrays_is_chosen(mill):
     arrays = {"x_test": np.ones((2, 4)), "y_test": [0, 1], "x": np.ones((3, 2, 2)), "y": [5, 6, 7], "rate": 8}
     spec, outcome = drafted(mill, "a.npz", saved(lambda file: np.savez(file, **arrays)))
     assert spec["features"] == {"x": {"type": "float32", "shape": [2, 2]}, "y": "int64"}

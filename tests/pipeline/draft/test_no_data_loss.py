@@ -21,7 +21,7 @@ from support.direct import convert
 
 
 def drafted(mill, name, content=None):
-    """Return the draft, and the records that it gives, as lists of values."""
+    """Return the draft, and its records as lists of values."""
     draft = draft_spec(str(mill.folder / name if content is None else mill.write(name, content)))
     outcome = convert(mill, draft.text())
     assert not outcome.rejects
@@ -78,7 +78,7 @@ def test_every_row_and_value_is_kept(mill, name, content, rows):
     assert drafted(mill, name, content)[1] == rows
 
 
-def test_quotes_far_below_the_head_that_a_build_would_doubt_are_told_of(mill):
+def test_ambiguous_quotes_far_below_the_head_are_reported(mill):
     draft = draft_spec(str(mill.write("a.tsv", "k\tt\n" + "1\tx\n" * 1000 + '2\t"a ""b"""\n')))
     assert "`quoted: true`" in draft.warnings[0]
 
@@ -192,7 +192,7 @@ def test_a_first_line_is_skipped_only_if_every_file_has_one(mill, top):
         draft_spec(str(mill.folder / "data"))
 
 
-def test_a_broken_first_row_is_no_title(mill):
+def test_a_broken_first_row_is_not_skipped_as_a_title(mill):
     draft = draft_spec(str(mill.write("a.csv", "1,2\n3,4,5\n6,7,8\n9,10,11\n")))
     with pytest.raises(CheckError, match="1 of 4 rows were rejected"):
         mill.build(draft.text())
@@ -216,7 +216,7 @@ def test_decimals_keep_their_digits(mill, texts, kind, values):
     assert open_dataset(built.dataset).to_pandas("train")["x"].tolist() == values
 
 
-def test_float32_is_drafted_just_where_it_gives_the_digits_back():
+def test_float32_is_drafted_only_if_it_keeps_the_digits():
     chance = random.Random(0)
     for _ in range(2000):
         number = float(f"{chance.uniform(-10, 10):.{chance.randrange(10)}f}e{chance.randrange(-48, 38)}")
@@ -246,3 +246,34 @@ def test_images_of_several_kinds_in_an_archive(mill):
         archive.writestr("cat/notes.txt", "no image")
     outcome = convert(mill, draft_spec(str(mill.folder / "pets.zip")).text())
     assert (outcome.values("name"), outcome.values("label")) == (["1.png", "2.JPG"], [0, 1])
+
+
+@pytest.mark.parametrize(
+    ("files", "rows"),
+    [
+        ({"a.csv": 'text,n\n"open,1\nb,0\nshut",0\n'}, [('"open', 1), ("b", 0), ('shut"', 0)]),
+        ({"a.csv": "text,label\ngood,pos\ntext,label\nbad,neg\n"}, [("good", "pos"), ("bad", "neg")]),
+        ({"a.csv": "n,t\n1,a\r2,b\r3,c\r4,d\r"}, [(1, "a"), (2, "b"), (3, "c"), (4, "d")]),
+        ({"a.csv": "n,m\n1,2\n", "b.csv": "N,m,t\n3,4,x\n"}, [(1, 2, None), (3, 4, "x")]),
+        ({"a.jsonl": '{"label": 1}\n{"Label": 2}\n'}, [(1,), (2,)]),
+        ({"a.jsonl": '{"x": 1, "X": 2}\n'}, [(1, 2)]),
+    ],
+)
+def test_uneven_text_files_keep_their_rows(mill, files, rows):
+    for name, content in files.items():
+        mill.write(f"d/{name}", content)
+    assert list(map(tuple, drafted(mill, "d")[1])) == rows
+
+
+def test_a_draft_declares_a_type_where_the_files_have_unrelated_ones(mill):
+    for name, value in (("a", 7), ("b", True)):
+        pq.write_table(pa.table({"x": [value]}), mill.write(f"d/{name}.parquet", ""))
+    assert drafted(mill, "d")[1] == [[7], [1]]
+
+
+def test_the_log_of_a_delta_table_is_not_drafted(mill):
+    pq.write_table(pa.table({"n": [1]}), mill.write("d/part-0.parquet", ""))
+    for version in range(2):
+        mill.write(f"d/_delta_log/{version:020}.json", '{"add": {"path": "part-0.parquet"}}\n')
+    with pytest.raises(InputError, match="d is a Delta table"):
+        drafted(mill, "d")

@@ -1,4 +1,4 @@
-"""`head`, `stats`, `verify` and `export` on files that are no dataset, against TensorFlow's reader."""
+"""`head`, `stats`, `verify` and `export` on TFRecord files without a manifest, against TensorFlow's reader."""
 
 import json
 import random
@@ -144,7 +144,7 @@ def test_verify_names_every_damaged_file(run, tmp_path):
     assert not (tmp_path / "out.parquet").exists()
 
 
-def test_sound_records_that_are_no_examples(run):
+def test_intact_records_that_are_not_examples(run):
     write_records("other", [record({"n": [1]}), b"\xff\xff"])
     write_records("empty", [])
     status, out, messages = run("verify", "other", "empty")
