@@ -87,7 +87,7 @@ class TfrecordReader(Reader):
         )
 
     def _is_list(self, name: str, stored: Stored, stepped: bool, peeking: bool) -> bool:
-        """Return whether a cell is a list. A cell is a feature, or one step of a feature list if `stepped`."""
+        """Return whether a cell, which is a feature or one step of a feature list, is a list."""
         if name in self.options.repeated:
             return True
         added_levels = (name in self.options.decode) + (name in self.options.lists)

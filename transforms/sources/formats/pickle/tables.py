@@ -150,8 +150,8 @@ def to_column(converter: Converter, name: str, values: Any) -> Column:
     base_type = planned_type(usage.read_plan, name)
     array, faults = replace(converter, base_type=base_type).column(values)
     bad_values = {
-        row: (fault.reason, f"{name}: {fault.describe(row)}", to_plain_data(values[row]))
-        for fault in reversed(faults)
-        for row in fault.rows.tolist()
+        row: (error.reason, f"{name}: {error.describe(row)}", to_plain_data(values[row]))
+        for error in reversed(faults)
+        for row in error.rows.tolist()
     }
     return Column(promote(array, base_type), bad_values)
