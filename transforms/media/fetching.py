@@ -58,7 +58,7 @@ class Fetcher:
         return name
 
     def read(self, name: str) -> bytes:
-        """Return a file's content, or raise `Unusable`. A remote failure that may be transient raises `InputError`."""
+        """Return a file's content, or raise `Unusable`. A transient remote failure raises `InputError`."""
         path = self.path_of(name)
         listed = self._as_listed(path)
         if watch := current_watch():
