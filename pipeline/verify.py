@@ -11,6 +11,7 @@ import numpy as np
 from recordmill.loaders.foreign import file_frames
 from recordmill.schemas.errors import InputError, RecordmillError
 from recordmill.schemas.manifest import Manifest, Shard
+from recordmill.schemas.steps import STEP_MODELS
 from recordmill.transforms.dataset import versions
 from recordmill.transforms.kernels.crc import crc32c
 from recordmill.transforms.kernels.spans import as_bytes
@@ -21,9 +22,6 @@ from recordmill.transforms.records.decode.shards import to_batch
 from recordmill.transforms.records.encoder import FRAMING
 from recordmill.transforms.storage import storage
 from recordmill.transforms.text.files import load_vocabulary
-
-_STEPS_THAT_LIST_DROPS = (" near_dedupe", " decontaminate")
-"""The name suffixes of the steps that list each row that they filter in `dropped/`."""
 
 
 def find_damage(folder: str, manifest: Manifest) -> Iterator[str]:
@@ -126,7 +124,8 @@ def _check_rejects(folder: str, manifest: Manifest) -> None:
 
 def _check_dropped(folder: str, manifest: Manifest) -> None:
     lines = sum(_count_lines(storage.join(folder, path)) for path in manifest.dropped_files)
-    counted = sum(step.filtered for step in manifest.steps if step.name.endswith(_STEPS_THAT_LIST_DROPS))
+    suffixes = tuple(f" {kind}" for kind, model in STEP_MODELS.items() if model.lists_dropped_rows)
+    counted = sum(step.filtered for step in manifest.steps if step.name.endswith(suffixes))
     if lines != counted:
         raise InputError(f"{folder}/dropped: found {lines:,} rows, but the manifest counts {counted:,}")
 

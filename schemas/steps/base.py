@@ -44,6 +44,8 @@ class StepOptions(Model):
 
     path_keys: ClassVar[tuple[str, ...]] = ()
     """The options that may hold a URL. Its credentials are removed before the spec is stored."""
+    lists_dropped_rows: ClassVar[bool] = False
+    """Whether the step lists each row that it filters in `dropped/`. `verify` then counts those lines."""
 
     @property
     def files(self) -> StepFiles:

@@ -12,6 +12,8 @@ from recordmill.schemas.steps.base import StepOptions
 class NearDedupe(StepOptions):
     """Keep one row of each cluster of nearly equal texts, across all splits and sources."""
 
+    lists_dropped_rows = True
+
     from_: str = Field(alias="from")
     similarity: float = Field(0.8, ge=0.2, le=1)
     """The lowest Jaccard index of their n-grams at which two texts count as duplicates."""
@@ -21,6 +23,8 @@ class NearDedupe(StepOptions):
 
 class Decontaminate(StepOptions):
     """Filter out the rows that share an n-gram with an item of another source, such as a benchmark."""
+
+    lists_dropped_rows = True
 
     from_: str = Field(alias="from")
     source: Source
