@@ -1,4 +1,11 @@
-"""Reading a dataset back. TensorFlow and PyTorch are imported only by the methods that need them."""
+"""Reading a dataset back. TensorFlow and PyTorch are imported only by the methods that need them.
+
+Example:
+    from recordmill.loaders import open_dataset
+
+    for batch in open_dataset("output/quickstart").numpy_batches("train", 32):
+        ...
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -1,4 +1,4 @@
-"""Arrow columns as NumPy arrays."""
+"""Conversion of Arrow columns to NumPy arrays."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from recordmill.loaders.options import Names, check_names, labelled, value_type
+from recordmill.loaders.options import Names, check_names, split_label, value_type
 from recordmill.loaders.padding import fillers
 from recordmill.schemas.manifest import Manifest
 from recordmill.transforms.kernels.arrays import Indices, Mask, is_text, numbers_of, offsets_of
@@ -18,23 +18,24 @@ from recordmill.transforms.records.decode.shards import present_in
 
 @dataclass(frozen=True)
 class Flat:
-    """A column as its cells of fixed shape, end to end, and how they form lists."""
+    """A column as one array of fixed-shape cells, plus the offsets that group them into lists."""
 
     cells: NDArray[Any]
     levels: list[Indices]
-    """The offsets of each dimension of varying length, outermost first."""
+    """The offsets of each variable-length dimension, outermost first."""
     present: Mask | None
+    """Which rows have the feature, or None if all do."""
 
     def padded(self, padding: Any, absent: Any) -> NDArray[Any]:
-        """One array, as long in each dimension as its longest list."""
+        """Return one dense array. `padding` fills short lists, and `absent` fills missing rows of fixed shape."""
         cells = self.cells
         for offsets in reversed(self.levels):
             lengths = np.diff(offsets)
-            cells = _spread(cells, np.arange(lengths.max(initial=0)) < lengths[:, None], padding)
-        return cells if self.levels or self.present is None else _spread(cells, self.present, absent)
+            cells = _scatter(cells, np.arange(lengths.max(initial=0)) < lengths[:, None], padding)
+        return cells if self.levels or self.present is None else _scatter(cells, self.present, absent)
 
     def ragged(self, absent: Any) -> NDArray[Any]:
-        """An object array of arrays for each dimension of varying length."""
+        """Return nested object arrays, one level for each variable-length dimension."""
         if not self.levels:
             return self.padded(absent, absent)
         cells = self.cells
@@ -44,7 +45,7 @@ class Flat:
 
 
 def flatten(column: pa.Array, manifest: Manifest, name: str) -> Flat:
-    """The cells are a copy, which the caller may write to."""
+    """Flatten the column of the feature `name`. The cells are a writable copy."""
     info, present = manifest.all_features[name], present_in(column)
     shape = [-1] * (name in manifest.feature_lists) + info.shape
     levels = []
@@ -53,7 +54,8 @@ def flatten(column: pa.Array, manifest: Manifest, name: str) -> Flat:
     for dimension in shape:
         offsets = offsets_of(column)
         column = column.values.slice(offsets[0], offsets[-1] - offsets[0])
-        levels += [offsets - offsets[0]] if dimension == -1 else []
+        if dimension == -1:
+            levels.append(offsets - offsets[0])
     if is_text(column.type):
         values = np.fromiter(column.to_pylist(), object, len(column))
     elif info.raw == "bool":
@@ -63,23 +65,27 @@ def flatten(column: pa.Array, manifest: Manifest, name: str) -> Flat:
     return Flat(values.reshape(-1, *shape[len(levels) :]), levels, present)
 
 
-class Converter:
+class NumpyConverter:
+    """Converts Arrow batches to the form that a NumPy or PyTorch loader was asked for."""
+
     def __init__(self, manifest: Manifest, lists: str, fill: Mapping[str, Any] | None, label: Names | None) -> None:
         check_names("form of lists", [lists], ["padded", "ragged"])
         self._manifest, self._padded, self._label = manifest, lists == "padded", label
         self._fillers = fillers(manifest, fill)
 
     def batch(self, batch: pa.RecordBatch) -> Any:
-        return labelled(self._arrays(batch), self._label)
+        """Return a batch as NumPy arrays."""
+        return split_label(self._arrays(batch), self._label)
 
     def plain_batch(self, batch: pa.RecordBatch) -> Any:
-        """With lists in place of object arrays, which PyTorch does not take."""
-        return labelled({name: _plain(array) for name, array in self._arrays(batch).items()}, self._label)
+        """Return a batch with Python lists in place of object arrays, which PyTorch does not accept."""
+        return split_label({name: _objects_to_lists(array) for name, array in self._arrays(batch).items()}, self._label)
 
     def plain_records(self, batch: pa.RecordBatch) -> Iterator[Any]:
+        """Yield a batch's records one by one, in the form of `plain_batch`."""
         arrays = self._arrays(batch)
-        for values in zip(*map(_plain, arrays.values()), strict=True):
-            yield labelled(dict(zip(arrays, values, strict=True)), self._label)
+        for values in zip(*map(_objects_to_lists, arrays.values()), strict=True):
+            yield split_label(dict(zip(arrays, values, strict=True)), self._label)
 
     def _arrays(self, batch: pa.RecordBatch) -> dict[str, NDArray[Any]]:
         arrays = {}
@@ -89,12 +95,17 @@ class Converter:
         return arrays
 
 
-def _spread(cells: NDArray[Any], places: Mask, filler: Any) -> NDArray[Any]:
-    spread = np.empty((*places.shape, *cells.shape[1:]), cells.dtype)
-    spread.fill(filler)
-    spread[places] = cells
-    return spread
+def _scatter(cells: NDArray[Any], mask: Mask, filler: Any) -> NDArray[Any]:
+    """Return an array that has the cells where `mask` is true, and `filler` elsewhere."""
+    scattered = np.empty((*mask.shape, *cells.shape[1:]), cells.dtype)
+    scattered.fill(filler)
+    scattered[mask] = cells
+    return scattered
 
 
-def _plain(value: Any) -> Any:
-    return [_plain(item) for item in value] if isinstance(value, np.ndarray) and value.dtype == object else value
+def _objects_to_lists(value: Any) -> Any:
+    return (
+        [_objects_to_lists(item) for item in value]
+        if isinstance(value, np.ndarray) and value.dtype == object
+        else value
+    )

@@ -1,4 +1,4 @@
-"""One version of a dataset, and the ways to read it."""
+"""`open_dataset`, and the `Dataset` that it returns."""
 
 import functools
 import os
@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any, Literal
 import pyarrow as pa
 
 from recordmill.loaders import arrays, batches
-from recordmill.loaders.finding import find_version
 from recordmill.loaders.options import Images, Lists, Names, check_positive, select, shards_of
 from recordmill.loaders.padding import check_padding
-from recordmill.loaders.shares import Share
-from recordmill.loaders.tokenizer import Tokenizer, open_tokenizer
+from recordmill.loaders.ranks import RankSlice
+from recordmill.loaders.tokenizer import FeatureIds, Tokenizer
 from recordmill.schemas.errors import SpecError
 from recordmill.schemas.manifest import Manifest
+from recordmill.transforms.dataset.versions import find_version
 from recordmill.transforms.runtime.extras import require_extra
 from recordmill.transforms.storage import storage
 
@@ -28,12 +28,33 @@ if TYPE_CHECKING:
 
 
 def open_dataset(path: str | os.PathLike[str], version: str | None = None) -> "Dataset":
-    """Open the current or the named version of a dataset, on a disk or at a URL. `path` may be a version's folder."""
+    """Open one version of a dataset.
+
+    Args:
+        path: The dataset's folder or the folder of one version, on a disk or at a URL such as `gs://bucket/name`.
+        version: A version's name. The default is the current version.
+
+    Example:
+        dataset = open_dataset("output/quickstart")
+        dataset.splits  # The number of records in each split.
+    """
     return Dataset(*find_version(path, version))
 
 
 class Dataset:
-    """What `open_dataset` gives. Versions published later do not affect it. docs/reading.md describes the options."""
+    """One version of a dataset, as `open_dataset` returns it. Versions published later do not affect it.
+
+    A wrong option raises `SpecError` at the call, and a damaged shard raises `InputError` when it is read.
+    docs/reading.md has the details of all options.
+
+    Args:
+        path: The version's folder.
+        manifest: The version's manifest.
+
+    Example:
+        dataset = open_dataset("output/quickstart")
+        frame = dataset.to_pandas("train")
+    """
 
     def __init__(self, path: str, manifest: Manifest) -> None:
         self.path = path
@@ -48,6 +69,7 @@ class Dataset:
 
     @property
     def version(self) -> str:
+        """The version's name, which `open_dataset` accepts as `version`."""
         return self.manifest.version
 
     @property
@@ -56,7 +78,14 @@ class Dataset:
         return {name: split.records for name, split in self.manifest.splits.items()}
 
     def files(self, split: Names = "train") -> list[str]:
-        """The paths of a split's shards, in stored order."""
+        """Return the paths of a split's shards, in stored order.
+
+        Args:
+            split: A split's name, or a list of names.
+
+        Example:
+            records = tf.data.TFRecordDataset(dataset.files("train"))
+        """
         return [storage.join(self.path, shard.path) for shard in shards_of(self.manifest, split)]
 
     def tf_dataset(
@@ -79,7 +108,29 @@ class Dataset:
         pad_final_batch: bool = False,
         images: Images | None = None,
     ) -> "tf.data.Dataset":
-        """Dicts of tensors, or with `label` pairs: by default one pass in stored order, with lists padded."""
+        """Return a `tf.data.Dataset` of dicts of tensors. By default it makes one pass in stored order.
+
+        Args:
+            split: A split's name, or a list of names to read one after another.
+            batch_size: The number of records in a batch, or None for single records.
+            features: The features to read. The default is all.
+            label: A feature, or a list of them, to return separately in `(features, label)` pairs.
+            shuffle: Whether to read in random order, a new one in each pass.
+            seed: The seed of the order and of image flips.
+            shuffle_buffer: How many records to shuffle at a time. The default is 100,000, or about 256 MiB if less.
+            repeat: A number of passes, or True to repeat forever.
+            shard: This host's `(index, count)`. Each record goes to exactly one host.
+            lists: The form of variable-length lists: "padded", "ragged" or "sparse".
+            fill: The value, by feature, that pads its lists and replaces it where it is absent.
+            bucket_by: A list feature. Records of similar length in it are batched together.
+            bucket_boundaries: The lengths at which buckets start. The default is 8, 11, 16, 23, 32 and so on.
+            drop_remainder: Whether to return only full batches.
+            pad_final_batch: Whether to fill the last batch with dummy rows, so that every batch is full.
+            images: How to decode images. By default they stay encoded.
+
+        Example:
+            model.fit(dataset.tf_dataset("train", 32, label="label", shuffle=True))
+        """
         require_extra("tensorflow", "tf_dataset")
         from recordmill.loaders.tf_data import Batching, parsed_batches, serialized_records
         from recordmill.loaders.tf_parser import Parser
@@ -93,7 +144,11 @@ class Dataset:
         return parsed_batches(records, selection, batching, parser, label, seed)
 
     def feature_spec(self) -> dict[str, Any] | tuple[dict[str, Any], dict[str, Any]]:
-        """What `tf.io.parse_*` takes: a dict or, for SequenceExamples, the context's dict and the feature lists'."""
+        """Return the spec for `tf.io.parse_*`: a dict or, for SequenceExamples, the context's and the feature lists'.
+
+        Example:
+            record = tf.io.parse_single_example(serialized, dataset.feature_spec())
+        """
         require_extra("tensorflow", "feature_spec")
         from recordmill.loaders.tf_parser import feature_spec
 
@@ -110,11 +165,25 @@ class Dataset:
         shuffle_buffer: int | None = None,
         shard: tuple[int, int] = (0, 1),
     ) -> Iterator[pa.RecordBatch]:
-        """One pass over a split. Each dimension is a level of lists, and an absent feature is null."""
+        """Return one pass over a split as Arrow batches. Each dimension is a list level, and absent features are null.
+
+        Args:
+            split: A split's name, or a list of names to read one after another.
+            batch_size: The number of records in a batch.
+            features: The features to read. The default is all.
+            shuffle: Whether to read in random order.
+            seed: The seed of the order. It must be the same on every rank.
+            shuffle_buffer: How many records to shuffle at a time. The default is 100,000, or about 256 MiB if less.
+            shard: This rank's `(index, count)`. Each record goes to exactly one rank.
+
+        Example:
+            for batch in dataset.arrow_batches("train", features=["text"]):
+                print(batch["text"].to_pylist())
+        """
         check_positive(batch_size=batch_size)
         selection = select(self.path, self.manifest, split, features, shard=shard)
         buffer = selection.buffer_size(shuffle_buffer) if shuffle else None
-        return batches.share_batches(Share.whole(selection, batch_size), buffer, seed)
+        return batches.rank_batches(RankSlice.whole(selection, batch_size), buffer, seed)
 
     def numpy_batches(
         self,
@@ -131,18 +200,44 @@ class Dataset:
         fill: Mapping[str, Any] | None = None,
         drop_remainder: bool = False,
     ) -> Iterator[Any]:
-        """One pass over a split, as dicts of arrays or, with `label`, as pairs. All ranks must pass one `seed`."""
+        """Return one pass over a split as dicts of NumPy arrays.
+
+        Args:
+            split: A split's name, or a list of names to read one after another.
+            batch_size: The number of records in a batch.
+            features: The features to read. The default is all.
+            label: A feature, or a list of them, to return separately in `(features, label)` pairs.
+            shuffle: Whether to read in random order.
+            seed: The seed of the order. It must be the same on every rank.
+            shuffle_buffer: How many records to shuffle at a time. The default is 100,000, or about 256 MiB if less.
+            shard: This rank's `(index, count)`. Every rank gets the same number of batches.
+            lists: The form of variable-length lists: "padded", or "ragged" for object arrays of arrays.
+            fill: The value, by feature, that pads its lists and replaces it where it is absent.
+            drop_remainder: Whether to return only full batches.
+
+        Example:
+            for features, label in dataset.numpy_batches("train", 32, label="label", shuffle=True, seed=epoch):
+                ...
+        """
         check_positive(batch_size=batch_size)
         selection = select(self.path, self.manifest, split, features, label, shard)
         buffer = selection.buffer_size(shuffle_buffer) if shuffle else None
-        converter = arrays.Converter(self.manifest, lists, fill, label)
+        converter = arrays.NumpyConverter(self.manifest, lists, fill, label)
         if lists == "padded":
             check_padding(selection, fill, label, batch_size)
-        share = Share.level(selection, shard[1], batch_size, drop_remainder)
-        return map(converter.batch, batches.share_batches(share, buffer, seed))
+        rank_slice = RankSlice.balanced(selection, shard[1], batch_size, drop_remainder)
+        return map(converter.batch, batches.rank_batches(rank_slice, buffer, seed))
 
     def to_pandas(self, split: Names = "train", *, features: Names | None = None) -> "pd.DataFrame":
-        """A whole split. Integers with missing values stay exact, in pandas' nullable types."""
+        """Return a whole split as a DataFrame. Optional integers get pandas' nullable types, and so stay exact.
+
+        Args:
+            split: A split's name, or a list of names to read one after another.
+            features: The features to read. The default is all.
+
+        Example:
+            dataset.to_pandas("train", features=["label"]).value_counts()
+        """
         return batches.to_pandas(select(self.path, self.manifest, split, features))
 
     def torch_dataset(
@@ -159,18 +254,35 @@ class Dataset:
         fill: Mapping[str, Any] | None = None,
         drop_remainder: bool = False,
     ) -> "torch.utils.data.IterableDataset":
-        """Records or padded batches for a `DataLoader`, whose workers each read a part. `set_epoch` reshuffles."""
+        """Return an iterable for a `DataLoader`, whose workers each read different records. `set_epoch` reshuffles it.
+
+        Args:
+            split: A split's name, or a list of names to read one after another.
+            batch_size: The number of records in a padded batch, or None for single records.
+            features: The features to read. The default is all.
+            label: A feature, or a list of them, to return separately in `(features, label)` pairs.
+            shuffle: Whether to read in random order.
+            seed: The seed of the order.
+            shuffle_buffer: How many records to shuffle at a time. The default is 100,000, or about 256 MiB if less.
+            shard: This rank's `(index, count)`. Every rank gets the same number of batches.
+            fill: The value, by feature, that pads its lists and replaces it where it is absent.
+            drop_remainder: Whether to return only full batches.
+
+        Example:
+            batches = dataset.torch_dataset("train", 32, label="label", shuffle=True)
+            loader = torch.utils.data.DataLoader(batches, batch_size=None, num_workers=4)
+        """
         require_extra("torch", "torch_dataset")
         from recordmill.loaders.pytorch import TorchDataset
 
         check_positive(batch_size=batch_size)
         selection = select(self.path, self.manifest, split, features, label, shard)
         buffer = selection.buffer_size(shuffle_buffer) if shuffle else None
-        converter = arrays.Converter(self.manifest, "padded" if batch_size else "ragged", fill, label)
+        converter = arrays.NumpyConverter(self.manifest, "padded" if batch_size else "ragged", fill, label)
         if batch_size:
             check_padding(selection, fill, label, batch_size)
-        share = Share.level(selection, shard[1], batch_size or 1, drop_remainder)
-        return TorchDataset(share, converter, batch_size is not None, buffer, seed)
+        rank_slice = RankSlice.balanced(selection, shard[1], batch_size or 1, drop_remainder)
+        return TorchDataset(rank_slice, converter, batch_size is not None, buffer, seed)
 
     def random_access(
         self,
@@ -181,7 +293,21 @@ class Dataset:
         fill: Mapping[str, Any] | None = None,
         serialized: bool = False,
     ) -> "RandomAccess":
-        """Records by their number, for Grain and PyTorch's map-style loaders. It needs ArrayRecord or an index."""
+        """Return the records as an indexable source, for Grain and PyTorch's map-style loaders.
+
+        The dataset must be in ArrayRecord files, or have been built with `output.index`.
+
+        Args:
+            split: A split's name, or a list of names to number one after another.
+            features: The features to read. The default is all.
+            label: A feature, or a list of them, to return separately in `(features, label)` pairs.
+            fill: The value, by feature, that pads its lists and replaces it where it is absent.
+            serialized: Whether to return each record's bytes. It excludes the three options above.
+
+        Example:
+            source = dataset.random_access("train")
+            batch = source.collate([source[0], source[7]])
+        """
         from recordmill.loaders.random_access import RandomAccess
 
         if serialized and not (features is None and label is None and fill is None):
@@ -196,10 +322,20 @@ class Dataset:
         serialized: bool = False,
         trusted: bool = False,
     ) -> Any:
-        """Return what the build would have stored for raw rows: a dict, a list of them, a DataFrame or an Arrow table.
+        """Apply the version's steps to raw rows, and return what the build would have stored for them.
 
-        The result has the form of `rows` or, with `serialized`, holds each record's bytes. `trusted` lets the
-        version's `python` steps run. A row that the build would reject raises `InputError`.
+        Args:
+            rows: A dict, a list of dicts, a DataFrame or an Arrow table. The result has the same form.
+            features: The features to compute. The default is all.
+            without: Features to leave out, such as a label that is unknown when serving.
+            serialized: Whether to return each record's bytes instead of its values.
+            trusted: Whether the version's `python` steps may run.
+
+        Raises:
+            InputError: The build would have rejected one of the rows.
+
+        Example:
+            dataset.transform({"text": "Where is the station?"}, without="label")
         """
         return self._server.transform(rows, features, without, serialized, trusted)
 
@@ -210,5 +346,12 @@ class Dataset:
         return Server(self.path, self.manifest)
 
     def tokenizer(self, feature: str) -> Tokenizer:
-        """What turns text into the ids that `feature` holds, and back."""
-        return open_tokenizer(self.path, self.manifest, feature)
+        """Return the tokenizer that converts between text and a feature's ids.
+
+        Args:
+            feature: A feature that holds the ids of a vocabulary.
+
+        Example:
+            ids = dataset.tokenizer("source").encode("Where is the station?")
+        """
+        return Tokenizer(FeatureIds(self.path, self.manifest, feature))

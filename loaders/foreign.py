@@ -1,4 +1,4 @@
-"""Anyone's record files, which have no manifest. A first reading of all the records finds their schema."""
+"""Reading record files that have no manifest. A pre-scan of all the records infers their schema."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -22,33 +22,34 @@ _LARGEST_RECORD = 2**31
 
 
 def file_frames(path: str, block_bytes: int = BLOCK_BYTES) -> Iterator[Frames]:
-    """Yield the records of a TFRecord or ArrayRecord file, whatever its name."""
+    """Yield the records of a TFRecord or ArrayRecord file. The format is detected from the content."""
     if array_record.has_signature(path):
         return array_record.read_file(path, block_bytes)
     return read_frames(path, max_record_size=_LARGEST_RECORD, block_bytes=block_bytes)
 
 
 @dataclass
-class _Seen:
-    """This is what the records have shown of a feature or feature list. A cell is a record's values, or a step's."""
+class _FeatureScan:
+    """What the pre-scan has seen of one feature or feature list. Lengths are per record, or per step of a list."""
 
     kinds: dict[str, None] = field(default_factory=dict)
-    """Those that hold values, in order of first appearance."""
+    """The kinds (int64, float32 or bytes) seen with values, in order of first appearance."""
     empty_kind: str | None = None
+    """The kind of the first list without values. It is used if no record has any."""
     records: int = 0
-    """How many have it."""
+    """The number of records that have the feature."""
     shortest: int = _LARGEST_RECORD
     longest: int = 0
     is_text: bool = True
 
-    def add(self, stored: Stored, *, stepped: bool) -> None:
+    def add(self, stored: Stored, *, is_feature_list: bool) -> None:
         kinds, has_kind = stored.kinds(), stored.has_kind()
         if stored.counts.any():
             self.kinds |= dict.fromkeys(kinds)
         else:
             self.empty_kind = self.empty_kind or next(iter(kinds), None)
         self.records += stored.records()
-        counts = stored.counts if stepped else stored.counts[has_kind]
+        counts = stored.counts if is_feature_list else stored.counts[has_kind]
         self.shortest = int(counts.min(initial=self.shortest))
         self.longest = int(counts.max(initial=self.longest))
         if self.is_text and "bytes" in kinds:
@@ -56,29 +57,37 @@ class _Seen:
             values = Spans.of(stored.cells("bytes").values)
             self.is_text = bool(values.data.all()) and not len(values.not_utf8())
 
-    def info(self, kind: str, records: int, *, stepped: bool) -> FeatureInfo:
+    def info(self, kind: str, records: int, *, is_feature_list: bool) -> FeatureInfo:
+        """Return the schema of the column for one `kind`. `records` is the total in all files."""
         mixed = len(self.kinds) > 1
-        regular = self.shortest == self.longest and not (mixed and stepped)
-        if self.longest == 1 and (regular or not stepped):
+        regular = self.shortest == self.longest and not (mixed and is_feature_list)
+        if self.longest == 1 and (regular or not is_feature_list):
             shape = []
         else:
             shape = [self.longest] if regular and self.longest else [-1]
-        lacking = not stepped and (mixed or (not shape and self.shortest == 0))
+        lacking = not is_feature_list and (mixed or (not shape and self.shortest == 0))
         value_type = "string" if kind == "bytes" and self.is_text else kind
         return FeatureInfo(type=value_type, shape=shape, optional=self.records < records or lacking)
 
 
 class ForeignFiles:
-    """A feature whose records differ in kind gives a column for each kind, so that no value is converted or lost."""
+    """TFRecord or ArrayRecord files from any writer, with an inferred schema.
+
+    If a feature's kind differs between records, each kind gets its own column, so no value is converted or lost.
+
+    Args:
+        paths: The files, which the constructor reads once in full.
+        features: The columns that `batches` returns. The default is all.
+    """
 
     def __init__(self, paths: Sequence[str], features: Sequence[str] | None = None) -> None:
         self.records: dict[str, int] = dict.fromkeys(paths, 0)
-        """The number in each file."""
+        """The number of records in each file."""
         self.warnings: list[str] = []
         self._stored_names: dict[str, str] = {}
-        sections = self._columns(self._survey())
+        sections = self._columns(self._prescan())
         self.manifest = Manifest.model_construct(features=sections[False], feature_lists=sections[True])  # type: ignore[call-arg]
-        """It holds only the schema."""
+        """A partial manifest, with only the features and feature lists."""
         self.names = list(dict.fromkeys(self.manifest.all_features if features is None else features))
         check_names("feature", self.names, self.manifest.all_features)
 
@@ -86,32 +95,35 @@ class ForeignFiles:
         return sum(self.records.values())
 
     def batches(self) -> Iterator[pa.RecordBatch]:
-        """Yield the records in batches that have the form of a dataset's."""
+        """Yield the records in the same form as `Dataset.arrow_batches`."""
         for path, expected in self.records.items():
             count = 0
-            for records in _parsed(path):
+            for records in _parse_file(path):
                 count += len(records)
                 yield pa.RecordBatch.from_arrays([self._column(records, name) for name in self.names], self.names)
             if count != expected:
                 raise InputError(f"{path} changed while it was read")
 
-    def _survey(self) -> dict[tuple[str, bool], _Seen]:
-        seen: dict[tuple[str, bool], _Seen] = {}
+    def _prescan(self) -> dict[tuple[str, bool], _FeatureScan]:
+        """Count the records, and summarize each feature by its name and whether it is a feature list."""
+        seen: dict[tuple[str, bool], _FeatureScan] = {}
         for path in self.records:
-            for records in _parsed(path):
+            for records in _parse_file(path):
                 self.records[path] += len(records)
                 if len(seen.keys() | records.keys.keys()) > MAX_FEATURES:
                     raise InputError(f"{path}: the records have more than {MAX_FEATURES:,} different features")
-                for name, stepped in records.keys:
-                    stored = records.feature(name, stepped=stepped)
-                    seen.setdefault((name, stepped), _Seen()).add(stored, stepped=stepped)
+                for name, is_feature_list in records.keys:
+                    stored = records.feature(name, stepped=is_feature_list)
+                    seen.setdefault((name, is_feature_list), _FeatureScan()).add(
+                        stored, is_feature_list=is_feature_list
+                    )
         return seen
 
-    def _columns(self, seen: dict[tuple[str, bool], _Seen]) -> dict[bool, dict[str, FeatureInfo]]:
-        """Return the features and the feature lists, each sorted, since writers put them in any order."""
+    def _columns(self, seen: dict[tuple[str, bool], _FeatureScan]) -> dict[bool, dict[str, FeatureInfo]]:
+        """Return the features (under False) and feature lists (under True), sorted, since writers use any order."""
         sections: dict[bool, dict[str, FeatureInfo]] = {False: {}, True: {}}
-        for (name, stepped), found in sorted(seen.items()):
-            title = f"{name} (feature list)" if stepped and (name, False) in seen else name
+        for (name, is_feature_list), found in sorted(seen.items()):
+            title = f"{name} (feature list)" if is_feature_list and (name, False) in seen else name
             kinds = list(found.kinds) or [found.empty_kind or "bytes"]
             if len(kinds) > 1:
                 self.warnings.append(f"{title!r} holds {' and '.join(kinds)} values, so each kind has its own column")
@@ -120,17 +132,17 @@ class ForeignFiles:
                 if column in self._stored_names:
                     raise InputError(f"{column!r} would name two features; read the files as a spec's source instead")
                 self._stored_names[column] = name
-                sections[stepped][column] = found.info(kind, len(self), stepped=stepped)
+                sections[is_feature_list][column] = found.info(kind, len(self), is_feature_list=is_feature_list)
         return sections
 
     def _column(self, records: ParsedRecords, name: str) -> pa.Array:
-        stepped = name in self.manifest.feature_lists
-        info = (self.manifest.feature_lists if stepped else self.manifest.features)[name]
-        stored = records.feature(self._stored_names[name], stepped=stepped)
+        is_feature_list = name in self.manifest.feature_lists
+        info = (self.manifest.feature_lists if is_feature_list else self.manifest.features)[name]
+        stored = records.feature(self._stored_names[name], stepped=is_feature_list)
         cells = stored.cells("bytes" if info.type == "string" else info.type)
         offsets, items = offsets_of(cells), cells.values.view(STRING) if info.type == "string" else cells.values
         if info.shape:
-            cells = list_array(offsets, items, None if stepped else present_in(cells))
+            cells = list_array(offsets, items, None if is_feature_list else present_in(cells))
         elif len(items) == len(cells):
             cells = items
         else:
@@ -138,7 +150,7 @@ class ForeignFiles:
         return stored.by_record(cells, [])[0]
 
 
-def _parsed(path: str) -> Iterator[ParsedRecords]:
+def _parse_file(path: str) -> Iterator[ParsedRecords]:
     for frames in file_frames(path):
         records = ParsedRecords(frames.payloads)
         for fault in records.faults:

@@ -1,14 +1,15 @@
-"""What pads a feature's lists, and what stands in for it where it is absent. Neither is ever a real id."""
+"""The values that pad a feature's lists and replace it where it is absent. The defaults are never a real id."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from recordmill.loaders.options import Names, Selection, check_names, listed, value_type
+from recordmill.loaders.options import Names, Selection, as_list, check_names, value_type
 from recordmill.schemas.errors import SpecError
 from recordmill.schemas.manifest import FeatureInfo, Manifest
+from recordmill.schemas.statistics import Distribution
 from recordmill.transforms.dataset.versions import read_statistics
 
 NO_LABEL = -100
@@ -16,15 +17,15 @@ NO_LABEL = -100
 
 
 def fillers(manifest: Manifest, fill: Mapping[str, Any] | None) -> dict[str, tuple[Any, Any]]:
-    """Return for each feature what pads its lists, and what stands in for it where it is absent."""
+    """Return each feature's `(padding, value when absent)`. `fill` overrides the spec's values and the defaults."""
     check_names("feature", fill or (), manifest.all_features)
     found = {}
     for name, info in manifest.all_features.items():
         kind = value_type(info)
         if fill and name in fill:
-            found[name] = (_checked(name, fill[name], kind),) * 2
+            found[name] = (_validate_fill(name, fill[name], kind),) * 2
         elif info.fill is not None:
-            found[name] = (_typed(info.fill, kind),) * 2
+            found[name] = (_cast_fill(info.fill, kind),) * 2
         elif kind in ("string", "bytes"):
             found[name] = ("", "") if kind == "string" else (b"", b"")
         elif info.vocabulary is None:
@@ -38,7 +39,9 @@ def fillers(manifest: Manifest, fill: Mapping[str, Any] | None) -> dict[str, tup
     return found
 
 
-def unfilled(manifest: Manifest, fill: Mapping[str, Any] | None = None, label: Names | None = None) -> list[str]:
+def unpaddable_features(
+    manifest: Manifest, fill: Mapping[str, Any] | None = None, label: Names | None = None
+) -> list[str]:
     """Return the features that a loader must not pad: ids without a pad token or a `fill`, unless they are labels."""
     return [
         name
@@ -47,31 +50,43 @@ def unfilled(manifest: Manifest, fill: Mapping[str, Any] | None = None, label: N
         and "pad" not in manifest.vocabularies[info.vocabulary].special
         and info.fill is None
         and name not in (fill or ())
-        and not (name in listed(label) and _is_signed(info))
+        and not (name in as_list(label) and _is_signed(info))
     ]
 
 
 def check_padding(
     selection: Selection, fill: Mapping[str, Any] | None, label: Names | None, batch_size: int | None
 ) -> None:
-    """Refuse now if any padded batch could need a `fill` that is not given. Lists of one length need none."""
+    """Raise before reading if a batch could need padding for which no value is known.
+
+    The version's statistics say whether lengths vary. Lists that all have one length need no padding.
+    """
     manifest = selection.manifest
-    names = [name for name in unfilled(manifest, fill, label) if name in selection.names and varies(manifest, name)]
+    names = [
+        name
+        for name in unpaddable_features(manifest, fill, label)
+        if name in selection.names and has_variable_length(manifest, name)
+    ]
     if not names:
         return
     splits = read_statistics(selection.folder).splits
     for name in names:
         found = [splits[split].features[name] for split in selection.splits if manifest.splits[split].records]
-        levels = [[each.step_lengths for each in found]]
-        levels += [[each.lengths for each in found]] if (batch_size or 1) > 1 else []
-        lengths = [{end for each in level if each and each.values for end in (each.min, each.max)} for level in levels]
-        if len(levels) > 1 and any(each.missing for each in found):
-            lengths[1].add(0)
-        if any(len(each) > 1 for each in lengths):
-            raise needs_fill(manifest, name)
+        step_lengths = _extremes(each.step_lengths for each in found)
+        record_lengths = _extremes(each.lengths for each in found)
+        if any(each.missing for each in found):
+            record_lengths.add(0)
+        # Steps are padded within one record, but records only against the others in their batch.
+        if len(step_lengths) > 1 or (len(record_lengths) > 1 and (batch_size or 1) > 1):
+            raise missing_fill_error(manifest, name)
 
 
-def needs_fill(manifest: Manifest, name: str) -> SpecError:
+def _extremes(distributions: Iterable[Distribution | None]) -> set[float | None]:
+    return {end for each in distributions if each and each.values for end in (each.min, each.max)}
+
+
+def missing_fill_error(manifest: Manifest, name: str) -> SpecError:
+    """Return the error for a feature that must be padded but has no padding value."""
     info = manifest.all_features[name]
     takes_no_label = _is_signed(info) and not (info.ids and info.ids.step == "tokenize")
     value = NO_LABEL if takes_no_label else "ID"
@@ -81,7 +96,7 @@ def needs_fill(manifest: Manifest, name: str) -> SpecError:
     )
 
 
-def varies(manifest: Manifest, name: str) -> bool:
+def has_variable_length(manifest: Manifest, name: str) -> bool:
     """Return whether a feature has a dimension of varying length."""
     return name in manifest.feature_lists or manifest.all_features[name].shape[:1] == [-1]
 
@@ -91,6 +106,7 @@ def _is_signed(info: FeatureInfo) -> bool:
 
 
 def _absent(kind: str) -> Any:
+    """Return the default for an absent number: NaN, -1, or 0 for types that have neither."""
     return {"f": math.nan, "i": -1}.get(np.dtype(kind).kind, 0)
 
 
@@ -98,8 +114,8 @@ def _largest(kind: str) -> int:
     return 1 if kind == "bool" else int(np.iinfo(kind).max)
 
 
-def _checked(name: str, fill: Any, kind: str) -> Any:
-    """Return a reader's `fill`, unless an array of integers would turn it into another value."""
+def _validate_fill(name: str, fill: Any, kind: str) -> Any:
+    """Return the caller's `fill`. Raise if an integer type cannot hold it exactly."""
     if kind.startswith(("int", "uint")):
         limits = np.iinfo(kind)
         if not (isinstance(fill, int | float | np.number) and limits.min <= fill <= limits.max and fill == int(fill)):
@@ -108,7 +124,7 @@ def _checked(name: str, fill: Any, kind: str) -> Any:
     return fill
 
 
-def _typed(fill: Any, kind: str) -> Any:
+def _cast_fill(fill: Any, kind: str) -> Any:
     """Return the manifest's `fill` as a value of a feature's type."""
     if kind in ("string", "bytes"):
         return fill if kind == "string" else fill.encode()

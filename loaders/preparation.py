@@ -1,4 +1,4 @@
-"""The steps that prepared a feature's text, repeated for `Tokenizer.encode`."""
+"""Replay of the steps that prepared a feature's text before it was tokenized, for `Tokenizer.encode`."""
 
 from collections.abc import Sequence
 
@@ -21,11 +21,14 @@ _REPEATED = ("derive", "fill")
 
 
 class NotRepeatable(Exception):
-    """One value is not enough to give a feature's ids. The message says why."""
+    """A single value is not enough to compute the feature's ids. The message says why."""
 
 
 class Preparation:
-    """Turns values of one source column, or two for a pair, into what `tokenize` or `lookup` read."""
+    """Turns values of one source column, or two for a pair, into the input of `tokenize` or `lookup`.
+
+    The constructor raises `NotRepeatable` if that takes other columns, or steps other than `derive` and `fill`.
+    """
 
     def __init__(self, recipe: StoredRecipe, ids: IdSource) -> None:
         self._outputs = [name for name in (ids.column, ids.second_column) if name is not None]
@@ -49,8 +52,8 @@ class Preparation:
         """Whether reading alone may change a value, as when `007` becomes the number 7."""
 
     def apply(self, values: Sequence[pa.Array]) -> tuple[list[pa.Array], list[Fault]]:
-        """Return the prepared columns, which are null where the build would have rejected a row, and those faults."""
-        counter = _FaultCollector()
+        """Return the prepared columns and the row errors. A row that the build would have rejected is null."""
+        counter = _ErrorCollector()
         rows, faults = read_rows(self._columns, pa.table(list(values), self._inputs))
         context = Context(counter, self._artifacts, has_statistics=False)
         batches = list(apply_steps(self._steps, [counter.reject(READ, rows, faults)], context))
@@ -64,6 +67,7 @@ class Preparation:
 
 
 def _steps_before(recipe: StoredRecipe, ids: IdSource) -> Sequence[Step]:
+    """Return the steps before the `tokenize` or `lookup` step that made the ids."""
     if recipe.spec.sources:
         raise NotRepeatable("each source may prepare its text in its own way")
     makers = [
@@ -80,8 +84,8 @@ def _is_repeated(step: Step) -> bool:
     return len(step.at) > 2 and step.at[2] in _REPEATED
 
 
-class _FaultCollector(RowCounter):
-    """Keeps the faults of the rows that would be rejected, by their positions."""
+class _ErrorCollector(RowCounter):
+    """A counter that keeps the errors of rejected rows, indexed by their positions in the input."""
 
     def __init__(self) -> None:
         super().__init__()

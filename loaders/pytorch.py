@@ -6,37 +6,51 @@ from typing import Any
 
 import torch
 
-from recordmill.loaders.arrays import Converter
+from recordmill.loaders.arrays import NumpyConverter
 from recordmill.loaders.batches import record_batches
-from recordmill.loaders.options import cut
-from recordmill.loaders.shares import Share
+from recordmill.loaders.options import slice_ranges
+from recordmill.loaders.ranks import RankSlice
 
 
 class TorchDataset(torch.utils.data.IterableDataset):
-    """Each worker reads a run of whole batches, so the length is exact and no worker needs a shard of its own."""
+    """The result of `Dataset.torch_dataset`.
 
-    def __init__(self, share: Share, converter: Converter, is_batched: bool, buffer: int | None, seed: int) -> None:
-        self._share, self._converter = share, converter
+    Each worker reads a range of whole batches, so the length is exact and no worker needs a shard of its own.
+    """
+
+    def __init__(
+        self, rank_slice: RankSlice, converter: NumpyConverter, is_batched: bool, buffer: int | None, seed: int
+    ) -> None:
+        self._slice, self._converter = rank_slice, converter
         self._is_batched, self._buffer, self._seed = is_batched, buffer, seed
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()  # Persistent workers must see it change.
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose which records each rank gets in the next shuffled pass, and their order."""
+        """Choose each rank's records, and their order, for the next shuffled pass.
+
+        Args:
+            epoch: The number of the pass. It must be the same on every rank.
+
+        Example:
+            for epoch in range(10):
+                batches.set_epoch(epoch)
+                train(loader)
+        """
         self._epoch.fill_(epoch)
 
     def __len__(self) -> int:
-        return self._share.batches
+        return self._slice.batches
 
     def __iter__(self) -> Iterator[Any]:
-        worker, share, epoch = torch.utils.data.get_worker_info(), self._share, int(self._epoch)
+        worker, rank_slice, epoch = torch.utils.data.get_worker_info(), self._slice, int(self._epoch)
         index, count = (worker.id, worker.num_workers) if worker else (0, 1)
         first, last = (len(self) * at // count for at in (index, index + 1))
-        start, stop, selection = share.start_of(first), share.start_of(last), share.selection
-        # The seed has no say in the deal, so every record comes once even if each rank has a seed of its own.
-        stretches = cut(share.stretches(None if self._buffer is None else epoch), start, stop)
-        sizes = share.sizes(first, last) if self._is_batched else repeat(selection.records_in(1 << 20, 1024))
+        start, stop, selection = rank_slice.start_of(first), rank_slice.start_of(last), rank_slice.selection
+        # Only the epoch assigns records to ranks, so each is read once even if the ranks have different seeds.
+        ranges = slice_ranges(rank_slice.ranges(None if self._buffer is None else epoch), start, stop)
+        sizes = rank_slice.sizes(first, last) if self._is_batched else repeat(selection.records_in(1 << 20, 1024))
         seeds = [self._seed, epoch, selection.start + start]
-        for batch in record_batches(selection, stretches, sizes, self._buffer, seeds):
+        for batch in record_batches(selection, ranges, sizes, self._buffer, seeds):
             if self._is_batched:
                 yield self._converter.plain_batch(batch)
             else:

@@ -1,4 +1,4 @@
-"""`Dataset.transform` takes rows in several forms, and gives its result in the same one."""
+"""`Dataset.transform`: accepts rows in several forms, runs the version's steps, and returns the same form."""
 
 import functools
 import os
@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from recordmill.loaders.batches import frame_of
+from recordmill.loaders.batches import to_frame
 from recordmill.loaders.options import Names, check_names
 from recordmill.schemas.base import listed
 from recordmill.schemas.errors import InputError, SpecError
@@ -22,7 +22,7 @@ from recordmill.transforms.text.chat.held import chat_columns, with_exact_chats
 
 
 class Server:
-    """Keeps a version's recipe, and a transformer for each way in which it has lately been asked for."""
+    """A version's stored recipe, with a cache of transformers for recent combinations of options and input columns."""
 
     def __init__(self, folder: str, manifest: Manifest) -> None:
         self._manifest, self._recipe = manifest, StoredRecipe(folder, os.getcwd(), manifest.release)
@@ -30,19 +30,19 @@ class Server:
         self._transformer = functools.lru_cache(maxsize=128)(self._make_transformer)
 
     def transform(self, rows: Any, features: Names | None, without: Names, serialized: bool, trusted: bool) -> Any:
-        given = _given(rows, self._chats)
+        given = _normalize_rows(rows, self._chats)
         wanted = None if features is None else tuple(listed(features))
 
-        def serve(source: str | None, part: GivenRows) -> Served:
-            transformer = self._transformer(source, wanted, tuple(listed(without)), names_in(part), trusted)
-            return transformer.records(part) if serialized else transformer.columns(part)
+        def serve(source: str | None, source_rows: GivenRows) -> Served:
+            transformer = self._transformer(source, wanted, tuple(listed(without)), names_in(source_rows), trusted)
+            return transformer.records(source_rows) if serialized else transformer.columns(source_rows)
 
         try:
             if len(given):
                 sources = self._recipe.spec.sources
                 result = serve_by_source(list(sources), given, serve) if sources else serve(None, given)
             else:
-                result = self._nothing(self._names(wanted, tuple(listed(without))), serialized)
+                result = self._empty_result(self._names(wanted, tuple(listed(without))), serialized)
         except SpecError as error:
             raise SpecError(
                 self._recipe.spec.origin.describe(error.at, str(error)) if error.at else str(error)
@@ -51,9 +51,10 @@ class Server:
             return result.to_pylist()[0]
         if serialized or not isinstance(given, pa.Table):
             return result.to_pylist()
-        return frame_of(result, self._manifest).set_axis(rows.index) if _is_frame(rows) else result
+        return to_frame(result, self._manifest).set_axis(rows.index) if _is_frame(rows) else result
 
     def _names(self, features: tuple[str, ...] | None, without: tuple[str, ...]) -> list[str]:
+        """Return the features to compute."""
         known = self._manifest.all_features
         check_names("feature", [*(features or ()), *without], known)
         names = [name for name in dict.fromkeys(known if features is None else features) if name not in without]
@@ -72,7 +73,7 @@ class Server:
         recipe = self._recipe if source is None else self._recipe.of_source(source)
         return Transformer(recipe, self._manifest, self._names(features, without), given, trusted)
 
-    def _nothing(self, names: list[str], serialized: bool) -> pa.Array | pa.Table:
+    def _empty_result(self, names: list[str], serialized: bool) -> pa.Array | pa.Table:
         return pa.array([], pa.binary()) if serialized else arrow_schema(self._manifest, names).empty_table()
 
 
@@ -80,14 +81,15 @@ def _is_frame(rows: Any) -> bool:
     return "pandas" in sys.modules and isinstance(rows, sys.modules["pandas"].DataFrame)
 
 
-def _given(rows: Any, chats: frozenset[str]) -> GivenRows:
+def _normalize_rows(rows: Any, chats: frozenset[str]) -> GivenRows:
+    """Convert the caller's rows to a list of dicts or an Arrow table. `chats` names the columns that hold chats."""
     if isinstance(rows, Mapping):
         return [rows]
     if _is_frame(rows):
-        for place, (name, column) in enumerate(rows.items() if chats else ()):
+        for position, (name, column) in enumerate(rows.items() if chats else ()):
             if (values := with_exact_chats(name, column, chats)) is not column:
                 rows = rows.copy(deep=False)
-                rows.isetitem(place, type(column)(values, column.index, object))
+                rows.isetitem(position, type(column)(values, column.index, object))
         try:
             return pa.Table.from_pandas(rows, preserve_index=any(rows.index.names))
         except (pa.ArrowException, ValueError) as error:

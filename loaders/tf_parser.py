@@ -1,4 +1,4 @@
-"""A batch of serialized records as tensors."""
+"""Parsing batches of serialized records into tensors."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from recordmill.loaders.options import Images, check_names, check_positive, listed
-from recordmill.loaders.padding import NO_LABEL, fillers, varies
+from recordmill.loaders.options import Images, as_list, check_names, check_positive
+from recordmill.loaders.padding import NO_LABEL, fillers, has_variable_length
 from recordmill.loaders.tf_source import SIGNED, declarations, stored_type
 from recordmill.schemas.errors import SpecError
 from recordmill.schemas.manifest import FeatureInfo, Manifest
@@ -18,20 +18,24 @@ Tensors = dict[str, Any]
 
 
 def feature_spec(manifest: Manifest) -> Any:
-    features, lists = ({name: _declared(*found) for name, found in part.items()} for part in declarations(manifest))
+    """Return the result of `Dataset.feature_spec`."""
+    features, lists = (
+        {name: _instantiate(*found) for name, found in section.items()} for section in declarations(manifest)
+    )
     return features if manifest.record_type == "example" else (features, lists)
 
 
-def _declared(kind: str, dtype: str, options: dict[str, Any]) -> Any:
+def _instantiate(kind: str, dtype: str, options: dict[str, Any]) -> Any:
+    """Instantiate a `Declaration` as its `tf.io` class."""
     if "partitions" in options:
         options = {"partitions": [tf.io.RaggedFeature.UniformRowLength(length) for length in options["partitions"]]}
     if "default_value" in options and options["shape"]:
-        options = {**options, "default_value": _filled(options["shape"], options["default_value"], dtype)}
+        options = {**options, "default_value": _constant(options["shape"], options["default_value"], dtype)}
     return getattr(tf.io, kind)(dtype=tf.as_dtype(dtype), **options)
 
 
 class Parser:
-    """`parse` gives dense tensors for fixed shapes and ragged ones for the rest; `finish` gives lists their form."""
+    """Parses features in two stages: `parse` leaves lists ragged, and `finish` converts them to the form `lists`."""
 
     def __init__(
         self,
@@ -44,34 +48,35 @@ class Parser:
         check_names("form of lists", [lists], ["padded", "ragged", "sparse"])
         self.manifest, self.lists, self.images = manifest, lists, images
         self.infos = {name: manifest.all_features[name] for name in names}
-        self.varying = [name for name in names if varies(manifest, name)]
-        self.pictures = _image_names(self.infos, images) if images else []
-        self._fillers = fillers(manifest, fill) | dict.fromkeys(self.pictures, (0, b""))
+        self.varying = [name for name in names if has_variable_length(manifest, name)]
+        self.image_names = _image_names(self.infos, images) if images else []
+        self._fillers = fillers(manifest, fill) | dict.fromkeys(self.image_names, (0, b""))
 
     def parse(self, serialized: tf.Tensor) -> Tensors:
-        stepped = [name for name in self.infos if name in self.manifest.feature_lists]
-        context = {name: self._context_feature(name) for name in self.infos if name not in stepped}
-        if stepped:
-            lists = {name: _ragged_feature(self.infos[name]) for name in stepped}
+        """Return dense tensors for features of fixed shape, and ragged ones for the rest."""
+        list_names = [name for name in self.infos if name in self.manifest.feature_lists]
+        context = {name: self._context_feature(name) for name in self.infos if name not in list_names}
+        if list_names:
+            lists = {name: _ragged_feature(self.infos[name]) for name in list_names}
             features, steps, _ = tf.io.parse_sequence_example(serialized, context, lists)
             parsed = {**features, **steps}
         else:
-            parsed = tf.io.parse_example(serialized, context)  # It passes over any feature lists.
-        return {name: self._shaped(name, parsed[name]) for name in self.infos}
+            parsed = tf.io.parse_example(serialized, context)  # This ignores any feature lists.
+        return {name: self._unpack_and_reshape(name, parsed[name]) for name in self.infos}
 
     def decode_images(self, tensors: Tensors, random: tf.Tensor | int) -> Tensors:
-        """All the images of one record are flipped alike."""
+        """Decode the image features. `random` seeds the flips, and all the images of one record are flipped alike."""
         assert self.images is not None
-        rows = first_dimension(tensors[self.pictures[0]])
+        rows = first_dimension(tensors[self.image_names[0]])
         flips = tf.random.stateless_uniform([rows], tf.stack([random, 0])) < (0.5 if self.images.flip else 0)
-        return tensors | {name: _decoded(tensors[name], flips, self.images) for name in self.pictures}
+        return tensors | {name: _decode_images(tensors[name], flips, self.images) for name in self.image_names}
 
     def finish(self, tensors: Tensors) -> Tensors:
-        """For a batch or for one record."""
-        return tensors | {name: self._formed(tensors[name], self._fillers[name][0]) for name in self.varying}
+        """Convert the variable-length features of a batch, or of one record, to their final form."""
+        return tensors | {name: self._to_output_form(tensors[name], self._fillers[name][0]) for name in self.varying}
 
-    def own_fill(self, name: str) -> Any:
-        """What pads a feature whose spec has a `fill` or whose padding is `NO_LABEL`, or else None."""
+    def dummy_row_fill(self, name: str) -> Any:
+        """Return the padding if dummy rows should hold it too (a `fill` in the spec, or `NO_LABEL`), or else None."""
         padding = self._fillers[name][0]
         return padding if self.infos[name].fill is not None or (name in self.varying and padding == NO_LABEL) else None
 
@@ -81,32 +86,32 @@ class Parser:
             return tf.io.FixedLenFeature([], tf.string, b"" if info.optional else None)
         if name in self.varying:
             return _ragged_feature(info)
-        default = _filled(info.shape, self._fillers[name][1], stored_type(info)) if info.optional else None
+        default = _constant(info.shape, self._fillers[name][1], stored_type(info)) if info.optional else None
         return tf.io.FixedLenFeature(info.shape, tf.as_dtype(stored_type(info)), default)
 
-    def _shaped(self, name: str, value: Any) -> Any:
+    def _unpack_and_reshape(self, name: str, value: Any) -> Any:
+        """Unpack a parsed feature if it is raw or quantized, and give it its declared shape."""
         info = self.infos[name]
         packed = bool(info.raw or info.quantize)
         if name in self.manifest.feature_lists:
-            cells = _unpacked(value.flat_values, info) if packed else value.values
-            return value.with_values(_in_shape(cells, info.shape))
+            cells = _unpack(value.flat_values, info) if packed else value.values
+            return value.with_values(_reshape_rows(cells, info.shape))
         if not packed:
-            return _in_shape(value, info.shape) if name in self.varying else value
-        cells = _unpacked(value, info)
+            return _reshape_rows(value, info.shape) if name in self.varying else value
+        cells = _unpack(value, info)
         if info.optional and name not in self.varying:
             absent = tf.constant(self._fillers[name][1], cells.dtype)
             return tf.reshape(cells.to_tensor(absent, shape=[None, math.prod(info.shape)]), [-1, *info.shape])
-        return _in_shape(cells, info.shape)
+        return _reshape_rows(cells, info.shape)
 
-    def _formed(self, value: Any, padding: Any) -> Any:
+    def _to_output_form(self, value: Any, padding: Any) -> Any:
         if self.lists == "ragged":
             return value
-        if isinstance(value, tf.RaggedTensor):
-            return (
-                value.to_sparse() if self.lists == "sparse" else value.to_tensor(np.array(padding, _numpy(value.dtype)))
-            )
+        is_ragged = isinstance(value, tf.RaggedTensor)
         if self.lists == "padded":
-            return value
+            return value.to_tensor(np.array(padding, _numpy(value.dtype))) if is_ragged else value
+        if is_ragged:
+            return value.to_sparse()
         shape = tf.shape(value, tf.int64)
         return tf.SparseTensor(tf.where(tf.ones(shape, tf.bool)), tf.reshape(value, [-1]), shape)
 
@@ -115,8 +120,11 @@ def first_dimension(value: Any) -> tf.Tensor:
     return value.nrows() if isinstance(value, tf.RaggedTensor) else tf.shape(value, tf.int64)[0]
 
 
-def with_rows(value: Any, rows: int, filler: Any = None) -> Any:
-    """Fill a batch up to `rows`: lists with empty ones, and tensors with `filler`, or -1 where their type has it."""
+def pad_rows(value: Any, rows: int, filler: Any = None) -> Any:
+    """Pad a batch to `rows` rows.
+
+    Ragged and sparse tensors get empty lists. Dense ones get `filler`, by default -1, or 0 or "" for types without it.
+    """
     missing = rows - first_dimension(value)
     if isinstance(value, tf.RaggedTensor):
         splits = tf.concat([value.row_splits, tf.fill([missing], value.row_splits[-1])], 0)
@@ -134,7 +142,7 @@ def _numpy(dtype: Any) -> Any:
     return tf.as_dtype(dtype).as_numpy_dtype
 
 
-def _filled(shape: Sequence[int], value: Any, dtype: str) -> Any:
+def _constant(shape: Sequence[int], value: Any, dtype: str) -> Any:
     return np.full(shape, value, _numpy(dtype))
 
 
@@ -142,8 +150,8 @@ def _ragged_feature(info: FeatureInfo) -> Any:
     return tf.io.RaggedFeature(tf.as_dtype(stored_type(info)), row_splits_dtype=tf.int64)
 
 
-def _unpacked(strings: tf.Tensor, info: FeatureInfo) -> tf.RaggedTensor:
-    """The numbers in each of a vector of byte strings."""
+def _unpack(strings: tf.Tensor, info: FeatureInfo) -> tf.RaggedTensor:
+    """Decode a vector of raw or quantized byte strings, with one row of numbers for each."""
     dtype = stored_dtype(info.raw)
     numbers = tf.io.decode_raw(tf.strings.reduce_join(strings), SIGNED.get(dtype.name, dtype.name))
     if info.quantize:
@@ -154,7 +162,8 @@ def _unpacked(strings: tf.Tensor, info: FeatureInfo) -> tf.RaggedTensor:
     return tf.RaggedTensor.from_row_lengths(numbers, lengths, validate=False)
 
 
-def _in_shape(cells: tf.RaggedTensor, shape: Sequence[int]) -> Any:
+def _reshape_rows(cells: tf.RaggedTensor, shape: Sequence[int]) -> Any:
+    """Reshape each flat row to `shape`. The result is ragged only if `shape` starts with -1."""
     if list(shape[:1]) != [-1]:
         return tf.reshape(cells.values, [-1, *shape])
     splits = cells.row_splits // math.prod(shape[1:])
@@ -163,7 +172,7 @@ def _in_shape(cells: tf.RaggedTensor, shape: Sequence[int]) -> Any:
 
 def _image_names(infos: Mapping[str, FeatureInfo], images: Images) -> list[str]:
     check_positive(**dict(zip(("height", "width"), images.size or (), strict=False)))
-    names = listed(images.features) or [name for name, info in infos.items() if info.image]
+    names = as_list(images.features) or [name for name, info in infos.items() if info.image]
     if not names:
         raise SpecError("no feature that is read was loaded as an image; name them with Images(features=...)")
     check_names("feature", names, infos)
@@ -173,10 +182,10 @@ def _image_names(infos: Mapping[str, FeatureInfo], images: Images) -> list[str]:
     return names
 
 
-def _decoded(encoded: Any, flips: tf.Tensor, images: Images) -> Any:
-    """`flips` has an entry for each row of `encoded`. An absent image is black."""
+def _decode_images(encoded: Any, flips: tf.Tensor, images: Images) -> Any:
+    """Decode a tensor of encoded images. `flips` has an entry for each row, and an absent image is black."""
     if isinstance(encoded, tf.RaggedTensor):
-        return encoded.with_values(_decoded(encoded.values, tf.gather(flips, encoded.value_rowids()), images))
+        return encoded.with_values(_decode_images(encoded.values, tf.gather(flips, encoded.value_rowids()), images))
 
     def decode(pair: tuple[tf.Tensor, tf.Tensor]) -> tf.Tensor:
         content, flip = pair

@@ -1,16 +1,16 @@
-"""A feature spec for `tf.io.parse_*` and a parse function, as Python source that needs only TensorFlow."""
+"""The feature spec for `tf.io.parse_*`, and the standalone Python source that `recordmill parser` prints."""
 
 import math
 from typing import Any
 
-from recordmill.loaders.padding import fillers, unfilled, varies
+from recordmill.loaders.padding import fillers, has_variable_length, unpaddable_features
 from recordmill.schemas.manifest import FeatureInfo, Manifest
 
 Declaration = tuple[str, str, dict[str, Any]]
-"""A class in `tf.io`, its dtype and its other arguments. `partitions` are uniform row lengths."""
+"""The name of a class in `tf.io`, its dtype, and its other arguments. `partitions` are uniform row lengths."""
 
 SIGNED = {"uint32": "int32", "uint64": "int64"}
-"""The raw types that `tf.io.decode_raw` can read only as others."""
+"""The raw types that `tf.io.decode_raw` cannot read, each with the signed type to read and then bitcast."""
 
 _UNPACK = '''
 def _unpack(strings, dtype, shape, convert=tf.identity):
@@ -46,46 +46,47 @@ def stored_type(info: FeatureInfo) -> str:
 
 
 def declarations(manifest: Manifest) -> tuple[dict[str, Declaration], dict[str, Declaration]]:
-    """For the features and for the feature lists."""
+    """Return the declarations of the features, and those of the feature lists."""
     absent = {name: pair[1] for name, pair in fillers(manifest, None).items()}
     return (
-        {name: _declare(info, absent[name], stepped=False) for name, info in manifest.features.items()},
-        {name: _declare(info, absent[name], stepped=True) for name, info in manifest.feature_lists.items()},
+        {name: _declare(info, absent[name], is_feature_list=False) for name, info in manifest.features.items()},
+        {name: _declare(info, absent[name], is_feature_list=True) for name, info in manifest.feature_lists.items()},
     )
 
 
-def _declare(info: FeatureInfo, absent: Any, *, stepped: bool) -> Declaration:
+def _declare(info: FeatureInfo, absent: Any, *, is_feature_list: bool) -> Declaration:
     packed, dtype = bool(info.raw or info.quantize), stored_type(info)
     shape = [] if packed else info.shape
     if shape[:1] == [-1]:
         return "RaggedFeature", dtype, {"partitions": shape[1:]} if shape[1:] else {}
-    if stepped:
+    if is_feature_list:
         return "FixedLenSequenceFeature", dtype, {"shape": shape} | ({"allow_missing": True} if info.optional else {})
     default = {"default_value": b"" if packed else absent} if info.optional else {}
     return "FixedLenFeature", dtype, {"shape": shape} | default
 
 
 def parser_source(manifest: Manifest) -> str:
-    """Names from the dataset appear only as string literals, in ASCII."""
+    """Return a module that parses the records with TensorFlow alone. Feature names appear only as ASCII literals."""
     features, lists = declarations(manifest)
     lines = ['"""Parse the records of a recordmill dataset: dataset.map(parse)."""', "", "import tensorflow as tf", ""]
-    lines += _table("FEATURES", features)
+    lines += _dict_lines("FEATURES", features)
     if manifest.record_type == "example":
         body = ["record = tf.io.parse_single_example(serialized, FEATURES)"]
     else:
-        lines += _table("FEATURE_LISTS", lists)
+        lines += _dict_lines("FEATURE_LISTS", lists)
         body = [
             "context, steps = tf.io.parse_single_sequence_example(serialized, FEATURES, FEATURE_LISTS)",
             "record = {**context, **steps}",
         ]
     packed = {name: info for name, info in manifest.all_features.items() if info.raw or info.quantize}
-    body += [_unpacking(name, info, name in lists) for name, info in packed.items()]
+    body += [_unpack_line(name, info, name in lists) for name, info in packed.items()]
     lines += ["", _UNPACK.rstrip()] if packed else []
     lines += ["", "", "def parse(serialized):", *(f"    {line}" for line in [*body, "return record"])]
-    return "\n".join([*lines, *_padding(manifest)])
+    return "\n".join([*lines, *_padding_lines(manifest)])
 
 
-def _table(title: str, declared: dict[str, Declaration]) -> list[str]:
+def _dict_lines(title: str, declared: dict[str, Declaration]) -> list[str]:
+    """Return the lines that assign a dict of declarations to the name `title`."""
     lines = [f"{title} = {{"]
     for name, (kind, dtype, options) in declared.items():
         arguments = [str(options["shape"]), f"tf.{dtype}"] if "shape" in options else [f"tf.{dtype}"]
@@ -108,12 +109,12 @@ def _literal(value: Any) -> str:
     return f'float("{value}")' if isinstance(value, float) and not math.isfinite(value) else ascii(value)
 
 
-def _padding(manifest: Manifest) -> list[str]:
+def _padding_lines(manifest: Manifest) -> list[str]:
     """Return the lines of the function `pad`, or none if no feature's length varies."""
-    padding, without_fill = {}, unfilled(manifest)
+    padding, without_fill = {}, unpaddable_features(manifest)
     for name, (pad, absent) in fillers(manifest, None).items():
         info = manifest.all_features[name]
-        if varies(manifest, name):
+        if has_variable_length(manifest, name):
             padding[name] = None if name in without_fill else pad
         elif info.optional and (info.raw or info.quantize):
             padding[name] = absent
@@ -122,9 +123,12 @@ def _padding(manifest: Manifest) -> list[str]:
     return ["", "", "PADDING = {", *(f"    {name!a}: {_literal(pad)}," for name, pad in padding.items()), "}", "", _PAD]
 
 
-def _unpacking(name: str, info: FeatureInfo, stepped: bool) -> str:
-    """An optional feature of fixed shape has a first dimension, of length 0 where it is absent."""
-    shape = [-1, *info.shape] if info.optional and not stepped and info.shape[:1] != [-1] else info.shape
+def _unpack_line(name: str, info: FeatureInfo, is_feature_list: bool) -> str:
+    """Return the line that decodes a raw or quantized feature.
+
+    An optional feature of fixed shape gains a first dimension, of length 0 where it is absent.
+    """
+    shape = [-1, *info.shape] if info.optional and not is_feature_list and info.shape[:1] != [-1] else info.shape
     if info.quantize:
         low, high = info.quantize
         scale = f"tf.cast(q, tf.float64) * {high - low!r} / 255 + {(high - low) / 512!r} + {low!r}"

@@ -1,4 +1,4 @@
-"""Text to a feature's ids and back, by the code and the settings that the build used."""
+"""Conversion between text and a feature's ids, with the same code and settings as the build."""
 
 import functools
 import os
@@ -36,12 +36,14 @@ _NO_CHAT = "this feature holds chats; give each as a list of {'role': ..., 'cont
 
 @dataclass(frozen=True)
 class Encoded:
+    """The ids of some values, and the errors of the values that the build would have rejected."""
+
     ids: pa.Array
     faults: list[Fault]
 
 
 class FeatureIds:
-    """A feature's vocabulary, and how its ids were made from a column."""
+    """A feature's vocabulary and tokenizing options. It encodes Arrow columns, for `Tokenizer` and the commands."""
 
     def __init__(self, folder: str, manifest: Manifest, name: str) -> None:
         check_names("feature", [name], manifest.all_features)
@@ -55,25 +57,26 @@ class FeatureIds:
         self.is_pair = info.ids is not None and info.ids.second_column is not None
         self._completes = info.ids is not None and info.ids.completes
         self.holds_several = manifest.is_packed or self.is_pair or bool(self.text.chat)
-        """Whether a record's ids go on after their first end token."""
+        """Whether a record's ids can continue after an end token, as in pairs, chats and packed records."""
         splitless = self.vocabulary.options.tokenizer in (None, "none")
         self.whole = splitless or (info.ids is not None and info.ids.step == "lookup")
+        """Whether each value is one token, rather than a text to split."""
         self.takes_tokens = self.text.words or (self.whole and (name in manifest.feature_lists or bool(info.shape)))
-        """Whether a record's ids come from a list of ready-made tokens."""
+        """Whether a record's ids come from a list of tokens that is already split."""
         self.preparation: Preparation | None = None
         """The earlier steps that changed the text."""
-        self._obstacle = self._prepare(folder, manifest, info.ids)
+        self._why_not_repeatable = self._prepare(folder, manifest, info.ids)
         self._name, self._is_derived = name, info.ids is not None and info.ids.derived
 
     def _prepare(self, folder: str, manifest: Manifest, source: IdSource | None) -> str | None:
-        """Load the earlier steps, or return why one value cannot give the stored ids."""
+        """Set `preparation` if needed. Return the reason why a single value cannot give the stored ids, if any."""
         if source is None:
             return "a later step made it from ids"
         if function := next((step.name for step in manifest.steps if step.name.endswith("] python")), None):
             return f"{function} may change its text or its ids"
         if self.text.tools:
             return f"a chat's text also depends on the column {self.text.tools!r}"
-        is_needed = source.derived or self.text.chat  # A chat's nulls count only if they did in the source.
+        is_needed = source.derived or self.text.chat  # A chat's nulls must be read as the source read them.
         if is_needed or (self.whole and not self.takes_tokens):
             from recordmill.loaders.preparation import NotRepeatable, Preparation
             from recordmill.transforms.plan.stored import StoredRecipe
@@ -86,10 +89,12 @@ class FeatureIds:
         return None
 
     def check_repeatable(self) -> None:
-        if self._obstacle:
+        """Raise `SpecError` if a single value is not enough to compute the stored ids."""
+        if self._why_not_repeatable:
             raise SpecError(
-                f"one value does not give the ids in {self._name!r}, since {self._obstacle}; use `transform`, which "
-                "takes whole rows, or `Tokenizer.encode(value, other_steps=False)` for a value that needs no other step"
+                f"one value does not give the ids in {self._name!r}, since {self._why_not_repeatable}; "
+                "use `transform`, which takes whole rows, or `Tokenizer.encode(value, other_steps=False)` "
+                "for a value that needs no other step"
             )
 
     def encode(self, columns: list[pa.Array], *, other_steps: bool = True) -> Encoded:
@@ -120,7 +125,7 @@ class FeatureIds:
         return Encoded(list_array(offsets, windows), sequences.faults)
 
     def columns_of(self, values: list[Any]) -> list[pa.Array]:
-        """A caller's values as the columns for `encode`. Where pairs are expected, a text alone is a first text."""
+        """Convert Python values to the columns for `encode`. For a feature of pairs, a lone text is a first text."""
         sides = [values]
         if self.is_pair:
             if self._completes and any(isinstance(value, str | bytes) for value in values):
@@ -152,41 +157,64 @@ class FeatureIds:
             raise InputError("this feature needs one text where a value has a list; `encode_batch` takes many values")
 
 
-def open_tokenizer(folder: str, manifest: Manifest, name: str) -> "Tokenizer":
-    return Tokenizer(FeatureIds(folder, manifest, name))
-
-
 class Tokenizer:
-    """What `Dataset.tokenizer` gives. It can be pickled, and then needs the dataset no more."""
+    """Converts between text and one feature's ids. It can be pickled, and then works without the dataset.
+
+    Get one from `Dataset.tokenizer`.
+
+    Args:
+        ids: The feature's vocabulary and options.
+
+    Example:
+        tokenizer = dataset.tokenizer("source")
+        tokenizer.decode(tokenizer.encode("Where is the station?"))
+    """
 
     def __init__(self, ids: FeatureIds) -> None:
         self._ids = ids
 
     @property
     def size(self) -> int:
+        """The number of ids, as an embedding table needs it."""
         return self._ids.vocabulary.id_count
 
     @functools.cached_property
     def tokens(self) -> list[str]:
-        """Item N is the token with id N."""
+        """The tokens, in id order."""
         return self._ids.vocabulary.tokens.to_pylist()
 
     @property
     def special_ids(self) -> dict[str, int]:
-        """Those of `pad`, `unknown`, `start`, `end`, `number` and `mask` that the vocabulary has."""
+        """The ids of `pad`, `unknown`, `start`, `end`, `number` and `mask`, where the vocabulary has them."""
         return {str(role): index for role, index in self._ids.vocabulary.special.items()}
 
     def encode(self, value: Any, *, other_steps: bool = True) -> Any:
-        """What the build made of such a value: a list of ids for a text, an id for a label, and a list for a list.
+        """Return the ids that the build gave such a value: a list for a text or a list, and one id for a label.
 
-        The value is a pair of texts, a list of words or a list of messages if the step read one of those. If
-        `derive` or `fill` prepared it, give the source's value: those steps are repeated. Where one value is not
-        enough, `SpecError` names `transform`. `other_steps=False` runs the `tokenize` or `lookup` step alone.
+        Args:
+            value: A text or a label, as the source has it. Pass a pair of texts, a list of words or a list of
+                messages if the step read one of those.
+            other_steps: Whether to first replay the `derive` and `fill` steps that prepared the value.
+
+        Raises:
+            InputError: The build would have rejected the value.
+            SpecError: The ids depend on more than this value, so `Dataset.transform` is needed.
+
+        Example:
+            ids = tokenizer.encode("Where is the station?")
         """
         return self.encode_batch([value], other_steps=other_steps)[0]
 
     def encode_batch(self, values: Iterable[Any], *, other_steps: bool = True) -> list[Any]:
-        """`encode` for many values, and much faster than one by one."""
+        """Encode many values at once, which is much faster than calling `encode` for each.
+
+        Args:
+            values: Values of the kind that `encode` takes.
+            other_steps: As for `encode`.
+
+        Example:
+            first, second = tokenizer.encode_batch(["Good morning.", "Thank you."])
+        """
         if isinstance(values, str | bytes):
             raise SpecError("`encode_batch` takes a list of values; `encode` takes one")
         if other_steps:
@@ -197,9 +225,14 @@ class Tokenizer:
         return encoded.ids.to_pylist()
 
     def decode(self, ids: Any, *, whole: bool | None = None) -> str:
-        """The text of one id or a sequence of them, up to the end token and without padding and the start token.
+        """Return the text of some ids, up to the end token and without padding or the start token.
 
-        With `whole`, every token but the padding is shown. That is the default for pairs, chats and packed records.
+        Args:
+            ids: One id, or one sequence of ids as a list, array or tensor.
+            whole: Whether to show every token except padding. The default is True for pairs, chats and packed records.
+
+        Example:
+            text = tokenizer.decode(batch["source"][0])
         """
         whole = self._ids.holds_several if whole is None else whole
         numbers = np.asarray(ids)

@@ -169,7 +169,7 @@ def test_damage_is_named(mill, run):
             dataset.to_pandas()
 
 
-def test_a_sound_shard_of_another_version_is_refused(mill):
+def test_a_valid_shard_of_another_version_is_refused(mill):
     built, other = build_numbers(mill, range(3000)), build_numbers(mill, [*range(2999), 3049])
     shutil.copy(other.shards()[0], built.shards()[0])
     with pytest.raises(InputError, match="its checksum differs"):
@@ -184,7 +184,7 @@ def test_tensorflow_datasets_reads_it(mill, monkeypatch):
     assert [source[at]["n"] for at in range(len(source))] == list(range(7))
 
 
-def test_anyones_file_with_large_groups(tmp_path, run, everything):
+def test_a_file_from_another_writer_with_large_groups(tmp_path, run, everything):
     writer = library.ArrayRecordWriter(str(tmp_path / "theirs"), "group_size:5")
     for path in everything.files():
         for payload in own_payloads(path):
@@ -194,7 +194,7 @@ def test_anyones_file_with_large_groups(tmp_path, run, everything):
     assert [json.loads(line)["id"] for line in shown.splitlines()] == [[n] for n in range(ROWS)]
 
 
-def test_as_a_source_it_is_named_and_its_export_serves(mill, run):
+def test_as_a_source_it_is_refused_by_name_but_its_export_works(mill, run):
     [shard] = build_numbers(mill, range(5)).shards()
     with pytest.raises(InputError, match="this is an ArrayRecord file, not a TFRecord file; `recordmill export`"):
         mill.build(SPEC | {"source": {"format": "tfrecord", "path": str(shard)}})

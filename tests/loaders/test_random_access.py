@@ -63,7 +63,7 @@ def test_collated_records_are_the_numpy_batches(dataset, size):
             assert forms[0] == forms[1]
 
 
-def test_it_pickles_and_its_repr_names_no_place(dataset, tmp_path):
+def test_it_pickles_and_its_repr_names_no_path(dataset, tmp_path):
     source = dataset.random_access()
     first = plain(source[0])
     copy = pickle.loads(pickle.dumps(source))

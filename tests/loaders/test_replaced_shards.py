@@ -1,4 +1,4 @@
-"""A sound TFRecord file in the place of a shard is refused by every loader and command."""
+"""A valid TFRecord file that has replaced a shard is refused by every loader and command."""
 
 import json
 import shutil

@@ -125,7 +125,7 @@ def test_a_host_without_records(examples):
     assert ids_of(examples.tf_dataset(features="id", shard=(0, 24), shuffle=True, repeat=True)) == []
 
 
-def test_dropping_the_remainder_leaves_hosts_level(examples):
+def test_dropping_the_remainder_gives_hosts_equally_many_batches(examples):
     shares = [examples.tf_dataset("train", 4, features="id", shard=(i, 2), drop_remainder=True) for i in range(2)]
     assert [ids_of(share) for share in shares] == [[[0, 1, 2, 3], [4, 5, 6, 7]], [[11, 12, 13, 14], [15, 16, 17, 18]]]
     assert shares[0].element_spec["id"].shape == [4]

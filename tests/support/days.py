@@ -11,7 +11,7 @@ from recordmill.pipeline import build
 from recordmill.schemas import CheckError
 from recordmill.transforms.accounting.stages import StageKind
 from recordmill.transforms.dataset import history
-from recordmill.transforms.incremental import workshop
+from recordmill.transforms.incremental import worker_cache
 from recordmill.transforms.storage import storage
 from support.builds import Built
 from support.emulators import outcome
@@ -54,14 +54,14 @@ class Days:
         self._time = 10**9
         self.read = []
         """The name of each file that the last build read, once for each pass."""
-        read = workshop._read
+        read = worker_cache._read
 
         def noting(read_plan, parts, *others):
             if read_plan.stage.kind is not StageKind.JOINED_READ:
                 self.read += [os.path.basename(part.file.path) for part in parts if not part.start]
             return read(read_plan, parts, *others)
 
-        monkeypatch.setattr(workshop, "_read", noting)
+        monkeypatch.setattr(worker_cache, "_read", noting)
         self.define()
 
     def define(self, **changes):

@@ -1,1 +1,1 @@
-"""A dataset's folder holds versions. This package finds, compares, rolls back and prunes them."""
+"""The versions in a dataset's folder: finding, comparing, rolling back and pruning them."""

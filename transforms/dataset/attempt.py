@@ -1,4 +1,4 @@
-"""The launcher holds a build's lease while the build runs, and clears up if it fails."""
+"""The launcher's side of a running build: holding its lease, and cleaning up if it fails."""
 
 import contextlib
 import errno
@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 from recordmill.schemas.errors import CheckError, RecordmillError
 from recordmill.transforms.dataset import leases, versions
-from recordmill.transforms.dataset.finished_parts import finished_files
+from recordmill.transforms.dataset.finished_parts import checkpoint_files
 from recordmill.transforms.dataset.versions import Destination
 from recordmill.transforms.dataset.watching import Watched
 from recordmill.transforms.runtime import interrupts
@@ -15,11 +15,12 @@ from recordmill.transforms.storage import storage
 
 
 class JobLost(RecordmillError):
-    """The launcher cannot tell what became of a job, which may yet publish."""
+    """The launcher lost contact with a job, which may still publish."""
 
 
 @contextlib.contextmanager
 def writable(dataset: str) -> Iterator[None]:
+    """Turn an `OSError` in the block into a one-line error about the output folder."""
     try:
         yield
     except OSError as error:
@@ -27,6 +28,7 @@ def writable(dataset: str) -> Iterator[None]:
 
 
 def is_published(destination: Destination) -> bool:
+    """Return whether the version is current, or was published and has since been replaced."""
     current = versions.current_version(destination.dataset)
     return current == destination.version or leases.is_released(destination.folder)
 
@@ -35,16 +37,21 @@ def is_published(destination: Destination) -> bool:
 def attempt(
     destination: Destination, watched: Callable[[], Watched], *, here: bool = False, term: int = leases.ATTENDED
 ) -> Iterator[None]:
-    """Hold the lease while the block runs a graph, and clear up if it fails.
+    """Hold the version's lease while the block runs the build, and clean up if it fails.
 
-    With `here`, the graph's workers are in this process, and have stopped if it fails.
-    A failure that comes after `CURRENT` has moved is no failure.
+    An error that is raised after `CURRENT` has moved is suppressed, since the version was published.
+
+    Args:
+        destination: The version being built.
+        watched: Returns the snapshot of the inputs. If they have changed, that is reported in place of the error.
+        here: Whether the workers are threads of this process, and have therefore stopped when the block fails.
+        term: The duration of the lease, in seconds.
     """
     with contextlib.ExitStack() as stack:
         try:
             with writable(destination.dataset):
                 leases.take(destination.folder, term)
-                stack.enter_context(leases.attend(destination.folder, lock=here))
+                stack.enter_context(leases.heartbeat(destination.folder, lock=here))
             watched().save(destination.folder)
             interrupts.check()
             yield
@@ -53,34 +60,35 @@ def attempt(
             raise
         except BaseException as error:
             interrupts.hold()
-            # Where storage itself is failing, what is left stays for `prune`.
+            # If storage itself is failing, leave the files for `prune`.
             with contextlib.suppress(OSError, RecordmillError):
                 if is_published(destination):
                     with contextlib.suppress(OSError):
                         leases.release(destination.folder)
                     return
-                _give_up(destination, here=here, keep_rejects=isinstance(error, CheckError))
+                _clean_up_failure(destination, here=here, keep_rejects=isinstance(error, CheckError))
             if isinstance(error, Exception) and not isinstance(error, CheckError):
-                # An input that changed is the cause of whatever went wrong in reading it.
+                # If an input changed during the build, report that as the cause.
                 with contextlib.suppress(OSError):
                     watched().check(destination.folder)
             raise one_line_error(error) from None
 
 
-def _give_up(destination: Destination, *, here: bool, keep_rejects: bool) -> None:
+def _clean_up_failure(destination: Destination, *, here: bool, keep_rejects: bool) -> None:
+    """Delete a failed build's files, except its checkpoints and the rejects that a failed check points to."""
     folder = destination.folder
     if keep_rejects and leases.read(folder) is None:
-        # The publishing step has cleared all else, and will not run again.
+        # The publishing step has deleted everything else, and will not be retried.
         storage.remove(storage.join(folder, versions.REFUSAL))
         storage.remove_empty_folders(folder)
         return
     if not here:
-        # A worker may be publishing even now. The revoked lease stays, to stop it.
+        # A remote worker may still be publishing. Leaving a revoked lease behind stops it.
         leases.revoke(folder, even_if_running=True)
         if leases.has_manifest(folder):
             return
     storage.remove(storage.join(folder, versions.MANIFEST))
-    if kept := finished_files(folder):
+    if kept := checkpoint_files(folder):
         storage.remove_files(file.path for file in storage.walk(folder) if file.path not in kept)
         storage.remove_empty_folders(folder)
     else:
@@ -101,7 +109,7 @@ def one_line_error(error: BaseException) -> BaseException:
         if isinstance(cause, OSError) and cause.errno:
             reason = os.strerror(cause.errno) if cause.filename is None else f"{cause.strerror}: {cause.filename}"
             return RecordmillError(f"{reason}; nothing was published")
-        if (full := os.strerror(errno.ENOSPC)) in str(cause):  # Libraries in C++ give only the words.
+        if (full := os.strerror(errno.ENOSPC)) in str(cause):  # C++ libraries report the text but no errno.
             return RecordmillError(f"{full}; nothing was published")
         cause = cause.__context__
     return error

@@ -1,8 +1,9 @@
-"""Read the version that a build is compared with. Any of its files may be damaged."""
+"""The version that a build is checked against, and the error that reports the failed checks."""
 
 import contextlib
 import json
-from collections.abc import Sequence
+import posixpath
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -18,22 +19,24 @@ from recordmill.transforms.dataset.versions import DamagedVersion, Destination
 from recordmill.transforms.storage import storage
 
 SPEC = "spec.yaml"
+_MAX_LINES = 20
 
 
 @dataclass(frozen=True)
 class Baseline:
-    """A version's files, each of which is None if it is missing or damaged."""
+    """Lazy access to a published version's files. Each property is None if its file is missing or damaged."""
 
     folder: str
 
     @classmethod
     def of(cls, destination: Destination) -> "Baseline | None":
-        """Return the version that was current when a build started, unless there was none or it was a trial."""
+        """Return the version that was current when the build started, or None if there was none or it was a trial."""
         baseline = cls(destination.parent_folder)
-        return baseline if destination.parent and not baseline.is_limited else None
+        return baseline if destination.parent and not baseline.is_trial else None
 
     @property
-    def is_limited(self) -> bool:
+    def is_trial(self) -> bool:
+        """Whether the version is a trial, built with `--limit`."""
         return self.manifest is not None and self.manifest.limit is not None
 
     @cached_property
@@ -50,21 +53,24 @@ class Baseline:
 
     @cached_property
     def settings(self) -> dict[str, Any] | None:
-        """The `settings_of` its spec, as if that were built today. One that this release refuses gives None too."""
+        """The `settings_of` the stored spec, with today's defaults. Also None if this release rejects that spec."""
         path = storage.join(self.folder, SPEC)
         with contextlib.suppress(SpecError):
             document = parse_document(storage.read_if_present(path) or b"", path, self.folder)
             return settings_of(make_stored_spec(*document))
         return None
 
-    def has_spec(self, spec: Spec, *, apart_from: Sequence[str] = ()) -> bool:
-        """Return whether a spec counts as unchanged. It does if the stored one cannot be read, so no check is lost."""
-        ignored = dict.fromkeys(apart_from)
+    def has_spec(self, spec: Spec, *, ignoring: Sequence[str] = ()) -> bool:
+        """Return whether `spec` equals the stored spec, ignoring the top-level keys in `ignoring`.
+
+        An unreadable stored spec counts as equal, because some checks only apply to an unchanged spec.
+        """
+        ignored = dict.fromkeys(ignoring)
         return self.settings is None or self.settings | ignored == settings_of(spec) | ignored
 
 
 def settings_of(spec: Spec) -> dict[str, Any]:
-    """Return a spec's data without what a scheduler changes, in a form that can be compared."""
+    """Return a spec as comparable JSON data, without the keys that vary between scheduled runs, such as paths."""
     data = without_secret_paths(spec_data(spec))
     joined = [each for step in data.get("steps", ()) for each in step.values() if isinstance(each, dict)]
     sources = [data.get("source"), *data.get("sources", {}).values(), *(each.get("source") for each in joined)]
@@ -73,17 +79,48 @@ def settings_of(spec: Spec) -> dict[str, Any]:
             source.pop("path", None)
             source.pop("last", None)
     for options in data.get("vocabularies", {}).values():
-        # Recounting for one night must not turn off the next night's checks.
+        # A single build with `stable: false` must not turn off the checks of the next one.
         options["stable"] = bool(options.get("stable"))
     data |= {"name": None, "checks": None, "split names": spec.split_names}
-    # Read as text, a NaN equals itself.
+    # NaN is parsed as a string, so that it compares equal to itself.
     return json.loads(json.dumps(data, default=repr), parse_constant=str)
 
 
 def check_limit(destination: Destination) -> None:
-    """Refuse a trial that would take the place of a full build."""
+    """Raise `CheckError` if a trial (`--limit`) would replace a full version."""
     if destination.limit is not None and Baseline.of(destination):
         raise CheckError(
             f"--limit would replace the full version {destination.parent} of {destination.dataset} with a trial. "
             "Nothing was published. Give the trial a folder of its own, as in --output trial, or leave out --limit."
         )
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A failed check against the baseline."""
+
+    text: str
+    setting: str
+    """The `--set KEY=VALUE` that turns the check off."""
+
+    @classmethod
+    def unchecked(cls, subject: str, file: str, setting: str) -> "Problem":
+        """Return the problem of a check that could not run, because a `file` of the baseline is damaged."""
+        return cls(f"{subject} cannot be compared, because its {file} is missing or damaged", setting)
+
+
+def raise_problems(old: Baseline, problems: Iterable[Problem]) -> None:
+    """Raise one `CheckError` that lists all the problems, if there are any."""
+    if found := list(problems):
+        texts = list(dict.fromkeys(problem.text for problem in found))
+        flags = " ".join(dict.fromkeys(f"--set {problem.setting}" for problem in found))
+        raise CheckError(
+            f"against the current version, {posixpath.basename(old.folder)}:{format_list(texts)}\n"
+            f"Nothing was published. To accept this for one build, add {flags}"
+        )
+
+
+def format_list(lines: Sequence[str]) -> str:
+    """Format lines as an indented list, truncated if it is long."""
+    shown = "".join(f"\n  {line}" for line in lines[:_MAX_LINES])
+    return shown + (f"\n  and {len(lines) - _MAX_LINES} more" if len(lines) > _MAX_LINES else "")

@@ -1,6 +1,6 @@
-"""Files are flushed to the disk here, so that after a power cut `CURRENT` names a whole version.
+"""Flushing files to disk (fsync), so that `CURRENT` names a complete version even after a power cut.
 
-An object store needs none of this, since an object appears only once it is stored.
+Object stores need none of this, since an object only appears once it is stored.
 """
 
 import errno
@@ -12,20 +12,20 @@ from typing import BinaryIO
 from recordmill.transforms.storage import storage
 
 _FLUSHES_AT_ONCE = 16
-"""A journalling file system serves flushes that wait together with one commit."""
+"""A journalling file system serves concurrent flushes with one commit."""
 
 
 def start_flush(file: BinaryIO, start: int, stop: int) -> None:
-    """Have the disk begin on part of a local file while the build goes on, so that `flush_version` waits less.
+    """Start writing a byte range of a local file to disk in the background, so that `flush_version` waits less.
 
-    Linux answers this advice by starting to write the pages. They stay cached, as they are not yet clean.
+    On Linux, `POSIX_FADV_DONTNEED` starts the write-back of dirty pages and leaves them in the cache.
     """
     if hasattr(os, "posix_fadvise"):
         os.posix_fadvise(file.fileno(), start, stop - start, os.POSIX_FADV_DONTNEED)
 
 
 def flush_version(folder: str) -> None:
-    """Return once the files in a version's folder, and the names that lead to them, are on the disk."""
+    """Flush the files in a folder, and the directory entries that lead to them."""
     if storage.is_remote(folder):
         return
     paths = [os.path.dirname(folder)]
@@ -36,7 +36,7 @@ def flush_version(folder: str) -> None:
 
 
 def update_durably(path: str, change: Callable[[bytes | None], bytes | None]) -> None:
-    """Do what `storage.update` does, but so that a power cut leaves either the old content or the new."""
+    """Like `storage.update`, but a power cut leaves either the old content or the new."""
     if storage.is_remote(path):
         storage.update(path, change)
         return

@@ -1,4 +1,4 @@
-"""The versions of a dataset over time: listing them, rolling back, and pruning."""
+"""A dataset's versions over time: listing, rolling back, recovering `CURRENT`, and pruning."""
 
 import contextlib
 import itertools
@@ -28,11 +28,14 @@ _OUR_FILES = re.compile(
     r"|spec\.yaml|schema\.pbtxt|statistics\.(json|pb)|report\.html|(manifest|dataset_info|features)\.json"
     rf"|(.*/)?{storage.TEMPORARY_NAME.pattern}"
 )
+"""The files that a build writes into a version's folder, apart from vocabularies. `prune` deletes no others."""
 _VOCABULARY_FILE = re.compile(r"(vocabularies/[^/]+)\.(txt|parquet|json|model)")
 
 
 @dataclass(frozen=True)
 class Version:
+    """A version in a dataset's folder: published, being built, or left by a failed build."""
+
     name: str
     folder: str
     state: State
@@ -42,17 +45,18 @@ class Version:
         return self.state in ("current", "published")
 
     def manifest(self) -> Manifest | None:
-        """None for a version that was not published, or whose manifest is damaged."""
+        """Return the manifest, or None if the version is unpublished or its manifest is damaged."""
         with contextlib.suppress(DamagedVersion):
             return versions.read_manifest(self.folder) if self.published else None
         return None
 
     @property
-    def is_limited(self) -> bool:
+    def is_trial(self) -> bool:
+        """Whether the version is a trial, built with `--limit`."""
         return (manifest := self.manifest()) is not None and manifest.limit is not None
 
     def vocabularies(self) -> list[str]:
-        """Their names. A trial's ids do not count, and any other's count even if the manifest is damaged."""
+        """Return the names of its vocabularies: none for a trial, and those on disk if the manifest is damaged."""
         if manifest := self.manifest():
             return list(manifest.vocabularies) if manifest.limit is None else []
         names = storage.names_in(storage.join(self.folder, "vocabularies"))
@@ -61,13 +65,16 @@ class Version:
 
 @dataclass(frozen=True)
 class Pruned:
+    """What `prune` did with a version."""
+
     version: Version
     removed: bool
     note: str = ""
+    """Why it was kept, or which file of it was left behind."""
 
 
 def list_versions(dataset: str) -> Iterator[Version]:
-    """Every version and every trace of a build, newest first."""
+    """Yield every version, including running and abandoned builds, newest first."""
     yield from _list_versions(dataset, versions.current_version(dataset))
 
 
@@ -79,6 +86,7 @@ def _list_versions(dataset: str, current: str | None) -> Iterator[Version]:
 
 
 def find_published(dataset: str, name: str) -> Version:
+    """Return the published version with this name, or raise `SpecError`."""
     published = {version.name: version for version in list_versions(dataset) if version.published}
     if name not in published:
         raise SpecError(unknown("version", name, published))
@@ -86,7 +94,7 @@ def find_published(dataset: str, name: str) -> Version:
 
 
 def newest_holders(published: Iterable[Version], vocabularies: Iterable[str]) -> dict[str, Version]:
-    """For each vocabulary, the first of the versions that has one by that name. A `stable` one extends that."""
+    """Return, for each vocabulary name, the first version that has it. A `stable` vocabulary extends that one."""
     wanted, found = set(vocabularies), dict[str, Version]()
     for version in published if wanted else ():
         found = dict.fromkeys(wanted.intersection(version.vocabularies()), version) | found
@@ -96,14 +104,19 @@ def newest_holders(published: Iterable[Version], vocabularies: Iterable[str]) ->
 
 
 def roll_back(dataset: str, to: str | None = None) -> versions.Rollback:
-    """Make an earlier version current, by default the newest full one that was not rolled back, and hold builds."""
+    """Make an earlier version current. Builds are then refused until one is forced.
+
+    Args:
+        dataset: The dataset's folder.
+        to: A version's name. The default is the newest earlier one that is no trial and was not rolled back.
+    """
     current = versions.current_version(dataset)
     if current is None:
         raise RecordmillError(f"{dataset} has no current version")
     if to is None:
         left = {rollback.left for rollback in versions.read_rollbacks(dataset)}
         earlier = (v for v in list_versions(dataset) if v.published and v.name < current and v.name not in left)
-        target = next((version for version in earlier if not version.is_limited), None)
+        target = next((version for version in earlier if not version.is_trial), None)
         if target is None:
             raise RecordmillError(f"there is no earlier version than {current} to roll back to")
     else:
@@ -114,7 +127,7 @@ def roll_back(dataset: str, to: str | None = None) -> versions.Rollback:
         raise RecordmillError(f"cannot roll back to {target.name}: {missing[0]} is missing or damaged")
     rollback = versions.Rollback(f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}", current, target.name)
     line = f"{rollback.time} {rollback.left} {rollback.restored}\n".encode()
-    # The line comes first: it holds builds from the moment that CURRENT moves, and warns off a prune.
+    # Log the rollback before moving CURRENT, so that no build or concurrent prune can miss it.
     update_durably(storage.join(dataset, versions.ROLLBACKS), lambda old: (old or b"") + line)
     if not leases.is_released(target.folder):
         raise RecordmillError(f"cannot roll back to {target.name}: it is being pruned")
@@ -124,15 +137,16 @@ def roll_back(dataset: str, to: str | None = None) -> versions.Rollback:
 
 
 def recover_current(dataset: str) -> bool:
-    """If `CURRENT` is empty, point it at the whole version that was current last, warn, and return True.
+    """Repair a `CURRENT` that a power cut left empty, and return whether it was empty.
 
-    If none is whole, a damaged one serves. The next version is checked against it, and a rollback still holds builds.
+    It is set to the most recently current version that is complete. Failing that, a damaged one is used, so that the
+    next build is still checked against it and a rollback still holds. Without any version, the file is deleted.
     """
     path = storage.join(dataset, versions.CURRENT)
     if not versions.is_blank(storage.read_if_present(path)):
         return False
-    published = _last_current_first(dataset)
-    if version := next(itertools.chain(filter(_is_whole, published), published), None):
+    published = _by_last_current(dataset)
+    if version := next(itertools.chain(filter(_is_complete, published), published), None):
         line = f"{version.name}\n".encode()
         update_durably(path, lambda content: line if versions.is_blank(content) else None)
         log_warnings([f"{path} was empty, and has been set to {version.name}"])
@@ -143,13 +157,13 @@ def recover_current(dataset: str) -> bool:
     return True
 
 
-def _is_whole(version: Version) -> bool:
+def _is_complete(version: Version) -> bool:
     manifest = version.manifest()
     return manifest is not None and not versions.missing_files(manifest, version.folder)
 
 
-def _last_current_first(dataset: str) -> list[Version]:
-    """Return the versions published since the last rollback, the one that it restored, and then those before."""
+def _by_last_current(dataset: str) -> list[Version]:
+    """Return the published versions, the most recently current first. Those that were rolled back are left out."""
     published = [version for version in _list_versions(dataset, None) if version.published]
     rollbacks = versions.read_rollbacks(dataset)
     if not rollbacks:
@@ -161,7 +175,7 @@ def _last_current_first(dataset: str) -> list[Version]:
 
 
 def prune(dataset: str, keep: int, *, dry_run: bool = False) -> Iterator[Pruned]:
-    """Remove abandoned builds and all but the newest `keep` versions. Says what became of each of those."""
+    """Remove abandoned builds and all but the newest `keep` versions, and yield what was done with each candidate."""
     rollbacks = len(versions.read_rollbacks(dataset))
     found = list(list_versions(dataset))
     published = [version for version in found if version.published]
@@ -175,7 +189,7 @@ def prune(dataset: str, keep: int, *, dry_run: bool = False) -> Iterator[Pruned]
             yield Pruned(version, False, f"the stable vocabulary {needed[version]} extends it")
         elif dry_run:
             yield Pruned(version, True)
-        elif _condemn(dataset, version, rollbacks):
+        elif _revoke_for_pruning(dataset, version, rollbacks):
             others = _erase(version.folder)
             yield Pruned(version, True, f"recordmill did not write {others[0]}, which stays" if others else "")
     if not (dry_run or storage.is_remote(dataset)):
@@ -183,10 +197,10 @@ def prune(dataset: str, keep: int, *, dry_run: bool = False) -> Iterator[Pruned]
 
 
 def _erase(folder: str) -> list[str]:
-    """Delete what the product wrote of a version that nobody can publish any more. Names the files that remain."""
+    """Delete the files that recordmill wrote for a revoked version, and return the relative paths of the others."""
     storage.remove(storage.join(folder, versions.MANIFEST))
     paths = [file.path[len(folder) + 1 :] for file in storage.walk(folder)]
-    # A vocabulary is known by its table, which therefore goes last.
+    # A vocabulary's files are recognized by its Parquet table, so that is deleted last.
     tables = {path for path in paths if _VOCABULARY_FILE.fullmatch(path) and path.endswith(".parquet")}
     ours = {path for path in paths if _OUR_FILES.fullmatch(path)}
     ours |= {
@@ -206,7 +220,7 @@ def _state(folder: str) -> State:
 
 
 def _stable_parents(published: list[Version]) -> dict[Version, str]:
-    """The versions that the next build may extend a vocabulary of, each with that vocabulary's name."""
+    """Return the versions whose `stable` vocabulary the next build may extend, each with the vocabulary's name."""
     stable = set()
     for version in published:
         for name in version.vocabularies():
@@ -217,8 +231,12 @@ def _stable_parents(published: list[Version]) -> dict[Version, str]:
     return {version: name for name, version in newest_holders(published, stable).items()}
 
 
-def _condemn(dataset: str, version: Version, rollbacks: int) -> bool:
-    """Keep a version from ever becoming current. False if it came back to life after it was listed."""
+def _revoke_for_pruning(dataset: str, version: Version, rollbacks: int) -> bool:
+    """Revoke a version's lease, so that it can never become current.
+
+    Return False if the version has since resumed running, become current, or been chosen by a rollback.
+    `rollbacks` is the number of rollbacks when the versions were listed.
+    """
     folder = version.folder
     if version.published:
         storage.update(folder + leases.SUFFIX, lambda _: leases.REVOKED.encode())
@@ -232,7 +250,7 @@ def _condemn(dataset: str, version: Version, rollbacks: int) -> bool:
 
 
 def _remove_temporaries(dataset: str) -> None:
-    """Those of `CURRENT` and the leases, which are written under the folder's lock."""
+    """Delete leftover temporary files of `CURRENT` and the leases. Holding the lock means that none is in use."""
     with storage.locked(dataset):
         storage.remove_files(
             os.path.join(dataset, name) for name in filter(storage.TEMPORARY_NAME.fullmatch, os.listdir(dataset))

@@ -1,8 +1,13 @@
-"""The file `VERSION.lease` lies beside a version's folder from the start of its build until it is published.
+"""Leases: the file `VERSION.lease` exists beside a version's folder from the start of its build until it is published.
 
-It tells `prune` a running build from an abandoned one. It also tells a published version, which has a manifest and
-no lease, from one that wrote its manifest and then lost the race: whoever moves `CURRENT` away from a version first
-removes the lease that a kill may have left it.
+| Lease              | Manifest | The version is                                           |
+|--------------------|----------|----------------------------------------------------------|
+| Live               | Any      | Being built, so `prune` leaves it alone                  |
+| Expired or revoked | Any      | Abandoned, even if it wrote a manifest and lost the race |
+| None               | Present  | Published                                                |
+
+A build that is killed just after moving `CURRENT` leaves its lease behind. So whoever moves `CURRENT` away from a
+version first removes that version's lease. Every function here takes the version's folder.
 """
 
 import contextlib
@@ -19,27 +24,29 @@ from recordmill.transforms.dataset.versions import MANIFEST
 from recordmill.transforms.storage import storage
 
 SUFFIX = ".lease"
-ATTENDED, DETACHED = 15 * 60, 24 * 60 * 60
-"""The seconds that a lease lasts: where the launcher renews it, and where a job may queue with nobody to do so."""
+ATTENDED = 15 * 60
+"""The term, in seconds, of a lease that the launcher keeps renewing."""
+DETACHED = 24 * 60 * 60
+"""The term for a remote job, which may wait in a queue after its launcher has exited."""
 _SECONDS_BETWEEN_RENEWALS = 60
 
 _renewed: dict[str, float] = {}
-"""When this process last saw to each folder's lease."""
+"""When this process last renewed each folder's lease, or infinity while a heartbeat thread does so."""
 
 
 @dataclass(frozen=True)
 class Lease:
+    """The content of a lease file."""
+
     expires: float
-    """In seconds since 1970. Zero means revoked: the version will never be published."""
+    """A Unix time. Zero means revoked: the version will never be published."""
     term: int = DETACHED
+    """How many seconds a renewal lasts."""
     host: str | None = None
-    """The machine on which a process holds the folder's lock for as long as the build runs."""
+    """For a local build, the machine whose process holds the folder's lock while the build runs."""
 
     def encode(self) -> bytes:
-        """Return the content of the lease's file.
-
-        A revoked lease is empty, so it can be written even on a full disk.
-        """
+        """Return the file's content. A revoked lease is empty, so that it can be written even on a full disk."""
         return json.dumps(asdict(self)).encode() + b"\n" if self.expires else b""
 
 
@@ -47,10 +54,12 @@ REVOKED = Lease(0)
 
 
 def read(folder: str) -> Lease | None:
+    """Return the lease, or None if there is none. An unreadable lease counts as revoked."""
     return _decode(storage.read_if_present(folder + SUFFIX))
 
 
 def take(folder: str, term: int, host: str | None = None) -> None:
+    """Write a new lease that lasts `term` seconds."""
     storage.update(folder + SUFFIX, lambda _: Lease(time.time() + term, term, host).encode())
 
 
@@ -68,7 +77,7 @@ def is_released(folder: str) -> bool:
 
 
 def renew(folder: str) -> None:
-    """Extend the lease, or take one for a build that has none. Stop if it has been revoked."""
+    """Extend the lease, or take one for an unfinished build that has none. Raise if it has been revoked."""
 
     def change(content: bytes | None) -> bytes | None:
         lease, now = _decode(content), time.time()
@@ -76,7 +85,7 @@ def renew(folder: str) -> None:
             raise RecordmillError(f"the build of {folder} was given up as abandoned, so it was not published")
         if lease is None:
             return None if has_manifest(folder) else Lease(now + DETACHED).encode()
-        # Of a thousand workers, only the first to find it due writes.
+        # Only the first worker to find a renewal due writes the file.
         due = lease.expires < now + lease.term - _SECONDS_BETWEEN_RENEWALS / 2
         return replace(lease, expires=now + lease.term).encode() if due else None
 
@@ -92,11 +101,14 @@ def keep_alive(folder: str) -> None:
 
 
 @contextlib.contextmanager
-def attend(folder: str, *, lock: bool) -> Iterator[None]:
-    """Renew a lease from a thread. With `lock`, all the work is in this process, so its death ends the lease."""
+def heartbeat(folder: str, *, lock: bool) -> Iterator[None]:
+    """Renew the lease from a background thread while the block runs.
+
+    With `lock`, also hold the folder's lock, so that `is_running` notices at once if this process dies.
+    """
     done = threading.Event()
 
-    def renewing() -> None:
+    def renew_until_done() -> None:
         while not done.wait(_SECONDS_BETWEEN_RENEWALS):
             with contextlib.suppress(OSError, RecordmillError):
                 renew(folder)
@@ -106,7 +118,7 @@ def attend(folder: str, *, lock: bool) -> Iterator[None]:
             stack.enter_context(storage.locked(folder))
             take(folder, ATTENDED, socket.gethostname())
         _renewed[folder] = math.inf
-        threading.Thread(target=renewing, daemon=True).start()
+        threading.Thread(target=renew_until_done, daemon=True).start()
         try:
             yield
         finally:
@@ -115,6 +127,7 @@ def attend(folder: str, *, lock: bool) -> Iterator[None]:
 
 
 def is_running(folder: str, lease: Lease) -> bool:
+    """Return whether a lease's build is alive: by the folder's lock on its own machine, and elsewhere by expiry."""
     if lease.host != socket.gethostname() or storage.is_remote(folder):
         return lease.expires > time.time()
     try:
@@ -125,7 +138,7 @@ def is_running(folder: str, lease: Lease) -> bool:
 
 
 def revoke(folder: str, *, even_if_running: bool = False) -> bool:
-    """Keep a build from ever publishing. Return False if it has no lease, or is left alone because it still runs."""
+    """Prevent a build from ever publishing. Return False if it has no lease, or was spared because it is running."""
     revoked = False
 
     def change(content: bytes | None) -> bytes | None:

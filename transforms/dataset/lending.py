@@ -1,4 +1,4 @@
-"""`fitted_from` names the version that lends a build its vocabularies and fitted values. It is found here."""
+"""Finding the version that `fitted_from` names, whose vocabularies and fitted values a build reuses."""
 
 import contextlib
 import hashlib
@@ -10,46 +10,72 @@ from recordmill.schemas.fitted import FITTED, Fitted
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.dataset import versions
 from recordmill.transforms.dataset.baseline import SPEC, Baseline
-from recordmill.transforms.dataset.locating import version_folder
 from recordmill.transforms.storage import storage
 
 CURRENT = "current"
-"""As `fitted_from`, this means the current version of the dataset that is being built."""
+"""The value of `fitted_from` that means the current version of the dataset being built."""
 REFIT = "fit afresh by building once without `fitted_from`, as with --set fitted_from=null"
+"""The advice that ends errors about `fitted_from`."""
 
 
 @dataclass(frozen=True)
 class Lender:
+    """The version that `fitted_from` names."""
+
     folder: str
     digest: str | None
-    """A hash of all that it lends. The current version has none, since a build that borrows from it changes nothing."""
+    """A hash of its fitted values and vocabularies, for the build's fingerprint.
+
+    It is None for `fitted_from: current`, or else every new version would make the next build look out of date.
+    """
 
 
 def find_lender(spec: Spec, dataset: str | None) -> Lender | None:
-    """Return the version to borrow from, or None if the build fits its own values."""
+    """Return the version whose fitted values the build reuses, or None if it fits its own.
+
+    Args:
+        spec: The spec of the build.
+        dataset: The output folder, if there is one. It is needed only for `fitted_from: current`.
+    """
     if spec.fitted_from is None:
         return None
     if spec.fitted_from == CURRENT:
-        version = dataset and versions.current_version(dataset)
-        if not (dataset and version) or Baseline(folder := storage.join(dataset, version)).is_limited:
-            return None
+        folder = _current_full_version(dataset) if dataset else None
     else:
-        named = storage.resolve(spec.origin.folder, spec.fitted_from)
-        if (found := version_folder(named)) is None:
-            raise SpecError(f"there is no dataset or version at {named}", ("fitted_from",))
-        if Baseline(folder := found).is_limited:
-            message = f"{folder} is a trial, fitted on the rows within its --limit; build it without --limit first"
-            raise SpecError(message, ("fitted_from",))
+        folder = _named_full_version(storage.resolve(spec.origin.folder, spec.fitted_from))
+    if folder is None:
+        return None
     with reading_lender(folder):
-        if versions.is_blank(storage.read_if_present(path := storage.join(folder, SPEC)) or b""):
-            raise versions.DamagedVersion(f"{path} is missing or damaged")
-        read_fitted(folder)
+        spec_path = storage.join(folder, SPEC)
+        if versions.is_blank(storage.read_if_present(spec_path) or b""):
+            raise versions.DamagedVersion(f"{spec_path} is missing or damaged")
+        read_fitted(folder)  # Fail now if it is damaged.
         return Lender(folder, None if spec.fitted_from == CURRENT else _digest(folder))
+
+
+def _current_full_version(dataset: str) -> str | None:
+    """Return the folder of the current version, or None if there is none or it is a trial."""
+    version = versions.current_version(dataset)
+    if version is None:
+        return None
+    folder = storage.join(dataset, version)
+    return None if Baseline(folder).is_trial else folder
+
+
+def _named_full_version(path: str) -> str:
+    """Return the folder of the version that a path names. Raise `SpecError` if there is none or it is a trial."""
+    folder = versions.version_folder(path)
+    if folder is None:
+        raise SpecError(f"there is no dataset or version at {path}", ("fitted_from",))
+    if Baseline(folder).is_trial:
+        message = f"{folder} is a trial, fitted on the rows within its --limit; build it without --limit first"
+        raise SpecError(message, ("fitted_from",))
+    return folder
 
 
 @contextlib.contextmanager
 def reading_lender(folder: str) -> Iterator[None]:
-    """Turn a failure to read the files that a version lends into an error that says how to go on."""
+    """Turn a failure to read the `fitted_from` version's files into an error that says how to recover."""
     try:
         yield
     except (versions.DamagedVersion, FileNotFoundError, ValueError, KeyError) as error:
@@ -58,7 +84,7 @@ def reading_lender(folder: str) -> Iterator[None]:
 
 
 def read_fitted(folder: str) -> Fitted:
-    """Return a version's `fitted.json`. One of release 0.1.0 has none, and nothing that would be in it."""
+    """Return a version's `fitted.json`. Release 0.1.0 had no fitted steps and wrote none, which reads as empty."""
     path = storage.join(folder, FITTED)
     content = storage.read_if_present(path)
     try:

@@ -1,7 +1,13 @@
-"""A dataset's folder holds its versions, their manifests, and the `CURRENT` pointer."""
+"""The layout of a dataset's folder: its versions, their manifests, and the `CURRENT` pointer.
+
+Importing this module loads no kernels, so commands that need only a manifest start quickly.
+"""
 
 import contextlib
+import difflib
 import json
+import os
+import posixpath
 import re
 import secrets
 from dataclasses import dataclass, field
@@ -9,7 +15,7 @@ from datetime import UTC, datetime, timedelta
 
 from pydantic import ValidationError
 
-from recordmill.schemas.errors import CheckError, RecordmillError
+from recordmill.schemas.errors import CheckError, RecordmillError, SpecError, unknown
 from recordmill.schemas.manifest import FORMAT_VERSION, Manifest, Shard
 from recordmill.schemas.statistics import Statistics
 from recordmill.transforms.dataset.flushing import update_durably
@@ -17,11 +23,11 @@ from recordmill.transforms.storage import storage
 
 CURRENT, MANIFEST, STATISTICS = "CURRENT", "manifest.json", "statistics.json"
 ROLLBACKS = "ROLLBACKS"
-"""Beside `CURRENT`: a line for each rollback."""
+"""The log beside `CURRENT`, with a line for each rollback."""
 REFUSAL = "refused.txt"
-"""In the folder of a version that failed a check: the message, for a publishing step that runs again."""
+"""The file that keeps a failed check's message, so that a retried publishing step can repeat it."""
 WORK = "_work"
-"""In a version's folder: what a running build needs and a published one does not."""
+"""The subfolder of a version for the running build's temporary files. Publishing deletes it."""
 VERSION_NAME = re.compile(r"\d{8}-\d{6}-\d{6}-[0-9a-f]{4}")
 _NAME_TIME = "%Y%m%d-%H%M%S-%f"
 _REMEDY = "write the name of a version's folder into that file"
@@ -33,6 +39,8 @@ class DamagedVersion(RecordmillError):
 
 @dataclass(frozen=True)
 class Rollback:
+    """A line of `ROLLBACKS`: when `CURRENT` moved from the version `left` to the version `restored`."""
+
     time: str
     left: str
     restored: str
@@ -40,14 +48,14 @@ class Rollback:
 
 @dataclass(frozen=True)
 class Destination:
-    """A destination names the version that a build writes."""
+    """The version that a build writes, and the state of its dataset when the build started."""
 
     dataset: str
     version: str
     parent: str | None
-    """What `CURRENT` named when the build started."""
+    """The version that was current."""
     rollbacks: int = 0
-    """How many there had been by then."""
+    """The number of rollbacks there had been."""
     limit: int | None = None
     """The `--limit` of a trial build."""
     started: str = field(default_factory=lambda: f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}")
@@ -78,7 +86,7 @@ class Destination:
         return storage.join(self.dataset, self.parent or "")
 
     def parent_manifest(self) -> Manifest | None:
-        """Return the manifest of the parent, if there is one. A damaged version is replaced like any other."""
+        """Return the parent's manifest, or None if there is no parent or its manifest is damaged."""
         if self.parent:
             with contextlib.suppress(DamagedVersion):
                 return read_manifest(self.parent_folder)
@@ -86,22 +94,23 @@ class Destination:
 
 
 def new_name(dataset: str) -> str:
-    """Name a version by the time, but always after the dataset's other versions, whatever the clock says."""
+    """Return a version name from the current time. It sorts after all existing ones, even if the clock went back."""
     time = datetime.now(UTC)
     for name in filter(VERSION_NAME.match, storage.names_in(dataset)):
         if name >= f"{time:{_NAME_TIME}}":
-            with contextlib.suppress(ValueError, OverflowError):  # Digits that are no time.
+            with contextlib.suppress(ValueError, OverflowError):  # The digits are not a valid time.
                 time = datetime.strptime(name[:22], _NAME_TIME).replace(tzinfo=UTC) + timedelta(microseconds=1)
     return f"{time:{_NAME_TIME}}-{secrets.token_hex(2)}"
 
 
 def current_version(dataset: str) -> str | None:
+    """Return the version name in `CURRENT`, or None if there is no such file."""
     path = storage.join(dataset, CURRENT)
-    return _version_in(storage.read_if_present(path), path)
+    return _parse_current(storage.read_if_present(path), path)
 
 
 def read_manifest(folder: str) -> Manifest:
-    """Return the manifest in a version's folder."""
+    """Return the manifest in a version's folder, or raise `DamagedVersion`."""
     path = storage.join(folder, MANIFEST)
     try:
         data = json.loads(storage.read_bytes(path))
@@ -117,6 +126,7 @@ def read_manifest(folder: str) -> Manifest:
 
 
 def read_statistics(folder: str) -> Statistics:
+    """Return the statistics in a version's folder, or raise `DamagedVersion`."""
     path = storage.join(folder, STATISTICS)
     try:
         return Statistics.model_validate_json(storage.read_bytes(path))
@@ -125,7 +135,7 @@ def read_statistics(folder: str) -> Statistics:
 
 
 def missing_files(manifest: Manifest, folder: str) -> list[str]:
-    """Return the files of a version that are gone, and the shards that have changed since they were written."""
+    """Return the relative paths of a version's missing files, and of shards that changed after being written."""
     found = files_in(folder)
     shards = [shard for split in manifest.splits.values() for shard in split.shards]
     others = [*(shard.index for shard in shards), *(each.path for each in manifest.vocabularies.values()), STATISTICS]
@@ -139,12 +149,18 @@ def files_in(folder: str) -> dict[str, storage.FileInfo]:
 
 
 def is_intact(shard: Shard, file: storage.FileInfo | None, listed_in: storage.FileInfo | None) -> bool:
-    """Return whether a file has a shard's size and, if it is newer than the file that lists the shard, its checksum."""
+    """Return whether a shard's file is as it was written.
+
+    Args:
+        shard: The shard's recorded size and checksum.
+        file: The shard's file, or None if it is missing.
+        listed_in: The manifest or index that records the shard. The checksum is verified only if `file` is newer.
+    """
     if file is None or file.size != shard.bytes:
         return False
     if listed_in is None or file.modified.partition(" ")[0] <= listed_in.modified.partition(" ")[0]:
         return True
-    from recordmill.transforms.kernels.crc import crc32c  # An unchanged build goes without the kernels.
+    from recordmill.transforms.kernels.crc import crc32c  # Imported late: an up-to-date build needs no kernels.
     from recordmill.transforms.kernels.spans import as_bytes
 
     crc = 0
@@ -155,6 +171,7 @@ def is_intact(shard: Shard, file: storage.FileInfo | None, listed_in: storage.Fi
 
 
 def read_rollbacks(dataset: str) -> list[Rollback]:
+    """Return the dataset's rollbacks, oldest first."""
     path = storage.join(dataset, ROLLBACKS)
     lines = (storage.read_if_present(path) or b"").decode(errors="replace").splitlines()
     try:
@@ -163,8 +180,11 @@ def read_rollbacks(dataset: str) -> list[Rollback]:
         raise RecordmillError(f"{path} is damaged; a line holds a time and two versions") from None
 
 
-def check_turn(destination: Destination, current: str | None) -> None:
-    """Stop if the dataset has moved on since a build started. `current` is what `CURRENT` names now."""
+def check_not_overtaken(destination: Destination, current: str | None) -> None:
+    """Raise if the dataset was rolled back or got another version since the build started.
+
+    `current` is the version that `CURRENT` names now.
+    """
     if current == destination.version:
         return
     if len(read_rollbacks(destination.dataset)) > destination.rollbacks:
@@ -179,8 +199,8 @@ def make_current(destination: Destination) -> None:
     path = storage.join(destination.dataset, CURRENT)
 
     def change(content: bytes | None) -> bytes | None:
-        current = _version_in(content, path)
-        check_turn(destination, current)
+        current = _parse_current(content, path)
+        check_not_overtaken(destination, current)
         return None if current == destination.version else f"{destination.version}\n".encode()
 
     update_durably(path, change)
@@ -191,10 +211,53 @@ def is_blank(content: bytes | None) -> bool:
     return content is not None and not content.strip(b"\0 \r\n")
 
 
-def _version_in(content: bytes | None, path: str) -> str | None:
+def _parse_current(content: bytes | None, path: str) -> str | None:
+    """Parse the content of `CURRENT`. `path` is for error messages."""
     if is_blank(content):
         raise RecordmillError(f"{path} is empty, as after a power cut; build again to mend it, or {_REMEDY}")
     version = None if content is None else content.decode("utf-8-sig", errors="replace").strip()
     if version is not None and not VERSION_NAME.fullmatch(version):
         raise RecordmillError(f"{path} does not hold a version's name; if this is a dataset, {_REMEDY}")
     return version
+
+
+def version_folder(folder: str) -> str | None:
+    """Resolve a dataset's folder to its current version's. A version's folder is returned as it is, and else None."""
+    if current := current_version(folder):
+        return storage.join(folder, current)
+    return folder if storage.exists(storage.join(folder, MANIFEST)) else None
+
+
+def find_version(path: str | os.PathLike[str], version: str | None) -> tuple[str, Manifest]:
+    """Return the folder and manifest of the version that a user asked for.
+
+    Args:
+        path: A dataset's folder, or a version's.
+        version: A version's name, or None for the current one.
+    """
+    folder = storage.resolve(os.getcwd(), os.fspath(path))
+    if version is not None and not storage.exists(storage.join(folder, MANIFEST)):
+        names = [name for name in storage.names_in(folder) if VERSION_NAME.fullmatch(name)]
+        if not names:
+            raise RecordmillError(_no_dataset_message(folder))
+        if version not in names:
+            raise SpecError(unknown("version", version, names))
+        folder = storage.join(folder, version)
+    elif found := version_folder(folder):
+        folder = found
+    else:
+        raise RecordmillError(_no_dataset_message(folder))
+    manifest = read_manifest(folder)
+    if version not in (None, manifest.version):
+        raise SpecError(f"a version is chosen within a dataset's folder, but {path} is the version {manifest.version}")
+    return folder, manifest
+
+
+def _no_dataset_message(folder: str) -> str:
+    """Return the message for a folder that is no dataset. It suggests one inside it or with a similar name."""
+    parent, name = posixpath.split(folder)
+    near = [storage.join(folder, child) for child in storage.names_in(folder)[:20]]
+    near += [storage.join(parent, other) for other in difflib.get_close_matches(name, storage.names_in(parent))]
+    found = next((path for path in near if storage.exists(storage.join(path, CURRENT))), None)
+    cause = f"it has no {CURRENT} file" if storage.exists(folder) else "nothing has that name"
+    return f"there is no dataset at {folder}: {cause}" + (f"; did you mean {found}?" if found else "")

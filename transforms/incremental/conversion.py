@@ -1,7 +1,7 @@
-"""One pass over one part: the usual phases, on the in-process engine.
+"""Conversion of one partition in one pass: the usual phases, run on the in-process engine.
 
-A Beam stage ends only when all its bundles have, so parts that went through the build's own shuffles would all be
-finished at the very end. Here each is finished, and durable, as soon as its own rows are through.
+A Beam stage ends only when all its bundles have. If partitions went through the build's own shuffles, none would be
+finished before the very end, and a kill would lose them all. Here each is checkpointed as soon as it is done.
 """
 
 import contextlib
@@ -24,9 +24,9 @@ from recordmill.transforms.engine.steps import RunSteps
 from recordmill.transforms.engine.tasks import COUNTS
 from recordmill.transforms.engine.writing import SUMMARIES, EncodeRecords, Pieces, add_rejects, add_shards
 from recordmill.transforms.incremental.jobs import Job
-from recordmill.transforms.incremental.media import AskedFiles
+from recordmill.transforms.incremental.media import RequestedFiles
 from recordmill.transforms.incremental.states import State, save_state
-from recordmill.transforms.incremental.workshop import Workshop
+from recordmill.transforms.incremental.worker_cache import WorkerCache
 from recordmill.transforms.output.dropped import first_pairs, write_dropped
 from recordmill.transforms.output.order import Sink
 from recordmill.transforms.output.rejects import write_rejects
@@ -41,100 +41,118 @@ from recordmill.transforms.stats.collector import Key, Summary
 from recordmill.transforms.steps.base.step import Branch
 from recordmill.transforms.storage import storage
 
+_Channels = dict[Channel, list[Any]]
 
-def convert_part(workshop: Workshop, job: Job) -> tuple[PassRecord, State]:
-    """Run the workshop's pass over a part, and return its record and its last state.
 
-    The results are kept for later builds, unless the work stopped early because the build is sure to fail.
+def convert_partition(cache: WorkerCache, job: Job) -> tuple[PassRecord, State]:
+    """Run one pass over a partition, and return its record and its last state.
+
+    The result is checkpointed, unless the work stopped early because the build is sure to fail.
     """
-    scratch = workshop.work.scratch
-    with tempfile.TemporaryDirectory(prefix="recordmill-", dir=scratch) as folder, _at_listed_files(workshop, job):
-        return _Conversion(workshop, job, Spool(folder)).run()
+    scratch = cache.config.scratch
+    with (
+        tempfile.TemporaryDirectory(prefix="recordmill-", dir=scratch) as folder,
+        _translate_error_position(cache, job),
+    ):
+        return _Conversion(cache, job, Spool(folder)).run()
 
 
 class _Conversion:
-    """Writes into a folder of its own, the attempt, below the version's."""
+    """One attempt at converting a partition. It writes into a subfolder of its own in the version's folder."""
 
-    def __init__(self, workshop: Workshop, job: Job, spool: Spool) -> None:
-        self._workshop, self._work, self._job = workshop, workshop.work, job
-        self._folder, self._attempt = self._work.destination.folder, finished_parts.new_attempt()
-        self._builder = workshop.new_pass(spool, is_last=self._work.is_last)
-        spec = self._work.spec
+    def __init__(self, cache: WorkerCache, job: Job, spool: Spool) -> None:
+        self._cache, self._config, self._job = cache, cache.config, job
+        self._folder, self._attempt = self._config.destination.folder, finished_parts.new_attempt_folder()
+        self._builder = cache.new_pass(spool, is_last=self._config.is_last)
+        spec = self._config.spec
         self._sink = Sink((spec.output,) * len(spec.split_names), spec.seed, spool, exchanged=False)
-        self._shard_inputs = files_with_shards(spec, job.part.files)
-        self._asked = AskedFiles(workshop.media, job.part)
-        self._watch = Watch(files=self._asked)
+        self._shard_inputs = files_with_shards(spec, job.partition.files)
+        self._requested = RequestedFiles(cache.media, job.partition)
+        self._watch = Watch(files=self._requested)
         self._state = State()
         self._saved_states: list[KeptFile] = []
 
     def run(self) -> tuple[PassRecord, State]:
-        channels, info, state = self._run_steps(), self._builder.info, self._state
+        channels = self._run_steps()
         stopped_early = any(counts.stopped_early for _, counts in channels[COUNTS])
-        writing, shards = Program(seeds=dict(channels)), None
-        rejects = add_rejects(writing, info, self._write_rejects)
-        if self._work.is_last and self._job.rank is not None and not stopped_early:
-            files = [[file.index for file in split] for split in self._shard_inputs]
-            shards = add_shards(writing, info, self._sink, files, self._write_shard)
-        channels = run_in_process(writing)
-        received = self._keep_partials(channels[partials_of(info).runs])
-        state.counts = Counts.total([received, *(counts for _, counts in channels[COUNTS])])
-        state.summaries = self._packed(channels[SUMMARIES])
-        state.media = dict(sorted(self._asked.stamps.items()))
-        record = PassRecord(key=self._job.key, rejects=channels[rejects])
+        has_shards = self._config.is_last and self._job.partition_index is not None and not stopped_early
+        channels, rejects, shards = self._write_files(channels, has_shards=has_shards)
+        self._complete_state(channels)
         if stopped_early:
-            return record, state
-        self._save(state)
-        by_split: dict[int, list[Shard]] = {}
-        for split, shard in channels[shards] if shards else ():
-            by_split.setdefault(split, []).append(shard)
-        changes = {"relies_on": self._reliances(), "states": self._saved_states, "shards": by_split}
-        record = record.model_copy(update=changes)
+            return PassRecord(key=self._job.key, rejects=rejects), self._state
+        self._save(self._state)
+        record = PassRecord(
+            key=self._job.key, relies_on=self._reliances(), states=self._saved_states, shards=shards, rejects=rejects
+        )
         self._check_inputs()
         finished_parts.commit(self._folder, self._attempt, record)
-        return record, state
+        return record, self._state
 
-    def _run_steps(self) -> dict[Channel, list[Any]]:
-        """Read the part on the shared threads or, in the job of the joined sources, only count those."""
-        work, source, files = self._work, self._work.planned.source, self._job.part.files
-        if self._job.rank is None:
+    def _run_steps(self) -> _Channels:
+        """Run the steps on the shared threads. The job for the joined sources only counts their rows and rejects."""
+        config, source, files = self._config, self._config.planned.source, self._job.partition.files
+        if self._job.partition_index is None:
             for step in source.steps:
                 if step.branch:
                     self._builder.add_segments(step.branch, RunSteps)
         else:
             reader = source.readers[files[0].source]
             steps = (*(reader.steps if source.members else ()), *source.steps)
-            encode = partial(EncodeRecords, spec=work.spec, sink=self._sink, repeats=work.repeats)
+            encode = partial(EncodeRecords, spec=config.spec, sink=self._sink, repeats=config.repeats)
             self._builder.add_segments(
-                Branch(reader.read_plan, files, steps=steps), encode if work.is_last else RunSteps
+                Branch(reader.read_plan, files, steps=steps), encode if config.is_last else RunSteps
             )
         with watching(self._watch):
-            return run_in_process(self._builder.program, self._workshop.threads)
+            return run_in_process(self._builder.program, self._cache.threads)
+
+    def _write_files(
+        self, channels: _Channels, *, has_shards: bool
+    ) -> tuple[_Channels, list[KeptFile], dict[int, list[Shard]]]:
+        """Run the writing phases. Return the remaining channels, the reject files, and the shards of each split."""
+        program, info = Program(seeds=dict(channels)), self._builder.info
+        rejects_channel, shards_channel = add_rejects(program, info, self._write_rejects), None
+        if has_shards:
+            files = [[file.index for file in split] for split in self._shard_inputs]
+            shards_channel = add_shards(program, info, self._sink, files, self._write_shard)
+        channels = run_in_process(program)
+        shards: dict[int, list[Shard]] = {}
+        for split, shard in channels[shards_channel] if shards_channel else ():
+            shards.setdefault(split, []).append(shard)
+        return channels, channels[rejects_channel], shards
+
+    def _complete_state(self, channels: _Channels) -> None:
+        """Move the partial results, counts, summaries and media stamps into the last state."""
+        received = self._store_partials(channels[partials_of(self._builder.info).runs])
+        self._state.counts = Counts.total([received, *(counts for _, counts in channels[COUNTS])])
+        self._state.summaries = self._compact_summaries(channels[SUMMARIES])
+        self._state.media = dict(sorted(self._requested.stamps.items()))
 
     def _write_rejects(self, bucket: Bucket) -> Iterator[KeptFile]:
-        names = {file.index: file.name for file in (*self._job.part.files, *self._work.joined.files)}
+        """Write one bucket's rejected and dropped rows, and yield the files."""
+        names = {file.index: file.name for file in (*self._job.partition.files, *self._config.joined.files)}
         folder = storage.join(self._folder, self._attempt)
         for path in filter(None, (write(bucket, folder, names) for write in (write_rejects, write_dropped))):
             if file := storage.info(storage.join(folder, path)):
                 yield KeptFile(path=f"{self._attempt}/{path}", bytes=file.size)
         self._state.dropped_pairs |= first_pairs(bucket, names)
 
-    def _write_shard(self, place: ShardId, pieces: Pieces) -> Iterator[tuple[int, Shard]]:
-        """Write a shard, and yield it with its split. Only `shards: per_file` keeps one that has no records."""
-        pieces, inputs = list(pieces), self._shard_inputs[place.split]
+    def _write_shard(self, shard_id: ShardId, pieces: Pieces) -> Iterator[tuple[int, Shard]]:
+        """Write a shard, and yield it with its split's index. An empty shard is kept only with `shards: per_file`."""
+        pieces, inputs = list(pieces), self._shard_inputs[shard_id.split]
         if pieces or inputs:
-            self._workshop.check()
-            written = write_shard(self._work.spec, storage.join(self._folder, self._attempt), place, pieces)
+            self._cache.check()
+            written = write_shard(self._config.spec, storage.join(self._folder, self._attempt), shard_id, pieces)
             changes = {
                 "path": f"{self._attempt}/{written.path}",
                 "index": written.index and f"{self._attempt}/{written.index}",
-                "input": inputs[place.index].name.encode(errors="replace").decode() if inputs else None,
+                "input": inputs[shard_id.index].name.encode(errors="replace").decode() if inputs else None,
             }
-            yield place.split, written.model_copy(update=changes)
+            yield shard_id.split, written.model_copy(update=changes)
 
-    def _keep_partials(self, held: Iterable[runs.Run]) -> Counts:
-        """Put the runs of partial results into states of bounded size, and return the count of their rows."""
+    def _store_partials(self, partial_runs: Iterable[runs.Run]) -> Counts:
+        """Store the runs of partial results in states of bounded size, and return their row counts."""
         counter, size = RowCounter(), 0
-        for run in held:
+        for run in partial_runs:
             if size >= runs.RUN_BYTES:
                 self._save(State(self._state.partials))
                 self._state.partials, size = [], 0
@@ -143,14 +161,14 @@ class _Conversion:
             size += run.block.nbytes
         return counter.counts
 
-    def _packed(self, summaries: Iterable[tuple[Key, Summary]]) -> dict[Key, Summary]:
-        """Merge the threads' summaries, and shrink them for storing."""
+    def _compact_summaries(self, summaries: Iterable[tuple[Key, Summary]]) -> dict[Key, Summary]:
+        """Merge the threads' summaries, and compact them for storage."""
         merged: dict[Key, Summary] = {}
         for key, summary in summaries:
             if merged.setdefault(key, summary) is not summary:
                 merged[key].merge(summary)
         for key, summary in merged.items():
-            summary.pack(position_of(self._job.part.files[0].index, key[0]))
+            summary.pack(position_of(self._job.partition.files[0].index, key[0]))
         return merged
 
     def _save(self, state: State) -> None:
@@ -158,28 +176,33 @@ class _Conversion:
         self._saved_states.append(save_state(state, self._folder, path))
 
     def _check_inputs(self) -> None:
-        """Keep nothing that was read from a changed file. If the file were put back, a later build would adopt it."""
-        files = {each.path: each for file in (*self._job.part.files, *self._work.joined.files) for each in file.stored}
+        """Raise if an input changed meanwhile. If it were then restored, a later build would reuse wrong data."""
+        files = {
+            each.path: each for file in (*self._job.partition.files, *self._config.joined.files) for each in file.stored
+        }
         Watched(list(files.values())).check(self._folder)
 
     def _reliances(self) -> dict[str, Reliance]:
-        if self._job.rank is None:
+        """Return how much of each artifact the result depends on."""
+        if self._job.partition_index is None:
             return {}
-        artifacts, steps = self._workshop.used, self._work.planned.steps
+        artifacts, steps = self._cache.artifact_digests, self._config.planned.steps
         wholly = {name for step in steps if not step.reports_misses for name in step.artifacts}
         wholly |= {name for name, artifact in artifacts.by_name.items() if id(artifact) in self._watch.missed}
         return {name: artifacts.reliance(name, wholly=name in wholly) for name in artifacts.by_name}
 
 
 @contextlib.contextmanager
-def _at_listed_files(workshop: Workshop, job: Job) -> Iterator[None]:
-    """Give an error's position the index that its file has in the build's listing, by which the launcher names it."""
+def _translate_error_position(cache: WorkerCache, job: Job) -> Iterator[None]:
+    """Translate the file index in an `InputError` from the partition's numbering to the build's."""
     try:
         yield
     except InputError as error:
         if error.position is not None:
-            parts = job.part, workshop.work.joined
-            listed = {f.index: index for part in parts for f, index in zip(part.files, part.listed_as, strict=True)}
+            partitions = job.partition, cache.config.joined
+            listed = {
+                f.index: index for each in partitions for f, index in zip(each.files, each.input_indices, strict=True)
+            }
             file, line = file_and_line(error.position)
             error.position = position_of(listed[file], line)
         raise

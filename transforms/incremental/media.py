@@ -1,4 +1,4 @@
-"""A part depends on the media files that it asked for. Each is known here by its size and time."""
+"""The media files that a partition depends on, each identified by a stamp: its size and modification time."""
 
 import contextlib
 import threading
@@ -7,38 +7,39 @@ from collections.abc import Iterable, Sequence
 from recordmill.schemas.errors import RecordmillError
 from recordmill.schemas.urls import with_secrets, without_secrets
 from recordmill.transforms.dataset.watching import MediaFolder, revision_of
-from recordmill.transforms.incremental.parts import SourcePart
+from recordmill.transforms.incremental.partitions import Partition
 from recordmill.transforms.steps.base.step import Step
 from recordmill.transforms.steps.load.step import Load
 from recordmill.transforms.storage import storage, stores
 from recordmill.transforms.storage.archives import members
 
 Stamps = dict[str, str | None]
-"""The size and revision of each file, by its path without secrets, or None for a file that is not there."""
+"""The stamp of each file, by its path without URL secrets. It is None for a missing file."""
 
 
 class MediaStamps:
-    """Takes the stamps from the listings that the build started with, and looks up the files that those lack."""
+    """Current stamps: from the listings taken when the build started, or else by asking the store."""
 
     def __init__(self, folders: Sequence[MediaFolder], steps: Iterable[Step], version_folder: str) -> None:
         self._folders, self._version_folder = folders, version_folder
         self._fetchers = [step.fetcher for step in steps if isinstance(step, Load)]
-        self._spelled = [path for fetcher in self._fetchers for path in (fetcher.root, *fetcher.spelled)]
+        self._paths_with_secrets = [path for fetcher in self._fetchers for path in (fetcher.root, *fetcher.spelled)]
         self._lock = threading.Lock()
         self._listed: dict[str, str] | None = None
 
     def of(self, paths: Iterable[str]) -> Stamps:
-        """Return the stamps that the files of an earlier result have now."""
+        """Return the current stamps of several files."""
         stamps = {path: self._listing().get(path) for path in paths}
         unlisted = [path for path, stamp in stamps.items() if stamp is None]
         return stamps | dict(zip(unlisted, stores.for_each(self.stamp, unlisted), strict=True))
 
     def stamp(self, path: str) -> str | None:
+        """Return a file's current stamp, or None if it is missing or no step may read it."""
         if stamp := self._listing().get(path):
             return stamp
-        path = with_secrets(path, self._spelled)
+        path = with_secrets(path, self._paths_with_secrets)
         with contextlib.suppress(OSError, RecordmillError):
-            # A file that every step refuses unread is not looked up either.
+            # Do not even look up a path that `confine` forbids.
             if any(fetcher.allows(path) for fetcher in self._fetchers) and (file := storage.info(path)):
                 return f"{file.size} {revision_of(file)}"
         return None
@@ -51,11 +52,15 @@ class MediaStamps:
             return self._listed
 
 
-class AskedFiles(set[str]):
-    """The files that a part asks for, apart from its own. Each is stamped before it is read, so no change is missed."""
+class RequestedFiles(set[str]):
+    """The `files` of a `Watch`: records the stamp of each media file that a partition's steps request.
 
-    def __init__(self, media: MediaStamps, part: SourcePart) -> None:
-        super().__init__(each.path for file in part.files for each in file.stored)
+    A file is stamped before it is read, so no change is missed. The set itself holds the partition's own files, which
+    need no stamp.
+    """
+
+    def __init__(self, media: MediaStamps, partition: Partition) -> None:
+        super().__init__(each.path for file in partition.files for each in file.stored)
         self._media = media
         self.stamps: Stamps = {}
 

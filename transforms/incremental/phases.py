@@ -1,4 +1,4 @@
-"""The phases of an incremental build. Each pass is one phase, whose elements are jobs: one for each part."""
+"""The phases of an incremental build. Each pass is one phase, with one job for each partition as its elements."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,42 +14,54 @@ from recordmill.transforms.engine.workspace import VersionWorkspace
 from recordmill.transforms.engine.writing import SUMMARIES
 from recordmill.transforms.incremental import outcomes
 from recordmill.transforms.incremental.jobs import IncrementalPlan, Job
-from recordmill.transforms.incremental.workshop import PartPass, Workshop
+from recordmill.transforms.incremental.worker_cache import PassConfig, WorkerCache
 from recordmill.transforms.plan.repeats import Repeats
 
 OUTCOMES: Channel = "outcomes"
-"""The `Outcome` of each job of each pass."""
+"""The `JobOutcome` of each job of each pass."""
 
 
 def add_part_passes(
-    program: Program, parts: IncrementalPlan, site: Site, version: VersionWorkspace, repeats: Mapping[str, Repeats]
+    program: Program,
+    incremental: IncrementalPlan,
+    site: Site,
+    version: VersionWorkspace,
+    repeats: Mapping[str, Repeats],
 ) -> list[Channel]:
-    """Add every pass over the parts, and return the channels that tell of the saved artifacts."""
-    plan = parts.plan
+    """Add a phase for every pass, and return the channels that announce the saved artifacts.
+
+    Args:
+        program: The program to add to.
+        incremental: The plan and its jobs.
+        site: Where the program runs.
+        version: The workspace of the version being built.
+        repeats: How the rows repeat each hidden column, for the statistics.
+    """
+    plan = incremental.plan
     saved = add_constants(program, plan, version)
-    for number, planned in enumerate(plan.passes):
-        info = pass_info(plan, site, number)
-        jobs = program.seed(info.name("jobs"), list(enumerate(parts.jobs[number])))
-        task = _RunJobs(info, _part_pass(parts, info, version, repeats))
+    for pass_index, planned in enumerate(plan.passes):
+        info = pass_info(plan, site, pass_index)
+        jobs = program.seed(info.name("jobs"), list(enumerate(incremental.jobs[pass_index])))
+        task = _RunJobs(info, _pass_config(incremental, info, version, repeats))
         program.add(info.name("parts"), task, jobs, Delivery.SPREAD, saved)
         if planned.makes:
             saved.append(add_analyses(program, plan, info))
     return saved
 
 
-def _part_pass(
-    parts: IncrementalPlan, info: PassInfo, version: VersionWorkspace, repeats: Mapping[str, Repeats]
-) -> PartPass:
-    plan, planned = parts.plan, parts.plan.passes[info.number]
-    return PartPass(
+def _pass_config(
+    incremental: IncrementalPlan, info: PassInfo, version: VersionWorkspace, repeats: Mapping[str, Repeats]
+) -> PassConfig:
+    plan, planned = incremental.plan, incremental.plan.passes[info.number]
+    return PassConfig(
         spec=plan.spec,
         version=version,
-        number=info.number,
+        pass_index=info.number,
         planned=planned,
         analyses=served_analyses(plan, planned),
         loaders=artifact_loaders(plan, planned, version),
         repeats=repeats,
-        joined=parts.joined,
+        joined=incremental.joined,
         media=plan.inputs.media,
         scratch=info.site.spool.folder,
         threads=info.site.local_workers or None,
@@ -58,11 +70,11 @@ def _part_pass(
 
 @dataclass
 class _RunJobs(CountingTask):
-    """Gives each job's `Outcome`. A part's counts, partial results and summaries leave as if its rows had been read."""
+    """Runs jobs, and emits each outcome with the counts, partial results and summaries in its partition's state."""
 
-    part_pass: PartPass
-    _kept: list[Workshop] = field(default_factory=list)
-    """The copies of a task share this list, so a remote worker keeps its workshop for its next bundle."""
+    config: PassConfig
+    _cache_holder: list[WorkerCache] = field(default_factory=list)
+    """A reference that all copies of the task share, so that a remote worker keeps its cache between bundles."""
 
     @property
     def outputs(self) -> Sequence[Channel]:
@@ -70,25 +82,25 @@ class _RunJobs(CountingTask):
 
     def start(self, *sides: list[Any]) -> None:
         super().start(*sides)
-        self._collector = outcomes.collector_of_parts(self.part_pass)
-        self._workshop: Workshop | None = None
-        if self.part_pass.scratch:
-            os.makedirs(self.part_pass.scratch, exist_ok=True)
+        self._collector = outcomes.new_collector(self.config)
+        self._cache: WorkerCache | None = None
+        if self.config.scratch:
+            os.makedirs(self.config.scratch, exist_ok=True)
 
     def work(self, element: tuple[int, Job]) -> Iterator[Output]:
         _, job = element
-        if self._workshop is None:
-            if self.part_pass.version.is_complete():
+        if self._cache is None:
+            if self.config.version.is_complete():
                 return
-            self._workshop = Workshop.of(self.part_pass)
+            self._cache = WorkerCache.of(self.config)
             if not self.info.site.local_workers:
-                self._kept[:] = [self._workshop]
-        outcome, state = outcomes.run_job(self._workshop, job)
+                self._cache_holder[:] = [self._cache]
+        outcome, state = outcomes.run_job(self._cache, job)
         self.counter.counts = Counts.total([self.counter.counts, state.counts])
         self._collector.merge(state.summaries)
-        for name, table in outcomes.partials_of(self.part_pass, outcome, state):
+        for name, table in outcomes.partials_of(self.config, outcome, state):
             yield from self.send(partials_of(self.info), name, table)
-        self.workspace.advance(self.info.number, job.part.size)
+        self.workspace.advance(self.info.number, job.partition.size)
         yield OUTCOMES, outcome
 
     def flush(self) -> list[Output]:

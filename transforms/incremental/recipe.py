@@ -1,4 +1,8 @@
-"""The recipe is all that makes a part's results and is known before the build starts, apart from the part's files."""
+"""The recipe: everything that affects a partition's results and is known before the build, apart from its files.
+
+It includes a hash of recordmill's own source, so results are never reused across releases, and the pickled states
+of another release are never loaded.
+"""
 
 import functools
 import hashlib
@@ -9,12 +13,13 @@ from pathlib import Path
 from recordmill import schemas, transforms
 from recordmill.schemas.loading import spec_data
 from recordmill.schemas.manifest import release
-from recordmill.transforms.incremental.parts import SourcePart, digest_of
+from recordmill.transforms.incremental.partitions import Partition, digest_of
 from recordmill.transforms.plan.passes import Pass
 from recordmill.transforms.plan.plan import Plan
 from recordmill.transforms.sources.reader import ReadPlan
 
 TYPE_OF = "the type of the column "
+"""The prefix of the recipe's entries for inferred types."""
 _LIBRARIES = (
     "array-record",
     "duckdb",
@@ -29,12 +34,12 @@ _LIBRARIES = (
     "soxr",
     "tokenizers",
 )
-"""The libraries that have a hand in the records' bytes."""
+"""The libraries that affect the output."""
 _NOT_IN_RECORDS = ("name", "checks", "fitted_from")
 
 
-def recipe_of(plan: Plan, joined: SourcePart) -> dict[str, str]:
-    """Return the pieces of the recipe, each under the words that a message uses for it."""
+def recipe_of(plan: Plan, joined: Partition) -> dict[str, str]:
+    """Return the recipe's entries. Each key is the phrase that a message uses when that entry changes."""
     data = {key: value for key, value in sorted(spec_data(plan.spec).items()) if key not in _NOT_IN_RECORDS}
     for source in data["sources"].values() if plan.spec.sources else [data["source"]]:
         del source["path"]
@@ -56,19 +61,21 @@ def recipe_of(plan: Plan, joined: SourcePart) -> dict[str, str]:
         "the file of a chat template": digest_of([step.code for step in source.steps if not step.opaque]),
         "a file that a python step opens": digest_of(plan.inputs.opened),
         **types,
-        "what the first file shows of the columns": digest_of([*map(_described, read_plans), plan.split_identity.key]),
+        "what the first file shows of the columns": digest_of(
+            [*map(_plain_read_plan, read_plans), plan.split_identity.key]
+        ),
     }
 
 
 def pass_digest(planned: Pass) -> str:
     """Return a hash of what a pass does, given the recipe."""
     branches = [*planned.source.readers, *(step.branch for step in planned.steps if step.branch)]
-    reads = [_described(_without_unused_columns(branch.read_plan)) for branch in branches]
+    reads = [_plain_read_plan(_without_unused_columns(branch.read_plan)) for branch in branches]
     return digest_of([planned.makes, planned.uses, [stage.name for stage in planned.stages], reads])
 
 
 def _without_unused_columns(read_plan: ReadPlan) -> ReadPlan:
-    """Leave out what the head showed of columns that are never read, since a rolling window changes the head."""
+    """Drop what was inferred about unused columns, which can change whenever a rolling window moves."""
     if read_plan.columns is None:
         return read_plan
     used, use = read_plan.columns | read_plan.required, read_plan.fields
@@ -80,19 +87,20 @@ def _without_unused_columns(read_plan: ReadPlan) -> ReadPlan:
     return replace(read_plan, seen=seen, fields=use, uuids=uuids)
 
 
-def _described(read_plan: ReadPlan) -> list[object]:
+def _plain_read_plan(read_plan: ReadPlan) -> list[object]:
+    """Return a read plan as plain data for hashing."""
     described = {field.name: getattr(read_plan, field.name) for field in fields(read_plan)}
     del described["options"]
     described |= {name: sorted(described[name].items()) for name in ("types", "depths")}
     use = described.pop("fields")
-    if use and not use.opaque:  # Only for a python step does it matter which fields the head had.
+    if use and not use.opaque:  # Only a python step can see which fields the head had.
         use = replace(use, typed_by_head=frozenset())
     return [described, use and [getattr(use, field.name) for field in fields(use)]]
 
 
 @functools.cache
 def _release_digest() -> str:
-    """Hash our own source too, since a checkout changes while its version stays."""
+    """Hash the versions of recordmill and its libraries, and our source, since a checkout changes within a version."""
     digest = hashlib.sha256()
     for package in (schemas, transforms):
         for path in sorted(Path(package.__path__[0]).rglob("*.py")):

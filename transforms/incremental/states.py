@@ -1,6 +1,8 @@
-"""Besides shards and rejects, a pass over a part leaves its state: what a later version needs, to go without it."""
+"""The state files of a partition: the counts, statistics and partial results that a build needs to skip reading it.
 
-import contextlib
+A file holds the size of a pickle, and then that pickle compressed with zstd.
+"""
+
 import pickle
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -22,7 +24,7 @@ _CODEC = "zstd"
 
 @dataclass
 class State:
-    """A part with large partial results has several states. All but the last hold nothing else."""
+    """The content of one state file. Large partial results spill into extra states, which hold nothing else."""
 
     partials: list[tuple[str, bytes]] = field(default_factory=list)
     """The tables of the partial results in Arrow's stream format, each with the name of its analysis."""
@@ -30,30 +32,32 @@ class State:
     summaries: dict[Key, Summary] = field(default_factory=dict)
     dropped_pairs: Pairs = field(default_factory=dict)
     media: dict[str, str | None] = field(default_factory=dict)
-    """The size and time of each media file that was asked for, if it was there."""
+    """The size and time of each media file that the steps requested, or None for a missing one."""
 
 
 def save_state(state: State, folder: str, path: str) -> KeptFile:
+    """Write a state to the relative `path` in a version's folder."""
     plain = dump_summary(state)
     content = len(plain).to_bytes(_SIZE_BYTES, "little") + pa.compress(plain, _CODEC, asbytes=True)
     storage.write_bytes(storage.join(folder, path), content)
     return KeptFile(path=path, bytes=len(content), crc32c=crc32c(as_bytes(content), 0))
 
 
-def last_state(folder: str, files: Sequence[KeptFile]) -> State | None:
+def load_last_state(folder: str, files: Sequence[KeptFile]) -> State | None:
     """Return the last of a record's states, or None if any of their files is missing or damaged."""
     content = None
     for file in files:
         content = storage.read_if_present(storage.join(folder, file.path))
         if content is None or crc32c(as_bytes(content), 0) != file.crc32c:
             return None
-    with contextlib.suppress(pickle.UnpicklingError):
+    try:
         return None if content is None else _decode(content)
-    return None
+    except pickle.UnpicklingError:
+        return None
 
 
-def earlier_states(folder: str, files: Sequence[KeptFile]) -> Iterator[State]:
-    """Yield the states before the last, once `last_state` has found them whole."""
+def load_earlier_states(folder: str, files: Sequence[KeptFile]) -> Iterator[State]:
+    """Yield all states but the last. Call `load_last_state` first, which verifies their checksums."""
     return (_decode(storage.read_bytes(storage.join(folder, file.path))) for file in files[:-1])
 
 

@@ -1,1 +1,1 @@
-"""A finished build is checked, described and made current here."""
+"""The last phase of a build: check the results, write the version's metadata files, and make it current."""

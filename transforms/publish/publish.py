@@ -1,12 +1,15 @@
-"""The graph's last step checks the build, writes the version's description, and makes it current."""
+"""Publishing: check the build, write the version's metadata files, and move `CURRENT`."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
+from pydantic import BaseModel
+
 from recordmill.schemas.errors import CheckError, RecordmillError
 from recordmill.schemas.fitted import FITTED, Fitted
+from recordmill.schemas.loading import spec_data
 from recordmill.schemas.manifest import (
     FeatureInfo,
     InputInfo,
@@ -18,40 +21,44 @@ from recordmill.schemas.manifest import (
     release,
 )
 from recordmill.schemas.spec import Spec
+from recordmill.schemas.statistics import Statistics
+from recordmill.schemas.urls import without_secret_paths
+from recordmill.schemas.yaml_file import dump_yaml
 from recordmill.transforms.accounting.balance import check_passes
 from recordmill.transforms.accounting.counts import Counts
 from recordmill.transforms.accounting.stages import Stage
 from recordmill.transforms.dataset import leases, versions
-from recordmill.transforms.dataset.baseline import Baseline
-from recordmill.transforms.dataset.comparison import Snapshot, check_skew, problems_against
-from recordmill.transforms.dataset.finished_parts import FINISHED, finished_files
+from recordmill.transforms.dataset.baseline import SPEC, Baseline, raise_problems
+from recordmill.transforms.dataset.comparison import Snapshot, baseline_problems, check_partition_drift, check_skew
+from recordmill.transforms.dataset.finished_parts import FINISHED, checkpoint_files
 from recordmill.transforms.dataset.flushing import flush_version
-from recordmill.transforms.dataset.problems import refuse
 from recordmill.transforms.dataset.versions import Destination
 from recordmill.transforms.dataset.watching import Watched
-from recordmill.transforms.incremental.jobs import PartListing
-from recordmill.transforms.incremental.layout import Layout
-from recordmill.transforms.incremental.outcomes import Outcome
+from recordmill.transforms.incremental.causes import partition_warnings
+from recordmill.transforms.incremental.jobs import PartitionListing
+from recordmill.transforms.incremental.layout import VersionLayout
+from recordmill.transforms.incremental.outcomes import JobOutcome
 from recordmill.transforms.output import dropped, rejects
 from recordmill.transforms.output.sharding import ShardId, files_with_shards
 from recordmill.transforms.plan.plan import Plan
 from recordmill.transforms.plan.repeats import Repeats, repeats_of_notes
 from recordmill.transforms.plan.split_identity import SplitIdentity
 from recordmill.transforms.plan.stored import recipe_files, with_values
-from recordmill.transforms.publish import checks, labels, splits
-from recordmill.transforms.publish.descriptions import describe_version, json_bytes
-from recordmill.transforms.publish.new_parts import check_new_drift, part_warnings
-from recordmill.transforms.publish.sample_file import ROW_SAMPLE, sample_bytes
+from recordmill.transforms.publish import label_checks, row_checks, split_checks
+from recordmill.transforms.publish.tf_metadata import schema_text, statistics_files
+from recordmill.transforms.publish.tfds import tfds_files
 from recordmill.transforms.records.containers.registry import container_of
+from recordmill.transforms.report.page import REPORT, report_bytes
 from recordmill.transforms.runtime.monitor import monitor_of
 from recordmill.transforms.stats.collector import Key, assemble, row_samples
+from recordmill.transforms.stats.row_sample import RowSample
 from recordmill.transforms.steps.vocabularies import analysis_name
 from recordmill.transforms.storage import storage
 
 
 @dataclass(frozen=True)
 class Publication:
-    """This is what is known about a version before its build runs. It travels in the graph, as the plan need not."""
+    """What is known about a version before its build runs. It is sent to the workers in place of the larger plan."""
 
     spec: Spec
     destination: Destination
@@ -59,6 +66,7 @@ class Publication:
     stages: list[list[Stage]]
     """The stages of each pass."""
     listed_stages: Sequence[Stage]
+    """The stages that the manifest lists."""
     features: dict[str, FeatureInfo]
     repeats: Mapping[str, Repeats]
     split_identity: SplitIdentity
@@ -67,11 +75,12 @@ class Publication:
     """For `shards: per_file`, the input of each shard of each split."""
     watched: Watched
     fitted: Fitted
-    """All of `fitted.json` but the values, which come in the order of `analyses`."""
+    """The content of `fitted.json` without its values, which are added in the order of `analyses`."""
     analyses: Sequence[str]
     code: Mapping[str, bytes]
-    parts: PartListing | None = None
-    """Only an incremental build has this."""
+    """The user's code files to store with the version, by relative path."""
+    parts: PartitionListing | None = None
+    """The partitions of an incremental build, or else None."""
 
     @classmethod
     def of(cls, plan: Plan, destination: Destination, fingerprint: str) -> "Publication":
@@ -99,7 +108,7 @@ class Publication:
 
 @dataclass(frozen=True)
 class Results:
-    """This is what the graph found."""
+    """The outputs of a build's earlier phases."""
 
     statistics: Sequence[tuple[Key, dict[str, Any]]]
     counts: Sequence[tuple[int, Counts]]
@@ -108,30 +117,31 @@ class Results:
     """What saving each finished artifact returned, by the name of its analysis."""
     shards: Sequence[tuple[ShardId, Shard]] = ()
     rejected_files: Sequence[str] = ()
-    """With them come the files of dropped rows."""
-    outcomes: Sequence[Outcome] = ()
-    """An incremental build gives these in place of shards and rejected files."""
+    """The relative paths of the files of rejected and of dropped rows."""
+    outcomes: Sequence[JobOutcome] = ()
+    """The job outcomes of an incremental build, which replace `shards` and `rejected_files`."""
 
 
 def publish(publication: Publication, results: Results) -> str:
-    """Publish a version, and return its folder. The manifest is written last, and `CURRENT` once all is flushed.
+    """Publish a version, and return its folder.
 
-    This may run again at any time, even alongside itself, and then changes nothing.
+    The manifest is the last file written, and `CURRENT` moves only after everything is flushed. The function is
+    idempotent, so a runner may retry it or run it twice at once.
     """
     destination, folder = publication.destination, publication.destination.folder
     work = storage.join(folder, versions.WORK)
     current = versions.current_version(destination.dataset)
     if leases.is_released(folder):
         storage.remove(work)
-        _remove_finished_parts(publication)
+        _remove_checkpoints(publication)
         return folder
-    if refusal := _earlier_refusal(folder):
-        _refuse(folder, refusal)
-    versions.check_turn(destination, current)
+    if refusal := _stored_refusal(folder):
+        _discard_and_raise(folder, refusal)
+    versions.check_not_overtaken(destination, current)
     leases.renew(folder)
     if not leases.has_manifest(folder):
-        _complete(publication, results)
-        # Whoever gives a build up revokes its lease and then looks for a manifest, so one of us sees the other.
+        _check_and_write(publication, results)
+        # Aborting revokes the lease and then looks for a manifest. This is the reverse order, so one sees the other.
         leases.renew(folder)
     storage.remove(work)
     if leases.read(folder):
@@ -141,17 +151,18 @@ def publish(publication: Publication, results: Results) -> str:
             leases.release(storage.join(destination.dataset, destination.parent))
         versions.make_current(destination)
         leases.release(folder)
-        _remove_finished_parts(publication)
+        _remove_checkpoints(publication)
     return folder
 
 
-def _remove_finished_parts(publication: Publication) -> None:
-    """These wait until the version is current, so that the next build can adopt them if it never becomes so."""
+def _remove_checkpoints(publication: Publication) -> None:
+    """Delete the checkpoints. Until the version is current, a later build may still need them."""
     if publication.parts:
         storage.remove(storage.join(publication.destination.folder, FINISHED))
 
 
-def _complete(publication: Publication, results: Results) -> None:
+def _check_and_write(publication: Publication, results: Results) -> None:
+    """Run the checks, and write the version's remaining files, ending with the manifest."""
     spec, folder = publication.spec, publication.destination.folder
     publication.watched.check(folder)
     passes = [
@@ -159,72 +170,113 @@ def _complete(publication: Publication, results: Results) -> None:
         for number, stages in enumerate(publication.stages)
     ]
     counts = passes[-1][1]
-    layout = publication.parts and Layout(spec, folder, publication.parts, results.outcomes, len(passes))
+    layout = publication.parts and VersionLayout(spec, folder, publication.parts, results.outcomes, len(passes))
     if layout:
         layout.link_rejects()
         results = replace(results, shards=layout.shards, rejected_files=layout.rejected_files)
-    manifest = _manifest(publication, results, counts)
+    manifest = _build_manifest(publication, results, counts)
     if layout:
-        manifest = manifest.model_copy(update={"parts": layout.parts, "removed_parts": layout.listing.removed})
+        manifest = manifest.model_copy(update={"parts": layout.partitions, "removed_parts": layout.listing.removed})
     statistics = assemble(spec, publication.repeats, results.statistics, thinned=counts.thinned_notes)
     if not counts.stopped_early:
         check_passes(passes)
-        checks.check_records(manifest, statistics)
-    version, described = Snapshot(folder, manifest, statistics), dict(results.statistics)
-    samples, new_labels = row_samples(spec, described), []
+        row_checks.check_records(manifest, statistics)
+    version, summaries = Snapshot(folder, manifest, statistics), dict(results.statistics)
+    samples = row_samples(spec, summaries)
     try:
-        checks.check_rows(manifest, spec.checks, folder, stopped_early=counts.stopped_early)
-        splits.check_empty_splits(spec, manifest)
-        splits.check_overlap(spec, samples)
-        new_labels = list(labels.new_labels(spec, version, described, counts.respellings))
-        for each in new_labels:
-            labels.check_spelling(spec, each)
-        check_skew(spec, version)
-        if old := Baseline.of(publication.destination):
-            moved = splits.moved_rows(spec, publication.split_identity, manifest, samples, old)
-            refuse(old, [*problems_against(spec, old, version), *moved])
+        warnings = _run_checks(publication, version, counts, summaries, samples)
         if layout:
-            check_new_drift(spec, publication.destination, manifest, layout)
+            _check_new_drift(publication, manifest, layout)
     except CheckError as error:
-        _refuse(folder, _earlier_refusal(folder) or str(error))
+        _discard_and_raise(folder, _stored_refusal(folder) or str(error))
+
     if layout:
-        layout.link_the_rest()
+        layout.link_remaining_files()
+    _check_files_exist(manifest, folder)
+    fitted = with_values(publication.fitted, publication.analyses, dict(results.artifacts))
+    if layout:
+        warnings += partition_warnings(
+            publication.destination, manifest, layout.listing, layout.last_outcomes, fitted.steps
+        )
+    manifest = manifest.model_copy(update={"warnings": [*manifest.warnings, *warnings]})
+    sample_file = {split_checks.ROW_SAMPLE: split_checks.sample_bytes(samples)} if manifest.row_sample else {}
+    _write_files(folder, {FITTED: _json_bytes(fitted), **publication.code, **sample_file})
+    # The report reads `fitted.json`, so it is made only now.
+    _write_files(folder, _metadata_files(spec, manifest, statistics, folder))
+    _write_files(folder, {versions.MANIFEST: _json_bytes(manifest)})
+
+
+def _run_checks(
+    publication: Publication,
+    version: Snapshot,
+    counts: Counts,
+    summaries: Mapping[Key, dict[str, Any]],
+    samples: Mapping[str, RowSample],
+) -> list[str]:
+    """Raise `CheckError` for the first check of the whole version that fails, or else return the warnings."""
+    spec, manifest = publication.spec, version.manifest
+    row_checks.check_rows(manifest, spec.checks, version.folder, stopped_early=counts.stopped_early)
+    split_checks.check_empty_splits(spec, manifest)
+    split_checks.check_overlap(spec, samples)
+    new_labels = list(label_checks.new_labels(spec, version, summaries, counts.respellings))
+    for each in new_labels:
+        label_checks.check_spelling(spec, each)
+    check_skew(spec, version)
+    if old := Baseline.of(publication.destination):
+        moved = split_checks.moved_row_problems(spec, publication.split_identity, manifest, samples, old)
+        raise_problems(old, [*baseline_problems(spec, old, version), *moved])
+    return list(label_checks.unlearnable_warnings(spec, version, new_labels))
+
+
+def _check_new_drift(publication: Publication, manifest: Manifest, layout: VersionLayout) -> None:
+    """Apply `max_new_drift` to the new and changed partitions that have records."""
+    snapshots = {
+        partition.name: Snapshot(publication.destination.folder, manifest, outcome.statistics)
+        for partition, outcome in zip(manifest.parts or (), layout.last_outcomes, strict=True)
+        if outcome.statistics and partition.records
+    }
+    if snapshots:
+        check_partition_drift(publication.spec, publication.destination, snapshots)
+
+
+def _check_files_exist(manifest: Manifest, folder: str) -> None:
+    """Raise if a file that a worker wrote is not visible here, as when workers have separate disks."""
     if missing := [path for path in versions.missing_files(manifest, folder) if path != versions.STATISTICS]:
         raise RecordmillError(
             f"{storage.join(folder, missing[0])} was written but is not there, so nothing was published; "
             "every worker must see the same output folder"
         )
-    warnings = [*manifest.warnings, *labels.unlearnable_warnings(spec, version, new_labels)]
-    fitted = with_values(publication.fitted, publication.analyses, dict(results.artifacts))
-    if layout:
-        warnings += part_warnings(publication.destination, manifest, layout, fitted.steps)
-    manifest = manifest.model_copy(update={"warnings": warnings})
-    sample_file = {ROW_SAMPLE: sample_bytes(samples)} if manifest.row_sample else {}
-    for name, content in {FITTED: json_bytes(fitted), **publication.code, **sample_file}.items():
-        storage.write_once(storage.join(folder, name), content)
-    files = describe_version(spec, manifest, statistics, folder) | {versions.MANIFEST: json_bytes(manifest)}
+
+
+def _write_files(folder: str, files: Mapping[str, bytes]) -> None:
     for name, content in files.items():
         storage.write_once(storage.join(folder, name), content)
 
 
-def _row_sample(publication: Publication) -> RowSampleInfo | None:
+def _row_sample_info(publication: Publication) -> RowSampleInfo | None:
     names, identity = publication.spec.split_names, publication.split_identity
     if len(names) == 1:
         return None
     training = names[publication.spec.training_split]
-    return RowSampleInfo(path=ROW_SAMPLE, training_split=training, columns=identity.columns, key=identity.key)
+    return RowSampleInfo(
+        path=split_checks.ROW_SAMPLE, training_split=training, columns=identity.columns, key=identity.key
+    )
 
 
-def _earlier_refusal(folder: str) -> str:
+def _stored_refusal(folder: str) -> str:
+    """Return the message of a check that failed in an earlier run of this phase, or an empty string."""
     return (storage.read_if_present(storage.join(folder, versions.REFUSAL)) or b"").decode()
 
 
-def _refuse(folder: str, message: str) -> NoReturn:
-    """Keep only the rejects, any finished parts, and the message, which a retry could not work out again."""
+def _discard_and_raise(folder: str, message: str) -> NoReturn:
+    """Delete a version that failed a check, and raise `CheckError`.
+
+    The rejects and checkpoints stay. So does the message, since a retry could not compute it from what is left.
+    """
     refusal = storage.join(folder, versions.REFUSAL)
     with contextlib.suppress(OSError):
         storage.write_once(refusal, message.encode(errors="backslashreplace"))
-    kept, parts = (storage.join(folder, rejects.FOLDER, ""), refusal), finished_files(folder)
+    kept, parts = (storage.join(folder, rejects.FOLDER, ""), refusal), checkpoint_files(folder)
     paths = (file.path for file in storage.walk(folder))
     storage.remove_files(path for path in paths if not path.startswith(kept) and path not in parts)
     storage.remove_empty_folders(folder)
@@ -232,13 +284,13 @@ def _refuse(folder: str, message: str) -> NoReturn:
     raise CheckError(message) from None
 
 
-def _manifest(publication: Publication, results: Results, counts: Counts) -> Manifest:
+def _build_manifest(publication: Publication, results: Results, counts: Counts) -> Manifest:
     spec = publication.spec
     shards: dict[str, list[Shard]] = {name: [] for name in spec.split_names}
-    for place, shard in sorted(results.shards, key=lambda pair: pair[0].index):
-        inputs = publication.shard_inputs[place.split]
-        shards[spec.split_names[place.split]].append(
-            shard.model_copy(update={"input": inputs[place.index]}) if inputs and not shard.part else shard
+    for shard_id, shard in sorted(results.shards, key=lambda pair: pair[0].index):
+        inputs = publication.shard_inputs[shard_id.split]
+        shards[spec.split_names[shard_id.split]].append(
+            shard.model_copy(update={"input": inputs[shard_id.index]}) if inputs and not shard.part else shard
         )
     stages, artifacts = list(map(counts.of, publication.listed_stages)), dict(results.artifacts)
     rejected, filtered = sum(stage.rejected for stage in stages), sum(stage.filtered for stage in stages)
@@ -264,6 +316,22 @@ def _manifest(publication: Publication, results: Results, counts: Counts) -> Man
         feature_lists={name: publication.features[name] for name in spec.feature_lists or {}},
         vocabularies={name: artifacts[analysis_name(name)] for name in sorted(spec.vocabularies)},
         inputs=publication.inputs,
-        row_sample=_row_sample(publication),
+        row_sample=_row_sample_info(publication),
         warnings=sorted(counts.warnings),
     )
+
+
+def _metadata_files(spec: Spec, manifest: Manifest, statistics: Statistics, folder: str) -> dict[str, bytes]:
+    """Return the metadata files, other than the manifest, by name. The data files must already be in `folder`."""
+    return {
+        SPEC: dump_yaml(without_secret_paths(spec_data(spec))).encode(),
+        "schema.pbtxt": schema_text(manifest).encode(),
+        **statistics_files(manifest, statistics),
+        versions.STATISTICS: _json_bytes(statistics),
+        REPORT: report_bytes(spec, manifest, statistics, folder),
+        **tfds_files(manifest),
+    }
+
+
+def _json_bytes(model: BaseModel) -> bytes:
+    return model.model_dump_json(indent=1).encode() + b"\n"

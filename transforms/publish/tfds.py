@@ -1,4 +1,4 @@
-"""This module makes the two files with which `tfds.builder_from_directory` reads a version. It does not need TFDS."""
+"""The two metadata files that let `tfds.builder_from_directory` read a version. Writing them needs no TFDS."""
 
 import json
 from collections.abc import Iterator
@@ -35,8 +35,8 @@ def tfds_files(manifest: Manifest) -> dict[str, bytes]:
 def _splits(manifest: Manifest) -> Iterator[dict[str, Any]]:
     """Yield the description of each split for TFDS.
 
-    An empty split is skipped, and one whose name TFDS reads as something else is renamed. Either would keep TFDS from
-    loading them all.
+    Empty splits are skipped, and names that TFDS reserves or cannot parse get an alias. Either would otherwise stop
+    TFDS from loading any split.
     """
     taken = {"all", *manifest.splits}
     for name, split in manifest.splits.items():
@@ -57,7 +57,7 @@ def _tensor(feature: FeatureInfo) -> dict[str, Any]:
     dtype: str = "string" if feature.type == "bytes" else feature.type
     shape, encoding = feature.shape, "none"
     if feature.raw or feature.quantize:
-        # TFDS can fill no missing byte string with numbers, and TensorFlow unpacks no uint32. Those stay bytes.
+        # TFDS cannot decode a missing byte string, and TensorFlow cannot decode uint32, so those stay bytes.
         if feature.optional or feature.raw == "uint32":
             shape = []
         else:
@@ -66,7 +66,7 @@ def _tensor(feature: FeatureInfo) -> dict[str, Any]:
         "dtype": dtype,
         "shape": {"dimensions": [str(size) for size in shape]},
         "encoding": encoding,
-        # A list of any length needs no default: where it is missing, it reads as empty.
+        # A variable-length list needs no default: a missing one reads as empty.
         "optional": feature.optional and -1 not in shape,
     }
     return {"pythonClassName": f"{_FEATURES}.tensor_feature.Tensor", "tensor": tensor}

@@ -1,4 +1,4 @@
-"""A build is skipped, and a part is reused, only if nothing that it would read has changed."""
+"""A build is skipped, and a partition is reused, only if nothing that it would read has changed."""
 
 import os
 import re
@@ -79,7 +79,7 @@ def test_a_shard_that_was_overwritten_is_made_again(night):
     assert values(night, "text") == ["a b"]
 
 
-def test_one_changed_digit_in_the_index_of_parts(night):
+def test_one_changed_digit_in_the_index_of_partitions(night):
     night.define(**PLAIN, source={"format": "csv", "path": "*.csv"}, output={"incremental": "file"})
     index = Path(night.build().path, "parts/index.json")
     index.write_text(re.sub('(?<="crc32c":").', lambda digit: "01"[digit[0] == "0"], index.read_text()))

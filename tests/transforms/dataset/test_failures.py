@@ -185,7 +185,7 @@ def test_of_two_builds_at_once_one_publishes(night, held, monkeypatch, request, 
     assert night.tokens() == ["a", "b", ("one", "two")[errors.index(None)], "three"]
 
 
-def test_the_build_that_loses_exits_1_and_clears_up(night, monkeypatch):
+def test_the_build_that_loses_a_race_exits_1_and_cleans_up(night, monkeypatch):
     night.define(**PLAIN)
     winner = night.build()
     os.rename(f"{night.out}/CURRENT", night.folder / "CURRENT")

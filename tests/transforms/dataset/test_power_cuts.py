@@ -25,7 +25,7 @@ def test_everything_is_flushed_before_current_names_it(night, monkeypatch):
 
 
 @pytest.mark.parametrize("content", [b"", b"\0" * 28])
-def test_a_build_mends_an_empty_current(night, content):
+def test_a_build_repairs_an_empty_current(night, content):
     night.define(**PLAIN, checks={"max_shrink": 0})
     night.feed("a", "b")
     whole, torn = night.build(), night.build(force=True)
@@ -41,7 +41,7 @@ def test_a_build_mends_an_empty_current(night, content):
     assert night.build().version > torn.version
 
 
-def test_an_empty_current_without_a_whole_version(night):
+def test_an_empty_current_without_a_complete_version(night):
     night.define(**PLAIN)
     Path(night.build().path, "manifest.json").write_bytes(b"")
     Path(night.out, "CURRENT").write_bytes(b"")

@@ -46,7 +46,7 @@ def leaks(night, *messages):
 
 @URLS
 @pytest.mark.parametrize("output", [{"shards": "per_file"}, {"incremental": "file"}], ids=["whole", "parts"])
-def test_a_source(night, host, url, output):
+def test_a_sources_secrets_reach_no_file_or_message(night, host, url, output):
     spec = PLAIN | {"features": {"x": "int64", "_file": "string"}, "checks": {"max_rejected": 1}, "output": output}
     night.define(**spec, source={"format": "csv", "path": url.format(host, "in.csv")})
     for x in (1, 2):
@@ -61,7 +61,7 @@ def test_a_source(night, host, url, output):
 
 
 @URLS
-def test_a_missing_file(night, host, url):
+def test_the_error_for_a_missing_file_hides_secrets(night, host, url):
     night.define(**PLAIN, source={"format": "csv", "path": url.format(host, "absent.csv")})
     status, out, err = night.command("build", "--json")
     assert (status > 0, "absent.csv" in err, leaks(night, out, err)) == (True, True, [])
@@ -78,7 +78,7 @@ def test_a_compressed_file_with_a_space_in_its_name(night, host, url):
 
 @URLS
 @pytest.mark.parametrize("output", [{}, {"incremental": "file"}], ids=["whole", "parts"])
-def test_the_root_of_a_load_step(night, host, url, output):
+def test_the_root_of_a_load_step_hides_secrets(night, host, url, output):
     night.feed("a.bin", "absent one.bin", "../in.csv")
     load = {"from": "text", "to": "text", "root": url.format(host, "media")}
     night.define(**PLAIN | {"steps": [{"load": load}]}, checks={"max_rejected": 2}, output=output)
@@ -90,7 +90,7 @@ def test_the_root_of_a_load_step(night, host, url, output):
 
 
 @URLS
-def test_the_other_paths_of_a_spec(night, host, url):
+def test_the_other_paths_of_a_spec_hide_secrets(night, host, url):
     night.feed("a", "b")
     night.write("other.csv", "x,y\n0,5\n1,bad\n")
     night.write("tokens.txt", "a\nb\n")

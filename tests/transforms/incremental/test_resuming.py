@@ -1,4 +1,4 @@
-"""Whatever happens to a build, the next gives what a forced one would, and adopts the parts that were finished."""
+"""After any failure, the next build equals a forced one, and reuses the partitions that were checkpointed."""
 
 import contextlib
 import errno
@@ -15,7 +15,7 @@ import pytest
 from recordmill.pipeline.cli import main
 from recordmill.schemas import CheckError, InputError, RecordmillError
 from recordmill.transforms.dataset import attempt, history, leases, versions
-from recordmill.transforms.incremental import workshop
+from recordmill.transforms.incremental import worker_cache
 from recordmill.transforms.storage import storage
 from support import days as support
 from support.days import SPEC
@@ -48,7 +48,7 @@ def command(monkeypatch, capsys, *arguments):
 
 
 def fail_a_build(days, writes, *, killed):
-    """Have every write fail after the first few. A killed build does not even clear up."""
+    """Have every write fail after the first few. A killed build does not even clean up."""
     numbers = itertools.count()
 
     def failing(function):
@@ -63,7 +63,7 @@ def fail_a_build(days, writes, *, killed):
         for name in ("replace", "link"):
             patch.setattr(os, name, failing(getattr(os, name)))
         if killed:
-            patch.setattr(attempt, "_give_up", lambda *_, **__: None)
+            patch.setattr(attempt, "_clean_up_failure", lambda *_, **__: None)
         days.build()
 
 
@@ -110,9 +110,9 @@ def test_random_histories(days, monkeypatch, capsys, seed):
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
-def test_the_parts_before_a_signal_are_adopted(days, number, status):
+def test_the_partitions_before_a_signal_are_reused(days, number, status):
     days.add(1, 2, rows=9)
-    days.add(3, rows=3)  # The largest parts are converted first.
+    days.add(3, rows=3)  # The largest partitions are converted first.
     days.write(
         "step.py",
         "import os, time\ndef run(batch):\n    if len(batch) == 3 and 'STOP' in os.environ:\n"
@@ -128,7 +128,7 @@ def test_the_parts_before_a_signal_are_adopted(days, number, status):
     assert sorted(os.listdir(days.out)) == [versions.current_version(str(days.out)), "CURRENT"]
 
 
-def test_a_ruined_day_fails_by_name_and_is_not_converted_twice(days, monkeypatch, capsys):
+def test_a_drifted_partition_fails_by_name_and_is_not_converted_twice(days, monkeypatch, capsys):
     days.define(checks={"max_rejected": "100%", "max_drift": {"x": 0.3}, "max_new_drift": {"x": 0.5}})
     days.add(*range(1, 7))
     days.build()
@@ -149,7 +149,7 @@ def test_a_ruined_day_fails_by_name_and_is_not_converted_twice(days, monkeypatch
     assert (found["added"], len(found["reused"])) == (["days/09.csv"], 8)
 
 
-def test_nothing_is_taken_from_a_running_build_or_a_part_without_its_record(days):
+def test_nothing_is_taken_from_a_running_build_or_a_partition_without_its_record(days):
     days.add(1, 2)
     days.define(vocabularies={}, steps=[], features={"n": "int64"}, checks={"min_records": 1000})
     with pytest.raises(CheckError):
@@ -166,10 +166,10 @@ def test_nothing_is_taken_from_a_running_build_or_a_part_without_its_record(days
     assert len(days.converted()) == 1
 
 
-def test_a_part_that_was_read_from_a_replaced_file_is_not_adopted_when_the_file_is_put_back(days):
+def test_a_partition_that_was_read_from_a_replaced_file_is_not_reused_when_the_file_is_put_back(days):
     days.define(vocabularies={}, steps=[], features={"n": "int64"})
     days.write("days/01.csv", "n\n1\n")
-    file, backup, read = days.folder / "days/01.csv", days.folder / "backup", workshop._read
+    file, backup, read = days.folder / "days/01.csv", days.folder / "backup", worker_cache._read
 
     def replacing(*arguments):
         file.rename(backup)
@@ -177,7 +177,7 @@ def test_a_part_that_was_read_from_a_replaced_file_is_not_adopted_when_the_file_
         return read(*arguments)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(InputError, match=r"01\.csv changed or vanished"):
-        patch.setattr(workshop, "_read", replacing)
+        patch.setattr(worker_cache, "_read", replacing)
         days.build()
     backup.replace(file)
     days.build()

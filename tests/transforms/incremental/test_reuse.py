@@ -1,4 +1,4 @@
-"""A part is converted again exactly when something that made it has changed."""
+"""A partition is converted again exactly when something that made it has changed."""
 
 import io
 import json
@@ -34,7 +34,7 @@ def tokenizing(vocabulary=(), *more_steps, **features):
     }
 
 
-def test_only_a_new_part_is_read_and_the_others_are_hard_links(days):
+def test_only_a_new_partition_is_read_and_the_others_are_hard_links(days):
     days.add(1, 2)
     days.build()
     before = days.built.shards()
@@ -83,7 +83,7 @@ def test_packed_summaries_estimate_many_values_as_well_as_whole_ones(days):
     assert [features[name]["distinct"] for name in features] == pytest.approx([len(set(values))] * 2, rel=0.06)
 
 
-def test_a_shuffled_part_has_the_same_bytes_whatever_other_parts_there_are(days, tiny_pieces):
+def test_a_shuffled_partition_has_the_same_bytes_whatever_other_partitions_there_are(days, tiny_pieces):
     days.write("kinds.csv", "label,weight\na,1\nb,2\nb,3\nc,4\n")
     steps = [{"join": {"source": {"format": "csv", "path": "kinds.csv"}, "key": "label"}}]
     output = {"incremental": "file", "shuffle": True}
@@ -127,7 +127,7 @@ def test_edits_removals_and_folders(days):
         (tokenizing((), {"derive": {"v": "token_id('words', 'v')"}}, v="int64"), "v", False),
     ],
 )
-def test_a_grown_vocabulary_redoes_only_parts_that_missed_a_token_or_used_its_size(days, spec, first_text, redone):
+def test_a_grown_vocabulary_redoes_only_partitions_that_missed_a_token_or_used_its_size(days, spec, first_text, redone):
     days.define(**spec)
     days.write("days/01.csv", f"text\nv w\nv w\n{first_text}\n")
     days.build()
@@ -153,7 +153,7 @@ def test_a_refit_names_the_value_and_fitted_from_avoids_it(days):
     assert days.converted() == ["04"]
 
 
-def test_what_else_made_a_part(days, monkeypatch):
+def test_a_changed_recipe_is_named_as_the_cause_of_a_reconversion(days, monkeypatch):
     join = {"source": {"format": "csv", "path": "kinds.csv"}, "key": "label", "how": "inner"}
     steps = [{"join": join}, {"python": "step.py:run"}]
     spec = {"vocabularies": {}, "steps": steps, "features": {"weight": "int64"}}
@@ -189,7 +189,7 @@ def test_damaged_files_are_made_again(days, damage):
     assert days.converted() == ["01", "02"]
 
 
-def test_a_part_whose_index_is_cut_short_is_made_again(days):
+def test_a_partition_whose_index_is_cut_short_is_made_again(days):
     days.define(output={"incremental": "file", "index": True})
     days.add(1, 2)
     first = days.build().manifest.splits["train"].shards[0]
@@ -204,7 +204,7 @@ def test_a_state_cannot_run_code():
         load_summary(pickle.dumps(os.getcwd))
 
 
-def test_a_part_depends_on_its_own_media_and_on_the_form_of_the_first(days):
+def test_a_partition_depends_on_its_own_media_and_on_the_form_of_the_first(days):
     def array(*values):
         content = io.BytesIO()
         np.save(content, np.array(values, np.float32))
@@ -275,7 +275,7 @@ def test_several_sources_and_archives(days):
     ]
 
 
-def test_a_split_without_records_has_one_empty_shard_and_an_empty_part_is_named(days):
+def test_a_split_without_records_has_one_empty_shard_and_an_empty_partition_is_named(days):
     splits = {"column": "label", "names": ["a", "b"]}
     days.define(splits=splits, vocabularies={}, steps=[], features={"n": "int64"}, checks={"min_records": 0})
     days.add(1, labels="a")
@@ -293,7 +293,7 @@ def test_an_error_names_the_file_and_line(days):
         days.build()
 
 
-def test_too_many_rejects_stop_the_build_early_and_the_part_is_not_kept(days):
+def test_too_many_rejects_stop_the_build_early_and_the_partition_is_not_kept(days):
     days.define(checks={}, vocabularies={}, steps=[], features={"x": "int64"})
     days.write("days/01.csv", "x\n" + "bad\n" * 40_000 + "1\n")
     with pytest.raises(CheckError, match=r"(?s)stopped early.*days/01.csv, line 2"):
@@ -322,7 +322,7 @@ def test_a_limit_builds_in_one_piece(days):
         ({"checks": {"max_new_drift": {"y": 0.1}}}, "unknown feature 'y'"),
     ],
 )
-def test_refusals(days, changes, message):
+def test_specs_that_cannot_be_built_incrementally_are_refused(days, changes, message):
     days.add(1)
     days.define(**changes)
     with pytest.raises(SpecError, match=message):
@@ -330,7 +330,7 @@ def test_refusals(days, changes, message):
 
 
 def test_a_joined_source_past_the_limit_is_refused(days, monkeypatch):
-    monkeypatch.setattr("recordmill.transforms.incremental.jobs.MOST_JOINED_BYTES", 10)
+    monkeypatch.setattr("recordmill.transforms.incremental.jobs.MAX_JOINED_BYTES", 10)
     days.add(1)
     days.write("kinds.csv", "label,weight\na,1\n")
     days.define(steps=[{"join": {"source": {"format": "csv", "path": "kinds.csv"}, "key": "label"}}, *SPEC["steps"]])
@@ -338,7 +338,7 @@ def test_a_joined_source_past_the_limit_is_refused(days, monkeypatch):
         days.build()
 
 
-def test_dropped_rows_and_masks_stay_with_their_parts(days):
+def test_dropped_rows_and_masks_stay_with_their_partitions(days):
     leak = "one two three four five six seven eight"
     days.write("test.csv", f"text\n{leak}\n")
     decontaminate = {"from": "text", "source": {"format": "csv", "path": "test.csv"}}

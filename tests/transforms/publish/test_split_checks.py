@@ -61,7 +61,7 @@ def test_an_empty_split_names_its_cause(mill):
     assert "dropped its 2 tokens, which fill no sequence; add `remainder: pad`" in refusal(mill, packed)
 
 
-def test_long_copies_that_an_unused_column_parts_are_refused(mill):
+def test_long_copies_split_apart_by_an_unused_column_are_refused(mill):
     write(mill, "id,text", [f"{n},a review that is long enough to be no accident {n % 20}" for n in range(200)])
     spec = {"source": SOURCE, "features": {"text": "string"}, "splits": FRACTIONS}
     message = refusal(mill, spec)

@@ -1,4 +1,4 @@
-"""Check that a version's ids mean what the current version's do, and that not many more of them are unknown."""
+"""Checks that token ids keep their meaning between versions, and that the rate of unknown ids does not jump."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -9,57 +9,56 @@ from recordmill.schemas.spec import Spec
 from recordmill.schemas.statistics import Statistics
 from recordmill.schemas.vocabularies import VocabularyOptions
 from recordmill.transforms.dataset import versions
-from recordmill.transforms.dataset.baseline import Baseline
+from recordmill.transforms.dataset.baseline import Baseline, Problem
 from recordmill.transforms.dataset.lending import CURRENT
-from recordmill.transforms.dataset.problems import Problem
 from recordmill.transforms.storage import storage
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-_MAX_UNKNOWN_RISE = 0.25
+_DEFAULT_MAX_UNKNOWN_RISE = 0.25
 
 
-def moved_ids(spec: Spec, old: Baseline, folder: str) -> Iterator[Problem]:
-    """Yield a problem for each vocabulary that gives a published id another meaning, unless it has `stable: false`."""
-    is_lent = spec.fitted_from not in (None, CURRENT)
+def moved_id_problems(spec: Spec, old: Baseline, folder: str) -> Iterator[Problem]:
+    """Yield a problem for each vocabulary that changes the meaning of a published id, unless it has `stable: false`."""
+    is_reused = spec.fitted_from not in (None, CURRENT)
     for name, options in spec.vocabularies.items():
-        if options.stable is False or spec.fitted_from == CURRENT or (options.stable and not is_lent):
+        if options.stable is False or spec.fitted_from == CURRENT or (options.stable and not is_reused):
             continue
         path, setting = f"vocabularies/{name}.parquet", f"vocabularies.{name}.stable=false"
         before, after = (_read_tokens(storage.join(each, path)) for each in (old.folder, folder))
         if before is None or after is None:
             yield Problem.unchecked(f"the ids of the vocabulary {name}", path, setting)
         elif change := _first_change(before, after, has_buckets=options.buckets > 0):
-            keep, follow = _ways_on(options, is_lent=is_lent)
+            keep, follow = _remedies(options, is_reused=is_reused)
             advice = f"to keep the published ids, {keep}; to {follow} each time, give it `stable: false`"
             yield Problem(f"the ids of the vocabulary {name} would move: {change}; {advice}", setting)
 
 
-def _ways_on(options: VocabularyOptions, *, is_lent: bool) -> tuple[str, str]:
-    """Say how a vocabulary of this kind keeps its ids, and what it does otherwise."""
-    if is_lent:
+def _remedies(options: VocabularyOptions, *, is_reused: bool) -> tuple[str, str]:
+    """Return two phrases for the error: how to keep this vocabulary's ids, and what it does with `stable: false`."""
+    if is_reused:
         return "set `fitted_from: current`", "take those of the dataset that `fitted_from` names"
     if not options.counted:
         return "restore its file, or add `fitted_from: current` to the spec", "follow the file"
     return "add `fitted_from: current` to the spec" if options.trained else "give it `stable: true`", "count again"
 
 
-def unknown_rises(
+def unknown_rate_problems(
     spec: Spec, old: Baseline, manifest: Manifest, statistics: Statistics, *, is_unchanged: bool
 ) -> Iterator[Problem]:
-    """Apply `max_unknown_rise` to each column of ids, over all splits together."""
+    """Apply `max_unknown_rise` to each column of ids. Its default applies only if the spec `is_unchanged`."""
     limit, setting = spec.checks.max_unknown_rise, "checks.max_unknown_rise=1"
     if limit is None:
-        limit = _MAX_UNKNOWN_RISE if is_unchanged else 1
+        limit = _DEFAULT_MAX_UNKNOWN_RISE if is_unchanged else 1
     features = {info.ids.to: name for name, info in manifest.all_features.items() if info.ids}
-    for column, after in _unknown_shares(spec, statistics).items():
-        if after <= limit:  # No rise can be larger, whatever the old share was.
+    for column, after in _unknown_rates(spec, statistics).items():
+        if after <= limit:  # The rise cannot exceed the limit, whatever the old rate was.
             continue
         if old.statistics is None:
             yield Problem.unchecked("the shares of unknown ids", versions.STATISTICS, setting)
             return
-        before = _unknown_shares(spec, old.statistics).get(column, after)
+        before = _unknown_rates(spec, old.statistics).get(column, after)
         if round(after - before, 12) > round(limit, 12):
             yield Problem(
                 f"the share of unknown ids in {features.get(column, column)} went from {before:.1%} to {after:.1%}, "
@@ -69,13 +68,14 @@ def unknown_rises(
             )
 
 
-def _unknown_shares(spec: Spec, statistics: Statistics) -> dict[str, float]:
+def _unknown_rates(spec: Spec, statistics: Statistics) -> dict[str, float]:
+    """Return the fraction of unknown tokens in each column of ids, over all splits."""
     unknown, seen = dict[str, float](), dict[str, float]()
     for split in statistics.splits.values():
         for column, each in split.tokenized.items():
             tokens: float = each.total
             if (options := spec.vocabularies.get(each.vocabulary)) and options.unknown == "drop":
-                # The total leaves out the dropped tokens. If all were dropped, the records stand in for them.
+                # `total` excludes dropped tokens. If all were dropped, use the number of records as the weight.
                 tokens = each.total / (1 - each.unknown_share) if each.unknown_share < 1 else split.records
             unknown[column] = unknown.get(column, 0) + tokens * each.unknown_share
             seen[column] = seen.get(column, 0) + tokens
@@ -83,7 +83,10 @@ def _unknown_shares(spec: Spec, statistics: Statistics) -> dict[str, float]:
 
 
 def _first_change(before: "pa.Array", after: "pa.Array", *, has_buckets: bool) -> str | None:
-    """Describe the lowest id that changes its meaning. Tokens may come or go at the end, unless buckets follow."""
+    """Describe the lowest id whose meaning changes, if any.
+
+    Tokens may be added or removed at the end, unless that would shift the hash buckets for unknown tokens.
+    """
     import pyarrow.compute as pc
 
     shared = min(len(before), len(after))
@@ -96,6 +99,7 @@ def _first_change(before: "pa.Array", after: "pa.Array", *, has_buckets: bool) -
 
 
 def _read_tokens(path: str) -> "pa.Array | None":
+    """Return the tokens in a vocabulary's Parquet file, or None if it is missing or damaged."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 

@@ -1,4 +1,7 @@
-"""A part's results depend on artifacts, which are known only once the build runs. They are compared here."""
+"""A partition's dependencies on artifacts, such as vocabularies and fitted values.
+
+Artifacts are made while the build runs, so they cannot be in a job's key. Workers compare their digests instead.
+"""
 
 import pickle
 from collections.abc import Mapping
@@ -8,26 +11,31 @@ from typing import Any
 
 from recordmill.schemas.fitted import FittedValues
 from recordmill.schemas.parts import Reliance
-from recordmill.transforms.incremental.parts import digest_of
+from recordmill.transforms.incremental.partitions import digest_of
 from recordmill.transforms.kernels.arrays import canonical, data_of, offsets_of
 from recordmill.transforms.steps.load.first_file import FirstFile
 from recordmill.transforms.text.vocabulary import Vocabulary
 
 
-class Artifacts:
-    """Holds the artifacts that a pass uses, and the digests that were asked of them."""
+class ArtifactDigests:
+    """The artifacts that a pass uses, with a cache of their digests."""
 
     def __init__(self, by_name: Mapping[str, Any]) -> None:
         self.by_name = by_name
         self._digests: dict[tuple[str, int | None], str] = {}
 
     def reliance(self, name: str, *, wholly: bool) -> Reliance:
-        """Describe an artifact for results that depend on it `wholly`, or that would hold if it grew."""
+        """Describe a result's dependency on an artifact.
+
+        Args:
+            name: The name of the artifact's analysis.
+            wholly: Whether any change invalidates the result. Otherwise the artifact may grow at its end.
+        """
         size = None if wholly else _size(self.by_name[name])
         return Reliance(digest=self._digest(name, size), size=size)
 
     def changed(self, relies_on: Mapping[str, Reliance]) -> list[str]:
-        """Return the names of the artifacts that are no longer as some results need them."""
+        """Return the names of the artifacts that no longer match a result's dependencies."""
         return [name for name, old in relies_on.items() if self._digest(name, old.size) != old.digest]
 
     def _digest(self, name: str, size: int | None) -> str:
@@ -41,7 +49,11 @@ def _size(artifact: Any) -> int:
 
 
 def _digest(artifact: Any, size: int | None) -> str:
-    """Hash what steps can see of an artifact. With a `size`, hash only what matters where no value was missed."""
+    """Hash what steps can see of an artifact.
+
+    With a `size`, hash only what matters to a partition whose values all matched it: for a vocabulary, the first
+    `size` tokens.
+    """
     if isinstance(artifact, Vocabulary):
         return _vocabulary_digest(artifact, size)
     if isinstance(artifact, FittedValues):
@@ -59,5 +71,5 @@ def _vocabulary_digest(vocabulary: Vocabulary, size: int | None) -> str:
     settings = {field.name: getattr(vocabulary, field.name) for field in fields(vocabulary)}
     del settings["tokens"], settings["counts"], settings["bucket_ids"]
     digest.update(settings.pop("model_file") or b"")
-    # A part keeps its warnings, one of which counts the tokens that a line cannot hold.
+    # A partition's stored warnings count the tokens that the vocabulary's text file cannot hold.
     return digest_of([digest.hexdigest(), settings, vocabulary.unlisted_ids.tolist()])

@@ -1,6 +1,7 @@
-"""The checks that a rebuild must pass by default, and what keeps ids and fits from night to night."""
+"""The checks against the current version, and what keeps ids and fitted values stable between builds."""
 
 import json
+import os
 import shutil
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -55,7 +56,7 @@ def test_ids_that_would_move_are_refused_until_stable_is_set(night):
     night.define(**labels(stable=False))
     night.build()
     assert ids(night) == {"ant": 0, "cat": 1, "dog": 2, "eel": 3}
-    # One night's recount does not make the next night's spec a changed one.
+    # One build with `stable: false` does not make the next build's spec count as changed.
     night.define(**labels())
     night.feed("bee", "cat")
     with pytest.raises(CheckError, match="would move"):
@@ -64,16 +65,16 @@ def test_ids_that_would_move_are_refused_until_stable_is_set(night):
     assert night.build().status == "published"
 
 
-@pytest.mark.parametrize(("lent", "stable"), [(False, None), (True, None), (True, True)])
-def test_ids_from_a_file_or_another_dataset_do_not_move(night, lent, stable):
-    options, more = ({}, {"fitted_from": "lender"}) if lent else ({"file": "tokens.txt"}, {})
+@pytest.mark.parametrize(("reused", "stable"), [(False, None), (True, None), (True, True)])
+def test_ids_from_a_file_or_another_dataset_do_not_move(night, reused, stable):
+    options, more = ({}, {"fitted_from": "other"}) if reused else ({"file": "tokens.txt"}, {})
 
     def offer(*tokens):
         (night.folder / "tokens.txt").write_text("\n".join(tokens))
-        if lent:
+        if reused:
             night.define(**labels(stable=False))
             night.feed(*tokens)
-            build(night.spec, night.folder / "lender", workers=1)
+            build(night.spec, night.folder / "other", workers=1)
         night.define(**labels(**options, stable=stable), **more)
         night.feed("cat", "dog")
 
@@ -94,7 +95,7 @@ def test_ids_from_a_file_or_another_dataset_do_not_move(night, lent, stable):
         assert ids(night)["cat"] == tokens.index("cat")
 
 
-def test_fitting_afresh_moves_ids_but_leaves_the_other_checks_on(night):
+def test_refitting_moves_ids_but_leaves_the_other_checks_on(night):
     night.define(**labels(reserved=["<unk>"]), fitted_from="current")
     night.feed(*"b" * 100)
     night.build()
@@ -257,3 +258,58 @@ def test_a_spec_that_an_earlier_release_stored_counts_as_unchanged(tmp_path, ver
     assert [Baseline(str(folder)).has_spec(resolve_spec(path)) for path in (same, other)] == [True, False]
     (folder / "spec.yaml").write_text(text + "splits: {fractions: {a: 0.5, b: 0.5}, no_longer_a_key: 1}\n")
     assert Baseline(str(folder)).has_spec(resolve_spec(same))
+
+
+def test_a_stable_vocabulary_keeps_every_id_that_was_ever_published(night):
+    night.build()
+    night.feed("z z z b")
+    night.build()
+    assert night.tokens() == ["a", "b", "z"]
+    history.roll_back(night.out)
+    assert [each.note for each in history.prune(night.out, 0)] == [
+        "the stable vocabulary words extends it",
+        "it is current",
+    ]
+    night.feed("never")
+    night.define(checks={"min_records": 9})
+    with pytest.raises(CheckError, match="min_records"):
+        night.build(force=True)
+    night.define()
+    night.feed("y")
+    night.build(force=True)
+    assert night.tokens() == ["a", "b", "z", "y"]
+
+
+def test_checks_against_the_current_version(night):
+    night.define(**PLAIN, checks={"max_shrink": "20%", "max_drift": 0.25})
+    night.feed(*"aaaaabbbbb", xs=[1] * 10)
+    first = night.build().version
+
+    night.feed(*"aaaaaab", xs=[1, 1, 1, 1, 5, 5, 5])
+    status, out, err = night.command("build", "--json")
+    assert (status, json.loads(out)["status"], json.loads(out)["exit_status"]) == (3, "failed", 3)
+    assert err.splitlines()[-4:-1] == [
+        "  the split train went from 10 records to 7: a loss of 30%, over checks.max_shrink (20%)",
+        "  the feature x drifted by 0.4286, over checks.max_drift (0.25): "
+        "the share of values up to 1 went from 100.0% to 57.1%",
+        "  the feature text drifted by 0.3571, over checks.max_drift (0.25): the share of 'b' went from 50.0% to 14.3%",
+    ]
+    status, _, err = night.command("build", "--set", "features.x=float32")
+    assert (status, "x went from int64 to float32" in err, "checks.allow_schema_change" in err) == (3, True, True)
+    assert sorted(os.listdir(night.out)) == [first, "CURRENT"]
+
+    night.feed(*"aaaaaabb", xs=[1] * 8)  # On both limits.
+    status, out, _ = night.command(
+        "build", "--json", "--set=features.x=float32", "--set=checks.allow_schema_change=true"
+    )
+    result = json.loads(out)
+    assert (status, result["status"], result["version"], result["records"]) == (0, "published", night.current, 8)
+    assert result["rows"] == {"read": 8, "rejected": 0, "filtered": 0}
+
+
+def test_ids_drift_by_their_tokens(night):
+    night.define(vocabularies={"words": {"tokenizer": "whitespace"}}, checks={"max_drift": {"ids": 0.5}})
+    night.build()
+    night.feed("c d")
+    with pytest.raises(CheckError, match=r"ids drifted by 1, .* the share of 'a' and 1 more went from 100.0% to 0.0%"):
+        night.build()

@@ -1,4 +1,4 @@
-"""The workers of one process share what is costly in a pass: its artifacts, joined sources and threads."""
+"""What the workers of one process share during an incremental pass: its artifacts, joined sources and threads."""
 
 import threading
 import weakref
@@ -17,9 +17,9 @@ from recordmill.transforms.engine.phases import Delivery, Program
 from recordmill.transforms.engine.sources import Source
 from recordmill.transforms.engine.tasks import CountingTask, PassInfo, Site
 from recordmill.transforms.engine.workspace import MemoryWorkspace, VersionWorkspace
+from recordmill.transforms.incremental.artifacts import ArtifactDigests
 from recordmill.transforms.incremental.media import MediaStamps
-from recordmill.transforms.incremental.parts import SourcePart
-from recordmill.transforms.incremental.reliance import Artifacts
+from recordmill.transforms.incremental.partitions import Partition
 from recordmill.transforms.plan.passes import Pass
 from recordmill.transforms.plan.repeats import Repeats
 from recordmill.transforms.rows.batch import Batch
@@ -32,29 +32,29 @@ from recordmill.transforms.sources.tasks import plan_tasks, tasks_in_order
 from recordmill.transforms.steps.base.analysis import Analysis
 from recordmill.transforms.steps.base.step import Branch, Context, Step
 
-_workshops: weakref.WeakValueDictionary[tuple[str, int], "Workshop"] = weakref.WeakValueDictionary()
-_opening = threading.Lock()
+_caches: weakref.WeakValueDictionary[tuple[str, int], "WorkerCache"] = weakref.WeakValueDictionary()
+_caches_lock = threading.Lock()
 
 
 @dataclass(frozen=True)
-class PartPass:
-    """This is all that a worker knows of a pass over the parts."""
+class PassConfig:
+    """Everything that a worker needs to run one pass over any partition."""
 
     spec: Spec
     version: VersionWorkspace
-    number: int
+    pass_index: int
     planned: Pass
     analyses: Mapping[str, Analysis]
-    """Those that the pass serves. The last pass has none."""
+    """The analyses that the pass computes. The last pass has none."""
     loaders: Mapping[str, Callable[[], Any]]
-    """A function that loads each artifact that it uses."""
+    """A function that loads each artifact that the pass uses."""
     repeats: Mapping[str, Repeats]
-    joined: SourcePart
+    joined: Partition
     media: Sequence[MediaFolder]
     scratch: str | None
     """A folder for temporary files, or None for the worker's own."""
     threads: int | None
-    """How many threads convert at once in a process. By default one for each core."""
+    """The number of converting threads in a process, or None for one per core."""
 
     @property
     def destination(self) -> Destination:
@@ -65,34 +65,34 @@ class PartPass:
         return not self.analyses
 
 
-class Workshop(MemoryWorkspace):
-    """The workspace of the parts' own phases. It is opened late, since most parts of most builds are only reused."""
+class WorkerCache(MemoryWorkspace):
+    """A process's loaded artifacts, joined sources and thread pool. It is the workspace of each partition's phases."""
 
-    def __init__(self, work: PartPass) -> None:
+    def __init__(self, config: PassConfig) -> None:
         super().__init__()
-        self.work = work
-        self.threads = Threads(work.threads or available_cores())
-        self.used = Artifacts({name: load() for name, load in work.loaders.items()})
-        steps = [*work.planned.source.member_steps, *work.planned.steps]
-        self.media = MediaStamps(work.media, steps, work.destination.folder)
+        self.config = config
+        self.threads = Threads(config.threads or available_cores())
+        self.artifact_digests = ArtifactDigests({name: load() for name, load in config.loaders.items()})
+        steps = [*config.planned.source.member_steps, *config.planned.steps]
+        self.media = MediaStamps(config.media, steps, config.destination.folder)
         self._lock = threading.Lock()
         self._broadcasts: dict[str, Any] = {}
 
     @classmethod
-    def of(cls, work: PartPass) -> "Workshop":
-        """Return this process's workshop for a pass. It lasts as long as any worker holds it."""
-        key = work.destination.folder, work.number
-        with _opening:
-            return _workshops.get(key) or _workshops.setdefault(key, cls(work))
+    def of(cls, config: PassConfig) -> "WorkerCache":
+        """Return this process's cache for a pass, creating it if needed. It lives as long as any task refers to it."""
+        key = config.destination.folder, config.pass_index
+        with _caches_lock:
+            return _caches.get(key) or _caches.setdefault(key, cls(config))
 
     def new_pass(self, spool: Spool, *, is_last: bool) -> PassBuilder:
         """Return a builder with an empty program, in which each branch reads its own `files`."""
-        program, info = Program(), PassInfo(Site(self, spool), self.work.number, is_last)
-        loaders = {name: partial(self.used.by_name.get, name) for name in self.used.by_name}
-        return PassBuilder(program, info, partial(_add_source, program), loaders, self.work.analyses)
+        program, info = Program(), PassInfo(Site(self, spool), self.config.pass_index, is_last)
+        loaders = {name: partial(self.artifact_digests.by_name.get, name) for name in self.artifact_digests.by_name}
+        return PassBuilder(program, info, partial(_add_source, program), loaders, self.config.analyses)
 
     def load_broadcast(self, name: str, step: Step) -> Any:
-        """Read a second source once for all the parts. A job of its own counts its rows and keeps its rejects."""
+        """Read a joined source once for all partitions. A separate job counts its rows and keeps its rejects."""
         assert step.branch is not None
         with self._lock:
             if name not in self._broadcasts:
@@ -104,22 +104,22 @@ class Workshop(MemoryWorkspace):
             return self._broadcasts[name]
 
     def check(self) -> None:
-        self.work.version.check()
+        self.config.version.check()
 
     def note_rejects(self, stage: Stage, place: tuple[int, ...], rows: int) -> None:
-        self.work.version.note_rejects(stage, place, rows)
+        self.config.version.note_rejects(stage, place, rows)
 
     @property
     def sure_to_fail(self) -> bool:
-        return self.work.version.sure_to_fail
+        return self.config.version.sure_to_fail
 
 
 def _add_source(program: Program, branch: Branch) -> Source:
-    """Add a branch's read tasks. They depend on its files alone, so the statistics' sums do too."""
+    """Add a branch's read tasks. They depend only on its files, so sums in the statistics are reproducible."""
     tasks = tasks_in_order(branch.read_plan, plan_tasks(branch.read_plan, branch.files, coarse=True))
     channel = program.seed(f"{branch.read_plan.stage.name}: tasks", tasks)
     return Source(channel, lambda branch: partial(_read, branch.read_plan), Delivery.AS_WRITTEN)
 
 
-def _read(read_plan: ReadPlan, parts: list[Part], task: CountingTask, _: Context) -> Iterator[Batch]:
-    return read_batches(read_plan, parts, task.counter)
+def _read(read_plan: ReadPlan, byte_ranges: list[Part], task: CountingTask, _: Context) -> Iterator[Batch]:
+    return read_batches(read_plan, byte_ranges, task.counter)

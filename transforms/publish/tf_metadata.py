@@ -1,4 +1,4 @@
-"""This module writes the schema and statistics as tensorflow-metadata, for TFX and TensorFlow Data Validation.
+"""The schema and statistics as tensorflow-metadata protos, for TFX and TensorFlow Data Validation (TFDV).
 
 Both describe the records as stored, which is how those tools see them: a packed array is one byte string.
 """
@@ -26,7 +26,7 @@ _STATISTICS_TYPES = {"int64": _Names.INT, "float32": _Names.FLOAT, "string": _Na
 
 
 class _Level(NamedTuple):
-    """One level of a feature's lists: how many there are and are missing, and how long they are."""
+    """One nesting level of a feature: how many lists are present and missing, and their lengths."""
 
     present: int
     missing: int
@@ -44,13 +44,14 @@ class _Level(NamedTuple):
 
 
 def schema_text(manifest: Manifest) -> str:
+    """Return the content of `schema.pbtxt`."""
     schema = schema_pb2.Schema()
     for name, info in manifest.features.items():
-        _fill_schema(schema.feature.add(name=name), info, manifest, stepped=False)
+        _fill_schema(schema.feature.add(name=name), info, manifest, is_feature_list=False)
     if manifest.record_type == "sequence_example":
         sequence = schema.feature.add(name=SEQUENCE, type=schema_pb2.STRUCT)
         for name, info in manifest.feature_lists.items():
-            _fill_schema(sequence.struct_domain.feature.add(name=name), info, manifest, stepped=True)
+            _fill_schema(sequence.struct_domain.feature.add(name=name), info, manifest, is_feature_list=True)
     return text_format.MessageToString(schema, as_utf8=True)
 
 
@@ -68,18 +69,18 @@ def statistics_files(manifest: Manifest, statistics: Statistics) -> dict[str, by
         together = {name: pooled([each.features[name] for each in splits.values()]) for name in manifest.all_features}
         datasets.append(_dataset(ALL_SPLITS, manifest, manifest.records, together))
     return {
-        name: statistics_pb2.DatasetFeatureStatisticsList(datasets=held).SerializeToString(deterministic=True)
-        for name, held in {"statistics.pb": datasets, **files}.items()
+        name: statistics_pb2.DatasetFeatureStatisticsList(datasets=file_datasets).SerializeToString(deterministic=True)
+        for name, file_datasets in {"statistics.pb": datasets, **files}.items()
     }
 
 
 def _dataset(split: str, manifest: Manifest, records: int, features: Mapping[str, FeatureStatistics]) -> Any:
     dataset = statistics_pb2.DatasetFeatureStatistics(name=split, num_examples=records)
     for name, info in manifest.all_features.items():
-        stepped = name in manifest.feature_lists
+        is_feature_list = name in manifest.feature_lists
         entry = dataset.features.add(type=_STATISTICS_TYPES[info.type])
-        entry.path.step.extend([SEQUENCE, name] if stepped else [name])
-        _fill_statistics(entry, features[name], info, _levels(features[name], info, stepped))
+        entry.path.step.extend([SEQUENCE, name] if is_feature_list else [name])
+        _fill_statistics(entry, features[name], info, _levels(features[name], info, is_feature_list))
     if manifest.record_type == "sequence_example":
         entry = dataset.features.add(type=_Names.STRUCT)
         entry.path.step.append(SEQUENCE)
@@ -91,12 +92,12 @@ def _stored_shape(info: FeatureInfo) -> list[int]:
     return [] if info.raw or info.quantize else info.shape
 
 
-def _fill_schema(feature: Any, info: FeatureInfo, manifest: Manifest, *, stepped: bool) -> None:
+def _fill_schema(feature: Any, info: FeatureInfo, manifest: Manifest, *, is_feature_list: bool) -> None:
     feature.type = _SCHEMA_TYPES.get(info.type, schema_pb2.BYTES)
     shape = _stored_shape(info)
     count = {"min": 0} if -1 in shape else {"min": math.prod(shape), "max": math.prod(shape)}
     feature.presence.min_fraction = 0 if info.optional else 1
-    if stepped:
+    if is_feature_list:
         feature.value_counts.value_count.add(min=0)
         feature.value_counts.value_count.add(**count)
     elif info.optional or -1 in shape:
@@ -115,42 +116,45 @@ def _fill_schema(feature: Any, info: FeatureInfo, manifest: Manifest, *, stepped
         feature.image_domain.SetInParent()
 
 
-def _levels(figures: FeatureStatistics, info: FeatureInfo, stepped: bool) -> list[_Level]:
-    """Return the level of the values, after that of the steps for a feature list."""
+def _levels(summary: FeatureStatistics, info: FeatureInfo, is_feature_list: bool) -> list[_Level]:
+    """Return the nesting levels, outermost first: a feature list's steps, and then the values."""
     shape, levels = _stored_shape(info), []
-    cells, missing, lengths = figures.count, figures.missing, figures.lengths
-    if stepped and lengths:
-        steps = figures.step_lengths.values if figures.step_lengths else figures.values // math.prod(info.shape)
+    cells, missing, lengths = summary.count, summary.missing, summary.lengths
+    if is_feature_list and lengths:
+        steps = summary.step_lengths.values if summary.step_lengths else summary.values // math.prod(info.shape)
         levels.append(_Level.of_lengths(lengths, steps, missing))
-        cells, missing, lengths = steps, 0, figures.step_lengths
+        cells, missing, lengths = steps, 0, summary.step_lengths
     if -1 in shape and lengths:
-        return [*levels, _Level.of_lengths(lengths, figures.values, missing)]
+        return [*levels, _Level.of_lengths(lengths, summary.values, missing)]
     return [*levels, _Level.of_length(math.prod(shape), cells, missing)]
 
 
-def _fill_statistics(entry: Any, figures: FeatureStatistics, info: FeatureInfo, levels: list[_Level]) -> None:
+def _fill_statistics(entry: Any, summary: FeatureStatistics, info: FeatureInfo, levels: list[_Level]) -> None:
     if info.type == "bytes":
         stats = entry.bytes_stats
-        if figures.mean_bytes is not None:
-            stats.unique, stats.avg_num_bytes = figures.distinct, figures.mean_bytes
+        if summary.mean_bytes is not None:
+            stats.unique, stats.avg_num_bytes = summary.distinct, summary.mean_bytes
         elif levels[-1].total:
-            stats.avg_num_bytes = figures.values * stored_dtype(info.raw).itemsize / levels[-1].total
+            stats.avg_num_bytes = summary.values * stored_dtype(info.raw).itemsize / levels[-1].total
     elif info.type == "string":
         stats = entry.string_stats
-        stats.unique, stats.avg_length = figures.distinct or 0, figures.mean_bytes or 0
-        for rank, common in enumerate(figures.commonest or []):
+        stats.unique, stats.avg_length = summary.distinct or 0, summary.mean_bytes or 0
+        for rank, common in enumerate(summary.commonest or []):
             stats.top_values.add(value=common.value, frequency=common.count)
             stats.rank_histogram.buckets.add(
                 low_rank=rank, high_rank=rank, label=common.value, sample_count=common.count
             )
     else:
         stats = entry.num_stats
-        _fill_numbers(stats, figures)
+        _fill_numbers(stats, summary)
     _fill_common(stats.common_stats, levels)
 
 
 def _fill_common(common: Any, levels: list[_Level]) -> None:
-    """TFDV's plain figures count the values of all steps. Where steps vary in length, their extremes are bounds."""
+    """Fill in TFDV's common statistics, which count the values of all a record's steps together.
+
+    If the steps vary in length, the minimum and maximum are only bounds.
+    """
     whole = levels[0]
     if len(levels) > 1:
         steps, values = levels
@@ -167,16 +171,16 @@ def _fill_level(message: Any, level: _Level) -> None:
     message.min_num_values, message.max_num_values, message.tot_num_values = level.shortest, level.longest, level.total
 
 
-def _fill_numbers(stats: Any, figures: FeatureStatistics) -> None:
-    if figures.quantiles is None:
+def _fill_numbers(stats: Any, summary: FeatureStatistics) -> None:
+    if summary.quantiles is None:
         return
-    stats.mean, stats.std_dev, stats.num_zeros = figures.mean, figures.deviation, figures.zeros
-    stats.min, stats.max, stats.median = figures.min, figures.max, figures.quantiles["0.5"]
-    if figures.histogram:
-        standard = stats.histograms.add(num_nan=figures.nan)
-        for (low, high), count in zip(pairwise(figures.histogram.edges), figures.histogram.counts, strict=True):
+    stats.mean, stats.std_dev, stats.num_zeros = summary.mean, summary.deviation, summary.zeros
+    stats.min, stats.max, stats.median = summary.min, summary.max, summary.quantiles["0.5"]
+    if summary.histogram:
+        standard = stats.histograms.add(num_nan=summary.nan)
+        for (low, high), count in zip(pairwise(summary.histogram.edges), summary.histogram.counts, strict=True):
             standard.buckets.add(low_value=low, high_value=high, sample_count=count)
-    finite = figures.values - (figures.nan or 0) - (figures.positive_infinity or 0) - (figures.negative_infinity or 0)
-    deciles = stats.histograms.add(num_nan=figures.nan, type=statistics_pb2.Histogram.QUANTILES)
-    for low, high in pairwise([stats.min, *(figures.quantiles[f"0.{tenth}"] for tenth in range(1, 10)), stats.max]):
+    finite = summary.values - (summary.nan or 0) - (summary.positive_infinity or 0) - (summary.negative_infinity or 0)
+    deciles = stats.histograms.add(num_nan=summary.nan, type=statistics_pb2.Histogram.QUANTILES)
+    for low, high in pairwise([stats.min, *(summary.quantiles[f"0.{tenth}"] for tenth in range(1, 10)), stats.max]):
         deciles.buckets.add(low_value=low, high_value=high, sample_count=finite / 10)

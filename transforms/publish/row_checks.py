@@ -1,4 +1,4 @@
-"""A build must pass these checks of its rows before it is published."""
+"""Checks of a build's row and record counts."""
 
 import math
 
@@ -15,7 +15,7 @@ _SHOWN = 5
 
 
 def check_records(manifest: Manifest, statistics: Statistics) -> None:
-    """Refuse a build whose shards or statistics lost or repeated records."""
+    """Raise if the shards or the statistics lost or duplicated records."""
     last = manifest.steps[-1]
     require_equal(f"{last.name} gave", last.rows_out, "the shards hold", manifest.records)
     for name, split in manifest.splits.items():
@@ -25,12 +25,19 @@ def check_records(manifest: Manifest, statistics: Statistics) -> None:
 
 
 def check_rows(manifest: Manifest, checks: Checks, folder: str, *, stopped_early: bool) -> None:
-    """Apply `max_rejected` and `min_records`, and refuse an inner join that matched nothing."""
+    """Apply `max_rejected` and `min_records`, and refuse an inner join that matched nothing.
+
+    Args:
+        manifest: The manifest of the version being built.
+        checks: The spec's `checks`.
+        folder: The version's folder, from which the error quotes some rejects.
+        stopped_early: Whether the build stopped because it already had too many rejects.
+    """
     rows = manifest.rows
     if stopped_early or not is_tolerated(checks, manifest.steps):
         tolerance = '"100%"' if stopped_early else rows.rejected
         raise CheckError(
-            f"{_extent_of_rejects(manifest, checks, stopped_early)}, more than checks.max_rejected "
+            f"{_describe_reject_count(manifest, checks, stopped_early)}, more than checks.max_rejected "
             f"({checks.max_rejected}) allows. Nothing was published.\n{_show_rejects(manifest, folder)}\n"
             f"To publish without them, set `checks: {{max_rejected: {tolerance}}}` in the spec, "
             f"or add --set checks.max_rejected={tolerance}."
@@ -50,7 +57,8 @@ def check_rows(manifest: Manifest, checks: Checks, folder: str, *, stopped_early
         )
 
 
-def _extent_of_rejects(manifest: Manifest, checks: Checks, stopped_early: bool) -> str:
+def _describe_reject_count(manifest: Manifest, checks: Checks, stopped_early: bool) -> str:
+    """Say how many rows were rejected, and of how many."""
     rows = manifest.rows
     if stopped_early:
         return f"{rows.rejected:,} rows were rejected before the build stopped early"
@@ -58,14 +66,17 @@ def _extent_of_rejects(manifest: Manifest, checks: Checks, stopped_early: bool) 
     divisors = {max(stage.rows_in, rows.read) for stage in rejecting}
     if len(divisors) == 1:
         return f"{rows.rejected:,} of {divisors.pop():,} rows were rejected"
-    parts = ", ".join(f"{stage.rejected:,} of {max(stage.rows_in, rows.read):,} in {stage.name}" for stage in rejecting)
+    by_stage = ", ".join(
+        f"{stage.rejected:,} of {max(stage.rows_in, rows.read):,} in {stage.name}" for stage in rejecting
+    )
     if isinstance(checks.max_rejected, int):
-        return f"{rows.rejected:,} rows were rejected ({parts})"
+        return f"{rows.rejected:,} rows were rejected ({by_stage})"
     percent = math.ceil(round(rejected_share(manifest.steps) * 1e4, 6)) / 100
-    return f"rows were rejected ({parts}), which adds up to {percent:g}%"
+    return f"rows were rejected ({by_stage}), which adds up to {percent:g}%"
 
 
 def _show_rejects(manifest: Manifest, folder: str) -> str:
+    """Quote the first rejects, and say where the rest are."""
     lines = []
     for reject in rejects.first_rejects(folder, manifest.rejected_files, _SHOWN):
         lines.append(f"  {reject['file']}, line {reject['line']}: {reject['message']} [{reject['reason']}]")

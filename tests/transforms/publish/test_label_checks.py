@@ -94,7 +94,7 @@ def test_an_unknown_value_that_train_has_too_or_that_is_no_label_passes(mill, co
 
 
 @pytest.mark.parametrize("options", [{}, {"reserved": ["<unk>"]}])
-def test_the_suggested_step_mends_the_spelling(mill, options):
+def test_the_suggested_step_fixes_the_spelling(mill, options):
     data = "income group", ["<=50K", ">50K"], ["<=50k.", "'>50K'"]
     with pytest.raises(CheckError) as error:
         warnings_for(mill, *data, **options)

@@ -1,4 +1,4 @@
-"""Compare the labels of the held-out splits with those of the training split."""
+"""Checks that compare the labels of the held-out splits with those of the training split."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -10,10 +10,13 @@ import pyarrow as pa
 from recordmill.schemas.errors import CheckError, excerpt
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.dataset.comparison import Snapshot
+from recordmill.transforms.dataset.differences import abbreviate_names
 from recordmill.transforms.stats.collector import CATEGORIES, Key
 from recordmill.transforms.text.labels import MOST_LABELS, bare_labels, kind_by_name
 
-_FEW_LABELS, _RECORDS_A_LABEL, _SHOWN = 100, 20, 5
+_MAX_CLASSES = 100
+_MIN_VALUES_PER_CLASS = 20
+"""With these limits, values count as classes even if the feature's name does not suggest a label."""
 
 
 @dataclass(frozen=True)
@@ -24,10 +27,12 @@ class NewLabels:
     column: str
     vocabulary: str | None
     is_named_label: bool
+    """Whether the name of the feature, column or vocabulary suggests a label."""
     known: list[Any]
     """The values of the training split."""
     new: list[Any]
     splits: list[str]
+    """The splits that have new values."""
     depth: int
     """How many levels of lists the feature has."""
 
@@ -35,15 +40,24 @@ class NewLabels:
 def new_labels(
     spec: Spec,
     version: Snapshot,
-    described: Mapping[Key, dict[str, Any]],
+    summaries: Mapping[Key, dict[str, Any]],
     respellings: Collection[tuple[str, int, str]],
 ) -> Iterator[NewLabels]:
-    """Yield the features that may be labels and have values that training lacks. New users and words are expected."""
+    """Yield each feature that may be a label and has values that the training split lacks.
+
+    Features such as user ids and words are skipped, since new values are normal there.
+
+    Args:
+        spec: The spec of the build.
+        version: The version being built.
+        summaries: The described statistics, by key.
+        respellings: The id column, split index and text of unknown values that a vocabulary has in another spelling.
+    """
     for name, feature in spec.all_features.items():
         values = {
-            split: described[index, "features", name].get(CATEGORIES)
+            split: summaries[index, "features", name].get(CATEGORIES)
             for index, split in enumerate(spec.split_names)
-            if (index, "features", name) in described
+            if (index, "features", name) in summaries
         }
         known = set(values.get(spec.split_names[spec.training_split]) or ())
         if not known or None in values.values():
@@ -58,20 +72,20 @@ def new_labels(
             is_key = spec.splits is not None and column in (*(spec.splits.key or ()), spec.splits.column)
             is_whole = spec.vocabularies[info.vocabulary].tokenizer is None
             may_be_label = is_whole and (kind == "label" or (kind is None and not is_key))
-        unknown = _respelled(spec, version, info.ids.to, respellings, kind == "label") if info.ids else {}
+        unknown = _unknown_respellings(spec, version, info.ids.to, respellings, kind == "label") if info.ids else {}
         new = {split: found | unknown.get(split, set()) for split, found in new.items()}
         if may_be_label and any(new.values()):
             tokens = version.tokens.get(info.vocabulary or "", [])
-            old, added = (_spelled(ids, tokens) for ids in (known, set().union(*new.values())))
+            old, added = (_sorted_labels(ids, tokens) for ids in (known, set().union(*new.values())))
             splits = [split for split, found in new.items() if found]
             depth = len(feature.shape) + (name not in spec.features)
             yield NewLabels(name, column, info.vocabulary, kind == "label", old, added, splits, depth)
 
 
-def _respelled(
+def _unknown_respellings(
     spec: Spec, version: Snapshot, column: str, respellings: Collection[tuple[str, int, str]], is_named_label: bool
 ) -> dict[str, set[str]]:
-    """Return, by split, the values behind a column's unknown ids that training has only in another spelling."""
+    """Return, by split, the values that got the unknown id although training has them in another spelling."""
     found = {
         name: {value for ids, split, value in respellings if (ids, split) == (column, index)}
         for index, name in enumerate(spec.split_names)
@@ -79,7 +93,7 @@ def _respelled(
     training = spec.split_names[spec.training_split]
     counted = version.statistics.splits[training].tokenized.get(column)
     if not is_named_label and counted and counted.unknown_share:
-        return {}  # Training has a tail of rare values, and may have any number of them.
+        return {}  # Training has unknown values too, so it may well contain these spellings.
     return {name: values - found[training] for name, values in found.items()}
 
 
@@ -89,19 +103,19 @@ def check_spelling(spec: Spec, labels: NewLabels) -> None:
         return
     if not labels.is_named_label and len(labels.known) > MOST_LABELS:
         return
-    known = {bare: label for label, bare in _with_bare(labels.known) if re.search(r"[^\W_]", bare)}
-    pairs = [(label, known[bare]) for label, bare in _with_bare(labels.new) if bare in known]
+    known = {bare: label for label, bare in _with_normalized(labels.known) if re.search(r"[^\W_]", bare)}
+    pairs = [(label, known[bare]) for label, bare in _with_normalized(labels.new) if bare in known]
     if not pairs:
         return
-    shown = _some([f"{excerpt(new, 40)} for {excerpt(old, 40)}" for new, old in pairs])
+    shown = abbreviate_names([f"{excerpt(new, 40)} for {excerpt(old, 40)}" for new, old in pairs])
     accept = (
         f"list them all under vocabularies.{labels.vocabulary}.tokens"
         if labels.vocabulary
         else "`lookup` them in a vocabulary that lists its `tokens`"
     )
     column = labels.column if labels.column.isidentifier() else '"' + labels.column.replace('"', '""') + '"'
-    sql = _respelling(column, labels.depth, pairs)
-    if labels.depth:  # YAML would take a lambda's colon for its own.
+    sql = _respelling_sql(column, labels.depth, pairs)
+    if labels.depth:  # A block scalar, since the lambda's colon would start a YAML mapping.
         sql = f"|-\n        {sql}"
     raise CheckError(
         f"the feature {labels.feature} has labels in {', '.join(labels.splits)} that "
@@ -112,29 +126,30 @@ def check_spelling(spec: Spec, labels: NewLabels) -> None:
     )
 
 
-def _respelling(value: str, depth: int, pairs: list[tuple[Any, Any]]) -> str:
-    """Return SQL that gives both labels of each pair one spelling."""
+def _respelling_sql(value: str, depth: int, pairs: list[tuple[Any, Any]]) -> str:
+    """Return SQL that gives both labels of each pair the same spelling. `depth` is the nesting of lists."""
     if depth:
-        return f"list_transform({value}, lambda x{depth}: {_respelling(f'x{depth}', depth - 1, pairs)})"
+        return f"list_transform({value}, lambda x{depth}: {_respelling_sql(f'x{depth}', depth - 1, pairs)})"
     if all(len({str(label).strip(" .\"'").lower() for label in pair}) == 1 for pair in pairs):
         return f"lower(trim({value}, ' .\"'''))"
     return rf"""lower(rtrim(regexp_replace({value}, '[\s\pZ"''`‘’“”]', '', 'g'), '.'))"""
 
 
 def unlearnable_warnings(spec: Spec, version: Snapshot, found: Iterable[NewLabels]) -> Iterator[str]:
-    """Yield a warning for each feature whose values are classes, since a model cannot learn the new ones."""
+    """Warn about classes that occur only in held-out splits, since a model cannot learn them."""
     training = spec.split_names[spec.training_split]
     for labels in found:
-        is_few = len(labels.known) + len(labels.new) <= _FEW_LABELS
+        is_few = len(labels.known) + len(labels.new) <= _MAX_CLASSES
         values = version.statistics.splits[training].features[labels.feature].values
         if labels.is_named_label:
             are_classes = is_few or labels.vocabulary is not None
         else:
-            are_classes = is_few and values >= _RECORDS_A_LABEL * len(labels.known)
+            are_classes = is_few and values >= _MIN_VALUES_PER_CLASS * len(labels.known)
         if are_classes:
+            shown = abbreviate_names([excerpt(label, 40) for label in labels.new])
             yield (
                 f"the feature {labels.feature} has labels that occur only outside {training}, so a model cannot "
-                f"learn them: {_some([excerpt(label, 40) for label in labels.new])} in {', '.join(labels.splits)}"
+                f"learn them: {shown} in {', '.join(labels.splits)}"
             )
 
 
@@ -142,14 +157,12 @@ def _hashable(default: Any) -> Any:
     return None if isinstance(default, list) else default
 
 
-def _spelled(values: set[Any], tokens: list[str]) -> list[Any]:
+def _sorted_labels(values: set[Any], tokens: list[str]) -> list[Any]:
+    """Sort values, and replace each id with its token."""
     ordered = sorted(values, key=lambda each: (isinstance(each, str), each))
     return [tokens[each] if isinstance(each, int) and 0 <= each < len(tokens) else each for each in ordered]
 
 
-def _some(texts: list[str]) -> str:
-    return ", ".join(texts[:_SHOWN]) + (f" and {len(texts) - _SHOWN:,} more" if len(texts) > _SHOWN else "")
-
-
-def _with_bare(labels: list[Any]) -> Iterator[tuple[Any, str]]:
+def _with_normalized(labels: list[Any]) -> Iterator[tuple[Any, str]]:
+    """Pair each label with its normalized spelling."""
     return zip(labels, bare_labels(pa.array(map(str, labels), pa.string())).to_pylist(), strict=True)
