@@ -1,1 +1,1 @@
-from recordmill.schemas.steps import Resample, Window  # noqa: F401
+from recordmill.schemas.steps import Resample, Temperature, Window  # noqa: F401

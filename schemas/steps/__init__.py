@@ -15,6 +15,7 @@ from recordmill.schemas.steps.load import Load
 from recordmill.schemas.steps.preprocessing import Bucketize, Fill, Hash, Scale
 from recordmill.schemas.steps.relational import Group, Join, Window
 from recordmill.schemas.steps.resample import Resample
+from recordmill.schemas.steps.resample import Temperature as Temperature
 from recordmill.schemas.steps.sequences import Mask, Pack
 from recordmill.schemas.steps.tokenize import IdOptions as IdOptions
 from recordmill.schemas.steps.tokenize import ToIds, Tokenize
