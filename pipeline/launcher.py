@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any, Literal
 from recordmill.pipeline.frames import frame_as_source, without_frame_times
 from recordmill.pipeline.runners.flags import DASK, DATAFLOW, LOCAL, Flags, check_with_beam, parse_flags
 from recordmill.pipeline.runners.startup import import_beam_for_local_run
-from recordmill.pipeline.specs import SpecLike, explained
 from recordmill.schemas.errors import SpecError, TypesChanged
 from recordmill.schemas.manifest import Manifest
+from recordmill.transforms.beam.specs import SpecLike, explained
 from recordmill.transforms.dataset import leases, versions
 from recordmill.transforms.dataset.attempt import JobLost, attempt, is_published, writable
 from recordmill.transforms.dataset.baseline import check_limit

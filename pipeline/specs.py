@@ -10,8 +10,6 @@ from recordmill.transforms.beam.specs import SpecLike, explained, read_document
 from recordmill.transforms.dataset import lending
 from recordmill.transforms.storage import storage
 
-__all__ = ["SpecLike", "explained", "resolve_spec", "varied"]
-
 
 def resolve_spec(spec: SpecLike, inputs: Sequence[str] = (), settings: Sequence[str] = ()) -> Spec:
     """Load and validate a spec. Its paths are relative to its file's folder, or else to the working folder.

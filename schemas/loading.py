@@ -152,7 +152,7 @@ def _explain(details: ErrorDetails, data: Any) -> tuple[Location, str]:
 
 
 def _spec_location(location: Location, data: Any) -> Location:
-    """Drop the parts of pydantic's location that are not keys of the data, such as the names of union members."""
+    """Keep only the keys of the data in one of pydantic's locations, which also name the types of a union."""
     at: list[str | int] = []
     for key in location:
         if (isinstance(data, Mapping) and key in data) or (isinstance(data, list) and key in range(len(data))):

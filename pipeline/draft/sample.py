@@ -13,12 +13,12 @@ import pyarrow.compute as pc
 from recordmill.pipeline.draft.delimited import ESCAPE, quoted_entry
 from recordmill.pipeline.draft.document import Draft, Entry, to_dict
 from recordmill.pipeline.draft.profiles import Path, Profile, TextProfile, leaves
-from recordmill.pipeline.specs import explained
 from recordmill.schemas.errors import InputError
 from recordmill.schemas.loading import make_spec
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.sources import TextSource
 from recordmill.schemas.spec import Origin, Spec
+from recordmill.transforms.beam.specs import explained
 from recordmill.transforms.kernels.arrays import Mask, is_list
 from recordmill.transforms.rows.batch import Batch, file_and_line
 from recordmill.transforms.rows.faults import Fault
