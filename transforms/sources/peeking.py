@@ -38,6 +38,7 @@ def peek_later_columns(read_plan: ReadPlan, files: Sequence[InputFile], names: I
 
 
 def _peek(read_plan: ReadPlan, files: Sequence[InputFile]) -> tuple[ColumnTypes, bool]:
+    """Return the columns of the first non-empty file or, for a schemaless format, of the first few files together."""
     reader = reader_for(read_plan, _PEEK_BYTES)
     can_widen = isinstance(reader, Widening)
     seen: ColumnTypes = {}

@@ -151,6 +151,7 @@ def _apply_missing_and_lists(name: str, cells: Cells, read_plan: ReadPlan) -> Ce
 
 
 def _apply_type(name: str, cells: Cells, read_plan: ReadPlan) -> tuple[pa.Array, list[Fault]]:
+    """Convert a column to its declared type, or text cells to strings. Return it and its row errors."""
     options = read_plan.options
     if name not in read_plan.types and isinstance(cells, pa.Array):
         return cells, []

@@ -195,6 +195,7 @@ def types_changed_error(read_plan: ReadPlan, changed: ColumnTypes, position: int
 
 
 def _describe_change(name: str, before: pa.DataType, after: pa.DataType) -> str:
+    """Describe the first nested field at which two types differ."""
     if is_list(before) and is_list(after):
         return _describe_change(name, before.value_type, after.value_type)
     if pa.types.is_struct(before) and pa.types.is_struct(after):

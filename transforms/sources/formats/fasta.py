@@ -32,6 +32,8 @@ _PREAMBLE = re.compile(rb"(?:\s+|(?<![^\r\n]);[^\r\n]*)*+")
 
 
 class FastaReader(MultilineReader):
+    """A reader with the columns `id`, `description` and `sequence`."""
+
     record_start = b"(?=>)"
 
     def layout(self, text: TextFile) -> Layout | None:

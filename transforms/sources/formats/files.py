@@ -17,6 +17,8 @@ _ROW_BYTES = 256
 
 
 class FilesReader(Reader):
+    """A reader with the columns `path`, `name` and `folder`."""
+
     def read(self, byte_ranges: Sequence[Part]) -> Iterator[Rows]:
         step = max(self.block_bytes // _ROW_BYTES, 1)
         for start in range(0, len(byte_ranges), step):

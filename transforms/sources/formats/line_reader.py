@@ -74,6 +74,7 @@ class LineReader(Reader):
         return Rows(columns, position, checked, originals, np.arange(0, 2 * len(records), 2))
 
     def read(self, byte_ranges: Sequence[Part]) -> Iterator[Rows]:
+        """Yield the rows of the byte ranges. Small blocks with equal layouts are parsed together."""
         pending: list[Block] = []
         size, pending_layout = 0, None
         for block, layout in self._blocks(byte_ranges):
@@ -91,6 +92,7 @@ class LineReader(Reader):
             yield self.parse(Block.join(pending), pending_layout)
 
     def _blocks(self, byte_ranges: Sequence[Part]) -> Iterator[tuple[Block, Layout]]:
+        """Yield the blocks of each byte range, with the layout of its file."""
         checked = None
         for byte_range in byte_ranges:
             file = byte_range.file

@@ -36,6 +36,8 @@ class DocumentsReader(MultilineReader):
 
 
 class LinesReader(LineReader):
+    """The reader of `lines`. It hands sources with `documents` to `DocumentsReader`."""
+
     untyped = True
 
     def layout(self, text: TextFile) -> Layout | None:

@@ -64,6 +64,8 @@ class _Member:
 
 
 class NpzReader(Reader):
+    """The reader of `npz`. One worker reads each file."""
+
     is_compact = True
 
     def peek(self, file: InputFile) -> Rows | ColumnTypes | None:
@@ -138,6 +140,7 @@ def _check_not_sparse(path: str, members: dict[str, _Member]) -> None:
 
 @contextmanager
 def _open(path: str) -> Iterator[dict[str, _Member]]:
+    """Open an archive's arrays by name. Errors from a damaged archive, also in the block, become `InputError`."""
     with open_seekable(path, _SIGNATURE) as file, ExitStack() as stack:
         if file.read(len(npy.MAGIC_PREFIX)) == npy.MAGIC_PREFIX:
             raise InputError(f"{path} is a single .npy array; read it with `format: files` and a `load` step")

@@ -33,6 +33,8 @@ Reopen = Callable[..., pq.ParquetFile]
 
 
 class ParquetReader(Reader):
+    """The reader of `parquet`."""
+
     is_compact = True
 
     def peek(self, file: InputFile) -> Rows | ColumnTypes | None:
@@ -64,10 +66,8 @@ class ParquetReader(Reader):
             return
         with self._open(file.path) as (parquet, reopen):
             types = _file_types(file, parquet, self.read_plan)
-            names, absent = (
-                self._columns_to_read(file.path, parquet.schema_arrow.names, types),
-                self._absent_names(file, types),
-            )
+            names = self._columns_to_read(file.path, parquet.schema_arrow.names, types)
+            absent = self._absent_names(file, types)
             types.check()
             if parquet.metadata.num_rows:
                 for name in absent:
@@ -78,18 +78,14 @@ class ParquetReader(Reader):
             nano_names = self._nanosecond_columns(parquet, reopen, names, types)
             for index, before, count in _row_groups(parquet, byte_range):
                 step, done = sizes.rows_for(index), before
-                nanos = nano_names and reopen(coerce_int96_timestamp_unit="ns").iter_batches(
-                    step, [index], nano_names, False
-                )
+                nanos = None
+                if nano_names:
+                    nanos = reopen(coerce_int96_timestamp_unit="ns").iter_batches(step, [index], nano_names, False)
                 for batch in parquet.iter_batches(step, [index], names, False):
-                    columns, faults = (
-                        {name: self._canonical_column(types.names[name], batch[name]) for name in names},
-                        [],
-                    )
+                    columns = {name: self._canonical_column(types.names[name], batch[name]) for name in names}
                     for column in columns.values():
                         column.validate(full=True)  # Parquet's reader does not check that strings are UTF-8.
-                    if nanos:
-                        faults = _take_nanoseconds(columns, next(nanos), types)
+                    faults = _take_nanoseconds(columns, next(nanos), types) if nanos else []
                     rows = types.rows(columns, done, len(batch), absent)
                     yield replace(rows, faults=[*faults, *rows.faults])
                     sizes.last, done = batch, done + len(batch)

@@ -53,6 +53,7 @@ class BatchSizes:
         return bool(is_large and 8 * index_bytes <= _INDEX_BITS * chunk.num_values)
 
     def _longest_value(self, index: int, leaf: int) -> int:
+        """Return the size of the longest value in the dictionary of one column of a row group."""
         reader = self.reopen(read_dictionary=[leaf]).reader
         # The dictionary comes with the first rows that have a value.
         for batch in reader.iter_batches(_FEW_VALUES, [index], [leaf], False):

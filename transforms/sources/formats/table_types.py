@@ -117,6 +117,7 @@ class FileTypes:
         return bool(self.fields.spellings(path)) or self.fields.is_whole(path)
 
     def _wider_types(self) -> ColumnTypes:
+        """Return the columns that this file adds to the plan, or whose types it widens."""
         read_plan, wider = self.read_plan, {}
         named = {name.casefold() for name in read_plan.names}
         for name, dtype in self.types.items():
@@ -176,6 +177,7 @@ class FileTypes:
         return self._conform_values(column, dtype, path)
 
     def _conform_values(self, column: pa.Array, dtype: pa.DataType, path: FieldPath) -> Converted:
+        """Convert a column of scalars to the plan's type where that is allowed, and refuse unrelated types."""
         common, stored = unify_types(dtype, column.type), column.type
         if common is None and family_of(stored) != family_of(dtype) and self.fields.is_used(path):
             raise InputError(f"{self.file.path}: {unrelated_types(path, describe_type(stored), describe_type(dtype))}")

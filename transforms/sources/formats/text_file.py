@@ -229,6 +229,7 @@ class TextFile:
         return None
 
     def _unfinished_record_error(self, line: int, *, quoted: bool, ended: bool, backslashes: bool) -> InputError:
+        """Return the error for a record that has an unclosed quote, or that is over the line size limit."""
         where = f"{self.path}, line {line}"
         if not quoted:
             return InputError(f"{where}: {line_too_long_message(self.limit)}")

@@ -40,6 +40,8 @@ _TYPE_NAMES = {kind: name for name, kind in ARROW_TYPES.items()}
 
 
 class TfrecordReader(Reader):
+    """The reader of `tfrecord`. One worker reads each file."""
+
     varying = True
 
     def read_range(self, byte_range: Part) -> Iterator[Rows]:
@@ -56,6 +58,7 @@ class TfrecordReader(Reader):
         return read_frames(file.path, max_record_size=self.read_plan.limits.max_record_size, block_bytes=block_bytes)
 
     def _rows(self, frames: Frames, file: InputFile, *, peeking: bool) -> Rows:
+        """Parse records into rows. While `peeking`, the records themselves decide which features are lists."""
         records, read_plan = ParsedRecords(frames.payloads), self.read_plan
         named = {name.casefold() for name in read_plan.names}
         columns, faults = {}, list(records.faults)

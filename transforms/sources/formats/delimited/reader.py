@@ -33,6 +33,8 @@ _MANY_COLUMNS, _SHORT_CELL = 8, 24
 
 
 class DelimitedReader(LineReader):
+    """The reader of `csv` and `tsv`. Each file has its own delimiter and header."""
+
     untyped = True
     has_headers = True
 

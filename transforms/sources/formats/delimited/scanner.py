@@ -73,6 +73,7 @@ def _closing_quote(data: Bytes, at: int, escape: bool) -> tuple[int, bool]:
 
 @inline
 def _boundaries(data: Bytes, delimiter: Bytes, newline: int, inside: bool, runs: bool, escape: bool) -> tuple[int, int]:
+    """Return the first and last offsets at which a record starts, as `Dialect.boundaries` describes."""
     first = last = -1 if inside else 0
     at, end = 0, len(data)
     while at < end:

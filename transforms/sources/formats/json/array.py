@@ -44,6 +44,8 @@ class _PeekLimitReached(Exception):
 
 
 class JsonArrayReader(Reader):
+    """The reader of `json`. One worker reads each file."""
+
     varying = True
     ignores_case = True
 
@@ -60,6 +62,7 @@ class JsonArrayReader(Reader):
         return widen_json(self._texts(file, None), read_plan)
 
     def _texts(self, file: InputFile, max_bytes: int | None) -> Iterator[Texts]:
+        """Yield the array's items in batches. `max_bytes` limits how far into the file to read."""
         # The whole file may be one line, so stop `TextFile` from extending its head to a line break.
         short_head = replace(self.read_plan, limits=Limits(max_line_size=1))
         with open_text(file.path, file.index, short_head) as text:

@@ -144,6 +144,7 @@ class Decoder:
         return _TEXT if kind == STRING else _BOOLEAN if pa.types.is_boolean(kind) else _NUMBER
 
     def _decode_as(self, family: str, values: Values, fractional: bool) -> Converted:
+        """Convert values that are all of one family, or null. `fractional` says whether any is a float."""
         if family == _ARRAY:
             children = scan(values.spans, json.OPEN_ARRAY, ANY_DEPTH)
             base_type = self.base_type.value_type if self.base_type is not None and is_list(self.base_type) else None
@@ -182,6 +183,7 @@ class Decoder:
         return column, faults
 
     def _numbers(self, values: Values, fractional: bool) -> Converted:
+        """Convert numbers to int64, or to float64 if there are floats. An integer that loses digits is a row error."""
         if not (fractional or self.base_type == pa.float64()):
             column, faults = parse_numbers(values.spans, "int64")
         else:
@@ -208,6 +210,7 @@ class Decoder:
         return pc.coalesce(numbers, strings), faults + more
 
     def _structs(self, values: Values) -> Converted:
+        """Convert objects to a struct column, decoding each field in turn."""
         usage, children = self.usage, scan(values.spans, json.OPEN_OBJECT, ANY_DEPTH)
         base_types = (
             {f.name: f.type for f in self.base_type} if self.base_type and pa.types.is_struct(self.base_type) else {}

@@ -21,10 +21,13 @@ _SPREAD_OBJECT = re.compile(rb'\s*\{[ \t]*[\r\n]\s*"')
 
 
 class JsonLinesReader(LineReader):
+    """The reader of `jsonl`."""
+
     varying = True
     ignores_case = True
 
     def layout(self, text: TextFile) -> Layout | None:
+        """Return the layout, after refusing a file that is really one JSON value spread over many lines."""
         opens_array = _ARRAY_OF_ARRAYS if self.options.columns else _ARRAY
         if opens_array.match(text.head, text.start) and not _FIRST_OF_MANY.match(text.head, text.start):
             raise InputError(f"{text.path} holds a JSON array, not one row a line; use `format: json`")

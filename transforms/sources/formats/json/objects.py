@@ -76,6 +76,8 @@ def _with_keys(items: Children, names: list[str]) -> tuple[Children, list[Fault]
 
 
 def _syntax_errors(texts: Spans, children: Children, expected: str) -> list[Fault]:
+    """Return row errors for the texts that are not valid JSON, or not of the `expected` kind."""
+
     def broken(row: int) -> str:
         text, at = texts.item(row), children.stops[row] - texts.starts[row]
         if at >= len(text):

@@ -135,6 +135,7 @@ def _find_columns(children: Children, usage: Usage) -> tuple[list[str], Indices,
 
 
 def _changed_types(rows: Rows, read_plan: ReadPlan) -> ColumnTypes:
+    """Return the columns whose types differ from the plan's, after their declared types are applied."""
     changed: ColumnTypes = {}
     for name, column in rows.columns.items():
         assert isinstance(column, pa.Array)

@@ -133,6 +133,8 @@ class Dumps:
         return self._run(work, _Python2Unpickler)
 
     def _run(self, work: Callable[[Loaded, io.BufferedReader], R], unpickler: Callable[..., Any]) -> R:
+        """Call `work` with the dumps as one kind of unpickler loads them."""
+
         def loaded() -> Loaded:
             while stream.peek(1):
                 self._disallowed.clear()

@@ -20,6 +20,8 @@ class Frame:
 
 @dataclass(frozen=True)
 class _Index:
+    """A pandas index, as the name and the values of each level."""
+
     levels: list[tuple[Any, Any]]
 
     def labels(self) -> list[Any]:

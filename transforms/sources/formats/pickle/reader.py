@@ -34,6 +34,8 @@ Table = Mapping[str, Column | NumberDump]
 
 
 class PickleReader(Reader):
+    """The reader of `pickle`. One worker reads each file."""
+
     has_headers = True
 
     def peek(self, file: InputFile) -> Rows | ColumnTypes | None:
@@ -130,6 +132,7 @@ class PickleReader(Reader):
     def _rows(
         self, table: Table, bad_values: list[tuple[int, Any, str]], file: InputFile, before: int, start: int, stop: int
     ) -> Rows:
+        """Return the rows from `start` to `stop` of a table that follows `before` other rows of the file."""
         columns = {
             name: promote(column.rows(start, stop), planned_type(self.read_plan, name))
             for name, column in table.items()

@@ -125,6 +125,7 @@ def _bytes(data: Any) -> Any:
 
 
 def _dtype(stored: Stored) -> np.dtype[Any]:
+    """Rebuild a NumPy dtype from its pickled arguments and state."""
     name, state = str(stored.arguments[0]), stored.state
     order, shaped, names, fields = state[1:5]
     if shaped:

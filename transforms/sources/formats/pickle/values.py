@@ -108,6 +108,7 @@ class Converter:
         return planned if planned in families else next(family for family, _ in counts.most_common() if family)
 
     def _convert_as(self, family: str, values: list[Any], kinds: set[type]) -> Converted:
+        """Convert values that are all of one family, or None. `kinds` are their Python types."""
         if family == _NUMBER:
             return _numbers(values, kinds)
         if family == _TEXT:
@@ -150,6 +151,7 @@ class Converter:
         return list_array(offsets, items, None if valid.all() else valid), [f.of_lists(offsets) for f in faults]
 
     def _dicts(self, values: list[Any], kinds: set[type]) -> Converted:
+        """Convert dicts to structs, or to lists of key-value pairs if their keys are data."""
         dicts = [value for value in values if value is not None]
         keys = list(dict.fromkeys(itertools.chain.from_iterable(dicts)))
         sparse = len(keys) > _MAX_FIELDS + 8 * sum(map(len, dicts)) // len(dicts)
@@ -244,6 +246,7 @@ def _reject_kinds(values: list[Any], kinds: set[type], problem: str) -> tuple[li
 
 
 def _numbers(values: list[Any], kinds: set[type]) -> Converted:
+    """Convert numbers to their common type. One that the type cannot hold exactly is a row error."""
     if decimal.Decimal in kinds and float not in kinds:
         try:
             return pa.array([value if value is None else decimal.Decimal(value) for value in values]), []
