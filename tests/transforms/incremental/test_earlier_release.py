@@ -1,6 +1,7 @@
 """An incremental dataset that release 0.2.0 built still opens and rebuilds. The fixture is never regenerated."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 from recordmill.loaders import open_dataset
@@ -21,9 +22,14 @@ def test_it_is_converted_again_without_loading_its_states_and_then_reused(tmp_pa
     old = open_dataset(output)
     assert (old.manifest.release, rows_of(old)) == ("0.2.0", [(1, 0), (2, 1), (3, 2), (4, 2)])
 
-    # A copy has other paths and times. Give the files their stored digests, as if they had stayed where they were.
-    digests, digest_of = {part.name: part.digest for part in old.manifest.parts}, partitions.digest_of
-    monkeypatch.setattr(partitions, "digest_of", lambda value: digests.get(value[0]) or digest_of(value))
+    # Give the copied files their stored digests, so that only the release keeps the old results from being reused.
+    digests, make_partition = {part.name: part.digest for part in old.manifest.parts}, partitions._make_partition
+
+    def with_stored_digest(*arguments):
+        partition = make_partition(*arguments)
+        return replace(partition, digest=digests.get(partition.name, partition.digest))
+
+    monkeypatch.setattr(partitions, "_make_partition", with_stored_digest)
     (folder / "days/03.csv").write_text("n,label\n5,d\n6,b\n")
     with monkeypatch.context() as patch:
         # The old pickles name modules that may have moved, so loading one is an error.
