@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""What one more file costs an incremental dataset: beside the full build, and with few parts and with many.
+"""The cost of adding one file to an incremental dataset, against a full build, and with few and many partitions.
 
 The spec looks labels up in a counted `stable` vocabulary, which every new file extends, and tokenizes with GPT-2.
 """
@@ -30,7 +30,7 @@ SPEC = {
 
 
 class Nights:
-    """A folder with the spec, and with files of `rows` documents that have about 300 words each."""
+    """A project folder that gains a file for each day. A file has `rows` documents of about 300 words."""
 
     def __init__(self, folder: Path, rows: int) -> None:
         self.folder, self.rows, self.days = fresh(folder), rows, 0
@@ -53,7 +53,7 @@ class Nights:
         self.days += count
 
     def night(self) -> Cost:
-        """Add a file, build, and check that nothing else was converted."""
+        """Add a file, time the build, and check that only the new file was converted."""
         self.add_days(1)
         os.sync()
         cost = measure(sys.executable, "-m", "recordmill.pipeline", "build", self.spec, "--output", self.output)
@@ -65,7 +65,7 @@ class Nights:
 
 
 def time_nights(folder: Path, parts: int, rows: int, repeats: int) -> tuple[Cost, Cost]:
-    """Return the cost of the full build, and that of a night."""
+    """Print and return the cost of the full build, and the median cost of adding one file."""
     nights = Nights(folder, rows)
     nights.add_days(parts)
     full = time_build(nights.spec, nights.output)
