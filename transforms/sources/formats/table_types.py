@@ -180,7 +180,8 @@ class FileTypes:
         """Convert a column of scalars to the plan's type where that is allowed, and refuse unrelated types."""
         common, stored = unify_types(dtype, column.type), column.type
         if common is None and family_of(stored) != family_of(dtype) and self.fields.is_used(path):
-            raise InputError(f"{self.file.path}: {unrelated_types(path, describe_type(stored), describe_type(dtype))}")
+            conflict = unrelated_types(path, describe_type(stored), describe_type(dtype))
+            raise InputError(f"{self.file.path}: {conflict}")
         if (stored, dtype) == (BINARY, STRING) and self._is_named(path):
             return convert(column, "string")
         if common != dtype or not pa.types.is_floating(dtype):
