@@ -1,4 +1,4 @@
-"""A dataset that gains a file every day, and what must be equal between an incremental build and a forced one."""
+"""An incremental dataset that gains a file every day, and its comparison with a full rebuild."""
 
 import json
 import os
@@ -28,7 +28,7 @@ SPEC = {
 
 
 def day_text(day, rows=30, labels="abc", words="vwxyz", shift=0):
-    """Every eleventh row has a value that is no number."""
+    """Return one day's CSV. In every eleventh row, `x` is not a number."""
     rng, lines = random.Random(f"{day} {rows}"), ["n,x,label,text"]
     for row in range(rows):
         x = "bad" if row % 11 == 10 else round(rng.gauss(shift, 1), 3)
@@ -37,7 +37,7 @@ def day_text(day, rows=30, labels="abc", words="vwxyz", shift=0):
 
 
 def exact_outcome(folder):
-    """All of a version but the statistics that are marked as approximate."""
+    """Return a version's `outcome` without the statistics that are marked as approximate."""
 
     def exact(value):
         if not isinstance(value, dict):
@@ -68,7 +68,7 @@ class Days:
         self.spec.write_text(json.dumps(SPEC | changes))
 
     def write(self, name, content):
-        """Each write has a later time than the last, however coarse the disk's clock."""
+        """Write a file with a later modification time than the last one, however coarse the disk's clock."""
         path, self._time = self.folder / name, self._time + 1
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content.encode() if isinstance(content, str) else content)
@@ -95,7 +95,7 @@ class Days:
         return result.manifest
 
     def converted(self, **options):
-        """Build as `build_and_compare` does, and return the last names of the parts that were converted."""
+        """Call `build_and_compare`, and return the base names of the partitions that were not reused."""
         parts = self.build_and_compare(**options).parts
         return [os.path.basename(part.name).removesuffix(".csv") for part in parts if not part.reused]
 

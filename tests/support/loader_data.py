@@ -1,4 +1,4 @@
-"""A dataset with every kind of feature, and what reading it should give."""
+"""A dataset with every kind of feature, and the values that the loaders should read from it."""
 
 import random
 
@@ -83,7 +83,7 @@ def build_everything(folder, *, sequence, **output):
 
 
 def expected_rows(dataset):
-    """From the source rows alone. An absent feature is None."""
+    """Compute the expected rows from the source rows alone. An absent feature is None."""
 
     def quantized(value):
         if isinstance(value, list):
@@ -103,7 +103,7 @@ def varies(name):
 
 
 def filled(name, value):
-    """An expected value as arrays hold it."""
+    """Return an expected value as an array holds it, with a fill value for an absent feature."""
     if value is not None:
         return value
     absent = {"big": -1, "word": ""}.get(name, np.nan)
@@ -115,7 +115,7 @@ def padding_of(name):
 
 
 def padded(values, padding):
-    """Nested lists, each filled to the longest at its depth."""
+    """Pad nested lists, each to the length of the longest at its depth."""
     shape, level = [], [values]
     while level and isinstance(level[0], list):
         shape.append(max(map(len, level)))
@@ -130,7 +130,7 @@ def padded(values, padding):
 
 
 def plain(value):
-    """Any tensor or array as nested lists that compare exactly: text as UTF-8, and NaN as a word."""
+    """Convert a tensor or array to nested lists that compare exactly, with text as UTF-8 and NaN as "nan"."""
     if isinstance(value, dict):
         return {name: plain(item) for name, item in value.items()}
     for method in ("to_list", "numpy", "tolist"):

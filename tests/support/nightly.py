@@ -1,4 +1,4 @@
-"""A small dataset that is built again and again, and the command line without a process of its own."""
+"""A small dataset for tests of repeated builds, with commands that run in the test's own process."""
 
 import json
 import os
@@ -32,7 +32,7 @@ class Nightly:
         self.spec.write_text(json.dumps(SPEC | changes))
 
     def write(self, name, text):
-        """Each write has a later time than the last, however coarse the disk's clock."""
+        """Write a file with a later modification time than the last one, however coarse the disk's clock."""
         self._time += 1
         storage.write_bytes(str(self.folder / name), text.encode())
         os.utime(self.folder / name, (self._time, self._time))
@@ -52,7 +52,7 @@ class Nightly:
         return storage.read_bytes(f"{self.out}/{self.current}/vocabularies/words.txt").decode().split()[2:]
 
     def command(self, name, *arguments):
-        """The exit status, standard output and standard error of a command on this dataset."""
+        """Run a command on this dataset, and return its exit status, standard output and standard error."""
         subject = [str(self.spec), "--workers=1", "--output", self.out] if name == "build" else [self.out]
         self._monkeypatch.setattr(sys, "argv", ["recordmill", name, *subject, *arguments])
         self._capsys.readouterr()
