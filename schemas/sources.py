@@ -92,7 +92,7 @@ class TextSource(BaseSource):
     encoding: str = "utf-8"
     """Any text encoding that Python knows. A byte order mark is skipped."""
     lone_cr: Literal["line_end", "text"] | None = None
-    """What a CR without an LF is, in a file that also has LFs. Left out, it is text unless it looks like a line end."""
+    """What a CR without an LF is, in a file that also has LFs. By default text, unless it looks like a line end."""
 
     @field_validator("encoding")
     @classmethod
@@ -125,13 +125,13 @@ class DelimitedSource(TextSource):
     )
     """The names of the fields of a file without a header."""
     delimiter: Separator | None = None
-    """One or more characters, or `whitespace` for any run of spaces and tabs. Left out, the columns settle it."""
+    """One or more characters, or `whitespace` for any run of spaces and tabs. By default it is detected."""
     escape: Literal["\\"] | None = None
     """A backslash escapes a quote, as Spark writes."""
     quoted: bool | None = None
-    """Whether double quotes follow RFC 4180. Left out, they do in csv and not in tsv, and doubtful ones are refused."""
+    """Whether double quotes follow RFC 4180. By default they do in csv, not in tsv; unclear files are refused."""
     skip_rows: NonNegativeInt | None = None
-    """Lines to skip at the top of each file. Left out, the spec's column names find the header."""
+    """Lines to skip at the top of each file. By default the header is found by the column names in the spec."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
