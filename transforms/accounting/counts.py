@@ -85,7 +85,7 @@ class Counts:
     own_types: set[tuple[str, str]] = field(default_factory=set)
     """(column, type family) for each family seen in a column whose type the plan could not determine."""
     doubts: dict[tuple[str, str], str | None] = field(default_factory=dict)
-    """By file and topic: why the file may be misread, or None once some rows have shown that it is not."""
+    """By file and check: why the file may be misread, or None once some rows have shown that it is not."""
     respellings: set[tuple[str, int, str]] = field(default_factory=set)
     """(column of ids, split, value) for each unknown value that nearly equals a label."""
     stopped_early: bool = False
@@ -115,7 +115,7 @@ class Counts:
         return total
 
     def note_doubt(self, file: str, topic: str, message: str | None) -> None:
-        """Record why a file may be misread or, with None, clear that for good. Call order does not matter."""
+        """Record that a file check failed or, with None, that it passed for good. Call order does not matter."""
         earlier = self.doubts.get((file, topic), message)
         self.doubts[file, topic] = None if earlier is None or message is None else min(earlier, message)
 
