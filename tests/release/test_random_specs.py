@@ -16,7 +16,8 @@ from support.outcomes import digest, outcome_of
 from support.random_specs import random_case
 
 PINNED = Path(__file__).with_name("random_specs.jsonl")
-SEEDS = range(300)
+SEEDS = [*range(300), 369, 407, 426, 433, 472, 568, 609, 653, 725, 734]
+"""The seeds after the first 300 reach refusals that are rare among those."""
 
 
 def summarize(outcome):
