@@ -35,7 +35,7 @@ def is_published(destination: Destination) -> bool:
 
 @contextlib.contextmanager
 def attempt(
-    destination: Destination, watched: Callable[[], Watched], *, here: bool = False, term: int = leases.ATTENDED
+    destination: Destination, snapshot_inputs: Callable[[], Watched], *, here: bool = False, term: int = leases.ATTENDED
 ) -> Iterator[None]:
     """Hold the version's lease while the block runs the build, and clean up if it fails.
 
@@ -43,8 +43,8 @@ def attempt(
 
     Args:
         destination: The version being built.
-        watched: Returns the snapshot of the inputs. If they have changed, that is reported in place of the error.
-        here: Whether the workers are threads of this process, and have therefore stopped when the block fails.
+        snapshot_inputs: Returns the snapshot of the inputs. A change to them is reported in place of any error.
+        in_process: Whether the workers are threads of this process, and so have stopped when the block fails.
         term: The duration of the lease, in seconds.
     """
     with contextlib.ExitStack() as stack:
@@ -52,7 +52,7 @@ def attempt(
             with writable(destination.dataset):
                 leases.take(destination.folder, term)
                 stack.enter_context(leases.heartbeat(destination.folder, lock=here))
-            watched().save(destination.folder)
+            snapshot_inputs().save(destination.folder)
             interrupts.check()
             yield
             interrupts.hold()
@@ -70,7 +70,7 @@ def attempt(
             if isinstance(error, Exception) and not isinstance(error, CheckError):
                 # If an input changed during the build, report that as the cause.
                 with contextlib.suppress(OSError):
-                    watched().check(destination.folder)
+                    snapshot_inputs().check(destination.folder)
             raise one_line_error(error) from None
 
 

@@ -41,7 +41,7 @@ def differences(old: Snapshot, new: Snapshot) -> dict[str, Any]:
 
 
 def describe_differences(found: dict[str, Any]) -> Iterator[str]:
-    """Yield the result of `differences` as lines of text."""
+    """Yield the JSON form of a diff as lines of text."""
     yield f"{found['old']} -> {found['new']}"
     sections = {
         "rows": [f"{name}: {_describe_change(pair)}" for name, pair in found["rows"].items()],

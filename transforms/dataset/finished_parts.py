@@ -6,6 +6,7 @@ that has a record is therefore complete. Publishing links the files to their fin
 """
 
 import hashlib
+import posixpath
 import uuid
 from collections.abc import Collection, Iterator
 from typing import TypeVar
@@ -26,7 +27,7 @@ _Model = TypeVar("_Model", bound=Stored)
 
 def new_attempt_folder() -> str:
     """Return a unique relative path for a partition's files, since two workers may convert it at once."""
-    return f"{FINISHED}/{uuid.uuid4().hex}"
+    return posixpath.join(FINISHED, uuid.uuid4().hex)
 
 
 def commit(folder: str, attempt: str, record: PassRecord) -> None:

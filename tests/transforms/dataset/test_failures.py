@@ -18,6 +18,7 @@ from recordmill.pipeline import build
 from recordmill.schemas import CheckError, RecordmillError
 from recordmill.transforms import builds
 from recordmill.transforms.dataset import history, versions
+from recordmill.transforms.dataset.watching import Watched
 from recordmill.transforms.publish import publish
 from recordmill.transforms.storage import storage
 from support import emulators, nightly
@@ -32,12 +33,12 @@ def after_each_write(monkeypatch, folder, action):
     """Every file gets its name through `os.replace` and loses it through `os.remove`."""
     for real in (os.replace, os.remove):
 
-        def watched(*paths, real=real):
+        def observing(*paths, real=real):
             real(*paths)
             if str(paths[-1]).startswith(folder) and f"/{versions.WORK}/" not in str(paths[-1]):
                 action()
 
-        monkeypatch.setattr(os, real.__name__, watched)
+        monkeypatch.setattr(os, real.__name__, observing)
 
 
 def moments_of(night, action):
@@ -176,7 +177,7 @@ def test_of_two_builds_at_once_one_publishes(night, held, monkeypatch, request, 
     for word in ("one", "two"):
         night.feed(word)
         publication, results = held()
-        steps.append((replace(publication, watched=publish.Watched()), results))
+        steps.append((replace(publication, watched=Watched()), results))
     errors = at_once(monkeypatch, *steps)
     (loser,) = filter(None, errors)
     assert (loser.exit_status, f"another build published {night.current} while" in str(loser)) == (1, True)
