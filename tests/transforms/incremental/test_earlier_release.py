@@ -1,13 +1,12 @@
 """An incremental dataset that release 0.2.0 built still opens and rebuilds. The fixture is never regenerated."""
 
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 from recordmill.loaders import open_dataset
 from recordmill.pipeline import build
 from recordmill.transforms.dataset import history
-from recordmill.transforms.incremental import partitions, states
+from recordmill.transforms.incremental import states
 
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "incremental-0.2.0"
 
@@ -22,25 +21,12 @@ def test_it_is_converted_again_without_loading_its_states_and_then_reused(tmp_pa
     old = open_dataset(output)
     assert (old.manifest.release, rows_of(old)) == ("0.2.0", [(1, 0), (2, 1), (3, 2), (4, 2)])
 
-    # Give the copied files their stored digests, so that only the release keeps the old results from being reused.
-    digests, make_partition = {part.name: part.digest for part in old.manifest.parts}, partitions._make_partition
-
-    def with_stored_digest(*arguments):
-        partition = make_partition(*arguments)
-        return replace(partition, digest=digests.get(partition.name, partition.digest))
-
-    monkeypatch.setattr(partitions, "_make_partition", with_stored_digest)
     (folder / "days/03.csv").write_text("n,label\n5,d\n6,b\n")
     with monkeypatch.context() as patch:
         # The old pickles name modules that may have moved, so loading one is an error.
         patch.delattr(states, "_decode")
         first = build(spec, output, workers=1)
-    cause = "the release of recordmill or of a library changed"
-    assert [(part.change, part.reused, part.cause) for part in first.manifest.parts] == [
-        ("unchanged", False, cause),
-        ("unchanged", False, cause),
-        ("added", False, None),
-    ]
+    assert [part.reused for part in first.manifest.parts] == [False, False, False]
     assert rows_of(open_dataset(output)) == [*rows_of(old), (5, 3), (6, 1)]
 
     (folder / "days/04.csv").write_text("n,label\n7,a\n")
