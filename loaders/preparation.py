@@ -9,13 +9,16 @@ from recordmill.schemas.manifest import IdSource
 from recordmill.transforms.accounting.counter import RowCounter
 from recordmill.transforms.accounting.stages import READ, Stage
 from recordmill.transforms.kernels.arrays import STRING, Indices, canonical, is_list, number_array
-from recordmill.transforms.plan.needs import needs_of
+from recordmill.transforms.plan.graph import ColumnGraph
 from recordmill.transforms.plan.stored import StoredRecipe
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.faults import Fault
-from recordmill.transforms.serving.rows import MADE_COLUMNS, InputColumn, read_rows, types_of
+from recordmill.transforms.serving.rows import MADE_COLUMNS, InputColumn, read_rows
+from recordmill.transforms.steps.base.column import Origin
+from recordmill.transforms.steps.base.context import Context, PlannedStep
 from recordmill.transforms.steps.base.running import apply_steps
-from recordmill.transforms.steps.base.step import Context, RowEffect, Step
+from recordmill.transforms.steps.base.step import Step
+from recordmill.transforms.steps.base.versions import Header
 
 _REPEATED = ("derive", "fill")
 
@@ -32,20 +35,21 @@ class Preparation:
 
     def __init__(self, recipe: StoredRecipe, ids: IdSource) -> None:
         self._outputs = [name for name in (ids.column, ids.second_column) if name is not None]
-        steps, known = _steps_before(recipe, ids), {*recipe.types, *recipe.spec.main_source.types}
-        needs = [needs_of(steps, [name], known) for name in self._outputs]
-        self._inputs = [name for each in needs for name in each.inputs]
-        if any(len(each.inputs) != 1 for each in needs) or len(set(self._inputs) - {*MADE_COLUMNS}) < len(needs):
+        header = Header.of_names([*recipe.types, *recipe.spec.main_source.types])
+        graph = ColumnGraph(_steps_before(recipe, ids), header)
+        columns = [graph.column(name) for name in self._outputs]
+        inputs = [graph.lineage([column]).inputs for column in columns]
+        self._inputs = [name for names in inputs for name in names]
+        if any(len(names) != 1 for names in inputs) or len(set(self._inputs) - {*MADE_COLUMNS}) < len(inputs):
             raise NotRepeatable(f"its text is made from {', '.join(sorted(set(self._inputs))) or 'no column'}")
-        chosen = sorted({index for each in needs for index in each.steps})
-        used = {*self._inputs, *(name for index in chosen for name in steps[index].writes)}
-        for index, step in enumerate(steps):
-            gathers = step.effect is RowEffect.MERGED and not used <= set(step.key)
-            if gathers or not used.isdisjoint(step.reshapes) or (index in chosen and not _is_repeated(step)):
-                raise NotRepeatable(f"its text passes through {step.stage.name}")
-        self._steps = [steps[index] for index in chosen]
+        nodes = graph.lineage(columns).nodes
+        blocking = [node.index for node in nodes if node.step.at[2] not in _REPEATED]
+        blocking += [column.index for column in graph.ancestors(columns) if column.origin is Origin.GROUPED]
+        if blocking:
+            raise NotRepeatable(f"its text passes through {graph.nodes[min(blocking)].name}")
+        self._steps = [PlannedStep.of(node) for node in nodes]
         self._artifacts = {name: recipe.artifact(name) for step in self._steps for name in step.artifacts}
-        self._columns = [InputColumn(recipe, name, self._inputs, types_of(recipe)) for name in self._inputs]
+        self._columns = [InputColumn(recipe, name, self._inputs) for name in self._inputs]
         self.takes_lists = is_list(recipe.types.get(self._inputs[0], pa.null()))
         is_typed = recipe.types.get(self._inputs[0], STRING) != STRING
         self.converts = not self.takes_lists and (is_typed or bool(recipe.spec.main_source.missing))
@@ -78,10 +82,6 @@ def _steps_before(recipe: StoredRecipe, ids: IdSource) -> Sequence[Step]:
     if len(makers) != 1:
         raise NotRepeatable(f"several steps make {ids.to!r}")
     return recipe.steps[: makers[0]]
-
-
-def _is_repeated(step: Step) -> bool:
-    return len(step.at) > 2 and step.at[2] in _REPEATED
 
 
 class _ErrorCollector(RowCounter):

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from recordmill.pipeline.specs import explained
 from recordmill.schemas.errors import TypesChanged
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.counts import Count, Counts
 from recordmill.transforms.accounting.stages import ENCODE, Stage, StageKind
 from recordmill.transforms.accounting.tolerance import is_tolerated
+from recordmill.transforms.beam.specs import explained
 from recordmill.transforms.engine.memory import MemoryRun, Sampling, run_in_memory
 from recordmill.transforms.plan.inputs import list_inputs
 from recordmill.transforms.plan.passes import Artifact
@@ -25,9 +25,11 @@ from recordmill.transforms.sources.parts import InputFile, Part
 from recordmill.transforms.sources.reader import ReadPlan
 from recordmill.transforms.sources.source import read_batches
 from recordmill.transforms.sources.widening import EVERYTHING, Reach
+from recordmill.transforms.steps.base.analysis import vocabulary_analysis
+from recordmill.transforms.steps.base.context import Branch, Context, PlannedStep
+from recordmill.transforms.steps.base.node import Node
 from recordmill.transforms.steps.base.running import apply_steps
-from recordmill.transforms.steps.base.step import Branch, Context, RowEffect, Step
-from recordmill.transforms.steps.vocabularies import analysis_name
+from recordmill.transforms.steps.base.step import FittedStep, RowEffect
 from recordmill.transforms.text.vocabulary import Vocabulary
 
 SAMPLE_ROWS, SAMPLE_BYTES = 200_000, 16 << 20
@@ -84,15 +86,14 @@ def _preview(plan: Plan, count: int, limit: int | None) -> Preview:
 def _streaming(plan: Plan) -> Plan:
     """Return the plan without repartitioning or shuffled joins, so that a slow step can stop the reading early."""
 
-    def in_place(step: Step) -> Step:
-        if step.branch:
-            return step.replaced(exchanges=False, branch=rewritten(step.branch))
-        return step.replaced(spread_rows=None) if step.spread_rows else step
+    def in_place(branch: Branch) -> Branch:
+        steps = (
+            replace(step, rows_per_task=None, shuffles=step.shuffles and not step.second_source)
+            for step in branch.steps
+        )
+        return replace(branch, steps=tuple(steps))
 
-    def rewritten(branch: Branch) -> Branch:
-        return replace(branch, steps=tuple(map(in_place, branch.steps)))
-
-    return replace(plan, passes=tuple(replace(each, source=rewritten(each.source)) for each in plan.passes))
+    return replace(plan, passes=tuple(replace(each, source=in_place(each.source)) for each in plan.passes))
 
 
 class _Sampler:
@@ -108,9 +109,9 @@ class _Sampler:
         """The place, source position, split and payload of each of the first records."""
 
     def read(self, branch: Branch, context: Context) -> Iterator[Batch]:
-        if branch.members:
-            for member in branch.members:
-                yield from self.apply(member.steps, self.read(member, context), context)
+        if branch.sources:
+            for source in branch.sources:
+                yield from self.apply(source.steps, self.read(source, context), context)
         elif branch.read_plan.stage.kind is StageKind.JOINED_READ:
             yield from self._read_head(branch.read_plan, branch.files, context, None, JOINED_BYTES)
         elif self.limit:
@@ -124,12 +125,13 @@ class _Sampler:
                 files = [file for file in branch.files if file.split == split]
                 yield from self._read_head(branch.read_plan, files, context, rows, size)
 
-    def apply(self, steps: Sequence[Step], batches: Iterable[Batch], context: Context) -> Iterator[Batch]:
+    def apply(self, steps: Sequence[PlannedStep], batches: Iterable[Batch], context: Context) -> Iterator[Batch]:
         """Apply steps, but give a slow one only its first rows, and stop once there are plenty of records."""
         start = 0
         for index, step in enumerate(steps):
-            if step.preview_rows and not self.limit:
-                batches = self._first_rows(step, apply_steps(steps[start:index], batches, context), context)
+            if (slow := step.step.slow) and not self.limit:
+                batches = apply_steps(steps[start:index], batches, context)
+                batches = self._first_rows(step.stage, max(slow.preview_rows, self.count), batches, context)
                 start = index
         for batch in apply_steps(steps[start:], batches, context):
             yield batch
@@ -144,12 +146,11 @@ class _Sampler:
         self.firsts = sorted(self.firsts)[: self.count]
         self.made += len(rows)
 
-    def _first_rows(self, step: Step, batches: Iterable[Batch], context: Context) -> Iterator[Batch]:
-        rows = max(step.preview_rows or 0, self.count)
+    def _first_rows(self, stage: Stage, rows: int, batches: Iterable[Batch], context: Context) -> Iterator[Batch]:
         for batch in batches:
             yield batch.take(slice(0, rows))
             if (rows := rows - len(batch)) < 0:
-                self._note_cut(step.stage, context)
+                self._note_cut(stage, context)
                 return
 
     def _read_head(
@@ -174,11 +175,11 @@ class _Sampler:
 
 def _describe_artifacts(found: Preview, run: MemoryRun, *, is_cut: bool) -> None:
     vocabularies = found.plan.spec.vocabularies
-    found.vocabularies = {name: run.artifacts[Artifact(analysis_name(name))] for name in vocabularies}
+    found.vocabularies = {name: run.artifacts[Artifact(vocabulary_analysis(name))] for name in vocabularies}
     counted = [name for name, options in vocabularies.items() if options.counted]
     if is_cut and counted and not found.plan.inputs.lender:
         found.notes.append(f"the ids of {', '.join(counted)} come from a sample and may differ from the build's")
-    fitted = [step.stage.name for step in found.plan.last_pass.steps if _is_fitted(step)]
+    fitted = [node.name for node in found.plan.graph.nodes if _is_fitted(node, found.plan)]
     if is_cut and fitted:
         names = ", ".join(fitted[:3]) + (f" and {len(fitted) - 3} more" if fitted[3:] else "")
         found.notes.append(f"{names}: fitted on the head of the input, so the build's values will differ")
@@ -186,8 +187,8 @@ def _describe_artifacts(found: Preview, run: MemoryRun, *, is_cut: bool) -> None
         found.notes.append(f"the build keeps the published ids of {', '.join(stable)}, which may differ from these")
 
 
-def _is_fitted(step: Step) -> bool:
-    return bool(step.analyses and step.observations) and step.effect is not RowEffect.FEWER
+def _is_fitted(node: Node, plan: Plan) -> bool:
+    return node.effect is not RowEffect.FEWER and any(plan.analyses[each.name].needs_rows for each in node.analyses)
 
 
 def _describe_records(found: Preview, run: MemoryRun, sampler: _Sampler) -> None:
@@ -214,17 +215,17 @@ def _summarise(found: Preview, run: MemoryRun, sampler: _Sampler) -> None:
         found.notes.append("these records are in source order; the build shuffles them")
 
 
-def _compares_rows(step: Step) -> bool:
-    return not step.branch and (step.exchanges or (bool(step.analyses) and step.effect is RowEffect.FEWER))
+def _compares_rows(step: PlannedStep) -> bool:
+    analysis = step.step.analysis if isinstance(step.step, FittedStep) else None
+    return not step.second_source and (step.shuffles or (analysis is not None and step.step.effect is RowEffect.FEWER))
 
 
 def _caveats(plan: Plan, counts: Counts, cut: set[Stage]) -> Iterator[str]:
-    source = plan.last_pass.source
-    for step in (*source.member_steps, *source.steps):
+    for step in plan.last_pass.source.all_steps:
         found = counts.of(step.stage)
         if step.stage in cut:
             yield f"{found.name} ran on its first {found.rows_in:,} rows only"
-        elif step.branch and (second := step.branch.read_plan.stage) in cut:
+        elif step.second_source and (second := step.second_source.read_plan.stage) in cut:
             yield f"{found.name} saw only the first {counts.of(second).rows_in:,} rows of its source"
         elif found.rows_in and found.unmatched == found.rows_in and not found.rows_out:
             yield f"{found.name}: no row has a match; check that both sides spell the key alike"

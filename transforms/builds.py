@@ -27,7 +27,8 @@ from recordmill.transforms.publish.publish import Publication, Results, publish
 from recordmill.transforms.runtime.monitor import WRITING
 from recordmill.transforms.shuffle.buckets import Bucket
 from recordmill.transforms.shuffle.spill import Spool
-from recordmill.transforms.steps.base.step import Branch
+from recordmill.transforms.steps.base.context import Branch
+from recordmill.transforms.steps.base.step import PrefixSumStep
 from recordmill.transforms.storage.archives import members
 
 PUBLISHED: Channel = "published"
@@ -82,9 +83,9 @@ class Build:
         return program
 
     def _sink(self) -> Sink:
-        spec, shuffles = self.plan.spec, [step for step in self.plan.last_pass.steps if step.exchanges]
+        spec, shuffles = self.plan.spec, [step for step in self.plan.last_pass.steps if step.shuffles]
         outputs = tuple(output_of_split(spec.output, name) for name in spec.split_names)
-        return Sink(outputs, spec.seed, self.spool, bool(shuffles) and not shuffles[-1].lines_up)
+        return Sink(outputs, spec.seed, self.spool, bool(shuffles) and not isinstance(shuffles[-1].step, PrefixSumStep))
 
 
 def _write_shard(

@@ -76,7 +76,7 @@ def test_the_vocabulary_is_counted_on_train_wherever_its_files_come(mill, monkey
 
 
 def test_only_a_few_files_are_loaded(mill, monkeypatch):
-    monkeypatch.setattr("recordmill.transforms.steps.load.step.Load.preview_rows", 8)
+    monkeypatch.setattr("recordmill.transforms.steps.load.step._PREVIEW_ROWS", 8)
     mill.write("a.csv", "file\n" + "x.bin\n" * 8 + "absent.bin\n" * 100)
     mill.write("x.bin", b"\xff")
     steps = [{"load": {"from": "file", "to": "content"}}]

@@ -4,19 +4,19 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from recordmill.pipeline.specs import explained, resolve_spec
+from recordmill.pipeline.specs import resolve_spec
 from recordmill.schemas.errors import TypesChanged
 from recordmill.schemas.spec import Spec
+from recordmill.transforms.beam.specs import explained
 from recordmill.transforms.engine.memory import parsed_rejects, run_in_memory
 from recordmill.transforms.output.rejects import keyed_rejects
 from recordmill.transforms.plan.inputs import list_inputs
 from recordmill.transforms.plan.passes import Artifact
 from recordmill.transforms.plan.plan import make_plan
-from recordmill.transforms.plan.repeats import repeats_of_notes
 from recordmill.transforms.shuffle.buckets import Bucket
 from recordmill.transforms.sources.widening import EVERYTHING, HEAD
 from recordmill.transforms.stats.collector import Collector, assemble
-from recordmill.transforms.steps.vocabularies import analysis_name
+from recordmill.transforms.steps.base.analysis import vocabulary_analysis
 from support.builds import parse_record
 
 
@@ -89,7 +89,7 @@ def first_rejects(counter, names, count):
 
 
 def _run(plan):
-    spec, repeats = plan.spec, repeats_of_notes(plan.last_pass.steps)
+    spec, repeats = plan.spec, plan.last_pass.repeats
     collector, placed = Collector(spec, repeats), []
 
     def take(records):
@@ -109,7 +109,7 @@ def _run(plan):
         },
         rejects=run.rejects,
         stages={stage.name: counts.of(stage) for stage in plan.last_pass.stages if stage in listed},
-        vocabularies={name: run.artifacts[Artifact(analysis_name(name))] for name in spec.vocabularies},
+        vocabularies={name: run.artifacts[Artifact(vocabulary_analysis(name))] for name in spec.vocabularies},
         statistics=assemble(spec, repeats, described, thinned=counts.thinned_notes).model_dump()["splits"],
         warnings=sorted(counts.warnings),
         plan=plan,

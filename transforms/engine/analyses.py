@@ -84,5 +84,5 @@ def _save_constant(workspace: Workspace, constant: tuple[Artifact, Analysis]) ->
 
 
 def _save(workspace: Workspace, artifact: Artifact, analysis: Analysis, blocks: list[Block]) -> Saved:
-    name = artifact.analysis if artifact.draft_until is None else None
+    name = artifact.analysis if artifact.provisional_until is None else None
     return name, workspace.save_artifact(artifact, analysis, (block.load() for block in blocks))

@@ -25,8 +25,8 @@ from recordmill.transforms.records.builder import EncodedRecords, encode_batch
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.shuffle.buckets import Bucket
 from recordmill.transforms.shuffle.spill import Spool
+from recordmill.transforms.steps.base.context import Branch, Context
 from recordmill.transforms.steps.base.running import apply_steps
-from recordmill.transforms.steps.base.step import Branch, Context
 
 
 @dataclass(frozen=True)

@@ -29,8 +29,9 @@ from recordmill.transforms.engine.workspace import Workspace
 from recordmill.transforms.plan.passes import Pass
 from recordmill.transforms.plan.plan import Plan
 from recordmill.transforms.steps.base.analysis import Analysis
-from recordmill.transforms.steps.base.running import Segment, apply_steps, segments_of
-from recordmill.transforms.steps.base.step import Branch, Step
+from recordmill.transforms.steps.base.context import Branch, PlannedStep
+from recordmill.transforms.steps.base.running import Segment, apply_steps, split_into_segments
+from recordmill.transforms.steps.base.step import PrefixSumStep
 
 Ending = Callable[[PassInfo, Chain], RunSteps]
 """Makes the task that runs a chain, and so decides where its rows go."""
@@ -57,7 +58,7 @@ def add_passes(
         ending: What becomes of the rows of the last pass.
         apply: What runs a chain's steps.
     """
-    branches = [plan.last_pass.source, *(step.branch for step in plan.last_pass.steps if step.branch)]
+    branches = [plan.last_pass.source, *(step.second_source for step in plan.last_pass.steps if step.second_source)]
     sources = {branch.read_plan.stage: add_source(branch) for branch in branches}
     saved = add_constants(program, plan, site.workspace)
     for number, planned in enumerate(plan.passes):
@@ -103,15 +104,15 @@ class PassBuilder:
     def add_branch(self, branch: Branch, ending: Ending, waits_for: Sequence[Channel] = ()) -> None:
         """Add the phases of a branch's second sources, and then those of its own rows."""
         for step in branch.steps:
-            if step.branch:
-                waits_for = [*waits_for, *self.add_second_source(step, step.branch)]
+            if step.second_source:
+                waits_for = [*waits_for, *self.add_second_source(step, step.second_source)]
         self.add_segments(branch, ending, waits_for)
 
     def add_segments(self, branch: Branch, ending: Ending, waits_for: Sequence[Channel] = ()) -> None:
         """Add a phase for each segment of a branch's steps. Only the first need wait, since the others follow it."""
         source = self.source_of(branch)
         rows = _Input(source.channel, source.delivery, source.reader(branch), waits_for)
-        segments = segments_of(branch.steps)
+        segments = split_into_segments(branch.steps)
         for segment, following in zip(segments, [*(each.start for each in segments[1:]), None], strict=True):
             name = self.info.name((segment.start.stage if segment.start else branch.read_plan.stage).name)
             chain = self._chain(rows.read, segment, following)
@@ -120,9 +121,9 @@ class PassBuilder:
             if following:
                 rows = self._add_handover(following)
 
-    def add_second_source(self, step: Step, branch: Branch) -> list[Channel]:
+    def add_second_source(self, step: PlannedStep, branch: Branch) -> list[Channel]:
         """Add the phases that read a step's second source, and return what the step must wait for."""
-        if step.exchanges:
+        if step.shuffles:
             self.add_branch(branch, partial(BranchToShuffle, step=step, shuffle=self._shuffle(step)))
             return []
         blocks, saved = self._name(step, "second source"), self._name(step, "broadcast")
@@ -131,31 +132,36 @@ class PassBuilder:
         self.program.add(saved, save, blocks, Delivery.GROUPED)
         return [saved]
 
-    def _chain(self, read: Read, segment: Segment, following: Step | None) -> Chain:
+    def _chain(self, read: Read, segment: Segment, following: PlannedStep | None) -> Chain:
         needed = {name for step in (segment.start, *segment.steps, following) if step for name in step.artifacts}
         return Chain(read, segment.steps, self.apply, {name: self.loaders[name] for name in needed}, self.analyses)
 
-    def _task_before(self, step: Step, chain: Chain) -> RunSteps:
+    def _task_before(self, step: PlannedStep, chain: Chain) -> RunSteps:
         """Return the task of a chain whose rows must change workers for `step`."""
-        if step.exchanges:
-            return ToShuffle(self.info, chain, step, self._stream(step) if step.lines_up else self._shuffle(step))
-        return ToRepartition(self.info, chain, step.spread_rows or 1, self._name(step, "pieces"))
+        if step.shuffles:
+            return ToShuffle(
+                self.info,
+                chain,
+                step,
+                self._stream(step) if isinstance(step.step, PrefixSumStep) else self._shuffle(step),
+            )
+        return ToRepartition(self.info, chain, step.rows_per_task or 1, self._name(step, "pieces"))
 
-    def _add_handover(self, step: Step) -> _Input:
+    def _add_handover(self, step: PlannedStep) -> _Input:
         """Add the phases between `_task_before` and the chain that starts at `step`."""
-        if not step.exchanges:
+        if not step.shuffles:
             return _Input(self._name(step, "pieces"), Delivery.SPREAD, read_repartitioned)
         shuffle = self._shuffle(step)
-        if step.lines_up:
-            add_prefix_sums(self.program, self.info, self._stream(step), step.relay, shuffle)
+        if isinstance(step.step, PrefixSumStep):
+            add_prefix_sums(self.program, self.info, self._stream(step), step.step.repartition, shuffle)
         groups = add_shuffle(self.program, shuffle, self.info.site)
         return _Input(groups, Delivery.GROUPED, partial(read_shuffled, step, shuffle))
 
-    def _shuffle(self, step: Step) -> Shuffle:
+    def _shuffle(self, step: PlannedStep) -> Shuffle:
         return Shuffle(self._name(step, "shuffle"), step.stage)
 
-    def _stream(self, step: Step) -> Shuffle:
+    def _stream(self, step: PlannedStep) -> Shuffle:
         return Shuffle(self._name(step, "stream"), transfer(f"the stream of {step.stage.name}"))
 
-    def _name(self, step: Step, what: str) -> str:
+    def _name(self, step: PlannedStep, what: str) -> str:
         return self.info.name(f"{step.stage.name} ({what})")

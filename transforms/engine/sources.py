@@ -12,8 +12,8 @@ from recordmill.transforms.sources.parts import Part
 from recordmill.transforms.sources.reader import ReadPlan
 from recordmill.transforms.sources.source import read_batches
 from recordmill.transforms.sources.tasks import in_stripes, survey_range, task_key, tasks_of_file
+from recordmill.transforms.steps.base.context import Branch, Context, PlannedStep
 from recordmill.transforms.steps.base.running import apply_steps
-from recordmill.transforms.steps.base.step import Branch, Context, Step
 
 Read = Callable[[Any, CountingTask, Context], Iterable[Batch]]
 """A function that turns one element of a channel into batches."""
@@ -60,7 +60,7 @@ def _cut_file(read_plans: Sequence[ReadPlan], group: tuple[int, Iterable[tuple[P
 
 def _file_reader(branch: Branch) -> Read:
     read_plans = [reader.read_plan for reader in branch.readers]
-    return _ReadFiles(read_plans, [member.steps for member in branch.members] or [()], branch.tasks.limit)
+    return _ReadFiles(read_plans, [source.steps for source in branch.sources] or [()], branch.tasks.limit)
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class _ReadFiles:
     """Reads one task. With several sources, its rows also go through their source's own steps."""
 
     read_plans: Sequence[ReadPlan]
-    own_steps: Sequence[Sequence[Step]]
+    own_steps: Sequence[Sequence[PlannedStep]]
     limit: int | None
 
     def __call__(self, element: tuple[Any, list[Part]], task: CountingTask, context: Context) -> Iterator[Batch]:

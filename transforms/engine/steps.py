@@ -17,10 +17,11 @@ from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.shuffle.runs import concat, key_sum
 from recordmill.transforms.shuffle.spill import Block
 from recordmill.transforms.steps.base.analysis import Analysis
-from recordmill.transforms.steps.base.running import for_transfer, merge, send
-from recordmill.transforms.steps.base.step import Context, Step
+from recordmill.transforms.steps.base.context import Context, PlannedStep
+from recordmill.transforms.steps.base.running import merge, partition, prepare_for_transfer, source_table
+from recordmill.transforms.steps.internal.observe import Observe
 
-ApplySteps = Callable[[Sequence[Step], Iterable[Batch], Context], Iterable[Batch]]
+ApplySteps = Callable[[Sequence[PlannedStep], Iterable[Batch], Context], Iterable[Batch]]
 """`apply_steps`, or a function that stands in for it."""
 
 
@@ -29,7 +30,7 @@ class Chain:
     """The steps between two places at which rows change workers, with what they need."""
 
     read: Read
-    steps: tuple[Step, ...]
+    steps: tuple[PlannedStep, ...]
     apply: ApplySteps
     artifacts: Mapping[str, Callable[[], Any]]
     """A function that loads each artifact, by the name of its analysis."""
@@ -55,7 +56,7 @@ class RunSteps(CountingTask):
 
     @property
     def outputs(self) -> Sequence[Channel]:
-        observes = any(step.observes for step in self.chain.steps)
+        observes = any(isinstance(each.step, Observe) for each in self.chain.steps)
         return [*self.delivers_to, *(partials_of(self.info).inputs if observes else ())]
 
     def start(self, *sides: list[Any]) -> None:
@@ -81,8 +82,8 @@ class RunSteps(CountingTask):
         artifacts = {name: load() for name, load in self.chain.artifacts.items()}
         context = Context(self.counter, artifacts, self.chain.analyses)
         for step in self.chain.steps:
-            if step.branch:
-                context.state[step.stage] = self.workspace.load_broadcast(broadcast_name(self.info, step), step)
+            if step.second_source:
+                context.broadcasts[step.stage] = self.workspace.load_broadcast(broadcast_name(self.info, step), step)
         return context
 
     def _send_partials(self, partials: dict[str, Any], names: Sequence[str]) -> Iterator[Output]:
@@ -95,7 +96,7 @@ class RunSteps(CountingTask):
 class ToShuffle(RunSteps):
     """Ends at a step that needs rows with equal keys together."""
 
-    step: Step
+    step: PlannedStep
     shuffle: Shuffle
 
     @property
@@ -103,11 +104,13 @@ class ToShuffle(RunSteps):
         return self.shuffle.inputs
 
     def deliver(self, batch: Batch, context: Context) -> Iterator[Output]:
-        for side, table in send(self.step, batch, context):
+        for side, table in partition(self.step, batch, context):
             yield from self.send(self.shuffle, side, table)
 
 
-def read_shuffled(step: Step, shuffle: Shuffle, group: Any, task: CountingTask, context: Context) -> Iterator[Batch]:
+def read_shuffled(
+    step: PlannedStep, shuffle: Shuffle, group: Any, task: CountingTask, context: Context
+) -> Iterator[Batch]:
     """Yield what a step makes of one group of its shuffle."""
     for bucket in task.buckets(group, shuffle):
         yield from merge(step, bucket, context)
@@ -125,7 +128,7 @@ class ToRepartition(RunSteps):
         return [self.to]
 
     def deliver(self, batch: Batch, context: Context) -> Iterator[Output]:
-        for rows in for_transfer(batch, self.counter):
+        for rows in prepare_for_transfer(batch, self.counter):
             table = self.counter.to_table(rows)
             block = self.spool.put(table) if self.spool.folder else None
             # Small batches are cut finer, so that a short list of slow rows still reaches every worker.
@@ -144,14 +147,14 @@ class BranchToShuffle(ToShuffle):
     """Ends a step's second source, if that is large, in the same shuffle as the step's own rows."""
 
     def deliver(self, batch: Batch, context: Context) -> Iterator[Output]:
-        return self.send(self.shuffle, *self.step.send_branch(batch))
+        return self.send(self.shuffle, *source_table(self.step, batch))
 
 
 @dataclass
 class BranchToBroadcast(RunSteps):
     """Ends a step's second source, if that is small, in blocks for `SaveBroadcast`."""
 
-    step: Step
+    step: PlannedStep
     to: Channel
 
     @property
@@ -159,7 +162,7 @@ class BranchToBroadcast(RunSteps):
         return [self.to]
 
     def deliver(self, batch: Batch, context: Context) -> Iterator[Output]:
-        side, table = self.step.send_branch(batch)
+        side, table = source_table(self.step, batch)
         self.counter.sent(broadcast_stage(self.step), len(table), key_sum(table))
         yield self.to, (side, self.spool.put(table))
 
@@ -183,10 +186,10 @@ class SaveBroadcast(CountingTask):
         yield self.to, self.table_name
 
 
-def broadcast_stage(step: Step) -> Stage:
+def broadcast_stage(step: PlannedStep) -> Stage:
     """Return where a broadcast is counted. Under the step's own stage, it would tell `RejectWatch` of a shuffle."""
     return transfer(f"the broadcast of {step.stage.name}")
 
 
-def broadcast_name(info: PassInfo, step: Step) -> str:
-    return f"pass-{info.number}-step-{step.at[1]}"
+def broadcast_name(info: PassInfo, step: PlannedStep) -> str:
+    return f"pass-{info.number}-step-{step.step.at[1]}"

@@ -20,7 +20,8 @@ from recordmill.transforms.runtime.monitor import Monitor, monitor_of
 from recordmill.transforms.runtime.remote_errors import note_place
 from recordmill.transforms.shuffle.spill import deserialise, write_table
 from recordmill.transforms.steps.base.analysis import Analysis
-from recordmill.transforms.steps.base.step import Step
+from recordmill.transforms.steps.base.context import PlannedStep
+from recordmill.transforms.steps.base.running import fit_source
 from recordmill.transforms.storage import storage
 
 
@@ -42,10 +43,9 @@ class Workspace:
         """Return a saved table, or None if none has that name."""
         raise NotImplementedError
 
-    def load_broadcast(self, name: str, step: Step) -> Any:
+    def load_broadcast(self, name: str, step: PlannedStep) -> Any:
         """Return what a step makes of its small second source, which was saved as the table `name`."""
-        table = self.load_table(name)
-        return step.gather([] if table is None else [table])
+        return fit_source(step, self.load_table(name))
 
     def check(self) -> None:
         """Raise if the build has been stopped."""
@@ -89,7 +89,7 @@ class VersionWorkspace(Workspace):
         return leases.has_manifest(self.folder)
 
     def save_artifact(self, artifact: Artifact, analysis: Analysis, parts: Iterable[pa.Table]) -> Any:
-        if artifact.draft_until is None and self.is_complete():
+        if artifact.provisional_until is None and self.is_complete():
             return None
         return analysis.save(analysis.finish(parts), artifact.folder(self.folder))
 

@@ -13,14 +13,14 @@ from recordmill.transforms.engine.steps import RunSteps
 from recordmill.transforms.engine.tasks import REJECTS, CountingTask, PassInfo, Shuffle
 from recordmill.transforms.output.order import Extent, Sink
 from recordmill.transforms.output.sharding import ShardId, SplitPlan, plan_shards
-from recordmill.transforms.plan.repeats import Repeats
+from recordmill.transforms.plan.passes import Repeats
 from recordmill.transforms.records.builder import encode_batch
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.runtime.monitor import RECORDS_TO_WRITE
 from recordmill.transforms.shuffle.buckets import Bucket
 from recordmill.transforms.shuffle.spill import Block
 from recordmill.transforms.stats.collector import Collector, Key, Summary
-from recordmill.transforms.steps.base.step import Context
+from recordmill.transforms.steps.base.context import Context
 
 Pieces = Iterable[tuple[tuple[int, ...], Block]]
 """The blocks of one shard, each with its place in the order."""

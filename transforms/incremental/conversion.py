@@ -38,7 +38,7 @@ from recordmill.transforms.shuffle import runs
 from recordmill.transforms.shuffle.buckets import Bucket
 from recordmill.transforms.shuffle.spill import Spool, serialise
 from recordmill.transforms.stats.collector import Key, Summary
-from recordmill.transforms.steps.base.step import Branch
+from recordmill.transforms.steps.base.context import Branch
 from recordmill.transforms.storage import storage
 
 _Channels = dict[Channel, list[Any]]
@@ -93,11 +93,11 @@ class _Conversion:
         config, source, files = self._config, self._config.planned.source, self._job.partition.files
         if self._job.partition_index is None:
             for step in source.steps:
-                if step.branch:
-                    self._builder.add_segments(step.branch, RunSteps)
+                if step.second_source:
+                    self._builder.add_segments(step.second_source, RunSteps)
         else:
             reader = source.readers[files[0].source]
-            steps = (*(reader.steps if source.members else ()), *source.steps)
+            steps = (*(reader.steps if source.sources else ()), *source.steps)
             encode = partial(EncodeRecords, spec=config.spec, sink=self._sink, repeats=config.repeats)
             self._builder.add_segments(
                 Branch(reader.read_plan, files, steps=steps), encode if config.is_last else RunSteps
@@ -187,7 +187,7 @@ class _Conversion:
         if self._job.partition_index is None:
             return {}
         artifacts, steps = self._cache.artifact_digests, self._config.planned.steps
-        wholly = {name for step in steps if not step.reports_misses for name in step.artifacts}
+        wholly = {name for step in steps for name, is_whole in step.artifacts.items() if is_whole}
         wholly |= {name for name, artifact in artifacts.by_name.items() if id(artifact) in self._watch.missed}
         return {name: artifacts.reliance(name, wholly=name in wholly) for name in artifacts.by_name}
 

@@ -22,8 +22,8 @@ from recordmill.transforms.incremental.recipe import pass_digest, recipe_of
 from recordmill.transforms.plan.passes import Pass
 from recordmill.transforms.plan.plan import Plan
 from recordmill.transforms.sources.tasks import ReadTasks, expected_bytes
-from recordmill.transforms.steps.base.step import Branch, Step
-from recordmill.transforms.steps.vocabularies import analysis_name
+from recordmill.transforms.steps.base.analysis import vocabulary_analysis
+from recordmill.transforms.steps.base.context import Branch, PlannedStep
 
 MAX_JOINED_BYTES = 512 << 20
 """The size limit of a joined source. Partitions share no shuffle, so every worker holds it in memory."""
@@ -119,7 +119,7 @@ def plan_parts(
     names = {partition.name for partition in partitions}
     removed = [old.name for old in (current and current.parts) or () if old.name not in names]
     stable_vocabularies = frozenset(
-        analysis_name(name) for name, options in plan.spec.vocabularies.items() if options.stable
+        vocabulary_analysis(name) for name, options in plan.spec.vocabularies.items() if options.stable
     )
     listing = PartitionListing(infos, removed, recipe, index.recipe, force, widenings, stable_vocabularies)
     return IncrementalPlan(plan, joined, jobs, listing)
@@ -132,23 +132,23 @@ def _partitioned_pass(planned: Pass, joined: Partition) -> Pass:
 
 
 def _without_files(branch: Branch) -> Branch:
-    return replace(branch, files=(), tasks=ReadTasks(), members=tuple(map(_without_files, branch.members)))
+    return replace(branch, files=(), tasks=ReadTasks(), sources=tuple(map(_without_files, branch.sources)))
 
 
-def _with_broadcast_branch(step: Step, joined: Partition) -> Step:
+def _with_broadcast_branch(step: PlannedStep, joined: Partition) -> PlannedStep:
     """Make a step broadcast its second source, if it has one, with the file numbering of `joined`."""
-    if step.branch is None:
+    if step.second_source is None:
         return step
-    size = expected_bytes(step.branch.read_plan, step.branch.files)
+    size = expected_bytes(step.second_source.read_plan, step.second_source.files)
     if size > MAX_JOINED_BYTES:
         raise SpecError(
             f"with `output.incremental` every worker holds this source in memory, and its {format_size(size)} or so "
             f"are over the limit of {format_size(MAX_JOINED_BYTES)}",
-            (*step.at, "source"),
+            (*step.step.at, "source"),
         )
     numbered = dict(zip(joined.input_indices, joined.files, strict=True))
-    files = tuple(numbered[file.index] for file in step.branch.files)
-    return step.replaced(exchanges=False, branch=replace(step.branch, files=files, tasks=ReadTasks()))
+    files = tuple(numbered[file.index] for file in step.second_source.files)
+    return replace(step, shuffles=False, second_source=replace(step.second_source, files=files, tasks=ReadTasks()))
 
 
 def _earlier_results(destination: Destination, index: PartIndex, keys: Collection[str]) -> Iterator[StoredResult]:

@@ -8,7 +8,7 @@ from recordmill.schemas.errors import RecordmillError
 from recordmill.schemas.urls import with_secrets, without_secrets
 from recordmill.transforms.dataset.watching import MediaFolder, revision_of
 from recordmill.transforms.incremental.partitions import Partition
-from recordmill.transforms.steps.base.step import Step
+from recordmill.transforms.steps.base.context import PlannedStep
 from recordmill.transforms.steps.load.step import Load
 from recordmill.transforms.storage import storage, stores
 from recordmill.transforms.storage.archives import members
@@ -20,9 +20,9 @@ Stamps = dict[str, str | None]
 class MediaStamps:
     """Current stamps: from the listings taken when the build started, or else by asking the store."""
 
-    def __init__(self, folders: Sequence[MediaFolder], steps: Iterable[Step], version_folder: str) -> None:
+    def __init__(self, folders: Sequence[MediaFolder], steps: Iterable[PlannedStep], version_folder: str) -> None:
         self._folders, self._version_folder = folders, version_folder
-        self._fetchers = [step.fetcher for step in steps if isinstance(step, Load)]
+        self._fetchers = [each.step.fetcher for each in steps if isinstance(each.step, Load)]
         self._paths_with_secrets = [path for fetcher in self._fetchers for path in (fetcher.root, *fetcher.spelled)]
         self._lock = threading.Lock()
         self._listed: dict[str, str] | None = None

@@ -12,7 +12,7 @@ from recordmill.transforms.incremental.jobs import Job, StoredResult
 from recordmill.transforms.incremental.states import State, load_earlier_states, load_last_state
 from recordmill.transforms.incremental.worker_cache import PassConfig, WorkerCache
 from recordmill.transforms.output.dropped import Pairs
-from recordmill.transforms.plan.repeats import Repeats
+from recordmill.transforms.plan.passes import Repeats
 from recordmill.transforms.shuffle.spill import deserialise
 from recordmill.transforms.stats.collector import Collector, assemble
 

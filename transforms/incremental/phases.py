@@ -15,7 +15,7 @@ from recordmill.transforms.engine.writing import SUMMARIES
 from recordmill.transforms.incremental import outcomes
 from recordmill.transforms.incremental.jobs import IncrementalPlan, Job
 from recordmill.transforms.incremental.worker_cache import PassConfig, WorkerCache
-from recordmill.transforms.plan.repeats import Repeats
+from recordmill.transforms.plan.passes import Repeats
 
 OUTCOMES: Channel = "outcomes"
 """The `JobOutcome` of each job of each pass."""

@@ -55,10 +55,8 @@ def recipe_of(plan: Plan, joined: Partition) -> dict[str, str]:
         "the release of recordmill or of a library": _release_digest(),
         "the spec": digest_of([data, plan.spec.split_names, [folder.path for folder in plan.inputs.media]]),
         "a joined source": joined.digest,
-        "the file of a python step": digest_of(
-            [step.code for step in (*source.member_steps, *source.steps) if step.opaque]
-        ),
-        "the file of a chat template": digest_of([step.code for step in source.steps if not step.opaque]),
+        "the file of a python step": digest_of([node.step.code for node in plan.graph.all_nodes if node.is_function]),
+        "the file of a chat template": digest_of([node.step.code for node in plan.graph.nodes if not node.is_function]),
         "a file that a python step opens": digest_of(plan.inputs.opened),
         **types,
         "what the first file shows of the columns": digest_of(
@@ -69,7 +67,7 @@ def recipe_of(plan: Plan, joined: Partition) -> dict[str, str]:
 
 def pass_digest(planned: Pass) -> str:
     """Return a hash of what a pass does, given the recipe."""
-    branches = [*planned.source.readers, *(step.branch for step in planned.steps if step.branch)]
+    branches = [*planned.source.readers, *(step.second_source for step in planned.steps if step.second_source)]
     reads = [_plain_read_plan(_without_unused_columns(branch.read_plan)) for branch in branches]
     return digest_of([planned.makes, planned.uses, [stage.name for stage in planned.stages], reads])
 

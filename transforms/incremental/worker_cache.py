@@ -20,8 +20,7 @@ from recordmill.transforms.engine.workspace import MemoryWorkspace, VersionWorks
 from recordmill.transforms.incremental.artifacts import ArtifactDigests
 from recordmill.transforms.incremental.media import MediaStamps
 from recordmill.transforms.incremental.partitions import Partition
-from recordmill.transforms.plan.passes import Pass
-from recordmill.transforms.plan.repeats import Repeats
+from recordmill.transforms.plan.passes import Pass, Repeats
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.runtime.offload import available_cores
 from recordmill.transforms.shuffle.spill import Spool
@@ -30,7 +29,7 @@ from recordmill.transforms.sources.reader import ReadPlan
 from recordmill.transforms.sources.source import read_batches
 from recordmill.transforms.sources.tasks import plan_tasks, tasks_in_order
 from recordmill.transforms.steps.base.analysis import Analysis
-from recordmill.transforms.steps.base.step import Branch, Context, Step
+from recordmill.transforms.steps.base.context import Branch, Context, PlannedStep
 
 _caches: weakref.WeakValueDictionary[tuple[str, int], "WorkerCache"] = weakref.WeakValueDictionary()
 _caches_lock = threading.Lock()
@@ -73,7 +72,7 @@ class WorkerCache(MemoryWorkspace):
         self.config = config
         self.threads = Threads(config.threads or available_cores())
         self.artifact_digests = ArtifactDigests({name: load() for name, load in config.loaders.items()})
-        steps = [*config.planned.source.member_steps, *config.planned.steps]
+        steps = config.planned.source.all_steps
         self.media = MediaStamps(config.media, steps, config.destination.folder)
         self._lock = threading.Lock()
         self._broadcasts: dict[str, Any] = {}
@@ -91,13 +90,13 @@ class WorkerCache(MemoryWorkspace):
         loaders = {name: partial(self.artifact_digests.by_name.get, name) for name in self.artifact_digests.by_name}
         return PassBuilder(program, info, partial(_add_source, program), loaders, self.config.analyses)
 
-    def load_broadcast(self, name: str, step: Step) -> Any:
+    def load_broadcast(self, name: str, step: PlannedStep) -> Any:
         """Read a joined source once for all partitions. A separate job counts its rows and keeps its rejects."""
-        assert step.branch is not None
+        assert step.second_source is not None
         with self._lock:
             if name not in self._broadcasts:
                 builder = self.new_pass(Spool(), is_last=False)
-                builder.add_second_source(step, step.branch)
+                builder.add_second_source(step, step.second_source)
                 run_in_process(builder.program)
                 self._broadcasts[name] = super().load_broadcast(name, step)
                 self.tables.clear()

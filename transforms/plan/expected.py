@@ -2,28 +2,32 @@
 
 import re
 from collections.abc import Collection, Sequence
+from itertools import takewhile
 
 from recordmill.schemas.spec import Spec
+from recordmill.transforms.plan.graph import ColumnGraph, feature_uses
 from recordmill.transforms.sources.absence import has_field
 from recordmill.transforms.sources.columns import ColumnUse
 from recordmill.transforms.sources.fields import FieldPath
 from recordmill.transforms.sources.reader import ColumnTypes
-from recordmill.transforms.steps.base.fields import FieldTrace
 from recordmill.transforms.steps.base.step import RowEffect, Step
+from recordmill.transforms.steps.base.versions import Header
 
 _COALESCE = re.compile(r"\b(?:coalesce|ifnull)\s*\(([^()]*)", re.IGNORECASE)
 _PLAIN_FIELD = re.compile(r"""("[^"]*"|\w+)(\.("[^"]*"|\w+)|\['[^']*'\])*""")
 
 
-def expected_columns(spec: Spec, steps: Sequence[Step], uses: Sequence[ColumnUse], known: Collection[str]) -> set[str]:
-    """Return the columns of some uses, as `known` spells them, but for those that may be missing.
+def expected_columns(spec: Spec, graph: ColumnGraph, uses: Sequence[ColumnUse], known: Collection[str]) -> set[str]:
+    """Return the columns of some uses, as `known` spells them, except those that may be missing.
 
     A column may be missing if a feature that takes it is optional or has a default, if it is only read to make such
     features, or if SQL gives it to `coalesce` at its first use and in every filter.
     """
     lenient = _lenient_columns(spec)
-    excused = {use.at for step in steps if step.writes and lenient.issuperset(step.writes) for use in step.reads}
-    filters = {use.at for step in steps if step.effect is RowEffect.FEWER and not step.writes for use in step.reads}
+    excused = {use.at for node in graph.nodes if node.writes and lenient.issuperset(node.writes) for use in node.uses}
+    filters = {
+        use.at for node in graph.nodes if node.effect is RowEffect.FEWER and not node.writes for use in node.uses
+    }
     expected, coalesced = set[str](), set[str]()
     for use in uses:
         here = {names[0] for names in _coalesced(use)}
@@ -37,32 +41,29 @@ def expected_columns(spec: Spec, steps: Sequence[Step], uses: Sequence[ColumnUse
 
 def expected_fields(spec: Spec, steps: Sequence[Step], seen: ColumnTypes, prefix: str) -> frozenset[FieldPath]:
     """Return the fields of objects, outside lists, whose first use does not declare that they may be missing."""
-    lenient, trace = _lenient_columns(spec), FieldTrace(seen, prefix)
-    if trace.flat.issuperset(seen):
+    header = Header.of_types(seen, prefix)
+    if not any(map(header.may_have_fields, seen)):
         return frozenset()
+    lenient, graph = _lenient_columns(spec), ColumnGraph(steps, header)
     is_expected: dict[FieldPath, bool] = {}
 
-    def note(named: Collection[FieldPath], coalesced: Collection[str], *, is_lenient: bool) -> None:
+    def record(named: Collection[FieldPath], coalesced: Collection[str], *, is_lenient: bool) -> None:
         for column, *fields in named:
             path = (column, *(name.casefold() for name in fields))
             is_expected.setdefault(path, not is_lenient and path[-1] not in coalesced)
 
-    for step in steps:
-        if step.opaque:  # It may fill in any field.
-            break
-        trace.named.clear()
-        given = [names for use in step.reads for names in _coalesced(use)]
-        columns = {name.casefold(): paths for name, paths in trace.columns.items()} if given else {}
-        coalesced = {names[-1] for names in given}
-        coalesced |= {path[-1].casefold() for names in given for path in columns.get(names[-1], ())}
-        step.trace_fields(trace)
-        is_lenient = bool(step.writes) and lenient.issuperset(step.writes)
-        only_renames = step.writes and all(use.sql and _PLAIN_FIELD.fullmatch(use.text) for use in step.reads)
+    # A user function may fill in any field, so nothing after it counts.
+    for node in takewhile(lambda node: not node.is_function, graph.nodes):
+        coalesced = {names[-1] for use in node.uses for names in _coalesced(use)}
+        coalesced |= {
+            path[-1].casefold() for each in node.inputs if each.name.casefold() in coalesced for path in each.paths
+        }
+        is_lenient = bool(node.writes) and lenient.issuperset(node.writes)
+        only_renames = node.writes and all(use.sql and _PLAIN_FIELD.fullmatch(use.text) for use in node.uses)
         if is_lenient or not only_renames:
-            note(trace.named, coalesced, is_lenient=is_lenient)
-    else:
-        for column in map(spec.column_of, spec.all_features):
-            note(trace.columns.get(column, ()), (), is_lenient=column in lenient)
+            record(node.fields.named, coalesced, is_lenient=is_lenient)
+    for column in [] if graph.functions else graph.resolve(feature_uses(spec)):
+        record(column.paths, (), is_lenient=column.name in lenient)
     paths = (path for path, expected in is_expected.items() if expected and len(path) > 1)
     return frozenset(path for path in paths if has_field(seen.get(path[0]), path[1:]))
 

@@ -1,6 +1,7 @@
-"""With `fitted_from`, another version's artifacts take the place of the analyses that would make them."""
+"""With `fitted_from`, reuse another version's artifacts in place of the analyses that would make them."""
 
 import ast
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -14,23 +15,28 @@ from recordmill.schemas.fitted import FittedValues
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.dataset.lending import CURRENT, REFIT, reading_lender
 from recordmill.transforms.kernels.arrays import leaf_type
-from recordmill.transforms.plan.history import Column, History
+from recordmill.transforms.plan.graph import ColumnGraph
 from recordmill.transforms.plan.stored import NOT_KEPT, StoredRecipe
 from recordmill.transforms.sources.reader import ReadPlan
-from recordmill.transforms.steps.base.analysis import Analysis
+from recordmill.transforms.steps.base.analysis import Analysis, vocabulary_analysis
+from recordmill.transforms.steps.base.column import Origin
+from recordmill.transforms.steps.base.node import Node
 from recordmill.transforms.steps.base.step import Step
 from recordmill.transforms.steps.registry import make_steps
-from recordmill.transforms.steps.vocabularies import analysis_name, vocabulary_settings
+from recordmill.transforms.steps.vocabularies import vocabulary_settings
 from recordmill.transforms.storage import storage
 
 _NOT_IN_VALUES = {"root", "confine"}
 """The options of steps that only say where files may lie."""
-_Making = dict[str | None, list[object]]
+
+_Computation = dict[str | None, list[object]]
 """The steps that compute a column: the spec's own under None, and with those of each of its `sources` by name."""
 
 
-class Borrowed(Analysis):
-    """Has its artifact from the start, and saves and loads it as the analysis that it stands for would."""
+class Reused(Analysis):
+    """An analysis that has its artifact from the start, and saves and loads it as the one that it replaces would."""
+
+    needs_rows = False
 
     def __init__(self, own: Analysis, artifact: Any) -> None:
         super().__init__(own.name)
@@ -49,111 +55,125 @@ class Borrowed(Analysis):
         return self._own.extras()
 
 
-class Borrowing:
-    """Matches a spec's analyses with those of the lender. A step's match is the like step with the same columns."""
+def reuse_analyses(
+    spec: Spec, graph: ColumnGraph, analyses: Mapping[str, Analysis], stored: StoredRecipe
+) -> dict[str, Analysis]:
+    """Return a `Reused` for each vocabulary and fit of a spec, or refuse one that the stored version has no match for.
 
-    def __init__(
-        self, spec: Spec, steps: Sequence[Step], analyses: Mapping[str, Analysis], lender: StoredRecipe
-    ) -> None:
-        self._lender = lender
-        self.analyses: dict[str, Analysis] = {}
-        for name, options in spec.vocabularies.items():
-            if options.stable and spec.fitted_from == CURRENT:
-                continue  # It extends the published one.
-            theirs = self._lender.spec.vocabularies.get(name)
-            own = analyses[analysis_name(name)]
-            self._check(own, None if theirs is None else vocabulary_settings(theirs), ("vocabularies", name))
-            lent = self._artifact(own, own.name, ("vocabularies", name))
-            reading = lent.options.model_copy(update={"special_in_text": options.special_in_text})
-            self.analyses[own.name] = Borrowed(own, lent if reading == lent.options else replace(lent, options=reading))
-        waiting: dict[object, list[tuple[Step, Analysis]]] = defaultdict(list)
-        for step, analysis in _lendable(self._lender.steps):
-            waiting[_likeness(step)].append((step, analysis))
-        for step, own in _lendable(steps):
-            their_analysis = self._match(step, own, _making(spec, steps, step), waiting[_likeness(step)])
-            self._check(own, their_analysis.settings(), step.at)
-            self.analyses[own.name] = Borrowed(own, self._artifact(own, their_analysis.name, step.at))
-
-    def _match(self, step: Step, own: Analysis, making: _Making, like: list[tuple[Step, Analysis]]) -> Analysis:
-        """Take the lender's analysis out of the `like` ones: the first whose column was computed alike."""
-        lender = self._lender
-        for index, (theirs, _) in enumerate(like):
-            their_making = _making(lender.spec, lender.steps, theirs, lender)
-            if all(making[source] == their_making[source] for source in making.keys() & their_making.keys()):
-                return like.pop(index)[1]
-        if not like:
-            self._check(own, None, step.at)
-        raise SpecError(
-            f"{step.reads[0].text!r} is computed differently than in {lender.folder}, so the values that `fitted_from` "
-            f"takes from there do not fit it; use the steps of its spec.yaml, or {REFIT}",
-            step.at,
-        )
-
-    def without_observations(self, step: Step) -> Step:
-        kept = tuple(each for each in step.observations if each.analysis not in self.analyses)
-        return step if kept == step.observations else step.replaced(observations=kept)
-
-    def _check(self, own: Analysis, theirs: Mapping[str, Any] | None, at: Location) -> None:
-        folder, ours = self._lender.folder, own.settings() or {}
-        if theirs is None:
-            raise SpecError(f"{folder}, which `fitted_from` names, has nothing that was fitted like this; {REFIT}", at)
-        if differing := [key for key in {**ours, **theirs} if ours.get(key) != theirs.get(key)]:
-            there = ", ".join(f"`{key}` is {theirs.get(key, 'not set')}" for key in differing)
-            message = f"the settings differ from those in {folder}, which `fitted_from` names: there {there}"
-            raise SpecError(f"{message}; use those, or {REFIT}", at)
-
-    def _artifact(self, own: Analysis, their_name: str, at: Location) -> Any:
-        with reading_lender(self._lender.folder):
-            artifact = self._lender.artifact(their_name)
-        if artifact is NOT_KEPT:
-            raise SpecError(f"{self._lender.folder} did not keep {own.name}; {REFIT}", at)
-        if isinstance(artifact, FittedValues):
-            return artifact.model_copy(update={"step": own.name})
-        return artifact
+    A fit matches that of the same kind of step, with the same settings, on a column that is computed in the same way.
+    """
+    reused = dict(_reuse_vocabularies(spec, analyses, stored))
+    ours, theirs = _Computations(spec, graph.steps), _Computations(stored.spec, stored.steps, stored)
+    waiting: dict[object, list[tuple[Node, Analysis]]] = defaultdict(list)
+    for node, analysis in _reusable(stored.graph):
+        waiting[_signature(node)].append((node, analysis))
+    for node, own in _reusable(graph):
+        at, similar, computation = node.step.at, waiting[_signature(node)], ours.of(node)
+        if not similar:
+            _check_settings(own, None, stored, at)
+        match = next((each for each in similar if _agree(computation, theirs.of(each[0]))), None)
+        if match is None:
+            raise SpecError(
+                f"{node.uses[0].text!r} is computed differently than in {stored.folder}, so the values that "
+                f"`fitted_from` takes from there do not fit it; use the steps of its spec.yaml, or {REFIT}",
+                at,
+            )
+        similar.remove(match)
+        _check_settings(own, match[1].settings(), stored, at)
+        reused[own.name] = Reused(own, _load_artifact(own, match[1].name, stored, at))
+    return reused
 
 
-def with_lenders_floats(spec: Spec, read_plan: ReadPlan, lender: StoredRecipe) -> Spec | None:
-    """Return the spec with float64 declared for whole numbers that were floats in the lender, if there are any."""
+def declare_stored_floats(spec: Spec, read_plan: ReadPlan, stored: StoredRecipe) -> Spec | None:
+    """Return the spec with float64 declared for integers that were floats in the stored version, if there are any."""
     floats = {
         name: "float64"
         for name in read_plan.required - read_plan.types.keys()
-        if (ours := read_plan.seen[name]) is not None and name in lender.types
-        if pa.types.is_integer(leaf_type(ours)) and leaf_type(lender.types[name]) == pa.float64()
+        if (ours := read_plan.seen[name]) is not None and name in stored.types
+        if pa.types.is_integer(leaf_type(ours)) and leaf_type(stored.types[name]) == pa.float64()
     }
     source = read_plan.options.model_copy(update={"types": read_plan.options.types | floats})
     return spec.model_copy(update={"source": source}) if floats else None
 
 
-def _lendable(steps: Sequence[Step]) -> Iterator[tuple[Step, Analysis]]:
-    return ((step, analysis) for step in steps for analysis in step.analyses if analysis.settings() is not None)
+class _Computations:
+    """Describes how a spec computes the columns that its steps are fitted on."""
+
+    def __init__(self, spec: Spec, steps: Sequence[Step], stored: StoredRecipe | None = None) -> None:
+        self._spec, self._stored, self._count = spec, stored, len(steps)
+        self._graphs: dict[str | None, ColumnGraph] = {None: ColumnGraph(steps)}
+        for name in spec.sources or ():
+            self._graphs[name] = ColumnGraph([*make_steps(spec.with_only(name), name), *steps])
+        self._describe = functools.cache(self._describe_step)
+
+    def of(self, fitted: Node) -> _Computation:
+        computation: _Computation = {}
+        for source, graph in self._graphs.items() if fitted.made(Origin.FITTED) else ():
+            node = graph.nodes[fitted.index - self._count]
+            functions = [each for each in graph.functions if each.index < node.index]  # Any may change the column.
+            computation[source] = list(map(self._describe, graph.lineage(node.inputs, functions).nodes))
+        return computation
+
+    def _describe_step(self, node: Node) -> object:
+        """Describe what a step computes. A user function is described by its file's syntax tree."""
+        step = node.step
+        if isinstance(step.options, Model):
+            return step.at[-1], step.options.model_dump_json(exclude_defaults=True, exclude=_NOT_IN_VALUES)
+        if not node.is_function:
+            return node.describe()
+        file, _, function = step.options.rpartition(":")
+        path = self._stored.code_path(step) if self._stored else storage.resolve(self._spec.origin.folder, file)
+        try:
+            return function, ast.dump(ast.parse((path and storage.read_if_present(path)) or b""))
+        except (SyntaxError, ValueError):
+            return function, None
 
 
-def _likeness(step: Step) -> object:
-    return step.at[2], tuple(use.text for use in step.reads), step.writes
+def _reuse_vocabularies(
+    spec: Spec, analyses: Mapping[str, Analysis], stored: StoredRecipe
+) -> Iterator[tuple[str, Analysis]]:
+    for name, options in spec.vocabularies.items():
+        if options.stable and spec.fitted_from == CURRENT:
+            continue  # It extends the published one.
+        own, theirs, at = (
+            analyses[vocabulary_analysis(name)],
+            stored.spec.vocabularies.get(name),
+            ("vocabularies", name),
+        )
+        _check_settings(own, None if theirs is None else vocabulary_settings(theirs), stored, at)
+        vocabulary = _load_artifact(own, own.name, stored, at)
+        reading = vocabulary.options.model_copy(update={"special_in_text": options.special_in_text})
+        yield (
+            own.name,
+            Reused(own, vocabulary if reading == vocabulary.options else replace(vocabulary, options=reading)),
+        )
 
 
-def _making(spec: Spec, steps: Sequence[Step], step: Step, stored: StoredRecipe | None = None) -> _Making:
-    """Describe how the column that a fitted step reads is computed. `stored` is the version that the steps are of."""
-    if step.fitted_column is None:
-        return {}
-    making: _Making = {}
-    before, column = steps[: steps.index(step)], step.fitted_column
-    for source in (None, *(spec.sources or ())):
-        chain = [*(make_steps(spec.with_only(source), source) if source else ()), *before]
-        makers = History(chain, ()).makers(Column(column, len(chain)))[0]
-        making[source] = [_described(each, spec, stored) for each in chain if each in makers or each.opaque]
-    return making
+def _reusable(graph: ColumnGraph) -> Iterator[tuple[Node, Analysis]]:
+    return ((node, each) for node in graph.nodes for each in node.analyses if each.settings() is not None)
 
 
-def _described(step: Step, spec: Spec, stored: StoredRecipe | None) -> object:
-    """Describe what a step computes. A `python` step may change any column, and counts by its code's syntax tree."""
-    if isinstance(step.options, Model):
-        return step.at[-1], step.options.model_dump_json(exclude_defaults=True, exclude=_NOT_IN_VALUES)
-    if not step.opaque:
-        return step.describe()
-    file, _, function = step.options.rpartition(":")
-    path = stored.code_path(step) if stored else storage.resolve(spec.origin.folder, file)
-    try:
-        return function, ast.dump(ast.parse((path and storage.read_if_present(path)) or b""))
-    except (SyntaxError, ValueError):
-        return function, None
+def _signature(node: Node) -> object:
+    return node.step.at[2], tuple(use.text for use in node.uses), node.writes
+
+
+def _agree(ours: _Computation, theirs: _Computation) -> bool:
+    return all(ours[source] == theirs[source] for source in ours.keys() & theirs.keys())
+
+
+def _check_settings(own: Analysis, theirs: Mapping[str, Any] | None, stored: StoredRecipe, at: Location) -> None:
+    folder, ours = stored.folder, own.settings() or {}
+    if theirs is None:
+        raise SpecError(f"{folder}, which `fitted_from` names, has nothing that was fitted like this; {REFIT}", at)
+    if differing := [key for key in {**ours, **theirs} if ours.get(key) != theirs.get(key)]:
+        there = ", ".join(f"`{key}` is {theirs.get(key, 'not set')}" for key in differing)
+        message = f"the settings differ from those in {folder}, which `fitted_from` names: there {there}"
+        raise SpecError(f"{message}; use those, or {REFIT}", at)
+
+
+def _load_artifact(own: Analysis, their_name: str, stored: StoredRecipe, at: Location) -> Any:
+    with reading_lender(stored.folder):
+        artifact = stored.artifact(their_name)
+    if artifact is NOT_KEPT:
+        raise SpecError(f"{stored.folder} did not keep {own.name}; {REFIT}", at)
+    return artifact.model_copy(update={"step": own.name}) if isinstance(artifact, FittedValues) else artifact

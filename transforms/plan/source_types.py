@@ -1,4 +1,4 @@
-"""A source's columns get their types here: from the head of its files and, where that is not enough, from more."""
+"""Find the types of a source's columns: from the first rows of its files and, where that is not enough, from more."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from recordmill.schemas.errors import SpecError, located
 from recordmill.transforms.kernels.arrays import leaf_type
+from recordmill.transforms.plan.graph import ColumnGraph
 from recordmill.transforms.sources.columns import ColumnUse, settle_columns
 from recordmill.transforms.sources.fields import FieldPath, FieldUse
 from recordmill.transforms.sources.parts import InputFile
@@ -23,11 +24,12 @@ from recordmill.transforms.sources.widening import (
 )
 from recordmill.transforms.steps.base.fields import FieldTrace
 from recordmill.transforms.steps.base.step import Step
+from recordmill.transforms.steps.base.versions import Header
 
 _BLOCK_BYTES = 1 << 20
 
 
-def settle_types(
+def resolve_types(
     read_plan: ReadPlan,
     files: Sequence[InputFile],
     sure: Sequence[ColumnUse],
@@ -41,18 +43,18 @@ def settle_types(
     if not isinstance(reader, Widening):
         return settle_columns(read_plan, files, sure, possible)
 
-    def settled(late: ColumnTypes) -> ReadPlan:
+    def resolve(late: ColumnTypes) -> ReadPlan:
         found = settle_columns(replace(read_plan, seen=late), files, sure, possible)
         return replace(found, fields=replace(fields_in(found.seen), typed_by_head=frozenset(typed_by_head)))
 
     typed_by_head: set[FieldPath] = set()
     late: ColumnTypes = {}
     try:
-        found = settled(late)
+        found = resolve(late)
     except SpecError:
         if reader.varying or not (late := _late_declared_columns(reader, read_plan, files)):
             raise
-        found = settled(late)
+        found = resolve(late)
     if not found.seen:
         return replace(found, fields=None)
     typed_by_head.update(path for name, kind in found.seen.items() for path in _typed_paths((name,), kind))
@@ -61,7 +63,7 @@ def settle_types(
     if reader.varying and (merged := _merged_spellings(found.seen, fields)):
         # The first block shows, before the build starts, whether objects have both spellings after all.
         late, reach = late | merged, replace(reach, size=max(reach.size, 1))
-        found = settled(late)
+        found = resolve(late)
     if fields.written:  # The head was read before it was known which objects carry their text.
         reach = replace(reach, size=max(reach.size, 1))
     # A new column can change what the spec's names mean, and with that what else is looked for.
@@ -74,7 +76,7 @@ def settle_types(
         opaque = found.fields is not None and found.fields.opaque
         wider = widened_types(reader, replace(found, opaque=opaque), files, absent, reach, limit)
         late |= wider
-        known, found = found, settled(late) if wider else found
+        known, found = found, resolve(late) if wider else found
         if found.required == known.required:
             break
     _check_declared(found)
@@ -84,17 +86,24 @@ def settle_types(
 def field_use(
     seen: ColumnTypes, prefix: str, keys: Sequence[ColumnUse], steps: Sequence[Step], features: Sequence[ColumnUse]
 ) -> FieldUse:
-    """Return how a source is used. The steps know its columns with `prefix`, and `keys` are compared or hashed."""
-    trace = FieldTrace(seen, prefix)
+    """Return how a source's columns and nested fields are used.
+
+    Args:
+        seen: The source's types.
+        prefix: What the steps put before its columns' names.
+        keys: The columns that are compared or hashed before the first step.
+    """
+    graph, trace = ColumnGraph(steps, Header.of_types(seen, prefix)), FieldTrace()
     for use in keys:
-        trace.use_whole(*trace.read(use).values())
-    for step in steps:
-        step.trace_fields(trace)
+        trace.read(paths := graph.column(use.text, 0).paths)
+        trace.use_whole(paths)
+    for node in graph.nodes:
+        trace.add(node.fields)
     read_by_steps = {path[0] for path in trace.named}
-    for use in features:
-        trace.read(use)
-    opaque = any(step.opaque for step in steps)
-    batches_meet = opaque or any(step.exchanges or step.second_source for step in steps)
+    for column in graph.resolve(features):
+        trace.read(column.paths)
+    opaque = bool(graph.functions)
+    batches_meet = opaque or any(node.shuffles or node.joins for node in graph.nodes)
     loose = frozenset() if batches_meet else frozenset(seen.keys() - read_by_steps)
     return FieldUse(frozenset(trace.named), frozenset(trace.whole), loose, opaque, written=frozenset(trace.written))
 

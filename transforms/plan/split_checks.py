@@ -1,68 +1,77 @@
-"""Refusing the specs whose held-out rows would reach training, or whose rows would move between splits."""
+"""Refuse specs whose held-out rows would reach training, or whose rows would move between splits."""
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from recordmill.schemas.errors import SpecError
 from recordmill.schemas.spec import Spec
-from recordmill.transforms.plan.history import Column, History
-from recordmill.transforms.plan.split_key import SplitKey, artifacts_behind, normalizes
+from recordmill.transforms.accounting.counts import Stage
+from recordmill.transforms.plan.graph import ColumnGraph
+from recordmill.transforms.plan.split_key import SplitKey, artifacts_behind, ids_in, normalizes
 from recordmill.transforms.steps.base.analysis import Analysis
-from recordmill.transforms.steps.base.step import RowEffect, Step
+from recordmill.transforms.steps.base.column import Column, Origin
+from recordmill.transforms.steps.base.context import Branch
+from recordmill.transforms.steps.base.node import Node
+from recordmill.transforms.steps.base.step import RowEffect
 
 
-def check_key(spec: Spec, key: SplitKey, history: History, analyses: Mapping[str, Analysis]) -> None:
-    """Refuse a key that can part rows which belong together, or that new data can change."""
-    for name in artifacts_behind(key, history):
+@dataclass(frozen=True)
+class SplitGuards:
+    """The checks that only a running build can make, by the stage of their step."""
+
+    split_columns: Mapping[Stage, tuple[str, ...]] = field(default_factory=dict)
+    error_if_rows_added: Mapping[Stage, str] = field(default_factory=dict)
+
+    def apply(self, branch: Branch) -> Branch:
+        """Return the branch with these checks on its steps."""
+        steps = list(branch.steps)
+        for index, step in enumerate(steps):
+            columns, error = self.split_columns.get(step.stage, ()), self.error_if_rows_added.get(step.stage)
+            if columns or error:
+                steps[index] = replace(step, split_columns=columns, error_if_rows_added=error)
+        return replace(branch, steps=tuple(steps))
+
+
+def check_split_key(spec: Spec, key: SplitKey, graph: ColumnGraph, analyses: Mapping[str, Analysis]) -> SplitGuards:
+    """Refuse a key that can separate rows which belong together, or that new data can change."""
+    if len(spec.split_names) == 1:
+        return SplitGuards()
+    for name in artifacts_behind(key, graph):
         if analyses[name].gives_ids and analyses[name].is_refitted and spec.fitted_from is None:
             raise SpecError(
                 f"the splits depend on ids of {name}, which new data can change, so rows would move between splits; "
                 "decide them from the text, or give the vocabulary `stable: true`",
                 ("splits",),
             )
-    by_hash = spec.splits and spec.splits.fractions
-    for index, step in enumerate(history.steps[: key.place]):
-        parts_windows = _cuts_overlapping_texts(spec, step) and any(step in history.makers(c)[0] for c in key.columns)
-        if (parts_windows and not key.is_default) or (step.overlaps and not _follows_from_key(key, history, index)):
-            raise SpecError(
-                f"the splits are decided after {step.stage.name}, so what its windows share could be in several of "
-                "them; derive what decides the splits before that step"
-                + (f", or set `splits.key: [{', '.join(step.key)}]`" if step.key and by_hash else ""),
-                ("splits",),
-            )
+    _check_windows(spec, key, graph)
     if key.is_default:
-        _check_later_groups(spec, key, history)
+        _check_later_groups(spec, key, graph)
+    functions = [] if key.follows_dedupe else [node for node in graph.functions if node.index >= key.index]
+    return SplitGuards(
+        {node.step.stage: tuple(each.name for each in key.columns if node.index <= each.index) for node in functions},
+        _check_fan_outs(spec, key, graph) if key.is_default else {},
+    )
 
 
-def refusing_fan_outs(spec: Spec, key: SplitKey, steps: Sequence[Step]) -> Iterator[Step]:
-    """Refuse a default key after a fan-out. Whether a join or a function fans out shows only as it runs."""
-    for index, step in enumerate(steps):
-        if key.is_default and index < key.place and step.effect is RowEffect.MORE:
-            message = f"the rows that {step.stage.name} makes of one row could be in several splits, {_advice(key)}"
-            if step.reshapes:
-                raise SpecError(message, ("splits",))
-            step = step.replaced(error_if_rows_added=spec.origin.describe(("splits",), message))
-        yield step
-
-
-def check_splits_come_first(spec: Spec, steps: Sequence[Step], analyses: Mapping[str, Analysis]) -> None:
+def check_splits_come_first(spec: Spec, graph: ColumnGraph, analyses: Mapping[str, Analysis]) -> None:
     """Refuse a step that needs the splits, or is fitted on some of them, before the rows have theirs."""
-    early = steps[: max((index for index, step in enumerate(steps) if step.assigns_splits), default=0)]
-    for step in early:
-        if step.needs_splits:
-            raise SpecError("the rows have no splits yet here; make the columns that decide them first", step.at)
-    for step in early:
-        if name := _fit_on_some_splits(step, analyses):
-            deciding = [each for each in early if each.at[0] == "steps" and _changes_columns(each)][-1]
-            subject = name if name == step.stage.name else f"{name}, in {step.stage.name},"
+    early = graph.nodes[: max((node.index for node in graph.nodes if node.writes_split), default=0)]
+    for node in early:
+        if node.reads_split:
+            raise SpecError("the rows have no splits yet here; make the columns that decide them first", node.step.at)
+    for node in early:
+        if name := _fit_on_some_splits(node, analyses):
+            deciding = [each for each in early if each.step.at[0] == "steps" and _changes_columns(each)][-1]
+            subject = name if name == node.name else f"{name}, in {node.name},"
             raise SpecError(
                 f"{subject} would be fitted on held-out rows, since the splits are decided only after "
-                f"{deciding.stage.name}; make the columns that decide them first, or set `splits.fit_on: all`",
-                step.at,
+                f"{deciding.name}; make the columns that decide them first, or set `splits.fit_on: all`",
+                node.step.at,
             )
     if _has_equal_folds(spec):
-        for name in filter(None, (_fit_on_some_splits(step, analyses) for step in steps)):
+        for name in filter(None, (_fit_on_some_splits(node, analyses) for node in graph.nodes)):
             raise SpecError(
                 f"no split is named train, and {name} would be fitted on the fold {spec.split_names[0]} alone; "
                 f"set `splits.fit_on: all`, or list the splits to fit on, as in `fit_on: [{spec.split_names[0]}]`",
@@ -70,12 +79,78 @@ def check_splits_come_first(spec: Spec, steps: Sequence[Step], analyses: Mapping
             )
 
 
-def _fit_on_some_splits(step: Step, analyses: Mapping[str, Analysis]) -> str | None:
-    return next((each.analysis for each in step.observations if analyses[each.analysis].splits), None)
+def _check_windows(spec: Spec, key: SplitKey, graph: ColumnGraph) -> None:
+    """Refuse a key that can differ between overlapping windows of rows or of tokens."""
+    behind_key = graph.lineage(key.columns).nodes
+    for node in graph.nodes[: key.index]:
+        if not node.overlaps:
+            continue
+        if (
+            (not _follows_from_own_key(key, graph, node))
+            if node.merges
+            else (node in behind_key and not key.is_default)
+        ):
+            own_key = ", ".join(column.name for column in node.key)
+            raise SpecError(
+                f"the splits are decided after {node.name}, so what its windows share could be in several of "
+                "them; derive what decides the splits before that step"
+                + (f", or set `splits.key: [{own_key}]`" if own_key and spec.splits and spec.splits.fractions else ""),
+                ("splits",),
+            )
 
 
-def _changes_columns(step: Step) -> bool:
-    return bool(step.writes or step.reshapes or step.opaque or step.second_source)
+def _follows_from_own_key(key: SplitKey, graph: ColumnGraph, node: Node) -> bool:
+    """Return whether the split key is made only of a step's key."""
+    inputs = graph.lineage(key.columns, since=node.index).inputs
+    return {_values_of(graph.column(name, node.index)) for name in inputs} <= set(map(_values_of, node.key))
+
+
+def _check_later_groups(spec: Spec, key: SplitKey, graph: ColumnGraph) -> None:
+    values = set(map(_values_of, key.columns))
+    for node in graph.nodes[key.index :]:
+        if not (node.merges and node.key):
+            continue
+        if not (values and values <= set(map(_values_of, node.key))) or _are_merged_by_ids(spec, node.key, key):
+            raise SpecError(
+                f"{node.name} works within each split, and rows with the same "
+                f"{', '.join(column.name for column in node.key)} could be in several splits, {_advice(key)}",
+                ("splits",),
+            )
+
+
+def _check_fan_outs(spec: Spec, key: SplitKey, graph: ColumnGraph) -> dict[Stage, str]:
+    """Refuse a default key after `explode`. For each step that may fan out as it runs, return the error."""
+    errors = {}
+    for node in graph.nodes[: key.index]:
+        if node.effect is RowEffect.MORE:
+            message = f"the rows that {node.name} makes of one row could be in several splits, {_advice(key)}"
+            if node.made(Origin.EXPLODED):
+                raise SpecError(message, ("splits",))
+            errors[node.step.stage] = spec.origin.describe(("splits",), message)
+    return errors
+
+
+def _values_of(column: Column) -> Column:
+    """Return one and the same column for a column, its copies and its ids."""
+    return column.before(Origin.GROUPED, Origin.UNKNOWN, Origin.COPY, Origin.IDS)
+
+
+def _are_merged_by_ids(spec: Spec, columns: Sequence[Column], key: SplitKey) -> bool:
+    """Return whether a key is compared as ids but hashed as text, where different texts give the same ids."""
+    is_normalized = any(each.normalized_by for each in key.hashing)
+    for ids in filter(None, map(ids_in, columns)):
+        merges_texts = normalizes(spec.vocabularies[str(ids.info.vocabulary)]) and not is_normalized
+        if ids.index >= key.index and (merges_texts or not ids.itemwise):
+            return True
+    return False
+
+
+def _fit_on_some_splits(node: Node, analyses: Mapping[str, Analysis]) -> str | None:
+    return next((each.analysis for each in node.observations if analyses[each.analysis].splits), None)
+
+
+def _changes_columns(node: Node) -> bool:
+    return bool(node.outputs or node.is_function or node.joins)
 
 
 def _has_equal_folds(spec: Spec) -> bool:
@@ -89,47 +164,6 @@ def _has_equal_folds(spec: Spec) -> bool:
     return stem in stems
 
 
-def _cuts_overlapping_texts(spec: Spec, step: Step) -> bool:
-    options = spec.steps[int(step.at[1])].tokenize
-    return bool(options and options.every and options.max_length and options.every < options.max_length)
-
-
-def _follows_from_key(key: SplitKey, history: History, index: int) -> bool:
-    """Return whether the split key is made only of the key of the step at `index`."""
-    own = {history.origin(Column(name, index)) for name in history.steps[index].key}
-    return all(
-        history.origin(Column(name, index)) in own
-        for column in key.columns
-        for name in history.makers(column, since=index)[1]
-    )
-
-
-def _check_later_groups(spec: Spec, key: SplitKey, history: History) -> None:
-    origins = {history.origin(column) for column in key.columns}
-    for index, step in enumerate(history.steps):
-        if index < key.place or step.effect is not RowEffect.MERGED or not step.key:
-            continue
-        columns = [Column(name, index) for name in step.key]
-        is_covered = origins and origins <= set(map(history.origin, columns))
-        if not is_covered or _are_merged_by_ids(spec, columns, key, history):
-            raise SpecError(
-                f"{step.stage.name} works within each split, and rows with the same {', '.join(step.key)} could be in "
-                f"several splits, {_advice(key)}",
-                ("splits",),
-            )
-
-
 def _advice(key: SplitKey) -> str:
     default = ", ".join(column.name for column in key.columns) or "the source's row"
     return f"because `splits.key` is not set and defaults to {default}; set it to the column that must stay together"
-
-
-def _are_merged_by_ids(spec: Spec, columns: list[Column], key: SplitKey, history: History) -> bool:
-    """Return whether a key is compared as ids but hashed as text, where different texts give the same ids."""
-    is_normalized = any(part.normalized_by for part in key.parts)
-    for column in columns:
-        index = history.ids_step(column)
-        ids = history.steps[index].ids_of() if index is not None and index >= key.place else None
-        if ids and (not ids.whole or (normalizes(spec.vocabularies[ids.vocabulary]) and not is_normalized)):
-            return True
-    return False

@@ -1,4 +1,4 @@
-"""A published version keeps its recipe: the spec, and what the analyses found. It is read back here."""
+"""The recipe that a published version stores: its spec, and what its analyses found."""
 
 import base64
 import copy
@@ -15,15 +15,21 @@ from recordmill.schemas.spec import Spec
 from recordmill.schemas.urls import without_secrets
 from recordmill.transforms.dataset.lending import read_fitted
 from recordmill.transforms.dataset.versions import DamagedVersion
+from recordmill.transforms.plan.graph import ColumnGraph
+from recordmill.transforms.plan.sources import column_types
 from recordmill.transforms.sources.reader import ColumnTypes
-from recordmill.transforms.steps.base.step import Branch, Step
+from recordmill.transforms.steps.base.analysis import vocabulary_analysis
+from recordmill.transforms.steps.base.column import Origin
+from recordmill.transforms.steps.base.context import Branch
+from recordmill.transforms.steps.base.node import Node, ReadAs
+from recordmill.transforms.steps.base.step import SecondSourceStep, Step
 from recordmill.transforms.steps.internal.union import NameSource
 from recordmill.transforms.steps.registry import make_steps
-from recordmill.transforms.steps.vocabularies import analysis_name, ready_vocabulary
+from recordmill.transforms.steps.vocabularies import ready_vocabulary
 from recordmill.transforms.storage import storage
 
 NOT_KEPT = object()
-"""This stands for an artifact that the version's release did not keep."""
+"""An artifact that the version's release did not keep."""
 _UNITED_COLUMNS = "columns of all sources"
 
 
@@ -42,8 +48,10 @@ class StoredRecipe:
         migrate_spec(data, release)
         self.spec: Spec = make_stored_spec(data, origin)
         self.steps = make_steps(self.spec)
-        self._vocabularies = {analysis_name(name): name for name in self.spec.vocabularies}
-        self._analyses = {analysis.name: analysis for step in self.steps for analysis in step.analyses}
+        self._vocabularies = {vocabulary_analysis(name): name for name in self.spec.vocabularies}
+        self.graph = ColumnGraph(self.steps)
+        self._analyses = {analysis.name: analysis for node in self.graph.nodes for analysis in node.analyses}
+        self._values = {each.step: each for each in self.fitted.steps}
 
     @functools.cached_property
     def types(self) -> dict[str, pa.DataType]:
@@ -54,18 +62,45 @@ class StoredRecipe:
             field.name: field.type for field in pa.ipc.read_schema(pa.py_buffer(base64.b64decode(self.fitted.columns)))
         }
 
+    @functools.cached_property
+    def declared_types(self) -> dict[str, str]:
+        """The types that the spec gave the columns, under `types` or through features, in the release that built it."""
+        types = column_types(self.spec, self.graph)
+        if self.fitted.columns is not None:
+            return types
+        # In format 1, a float32 feature gave its column that type, and so rounded what the steps saw.
+        spec, declared = self.spec, set(self.spec.main_source.types)
+        for node in self.graph.joins:
+            if isinstance(step := node.step, SecondSourceStep):
+                declared.update(f"{step.prefix}{name}" for name in step.read_plan.options.types)
+        rounded = {spec.column_of(name) for name, each in spec.all_features.items() if each.value_type == "float32"}
+        return types | dict.fromkeys((rounded & types.keys()) - declared, "float32")
+
+    @functools.cached_property
+    def spelled_columns(self) -> set[str]:
+        """The source's columns whose text a step turns into ids, or a feature stores."""
+        spec, graph = self.spec, self.graph
+        stored = [name for name, each in spec.all_features.items() if each.value_type in ("string", "bytes")]
+        read = [column for node in graph.nodes for column in node.read_as(ReadAs.TEXT)]
+        return {
+            each.name for each in (*read, *(graph.column(spec.column_of(name)) for name in stored)) if each.is_input
+        }
+
     def of_source(self, name: str) -> "StoredRecipe":
         """Return the recipe for the rows of one of several sources. Any other recipe is returned as it is."""
         if name not in (self.spec.sources or ()):
             return self
         recipe, own_types = copy.copy(self), {field.name: field.type for field in self.types[_own_columns(name)]}
+        for cached in ("declared_types", "spelled_columns"):
+            vars(recipe).pop(cached, None)
         recipe.spec = self.spec.with_only(name)
-        own_steps = make_steps(recipe.spec, name)
-        made = {column.casefold() for column in (*own_types, *(each for step in own_steps for each in step.writes))}
+        own = ColumnGraph(make_steps(recipe.spec, name))
+        made = {column.casefold() for column in (*own_types, *(each for node in own.nodes for each in node.writes))}
         united = {field.name: field.type for field in self.types[_UNITED_COLUMNS]}
         lacking = {column: kind for column, kind in united.items() if column.casefold() not in made}
-        is_known = own_types and not any(step.opaque for step in own_steps)
-        recipe.steps = [*own_steps, NameSource(name, lacking if is_known else {}), *self.steps]
+        is_known = own_types and not own.functions
+        recipe.steps = [*own.steps, NameSource(name, lacking if is_known else {}), *self.steps]
+        recipe.graph = ColumnGraph(recipe.steps)
         kept_apart = {_UNITED_COLUMNS, *map(_own_columns, self.spec.sources or ())}
         recipe.types = {column: kind for column, kind in self.types.items() if column not in kept_apart} | own_types
         return recipe
@@ -79,7 +114,7 @@ class StoredRecipe:
         if name in self._vocabularies:
             return ready_vocabulary(self._vocabularies[name], self.folder)
         if self._analyses[name].fits_values:
-            values = next((each for each in self.fitted.steps if each.step == name), None)
+            values = self._values.get(name)
             if values is None:
                 raise DamagedVersion(f"{self.folder} lacks the fitted values of {name}")
             return values
@@ -89,24 +124,24 @@ class StoredRecipe:
             return NOT_KEPT
 
 
-def recipe_files(spec: Spec, source: Branch) -> tuple[Fitted, dict[str, bytes]]:
+def recipe_files(spec: Spec, graph: ColumnGraph, source: Branch) -> tuple[Fitted, dict[str, bytes]]:
     """Return what a version must say about its recipe apart from the fitted values, and the code that it must keep."""
     types: ColumnTypes = {}
-    for step in source.steps:
-        if step.branch and step.second_source:
-            types |= {step.second_source.prefix + name: kind for name, kind in step.branch.read_plan.seen.items()}
+    for node in graph.nodes:
+        if isinstance(step := node.step, SecondSourceStep) and step.prefix is not None:
+            types |= {step.prefix + name: kind for name, kind in step.read_plan.seen.items()}
     if spec.sources:
         # Each source's columns are kept as the fields of one struct.
         types[_UNITED_COLUMNS] = pa.struct(_typed(source.read_plan.seen))
-        for name, member in zip(spec.sources, source.members, strict=True):
-            types[_own_columns(name)] = pa.struct(_typed(member.read_plan.seen))
+        for name, each in zip(spec.sources, source.sources, strict=True):
+            types[_own_columns(name)] = pa.struct(_typed(each.read_plan.seen))
     else:
         types |= source.read_plan.seen
     schema = pa.schema(_typed(types))
-    with_code = {_code_path(step): step for step in (*source.member_steps, *source.steps) if step.code is not None}
+    with_code = {_code_path(node): node.step for node in graph.all_nodes if node.step.code is not None}
     fitted = Fitted(
         columns=base64.b64encode(schema.serialize()).decode(),
-        joined={step.stage.name: list(step.adds) for step in source.steps if step.adds},
+        joined={node.name: [each.name for each in node.outputs] for node in graph.nodes if node.made(Origin.JOINED)},
         folder=without_secrets(spec.origin.folder).encode(errors="replace").decode(),
         code={step.stage.name: path for path, step in with_code.items()},
     )
@@ -121,10 +156,11 @@ def _typed(types: ColumnTypes) -> list[tuple[str, pa.DataType]]:
     return [(name, kind) for name, kind in types.items() if kind is not None]
 
 
-def _code_path(step: Step) -> str:
+def _code_path(node: Node) -> str:
+    step = node.step
     if step.stage.source:
         return f"code/source-{step.stage.source}-step-{step.at[3]}.py"
-    return f"code/step-{step.at[1]}.{'py' if step.opaque else 'jinja'}"
+    return f"code/step-{step.at[1]}.{'py' if node.is_function else 'jinja'}"
 
 
 def with_values(fitted: Fitted, names: Sequence[str], saved: Mapping[str, Any]) -> Fitted:

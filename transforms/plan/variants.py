@@ -9,14 +9,17 @@ from recordmill.schemas.errors import SpecError, unknown
 from recordmill.schemas.loading import make_stored_spec, spec_data
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.dataset import lending
+from recordmill.transforms.plan.graph import ColumnGraph, Lineage, final_uses
 from recordmill.transforms.plan.inputs import Inputs, list_inputs
-from recordmill.transforms.plan.needs import Needs, needs_of
-from recordmill.transforms.plan.sources import column_types, split_uses, with_branches
+from recordmill.transforms.plan.sources import column_types, resolve_second_sources
 from recordmill.transforms.sources.peeking import peek_columns
 from recordmill.transforms.sources.reader import ReadPlan
-from recordmill.transforms.steps.base.step import RowEffect, Step
+from recordmill.transforms.steps.base.analysis import vocabulary_analysis
+from recordmill.transforms.steps.base.column import Origin
+from recordmill.transforms.steps.base.node import Node
+from recordmill.transforms.steps.base.step import RowEffect, SecondSourceStep
+from recordmill.transforms.steps.base.versions import Header
 from recordmill.transforms.steps.registry import make_steps
-from recordmill.transforms.steps.vocabularies import analysis_name
 
 
 def into_split(spec: Spec, name: str) -> Spec:
@@ -43,7 +46,7 @@ def check_fitting_split(spec: Spec, dataset: str | None = None) -> None:
     """Refuse to fit on a spec's only split unless that is `train`. `dataset` is where the build writes."""
     [name] = spec.split_names
     fitted = [f"the vocabulary {each}" for each, options in spec.vocabularies.items() if options.counted]
-    fitted += [step.stage.name for step in make_steps(spec) if step.fitted_column is not None]
+    fitted += [node.name for node in ColumnGraph(make_steps(spec)).nodes if node.made(Origin.FITTED)]
     may_fit = spec.fitted_from in (None, lending.CURRENT)
     if fitted and name != "train" and may_fit and lending.find_lender(spec, dataset) is None:
         raise SpecError(
@@ -57,47 +60,62 @@ def without_features(spec: Spec, names: Collection[str]) -> Spec:
     for name in names:
         if name not in spec.all_features:
             raise SpecError(f"--without: {unknown('feature', name, spec.all_features)}")
-    inputs = list_inputs(spec)
-    steps = with_branches(spec, make_steps(spec), inputs)
-    kept = [name for name in spec.all_features if name not in names]
-    before, after = (_needs(spec, steps, each) for each in (spec.all_features, kept))
-    gone, dropped = before.inputs - after.inputs, set(before.steps - after.steps)
-    if functions := [index for index, step in enumerate(steps) if step.opaque]:
-        # A function may read any column, so only what the files have no columns for can go before it.
-        gone = _absent(spec, inputs, gone)
-        dropped = {index for index in dropped if index > functions[-1] or _lacks(steps, index, gone)}
-    data, trimmed, unwritten = spec_data(spec), list(steps), set[str]()
-    for index, (old, new) in enumerate(zip(before.trimmed, after.trimmed, strict=True)):
+    inputs, kept = list_inputs(spec), [name for name in spec.all_features if name not in names]
+    header = Header.of_names([*spec.main_source.types, *(use.text for use in final_uses(spec))])
+    graph = ColumnGraph(resolve_second_sources(spec, make_steps(spec), inputs)[0], header)
+    (whole, before), (trimmed, after) = (_needs(spec, graph, each) for each in (spec.all_features, kept))
+
+    needed = {node.index for node in after.nodes}
+    gone, dropped = before.inputs - after.inputs, {node.index for node in before.nodes} - needed
+    if graph.functions:
+        # A user function may read any column, so only what the files have no columns for can go before it.
+        gone, last = _absent(spec, inputs, gone), graph.functions[-1].index
+        dropped = {index for index in dropped if index > last or _lacks(graph, index, gone)}
+    data, unwritten = spec_data(spec), set[str]()
+    for old, new in zip(whole.nodes, trimmed.nodes, strict=True):
         if new.writes != old.writes:
-            trimmed[index] = new
             unwritten |= {*old.writes} - {*new.writes}
-            data["steps"][new.at[1]][new.at[2]] = new.options.model_dump(by_alias=True, exclude_defaults=True)
+            data["steps"][new.step.at[1]][new.step.at[2]] = new.step.options.model_dump(
+                by_alias=True, exclude_defaults=True
+            )
     dropped |= _only_about(trimmed, gone | unwritten, dropped, after)
-    _keep_lent_types(spec, steps, data, {spec.column_of(name) for name in names} - gone)
-    for section in (data.get("features", {}), data.get("feature_lists", {}), *_limits_by_feature(data)):
-        for name in names:
+
+    _declare_feature_types(spec, graph, data, {spec.column_of(name) for name in names} - gone)
+    _remove_columns(data, names, gone)
+    remaining = [node for node in graph.nodes if node.index not in dropped]
+    for name in _vocabularies(spec, graph.nodes, spec.all_features) - _vocabularies(spec, remaining, kept):
+        del data["vocabularies"][name]
+    for at in (graph.steps[index].at for index in dropped):
+        if at[2] == "derive":
+            del data["steps"][at[1]]["derive"][at[3]]
+    return _without_steps(spec, data, set(range(len(spec.steps))) - {int(node.step.at[1]) for node in remaining})
+
+
+def _remove_columns(data: dict[str, Any], features: Collection[str], columns: Collection[str]) -> None:
+    """Remove some features, and some columns of the source, from a spec's data."""
+    limits = [each for each in data.get("checks", {}).values() if isinstance(each, dict)]
+    for section in (data.get("features", {}), data.get("feature_lists", {}), *limits):
+        for name in features:
             section.pop(name, None)
     for key in ("types", "lists", "date_format", "decode"):
         if isinstance(data["source"].get(key), dict):
-            data["source"][key] = {name: value for name, value in data["source"][key].items() if name not in gone}
+            data["source"][key] = {name: value for name, value in data["source"][key].items() if name not in columns}
     if "timestamp" not in data["source"].get("types", {}).values():
         data["source"].pop("date_format", None)
-    remaining = [step for index, step in enumerate(steps) if index not in dropped]
-    for name in _vocabularies(spec, steps, spec.all_features) - _vocabularies(spec, remaining, kept):
-        del data["vocabularies"][name]
-    for step in (steps[index] for index in dropped):
-        if step.at[2] == "derive":
-            del data["steps"][step.at[1]]["derive"][step.at[3]]
-    return _without_steps(spec, data, set(range(len(spec.steps))) - {int(step.at[1]) for step in remaining})
 
 
-def _needs(spec: Spec, steps: Sequence[Step], features: Collection[str]) -> Needs:
-    """Return what some features need, with the splits and all the steps that choose or arrange rows."""
-    columns = [*map(spec.column_of, features), *(use.text for use in split_uses(spec))]
-    columns += [spec.splits.stratify] if spec.splits and spec.splits.stratify else []
-    run = [index for index, step in enumerate(steps) if step.effect is not RowEffect.SAME and not step.writes]
-    run += [index for index, step in enumerate(steps) if step.effect is RowEffect.MERGED]
-    return needs_of(steps, columns, [*spec.main_source.types, *columns], run)
+def _needs(spec: Spec, graph: ColumnGraph, features: Collection[str]) -> tuple[ColumnGraph, Lineage]:
+    """Return the graph trimmed to some features, and what those need in it.
+
+    That includes the splits, and all the steps that choose or arrange rows.
+    """
+    names = [*map(spec.column_of, features), *(use.text for use in final_uses(spec) if use.at[0] == "splits")]
+
+    def arranging(graph: ColumnGraph) -> list[Node]:
+        return [node for node in graph.nodes if node.merges or (node.effect is not RowEffect.SAME and not node.writes)]
+
+    graph = graph.without_unused_outputs(map(graph.column, names), arranging(graph))
+    return graph, graph.lineage(map(graph.column, names), arranging(graph))
 
 
 def _absent(spec: Spec, inputs: Inputs, columns: frozenset[str]) -> frozenset[str]:
@@ -107,44 +125,40 @@ def _absent(spec: Spec, inputs: Inputs, columns: frozenset[str]) -> frozenset[st
     return columns - seen.keys() if seen else frozenset()
 
 
-def _lacks(steps: Sequence[Step], index: int, gone: Collection[str], dropped: Collection[int] = ()) -> bool:
+def _lacks(graph: ColumnGraph, index: int, gone: Collection[str], dropped: Collection[int] = ()) -> bool:
     """Return whether a step needs a column that is `gone`, or a step that is `dropped`."""
-    needs = needs_of(steps[: index + 1], (), gone, [index])
-    return not (needs.inputs.isdisjoint(gone) and needs.steps.isdisjoint(dropped))
+    lineage = graph.lineage((), [graph.nodes[index]])
+    return not lineage.inputs.isdisjoint(gone) or any(node.index in dropped for node in lineage.nodes)
 
 
-def _keep_lent_types(spec: Spec, steps: Sequence[Step], data: dict[str, Any], columns: Collection[str]) -> None:
-    """Declare the types that features lend to some columns, since the steps must go on seeing those."""
-    types = column_types(spec, steps)
+def _declare_feature_types(spec: Spec, graph: ColumnGraph, data: dict[str, Any], columns: Collection[str]) -> None:
+    """Declare the types that some columns had from their features, since the steps must go on seeing those."""
+    types = column_types(spec, graph)
     for name in types.keys() & columns:
         source, own_name = data["source"], name
-        for step in steps:
-            if step.second_source and name in (step.adds or ()):
-                source = data["steps"][step.at[1]][step.at[2]]["source"]
-                own_name = name.removeprefix(step.second_source.prefix)
+        for node in graph.nodes:
+            if isinstance(step := node.step, SecondSourceStep) and any(each.name == name for each in node.outputs):
+                source, own_name = data["steps"][step.at[1]][step.at[2]]["source"], name.removeprefix(step.prefix or "")
         source["types"] = {own_name: types[name], **source.get("types", {})}
 
 
-def _only_about(steps: Sequence[Step], gone: Collection[str], dropped: Collection[int], after: Needs) -> set[int]:
+def _only_about(graph: ColumnGraph, gone: Collection[str], dropped: Collection[int], after: Lineage) -> set[int]:
     """Return the joins that only add columns which are `gone`, and the other steps that cannot do without those."""
-    found = set()
-    for index, step in enumerate(steps):
-        if step.adds:
-            if not set(gone).isdisjoint(step.adds) and after.inputs.isdisjoint(step.adds):
-                found.add(index)
-        elif index not in after.steps and _lacks(steps, index, gone, dropped):
-            found.add(index)
+    found, needed = set(), set(after.nodes)
+    for node in graph.nodes:
+        if added := {column.name for column in node.made(Origin.JOINED)}:
+            if not added.isdisjoint(gone) and added.isdisjoint(after.inputs):
+                found.add(node.index)
+        elif node not in needed and _lacks(graph, node.index, gone, dropped):
+            found.add(node.index)
     return found
 
 
-def _limits_by_feature(data: dict[str, Any]) -> list[dict[str, Any]]:
-    return [limits for limits in data.get("checks", {}).values() if isinstance(limits, dict)]
-
-
-def _vocabularies(spec: Spec, steps: Sequence[Step], features: Collection[str]) -> set[str]:
-    used = {name for step in steps for name in step.artifacts}
-    named = {spec.all_features[name].vocabulary for name in features}
-    return {name for name in spec.vocabularies if name in named or analysis_name(name) in used}
+def _vocabularies(spec: Spec, nodes: Sequence[Node], features: Collection[str]) -> set[str]:
+    used = {name for node in nodes for name in node.artifacts}
+    declared = spec.all_features
+    named = {declared[name].vocabulary for name in features}
+    return {name for name in spec.vocabularies if name in named or vocabulary_analysis(name) in used}
 
 
 def _without_steps(spec: Spec, data: dict[str, Any], dropped: Collection[int]) -> Spec:

@@ -40,8 +40,8 @@ from recordmill.transforms.incremental.layout import VersionLayout
 from recordmill.transforms.incremental.outcomes import JobOutcome
 from recordmill.transforms.output import dropped, rejects
 from recordmill.transforms.output.sharding import ShardId, files_with_shards
+from recordmill.transforms.plan.passes import Repeats
 from recordmill.transforms.plan.plan import Plan
-from recordmill.transforms.plan.repeats import Repeats, repeats_of_notes
 from recordmill.transforms.plan.split_identity import SplitIdentity
 from recordmill.transforms.plan.stored import recipe_files, with_values
 from recordmill.transforms.publish import label_checks, row_checks, split_checks
@@ -52,7 +52,7 @@ from recordmill.transforms.report.page import REPORT, report_bytes
 from recordmill.transforms.runtime.monitor import monitor_of
 from recordmill.transforms.stats.collector import Key, assemble, row_samples
 from recordmill.transforms.stats.row_sample import RowSample
-from recordmill.transforms.steps.vocabularies import analysis_name
+from recordmill.transforms.steps.base.analysis import vocabulary_analysis
 from recordmill.transforms.storage import storage
 
 
@@ -84,7 +84,7 @@ class Publication:
 
     @classmethod
     def of(cls, plan: Plan, destination: Destination, fingerprint: str) -> "Publication":
-        fitted, code = recipe_files(plan.spec, plan.last_pass.source)
+        fitted, code = recipe_files(plan.spec, plan.graph, plan.last_pass.source)
         return cls(
             fitted=fitted,
             analyses=list(plan.analyses),
@@ -95,7 +95,7 @@ class Publication:
             stages=[each.stages for each in plan.passes],
             listed_stages=plan.last_pass.listed_stages,
             features=plan.features,
-            repeats=repeats_of_notes(plan.last_pass.steps),
+            repeats=plan.last_pass.repeats,
             split_identity=plan.split_identity,
             inputs=plan.inputs.described(),
             shard_inputs=[
@@ -314,7 +314,7 @@ def _build_manifest(publication: Publication, results: Results, counts: Counts) 
         splits={name: SplitInfo(records=sum(s.records for s in found), shards=found) for name, found in shards.items()},
         features={name: publication.features[name] for name in spec.features},
         feature_lists={name: publication.features[name] for name in spec.feature_lists or {}},
-        vocabularies={name: artifacts[analysis_name(name)] for name in sorted(spec.vocabularies)},
+        vocabularies={name: artifacts[vocabulary_analysis(name)] for name in sorted(spec.vocabularies)},
         inputs=publication.inputs,
         row_sample=_row_sample_info(publication),
         warnings=sorted(counts.warnings),

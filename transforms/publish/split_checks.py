@@ -16,7 +16,7 @@ from recordmill.schemas.spec import Spec
 from recordmill.transforms.dataset.baseline import SPEC, Baseline, Problem, settings_of
 from recordmill.transforms.plan.split_identity import SplitIdentity
 from recordmill.transforms.stats.row_sample import RowSample, moved_share, overlap
-from recordmill.transforms.steps.split_names import SPLIT_COLUMN
+from recordmill.transforms.steps.internal.splits import SPLIT_COLUMN
 from recordmill.transforms.storage import storage
 
 _MAX_OVERLAP = 0.02

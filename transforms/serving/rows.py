@@ -13,18 +13,17 @@ import pyarrow.compute as pc
 from recordmill.schemas.errors import InputError, SpecError, unknown
 from recordmill.schemas.sources import BaseSource
 from recordmill.transforms.kernels.arrays import STRING, canonical, is_list, is_text, leaf_type
-from recordmill.transforms.plan import first_release
-from recordmill.transforms.plan.sources import column_types
 from recordmill.transforms.plan.stored import StoredRecipe
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.cells.convert import ARROW_TYPES, convert, describe_type
 from recordmill.transforms.rows.faults import Fault
 from recordmill.transforms.rows.written import as_written, holds_written, with_written
-from recordmill.transforms.sources.places import LINE_COLUMN, PATH_COLUMN
+from recordmill.transforms.sources.parts import LINE_COLUMN, PATH_COLUMN
 from recordmill.transforms.sources.reader import FILE_COLUMN, ReadPlan
 from recordmill.transforms.sources.registry import reader_class
 from recordmill.transforms.sources.source import typed_column
-from recordmill.transforms.steps.split_names import SPLIT_COLUMN
+from recordmill.transforms.steps.base.step import SecondSourceStep
+from recordmill.transforms.steps.internal.splits import SPLIT_COLUMN
 from recordmill.transforms.text.chat.held import chat_columns
 
 MADE_COLUMNS = (FILE_COLUMN, PATH_COLUMN, LINE_COLUMN, SPLIT_COLUMN)
@@ -53,7 +52,7 @@ def names_in(rows: GivenRows) -> frozenset[str]:
 class InputColumn:
     """Reads one column of the caller's rows."""
 
-    def __init__(self, recipe: StoredRecipe, name: str, given: Collection[str], types: Mapping[str, str]) -> None:
+    def __init__(self, recipe: StoredRecipe, name: str, given: Collection[str]) -> None:
         self.name, self._stored = name, recipe.types.get(name)
         self._options, self._own_name, is_joined = _source_of(recipe, name)
         reader = reader_class(self._options.format)
@@ -62,7 +61,7 @@ class InputColumn:
         self._spelling = name if name in given else None if reader.varying else _in_any_case(name, given)
         if self._spelling is None and not self._may_be_absent:
             raise InputError(f"the rows lack a column that is needed: {unknown('column', name, given)}")
-        kind = types.get(name) or ("string" if reader.untyped and name != LINE_COLUMN else None)
+        kind = recipe.declared_types.get(name) or ("string" if reader.untyped and name != LINE_COLUMN else None)
         self._plan = ReadPlan(self._options, types={self._own_name: kind} if kind else {})
         is_float = self._stored is None or pa.types.is_floating(leaf_type(self._stored))
         self._holds_floats = kind.startswith("float") if kind else is_float
@@ -70,7 +69,7 @@ class InputColumn:
         is_chat_text = self._stored == STRING and name in chat_columns(recipe.spec)
         self._is_written = is_chat_text or (self._stored is not None and holds_written(self._stored))
         self._was_text = reader.untyped and kind == "string"
-        self._spelling_matters = _spelling_matters(recipe, name)
+        self._spelling_matters = name in recipe.spelled_columns
         cut = self._options.model_copy(update={"lists": {}})
         self._plan_for_lists = ReadPlan(cut, types=self._plan.types)
 
@@ -187,33 +186,16 @@ def read_rows(columns: Sequence[InputColumn], rows: GivenRows) -> tuple[Batch, l
     return Batch(arrays, np.arange(len(rows)), np.zeros(len(rows), np.int64)), faults
 
 
-def types_of(recipe: StoredRecipe) -> dict[str, str]:
-    """Return the types that the spec declared or lent, in the release that built it."""
-    is_of_first_release = recipe.fitted.columns is None
-    return (first_release.column_types if is_of_first_release else column_types)(recipe.spec, recipe.steps)
-
-
 def _source_of(recipe: StoredRecipe, name: str) -> tuple[BaseSource, str, bool]:
     """Return the source that a column came from, its name there, and whether that source was joined."""
-    for step in recipe.steps:
-        if (source := step.second_source) and name.startswith(source.prefix):
-            options, own_name = source.read_plan.options, name.removeprefix(source.prefix)
+    for node in recipe.graph.joins:
+        if isinstance(step := node.step, SecondSourceStep) and step.prefix is not None and name.startswith(step.prefix):
+            options, own_name = step.read_plan.options, name.removeprefix(step.prefix)
             is_declared = own_name in options.types or own_name in options.lists
-            is_key = any(use.text == name for use in step.reads)
-            if name in recipe.fitted.joined.get(step.stage.name, ()) or (is_declared and not is_key):
+            is_key = any(use.text == name for use in node.uses)
+            if name in recipe.fitted.joined.get(node.name, ()) or (is_declared and not is_key):
                 return options, own_name, True
     return recipe.spec.main_source, name, False
-
-
-def _spelling_matters(recipe: StoredRecipe, name: str) -> bool:
-    """Return whether a step turns the column's text into ids, or a feature stores that text."""
-    for step in recipe.steps:
-        if step.reads_spelling and any(use.text == name for use in step.reads):
-            return True
-        if name in step.writes:
-            return False
-    features = recipe.spec.all_features.items()
-    return any(recipe.spec.column_of(each) == name and f.value_type in ("string", "bytes") for each, f in features)
 
 
 def _in_any_case(name: str, given: Collection[str]) -> str | None:

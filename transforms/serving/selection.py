@@ -1,20 +1,25 @@
-"""Serving runs only the steps that the wanted features need. They are chosen here."""
+"""Choose the steps that serving must run for the wanted features."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
 
 from recordmill.schemas.errors import SpecError
-from recordmill.transforms.plan.needs import needs_of
-from recordmill.transforms.plan.ordering import with_like_steps_together
+from recordmill.transforms.plan.graph import ColumnGraph
+from recordmill.transforms.plan.rewrites import fuse_steps, group_fusable_steps
 from recordmill.transforms.plan.stored import StoredRecipe
 from recordmill.transforms.serving.rows import MADE_COLUMNS
 from recordmill.transforms.sources.registry import reader_class
+from recordmill.transforms.steps.base.column import Column, Origin
+from recordmill.transforms.steps.base.context import PlannedStep
+from recordmill.transforms.steps.base.node import Node
 from recordmill.transforms.steps.base.step import RowEffect, Step
+from recordmill.transforms.steps.base.versions import Header
 
 
 @dataclass(frozen=True)
 class Selection:
-    steps: tuple[Step, ...]
+    steps: tuple[PlannedStep, ...]
     required: frozenset[str]
     """The columns that the caller must give."""
     offered: frozenset[str] = frozenset()
@@ -22,51 +27,59 @@ class Selection:
 
 
 def select_steps(recipe: StoredRecipe, features: Sequence[str], given: Collection[str], *, trusted: bool) -> Selection:
-    """Choose the steps for some features, for rows that have the `given` columns."""
-    steps, known = recipe.steps, {*recipe.types, *recipe.spec.main_source.types} or set(given)
-    columns = [recipe.spec.column_of(name) for name in features]
-    function = _last_needed_function(steps, columns, known)
-    for name, column in zip(features, columns, strict=True):
-        _refuse_other_rows(recipe, name, column, known, function)
-    needs = needs_of(steps, columns, known)
-    steps = list(needs.trimmed)
-    run, required, offered = set(needs.steps), needs.inputs, frozenset[str]()
-    if function is not None:
-        _check_function(recipe, steps[function], trusted)
+    """Choose the steps for some features.
+
+    Args:
+        given: The columns of the caller's rows.
+        trusted: Whether the dataset's own Python code may run.
+    """
+    graph = ColumnGraph(recipe.steps, Header.of_names([*recipe.types, *recipe.spec.main_source.types] or given))
+    names = [recipe.spec.column_of(name) for name in features]
+    graph = graph.without_unused_outputs(map(graph.column, names))
+    columns = [graph.column(name) for name in names]
+    needs_function = any(column.origin is Origin.UNKNOWN for column in graph.ancestors(columns))
+    _refuse_other_rows(recipe, graph, dict(zip(features, columns, strict=True)), needs_function)
+
+    lineage = graph.lineage(columns)
+    run, required, offered = set(lineage.nodes), lineage.inputs, frozenset[str]()
+    if needs_function:
+        _check_function(recipe, graph.functions[-1].step, trusted)
         # The function may read or make any column, so it gets all that there is, and all that can run before it does.
         is_varying = reader_class(recipe.spec.main_source.format).varying
         offered = frozenset([*given, *(name for name in recipe.types if is_varying and name not in MADE_COLUMNS)])
-        before, required = _steps_up_to(steps[: function + 1], known, offered)
+        before, required = _steps_up_to_function(graph, offered)
         run |= before
-    run |= _checks_of(steps, run, known, needs.inputs)
-    served = (steps[index].for_serving(recipe.code_path(steps[index])) for index in sorted(run))
-    return Selection(with_like_steps_together([step for step in served if step]), required, offered)
+    run |= _checks_of(graph, run, lineage.inputs)
 
-
-def _last_needed_function(steps: Sequence[Step], columns: Sequence[str], known: Collection[str]) -> int | None:
-    opaque = [index for index, step in enumerate(steps) if step.opaque]
-    return opaque[-1] if opaque and needs_of(steps[opaque[-1] :], columns, known).inputs else None
+    served = []
+    for node in group_fusable_steps([node for node in graph.nodes if node in run]):
+        served.append(replace(PlannedStep.of(node), step=node.step.for_serving(recipe.code_path(node.step))))
+    return Selection(fuse_steps(served), required, offered)
 
 
 def _refuse_other_rows(
-    recipe: StoredRecipe, feature: str, column: str, known: Collection[str], function: int | None
+    recipe: StoredRecipe, graph: ColumnGraph, features: Mapping[str, Column], needs_function: bool
 ) -> None:
     """Refuse a feature whose values a step spreads over several rows, gathers from several, or draws at random."""
-    steps = recipe.steps
-    for index, step in enumerate(steps):
-        makes_many = step.draws or (step.effect is RowEffect.MORE and not step.opaque)
-        spread = {*step.reshapes, *(step.writes if makes_many else ())}
-        if not spread and step.effect is not RowEffect.MERGED:
-            continue
-        joined = {name for later in steps[index + 1 :] for name in recipe.fitted.joined.get(later.stage.name, ())}
-        live = needs_of(steps[index + 1 :], [column], known).inputs - joined
-        touched = live - set(step.key) if step.effect is RowEffect.MERGED else live & spread
-        if touched or (function is not None and live):
-            name = step.stage.name + (" with `every`" if getattr(step.options, "every", None) and step.writes else "")
+    barriers = [node for node in graph.nodes if node.merges or _spread_columns(node)]
+    for (feature, column), node in product(features.items(), barriers):
+        joined = {
+            name for join in graph.joins if join.index > node.index for name in recipe.fitted.joined.get(join.name, ())
+        }
+        live = graph.lineage([column], since=node.index + 1).inputs - joined
+        touched = live - {each.name for each in node.key} if node.merges else live & _spread_columns(node)
+        if touched or (needs_function and live):
+            cause = node.name + (" with `every`" if node.writes and node.effect is RowEffect.MORE else "")
             raise SpecError(
-                f"the feature {feature!r} passes through {name}, so one row does not give one value of it; "
+                f"the feature {feature!r} passes through {cause}, so one row does not give one value of it; "
                 "leave it out with `features` or `without`"
             )
+
+
+def _spread_columns(node: Node) -> set[str]:
+    """Return the columns that a step gives several values, or a random one, for one row."""
+    spread = {column.name for column in node.made(Origin.EXPLODED, Origin.RANDOM)}
+    return spread.union(node.writes if node.effect is RowEffect.MORE else ())
 
 
 def _check_function(recipe: StoredRecipe, step: Step, trusted: bool) -> None:
@@ -76,39 +89,36 @@ def _check_function(recipe: StoredRecipe, step: Step, trusted: bool) -> None:
         raise SpecError(f"{step.stage.name} runs code that is stored with the dataset; allow that with `trusted`")
 
 
-def _steps_up_to(
-    steps: Sequence[Step], known: Collection[str], given: Collection[str]
-) -> tuple[set[int], frozenset[str]]:
-    """Return the steps to run before a function, and the columns that they need but the caller has not given.
+def _steps_up_to_function(graph: ColumnGraph, given: Collection[str]) -> tuple[set[Node], frozenset[str]]:
+    """Return the steps to run through the last user function, and the columns that they need but are not `given`.
 
-    A step that lacks a column is left out if the function would then lack its result. If it replaces a column, it
-    cannot be, since the function would get the old values.
+    A step that lacks a column is left out, and the function then lacks its result. A step that replaces a column
+    cannot be left out, since the function would get the old values.
     """
     run, lacking, present = set(), set[str](), {name.casefold() for name in given}
-    names, follows_function = {*known, *(name for step in steps for name in step.writes)}, False
-    for index, step in enumerate(steps):
-        if step.effect is not RowEffect.SAME and not step.writes and not step.opaque:
+    for node in graph.nodes[: graph.functions[-1].index + 1]:
+        if node.effect is not RowEffect.SAME and not node.writes and not node.is_function:
             continue
-        reads = {name for use in step.reads for name in use.resolve(names)}
-        absent = {name for name in reads if name.casefold() not in present and (name in names or not follows_function)}
-        writes = {name.casefold() for name in step.writes}
+        # An earlier function may have made a column that nothing else supplies.
+        follows_function = node.index > graph.functions[0].index
+        sure = (each for each in node.inputs if not follows_function or not each.is_input or each.name in graph.names)
+        absent = {column.name for column in sure if column.name.casefold() not in present}
+        writes = {name.casefold() for name in node.writes}
         if not absent or not present.isdisjoint(writes):
-            run.add(index)
+            run.add(node)
             lacking |= absent
             present |= writes
-        follows_function |= step.opaque
     return run, frozenset(lacking)
 
 
-def _checks_of(steps: Sequence[Step], run: Collection[int], known: Collection[str], inputs: frozenset[str]) -> set[int]:
+def _checks_of(graph: ColumnGraph, run: Collection[Node], inputs: frozenset[str]) -> set[Node]:
     """Return the steps that only reject rows, with what they need, as far as that takes no further column."""
-    found: set[int] = set()
-    for index, step in enumerate(steps):
-        if step.reshapes or step.draws or step.effect is RowEffect.MERGED:
+    found: set[Node] = set()
+    for node in graph.nodes:
+        if node.merges or node.made(Origin.EXPLODED, Origin.RANDOM) or (node.is_function and node not in run):
             break
-        if step.effect is RowEffect.SAME and not step.writes:
-            needs = needs_of(steps[: index + 1], (), known, [index])
-            has_functions = all(at in run for at in range(index) if steps[at].opaque)
-            if needs.inputs <= inputs and has_functions:
-                found |= needs.steps
+        if node.effect is RowEffect.SAME and not node.writes:
+            lineage = graph.lineage((), [node])
+            if lineage.inputs <= inputs:
+                found.update(lineage.nodes)
     return found

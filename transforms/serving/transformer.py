@@ -13,6 +13,7 @@ from recordmill.transforms.accounting.counts import Count
 from recordmill.transforms.accounting.stages import ENCODE, READ, Stage
 from recordmill.transforms.kernels.arrays import BINARY, Indices
 from recordmill.transforms.kernels.spans import Spans
+from recordmill.transforms.plan.graph import ColumnGraph
 from recordmill.transforms.plan.stored import NOT_KEPT, StoredRecipe
 from recordmill.transforms.records.builder import encode_rows
 from recordmill.transforms.records.decode.frames import Frames
@@ -20,11 +21,12 @@ from recordmill.transforms.records.decode.shards import arrow_schema, to_batch
 from recordmill.transforms.records.features import conform
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.faults import Fault
-from recordmill.transforms.serving.rows import GivenRows, InputColumn, RejectedRow, read_rows, types_of
+from recordmill.transforms.serving.rows import GivenRows, InputColumn, RejectedRow, read_rows
 from recordmill.transforms.serving.selection import select_steps
 from recordmill.transforms.sources.registry import reader_class
-from recordmill.transforms.steps.base.running import apply_steps, with_neighbours
-from recordmill.transforms.steps.base.step import Context, Step
+from recordmill.transforms.steps.base.column import Origin
+from recordmill.transforms.steps.base.context import Context, PlannedStep
+from recordmill.transforms.steps.base.running import apply_steps
 from recordmill.transforms.text.vocabulary import Vocabulary
 
 _FRAME_HEAD, _FRAME_TAIL = 12, 4
@@ -37,14 +39,14 @@ class Transformer:
         self, recipe: StoredRecipe, manifest: Manifest, features: Sequence[str], given: Collection[str], trusted: bool
     ) -> None:
         self._manifest, self._features = manifest, list(features)
-        selection, types = select_steps(recipe, features, given, trusted=trusted), types_of(recipe)
-        self._steps = with_neighbours(selection.steps)
+        selection, types = select_steps(recipe, features, given, trusted=trusted), recipe.declared_types
+        self._steps = selection.steps
         is_varying = reader_class(recipe.spec.main_source.format).varying
         spellings = {} if is_varying else {name.strip().casefold(): name for name in (*types, *recipe.types)}
         offered = {name if name in recipe.types else spellings.get(name.casefold(), name) for name in selection.offered}
-        self._columns = [InputColumn(recipe, name, given, types) for name in sorted(selection.required | offered)]
+        self._columns = [InputColumn(recipe, name, given) for name in sorted(selection.required | offered)]
         if recipe.fitted.columns is None and not reader_class(recipe.spec.main_source.format).untyped:
-            _warn_of_unknown_types(self._steps, selection.required - types.keys())
+            _warn_of_unknown_types(self._steps, recipe.graph, selection.required - types.keys())
         self._artifacts = {
             name: _artifact(recipe, name, manifest.release) for step in self._steps for name in step.artifacts
         }
@@ -119,8 +121,9 @@ class _StrictCounter(RowCounter):
         raise RejectedRow(int(batch.position[row]), f"{fault.describe(row)} [{fault.reason.value}]")
 
 
-def _warn_of_unknown_types(steps: Sequence[Step], undeclared: Collection[str]) -> None:
-    read = {name for step in steps if not step.ids_of() for use in step.reads for name in use.names}
+def _warn_of_unknown_types(steps: Sequence[PlannedStep], graph: ColumnGraph, undeclared: Collection[str]) -> None:
+    making_ids = {node.step.stage for node in graph.nodes if node.made(Origin.IDS)}
+    read = {name for step in steps if step.stage not in making_ids for use in step.reads for name in use.names}
     if names := sorted(read.intersection(undeclared)):
         warnings.warn(
             f"release 0.1.0 did not keep the types of {', '.join(names)}, so they are taken as they are given; "

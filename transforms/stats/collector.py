@@ -13,7 +13,7 @@ from recordmill.schemas.spec import Spec
 from recordmill.schemas.statistics import Distribution, SplitStatistics, Statistics, TokenStatistics
 from recordmill.transforms.kernels.arrays import Indices, is_list, numbers_of
 from recordmill.transforms.kernels.hashing import combine
-from recordmill.transforms.plan.repeats import Repeats
+from recordmill.transforms.plan.passes import Repeats
 from recordmill.transforms.records.builder import EncodedRecords
 from recordmill.transforms.records.encoder import Values
 from recordmill.transforms.rows.batch import Batch

@@ -3,7 +3,7 @@
 import numpy as np
 
 from recordmill.transforms.kernels.arrays import Indices
-from recordmill.transforms.plan.repeats import Repeats
+from recordmill.transforms.plan.passes import Repeats
 
 EXACT_ITEMS = 1 << 16
 """Up to this many scattered items are counted exactly."""

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 import numpy as np
-import pyarrow as pa
 
 from recordmill.schemas.errors import Location
 from recordmill.schemas.spec import Spec
@@ -13,28 +12,32 @@ from recordmill.transforms.kernels.hashing import combine, hash_keys
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.shuffle.buckets import Bucket
 from recordmill.transforms.shuffle.runs import concat, keys_of
-from recordmill.transforms.sources.columns import ColumnUse
+from recordmill.transforms.steps.base.context import StepContext
 from recordmill.transforms.steps.base.keys import ROWS, find_groups, key_columns, keyed, missing_keys
-from recordmill.transforms.steps.base.step import Context, RowEffect, Step
-from recordmill.transforms.steps.split_names import SPLIT_COLUMN
+from recordmill.transforms.steps.base.node import ReadAs
+from recordmill.transforms.steps.base.scope import Scope
+from recordmill.transforms.steps.base.step import Keyed, KeyedStep, RowEffect
+from recordmill.transforms.steps.internal.splits import SPLIT_COLUMN
 
 
-class Dedupe(Step):
+class Dedupe(KeyedStep[list[str]]):
     """Keep one row of each key: the first that is held out, or else the first. Rows without a key all stay.
 
-    Each batch's own copies are filtered before the exchange.
+    Each batch's own copies are filtered before the shuffle.
     """
 
     effect = RowEffect.FEWER
-    exchanges = True
 
     def __init__(self, options: list[str], at: Location, spec: Spec) -> None:
         super().__init__(options, at, spec)
-        self.reads = tuple(ColumnUse.column(name, *at) for name in options)
-        self.key = tuple(name for name in options if name != SPLIT_COLUMN) or tuple(options)
+        self.key = [name for name in options if name != SPLIT_COLUMN] or options
         self._training = spec.training_split
 
-    def send(self, batch: Batch, context: Context) -> Iterator[tuple[str, pa.Table]]:
+    def bind(self, scope: Scope) -> None:
+        for name in self.options:
+            scope.read(name, how=ReadAs.KEY if name in self.key else ReadAs.VALUE)
+
+    def partition(self, batch: Batch, context: StepContext) -> Iterator[Keyed]:
         hashes = hash_keys(0, key_columns(batch, self.options))
         # Hashed by its place, a row without a key meets no other.
         missing = missing_keys(key_columns(batch, self.key))
@@ -42,7 +45,7 @@ class Dedupe(Step):
         firsts = self._firsts(batch, hashes, context)
         yield ROWS, keyed(context.counter.to_table(batch.take(firsts)), hashes[firsts])
 
-    def merge(self, bucket: Bucket, context: Context) -> Iterator[Batch]:
+    def merge(self, bucket: Bucket, context: StepContext) -> Iterator[Batch]:
         kept = None
         for table in bucket.tables(ROWS):
             table = table if kept is None else concat([kept, table])
@@ -51,9 +54,9 @@ class Dedupe(Step):
             batch = Batch.from_table(kept)
             yield from batch.slices(batch.row_sizes())
 
-    def _firsts(self, batch: Batch, hashes: Indices, context: Context) -> Indices:
+    def _firsts(self, batch: Batch, hashes: Indices, context: StepContext) -> Indices:
         is_training = batch.split == self._training
         order_by = [is_training.astype(np.int64)] if is_training.any() and not is_training.all() else []
         order, offsets = find_groups(batch, hashes, key_columns(batch, self.options), order_by)
-        context.counter.count(self.stage, Count.FILTERED, len(batch) - (len(offsets) - 1))
+        context.count(Count.FILTERED, len(batch) - (len(offsets) - 1))
         return np.sort(order[offsets[:-1]])

@@ -2,15 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recordmill.schemas.errors import Location, SpecError
+from recordmill.schemas.errors import SpecError
 from recordmill.schemas.reasons import Reason
-from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.counts import Count
 from recordmill.transforms.kernels.arrays import Indices, is_list, items_of, number_array, valid_of
 from recordmill.transforms.rows.batch import Batch
@@ -18,47 +16,41 @@ from recordmill.transforms.rows.cells.convert import describe_type
 from recordmill.transforms.rows.fan_out import FanOut
 from recordmill.transforms.rows.faults import faults_at
 from recordmill.transforms.rows.shared import is_shared, unshare
-from recordmill.transforms.sources.columns import ColumnUse
-from recordmill.transforms.steps.base.column import KnownColumns, Lineage
-from recordmill.transforms.steps.base.step import Context, RowEffect, Step
+from recordmill.transforms.steps.base.column import Origin
+from recordmill.transforms.steps.base.context import StepContext
+from recordmill.transforms.steps.base.node import ReadAs
+from recordmill.transforms.steps.base.scope import Scope
+from recordmill.transforms.steps.base.step import RowEffect, RowStep
 
 
-class Explode(Step):
-    """Gives a row per item. A row with an empty or missing list is filtered. Several lists go side by side."""
+class Explode(RowStep[list[str]]):
+    """Give a row for each item of a list, or of several lists side by side. Empty and missing lists are filtered."""
 
     effect = RowEffect.MORE
     _parallel_notes: tuple[str, ...] = ()
-    """The notes that, if they are lists, have an item for each item of the exploded ones."""
+    """The hidden columns that, if they are lists, have an item for each item of the exploded ones."""
 
-    def __init__(self, options: list[str], at: Location, spec: Spec) -> None:
-        super().__init__(options, at, spec)
-        self.reads = tuple(ColumnUse.column(name, *at) for name in options)
-        self.reshapes = tuple(options)
+    def bind(self, scope: Scope) -> None:
+        lists = [scope.read(name, how=ReadAs.IN_PART) for name in self.options]
+        for column in lists:
+            info = replace(column.info, exploded=True, levels=column.info.levels[1:])
+            scope.write(column.name, Origin.EXPLODED, column, info=info, paths=column.paths)
+        outermost = {column.info.levels[0] for column in lists if column.info.levels}
+        self._parallel_notes = tuple(name for name, levels in scope.hidden.items() if levels and levels[0] in outermost)
+        for name in self._parallel_notes:
+            scope.hidden[name] = scope.hidden[name][1:]
 
-    def traced(self, columns: KnownColumns) -> Self:
-        lists = {name: columns.get(name, Lineage()) for name in self.reshapes}
-        outermost = {lineage.levels[0] for lineage in lists.values() if lineage.levels}
-        parallel = [note for note, levels in columns.note_levels.items() if levels and levels[0] in outermost]
-        for note in parallel:
-            columns.note_levels[note] = columns.note_levels[note][1:]
-        for name, lineage in lists.items():
-            columns[name] = replace(lineage, exploded=True, levels=lineage.levels[1:])
-        return self.replaced(_parallel_notes=tuple(parallel))
-
-    def depths_before(self, depths: dict[str, int]) -> dict[str, int]:
-        return depths | {name: depths.get(name, 0) + 1 for name in self.reshapes}
-
-    def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
+    def apply(self, batch: Batch, context: StepContext) -> Iterator[Batch]:
         batch = self._explodable(batch, context)
-        counts = _lengths(batch.columns[self.reshapes[0]])
-        context.counter.count(self.stage, Count.ADDED, (counts - 1).sum())
-        items = {name: items_of(batch.columns[name])[1] for name in self.reshapes}
+        counts = _lengths(batch.columns[self.options[0]])
+        context.count(Count.ADDED, (counts - 1).sum())
+        items = {name: items_of(batch.columns[name])[1] for name in self.options}
         note_items = {
             name: _items_of_note(unshare(note), counts)
             for name, note in batch.notes.items()
             if name in self._parallel_notes and is_list((note.dictionary if is_shared(note) else note).type)
         }
-        inherited = batch.select(self.keep).columns.keys() - items.keys()
+        inherited = batch.select(context.keep).columns.keys() - items.keys()
         fan_out, start = FanOut(batch, counts, inherited), 0
         for parents, order in fan_out.pieces():
             piece = slice(start, start + len(parents))
@@ -66,17 +58,17 @@ class Explode(Step):
             yield children.with_notes({name: note[piece] for name, note in note_items.items()})
             start = piece.stop
 
-    def _explodable(self, batch: Batch, context: Context) -> Batch:
+    def _explodable(self, batch: Batch, context: StepContext) -> Batch:
         """Return the rows whose lists have items, and equally many."""
-        batch = batch.with_columns({name: _as_lists(name, batch.column(name)) for name in self.reshapes})
-        lengths = np.array([_lengths(batch.columns[name]) for name in self.reshapes])
+        batch = batch.with_columns({name: _as_lists(name, batch.column(name)) for name in self.options})
+        lengths = np.array([_lengths(batch.columns[name]) for name in self.options])
 
         def describe(row: int) -> str:
-            sizes = ", ".join(f"{name} has {count}" for name, count in zip(self.reshapes, lengths[:, row], strict=True))
+            sizes = ", ".join(f"{name} has {count}" for name, count in zip(self.options, lengths[:, row], strict=True))
             return f"the lists to explode side by side differ in length: {sizes}"
 
         unequal = faults_at(np.flatnonzero((lengths != lengths[0]).any(axis=0)), Reason.WRONG_SHAPE, describe)
-        return context.counter.sift(self.stage, batch, lengths[0] > 0, unequal)
+        return context.filter(batch, lengths[0] > 0, unequal)
 
 
 def _items_of_note(note: pa.Array, counts: Indices) -> pa.Array:

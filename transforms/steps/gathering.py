@@ -1,10 +1,10 @@
 """`group` and `window` both put the rows of each key in order, and turn their other columns into lists."""
 
-from dataclasses import replace
-from typing import Any, Self
+from typing import TypeVar
 
 import pyarrow as pa
 
+from recordmill.schemas import steps as models
 from recordmill.schemas.errors import Location, SpecError
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.spec import Spec
@@ -12,47 +12,39 @@ from recordmill.transforms.kernels.arrays import Indices, is_text, number_array
 from recordmill.transforms.kernels.sorting import sort_keys
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.faults import faults_at
-from recordmill.transforms.rows.notes import SOURCE_ROWS
 from recordmill.transforms.shuffle.runs import keys_of
-from recordmill.transforms.sources.columns import ColumnUse
-from recordmill.transforms.steps.base.column import KnownColumns
+from recordmill.transforms.steps.base.column import refuse_untyped
+from recordmill.transforms.steps.base.context import StepContext
 from recordmill.transforms.steps.base.keys import find_groups, key_columns, missing_keys
-from recordmill.transforms.steps.base.step import Context, RowEffect, Step
-from recordmill.transforms.steps.sql.expression import refuse_untyped
+from recordmill.transforms.steps.base.node import ReadAs
+from recordmill.transforms.steps.base.scope import Scope
+from recordmill.transforms.steps.base.step import KeyedStep, RowEffect
+
+Options = TypeVar("Options", bound=models.Group | models.Window)
 
 
-class GatheringStep(Step):
-    """Its options have `by` and `order_by`."""
+class GatheringStep(KeyedStep[Options]):
+    """The base of `group` and `window`."""
 
     effect = RowEffect.MERGED
-    exchanges = True
 
-    def __init__(self, options: Any, at: Location, spec: Spec) -> None:
+    def __init__(self, options: Options, at: Location, spec: Spec) -> None:
         super().__init__(options, at, spec)
-        self.reads = tuple(
-            ColumnUse.column(name, *at, option) for option in ("by", "order_by") for name in getattr(options, option)
-        )
         self.key = tuple(options.by)
         features = spec.all_features.items()
         self.numbers = {spec.column_of(name) for name, f in features if f.value_type not in ("string", "bytes")}
 
-    def traced(self, columns: KnownColumns) -> Self:
-        for name in self.options.order_by:
-            refuse_untyped(name, columns)
-        for name in columns.keys() - set(self.key):
-            columns[name] = replace(columns[name], levels=(self.at, *columns[name].levels))
-        notes = {SOURCE_ROWS: (), **columns.note_levels}
-        columns.note_levels = {note: (self.at, *levels) for note, levels in notes.items()}
-        return self
+    def bind(self, scope: Scope) -> None:
+        for name in self.options.by:
+            scope.read(name, "by", how=ReadAs.KEY)
+        for column in [scope.read(name, "order_by") for name in self.options.order_by]:
+            refuse_untyped(column)
 
-    def depths_before(self, depths: dict[str, int]) -> dict[str, int]:
-        return {name: max(depth - (name not in self.key), 0) for name, depth in depths.items()}
-
-    def with_keys(self, batch: Batch, context: Context) -> Batch:
+    def with_keys(self, batch: Batch, context: StepContext) -> Batch:
         """Reject the rows whose whole key is missing, since nothing says that they belong together."""
         rows = missing_keys(key_columns(batch, self.key))
         message = f"the key {', '.join(self.key)} is missing; to drop such rows, put a `filter` before this step"
-        return context.counter.reject(self.stage, batch, faults_at(rows, Reason.MISSING_VALUE, message))
+        return context.reject(batch, faults_at(rows, Reason.MISSING_VALUE, message))
 
     def in_order(self, table: pa.Table, hashes: Indices | None = None) -> tuple[Batch, Indices, Indices]:
         """Return a table's rows, an order that puts each key's together and in sequence, and the keys' offsets."""

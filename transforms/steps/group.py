@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from recordmill.schemas import steps
+from recordmill.schemas import steps as models
 from recordmill.schemas.base import format_size
 from recordmill.schemas.errors import Location, excerpt
 from recordmill.schemas.reasons import Reason
@@ -28,27 +28,28 @@ from recordmill.transforms.rows.faults import faults_at
 from recordmill.transforms.rows.notes import SOURCE_ROWS
 from recordmill.transforms.shuffle.buckets import Bucket
 from recordmill.transforms.shuffle.runs import concat
+from recordmill.transforms.steps.base.context import StepContext
 from recordmill.transforms.steps.base.keys import ROWS, keyed, split_hashes
-from recordmill.transforms.steps.base.step import Context
+from recordmill.transforms.steps.base.step import Keyed
 from recordmill.transforms.steps.gathering import GatheringStep
 
 _REJECTS_AT_ONCE = 16384
 
 
-class Group(GatheringStep):
+class Group(GatheringStep[models.Group]):
     """Gives a row per key and split, where its earliest row stood. Rows beyond `first` or `last` are filtered."""
 
-    def __init__(self, options: steps.Group, at: Location, spec: Spec) -> None:
+    def __init__(self, options: models.Group, at: Location, spec: Spec) -> None:
         super().__init__(options, at, spec)
         self.most = options.first or options.last
         self.max_size = spec.limits.max_group_size
 
-    def send(self, batch: Batch, context: Context) -> Iterator[tuple[str, pa.Table]]:
+    def partition(self, batch: Batch, context: StepContext) -> Iterator[Keyed]:
         batch = self.with_keys(batch, context)
         table = keyed(batch.to_table(), split_hashes(batch, self.key))
         yield ROWS, self._trim(table, context) if self.most else table
 
-    def merge(self, bucket: Bucket, context: Context) -> Iterator[Batch]:
+    def merge(self, bucket: Bucket, context: StepContext) -> Iterator[Batch]:
         if self.most:
             table = None
             for more in bucket.tables(ROWS):
@@ -67,11 +68,11 @@ class Group(GatheringStep):
             is_rejected = np.repeat(large, lengths)
             yield from self._reject(batch, np.sort(order[is_rejected]), context)
             order, offsets = order[~is_rejected], offsets_from(lengths[~large])
-        context.counter.count(self.stage, Count.MERGED, (np.diff(offsets) - 1).sum())
-        grouped = self._gather(batch, order, offsets)
+        context.count(Count.MERGED, (np.diff(offsets) - 1).sum())
+        grouped = self._gather(batch, order, offsets, context)
         if context.makes_records and SOURCE_ROWS not in batch.notes:
             # Where nothing fans out, the source rows are only counted, and their positions need not be fetched.
-            rows = batch.position[order] if batch.fan or self.fan_out_follows else order
+            rows = batch.position[order] if batch.fan or context.planned.fan_out_follows else order
             grouped = grouped.with_notes({SOURCE_ROWS: list_array(offsets, number_array(rows))})
         del table, batch, order, sizes
         yield from grouped.slices(grouped.row_sizes())
@@ -79,14 +80,14 @@ class Group(GatheringStep):
     def _size_of(self, bucket: Bucket) -> int:
         return sum(int(Batch.from_table(table).row_sizes().sum()) for table in bucket.tables(ROWS))
 
-    def _trim(self, table: pa.Table, context: Context) -> pa.Table:
+    def _trim(self, table: pa.Table, context: StepContext) -> pa.Table:
         _, order, offsets = self.in_order(table)
         lengths = np.minimum(np.diff(offsets), self.most or 0)
         kept = order[ranges(offsets[:-1] if self.options.first else offsets[1:] - lengths, lengths)]
-        context.counter.count(self.stage, Count.FILTERED, len(table) - len(kept))
+        context.count(Count.FILTERED, len(table) - len(kept))
         return table.take(number_array(kept))
 
-    def _gather(self, batch: Batch, order: Indices, offsets: Indices) -> Batch:
+    def _gather(self, batch: Batch, order: Indices, offsets: Indices, context: StepContext) -> Batch:
         keys = replace(batch.select(self.options.by), notes={})
         if batch.fan:
             by_source = sort_order(batch.position, *batch.fan)
@@ -96,14 +97,14 @@ class Group(GatheringStep):
         else:
             earliest = np.minimum.reduceat(batch.position[order], offsets[:-1])
             grouped = replace(keys.take(order[offsets[:-1]]), position=earliest)
-        columns = {name: c for name, c in batch.select(self.keep).columns.items() if name not in self.options.by}
+        columns = {name: c for name, c in batch.select(context.keep).columns.items() if name not in self.options.by}
         lists, notes = (
             {name: list_array(offsets, take(column, order)) for name, column in part.items()}
             for part in (columns, batch.notes)
         )
         return grouped.with_columns(lists).with_notes(notes)
 
-    def _reject(self, batch: Batch, rows: Indices, context: Context) -> Iterator[Batch]:
+    def _reject(self, batch: Batch, rows: Indices, context: StepContext) -> Iterator[Batch]:
         """Reject the rows of oversized groups a few at a time. The batches without rows let the rejects leave."""
 
         @functools.cache
@@ -119,5 +120,5 @@ class Group(GatheringStep):
 
         for start in range(0, len(rows), _REJECTS_AT_ONCE):
             faults = faults_at(rows[start : start + _REJECTS_AT_ONCE], Reason.GROUP_TOO_LARGE, describe)
-            context.counter.screen(self.stage, batch, faults)
+            context.screen(batch, faults)
             yield Batch.empty({})

@@ -1,6 +1,6 @@
 """This is the `join` step. A small source goes to every worker, and a large one meets the rows in the exchange."""
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, pairwise
 from typing import Self
@@ -8,105 +8,117 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
-from recordmill.schemas import steps
+from recordmill.schemas import steps as models
 from recordmill.schemas.errors import Location, SpecError, excerpt
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.counts import Count
 from recordmill.transforms.accounting.stages import Stage, StageKind
-from recordmill.transforms.kernels.arrays import Indices, Mask, number_array, take, valid_of
+from recordmill.transforms.kernels.arrays import Indices, Mask, number_array, offsets_from, take, valid_of
 from recordmill.transforms.kernels.hashing import hash_keys
+from recordmill.transforms.kernels.sorting import sort_order
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.cells.convert import describe_type
 from recordmill.transforms.rows.fan_out import FanOut
 from recordmill.transforms.rows.faults import faults_at
 from recordmill.transforms.shuffle.buckets import Bucket
-from recordmill.transforms.shuffle.runs import concat, keys_of
+from recordmill.transforms.shuffle.runs import keys_of
 from recordmill.transforms.sources.columns import ColumnUse
-from recordmill.transforms.sources.places import LINE_COLUMN, PATH_COLUMN
+from recordmill.transforms.sources.parts import LINE_COLUMN, PATH_COLUMN, InputFile
 from recordmill.transforms.sources.reader import FILE_COLUMN, ReadPlan
 from recordmill.transforms.sources.tasks import expected_bytes
-from recordmill.transforms.steps.base.column import KnownColumns
-from recordmill.transforms.steps.base.keys import ROWS, equal_values, is_exact_number, key_column, keyed
-from recordmill.transforms.steps.base.step import Branch, Context, RowEffect, SecondSource, Step
-from recordmill.transforms.steps.join_index import JoinIndex
+from recordmill.transforms.steps.base.column import Origin
+from recordmill.transforms.steps.base.context import StepContext
+from recordmill.transforms.steps.base.keys import ROWS, equal_values, is_exact_number, key_column, keyed, run_offsets
+from recordmill.transforms.steps.base.running import fit_source
+from recordmill.transforms.steps.base.scope import Scope
+from recordmill.transforms.steps.base.step import Keyed, KeyedStep, RowEffect, SecondSourceStep, changed
+from recordmill.transforms.steps.base.versions import Header
 
 _JOINED = "joined"
 """The side of the exchange on which the second source travels."""
 BROADCAST_BYTES = 24 << 20
 
 
-class Join(Step):
-    """Gives a row for each match in a second source. A missing key, or empty text, matches nothing."""
+class JoinIndex:
+    """Holds rows of the second source, by the hash of their key and then in source order."""
+
+    def __init__(self, table: pa.Table) -> None:
+        self.batch = Batch.from_table(table)
+        self.order = sort_order(keys_of(table), self.batch.position)
+        self._totals = offsets_from(self.batch.row_sizes()[self.order])
+        """The bytes before each place in `order`."""
+        hashes = keys_of(table)[self.order]
+        offsets = run_offsets(hashes)
+        self._hashes = np.append(hashes[offsets[:-1]], 0)
+        """The distinct hashes, and a last entry without rows for those that are not found."""
+        self._offsets = np.append(offsets, len(table))
+
+    def candidates(self, hashes: Indices) -> tuple[Indices, Indices]:
+        """Return, for each hash, where its rows start in `order` and how many there are."""
+        places = np.searchsorted(self._hashes[:-1], hashes)
+        places[self._hashes[places] != hashes] = len(self._hashes) - 1
+        return self._offsets[places], self._offsets[places + 1] - self._offsets[places]
+
+    def mean_sizes(self, starts: Indices, counts: Indices) -> Indices:
+        """Return the mean bytes of the rows in each of these stretches of `order`."""
+        return (self._totals[starts + counts] - self._totals[starts]) // np.maximum(counts, 1)
+
+
+class Join(SecondSourceStep[models.Join, JoinIndex], KeyedStep[models.Join]):
+    """Give a row for each match in a second source. A missing key, or empty text, matches nothing.
+
+    It runs as a fitted step if that source is small, and else as a keyed step.
+    """
 
     effect = RowEffect.MORE
-    adds = None
-    needs_split_key = True
-    second_source: SecondSource
-    branch: Branch
+    shuffles = False
 
-    def __init__(self, options: steps.Join, at: Location, spec: Spec) -> None:
+    def __init__(self, options: models.Join, at: Location, spec: Spec) -> None:
         super().__init__(options, at, spec)
         self.stage = replace(self.stage, kind=StageKind.JOIN)
-        self.reads = tuple(ColumnUse.column(name, *at, "key") for name in options.key)
         reading = Stage(StageKind.JOINED_READ, f"{self.stage.name} source")
-        self.second_source = SecondSource(
-            ReadPlan(options.source, (*at, "source"), spec.limits, stage=reading),
-            tuple(ColumnUse.column(name, *at, "key") for name in options.key.values()),
-            options.prefix,
-        )
+        self.read_plan = ReadPlan(options.source, (*at, "source"), spec.limits, stage=reading)
+        self.source_reads = tuple(ColumnUse.column(name, *at, "key") for name in options.key.values())
+        self.prefix = options.prefix
 
-    def with_branch(self, branch: Branch) -> Self:
-        size = expected_bytes(branch.read_plan, branch.files)
-        adds = (
-            tuple(self.replaced(branch=branch)._added_names(branch.read_plan.seen)) if branch.read_plan.seen else None
-        )
-        return self.replaced(branch=branch, adds=adds, exchanges=size > BROADCAST_BYTES)
+    def with_source(self, read_plan: ReadPlan, files: Sequence[InputFile]) -> Self:
+        return changed(self, read_plan=read_plan, shuffles=expected_bytes(read_plan, files) > BROADCAST_BYTES)
 
-    def keeping(self, live: Container[str] | None, *, checks: bool) -> Self:
-        read_plan, needed = self.branch.read_plan, None
-        if live is not None:
-            needed = {theirs for theirs in read_plan.seen if self.options.prefix + theirs in live}
-            needed.update(self.options.key.values())
-        read_plan = replace(read_plan, opaque=live is None).producing(needed, checks=checks)
-        return self.replaced(keep=live, branch=replace(self.branch, read_plan=read_plan))
+    def bind(self, scope: Scope) -> None:
+        for name in self.options.key:
+            scope.read(name, "key")
+        theirs = Header.of(self.read_plan).columns
+        if not theirs:
+            scope.join_unknown_columns()
+            return
+        added = self._added_names(theirs, scope.names)
+        for name, own_name in added.items():
+            scope.write(name, Origin.JOINED, info=theirs[own_name])
+        for use in self.source_reads:
+            use.check(theirs)
+        if scope.is_complete and (clashing := [name for name in added if name in scope.names]):
+            raise self._clash(clashing[0])
 
-    def traced(self, columns: KnownColumns) -> Self:
-        theirs = KnownColumns(self.branch.read_plan)
-        if theirs.complete:
-            for use in self.second_source.reads:
-                use.check(theirs)
-            for name, source in self._added_names(theirs, columns).items():
-                if name in columns and columns.complete:
-                    raise self._clash(name)
-                columns[name] = theirs[source]
-        columns.complete &= theirs.complete
-        return self
-
-    def send_branch(self, batch: Batch) -> tuple[str, pa.Table]:
+    def source_table(self, batch: Batch) -> Keyed:
         for name in self.options.key.values():
             valid = valid_of(key_column(batch.column(name)))
             batch = batch if valid is None else batch.filter(valid)
         hashes = hash_keys(0, (batch.columns[name] for name in self.options.key.values()))
         return _JOINED, keyed(batch.to_table(), hashes)
 
-    def gather(self, tables: Iterable[pa.Table]) -> JoinIndex:
-        """Return the index of the tables. Without any, its columns are those that the plan saw."""
-        if tables := list(tables):
-            return JoinIndex(concat(tables))
-        read_plan = self.branch.read_plan
-        nothing = Batch.empty(read_plan.seen or dict.fromkeys(read_plan.names)).select(read_plan.columns)
-        return JoinIndex(self.send_branch(nothing)[1])
+    def fit_source(self, table: pa.Table) -> JoinIndex:
+        return JoinIndex(table)
 
-    def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
-        return self._join(batch, hash_keys(0, self._keys(batch)), [context.state[self.stage]], context)
+    def apply(self, batch: Batch, fitted: JoinIndex, context: StepContext) -> Iterator[Batch]:
+        return self._join(batch, hash_keys(0, self._keys(batch)), [fitted], context)
 
-    def send(self, batch: Batch, context: Context) -> Iterator[tuple[str, pa.Table]]:
+    def partition(self, batch: Batch, context: StepContext) -> Iterator[Keyed]:
         yield ROWS, keyed(context.counter.to_table(batch), hash_keys(0, self._keys(batch)))
 
-    def merge(self, bucket: Bucket, context: Context) -> Iterator[Batch]:
+    def merge(self, bucket: Bucket, context: StepContext) -> Iterator[Batch]:
         if not bucket.is_oversized(_JOINED):
-            index = self.gather(bucket.tables(_JOINED))
+            index = fit_source(context.planned, bucket.table(_JOINED))
             for table in bucket.tables(ROWS):
                 yield from self._join(Batch.from_table(table), keys_of(table), [index], context)
             return
@@ -121,7 +133,7 @@ class Join(Step):
         keys = self.options.key.items()
         common = {theirs for ours, theirs in keys if ours == theirs or self.options.prefix + theirs in taken}
         if not self.options.prefix:  # These then tell of the main source.
-            common |= {FILE_COLUMN} | (self.branch.read_plan.from_places & {PATH_COLUMN, LINE_COLUMN})
+            common |= {FILE_COLUMN} | (self.read_plan.from_places & {PATH_COLUMN, LINE_COLUMN})
         return {self.options.prefix + name: name for name in names if name not in common}
 
     def _keys(self, batch: Batch) -> list[pa.Array]:
@@ -129,11 +141,13 @@ class Join(Step):
         keys = []
         for ours, theirs in self.options.key.items():
             column = batch.column(ours)
-            is_finer = column.type == pa.float64() and self.branch.read_plan.seen.get(theirs) == pa.float32()
+            is_finer = column.type == pa.float64() and self.read_plan.seen.get(theirs) == pa.float32()
             keys.append(column.cast(pa.float32(), safe=False) if is_finer else column)
         return keys
 
-    def _join(self, batch: Batch, hashes: Indices, indexes: Iterable[JoinIndex], context: Context) -> Iterator[Batch]:
+    def _join(
+        self, batch: Batch, hashes: Indices, indexes: Iterable[JoinIndex], context: StepContext
+    ) -> Iterator[Batch]:
         """Yield the matches of a batch's rows in all the indexes, and then deal with those that have none."""
         matched = np.zeros(len(batch), np.bool_)
         for index, following in pairwise(chain(indexes, [None])):
@@ -142,11 +156,11 @@ class Join(Step):
             yield from self._join_index(batch, hashes, index, matched, following is None, context)
 
     def _join_index(
-        self, batch: Batch, hashes: Indices, index: JoinIndex, matched: Mask, is_last: bool, context: Context
+        self, batch: Batch, hashes: Indices, index: JoinIndex, matched: Mask, is_last: bool, context: StepContext
     ) -> Iterator[Batch]:
         starts, counts = index.candidates(hashes)
         tries = np.maximum(counts, 1)  # A row without a candidate still needs a turn.
-        fan_out, keys = FanOut(batch, tries, self.keep), self._keys(batch)
+        fan_out, keys = FanOut(batch, tries, context.keep), self._keys(batch)
         for rows, ranks in fan_out.pieces(index.mean_sizes(starts, counts)):
             matches = np.full(len(rows), -1)
             found = np.flatnonzero(ranks < counts[rows])
@@ -158,24 +172,26 @@ class Join(Step):
             first_matches = np.count_nonzero(np.diff(rows[found], prepend=-1).astype(np.bool_) & ~matched[rows[found]])
             matched[rows[found]] = True
             unmatched = (ranks == tries[rows] - 1) & ~matched[rows] & is_last
-            context.counter.count(self.stage, Count.ADDED, len(found) - int(first_matches))
-            context.counter.count(self.stage, Count.UNMATCHED, unmatched.sum())
+            context.count(Count.ADDED, len(found) - int(first_matches))
+            context.count(Count.UNMATCHED, unmatched.sum())
             if self.options.how == "left":
                 found = np.flatnonzero((matches >= 0) | unmatched)
             elif self.options.how == "inner":
-                context.counter.count(self.stage, Count.FILTERED, unmatched.sum())
+                context.count(Count.FILTERED, unmatched.sum())
             else:
                 self._reject(batch, rows[unmatched], context)
-            yield self._combine(batch, fan_out, rows[found], index.batch, matches[found])
+            yield self._combine(batch, fan_out, rows[found], index.batch, matches[found], context)
 
-    def _reject(self, batch: Batch, rows: Indices, context: Context) -> None:
+    def _reject(self, batch: Batch, rows: Indices, context: StepContext) -> None:
         def describe(row: int) -> str:
             key = ", ".join(f"{name} = {excerpt(batch.columns[name][row].as_py())}" for name in self.options.key)
             return f"{key} has no match; give the join `how: inner` to drop such rows, or `how: left` to keep them"
 
-        context.counter.screen(self.stage, batch, faults_at(rows, Reason.NO_MATCH, describe))
+        context.screen(batch, faults_at(rows, Reason.NO_MATCH, describe))
 
-    def _combine(self, batch: Batch, fan_out: FanOut, rows: Indices, theirs: Batch, matches: Indices) -> Batch:
+    def _combine(
+        self, batch: Batch, fan_out: FanOut, rows: Indices, theirs: Batch, matches: Indices, context: StepContext
+    ) -> Batch:
         """Put each of `rows` beside its match, or beside nulls where that is -1."""
         found = matches >= 0
         order, picks = np.zeros(len(rows), np.int64), number_array(matches, found)
@@ -183,7 +199,7 @@ class Join(Step):
         columns = {
             name: theirs.columns[source].take(picks)
             for name, source in self._added_names(theirs.columns).items()
-            if name not in batch.columns and (self.keep is None or name in self.keep)
+            if name not in batch.columns and (context.keep is None or name in context.keep)
         }
         return fan_out.children(rows, order).with_columns(columns)
 

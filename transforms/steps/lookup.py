@@ -1,13 +1,12 @@
-"""This is the `lookup` step, on which the `tokenize` step builds."""
+"""The `lookup` step, and what `tokenize` shares with it."""
 
-from collections.abc import Iterator
-from dataclasses import replace
-from typing import Self
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
-from recordmill.schemas import id_steps
+from recordmill.schemas import steps as models
 from recordmill.schemas.errors import Location, SpecError, excerpt
 from recordmill.schemas.manifest import IdSource
 from recordmill.schemas.spec import Spec
@@ -25,32 +24,30 @@ from recordmill.transforms.kernels.hashing import combine
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.notes import items_of_note, length_note, text_note, token_note, unpack_token_counts
 from recordmill.transforms.sources.columns import ColumnUse
-from recordmill.transforms.steps.base.analysis import Observation
-from recordmill.transforms.steps.base.column import KnownColumns, Lineage, new_levels
-from recordmill.transforms.steps.base.step import Context, IdsOf, RowEffect, Step
-from recordmill.transforms.steps.vocabularies import analysis_name
+from recordmill.transforms.steps.base.column import Column, ColumnInfo, Origin, new_levels
+from recordmill.transforms.steps.base.context import StepContext
+from recordmill.transforms.steps.base.node import ReadAs
+from recordmill.transforms.steps.base.scope import Scope
+from recordmill.transforms.steps.base.step import FittedStep, RowEffect, changed
 from recordmill.transforms.text.ids import to_ids
 from recordmill.transforms.text.labels import MOST_LABELS, kind_by_name, respelled
 from recordmill.transforms.text.vocabulary import Vocabulary
 
+Options = TypeVar("Options", bound=models.ToIds)
 
-class ToIds(Step):
-    """Turns text into ids. For a counted vocabulary, it also shows that text to the vocabulary's analysis."""
 
-    reads_spelling = reports_misses = True
+class IdStep(FittedStep[Options, Vocabulary]):
+    """Turn text into the ids of a vocabulary. A counted vocabulary is counted on that text."""
+
+    whole: ClassVar[bool]
+    """Whether each value is one token."""
     _is_served = False
-    """Whether it serves a stored version, whose build has settled what the spec left open."""
+    """Whether it serves a stored version, whose build has resolved what the spec left open."""
 
-    def __init__(self, options: id_steps.ToIds, at: Location, spec: Spec) -> None:
+    def __init__(self, options: Options, at: Location, spec: Spec) -> None:
         super().__init__(options, at, spec)
         vocabulary = spec.vocabularies[options.vocabulary]
-        self.whole = at[2] == "lookup"
-        self.reads = tuple(ColumnUse.column(name, *at, "from") for name in dict.fromkeys(options.inputs))
-        self.writes = (options.to,)
-        self.statistics_notes = (token_note(options.to),)
-        self.artifacts = (analysis_name(options.vocabulary),)
-        if vocabulary.counted:
-            self.observations = (Observation(self.artifacts[0], self.reads, self.whole),)
+        self._is_counted = vocabulary.counted
         if options.min_length or options.max_unknown is not None:
             self.effect = RowEffect.FEWER
         takes_lists = self.whole or vocabulary.tokenizer in (None, "none")
@@ -68,50 +65,41 @@ class ToIds(Step):
         if options.pad and (options.max_length or 0) > spec.limits.max_record_size // 8:
             raise SpecError("padding to this length would pass limits.max_record_size", (*at, "max_length"))
 
-    def traced(self, columns: KnownColumns) -> Self:
+    def _read_texts(self, scope: Scope, how: ReadAs) -> list[Column]:
+        texts = [scope.read(name, "from", how=how) for name in dict.fromkeys(self.options.inputs)]
+        scope.use_vocabulary(self.options.vocabulary, reports_misses=True)
+        if self._is_counted:
+            scope.count_into(self.options.vocabulary, self.whole)
+        return texts
+
+    def _bind_ids(self, scope: Scope, texts: Sequence[Column], **text_options: Any) -> ColumnInfo:
+        """Declare the hidden columns, and return what is known about the ids."""
         options = self.options
-        reads = [columns.get(name, Lineage(derived=True)) for name in options.inputs]
         source = IdSource(
             step="lookup" if self.whole else "tokenize",
             column=options.inputs[0],
             to=options.to,
-            options=id_steps.IdOptions(**options.model_dump(include=set(id_steps.IdOptions.model_fields))),
-            derived=any(read.derived for read in reads),
-            second_column=options.inputs[1] if len(reads) > 1 else None,
-            completes=not self.whole and options.is_completion,
-            text=None if self.whole else options.text_options,
+            options=models.IdOptions(**options.model_dump(include=set(models.IdOptions.model_fields))),
+            derived=any(text.info.derived for text in texts),
+            second_column=options.inputs[1] if len(options.inputs) > 1 else None,
+            **text_options,
         )
-        levels = (reads[0].levels if self._keeps_lists else ()) + new_levels(self.at)
-        written = Lineage(derived=True, levels=levels, length_note=self._length_note)
-        columns.update(dict.fromkeys(self.writes, written))
-        columns[options.to] = replace(written, vocabulary=options.vocabulary, ids=source)
-        notes = token_note(options.to), text_note(options.to), self._length_note
-        columns.note_levels |= dict.fromkeys(filter(None, notes), levels)
-        return self
+        levels = (texts[0].info.levels if self._keeps_lists else ()) + new_levels(self.at)
+        for name in filter(None, (token_note(options.to), text_note(options.to), self._length_note)):
+            scope.write_hidden(name, levels)
+        return ColumnInfo(levels=levels, length_note=self._length_note, vocabulary=options.vocabulary, ids=source)
 
-    def depths_before(self, depths: dict[str, int]) -> dict[str, int]:
-        before = super().depths_before(depths)
-        if self.whole and self.options.to in depths:
-            before[self.options.from_] = depths[self.options.to]
-        return before
-
-    def ids_of(self) -> IdsOf | None:
-        return IdsOf(self.options.from_, self.options.vocabulary, self.whole)
-
-    def for_serving(self, code_path: str | None) -> "ToIds":
+    def for_serving(self, code_path: str | None) -> Self:
         options = self.options.model_copy(update={"min_length": 0, "max_unknown": None})
-        return self.replaced(options=options, _is_served=True)
+        return changed(self, options=options, _is_served=True)
 
-    def stand_in(self) -> Step | None:
-        return _CopyText(self)
+    def describe(self, reads: Sequence[ColumnUse]) -> str:
+        return f"{super().describe(reads)} in {self.options.vocabulary}"
 
-    def describe(self) -> str:
-        return f"{super().describe()} in {self.options.vocabulary}"
-
-    def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
+    def apply(self, batch: Batch, fitted: Vocabulary, context: StepContext) -> Iterator[Batch]:
         if not self._is_served:
-            self._refuse_guesses(batch, context.artifacts[self.artifacts[0]])
-        return self._apply(batch, context)
+            self._refuse_guesses(batch, fitted)
+        return self._apply(batch, fitted, context)
 
     def _refuse_guesses(self, batch: Batch, vocabulary: Vocabulary) -> None:
         """Refuse a spec that leaves open which ids are meant."""
@@ -130,22 +118,26 @@ class ToIds(Step):
                 at,
             )
 
-    def _apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
+    def _apply(self, batch: Batch, vocabulary: Vocabulary, context: StepContext) -> Iterator[Batch]:
         # Padding can make short texts many times larger.
-        pieces = batch.slices(np.full(len(batch), 8 * self.options.max_length)) if self.options.pad else [batch]
-        return (self._convert(piece, context) for piece in pieces)
+        pieces = batch.slices(np.full(len(batch), 8 * (self.options.max_length or 0))) if self.options.pad else [batch]
+        return (self._convert(piece, vocabulary, context) for piece in pieces)
 
-    def _convert(self, batch: Batch, context: Context) -> Batch:
-        options, vocabulary = self.options, context.artifacts[self.artifacts[0]]
-        encoded = to_ids(batch.column(options.from_), vocabulary, options, whole=self.whole)
-        keep = context.counter.screen(self.stage, batch, [fault.about(options.from_) for fault in encoded.faults])
-        context.counter.count(self.stage, Count.FILTERED, (keep & ~encoded.keep).sum())
+    def _convert(self, batch: Batch, vocabulary: Vocabulary, context: StepContext) -> Batch:
+        options, name = self.options, self.options.inputs[0]
+        encoded = to_ids(batch.column(name), vocabulary, options, whole=self.whole)
+        keep = context.screen(batch, [fault.about(name) for fault in encoded.faults])
+        context.count(Count.FILTERED, (keep & ~encoded.keep).sum())
         if self._compares_spellings and context.makes_records and not self._is_served:
             self._note_respellings(batch, encoded.token_counts, vocabulary, context)
-        batch = self._with_statistics(batch, encoded.token_counts, context).with_columns({options.to: encoded.ids})
-        return self._with_lengths(batch, encoded.lengths).select(self.keep).filter(keep & encoded.keep)
+        batch = self._with_statistics(batch, encoded.token_counts, vocabulary, context).with_columns(
+            {options.to: encoded.ids}
+        )
+        return self._with_lengths(batch, encoded.lengths).select(context.keep).filter(keep & encoded.keep)
 
-    def _note_respellings(self, batch: Batch, token_counts: pa.Array, vocabulary: Vocabulary, context: Context) -> None:
+    def _note_respellings(
+        self, batch: Batch, token_counts: pa.Array, vocabulary: Vocabulary, context: StepContext
+    ) -> None:
         """Note the unknown values that nearly equal a label, since their ids will no longer show that."""
         if vocabulary.unknown_policy == "reject" or (self._named_as != "label" and len(vocabulary) > MOST_LABELS):
             return
@@ -153,21 +145,23 @@ class ToIds(Step):
         rows = rows[np.flatnonzero(unpack_token_counts(counts)[1])]
         splits = batch.split[rows]
         for split in np.unique(splits).tolist():
-            values = respelled(batch.column(self.options.from_).take(np.unique(rows[splits == split])), vocabulary)
+            values = respelled(batch.column(self.options.inputs[0]).take(np.unique(rows[splits == split])), vocabulary)
             context.counter.counts.respellings.update((self.options.to, split, value) for value in values)
 
     def _with_lengths(self, batch: Batch, lengths: pa.Array) -> Batch:
         """Note each list's length before its padding, if a later step needs that."""
         return batch.with_notes({self._length_note: lengths}) if self._length_note and self._leaves_lengths else batch
 
-    def _with_statistics(self, batch: Batch, token_counts: pa.Array, context: Context) -> Batch:
+    def _with_statistics(
+        self, batch: Batch, token_counts: pa.Array, vocabulary: Vocabulary, context: StepContext
+    ) -> Batch:
         """Give the step's warnings, and leave its notes for the statistics."""
-        if not (context.makes_records and context.has_statistics):
+        if not (context.makes_records and context.bundle.has_statistics):
             return batch
-        to, vocabulary = self.options.to, context.artifacts[self.artifacts[0]]
+        to = self.options.to
         context.counter.counts.warnings.update(self._warnings(vocabulary))
         notes = {token_note(to): token_counts}
-        if self.fan_out_follows or self.effect is RowEffect.MORE:
+        if context.planned.fan_out_follows or self.effect is RowEffect.MORE:
             notes[text_note(to)] = _text_ids(token_counts, combine(0, batch.position, *batch.fan))
         return batch.with_notes(notes)
 
@@ -184,15 +178,14 @@ class ToIds(Step):
             )
 
 
-class _CopyText(Step):
-    """Leaves a column's text where its ids would be, for a `group` that only compares them."""
+class Lookup(IdStep[models.ToIds]):
+    """Turn each value into one id."""
 
-    def __init__(self, step: ToIds) -> None:
-        self.options, self.at, self.stage = step.options, step.at, step.stage
-        self.reads, self.writes = step.reads, step.writes
+    whole = True
 
-    def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
-        yield batch.with_columns({self.options.to: batch.column(self.options.from_)})
+    def bind(self, scope: Scope) -> None:
+        texts = self._read_texts(scope, ReadAs.TEXT)
+        scope.write(self.options.to, Origin.IDS, *texts, info=self._bind_ids(scope, texts), itemwise=True)
 
 
 def _text_ids(token_counts: pa.Array, row_ids: Indices) -> pa.Array:

@@ -4,15 +4,15 @@ import math
 import zlib
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Self
 
 import numpy as np
 import pyarrow.compute as pc
 
-from recordmill.schemas import sequence_steps
+from recordmill.schemas import steps as models
 from recordmill.schemas.errors import Location, SpecError
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.spec import Spec
+from recordmill.schemas.steps.sequences import LONGEST
 from recordmill.transforms.kernels.arrays import (
     Indices,
     empty,
@@ -30,11 +30,11 @@ from recordmill.transforms.rows.cells.convert import convert
 from recordmill.transforms.rows.faults import faults_at
 from recordmill.transforms.rows.notes import length_note
 from recordmill.transforms.rows.shared import unshare
-from recordmill.transforms.sources.columns import ColumnUse
-from recordmill.transforms.steps.base.column import KnownColumns, Lineage, new_levels
-from recordmill.transforms.steps.base.step import Context, Step
+from recordmill.transforms.steps.base.column import ColumnInfo, Origin, new_levels
+from recordmill.transforms.steps.base.context import StepContext
+from recordmill.transforms.steps.base.scope import Scope
+from recordmill.transforms.steps.base.step import FittedStep
 from recordmill.transforms.steps.pack.columns import flat_lists
-from recordmill.transforms.steps.vocabularies import analysis_name
 from recordmill.transforms.text.vocabulary import Vocabulary
 
 _SALT = 0x6D61736B
@@ -46,40 +46,43 @@ def draw_keys(batch: Batch, seed: int) -> Indices:
     return combine(seed ^ _SALT, batch.position, *batch.fan)
 
 
-class Mask(Step):
-    """Hides some ids of each list. What is chosen depends on the seed and the row's place, and never on its batch."""
+class Mask(FittedStep[models.Mask, Vocabulary]):
+    """Hide some ids of each list. The choice depends on the seed and the row's position, never on its batch."""
 
-    draws = True
-    _lineage = Lineage()
+    _read: ColumnInfo
+    _most: int
+    """The most ids to mask in one list."""
     _longest: int | None = None
-    """The length that `most` was worked out from, if the spec leaves it out."""
+    """The length that `_most` was computed from, if the spec leaves out `most`."""
 
-    def __init__(self, options: sequence_steps.Mask, at: Location, spec: Spec) -> None:
+    def __init__(self, options: models.Mask, at: Location, spec: Spec) -> None:
         super().__init__(options, at, spec)
-        self.reads = (ColumnUse.column(options.from_, *at, "from"),)
-        self.writes = (options.from_, *options.new_columns)
-        self.artifacts, self.seed = (analysis_name(options.vocabulary),), spec.seed
+        self.seed = spec.seed
         self._packed_lengths = {
             new_levels(("steps", index, "pack")): step.pack.length for index, step in enumerate(spec.steps) if step.pack
         }
 
-    def traced(self, columns: KnownColumns) -> Self:
-        options, read = self.options, columns.get(self.options.from_, Lineage())
+    def bind(self, scope: Scope) -> None:
+        options, column = self.options, scope.read(self.options.from_, "from")
+        scope.use_vocabulary(options.vocabulary)
+        read = self._read = column.info
+        masked = replace(read, untyped=False, derived=True, vocabulary=options.vocabulary)
+        added = ColumnInfo(levels=new_levels(self.at), length_note=length_note(self.stage.name))
+        infos = masked, added, replace(added, vocabulary=options.vocabulary), added
+        for name, info in zip((options.from_, *options.new_columns), infos, strict=True):
+            scope.write(name, Origin.RANDOM, column, info=info)
+
         if read.vocabulary not in (None, options.vocabulary):
             raise SpecError(
                 f"{options.from_!r} holds ids of the vocabulary {read.vocabulary}", (*self.at, "vocabulary")
             )
-        columns[options.from_] = replace(read, untyped=False, derived=True, vocabulary=options.vocabulary)
-        positions, ids, weights = options.new_columns
-        added = Lineage(derived=True, levels=new_levels(self.at), length_note=length_note(self.stage.name))
-        columns.update({positions: added, ids: replace(added, vocabulary=options.vocabulary), weights: added})
         if options.most is not None:
-            return self.replaced(_lineage=read)
-        longest = self._packed_lengths.get(read.levels) or (read.ids and read.ids.options.max_length)
-        if not longest or options.rate * longest > sequence_steps.LONGEST:
+            self._most = options.most
+            return
+        self._longest = self._packed_lengths.get(read.levels) or (read.ids.options.max_length if read.ids else None)
+        if not self._longest or options.rate * self._longest > LONGEST:
             raise self._needs_most()
-        most = max(math.ceil(round(options.rate * longest, 9)), 1)  # As floats, 0.07 * 100 is above 7.
-        return self.replaced(_lineage=read, _longest=longest, options=options.model_copy(update={"most": most}))
+        self._most = max(math.ceil(round(options.rate * self._longest, 9)), 1)  # As floats, 0.07 * 100 is above 7.
 
     def _needs_most(self) -> SpecError:
         return SpecError(
@@ -88,14 +91,13 @@ class Mask(Step):
             self.at,
         )
 
-    def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
-        vocabulary = context.artifacts[self.artifacts[0]]
-        if self.stage not in context.state:
-            context.state[self.stage] = _kinds_of_ids(vocabulary, whole_words=self.options.whole_words)
-        for piece in batch.slices(np.full(len(batch), 20 * self.options.most)):
-            yield self._masked(self._maskable(piece, vocabulary, context), vocabulary, context.state[self.stage])
+    def apply(self, batch: Batch, fitted: Vocabulary, context: StepContext) -> Iterator[Batch]:
+        if context.state is None:
+            context.state = _kinds_of_ids(fitted, whole_words=self.options.whole_words)
+        for piece in batch.slices(np.full(len(batch), 20 * self._most)):
+            yield self._masked(self._maskable(piece, fitted, context), fitted, context.state)
 
-    def _maskable(self, batch: Batch, vocabulary: Vocabulary, context: Context) -> Batch:
+    def _maskable(self, batch: Batch, vocabulary: Vocabulary, context: StepContext) -> Batch:
         """Return the rows that hold a list of the vocabulary's ids, as int64."""
         name = self.options.from_
         column, faults = flat_lists(name, batch.column(name))
@@ -112,10 +114,10 @@ class Mask(Step):
             lambda at: f"{ids[at]} is not an id of the vocabulary {self.options.vocabulary}",
         )
         faults += [fault.about(name) for fault in (*unreadable, *(each.of_lists(offsets) for each in outside))]
-        return context.counter.reject(self.stage, batch.with_columns({name: column}), faults)
+        return context.reject(batch.with_columns({name: column}), faults)
 
     def _masked(self, batch: Batch, vocabulary: Vocabulary, kinds: np.ndarray) -> Batch:
-        options, most = self.options, self.options.most
+        options, most = self.options, self._most
         offsets, items = items_of(batch.columns[options.from_])
         ids = numbers_of(items, np.int64).copy()
         lengths = self._lengths(batch, offsets, ids, vocabulary)
@@ -141,13 +143,13 @@ class Mask(Step):
 
         The step that padded them says so. Only lists from elsewhere are taken to end where their last pad ids start.
         """
-        lineage, lengths = self._lineage, np.diff(offsets)
-        if lineage.length_note is not None and not lineage.exploded:
-            note = unshare(batch.notes[lineage.length_note])
+        info, lengths = self._read, np.diff(offsets)
+        if info.length_note is not None and not info.exploded:
+            note = unshare(batch.notes[info.length_note])
             while is_list(note.type):  # After a `group` or `window` by these ids, it has a length for each old row.
                 note = pc.list_element(note, 0)
             return np.minimum(numbers_of(note, np.int64), lengths)
-        if "pad" in vocabulary.special and (lineage.is_padded or lineage.ids is None):
+        if "pad" in vocabulary.special and (info.is_padded or info.ids is None):
             _skip_padding(ids, offsets, vocabulary.special["pad"], lengths)
         return lengths
 

@@ -1,6 +1,6 @@
-"""This is where each step's class is found."""
+"""The class of each step, by its key in the spec."""
 
-from recordmill.schemas.errors import Location, located
+from recordmill.schemas.errors import located
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.steps.base.step import Step
 from recordmill.transforms.steps.corpus.decontaminate import Decontaminate
@@ -9,12 +9,12 @@ from recordmill.transforms.steps.dedupe import Dedupe
 from recordmill.transforms.steps.explode import Explode
 from recordmill.transforms.steps.fitting.bucketize import Bucketize
 from recordmill.transforms.steps.fitting.fill import Fill
-from recordmill.transforms.steps.fitting.hash import Hash
 from recordmill.transforms.steps.fitting.scale import Scale
 from recordmill.transforms.steps.group import Group
+from recordmill.transforms.steps.hash import Hash
 from recordmill.transforms.steps.join import Join
 from recordmill.transforms.steps.load.step import Load
-from recordmill.transforms.steps.lookup import ToIds
+from recordmill.transforms.steps.lookup import Lookup
 from recordmill.transforms.steps.mask import Mask
 from recordmill.transforms.steps.pack.step import Pack
 from recordmill.transforms.steps.python.step import Python
@@ -29,7 +29,7 @@ _STEPS: dict[str, type[Step]] = {
     "require": Require,
     "explode": Explode,
     "tokenize": Tokenize,
-    "lookup": ToIds,
+    "lookup": Lookup,
     "group": Group,
     "join": Join,
     "dedupe": Dedupe,
@@ -49,13 +49,17 @@ _STEPS: dict[str, type[Step]] = {
 
 
 def make_steps(spec: Spec, source: str | None = None) -> list[Step]:
-    """Return the steps of the spec, or of one of its `sources`, not yet prepared. Each derived column is a step."""
-    steps, within = [], () if source is None else ("sources", source)
-    for index, step in enumerate(spec.steps if source is None else (spec.sources or {})[source].steps):
-        at = (*within, "steps", index, step.kind)
-        columns: list[tuple[Location, str]] = [((*at, name), sql) for name, sql in (step.derive or {}).items()]
-        for place, options in columns or [(at, step.options)]:
-            with located(*place):
-                made = _STEPS[step.kind](options, place, spec)
-                steps += [*made.preceded_by(spec), made]
+    """Return the steps of the spec, or of one of its `sources`. No file is read."""
+    steps: list[Step] = []
+    within = () if source is None else ("sources", source)
+    for index, entry in enumerate(spec.steps if source is None else (spec.sources or {})[source].steps):
+        at = (*within, "steps", index, entry.kind)
+        with located(*at):
+            steps += _STEPS[entry.kind].from_spec(entry.options, at, spec)
     return steps
+
+
+def open_files(step: Step) -> Step:
+    """Return a step after it has read or checked its files. An error names the step's line."""
+    with located(*step.at):
+        return step.open_files()

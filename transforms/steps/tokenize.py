@@ -1,24 +1,27 @@
 """This is the `tokenize` step."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Self
 
 import numpy as np
 
-from recordmill.schemas import id_steps
+from recordmill.schemas import steps as models
 from recordmill.schemas.errors import Location, SpecError
 from recordmill.schemas.spec import Spec
+from recordmill.schemas.steps.tokenize import NO_LABEL
 from recordmill.transforms.accounting.counts import Count
 from recordmill.transforms.kernels.arrays import Indices, Mask
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.fan_out import FanOut
 from recordmill.transforms.rows.shared import unshared_sizes
 from recordmill.transforms.sources.columns import ColumnUse
-from recordmill.transforms.steps.base.column import KnownColumns, Lineage, Loss
-from recordmill.transforms.steps.base.fields import FieldTrace
-from recordmill.transforms.steps.base.step import Context, IdsOf, RowEffect, Step
-from recordmill.transforms.steps.lookup import ToIds
+from recordmill.transforms.steps.base.column import Column, ColumnInfo, Loss, Origin
+from recordmill.transforms.steps.base.context import StepContext
+from recordmill.transforms.steps.base.node import ReadAs
+from recordmill.transforms.steps.base.scope import Scope
+from recordmill.transforms.steps.base.step import RowEffect, changed
+from recordmill.transforms.steps.lookup import IdStep
 from recordmill.transforms.storage import storage
 from recordmill.transforms.text.model_files import template_text
 from recordmill.transforms.text.sequences import Made, Sequences
@@ -29,32 +32,27 @@ _TEMPLATE_BYTES = 8 << 10
 """What a chat counts for besides its messages when batches are cut, since a template may add much text."""
 
 
-class Tokenize(ToIds):
-    """Adds pairs, words, chats, windows and further columns to what `ToIds` does."""
+class Tokenize(IdStep[models.Tokenize]):
+    """Turn texts, pairs, words or chats into lists of ids, with masks, labels and windows."""
 
-    def __init__(self, options: id_steps.Tokenize, at: Location, spec: Spec) -> None:
+    whole = False
+
+    def __init__(self, options: models.Tokenize, at: Location, spec: Spec) -> None:
         super().__init__(options, at, spec)
-        self.writes = tuple(options.outputs)
-        if options.labels:
-            self.reads = (*self.reads, ColumnUse.column(options.labels.from_, *at, "labels", "from"))
         if options.every:
             self.effect = RowEffect.MORE
         elif options.has_loss:
             self.effect = RowEffect.FEWER
         if len(options.inputs) == 2 or options.text_options:
             self._keeps_lists = False
-        if options.chat:
-            self.extras = ("chat",)
-            if spec.vocabularies[options.vocabulary].library != "huggingface":
-                raise SpecError(
-                    "`chat` needs a `huggingface` or `wordpiece` tokenizer, which finds the template's special tokens",
-                    (*at, "chat"),
-                )
-        if name := options.tools_column:
-            self.reads = (*self.reads, ColumnUse(name, (name,) if options.tools else (), (*at, "tools")))
+        if options.chat and spec.vocabularies[options.vocabulary].library != "huggingface":
+            raise SpecError(
+                "`chat` needs a `huggingface` or `wordpiece` tokenizer, which finds the template's special tokens",
+                (*at, "chat"),
+            )
         self._folder = spec.origin.folder
 
-    def prepared(self) -> Self:
+    def open_files(self) -> Self:
         if (file := self.options.files.template) is None:
             return self
         path = storage.resolve(self._folder, file)
@@ -62,55 +60,55 @@ class Tokenize(ToIds):
             raise SpecError(f"there is no file {file} (looked for {path})", (*self.at, "chat"))
         return self._with_template(path)
 
-    def for_serving(self, code_path: str | None) -> ToIds:
-        return ToIds.for_serving(self._with_template(code_path) if code_path else self, code_path)
+    def for_serving(self, code_path: str | None) -> Self:
+        served = super().for_serving(code_path)
+        return served._with_template(code_path) if code_path else served
 
     def _with_template(self, path: str) -> Self:
         try:
             content = storage.read_bytes(path)
         except OSError as error:
             raise SpecError(f"cannot read {path}: {error.strerror or error}", (*self.at, "chat")) from None
-        options = self.options.model_copy(update={"chat": template_text(content, path)})
-        if not options.chat or "{" not in options.chat or "messages" not in options.chat:
+        template = template_text(content, path)
+        if "{" not in template or "messages" not in template:
             raise SpecError(f"{path} is not a Jinja template that uses `messages`", (*self.at, "chat"))
-        return self.replaced(options=options, code=content)
+        return changed(self, options=self.options.model_copy(update={"chat": template}), code=content)
 
-    def trace_fields(self, trace: FieldTrace) -> None:
-        for use in self.reads if self.options.chat else ():
-            trace.use_as_written(*trace.read(use).values())
-        super().trace_fields(trace)
-
-    def traced(self, columns: KnownColumns) -> Self:
-        labels = self.options.labels
-        read = columns.get(labels.from_) if labels else None
-        tools = self.options.tools_column
-        # The manifest names the column of tools wherever there is one.
-        options = self.options.model_copy(update={"tools": tools if tools in columns else None})
-        ToIds.traced(self.replaced(options=options), columns)
-        if labels:
-            vocabulary = (read or Lineage()).vocabulary
-            columns[labels.to] = replace(columns[labels.to], vocabulary=vocabulary, fill=labels.other)
-        ids = columns[options.to].ids
-        if (name := options.loss_mask) is not None:
-            columns[name] = replace(columns[name], loss=Loss("mask", ids))
-        if (name := options.loss_labels) is not None:
-            columns[name] = replace(columns[name], loss=Loss("labels", ids), fill=id_steps.NO_LABEL)
-        return self
-
-    def ids_of(self) -> IdsOf | None:
-        """The ids of a pair, a window or a chat cannot be traded for the values of one column."""
+    def bind(self, scope: Scope) -> None:
         options = self.options
-        return None if len(options.inputs) == 2 or options.every or options.chat else super().ids_of()
+        how = ReadAs.TEXT | ReadAs.AS_WRITTEN if options.chat else ReadAs.TEXT
+        texts = self._read_texts(scope, how | ReadAs.TOKENS)
+        labels = [scope.read(options.labels.from_, "labels", "from", how=how)] if options.labels else []
+        tools: Sequence[Column] = ()
+        if name := options.tools_column:
+            tools = scope.read_use(ColumnUse(name, (name,) if options.tools else (), (*self.at, "tools")), how)
+        if options.chat:
+            scope.need_extra("chat")
+        if options.every and options.max_length and options.every < options.max_length:
+            scope.overlap_rows()
 
-    def stand_in(self) -> Step | None:
-        return super().stand_in() if self.ids_of() and len(self.writes) == 1 else None
+        # The manifest names the column of tools wherever there is one.
+        text = options.model_copy(update={"tools": tools[0].name if tools else None}).text_options
+        ids = self._bind_ids(scope, texts, completes=options.is_completion, text=text)
+        # The ids of a pair, a window or a chat do not stand for the values of one column.
+        is_one_text = len(options.inputs) == 1 and not options.every and not options.chat
+        scope.write(options.to, Origin.IDS if is_one_text else Origin.COMPUTED, *texts, *tools, info=ids)
+        for name in options.outputs[1:]:
+            info, parents = ColumnInfo(levels=ids.levels, length_note=ids.length_note), [*texts, *tools]
+            if options.labels and name == options.labels.to:
+                info = replace(info, vocabulary=labels[0].info.vocabulary, fill=options.labels.other)
+                parents += labels
+            elif name == options.loss_mask:
+                info = replace(info, loss=Loss("mask", ids.ids))
+            elif name == options.loss_labels:
+                info = replace(info, loss=Loss("labels", ids.ids), fill=NO_LABEL)
+            scope.write(name, Origin.COMPUTED, *parents, info=info)
 
-    def writing(self, wanted: Collection[str]) -> Self:
-        """Words that are yet to be tagged have no labels."""
-        if self.options.labels is None or self.options.labels.to in wanted:
+    def without_outputs(self, unused: Collection[str]) -> Self:
+        """Leave out the labels if they are unused, since words that are yet to be tagged have none."""
+        if self.options.labels is None or self.options.labels.to not in unused:
             return self
-        options = self.options.model_copy(update={"labels": None})
-        return self.replaced(options=options, reads=self.reads[:-1], writes=tuple(options.outputs))
+        return changed(self, options=self.options.model_copy(update={"labels": None}))
 
     def _refuse_guesses(self, batch: Batch, vocabulary: Vocabulary) -> None:
         super()._refuse_guesses(batch, vocabulary)
@@ -122,42 +120,47 @@ class Tokenize(ToIds):
                     self.at,
                 )
 
-    def _apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
-        return super()._apply(batch, context) if self.options.is_plain else self._sequences(batch, context)
+    def _apply(self, batch: Batch, vocabulary: Vocabulary, context: StepContext) -> Iterator[Batch]:
+        if self.options.is_plain:
+            return super()._apply(batch, vocabulary, context)
+        return self._sequences(batch, vocabulary, context)
 
-    def _sequences(self, batch: Batch, context: Context) -> Iterator[Batch]:
-        options, vocabulary = self.options, context.artifacts[self.artifacts[0]]
-        for piece in batch.slices(self._weights(batch)):
-            columns = {name: piece.column(name) for use in self.reads for name in use.resolve(piece.columns)}
+    def _sequences(self, batch: Batch, vocabulary: Vocabulary, context: StepContext) -> Iterator[Batch]:
+        options, names = self.options, [name for use in context.planned.reads for name in use.resolve(batch.columns)]
+        for piece in batch.slices(self._weights(batch, names)):
+            columns = {name: piece.column(name) for name in names}
             sequences = Sequences(columns, vocabulary, options, is_served=self._is_served)
-            sound = context.counter.screen(self.stage, piece, sequences.faults)
-            context.counter.count(self.stage, Count.FILTERED, (sound & ~sequences.keep).sum())
-            rows, keep = self._with_statistics(piece, sequences.token_counts, context), sound & sequences.keep
+            sound = context.screen(piece, sequences.faults)
+            context.count(Count.FILTERED, (sound & ~sequences.keep).sum())
+            rows, keep = (
+                self._with_statistics(piece, sequences.token_counts, vocabulary, context),
+                sound & sequences.keep,
+            )
             if options.every:
                 yield from self._windows(rows, sequences, keep, context)
             else:
                 yield self._finished(rows, sequences.made(), keep, context)
 
-    def _weights(self, batch: Batch) -> Indices:
+    def _weights(self, batch: Batch, read: Sequence[str]) -> Indices:
         """Return about how large each row becomes, as far as that may be many times its text."""
         options = self.options
-        weights = np.full(len(batch), 8 * len(self.writes) * options.max_length if options.pad else 0)
+        weights = np.full(len(batch), 8 * len(self.options.outputs) * (options.max_length or 0) if options.pad else 0)
         if options.chat:
-            sizes = sum(unshared_sizes(batch.column(name)) for use in self.reads for name in use.resolve(batch.columns))
-            weights += sizes * len(self.writes) + _TEMPLATE_BYTES
+            sizes = sum(unshared_sizes(batch.column(name)) for name in read)
+            weights += sizes * len(self.options.outputs) + _TEMPLATE_BYTES
         return weights
 
-    def _windows(self, batch: Batch, sequences: Sequences, keep: Mask, context: Context) -> Iterator[Batch]:
+    def _windows(self, batch: Batch, sequences: Sequences, keep: Mask, context: StepContext) -> Iterator[Batch]:
         counts = sequences.windows * keep
-        context.counter.count(self.stage, Count.ADDED, counts.sum() - keep.sum())
-        fan_out = FanOut(batch, counts, batch.select(self.keep).columns.keys() - set(self.writes))
-        sizes = sequences.longest_windows * 8 * len(self.writes)
+        context.count(Count.ADDED, counts.sum() - keep.sum())
+        fan_out = FanOut(batch, counts, batch.select(context.keep).columns.keys() - set(self.options.outputs))
+        sizes = sequences.longest_windows * 8 * len(self.options.outputs)
         for parents, order in fan_out.pieces(sizes):
             children, made = fan_out.children(parents, order), sequences.made(parents, order)
             yield self._finished(children, made, np.ones(len(children), np.bool_), context)
 
-    def _finished(self, batch: Batch, made: Made, keep: Mask, context: Context) -> Batch:
+    def _finished(self, batch: Batch, made: Made, keep: Mask, context: StepContext) -> Batch:
         if not self._is_served:
-            context.counter.count(self.stage, Count.FILTERED, (keep & ~made.has_loss).sum())
+            context.count(Count.FILTERED, (keep & ~made.has_loss).sum())
             keep = keep & made.has_loss
-        return self._with_lengths(batch.with_columns(made.columns), made.lengths).select(self.keep).filter(keep)
+        return self._with_lengths(batch.with_columns(made.columns), made.lengths).select(context.keep).filter(keep)

@@ -18,7 +18,7 @@ from recordmill.schemas.urls import without_secret_paths
 from recordmill.schemas.vocabularies import VocabularyOptions
 from recordmill.transforms.dataset.history import Version, list_versions, newest_holders
 from recordmill.transforms.rows.batch import Batch
-from recordmill.transforms.steps.base.analysis import Analysis, Observation
+from recordmill.transforms.steps.base.analysis import Analysis, Observation, vocabulary_analysis
 from recordmill.transforms.steps.token_files import read_tokens
 from recordmill.transforms.storage import storage
 from recordmill.transforms.text.counting import CountingRules, TokenCounts, is_masked, merge_counts, rank, summed
@@ -29,10 +29,6 @@ from recordmill.transforms.text.vocabulary import Vocabulary
 _loading = threading.Lock()
 _MOST_STABLE_BUCKETS = 10_000_000
 """Each bucket becomes a line of the vocabulary once that grows."""
-
-
-def analysis_name(vocabulary: str) -> str:
-    return f"the vocabulary {vocabulary}"
 
 
 def vocabulary_analyses(spec: Spec) -> list[Analysis]:
@@ -55,11 +51,11 @@ def counted_splits(spec: Spec, vocabulary: str) -> tuple[int, ...] | None:
     return None if CountingRules.of(spec, vocabulary).every_split else spec.fitting_splits
 
 
-class _VocabularyAnalysis(Analysis):
+class _VocabularyAnalysis(Analysis[Vocabulary]):
     gives_ids = True
 
     def __init__(self, vocabulary: str, options: VocabularyOptions, splits: tuple[int, ...] | None = None) -> None:
-        super().__init__(analysis_name(vocabulary), splits)
+        super().__init__(vocabulary_analysis(vocabulary), splits)
         self.vocabulary, self.options = vocabulary, options
 
     def save(self, artifact: Vocabulary, folder: str) -> VocabularyInfo:

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
-from recordmill.schemas import sampling_steps
+from recordmill.schemas import steps as models
 from recordmill.schemas.errors import Location
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.counts import Count
@@ -29,34 +29,40 @@ from recordmill.transforms.rows.batch import FAN, POSITION, Batch
 from recordmill.transforms.rows.notes import SOURCE_ROWS
 from recordmill.transforms.shuffle.buckets import Bucket
 from recordmill.transforms.shuffle.runs import KEY, concat
+from recordmill.transforms.steps.base.context import StepContext
 from recordmill.transforms.steps.base.keys import ROWS, keyed, split_hashes
-from recordmill.transforms.steps.base.step import Context
+from recordmill.transforms.steps.base.scope import Scope
+from recordmill.transforms.steps.base.step import Keyed
 from recordmill.transforms.steps.gathering import GatheringStep
 
 _ORDER, _IN_A_WINDOW = "order:", "in a window:"
 _TEXT_WORDS = 4
 
 
-class Window(GatheringStep):
+class Window(GatheringStep[models.Window]):
     """Gives a row for each run of rows of a key, where the run's first row stood. Rows in no window are filtered.
 
     A series that is too large for memory is sorted on disk and taken in stretches. The rows that later windows need
     are carried from one stretch into the next.
     """
 
-    def __init__(self, options: sampling_steps.Window, at: Location, spec: Spec) -> None:
+    def __init__(self, options: models.Window, at: Location, spec: Spec) -> None:
         super().__init__(options, at, spec)
         self.size, self.every = options.size, options.every
-        self.overlaps = self.every < self.size
 
-    def send(self, batch: Batch, context: Context) -> Iterator[tuple[str, pa.Table]]:
+    def bind(self, scope: Scope) -> None:
+        if self.every < self.size:
+            scope.overlap_rows()
+        super().bind(scope)
+
+    def partition(self, batch: Batch, context: StepContext) -> Iterator[Keyed]:
         batch = self.with_keys(batch, context)
         table = keyed(batch.to_table(), self._hashes(batch))
         for index, key in enumerate(self._order_keys(batch)):
             table = table.append_column(f"{_ORDER}{index}", number_array(key))
         yield ROWS, table
 
-    def merge(self, bucket: Bucket, context: Context) -> Iterator[Batch]:
+    def merge(self, bucket: Bucket, context: StepContext) -> Iterator[Batch]:
         stretches = bucket.ranges(ROWS, self._order_columns(bucket))
         table, carried = next(stretches, None), None
         while table is not None:
@@ -114,14 +120,14 @@ class Window(GatheringStep):
         changes = np.bincount(starts, minlength=rows + 1) - np.bincount(starts + self.size, minlength=rows + 1)
         return np.cumsum(changes[:rows]) > 0
 
-    def _count(self, in_a_window: Mask, windows: int, context: Context) -> None:
+    def _count(self, in_a_window: Mask, windows: int, context: StepContext) -> None:
         """Count the rows that are done with. Each window stands for its first row, so that one is not merged."""
-        context.counter.count(self.stage, Count.FILTERED, (~in_a_window).sum())
-        context.counter.count(self.stage, Count.MERGED, in_a_window.sum() - windows)
+        context.count(Count.FILTERED, (~in_a_window).sum())
+        context.count(Count.MERGED, in_a_window.sum() - windows)
 
-    def _windows(self, batch: Batch, order: Indices, starts: Indices, context: Context) -> Iterator[Batch]:
+    def _windows(self, batch: Batch, order: Indices, starts: Indices, context: StepContext) -> Iterator[Batch]:
         keys = replace(batch.select(self.key), notes={})
-        columns = {name: c for name, c in batch.select(self.keep).columns.items() if name not in self.key}
+        columns = {name: c for name, c in batch.select(context.keep).columns.items() if name not in self.key}
         notes = dict(batch.notes)
         if context.makes_records and SOURCE_ROWS not in notes:
             notes[SOURCE_ROWS] = number_array(batch.position)

@@ -15,10 +15,11 @@ from recordmill.transforms.builds import Build
 from recordmill.transforms.dataset import history
 from recordmill.transforms.dataset.versions import Destination
 from recordmill.transforms.shuffle.runs import KEY
-from recordmill.transforms.sources.columns import ColumnUse
 from recordmill.transforms.steps import registry
-from recordmill.transforms.steps.base.analysis import Analysis, Observation
-from recordmill.transforms.steps.base.step import Step
+from recordmill.transforms.steps.base.analysis import Analysis
+from recordmill.transforms.steps.base.column import Origin
+from recordmill.transforms.steps.base.step import FittedStep
+from recordmill.transforms.steps.internal.observe import Observe
 from support.direct import batch_sizes, convert, plan_of
 from support.specs import HALVES, INTS, csv_source, lookup, python_step, tokenize
 
@@ -34,7 +35,10 @@ def spec_of(mill, steps, features, **more):
 
 
 def analyses_by_pass(plan):
-    return [[each.analysis.split()[-1] + "*" * (each.draft_until is not None) for each in p.makes] for p in plan.passes]
+    return [
+        [each.analysis.split()[-1] + "*" * (each.provisional_until is not None) for each in p.makes]
+        for p in plan.passes
+    ]
 
 
 def test_independent_analyses_share_a_pass_that_runs_only_what_they_need(mill):
@@ -47,7 +51,9 @@ def test_independent_analyses_share_a_pass_that_runs_only_what_they_need(mill):
     ]
     outcome = convert(mill, spec_of(mill, steps, {"y": "int64", "extra": INTS, "unused": "string"}))
     assert analyses_by_pass(outcome.plan) == [["labels", "words", "others"], []]
-    assert [step.stage.name for step in outcome.plan.passes[0].steps if not step.observes] == ["steps[0] derive low"]
+    assert [step.stage.name for step in outcome.plan.passes[0].steps if not isinstance(step.step, Observe)] == [
+        "steps[0] derive low"
+    ]
     assert outcome.tokens("others")[2:] == ["One", "Three", "Two"], "a filter on ids is skipped while counting"
 
 
@@ -172,18 +178,18 @@ class Largest(Analysis):
         return max((value for part in parts for value in part["value"].to_pylist()), default=0)
 
 
-class BelowLargest(Step):
-    """A fitted step that the planner has never heard of. It borrows the model of `dedupe`."""
+class BelowLargest(FittedStep):
+    """A fitted step that the planner has never heard of. It uses the model of `dedupe`."""
 
-    def __init__(self, options, at, spec):
-        super().__init__(options, at, spec)
-        name = f"the largest at {at[1]}"
-        self.reads, self.writes = (ColumnUse.column(options[0], *at),), (options[0],)
-        self.analyses, self.observations, self.artifacts = (Largest(name),), (Observation(name, self.reads),), (name,)
+    def fit(self, spec):
+        return Largest(f"the largest at {self.at[1]}")
 
-    def apply(self, batch, context):
-        values = context.artifacts[self.artifacts[0]] - batch.column(self.writes[0]).to_numpy()
-        yield batch.with_columns({self.writes[0]: pa.array(values, pa.int64())})
+    def bind(self, scope):
+        scope.write(self.options[0], Origin.FITTED, scope.read(self.options[0]))
+
+    def apply(self, batch, fitted, context):
+        values = fitted - batch.column(self.options[0]).to_numpy()
+        yield batch.with_columns({self.options[0]: pa.array(values, pa.int64())})
 
 
 def test_a_fitted_step_needs_only_its_class_and_a_line_in_the_registry(mill, monkeypatch):
@@ -211,7 +217,7 @@ def test_running_a_plan_or_building_its_graph_changes_nothing_and_reads_nothing(
 
 
 @pytest.mark.parametrize("files", [1, 3])
-def test_a_join_through_the_exchange_may_come_before_a_counted_vocabulary(mill, monkeypatch, files):
+def test_a_join_through_the_shuffle_may_come_before_a_counted_vocabulary(mill, monkeypatch, files):
     monkeypatch.setattr("recordmill.transforms.steps.join.BROADCAST_BYTES", 0)
     monkeypatch.setattr("recordmill.transforms.sources.tasks.TASK_BYTES", (1, 1))
     for part in range(files):
@@ -227,7 +233,7 @@ def test_a_join_through_the_exchange_may_come_before_a_counted_vocabulary(mill, 
     assert mill.build(spec).column("id") == [[part] for part in range(files)]
 
 
-def test_rows_are_not_tested_against_the_size_of_a_draft(mill):
+def test_rows_are_not_tested_against_the_size_of_a_provisional_vocabulary(mill):
     steps = [
         {"derive": {"size": "vocabulary_size('v')"}},
         {"derive": {"rest": "7 % size"}},

@@ -8,6 +8,7 @@ import pytest
 from recordmill.pipeline.preview import preview
 from recordmill.pipeline.specs import resolve_spec
 from recordmill.transforms.plan import pruning
+from recordmill.transforms.plan.routes import Router
 from support.direct import convert
 from support.specs import HALVES, INTS, STRINGS, csv_source, lookup, python_step, tokenize
 
@@ -83,14 +84,14 @@ def splits_of_rows(outcome):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_pruning_changes_nothing(mill, monkeypatch, seed):
-    def keep_everything(source, steps, last, checks):
-        read_plan = replace(source.read_plan, opaque=any(step.opaque for step in steps))
-        return replace(source, read_plan=read_plan, steps=tuple(steps))
+    def keep_everything(branch, last, checks):
+        read_plan = replace(branch.read_plan, opaque=any(step.is_function for step in branch.steps))
+        return replace(branch, read_plan=read_plan)
 
     spec = random_spec(mill, seed)
     pruned = convert(mill, spec)
     monkeypatch.setattr(pruning, "keep_live_columns", keep_everything)
-    monkeypatch.setattr(pruning, "idle_steps", lambda steps, among: set())
+    monkeypatch.setattr(Router, "_rejecting_steps", lambda router, analysis: -1)  # Every step runs.
     assert content(convert(mill, spec)) == content(pruned)
     assert any(pruned.splits.values())
 

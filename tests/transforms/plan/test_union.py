@@ -14,7 +14,7 @@ from recordmill.pipeline.preview import preview
 from recordmill.pipeline.specs import resolve_spec, varied
 from recordmill.schemas import InputError, SpecError, load_spec
 from recordmill.schemas.named_sources import NamedSource
-from recordmill.schemas.sources import Source
+from recordmill.transforms.engine.sources import Source
 from support.direct import convert
 
 FEATURES = {"id": "int64", "text": "string", "_source": "string"}

@@ -24,9 +24,11 @@ from recordmill.transforms.media.audio import to_samples
 from recordmill.transforms.media.fetching import Fetcher
 from recordmill.transforms.media.images import to_image
 from recordmill.transforms.media.unusable import Unusable
+from recordmill.transforms.plan.graph import ColumnGraph
 from recordmill.transforms.rows.batch import Batch
-from recordmill.transforms.steps.base.step import Context
-from recordmill.transforms.steps.registry import make_steps
+from recordmill.transforms.steps.base.context import Context, PlannedStep
+from recordmill.transforms.steps.base.running import apply_step
+from recordmill.transforms.steps.registry import make_steps, open_files
 from recordmill.transforms.storage import storage
 from support.builds import Built
 from support.direct import convert, first_rejects
@@ -65,11 +67,10 @@ def load(mill, names, positions=None, **options):
     """The step's batches for a column of names, and the messages of its rejects."""
     steps = [{"load": {"from": "name", "to": "value", **options}}]
     spec = mill.spec({"source": {"format": "csv", "path": "x"}, "steps": steps, "features": {"value": "bytes"}})
-    [step], context = make_steps(resolve_spec(spec)), Context(RowCounter())
+    [node] = ColumnGraph(map(open_files, make_steps(resolve_spec(spec)))).nodes
+    step, context = PlannedStep.of(node), Context(RowCounter(), dict.fromkeys(node.artifacts))
     positions = np.array(range(len(names)) if positions is None else positions, np.int64)
-    batches = list(
-        step.prepared().apply(Batch({"name": canonical(pa.array(names))}, positions, 0 * positions), context)
-    )
+    batches = list(apply_step(step, Batch({"name": canonical(pa.array(names))}, positions, 0 * positions), context))
     return batches, [reject["message"] for reject in first_rejects(context.counter, ["x"], None)]
 
 

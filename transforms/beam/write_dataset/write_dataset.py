@@ -33,7 +33,7 @@ from recordmill.transforms.sources.columns import ColumnUse
 from recordmill.transforms.sources.parts import InputFile
 from recordmill.transforms.sources.reader import ReadPlan, Rows
 from recordmill.transforms.sources.source import count_and_type
-from recordmill.transforms.steps.base.step import Branch, Context
+from recordmill.transforms.steps.base.context import Branch, Context
 from recordmill.transforms.storage import storage
 from recordmill.transforms.text.chat.held import chat_columns
 

@@ -1,22 +1,25 @@
-"""An analysis is the one way to look at all the data. It gives an artifact, which steps of later passes use."""
+"""An analysis looks at all the data in one pass. Its result, an artifact, is used by steps in later passes."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 import pyarrow as pa
 
 from recordmill.transforms.dataset.versions import WORK
 from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.shuffle.runs import concat
 from recordmill.transforms.shuffle.spill import deserialise, write_table
 from recordmill.transforms.sources.columns import ColumnUse
 from recordmill.transforms.storage import storage
 
+Result = TypeVar("Result")
+
 
 @dataclass(frozen=True)
 class Observation:
-    """A step shows some columns to an analysis, as they are when the rows reach the step."""
+    """Columns that an analysis sees, as they are when the rows reach some step."""
 
     analysis: str
     columns: tuple[ColumnUse, ...]
@@ -27,32 +30,62 @@ class Observation:
 
 
 class Partial(Protocol):
-    """A partial result holds what one worker has found so far."""
+    """What one worker has found so far."""
 
     @property
     def is_large(self) -> bool:
-        """Return whether it should be handed on now, and not at the end of the bundle."""
+        """Whether to send it to the shuffle now, and not at the end of the bundle."""
 
     def table(self) -> pa.Table:
         """Return it as a table with a `KEY` column. Rows with equal keys meet in one call of `reduce`."""
 
 
-class Analysis:
-    """An analysis runs as `partial` on the workers, `reduce` on each bucket of an exchange, and `finish` once.
+@dataclass
+class PartialTables:
+    """A partial result that is a list of tables, which are concatenated and then go through `combine`."""
 
-    Its artifact must not depend on how the rows were cut into batches, nor on the order in which results arrive.
+    combine: Callable[[pa.Table], pa.Table] = lambda table: table
+    """Returns a table with a `KEY` column."""
+    most_bytes: int = 16 << 20
+    tables: list[pa.Table] = field(default_factory=list)
+    size: int = 0
+
+    def add(self, table: pa.Table) -> "PartialTables":
+        self.tables.append(table)
+        self.size += table.nbytes
+        return self
+
+    @property
+    def is_large(self) -> bool:
+        return self.size > self.most_bytes
+
+    def table(self) -> pa.Table:
+        return self.combine(concat(self.tables))
+
+
+class Analysis(Generic[Result]):
+    """Runs as `partial` on each batch, `reduce` on each bucket of a shuffle, and `finish` once.
+
+    The artifact must not depend on how the rows were cut into batches, nor on the order in which results arrive.
     """
 
+    activity: ClassVar[str] = "Looking at the data"
+    """What the progress display calls it."""
+    needs_rows: ClassVar[bool] = True
+    """False if the artifact is known without a pass."""
     gives_ids: ClassVar[bool] = False
     """Whether steps use the artifact to make ids."""
     skips_ids: ClassVar[bool] = False
-    """Whether it goes without the steps that make or read ids, as far as its own columns do not need them."""
+    """Whether its pass skips the steps that make or read ids, unless its own columns need them."""
     fits_values: ClassVar[bool] = False
-    """Whether the artifact is a step's `FittedValues`, which only change that step's column."""
+    """Whether the artifact is a `FittedValues`, which is stored in `fitted.json`."""
     picks_rows: ClassVar[bool] = False
-    """Whether the artifact decides which rows stay, so that it must see just those that reach its step in the end."""
-    activity: ClassVar[str] = "Looking at the data"
-    """What the progress display calls it."""
+    """Whether the artifact decides which rows stay. It must then see exactly those that reach its step in the end."""
+    reports_misses: ClassVar[bool] = False
+    """Whether earlier results hold for a changed artifact, unless its step reported a miss to the `Watch`."""
+
+    requires: Sequence["Analysis"] = ()
+    """Analyses of the same columns whose artifacts `select` needs."""
 
     def __init__(self, name: str, splits: tuple[int, ...] | None = None) -> None:
         self.name = name
@@ -60,7 +93,7 @@ class Analysis:
         """The splits whose rows it sees, or None for all of them."""
 
     def select(self, batch: Batch, artifacts: Mapping[str, Any]) -> Batch:
-        """Return what `partial` is to see of a batch of the observed columns."""
+        """Return the rows of a batch that `partial` should see."""
         return batch
 
     def partial(self, batch: Batch, observation: Observation, earlier: Any) -> Partial | None:
@@ -68,9 +101,9 @@ class Analysis:
         raise NotImplementedError
 
     def of_part(self, table: pa.Table, rank: int) -> pa.Table:
-        """Prepare a partial result of an incremental build, in which rows' places are in order only within a part.
+        """Adjust a partial result of an incremental build, where positions are ordered only within a partition.
 
-        `rank` is the place of the table's part among the others.
+        `rank` is the index of the table's partition.
         """
         return table
 
@@ -78,24 +111,24 @@ class Analysis:
         """Combine the partial results of one bucket."""
         raise NotImplementedError
 
-    def finish(self, parts: Iterable[pa.Table]) -> Any:
-        """Return the artifact from the results of `reduce`. There may be none, as when a spec is being checked."""
+    def finish(self, parts: Iterable[pa.Table]) -> Result:
+        """Return the artifact, given the results of `reduce`. There are none while a spec is being checked."""
         raise NotImplementedError
 
-    def save(self, artifact: Any, folder: str) -> Any:
+    def save(self, artifact: Result, folder: str) -> Any:
         """Write the artifact into a version's folder, and return what the manifest says about it."""
         raise NotImplementedError
 
-    def loader(self) -> Callable[[str], Any]:
+    def loader(self) -> Callable[[str], Result]:
         """Return a small function that reads the artifact back from such a folder."""
         raise NotImplementedError
 
     def settings(self) -> dict[str, Any] | None:
-        """Return what must be alike for another dataset's artifact to stand in, or None if none can."""
+        """Return what must match for `fitted_from` to reuse another dataset's artifact, or None if it never can."""
         return None
 
-    def continuing(self, dataset: str) -> "Analysis":
-        """Return the analysis with whatever it takes over from the dataset's earlier versions."""
+    def continuing(self, dataset: str) -> "Analysis[Result]":
+        """Return the analysis with whatever it carries over from the dataset's earlier versions."""
         return self
 
     def extras(self) -> list[str]:
@@ -104,12 +137,12 @@ class Analysis:
 
     @property
     def is_refitted(self) -> bool:
-        """Return whether new data can change what the artifact does to old rows."""
+        """Whether new data can change what the artifact does to old rows."""
         return True
 
 
-class TableAnalysis(Analysis):
-    """The artifact of such an analysis is a table that only the build needs, and that is not published."""
+class TableAnalysis(Analysis[pa.Table]):
+    """An analysis whose artifact is a table that only the build needs. It is not published."""
 
     def __init__(self, name: str, file_name: str) -> None:
         super().__init__(name)
@@ -121,6 +154,11 @@ class TableAnalysis(Analysis):
 
     def loader(self) -> Callable[[str], pa.Table]:
         return functools.partial(_load_table, self._path)
+
+
+def vocabulary_analysis(vocabulary: str) -> str:
+    """Return the name of the analysis that makes a vocabulary."""
+    return f"the vocabulary {vocabulary}"
 
 
 def _load_table(path: str, folder: str) -> pa.Table:

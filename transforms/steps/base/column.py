@@ -1,72 +1,136 @@
-"""Lineage is what the spec alone tells about the columns at one place in the steps."""
+"""The columns of the column graph: where each comes from, and what the spec says about its values."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Literal
 
+from recordmill.schemas.errors import SpecError
 from recordmill.schemas.manifest import IdSource
-from recordmill.transforms.sources.parts import LINE_COLUMN, PATH_COLUMN
-from recordmill.transforms.sources.reader import FILE_COLUMN, ReadPlan
-from recordmill.transforms.sources.registry import reader_class
+from recordmill.transforms.steps.base.fields import NO_PATHS, Paths
 
 Levels = tuple[Hashable, ...]
 """A marker for each level of lists that a column may have, outermost first.
 
-Where a column and a note have the same marker, their lists run side by side, so `explode` can divide the note too.
+Lists with the same marker have the same lengths, so `explode` can divide a hidden column along with a visible one.
 """
+
 _DEEPEST_LEVEL = 8
+
+
+class Origin(Enum):
+    """How a column is made from its parents."""
+
+    SOURCE = auto()
+    """Read from the source."""
+    JOINED = auto()
+    """Read from a second source."""
+    COPY = auto()
+    """Its parent under another name."""
+    COMPUTED = auto()
+    """Computed from the row alone."""
+    LOADED = auto()
+    """Read from a file that other rows may name too."""
+    IDS = auto()
+    """Its one parent's text as ids, so equal texts give equal values."""
+    FITTED = auto()
+    """Its first parent, changed by values that were fitted on the training split."""
+    RANDOM = auto()
+    """Drawn from the row's position, so it cannot be served."""
+    EXPLODED = auto()
+    """The items of its parent's lists."""
+    GROUPED = auto()
+    """Its parent's values from several rows."""
+    UNKNOWN = auto()
+    """Its parent after a user function, which may have changed or made it."""
 
 
 @dataclass(frozen=True)
 class Loss:
-    """A column that tells which tokens are trained."""
+    """The form of a column that says which tokens are trained."""
 
     form: Literal["mask", "labels", "of mask", "of ids"]
     """The last two are derived in some other way: from masks alone, or from ids or labels too."""
     ids: IdSource | None = None
-    """The ids beside which it runs."""
+    """The ids that it runs parallel to."""
 
 
 @dataclass(frozen=True)
-class Lineage:
+class ColumnInfo:
+    """What is known about a column's values before any row is read."""
+
     untyped: bool = False
-    """Whether the column is text from a source, with no declared type."""
-    derived: bool = False
+    """Whether it is text from a source, with no declared type."""
+    derived: bool = True
+    """Whether a step may have changed it since it was read."""
+    type_needs_data: bool = False
+    """Whether a batch without rows fails to show its type."""
     vocabulary: str | None = None
     ids: IdSource | None = None
     fill: int | None = None
-    """What must pad it, where neither 0 nor a vocabulary's pad id may."""
+    """The value to pad it with, where neither 0 nor a vocabulary's pad id will do."""
     loss: Loss | None = None
     image: bool = False
     exploded: bool = False
     levels: Levels = ()
     length_note: str | None = None
-    """For padded lists, the note that has their lengths before the padding."""
+    """For padded lists, the hidden column that has their lengths before padding."""
 
     @property
     def is_padded(self) -> bool:
         return self.length_note is not None or (self.ids is not None and self.ids.options.pad)
 
 
-class KnownColumns(dict[str, Lineage]):
-    """Maps each column that is known to exist to its lineage."""
+@dataclass(frozen=True, eq=False, repr=False)
+class Column:
+    """One version of a named column. Writing the name again makes a new `Column`."""
 
-    def __init__(self, read_plan: ReadPlan) -> None:
-        """Start from the columns of a source."""
-        untyped = reader_class(read_plan.options.format).untyped
-        for name in read_plan.seen or read_plan.names:
-            if name in read_plan.from_places:
-                is_text = name not in (PATH_COLUMN, LINE_COLUMN)
-            else:
-                is_text = untyped and name != FILE_COLUMN
-            is_untyped = is_text and name not in read_plan.types
-            self[name] = Lineage(untyped=is_untyped, levels=new_levels((read_plan.at, name)))
-        self.from_places = read_plan.from_places
-        self.complete = bool(read_plan.seen)
-        """Whether there can be no other columns."""
-        self.note_levels: dict[str, Levels] = {}
+    name: str
+    origin: Origin
+    parents: tuple["Column", ...]
+    index: int
+    """The index of the step that made it, or -1 for a column of the source."""
+    info: ColumnInfo
+    paths: Paths = NO_PATHS
+    """The source's columns and nested fields that its values may be."""
+    itemwise: bool = False
+    """Whether it has one item for each item of its first parent, in the same lists."""
+
+    def __repr__(self) -> str:
+        return f"Column({self.name!r}, {self.origin.name}, step {self.index})"
+
+    @property
+    def as_written(self) -> "Column":
+        """The version that a step last wrote, exploded or read in, before any later grouping or user function."""
+        return self.before(Origin.GROUPED, Origin.UNKNOWN)
+
+    @property
+    def original(self) -> "Column":
+        """Like `as_written`, but also follows copies back."""
+        return self.before(Origin.GROUPED, Origin.UNKNOWN, Origin.COPY)
+
+    @property
+    def is_input(self) -> bool:
+        """Whether no step has written it, so that a source or a user function must supply it."""
+        return self.before(Origin.GROUPED, Origin.UNKNOWN, Origin.EXPLODED).origin in (Origin.SOURCE, Origin.JOINED)
+
+    def before(self, *origins: Origin) -> "Column":
+        """Follow first parents back to the nearest column that has none of these origins."""
+        column = self
+        while column.origin in origins:
+            column = column.parents[0]
+        return column
 
 
 def new_levels(maker: Hashable) -> Levels:
-    """Return the markers of lists that run beside no others yet."""
+    """Return markers for lists whose lengths match no others yet."""
     return tuple((maker, level) for level in range(_DEEPEST_LEVEL))
+
+
+def refuse_untyped(column: Column) -> None:
+    """Refuse to order by text whose type was never declared: as text, 10 comes before 9."""
+    if column.info.untyped:
+        raise SpecError(
+            f"{column.name!r} is text of undeclared type, so its order is unclear; declare it under the source's "
+            f"`types`, as in `types: {{{column.name}: int64}}`, or as string for the order of text"
+        )

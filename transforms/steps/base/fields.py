@@ -1,39 +1,40 @@
-"""A source's columns are followed through the steps, to tell which fields are named and which objects used whole."""
+"""Track which nested fields of a source are used, so that readers parse, and splits hash, only those."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
 import pyarrow as pa
 
-from recordmill.transforms.kernels.arrays import leaf_type
-from recordmill.transforms.sources.columns import ColumnUse
-from recordmill.transforms.sources.fields import FieldPath
-from recordmill.transforms.sources.reader import ColumnTypes
+from recordmill.transforms.kernels.arrays import fields_of, is_list, items_of, list_array, valid_of
+from recordmill.transforms.sources.fields import FieldPath, FieldUse
 
 Paths = frozenset[FieldPath]
-"""The parts of the source that a value may be."""
+"""The columns and fields of the source that a value may be."""
 NO_PATHS: Paths = frozenset()
+
+FieldTree: TypeAlias = Mapping[str, "FieldTree"]
+"""Used columns or fields, in lower case, each with those below it. One with none below it is used whole."""
+
 _WITHIN = "\0within"
-"""Stands before a path that a value is not, but holds somewhere."""
+"""Prefixes a path that a value contains somewhere, rather than is."""
 
 
+@dataclass
 class FieldTrace:
-    """Each step adds to this in `Step.trace_fields`. The steps know the source's columns with a `prefix`."""
+    """The parts of the source that one step uses."""
 
-    def __init__(self, seen: ColumnTypes, prefix: str) -> None:
-        self.columns: dict[str, Paths] = {prefix + name: frozenset([(name,)]) for name in seen}
-        self.flat = {name for name, kind in seen.items() if not _may_hold_objects(kind)}
-        self.named: set[FieldPath] = set()
-        self.whole: set[FieldPath] = set()
-        self.written: set[FieldPath] = set()
+    named: set[FieldPath] = field(default_factory=set)
+    whole: set[FieldPath] = field(default_factory=set)
+    """Those of which every field counts."""
+    written: set[FieldPath] = field(default_factory=set)
+    """Those whose objects must keep their types, nulls and key order."""
 
-    def read(self, use: ColumnUse) -> dict[str, Paths]:
-        """Note that some columns are read, and return what each of them may be."""
-        read = {name: self.columns.get(name, NO_PATHS) for name in use.resolve(self.columns)}
-        self.named.update(*map(_own, read.values()))
-        return read
+    def read(self, paths: Paths) -> None:
+        self.named.update(_own(paths))
 
     def below(self, paths: Paths, fields: Sequence[str]) -> Paths:
-        """Note that a field of these objects is read, or one further down, and return it."""
+        """Record that a nested field of these objects is read, and return its paths."""
         below = frozenset((*path, *fields) for path in _own(paths))
         self.named.update(below)
         return below | (paths - _own(paths))
@@ -41,22 +42,51 @@ class FieldTrace:
     def use_whole(self, *values: Paths) -> None:
         self.whole.update(*map(_own, values))
 
-    def use_as_written(self, *values: Paths) -> None:
-        """Note that the objects in some values must keep their types, nulls and order of keys."""
-        self.written.update(path[path[0] == _WITHIN :] for paths in values for path in paths)
+    def use_as_written(self, paths: Paths) -> None:
+        self.written.update(path[path[0] == _WITHIN :] for path in paths)
 
     def gathered(self, *values: Paths) -> Paths:
-        """Return a list or an object that is made of some values, in a way that is not followed."""
+        """Return the paths of a list or object that is built from some values in a way that is not followed."""
         self.use_whole(*values)
         return frozenset(path if path[0] == _WITHIN else (_WITHIN, *path) for paths in values for path in paths)
 
-    def write(self, names: Sequence[str], paths: Paths = NO_PATHS) -> None:
-        self.columns.update(dict.fromkeys(names, paths))
+    def add(self, other: "FieldTrace") -> None:
+        self.named |= other.named
+        self.whole |= other.whole
+        self.written |= other.written
+
+    def tree(self) -> FieldTree:
+        """Return the named fields of each column that is not used whole."""
+        use = FieldUse(whole=frozenset(self.whole))
+        tree: dict[str, Any] = {}
+        for path in sorted(path for path in self.named if len(path) > 1):
+            node = tree
+            for end, name in enumerate(path, 1):
+                node = node.setdefault(name.casefold(), {})
+                if use.is_whole(path[:end]):
+                    break
+        return {name: below for name, below in tree.items() if below}
+
+
+def select_fields(column: pa.Array, fields: FieldTree | None) -> pa.Array:
+    """Return a column with only some fields of its objects. A single field replaces its object."""
+    if not fields:
+        return column
+    if is_list(column.type):
+        offsets, items = items_of(column)
+        return list_array(offsets, select_fields(items, fields), valid_of(column))
+    present = fields_of(column) if pa.types.is_struct(column.type) else {}
+    used = {
+        name: select_fields(values, fields[name.casefold()])
+        for name, values in present.items()
+        if name.casefold() in fields
+    }
+    if not used:
+        return column
+    if len(fields) == len(used) == 1:
+        return next(iter(used.values()))
+    return pa.StructArray.from_arrays(list(used.values()), list(used))
 
 
 def _own(paths: Paths) -> Paths:
     return frozenset(path for path in paths if path[0] != _WITHIN)
-
-
-def _may_hold_objects(kind: pa.DataType | None) -> bool:
-    return kind is None or pa.types.is_struct(leaf_type(kind)) or pa.types.is_null(leaf_type(kind))

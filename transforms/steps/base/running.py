@@ -1,8 +1,9 @@
-"""Steps are run over batches here, with their rows counted. Builds, checks and serving all use these functions."""
+"""Run steps on batches and count their rows. Builds, spec checks and serving all use these functions."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import pyarrow as pa
 
@@ -13,47 +14,41 @@ from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.notes import thin
 from recordmill.transforms.shuffle.buckets import Bucket
 from recordmill.transforms.shuffle.stream import lined_up
-from recordmill.transforms.steps.base.step import Context, Step
-
-_NEIGHBOURS = 64
+from recordmill.transforms.steps.base.context import Context, PlannedStep, StepContext
+from recordmill.transforms.steps.base.step import FittedStep, Keyed, KeyedStep, PrefixSumStep, RowStep, SecondSourceStep
 
 
 @dataclass(frozen=True)
 class Segment:
-    """A segment is a run of steps that one worker applies to a batch without handing it on."""
+    """Consecutive steps that one worker applies to a batch."""
 
-    steps: tuple[Step, ...]
-    start: Step | None = None
-    """The step that made the rows change workers. It either exchanges, or is slow and is the first of `steps`."""
+    steps: tuple[PlannedStep, ...]
+    start: PlannedStep | None = None
+    """The step that made the rows change workers. It either shuffles, or is slow and is the first of `steps`."""
 
 
-def segments_of(steps: Sequence[Step]) -> list[Segment]:
-    """Cut steps where rows are exchanged or dealt out anew. The first segment has no `start`, and may be empty."""
-    starts: list[Step | None] = [None]
-    members: list[list[Step]] = [[]]
-    is_dealt = False
+def split_into_segments(steps: Sequence[PlannedStep]) -> list[Segment]:
+    """Cut steps where rows are shuffled or repartitioned. The first segment has no `start`, and may be empty."""
+    starts: list[PlannedStep | None] = [None]
+    segments: list[list[PlannedStep]] = [[]]
+    is_repartitioned = False
     for step in steps:
-        if step.exchanges or (step.spread_rows and not is_dealt):
+        if step.shuffles or (step.rows_per_task and not is_repartitioned):
             starts.append(step)
-            members.append([])
-            is_dealt = not step.exchanges
-        if not step.exchanges:
-            members[-1].append(step)
-    return [Segment(tuple(each), start) for each, start in zip(members, starts, strict=True)]
+            segments.append([])
+            is_repartitioned = not step.shuffles
+        if not step.shuffles:
+            segments[-1].append(step)
+    return [Segment(tuple(each), start) for each, start in zip(segments, starts, strict=True)]
 
 
-def with_neighbours(steps: Sequence[Step]) -> tuple[Step, ...]:
-    """Return the steps, each knowing the few that follow it."""
-    return tuple(step.followed_by(steps[index + 1 : index + 1 + _NEIGHBOURS]) for index, step in enumerate(steps))
+def apply_steps(steps: Sequence[PlannedStep], batches: Iterable[Batch], context: Context) -> Iterator[Batch]:
+    """Apply steps that do not shuffle, one batch at a time.
 
-
-def apply_steps(steps: Sequence[Step], batches: Iterable[Batch], context: Context) -> Iterator[Batch]:
-    """Apply steps that do not exchange, one batch at a time.
-
-    A batch that has lost all its rows skips the remaining steps. It is yielded all the same, so that the caller gets
-    a turn to hand on rejects. A stack stands in for nested generators, of which a thousand would be too deep.
+    A batch that has lost all its rows skips the remaining steps. It is still yielded, so that the caller can pass on
+    its rejects.
     """
-    stack = [iter(batches)]
+    stack = [iter(batches)]  # A thousand nested generators would be too deep.
     while stack:
         batch = next(stack[-1], None)
         if batch is None:
@@ -64,63 +59,99 @@ def apply_steps(steps: Sequence[Step], batches: Iterable[Batch], context: Contex
             stack.append(apply_step(steps[len(stack) - 1], batch, context))
 
 
-def apply_step(step: Step, batch: Batch, context: Context) -> Iterator[Batch]:
-    context.counter.count(step.stage, Count.IN, len(batch))
-    read = [name for use in step.reads for name in use.resolve(batch.columns)]
-    unshared = batch.columns if step.opaque else () if step.takes_shared else read
-    with _about(step):
+def apply_step(planned: PlannedStep, batch: Batch, context: Context) -> Iterator[Batch]:
+    """Apply a row step or a fitted step."""
+    context.counter.count(planned.stage, Count.IN, len(batch))
+    read = [name for use in planned.reads for name in use.resolve(batch.columns)]
+    if planned.is_function:
+        unshared = list(batch.columns)
+    else:
+        unshared = [name for use in planned.unshared for name in use.resolve(batch.columns)]
+    with _errors_at(planned):
         for piece in batch.unshared(unshared):
-            for result in step.apply(piece, context):
-                context.counter.count(step.stage, Count.OUT, len(result))
-                yield _without_dead_columns(step, result, read)
-    _check_added_rows(step, context)
+            for result in _call(planned, piece, context):
+                context.counter.count(planned.stage, Count.OUT, len(result))
+                yield _drop_unused_columns(planned, result, read)
+    _check_added_rows(planned, context)
 
 
-def send(step: Step, batch: Batch, context: Context) -> Iterator[tuple[str, pa.Table]]:
-    context.counter.count(step.stage, Count.IN, len(batch))
-    with _about(step):
-        for piece in for_transfer(batch, context.counter):
-            yield from step.send(piece, context)
+def partition(planned: PlannedStep, batch: Batch, context: Context) -> Iterator[Keyed]:
+    """Run the first half of a keyed step."""
+    assert isinstance(planned.step, KeyedStep)
+    context.counter.count(planned.stage, Count.IN, len(batch))
+    with _errors_at(planned):
+        for piece in prepare_for_transfer(batch, context.counter):
+            yield from planned.step.partition(piece, StepContext(planned, context))
 
 
-def merge(step: Step, bucket: Bucket, context: Context) -> Iterator[Batch]:
-    with _about(step):
-        for result in step.merge(bucket, context):
-            context.counter.count(step.stage, Count.OUT, len(result))
-            yield result.select(step.keep)
-    _check_added_rows(step, context)
+def merge(planned: PlannedStep, bucket: Bucket, context: Context) -> Iterator[Batch]:
+    """Run the second half of a keyed step."""
+    assert isinstance(planned.step, KeyedStep)
+    with _errors_at(planned):
+        for result in planned.step.merge(bucket, StepContext(planned, context)):
+            context.counter.count(planned.stage, Count.OUT, len(result))
+            yield result.select(planned.keep)
+    _check_added_rows(planned, context)
 
 
-def exchange_in_memory(step: Step, batches: Iterable[Batch], context: Context) -> Iterator[Batch]:
-    """Run a step that exchanges, with all its rows in one bucket."""
-    bucket = Bucket.of(sent for batch in batches for sent in send(step, batch, context))
-    if step.lines_up:
-        bucket = Bucket.of(sent for table in lined_up(bucket, {}) for sent in step.relay(table))
-    yield from merge(step, bucket, context)
+def shuffle_in_memory(planned: PlannedStep, batch: Batch, context: Context) -> Iterator[Batch]:
+    """Run both halves of a keyed step on one batch."""
+    bucket = Bucket.of(partition(planned, batch, context))
+    if isinstance(step := planned.step, PrefixSumStep):
+        bucket = Bucket.of(keyed for table in lined_up(bucket, {}) for keyed in step.repartition(table))
+    return merge(planned, bucket, context)
 
 
-def for_transfer(batch: Batch, counter: RowCounter) -> Iterator[Batch]:
-    """Yield a batch in bounded slices that share nothing, as they must be to go to other workers."""
+def source_table(planned: PlannedStep, batch: Batch) -> Keyed:
+    """Return a batch of a step's second source as it travels to the workers."""
+    assert isinstance(planned.step, SecondSourceStep)
+    return planned.step.source_table(batch)
+
+
+def fit_source(planned: PlannedStep, table: pa.Table | None) -> Any:
+    """Return what a step makes of its whole second source. `table` is None if that has no rows."""
+    assert isinstance(planned.step, SecondSourceStep) and planned.second_source
+    if table is None:
+        read_plan = planned.second_source.read_plan
+        no_rows = Batch.empty(read_plan.seen or dict.fromkeys(read_plan.names)).select(read_plan.columns)
+        table = planned.step.source_table(no_rows)[1]
+    return planned.step.fit_source(table)
+
+
+def prepare_for_transfer(batch: Batch, counter: RowCounter) -> Iterator[Batch]:
+    """Yield a batch in bounded slices without shared columns, which is how rows travel to other workers."""
     notes = {name: thin(name, note) for name, note in batch.notes.items()}
     counter.counts.thinned_notes |= any(notes[name] is not note for name, note in batch.notes.items())
     return batch.with_notes(notes).unshared(batch.columns, notes)
 
 
-def _check_added_rows(step: Step, context: Context) -> None:
-    if step.error_if_rows_added and context.counter.counts.rows[step.stage, Count.ADDED]:
-        raise CheckError(step.error_if_rows_added)
+def _call(planned: PlannedStep, batch: Batch, context: Context) -> Iterable[Batch]:
+    step, own = planned.step, StepContext(planned, context)
+    if isinstance(step, RowStep):
+        return step.apply(batch, own)
+    assert isinstance(step, FittedStep)
+    if planned.second_source:
+        return step.apply(batch, context.broadcasts[planned.stage], own)
+    name = next(iter(planned.artifacts), None)
+    return step.apply(batch, None if name is None else context.artifacts[name], own)
 
 
-def _without_dead_columns(step: Step, batch: Batch, read: list[str]) -> Batch:
-    """Drop what no later step needs. Only the columns that the step touched are looked at, since specs can be wide."""
-    if step.keep is None or step.is_first:
-        return batch.select(step.keep)
-    return batch.drop([name for name in (*read, *step.writes) if name not in step.keep])
+def _check_added_rows(planned: PlannedStep, context: Context) -> None:
+    if planned.error_if_rows_added and context.counter.counts.rows[planned.stage, Count.ADDED]:
+        raise CheckError(planned.error_if_rows_added)
+
+
+def _drop_unused_columns(planned: PlannedStep, batch: Batch, read: list[str]) -> Batch:
+    """Drop what no later step needs. Only the columns that the step touched are checked, since specs can be wide."""
+    if planned.keep is None or planned.is_first:
+        return batch.select(planned.keep)
+    unused = [name for name in (*read, *planned.writes) if name not in planned.keep]
+    return batch.drop(unused) if unused else batch
 
 
 @contextmanager
-def _about(step: Step) -> Iterator[None]:
-    with located(*step.at):
+def _errors_at(planned: PlannedStep) -> Iterator[None]:
+    with located(*planned.step.at):
         try:
             yield
         except pa.ArrowNotImplementedError as error:

@@ -1,288 +1,200 @@
-"""A step describes itself, so that the planner needs to name no step's class.
-
-A new step is a `Step` in a file of its own, its model in the spec, and a line in `registry`.
-"""
+"""The three kinds of step. `docs/architecture.md` shows how to add one of each."""
 
 import copy
-from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Generic, Self, TypeVar
 
 import pyarrow as pa
 
 from recordmill.schemas.errors import Location
 from recordmill.schemas.spec import Spec
-from recordmill.transforms.accounting.counter import RowCounter
 from recordmill.transforms.accounting.stages import Stage, StageKind
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.shuffle.buckets import Bucket
 from recordmill.transforms.sources.columns import ColumnUse
 from recordmill.transforms.sources.parts import InputFile
 from recordmill.transforms.sources.reader import ReadPlan
-from recordmill.transforms.sources.tasks import ReadTasks
-from recordmill.transforms.steps.base.analysis import Analysis, Observation, Partial
-from recordmill.transforms.steps.base.column import KnownColumns, Lineage
-from recordmill.transforms.steps.base.fields import FieldTrace
+from recordmill.transforms.steps.base.analysis import Analysis
+
+if TYPE_CHECKING:
+    from recordmill.transforms.steps.base.context import StepContext
+    from recordmill.transforms.steps.base.scope import Scope
+
+Options = TypeVar("Options")
+Fitted = TypeVar("Fitted")
+
+Keyed = tuple[str, pa.Table]
+"""Rows for a shuffle: the name of their side, and a table with a `KEY` column."""
 
 
 class RowEffect(Enum):
-    """This is what a step does to the number of rows, apart from those that it rejects."""
+    """What a step does to the number of rows, apart from rejecting some."""
 
     SAME = auto()
     FEWER = auto()
     MORE = auto()
-    """A row may give any number of children, or none."""
+    """A row may give any number of rows, or none."""
     MERGED = auto()
+    """Several rows become one, and their other columns become lists."""
 
 
 @dataclass(frozen=True)
-class Branch:
-    """A branch is a source: how it is read, its files, and the steps that its rows go through."""
+class Slow:
+    """How to batch the input of a step that takes long for each row."""
 
-    read_plan: ReadPlan
-    files: tuple[InputFile, ...] = ()
-    tasks: ReadTasks = field(default_factory=ReadTasks)
-    steps: tuple["Step", ...] = ()
-    members: tuple["Branch", ...] = ()
-    """For a spec with `sources`, a branch for each. `read_plan` then only tells which columns they all give."""
-
-    @property
-    def readers(self) -> tuple["Branch", ...]:
-        """Return the branches that read the files, by `InputFile.source`."""
-        return self.members or (self,)
-
-    @property
-    def member_steps(self) -> list["Step"]:
-        return [step for member in self.members for step in member.steps]
+    rows_per_task: int | None
+    """Repartition its input into pieces of this many rows. None leaves the input as it is."""
+    preview_rows: int
+    """The most rows that `preview` gives it."""
 
 
-@dataclass(frozen=True)
-class SecondSource:
-    """A step asks for a source of its own. Later steps know that source's columns with `prefix` before their names."""
+class Step(Generic[Options]):
+    """What all steps share. Subclass `RowStep`, `FittedStep` or `KeyedStep`.
 
-    read_plan: ReadPlan
-    reads: tuple[ColumnUse, ...]
-    prefix: str
-
-
-@dataclass(frozen=True)
-class IdsOf:
-    """A column holds the ids of another column's values."""
-
-    column: str
-    vocabulary: str
-    whole: bool
-    """Whether each value is one token."""
-
-
-@dataclass
-class Context:
-    """A context holds what a step may use and change while it runs. Each bundle has its own."""
-
-    counter: RowCounter
-    artifacts: Mapping[str, Any] = field(default_factory=dict)
-    """The results of earlier passes, by the name of their analysis."""
-    analyses: Mapping[str, Analysis] = field(default_factory=dict)
-    """The analyses of this pass. The last pass has none."""
-    partials: dict[str, Partial | None] = field(default_factory=dict)
-    state: dict[Stage, Any] = field(default_factory=dict)
-    """What each step keeps between batches. For a branch that is not exchanged, it is the result of `gather`."""
-    has_statistics: bool = True
-    """Whether the statistics will read the records' notes."""
-
-    @property
-    def makes_records(self) -> bool:
-        return not self.analyses
-
-
-class Step:
-    """A step turns a batch into batches. It must take a batch without rows, which is how a spec is checked.
-
-    A step never changes once it is made. The planner asks for changed copies, and running keeps its state in the
-    context. Making one touches no file.
+    Making a step reads no file. Threads share a step, so whatever changes as it runs belongs in `context.state`. A
+    spec is checked by running its steps on a batch without rows, so every step must accept one.
     """
 
-    # What the step does to columns.
-    reads: tuple[ColumnUse, ...] = ()
-    writes: tuple[str, ...] = ()
-    """The columns that it makes, or replaces."""
-    reshapes: tuple[str, ...] = ()
-    """The columns whose lists it takes apart."""
-    adds: tuple[str, ...] | None = ()
-    """The columns that it takes from its branch, or None if only the data can tell."""
-    opaque: ClassVar[bool] = False
-    """Whether it may read and write any column."""
-    fitted_column: str | None = None
-    """For a fitted step, the column that it makes its own from."""
-    reads_spelling: bool = False
-    """Whether it takes text as it is spelled, so that 4 and 4.0 differ."""
-    typed: bool = True
-    """Whether a batch without rows shows the types of what it writes."""
-    draws: ClassVar[bool] = False
-    """Whether what it writes is drawn anew for each row's place, so that it cannot be served."""
-    statistics_notes: tuple[str, ...] = ()
-    """The notes that it leaves for the statistics, which a later fan-out would repeat."""
-
-    # What it does to rows.
-    effect: RowEffect = RowEffect.SAME
-    overlaps: bool = False
-    """For a step that merges rows, whether one row may go into several."""
-    is_always_run: ClassVar[bool] = False
-    """Whether later analyses must see its effect on the rows, even if that needs ids."""
-    needs_splits: bool = False
-    """Whether the rows must have their splits when they reach it."""
-    key: tuple[str, ...] = ()
-    """The columns on which it compares rows. It asks only whether their values are equal."""
-    assigns_splits: ClassVar[bool] = False
-    reads_whole_row: bool = False
-    needs_split_key: bool = False
-    """Whether rows that differ in the source may share what it adds, so that a split by row would leak."""
-
-    # What it needs besides its batch.
-    artifacts: tuple[str, ...] = ()
-    """The analyses whose artifacts it uses."""
-    reports_misses: bool = False
-    """Whether its results hold for artifacts that have only grown, unless it reports a miss to a `Watch`."""
-    observations: tuple[Observation, ...] = ()
-    """What it shows to analyses. The planner adds the steps that do the showing, which have `observes` set."""
-    observes: ClassVar[bool] = False
-    analyses: tuple[Analysis, ...] = ()
-    """The analyses that belong to this step alone."""
-    second_source: SecondSource | None = None
-    looks_up: SecondSource | None = None
-    """A second source of which no column reaches later steps."""
-    extras: tuple[str, ...] = ()
-    """The optional dependencies that it needs."""
+    effect = RowEffect.SAME
+    slow: Slow | None = None
     code: bytes | None = None
-    """The content of a file that the version must keep, so that the step can be applied again."""
+    """The content of a file that the version must store in order to serve this step."""
 
-    # How it is run.
-    exchanges: bool = False
-    """Whether rows must meet rows of other batches. Then `send` and `merge` stand in for `apply`."""
-    lines_up: bool = False
-    """Whether what it sends is lined up as a stream, for `relay`. It then gives its rows in a new source order."""
-    works_with_neighbours: ClassVar[bool] = False
-    """Whether it is quicker beside steps like it."""
-    takes_shared: ClassVar[bool] = False
-    """Whether it can read shared columns. Otherwise those that it reads are unshared for it."""
-    spread_rows: int | None = None
-    """For a step that is slow for each row: deal its input out to the workers in pieces of this many rows."""
-    preview_rows: int | None = None
-    """For such a step, the most rows that a preview gives it."""
+    def __init__(self, options: Options, at: Location, spec: Spec) -> None:
+        self.options = options
+        """The step's model from the spec."""
+        self.at = at
+        """Its location in the spec, such as ("steps", 2, "scale")."""
+        self.stage = _stage_at(at)
+        """Where its rows are counted."""
 
-    # What the planner sets on its copies.
-    keep: Container[str] | None = None
-    """The columns that later steps need, or None for all."""
-    is_first: bool = False
-    """Whether it gets the columns as the source gives them, among which some may be needed by no step."""
-    branch: Branch | None = None
-    fan_out_follows: bool = False
-    is_provisional: bool = False
-    """Whether it works from a draft's size. It then rejects no row, since the fault may be the draft's."""
-    split_columns: tuple[str, ...] = ()
-    """For an opaque step, the columns that have decided the splits before it."""
-    error_if_rows_added: str | None = None
-    """The message with which the build stops if the step makes several rows of one."""
+    @classmethod
+    def from_spec(cls, options: Options, at: Location, spec: Spec) -> Sequence["Step"]:
+        """Return the steps for one entry of the spec. Most entries are one step."""
+        return [cls(options, at, spec)]
 
-    def __init__(self, options: Any, at: Location, spec: Spec) -> None:
-        self.options, self.at = options, at
-        if at[0] == "sources":
-            self.stage = Stage(StageKind.STEP, f"sources.{at[1]}.steps[{at[3]}] {at[4]}", str(at[1]))
-        else:
-            self.stage = Stage(StageKind.STEP, f"steps[{at[1]}] {at[2]}" if at[0] == "steps" else str(at[0]))
+    def bind(self, scope: "Scope") -> None:
+        """Declare the columns that the step reads and writes, and then raise `SpecError` if they do not suit it.
 
-    def preceded_by(self, spec: Spec) -> list["Step"]:
-        """Return the steps that prepare hidden columns for this one."""
-        return []
-
-    def replaced(self, **changes: Any) -> Self:
-        """Return a copy in which some attributes have other values."""
-        step = copy.copy(self)
-        vars(step).update(changes)
-        return step
-
-    def prepared(self) -> Self:
-        """Return the step after it has read or checked the files that the spec names for it."""
-        return self
-
-    def with_branch(self, branch: Branch) -> Self:
-        """Return the step with its second source settled."""
-        return self.replaced(branch=branch)
-
-    def keeping(self, live: Container[str] | None, *, checks: bool) -> Self:
-        """Return the step for a pass that needs only the `live` columns after it. See `ReadPlan.producing`."""
-        return self.replaced(keep=live)
-
-    def traced(self, columns: KnownColumns) -> Self:
-        """Update what is known about the columns, or refuse what the spec asks of them. Return the step to run."""
-        columns.update(dict.fromkeys(self.writes, Lineage(derived=True)))
-        return self
-
-    def trace_fields(self, trace: FieldTrace) -> None:
-        """Tell which parts of a source's objects the step reads. Unless it only takes lists apart, that is all."""
-        for use in self.reads:
-            read = trace.read(use)
-            if use.text not in self.reshapes:
-                trace.use_whole(*read.values())
-        trace.write(self.writes)
-
-    def depths_before(self, depths: dict[str, int]) -> dict[str, int]:
-        """Given how many levels of lists some columns have after the step, return those that are sure before it."""
-        return {} if self.opaque else {name: depth for name, depth in depths.items() if name not in self.writes}
-
-    def followed_by(self, later: Sequence["Step"]) -> Self:
-        """Return the step as it is run just before some `later` ones, of whose work it may do a part."""
-        return self
-
-    def writing(self, wanted: Collection[str]) -> Self:
-        """Return the step as it is if only the `wanted` columns are used after it. It may then read fewer."""
-        return self
-
-    def for_serving(self, code_path: str | None) -> "Step | None":
-        """Return the step as it is applied to new rows, or None if it only chooses rows or joins them.
-
-        `code_path` is where the version keeps the step's `code`.
+        The planner calls this on a fresh copy for each graph that it builds, so the step may keep what it learns.
         """
-        return self if self.effect is RowEffect.SAME or self.writes else None
+        raise NotImplementedError
 
-    def copies(self, known: Collection[str]) -> str | None:
-        """Return the column that the step writes again under another name, if that is all that it does."""
+    def open_files(self) -> Self:
+        """Return the step after reading or checking the files that its options name."""
+        return self
+
+    def for_serving(self, code_path: str | None) -> Self:
+        """Return the step as `Dataset.transform` runs it. `code_path` is where the version stores its `code`."""
+        return self
+
+    def without_outputs(self, unused: Collection[str]) -> Self:
+        """Return a step that may skip some of its outputs, and so need fewer inputs."""
+        return self
+
+    def describe(self, reads: Sequence[ColumnUse]) -> str:
+        """Say how the step makes its columns. Two builds compare this for the steps behind their split keys."""
+        return f"{self.at[4 if self.stage.source else 2]} {', '.join(use.text for use in reads)}"
+
+
+class RowStep(Step[Options]):
+    """A step whose result for a row depends on that row alone."""
+
+    def apply(self, batch: Batch, context: "StepContext") -> Iterable[Batch]:
+        """Yield the resulting rows in batches of bounded size. Report every lost or added row to `context`."""
+        raise NotImplementedError
+
+
+class FittedStep(Step[Options], Generic[Options, Fitted]):
+    """A step that needs something learned from all the data, such as a mean or a vocabulary."""
+
+    def __init__(self, options: Options, at: Location, spec: Spec) -> None:
+        super().__init__(options, at, spec)
+        self.analysis = self.fit(spec)
+
+    def fit(self, spec: Spec) -> Analysis[Fitted] | None:
+        """Return the analysis that an earlier pass runs on the columns that `bind` reads.
+
+        A step without one is fitted by the vocabulary that it names with `scope.use_vocabulary`, if any.
+        """
         return None
 
-    def ids_of(self) -> IdsOf | None:
-        """Return what the step writes the ids of, if it does."""
-        return None
-
-    def stand_in(self) -> "Step | None":
-        """Return a step that needs no artifact, and writes values that are equal where this step's would be."""
-        return None
-
-    def describe(self) -> str:
-        """Say how the step makes its columns, so that two builds can tell whether they make a split key alike."""
-        kind = self.at[4 if self.stage.source else 2]
-        return f"{kind} {', '.join(use.text for use in self.reads)}"
-
-    def apply(self, batch: Batch, context: Context) -> Iterable[Batch]:
-        """Give the resulting rows in bounded batches. Every row lost or gained is told to `context.counter`."""
+    def apply(self, batch: Batch, fitted: Fitted, context: "StepContext") -> Iterable[Batch]:
+        """Like `RowStep.apply`, given the result of the fit."""
         raise NotImplementedError
 
-    def send(self, batch: Batch, context: Context) -> Iterator[tuple[str, pa.Table]]:
-        """Yield the batch for the exchange, as a side and a table with a `KEY` column."""
+
+class KeyedStep(Step[Options]):
+    """A step that needs all the rows with equal keys on one worker."""
+
+    shuffles = True
+    """False only for a join whose second source is small enough to broadcast."""
+
+    def partition(self, batch: Batch, context: "StepContext") -> Iterable[Keyed]:
+        """Yield a batch's rows for the shuffle, each with the hash of its key."""
         raise NotImplementedError
 
-    def relay(self, table: pa.Table) -> Iterator[tuple[str, pa.Table]]:
-        """Yield rows that `exchange.stream` has lined up, for the step's own exchange."""
+    def merge(self, bucket: Bucket, context: "StepContext") -> Iterable[Batch]:
+        """Yield the results for one bucket, which holds all the rows of some keys."""
         raise NotImplementedError
 
-    def merge(self, bucket: Bucket, context: Context) -> Iterator[Batch]:
-        """Yield the rows that come of one bucket of the exchange."""
+
+class FusableStep(RowStep[Options]):
+    """A row step that is quicker if it also computes the values of the like steps after it, as SQL is."""
+
+    can_fuse = True
+
+    def fuse(self, later: Sequence["FusableStep"]) -> Self:
+        """Return a step that also does the work of `later` steps. None of them reads what an earlier one writes."""
         raise NotImplementedError
 
-    def send_branch(self, batch: Batch) -> tuple[str, pa.Table]:
-        """Return a batch of the step's branch as `send` would."""
+
+class SecondSourceStep(FittedStep[Options, Fitted]):
+    """A fitted step whose fit reads a second source, which every worker then holds."""
+
+    read_plan: ReadPlan
+    """How the second source is read. Its columns are known once the planner has called `with_source`."""
+    source_reads: tuple[ColumnUse, ...]
+    """The second source's columns that the step itself reads."""
+    prefix: str | None = None
+    """If the second source's columns reach later steps, what is put before their names."""
+
+    def with_source(self, read_plan: ReadPlan, files: Sequence[InputFile]) -> Self:
+        """Return the step with its second source resolved."""
+        return changed(self, read_plan=read_plan)
+
+    def source_table(self, batch: Batch) -> Keyed:
+        """Return a batch of the second source as it travels to the workers."""
         raise NotImplementedError
 
-    def gather(self, tables: Iterable[pa.Table]) -> Any:
-        """Turn all the tables of `send_branch` into what `apply` looks for in `context.state`."""
+    def fit_source(self, table: pa.Table) -> Fitted:
+        """Turn all the rows of `source_table` into what `apply` gets."""
         raise NotImplementedError
+
+
+class PrefixSumStep(KeyedStep[Options]):
+    """A keyed step with two shuffles. The first orders the rows and sums their weights; its output is in that order."""
+
+    effect = RowEffect.MERGED
+
+    def repartition(self, table: pa.Table) -> Iterable[Keyed]:
+        """Yield rows for the second shuffle, given each one's prefix sum in the column `OFFSET`."""
+        raise NotImplementedError
+
+
+StepType = TypeVar("StepType", bound=Step)
+
+
+def changed(step: StepType, **attributes: object) -> StepType:
+    """Return a copy of a step in which some attributes have other values."""
+    result = copy.copy(step)
+    vars(result).update(attributes)
+    return result
+
+
+def _stage_at(at: Location) -> Stage:
+    if at[0] == "sources":
+        return Stage(StageKind.STEP, f"sources.{at[1]}.steps[{at[3]}] {at[4]}", str(at[1]))
+    return Stage(StageKind.STEP, f"steps[{at[1]}] {at[2]}" if at[0] == "steps" else str(at[0]))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from recordmill.schemas import corpus_steps
+from recordmill.schemas import steps as models
 from recordmill.schemas.errors import Location
 from recordmill.transforms.kernels.arrays import Indices, number_array, numbers_of
 from recordmill.transforms.kernels.hashing import combine
@@ -62,7 +62,7 @@ class FindCandidates(TableAnalysis):
     picks_rows = True
     activity = "Finding duplicates"
 
-    def __init__(self, step: str, options: corpus_steps.NearDedupe, at: Location) -> None:
+    def __init__(self, step: str, options: models.NearDedupe, at: Location) -> None:
         super().__init__(f"{step} candidates", f"candidates-{at[1]}")
         self._step, self._options = step, options
         self._width = minhash.band_width(options.similarity)

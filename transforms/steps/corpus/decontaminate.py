@@ -1,28 +1,28 @@
 """The `decontaminate` step. Every worker holds the other source's items, so no row changes workers."""
 
 import bisect
-from collections.abc import Container, Iterable, Iterator
-from dataclasses import dataclass, replace
-from typing import Self
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
-from recordmill.schemas import corpus_steps
+from recordmill.schemas import steps as models
 from recordmill.schemas.errors import InputError, Location, located
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting import dropped
 from recordmill.transforms.accounting.stages import Stage, StageKind
 from recordmill.transforms.kernels.arrays import Indices, canonical, items_of, number_array
 from recordmill.transforms.rows.batch import Batch
-from recordmill.transforms.shuffle.runs import KEY, concat, keys_of
+from recordmill.transforms.shuffle.runs import KEY, keys_of
 from recordmill.transforms.sources.columns import ColumnUse
 from recordmill.transforms.sources.reader import ReadPlan
-from recordmill.transforms.steps.base.column import KnownColumns
-from recordmill.transforms.steps.base.step import Branch, Context, RowEffect, SecondSource, Step
+from recordmill.transforms.steps.base.context import StepContext
+from recordmill.transforms.steps.base.scope import Scope
+from recordmill.transforms.steps.base.step import Keyed, RowEffect, SecondSourceStep
 from recordmill.transforms.steps.corpus.excerpts import excerpt_of
 from recordmill.transforms.steps.corpus.gram_index import GramIndex, runs_of_items
-from recordmill.transforms.steps.corpus.placement import check_before_packing
+from recordmill.transforms.steps.corpus.texts import bind_compared_text
 
 MOST_RUNS = 20_000_000
 
@@ -38,43 +38,33 @@ class _Items:
     texts: pa.Array
 
 
-class Decontaminate(Step):
-    """Filters the rows of some splits that hold a run of words of an item."""
+class Decontaminate(SecondSourceStep[models.Decontaminate, _Items]):
+    """Filter the rows of some splits that share an n-gram with an item of the second source."""
 
     effect = RowEffect.FEWER
-    is_always_run = needs_splits = True
-    looks_up: SecondSource
-    branch: Branch
 
-    def __init__(self, options: corpus_steps.Decontaminate, at: Location, spec: Spec) -> None:
+    def __init__(self, options: models.Decontaminate, at: Location, spec: Spec) -> None:
         super().__init__(options, at, spec)
-        check_before_packing(at, spec)
-        self.reads = (ColumnUse.column(options.from_, *at, "from"),)
         self._theirs = ColumnUse.column(options.column or options.from_, *at, "column")
         reading = Stage(StageKind.JOINED_READ, f"{self.stage.name} source")
-        self.looks_up = SecondSource(
-            ReadPlan(options.source, (*at, "source"), spec.limits, stage=reading), (self._theirs,), ""
-        )
+        self.read_plan = ReadPlan(options.source, (*at, "source"), spec.limits, stage=reading)
+        self.source_reads = (self._theirs,)
         self._splits = [spec.split_names.index(name) for name in options.splits]
 
-    def keeping(self, live: Container[str] | None, *, checks: bool) -> Self:
-        read_plan = self.branch.read_plan.producing({self._theirs.text}, checks=checks)
-        return self.replaced(keep=live, branch=replace(self.branch, read_plan=read_plan))
-
-    def traced(self, columns: KnownColumns) -> Self:
-        if seen := self.branch.read_plan.seen:
+    def bind(self, scope: Scope) -> None:
+        bind_compared_text(scope, self.options.from_)
+        if seen := self.read_plan.seen:
             self._theirs.check(seen)
-            self.send_branch(Batch.empty({self._theirs.text: seen[self._theirs.text] or pa.null()}))
-        return self
+            self.source_table(Batch.empty({self._theirs.text: seen[self._theirs.text] or pa.null()}))
 
-    def send_branch(self, batch: Batch) -> tuple[str, pa.Table]:
+    def source_table(self, batch: Batch) -> Keyed:
         with located(*self._theirs.at):
             texts = batch.column(self._theirs.text)
             runs, openings = runs_of_items(texts, self.options.ngram)
         return "items", pa.table({KEY: number_array(batch.position), "runs": runs, "openings": openings, "text": texts})
 
-    def gather(self, tables: Iterable[pa.Table]) -> _Items:
-        table = concat(list(tables) or [self.send_branch(Batch.empty({self._theirs.text: pa.null()}))[1]]).sort_by(KEY)
+    def fit_source(self, table: pa.Table) -> _Items:
+        table = table.sort_by(KEY)
         (offsets, runs), (_, openings) = (items_of(canonical(table[name])) for name in ("runs", "openings"))
         if len(runs) > MOST_RUNS:
             raise InputError(
@@ -84,8 +74,8 @@ class Decontaminate(Step):
         index = GramIndex(runs.to_numpy(), openings.to_numpy(), self.options.ngram)
         return _Items(index, offsets, keys_of(table), canonical(table["text"]))
 
-    def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
-        items: _Items = context.state[self.stage]
+    def apply(self, batch: Batch, fitted: _Items, context: StepContext) -> Iterator[Batch]:
+        items = fitted
         runs, words = items.index.search(batch.column(self.options.from_))
         is_dropped = (runs >= 0) & np.isin(batch.split, self._splits)
         if len(batch) and context.makes_records:
@@ -95,8 +85,8 @@ class Decontaminate(Step):
             dropped.note_rows(context.counter, self.stage, batch.position[rows], items.positions[matches])
             for at in np.lexsort([part[rows] for part in (batch.position, *batch.fan)][::-1])[: dropped.SHOWN].tolist():
                 row, item = int(rows[at]), int(matches[at])
-                self._show(batch, row, int(words[row]), item, int(runs[row] - items.offsets[item]), context)
-        yield context.counter.sift(self.stage, batch, ~is_dropped)
+                self._show(items, batch, row, int(words[row]), item, int(runs[row] - items.offsets[item]), context)
+        yield context.filter(batch, ~is_dropped)
 
     def _check_items(self, items: _Items) -> None:
         if not items.offsets[-1]:
@@ -105,11 +95,12 @@ class Decontaminate(Step):
                 f"{self._theirs.text!r}, so nothing could match; check `column`"
             )
 
-    def _show(self, batch: Batch, row: int, word: int, item: int, item_word: int, context: Context) -> None:
+    def _show(
+        self, items: _Items, batch: Batch, row: int, word: int, item: int, item_word: int, context: StepContext
+    ) -> None:
         """Send the texts of a row and its item for the report, unless enough earlier rows have been sent."""
-        items: _Items = context.state[self.stage]
         # These are the places of the earliest dropped rows so far, whose texts have been sent.
-        shown = context.state.setdefault(self.looks_up.read_plan.stage, [])
+        shown = context.state = context.state or []
         place = batch.place(row)
         if bisect.bisect(shown, place) >= dropped.SHOWN:
             return

@@ -3,13 +3,12 @@
 import json
 import tempfile
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from recordmill.schemas import corpus_steps
+from recordmill.schemas import steps as models
 from recordmill.schemas.errors import Location
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting import dropped
@@ -24,8 +23,8 @@ from recordmill.transforms.kernels.arrays import (
 from recordmill.transforms.kernels.hashing import combine
 from recordmill.transforms.kernels.sorting import sort_order
 from recordmill.transforms.rows.batch import Batch
-from recordmill.transforms.shuffle.runs import KEY, concat, integers_of, keys_of
-from recordmill.transforms.steps.base.analysis import Observation, TableAnalysis
+from recordmill.transforms.shuffle.runs import KEY, integers_of, keys_of
+from recordmill.transforms.steps.base.analysis import Analysis, Observation, PartialTables, TableAnalysis
 from recordmill.transforms.steps.corpus import clusters, jaccard
 from recordmill.transforms.steps.corpus.candidates import row_ids
 from recordmill.transforms.steps.corpus.texts import compared_words, hash_texts
@@ -34,34 +33,19 @@ _NAME, _WORDS = "name", "words"
 _PARTIAL_BYTES, _GRAM_BYTES_IN_MEMORY = 4 << 20, 48 << 20
 
 
-@dataclass
-class _Candidates:
-    """A worker's latest candidates. A row has its group as the key, the hash of its words as its name, and its rank."""
-
-    tables: list[pa.Table] = field(default_factory=list)
-    size: int = 0
-
-    @property
-    def is_large(self) -> bool:
-        return self.size >= _PARTIAL_BYTES
-
-    def table(self) -> pa.Table:
-        return concat(self.tables)
-
-
 class FindDuplicates(TableAnalysis):
     """The artifact has a row for each one to drop, in the order of their ids, with the position of its match."""
 
     picks_rows = True
     activity = "Comparing duplicates"
 
-    def __init__(self, step: str, candidates: str, options: corpus_steps.NearDedupe, at: Location, spec: Spec) -> None:
+    def __init__(self, step: str, candidates: Analysis, options: models.NearDedupe, at: Location, spec: Spec) -> None:
         super().__init__(step, f"duplicates-{at[1]}")
-        self._candidates, self._options, self._training = candidates, options, spec.training_split
+        self.requires, self._options, self._training = (candidates,), options, spec.training_split
 
     def select(self, batch: Batch, artifacts: Mapping[str, Any]) -> Batch:
         """Return the candidates, each with its group."""
-        ids, groups = (integers_of(artifacts[self._candidates], name) for name in ("id", "group"))
+        ids, groups = (integers_of(artifacts[self.requires[0].name], name) for name in ("id", "group"))
         own = row_ids(batch.position, *batch.fan)
         found = np.searchsorted(ids, own)
         is_candidate = found < len(ids)
@@ -69,7 +53,8 @@ class FindDuplicates(TableAnalysis):
         batch = batch.filter(is_candidate)
         return batch.with_notes({KEY: number_array(groups[found[is_candidate]])})
 
-    def partial(self, batch: Batch, observation: Observation, earlier: _Candidates | None) -> _Candidates | None:
+    def partial(self, batch: Batch, observation: Observation, earlier: PartialTables | None) -> PartialTables | None:
+        """Add a row for each candidate: its group as the key, the hash of its words as its name, and its rank."""
         if not len(batch):
             return earlier
         offsets, words = compared_words(batch.column(observation.columns[0].text))
@@ -82,10 +67,7 @@ class FindDuplicates(TableAnalysis):
         is_training = (batch.split == self._training).astype(np.int8)
         ranks = {f"rank {at}": number_array(part) for at, part in enumerate((is_training, batch.position, *batch.fan))}
         table = pa.table({KEY: batch.notes[KEY], _NAME: number_array(names), _WORDS: take(lists, rows), **ranks})
-        found = earlier or _Candidates()
-        found.tables.append(table)
-        found.size += table.nbytes
-        return found
+        return (earlier or PartialTables(most_bytes=_PARTIAL_BYTES)).add(table)
 
     def reduce(self, tables: Iterable[pa.Table]) -> pa.Table:
         """Return a link from each row to one row of its cluster."""

@@ -3,13 +3,24 @@
 import numpy as np
 import pyarrow as pa
 
+from recordmill.schemas.errors import SpecError
 from recordmill.transforms.kernels.arrays import Indices, items_of, list_array, number_array, numbers_of, take
 from recordmill.transforms.kernels.hashing import hash_spans
 from recordmill.transforms.kernels.spans import Spans
+from recordmill.transforms.steps.base.node import ReadAs
+from recordmill.transforms.steps.base.scope import Scope
 from recordmill.transforms.text.word_hashes import word_hashes
 
 _SHORT_WORDS = 20
 """Texts with fewer words are compared with their symbols."""
+
+
+def bind_compared_text(scope: Scope, name: str, how: ReadAs = ReadAs.VALUE) -> None:
+    """Declare the text that a step compares. The step reports each dropped row's file and line, so rows need those."""
+    scope.read(name, "from", how=how)
+    scope.read_split()
+    if not scope.has_source_rows:
+        raise SpecError("this compares the source's rows, which `pack` has cut up and joined; put it before `pack`")
 
 
 def compared_words(texts: pa.Array) -> tuple[Indices, Indices]:

@@ -7,25 +7,25 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from recordmill.schemas import steps as models
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.kernels.arrays import Indices, number_array, numbers_of, valid_of
 from recordmill.transforms.steps.base.keys import run_offsets
-from recordmill.transforms.steps.base.step import Context
 from recordmill.transforms.steps.fitting.fit import Fit, FittedColumn
 from recordmill.transforms.steps.fitting.items import floats_of
 from recordmill.transforms.steps.fitting.numbers import FitNumbers
 from recordmill.transforms.steps.fitting.ranks import Ranks
 
 
-class Bucketize(FittedColumn):
+class Bucketize(FittedColumn[models.Bucketize]):
     """Gives each number the count of the boundaries that are not above it. NaN gives a missing value."""
 
-    def analysis(self, spec: Spec) -> Fit | None:
-        if self.options.boundaries:
+    def fit(self, spec: Spec) -> Fit | None:
+        if self.options.buckets is None:
             return None
         return FitNumbers(self, spec, Ranks, functools.partial(_boundaries, self.options.buckets))
 
-    def change(self, values: pa.Array, fitted: dict[str, Any], positions: Indices | None, context: Context) -> pa.Array:
+    def change(self, values: pa.Array, fitted: dict[str, Any], positions: Indices | None) -> pa.Array:
         numbers, boundaries = numbers_of(values, np.float64), self.options.boundaries or fitted.get("boundaries", [])
         valid = valid_of(values) if self.options.only_null_is_missing else ~np.isnan(floats_of(values))
         if positions is None:

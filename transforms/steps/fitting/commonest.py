@@ -1,7 +1,6 @@
 """This analysis finds a column's commonest value by exact counts. Of several that are as common, it takes the least."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +12,7 @@ from recordmill.transforms.kernels.hashing import combine, hash_values
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.cells.convert import describe_type
 from recordmill.transforms.shuffle.runs import KEY, concat
-from recordmill.transforms.steps.base.analysis import Observation
+from recordmill.transforms.steps.base.analysis import Observation, PartialTables
 from recordmill.transforms.steps.base.keys import run_offsets
 from recordmill.transforms.steps.fitting.fit import Fit, Found
 from recordmill.transforms.steps.fitting.items import Items, takes_part
@@ -22,22 +21,8 @@ from recordmill.transforms.steps.fitting.numbers import checked_positions
 _LARGE_BYTES = 8 << 20
 
 
-@dataclass
-class ValueCounts:
-    tables: list[pa.Table] = field(default_factory=list)
-
-    @property
-    def is_large(self) -> bool:
-        return sum(table.nbytes for table in self.tables) > _LARGE_BYTES
-
-    def table(self) -> pa.Table:
-        table = _summed(concat(self.tables))
-        keys = combine(table["position"].to_numpy(), hash_values(canonical(table["value"])))
-        return table.append_column(KEY, number_array(keys))
-
-
 class FitCommonest(Fit):
-    def partial(self, batch: Batch, observation: Observation, earlier: ValueCounts | None) -> ValueCounts | None:
+    def partial(self, batch: Batch, observation: Observation, earlier: PartialTables | None) -> PartialTables | None:
         items = Items.of(batch.column(self.options.from_))
         values = countable(items.values)
         usable = takes_part(values)
@@ -47,9 +32,7 @@ class FitCommonest(Fit):
         if pa.types.is_floating(values.type):
             values = pc.add(values.cast(pa.float64()), 0.0)  # This turns -0.0 into 0.0.
         table = pa.table({"position": positions, "value": values, "count": np.ones(len(values), np.int64)})
-        counts = earlier or ValueCounts()
-        counts.tables.append(_summed(table.filter(usable)))
-        return counts
+        return (earlier or PartialTables(_sum_and_add_keys, _LARGE_BYTES)).add(_summed(table.filter(usable)))
 
     def reduce(self, tables: Iterable[pa.Table]) -> pa.Table:
         table = _summed(concat([_summed(table) for table in tables]))
@@ -70,6 +53,12 @@ def countable(values: pa.Array) -> pa.Array:
     if not (is_number or kind == STRING or pa.types.is_null(kind)):
         raise SpecError(f"`commonest` takes text or numbers, but the column holds {describe_type(kind)}")
     return values
+
+
+def _sum_and_add_keys(table: pa.Table) -> pa.Table:
+    table = _summed(table)
+    keys = combine(table["position"].to_numpy(), hash_values(canonical(table["value"])))
+    return table.append_column(KEY, number_array(keys))
 
 
 def _summed(table: pa.Table) -> pa.Table:

@@ -1,19 +1,20 @@
 """This is the `fill` step."""
 
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recordmill.schemas import fitted_steps
-from recordmill.schemas.errors import Location, SpecError
+from recordmill.schemas import steps as models
+from recordmill.schemas.errors import SpecError
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.kernels.arrays import STRING, Indices, canonical, number_array
 from recordmill.transforms.rows.cells.convert import Converted, describe_type
-from recordmill.transforms.steps.base.column import KnownColumns, Lineage
-from recordmill.transforms.steps.base.step import Context
+from recordmill.transforms.steps.base.column import Origin
+from recordmill.transforms.steps.base.node import ReadAs
+from recordmill.transforms.steps.base.scope import Scope
 from recordmill.transforms.steps.fitting.commonest import FitCommonest, countable
 from recordmill.transforms.steps.fitting.fit import Fit, FittedColumn
 from recordmill.transforms.steps.fitting.items import floats_of, takes_part
@@ -22,30 +23,28 @@ from recordmill.transforms.steps.fitting.numbers import FitNumbers
 from recordmill.transforms.steps.fitting.ranks import Ranks
 
 
-class Fill(FittedColumn):
+class Fill(FittedColumn[models.Fill]):
     """Replaces missing items, NaN and empty text. The commonest value keeps the column's type; others give float64."""
 
-    def __init__(self, options: fitted_steps.Fill, at: Location, spec: Spec) -> None:
-        super().__init__(options, at, spec)
-        self.reads_spelling = options.with_ == "commonest"
-
-    def analysis(self, spec: Spec) -> Fit:
+    def fit(self, spec: Spec) -> Fit:
         if self.options.with_ == "commonest":
             return FitCommonest(self, spec)
         if self.options.with_ == "mean":
             return FitNumbers(self, spec, Moments, _mean)
         return FitNumbers(self, spec, Ranks, _median)
 
-    def traced(self, columns: KnownColumns) -> Self:
+    def bind(self, scope: Scope) -> None:
         if self.options.with_ != "commonest":
-            return super().traced(columns)
-        columns[self.options.target] = replace(columns.get(self.options.from_, Lineage()), derived=True, ids=None)
-        return self
+            super().bind(scope)
+            return
+        column = scope.read(self.options.from_, "from", how=ReadAs.TEXT)
+        info = replace(column.info, derived=True, ids=None)
+        scope.write(self.options.target, Origin.FITTED, column, info=info, itemwise=True)
 
     def read(self, values: pa.Array) -> Converted:
         return (countable(values), []) if self.options.with_ == "commonest" else super().read(values)
 
-    def change(self, values: pa.Array, fitted: dict[str, Any], positions: Indices | None, context: Context) -> pa.Array:
+    def change(self, values: pa.Array, fitted: dict[str, Any], positions: Indices | None) -> pa.Array:
         if not len(values):
             return values
         if values.type == pa.float64():

@@ -1,29 +1,34 @@
-"""These are the base of the fitted steps, and of their analyses."""
+"""The base of the steps that are fitted on one column, and of their analyses."""
 
 import functools
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, TypeVar
 
 import pyarrow as pa
 
 from recordmill.schemas.errors import CheckError, Location
 from recordmill.schemas.fitted import FittedValues
-from recordmill.schemas.fitted_steps import ColumnStep, FittedStep
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.spec import Spec
+from recordmill.schemas.steps.preprocessing import ColumnStep
+from recordmill.schemas.steps.preprocessing import FittedStep as ColumnFit
 from recordmill.transforms.dataset.versions import WORK
 from recordmill.transforms.kernels.arrays import Indices
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.cells.convert import Converted, convert
 from recordmill.transforms.rows.faults import faults_at
 from recordmill.transforms.sources.columns import ColumnUse
-from recordmill.transforms.steps.base.analysis import Analysis, Observation
-from recordmill.transforms.steps.base.column import KnownColumns, Lineage
-from recordmill.transforms.steps.base.step import Context, Step
+from recordmill.transforms.steps.base.analysis import Analysis
+from recordmill.transforms.steps.base.column import ColumnInfo, Origin
+from recordmill.transforms.steps.base.context import StepContext
+from recordmill.transforms.steps.base.scope import Scope
+from recordmill.transforms.steps.base.step import FittedStep
 from recordmill.transforms.steps.fitting.items import Items
 from recordmill.transforms.storage import storage
+
+Options = TypeVar("Options", bound=ColumnFit)
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,7 @@ class Found:
     is_exact: bool = True
 
 
-class Fit(Analysis):
+class Fit(Analysis[FittedValues]):
     """A fit gives `FittedValues`. A subclass has `partial` and `reduce`, and reads the latter's results in `found`."""
 
     activity = "Fitting"
@@ -44,7 +49,7 @@ class Fit(Analysis):
 
     def __init__(self, step: "FittedColumn", spec: Spec) -> None:
         super().__init__(step.stage.name, spec.fitting_splits)
-        self.options: FittedStep = step.options
+        self.options: ColumnFit = step.options
         self.seed, self.decimal = spec.seed, spec.decimal
         self._path = storage.join(WORK, f"fitted-{step.at[1]}.json")
         settings = self.options.model_dump(by_alias=True, exclude_defaults=True, exclude={"from_", "to"})
@@ -78,66 +83,51 @@ class Fit(Analysis):
         return functools.partial(_load, self._path)
 
 
-class FittedColumn(Step):
-    """Turns a column's items into others. A subclass names its `analysis`, and gives the new items in `change`."""
+class FittedColumn(FittedStep[Options, FittedValues]):
+    """Change each item of a column by fitted values. A subclass implements `fit` and `change`.
 
-    def __init__(self, options: ColumnStep, at: Location, spec: Spec) -> None:
+    This class takes care of lists, missing values, `elementwise`, rejects, and of there being nothing to fit on.
+    """
+
+    def __init__(self, options: Options, at: Location, spec: Spec) -> None:
         super().__init__(options, at, spec)
-        self.reads = (ColumnUse.column(options.from_, *at, "from"),)
-        self.writes = (options.target,)
         self._decimal = spec.decimal
         fitted_on = " or ".join(spec.split_names[at] for at in spec.fitting_splits or range(len(spec.split_names)))
         self._no_values = spec.origin.describe(at, f"{options.from_!r} has no finite value in the split {fitted_on}")
-        if analysis := self.analysis(spec):
-            self.analyses, self.artifacts = (analysis,), (analysis.name,)
-            self.observations = (Observation(analysis.name, self.reads),)
-            self.fitted_column = options.from_
-
-    def analysis(self, spec: Spec) -> Fit | None:
-        raise NotImplementedError
 
     def read(self, values: pa.Array) -> Converted:
         """Return the items as the step takes them."""
         return convert(values, "float64", self._decimal)
 
-    def change(self, values: pa.Array, fitted: dict[str, Any], positions: Indices | None, context: Context) -> pa.Array:
+    def change(self, values: pa.Array, fitted: dict[str, Any], positions: Indices | None) -> pa.Array:
         """Return the new items. With `positions`, each fitted value is a list, and those are indices into it."""
         raise NotImplementedError
 
-    def traced(self, columns: KnownColumns) -> Self:
-        levels = columns.get(self.options.from_, Lineage()).levels
-        columns[self.options.target] = Lineage(derived=True, levels=levels)
-        return self
+    def bind(self, scope: Scope) -> None:
+        column, origin = scope.read(self.options.from_, "from"), Origin.FITTED if self.analysis else Origin.COMPUTED
+        scope.write(self.options.target, origin, column, info=ColumnInfo(levels=column.info.levels), itemwise=True)
 
-    def depths_before(self, depths: dict[str, int]) -> dict[str, int]:
-        before = super().depths_before(depths)
-        if self.options.target in depths:
-            before[self.options.from_] = depths[self.options.target]
-        return before
+    def describe(self, reads: Sequence[ColumnUse]) -> str:
+        return describe_options(self.at, self.options)
 
-    def describe(self) -> str:
-        return f"{self.at[2]} {json.dumps(self.options.model_dump(by_alias=True, exclude_defaults=True))}"
-
-    def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
+    def apply(self, batch: Batch, fitted: FittedValues | None, context: StepContext) -> Iterator[Batch]:
         items = Items.of(batch.column(self.options.from_))
         values, faults = self.read(items.values)
-        fitted = context.artifacts[self.artifacts[0]].values if self.artifacts else {}
-        if self.artifacts and not fitted and not context.makes_records:
+        if fitted and not fitted.values and not context.makes_records:
             # The cause may be a step that rejects every row, which only the last pass is sure to run and to report.
-            unknown = pa.nulls(len(values), self.change(values[:0], {}, None, context).type)
+            unknown = pa.nulls(len(values), self.change(values[:0], {}, None).type)
             yield batch.with_columns({self.options.target: items.nested(unknown)})
             return
-        positions = items.positions() if self.artifacts and self.options.elementwise else None
-        if self.artifacts and len(batch):
-            known = self._fitted_positions(fitted, positions is not None)
+        positions = items.positions() if fitted and self.options.elementwise else None
+        if fitted and len(batch):
+            known = self._fitted_positions(fitted.values, positions is not None)
             if positions is not None:
                 message = f"the list is longer than {known}, the longest that the step was fitted on"
                 faults += faults_at((positions >= known).nonzero()[0], Reason.WRONG_SHAPE, message)
                 positions = positions.clip(max=known - 1)
-        changed = items.nested(self.change(values, fitted, positions, context))
-        batch = batch.with_columns({self.options.target: changed})
+        results = items.nested(self.change(values, fitted.values if fitted else {}, positions))
         faults = [fault.about(self.options.from_) for fault in items.row_faults(faults)]
-        yield context.counter.reject(self.stage, batch, faults)
+        yield context.reject(batch.with_columns({self.options.target: results}), faults)
 
     def _fitted_positions(self, fitted: dict[str, Any], elementwise: bool) -> int:
         """Return how many positions were fitted, or stop if there was nothing to fit on."""
@@ -147,6 +137,10 @@ class FittedColumn(Step):
         if elementwise and None in first:
             raise CheckError(f"{self._no_values} to fit on at position {first.index(None) + 1} of its lists")
         return len(first) if elementwise else 1
+
+
+def describe_options(at: Location, options: ColumnStep) -> str:
+    return f"{at[2]} {json.dumps(options.model_dump(by_alias=True, exclude_defaults=True))}"
 
 
 def _load(path: str, folder: str) -> FittedValues:

@@ -5,21 +5,21 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from recordmill.schemas import steps as models
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.kernels.arrays import Indices, number_array, numbers_of, valid_of
-from recordmill.transforms.steps.base.step import Context
 from recordmill.transforms.steps.fitting.fit import Fit, FittedColumn
 from recordmill.transforms.steps.fitting.moments import Moments
 from recordmill.transforms.steps.fitting.numbers import FitNumbers
 
 
-class Scale(FittedColumn):
+class Scale(FittedColumn[models.Scale]):
     """Subtracts the mean or the least value, and divides by the deviation or the range unless that is 0."""
 
-    def analysis(self, spec: Spec) -> Fit:
+    def fit(self, spec: Spec) -> Fit:
         return FitNumbers(self, spec, Moments, _mean_and_deviation if self.options.how == "z_score" else _ends)
 
-    def change(self, values: pa.Array, fitted: dict[str, Any], positions: Indices | None, context: Context) -> pa.Array:
+    def change(self, values: pa.Array, fitted: dict[str, Any], positions: Indices | None) -> pa.Array:
         if not len(values):
             return values
         with np.errstate(all="ignore"):

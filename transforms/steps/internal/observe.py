@@ -1,4 +1,4 @@
-"""The step that the planner puts into a pass to show columns to an analysis."""
+"""The steps that the planner adds to a pass that serves analyses."""
 
 from collections.abc import Iterator
 
@@ -7,26 +7,47 @@ import numpy as np
 from recordmill.transforms.accounting.stages import Stage, StageKind
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.steps.base.analysis import Observation
-from recordmill.transforms.steps.base.step import Context, Step
+from recordmill.transforms.steps.base.column import Origin
+from recordmill.transforms.steps.base.context import StepContext
+from recordmill.transforms.steps.base.scope import Scope
+from recordmill.transforms.steps.base.step import RowStep, Step
 
 
-class Observe(Step):
+class Observe(RowStep[Observation]):
     """Add the rows of some splits, or of all, to the worker's partial result."""
 
-    observes = True
-
     def __init__(self, observer: Step, observation: Observation, splits: tuple[int, ...] | None) -> None:
-        self.options, self.at = observer.options, observer.at
+        self.options, self.at, self._splits = observation, observer.at, splits
         self.stage = Stage(StageKind.STEP, f"{observer.stage.name}, for {observation.analysis}")
-        self.observation, self.splits, self.reads = observation, splits, observation.columns
-        self.artifacts = observation.artifacts
 
-    def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
-        columns = {use.text: batch.column(use.text) for use in self.reads}
+    def bind(self, scope: Scope) -> None:
+        for use in self.options.columns:
+            scope.read_use(use)
+        for name in self.options.artifacts:
+            scope.use_artifact(name)
+
+    def apply(self, batch: Batch, context: StepContext) -> Iterator[Batch]:
+        columns = {use.text: batch.column(use.text) for use in self.options.columns}
         observed = Batch(columns, batch.position, batch.split, batch.fan)
-        if self.splits is not None:
-            observed = observed.filter(np.logical_or.reduce([observed.split == split for split in self.splits]))
-        name = self.observation.analysis
-        for piece in context.analyses[name].select(observed, context.artifacts).unshared(columns):
-            context.partials[name] = context.analyses[name].partial(piece, self.observation, context.partials.get(name))
+        if self._splits is not None:
+            observed = observed.filter(np.logical_or.reduce([observed.split == split for split in self._splits]))
+        name, bundle = self.options.analysis, context.bundle
+        analysis = bundle.analyses[name]
+        for piece in analysis.select(observed, bundle.artifacts).unshared(columns):
+            bundle.partials[name] = analysis.partial(piece, self.options, bundle.partials.get(name))
         yield batch
+
+
+class CopyText(RowStep[tuple[str, str]]):
+    """Put a column's text where its ids would be, for a `group` that only compares them."""
+
+    def __init__(self, replaced: Step, text: str, ids: str) -> None:
+        self.options, self.at, self.stage = (text, ids), replaced.at, replaced.stage
+
+    def bind(self, scope: Scope) -> None:
+        text, ids = self.options
+        scope.write(ids, Origin.COPY, scope.read(text))
+
+    def apply(self, batch: Batch, context: StepContext) -> Iterator[Batch]:
+        text, ids = self.options
+        yield batch.with_columns({ids: batch.column(text)})

@@ -26,8 +26,10 @@ from recordmill.transforms.rows.shared import unshare
 from recordmill.transforms.sources.columns import ColumnUse
 from recordmill.transforms.sources.parts import LINE_COLUMN
 from recordmill.transforms.sources.reader import FILE_COLUMN
-from recordmill.transforms.steps.base.step import Context, Step
-from recordmill.transforms.steps.field_tree import FieldTree, used_part
+from recordmill.transforms.steps.base.context import StepContext
+from recordmill.transforms.steps.base.fields import FieldTree, select_fields
+from recordmill.transforms.steps.base.scope import Scope
+from recordmill.transforms.steps.base.step import RowStep
 
 LONG_BYTES = 32
 """A text or list of this size is unlikely to repeat by chance."""
@@ -52,28 +54,32 @@ class UsedValues:
     def hashes(self, batch: Batch) -> Indices:
         """Return a hash of each row. Its lowest bit is set if the row holds a long value."""
         names = self.columns_among(batch.columns)
-        columns = {name: used_part(batch.column(name), self.fields.get(name.casefold())) for name in names}
+        columns = {name: select_fields(batch.column(name), self.fields.get(name.casefold())) for name in names}
         is_long = np.zeros(len(batch), bool)
         for column in columns.values():
             is_long |= _value_bytes(column) >= LONG_BYTES
         return hash_named(columns, len(batch)) & ~1 | is_long
 
 
-class SampleRows(Step):
+class SampleRows(RowStep[None]):
     """Leaves a hash of each row in a note.
 
     A row whose `content` holds a long value is known by that alone. Any other is known by all that is `used` of it,
     which tells apart more of the rows that repeat naturally.
     """
 
-    statistics_notes = (ROW_HASH,)
-
     def __init__(self, content: UsedValues, used: UsedValues) -> None:
         self.options, self.at, self.stage = None, ("splits",), Stage(StageKind.STEP, "row sample")
         self.content, self.used = content, used
-        self.reads, self.reads_whole_row = used.uses, used.has_all_columns
 
-    def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
+    def bind(self, scope: Scope) -> None:
+        for use in self.used.uses:
+            scope.read_use(use)
+        if self.used.has_all_columns:
+            scope.read_all()
+        scope.write_hidden(ROW_HASH)
+
+    def apply(self, batch: Batch, context: StepContext) -> Iterator[Batch]:
         yield batch.with_notes({ROW_HASH: number_array(self._hashes(batch))})
 
     def _hashes(self, batch: Batch) -> Indices:

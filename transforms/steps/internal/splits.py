@@ -1,8 +1,7 @@
-"""The step that gives each row its split. The planner puts it where the key or the column is ready."""
+"""The steps that give each row its split, and that name it. The planner decides where they go."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
@@ -25,6 +24,7 @@ from recordmill.transforms.kernels.arrays import (
     list_array,
     number_array,
     sums_of,
+    take,
     valid_of,
 )
 from recordmill.transforms.kernels.hashing import hash_keys, hash_named
@@ -34,14 +34,16 @@ from recordmill.transforms.rows.faults import faults_at
 from recordmill.transforms.rows.fingerprints import fingerprints, key_fingerprints, uniform
 from recordmill.transforms.rows.notes import as_read_note, column_as_read
 from recordmill.transforms.rows.shared import unshare
-from recordmill.transforms.sources.columns import ColumnUse
-from recordmill.transforms.sources.reader import FILE_COLUMN
-from recordmill.transforms.steps.base.column import KnownColumns
+from recordmill.transforms.sources.reader import FILE_COLUMN, ReadPlan
+from recordmill.transforms.steps.base.column import Column, Origin
+from recordmill.transforms.steps.base.context import StepContext
+from recordmill.transforms.steps.base.fields import FieldTree, select_fields
 from recordmill.transforms.steps.base.keys import key_column, missing_keys
-from recordmill.transforms.steps.base.step import Context, Step
-from recordmill.transforms.steps.field_tree import FieldTree, used_part
+from recordmill.transforms.steps.base.scope import Scope
+from recordmill.transforms.steps.base.step import RowStep, Step
 from recordmill.transforms.text.ids import as_texts
 
+SPLIT_COLUMN = "_split"
 _SALT = 0x73706C697473
 """Keeps splits independent of the other uses of the seed."""
 _SHORTEST_TEXT = 32
@@ -50,7 +52,7 @@ _ROW_HASH = "hash of the row"
 
 
 @dataclass(frozen=True)
-class KeyPart:
+class KeyColumn:
     """One column of a split key, with the way in which its values are hashed."""
 
     column: str
@@ -60,73 +62,84 @@ class KeyPart:
     """The values are ids, and stand for their tokens in this vocabulary's artifact."""
 
 
-def placeless_columns(spec: Spec) -> set[str]:
+def ignored_columns(spec: Spec, read_plan: ReadPlan) -> frozenset[str]:
     """Return the columns that a split by row ignores, because they depend on where the input lies."""
-    return {FILE_COLUMN, "path"} if spec.source and spec.source.format == "files" else {FILE_COLUMN}
+    own = {FILE_COLUMN, "path"} if spec.source and spec.source.format == "files" else {FILE_COLUMN}
+    return read_plan.from_places | own
 
 
-class AssignSplits(Step):
-    """Divide rows by `splits.column`, by a hash of the key or, without one, by a hash of the source's row."""
+@dataclass(frozen=True)
+class RowKey:
+    """How a whole source row is hashed, where the splits have no key."""
 
-    assigns_splits = True
-    texts: Mapping[str, str] = {}
+    ignored: frozenset[str] = frozenset()
+    """The columns that depend on where the input lies."""
+    texts: Mapping[str, str] = field(default_factory=dict)
     """The source's columns that are tokenized, in lower case, each with the name under which it is hashed."""
-    text_fields: Mapping[str, FieldTree] = {}
+    text_fields: FieldTree = field(default_factory=dict)
     """The fields that are tokenized, of those columns that hold objects."""
 
-    def __init__(self, options: Splits, parts: Sequence[KeyPart], spec: Spec) -> None:
+
+class AssignSplits(RowStep[Splits]):
+    """Divide rows by `splits.column`, by a hash of the key or, without one, by a hash of the source's row."""
+
+    def __init__(self, options: Splits, key: Sequence[KeyColumn] | RowKey, spec: Spec) -> None:
         super().__init__(options, ("splits",), spec)
-        self.parts, self._seed, self._decimal = tuple(parts), spec.seed, spec.decimal
-        self._ignored = placeless_columns(spec)
-        option = "column" if options.column else "key"
-        self.reads = tuple(ColumnUse.column(part.column, "splits", option) for part in parts)
-        self.reads_whole_row = not parts
-        self.artifacts = tuple(part.tokens_of for part in parts if part.tokens_of)
-        self.reports_misses = True  # The ids that it meets keep their tokens.
+        self._key_columns, self._row_key = ((), key) if isinstance(key, RowKey) else (tuple(key), RowKey())
+        self._seed, self._decimal = spec.seed, spec.decimal
 
-    def traced(self, columns: KnownColumns) -> Self:
-        return super().traced(columns).replaced(_ignored=self._ignored | columns.from_places)
+    def bind(self, scope: Scope) -> None:
+        self.read_key(scope)
+        scope.write_split()
 
-    def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
+    def read_key(self, scope: Scope) -> list[Column]:
+        if not self._key_columns:
+            scope.read_all()
+        for each in self._key_columns:
+            if each.tokens_of:
+                scope.use_artifact(each.tokens_of, reports_misses=True)  # The ids that it meets keep their tokens.
+        return [scope.read(each.column, "column" if self.options.column else "key") for each in self._key_columns]
+
+    def apply(self, batch: Batch, context: StepContext) -> Iterator[Batch]:
         if self.options.column is None:
             draws = uniform(self._seed, self.key_hashes(batch, context))
             split = np.searchsorted(upper_shares(self.options)[:-1], draws, side="right")
-            yield replace(without_key_notes(batch), split=split).select(self.keep)
+            yield replace(without_key_notes(batch), split=split).select(context.keep)
             return
         values, faults = convert(batch.column(self.options.column), "string")
         split = pc.index_in(values, pa.array(self.options.names, STRING)).fill_null(-1).to_numpy().astype(np.int64)
-        names = ", ".join(self.options.names)
+        names = ", ".join(self.options.names or ())
         faults += faults_at(
             np.flatnonzero(split < 0),
             Reason.UNKNOWN_SPLIT,
             lambda row: f"{self.options.column}: {excerpt(values[row].as_py())} is not among `splits.names`: {names}",
         )
-        yield context.counter.reject(self.stage, replace(batch, split=split), faults)
+        yield context.reject(replace(batch, split=split), faults)
 
-    def key_hashes(self, batch: Batch, context: Context) -> Indices:
-        if not self.parts:
+    def key_hashes(self, batch: Batch, context: StepContext) -> Indices:
+        if not self._key_columns:
             return self._row_hashes(batch)
-        columns = [self._key_values(part, batch, context) for part in self.parts]
+        columns = [self._key_values(part, batch, context) for part in self._key_columns]
         hashes = hash_keys(_SALT, (key_fingerprints(column, self._decimal) for column in columns))
         if _ROW_HASH in batch.notes:
             missing = missing_keys(columns)
             hashes[missing] = unshare(batch.notes[_ROW_HASH]).to_numpy()[missing]
         return hashes
 
-    def _key_values(self, part: KeyPart, batch: Batch, context: Context) -> pa.Array:
+    def _key_values(self, part: KeyColumn, batch: Batch, context: StepContext) -> pa.Array:
         column = key_column(batch.column(part.column))
         if part.tokens_of:
-            return _tokens(column, context.artifacts[part.tokens_of].tokens)
+            return _tokens(column, context.bundle.artifacts[part.tokens_of].tokens)
         if part.normalized_by:
             return key_column(_normalized(column, part.normalized_by))
         return _as_digits(column) if leaf_type(column.type) == pa.float32() else column
 
     def _row_hashes(self, batch: Batch) -> Indices:
         """Hash each row's tokenized columns if they are long enough, and otherwise all its columns."""
-        names = {name: name for name in batch.columns if name not in self._ignored}
-        texts = {name: self.texts[name.casefold()] for name in names if name.casefold() in self.texts}
-        nested = {name: fields for name in texts if (fields := self.text_fields.get(name.casefold()))}
-        used = batch.with_columns({name: used_part(batch.column(name), fields) for name, fields in nested.items()})
+        names = {name: name for name in batch.columns if name not in self._row_key.ignored}
+        texts = {name: self._row_key.texts[name.casefold()] for name in names if name.casefold() in self._row_key.texts}
+        nested = {name: fields for name in texts if (fields := self._row_key.text_fields.get(name.casefold()))}
+        used = batch.with_columns({name: select_fields(batch.column(name), fields) for name, fields in nested.items()})
         sizes = sum((_text_bytes(used.columns[name]) for name in texts), np.zeros(len(batch), np.int64))
         short = np.flatnonzero(sizes < _SHORTEST_TEXT)
         if len(short) == len(batch):
@@ -148,15 +161,33 @@ class AssignSplits(Step):
 class HashRows(AssignSplits):
     """Note the hash of the source's row, which stands in for a default key that is missing."""
 
-    assigns_splits = False
-
-    def __init__(self, options: Splits, parts: Sequence[KeyPart], spec: Spec) -> None:
-        super().__init__(options, parts, spec)
+    def __init__(self, options: Splits, key: RowKey, spec: Spec) -> None:
+        super().__init__(options, key, spec)
         self.stage = Stage(StageKind.STEP, "splits by row")
 
-    def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
+    def bind(self, scope: Scope) -> None:
+        self.read_key(scope)
+
+    def apply(self, batch: Batch, context: StepContext) -> Iterator[Batch]:
         hashes = number_array(self._row_hashes(batch))
-        yield without_key_notes(batch).with_notes({_ROW_HASH: hashes}).select(self.keep)
+        yield without_key_notes(batch).with_notes({_ROW_HASH: hashes}).select(context.keep)
+
+
+class NameSplits(RowStep[None]):
+    """Make the column `_split`, which holds the name of each row's split, just before a step that reads it."""
+
+    def __init__(self, reader: Step | None, spec: Spec) -> None:
+        """`reader` is the step that reads the column, or None for the features."""
+        self.options, self.at = None, reader.at if reader else ("features",)
+        self.stage = Stage(StageKind.STEP, f"{SPLIT_COLUMN} for {reader.stage.name if reader else 'the features'}")
+        self._names = spec.split_names
+
+    def bind(self, scope: Scope) -> None:
+        scope.read_split()
+        scope.write(SPLIT_COLUMN, Origin.COMPUTED)
+
+    def apply(self, batch: Batch, context: StepContext) -> Iterator[Batch]:
+        yield batch.with_columns({SPLIT_COLUMN: take(pa.array(self._names, STRING), batch.split)})
 
 
 def upper_shares(options: Splits) -> np.ndarray:

@@ -1,7 +1,7 @@
 """With `splits.stratify`, an analysis gives each key its split, so that every value of a column is divided alike."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -16,60 +16,53 @@ from recordmill.transforms.kernels.sorting import sort_order
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.fingerprints import key_fingerprints
 from recordmill.transforms.shuffle.runs import KEY, concat, keys_of
-from recordmill.transforms.sources.columns import ColumnUse
-from recordmill.transforms.steps.base.analysis import Observation, TableAnalysis
+from recordmill.transforms.steps.base.analysis import Observation, PartialTables, TableAnalysis
+from recordmill.transforms.steps.base.column import Origin
+from recordmill.transforms.steps.base.context import StepContext
 from recordmill.transforms.steps.base.keys import run_offsets
-from recordmill.transforms.steps.base.step import Context, Step
+from recordmill.transforms.steps.base.scope import Scope
+from recordmill.transforms.steps.base.step import FittedStep
 from recordmill.transforms.steps.internal.splits import AssignSplits, upper_shares, without_key_notes
 
-_KEY_HASH = "_split_key"
+KEY_HASH = "_split_key"
 """This hidden column carries the hash of the key to where the stratum is known."""
 _STRATUM = "stratum"
-_LARGE_BYTES = 16 << 20
+_STAGE = Stage(StageKind.STEP, "splits stratify")
 
 
 class HashSplitKey(AssignSplits):
     """Hashes the key where the rows would get their splits without `stratify`."""
 
-    assigns_splits = False
-    writes = (_KEY_HASH,)
+    def bind(self, scope: Scope) -> None:
+        scope.write(KEY_HASH, Origin.COMPUTED, *self.read_key(scope))
 
-    def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
+    def apply(self, batch: Batch, context: StepContext) -> Iterator[Batch]:
         hashes = number_array(self.key_hashes(batch, context))
-        yield without_key_notes(batch).with_columns({_KEY_HASH: hashes}).select(self.keep)
+        yield without_key_notes(batch).with_columns({KEY_HASH: hashes}).select(context.keep)
 
 
-class Stratify(Step):
-    assigns_splits = True
+class Stratify(FittedStep[Splits, pa.Table]):
+    """Give each row the split that `DivideKeys` chose for its key."""
 
     def __init__(self, options: Splits, column: str, spec: Spec) -> None:
         super().__init__(options, ("splits",), spec)
-        self.stage = Stage(StageKind.STEP, "splits stratify")
-        self.reads = (ColumnUse.column(_KEY_HASH, "splits"), ColumnUse.column(column, "splits", "stratify"))
-        self.analyses = (DivideKeys(self.stage.name, options, spec),)
-        self.artifacts = (self.stage.name,)
-        self.observations = (Observation(self.stage.name, self.reads),)
+        self.stage, self._column = _STAGE, column
 
-    def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
-        table = context.artifacts[self.stage.name]
-        keys, hashes = keys_of(table), batch.column(_KEY_HASH).to_numpy()
+    def fit(self, spec: Spec) -> "DivideKeys":
+        return DivideKeys(_STAGE.name, self.options, spec)
+
+    def bind(self, scope: Scope) -> None:
+        scope.read(KEY_HASH)
+        scope.read(self._column, "stratify")
+        scope.write_split()
+
+    def apply(self, batch: Batch, fitted: pa.Table, context: StepContext) -> Iterator[Batch]:
+        keys, hashes = keys_of(fitted), batch.column(KEY_HASH).to_numpy()
         found = np.searchsorted(keys, hashes).clip(max=max(len(keys) - 1, 0))
         if len(batch) and (not len(keys) or (keys[found] != hashes).any()):
             raise RecordmillError("`splits.stratify` met a key that was not there when the keys were counted")
-        split = table["split"].to_numpy()[found].astype(np.int64)
-        yield replace(batch, split=split).drop([_KEY_HASH]).select(self.keep)
-
-
-@dataclass
-class _FirstRows:
-    tables: list[pa.Table] = field(default_factory=list)
-
-    @property
-    def is_large(self) -> bool:
-        return sum(table.nbytes for table in self.tables) > _LARGE_BYTES
-
-    def table(self) -> pa.Table:
-        return _first_of_each_key(concat(self.tables))
+        split = fitted["split"].to_numpy()[found].astype(np.int64)
+        yield replace(batch, split=split).drop([KEY_HASH]).select(context.keep)
 
 
 class DivideKeys(TableAnalysis):
@@ -81,13 +74,11 @@ class DivideKeys(TableAnalysis):
         super().__init__(name, "strata")
         self._shares, self._seed, self._decimal = upper_shares(options), spec.seed, spec.decimal
 
-    def partial(self, batch: Batch, observation: Observation, earlier: _FirstRows | None) -> _FirstRows:
+    def partial(self, batch: Batch, observation: Observation, earlier: PartialTables | None) -> PartialTables:
         keys, values = (batch.column(use.text) for use in observation.columns)
         columns = {KEY: keys, _STRATUM: number_array(hash_values(key_fingerprints(values, self._decimal)))}
         columns |= {f"place {level}": number_array(index) for level, index in enumerate((batch.position, *batch.fan))}
-        rows = earlier or _FirstRows()
-        rows.tables.append(_first_of_each_key(pa.table(columns)))
-        return rows
+        return (earlier or PartialTables(_first_of_each_key)).add(_first_of_each_key(pa.table(columns)))
 
     def reduce(self, tables: Iterable[pa.Table]) -> pa.Table:
         return _first_of_each_key(concat([_first_of_each_key(table) for table in tables])).select([KEY, _STRATUM])

@@ -1,7 +1,7 @@
 """This step ends each of several sources. After it their rows are alike, and can meet in one table."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
@@ -16,57 +16,67 @@ from recordmill.transforms.rows.originals import from_source
 from recordmill.transforms.rows.shared import is_shared
 from recordmill.transforms.rows.written import as_written, holds_written, with_written
 from recordmill.transforms.sources.columns import ColumnUse
-from recordmill.transforms.steps.base.step import Context, Step
+from recordmill.transforms.steps.base.column import Origin
+from recordmill.transforms.steps.base.context import StepContext
+from recordmill.transforms.steps.base.scope import Scope
+from recordmill.transforms.steps.base.step import RowStep
 
 Typed = tuple[str, pa.DataType]
 """The name of a source, and the type that a column has in it."""
 
 
-class Unite(Step):
-    """Adds `_source`, and gives the columns that later steps read the same names and types in every source."""
+@dataclass(frozen=True)
+class CommonColumns:
+    """The columns that all sources must have alike."""
 
-    writes = (SOURCE_COLUMN,)
     wanted: tuple[ColumnUse, ...] = ()
     """A use for each column that is read later, by the name that it is to have."""
     required: frozenset[str] = frozenset()
     """Those that every source must have. The others are missing values where it does not."""
-    types: Mapping[str, Typed] = {}
+    types: Mapping[str, Typed] = field(default_factory=dict)
     """For each column whose type the plan knows: a source that has it, and the type that holds those of all."""
-    fan_outs = 0
+    fan_outs: int = 0
     """The most fan-outs that the steps of any source make."""
 
-    def __init__(self, source: str) -> None:
-        self.options, self.at, self.stage = None, ("sources", source), UNITE
+
+class Unite(RowStep[CommonColumns]):
+    """Add `_source`, and give the columns that later steps read the same names and types in every source."""
+
+    def __init__(self, source: str, common: CommonColumns | None = None) -> None:
+        self.options, self.at, self.stage = common or CommonColumns(), ("sources", source), UNITE
         self.source = source
 
-    def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
-        wanted = [use for use in self.wanted if self.keep is None or use.text in self.keep]
+    def bind(self, scope: Scope) -> None:
+        scope.write(SOURCE_COLUMN, Origin.COMPUTED)
+
+    def apply(self, batch: Batch, context: StepContext) -> Iterator[Batch]:
+        wanted = [use for use in self.options.wanted if context.keep is None or use.text in context.keep]
         own_names = {use.text: use.resolve(batch.columns)[0] for use in wanted}
         for piece in batch.unshared([own for name, own in own_names.items() if self._needs_cast(batch, name, own)]):
             columns = {name: self._column(piece, name, own) for name, own in own_names.items()}
             columns[SOURCE_COLUMN] = pa.repeat(pa.scalar(self.source, STRING), len(piece))
             united = self._with_like_originals(piece).drop(own_names.values()).with_columns(columns)
-            padding = (np.zeros(len(piece), np.int64),) * (self.fan_outs - len(piece.fan))
-            yield replace(united, fan=piece.fan + padding).select(self.keep)
+            padding = (np.zeros(len(piece), np.int64),) * (self.options.fan_outs - len(piece.fan))
+            yield replace(united, fan=piece.fan + padding).select(context.keep)
 
     def _needs_cast(self, batch: Batch, name: str, own_name: str) -> bool:
         column = batch.columns.get(own_name)
-        if column is None or name not in self.types:
+        if column is None or name not in self.options.types:
             return False
-        return bool((column.dictionary if is_shared(column) else column).type != self.types[name][1])
+        return bool((column.dictionary if is_shared(column) else column).type != self.options.types[name][1])
 
     def _column(self, batch: Batch, name: str, own_name: str) -> pa.Array:
         if own_name not in batch.columns:
-            if name in self.required:
+            if name in self.options.required:
                 raise SpecError(
                     f"{unknown('column', name, batch.columns)}\nEvery source must have it: make it in this source's "
                     f"`steps`, if only as `derive: {{{name}: 'NULL'}}`"
                 )
-            return pa.nulls(len(batch), self.types[name][1] if name in self.types else pa.null())
+            return pa.nulls(len(batch), self.options.types[name][1] if name in self.options.types else pa.null())
         column = batch.columns[own_name]
         if not self._needs_cast(batch, name, own_name):
             return column
-        kind = united_type(name, self.types[name], (self.source, column.type))
+        kind = united_type(name, self.options.types[name], (self.source, column.type))
         if holds_written(kind) and _needs_text(column.type, kind):
             return pa.array(with_written(as_written(column.to_pylist()), kind), kind)
         try:
@@ -83,16 +93,19 @@ class Unite(Step):
         return replace(batch, originals=from_source(rows, self.source), origin=np.arange(len(batch)))
 
 
-class NameSource(Step):
+class NameSource(RowStep[None]):
     """Stands in for `Unite` where rows are served. It adds `_source`, and the columns that the source is `lacking`."""
 
     def __init__(self, source: str, lacking: Mapping[str, pa.DataType]) -> None:
         self.options, self.at, self.stage = None, ("sources", source), UNITE
         self._values = {name: pa.scalar(None, kind) for name, kind in lacking.items()}
         self._values[SOURCE_COLUMN] = pa.scalar(source, STRING)
-        self.writes = tuple(self._values)
 
-    def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
+    def bind(self, scope: Scope) -> None:
+        for name in self._values:
+            scope.write(name, Origin.COMPUTED)
+
+    def apply(self, batch: Batch, context: StepContext) -> Iterator[Batch]:
         yield batch.with_columns({name: pa.repeat(value, len(batch)) for name, value in self._values.items()})
 
 
@@ -107,12 +120,12 @@ def united_type(name: str, first: Typed, second: Typed) -> pa.DataType:
         if is_list(ours) and is_list(theirs):
             return pa.large_list(unite(f"{path}[]", ours.value_type, theirs.value_type))
         if pa.types.is_struct(ours) and pa.types.is_struct(theirs):
-            fields = {field.name: field.type for field in ours}
-            for field in theirs:
-                if WRITTEN in (*ours.names, *theirs.names) and STRING in (fields.get(field.name), field.type):
-                    fields[field.name] = STRING  # A message's fields are text unless a step names them.
+            fields = {each.name: each.type for each in ours}
+            for each in theirs:
+                if WRITTEN in (*ours.names, *theirs.names) and STRING in (fields.get(each.name), each.type):
+                    fields[each.name] = STRING  # A message's fields are text unless a step names them.
                     continue
-                fields[field.name] = unite(f"{path}.{field.name}", fields.get(field.name, pa.null()), field.type)
+                fields[each.name] = unite(f"{path}.{each.name}", fields.get(each.name, pa.null()), each.type)
             return pa.struct(fields.items())
         if (widest := _widest_of_family(ours)) == _widest_of_family(theirs):
             return widest
@@ -130,7 +143,7 @@ def _needs_text(own: pa.DataType, united: pa.DataType) -> bool:
     if is_list(own) and is_list(united):
         return _needs_text(own.value_type, united.value_type)
     if pa.types.is_struct(own) and pa.types.is_struct(united):
-        return any(_needs_text(field.type, united.field(field.name).type) for field in own)
+        return any(_needs_text(each.type, united.field(each.name).type) for each in own)
     return bool(united == STRING and own not in (STRING, pa.null()))
 
 

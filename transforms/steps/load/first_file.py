@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from recordmill.schemas.load import Load
+from recordmill.schemas.steps.load import Load
 from recordmill.transforms.kernels.arrays import STRING
 from recordmill.transforms.kernels.sorting import sort_order
 from recordmill.transforms.media.decoding import cells_of, decode
@@ -37,10 +37,11 @@ class FirstFile:
         return pa.table({KEY: [0], "json": pa.array([json.dumps(vars(self))], STRING)})
 
 
-class FindFirstFile(Analysis):
+class FindFirstFile(Analysis[FirstFile | None]):
     """Finds the first readable file in source order. The artifact is None if there is none."""
 
     activity = "Finding the first file"
+    reports_misses = True
 
     def __init__(self, name: str, path: str, options: Load, fetcher: Fetcher) -> None:
         """`path` is where in a version's folder the artifact is kept."""

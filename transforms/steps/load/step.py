@@ -1,7 +1,7 @@
 """The `load` step: read the files that a column names, and decode them."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Self, TypeAlias
@@ -9,7 +9,7 @@ from typing import Self, TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from recordmill.schemas import steps
+from recordmill.schemas import steps as models
 from recordmill.schemas.base import listed
 from recordmill.schemas.errors import Location, SpecError, excerpt
 from recordmill.schemas.reasons import Reason
@@ -32,16 +32,17 @@ from recordmill.transforms.media.unusable import Unusable
 from recordmill.transforms.rows.batch import BATCH_BYTES, Batch
 from recordmill.transforms.rows.faults import Fault
 from recordmill.transforms.runtime.watch import current_watch
-from recordmill.transforms.sources.columns import ColumnUse
-from recordmill.transforms.steps.base.analysis import Observation
-from recordmill.transforms.steps.base.column import KnownColumns, Lineage
-from recordmill.transforms.steps.base.step import Context, Step
+from recordmill.transforms.steps.base.column import ColumnInfo, Origin
+from recordmill.transforms.steps.base.context import StepContext
+from recordmill.transforms.steps.base.scope import Scope
+from recordmill.transforms.steps.base.step import FittedStep, Slow, changed
 from recordmill.transforms.steps.load.coordinates import could_hold_coordinates
 from recordmill.transforms.steps.load.first_file import FindFirstFile, FirstFile
 from recordmill.transforms.storage import storage
 
 _TYPES = {"bytes": BINARY, "image": BINARY, "audio": pa.large_list(pa.float32()), "npy": pa.null()}
-_EXTRAS = {"image": ("images",), "audio": ("audio",)}
+_EXTRAS = {"image": "images", "audio": "audio"}
+_ROWS_PER_TASK, _PREVIEW_ROWS = 256, 64
 _LONGEST_SHOWN = 300
 """A longer name is cut short in a message."""
 
@@ -57,30 +58,20 @@ _Outcome: TypeAlias = _Loaded | Unusable | None
 """For one cell: its value, or why there is none, or None where the cell is missing."""
 
 
-class Load(Step):
+class Load(FittedStep[models.Load, FirstFile | None]):
     """A name gives its file's value, and a list of names a list of values. A row with an unusable file is rejected."""
 
-    preview_rows = 64
-    reports_misses = True
-
-    def __init__(self, options: steps.Load, at: Location, spec: Spec) -> None:
+    def __init__(self, options: models.Load, at: Location, spec: Spec) -> None:
         if options.as_ == "image" and options.exif is None and not could_hold_coordinates(spec):
             options = options.model_copy(update={"exif": "apply"})
+        sources = [spec.source] if spec.source else spec.all_sources
+        self.fetcher = _make_fetcher(options, spec, sources)
         super().__init__(options, at, spec)
-        self.reads = (ColumnUse.column(options.from_, *at, "from"),)
-        self.writes = tuple(name for name in (options.to, options.height, options.width) if name is not None)
-        self.typed = options.as_ != "npy"
         stored = {each.value_type for name, each in spec.all_features.items() if spec.column_of(name) == options.to}
         self._is_stored_as_float32 = stored == {"float32"}
-        self.extras = _EXTRAS.get(options.as_, ())
-        sources = [spec.source] if spec.source else spec.all_sources
-        self.needs_split_key = any(source.format != "files" for source in sources) and not options.content
+        self._rows_may_share_files = any(source.format != "files" for source in sources) and not options.content
         # The tasks of a `files` source are already even in bytes.
-        self.spread_rows = None if _loads_the_source(options, spec) else 256
-        spelled = tuple(pattern for source in sources for pattern in _patterns(source))
-        folder = storage.resolve(os.getcwd(), spec.origin.input_folder or spec.origin.folder)
-        globs = tuple((folder, pattern) for each in sources if each.format == "files" for pattern in _patterns(each))
-        self.fetcher = Fetcher(_root(options, spec), spec.limits.max_record_size, spelled, options.confine, globs)
+        self.slow = Slow(None if _loads_the_source(options, spec) else _ROWS_PER_TASK, _PREVIEW_ROWS)
         media = storage.resolve(spec.origin.folder, options.root or ".")
         self._listing = media, ignored_suffixes(options.as_, holds_project=media == spec.origin.folder)
         if options.resize:
@@ -88,33 +79,42 @@ class Load(Step):
                 check_resize(options.resize, spec.limits.max_record_size)
             except Unusable as error:
                 raise SpecError(f"a resized image {error}", (*at, "resize")) from None
-        if options.as_ == "npy" or (options.as_ == "audio" and not options.sample_rate):
-            name = f"the first file of {self.stage.name}"
-            self.analyses = (FindFirstFile(name, f"analyses/load-{at[1]}.json", options, self.fetcher),)
-            self.observations, self.artifacts = (Observation(name, self.reads),), (name,)
 
-    def prepared(self) -> Self:
+    def fit(self, spec: Spec) -> FindFirstFile | None:
+        options = self.options
+        if options.as_ != "npy" and (options.as_ != "audio" or options.sample_rate):
+            return None
+        name, path = f"the first file of {self.stage.name}", f"analyses/load-{self.at[1]}.json"
+        return FindFirstFile(name, path, options, self.fetcher)
+
+    def open_files(self) -> Self:
         root = self.fetcher.root
         if self.options.root is not None and not storage.is_remote(root) and not os.path.isdir(root):
             raise SpecError(f"there is no folder {root}", (*self.at, "root"))
         return self
 
-    def for_serving(self, code_path: str | None) -> Step:
-        return self.replaced(fetcher=replace(self.fetcher, confine=True))
+    def for_serving(self, code_path: str | None) -> Self:
+        return changed(self, fetcher=replace(self.fetcher, confine=True))
 
-    def traced(self, columns: KnownColumns) -> Self:
-        columns.update(dict.fromkeys(self.writes, Lineage(derived=True)))
-        columns[self.options.to] = Lineage(derived=True, image=self.options.as_ == "image")
-        return self
+    def bind(self, scope: Scope) -> None:
+        options, names = self.options, scope.read(self.options.from_, "from")
+        origin = Origin.LOADED if self._rows_may_share_files else Origin.COMPUTED
+        info = ColumnInfo(image=options.as_ == "image", type_needs_data=options.as_ == "npy")
+        scope.write(options.to, origin, names, info=info)
+        for name in (options.height, options.width):
+            if name is not None:
+                scope.write(name, origin, names)
+        if options.as_ in _EXTRAS:
+            scope.need_extra(_EXTRAS[options.as_])
 
-    def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
+    def apply(self, batch: Batch, fitted: FirstFile | None, context: StepContext) -> Iterator[Batch]:
         offsets, cells = cells_of(batch.column(self.options.from_), self.options)
         if not len(batch):
             yield self._finish(batch, [], context)
             return
         if not all(self.fetcher.is_watched(cell, *self._listing) for cell in set(cells) if isinstance(cell, str)):
             context.counter.counts.read_unlisted_files = True
-        outcomes = self._outcomes(cells, context.artifacts[self.artifacts[0]] if self.artifacts else None)
+        outcomes = self._outcomes(cells, fitted)
         held: list[_Outcome] = []
         start = size = 0
         for stop, count in enumerate(np.diff(offsets).tolist(), 1):
@@ -165,7 +165,7 @@ class Load(Step):
             row = arrays.as_row(value)
         return _Loaded(row, decoded.size)
 
-    def _finish(self, batch: Batch, outcomes: list[_Outcome], context: Context) -> Batch:
+    def _finish(self, batch: Batch, outcomes: list[_Outcome], context: StepContext) -> Batch:
         loaded = [outcome if isinstance(outcome, _Loaded) else None for outcome in outcomes]
         null = pa.nulls(1, next((each.row.type for each in loaded if each), _TYPES[self.options.as_]))
         values = pa.concat_arrays([null[:0], *(each.row if each else null for each in loaded)])
@@ -180,8 +180,8 @@ class Load(Step):
             if name is not None:
                 sides = pa.array([each.size[axis] if each and each.size else None for each in loaded], pa.int64())
                 columns[name], _ = _nested_like(cells, sides, [])
-        sound = context.counter.screen(self.stage, batch, faults)
-        return batch.with_columns(columns).select(self.keep).filter(sound)
+        sound = context.screen(batch, faults)
+        return batch.with_columns(columns).select(context.keep).filter(sound)
 
 
 def _nested_like(names: pa.Array, values: pa.Array, faults: list[Fault]) -> tuple[pa.Array, list[Fault]]:
@@ -192,16 +192,23 @@ def _nested_like(names: pa.Array, values: pa.Array, faults: list[Fault]) -> tupl
     return list_array(offsets, values, valid_of(names)), [fault.of_lists(offsets) for fault in faults]
 
 
+def _make_fetcher(options: models.Load, spec: Spec, sources: Sequence[Source]) -> Fetcher:
+    spelled = tuple(pattern for source in sources for pattern in _patterns(source))
+    folder = storage.resolve(os.getcwd(), spec.origin.input_folder or spec.origin.folder)
+    globs = tuple((folder, pattern) for each in sources if each.format == "files" for pattern in _patterns(each))
+    return Fetcher(_root(options, spec), spec.limits.max_record_size, spelled, options.confine, globs)
+
+
 def _patterns(source: Source) -> list[str]:
     paths = source.path.values() if isinstance(source.path, dict) else [source.path]
     return [pattern for path in paths for pattern in listed(path)]
 
 
-def _loads_the_source(options: steps.Load, spec: Spec) -> bool:
+def _loads_the_source(options: models.Load, spec: Spec) -> bool:
     return spec.source is not None and spec.source.format == "files" and options.from_ == "path"
 
 
-def _root(options: steps.Load, spec: Spec) -> str:
+def _root(options: models.Load, spec: Spec) -> str:
     origin = spec.origin
     if options.root is not None:
         return storage.resolve(origin.folder, options.root)

@@ -4,18 +4,18 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from recordmill.schemas.id_steps import NO_LABEL
+from recordmill.schemas.steps.tokenize import NO_LABEL
 from recordmill.transforms.kernels.arrays import Indices, Mask, items_of, sums_of
-from recordmill.transforms.steps.base.column import Lineage
+from recordmill.transforms.steps.base.column import ColumnInfo
 from recordmill.transforms.steps.base.keys import run_offsets
 from recordmill.transforms.steps.pack.pieces import Pieces
 
 _UNTRAINED = {"mask": 0, "labels": NO_LABEL}
 
 
-def untrained_values(columns: Mapping[str, Lineage]) -> dict[str, int]:
+def untrained_values(columns: Mapping[str, ColumnInfo]) -> dict[str, int]:
     """Return for each loss mask and each column of labels what it holds where a token is not trained."""
-    forms = {name: lineage.loss.form for name, lineage in columns.items() if lineage.loss}
+    forms = {name: info.loss.form for name, info in columns.items() if info.loss}
     return {name: _UNTRAINED[form] for name, form in forms.items() if form in _UNTRAINED}
 
 

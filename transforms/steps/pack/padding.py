@@ -7,12 +7,12 @@ from typing import Any
 import pyarrow as pa
 
 from recordmill.schemas.errors import SpecError
-from recordmill.schemas.id_steps import NO_LABEL
-from recordmill.schemas.sequence_steps import Pack
 from recordmill.schemas.spec import Spec
+from recordmill.schemas.steps.sequences import Pack
+from recordmill.schemas.steps.tokenize import NO_LABEL
 from recordmill.transforms.kernels.arrays import is_text
-from recordmill.transforms.steps.base.column import Lineage
-from recordmill.transforms.steps.vocabularies import analysis_name
+from recordmill.transforms.steps.base.analysis import vocabulary_analysis
+from recordmill.transforms.steps.base.column import ColumnInfo
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Padding:
     vocabularies: Mapping[str, str]
     """The vocabulary of each column that holds ids."""
     fills: Mapping[str, Any]
-    """For some columns, their feature's `fill` or else that of their lineage, such as `labels.other`."""
+    """For some columns, their feature's `fill` or else that of their info, such as `labels.other`."""
 
     @classmethod
     def of(cls, options: Pack, spec: Spec) -> "Padding":
@@ -30,11 +30,11 @@ class Padding:
         fills = {column: feature.fill for column, feature in features if feature.fill is not None}
         return cls(options, {column: each.vocabulary for column, each in features if each.vocabulary}, fills)
 
-    def knowing(self, columns: Mapping[str, Lineage]) -> "Padding":
+    def knowing(self, columns: Mapping[str, ColumnInfo]) -> "Padding":
         """Return the padding of columns that have these lineages."""
         unfilled = [name for name in columns if self.options.pads and name not in self.options.fill]
         found = {name: columns[name].vocabulary or self.vocabularies.get(name) for name in unfilled}
-        others = {name: lineage.fill for name, lineage in columns.items() if lineage.fill is not None}
+        others = {name: info.fill for name, info in columns.items() if info.fill is not None}
         vocabularies = {name: vocabulary for name, vocabulary in found.items() if vocabulary}
         for name in unfilled:
             if (loss := columns[name].loss) and loss.form == "of ids" and name not in {*self.fills, *vocabularies}:
@@ -43,10 +43,6 @@ class Padding:
                     f"add `fill: {{{name}: {NO_LABEL}}}`, or whatever value the loss ignores"
                 )
         return replace(self, vocabularies=vocabularies, fills={**others, **self.fills})
-
-    @property
-    def artifacts(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(map(analysis_name, self.vocabularies.values())))
 
     def value(self, column: str, kind: pa.DataType, artifacts: Mapping[str, Any]) -> Any:
         """Return what pads a column with items of a type, or None for that type's default."""
@@ -58,7 +54,7 @@ class Padding:
             return fill
         if column not in self.vocabularies or is_text(kind):
             return None
-        vocabulary = artifacts[analysis_name(self.vocabularies[column])]
+        vocabulary = artifacts[vocabulary_analysis(self.vocabularies[column])]
         if "pad" in vocabulary.special:
             return vocabulary.special["pad"]
         holds_labels = vocabulary.options.tokenizer is None

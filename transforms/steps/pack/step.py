@@ -9,12 +9,11 @@ sequences.
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
-from typing import Self
 
 import numpy as np
 import pyarrow as pa
 
-from recordmill.schemas import sequence_steps
+from recordmill.schemas import steps as models
 from recordmill.schemas.errors import Location, SpecError, located
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.spec import Spec
@@ -29,10 +28,11 @@ from recordmill.transforms.rows.packed import FIRST_ROW, at_source
 from recordmill.transforms.shuffle.buckets import Bucket
 from recordmill.transforms.shuffle.runs import integers_of, keys_of
 from recordmill.transforms.shuffle.stream import OFFSET, STREAM, WEIGHT
-from recordmill.transforms.sources.columns import ColumnUse
-from recordmill.transforms.steps.base.column import KnownColumns, Lineage, new_levels
+from recordmill.transforms.steps.base.column import ColumnInfo, Origin, new_levels
+from recordmill.transforms.steps.base.context import StepContext
 from recordmill.transforms.steps.base.keys import ROWS, keyed, run_offsets
-from recordmill.transforms.steps.base.step import Context, RowEffect, Step
+from recordmill.transforms.steps.base.scope import Scope
+from recordmill.transforms.steps.base.step import Keyed, PrefixSumStep
 from recordmill.transforms.steps.pack import columns as lists
 from recordmill.transforms.steps.pack.best_fit import best_fit
 from recordmill.transforms.steps.pack.loss import in_trained_sequences, untrained_values
@@ -45,18 +45,14 @@ _SALT = 0x7061636B
 _PIECE_BYTES = 128
 
 
-class Pack(Step):
+class Pack(PrefixSumStep[models.Pack]):
     """Gives the sequences in the stream's order. Empty rows, and those in a dropped sequence, are filtered."""
 
-    effect = RowEffect.MERGED
-    exchanges = lines_up = needs_splits = True
-
-    def __init__(self, options: sequence_steps.Pack, at: Location, spec: Spec) -> None:
+    def __init__(self, options: models.Pack, at: Location, spec: Spec) -> None:
         super().__init__(options, at, spec)
         if spec.output.shards == "per_file":
             raise SpecError("a packed record holds rows of several files, so `shards: per_file` cannot go with `pack`")
-        self.reads = tuple(ColumnUse.column(name, *at, "columns") for name in options.columns)
-        self.writes = tuple(name for name in (options.segment_ids, options.positions) if name is not None)
+        self._added = tuple(name for name in (options.segment_ids, options.positions) if name is not None)
         self.length, self.seed, self.split_names = options.length, spec.seed, spec.split_names
         self.window = self.length * max(WINDOW_ITEMS // self.length, WINDOW_SEQUENCES)
         self._padding = Padding.of(options, spec)
@@ -65,38 +61,33 @@ class Pack(Step):
         self._keeps_answers = False
         """Whether long rows are rejected only because a cut would part an answer from its question."""
 
-    def traced(self, columns: KnownColumns) -> Self:
-        known = {name: columns.get(name, Lineage()) for name in self.options.columns}
-        for name, lineage in known.items():
-            if lineage.is_padded:
+    def bind(self, scope: Scope) -> None:
+        columns = [scope.read(name, "columns") for name in self.options.columns]
+        scope.read_split()
+        scope.drop_other_columns()
+        levels, lengths = new_levels(self.at), length_note(self.stage.name) if self.options.pads else None
+        for name in self._added:
+            scope.write(name, Origin.COMPUTED, *columns, info=ColumnInfo(levels=levels, length_note=lengths))
+        for column in columns:
+            info = replace(column.info, derived=True, exploded=False, levels=levels, length_note=lengths)
+            scope.write(column.name, Origin.GROUPED, column, info=info, paths=column.paths)
+
+        infos = {column.name: column.info for column in columns}
+        for name, info in infos.items():
+            if info.is_padded:
                 raise SpecError(
                     f"{name!r} is already padded, so its padding would be packed as if it were text; "
                     "leave the padding to this step",
                     (*self.at, "columns"),
                 )
-        padding = self._padding.knowing(known)
-        made = Lineage(derived=True, levels=new_levels(self.at))
-        if self.options.pads:
-            made = replace(made, length_note=length_note(self.stage.name))
-        columns.clear()
-        columns.update(dict.fromkeys(self.writes, made))
-        for name, lineage in known.items():
-            columns[name] = replace(
-                lineage, derived=True, exploded=False, levels=made.levels, length_note=made.length_note
-            )
-        columns.note_levels, columns.complete = {}, True
-        has_loss = any(lineage.loss for lineage in known.values())
-        return self.replaced(
-            _padding=padding,
-            artifacts=padding.artifacts,
-            _untrained=untrained_values(known),
-            _keeps_answers=has_loss and self.options.how == "whole" and self.options.too_long is None,
-        )
+        self._padding = self._padding.knowing(infos)
+        for vocabulary in self._padding.vocabularies.values():
+            scope.use_vocabulary(vocabulary)
+        self._untrained = untrained_values(infos)
+        has_loss = any(info.loss for info in infos.values())
+        self._keeps_answers = has_loss and self.options.how == "whole" and self.options.too_long is None
 
-    def depths_before(self, depths: dict[str, int]) -> dict[str, int]:
-        return dict.fromkeys(self.options.columns, 1)
-
-    def send(self, batch: Batch, context: Context) -> Iterator[tuple[str, pa.Table]]:
+    def partition(self, batch: Batch, context: StepContext) -> Iterator[Keyed]:
         batch, lengths = self._packable(batch, context)
         self._count_tokens(Tokens.IN, batch.split, lengths, context)
         columns = batch.columns
@@ -111,7 +102,7 @@ class Pack(Step):
         keys = combine(self.seed ^ _SALT, batch.position, *batch.fan) if self.options.shuffle else batch.position
         yield STREAM, keyed(rows.to_table(), keys).append_column(WEIGHT, number_array(lengths))
 
-    def relay(self, table: pa.Table) -> Iterator[tuple[str, pa.Table]]:
+    def repartition(self, table: pa.Table) -> Iterator[Keyed]:
         rows, offsets, start = at_source(Batch.from_table(table)), integers_of(table, OFFSET), 0
         lengths = lists.lengths_of(rows.columns[self.options.columns[0]])
         for some in rows.slices(_PIECE_BYTES * (lengths // self.length + 1)):
@@ -122,7 +113,7 @@ class Pack(Step):
             windows = pieces.offsets // self.window * len(self.split_names) + pieces.rows.split
             yield ROWS, keyed(pieces.to_table(), windows)
 
-    def merge(self, bucket: Bucket, context: Context) -> Iterator[Batch]:
+    def merge(self, bucket: Bucket, context: StepContext) -> Iterator[Batch]:
         table = bucket.table(ROWS)
         if table is None:
             return
@@ -145,7 +136,7 @@ class Pack(Step):
             most = 2 * (self.window // self.length + 2)
             yield self._sequences(window, numbers, int(windows[order[start]]) * most, context)
 
-    def _packable(self, batch: Batch, context: Context) -> tuple[Batch, Indices]:
+    def _packable(self, batch: Batch, context: StepContext) -> tuple[Batch, Indices]:
         """Return the rows that have items and no fault, with only the packed columns, and their lengths."""
         columns, faults = {}, []
         for name in self.options.columns:
@@ -161,35 +152,35 @@ class Pack(Step):
                 Reason.WRONG_SHAPE,
                 lambda row: f"the row has {lengths[row]:,} items, more than the {self.length:,} of a sequence{advice}",
             )
-        batch = context.counter.sift(self.stage, batch.with_columns(columns), lengths > 0, faults).select(columns)
+        batch = context.filter(batch.with_columns(columns), lengths > 0, faults).select(columns)
         return batch, lists.lengths_of(batch.columns[self.options.columns[0]])
 
-    def _without_remainder(self, window: Pieces, context: Context) -> Pieces:
+    def _without_remainder(self, window: Pieces, context: StepContext) -> Pieces:
         """Drop the pieces of an unfinished sequence, which only the last window of a split can have."""
         sizes = window.sizes
         end = int(window.offsets[-1] + sizes[-1])
         kept = int(np.searchsorted(window.offsets, end - end % self.length))
-        context.counter.count(self.stage, Count.FILTERED, window.opens[kept:].sum())
+        context.count(Count.FILTERED, window.opens[kept:].sum())
         self._count_tokens(Tokens.REMAINDER, window.rows.split[kept:], sizes[kept:], context)
         return window.take(slice(0, kept))
 
-    def _without_untrained(self, window: Pieces, numbers: Indices, context: Context) -> tuple[Pieces, Indices]:
+    def _without_untrained(self, window: Pieces, numbers: Indices, context: StepContext) -> tuple[Pieces, Indices]:
         """Drop the sequences that a cut has left without a trained token."""
         kept = in_trained_sequences(window, numbers, self._untrained)
         if kept.all():
             return window, numbers
-        context.counter.count(self.stage, Count.FILTERED, window.opens[~kept].sum())
+        context.count(Count.FILTERED, window.opens[~kept].sum())
         self._count_tokens(Tokens.TRUNCATED, window.rows.split[~kept], window.sizes[~kept], context)
         return window.take(np.flatnonzero(kept)), numbers[kept]
 
-    def _sequences(self, pieces: Pieces, numbers: Indices, first: int, context: Context) -> Batch:
+    def _sequences(self, pieces: Pieces, numbers: Indices, first: int, context: StepContext) -> Batch:
         """Join pieces, which have the ascending `numbers` of their sequences, into rows with positions from `first`."""
         bounds, sizes = run_offsets(numbers), pieces.sizes
         leaders, used = bounds[:-1], sums_of(sizes, bounds)
         split = pieces.rows.split[leaders]
         # A sequence stands for its first piece, which is a new row unless it opens an old one.
-        context.counter.count(self.stage, Count.ADDED, (~pieces.opens[leaders]).sum())
-        context.counter.count(self.stage, Count.MERGED, np.delete(pieces.opens, leaders).sum())
+        context.count(Count.ADDED, (~pieces.opens[leaders]).sum())
+        context.count(Count.MERGED, np.delete(pieces.opens, leaders).sum())
         self._count_tokens(Tokens.PACKED, split, used, context)
         self._count_tokens(Tokens.PADDING, split, self.length - used, context)
         items = {name: lists.widened(items_of(column)[1]) for name, column in pieces.rows.columns.items()}
@@ -199,7 +190,7 @@ class Pack(Step):
             items[self.options.segment_ids] = number_array(np.repeat(segments, sizes))
         if self.options.positions is not None:
             items[self.options.positions] = number_array(ranges(np.zeros_like(sizes), sizes))
-        fills |= dict.fromkeys(self.writes, pa.scalar(0, pa.int64()))
+        fills |= dict.fromkeys(self._added, pa.scalar(0, pa.int64()))
         columns = {name: lists.padded(each, used, self.length, fills[name]) for name, each in items.items()}
         notes = pieces.notes_of(bounds) | {
             FIRST_ROW: number_array(pieces.rows.position[leaders]),
@@ -207,12 +198,12 @@ class Pack(Step):
         }
         return Batch(columns, first + numbers[leaders], split, notes=notes)
 
-    def _fill(self, name: str, kind: pa.DataType, context: Context) -> pa.Scalar | None:
+    def _fill(self, name: str, kind: pa.DataType, context: StepContext) -> pa.Scalar | None:
         if not self.options.pads:
             return None
         with located(*self.at, "fill", name):
-            return lists.fill_value(self._padding.value(name, kind, context.artifacts), kind)
+            return lists.fill_value(self._padding.value(name, kind, context.bundle.artifacts), kind)
 
-    def _count_tokens(self, what: Tokens, splits: Indices, tokens: Indices, context: Context) -> None:
+    def _count_tokens(self, what: Tokens, splits: Indices, tokens: Indices, context: StepContext) -> None:
         for split in np.unique(splits).tolist():
             context.counter.count_tokens(self.stage, self.split_names[split], what, tokens[splits == split].sum())

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Self
 
 import numpy as np
@@ -17,27 +16,25 @@ from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.fan_out import FanOut
 from recordmill.transforms.rows.fingerprints import key_fingerprints
 from recordmill.transforms.runtime.offload import WORTH_A_PROCESS, offload
-from recordmill.transforms.steps.base.column import KnownColumns
-from recordmill.transforms.steps.base.step import Context, RowEffect, Step
+from recordmill.transforms.steps.base.context import StepContext
+from recordmill.transforms.steps.base.scope import Scope
+from recordmill.transforms.steps.base.step import RowEffect, RowStep, Slow, changed
 from recordmill.transforms.steps.python.function import ROW, UserFunction, apply_function
 from recordmill.transforms.storage import storage
 
 
-class Python(Step):
-    """Calls the user's function. Each row of its result takes the place, split and notes of the row it came from."""
+class Python(RowStep[str]):
+    """Call the user's function. Each resulting row inherits its parent's position, split and hidden columns."""
 
-    opaque = True
-    typed = False
     effect = RowEffect.MORE
-    spread_rows = 16384
-    preview_rows = 4096
+    slow = Slow(rows_per_task=16384, preview_rows=4096)
     function: UserFunction
 
     def __init__(self, options: str, at: Location, spec: Spec) -> None:
         super().__init__(options, at, spec)
         self._folder = spec.origin.folder
 
-    def prepared(self) -> Self:
+    def open_files(self) -> Self:
         file, _, name = self.options.rpartition(":")
         path = storage.resolve(self._folder, file)
         if storage.info(path) is None:
@@ -47,58 +44,56 @@ class Python(Step):
         except OSError as error:
             raise SpecError(f"cannot read {file}: {error.strerror or error}") from None
         function.load()
-        return self.replaced(function=function, code=function.source)
+        return changed(self, function=function, code=function.source)
 
-    def for_serving(self, code_path: str | None) -> Step:
+    def for_serving(self, code_path: str | None) -> Self:
         assert code_path is not None
         file, _, name = self.options.rpartition(":")
         function = UserFunction(file, code_path, storage.read_bytes(code_path), name)
         function.load()
-        return self.replaced(function=function)
+        return changed(self, function=function)
 
-    def traced(self, columns: KnownColumns) -> Self:
-        columns.update(
-            {name: replace(known, untyped=False, derived=True, levels=()) for name, known in columns.items()}
-        )
-        columns.complete = False
-        return self
+    def bind(self, scope: Scope) -> None:
+        scope.call_function()
 
-    def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
+    def apply(self, batch: Batch, context: StepContext) -> Iterator[Batch]:
         if ROW in batch.columns:
             raise SpecError(f"a python step needs the name {ROW!r} for itself; give that column another name")
         if len(batch):
             for piece in batch.slices(batch.row_sizes()):
                 yield from self._children(piece, self._call(piece, context), context)
 
-    def _call(self, batch: Batch, context: Context) -> pa.Table:
+    def _call(self, batch: Batch, context: StepContext) -> pa.Table:
         # A slice would be pickled with all of the array that it is cut from.
         columns = {name: pa.concat_arrays([c]).cast(_ordinary(c.type)) for name, c in batch.columns.items()}
         given, started = pa.record_batch({**columns, ROW: np.arange(len(batch))}), time.monotonic()
         # A function that was slow the last time is worth a process, however small its input.
-        size = given.nbytes + int(context.state.get(self.stage, 0) * WORTH_A_PROCESS)
+        size = given.nbytes + int((context.state or 0) * WORTH_A_PROCESS)
         result = offload(apply_function, self.function, given, size=size)
-        context.state[self.stage] = time.monotonic() - started
+        context.state = time.monotonic() - started
         return result
 
-    def _children(self, batch: Batch, result: pa.Table, context: Context) -> Iterator[Batch]:
+    def _children(self, batch: Batch, result: pa.Table, context: StepContext) -> Iterator[Batch]:
         parents = result[ROW].to_numpy().astype(np.int64) if len(result) else np.zeros(0, np.int64)
         counts = np.bincount(parents, minlength=len(batch))
-        context.counter.count(self.stage, Count.FILTERED, (counts == 0).sum())
-        context.counter.count(self.stage, Count.ADDED, (counts[counts > 0] - 1).sum())
+        context.count(Count.FILTERED, (counts == 0).sum())
+        context.count(Count.ADDED, (counts[counts > 0] - 1).sum())
         if not len(result):
             return
         columns = {name: canonical(result[name]) for name in result.column_names if name != ROW}
         if (np.diff(parents) < 0).any():
             order = np.argsort(parents, kind="stable")
             parents, columns = parents[order], {name: take(column, order) for name, column in columns.items()}
-        self._check_split_columns(batch, parents, columns)
+        self._check_split_columns(batch, parents, columns, context)
         children = FanOut(batch, counts, ()).children(parents, np.arange(len(parents)) - parents.searchsorted(parents))
-        children = children.with_columns(columns).select(self.keep)
+        children = children.with_columns(columns).select(context.keep)
         yield from children.slices(children.row_sizes())
 
-    def _check_split_columns(self, batch: Batch, parents: Indices, columns: dict[str, pa.Array]) -> None:
+    def _check_split_columns(
+        self, batch: Batch, parents: Indices, columns: dict[str, pa.Array], context: StepContext
+    ) -> None:
         """Stop if the function has changed a column that the splits were decided from, which no plan can foresee."""
-        for name in sorted(batch.columns.keys() & columns.keys() & set(self.split_columns)):
+        for name in sorted(batch.columns.keys() & columns.keys() & set(context.planned.split_columns)):
             before, after = take(batch.columns[name], parents), columns[name]
             if (
                 not before.equals(after)

@@ -6,7 +6,7 @@ thousandth of the weight below it, or a row or two.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
@@ -14,10 +14,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from recordmill.schemas import sampling_steps
+from recordmill.schemas import steps as models
 from recordmill.schemas.errors import CheckError, Location, SpecError, unknown
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.spec import Spec
+from recordmill.schemas.steps.resample import Temperature
 from recordmill.transforms.kernels.arrays import STRING, Indices, Mask, canonical, number_array
 from recordmill.transforms.kernels.hashing import combine, hash_values
 from recordmill.transforms.rows.batch import Batch
@@ -25,7 +26,7 @@ from recordmill.transforms.rows.cells.convert import convert, describe_type
 from recordmill.transforms.rows.faults import Fault, faults_at
 from recordmill.transforms.rows.fingerprints import fingerprints, uniform
 from recordmill.transforms.shuffle.runs import KEY, concat
-from recordmill.transforms.steps.base.analysis import Observation, TableAnalysis
+from recordmill.transforms.steps.base.analysis import Observation, PartialTables, TableAnalysis
 from recordmill.transforms.steps.base.keys import run_offsets
 from recordmill.transforms.steps.fitting.items import floats_of
 
@@ -40,7 +41,6 @@ _DROPPED_BITS = 42
 _EXACT = pa.decimal128(38, 12)
 """Weights are added in this type, since a sum of floats would depend on their order."""
 _MOST_WEIGHT = 1e15
-_LARGE_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -56,25 +56,13 @@ class Drawn:
     faults: list[Fault]
 
 
-@dataclass
-class Bins:
-    tables: list[pa.Table] = field(default_factory=list)
-
-    @property
-    def is_large(self) -> bool:
-        return sum(table.nbytes for table in self.tables) > _LARGE_BYTES
-
-    def table(self) -> pa.Table:
-        return _summed(concat(self.tables))
-
-
 class FindQuotas(TableAnalysis):
     """The artifact is a table, in the order of its `class`, with how many `copies` each has and its `last_bin`."""
 
     picks_rows = True
     activity = "Counting rows to resample"
 
-    def __init__(self, name: str, options: sampling_steps.Resample, at: Location, spec: Spec) -> None:
+    def __init__(self, name: str, options: models.Resample, at: Location, spec: Spec) -> None:
         super().__init__(name, f"quotas-{at[1]}")
         self._options, self._place = options, spec.origin.describe(at, "")
         self._seed, self._split_names = spec.seed, spec.split_names
@@ -98,7 +86,7 @@ class FindQuotas(TableAnalysis):
         classes = combine(batch.split, hash_values(convert(values, "string")[0]))
         return Drawn(values, classes, draws.view(np.int64) >> _DROPPED_BITS, weights, is_resampled, faults)
 
-    def partial(self, batch: Batch, observation: Observation, earlier: Bins | None) -> Bins | None:
+    def partial(self, batch: Batch, observation: Observation, earlier: PartialTables | None) -> PartialTables | None:
         drawn = self.drawn(batch)
         rows = np.flatnonzero(drawn.is_resampled)
         if not len(rows):
@@ -110,9 +98,7 @@ class FindQuotas(TableAnalysis):
             "value": convert(drawn.values.take(rows), "string")[0],
             "weight": pc.round(drawn.weights[rows], 12).cast(_EXACT, safe=False),
         }
-        bins = earlier or Bins()
-        bins.tables.append(_summed(pa.table(table)))
-        return bins
+        return (earlier or PartialTables(_summed)).add(_summed(pa.table(table)))
 
     def reduce(self, tables: Iterable[pa.Table]) -> pa.Table:
         return _summed(concat([_summed(table) for table in tables]))
@@ -153,7 +139,7 @@ class FindQuotas(TableAnalysis):
         if isinstance(shares, dict):
             return np.array([shares[name] for name in self._listed_names(values, list(shares), split)])
         relative = np.ones(len(sizes))
-        if isinstance(shares, sampling_steps.Temperature) and sizes.any():
+        if isinstance(shares, Temperature) and sizes.any():
             relative = (sizes / sizes.max()) ** (1 / shares.temperature)
         return relative / relative.sum()
 

@@ -20,12 +20,12 @@ from recordmill.transforms.rows.faults import Fault, faults_at
 from recordmill.transforms.rows.shared import is_shared, unshared_sizes
 from recordmill.transforms.rows.written import holds_written
 from recordmill.transforms.sources.columns import ColumnUse
-from recordmill.transforms.steps.base.column import Lineage
+from recordmill.transforms.steps.base.analysis import vocabulary_analysis
+from recordmill.transforms.steps.base.column import Column, refuse_untyped
 from recordmill.transforms.steps.sql.functions import SEED, define_draw, define_token_id, define_vocabulary_size
 from recordmill.transforms.steps.sql.rewriting import Rewrite
 from recordmill.transforms.steps.sql.syntax import analyse
 from recordmill.transforms.steps.sql.written_json import with_written_json
-from recordmill.transforms.steps.vocabularies import analysis_name
 
 _EXPLAINED = 20
 """For this many failing rows of a batch, DuckDB is asked for the cause."""
@@ -52,14 +52,14 @@ class Expression:
         plain = len(names) == 1 and self.text.casefold() in (names[0].casefold(), f'"{names[0].casefold()}"')
         return names[0] if plain and names[0] in columns else None
 
-    def check(self, columns: Mapping[str, Lineage]) -> None:
-        """Refuse known mistakes, and ordering text whose type was never declared: as text, 10 comes before 9."""
-        if self.text in columns:
-            return
+    def check(self, columns: Sequence[Column]) -> None:
+        """Refuse known mistakes, and ordering by text whose type was never declared. `columns` are those it reads."""
         if self.syntax.mistake:
             raise SpecError(self.syntax.mistake)
-        for name in ColumnUse("", tuple(self.syntax.ordered), (), sql=True).resolve(columns):
-            refuse_untyped(name, columns)
+        by_name = {column.name: column for column in columns}
+        for name in ColumnUse("", tuple(self.syntax.ordered), (), sql=True).resolve(by_name):
+            if name in by_name:
+                refuse_untyped(by_name[name])
 
     def evaluate(self, batch: Batch, artifacts: Mapping[str, Any]) -> Iterator[Evaluated]:
         """Evaluate the expression over a batch, in pieces whose results are of a bounded size."""
@@ -114,7 +114,9 @@ class Expression:
         columns = {name: batch.column(name) for name in names}
         sql = self.prepared(names, batch, columns)
         if self.syntax.vocabularies:
-            define_vocabulary_size({name: artifacts[analysis_name(name)].id_count for name in self.syntax.vocabularies})
+            define_vocabulary_size(
+                {name: artifacts[vocabulary_analysis(name)].id_count for name in self.syntax.vocabularies}
+            )
         if self.syntax.tokens:
             define_token_id({pair: _token_id(artifacts, *pair, len(batch) > 0) for pair in self.syntax.tokens})
         return sql, columns
@@ -209,18 +211,10 @@ def _refuse_aggregates(texts: Sequence[str], columns: Mapping[str, pa.Array]) ->
 
 def _token_id(artifacts: Mapping[str, Any], vocabulary: str, token: str, is_required: bool) -> int:
     """Return a token's id. While a spec is checked on no rows, a counted vocabulary has no tokens yet."""
-    index = int(pc.index(artifacts[analysis_name(vocabulary)].tokens, token).as_py())
+    index = int(pc.index(artifacts[vocabulary_analysis(vocabulary)].tokens, token).as_py())
     if index < 0 and is_required:
         raise SpecError(f"the vocabulary {vocabulary} does not have the token {token!r}; `reserved` can add it")
     return index
-
-
-def refuse_untyped(name: str, columns: Mapping[str, Lineage]) -> None:
-    if name in columns and columns[name].untyped:
-        raise SpecError(
-            f"{name!r} is text of undeclared type, so its order is unclear; declare it under the source's `types`, "
-            f"as in `types: {{{name}: int64}}`, or as string for the order of text"
-        )
 
 
 def _advise(message: str) -> str:

@@ -1,11 +1,17 @@
 """A syntax tree tells which fields an expression names. An object that goes anywhere else is used whole."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from recordmill.transforms.sources.columns import ColumnUse
+from recordmill.transforms.steps.base.column import Column
 from recordmill.transforms.steps.base.fields import NO_PATHS, FieldTrace, Paths
-from recordmill.transforms.steps.sql.tree import Node, children_of, expression_of, function_of, nodes_in, parse
+from recordmill.transforms.steps.sql.tree import (
+    Node,
+    children_of,
+    function_of,
+    nodes_in,
+    read_only_tree,
+)
 from recordmill.transforms.steps.sql.written_json import makes_json
 
 _EXTRACTS = {"array_extract", "struct_extract", "list_extract", "list_element"}
@@ -19,14 +25,9 @@ _BUILDS = re.compile(r"(list|array|struct)_(?!to_)\w+|\|\|")
 """The functions whose result may hold their operands' objects."""
 
 
-def trace_expression(use: ColumnUse, trace: FieldTrace) -> Paths:
-    """Note what an expression reads, and return the parts of the source that its value may be."""
-    read = trace.read(use)
-    if use.text in trace.columns or use.text.isidentifier():
-        return NO_PATHS.union(*read.values())
-    if all(path[0] in trace.flat for paths in read.values() for path in paths):
-        return NO_PATHS
-    return _value(expression_of(parse(use.text)), {name.casefold(): paths for name, paths in read.items()}, trace)
+def trace_expression(text: str, columns: Sequence[Column], trace: FieldTrace) -> Paths:
+    """Record the fields that an expression reads of its columns, and return the paths that its value may be."""
+    return _value(read_only_tree(text), {column.name.casefold(): column.paths for column in columns}, trace)
 
 
 def _value(node: Node, scope: Mapping[str, Paths], trace: FieldTrace) -> Paths:

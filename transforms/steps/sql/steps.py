@@ -1,13 +1,14 @@
 """These are the `derive`, `filter` and `require` steps."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Self
+from itertools import takewhile
+from typing import Any, Self, cast
 
 import numpy as np
 import pyarrow as pa
 
-from recordmill.schemas.errors import Location, SpecError
+from recordmill.schemas.errors import Location, SpecError, located
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.stages import Stage
@@ -16,108 +17,119 @@ from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.cells.convert import describe_type
 from recordmill.transforms.rows.faults import faults_at
 from recordmill.transforms.rows.shared import unshare
-from recordmill.transforms.steps.base.column import KnownColumns
-from recordmill.transforms.steps.base.fields import FieldTrace
-from recordmill.transforms.steps.base.step import Context, RowEffect, Step
+from recordmill.transforms.sources.columns import ColumnUse
+from recordmill.transforms.steps.base.column import Column, Origin
+from recordmill.transforms.steps.base.context import StepContext
+from recordmill.transforms.steps.base.fields import NO_PATHS, Paths
+from recordmill.transforms.steps.base.node import ReadAs
+from recordmill.transforms.steps.base.scope import Scope
+from recordmill.transforms.steps.base.step import FusableStep, RowEffect, Step, changed
 from recordmill.transforms.steps.sql.expression import Evaluated, Expression, evaluate_together
 from recordmill.transforms.steps.sql.fields import trace_expression
 from recordmill.transforms.steps.sql.ids import with_kept_ids
-from recordmill.transforms.steps.sql.loss import derived_lineage
-from recordmill.transforms.steps.vocabularies import analysis_name
+from recordmill.transforms.steps.sql.loss import derived_info
 
 
-class _SqlStep(Step):
-    takes_shared = works_with_neighbours = True
-    _neighbours: tuple[tuple[Stage, Expression], ...] = ()
-    """The following steps that this one's query also serves."""
+class _SqlStep(FusableStep[str]):
+    """A step whose option is one SQL expression."""
+
+    _fused: tuple[tuple[Stage, Expression], ...] = ()
+    """The following steps whose values this step's query also computes."""
 
     def __init__(self, options: str, at: Location, spec: Spec) -> None:
         super().__init__(options, at, spec)
         self.expression = Expression(options, at, spec)
-        self.reads = (self.expression.use,)
-        syntax = self.expression.syntax
-        self.artifacts = tuple(map(analysis_name, syntax.vocabularies))
-        self.reports_misses = len(syntax.vocabularies) == len(syntax.tokens)  # It asks for no vocabulary's size.
+        syntax, use = self.expression.syntax, self.expression.use
+        self.can_fuse = not (syntax.vocabularies or syntax.problem or use.text in use.refs)
 
-    def traced(self, columns: KnownColumns) -> Self:
-        self.expression.check(columns)
-        if copied := self.expression.copied(columns):
-            columns.update(dict.fromkeys(self.writes, columns[copied]))
-        elif self.writes:
-            reads = {name: columns[name] for name in self.expression.use.resolve(columns) if name in columns}
-            text = self.expression.text
-            columns.update(dict.fromkeys(self.writes, with_kept_ids(derived_lineage(text, reads), text, reads)))
-        return self
+    def bind(self, scope: Scope) -> None:
+        expression, syntax = self.expression, self.expression.syntax
+        columns = scope.read_use(expression.use, ReadAs.SHARED | ReadAs.IN_PART)
+        for name in syntax.vocabularies:
+            # `vocabulary_size` changes whenever a vocabulary grows, and `token_id` does not.
+            scope.use_vocabulary(name, reports_misses=len(syntax.vocabularies) == len(syntax.tokens))
+        if expression.copied([column.name for column in columns]):
+            self._bind_result(scope, Origin.COPY, columns, columns[0].paths)
+            return
+        is_nested = any(map(scope.may_have_fields, columns))
+        paths = trace_expression(expression.text, columns, scope.fields) if is_nested else NO_PATHS
+        self._bind_result(scope, Origin.COMPUTED, columns, paths)
+        expression.check(columns)
 
-    def trace_fields(self, trace: FieldTrace) -> None:
-        trace.write(self.writes, trace_expression(self.expression.use, trace))
+    def _bind_result(self, scope: Scope, origin: Origin, columns: Sequence[Column], paths: Paths) -> None:
+        """Declare the column that gets the expression's value, if there is one."""
 
-    def followed_by(self, later: Sequence[Step]) -> Self:
-        """Take in the SQL steps that follow, until one reads what an earlier one writes, or drops rows."""
-        run: list[_SqlStep] = [self]
-        written: set[str] = set()
-        for step in later:
-            written.update(name.casefold() for name in run[-1].writes)
-            if not (run[-1].writes and self._can_share and isinstance(step, _SqlStep) and step._can_share):
-                break
-            if any(name.casefold() in written for name in step.expression.use.names):
-                break
-            run.append(step)
-        return self.replaced(_neighbours=tuple((step.stage, step.expression) for step in run[1:]))
+    def fuse(self, later: Sequence[FusableStep]) -> Self:
+        others = takewhile(lambda step: isinstance(step, _SqlStep), later)
+        return changed(self, _fused=tuple((step.stage, cast(_SqlStep, step).expression) for step in others))
 
-    @property
-    def _can_share(self) -> bool:
-        is_name = self.expression.text in self.expression.use.refs
-        return not (self.artifacts or self.expression.syntax.problem or is_name)
-
-    def _evaluate(self, batch: Batch, context: Context) -> Iterable[Evaluated]:
+    def _evaluate(self, batch: Batch, context: StepContext) -> Iterable[Evaluated]:
         """Evaluate the expression, unless an earlier step's query has done so for these very rows."""
-        rows, values = context.state.pop(self.stage, (None, None))
-        if rows is not batch.position and self._neighbours:
-            stages, expressions = zip(*self._neighbours, strict=True)
+        states = context.bundle.states
+        rows, values = states.pop(self.stage, (None, None))
+        if rows is not batch.position and self._fused:
+            stages, expressions = zip(*self._fused, strict=True)
             # If the shared query fails, None tells each of its steps not to try again.
             values, *others = evaluate_together([self.expression, *expressions], batch) or [None] * (len(stages) + 1)
-            context.state.update({stage: (batch.position, each) for stage, each in zip(stages, others, strict=True)})
+            states.update({stage: (batch.position, each) for stage, each in zip(stages, others, strict=True)})
         elif rows is not batch.position:
             values = None
-        return self.expression.evaluate(batch, context.artifacts) if values is None else [(batch, values, [])]
+        return self.expression.evaluate(batch, context.bundle.artifacts) if values is None else [(batch, values, [])]
 
 
 class Derive(_SqlStep):
-    def __init__(self, options: str, at: Location, spec: Spec) -> None:
+    """Add or replace one column."""
+
+    def __init__(self, options: str, at: Location, spec: Spec, column: str | None = None) -> None:
+        """The `column` is by default the key under which the spec has the expression."""
         super().__init__(options, at, spec)
-        self.writes = (str(at[-1]),)
+        self.column = str(at[-1]) if column is None else column
         self.stage = replace(self.stage, name=f"{self.stage.name} {at[-1]}")
 
-    def copies(self, known: Collection[str]) -> str | None:
-        return self.expression.copied(known)
+    @classmethod
+    def from_spec(cls, options: Any, at: Location, spec: Spec) -> list[Step]:
+        """Return a step for each column of a `derive`."""
+        steps: list[Step] = []
+        for name, sql in options.items():
+            with located(*at, name):
+                steps.append(cls(sql, (*at, name), spec))
+        return steps
 
-    def describe(self) -> str:
+    def _bind_result(self, scope: Scope, origin: Origin, columns: Sequence[Column], paths: Paths) -> None:
+        text, infos = self.expression.text, {column.name: column.info for column in columns}
+        info = columns[0].info if origin is Origin.COPY else with_kept_ids(derived_info(text, infos), text, infos)
+        scope.write(self.column, origin, *columns, info=info, paths=paths)
+
+    def describe(self, reads: Sequence[ColumnUse]) -> str:
         seed = f" with the seed {self.expression.seed}" if self.expression.syntax.seeded else ""
-        return f"{self.writes[0]} = {' '.join(self.expression.text.split())}{seed}"
+        return f"{self.column} = {' '.join(self.expression.text.split())}{seed}"
 
-    def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
+    def apply(self, batch: Batch, context: StepContext) -> Iterator[Batch]:
         for piece, values, faults in self._evaluate(batch, context):
-            derived = piece.with_columns({self.writes[0]: values})
-            if faults and not self.is_provisional:
-                derived = derived.filter(context.counter.screen(self.stage, piece, faults))
+            derived = piece.with_columns({self.column: values})
+            if faults and not context.planned.is_provisional:
+                derived = derived.filter(context.screen(piece, faults))
             yield derived
 
 
 class Filter(_SqlStep):
+    """Keep the rows where the expression is true."""
+
     effect = RowEffect.FEWER
 
-    def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
+    def apply(self, batch: Batch, context: StepContext) -> Iterator[Batch]:
         for piece, values, faults in self._evaluate(batch, context):
-            yield context.counter.sift(self.stage, piece, _is_true(values), faults)
+            yield context.filter(piece, _is_true(values), faults)
 
 
 class Require(_SqlStep):
-    def apply(self, batch: Batch, context: Context) -> Iterator[Batch]:
+    """Reject the rows where the expression is not true."""
+
+    def apply(self, batch: Batch, context: StepContext) -> Iterator[Batch]:
         message = f"`{self.expression.text}` is not true"
         for piece, values, faults in self._evaluate(batch, context):
             unmet = faults_at(np.flatnonzero(~_is_true(values)), Reason.REQUIREMENT_FAILED, message)
-            yield context.counter.reject(self.stage, piece, [*faults, *unmet])
+            yield context.reject(piece, [*faults, *unmet])
 
 
 def _is_true(values: pa.Array) -> Mask:

@@ -1,5 +1,6 @@
 """DuckDB gives the syntax tree of an expression as JSON, and turns such a tree back into SQL."""
 
+import functools
 import json
 import re
 import uuid
@@ -23,6 +24,12 @@ def parse(text: str) -> Node:
 
 def expression_of(tree: Node) -> Node:
     return tree["statements"][0]["node"]["select_list"][0]
+
+
+@functools.lru_cache(maxsize=4096)
+def read_only_tree(text: str) -> Node:
+    """Return the root of a valid expression. The planner asks for it several times, so callers must not change it."""
+    return expression_of(parse(text))
 
 
 def to_sql(root: Node) -> str:

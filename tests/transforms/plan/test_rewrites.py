@@ -30,7 +30,7 @@ def random_spec(mill, rng):
 def test_the_records_are_those_of_the_written_order(mill, monkeypatch, seed):
     spec = random_spec(mill, random.Random(seed))
     moved = convert(mill, spec)
-    monkeypatch.setattr("recordmill.transforms.plan.passes.in_quick_order", list)
+    monkeypatch.setattr("recordmill.transforms.plan.passes.move_sql_together", list)
     written = convert(mill, spec)
     assert list(moved.stages) != list(written.stages)
     assert (moved.records, moved.stages) == (written.records, written.stages)
