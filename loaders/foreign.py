@@ -153,6 +153,6 @@ class ForeignFiles:
 def _parse_file(path: str) -> Iterator[ParsedRecords]:
     for frames in file_frames(path):
         records = ParsedRecords(frames.payloads)
-        for fault in records.faults:
-            raise InputError(f"{path}: {frames.place(fault.rows[0])}: {fault.describe(fault.rows[0])}")
+        for row_error in records.faults:
+            raise InputError(f"{path}: {frames.place(row_error.rows[0])}: {row_error.describe(row_error.rows[0])}")
         yield records

@@ -78,7 +78,7 @@ def decode_lines(vocabulary: Vocabulary, source: BinaryIO, target: BinaryIO, *, 
             lambda at: f"{words.item(at).decode()} is not an id of the vocabulary, which has {len(vocabulary)} tokens",
         )
         texts = _decode_lists(vocabulary, offsets, np.where(outside, -1, ids), whole)
-        return pc.replace_substring(texts, "\n", "\\n"), [fault.of_lists(offsets) for fault in faults]
+        return pc.replace_substring(texts, "\n", "\\n"), [row_error.of_lists(offsets) for row_error in faults]
 
     _convert_lines(decode, (block.translate(_BRACKETS_AND_COMMAS) for block in read_line_blocks(source)), target)
 
@@ -109,12 +109,12 @@ def _convert_lines(change: Callable[[pa.Array], Converted], blocks: Iterator[byt
         ends = np.flatnonzero(data == ord("\n"))
         texts, faults = convert(Spans(data, np.append(0, ends[:-1] + 1), ends).to_array(BINARY), "string")
         results, found = change(texts.fill_null("") if faults else texts)
-        fault = min(faults + found, key=lambda fault: fault.rows[0], default=None)
-        good = fault.rows[0] if fault else len(results)
+        row_error = min(faults + found, key=lambda row_error: row_error.rows[0], default=None)
+        good = row_error.rows[0] if row_error else len(results)
         target.write(printable(joined_bytes(results[:good], "\n").decode()).encode())
         target.flush()
-        if fault:
-            raise InputError(f"stdin, line {done + good + 1}: {fault.describe(good)}")
+        if row_error:
+            raise InputError(f"stdin, line {done + good + 1}: {row_error.describe(good)}")
         done += good
 
 

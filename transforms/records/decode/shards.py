@@ -38,10 +38,10 @@ def to_batch(frames: Frames, manifest: Manifest, names: Sequence[str] | None, pa
     for name in manifest.all_features if names is None else names:
         stepped = name in manifest.feature_lists
         columns[name], found = _decode_feature(records, name, manifest.all_features[name], stepped)
-        faults += [fault.about(name) for fault in found]
+        faults += [row_error.about(name) for row_error in found]
     if faults:
-        fault = min(faults, key=lambda fault: fault.rows[0])
-        raise InputError(f"{path}: {frames.place(fault.rows[0])}: {fault.describe(fault.rows[0])}")
+        row_error = min(faults, key=lambda row_error: row_error.rows[0])
+        raise InputError(f"{path}: {frames.place(row_error.rows[0])}: {row_error.describe(row_error.rows[0])}")
     return pa.RecordBatch.from_arrays(list(columns.values()), list(columns))
 
 
@@ -101,10 +101,10 @@ def _reshape_cells(cells: pa.Array, info: FeatureInfo) -> tuple[pa.Array, list[F
     offsets, items, present, faults = offsets_of(cells), cells.values, present_in(cells), []
     if info.raw or info.quantize:
         inner, items, found = unpacked(items, info.raw, info.quantize)
-        offsets, faults = inner[offsets], [fault.of_lists(offsets) for fault in found]
+        offsets, faults = inner[offsets], [row_error.of_lists(offsets) for row_error in found]
     elif info.type == "string":
         found = faults_at(Spans.of(items).not_utf8(), Reason.BAD_ENCODING, "the text is not UTF-8")
-        items, faults = items.view(STRING), [fault.of_lists(offsets) for fault in found]
+        items, faults = items.view(STRING), [row_error.of_lists(offsets) for row_error in found]
     shape, lengths, size = info.shape, np.diff(offsets), abs(math.prod(info.shape))
     wrong = lengths % size != 0 if shape[:1] == [-1] else lengths != size
     faults += faults_at(
