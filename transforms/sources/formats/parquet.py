@@ -15,7 +15,6 @@ from recordmill.schemas.errors import InputError
 from recordmill.transforms.kernels.arrays import BINARY, canonical, canonical_type, leaf_type
 from recordmill.transforms.rows.cells.exact import cast_exactly
 from recordmill.transforms.rows.faults import Fault
-from recordmill.transforms.rows.uuids import uuid_paths
 from recordmill.transforms.sources.absence import absent_column_message, absent_field_message, has_field
 from recordmill.transforms.sources.fields import FieldPath
 from recordmill.transforms.sources.formats.parquet_sizes import BatchSizes
@@ -55,7 +54,7 @@ class ParquetReader(Reader):
         if file is None:
             return frozenset()
         with self._open(file.path) as (parquet, _):
-            return frozenset(path for field in parquet.schema_arrow for path in uuid_paths((field.name,), field.type))
+            return frozenset(path for field in parquet.schema_arrow for path in _uuid_paths((field.name,), field.type))
 
     def is_splittable(self, file: InputFile) -> bool:
         return not is_compressed(file.path, _SIGNATURE)
@@ -240,3 +239,18 @@ def _row_groups(parquet: pq.ParquetFile, byte_range: Part) -> Iterator[tuple[int
         if count and 0 <= offset - byte_range.start < byte_range.size:
             yield index, before, count
         before += count
+
+
+def _uuid_paths(path: tuple[str, ...], kind: pa.DataType) -> Iterator[tuple[str, ...]]:
+    """Yield `path` if `kind` holds UUIDs, or else the paths of the UUID fields inside it."""
+    yield from _differing_paths(path, canonical_type(kind), canonical_type(kind, uuid=BINARY))
+
+
+def _differing_paths(path: tuple[str, ...], as_text: pa.DataType, as_bytes: pa.DataType) -> Iterator[tuple[str, ...]]:
+    if as_text == as_bytes:
+        return
+    if not pa.types.is_struct(leaf_type(as_text)):
+        yield path
+        return
+    for one, other in zip(leaf_type(as_text), leaf_type(as_bytes), strict=True):
+        yield from _differing_paths((*path, one.name), one.type, other.type)
