@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
+
 from recordmill.transforms.accounting.stages import Stage, transfer
 from recordmill.transforms.engine.analyses import partials_of
 from recordmill.transforms.engine.phases import Channel, Output
@@ -23,6 +25,8 @@ from recordmill.transforms.steps.internal.observe import Observe
 
 ApplySteps = Callable[[Sequence[PlannedStep], Iterable[Batch], Context], Iterable[Batch]]
 """`apply_steps`, or a function that stands in for it."""
+_Piece = tuple[Block, int, int]
+"""A block, and the start and stop of some of its rows."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,8 @@ class RunSteps(CountingTask):
     def start(self, *sides: list[Any]) -> None:
         super().start(*sides)
         self._context: Context | None = None
+        self.open_block: tuple[Block, Batch] | None = None
+        """The block that `read_repartitioned` read last, with its rows."""
 
     def work(self, element: Any) -> Iterator[Output]:
         context = self._context = self._context or self._open_context()
@@ -75,6 +81,7 @@ class RunSteps(CountingTask):
 
     def flush(self) -> Iterator[Output]:
         partials = self._context.partials if self._context else {}
+        self.open_block = None
         self._context = None  # This frees the artifacts before the last runs are sorted.
         yield from self._send_partials(partials, list(partials))
 
@@ -134,12 +141,19 @@ class ToRepartition(RunSteps):
             # Small batches are cut finer, so that a short list of slow rows still reaches every worker.
             size = min(self.most_rows, max(len(rows) // 16, 4))
             for start, stop in pairwise([*range(0, len(rows), size), len(rows)]):
-                piece = block.slice(start, stop) if block else self.spool.put(table[start:stop])
+                piece = (block, start, stop) if block else (self.spool.put(table[start:stop]), 0, stop - start)
                 yield self.to, (rows.place(start), piece)
 
 
-def read_repartitioned(element: tuple[Any, Block], task: CountingTask, context: Context) -> list[Batch]:
-    return [Batch.from_table(element[1].load())]
+def read_repartitioned(element: tuple[Any, _Piece], task: CountingTask, context: Context) -> list[Batch]:
+    """Return the rows of one piece. The last block stays open, since opening one costs more than a piece's rows."""
+    assert isinstance(task, RunSteps)
+    block, start, stop = element[1]
+    if task.open_block is None or task.open_block[0] != block:
+        task.open_block = block, Batch.from_table(block.load())
+    rows = task.open_block[1]
+    # A copy, since slices that wait in later steps would keep the whole file mapped.
+    return [rows if stop - start == len(rows) else rows.take(np.arange(start, stop))]
 
 
 @dataclass
