@@ -43,7 +43,7 @@ class Preparation:
         if any(len(names) != 1 for names in inputs) or len(set(self._inputs) - {*MADE_COLUMNS}) < len(inputs):
             raise NotRepeatable(f"its text is made from {', '.join(sorted(set(self._inputs))) or 'no column'}")
         nodes = graph.lineage(columns).nodes
-        blocking = [node.index for node in nodes if node.step.at[2] not in _REPEATED]
+        blocking = [node.index for node in nodes if node.kind not in _REPEATED]
         blocking += [column.index for column in graph.ancestors(columns) if column.origin is Origin.GROUPED]
         if blocking:
             raise NotRepeatable(f"its text passes through {graph.nodes[min(blocking)].name}")

@@ -1,66 +1,33 @@
 """The `sources` section: each entry is a source of any format, with its own steps."""
 
-from typing import Annotated, Self
+from functools import reduce
+from operator import or_
+from typing import TYPE_CHECKING, Annotated
 
-from pydantic import Field, model_validator
+from pydantic import Field, create_model
 
-from recordmill.schemas import sources
-from recordmill.schemas.base import Misplaced, Model
+from recordmill.schemas.base import Model
+from recordmill.schemas.sources import BaseSource, format_models
 from recordmill.schemas.steps import StepSpec
 
 SOURCE_COLUMN = "_source"
-_OWN_STEPS = ("derive", "filter", "require", "explode", "load", "python")
 
 
 class _WithSteps(Model):
     steps: list[StepSpec] = Field(default_factory=list)
     """Steps for this source's rows only. They run before the sources are combined."""
 
-    @model_validator(mode="after")
-    def _check_steps(self) -> Self:
-        for index, step in enumerate(self.steps):
-            if step.kind not in _OWN_STEPS:
-                raise Misplaced(
-                    f"a source's own steps are {', '.join(_OWN_STEPS)}; put `{step.kind}` under the spec's `steps`, "
-                    f"where the column {SOURCE_COLUMN} tells the sources apart",
-                    *("steps", index, step.kind),
-                )
-        return self
+
+def _add_steps(model: type[BaseSource]) -> type[Model]:
+    """Define the model of a format with `steps`, under a name in this module so that it can be pickled."""
+    name = f"Named{model.__name__}"
+    globals()[name] = create_model(name, __base__=(_WithSteps, model), __module__=__name__, __doc__=model.__doc__)
+    return globals()[name]
 
 
-class NamedDelimited(_WithSteps, sources.DelimitedSource):
-    """Comma- or tab-separated values, with steps."""
+if TYPE_CHECKING:
 
+    class NamedSource(_WithSteps, BaseSource): ...
 
-class NamedLines(_WithSteps, sources.LinesSource):
-    """A row per line, with steps."""
-
-
-class NamedJson(_WithSteps, sources.JsonSource):
-    """JSON objects or arrays, with steps."""
-
-
-class NamedPickle(_WithSteps, sources.PickleSource):
-    """Pickled columns or rows, with steps."""
-
-
-class NamedConll(_WithSteps, sources.ConllSource):
-    """A row per sentence, with steps."""
-
-
-class NamedPlainText(_WithSteps, sources.PlainTextSource):
-    """CoNLL-U sentences or FASTA sequences, with steps."""
-
-
-class NamedPlain(_WithSteps, sources.PlainSource):
-    """Parquet or npz columns, or a row per file, with steps."""
-
-
-class NamedTfrecord(_WithSteps, sources.TfrecordSource):
-    """Example or SequenceExample records, with steps."""
-
-
-NamedSource = Annotated[
-    NamedDelimited | NamedLines | NamedJson | NamedPickle | NamedConll | NamedPlainText | NamedPlain | NamedTfrecord,
-    Field(discriminator="format"),
-]
+else:
+    NamedSource = Annotated[reduce(or_, map(_add_steps, format_models())), Field(discriminator="format")]

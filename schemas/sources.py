@@ -226,7 +226,7 @@ class TfrecordSource(BaseSource):
         return super().columns_by_option | {"decode": self.decode, "repeated": self.repeated}
 
 
-def _format_models() -> list[type[BaseSource]]:
+def format_models() -> list[type[BaseSource]]:
     """Return the models above whose `format` is a `Literal`, so that defining a model adds it to the spec."""
     models = [value for value in globals().values() if isinstance(value, type) and issubclass(value, BaseSource)]
     return [model for model in models if get_origin(model.model_fields["format"].annotation) is Literal]
@@ -235,4 +235,4 @@ def _format_models() -> list[type[BaseSource]]:
 if TYPE_CHECKING:
     Source = BaseSource
 else:
-    Source = Annotated[reduce(or_, _format_models()), Field(discriminator="format")]
+    Source = Annotated[reduce(or_, format_models()), Field(discriminator="format")]

@@ -11,12 +11,10 @@ from recordmill.schemas.errors import Location, unknown
 from recordmill.schemas.features import Feature, Features
 from recordmill.schemas.named_sources import NamedSource
 from recordmill.schemas.output import Checks, Limits, Output
-from recordmill.schemas.sources import Source
 from recordmill.schemas.splits import Splits
 from recordmill.schemas.steps import StepOptions, StepSpec
 from recordmill.schemas.vocabularies import Role, VocabularyOptions
-
-_STEPS_ACROSS_PARTITIONS = ("group", "dedupe", "near_dedupe", "window", "resample", "pack")
+from recordmill.transforms.engine.sources import Source
 
 
 @dataclass(frozen=True)
@@ -38,6 +36,9 @@ class Origin:
         where = f"{self.file}, line {line}" if self.file and line else self.file or "spec"
         path = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in at).removeprefix(".")
         return ": ".join(text for text in (where, path, message) if text)
+
+
+NOT_INCREMENTAL = "`{}` looks at the rows of all parts together, so it cannot go with `output.incremental`"
 
 
 class Spec(Model):
@@ -128,24 +129,25 @@ class Spec(Model):
                 raise Misplaced(str(error), *at, *error.at) from None
 
     def _check_incremental(self) -> None:
-        """Refuse what combines the rows of several partitions. A partition's shards must depend on it alone."""
+        """Refuse what combines the rows of several partitions. The planner checks the steps."""
         if self.output.incremental is None:
             if self.checks.max_new_drift is not None:
                 raise Misplaced("this compares new parts, so it needs `output.incremental`", "checks", "max_new_drift")
             return
-        refusal = "`{}` looks at the rows of all parts together, so it cannot go with `output.incremental`"
-        for index, step in enumerate(self.steps):
-            if step.kind in _STEPS_ACROSS_PARTITIONS:
-                raise Misplaced(refusal.format(step.kind), "steps", index, step.kind)
         if self.splits and self.splits.stratify is not None:
-            raise Misplaced(refusal.format("stratify"), "splits", "stratify")
+            raise Misplaced(NOT_INCREMENTAL.format("stratify"), "splits", "stratify")
         if self.output.shards not in (None, "per_file"):
             message = "with `output.incremental` each part has shards of its own, so `shards` cannot be a number"
             raise Misplaced(f"{message}; `shard_size` limits their size", "output", "shards")
 
     def _step_options(self) -> list[tuple[Location, StepOptions]]:
         """Return the location and options of each step whose options are a model."""
-        steps = ((("steps", index, step.kind), step.options) for index, step in enumerate(self.steps))
+        lists = [(("sources", name), source.steps) for name, source in (self.sources or {}).items()]
+        steps = (
+            ((*within, "steps", index, step.kind), step.options)
+            for within, entries in [*lists, ((), self.steps)]
+            for index, step in enumerate(entries)
+        )
         return [(at, options) for at, options in steps if isinstance(options, StepOptions)]
 
     @property

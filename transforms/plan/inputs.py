@@ -12,13 +12,13 @@ from recordmill.schemas.errors import RecordmillError, SpecError, located
 from recordmill.schemas.load import Load
 from recordmill.schemas.loading import spec_data
 from recordmill.schemas.manifest import InputInfo, release
-from recordmill.schemas.sources import Source
 from recordmill.schemas.spec import Spec
 from recordmill.schemas.steps import StepSpec
 from recordmill.schemas.urls import without_secrets
 from recordmill.schemas.vocabularies import Pretrained
 from recordmill.transforms.dataset.lending import Lender, find_lender
 from recordmill.transforms.dataset.watching import MediaFolder, Watched, revision_of
+from recordmill.transforms.engine.sources import Source
 from recordmill.transforms.sources.listing import list_files
 from recordmill.transforms.sources.parts import PATH_COLUMN, InputFile, folder_values
 from recordmill.transforms.storage import storage

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from recordmill.schemas.errors import SpecError
 from recordmill.schemas.manifest import FeatureInfo
-from recordmill.schemas.spec import Spec
+from recordmill.schemas.spec import NOT_INCREMENTAL, Spec
 from recordmill.transforms.dataset.versions import Destination
 from recordmill.transforms.plan.checks import dry_run
 from recordmill.transforms.plan.features import describe_features, drop_false_ids
@@ -25,6 +25,7 @@ from recordmill.transforms.runtime.extras import require_extra
 from recordmill.transforms.sources.reader import ReadPlan
 from recordmill.transforms.sources.widening import HEAD, Reach
 from recordmill.transforms.steps.base.analysis import Analysis
+from recordmill.transforms.steps.base.step import KeyedStep
 from recordmill.transforms.steps.registry import make_steps, open_files
 from recordmill.transforms.steps.vocabularies import vocabulary_analyses
 
@@ -71,6 +72,8 @@ def make_plan(
         SpecError: The spec is wrong, or would leak held-out rows into training.
     """
     graph = ColumnGraph(map(open_files, make_steps(spec)))
+    if spec.output.incremental:
+        _check_incremental(graph)
     analyses = {analysis.name: analysis for analysis in vocabulary_analyses(spec)} | _own_analyses(graph)
     for extra, purpose in _needed_extras(spec, graph, analyses).items():
         require_extra(extra, purpose)
@@ -114,6 +117,14 @@ def _resolve(
     if fitted_from and (typed := declare_stored_floats(spec, source.read_plan, fitted_from)):
         return resolve_source(typed, graph, inputs.files, limit, reach)
     return source
+
+
+def _check_incremental(graph: ColumnGraph) -> None:
+    """Refuse a step that compares the rows of several partitions, whose shards must each depend on one alone."""
+    for node in graph.nodes:
+        is_keyed = isinstance(node.step, KeyedStep) and not node.joins  # Every worker holds a joined source.
+        if is_keyed or any(analysis.picks_rows for analysis in node.analyses):
+            raise SpecError(NOT_INCREMENTAL.format(node.kind), node.step.at)
 
 
 def _own_analyses(graph: ColumnGraph) -> dict[str, Analysis]:

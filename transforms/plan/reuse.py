@@ -154,7 +154,7 @@ def _reusable(graph: ColumnGraph) -> Iterator[tuple[Node, Analysis]]:
 
 
 def _signature(node: Node) -> object:
-    return node.step.at[2], tuple(use.text for use in node.uses), node.writes
+    return node.kind, tuple(use.text for use in node.uses), node.writes
 
 
 def _agree(ours: _Computation, theirs: _Computation) -> bool:

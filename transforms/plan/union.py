@@ -27,7 +27,7 @@ from recordmill.transforms.sources.tasks import ReadTasks
 from recordmill.transforms.sources.widening import Reach
 from recordmill.transforms.steps.base.column import Origin
 from recordmill.transforms.steps.base.context import PlannedStep
-from recordmill.transforms.steps.base.step import RowEffect, Step
+from recordmill.transforms.steps.base.step import KeyedStep, RowEffect, SecondSourceStep, Step
 from recordmill.transforms.steps.internal.union import CommonColumns, Typed, Unite, united_type
 from recordmill.transforms.steps.registry import make_steps, open_files
 
@@ -107,9 +107,12 @@ def _resolve_named(
     """Resolve one source. `alone` is the spec with that as its only one."""
     own = ColumnGraph(make_steps(alone, name))
     for node in own.nodes:
-        if node.artifacts:
-            needed = next(iter(node.artifacts))
-            raise SpecError(f"this needs {needed}, so it belongs under the spec's `steps`", node.step.at)
+        if node.artifacts or isinstance(node.step, KeyedStep | SecondSourceStep):
+            raise SpecError(
+                f"this needs {next(iter(node.artifacts), 'more than one row at a time')}, so it belongs under the "
+                f"spec's `steps`, where the column {SOURCE_COLUMN} tells the sources apart",
+                node.step.at,
+            )
         for extra in node.extras:
             require_extra(extra, node.name)
     steps = tuple(map(open_files, own.steps))

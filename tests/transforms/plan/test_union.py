@@ -2,7 +2,6 @@
 
 import json
 import pickle
-from typing import get_args
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -13,8 +12,6 @@ from recordmill.pipeline import build
 from recordmill.pipeline.preview import preview
 from recordmill.pipeline.specs import resolve_spec, varied
 from recordmill.schemas import InputError, SpecError, load_spec
-from recordmill.schemas.named_sources import NamedSource
-from recordmill.transforms.engine.sources import Source
 from support.direct import convert
 
 FEATURES = {"id": "int64", "text": "string", "_source": "string"}
@@ -65,14 +62,6 @@ def test_sources_come_in_written_order_each_through_its_own_steps(mill):
         ("encode", 8, 8),
     ]
     assert found.warnings == []
-
-
-def test_every_format_can_be_one_of_the_sources():
-    def formats(union):
-        models = get_args(get_args(union)[0])
-        return sorted(name for model in models for name in get_args(model.model_fields["format"].annotation))
-
-    assert formats(NamedSource) == formats(Source)
 
 
 def test_a_spec_has_either_a_source_or_sources(mill):
@@ -181,7 +170,10 @@ features: {c1..c2: int64}
     assert load_spec(mill.folder / "spec.yaml").sources["a"].missing == ["-99.90"]
     with pytest.raises(SpecError, match=r"line 10: sources\.a\.steps\[2\]\.filter: .*'c3'"):
         convert(mill, text.replace("STEP", "filter: c3 > 0"))
-    with pytest.raises(SpecError, match=r"line 10: .*put `dedupe` under the spec's `steps`"):
+    with pytest.raises(
+        SpecError,
+        match=r"line 10: .*dedupe: this needs more than one row at a time, so it belongs under the spec's `steps`",
+    ):
         convert(mill, text.replace("STEP", "dedupe: c1"))
 
 

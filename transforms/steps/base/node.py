@@ -8,7 +8,7 @@ from recordmill.transforms.sources.columns import ColumnUse
 from recordmill.transforms.steps.base.analysis import Analysis, Observation
 from recordmill.transforms.steps.base.column import Column, Origin
 from recordmill.transforms.steps.base.fields import FieldTrace
-from recordmill.transforms.steps.base.step import KeyedStep, RowEffect, SecondSourceStep, Step
+from recordmill.transforms.steps.base.step import KeyedStep, RowEffect, SecondSourceStep, Step, kind_at
 
 
 class ReadAs(Flag):
@@ -72,6 +72,11 @@ class Node:
     @property
     def name(self) -> str:
         return self.step.stage.name
+
+    @property
+    def kind(self) -> str:
+        """The step's key in the spec, such as "scale"."""
+        return kind_at(self.step.at)
 
     @property
     def effect(self) -> RowEffect:

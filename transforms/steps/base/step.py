@@ -96,7 +96,7 @@ class Step(Generic[Options]):
 
     def describe(self, reads: Sequence[ColumnUse]) -> str:
         """Say how the step makes its columns. Two builds compare this for the steps behind their split keys."""
-        return f"{self.at[4 if self.stage.source else 2]} {', '.join(use.text for use in reads)}"
+        return f"{kind_at(self.at)} {', '.join(use.text for use in reads)}"
 
 
 class RowStep(Step[Options]):
@@ -192,6 +192,11 @@ def changed(step: StepType, **attributes: object) -> StepType:
     result = copy.copy(step)
     vars(result).update(attributes)
     return result
+
+
+def kind_at(at: Location) -> str:
+    """Return the key of the step at a location in the spec, such as "scale"."""
+    return str(at[4 if at[0] == "sources" else 2])
 
 
 def _stage_at(at: Location) -> Stage:

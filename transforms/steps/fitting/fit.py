@@ -24,7 +24,7 @@ from recordmill.transforms.steps.base.analysis import Analysis
 from recordmill.transforms.steps.base.column import ColumnInfo, Origin
 from recordmill.transforms.steps.base.context import StepContext
 from recordmill.transforms.steps.base.scope import Scope
-from recordmill.transforms.steps.base.step import FittedStep
+from recordmill.transforms.steps.base.step import FittedStep, kind_at
 from recordmill.transforms.steps.fitting.items import Items
 from recordmill.transforms.storage import storage
 
@@ -54,7 +54,7 @@ class Fit(Analysis[FittedValues]):
         self._path = storage.join(WORK, f"fitted-{step.at[1]}.json")
         settings = self.options.model_dump(by_alias=True, exclude_defaults=True, exclude={"from_", "to"})
         self.unfitted = FittedValues(
-            step=self.name, kind=str(step.at[2]), column=self.options.from_, to=self.options.target, settings=settings
+            step=self.name, kind=kind_at(step.at), column=self.options.from_, to=self.options.target, settings=settings
         )
 
     def found(self, parts: Iterable[pa.Table]) -> list[Found]:
@@ -140,7 +140,7 @@ class FittedColumn(FittedStep[Options, FittedValues]):
 
 
 def describe_options(at: Location, options: ColumnStep) -> str:
-    return f"{at[2]} {json.dumps(options.model_dump(by_alias=True, exclude_defaults=True))}"
+    return f"{kind_at(at)} {json.dumps(options.model_dump(by_alias=True, exclude_defaults=True))}"
 
 
 def _load(path: str, folder: str) -> FittedValues:

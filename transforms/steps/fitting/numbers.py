@@ -1,6 +1,7 @@
 """This analysis fits numbers. It keeps a summary for each position, and the exchange brings those together."""
 
 import json
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from typing import Any
@@ -54,7 +55,7 @@ class FitNumbers(Fit):
         super().__init__(step, spec)
         self._kind, self._result = kind, result
         # Each analysis has keys of its own, so that the workers share the fits of many columns.
-        self._first_key = int(step.at[1]) * MOST_POSITIONS
+        self._first_key = zlib.crc32(self.name.encode()) * MOST_POSITIONS
 
     def partial(self, batch: Batch, observation: Observation, earlier: Summaries | None) -> Summaries:
         summaries = Summaries(self._first_key) if earlier is None else earlier
