@@ -18,8 +18,8 @@ from measure import HERE, SCRATCH, fresh, make_inputs, print_header, print_row
 from recordmill.pipeline import build
 from recordmill.pipeline.specs import resolve_spec
 from recordmill.transforms.publish import publish
-from recordmill.transforms.shuffle.runs import RunWriter, Sample
-from recordmill.transforms.shuffle.shares import parts_of
+from recordmill.transforms.shuffle.runs import KeySample, RunWriter
+from recordmill.transforms.shuffle.slices import slices_per_run
 from recordmill.transforms.shuffle.spill import Block
 from recordmill.transforms.storage import storage
 
@@ -34,7 +34,7 @@ EXCHANGES = 2
 def profile(inputs: Path, output: Path) -> Counter[str]:
     """Return the seconds of each kind of work and of `sorting`, and the `bytes`, `buckets`, `runs` and `shares`."""
     found: Counter[str] = Counter(bytes=sum(path.stat().st_size for path in inputs.iterdir()))
-    execute, load, bounds, flush = FnApiRunner._execute_bundle, Block.load, Sample.bounds, RunWriter.flush
+    execute, load, bounds, flush = FnApiRunner._execute_bundle, Block.load, KeySample.bounds, RunWriter.flush
 
     def timed_stage(runner, context, manager, bundle):
         names, started = " ".join(each.unique_name for each in manager.stage.transforms), time.perf_counter()
@@ -45,7 +45,7 @@ def profile(inputs: Path, output: Path) -> Counter[str]:
 
     def timed_load(block):
         started, table = time.perf_counter(), load(block)
-        if not block.alone:
+        if not block.owns_file:
             found.update({SHARES: time.perf_counter() - started, "shares": 1})
         return table
 
@@ -72,7 +72,7 @@ def profile(inputs: Path, output: Path) -> Counter[str]:
         for owner, name, timed in [
             (FnApiRunner, "_execute_bundle", timed_stage),
             (Block, "load", timed_load),
-            (Sample, "bounds", counted_bounds),
+            (KeySample, "bounds", counted_bounds),
             (RunWriter, "flush", timed_flush),
             (publish, "flush_version", timed_as_disk(publish.flush_version)),
             (storage, "remove", timed_as_disk(storage.remove)),
@@ -89,7 +89,7 @@ def profile(inputs: Path, output: Path) -> Counter[str]:
 
 def rounds_of(buckets: int) -> list[int]:
     """Return the number of shares that a run is cut into in each round of an exchange."""
-    parts = parts_of(buckets)
+    parts = slices_per_run(buckets)
     return [parts] if parts >= buckets else [parts, *rounds_of(math.ceil(buckets / parts))]
 
 

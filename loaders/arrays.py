@@ -13,11 +13,11 @@ from recordmill.loaders.options import Names, check_names, split_label, value_ty
 from recordmill.loaders.padding import fillers
 from recordmill.schemas.manifest import Manifest
 from recordmill.transforms.kernels.arrays import Indices, Mask, is_text, numbers_of, offsets_of
-from recordmill.transforms.records.decode.shards import present_in
+from recordmill.transforms.records.decode.batches import validity_mask
 
 
 @dataclass(frozen=True)
-class Flat:
+class FlatColumn:
     """A column as one array of fixed-shape cells, plus the offsets that group them into lists."""
 
     cells: NDArray[Any]
@@ -44,9 +44,9 @@ class Flat:
         return cells
 
 
-def flatten(column: pa.Array, manifest: Manifest, name: str) -> Flat:
+def flatten(column: pa.Array, manifest: Manifest, name: str) -> FlatColumn:
     """Flatten the column of the feature `name`. The cells are a writable copy."""
-    info, present = manifest.all_features[name], present_in(column)
+    info, present = manifest.all_features[name], validity_mask(column)
     shape = [-1] * (name in manifest.feature_lists) + info.shape
     levels = []
     if present is not None and shape[:1] != [-1]:
@@ -62,7 +62,7 @@ def flatten(column: pa.Array, manifest: Manifest, name: str) -> Flat:
         values = numbers_of(column.cast(pa.uint8()), np.bool_).copy()
     else:
         values = numbers_of(column, value_type(info)).copy()
-    return Flat(values.reshape(-1, *shape[len(levels) :]), levels, present)
+    return FlatColumn(values.reshape(-1, *shape[len(levels) :]), levels, present)
 
 
 class NumpyConverter:

@@ -14,8 +14,8 @@ from recordmill.loaders.ranks import RankSlice
 from recordmill.schemas.manifest import Manifest
 from recordmill.transforms.kernels.arrays import number_array
 from recordmill.transforms.records.containers.registry import container_of
+from recordmill.transforms.records.decode.batches import arrow_schema, to_batch
 from recordmill.transforms.records.decode.frames import Frames
-from recordmill.transforms.records.decode.shards import arrow_schema, to_batch
 from recordmill.transforms.storage import storage
 
 

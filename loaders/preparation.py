@@ -7,12 +7,12 @@ import pyarrow as pa
 
 from recordmill.schemas.manifest import IdSource
 from recordmill.transforms.accounting.counter import RowCounter
-from recordmill.transforms.accounting.stages import READ, Stage
+from recordmill.transforms.accounting.counts import READ, Stage
 from recordmill.transforms.kernels.arrays import STRING, Indices, canonical, is_list, number_array
 from recordmill.transforms.plan.graph import ColumnGraph
 from recordmill.transforms.plan.stored import StoredRecipe
 from recordmill.transforms.rows.batch import Batch
-from recordmill.transforms.rows.faults import Fault
+from recordmill.transforms.rows.row_errors import RowError
 from recordmill.transforms.serving.rows import MADE_COLUMNS, InputColumn, read_rows
 from recordmill.transforms.steps.base.column import Origin
 from recordmill.transforms.steps.base.context import Context, PlannedStep
@@ -55,19 +55,19 @@ class Preparation:
         self.converts = not self.takes_lists and (is_typed or bool(recipe.spec.main_source.missing))
         """Whether reading alone may change a value, as when `007` becomes the number 7."""
 
-    def apply(self, values: Sequence[pa.Array]) -> tuple[list[pa.Array], list[Fault]]:
+    def apply(self, values: Sequence[pa.Array]) -> tuple[list[pa.Array], list[RowError]]:
         """Return the prepared columns and the row errors. A row that the build would have rejected is null."""
         counter = _ErrorCollector()
-        rows, faults = read_rows(self._columns, pa.table(list(values), self._inputs))
+        rows, row_errors = read_rows(self._columns, pa.table(list(values), self._inputs))
         context = Context(counter, self._artifacts, has_statistics=False)
-        batches = list(apply_steps(self._steps, [counter.reject(READ, rows, faults)], context))
+        batches = list(apply_steps(self._steps, [counter.reject(READ, rows, row_errors)], context))
         if not (batches := [batch for batch in batches if len(batch)]):
-            return [pa.nulls(len(rows)) for _ in self._outputs], counter.faults
+            return [pa.nulls(len(rows)) for _ in self._outputs], counter.row_errors
         positions, order = np.concatenate([batch.position for batch in batches]), np.full(len(rows), -1)
         order[positions] = np.arange(len(positions))
         tables = [pa.table({name: batch.column(name) for name in self._outputs}) for batch in batches]
         table = pa.concat_tables(tables, promote_options="permissive").take(number_array(order, order >= 0))
-        return [canonical(table[name]) for name in self._outputs], counter.faults
+        return [canonical(table[name]) for name in self._outputs], counter.row_errors
 
 
 def _steps_before(recipe: StoredRecipe, ids: IdSource) -> Sequence[Step]:
@@ -89,7 +89,7 @@ class _ErrorCollector(RowCounter):
 
     def __init__(self) -> None:
         super().__init__()
-        self.faults: list[Fault] = []
+        self.row_errors: list[RowError] = []
 
-    def reject_rows(self, stage: Stage, batch: Batch, rows: Indices, fault: Fault) -> None:
-        self.faults.append(Fault(rows, fault.reason, fault.describe).of_rows(batch.position))
+    def reject_rows(self, stage: Stage, batch: Batch, rows: Indices, row_error: RowError) -> None:
+        self.row_errors.append(RowError(rows, row_error.reason, row_error.describe).for_rows(batch.position))

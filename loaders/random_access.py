@@ -19,7 +19,7 @@ from typing import Any, SupportsIndex
 import numpy as np
 from numpy.typing import NDArray
 
-from recordmill.loaders.arrays import Flat
+from recordmill.loaders.arrays import FlatColumn
 from recordmill.loaders.options import Names, Selection, split_label, value_type
 from recordmill.loaders.padding import fillers, missing_fill_error, unpaddable_features
 from recordmill.schemas.errors import InputError, SpecError
@@ -27,7 +27,7 @@ from recordmill.schemas.manifest import FeatureInfo
 from recordmill.transforms.kernels.arrays import offsets_from
 from recordmill.transforms.records.containers.container import OpenShard
 from recordmill.transforms.records.containers.registry import container_of
-from recordmill.transforms.records.display import parse_record
+from recordmill.transforms.records.decode.single import parse_record
 from recordmill.transforms.runtime.extras import require_extra
 from recordmill.transforms.storage import storage
 
@@ -120,7 +120,7 @@ class RandomAccess:
             raise missing_fill_error(self._selection.manifest, name)
         cell = info.shape[1:] if is_ragged else info.shape
         cells = np.concatenate([np.asarray(value, dtype).reshape(-1, *cell) for value in [*values, ()]])
-        return Flat(cells, levels, None).padded(*self._fillers[name])
+        return FlatColumn(cells, levels, None).padded(*self._fillers[name])
 
 
 class _Records:
@@ -171,7 +171,7 @@ class _Records:
             with self._lock:
                 self._open.pop(shard_index, None)
                 self._open[shard_index] = shard
-                if shard.holds_a_file and len(self._open) > _most_open_files():
+                if shard.keeps_file_open and len(self._open) > _most_open_files():
                     del self._open[next(iter(self._open))]
         return shard
 

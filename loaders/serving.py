@@ -10,15 +10,15 @@ import pyarrow as pa
 
 from recordmill.loaders.batches import to_frame
 from recordmill.loaders.options import Names, check_names
-from recordmill.schemas.base import listed
+from recordmill.schemas.base import as_list
 from recordmill.schemas.errors import InputError, SpecError
 from recordmill.schemas.manifest import Manifest
 from recordmill.transforms.plan.stored import StoredRecipe
-from recordmill.transforms.records.decode.shards import arrow_schema
+from recordmill.transforms.records.decode.batches import arrow_schema
 from recordmill.transforms.serving.by_source import Served, serve_by_source
 from recordmill.transforms.serving.rows import GivenRows, names_in
 from recordmill.transforms.serving.transformer import Transformer
-from recordmill.transforms.text.chat.held import chat_columns, with_exact_chats
+from recordmill.transforms.text.chat.messages import attach_chat_json, chat_columns
 
 
 class Server:
@@ -31,10 +31,10 @@ class Server:
 
     def transform(self, rows: Any, features: Names | None, without: Names, serialized: bool, trusted: bool) -> Any:
         given = _normalize_rows(rows, self._chats)
-        wanted = None if features is None else tuple(listed(features))
+        wanted = None if features is None else tuple(as_list(features))
 
         def serve(source: str | None, source_rows: GivenRows) -> Served:
-            transformer = self._transformer(source, wanted, tuple(listed(without)), names_in(source_rows), trusted)
+            transformer = self._transformer(source, wanted, tuple(as_list(without)), names_in(source_rows), trusted)
             return transformer.records(source_rows) if serialized else transformer.columns(source_rows)
 
         try:
@@ -42,7 +42,7 @@ class Server:
                 sources = self._recipe.spec.sources
                 result = serve_by_source(list(sources), given, serve) if sources else serve(None, given)
             else:
-                result = self._empty_result(self._names(wanted, tuple(listed(without))), serialized)
+                result = self._empty_result(self._names(wanted, tuple(as_list(without))), serialized)
         except SpecError as error:
             raise SpecError(
                 self._recipe.spec.origin.describe(error.at, str(error)) if error.at else str(error)
@@ -87,7 +87,7 @@ def _normalize_rows(rows: Any, chats: frozenset[str]) -> GivenRows:
         return [rows]
     if _is_frame(rows):
         for position, (name, column) in enumerate(rows.items() if chats else ()):
-            if (values := with_exact_chats(name, column, chats)) is not column:
+            if (values := attach_chat_json(name, column, chats)) is not column:
                 rows = rows.copy(deep=False)
                 rows.isetitem(position, type(column)(values, column.index, object))
         try:

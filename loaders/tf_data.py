@@ -12,7 +12,7 @@ from recordmill.loaders.batches import read_ranges
 from recordmill.loaders.options import INTERLEAVED, Names, Selection, check_names, check_positive, split_label
 from recordmill.loaders.tf_parser import Parser, pad_rows
 from recordmill.schemas.errors import SpecError
-from recordmill.transforms.records.decode.identity import CHECKED_WHOLE, check_shard
+from recordmill.transforms.records.decode.shard_checks import MAX_FULL_CHECK_BYTES, check_shard
 from recordmill.transforms.storage import storage
 
 _BOUNDARIES = [round(8 * 2 ** (step / 2)) for step in range(24)]
@@ -133,7 +133,7 @@ def _host_seed(seed: int, selection: Selection) -> int:
 def _check_shards(selection: Selection) -> None:
     """Check the shards now. A check within the graph would need Python, and the graph could then not be saved."""
     shards = [record_range.shard for record_range in selection.ranges]
-    whole = sum(shard.bytes for shard in shards) <= CHECKED_WHOLE
+    whole = sum(shard.bytes for shard in shards) <= MAX_FULL_CHECK_BYTES
     with ThreadPoolExecutor(INTERLEAVED) as pool:
         list(pool.map(lambda shard: check_shard(selection.folder, shard, whole=whole), shards))
 

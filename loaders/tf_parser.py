@@ -12,7 +12,7 @@ from recordmill.loaders.padding import NO_LABEL, fillers, has_variable_length
 from recordmill.loaders.tf_source import SIGNED, declarations, stored_type
 from recordmill.schemas.errors import SpecError
 from recordmill.schemas.manifest import FeatureInfo, Manifest
-from recordmill.transforms.records.packing import stored_dtype, unpack
+from recordmill.transforms.records.raw_numbers import stored_dtype, unpack
 
 Tensors = dict[str, Any]
 

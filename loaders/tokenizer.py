@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from recordmill.loaders.options import check_names
 from recordmill.schemas.errors import InputError, SpecError
-from recordmill.schemas.id_steps import IdOptions, TextOptions, Tokenize
 from recordmill.schemas.manifest import IdSource, Manifest
+from recordmill.schemas.steps.tokenize import IdOptions, TextOptions, Tokenize
 from recordmill.transforms.kernels.arrays import (
     STRING,
     canonical,
@@ -22,11 +22,11 @@ from recordmill.transforms.kernels.arrays import (
     offsets_from,
     parents_of,
 )
-from recordmill.transforms.rows.faults import Fault
-from recordmill.transforms.rows.written import with_written
-from recordmill.transforms.text.files import load_vocabulary
+from recordmill.transforms.rows.raw_json import attach_raw_json
+from recordmill.transforms.rows.row_errors import RowError
 from recordmill.transforms.text.ids import to_ids
 from recordmill.transforms.text.sequences import Sequences
+from recordmill.transforms.text.vocabulary_files import load_vocabulary
 
 if TYPE_CHECKING:
     from recordmill.loaders.preparation import Preparation
@@ -39,7 +39,7 @@ class Encoded:
     """The ids of some values, and the errors of the values that the build would have rejected."""
 
     ids: pa.Array
-    faults: list[Fault]
+    row_errors: list[RowError]
 
 
 class FeatureIds:
@@ -99,18 +99,18 @@ class FeatureIds:
 
     def encode(self, columns: list[pa.Array], *, other_steps: bool = True) -> Encoded:
         """Return the ids of each value, or of each pair. With `every`, a value has a list of windows."""
-        faults: list[Fault] = []
+        row_errors: list[RowError] = []
         if other_steps and self.preparation:
-            columns, faults = self.preparation.apply(columns)
+            columns, row_errors = self.preparation.apply(columns)
         for column in columns:
             self._check_kind(column.type)
         encoded = self._encode(*columns)
-        return Encoded(encoded.ids, [*faults, *encoded.faults])
+        return Encoded(encoded.ids, [*row_errors, *encoded.row_errors])
 
     def _encode(self, column: pa.Array, second: pa.Array | None = None) -> Encoded:
         if not self.is_pair and self.text == TextOptions():
             encoded = to_ids(column, self.vocabulary, self.options, whole=self.whole)
-            return Encoded(encoded.ids, encoded.faults)
+            return Encoded(encoded.ids, encoded.row_errors)
         columns = {"text": column}
         if self.is_pair:
             columns = {"first": column, "second": pa.nulls(len(column)) if second is None else second}
@@ -118,11 +118,11 @@ class FeatureIds:
         options = Tokenize.model_validate(self.options.model_dump() | self.text.model_dump() | names)
         sequences = Sequences(columns, self.vocabulary, options)
         if not options.every:
-            return Encoded(sequences.made().columns["ids"], sequences.faults)
+            return Encoded(sequences.model_inputs().columns["ids"], sequences.row_errors)
         offsets = offsets_from(sequences.windows)
         rows = parents_of(offsets)
-        windows = sequences.made(rows, np.arange(len(rows)) - offsets[rows]).columns["ids"]
-        return Encoded(list_array(offsets, windows), sequences.faults)
+        windows = sequences.model_inputs(rows, np.arange(len(rows)) - offsets[rows]).columns["ids"]
+        return Encoded(list_array(offsets, windows), sequences.row_errors)
 
     def columns_of(self, values: list[Any]) -> list[pa.Array]:
         """Convert Python values to the columns for `encode`. For a feature of pairs, a lone text is a first text."""
@@ -138,7 +138,7 @@ class FeatureIds:
             texts = (value for side in sides for value in side if isinstance(value, str))
             if not self._is_derived and not all(text.lstrip().startswith("[") for text in texts):
                 raise InputError(_NO_CHAT)
-            sides = [with_written(side) for side in sides]
+            sides = [attach_raw_json(side) for side in sides]
         try:
             return [canonical(pa.array(side)) for side in sides]
         except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
@@ -220,8 +220,8 @@ class Tokenizer:
         if other_steps:
             self._ids.check_repeatable()
         encoded = self._ids.encode(self._ids.columns_of(list(values)), other_steps=other_steps)
-        for fault in encoded.faults:
-            raise InputError(fault.describe(fault.rows[0]))
+        for row_error in encoded.row_errors:
+            raise InputError(row_error.describe(row_error.rows[0]))
         return encoded.ids.to_pylist()
 
     def decode(self, ids: Any, *, whole: bool | None = None) -> str:

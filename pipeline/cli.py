@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from recordmill.pipeline.commands import building, draft, inspect, records, serving, versions
+from recordmill.pipeline.commands import build, draft, inspect, records, serving, versions
 from recordmill.pipeline.commands.console import discard_stdout, echo, warn
 from recordmill.pipeline.runners.startup import own_process
 from recordmill.schemas.errors import RecordmillError
@@ -36,14 +36,14 @@ def _recordmill(
         interrupts.allow()
 
 
-for commands in (building.app, draft.app, inspect.app, records.app, serving.app, versions.app):
+for commands in (build.app, draft.app, inspect.app, records.app, serving.app, versions.app):
     app.add_typer(commands)
 
 
 def main() -> None:
     """Run the command line, and turn expected errors into a message and an exit status."""
     try:
-        with own_process(), interrupts.handling_signals():
+        with own_process(), interrupts.handle_signals():
             try:
                 typer.main.get_command(app)(prog_name="recordmill")  # Calling `app` would replace sys.excepthook.
             finally:

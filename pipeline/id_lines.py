@@ -30,7 +30,7 @@ from recordmill.transforms.kernels.arrays import (
 from recordmill.transforms.kernels.spans import Spans, as_bytes
 from recordmill.transforms.rows.cells.convert import Converted, convert
 from recordmill.transforms.rows.cells.numbers import parse_numbers
-from recordmill.transforms.rows.faults import faults_at
+from recordmill.transforms.rows.row_errors import row_errors_at
 from recordmill.transforms.text.splitters import split_texts
 from recordmill.transforms.text.vocabulary import Vocabulary
 
@@ -54,8 +54,8 @@ def encode_lines(ids: FeatureIds, source: BinaryIO, target: BinaryIO) -> None:
         sides = pc.extract_regex(texts, _PAIR).flatten() if ids.is_pair else [texts]
         encoded = ids.encode(list(map(tokens_of, sides) if takes_lists else sides))
         if is_list(encoded.ids.type):
-            return _join_lists(encoded.ids.cast(pa.large_list(STRING)), " "), encoded.faults
-        return encoded.ids.cast(STRING).fill_null(""), encoded.faults
+            return _join_lists(encoded.ids.cast(pa.large_list(STRING)), " "), encoded.row_errors
+        return encoded.ids.cast(STRING).fill_null(""), encoded.row_errors
 
     _convert_lines(encode, read_line_blocks(source), target)
 
@@ -69,16 +69,16 @@ def decode_lines(vocabulary: Vocabulary, source: BinaryIO, target: BinaryIO, *, 
 
     def decode(texts: pa.Array) -> Converted:
         offsets, words = split_texts(texts, "whitespace")
-        parsed, faults = parse_numbers(words, "int64")
+        parsed, row_errors = parse_numbers(words, "int64")
         ids = numbers_of(parsed.fill_null(vocabulary.id_count), np.int64)
         outside = ids >= vocabulary.id_count
-        faults += faults_at(
+        row_errors += row_errors_at(
             np.flatnonzero(outside),
             Reason.OUT_OF_RANGE,
             lambda at: f"{words.item(at).decode()} is not an id of the vocabulary, which has {len(vocabulary)} tokens",
         )
         texts = _decode_lists(vocabulary, offsets, np.where(outside, -1, ids), whole)
-        return pc.replace_substring(texts, "\n", "\\n"), [row_error.of_lists(offsets) for row_error in faults]
+        return pc.replace_substring(texts, "\n", "\\n"), [row_error.for_lists(offsets) for row_error in row_errors]
 
     _convert_lines(decode, (block.translate(_BRACKETS_AND_COMMAS) for block in read_line_blocks(source)), target)
 
@@ -107,9 +107,9 @@ def _convert_lines(change: Callable[[pa.Array], Converted], blocks: Iterator[byt
     for block in blocks:
         data = as_bytes(block)
         ends = np.flatnonzero(data == ord("\n"))
-        texts, faults = convert(Spans(data, np.append(0, ends[:-1] + 1), ends).to_array(BINARY), "string")
-        results, found = change(texts.fill_null("") if faults else texts)
-        row_error = min(faults + found, key=lambda row_error: row_error.rows[0], default=None)
+        texts, row_errors = convert(Spans(data, np.append(0, ends[:-1] + 1), ends).to_array(BINARY), "string")
+        results, found = change(texts.fill_null("") if row_errors else texts)
+        row_error = min(row_errors + found, key=lambda row_error: row_error.rows[0], default=None)
         good = row_error.rows[0] if row_error else len(results)
         target.write(printable(joined_bytes(results[:good], "\n").decode()).encode())
         target.flush()

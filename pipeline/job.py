@@ -2,20 +2,24 @@
 
 from dataclasses import dataclass, replace
 
-from recordmill.schemas.parts import PartIndex
+from recordmill.schemas.partitions import PartIndex
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.builds import Build
 from recordmill.transforms.dataset.baseline import Baseline
+from recordmill.transforms.dataset.checkpoints import CHECKPOINTS, read_index
 from recordmill.transforms.dataset.comparison import check_schema
-from recordmill.transforms.dataset.finished_parts import FINISHED, read_index
 from recordmill.transforms.dataset.versions import Destination
 from recordmill.transforms.engine.phases import Program
-from recordmill.transforms.incremental.jobs import IncrementalPlan, plan_parts
-from recordmill.transforms.incremental.widened import files_to_read, widenings_of
+from recordmill.transforms.incremental.jobs import (
+    IncrementalPlan,
+    files_to_scan_for_types,
+    plan_partitions,
+    widenings_of,
+)
 from recordmill.transforms.plan.inputs import Inputs
 from recordmill.transforms.plan.plan import Plan, make_plan
-from recordmill.transforms.shuffle.spill import Spool
-from recordmill.transforms.sources.widening import EVERYTHING, HEAD, Reach
+from recordmill.transforms.shuffle.spill import SpillStore
+from recordmill.transforms.sources.widening import EVERYTHING, HEAD, ScanExtent
 from recordmill.transforms.storage import storage
 
 
@@ -35,7 +39,7 @@ class BuildJob:
             scratch: A local folder for spill files, or None on a cluster.
             local_workers: The number of worker threads in this process, or 0 on a cluster.
         """
-        build = Build(self.plan, self.destination, self.fingerprint, Spool(scratch), local_workers)
+        build = Build(self.plan, self.destination, self.fingerprint, SpillStore(scratch), local_workers)
         if self.parts is None:
             return build.program()
         return build.incremental_program(replace(self.parts, plan=replace(self.parts.plan, inputs=self.plan.inputs)))
@@ -43,7 +47,7 @@ class BuildJob:
     def discard_parts(self) -> None:
         """Remove the partitions that a failed job finished, when no later build could reuse them."""
         if self.parts:
-            storage.remove(storage.join(self.destination.folder, FINISHED))
+            storage.remove(storage.join(self.destination.folder, CHECKPOINTS))
             storage.remove_empty_folders(self.destination.folder)
 
 
@@ -70,7 +74,7 @@ def plan_job(
     """
     current, baseline = destination.parent_manifest(), Baseline.of(destination)
 
-    def plan_with(reach: Reach) -> Plan:
+    def plan_with(reach: ScanExtent) -> Plan:
         plan = make_plan(spec, inputs, limit, reach=reach).following(destination)
         if baseline:
             check_schema(spec, plan.features, baseline)
@@ -84,7 +88,7 @@ def plan_job(
     widened_by: set[str] = set()
     if reads_everything:
         plan = plan_with(replace(EVERYTHING, widened_by=widened_by))
-    elif not force and (files := files_to_read(by_head, index.widenings, current)):
+    elif not force and (files := files_to_scan_for_types(by_head, index.widenings, current)):
         plan = plan_with(replace(HEAD, files=files, widened_by=widened_by))
-    parts = plan_parts(plan, destination, index, widenings_of(by_head, widened_by), force=force)
+    parts = plan_partitions(plan, destination, index, widenings_of(by_head, widened_by), force=force)
     return BuildJob(plan, parts, destination, fingerprint)

@@ -18,14 +18,14 @@ from recordmill.schemas.errors import SpecError, TypesChanged
 from recordmill.schemas.manifest import Manifest
 from recordmill.transforms.beam.specs import SpecLike, explained
 from recordmill.transforms.dataset import leases, versions
-from recordmill.transforms.dataset.attempt import JobLost, attempt, is_published, writable
+from recordmill.transforms.dataset.attempt import JobLost, attempt, explain_write_errors, is_published
 from recordmill.transforms.dataset.baseline import check_limit
 from recordmill.transforms.dataset.history import recover_current
 from recordmill.transforms.dataset.versions import Destination
 from recordmill.transforms.plan.inputs import fingerprint, list_inputs, with_media
 from recordmill.transforms.runtime import interrupts
+from recordmill.transforms.runtime.monitor import log_warnings
 from recordmill.transforms.runtime.offload import available_cores
-from recordmill.transforms.runtime.warnings import log_warnings
 from recordmill.transforms.storage import storage
 
 if TYPE_CHECKING:
@@ -102,7 +102,7 @@ def build(
         raise SpecError("the output folder's name is empty")
     dataset = storage.resolve(os.getcwd(), os.fspath(output))
     with frame_as_source(spec, source) as spec:
-        with writable(dataset):
+        with explain_write_errors(dataset):
             recovered = not flags.is_on("dry_run") and recover_current(dataset)
             destination = Destination.new(dataset, force=force, limit=limit)
             check_limit(destination)
@@ -159,7 +159,7 @@ def _run(job: "BuildJob", flags: Flags, *, workers: int | None, wait: bool, prog
 
 def _build_locally(job: "BuildJob", flags: Flags, *, workers: int | None, progress: bool) -> None:
     plan, destination, workers = job.plan, job.destination, workers or available_cores()
-    with attempt(destination, plan.inputs.watched, here=True), _scratch_folder(destination) as scratch:
+    with attempt(destination, plan.inputs.input_snapshot, in_process=True), _scratch_folder(destination) as scratch:
         import_beam_for_local_run()
         from recordmill.pipeline.progress import show_progress
         from recordmill.pipeline.runners.local import run_locally
@@ -189,13 +189,17 @@ def _build_remotely(job: "BuildJob", flags: Flags, *, wait: bool, progress: bool
     carried = [file for file in plan.inputs.carried if storage.is_remote(file.path)]
     plan = replace(plan, inputs=replace(plan.inputs, carried=carried))
     program, name = replace(job, plan=plan).program(), remote.job_name(plan.spec.name, destination)
-    extras = remote.extras_of(plan, destination.dataset)
+    extras = remote.required_extras(plan, destination.dataset)
     remote.check_credentials(flags, extras)
     if flags.is_on("dry_run"):
         remote.submit(program, flags, name, extras)
         return BuildResult("validated", destination.folder)
     link = None
-    with attempt(destination, plan.inputs.watched, term=leases.ATTENDED if flags.runner == DASK else leases.DETACHED):
+    with attempt(
+        destination,
+        plan.inputs.input_snapshot,
+        term=leases.RENEWED_TERM if flags.runner == DASK else leases.DETACHED_TERM,
+    ):
         if flags.runner == DASK:
             if progress:
                 print("Running on the Dask cluster ...", file=sys.stderr, flush=True)

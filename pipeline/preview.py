@@ -9,22 +9,21 @@ import numpy as np
 
 from recordmill.schemas.errors import TypesChanged
 from recordmill.schemas.spec import Spec
-from recordmill.transforms.accounting.counts import Count, Counts
-from recordmill.transforms.accounting.stages import ENCODE, Stage, StageKind
+from recordmill.transforms.accounting.counts import ENCODE, Count, Counts, Stage, StageKind
 from recordmill.transforms.accounting.tolerance import is_tolerated
 from recordmill.transforms.beam.specs import explained
 from recordmill.transforms.engine.memory import MemoryRun, Sampling, run_in_memory
 from recordmill.transforms.plan.inputs import list_inputs
 from recordmill.transforms.plan.passes import Artifact
 from recordmill.transforms.plan.plan import Plan, make_plan
-from recordmill.transforms.records.builder import EncodedRecords
-from recordmill.transforms.records.display import Record, parse_record
+from recordmill.transforms.records.decode.single import Record, parse_record
+from recordmill.transforms.records.encode.batches import EncodedRecords
 from recordmill.transforms.rows.batch import Batch, file_and_line
-from recordmill.transforms.rows.packed import at_source
-from recordmill.transforms.sources.parts import InputFile, Part
+from recordmill.transforms.rows.hidden_columns import with_source_positions
+from recordmill.transforms.sources.batches import read_batches
+from recordmill.transforms.sources.input_files import ByteRange, InputFile
 from recordmill.transforms.sources.reader import ReadPlan
-from recordmill.transforms.sources.source import read_batches
-from recordmill.transforms.sources.widening import EVERYTHING, Reach
+from recordmill.transforms.sources.widening import EVERYTHING, ScanExtent
 from recordmill.transforms.steps.base.analysis import vocabulary_analysis
 from recordmill.transforms.steps.base.context import Branch, Context, PlannedStep
 from recordmill.transforms.steps.base.node import Node
@@ -70,7 +69,7 @@ def preview(spec: Spec, count: int, limit: int | None = None) -> Preview:
     with explained(spec, inputs.names):
         for size in (0, 2 * SAMPLE_BYTES, 2 * JOINED_BYTES):
             with suppress(TypesChanged):
-                return _preview(make_plan(spec, inputs, reach=Reach(size, sample=True)), count, limit)
+                return _preview(make_plan(spec, inputs, reach=ScanExtent(size, sample=True)), count, limit)
         return _preview(make_plan(spec, inputs, reach=EVERYTHING), count, limit)
 
 
@@ -140,9 +139,11 @@ class _Sampler:
                 return
 
     def take(self, records: EncodedRecords) -> None:
-        rows, sources = records.rows, at_source(records.rows).position
-        for at in np.lexsort((rows.position, *rows.fan)[::-1])[: self.count].tolist():
-            self.firsts.append((rows.place(at), int(sources[at]), records.split, records.framed[at].as_py()[12:-4]))
+        rows, sources = records.rows, with_source_positions(records.rows).position
+        for at in np.lexsort((rows.position, *rows.child_indices)[::-1])[: self.count].tolist():
+            self.firsts.append(
+                (rows.full_position(at), int(sources[at]), records.split, records.framed[at].as_py()[12:-4])
+            )
         self.firsts = sorted(self.firsts)[: self.count]
         self.made += len(rows)
 
@@ -158,7 +159,7 @@ class _Sampler:
     ) -> Iterator[Batch]:
         counter = context.counter
         before, taken = counter.counts.rows[read_plan.stage, Count.IN], 0
-        for batch in read_batches(read_plan, [Part(file) for file in files], counter, rows):
+        for batch in read_batches(read_plan, [ByteRange(file) for file in files], counter, rows):
             yield batch
             read = counter.counts.rows[read_plan.stage, Count.IN] - before
             taken += max(batch.nbytes, 0 if batch.originals is None else batch.originals.nbytes)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from recordmill.transforms.plan.plan import Plan
-from recordmill.transforms.runtime.monitor import RECORDS_TO_WRITE, WRITING, Monitor, monitor_of
+from recordmill.transforms.runtime.monitor import RECORDS_TO_WRITE, WRITING, Monitor, get_monitor
 
 _SECONDS_BETWEEN_LINES = 10
 
@@ -23,7 +23,7 @@ def show_progress(plan: Plan, build: str, *, enabled: bool) -> Iterator[None]:
         return
     size = sum(file.size for file in plan.inputs.all_files)
     titles = [plan.analyses[each.makes[0].analysis].activity if each.makes else "Converting" for each in plan.passes]
-    monitor, done = monitor_of(build), threading.Event()
+    monitor, done = get_monitor(build), threading.Event()
     with _progress_bar() if sys.stderr.isatty() else contextlib.nullcontext(_ProgressLines()) as show:
 
         def watch() -> None:

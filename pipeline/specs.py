@@ -4,10 +4,10 @@ import os
 from collections.abc import Sequence
 
 from recordmill.schemas.errors import SpecError
-from recordmill.schemas.loading import make_spec, make_stored_spec, spec_data
+from recordmill.schemas.parser import make_spec, make_stored_spec, spec_data
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.beam.specs import SpecLike, explained, read_document
-from recordmill.transforms.dataset import lending
+from recordmill.transforms.dataset import fitted_version
 from recordmill.transforms.storage import storage
 
 
@@ -22,12 +22,12 @@ def resolve_spec(spec: SpecLike, inputs: Sequence[str] = (), settings: Sequence[
     return make_spec(*read_document(spec), inputs, settings)
 
 
-def varied(
+def apply_variant_flags(
     spec: Spec, fitted_from: str | None, into_split: str | None, without: Sequence[str], output: str | None = None
 ) -> Spec:
     """Apply `--fitted-from`, `--into-split` and `--without` to a spec, for a build into the folder `output`."""
     if fitted_from is not None:
-        folder = fitted_from if fitted_from == lending.CURRENT else storage.resolve(os.getcwd(), fitted_from)
+        folder = fitted_from if fitted_from == fitted_version.CURRENT else storage.resolve(os.getcwd(), fitted_from)
         spec = make_stored_spec(spec_data(spec) | {"fitted_from": folder}, spec.origin)
     if into_split is None and not without:
         return spec

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from recordmill.loaders.foreign import file_frames
+from recordmill.loaders.record_files import file_frames
 from recordmill.schemas.errors import InputError, RecordmillError
 from recordmill.schemas.manifest import Manifest, Shard
 from recordmill.schemas.steps import STEP_MODELS
@@ -17,11 +17,11 @@ from recordmill.transforms.kernels.crc import crc32c
 from recordmill.transforms.kernels.spans import as_bytes
 from recordmill.transforms.records.containers.registry import container_of
 from recordmill.transforms.records.containers.tfrecord import index_lines
+from recordmill.transforms.records.decode.batches import to_batch
 from recordmill.transforms.records.decode.examples import ParsedRecords
-from recordmill.transforms.records.decode.shards import to_batch
-from recordmill.transforms.records.encoder import FRAMING
+from recordmill.transforms.records.encode.wire import FRAMING
 from recordmill.transforms.storage import storage
-from recordmill.transforms.text.files import load_vocabulary
+from recordmill.transforms.text.vocabulary_files import load_vocabulary
 
 
 def find_damage(folder: str, manifest: Manifest) -> Iterator[str]:
@@ -49,7 +49,7 @@ class RecordFile:
     def check(self) -> None:
         for frames in file_frames(self.path):
             self.records += len(frames)
-            self.others += sum(len(fault.rows) for fault in ParsedRecords(frames.payloads).faults)
+            self.others += sum(len(row_error.rows) for row_error in ParsedRecords(frames.payloads).row_errors)
 
 
 def find_damage_in_files(files: Sequence[RecordFile]) -> Iterator[str]:

@@ -10,7 +10,7 @@ from recordmill.schemas.errors import Location, unknown
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 
-class Misplaced(ValueError):
+class FieldError(ValueError):
     """A validation error in a nested key. `at` is that key's location, relative to the model that raises it."""
 
     def __init__(self, message: str, *at: str | int) -> None:
@@ -32,7 +32,7 @@ class Model(BaseModel):
             valid = [field.alias or name for name, field in cls.model_fields.items()]
             for key in data:
                 if key not in valid:
-                    raise Misplaced(unknown("key", str(key), valid), str(key))
+                    raise FieldError(unknown("key", str(key), valid), str(key))
             return {key: value for key, value in data.items() if value is not None}  # `steps:` with nothing after it.
         return {} if data is None else data
 
@@ -57,7 +57,7 @@ def _parse_sql(value: Any) -> Any:
     return str(value).lower() if isinstance(value, bool) else value
 
 
-def listed(value: Any) -> Any:
+def as_list(value: Any) -> Any:
     """Wrap a single item in a list. A list or tuple is returned unchanged."""
     return value if isinstance(value, list | tuple) else [value]
 
@@ -86,6 +86,6 @@ COLUMN_LIST = "column list"
 Name = Annotated[str, AfterValidator(_check_name)]
 Size = Annotated[int, BeforeValidator(_parse_size, json_schema_input_type=int | str)]
 Sql = Annotated[str, BeforeValidator(_parse_sql, json_schema_input_type=str | float | bool)]
-Names = Annotated[list[str], BeforeValidator(listed, json_schema_input_type=str | list[str])]
+Names = Annotated[list[str], BeforeValidator(as_list, json_schema_input_type=str | list[str])]
 Columns = Annotated[Names, COLUMN_LIST]
 Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(parse_share, json_schema_input_type=float | str)]

@@ -70,7 +70,7 @@ class CheckError(RecordmillError):
 
 
 @contextmanager
-def located(*at: str | int) -> Iterator[None]:
+def error_location(*at: str | int) -> Iterator[None]:
     """Set the location `at` on any `SpecError` that is raised inside the block without one."""
     try:
         yield

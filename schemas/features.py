@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
-from recordmill.schemas.base import Misplaced, Model
+from recordmill.schemas.base import FieldError, Model
 
 FeatureType = Literal["int64", "float32", "string", "bytes"]
 RawType = Literal[
@@ -33,9 +33,9 @@ class Packing(Model):
     @model_validator(mode="after")
     def _check_packing(self) -> Self:
         if self.raw and self.quantize:
-            raise Misplaced("choose one of `raw` and `quantize`", "quantize")
+            raise FieldError("choose one of `raw` and `quantize`", "quantize")
         if self.quantize and not -math.inf < self.quantize[0] < self.quantize[1] < math.inf:
-            raise Misplaced("give a finite range with its lower end first, such as [-2, 2]", "quantize")
+            raise FieldError("give a finite range with its lower end first, such as [-2, 2]", "quantize")
         return self
 
     @property
@@ -75,13 +75,13 @@ class Feature(Packing):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if -1 in self.shape[1:] or 0 in self.shape:
-            raise Misplaced("dimensions are positive, and only the first can be -1", "shape")
+            raise FieldError("dimensions are positive, and only the first can be -1", "shape")
         if self.optional and self.default is not None:
-            raise Misplaced("choose one of `optional` and `default`", "default")
+            raise FieldError("choose one of `optional` and `default`", "default")
         if self.packed and self.type == "string":
-            raise Misplaced("`raw` and `quantize` store numbers, not strings", "type")
+            raise FieldError("`raw` and `quantize` store numbers, not strings", "type")
         if self.fill is not None and (wanted := self._describe_valid_fill(self.fill)):
-            raise Misplaced(f"the fill {self.fill!r} does not fit the feature; give {wanted}", "fill")
+            raise FieldError(f"the fill {self.fill!r} does not fit the feature; give {wanted}", "fill")
         return self
 
     def _describe_valid_fill(self, fill: Fill) -> str | None:

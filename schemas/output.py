@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
-from recordmill.schemas.base import Misplaced, Model, Share, Size, parse_share
+from recordmill.schemas.base import FieldError, Model, Share, Size, parse_share
 
 ShardCount = Annotated[int, Field(ge=1, le=99_999)]
 
@@ -29,11 +29,11 @@ class Output(Model):
     def _check(self) -> Self:
         codec = "zstd" if self.format == "arrayrecord" else "gzip"
         if self.compression not in ("none", codec):
-            raise Misplaced(f"with `format: {self.format}`, the compression is `none` or `{codec}`", "compression")
+            raise FieldError(f"with `format: {self.format}`, the compression is `none` or `{codec}`", "compression")
         if self.index and self.format == "arrayrecord":
-            raise Misplaced("an ArrayRecord file holds its own index; drop `index`", "index")
+            raise FieldError("an ArrayRecord file holds its own index; drop `index`", "index")
         if self.index and self.compression != "none":
-            raise Misplaced("an index holds offsets into uncompressed shards; drop `compression`", "index")
+            raise FieldError("an index holds offsets into uncompressed shards; drop `compression`", "index")
         return self
 
 

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Mapping
 from functools import cache
 from typing import Any, get_args
 
-from recordmill.schemas.base import COLUMN_LIST, Misplaced, Model, listed
+from recordmill.schemas.base import COLUMN_LIST, FieldError, Model, as_list
 from recordmill.schemas.errors import Location, unknown
 from recordmill.schemas.steps import STEP_MODELS, StepSpec
 from recordmill.schemas.yaml_file import Lines
@@ -116,15 +116,15 @@ class _Expander:
         options, at = step["each"], (*at, "each")
         for key in options if isinstance(options, Mapping) else ():
             if key not in ("column", "steps"):
-                raise Misplaced(unknown("key", str(key), ["column", "steps"]), *at, str(key))
+                raise FieldError(unknown("key", str(key), ["column", "steps"]), *at, str(key))
         if not (isinstance(options, Mapping) and options.get("column") and isinstance(options.get("steps"), list)):
-            raise Misplaced("`each` takes `column`, a list or a range, and a list of `steps`", *at)
-        for column in listed(self._expand_list(options["column"], (*at, "column"))):
+            raise FieldError("`each` takes `column`, a list or a range, and a list of `steps`", *at)
+        for column in as_list(self._expand_list(options["column"], (*at, "column"))):
             if isinstance(column, list | Mapping):
-                raise Misplaced("`column` takes names and ranges", *at, "column")
+                raise FieldError("`column` takes names and ranges", *at, "column")
             for index, inner in enumerate(options["steps"]):
                 if isinstance(inner, Mapping) and "each" in inner:
-                    raise Misplaced("one `each` cannot hold another", *at, "steps", index)
+                    raise FieldError("one `each` cannot hold another", *at, "steps", index)
                 self._count_item(at)
                 yield _substitute(inner, str(column)), (*at, "steps", index), str(column)
 
@@ -153,9 +153,9 @@ class _Expander:
         return section
 
     def _expand_list(self, value: Any, at: Location) -> Any:
-        if not any(map(self._is_range, listed(value))):
+        if not any(map(self._is_range, as_list(value))):
             return value
-        return [name for item in listed(value) for name in self._expand_item(item, at)]
+        return [name for item in as_list(value) for name in self._expand_item(item, at)]
 
     def _expand_keys(self, mapping: Any, at: Location) -> Any:
         """Expand the ranges among a mapping's keys. An explicit name overrides a range that holds it."""
@@ -168,7 +168,7 @@ class _Expander:
                 continue
             for name in self._expand_item(key, (*at, key)):
                 if name in expanded and name not in mapping:
-                    raise Misplaced(f"{name!r} is in two ranges", *at, key)
+                    raise FieldError(f"{name!r} is in two ranges", *at, key)
                 expanded[name] = mapping[name] if name in mapping else _substitute(value, name)
                 if name not in mapping:
                     self._moves.append(((*at, key), (*at, name), name))
@@ -186,14 +186,14 @@ class _Expander:
                 self._count_item(at)
                 names.append(name)
         except ValueError as error:
-            raise Misplaced(f"{error}; {range_as_name(item)}", *at) from None
+            raise FieldError(f"{error}; {range_as_name(item)}", *at) from None
         return names
 
     def _count_item(self, at: Location) -> None:
         self._items_left -= 1
         if self._items_left < 0:
             limit = f"the limit of {MAX_EXPANDED_ITEMS:,} items"
-            raise Misplaced(f"the ranges and `each` steps stand for more than {limit}", *at)
+            raise FieldError(f"the ranges and `each` steps stand for more than {limit}", *at)
 
 
 @cache

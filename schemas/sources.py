@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_origin
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, TypeAdapter, field_validator, model_validator
 
-from recordmill.schemas.base import Columns, Misplaced, Model, Name, listed
+from recordmill.schemas.base import Columns, FieldError, Model, Name, as_list
 from recordmill.schemas.features import Packing
 
 ColumnType = Literal["int64", "float32", "float64", "string", "timestamp"]
@@ -20,7 +20,7 @@ def _check_distinct(names: list[str]) -> None:
     first_index: dict[str, int] = {}
     for index, name in enumerate(names):
         if first_index.setdefault(name, index) != index:
-            raise Misplaced(f"column {name!r} is named twice", "columns", index)
+            raise FieldError(f"column {name!r} is named twice", "columns", index)
 
 
 class Last(Model):
@@ -69,14 +69,14 @@ class BaseSource(Model):
     @model_validator(mode="after")
     def _check_date_format(self) -> Self:
         if self.date_format and "timestamp" not in self.types.values():
-            raise Misplaced("this is for the columns that `types` declares as timestamp", "date_format")
+            raise FieldError("this is for the columns that `types` declares as timestamp", "date_format")
         return self
 
     @field_validator("path", mode="before")
     @classmethod
     def _check_path(cls, path: Any) -> Any:
         def texts(value: Any) -> str | list[str]:
-            items = [os.fspath(item) if isinstance(item, os.PathLike) else item for item in listed(value)]
+            items = [os.fspath(item) if isinstance(item, os.PathLike) else item for item in as_list(value)]
             if not items or not all(item and isinstance(item, str) for item in items):
                 raise ValueError("give a file, a glob, a list of them, or a mapping from split name to those")
             return items if isinstance(value, list | tuple) else items[0]
@@ -136,13 +136,13 @@ class DelimitedSource(TextSource):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.delimiter and set(self.delimiter) & set('\r\n"' if self.uses_quotes else "\r\n"):
-            raise Misplaced("a delimiter cannot hold a line break or the quote", "delimiter")
+            raise FieldError("a delimiter cannot hold a line break or the quote", "delimiter")
         if self.delimiter == "\\t":
-            raise Misplaced('write a tab as "\\t", in double quotes', "delimiter")
+            raise FieldError('write a tab as "\\t", in double quotes', "delimiter")
         _check_distinct([column.name for column in self.columns or []])
         for index, column in enumerate((self.columns or [])[:-1]):
             if column.width == "rest":
-                raise Misplaced("only the last column can have `width: rest`", "columns", index)
+                raise FieldError("only the last column can have `width: rest`", "columns", index)
         return self
 
     @property
@@ -179,7 +179,7 @@ class JsonSource(TextSource, NamedColumns):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.at is not None and self.format == "jsonl":
-            raise Misplaced("`at` goes with `format: json`", "at")
+            raise FieldError("`at` goes with `format: json`", "at")
         return self
 
 

@@ -6,15 +6,15 @@ from typing import Self, get_args
 
 from pydantic import Field, PrivateAttr, model_validator
 
-from recordmill.schemas.base import Misplaced, Model, Name
+from recordmill.schemas.base import FieldError, Model, Name
 from recordmill.schemas.errors import Location, unknown
 from recordmill.schemas.features import Feature, Features
 from recordmill.schemas.named_sources import NamedSource
 from recordmill.schemas.output import Checks, Limits, Output
+from recordmill.schemas.sources import Source
 from recordmill.schemas.splits import Splits
 from recordmill.schemas.steps import StepOptions, StepSpec
 from recordmill.schemas.vocabularies import Role, VocabularyOptions
-from recordmill.transforms.engine.sources import Source
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Spec(Model):
         if self.source is None and self.sources is None:
             raise ValueError("`source` is required")
         if self.source is not None and self.sources is not None:
-            raise Misplaced("this takes the place of `source`, and of a table in memory; give only one", "sources")
+            raise FieldError("this takes the place of `source`, and of a table in memory; give only one", "sources")
         self._check_features()
         self._check_splits()
         self._check_drift_features()
@@ -88,64 +88,66 @@ class Spec(Model):
             raise ValueError("give at least one entry under `features` or `feature_lists`")
         for name, feature in self.all_features.items():
             if abs(math.prod(feature.shape)) > self.limits.max_record_size:
-                raise Misplaced("so many values would pass limits.max_record_size", *self.place_of(name), "shape")
+                raise FieldError("so many values would pass limits.max_record_size", *self.location_of(name), "shape")
         for name in self.feature_lists or {}:
             if name in self.features:
-                raise Misplaced(f"{name!r} is also a feature; the two need different names", "feature_lists", name)
+                raise FieldError(f"{name!r} is also a feature; the two need different names", "feature_lists", name)
 
     def _check_splits(self) -> None:
         if self.divides_rows and self.splits_by_path:
             path = "`source.path`" if self.source else "a `path` under `sources`"
-            raise Misplaced(f"{path} already names the splits", "splits")
+            raise FieldError(f"{path} already names the splits", "splits")
         for split in self._listed_fitting_splits:
             if split not in self.split_names:
-                raise Misplaced(unknown("split", split, self.split_names), "splits", "fit_on")
+                raise FieldError(unknown("split", split, self.split_names), "splits", "fit_on")
         for split in self.output.shards if isinstance(self.output.shards, dict) else ():
             if split not in self.split_names:
-                raise Misplaced(unknown("split", split, self.split_names), "output", "shards", split)
+                raise FieldError(unknown("split", split, self.split_names), "output", "shards", split)
 
     def _check_drift_features(self) -> None:
         for check in ("max_drift", "max_skew", "max_new_drift"):
             limits = getattr(self.checks, check)
             for name in limits if isinstance(limits, dict) else ():
                 if name not in self.all_features:
-                    raise Misplaced(unknown("feature", name, self.all_features), "checks", check, name)
+                    raise FieldError(unknown("feature", name, self.all_features), "checks", check, name)
 
     def _check_vocabulary_names(self) -> None:
         uses = [(getattr(options, "vocabulary", None), at) for at, options in self._step_options()]
-        uses += [(feature.vocabulary, self.place_of(name)) for name, feature in self.all_features.items()]
+        uses += [(feature.vocabulary, self.location_of(name)) for name, feature in self.all_features.items()]
         for name, at in uses:
             if name is not None and name not in self.vocabularies:
-                raise Misplaced(unknown("vocabulary", name, self.vocabularies), *at, "vocabulary")
+                raise FieldError(unknown("vocabulary", name, self.vocabularies), *at, "vocabulary")
 
     def _check_steps(self) -> None:
         for at, options in self._step_options():
             for split in getattr(options, "splits", ()):
                 if split not in self.split_names:
-                    raise Misplaced(unknown("split", split, self.split_names), *at, "splits")
+                    raise FieldError(unknown("split", split, self.split_names), *at, "splits")
             try:
                 options.check_spec(self)
-            except Misplaced as error:
-                raise Misplaced(str(error), *at, *error.at) from None
+            except FieldError as error:
+                raise FieldError(str(error), *at, *error.at) from None
 
     def _check_incremental(self) -> None:
         """Refuse what combines the rows of several partitions. The planner checks the steps."""
         if self.output.incremental is None:
             if self.checks.max_new_drift is not None:
-                raise Misplaced("this compares new parts, so it needs `output.incremental`", "checks", "max_new_drift")
+                raise FieldError("this compares new parts, so it needs `output.incremental`", "checks", "max_new_drift")
             return
         if self.splits and self.splits.stratify is not None:
-            raise Misplaced(NOT_INCREMENTAL.format("stratify"), "splits", "stratify")
+            raise FieldError(NOT_INCREMENTAL.format("stratify"), "splits", "stratify")
         if self.output.shards not in (None, "per_file"):
             message = "with `output.incremental` each part has shards of its own, so `shards` cannot be a number"
-            raise Misplaced(f"{message}; `shard_size` limits their size", "output", "shards")
+            raise FieldError(f"{message}; `shard_size` limits their size", "output", "shards")
 
     def _step_options(self) -> list[tuple[Location, StepOptions]]:
         """Return the location and options of each step whose options are a model."""
-        lists = [(("sources", name), source.steps) for name, source in (self.sources or {}).items()]
+        lists: dict[Location, list[StepSpec]] = {
+            ("sources", name): source.steps for name, source in (self.sources or {}).items()
+        }
         steps = (
             ((*within, "steps", index, step.kind), step.options)
-            for within, entries in [*lists, ((), self.steps)]
+            for within, entries in (lists | {(): self.steps}).items()
             for index, step in enumerate(entries)
         )
         return [(at, options) for at, options in steps if isinstance(options, StepOptions)]
@@ -206,7 +208,7 @@ class Spec(Model):
     def splits_by_path(self) -> bool:
         return any(isinstance(source.path, dict) for source in self.all_sources)
 
-    def with_only(self, name: str) -> Self:
+    def with_single_source(self, name: str) -> Self:
         """Return a copy whose `source` is the named one of its `sources`. That source's own steps see this copy."""
         return self.model_copy(update={"source": (self.sources or {})[name]})
 
@@ -217,7 +219,7 @@ class Spec(Model):
             return list(dict.fromkeys(name for names in paths for name in names))
         return list((self.splits and (self.splits.fractions or self.splits.names)) or ["train"])
 
-    def place_of(self, feature: str) -> Location:
+    def location_of(self, feature: str) -> Location:
         """Return the location of a feature in the spec."""
         return ("features" if feature in self.features else "feature_lists", feature)
 

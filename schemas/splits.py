@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from recordmill.schemas.base import Columns, Misplaced, Model, Name, Share, listed
+from recordmill.schemas.base import Columns, FieldError, Model, Name, Share, as_list
 
 
 class Splits(Model):
@@ -30,7 +30,7 @@ class Splits(Model):
         if value == []:
             raise ValueError(message)
         try:
-            return validate(value if value in (None, "all") else listed(value))
+            return validate(value if value in (None, "all") else as_list(value))
         except ValueError:
             raise ValueError(message) from None
 
@@ -45,11 +45,11 @@ class Splits(Model):
             return self
         if self.fractions is not None and self.column is None and self.names is None:
             if not math.isclose(total := sum(self.fractions.values()), 1, abs_tol=1e-6):
-                raise Misplaced(f"the fractions add up to {total:g}, not 1", "fractions")
+                raise FieldError(f"the fractions add up to {total:g}, not 1", "fractions")
         elif self.fractions is not None or self.key is not None or self.column is None or self.names is None:
             raise ValueError("give either `fractions` with an optional `key`, or `column` with `names`")
         elif self.stratify is not None:
-            raise Misplaced("`stratify` goes with `fractions`", "stratify")
+            raise FieldError("`stratify` goes with `fractions`", "stratify")
         elif len(set(self.names)) < len(self.names):
-            raise Misplaced("a split is named twice", "names")
+            raise FieldError("a split is named twice", "names")
         return self

@@ -4,7 +4,7 @@ from typing import Any, Literal, Self, get_args
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
-from recordmill.schemas.base import Misplaced, Model
+from recordmill.schemas.base import FieldError, Model
 from recordmill.schemas.errors import unknown
 
 Splitter = Literal["whitespace", "words", "characters", "jieba", "none"]
@@ -104,33 +104,33 @@ class VocabularyOptions(Model):
     def _check(self) -> Self:
         origins = [key for key in ("file", "tokens") if getattr(self, key) is not None]
         if len(origins) + isinstance(self.tokenizer, Pretrained) > 1:
-            raise Misplaced("the ids come from only one of `file`, `tokens` and a pretrained tokenizer", origins[-1])
+            raise FieldError("the ids come from only one of `file`, `tokens` and a pretrained tokenizer", origins[-1])
         for key in () if self.counted else _COUNTING_KEYS:
             if getattr(self, key) not in (type(self).model_fields[key].default, False):
-                raise Misplaced(f"`{key}` shapes a counted vocabulary, but this one is given and used as it is", key)
+                raise FieldError(f"`{key}` shapes a counted vocabulary, but this one is given and used as it is", key)
         handles_unknown = self.unknown == "characters" or self.buckets or self.digits == "token"
         if self.library and handles_unknown:
             kind = "trained" if self.trained else "pretrained"
-            raise Misplaced(f"a {kind} tokenizer has its own way with unknown words and numbers", "tokenizer")
+            raise FieldError(f"a {kind} tokenizer has its own way with unknown words and numbers", "tokenizer")
         if self.trained:
             self._check_training()
         if self.reserved and len(set(self.reserved)) < len(self.reserved):
-            raise Misplaced("a reserved token is listed twice", "reserved")
+            raise FieldError("a reserved token is listed twice", "reserved")
         return self
 
     def _check_training(self) -> None:
         for key in ("file", "tokens", "order", "stable"):
             if getattr(self, key) not in (type(self).model_fields[key].default, False):
-                raise Misplaced(
+                raise FieldError(
                     f"`{key}` does not go with `{self.tokenizer}`, whose training chooses all the ids; "
                     "`fitted_from` keeps the model of an earlier build",
                     key,
                 )
         if self.size is None or not 2 <= self.size <= _MAX_PIECES:
-            raise Misplaced(f"`{self.tokenizer}` needs a `size` from 2 to {_MAX_PIECES:,}, such as 8000", "tokenizer")
+            raise FieldError(f"`{self.tokenizer}` needs a `size` from 2 to {_MAX_PIECES:,}, such as 8000", "tokenizer")
         if self.reserved is not None and (self.spelling("unknown") not in self.reserved or "" in self.reserved):
             unknown_token = self.spelling("unknown")
-            raise Misplaced(f"`{self.tokenizer}` needs {unknown_token} among these, and no empty token", "reserved")
+            raise FieldError(f"`{self.tokenizer}` needs {unknown_token} among these, and no empty token", "reserved")
 
     @property
     def trained(self) -> bool:

@@ -41,5 +41,5 @@ def tiny_pieces(monkeypatch):
     monkeypatch.setattr("recordmill.transforms.sources.reader.BLOCK_BYTES", 300)
     monkeypatch.setattr("recordmill.transforms.shuffle.runs.RUN_BYTES", 3000)
     monkeypatch.setattr("recordmill.transforms.shuffle.runs.BUCKET_BYTES", (1500, 1500))
-    monkeypatch.setattr("recordmill.transforms.shuffle.shares.FAN_OUT", 3)
+    monkeypatch.setattr("recordmill.transforms.shuffle.slices.MAX_SLICES", 3)
     monkeypatch.setattr("recordmill.transforms.rows.batch.BATCH_BYTES", 2000)

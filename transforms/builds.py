@@ -7,7 +7,7 @@ from typing import Any
 
 from recordmill.schemas.manifest import Shard
 from recordmill.schemas.spec import Spec
-from recordmill.transforms.accounting.stages import READ
+from recordmill.transforms.accounting.counts import READ
 from recordmill.transforms.dataset.versions import Destination
 from recordmill.transforms.engine.passes import add_passes, pass_info
 from recordmill.transforms.engine.phases import Channel, Program
@@ -16,17 +16,17 @@ from recordmill.transforms.engine.tasks import COUNTS, Site
 from recordmill.transforms.engine.workspace import VersionWorkspace
 from recordmill.transforms.engine.writing import EncodeRecords, Pieces, add_rejects, add_shards, add_statistics
 from recordmill.transforms.incremental.jobs import IncrementalPlan
-from recordmill.transforms.incremental.phases import OUTCOMES, add_part_passes
+from recordmill.transforms.incremental.phases import OUTCOMES, add_partition_passes
 from recordmill.transforms.output.dropped import first_pairs, write_dropped, write_pairs
-from recordmill.transforms.output.order import Sink, output_of_split
+from recordmill.transforms.output.order import RecordSink, output_of_split
 from recordmill.transforms.output.rejects import write_rejects
-from recordmill.transforms.output.sharding import ShardId, files_with_shards
-from recordmill.transforms.output.shards import write_shard
+from recordmill.transforms.output.shard_plan import ShardId, files_with_shards
+from recordmill.transforms.output.shard_writer import write_shard
 from recordmill.transforms.plan.plan import Plan
 from recordmill.transforms.publish.publish import Publication, Results, publish
 from recordmill.transforms.runtime.monitor import WRITING
 from recordmill.transforms.shuffle.buckets import Bucket
-from recordmill.transforms.shuffle.spill import Spool
+from recordmill.transforms.shuffle.spill import SpillStore
 from recordmill.transforms.steps.base.context import Branch
 from recordmill.transforms.steps.base.step import PrefixSumStep
 from recordmill.transforms.storage.archives import members
@@ -42,7 +42,7 @@ class Build:
     plan: Plan
     destination: Destination
     fingerprint: str
-    spool: Spool = field(default_factory=Spool)
+    spill: SpillStore = field(default_factory=SpillStore)
     local_workers: int = 0
     """The number of workers if they are all threads of this process, and else 0."""
 
@@ -52,7 +52,7 @@ class Build:
 
     @cached_property
     def site(self) -> Site:
-        return Site(self.version, self.spool, self.local_workers)
+        return Site(self.version, self.spill, self.local_workers)
 
     def program(self, add_rows: Callable[[Program], Source] | None = None) -> Program:
         """Return the program that converts all the input. `add_rows` gives rows in place of the main source's files."""
@@ -78,14 +78,16 @@ class Build:
         """Return the program that converts only the parts whose earlier results no longer hold."""
         program = Program()
         publication = replace(Publication.of(parts.plan, self.destination, self.fingerprint), parts=parts.listing)
-        saved = add_part_passes(program, parts, self.site, self.version, publication.repeats)
+        saved = add_partition_passes(program, parts, self.site, self.version, publication.repeats)
         _add_publishing(program, publication, {"outcomes": OUTCOMES}, saved)
         return program
 
-    def _sink(self) -> Sink:
+    def _sink(self) -> RecordSink:
         spec, shuffles = self.plan.spec, [step for step in self.plan.last_pass.steps if step.shuffles]
         outputs = tuple(output_of_split(spec.output, name) for name in spec.split_names)
-        return Sink(outputs, spec.seed, self.spool, bool(shuffles) and not isinstance(shuffles[-1].step, PrefixSumStep))
+        return RecordSink(
+            outputs, spec.seed, self.spill, bool(shuffles) and not isinstance(shuffles[-1].step, PrefixSumStep)
+        )
 
 
 def _write_shard(

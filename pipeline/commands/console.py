@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 from recordmill.schemas.errors import printable
 
 if TYPE_CHECKING:
-    from recordmill.transforms.records.display import Record, Tokens
+    from recordmill.transforms.records.decode.single import Record
+    from recordmill.transforms.records.formatting import TokenLookup
     from recordmill.transforms.text.transcripts import Transcript
 
 _TEXT_WIDTH, _NUMBERS_WIDTH = 2000, 200
@@ -75,10 +76,10 @@ def one_line(text: str) -> str:
 
 
 def print_record(
-    title: str, record: "Record", tokens: Mapping[str, "Tokens"], transcripts: Sequence["Transcript"] = ()
+    title: str, record: "Record", tokens: Mapping[str, "TokenLookup"], transcripts: Sequence["Transcript"] = ()
 ) -> None:
     """Print a record as a table, followed by the transcripts of its chats. `tokens` decodes features that hold ids."""
-    from recordmill.transforms.records.display import brief, is_textual
+    from recordmill.transforms.records.formatting import brief, is_textual
 
     echo(one_line(title))
     wide = {name for name, value in record.items() if name in tokens or is_textual(value)}
@@ -94,9 +95,9 @@ def _print_transcript(transcript: "Transcript") -> None:
     """Print a transcript. Trained lines are marked in a margin, which works without colour and cannot be faked."""
     has_colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     print(f"  {one_line(f'{transcript.feature} as text ({transcript.summary})')}")
-    for stretch in transcript.stretches:
+    for stretch in transcript.segments:
         margin = f"{'trained' * stretch.trained:>11}"
-        if stretch.is_remark:
+        if stretch.is_elision:
             print(f"{margin} : {one_line(stretch.text)}")
             continue
         for line in map(one_line, re.findall(r"[^\n]*\n|[^\n]+", stretch.text)):

@@ -10,7 +10,7 @@ from recordmill.schemas.errors import excerpt
 
 if TYPE_CHECKING:
     from recordmill.pipeline.preview import Preview
-    from recordmill.transforms.records.display import Tokens
+    from recordmill.transforms.records.formatting import TokenLookup
     from recordmill.transforms.text.vocabulary import Vocabulary
 
 app = typer.Typer()
@@ -54,7 +54,7 @@ def preview(
     """Show the first records and rejects of a spec, without a build."""
     from recordmill.pipeline import preview
     from recordmill.pipeline.specs import resolve_spec
-    from recordmill.transforms.text.transcripts import transcripts
+    from recordmill.transforms.text.transcripts import make_transcripts
 
     found = preview.preview(resolve_spec(spec, inputs or (), settings or ()), count, limit)
     features = found.plan.features
@@ -62,7 +62,7 @@ def preview(
         name: _token_lookup(found.vocabularies[info.vocabulary]) for name, info in features.items() if info.vocabulary
     }
     for shown in found.records:
-        texts = list(transcripts(shown.record, features, found.vocabularies.__getitem__))
+        texts = list(make_transcripts(shown.record, features, found.vocabularies.__getitem__))
         print_record(f"{shown.file}, line {shown.line} ({shown.split})", shown.record, tokens, texts)
     for reject in found.rejects:
         echo(one_line(f"rejected: {reject['file']}, line {reject['line']}: {reject['message']} [{reject['reason']}]"))
@@ -70,7 +70,7 @@ def preview(
     _print_summary(found)
 
 
-def _token_lookup(vocabulary: "Vocabulary") -> "Tokens":
+def _token_lookup(vocabulary: "Vocabulary") -> "TokenLookup":
     return lambda index: vocabulary.tokens[index].as_py() if 0 <= index < len(vocabulary) else None
 
 

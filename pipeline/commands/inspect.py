@@ -18,11 +18,12 @@ from recordmill.pipeline.commands.options import (
 from recordmill.schemas.errors import InputError, SpecError, unknown
 
 if TYPE_CHECKING:
-    from recordmill.loaders.foreign import ForeignFiles
+    from recordmill.loaders.record_files import RecordFiles
     from recordmill.schemas.manifest import FeatureInfo, Manifest
     from recordmill.schemas.statistics import SplitStatistics
     from recordmill.transforms.records.decode.frames import Frames
-    from recordmill.transforms.records.display import Record, Tokens
+    from recordmill.transforms.records.decode.single import Record
+    from recordmill.transforms.records.formatting import TokenLookup
     from recordmill.transforms.report.tables import Table
 
 app = typer.Typer()
@@ -39,24 +40,24 @@ def head(
     as_json: Annotated[bool, typer.Option("--json", help="One JSON object a line, with full values.")] = False,
 ) -> None:
     """Show the first records of a dataset or of TFRecord files."""
-    from recordmill.transforms.accounting.rejects import plain
-    from recordmill.transforms.records.display import listed, stored_tokens
+    from recordmill.transforms.accounting.rejects import to_jsonable
+    from recordmill.transforms.records.formatting import load_token_lookup, to_python
     from recordmill.transforms.storage import storage
 
-    tokens: dict[str, Tokens] = {}
+    tokens: dict[str, TokenLookup] = {}
     if paths := record_files(target, split, version):
         records = _records_of_files(paths)
     else:
         folder, manifest, splits = _open_dataset(target[0], version, split)
         features, vocabularies = manifest.all_features, manifest.vocabularies
-        stored = {name: stored_tokens(storage.join(folder, info.path)) for name, info in vocabularies.items()}
+        stored = {name: load_token_lookup(storage.join(folder, info.path)) for name, info in vocabularies.items()}
         tokens = {name: stored[info.vocabulary] for name, info in features.items() if info.vocabulary}
         records = _records_of_splits(folder, manifest, splits)
     shown = 0
     for title, record in islice(records, count):
         shown += 1
         if as_json:
-            print_json({name: plain(listed(value)) for name, value in record.items()})
+            print_json({name: to_jsonable(to_python(value)) for name, value in record.items()})
         else:
             print_record(title, record, tokens)
     if count and not shown:
@@ -71,7 +72,7 @@ def stats(
     as_json: Annotated[bool, typer.Option("--json", help="All the figures, as in statistics.json.")] = False,
 ) -> None:
     """Show the statistics of a dataset or of TFRecord files as tables."""
-    from recordmill.transforms.dataset.lending import read_fitted
+    from recordmill.transforms.dataset.fitted_version import read_fitted
     from recordmill.transforms.dataset.versions import read_statistics
     from recordmill.transforms.report import tables
 
@@ -99,7 +100,7 @@ def files(dataset: DatasetArgument, split: SplitOption = None, version: VersionO
 
 def _open_dataset(path: str, version: str | None, split: str | None) -> tuple[str, "Manifest", dict[str, list[str]]]:
     """Return a version's folder, its manifest, and the shard paths of `split` or of every split."""
-    from recordmill.loaders.finding import find_version
+    from recordmill.transforms.dataset.versions import find_version
     from recordmill.transforms.storage import storage
 
     folder, manifest = find_version(path, version)
@@ -111,10 +112,10 @@ def _open_dataset(path: str, version: str | None, split: str | None) -> tuple[st
 
 
 def _print_file_statistics(paths: list[str], as_json: bool) -> None:
-    from recordmill.loaders.foreign import ForeignFiles
+    from recordmill.loaders.record_files import RecordFiles
     from recordmill.transforms.report import tables
 
-    found = ForeignFiles(paths)
+    found = RecordFiles(paths)
     for warning in found.warnings:
         warn(warning)
     statistics = _compute_statistics(found)
@@ -127,23 +128,23 @@ def _print_file_statistics(paths: list[str], as_json: bool) -> None:
         _print_tables([tables.features("Features", found.manifest, statistics)], [statistics])
 
 
-def _compute_statistics(files: "ForeignFiles") -> "SplitStatistics":
+def _compute_statistics(files: "RecordFiles") -> "SplitStatistics":
     """Compute the statistics of any TFRecord files, with the summaries that a build uses."""
     from recordmill.schemas.features import Feature
     from recordmill.schemas.statistics import SplitStatistics
-    from recordmill.transforms.records.features import to_values
+    from recordmill.transforms.records.encode.features import to_values
     from recordmill.transforms.stats.collector import FeatureSummary, sketch_capacity
 
-    infos, stepped = files.manifest.all_features, files.manifest.feature_lists
+    infos, is_feature_list = files.manifest.all_features, files.manifest.feature_lists
     features = {name: Feature(type=info.type, shape=info.shape) for name, info in infos.items()}
     capacity = sketch_capacity(len(features))
     summaries = {
-        name: FeatureSummary(feature, name in stepped, capacity, lists_categories=False)
+        name: FeatureSummary(feature, name in is_feature_list, capacity, lists_categories=False)
         for name, feature in features.items()
     }
     for number, batch in enumerate(files.batches()):
         for name, column in zip(files.names, batch.columns, strict=True):
-            values = to_values(name, column, features[name], stepped=name in stepped)
+            values = to_values(name, column, features[name], is_feature_list=name in is_feature_list)
             summaries[name].add(values, len(batch), defaulted=0, seed=number)
     described = {name: summary.describe() for name, summary in summaries.items()}
     return SplitStatistics(records=len(files), source_rows=len(files), features=described)
@@ -161,7 +162,7 @@ def _print_tables(shown: Iterable["Table"], statistics: Iterable["SplitStatistic
 
 def _records_of_files(paths: list[str]) -> Iterator[tuple[str, "Record"]]:
     """Yield each record of some TFRecord files, with a numbered title."""
-    from recordmill.loaders.foreign import file_frames
+    from recordmill.loaders.record_files import file_frames
 
     for path in paths:
         title = "record" if len(paths) == 1 else f"{path}, record"
@@ -172,13 +173,13 @@ def _records_of_files(paths: list[str]) -> Iterator[tuple[str, "Record"]]:
 def _records_of_splits(folder: str, manifest: "Manifest", splits: Iterable[str]) -> Iterator[tuple[str, "Record"]]:
     """Yield each record of some splits, with a numbered title."""
     from recordmill.transforms.records.containers.registry import container_of
-    from recordmill.transforms.records.decode.identity import CHECKED_WHOLE, check_shard
+    from recordmill.transforms.records.decode.shard_checks import MAX_FULL_CHECK_BYTES, check_shard
     from recordmill.transforms.storage import storage
 
     for split in splits:
         number = 0
         for shard in manifest.splits[split].shards:
-            if not storage.is_remote(folder) and shard.bytes <= CHECKED_WHOLE:
+            if not storage.is_remote(folder) and shard.bytes <= MAX_FULL_CHECK_BYTES:
                 check_shard(folder, shard, whole=True)  # Reading stops early, and so may not reach the checksum.
             frames = container_of(manifest).read(folder, shard, block_bytes=_BLOCK_BYTES)
             for record in _parse_records(storage.join(folder, shard.path), frames, manifest.all_features):
@@ -189,11 +190,11 @@ def _records_of_splits(folder: str, manifest: "Manifest", splits: Iterable[str])
 def _parse_records(
     path: str, batches: Iterable["Frames"], features: "Mapping[str, FeatureInfo] | None"
 ) -> Iterator["Record"]:
-    from recordmill.transforms.records.display import parse_record
+    from recordmill.transforms.records.decode.single import parse_record
 
     for frames in batches:
         for at in range(len(frames)):
             try:
                 yield parse_record(frames.payloads.item(at), features)
             except ValueError as error:
-                raise InputError(f"{path}: {frames.place(at)}: {error}") from None
+                raise InputError(f"{path}: {frames.describe_position(at)}: {error}") from None

@@ -21,8 +21,8 @@ app = typer.Typer()
 @app.command()
 def verify(dataset: TargetsArgument, version: VersionOption = None) -> None:
     """Check every CRC, count and checksum of a dataset, or every CRC of TFRecord files."""
-    from recordmill.loaders.finding import find_version
     from recordmill.pipeline.verify import find_damage
+    from recordmill.transforms.dataset.versions import find_version
 
     if paths := record_files(dataset, None, version):
         _verify_files(paths)
@@ -52,7 +52,7 @@ def export(
 ) -> None:
     """Write the records of a dataset or of TFRecord files as Parquet or npz."""
     from recordmill.loaders import open_dataset
-    from recordmill.pipeline.commands.exporting import export_files, export_splits
+    from recordmill.pipeline.export import export_files, export_splits
 
     if paths := record_files(dataset, split, version):
         written = export_files(paths, output, kind, features, warn)

@@ -41,8 +41,8 @@ def decode(dataset: DatasetArgument, feature: _FeatureOption, version: VersionOp
 @app.command()
 def parser(dataset: DatasetArgument, version: VersionOption = None) -> None:
     """Print a TensorFlow parse function that needs no recordmill."""
-    from recordmill.loaders.finding import find_version
     from recordmill.loaders.tf_source import parser_source
+    from recordmill.transforms.dataset.versions import find_version
 
     echo(parser_source(find_version(dataset, version)[1]))
 
@@ -58,7 +58,7 @@ def transform(
     """Turn each JSON line of standard input into the features that the build would give it."""
     from recordmill.loaders import open_dataset
     from recordmill.pipeline.id_lines import read_line_blocks
-    from recordmill.transforms.accounting.rejects import plain
+    from recordmill.transforms.accounting.rejects import to_jsonable
 
     opened, done = open_dataset(dataset, version), 0
 
@@ -73,7 +73,7 @@ def transform(
         rows, problem = _parse_json_lines([line for line in lines if line.strip()])
         results, rejection = _convert_until_rejected(convert, rows)
         for result in results:
-            print_json({name: plain(value) for name, value in result.items()})
+            print_json({name: to_jsonable(value) for name, value in result.items()})
         sys.stdout.flush()
         if rejection or problem:
             raise InputError(f"stdin, line {numbers[len(results)]}: {rejection or problem}")
@@ -81,8 +81,8 @@ def transform(
 
 
 def _feature_ids(dataset: str, version: str | None, feature: str) -> "FeatureIds":
-    from recordmill.loaders.finding import find_version
     from recordmill.loaders.tokenizer import FeatureIds
+    from recordmill.transforms.dataset.versions import find_version
 
     return FeatureIds(*find_version(dataset, version), feature)
 

@@ -56,7 +56,7 @@ def diff(
 ) -> None:
     """Show what changed between two versions: records, schema, drift, vocabularies and inputs."""
     from recordmill.transforms.dataset.comparison import Snapshot
-    from recordmill.transforms.dataset.differences import describe_differences, differences
+    from recordmill.transforms.dataset.diff import describe_diff, diff_versions
     from recordmill.transforms.dataset.history import find_published
 
     dataset, found = _open_dataset(folder)
@@ -68,11 +68,11 @@ def diff(
     before.sort(key=lambda version: version.name != after.manifest.parent)
     if not (old or before):
         raise RecordmillError(f"there is no version before {later.name} to compare it with")
-    changes = differences(Snapshot.read((find_published(dataset, old) if old else before[0]).folder), after)
+    changes = diff_versions(Snapshot.read((find_published(dataset, old) if old else before[0]).folder), after)
     if as_json:
         print(json.dumps(changes, indent=1))
     else:
-        echo("\n".join(describe_differences(changes)))
+        echo("\n".join(describe_diff(changes)))
 
 
 @app.command()

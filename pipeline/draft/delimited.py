@@ -9,16 +9,16 @@ from typing import Any
 from recordmill.pipeline.draft.document import Entry, to_dict
 from recordmill.schemas.errors import InputError, excerpt
 from recordmill.transforms.kernels.spans import as_bytes
-from recordmill.transforms.sources.formats.delimited.rows import WHITESPACE, Dialect, scan_records
-from recordmill.transforms.sources.formats.delimited.titles import (
+from recordmill.transforms.sources.formats.delimited.heuristics import (
     MARKERS,
     holds_numbers,
     is_missing,
     is_numeric,
     is_prose,
 )
+from recordmill.transforms.sources.formats.delimited.records import WHITESPACE, Dialect, scan_records
 from recordmill.transforms.sources.formats.text_file import TextFile, open_text
-from recordmill.transforms.sources.parts import InputFile
+from recordmill.transforms.sources.input_files import InputFile
 from recordmill.transforms.sources.reader import ReadPlan
 
 _DELIMITERS = ("\t", "::", ";", ",", "|", "\x01")

@@ -22,11 +22,11 @@ from recordmill.pipeline.draft.pickles import pickle_options
 from recordmill.pipeline.draft.sample import Sample, max_files, read_delimited_sample, read_sample, source_spec
 from recordmill.pipeline.draft.splits import add_splits
 from recordmill.schemas.errors import InputError, SpecError
-from recordmill.schemas.loading import parse_spec
+from recordmill.schemas.parser import parse_spec
 from recordmill.transforms.sources.formats.text_file import MixedLineEnds
-from recordmill.transforms.sources.parts import InputFile
+from recordmill.transforms.sources.input_files import InputFile
 from recordmill.transforms.sources.reader import ReadPlan
-from recordmill.transforms.storage import glance, storage
+from recordmill.transforms.storage import read_budget, storage
 
 _TRIED_FILES, _TRIED_BYTES = 500, 32 << 20
 _NOT_TRIED_NOTE = "The draft was not tried on the data, since that would take long."
@@ -50,12 +50,12 @@ def draft_spec(
     """
     text_entries = [Entry("encoding", encoding)] if encoding else []
     try:
-        with nullcontext() if whole else glance.glancing():
+        with nullcontext() if whole else read_budget.limit_reading():
             try:
                 return _draft(target, source_format, text_entries)
             except MixedLineEnds:
                 return _draft(target, source_format, [*text_entries, _CRS_END_LINES])
-    except glance.TooMuch as error:
+    except read_budget.BudgetExceeded as error:
         raise InputError(
             f"{target} cannot be drafted in seconds: {error}. Add --whole to wait for it, or draft from a smaller "
             "file of the same kind and change the draft's path"
@@ -82,7 +82,7 @@ def _draft(target: str, source_format: str | None, text_entries: Sequence[Entry]
     sample = _add_file_features(draft, found) if kind == "files" else _add_row_features(draft, found, files)
     sample.whole &= found.whole
     if not sample.whole and to_dict(draft.source)["format"] not in ("files", "lines"):
-        draft.notes.insert(0, _UNSEEN_ROWS_NOTE + (" init --whole looks further." if glance.current() else ""))
+        draft.notes.insert(0, _UNSEEN_ROWS_NOTE + (" init --whole looks further." if read_budget.current() else ""))
     if found.path_splits:
         add_splits(draft, found.path_splits, found.below)
     _add_closing_notes(draft, sample, "file" if kind == "files" else "row")
@@ -117,7 +117,7 @@ def _add_text_options(
     draft.notes += notes
     if len(files) > 1:
         compared = take_evenly([file for file in files if file.size], max_files(files))
-        with suppress(glance.TooMuch):
+        with suppress(read_budget.BudgetExceeded):
             check_headers_match(to_dict(draft.source), compared, read_plan)
 
 
@@ -126,7 +126,7 @@ def _add_file_features(draft: Draft, found: FoundFiles) -> Sample:
     unlabelled = found.path_splits.folders() if found.path_splits else ()
     folders.add_load_step(draft, [file.path for file in found.files], unlabelled, more_folders=found.more_folders)
     sizes = itertools.accumulate(file.size for file in found.files[:_TRIED_FILES])
-    count = sum(size <= _TRIED_BYTES or glance.current() is None for size in sizes)
+    count = sum(size <= _TRIED_BYTES or read_budget.current() is None for size in sizes)
     sample = Sample(read=max(count, 1), whole=count == len(found.files))
     if not count:
         draft.notes.append(_NOT_TRIED_NOTE)
@@ -144,7 +144,7 @@ def _add_row_features(draft: Draft, found: FoundFiles, files: Sequence[InputFile
 
 
 def _has_truncated_pickle() -> bool:
-    budget = glance.current()
+    budget = read_budget.current()
     return budget is not None and bool(budget.heads)
 
 
@@ -182,7 +182,7 @@ def _try_draft(draft: Draft, found: FoundFiles, sample: Sample) -> Sample:
         # Some errors come only at the end of the input, which a limit of exactly its rows would not reach.
         tried = preview(spec, 1, max(sample.read, 1) * (2 if sample.whole else 1))
     except (SpecError, InputError) as error:
-        if glance.is_spent():
+        if read_budget.is_spent():
             draft.notes.append(_NOT_TRIED_NOTE)
         else:
             draft.warnings.append(f"This draft needs mending before it builds: {error}")

@@ -13,10 +13,9 @@ from recordmill.pipeline.draft.document import Draft, Entry
 from recordmill.pipeline.draft.sample import MAX_LOCAL_FILES, source_spec
 from recordmill.pipeline.draft.split_names import PathSplits, find_path_splits, split_in_name, splits_by_depth
 from recordmill.schemas.errors import InputError
-from recordmill.transforms.sources.delta import refuse_delta_tables
-from recordmill.transforms.sources.listing import list_files
-from recordmill.transforms.sources.parts import InputFile
-from recordmill.transforms.storage import glance, storage
+from recordmill.transforms.sources.input_files import InputFile
+from recordmill.transforms.sources.listing import list_files, refuse_delta_tables
+from recordmill.transforms.storage import read_budget, storage
 from recordmill.transforms.storage.archives import members
 
 _UNSEEN_WARNING = (
@@ -66,7 +65,7 @@ def find_files(draft: Draft, target: str) -> FoundFiles:
         selected = folders.select_members(opened[0])
         draft.source.append(Entry("members", selected.patterns[0]))
         draft.notes += selected.notes
-        is_complete = not sampled and len(opened) == len(archives) and members.is_listed_whole(opened[-1])
+        is_complete = not sampled and len(opened) == len(archives) and members.is_fully_listed(opened[-1])
         if not is_complete:
             last = posixpath.basename(opened[-1])
             draft.warnings.append(
@@ -95,13 +94,13 @@ def _member_splits(files: Sequence[InputFile], *, file_is_record: bool, is_compl
     own = split_in_name(posixpath.basename(files[0].stored[0].path))
     names = [file.path.partition(members.SEPARATOR)[2] for file in files]
     if any(found - {own, None} for found in splits_by_depth(names, file_is_record=file_is_record).values()):
-        raise glance.TooMuch("its first members are named after a split, and other splits may follow")
+        raise read_budget.BudgetExceeded("its first members are named after a split, and other splits may follow")
     return None
 
 
 def _list_if_many(folder: str, patterns: Sequence[str]) -> listing.Listing:
     """List the matches of local patterns if there are too many to sample them all. Otherwise return no names."""
-    if glance.current() is None or storage.is_remote(patterns[0]) or members.split(patterns[0]):
+    if read_budget.current() is None or storage.is_remote(patterns[0]) or members.split(patterns[0]):
         return listing.Listing()
     paths, is_whole = [], True
     for pattern in patterns:
@@ -114,7 +113,7 @@ def _list_if_many(folder: str, patterns: Sequence[str]) -> listing.Listing:
     if is_whole and len(paths) <= listing.MANY_FILES:
         return listing.Listing()
     if not paths:
-        raise glance.TooMuch("no match was soon found among so many files")
+        raise read_budget.BudgetExceeded("no match was soon found among so many files")
     return listing.Listing(sorted(paths), is_whole)
 
 

@@ -18,9 +18,9 @@ from recordmill.pipeline.draft.split_names import is_split_word
 from recordmill.schemas.errors import InputError
 from recordmill.transforms.kernels.arrays import STRING
 from recordmill.transforms.runtime.extras import require_extra
-from recordmill.transforms.sources.parts import InputFile
-from recordmill.transforms.sources.places import folder_values
-from recordmill.transforms.storage import glance, globs, storage
+from recordmill.transforms.sources.input_files import InputFile
+from recordmill.transforms.sources.virtual_columns import folder_values
+from recordmill.transforms.storage import globs, read_budget, storage
 from recordmill.transforms.storage.archives import members
 
 _SUFFIXES_BY_LOAD_KIND = {
@@ -68,7 +68,7 @@ def select_files(folder: str) -> Selection:
 def select_members(archive: str) -> Selection:
     """Select an archive's commonest kind of file, with a single pattern, since `members` takes only one."""
     names = [name for name in members.names_in(archive) if not any(map(_is_skipped, name.split("/")))]
-    found = Listing(names, members.is_listed_whole(archive))
+    found = Listing(names, members.is_fully_listed(archive))
     folders, endings, file_is_record = _commonest_kind(archive, found)
     others = _unmatched(names, [f"{folders}*{ending}" for ending in endings])
     for ending in ("", _glob_for_endings(endings)) if len(endings) > 1 else endings:
@@ -93,7 +93,11 @@ def _commonest_kind(root: str, found: Listing) -> tuple[str, Counter[str], bool]
     """Find the commonest kind of file. Return a glob for its folders, its endings, and whether a file is one record."""
     names = found.names
     if not names:
-        raise InputError(f"there are no files in {root}") if found.whole else glance.TooMuch("no file was soon found")
+        raise (
+            InputError(f"there are no files in {root}")
+            if found.whole
+            else read_budget.BudgetExceeded("no file was soon found")
+        )
     endings = list(map(_ending, names))
     kinds = {ending: _kind_of(f"file{ending.replace('*', '0-of-1')}") for ending in set(endings)}
     counts = Counter(kinds[ending] for ending in endings)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from recordmill.pipeline.draft.split_names import split_in_name
-from recordmill.transforms.storage import glance, globs, storage
+from recordmill.transforms.storage import globs, read_budget, storage
 from recordmill.transforms.storage.archives import members
 
 T = TypeVar("T")
@@ -37,7 +37,7 @@ def list_below(folder: str, pattern: str = "**") -> Listing:
     """
     found, visited = Listing(), set()
     entries, files = Counter[str | None](), Counter[str | None]()
-    bounded, matches = glance.current() is not None, globs.matcher(pattern)
+    bounded, matches = read_budget.current() is not None, globs.matcher(pattern)
     waiting = [""]
     while waiting:
         below = waiting.pop()
@@ -97,11 +97,11 @@ def take_evenly(items: Sequence[T], count: int) -> Sequence[T]:
 
 def first_archives(paths: Sequence[str]) -> Sequence[str]:
     """Return the archives to open. Under a read budget, those are the first, and more while they are small."""
-    if glance.current() is None:
+    if read_budget.current() is None:
         return paths
     sizes = itertools.accumulate(file.size if (file := storage.info(path)) else 0 for path in paths[:_MAX_ARCHIVES])
     chosen = paths[: max(sum(size <= _ARCHIVE_BYTES for size in sizes), 1)]
     for count, path in enumerate(chosen, 1):
-        if not members.is_listed_whole(path):
+        if not members.is_fully_listed(path):
             return chosen[:count]
     return chosen

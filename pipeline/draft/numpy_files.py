@@ -9,7 +9,7 @@ from numpy.lib import format as npy
 
 from recordmill.schemas.errors import InputError
 from recordmill.transforms.sources.formats.tables import open_seekable
-from recordmill.transforms.storage import glance, storage
+from recordmill.transforms.storage import read_budget, storage
 
 _MAX_ARRAYS = 5000
 
@@ -31,8 +31,8 @@ def parallel_arrays(path: str) -> tuple[list[str], list[str]]:
     by_length: dict[int, list[str]] = {}
     # A damaged archive is ignored here, since the reader reports it.
     with open_seekable(path, b"PK") as file, suppress(zipfile.BadZipFile, ValueError), zipfile.ZipFile(file) as archive:
-        if glance.current() and len(archive.namelist()) > _MAX_ARRAYS:
-            raise glance.TooMuch(f"it has more than {_MAX_ARRAYS:,} arrays")
+        if read_budget.current() and len(archive.namelist()) > _MAX_ARRAYS:
+            raise read_budget.BudgetExceeded(f"it has more than {_MAX_ARRAYS:,} arrays")
         for name in (name for name in archive.namelist() if name.endswith(".npy")):
             with archive.open(name) as member:
                 shape, dtype = _read_header(member)

@@ -11,8 +11,8 @@ from contextlib import suppress
 
 from recordmill.pipeline.draft.document import Draft
 from recordmill.pipeline.draft.sample import MAX_LOCAL_FILES
-from recordmill.transforms.sources.parts import InputFile
-from recordmill.transforms.storage import glance
+from recordmill.transforms.sources.input_files import InputFile
+from recordmill.transforms.storage import read_budget
 from recordmill.transforms.storage.streams import compression_of, open_input
 
 SMALL_BYTES = 16 << 20
@@ -23,7 +23,7 @@ MAX_BYTES, MAX_OPCODES = 128 << 20, 1_000_000
 
 def loadable_files(draft: Draft, files: Sequence[InputFile]) -> Sequence[InputFile]:
     """Return the leading files that load quickly. If the first is too large, readers get a truncated copy of it."""
-    budget = glance.current()
+    budget = read_budget.current()
     if budget is None:
         return files
     room, files = SMALL_BYTES, files[:MAX_LOCAL_FILES]
@@ -38,13 +38,13 @@ def loadable_files(draft: Draft, files: Sequence[InputFile]) -> Sequence[InputFi
     else:
         return files
     with open_input(file.path) as stream:
-        content = stream.read(MAX_BYTES // glance.CODEC_COSTS.get(compression_of(file.path) or "", 1) + 1)
+        content = stream.read(MAX_BYTES // read_budget.CODEC_COSTS.get(compression_of(file.path) or "", 1) + 1)
         is_all = not stream.read(1)
     head, is_walked = _truncate(content)
     if is_all and is_walked:
         return files[: count + 1]
     if not head:
-        raise glance.TooMuch("it is a large pickle whose data can only be loaded whole")
+        raise read_budget.BudgetExceeded("it is a large pickle whose data can only be loaded whole")
     budget.heads[file.path] = head
     draft.warnings.append(
         f"Only the start of {file.name} was loaded. Other lists or dumps that follow may be left out, or may stop the "

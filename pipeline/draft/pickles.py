@@ -13,12 +13,12 @@ from recordmill.pipeline.draft.document import Entry
 from recordmill.transforms.sources.formats.pickle.dumps import Dumps, Loaded
 from recordmill.transforms.sources.formats.pickle.frames import Frame
 from recordmill.transforms.sources.formats.pickle.tables import (
-    commonest_length,
+    extract_table,
     is_column,
-    table_of,
-    unwrapped_or_none,
+    most_common_length,
+    unwrap_or_none,
 )
-from recordmill.transforms.sources.formats.pickle.values import Converter, name_of
+from recordmill.transforms.sources.formats.pickle.values import Converter, column_name
 from recordmill.transforms.sources.reader import ReadPlan
 
 _LISTED_COLUMNS = 8
@@ -84,7 +84,7 @@ def _data_in_file(loaded: Loaded, stream: io.BufferedReader) -> _Candidate | Non
     """Return the best candidate among a file's dumps, which may be pieces of one table or parallel columns."""
     found: list[_Candidate | None] = []
     for stored, converter in loaded:
-        dump = unwrapped_or_none(stored)
+        dump = unwrap_or_none(stored)
         is_only = not found and not stream.peek(1)
         if not is_only and is_column(dump) and not isinstance(dump, tuple) and not _is_table(dump):
             found.append(_Candidate(len(dump), 1))
@@ -121,18 +121,18 @@ def _data_in(value: Any, converter: Converter, levels: int) -> _Candidate | None
 
 
 def _data_in_dict(value: Mapping[Any, Any], converter: Converter, levels: int) -> _Candidate | None:
-    items = {name_of(key): unwrapped_or_none(item) for key, item in value.items()}
+    items = {column_name(key): unwrap_or_none(item) for key, item in value.items()}
     lengths = [len(item) for item in items.values() if is_column(item)]
     inner = _largest_item(items, "", converter, levels)
     # A key with a list is a candidate too, but is better read as one column among the others.
-    if lengths and (inner is None or inner.rows <= commonest_length(lengths) or inner.rows in lengths):
+    if lengths and (inner is None or inner.rows <= most_common_length(lengths) or inner.rows in lengths):
         return _describe_table(value, converter)
     return inner
 
 
 def _data_in_items(value: tuple[Any, ...] | list[Any], converter: Converter, levels: int) -> _Candidate:
     """Return the data of a tuple or a short list, whose items may be columns, rows, or things of different kinds."""
-    items = [unwrapped_or_none(item) for item in value]
+    items = [unwrap_or_none(item) for item in value]
     lengths = {len(item) if is_column(item) else 0 for item in items}
     least = 0 if isinstance(value, tuple) else 10 * _LISTED_COLUMNS
     if len(lengths) == 1 and min(lengths) > least and not any(_are_columns(item) for item in items):
@@ -149,7 +149,7 @@ def _are_columns(value: Any) -> bool:
     """Return whether a value is a tuple of arrays or lists, such as the (x, y) of a split."""
     if not isinstance(value, tuple) or not 1 < len(value) <= _LISTED_COLUMNS:
         return False
-    return all(is_column(item) and len(item) > len(value) for item in map(unwrapped_or_none, value))
+    return all(is_column(item) and len(item) > len(value) for item in map(unwrap_or_none, value))
 
 
 def _largest_item(items: Mapping[Any, Any], prefix: str, converter: Converter, levels: int) -> _Candidate | None:
@@ -173,22 +173,22 @@ def _is_table(value: Any) -> bool:
         return True
     if not isinstance(value, list | tuple):
         return False
-    dicts = [item for item in map(unwrapped_or_none, value[:10]) if isinstance(item, Mapping)]
+    dicts = [item for item in map(unwrap_or_none, value[:10]) if isinstance(item, Mapping)]
     if len(value) > _LISTED_COLUMNS or not dicts:
         return bool(dicts)
     share_keys = len(dicts) == len(value) == 1 or any(a.keys() & b.keys() for a, b in itertools.combinations(dicts, 2))
-    hold_columns = all(is_column(unwrapped_or_none(item)) for each in dicts for item in each.values())
+    hold_columns = all(is_column(unwrap_or_none(item)) for each in dicts for item in each.values())
     return share_keys and not (hold_columns and isinstance(value, tuple))
 
 
 def _describe_table(value: Any, converter: Converter) -> _Candidate:
-    table = table_of(value, converter, "the pickle")
+    table = extract_table(value, converter, "the pickle")
     if isinstance(value, Frame):
         keys = [key for key, _ in value.columns]
     elif isinstance(value, list | tuple):
-        rows = (row for row in map(unwrapped_or_none, value) if isinstance(row, Mapping))
+        rows = (row for row in map(unwrap_or_none, value) if isinstance(row, Mapping))
         keys = list(dict.fromkeys(itertools.chain.from_iterable(rows)))
     else:
         keys = list(value) if isinstance(value, Mapping) else []
-    left_out = tuple(name for name in map(name_of, keys) if name not in table)
+    left_out = tuple(name for name in map(column_name, keys) if name not in table)
     return _Candidate(max(map(len, table.values()), default=0), left_out=left_out, names=frozenset(table))

@@ -24,8 +24,8 @@ from recordmill.transforms.kernels.arrays import (
 from recordmill.transforms.kernels.spans import Spans
 from recordmill.transforms.rows.cells.convert import convert
 from recordmill.transforms.rows.cells.numbers import parse_numbers
-from recordmill.transforms.sources.formats.delimited.titles import MARKERS
-from recordmill.transforms.sources.own_types import family_of
+from recordmill.transforms.sources.formats.delimited.heuristics import MARKERS
+from recordmill.transforms.sources.formats.tables import family_of
 
 Path = tuple[str | None, ...]
 """A column's name, then the path to a value inside it: a field's name, or None for the items of a list."""
@@ -115,8 +115,8 @@ class Profile:
 
     def _add_decimals(self, values: pa.Array) -> None:
         is_whole = values.type.scale <= 0
-        numbers, faults = convert(values, "int64" if is_whole else "float64")
-        if faults or (not is_whole and float64_loses_digits(values.cast(STRING), numbers_of(numbers, np.float64))):
+        numbers, row_errors = convert(values, "int64" if is_whole else "float64")
+        if row_errors or (not is_whole and float64_loses_digits(values.cast(STRING), numbers_of(numbers, np.float64))):
             self.kinds.add("text")
             self.note = _TOO_LONG
         else:
@@ -200,11 +200,11 @@ class TextProfile(Profile):
         text = cells.data[cells.starts[0] : cells.ends[-1]].tobytes()
         self.marks |= {mark for mark in ".," if mark.encode() in text}
         mark = "," if "," in self.marks else "."
-        numbers, faults = parse_numbers(cells, "int64", mark)
-        whole = not faults
+        numbers, row_errors = parse_numbers(cells, "int64", mark)
+        whole = not row_errors
         if not whole:
-            numbers, faults = parse_numbers(cells, "float64", mark)
-        if faults or len(self.marks) > 1:
+            numbers, row_errors = parse_numbers(cells, "float64", mark)
+        if row_errors or len(self.marks) > 1:
             return False
         if _has_leading_zeros(column, cells, text):
             self.note = "leading zeros are kept"

@@ -14,18 +14,18 @@ from recordmill.pipeline.draft.delimited import ESCAPE, quoted_entry
 from recordmill.pipeline.draft.document import Draft, Entry, to_dict
 from recordmill.pipeline.draft.profiles import Path, Profile, TextProfile, leaves
 from recordmill.schemas.errors import InputError
-from recordmill.schemas.loading import make_spec
+from recordmill.schemas.parser import make_spec
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.sources import TextSource
 from recordmill.schemas.spec import Origin, Spec
 from recordmill.transforms.beam.specs import explained
 from recordmill.transforms.kernels.arrays import Mask, is_list
 from recordmill.transforms.rows.batch import Batch, file_and_line
-from recordmill.transforms.rows.faults import Fault
-from recordmill.transforms.sources.parts import InputFile, Part
+from recordmill.transforms.rows.row_errors import RowError
+from recordmill.transforms.sources.batches import reader_for, to_batch
+from recordmill.transforms.sources.input_files import ByteRange, InputFile
 from recordmill.transforms.sources.reader import FILE_COLUMN, ReadPlan
-from recordmill.transforms.sources.source import reader_for, to_batch
-from recordmill.transforms.storage import glance, storage
+from recordmill.transforms.storage import read_budget, storage
 from recordmill.transforms.storage.archives import members
 
 SAMPLE_BYTES = 256 << 20
@@ -61,7 +61,7 @@ def source_spec(source: Sequence[Entry], kind: str | None = None) -> Spec:
 
 def max_files(files: Sequence[InputFile]) -> int:
     """Return how many of the files may be opened under the read budget."""
-    if glance.current() is None:
+    if read_budget.current() is None:
         return len(files)
     return _MAX_REMOTE_FILES if storage.is_remote(files[0].path) else MAX_LOCAL_FILES
 
@@ -73,7 +73,7 @@ def read_delimited_sample(draft: Draft, files: Sequence[InputFile]) -> Sample:
         outcome = read_sample(draft.source, files)
     except InputError as error:
         outcome = error
-    if (isinstance(outcome, InputError) or outcome.rejected) and not glance.is_spent():
+    if (isinstance(outcome, InputError) or outcome.rejected) and not read_budget.is_spent():
         for source in _other_quotings(draft.source):
             with suppress(InputError):
                 if not (second := read_sample(source, files, until_reject=True)).rejected:
@@ -113,26 +113,26 @@ def read_sample(
     # Anything but a single delimited file is read again when the draft is tried.
     byte_cost = _codec_cost(files[0].path) * (1 if is_table and not files[1:] else 3)
     ignores_case = is_table or spec.main_source.format in ("json", "jsonl", "parquet")
-    is_bounded = glance.current() is not None
+    is_bounded = read_budget.current() is not None
     max_rejects = 1 if until_reject else _MAX_REJECTS
     sample.whole, files = len(files) <= max_files(files), files[: max_files(files)]
     read_plan = ReadPlan(spec.source, required=frozenset(required))
-    with explained(spec, [file.name for file in files]), suppress(glance.TooMuch):
-        for rows in reader_for(read_plan).read([Part(file) for file in files]):
+    with explained(spec, [file.name for file in files]), suppress(read_budget.BudgetExceeded):
+        for rows in reader_for(read_plan).read([ByteRange(file) for file in files]):
             if (is_bounded and work > SAMPLE_BYTES) or sample.rejected >= max_rejects:
                 sample.whole = False
                 break
-            batch, faults = to_batch(rows, read_plan, files)
-            _check_encoding(spec, batch, faults, files)
+            batch, row_errors = to_batch(rows, read_plan, files)
+            _check_encoding(spec, batch, row_errors, files)
             if spec.main_source.format == "tsv" and not sample.has_quotes:
                 sample.has_quotes = any(pc.any(pc.starts_with(each, '"')).as_py() for each in batch.columns.values())
             work += byte_cost * _batch_cost(batch)
-            batch = _count_rows(sample, batch, faults, rows.skipped, files, max_rejects)
+            batch = _count_rows(sample, batch, row_errors, rows.skipped, files, max_rejects)
             profile = TextProfile if is_table else Profile
             work += _COLUMN_COST * _profile_columns(sample, batch, files, profile, ignores_case=ignores_case)
-    if glance.is_spent():
+    if read_budget.is_spent():
         if not sample.read:
-            raise glance.TooMuch("too much would have to be read for its first rows")
+            raise read_budget.BudgetExceeded("too much would have to be read for its first rows")
         sample.whole = False
     return sample
 
@@ -157,7 +157,7 @@ def _codec_cost(path: str) -> int:
 def _count_rows(
     sample: Sample,
     batch: Batch,
-    faults: list[Fault],
+    row_errors: list[RowError],
     skipped: Mask | None,
     files: Sequence[InputFile],
     max_rejects: int,
@@ -165,11 +165,11 @@ def _count_rows(
     """Count a batch's rows until there are `max_rejects`, and return the valid ones. `skipped` marks non-rows."""
     is_row = np.ones(len(batch), np.bool_) if skipped is None else ~skipped
     valid = is_row.copy()
-    for fault in faults:
-        valid[fault.rows] = False
+    for row_error in row_errors:
+        valid[row_error.rows] = False
     bad = np.flatnonzero(is_row & ~valid)
     if len(bad) and not sample.rejects:
-        first = next(fault for fault in faults if bad[0] in fault.rows)
+        first = next(row_error for row_error in row_errors if bad[0] in row_error.rows)
         index, line = file_and_line(int(batch.position[bad[0]]))
         sample.rejects = [{"file": files[index].name, "line": line, "message": first.describe(int(bad[0]))}]
     room = max_rejects - sample.rejected
@@ -213,8 +213,8 @@ def _holds_file_name(batch: Batch, files: Sequence[InputFile]) -> bool:
     return bool(batch.columns[FILE_COLUMN][0].as_py() == name)
 
 
-def _check_encoding(spec: Spec, batch: Batch, faults: list[Fault], files: Sequence[InputFile]) -> None:
-    for fault in faults:
-        if fault.reason == Reason.BAD_ENCODING and isinstance(spec.source, TextSource):
-            index, line = file_and_line(int(batch.position[fault.rows[0]]))
+def _check_encoding(spec: Spec, batch: Batch, row_errors: list[RowError], files: Sequence[InputFile]) -> None:
+    for row_error in row_errors:
+        if row_error.reason == Reason.BAD_ENCODING and isinstance(spec.source, TextSource):
+            index, line = file_and_line(int(batch.position[row_error.rows[0]]))
             raise InputError(f"{files[index].name}, line {line}: not {spec.source.encoding} text; {_NAME_ENCODING}")

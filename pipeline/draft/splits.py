@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from recordmill.pipeline.draft.document import Draft, Entry, to_dict, unique_name
 from recordmill.pipeline.draft.split_names import PATTERNS, PathSplits
-from recordmill.schemas.base import listed
+from recordmill.schemas.base import as_list
 from recordmill.transforms.storage import globs
 
 _MAX_GLOBS = 10
@@ -22,7 +22,7 @@ def add_splits(draft: Draft, path_splits: PathSplits, below: Sequence[str]) -> N
         path_splits, below, shorten=False
     ):
         at, entry = next((at, entry) for at, entry in enumerate(draft.source) if entry.key == "path")
-        fixed = listed(entry.value)[0].removesuffix(below[0])
+        fixed = as_list(entry.value)[0].removesuffix(below[0])
         paths = {split: [fixed + each for each in found] for split, found in by_split.items()}
         paths_or_path = {split: found if found[1:] else found[0] for split, found in paths.items()}
         draft.source[at] = Entry("path", paths_or_path, entry.comment, block=True)

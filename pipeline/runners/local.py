@@ -20,9 +20,9 @@ from recordmill.transforms.beam.translation import RunProgram
 from recordmill.transforms.dataset.attempt import one_line_error
 from recordmill.transforms.engine.phases import Channel, Output, Program, Task
 from recordmill.transforms.runtime import interrupts
-from recordmill.transforms.runtime.monitor import Monitor, forget, monitor_of
+from recordmill.transforms.runtime.monitor import Monitor, drop_monitor, get_monitor
 from recordmill.transforms.runtime.offload import helper_processes
-from recordmill.transforms.text.known_cuts import remembering_cuts
+from recordmill.transforms.text.chinese import cache_jieba_boundaries
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ def run_locally(program: Program, build: str, workers: int, beam_args: Sequence[
         workers: The number of threads.
         beam_args: Beam's flags, without `--runner`.
     """
-    monitor = monitor_of(build)
+    monitor = get_monitor(build)
     monitor.has_all_workers = True
     try:
         # Beam runs on another thread, so that Ctrl-C interrupts this wait and never Beam's code.
@@ -46,7 +46,7 @@ def run_locally(program: Program, build: str, workers: int, beam_args: Sequence[
             except BaseException as error:
                 monitor.fail(error)
     finally:
-        forget(build)
+        drop_monitor(build)
     if monitor.failure:
         raise monitor.failure
 
@@ -77,7 +77,7 @@ def _run_pipeline(program: Program, monitor: Monitor, workers: int, beam_args: S
     reference = InMemory(guard)
     phases = [replace(phase, task=_GuardedTask(phase.task, reference)) for phase in program.phases]
     helpers = helper_processes() if workers > 1 else contextlib.nullcontext()
-    with quiet_beam(), skip_beam_overheads(), helpers, remembering_cuts():
+    with quiet_beam(), skip_beam_overheads(), helpers, cache_jieba_boundaries():
         pipeline = beam.Pipeline(LocalRunner(), options)
         pipeline | RunProgram(replace(program, phases=phases))
         try:

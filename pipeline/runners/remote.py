@@ -20,8 +20,8 @@ from recordmill.transforms.dataset.attempt import JobLost
 from recordmill.transforms.dataset.versions import Destination
 from recordmill.transforms.engine.phases import Program
 from recordmill.transforms.plan.plan import Plan
-from recordmill.transforms.runtime.remote_errors import recover
-from recordmill.transforms.runtime.warnings import log_warnings
+from recordmill.transforms.runtime.monitor import log_warnings
+from recordmill.transforms.runtime.remote_errors import recover_error
 from recordmill.transforms.storage import storage, stores
 
 
@@ -74,9 +74,13 @@ def check_credentials(flags: Flags, extras: set[str]) -> None:
     log_warnings([f"{problem}, so the job fails unless their image can get some itself"])
 
 
-def extras_of(plan: Plan, dataset: str) -> set[str]:
+def required_extras(plan: Plan, dataset: str) -> set[str]:
     """Return the extras that the workers need, for the steps and for the stores that they reach."""
-    paths = [dataset, *(file.path for file in plan.inputs.watched().files), *(each.path for each in plan.inputs.media)]
+    paths = [
+        dataset,
+        *(file.path for file in plan.inputs.input_snapshot().files),
+        *(each.path for each in plan.inputs.media),
+    ]
     for_stores = {stores.EXTRAS.get(stores.scheme_of(path), "") for path in paths}
     return {*plan.extras, *for_stores} - {""}
 
@@ -155,4 +159,4 @@ def _to_recordmill_error(error: Exception, link: str | None) -> RecordmillError:
     if isinstance(error, RecordmillError):
         return error
     cause = str(error).strip() or type(error).__name__
-    return recover(cause) or RecordmillError(f"the runner failed: {cause}" + (f"\nSee {link}" if link else ""))
+    return recover_error(cause) or RecordmillError(f"the runner failed: {cause}" + (f"\nSee {link}" if link else ""))

@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 from pydantic import Field, field_validator, model_validator
 
-from recordmill.schemas.base import Columns, Misplaced, Model, Sql
+from recordmill.schemas.base import Columns, FieldError, Model, Sql
 from recordmill.schemas.errors import unknown
 from recordmill.schemas.steps.base import StepFiles, StepOptions
 from recordmill.schemas.steps.corpus import Decontaminate, NearDedupe
@@ -67,7 +67,7 @@ class StepSpec(Model):
         if isinstance(data, dict):
             for key in data:
                 if key not in cls.model_fields:
-                    raise Misplaced(unknown("step", str(key), cls.model_fields), str(key))
+                    raise FieldError(unknown("step", str(key), cls.model_fields), str(key))
             if sum(value is not None for value in data.values()) != 1:
                 raise ValueError("a step has exactly one key with a value; start each step with its own '-'")
         return data

@@ -58,4 +58,4 @@ class StepOptions(Model):
         return []
 
     def check_spec(self, spec: "Spec") -> None:
-        """Raise `Misplaced` if the options conflict with another section of the spec."""
+        """Raise `FieldError` if the options conflict with another section of the spec."""

@@ -4,7 +4,7 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from recordmill.schemas.base import Misplaced, Names
+from recordmill.schemas.base import FieldError, Names
 from recordmill.schemas.sources import Source
 from recordmill.schemas.steps.base import StepOptions
 
@@ -37,5 +37,5 @@ class Decontaminate(StepOptions):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if isinstance(self.source.path, dict):
-            raise Misplaced("this source has no splits; give a file, a glob or a list", "source", "path")
+            raise FieldError("this source has no splits; give a file, a glob or a list", "source", "path")
         return self

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from recordmill.schemas.base import Misplaced, Model
+from recordmill.schemas.base import FieldError, Model
 from recordmill.schemas.steps.base import StepFiles, StepOptions
 
 _IMAGE_KEYS = ("resize", "height", "width", "exif", "encode", "frame", "white")
@@ -80,13 +80,13 @@ class Load(StepOptions):
     def _check(self) -> Self:
         for key, kind in _KIND_OF_KEY.items():
             if getattr(self, key) is not None and self.as_ != kind:
-                raise Misplaced(f"`{key}` goes with `as: {kind}`", key)
+                raise FieldError(f"`{key}` goes with `as: {kind}`", key)
         if self.content and self.root:
-            raise Misplaced("`root` is about file names, but with `content` the column holds none", "root")
+            raise FieldError("`root` is about file names, but with `content` the column holds none", "root")
         if self.height is not None and self.height in (self.to, self.width):
-            raise Misplaced("`height` needs a column of its own", "height")
+            raise FieldError("`height` needs a column of its own", "height")
         if self.width == self.to:
-            raise Misplaced("`width` needs a column of its own", "width")
+            raise FieldError("`width` needs a column of its own", "width")
         return self
 
     @property

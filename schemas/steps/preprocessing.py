@@ -7,13 +7,13 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
-from recordmill.schemas.base import Misplaced
+from recordmill.schemas.base import FieldError
 from recordmill.schemas.steps.base import StepOptions
 
 MAX_BUCKETS = 100_000
 
 
-class ColumnStep(StepOptions):
+class ColumnOptions(StepOptions):
     """A step that turns one column into another."""
 
     from_: str = Field(alias="from")
@@ -25,7 +25,7 @@ class ColumnStep(StepOptions):
         return self.from_ if self.to is None else self.to
 
 
-class FittedStep(ColumnStep):
+class FittedOptions(ColumnOptions):
     """A step that is fitted on the training split."""
 
     elementwise: bool = False
@@ -34,19 +34,19 @@ class FittedStep(ColumnStep):
     """Set for serving a version from before 0.3.0, where `fill` kept empty text and `bucketize` put NaN last."""
 
 
-class Fill(FittedStep):
+class Fill(FittedOptions):
     """Replace missing values, NaN and empty text."""
 
     with_: Literal["mean", "median", "commonest"] = Field(alias="with")
 
 
-class Scale(FittedStep):
+class Scale(FittedOptions):
     """Scale numbers by their mean and deviation, or by their range."""
 
     how: Literal["z_score", "range"]
 
 
-class Bucketize(FittedStep):
+class Bucketize(FittedOptions):
     """Turn numbers into the indices of their buckets."""
 
     buckets: int | None = Field(None, ge=2, le=MAX_BUCKETS)
@@ -59,11 +59,11 @@ class Bucketize(FittedStep):
         if (self.buckets is None) == (self.boundaries is None):
             raise ValueError("give one of `buckets` and `boundaries`")
         if not all(low < high for low, high in pairwise([-math.inf, *(self.boundaries or ()), math.inf])):
-            raise Misplaced("the boundaries must be finite and rising", "boundaries")
+            raise FieldError("the boundaries must be finite and rising", "boundaries")
         return self
 
 
-class Hash(ColumnStep):
+class Hash(ColumnOptions):
     """Turn text or integers into ids, as `tf.strings.to_hash_bucket_fast` does."""
 
     buckets: int = Field(ge=1, lt=2**63)

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
-from recordmill.schemas.base import COLUMN_LIST, Columns, Misplaced, listed
+from recordmill.schemas.base import COLUMN_LIST, Columns, FieldError, as_list
 from recordmill.schemas.sources import Source
 from recordmill.schemas.steps.base import StepOptions
 
@@ -25,7 +25,7 @@ class Group(StepOptions):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.first and self.last:
-            raise Misplaced("choose one of `first` and `last`", "last")
+            raise FieldError("choose one of `first` and `last`", "last")
         return self
 
 
@@ -40,14 +40,14 @@ class Window(StepOptions):
 
     def check_spec(self, spec: "Spec") -> None:
         if not self.by and spec.splits and spec.splits.fractions:
-            raise Misplaced(
+            raise FieldError(
                 "without `by` all the rows are one series, which `splits.fractions` would cut at random; divide it "
                 "by time with `splits.column`"
             )
 
 
 def _key_pairs(value: Any) -> Any:
-    return value if isinstance(value, dict) else {str(name): name for name in listed(value)}
+    return value if isinstance(value, dict) else {str(name): name for name in as_list(value)}
 
 
 class Join(StepOptions):
@@ -68,5 +68,5 @@ class Join(StepOptions):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if isinstance(self.source.path, dict):
-            raise Misplaced("a joined source has no splits; give a file, a glob or a list", "source", "path")
+            raise FieldError("a joined source has no splits; give a file, a glob or a list", "source", "path")
         return self

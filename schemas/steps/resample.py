@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from recordmill.schemas.base import Misplaced, Model, Names, Share, Sql
+from recordmill.schemas.base import FieldError, Model, Names, Share, Sql
 from recordmill.schemas.steps.base import StepOptions
 
 
@@ -47,5 +47,5 @@ class Resample(StepOptions):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if isinstance(self.shares, dict) and not math.isclose(total := sum(self.shares.values()), 1, abs_tol=1e-6):
-            raise Misplaced(f"the shares add up to {total:g}, not 1", "shares")
+            raise FieldError(f"the shares add up to {total:g}, not 1", "shares")
         return self

@@ -4,12 +4,12 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from recordmill.schemas.base import Columns, Misplaced
+from recordmill.schemas.base import Columns, FieldError
 from recordmill.schemas.errors import unknown
 from recordmill.schemas.steps.base import StepOptions
 from recordmill.schemas.vocabularies import Role
 
-LONGEST = 1 << 20
+MAX_LENGTH = 1 << 20
 """The most items that a packed record, or a list of masked positions, may have."""
 
 
@@ -18,7 +18,7 @@ class Pack(StepOptions):
 
     columns: Columns = Field(min_length=1)
     """Lists that are equally long in each row."""
-    length: int = Field(ge=1, le=LONGEST)
+    length: int = Field(ge=1, le=MAX_LENGTH)
     how: Literal["concatenate", "whole"]
     """`concatenate` cuts one stream every `length` items. `whole` never splits a row of at most `length` items."""
     remainder: Literal["drop", "pad"] | None = None
@@ -38,17 +38,17 @@ class Pack(StepOptions):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.remainder and self.how != "concatenate":
-            raise Misplaced("`remainder` goes with `how: concatenate`; `whole` pads every sequence", "remainder")
+            raise FieldError("`remainder` goes with `how: concatenate`; `whole` pads every sequence", "remainder")
         if self.too_long and self.how != "whole":
-            raise Misplaced("`too_long` goes with `how: whole`; `concatenate` cuts rows anywhere", "too_long")
+            raise FieldError("`too_long` goes with `how: whole`; `concatenate` cuts rows anywhere", "too_long")
         if len(set(self.columns)) < len(self.columns):
-            raise Misplaced("a column is listed twice", "columns")
+            raise FieldError("a column is listed twice", "columns")
         for option, others in (("segment_ids", self.columns), ("positions", [*self.columns, self.segment_ids])):
             if (name := getattr(self, option)) is not None and name in others:
-                raise Misplaced(f"this step already gives a column {name!r}; choose another name", option)
+                raise FieldError(f"this step already gives a column {name!r}; choose another name", option)
         for name in self.fill:
             if name not in self.columns:
-                raise Misplaced(unknown("packed column", name, self.columns), "fill", name)
+                raise FieldError(unknown("packed column", name, self.columns), "fill", name)
         return self
 
     @property
@@ -66,7 +66,7 @@ class Mask(StepOptions):
     """The new columns are PREFIX_positions, PREFIX_ids and PREFIX_weights."""
     rate: float = Field(0.15, gt=0, le=1)
     """The share of the ids that are chosen."""
-    most: int | None = Field(None, ge=1, le=LONGEST)
+    most: int | None = Field(None, ge=1, le=MAX_LENGTH)
     """The most ids that are chosen, and the length of the new columns.
 
     By default `rate` times the length that `max_length` or `pack` gives, rounded up.
@@ -77,7 +77,7 @@ class Mask(StepOptions):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.from_ in self.new_columns:
-            raise Misplaced(f"this prefix would replace {self.from_!r}; choose another", "prefix")
+            raise FieldError(f"this prefix would replace {self.from_!r}; choose another", "prefix")
         return self
 
     @property

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt, field_validator, model_validator
 
-from recordmill.schemas.base import Misplaced, Model, listed
+from recordmill.schemas.base import FieldError, Model, as_list
 from recordmill.schemas.steps.base import StepFiles, StepOptions
 from recordmill.schemas.vocabularies import Role
 
@@ -30,9 +30,9 @@ class IdOptions(Model):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.pad and self.max_length is None:
-            raise Misplaced("`pad` fills to `max_length`, which is not set", "pad")
+            raise FieldError("`pad` fills to `max_length`, which is not set", "pad")
         if self.max_length is not None and self.max_length < self.start + self.end:
-            raise Misplaced("`max_length` leaves no room for the start and end tokens", "max_length")
+            raise FieldError("`max_length` leaves no room for the start and end tokens", "max_length")
         return self
 
 
@@ -46,7 +46,7 @@ class ToIds(IdOptions, StepOptions):
     @property
     def inputs(self) -> list[str]:
         """The columns that the step reads."""
-        return listed(self.from_)
+        return as_list(self.from_)
 
     @property
     def special_tokens(self) -> list[Role]:
@@ -79,13 +79,13 @@ class TextOptions(Model):
             return value
         for name, key in (("messages", "from"), ("tools", "tools"), ("add_generation_prompt", "generation_prompt")):
             if name in value:
-                raise Misplaced(f"the step's own `{key}` gives the template its `{name}`", name)
+                raise FieldError(f"the step's own `{key}` gives the template its `{name}`", name)
         if "date" not in value:
             return value
         try:
             datetime.datetime.fromisoformat(date := str(value["date"]))
         except ValueError:
-            raise Misplaced(f"{date!r} is not a date such as 2026-01-31", "date") from None
+            raise FieldError(f"{date!r} is not a date such as 2026-01-31", "date") from None
         return value | {"date": date}
 
     @field_validator("tools", mode="before")
@@ -129,7 +129,7 @@ class Tokenize(TextOptions, ToIds):
     @field_validator("from_", mode="before")
     @classmethod
     def _check_from(cls, value: Any) -> Any:
-        names = listed(value)
+        names = as_list(value)
         if len(names) not in (1, 2) or not all(isinstance(name, str | int | float) for name in names):
             raise ValueError("give one column, or a pair such as [question, answer]")
         return names[0] if len(names) == 1 else value
@@ -172,7 +172,7 @@ class Tokenize(TextOptions, ToIds):
         ]
         for is_wrong, key, problem in problems:
             if is_wrong:
-                raise Misplaced(f"`{key}` {problem}", key)
+                raise FieldError(f"`{key}` {problem}", key)
         if repeated := [name for name in self.outputs if self.outputs.count(name) > 1]:
             raise ValueError(f"the step writes two columns named {repeated[0]!r}")
         return self

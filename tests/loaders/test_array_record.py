@@ -15,9 +15,9 @@ from recordmill.loaders import open_dataset
 from recordmill.pipeline import build
 from recordmill.schemas import InputError, SpecError
 from recordmill.transforms.dataset import history
-from recordmill.transforms.output.sharding import ShardId
-from recordmill.transforms.output.shards import shard_paths, write_shard
-from recordmill.transforms.shuffle.spill import Spool
+from recordmill.transforms.output.shard_plan import ShardId
+from recordmill.transforms.output.shard_writer import shard_paths, write_shard
+from recordmill.transforms.shuffle.spill import SpillStore
 from recordmill.transforms.storage import storage
 from support import commands, emulators
 from support.direct import plan_of
@@ -74,7 +74,7 @@ def test_a_shards_bytes_depend_on_its_records_alone(mill, output):
     records, contents = pa.table({"record": pa.array(map(framed, payloads), pa.large_binary())}), set()
     for step in (1, 7, 60):
         folder, place = mill.folder / f"by {step} é", ShardId(0, step, 100)
-        blocks = [((at,), Spool().put(records.slice(at, step))) for at in range(0, 60, step)]
+        blocks = [((at,), SpillStore().put(records.slice(at, step))) for at in range(0, 60, step)]
         shard = write_shard(spec, str(folder), place, reversed(blocks))
         assert (shard.path, shard.index) == shard_paths(spec, place)
         contents.add((folder / shard.path).read_bytes())

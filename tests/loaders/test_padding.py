@@ -5,7 +5,7 @@ import pytest
 
 from recordmill.loaders import open_dataset
 from recordmill.loaders.tf_source import parser_source
-from recordmill.pipeline.commands.exporting import export_splits
+from recordmill.pipeline.export import export_splits
 from recordmill.schemas import InputError, SpecError
 from support.builds import Mill
 from support.loader_data import plain

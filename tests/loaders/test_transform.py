@@ -14,10 +14,10 @@ from recordmill.loaders import open_dataset
 from recordmill.pipeline.specs import resolve_spec
 from recordmill.schemas import InputError, SpecError
 from recordmill.transforms.accounting.counter import RowCounter
+from recordmill.transforms.sources.batches import read_batches
+from recordmill.transforms.sources.input_files import ByteRange
 from recordmill.transforms.sources.listing import list_files
-from recordmill.transforms.sources.parts import Part
 from recordmill.transforms.sources.reader import ReadPlan
-from recordmill.transforms.sources.source import read_batches
 from support.builds import Mill, parse_record
 from support.direct import plan_of
 from support.example_builds import EXAMPLE_SPECS, built_example, example_name
@@ -31,7 +31,7 @@ def raw_rows(path):
         return [json.loads(line) for line in path.with_name("chats.jsonl").read_text().splitlines()]
     source = spec.source.model_copy(update={"types": {}, "lists": {}, "missing": []})
     planned = plan_of(None, path).last_pass.source.read_plan
-    parts = list(map(Part, list_files(source, spec.origin.folder)))
+    parts = list(map(ByteRange, list_files(source, spec.origin.folder)))
     batches = read_batches(ReadPlan(source, names=planned.names, depths=planned.depths), parts, RowCounter())
     return [row for batch in batches for row in pa.table(batch.columns).to_pylist()]
 

@@ -16,7 +16,7 @@ from recordmill.schemas.errors import TypesChanged
 from recordmill.transforms import builds
 from recordmill.transforms.dataset import versions
 from recordmill.transforms.runtime import interrupts
-from recordmill.transforms.runtime.monitor import monitor_of
+from recordmill.transforms.runtime.monitor import get_monitor
 from support import nightly
 from support.nightly import PLAIN
 
@@ -63,7 +63,7 @@ def test_a_signal_stops_the_build_however_a_library_handles_it(night, monkeypatc
 def test_a_signal_just_before_publishing(night, monkeypatch):
     def interrupted(publication, results, real=builds.publish):
         os.kill(os.getpid(), signal.SIGTERM)
-        while not monitor_of(publication.destination.version).failure:
+        while not get_monitor(publication.destination.version).failure:
             time.sleep(0.01)
         return real(publication, results)
 

@@ -3,7 +3,7 @@
 import pytest
 
 from recordmill.schemas import SpecError
-from recordmill.schemas.loading import parse_spec, spec_data
+from recordmill.schemas.parser import parse_spec, spec_data
 from recordmill.schemas.ranges import expand_range
 
 SPEC = """name: t

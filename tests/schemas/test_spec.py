@@ -8,7 +8,7 @@ import pytest
 
 from recordmill.pipeline.specs import resolve_spec
 from recordmill.schemas import Spec, SpecError, load_spec
-from recordmill.schemas.loading import spec_data
+from recordmill.schemas.parser import spec_data
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.yaml_file import dump_yaml, parse_yaml
 from support.direct import convert

@@ -9,7 +9,7 @@ import pytest
 
 from recordmill.pipeline import build
 from recordmill.schemas import CheckError
-from recordmill.transforms.accounting.stages import StageKind
+from recordmill.transforms.accounting.counts import StageKind
 from recordmill.transforms.dataset import history
 from recordmill.transforms.incremental import worker_cache
 from recordmill.transforms.storage import storage

@@ -9,13 +9,13 @@ from recordmill.schemas.errors import TypesChanged
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.beam.specs import explained
 from recordmill.transforms.engine.memory import parsed_rejects, run_in_memory
-from recordmill.transforms.output.rejects import keyed_rejects
+from recordmill.transforms.output.rejects import add_reject_key
 from recordmill.transforms.plan.inputs import list_inputs
 from recordmill.transforms.plan.passes import Artifact
 from recordmill.transforms.plan.plan import make_plan
 from recordmill.transforms.shuffle.buckets import Bucket
 from recordmill.transforms.sources.widening import EVERYTHING, HEAD
-from recordmill.transforms.stats.collector import Collector, assemble
+from recordmill.transforms.stats.collector import StatisticsCollector, build_statistics
 from recordmill.transforms.steps.base.analysis import vocabulary_analysis
 from support.builds import parse_record
 
@@ -85,16 +85,18 @@ def batch_sizes(plan):
 
 def first_rejects(counter, names, count):
     """Return a counter's first rejects in source order, as a reject file holds them."""
-    return parsed_rejects(Bucket.of(map(keyed_rejects, counter.rejects.tables)), names, count)
+    return parsed_rejects(Bucket.of(map(add_reject_key, counter.rejects.tables)), names, count)
 
 
 def _run(plan):
     spec, repeats = plan.spec, plan.last_pass.repeats
-    collector, placed = Collector(spec, repeats), []
+    collector, placed = StatisticsCollector(spec, repeats), []
 
     def take(records):
         collector.add(records)
-        placed.extend((records.rows.place(row), records.split, framed) for row, framed in enumerate(records.framed))
+        placed.extend(
+            (records.rows.full_position(row), records.split, framed) for row, framed in enumerate(records.framed)
+        )
 
     run = run_in_memory(plan, take)
     run.check_counts()
@@ -110,7 +112,7 @@ def _run(plan):
         rejects=run.rejects,
         stages={stage.name: counts.of(stage) for stage in plan.last_pass.stages if stage in listed},
         vocabularies={name: run.artifacts[Artifact(vocabulary_analysis(name))] for name in spec.vocabularies},
-        statistics=assemble(spec, repeats, described, thinned=counts.thinned_notes).model_dump()["splits"],
+        statistics=build_statistics(spec, repeats, described, thinned=counts.thinned_hidden).model_dump()["splits"],
         warnings=sorted(counts.warnings),
         plan=plan,
     )

@@ -12,9 +12,9 @@ import pyarrow.parquet as pq
 
 from recordmill.loaders import open_dataset
 from recordmill.pipeline import build
-from recordmill.pipeline.specs import resolve_spec, varied
+from recordmill.pipeline.specs import apply_variant_flags, resolve_spec
 from recordmill.schemas import RecordmillError
-from recordmill.schemas.loading import spec_data
+from recordmill.schemas.parser import spec_data
 from support.builds import Built, Mill
 from support.direct import plan_of
 
@@ -104,13 +104,13 @@ def _serve(dataset, rows, features):
 
 
 def _spec_without(spec, features):
-    return spec_data(varied(spec, None, None, features))
+    return spec_data(apply_variant_flags(spec, None, None, features))
 
 
 def _build_from_fits(case, spec, dataset):
     without = case.without[0] if "source" in case.spec else ()
     output = dataset.with_name("scoring")
-    build(varied(spec, str(dataset), "test", without), output, workers=1)
+    build(apply_variant_flags(spec, str(dataset), "test", without), output, workers=1)
     stored = _stored(Built(output))
     return {aspect: stored[aspect] for aspect in ("records", "counts", "vocabularies", "fitted")}
 

@@ -6,11 +6,11 @@ import pyarrow as pa
 from recordmill.transforms.shuffle.runs import KEY, RunWriter
 
 
-def runs_of(keys, spool, count):
+def runs_of(keys, spill, count):
     """Return about `count` runs on two sides. Each row holds the index of its key."""
     made = []
     for index, rows in enumerate(np.array_split(np.arange(len(keys)), count)):
-        writer = RunWriter(spool)
+        writer = RunWriter(spill)
         made += [*writer.add("ab"[index % 2], pa.table({KEY: keys[rows], "row": rows})), *writer.flush()]
     return [run for run, _ in made]
 

@@ -8,10 +8,10 @@ from recordmill.schemas.output import Limits
 from recordmill.schemas.sources import Source
 from recordmill.transforms.accounting.counter import RowCounter
 from recordmill.transforms.rows.batch import file_and_line
-from recordmill.transforms.sources.columns import ColumnUse, settle_columns
+from recordmill.transforms.sources.batches import read_batches
+from recordmill.transforms.sources.columns import ColumnUse, resolve_columns
 from recordmill.transforms.sources.listing import list_files
 from recordmill.transforms.sources.reader import FILE_COLUMN, ReadPlan
-from recordmill.transforms.sources.source import read_batches
 from recordmill.transforms.sources.tasks import plan_tasks, tasks_in_order
 from support.direct import first_rejects
 
@@ -44,7 +44,7 @@ def read_source(path, use=(), *, whole=False, limits=(), **source):
     files, counter = list_files(options, "/"), RowCounter()
     wants = [ColumnUse(text, (text.split(".")[0],), ()) for text in use]
     read_plan = ReadPlan(options, limits=Limits(**dict(limits)), types=dict(options.types))
-    read_plan = settle_columns(read_plan, files, wants, [])
+    read_plan = resolve_columns(read_plan, files, wants, [])
     if use and read_plan.seen and not whole:
         read_plan = replace(read_plan, columns=read_plan.required)
     tasks = tasks_in_order(read_plan, plan_tasks(read_plan, files))

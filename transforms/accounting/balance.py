@@ -27,7 +27,7 @@ def check_passes(passes: Sequence[tuple[Sequence[Stage], Counts]]) -> None:
         require_equal(f"pass {number} read", counts.rows[READ, Count.IN], "the last pass read", read)
 
 
-def unrelated_types(path: Sequence[str], first: str, second: str) -> str:
+def describe_type_conflict(path: Sequence[str], first: str, second: str) -> str:
     """Return the message for a column or nested field that has two types, with advice on how to give it one."""
     advice = (
         f"give it one, as in `types: {{{path[0]}: TYPE}}`"
@@ -39,13 +39,13 @@ def unrelated_types(path: Sequence[str], first: str, second: str) -> str:
 
 def _check_input(counts: Counts) -> None:
     """Raise the input errors that show only after a whole pass: a misread file, or a column of unrelated types."""
-    for (file, _), message in sorted(counts.doubts.items()):
+    for (file, _), message in sorted(counts.file_checks.items()):
         if message is not None:
             raise InputError(f"{file}: {message}")
-    for (name, first), (other, second) in pairwise(sorted(counts.own_types)):
+    for (name, first), (other, second) in pairwise(sorted(counts.type_families)):
         if name == other:
             source, _, column = name.rpartition(": ")
-            message = unrelated_types(column.split("."), first, second)
+            message = describe_type_conflict(column.split("."), first, second)
             raise InputError(f"{source}: {message}" if source else message)
 
 

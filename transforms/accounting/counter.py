@@ -9,8 +9,8 @@ from recordmill.transforms.accounting.counts import Count, Counts, Stage, Tokens
 from recordmill.transforms.accounting.rejects import RejectTables
 from recordmill.transforms.kernels.arrays import Indices, Mask
 from recordmill.transforms.rows.batch import Batch
-from recordmill.transforms.rows.faults import Fault
-from recordmill.transforms.rows.notes import at_source
+from recordmill.transforms.rows.hidden_columns import with_source_positions
+from recordmill.transforms.rows.row_errors import RowError
 
 _REJECTS_AT_ONCE = 16384
 
@@ -47,35 +47,37 @@ class RowCounter:
         self.count(stage, Count.RECEIVED, rows)
         self.counts.key_sums[stage] -= key_sum
 
-    def sift(self, stage: Stage, batch: Batch, keep: Mask, faults: Sequence[Fault] = ()) -> Batch:
+    def reject_and_filter(self, stage: Stage, batch: Batch, keep: Mask, row_errors: Sequence[RowError] = ()) -> Batch:
         """Reject the rows that have an error, filter out the others that are not in `keep`, and return the rest."""
-        valid = self.screen(stage, batch, faults)
+        valid = self.reject_to_mask(stage, batch, row_errors)
         self.count(stage, Count.FILTERED, (valid & ~keep).sum())
         return batch.filter(valid & keep)
 
-    def reject(self, stage: Stage, batch: Batch, faults: Sequence[Fault]) -> Batch:
+    def reject(self, stage: Stage, batch: Batch, row_errors: Sequence[RowError]) -> Batch:
         """Reject each row that has an error, for its first one, and return the rest."""
-        return batch.filter(self.screen(stage, batch, faults)) if faults else batch
+        return batch.filter(self.reject_to_mask(stage, batch, row_errors)) if row_errors else batch
 
-    def screen(self, stage: Stage, batch: Batch, faults: Sequence[Fault]) -> Mask:
+    def reject_to_mask(self, stage: Stage, batch: Batch, row_errors: Sequence[RowError]) -> Mask:
         """Reject rows as `reject` does, but return a mask of the rest."""
         keep = np.ones(len(batch), np.bool_)
-        for fault in faults:
-            rows = fault.rows[keep[fault.rows]]
+        for row_error in row_errors:
+            rows = row_error.rows[keep[row_error.rows]]
             keep[rows] = False
             for start in range(0, len(rows), _REJECTS_AT_ONCE):
-                self.reject_rows(stage, batch, rows[start : start + _REJECTS_AT_ONCE], fault)
+                self.reject_rows(stage, batch, rows[start : start + _REJECTS_AT_ONCE], row_error)
         return keep
 
     def to_table(self, batch: Batch) -> pa.Table:
         """Return `Batch.to_table`, with the originals that the receiver needs to show a rejected row."""
-        return batch.to_table(self.rejects.originals_for_shuffle(at_source(batch)) if self._keep_rejects else None)
+        return batch.to_table(
+            self.rejects.originals_for_shuffle(with_source_positions(batch)) if self._keep_rejects else None
+        )
 
-    def reject_rows(self, stage: Stage, batch: Batch, rows: Indices, fault: Fault) -> None:
+    def reject_rows(self, stage: Stage, batch: Batch, rows: Indices, row_error: RowError) -> None:
         """Count and keep some of the rows of a `RowError`. The caller removes them from the batch."""
         self.count(stage, Count.REJECTED, len(rows))
-        self.counts.reasons[fault.reason.value] += len(rows)
+        self.counts.reasons[row_error.reason.value] += len(rows)
         if self._keep_rejects:
-            self.rejects.add(stage, at_source(batch), rows, fault)
+            self.rejects.add(stage, with_source_positions(batch), rows, row_error)
             if self._on_rejects:
-                self._on_rejects(stage, batch.place(rows[0]), len(rows))
+                self._on_rejects(stage, batch.full_position(rows[0]), len(rows))

@@ -38,11 +38,11 @@ ENCODE = Stage(StageKind.ENCODE, "encode")
 UNITE = Stage(StageKind.STEP, "sources together")
 
 
-def source_read(source: str) -> Stage:
+def source_read_stage(source: str) -> Stage:
     return Stage(StageKind.SOURCE_READ, f"sources.{source} read", source)
 
 
-def transfer(name: str) -> Stage:
+def transfer_stage(name: str) -> Stage:
     return Stage(StageKind.TRANSFER, name)
 
 
@@ -82,15 +82,15 @@ class Counts:
     reasons: Counter[str] = field(default_factory=Counter)
     """The number of rejected rows for each reason."""
     warnings: set[str] = field(default_factory=set)
-    own_types: set[tuple[str, str]] = field(default_factory=set)
+    type_families: set[tuple[str, str]] = field(default_factory=set)
     """(column, type family) for each family seen in a column whose type the plan could not determine."""
-    doubts: dict[tuple[str, str], str | None] = field(default_factory=dict)
+    file_checks: dict[tuple[str, str], str | None] = field(default_factory=dict)
     """By file and check: why the file may be misread, or None once some rows have shown that it is not."""
     respellings: set[tuple[str, int, str]] = field(default_factory=set)
     """(column of ids, split, value) for each unknown value that nearly equals a label."""
     stopped_early: bool = False
     """Whether rows were skipped because the build was sure to fail."""
-    thinned_notes: bool = False
+    thinned_hidden: bool = False
     """Whether `thin_hidden_column` dropped any values, which makes some statistics approximate."""
     read_unlisted_files: bool = False
     """Whether a `load` step requested a file outside the listing that the next build checks for changes."""
@@ -105,19 +105,19 @@ class Counts:
             total.key_sums.update(partial.key_sums)
             total.reasons.update(partial.reasons)
             total.warnings |= partial.warnings
-            total.own_types |= partial.own_types
+            total.type_families |= partial.type_families
             total.respellings |= partial.respellings
-            for (file, topic), message in partial.doubts.items():
-                total.note_doubt(file, topic, message)
+            for (file, topic), message in partial.file_checks.items():
+                total.add_file_check(file, topic, message)
             total.stopped_early |= partial.stopped_early
-            total.thinned_notes |= partial.thinned_notes
+            total.thinned_hidden |= partial.thinned_hidden
             total.read_unlisted_files |= partial.read_unlisted_files
         return total
 
-    def note_doubt(self, file: str, topic: str, message: str | None) -> None:
+    def add_file_check(self, file: str, topic: str, message: str | None) -> None:
         """Record that a file check failed or, with None, that it passed for good. Call order does not matter."""
-        earlier = self.doubts.get((file, topic), message)
-        self.doubts[file, topic] = None if earlier is None or message is None else min(earlier, message)
+        earlier = self.file_checks.get((file, topic), message)
+        self.file_checks[file, topic] = None if earlier is None or message is None else min(earlier, message)
 
     def of(self, stage: Stage) -> StageCounts:
         """Return a stage's counts as the manifest stores them."""

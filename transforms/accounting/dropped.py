@@ -11,15 +11,15 @@ from recordmill.transforms.kernels.arrays import STRING, Indices, number_array
 
 DROPPED, EXCERPTS = "dropped", "dropped texts"
 """The shuffle tags. `DROPPED` has each row's `position`, `step` and `match`. `EXCERPTS` has texts for the report."""
-SHOWN = 5
+PAIRS_SHOWN = 5
 """How many pairs the report shows for each step."""
-SIDES = ("row", "match")
+PAIR_ROLES = ("row", "match")
 """The two roles in a pair: the dropped row, and what it matches."""
 PAIRS_FILE = "dropped-pairs.json"
 """The file, in the version's work folder, from which the report reads the pairs."""
 
 
-def note_rows(counter: RowCounter, stage: Stage, positions: Indices, matches: Indices) -> None:
+def record_rows(counter: RowCounter, stage: Stage, positions: Indices, matches: Indices) -> None:
     """Record the positions of dropped rows and of their matches. The caller counts the rows as filtered."""
     if len(positions):
         steps = pa.repeat(pa.scalar(json.dumps(stage.name), STRING), len(positions))
@@ -27,7 +27,7 @@ def note_rows(counter: RowCounter, stage: Stage, positions: Indices, matches: In
         counter.rejects.tables.append((DROPPED, pa.table(columns)))
 
 
-def note_text(counter: RowCounter, stage: Stage, pair: Sequence[int], role: str, position: int, text: str) -> None:
+def record_excerpt(counter: RowCounter, stage: Stage, pair: Sequence[int], role: str, position: int, text: str) -> None:
     """Offer the report the text of one half of a pair.
 
     Args:

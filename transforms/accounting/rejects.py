@@ -18,7 +18,7 @@ from recordmill.transforms.accounting.counts import Stage
 from recordmill.transforms.kernels.arrays import BINARY, STRING, Indices, number_array, take
 from recordmill.transforms.kernels.hashing import combine
 from recordmill.transforms.rows.batch import Batch
-from recordmill.transforms.rows.faults import Fault
+from recordmill.transforms.rows.row_errors import RowError
 from recordmill.transforms.rows.shared import unshared_sizes
 
 REJECTS, CONTENTS, ORIGINALS = "rejects", "contents", "originals"
@@ -45,21 +45,21 @@ class RejectTables:
         while self.tables:
             yield self.tables.pop()
 
-    def add(self, stage: Stage, batch: Batch, rows: Indices, fault: Fault) -> None:
+    def add(self, stage: Stage, batch: Batch, rows: Indices, row_error: RowError) -> None:
         """Add the rejects of some rows of a batch, and the content of their originals."""
-        reason, messages = fault.reason.value, map(fault.describe, rows.tolist())
+        reason, messages = row_error.reason.value, map(row_error.describe, rows.tolist())
         common = f'"reason": "{reason}", "step": {_to_json(stage.name)}'
         details = [f'{common}, "message": {_to_json(message)}' for message in messages]
-        index = batch.fan[-1][rows] if batch.fan else np.zeros(len(rows), np.int64)
+        index = batch.child_indices[-1][rows] if batch.child_indices else np.zeros(len(rows), np.int64)
         self._append(REJECTS, batch, rows, index=number_array(index), detail=_text_column(details))
-        if fault.original:
-            contents = _json_column(map(fault.original, rows.tolist()))
-        elif batch.originals is None or batch.origin is None:
+        if row_error.original:
+            contents = _json_column(map(row_error.original, rows.tolist()))
+        elif batch.originals is None or batch.original_index is None:
             columns = {name: _to_pylist(take(column, rows)) for name, column in batch.columns.items()}
             contents = _json_column({name: values[at] for name, values in columns.items()} for at in range(len(rows)))
         else:
             rows = self._first_of_each_original(batch, rows)
-            contents = originals_as_json(take(batch.originals, batch.origin[rows]))
+            contents = originals_as_json(take(batch.originals, batch.original_index[rows]))
         self._append(CONTENTS, batch, rows, content=contents)
 
     def originals_for_shuffle(self, batch: Batch) -> pa.Array | None:
@@ -68,25 +68,27 @@ class RejectTables:
         Where a fan-out would repeat large originals, they are sent once with the rejects instead, and nulls are
         returned.
         """
-        if batch.originals is None or batch.origin is None:
+        if batch.originals is None or batch.original_index is None:
             return None
-        if batch.fan:
+        if batch.child_indices:
             sizes = unshared_sizes(batch.originals)
-            if sizes[batch.origin].sum() > 2 * sizes[np.unique(batch.origin)].sum() + _CHEAP_TO_COPY * len(batch):
+            if sizes[batch.original_index].sum() > 2 * sizes[
+                np.unique(batch.original_index)
+            ].sum() + _CHEAP_TO_COPY * len(batch):
                 rows = self._first_of_each_original(batch, np.arange(len(batch)))
-                self._append(ORIGINALS, batch, rows, content=take(batch.originals, batch.origin[rows]))
+                self._append(ORIGINALS, batch, rows, content=take(batch.originals, batch.original_index[rows]))
                 return pa.nulls(len(batch), batch.originals.type)
-        return take(batch.originals, batch.origin)
+        return take(batch.originals, batch.original_index)
 
     def _first_of_each_original(self, batch: Batch, rows: Indices) -> Indices:
         """Choose one of the rows for each original, skipping large originals that were sent before."""
-        assert batch.originals is not None and batch.origin is not None
-        if not batch.fan:
+        assert batch.originals is not None and batch.original_index is not None
+        if not batch.child_indices:
             return rows
-        rows = rows[batch.originals.is_valid().to_numpy(zero_copy_only=False)[batch.origin[rows]]]
+        rows = rows[batch.originals.is_valid().to_numpy(zero_copy_only=False)[batch.original_index[rows]]]
         ids, firsts = np.unique(_original_ids(batch, rows), return_index=True)
         rows = rows[firsts]
-        large = np.flatnonzero(unshared_sizes(batch.originals)[batch.origin[rows]] > _LARGE_ORIGINAL_BYTES)
+        large = np.flatnonzero(unshared_sizes(batch.originals)[batch.original_index[rows]] > _LARGE_ORIGINAL_BYTES)
         repeated = [at for at in large.tolist() if int(ids[at]) in self._large_originals_sent]
         self._large_originals_sent.update(ids[large].tolist())
         return np.delete(rows, repeated)
@@ -96,7 +98,7 @@ class RejectTables:
         self.tables.append((tag, pa.table({"position": position, "original_id": ids, **columns})))
 
 
-def from_source(originals: pa.Array, source: str) -> pa.Array:
+def wrap_originals(originals: pa.Array, source: str) -> pa.Array:
     """Put one source's originals into a struct field named after the source.
 
     Formats keep their originals in different types. Wrapped like this, those of several sources can be concatenated.
@@ -115,12 +117,12 @@ def originals_as_json(originals: pa.Array) -> pa.Array:
     return _json_column(values)
 
 
-def plain(value: Any) -> Any:
+def to_jsonable(value: Any) -> Any:
     """Convert a value for strict JSON: bytes become `{"base64": ...}`, and NaN and dates become text."""
     if isinstance(value, dict):
-        return {key: plain(item) for key, item in value.items()}
+        return {key: to_jsonable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
+        return [to_jsonable(item) for item in value]
     if isinstance(value, bytes):
         return {"base64": base64.b64encode(value).decode()}
     if value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
@@ -130,8 +132,8 @@ def plain(value: Any) -> Any:
 
 def _original_ids(batch: Batch, rows: Indices) -> Indices:
     """Return an id for the original of each row. A row without an original is its own."""
-    fan = batch.fan if batch.originals is None else batch.fan[: batch.original_depth]
-    return combine(0, batch.position[rows], *(index[rows] for index in fan))
+    child_indices = batch.child_indices if batch.originals is None else batch.child_indices[: batch.original_depth]
+    return combine(0, batch.position[rows], *(index[rows] for index in child_indices))
 
 
 def _unwrap_sources(originals: pa.Array) -> list[pa.Array]:
@@ -142,7 +144,7 @@ def _unwrap_sources(originals: pa.Array) -> list[pa.Array]:
 
 
 def _json_column(values: Iterable[Any]) -> pa.Array:
-    return _text_column([_to_json(plain(value)) for value in values])
+    return _text_column([_to_json(to_jsonable(value)) for value in values])
 
 
 def _text_column(texts: list[str]) -> pa.Array:

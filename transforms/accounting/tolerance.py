@@ -30,7 +30,7 @@ class SureToFail(Exception):
     """Raised to abandon a worker's current element, because the build has too many rejects to publish."""
 
 
-class RejectWatch:
+class RejectTracker:
     """Tracks the rejects of the last pass across the workers of one process."""
 
     def __init__(self) -> None:
@@ -40,12 +40,12 @@ class RejectWatch:
         self._finished = Counts()
         self.sure_to_fail = False
 
-    def note_finished(self, counts: Counts) -> None:
+    def add_finished(self, counts: Counts) -> None:
         """Add a finished bundle's counts. Call it only if all the workers are in this process."""
         with self._lock:
             self._finished.rows.update(counts.rows)
 
-    def note_rejects(self, checks: Checks, stage: Stage, position: tuple[int, ...], rows: int) -> None:
+    def add_rejects(self, checks: Checks, stage: Stage, position: tuple[int, ...], rows: int) -> None:
         """Count `rows` rejects, and raise `SureToFail` if there are now too many.
 
         `position` is that of the first one. It keeps a retried bundle from being counted twice.

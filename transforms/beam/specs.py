@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from recordmill.schemas.errors import InputError, SpecError
-from recordmill.schemas.loading import MAX_FILE_SIZE, make_spec, parse_document, spec_data
+from recordmill.schemas.parser import MAX_FILE_SIZE, make_spec, parse_document, spec_data
 from recordmill.schemas.sources import BaseSource
 from recordmill.schemas.spec import Origin, Spec
 from recordmill.transforms.rows.batch import file_and_line

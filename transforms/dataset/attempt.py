@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 
 from recordmill.schemas.errors import CheckError, RecordmillError
 from recordmill.transforms.dataset import leases, versions
-from recordmill.transforms.dataset.finished_parts import checkpoint_files
+from recordmill.transforms.dataset.checkpoints import checkpoint_files
+from recordmill.transforms.dataset.input_files import InputSnapshot
 from recordmill.transforms.dataset.versions import Destination
-from recordmill.transforms.dataset.watching import Watched
 from recordmill.transforms.runtime import interrupts
 from recordmill.transforms.storage import storage
 
@@ -19,7 +19,7 @@ class JobLost(RecordmillError):
 
 
 @contextlib.contextmanager
-def writable(dataset: str) -> Iterator[None]:
+def explain_write_errors(dataset: str) -> Iterator[None]:
     """Turn an `OSError` in the block into a one-line error about the output folder."""
     try:
         yield
@@ -35,7 +35,11 @@ def is_published(destination: Destination) -> bool:
 
 @contextlib.contextmanager
 def attempt(
-    destination: Destination, snapshot_inputs: Callable[[], Watched], *, here: bool = False, term: int = leases.ATTENDED
+    destination: Destination,
+    snapshot_inputs: Callable[[], InputSnapshot],
+    *,
+    in_process: bool = False,
+    term: int = leases.RENEWED_TERM,
 ) -> Iterator[None]:
     """Hold the version's lease while the block runs the build, and clean up if it fails.
 
@@ -49,9 +53,9 @@ def attempt(
     """
     with contextlib.ExitStack() as stack:
         try:
-            with writable(destination.dataset):
+            with explain_write_errors(destination.dataset):
                 leases.take(destination.folder, term)
-                stack.enter_context(leases.heartbeat(destination.folder, lock=here))
+                stack.enter_context(leases.heartbeat(destination.folder, lock=in_process))
             snapshot_inputs().save(destination.folder)
             interrupts.check()
             yield
@@ -66,7 +70,7 @@ def attempt(
                     with contextlib.suppress(OSError):
                         leases.release(destination.folder)
                     return
-                _clean_up_failure(destination, here=here, keep_rejects=isinstance(error, CheckError))
+                _clean_up_failure(destination, in_process=in_process, keep_rejects=isinstance(error, CheckError))
             if isinstance(error, Exception) and not isinstance(error, CheckError):
                 # If an input changed during the build, report that as the cause.
                 with contextlib.suppress(OSError):
@@ -74,7 +78,7 @@ def attempt(
             raise one_line_error(error) from None
 
 
-def _clean_up_failure(destination: Destination, *, here: bool, keep_rejects: bool) -> None:
+def _clean_up_failure(destination: Destination, *, in_process: bool, keep_rejects: bool) -> None:
     """Delete a failed build's files, except its checkpoints and the rejects that a failed check points to."""
     folder = destination.folder
     if keep_rejects and leases.read(folder) is None:
@@ -82,7 +86,7 @@ def _clean_up_failure(destination: Destination, *, here: bool, keep_rejects: boo
         storage.remove(storage.join(folder, versions.REFUSAL))
         storage.remove_empty_folders(folder)
         return
-    if not here:
+    if not in_process:
         # A remote worker may still be publishing. Leaving a revoked lease behind stops it.
         leases.revoke(folder, even_if_running=True)
         if leases.has_manifest(folder):
@@ -93,7 +97,7 @@ def _clean_up_failure(destination: Destination, *, here: bool, keep_rejects: boo
         storage.remove_empty_folders(folder)
     else:
         storage.remove(folder)
-    if here:
+    if in_process:
         leases.release(folder)
 
 

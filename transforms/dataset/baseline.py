@@ -9,8 +9,8 @@ from functools import cached_property
 from typing import Any
 
 from recordmill.schemas.errors import CheckError, SpecError
-from recordmill.schemas.loading import make_stored_spec, parse_document, spec_data
 from recordmill.schemas.manifest import Manifest
+from recordmill.schemas.parser import make_stored_spec, parse_document, spec_data
 from recordmill.schemas.spec import Spec
 from recordmill.schemas.statistics import Statistics
 from recordmill.schemas.urls import without_secret_paths

@@ -15,7 +15,7 @@ from recordmill.schemas.manifest import Manifest
 from recordmill.transforms.dataset import leases, versions
 from recordmill.transforms.dataset.flushing import update_durably
 from recordmill.transforms.dataset.versions import VERSION_NAME, DamagedVersion
-from recordmill.transforms.runtime.warnings import log_warnings
+from recordmill.transforms.runtime.monitor import log_warnings
 from recordmill.transforms.storage import storage
 
 State = Literal["current", "published", "running", "abandoned"]
@@ -93,7 +93,7 @@ def find_published(dataset: str, name: str) -> Version:
     return published[name]
 
 
-def newest_holders(published: Iterable[Version], vocabularies: Iterable[str]) -> dict[str, Version]:
+def newest_with_vocabulary(published: Iterable[Version], vocabularies: Iterable[str]) -> dict[str, Version]:
     """Return, for each vocabulary name, the first version that has it. A `stable` vocabulary extends that one."""
     wanted, found = set(vocabularies), dict[str, Version]()
     for version in published if wanted else ():
@@ -190,13 +190,13 @@ def prune(dataset: str, keep: int, *, dry_run: bool = False) -> Iterator[Pruned]
         elif dry_run:
             yield Pruned(version, True)
         elif _revoke_for_pruning(dataset, version, rollbacks):
-            others = _erase(version.folder)
+            others = _delete_own_files(version.folder)
             yield Pruned(version, True, f"recordmill did not write {others[0]}, which stays" if others else "")
     if not (dry_run or storage.is_remote(dataset)):
         _remove_temporaries(dataset)
 
 
-def _erase(folder: str) -> list[str]:
+def _delete_own_files(folder: str) -> list[str]:
     """Delete the files that recordmill wrote for a revoked version, and return the relative paths of the others."""
     storage.remove(storage.join(folder, versions.MANIFEST))
     paths = [file.path[len(folder) + 1 :] for file in storage.walk(folder)]
@@ -228,7 +228,7 @@ def _stable_parents(published: list[Version]) -> dict[Version, str]:
             with contextlib.suppress(FileNotFoundError, ValueError):
                 if name not in stable and json.loads(storage.read_bytes(path))["options"].get("stable"):
                     stable.add(name)
-    return {version: name for name, version in newest_holders(published, stable).items()}
+    return {version: name for name, version in newest_with_vocabulary(published, stable).items()}
 
 
 def _revoke_for_pruning(dataset: str, version: Version, rollbacks: int) -> bool:

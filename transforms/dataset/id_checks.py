@@ -10,7 +10,7 @@ from recordmill.schemas.statistics import Statistics
 from recordmill.schemas.vocabularies import VocabularyOptions
 from recordmill.transforms.dataset import versions
 from recordmill.transforms.dataset.baseline import Baseline, Problem
-from recordmill.transforms.dataset.lending import CURRENT
+from recordmill.transforms.dataset.fitted_version import CURRENT
 from recordmill.transforms.storage import storage
 
 if TYPE_CHECKING:

@@ -24,9 +24,9 @@ from recordmill.transforms.dataset.versions import MANIFEST
 from recordmill.transforms.storage import storage
 
 SUFFIX = ".lease"
-ATTENDED = 15 * 60
+RENEWED_TERM = 15 * 60
 """The term, in seconds, of a lease that the launcher keeps renewing."""
-DETACHED = 24 * 60 * 60
+DETACHED_TERM = 24 * 60 * 60
 """The term for a remote job, which may wait in a queue after its launcher has exited."""
 _SECONDS_BETWEEN_RENEWALS = 60
 
@@ -40,7 +40,7 @@ class Lease:
 
     expires: float
     """A Unix time. Zero means revoked: the version will never be published."""
-    term: int = DETACHED
+    term: int = DETACHED_TERM
     """How many seconds a renewal lasts."""
     host: str | None = None
     """For a local build, the machine whose process holds the folder's lock while the build runs."""
@@ -84,7 +84,7 @@ def renew(folder: str) -> None:
         if lease == REVOKED:
             raise RecordmillError(f"the build of {folder} was given up as abandoned, so it was not published")
         if lease is None:
-            return None if has_manifest(folder) else Lease(now + DETACHED).encode()
+            return None if has_manifest(folder) else Lease(now + DETACHED_TERM).encode()
         # Only the first worker to find a renewal due writes the file.
         due = lease.expires < now + lease.term - _SECONDS_BETWEEN_RENEWALS / 2
         return replace(lease, expires=now + lease.term).encode() if due else None
@@ -116,7 +116,7 @@ def heartbeat(folder: str, *, lock: bool) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if lock and not storage.is_remote(folder):
             stack.enter_context(storage.locked(folder))
-            take(folder, ATTENDED, socket.gethostname())
+            take(folder, RENEWED_TERM, socket.gethostname())
         _renewed[folder] = math.inf
         threading.Thread(target=renew_until_done, daemon=True).start()
         try:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from recordmill.transforms.accounting.stages import transfer
+from recordmill.transforms.accounting.counts import transfer_stage
 from recordmill.transforms.engine.phases import Channel, Delivery, Output, Program
 from recordmill.transforms.engine.shuffle import add_shuffle
 from recordmill.transforms.engine.tasks import CountingTask, PassInfo, Shuffle
@@ -15,7 +15,10 @@ from recordmill.transforms.plan.plan import Plan
 from recordmill.transforms.shuffle.spill import Block
 from recordmill.transforms.steps.base.analysis import Analysis
 
-_PARTIALS, _REDUCED = transfer("the exchange of partial results"), transfer("the gathering of reduced results")
+_PARTIALS, _REDUCED = (
+    transfer_stage("the exchange of partial results"),
+    transfer_stage("the gathering of reduced results"),
+)
 
 Saved = tuple[str | None, Any]
 """The name of a finished analysis, or None for a draft, and what saving its artifact returned."""
@@ -57,8 +60,8 @@ class _Reduce(CountingTask):
 
     def work(self, group: Any) -> Iterator[Output]:
         for bucket in self.buckets(group, partials_of(self.info)):
-            for name in dict.fromkeys(run.side for run in bucket.runs):
-                block = self.spool.put(self.analyses[name].reduce(bucket.tables(name)))
+            for name in dict.fromkeys(run.tag for run in bucket.runs):
+                block = self.spill.put(self.analyses[name].reduce(bucket.tables(name)))
                 self.counter.sent(_REDUCED, len(block))
                 yield self.to, (name, block)
 

@@ -21,10 +21,10 @@ from recordmill.transforms.engine.writing import add_rejects
 from recordmill.transforms.output.rejects import reject_lines
 from recordmill.transforms.plan.passes import Artifact
 from recordmill.transforms.plan.plan import Plan
-from recordmill.transforms.records.builder import EncodedRecords, encode_batch
+from recordmill.transforms.records.encode.batches import EncodedRecords, encode_batch
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.shuffle.buckets import Bucket
-from recordmill.transforms.shuffle.spill import Spool
+from recordmill.transforms.shuffle.spill import SpillStore
 from recordmill.transforms.steps.base.context import Branch, Context
 from recordmill.transforms.steps.base.running import apply_steps
 
@@ -65,7 +65,7 @@ def run_in_memory(plan: Plan, take: Callable[[EncodedRecords], None], sampling: 
         sampling: What to read in place of the whole input.
     """
     program, workspace = Program(), MemoryWorkspace()
-    site = Site(workspace, Spool(), local_workers=1, one_bucket=sampling is not None)
+    site = Site(workspace, SpillStore(), local_workers=1, one_bucket=sampling is not None)
     add_source = partial(_add_sample, program, sampling) if sampling else partial(add_file_source, program, site)
     ending = partial(_TakeRecords, spec=plan.spec, take=take)
     add_passes(program, plan, site, add_source, ending, sampling.apply if sampling else apply_steps)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from recordmill.transforms.accounting.stages import transfer
+from recordmill.transforms.accounting.counts import transfer_stage
 from recordmill.transforms.engine.analyses import add_analyses, add_constants
 from recordmill.transforms.engine.phases import Channel, Delivery, Program
 from recordmill.transforms.engine.shuffle import add_prefix_sums, add_shuffle
@@ -161,7 +161,7 @@ class PassBuilder:
         return Shuffle(self._name(step, "shuffle"), step.stage)
 
     def _stream(self, step: PlannedStep) -> Shuffle:
-        return Shuffle(self._name(step, "stream"), transfer(f"the stream of {step.stage.name}"))
+        return Shuffle(self._name(step, "stream"), transfer_stage(f"the stream of {step.stage.name}"))
 
     def _name(self, step: PlannedStep, what: str) -> str:
         return self.info.name(f"{step.stage.name} ({what})")

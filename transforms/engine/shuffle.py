@@ -14,10 +14,10 @@ from recordmill.transforms.engine.tasks import CountingTask, PassInfo, Shuffle, 
 from recordmill.transforms.kernels.arrays import Indices
 from recordmill.transforms.kernels.hashing import combine
 from recordmill.transforms.runtime.offload import available_cores
-from recordmill.transforms.shuffle.runs import Run, Sample
-from recordmill.transforms.shuffle.shares import Share, Stretch, merged_runs, shares
-from recordmill.transforms.shuffle.spill import Spool
-from recordmill.transforms.shuffle.stream import BySplit, bucket_weights, lined_up, total_weights
+from recordmill.transforms.shuffle.prefix_sums import BySplit, add_offsets, bucket_weights, total_weights
+from recordmill.transforms.shuffle.runs import KeySample, Run
+from recordmill.transforms.shuffle.slices import KeyRange, RunSlice, merge_slices, slice_run
+from recordmill.transforms.shuffle.spill import SpillStore
 
 _BUCKETS_PER_MERGER = 4
 _KEY_RANGES_PER_WORKER = 4
@@ -38,7 +38,7 @@ def add_shuffle(program: Program, shuffle: Shuffle, site: Site) -> Channel:
 def add_cuts(program: Program, shuffle: Shuffle, site: Site) -> Channel:
     """Add the phases that cut a shuffle's runs at its bounds, and return the channel of the slices."""
     name, finished = f"{shuffle.name}: cut", f"{shuffle.name}: slices"
-    if site.spool.folder:
+    if site.spill.folder:
         # A worker copies a key range and takes it through the later rounds by itself. With several for each worker,
         # none is idle and only a fraction of the data is copied at any time.
         wanted = _KEY_RANGES_PER_WORKER * (site.local_workers or available_cores())
@@ -68,21 +68,21 @@ def add_prefix_sums(
     program.add(f"{stream.name}: offsets", _AddOffsets(info, stream, relay, to), groups, Delivery.GROUPED, [totals])
 
 
-def _choose_bounds(group: tuple[int, Iterable[Sample]]) -> list[Indices]:
-    held: list[Sample] = []
+def _choose_bounds(group: tuple[int, Iterable[KeySample]]) -> list[Indices]:
+    held: list[KeySample] = []
     for sample in group[1]:
         held.append(sample)
         if len(held) == _SAMPLES_AT_ONCE:
-            held = [Sample.merge(held)]
-    return [Sample.merge(held).bounds()]
+            held = [KeySample.merge(held)]
+    return [KeySample.merge(held).bounds()]
 
 
 def _no_bounds(_: Any) -> list[Indices]:
     return [np.zeros(0, np.int64)]
 
 
-def _cut(wanted: int, run: Run, bounds: list[Indices]) -> Iterator[tuple[int, Share]]:
-    return shares(run, Stretch.whole(bounds[0]), wanted)
+def _cut(wanted: int, run: Run, bounds: list[Indices]) -> Iterator[tuple[int, RunSlice]]:
+    return slice_run(run, KeyRange.whole(bounds[0]), wanted)
 
 
 @dataclass
@@ -102,20 +102,20 @@ class _CutForCluster(Task):
     def process(self, run: Run) -> Iterator[Output]:
         # The sum is hashed, since sums of positions tend to have common factors.
         draw = int(combine(0, np.array([run.key_sum], np.int64))[0])
-        for first, share in _cut(1, run, self._bounds):
-            if share.stretch.buckets == 1:
-                yield self.finished, (first, share)
+        for first, run_slice in _cut(1, run, self._bounds):
+            if run_slice.key_range.buckets == 1:
+                yield self.finished, (first, run_slice)
             else:
-                mergers = max(share.stretch.buckets // _BUCKETS_PER_MERGER, 1)
-                yield self.unfinished, ((first, draw % mergers), share)
+                mergers = max(run_slice.key_range.buckets // _BUCKETS_PER_MERGER, 1)
+                yield self.unfinished, ((first, draw % mergers), run_slice)
 
 
-def _cut_again(group: tuple[Any, Iterable[Share]]) -> Iterator[tuple[int, Share]]:
+def _cut_again(group: tuple[Any, Iterable[RunSlice]]) -> Iterator[tuple[int, RunSlice]]:
     """Merge one merger's slices into new runs, and cut those more finely."""
     others = iter(group[1])
     first = next(others)
-    for run in merged_runs(chain([first], others), Spool()):
-        yield from shares(run, first.stretch)
+    for run in merge_slices(chain([first], others), SpillStore()):
+        yield from slice_run(run, first.key_range)
 
 
 @dataclass
@@ -159,6 +159,6 @@ class _AddOffsets(CountingTask):
     def work(self, group: Any) -> Iterator[Output]:
         [[weights]] = self.sides
         for bucket in self.buckets(group, self.stream):
-            for table in self.cancellable(lined_up(bucket, weights)):
-                for side, relayed in self.relay(table):
-                    yield from self.send(self.to, side, relayed)
+            for table in self.cancellable(add_offsets(bucket, weights)):
+                for tag, relayed in self.relay(table):
+                    yield from self.send(self.to, tag, relayed)

@@ -8,10 +8,10 @@ from typing import Any
 from recordmill.transforms.engine.phases import Channel, Delivery, Program
 from recordmill.transforms.engine.tasks import CountingTask, Site
 from recordmill.transforms.rows.batch import Batch
-from recordmill.transforms.sources.parts import Part
+from recordmill.transforms.sources.batches import read_batches
+from recordmill.transforms.sources.input_files import ByteRange
 from recordmill.transforms.sources.reader import ReadPlan
-from recordmill.transforms.sources.source import read_batches
-from recordmill.transforms.sources.tasks import in_stripes, survey_range, task_key, tasks_of_file
+from recordmill.transforms.sources.tasks import prescan_range, stripe_large_files, task_key, tasks_of_file
 from recordmill.transforms.steps.base.context import Branch, Context, PlannedStep
 from recordmill.transforms.steps.base.running import apply_steps
 
@@ -37,7 +37,7 @@ def add_file_source(program: Program, site: Site, branch: Branch) -> Source:
     name, tasks = branch.read_plan.stage.name, branch.tasks
     channel, read_plans = f"{name}: tasks", [reader.read_plan for reader in branch.readers]
     if not tasks.ranges:
-        striped = in_stripes(tasks.whole, read_plans, 0 if tasks.limit else site.local_workers)
+        striped = stripe_large_files(tasks.whole, read_plans, 0 if tasks.limit else site.local_workers)
         return Source(program.seed(channel, list(enumerate(striped))), _file_reader)
     if tasks.whole:
         program.seed(channel, [(task_key(task), task) for task in tasks.whole])
@@ -47,12 +47,14 @@ def add_file_source(program: Program, site: Site, branch: Branch) -> Source:
     return Source(channel, _file_reader)
 
 
-def _survey(read_plans: Sequence[ReadPlan], element: tuple[int, Part]) -> Iterator[tuple[int, tuple[Part, Any]]]:
+def _survey(
+    read_plans: Sequence[ReadPlan], element: tuple[int, ByteRange]
+) -> Iterator[tuple[int, tuple[ByteRange, Any]]]:
     _, part = element
-    yield part.file.index, survey_range(part, read_plans[part.file.source])
+    yield part.file.index, prescan_range(part, read_plans[part.file.source])
 
 
-def _cut_file(read_plans: Sequence[ReadPlan], group: tuple[int, Iterable[tuple[Part, Any]]]) -> Iterator[Any]:
+def _cut_file(read_plans: Sequence[ReadPlan], group: tuple[int, Iterable[tuple[ByteRange, Any]]]) -> Iterator[Any]:
     surveys = list(group[1])
     for task in tasks_of_file(surveys, read_plans[surveys[0][0].file.source]):
         yield task_key(task), task
@@ -71,7 +73,7 @@ class _ReadFiles:
     own_steps: Sequence[Sequence[PlannedStep]]
     limit: int | None
 
-    def __call__(self, element: tuple[Any, list[Part]], task: CountingTask, context: Context) -> Iterator[Batch]:
+    def __call__(self, element: tuple[Any, list[ByteRange]], task: CountingTask, context: Context) -> Iterator[Batch]:
         _, parts = element
         source = parts[0].file.source
         batches = read_batches(self.read_plans[source], parts, task.counter, self.limit)

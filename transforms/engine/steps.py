@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from recordmill.transforms.accounting.stages import Stage, transfer
+from recordmill.transforms.accounting.counts import Stage, transfer_stage
 from recordmill.transforms.engine.analyses import partials_of
 from recordmill.transforms.engine.phases import Channel, Output
 from recordmill.transforms.engine.sources import Read
@@ -111,8 +111,8 @@ class ToShuffle(RunSteps):
         return self.shuffle.inputs
 
     def deliver(self, batch: Batch, context: Context) -> Iterator[Output]:
-        for side, table in partition(self.step, batch, context):
-            yield from self.send(self.shuffle, side, table)
+        for tag, table in partition(self.step, batch, context):
+            yield from self.send(self.shuffle, tag, table)
 
 
 def read_shuffled(
@@ -137,12 +137,12 @@ class ToRepartition(RunSteps):
     def deliver(self, batch: Batch, context: Context) -> Iterator[Output]:
         for rows in prepare_for_transfer(batch, self.counter):
             table = self.counter.to_table(rows)
-            block = self.spool.put(table) if self.spool.folder else None
+            block = self.spill.put(table) if self.spill.folder else None
             # Small batches are cut finer, so that a short list of slow rows still reaches every worker.
             size = min(self.most_rows, max(len(rows) // 16, 4))
             for start, stop in pairwise([*range(0, len(rows), size), len(rows)]):
-                piece = (block, start, stop) if block else (self.spool.put(table[start:stop]), 0, stop - start)
-                yield self.to, (rows.place(start), piece)
+                piece = (block, start, stop) if block else (self.spill.put(table[start:stop]), 0, stop - start)
+                yield self.to, (rows.full_position(start), piece)
 
 
 def read_repartitioned(element: tuple[Any, _Piece], task: CountingTask, context: Context) -> list[Batch]:
@@ -176,9 +176,9 @@ class BranchToBroadcast(RunSteps):
         return [self.to]
 
     def deliver(self, batch: Batch, context: Context) -> Iterator[Output]:
-        side, table = source_table(self.step, batch)
+        tag, table = source_table(self.step, batch)
         self.counter.sent(broadcast_stage(self.step), len(table), key_sum(table))
-        yield self.to, (side, self.spool.put(table))
+        yield self.to, (tag, self.spill.put(table))
 
 
 @dataclass
@@ -201,8 +201,8 @@ class SaveBroadcast(CountingTask):
 
 
 def broadcast_stage(step: PlannedStep) -> Stage:
-    """Return where a broadcast is counted. Under the step's own stage, it would tell `RejectWatch` of a shuffle."""
-    return transfer(f"the broadcast of {step.stage.name}")
+    """Return where a broadcast is counted. Under the step's own stage, it would tell `RejectTracker` of a shuffle."""
+    return transfer_stage(f"the broadcast of {step.stage.name}")
 
 
 def broadcast_name(info: PassInfo, step: PlannedStep) -> str:

@@ -11,14 +11,14 @@ import pyarrow as pa
 
 from recordmill.schemas.errors import RecordmillError
 from recordmill.transforms.accounting.counter import RowCounter
-from recordmill.transforms.accounting.stages import Stage, transfer
+from recordmill.transforms.accounting.counts import Stage, transfer_stage
 from recordmill.transforms.accounting.tolerance import SureToFail
 from recordmill.transforms.engine.phases import Channel, Output, Task
 from recordmill.transforms.engine.workspace import Workspace
-from recordmill.transforms.output.rejects import keyed_rejects
+from recordmill.transforms.output.rejects import add_reject_key
 from recordmill.transforms.shuffle.buckets import Bucket, open_buckets
-from recordmill.transforms.shuffle.runs import Run, RunWriter, Sample, key_sum
-from recordmill.transforms.shuffle.spill import Spool
+from recordmill.transforms.shuffle.runs import KeySample, Run, RunWriter, key_sum
+from recordmill.transforms.shuffle.spill import SpillStore
 
 T = TypeVar("T")
 
@@ -52,7 +52,7 @@ class Shuffle:
         return self.runs, self.samples
 
 
-REJECTS = Shuffle("Rejects", transfer("the exchange of rejects"))
+REJECTS = Shuffle("Rejects", transfer_stage("the exchange of rejects"))
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Site:
     """Where a program runs."""
 
     workspace: Workspace
-    spool: Spool
+    spill: SpillStore
     """Where rows spill between phases. Without a folder they travel inside the elements, as on a cluster."""
     local_workers: int = 0
     """The number of workers if they are all threads of this process, and else 0."""
@@ -104,17 +104,17 @@ class CountingTask(Task):
         """Yield what was held until the end of the bundle. It may still `send`."""
         return ()
 
-    def send(self, shuffle: Shuffle, side: str, table: pa.Table) -> Iterator[Output]:
+    def send(self, shuffle: Shuffle, tag: str, table: pa.Table) -> Iterator[Output]:
         """Add a table with a `KEY` column to a shuffle, and yield the outputs of any run that this fills."""
         self.counter.sent(shuffle.stage, len(table), key_sum(table))
         if shuffle not in self._writers:
-            self._writers[shuffle] = RunWriter(self.spool)
-        return _run_outputs(shuffle, self._writers[shuffle].add(side, table))
+            self._writers[shuffle] = RunWriter(self.spill)
+        return _run_outputs(shuffle, self._writers[shuffle].add(tag, table))
 
     def buckets(self, group: Any, shuffle: Shuffle) -> Iterator[Bucket]:
         """Yield the buckets in one group of a shuffle. It may hold gigabytes, so a stop takes effect within it."""
-        key, shares = group
-        return self.cancellable(open_buckets((key, self.cancellable(shares)), self.counter, shuffle.stage))
+        key, slices = group
+        return self.cancellable(open_buckets((key, self.cancellable(slices)), self.counter, shuffle.stage))
 
     def cancellable(self, items: Iterable[T]) -> Iterator[T]:
         """Yield the items for as long as the build has not been stopped."""
@@ -134,8 +134,8 @@ class CountingTask(Task):
         return self.info.site.workspace
 
     @property
-    def spool(self) -> Spool:
-        return self.info.site.spool
+    def spill(self) -> SpillStore:
+        return self.info.site.spill
 
     @property
     def writes(self) -> Sequence[Channel]:
@@ -143,7 +143,7 @@ class CountingTask(Task):
 
     def start(self, *sides: list[Any]) -> None:
         self.sides = sides
-        self.counter = RowCounter(self.info.is_last, self.workspace.note_rejects)
+        self.counter = RowCounter(self.info.is_last, self.workspace.add_rejects)
         self._writers: dict[Shuffle, RunWriter] = {}
 
     def process(self, element: Any) -> Iterable[Output]:
@@ -164,7 +164,7 @@ class CountingTask(Task):
             yield from _run_outputs(shuffle, writer.flush())
         counts = self.counter.counts
         if self.info.is_last:
-            self.workspace.note_finished(counts)
+            self.workspace.add_finished(counts)
         if counts.rows or counts.stopped_early:
             yield COUNTS, (self.info.number, counts)
 
@@ -178,10 +178,10 @@ class CountingTask(Task):
 
     def _send_rejects(self) -> Iterator[Output]:
         for table in self.counter.rejects.drain():
-            yield from self.send(REJECTS, *keyed_rejects(table))
+            yield from self.send(REJECTS, *add_reject_key(table))
 
 
-def _run_outputs(shuffle: Shuffle, runs: Iterable[tuple[Run, Sample]]) -> Iterator[Output]:
+def _run_outputs(shuffle: Shuffle, runs: Iterable[tuple[Run, KeySample]]) -> Iterator[Output]:
     for run, sample in runs:
         yield shuffle.runs, run
         yield shuffle.samples, (0, sample)

@@ -10,14 +10,13 @@ import pyarrow as pa
 from recordmill.schemas.errors import RecordmillError, SpecError
 from recordmill.schemas.output import Checks
 from recordmill.schemas.spec import Origin
-from recordmill.transforms.accounting.counts import Counts
-from recordmill.transforms.accounting.stages import Stage
-from recordmill.transforms.accounting.tolerance import RejectWatch
+from recordmill.transforms.accounting.counts import Counts, Stage
+from recordmill.transforms.accounting.tolerance import RejectTracker
 from recordmill.transforms.dataset import leases
 from recordmill.transforms.dataset.versions import WORK, Destination
 from recordmill.transforms.plan.passes import Artifact
-from recordmill.transforms.runtime.monitor import Monitor, monitor_of
-from recordmill.transforms.runtime.remote_errors import note_place
+from recordmill.transforms.runtime.monitor import Monitor, get_monitor
+from recordmill.transforms.runtime.remote_errors import attach_location
 from recordmill.transforms.shuffle.spill import deserialise, write_table
 from recordmill.transforms.steps.base.analysis import Analysis
 from recordmill.transforms.steps.base.context import PlannedStep
@@ -53,10 +52,10 @@ class Workspace:
     def advance(self, activity: int | str, amount: int) -> None:
         """Report progress."""
 
-    def note_rejects(self, stage: Stage, place: tuple[int, ...], rows: int) -> None:
+    def add_rejects(self, stage: Stage, full_position: tuple[int, ...], rows: int) -> None:
         """Take note of rejects in the last pass, and raise `SureToFail` if they are too many to publish."""
 
-    def note_finished(self, counts: Counts) -> None:
+    def add_finished(self, counts: Counts) -> None:
         """Take note of the counts of a finished bundle of the last pass."""
 
     @property
@@ -82,7 +81,7 @@ class VersionWorkspace(Workspace):
 
     @property
     def monitor(self) -> Monitor:
-        return monitor_of(self.destination.version)
+        return get_monitor(self.destination.version)
 
     def is_complete(self) -> bool:
         """Return whether the version has its manifest. A bundle that runs again must then leave its files alone."""
@@ -112,22 +111,22 @@ class VersionWorkspace(Workspace):
     def advance(self, activity: int | str, amount: int) -> None:
         self.monitor.advance(activity, amount)
 
-    def note_rejects(self, stage: Stage, place: tuple[int, ...], rows: int) -> None:
-        self.monitor.singleton(RejectWatch).note_rejects(self.checks, stage, place, rows)
+    def add_rejects(self, stage: Stage, full_position: tuple[int, ...], rows: int) -> None:
+        self.monitor.singleton(RejectTracker).add_rejects(self.checks, stage, full_position, rows)
 
-    def note_finished(self, counts: Counts) -> None:
+    def add_finished(self, counts: Counts) -> None:
         if self.monitor.has_all_workers:
-            self.monitor.singleton(RejectWatch).note_finished(counts)
+            self.monitor.singleton(RejectTracker).add_finished(counts)
 
     @property
     def sure_to_fail(self) -> bool:
-        return self.monitor.singleton(RejectWatch).sure_to_fail
+        return self.monitor.singleton(RejectTracker).sure_to_fail
 
     def explained(self, error: RecordmillError) -> RecordmillError:
         # In a user's own pipeline, no launcher of ours would name the spec's line.
         if isinstance(error, SpecError) and error.at is not None:
             return SpecError(self.origin.describe(error.at, str(error)))
-        note_place(error)
+        attach_location(error)
         return error
 
     def _table_path(self, name: str) -> str:

@@ -6,20 +6,20 @@ from functools import partial
 from typing import Any
 
 from recordmill.schemas.spec import Spec
-from recordmill.transforms.accounting.stages import transfer
+from recordmill.transforms.accounting.counts import transfer_stage
 from recordmill.transforms.engine.phases import Channel, Delivery, Output, Program, Task
 from recordmill.transforms.engine.shuffle import add_shuffle
 from recordmill.transforms.engine.steps import RunSteps
 from recordmill.transforms.engine.tasks import REJECTS, CountingTask, PassInfo, Shuffle
-from recordmill.transforms.output.order import Extent, Sink
-from recordmill.transforms.output.sharding import ShardId, SplitPlan, plan_shards
+from recordmill.transforms.output.order import BlockInfo, RecordSink
+from recordmill.transforms.output.shard_plan import ShardId, SplitPlan, plan_shards
 from recordmill.transforms.plan.passes import Repeats
-from recordmill.transforms.records.builder import encode_batch
+from recordmill.transforms.records.encode.batches import encode_batch
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.runtime.monitor import RECORDS_TO_WRITE
 from recordmill.transforms.shuffle.buckets import Bucket
 from recordmill.transforms.shuffle.spill import Block
-from recordmill.transforms.stats.collector import Collector, Key, Summary
+from recordmill.transforms.stats.collector import StatisticsCollector, Summary, SummaryKey
 from recordmill.transforms.steps.base.context import Context
 
 Pieces = Iterable[tuple[tuple[int, ...], Block]]
@@ -28,7 +28,7 @@ WriteShard = Callable[[ShardId, Pieces], Iterable[Any]]
 
 SUMMARIES: Channel = "summaries"
 """Each bundle's `Summary` for each key of the statistics."""
-_RECORDS = Shuffle("Records", transfer("the exchange of records"))
+_RECORDS = Shuffle("Records", transfer_stage("the exchange of records"))
 _BLOCKS, _EXTENTS, _SHARD_PLANS, _SHARD_PIECES = "record blocks", "extents", "shard plans", "shard pieces"
 
 
@@ -37,23 +37,23 @@ class EncodeRecords(RunSteps):
     """Ends the last pass with records, which spill in blocks or go to a shuffle if they must be sorted."""
 
     spec: Spec
-    sink: Sink
+    sink: RecordSink
     repeats: Mapping[str, Repeats]
 
     @property
     def delivers_to(self) -> Sequence[Channel]:
-        return [*(_RECORDS.inputs if self.sink.sorts else (_BLOCKS, _EXTENTS)), SUMMARIES]
+        return [*(_RECORDS.inputs if self.sink.needs_sort else (_BLOCKS, _EXTENTS)), SUMMARIES]
 
     def start(self, *sides: list[Any]) -> None:
         super().start(*sides)
-        self._collector = Collector(self.spec, self.repeats)
+        self._collector = StatisticsCollector(self.spec, self.repeats)
 
     def deliver(self, batch: Batch, context: Context) -> Iterator[Output]:
         for records in encode_batch(batch, self.spec, self.counter):
             self._collector.add(records)
             self.workspace.advance(RECORDS_TO_WRITE, len(records.rows))
             for each in self.sink.accept(records):
-                yield from self.send(_RECORDS, *each) if self.sink.sorts else _block_outputs(*each)
+                yield from self.send(_RECORDS, *each) if self.sink.needs_sort else _block_outputs(*each)
 
     def flush(self) -> Iterator[Output]:
         yield from super().flush()
@@ -63,13 +63,13 @@ class EncodeRecords(RunSteps):
 
 
 def add_shards(
-    program: Program, info: PassInfo, sink: Sink, files: Sequence[Sequence[int]], write: WriteShard
+    program: Program, info: PassInfo, sink: RecordSink, files: Sequence[Sequence[int]], write: WriteShard
 ) -> Channel:
     """Cut the records of `EncodeRecords` into shards, and return the channel of what `write` yields for each.
 
     The blocks' sizes decide where the shards are cut. For `shards: per_file`, `files` has each split's inputs.
     """
-    if sink.sorts:
+    if sink.needs_sort:
         groups = add_shuffle(program, _RECORDS, info.site)
         program.add("Sort records", _SortRecords(info, sink), groups, Delivery.GROUPED)
     program.add("Plan shards", _PlanShards(sink, files), program.once("Plan shards"), sides=[_EXTENTS])
@@ -89,13 +89,13 @@ def add_statistics(program: Program) -> Channel:
     return program.flat_map("Merge statistics", _merge_summaries, SUMMARIES, Delivery.GROUPED)
 
 
-def _block_outputs(extent: Extent, block: Block) -> list[Output]:
-    return [(_BLOCKS, (extent, block)), (_EXTENTS, extent)]
+def _block_outputs(block_info: BlockInfo, block: Block) -> list[Output]:
+    return [(_BLOCKS, (block_info, block)), (_EXTENTS, block_info)]
 
 
 @dataclass
 class _SortRecords(CountingTask):
-    sink: Sink
+    sink: RecordSink
 
     @property
     def outputs(self) -> Sequence[Channel]:
@@ -103,13 +103,13 @@ class _SortRecords(CountingTask):
 
     def work(self, group: Any) -> Iterator[Output]:
         for bucket in self.buckets(group, _RECORDS):
-            for extent, block in self.sink.sort(bucket):
-                yield from _block_outputs(extent, block)
+            for block_info, block in self.sink.sort(bucket):
+                yield from _block_outputs(block_info, block)
 
 
 @dataclass
 class _PlanShards(Task):
-    sink: Sink
+    sink: RecordSink
     files: Sequence[Sequence[int]]
 
     @property
@@ -127,10 +127,10 @@ class _PlanShards(Task):
                 yield _SHARD_PIECES, (astuple(shard), None)  # A shard without records must still be written.
 
 
-def _assign(element: tuple[Extent, Block], plans: list[list[SplitPlan]]) -> Iterator[Any]:
-    extent, block = element
-    for shard, piece in plans[0][extent.split].assign(extent, block):
-        yield astuple(shard), (extent.order, piece)
+def _assign(element: tuple[BlockInfo, Block], plans: list[list[SplitPlan]]) -> Iterator[Any]:
+    block_info, block = element
+    for shard, piece in plans[0][block_info.split].assign(block_info, block):
+        yield astuple(shard), (block_info.order, piece)
 
 
 def _write_shard(write: WriteShard, group: Any) -> Iterable[Any]:
@@ -152,7 +152,7 @@ class _WriteRejects(CountingTask):
                 yield self.to, written
 
 
-def _merge_summaries(group: tuple[Key, Iterable[Summary]]) -> Iterator[tuple[Key, dict[str, Any]]]:
+def _merge_summaries(group: tuple[SummaryKey, Iterable[Summary]]) -> Iterator[tuple[SummaryKey, dict[str, Any]]]:
     summaries = iter(group[1])
     merged = next(summaries)
     for summary in summaries:

@@ -10,7 +10,7 @@ from hashlib import sha256
 from typing import Any
 
 from recordmill.schemas.fitted import FittedValues
-from recordmill.schemas.parts import Reliance
+from recordmill.schemas.partitions import Reliance
 from recordmill.transforms.incremental.partitions import digest_of
 from recordmill.transforms.kernels.arrays import canonical, data_of, offsets_of
 from recordmill.transforms.steps.load.first_file import FirstFile

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from recordmill.schemas.fitted import FittedValues
 from recordmill.schemas.manifest import Manifest
-from recordmill.transforms.dataset.differences import abbreviate_names
-from recordmill.transforms.dataset.lending import read_fitted
+from recordmill.transforms.dataset.diff import abbreviate_names
+from recordmill.transforms.dataset.fitted_version import read_fitted
 from recordmill.transforms.dataset.versions import DamagedVersion, Destination
 from recordmill.transforms.incremental.jobs import PartitionListing
 from recordmill.transforms.incremental.outcomes import MEDIA, JobOutcome

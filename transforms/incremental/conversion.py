@@ -12,11 +12,11 @@ from typing import Any
 
 from recordmill.schemas.errors import InputError
 from recordmill.schemas.manifest import Shard
-from recordmill.schemas.parts import KeptFile, PassRecord, Reliance
+from recordmill.schemas.partitions import KeptFile, PassRecord, Reliance
 from recordmill.transforms.accounting.counter import RowCounter
 from recordmill.transforms.accounting.counts import Counts
-from recordmill.transforms.dataset import finished_parts
-from recordmill.transforms.dataset.watching import Watched
+from recordmill.transforms.dataset import checkpoints
+from recordmill.transforms.dataset.input_files import InputSnapshot
 from recordmill.transforms.engine.analyses import partials_of
 from recordmill.transforms.engine.in_process import run_in_process
 from recordmill.transforms.engine.phases import Channel, Program
@@ -28,16 +28,16 @@ from recordmill.transforms.incremental.media import RequestedFiles
 from recordmill.transforms.incremental.states import State, save_state
 from recordmill.transforms.incremental.worker_cache import WorkerCache
 from recordmill.transforms.output.dropped import first_pairs, write_dropped
-from recordmill.transforms.output.order import Sink
+from recordmill.transforms.output.order import RecordSink
 from recordmill.transforms.output.rejects import write_rejects
-from recordmill.transforms.output.sharding import ShardId, files_with_shards
-from recordmill.transforms.output.shards import write_shard
+from recordmill.transforms.output.shard_plan import ShardId, files_with_shards
+from recordmill.transforms.output.shard_writer import write_shard
 from recordmill.transforms.rows.batch import file_and_line, position_of
-from recordmill.transforms.runtime.watch import Watch, watching
+from recordmill.transforms.runtime.dependencies import Dependencies, record_dependencies
 from recordmill.transforms.shuffle import runs
 from recordmill.transforms.shuffle.buckets import Bucket
-from recordmill.transforms.shuffle.spill import Spool, serialise
-from recordmill.transforms.stats.collector import Key, Summary
+from recordmill.transforms.shuffle.spill import SpillStore, serialise
+from recordmill.transforms.stats.collector import Summary, SummaryKey
 from recordmill.transforms.steps.base.context import Branch
 from recordmill.transforms.storage import storage
 
@@ -54,21 +54,21 @@ def convert_partition(cache: WorkerCache, job: Job) -> tuple[PassRecord, State]:
         tempfile.TemporaryDirectory(prefix="recordmill-", dir=scratch) as folder,
         _translate_error_position(cache, job),
     ):
-        return _Conversion(cache, job, Spool(folder)).run()
+        return _Conversion(cache, job, SpillStore(folder)).run()
 
 
 class _Conversion:
     """One attempt at converting a partition. It writes into a subfolder of its own in the version's folder."""
 
-    def __init__(self, cache: WorkerCache, job: Job, spool: Spool) -> None:
+    def __init__(self, cache: WorkerCache, job: Job, spill: SpillStore) -> None:
         self._cache, self._config, self._job = cache, cache.config, job
-        self._folder, self._attempt = self._config.destination.folder, finished_parts.new_attempt_folder()
-        self._builder = cache.new_pass(spool, is_last=self._config.is_last)
+        self._folder, self._attempt = self._config.destination.folder, checkpoints.new_attempt_folder()
+        self._builder = cache.new_pass(spill, is_last=self._config.is_last)
         spec = self._config.spec
-        self._sink = Sink((spec.output,) * len(spec.split_names), spec.seed, spool, exchanged=False)
+        self._sink = RecordSink((spec.output,) * len(spec.split_names), spec.seed, spill, reordered=False)
         self._shard_inputs = files_with_shards(spec, job.partition.files)
         self._requested = RequestedFiles(cache.media, job.partition)
-        self._watch = Watch(files=self._requested)
+        self._dependencies = Dependencies(files=self._requested)
         self._state = State()
         self._saved_states: list[KeptFile] = []
 
@@ -85,7 +85,7 @@ class _Conversion:
             key=self._job.key, relies_on=self._reliances(), states=self._saved_states, shards=shards, rejects=rejects
         )
         self._check_inputs()
-        finished_parts.commit(self._folder, self._attempt, record)
+        checkpoints.commit(self._folder, self._attempt, record)
         return record, self._state
 
     def _run_steps(self) -> _Channels:
@@ -102,7 +102,7 @@ class _Conversion:
             self._builder.add_segments(
                 Branch(reader.read_plan, files, steps=steps), encode if config.is_last else RunSteps
             )
-        with watching(self._watch):
+        with record_dependencies(self._dependencies):
             return run_in_process(self._builder.program, self._cache.threads)
 
     def _write_files(
@@ -156,19 +156,19 @@ class _Conversion:
             if size >= runs.RUN_BYTES:
                 self._save(State(self._state.partials))
                 self._state.partials, size = [], 0
-            self._state.partials.append((run.side, serialise(run.block.load())))
+            self._state.partials.append((run.tag, serialise(run.block.load())))
             counter.received(partials_of(self._builder.info).stage, len(run.block), run.key_sum)
             size += run.block.nbytes
         return counter.counts
 
-    def _compact_summaries(self, summaries: Iterable[tuple[Key, Summary]]) -> dict[Key, Summary]:
+    def _compact_summaries(self, summaries: Iterable[tuple[SummaryKey, Summary]]) -> dict[SummaryKey, Summary]:
         """Merge the threads' summaries, and compact them for storage."""
-        merged: dict[Key, Summary] = {}
+        merged: dict[SummaryKey, Summary] = {}
         for key, summary in summaries:
             if merged.setdefault(key, summary) is not summary:
                 merged[key].merge(summary)
         for key, summary in merged.items():
-            summary.pack(position_of(self._job.partition.files[0].index, key[0]))
+            summary.shrink(position_of(self._job.partition.files[0].index, key[0]))
         return merged
 
     def _save(self, state: State) -> None:
@@ -180,7 +180,7 @@ class _Conversion:
         files = {
             each.path: each for file in (*self._job.partition.files, *self._config.joined.files) for each in file.stored
         }
-        Watched(list(files.values())).check(self._folder)
+        InputSnapshot(list(files.values())).check(self._folder)
 
     def _reliances(self) -> dict[str, Reliance]:
         """Return how much of each artifact the result depends on."""
@@ -188,7 +188,7 @@ class _Conversion:
             return {}
         artifacts, steps = self._cache.artifact_digests, self._config.planned.steps
         wholly = {name for step in steps for name, is_whole in step.artifacts.items() if is_whole}
-        wholly |= {name for name, artifact in artifacts.by_name.items() if id(artifact) in self._watch.missed}
+        wholly |= {name for name, artifact in artifacts.by_name.items() if id(artifact) in self._dependencies.missed}
         return {name: artifacts.reliance(name, wholly=name in wholly) for name in artifacts.by_name}
 
 

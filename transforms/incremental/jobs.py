@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from recordmill.schemas.base import format_size
 from recordmill.schemas.errors import SpecError
 from recordmill.schemas.manifest import Manifest, PartInfo
-from recordmill.schemas.parts import PartIndex, PassRecord, Widenings
+from recordmill.schemas.partitions import PartIndex, PassRecord, Widenings
 from recordmill.schemas.urls import without_secrets
-from recordmill.transforms.dataset.finished_parts import INDEX, checkpointed_records, record_path
+from recordmill.transforms.dataset.checkpoints import INDEX, checkpointed_records, record_path
 from recordmill.transforms.dataset.history import list_versions
 from recordmill.transforms.dataset.versions import Destination, files_in, is_intact
 from recordmill.transforms.incremental.partitions import (
@@ -81,7 +81,7 @@ class IncrementalPlan:
     listing: PartitionListing
 
 
-def plan_parts(
+def plan_partitions(
     plan: Plan, destination: Destination, index: PartIndex, widenings: Widenings, *, force: bool
 ) -> IncrementalPlan:
     """Split a plan's input into partitions, and find the results that earlier builds have for them.
@@ -206,7 +206,7 @@ def widenings_of(head_plan: Plan, paths: set[str]) -> Widenings:
     return Widenings(head=_head_digest(head_plan), files=files)
 
 
-def files_to_read(head_plan: Plan, earlier: Widenings, current: Manifest | None) -> frozenset[str]:
+def files_to_scan_for_types(head_plan: Plan, earlier: Widenings, current: Manifest | None) -> frozenset[str]:
     """Return the paths to scan for types, or an empty set if the earlier widenings no longer apply.
 
     Widening depends on source order: the first value decides a field's kind, and the first object the order of its

@@ -5,18 +5,18 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from recordmill.schemas.errors import RecordmillError, SpecError
 from recordmill.schemas.manifest import PartInfo, Shard
-from recordmill.schemas.parts import KeptFile, PartIndex, PassRecord
+from recordmill.schemas.partitions import KeptFile, PartIndex, PassRecord
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.balance import require_equal
-from recordmill.transforms.accounting.dropped import SHOWN
-from recordmill.transforms.dataset.finished_parts import INDEX, PARTITIONS_FOLDER, dump_with_checksum
+from recordmill.transforms.accounting.dropped import PAIRS_SHOWN
+from recordmill.transforms.dataset.checkpoints import INDEX, PARTITIONS_FOLDER, dump_with_checksum
 from recordmill.transforms.incremental.causes import reconversion_cause
 from recordmill.transforms.incremental.jobs import PartitionListing
 from recordmill.transforms.incremental.outcomes import JobOutcome
 from recordmill.transforms.output import rejects
 from recordmill.transforms.output.dropped import Pairs, write_pairs
-from recordmill.transforms.output.sharding import MAX_SHARDS, ShardId
-from recordmill.transforms.output.shards import shard_paths, write_shard
+from recordmill.transforms.output.shard_plan import MAX_SHARDS, ShardId
+from recordmill.transforms.output.shard_writer import shard_paths, write_shard
 from recordmill.transforms.storage import storage, stores
 
 
@@ -78,7 +78,7 @@ class VersionLayout:
         self._link(self._sources.keys() - self.rejected_files)
         pairs = Pairs()
         for outcome in self.last_outcomes:
-            pairs |= {step: [*pairs.get(step, ()), *more][:SHOWN] for step, more in outcome.dropped_pairs.items()}
+            pairs |= {step: [*pairs.get(step, ()), *more][:PAIRS_SHOWN] for step, more in outcome.dropped_pairs.items()}
         write_pairs(pairs, self._folder)
         index = PartIndex(recipe=self.listing.recipe, widenings=self.listing.widenings, records=self._records)
         storage.write_once(storage.join(self._folder, INDEX), dump_with_checksum(index))

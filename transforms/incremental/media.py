@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from recordmill.schemas.errors import RecordmillError
 from recordmill.schemas.urls import with_secrets, without_secrets
-from recordmill.transforms.dataset.watching import MediaFolder, revision_of
+from recordmill.transforms.dataset.input_files import MediaFolder, revision_of
 from recordmill.transforms.incremental.partitions import Partition
 from recordmill.transforms.steps.base.context import PlannedStep
 from recordmill.transforms.steps.load.step import Load
@@ -23,7 +23,7 @@ class MediaStamps:
     def __init__(self, folders: Sequence[MediaFolder], steps: Iterable[PlannedStep], version_folder: str) -> None:
         self._folders, self._version_folder = folders, version_folder
         self._fetchers = [each.step.fetcher for each in steps if isinstance(each.step, Load)]
-        self._paths_with_secrets = [path for fetcher in self._fetchers for path in (fetcher.root, *fetcher.spelled)]
+        self._paths_with_secrets = [path for fetcher in self._fetchers for path in (fetcher.root, *fetcher.spec_paths)]
         self._lock = threading.Lock()
         self._listed: dict[str, str] | None = None
 
@@ -53,7 +53,7 @@ class MediaStamps:
 
 
 class RequestedFiles(set[str]):
-    """The `files` of a `Watch`: records the stamp of each media file that a partition's steps request.
+    """The `files` of a `Dependencies`: records the stamp of each media file that a partition's steps request.
 
     A file is stamped before it is read, so no change is missed. The set itself holds the partition's own files, which
     need no stamp.

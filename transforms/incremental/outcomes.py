@@ -14,7 +14,7 @@ from recordmill.transforms.incremental.worker_cache import PassConfig, WorkerCac
 from recordmill.transforms.output.dropped import Pairs
 from recordmill.transforms.plan.passes import Repeats
 from recordmill.transforms.shuffle.spill import deserialise
-from recordmill.transforms.stats.collector import Collector, assemble
+from recordmill.transforms.stats.collector import StatisticsCollector, build_statistics
 
 MEDIA = "a media file"
 """The entry of `JobOutcome.changed` for a changed media file. It is worded for messages."""
@@ -74,9 +74,9 @@ def partials_of(config: PassConfig, outcome: JobOutcome, last: State) -> Iterato
             yield name, config.analyses[name].of_part(deserialise(content), outcome.partition_index or 0)
 
 
-def new_collector(config: PassConfig) -> Collector:
+def new_collector(config: PassConfig) -> StatisticsCollector:
     """Return a collector that can merge the compacted summaries of partitions."""
-    return Collector(config.spec, dict.fromkeys(config.repeats, Repeats.NEVER))
+    return StatisticsCollector(config.spec, dict.fromkeys(config.repeats, Repeats.NEVER))
 
 
 def _with_current_artifacts(result: StoredResult, cache: WorkerCache) -> StoredResult:
@@ -96,4 +96,4 @@ def _statistics(config: PassConfig, job: Job, state: State) -> Statistics | None
     collector = new_collector(config)
     collector.merge(state.summaries)
     described = [(key, summary.describe()) for key, summary in collector.summaries.items()]
-    return assemble(config.spec, config.repeats, described, thinned=False)
+    return build_statistics(config.spec, config.repeats, described, thinned=False)

@@ -14,10 +14,10 @@ from typing import Any
 
 from recordmill.schemas.errors import SpecError
 from recordmill.schemas.spec import Spec
-from recordmill.transforms.dataset.watching import revision_of
+from recordmill.transforms.dataset.input_files import revision_of
 from recordmill.transforms.plan.inputs import Inputs
 from recordmill.transforms.rows.batch import MAX_FILES
-from recordmill.transforms.sources.parts import InputFile
+from recordmill.transforms.sources.input_files import InputFile
 from recordmill.transforms.storage.archives import members
 
 MAX_PARTITION_FILES = MAX_FILES // 4

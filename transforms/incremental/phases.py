@@ -21,7 +21,7 @@ OUTCOMES: Channel = "outcomes"
 """The `JobOutcome` of each job of each pass."""
 
 
-def add_part_passes(
+def add_partition_passes(
     program: Program,
     incremental: IncrementalPlan,
     site: Site,
@@ -63,7 +63,7 @@ def _pass_config(
         repeats=repeats,
         joined=incremental.joined,
         media=plan.inputs.media,
-        scratch=info.site.spool.folder,
+        scratch=info.site.spill.folder,
         threads=info.site.local_workers or None,
     )
 

@@ -11,8 +11,8 @@ from importlib import metadata
 from pathlib import Path
 
 from recordmill import schemas, transforms
-from recordmill.schemas.loading import spec_data
 from recordmill.schemas.manifest import release
+from recordmill.schemas.parser import spec_data
 from recordmill.transforms.incremental.partitions import Partition, digest_of
 from recordmill.transforms.plan.passes import Pass
 from recordmill.transforms.plan.plan import Plan
@@ -79,7 +79,7 @@ def _without_unused_columns(read_plan: ReadPlan) -> ReadPlan:
     used, use = read_plan.columns | read_plan.required, read_plan.fields
     if use is not None:
         typed = frozenset(path for path in use.typed_by_head if path[0] in used)
-        use = replace(use, loose=use.loose & used, typed_by_head=typed)
+        use = replace(use, feature_only=use.feature_only & used, typed_by_head=typed)
     seen = {name: kind for name, kind in sorted(read_plan.seen.items()) if name in used}
     uuids = frozenset(path for path in read_plan.uuids if path[0] in used)
     return replace(read_plan, seen=seen, fields=use, uuids=uuids)
@@ -91,7 +91,7 @@ def _plain_read_plan(read_plan: ReadPlan) -> list[object]:
     del described["options"]
     described |= {name: sorted(described[name].items()) for name in ("types", "depths")}
     use = described.pop("fields")
-    if use and not use.opaque:  # Only a python step can see which fields the head had.
+    if use and not use.has_user_function:  # Only a python step can see which fields the head had.
         use = replace(use, typed_by_head=frozenset())
     return [described, use and [getattr(use, field.name) for field in fields(use)]]
 

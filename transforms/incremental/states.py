@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 
 import pyarrow as pa
 
-from recordmill.schemas.parts import KeptFile
+from recordmill.schemas.partitions import KeptFile
 from recordmill.transforms.accounting.counts import Counts
 from recordmill.transforms.kernels.crc import crc32c
 from recordmill.transforms.kernels.spans import as_bytes
 from recordmill.transforms.output.dropped import Pairs
-from recordmill.transforms.runtime.pickles import dump_summary, load_summary
-from recordmill.transforms.stats.collector import Key, Summary
+from recordmill.transforms.runtime.safe_pickle import dump_summary, load_summary
+from recordmill.transforms.stats.collector import Summary, SummaryKey
 from recordmill.transforms.storage import storage
 
 _SIZE_BYTES = 8
@@ -29,7 +29,7 @@ class State:
     partials: list[tuple[str, bytes]] = field(default_factory=list)
     """The tables of the partial results in Arrow's stream format, each with the name of its analysis."""
     counts: Counts = field(default_factory=Counts)
-    summaries: dict[Key, Summary] = field(default_factory=dict)
+    summaries: dict[SummaryKey, Summary] = field(default_factory=dict)
     dropped_pairs: Pairs = field(default_factory=dict)
     media: dict[str, str | None] = field(default_factory=dict)
     """The size and time of each media file that the steps requested, or None for a missing one."""

@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any
 
 from recordmill.schemas.spec import Spec
-from recordmill.transforms.accounting.stages import Stage
+from recordmill.transforms.accounting.counts import Stage
+from recordmill.transforms.dataset.input_files import MediaFolder
 from recordmill.transforms.dataset.versions import Destination
-from recordmill.transforms.dataset.watching import MediaFolder
 from recordmill.transforms.engine.in_process import Threads, run_in_process
 from recordmill.transforms.engine.passes import PassBuilder
 from recordmill.transforms.engine.phases import Delivery, Program
@@ -23,10 +23,10 @@ from recordmill.transforms.incremental.partitions import Partition
 from recordmill.transforms.plan.passes import Pass, Repeats
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.runtime.offload import available_cores
-from recordmill.transforms.shuffle.spill import Spool
-from recordmill.transforms.sources.parts import Part
+from recordmill.transforms.shuffle.spill import SpillStore
+from recordmill.transforms.sources.batches import read_batches
+from recordmill.transforms.sources.input_files import ByteRange
 from recordmill.transforms.sources.reader import ReadPlan
-from recordmill.transforms.sources.source import read_batches
 from recordmill.transforms.sources.tasks import plan_tasks, tasks_in_order
 from recordmill.transforms.steps.base.analysis import Analysis
 from recordmill.transforms.steps.base.context import Branch, Context, PlannedStep
@@ -84,9 +84,9 @@ class WorkerCache(MemoryWorkspace):
         with _caches_lock:
             return _caches.get(key) or _caches.setdefault(key, cls(config))
 
-    def new_pass(self, spool: Spool, *, is_last: bool) -> PassBuilder:
+    def new_pass(self, spill: SpillStore, *, is_last: bool) -> PassBuilder:
         """Return a builder with an empty program, in which each branch reads its own `files`."""
-        program, info = Program(), PassInfo(Site(self, spool), self.config.pass_index, is_last)
+        program, info = Program(), PassInfo(Site(self, spill), self.config.pass_index, is_last)
         loaders = {name: partial(self.artifact_digests.by_name.get, name) for name in self.artifact_digests.by_name}
         return PassBuilder(program, info, partial(_add_source, program), loaders, self.config.analyses)
 
@@ -95,7 +95,7 @@ class WorkerCache(MemoryWorkspace):
         assert step.second_source is not None
         with self._lock:
             if name not in self._broadcasts:
-                builder = self.new_pass(Spool(), is_last=False)
+                builder = self.new_pass(SpillStore(), is_last=False)
                 builder.add_second_source(step, step.second_source)
                 run_in_process(builder.program)
                 self._broadcasts[name] = super().load_broadcast(name, step)
@@ -105,8 +105,8 @@ class WorkerCache(MemoryWorkspace):
     def check(self) -> None:
         self.config.version.check()
 
-    def note_rejects(self, stage: Stage, place: tuple[int, ...], rows: int) -> None:
-        self.config.version.note_rejects(stage, place, rows)
+    def add_rejects(self, stage: Stage, place: tuple[int, ...], rows: int) -> None:
+        self.config.version.add_rejects(stage, place, rows)
 
     @property
     def sure_to_fail(self) -> bool:
@@ -120,5 +120,5 @@ def _add_source(program: Program, branch: Branch) -> Source:
     return Source(channel, lambda branch: partial(_read, branch.read_plan), Delivery.AS_WRITTEN)
 
 
-def _read(read_plan: ReadPlan, byte_ranges: list[Part], task: CountingTask, _: Context) -> Iterator[Batch]:
+def _read(read_plan: ReadPlan, byte_ranges: list[ByteRange], task: CountingTask, _: Context) -> Iterator[Batch]:
     return read_batches(read_plan, byte_ranges, task.counter)

@@ -14,7 +14,7 @@ Indices = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
 STRING, BINARY, TIMESTAMP = pa.large_string(), pa.large_binary(), pa.timestamp("us")
-WRITTEN = "_json"
+RAW_JSON = "_json"
 """The struct field that holds a JSON object's raw text, so that the object can be written out again unchanged."""
 _SMALL_ITEMS = 1 << 14
 
@@ -58,7 +58,7 @@ def depth_of(kind: pa.DataType) -> int:
 
 def fields_of(objects: pa.Array) -> dict[str, pa.Array]:
     """Return the fields of a struct array by name, without the raw JSON field."""
-    return {name: field for name, field in zip(objects.type.names, objects.flatten(), strict=True) if name != WRITTEN}
+    return {name: field for name, field in zip(objects.type.names, objects.flatten(), strict=True) if name != RAW_JSON}
 
 
 def canonical_type(kind: pa.DataType, uuid: pa.DataType = STRING) -> pa.DataType:

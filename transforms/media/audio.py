@@ -9,8 +9,8 @@ import soxr
 from numpy.typing import NDArray
 
 from recordmill.schemas.reasons import Reason
+from recordmill.transforms.media.errors import UnusableFile, check_size
 from recordmill.transforms.media.mp3 import Stream, split_streams
-from recordmill.transforms.media.unusable import Unusable, check_size
 
 _SHORT_DATA = re.compile(r"^\s*(?:data|SSND|Data Size)\s*: (\d+) \(should be (\d+)\)", re.MULTILINE)
 """libsndfile's log line for samples that end earlier than the header says. It raises no error for that."""
@@ -40,7 +40,7 @@ def to_samples(content: bytes, sample_rate: int | None, limit: int) -> tuple[NDA
             else:
                 samples = _read(sound, content, rate, limit)
     except soundfile.LibsndfileError as error:
-        raise Unusable(f"is not usable audio: {error.error_string}") from None
+        raise UnusableFile(f"is not usable audio: {error.error_string}") from None
     if rate != sound.samplerate:
         samples = soxr.resample(samples, sound.samplerate, rate)
     return samples.clip(-1, 1), rate
@@ -49,18 +49,18 @@ def to_samples(content: bytes, sample_rate: int | None, limit: int) -> tuple[NDA
 def _read(sound: soundfile.SoundFile, content: bytes, rate: int, limit: int, before: int = 0) -> NDArray[np.float32]:
     """Return a sound's mono samples. `before` is the number of samples in the file's earlier streams."""
     if sound.frames == _UNKNOWN_FRAMES:
-        raise Unusable("does not state its length; it may be cut short")
+        raise UnusableFile("does not state its length; it may be cut short")
     size = 4 * (before + sound.frames) * max(sound.channels, rate / sound.samplerate)
     check_size(size, limit, "has samples that take")
     channels = sound.read(sound.frames, dtype="float32", always_2d=True)
     if _is_truncated(sound, len(channels)):
-        raise Unusable(f"is cut short after {before + len(channels):,} samples")
+        raise UnusableFile(f"is cut short after {before + len(channels):,} samples")
     _check_stated_size(sound, content)
     samples = channels.mean(axis=1, dtype=np.float64).astype(np.float32)
     if not np.isfinite(samples).all():
-        raise Unusable("has samples that are not finite numbers")
+        raise UnusableFile("has samples that are not finite numbers")
     if sound.subtype in ("FLOAT", "DOUBLE") and (peak := np.abs(channels).max(initial=0)) > 1:
-        raise Unusable(
+        raise UnusableFile(
             f"has float samples as large as {peak:g}, outside [-1, 1]; scale them first", Reason.OUT_OF_RANGE
         )
     return samples
@@ -71,11 +71,11 @@ def _read_streams(streams: list[Stream], own_rate: int, rate: int, limit: int) -
     for stream in streams:
         with soundfile.SoundFile(io.BytesIO(content := stream.as_file())) as sound:
             if sound.samplerate != own_rate:
-                raise Unusable(f"changes from {own_rate} Hz to {sound.samplerate} Hz after {count:,} samples")
+                raise UnusableFile(f"changes from {own_rate} Hz to {sound.samplerate} Hz after {count:,} samples")
             decoded.append(_read(sound, content, rate, limit, count))
         count += len(decoded[-1])
         if len(decoded[-1]) < (sound.frames if stream.states_length else stream.min_samples):
-            raise Unusable(f"is cut short after {count:,} samples")
+            raise UnusableFile(f"is cut short after {count:,} samples")
     return np.concatenate(decoded)
 
 
@@ -86,11 +86,11 @@ def _check_stated_size(sound: soundfile.SoundFile, content: bytes) -> None:
         start, size = chunk
         is_read_to_end = sound.frames and not size  # libsndfile reads some such files to their end.
         if not is_read_to_end and _are_samples(content[start + size :], size):
-            raise Unusable(f"states {size:,} bytes of samples, but {len(content) - start:,} follow; {advice}")
+            raise UnusableFile(f"states {size:,} bytes of samples, but {len(content) - start:,} follow; {advice}")
     elif sound.format == "FLAC" and len(_FLAC_START.findall(content)) > 1:
-        raise Unusable("is several FLAC files joined together")
+        raise UnusableFile("is several FLAC files joined together")
     elif not sound.frames and sound.format in ("AIFF", "AU", "W64", "RF64") and len(content) > _MAX_EMPTY_BYTES:
-        raise Unusable(f"states that it has no samples, but holds {len(content):,} bytes; {advice}")
+        raise UnusableFile(f"states that it has no samples, but holds {len(content):,} bytes; {advice}")
 
 
 def _data_chunk(wav: bytes) -> tuple[int, int] | None:

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile
 
-from recordmill.schemas.load import White
 from recordmill.schemas.reasons import Reason
-from recordmill.transforms.media.unusable import Unusable
+from recordmill.schemas.steps.load import White
+from recordmill.transforms.media.errors import UnusableFile
 
 _16_BIT_COLOUR = re.compile(r"(RGB|RGBA|RGBX|LA|CMYK);16([BLN])")
 """Pillow's raw modes that keep only the high byte of each sample."""
@@ -36,9 +36,9 @@ def full_range(image: ImageFile.ImageFile, content: bytes) -> int | None:
 
 
 def to_8_bits(content: bytes, max_sample: int, white: White | None) -> Image.Image:
-    """Scale an image whose `full_range` is `max_sample`. A sample out of range raises `Unusable`, never clips."""
+    """Scale an image whose `full_range` is `max_sample`. A sample out of range raises `UnusableFile`, never clips."""
     if white is None:
-        raise Unusable(
+        raise UnusableFile(
             f"has more than 8 bits a sample; add `white: {max_sample}` to the step, or the smaller value that is "
             "white in your data, or keep the file with `as: bytes`",
             Reason.OUT_OF_RANGE,
@@ -50,15 +50,19 @@ def to_8_bits(content: bytes, max_sample: int, white: White | None) -> Image.Ima
     samples = _read_samples(image, content, max_sample)
     if samples is None:
         if brightest != max_sample:
-            raise Unusable(f"can be scaled only over its full range; set `white: {max_sample}`", Reason.OUT_OF_RANGE)
+            raise UnusableFile(
+                f"can be scaled only over its full range; set `white: {max_sample}`", Reason.OUT_OF_RANGE
+            )
         return image
     colours = samples[..., :-1] if image.mode == "RGBA" else samples
     low, high = colours.min(), colours.max()
     if not (low >= 0 and high <= brightest):
         found = "that are not numbers" if np.isnan(high) else f"from {low:g} to {high:g}"
-        raise Unusable(f"has samples {found}, but black is 0 and white is {brightest:g}; {advice}", Reason.OUT_OF_RANGE)
+        raise UnusableFile(
+            f"has samples {found}, but black is 0 and white is {brightest:g}; {advice}", Reason.OUT_OF_RANGE
+        )
     if white == "full" and max_sample == 65535 and 0 < high <= 255:
-        raise Unusable(
+        raise UnusableFile(
             f"has samples only up to {high} of {max_sample}, which would be black; {advice}", Reason.OUT_OF_RANGE
         )
     levels = (colours.astype(np.float32) * (255 / brightest)).round().astype(np.uint8)

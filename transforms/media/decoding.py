@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from recordmill.schemas.errors import SpecError
-from recordmill.schemas.load import Load
+from recordmill.schemas.steps.load import Load
 from recordmill.transforms.kernels.arrays import BINARY, STRING, Indices, is_list, items_of
-from recordmill.transforms.media import arrays
+from recordmill.transforms.media import npy
 from recordmill.transforms.rows.cells.convert import describe_type
 
 Cell = str | bytes
@@ -48,7 +48,7 @@ def cells_of(column: pa.Array, options: Load) -> tuple[Indices, list[Cell | None
 
 
 def decode(content: bytes, options: Load, limit: int) -> Decoded:
-    """Decode a file's content, or raise `Unusable`. `limit` is `limits.max_record_size`."""
+    """Decode a file's content, or raise `UnusableFile`. `limit` is `limits.max_record_size`."""
     decoded = Decoded(content)
     if options.as_ == "image":
         from recordmill.transforms.media.images import size_of, to_image
@@ -61,6 +61,6 @@ def decode(content: bytes, options: Load, limit: int) -> Decoded:
 
         decoded.value, decoded.form = to_samples(content, options.sample_rate, limit)
     elif options.as_ == "npy":
-        decoded.value = arrays.read_array(content, limit)
-        decoded.form = arrays.form_of(decoded.value)
+        decoded.value = npy.read_array(content, limit)
+        decoded.form = npy.form_of(decoded.value)
     return decoded

@@ -14,9 +14,9 @@ from urllib.parse import unquote
 
 from recordmill.schemas.errors import InputError, RecordmillError
 from recordmill.schemas.urls import path_below, with_secrets, without_secrets
-from recordmill.transforms.dataset.watching import is_listed
-from recordmill.transforms.media.unusable import Unusable, check_size
-from recordmill.transforms.runtime.watch import current_watch
+from recordmill.transforms.dataset.input_files import is_listed
+from recordmill.transforms.media.errors import UnusableFile, check_size
+from recordmill.transforms.runtime.dependencies import current_dependencies
 from recordmill.transforms.storage import globs, storage, stores
 from recordmill.transforms.storage.archives import members
 from recordmill.transforms.storage.signatures import LFS_POINTER, is_lfs_pointer
@@ -35,7 +35,7 @@ class Fetcher:
     """The folder for relative names."""
     limit: int
     """The most bytes that a file may hold."""
-    spelled: tuple[str, ...] = ()
+    spec_paths: tuple[str, ...] = ()
     """Paths written in the spec. A name may point at their hosts, at the host of `root`, or at an object store."""
     confine: bool = True
     """Whether a name that leads outside `root` is refused."""
@@ -43,35 +43,35 @@ class Fetcher:
     """The folder and the glob of each `files` source. A file that matches is allowed even outside `root`."""
 
     def path_of(self, name: str) -> str:
-        """Return the full path of a name, or raise `Unusable` for a URL that may not be fetched."""
+        """Return the full path of a name, or raise `UnusableFile` for a URL that may not be fetched."""
         if "\0" in name or len(name) > _MAX_NAME_LENGTH:
-            raise Unusable("is no file's name; if the column holds the files' bytes, set `content: true`")
+            raise UnusableFile("is no file's name; if the column holds the files' bytes, set `content: true`")
         name = name.removeprefix("file://")
         if not storage.is_remote(name):
             return path_below(self.root, name)
-        if (full_url := with_secrets(name, self.spelled)) != name and self._as_listed(full_url):
+        if (full_url := with_secrets(name, self.spec_paths)) != name and self._as_listed(full_url):
             return full_url  # A `files` source lists its paths without their secrets.
-        urls = filter(storage.is_remote, (self.root, *self.spelled))
+        urls = filter(storage.is_remote, (self.root, *self.spec_paths))
         hosts = ("/".join(url.split("/")[:3]) + "/" for url in urls)
         if not name.startswith((*_STORES, *hosts)):
-            raise Unusable("is a URL outside gs://, s3:// and the step's `root`, so it was not fetched")
+            raise UnusableFile("is a URL outside gs://, s3:// and the step's `root`, so it was not fetched")
         return name
 
     def read(self, name: str) -> bytes:
-        """Return a file's content, or raise `Unusable`. A transient remote failure raises `InputError`."""
+        """Return a file's content, or raise `UnusableFile`. A transient remote failure raises `InputError`."""
         path = self.path_of(name)
         listed = self._as_listed(path)
-        if watch := current_watch():
-            watch.files.add(listed or path)
+        if dependencies := current_dependencies():
+            dependencies.files.add(listed or path)
         if not (listed or self.allows(path)):
-            raise Unusable(
+            raise UnusableFile(
                 f"leads outside {self.root}; set the step's `root` to a folder that holds it, "
                 "or add `confine: false` if the data may name any file"
             )
         content = self._read_content(name, listed or path)
         check_size(len(content), self.limit, "holds")  # A store may decompress an object as it serves it.
         if is_lfs_pointer(content):
-            raise Unusable(f"is {LFS_POINTER}")
+            raise UnusableFile(f"is {LFS_POINTER}")
         return content
 
     def allows(self, path: str) -> bool:
@@ -82,7 +82,7 @@ class Fetcher:
         """Return whether a change to a file shows in the source's listing, or in that of a media folder."""
         try:
             path = self.path_of(name)
-        except Unusable:
+        except UnusableFile:
             return True  # No file is read.
         if is_listed(members.stored_path(path), folder, ignored):
             return True
@@ -116,21 +116,21 @@ class Fetcher:
                 return content
             found = storage.info(path)
             if found is None:
-                raise Unusable(("is not a regular file" if storage.exists(path) else "does not exist") + hint)
+                raise UnusableFile(("is not a regular file" if storage.exists(path) else "does not exist") + hint)
             check_size(found.size, self.limit, "holds")
             return storage.read_bytes(path)
-        except (Unusable, RecordmillError):
+        except (UnusableFile, RecordmillError):
             raise
         except Exception as error:
             cause = getattr(error, "strerror", None) or error
             if storage.is_remote(path) and not isinstance(error, FileNotFoundError | PermissionError):
                 # A retry may succeed, and the set of rejected rows must not depend on luck.
                 raise InputError(f"cannot read {path}: {cause}") from None
-            raise Unusable(f"cannot be read: {cause}") from None
+            raise UnusableFile(f"cannot be read: {cause}") from None
 
     def _fetch_in_one_request(self, url: str) -> bytes | None:
         """Return an object's content, or None if it is absent, empty or too large, or the request fails."""
-        with contextlib.suppress(OSError), stores.connected(url) as store:
+        with contextlib.suppress(OSError), stores.connect(url) as store:
             content = store.cat_file(url, start=0, end=self.limit + 1)
             return content if len(content) <= self.limit else None
         return None

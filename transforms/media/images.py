@@ -9,9 +9,9 @@ from typing import Any
 
 from PIL import ExifTags, Image, ImageFile, ImageOps, ImageSequence
 
-from recordmill.schemas.load import Load, Resize, Side
+from recordmill.schemas.steps.load import Load, Resize, Side
 from recordmill.transforms.media.bit_depth import full_range, to_8_bits
-from recordmill.transforms.media.unusable import Unusable, check_pixels, check_size
+from recordmill.transforms.media.errors import UnusableFile, check_pixels, check_size
 
 _FORMATS = ("JPEG", "PNG", "GIF", "BMP", "WEBP", "TIFF", "PPM", "AVIF", "JPEG2000")
 """The accepted formats. Pillow knows more, but runs external programs for some of them."""
@@ -38,19 +38,19 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # `c
 
 
 def to_image(content: bytes, options: Load, limit: int) -> bytes:
-    """Convert an image to a JPEG or PNG, or raise `Unusable`. One that needs no change is only validated.
+    """Convert an image to a JPEG or PNG, or raise `UnusableFile`. One that needs no change is only validated.
 
     An image with an EXIF orientation needs `options.exif`. `limit` is the most bytes that its pixels may take.
     """
     try:
         with Image.open(io.BytesIO(content), formats=_FORMATS) as image:
             return _convert(image, content, options, limit)
-    except (Unusable, MemoryError):
+    except (UnusableFile, MemoryError):
         raise
     except Image.UnidentifiedImageError:
-        raise Unusable(f"is not an image in one of the formats {', '.join(_FORMATS)}") from None
+        raise UnusableFile(f"is not an image in one of the formats {', '.join(_FORMATS)}") from None
     except Exception as error:  # Pillow's decoders raise errors of many classes.
-        raise Unusable(f"is not a usable image: {error}") from None
+        raise UnusableFile(f"is not a usable image: {error}") from None
 
 
 def size_of(content: bytes) -> tuple[int, int]:
@@ -63,11 +63,11 @@ def _convert(image: ImageFile.ImageFile, content: bytes, options: Load, limit: i
     check_size(3 * image.width * image.height, limit, f"has {image.width} x {image.height} pixels, which take")
     has_frames = _has_frames(image, content)
     if has_frames and options.frame is None:
-        raise Unusable("has several frames; add `frame: first` to the step, or keep the file with `as: bytes`")
+        raise UnusableFile("has several frames; add `frame: first` to the step, or keep the file with `as: bytes`")
     max_sample = full_range(image, content)
     undo = _UNDO_ORIENTATION.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     if undo is not None and options.exif is None:
-        raise Unusable(
+        raise UnusableFile(
             "has an EXIF orientation, and the record could hold coordinates; add `exif: apply` to the step if they "
             "refer to the image as a viewer shows it, or `exif: ignore` if to the pixels as they are stored"
         )
@@ -161,7 +161,7 @@ def _check_markers(jpeg: bytes) -> None:
         if marker[0] == b"\xff\xd9":
             return
         at = marker.end() + int.from_bytes(jpeg[marker.end() : marker.end() + 2])
-    raise Unusable("is a JPEG that is damaged or cut short")
+    raise UnusableFile("is a JPEG that is damaged or cut short")
 
 
 def _has_valid_chunks(png: bytes) -> bool:

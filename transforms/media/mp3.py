@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from recordmill.transforms.media.unusable import Unusable
+from recordmill.transforms.media.errors import UnusableFile
 
 _LOW_BIT_RATES = (8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160)
 _BIT_RATES = {
@@ -74,7 +74,7 @@ def split_streams(mp3: bytes) -> list[Stream]:
         start, header = found
         gap = mp3[end:start].strip(b"\0")
         if streams and gap and not gap.startswith(_TAGS) and not streams[-1].states_length:
-            raise Unusable(f"is damaged at byte {end:,}, where no MP3 frame starts")
+            raise UnusableFile(f"is damaged at byte {end:,}, where no MP3 frame starts")
         stream = Stream(header)
         if _is_xing(mp3, start, header):
             stream.xing, at = mp3[start : start + header.size], header.xing_at

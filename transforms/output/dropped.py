@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from recordmill.transforms.accounting.dropped import DROPPED, EXCERPTS, PAIRS_FILE, SHOWN
+from recordmill.transforms.accounting.dropped import DROPPED, EXCERPTS, PAIRS_FILE, PAIRS_SHOWN
 from recordmill.transforms.dataset.versions import WORK
 from recordmill.transforms.kernels.arrays import canonical, joined_bytes
 from recordmill.transforms.output.rejects import FileNames, json_openings, numbered_path, printable_name
@@ -50,4 +50,4 @@ def first_pairs(bucket: Bucket, files: FileNames) -> Pairs:
             file, line = file_and_line(position)
             halves = by_step.setdefault(step, {}).setdefault(tuple(pair), {})
             halves[role] = {"file": printable_name(files[file]), "line": line, "text": text}
-    return {step: [pairs[order] for order in sorted(pairs)[:SHOWN]] for step, pairs in by_step.items()}
+    return {step: [pairs[order] for order in sorted(pairs)[:PAIRS_SHOWN]] for step, pairs in by_step.items()}

@@ -12,11 +12,11 @@ from recordmill.schemas.output import Output
 from recordmill.transforms.kernels.arrays import Indices, canonical, number_array, offsets_of, take
 from recordmill.transforms.kernels.hashing import combine
 from recordmill.transforms.kernels.sorting import sort_order
-from recordmill.transforms.records.builder import EncodedRecords
-from recordmill.transforms.rows.batch import FAN, LINE_BITS, Batch
+from recordmill.transforms.records.encode.batches import EncodedRecords
+from recordmill.transforms.rows.batch import CHILD_INDEX, LINE_BITS, Batch
 from recordmill.transforms.shuffle.buckets import Bucket
 from recordmill.transforms.shuffle.runs import KEY, keys_of
-from recordmill.transforms.shuffle.spill import Block, Spool
+from recordmill.transforms.shuffle.spill import Block, SpillStore
 
 RECORD = "record"
 _TAG = "records"
@@ -25,7 +25,7 @@ _SALT = 0x73687566666C65
 
 
 @dataclass(frozen=True)
-class Extent:
+class BlockInfo:
     """What the shard plan needs to know about a block of records."""
 
     split: int
@@ -38,7 +38,7 @@ class Extent:
     max_weight: int
 
 
-def weights_of(framed: pa.Array, output: Output) -> Indices:
+def record_weights(framed: pa.Array, output: Output) -> Indices:
     """Return what each record counts for when shards are cut: 1, or its size capped at half a shard."""
     if output.shards is not None:
         return np.ones(len(framed), np.int64)
@@ -46,46 +46,46 @@ def weights_of(framed: pa.Array, output: Output) -> Indices:
 
 
 @dataclass(frozen=True)
-class Sink:
+class RecordSink:
     """Turns encoded records into blocks, directly or through a shuffle that sorts them."""
 
     outputs: tuple[Output, ...]
     """The output options as they apply to each split."""
     seed: int
-    spool: Spool
-    exchanged: bool
+    spill: SpillStore
+    reordered: bool
     """Whether a step's shuffle has taken the rows out of source order."""
 
     @property
-    def sorts(self) -> bool:
+    def needs_sort(self) -> bool:
         """Whether the records must go through a shuffle."""
-        return self.exchanged or self.outputs[0].shuffle
+        return self.reordered or self.outputs[0].shuffle
 
     def accept(self, records: EncodedRecords) -> Iterator[Any]:
         """Yield a (tag, table) pair for the shuffle if `needs_sort`, and else (`BlockInfo`, `Block`) pairs."""
         rows = records.rows
-        if not self.sorts:
-            yield from self._blocks(records.split, records.framed, rows.position, rows.place(0))
+        if not self.needs_sort:
+            yield from self._blocks(records.split, records.framed, rows.position, rows.full_position(0))
             return
         key = rows.position
         if self.outputs[0].shuffle:
-            key = combine(self.seed ^ _SALT, rows.position, *rows.fan)
+            key = combine(self.seed ^ _SALT, rows.position, *rows.child_indices)
             if self.outputs[0].shards == "per_file":
                 # Keep the file index in the high bits, so that the order is random only within each file.
                 key = (rows.position >> LINE_BITS << LINE_BITS) | (key & (1 << LINE_BITS) - 1)
-        table = Batch({}, rows.position, rows.split, rows.fan).to_table()
+        table = Batch({}, rows.position, rows.split, rows.child_indices).to_table()
         yield _TAG, table.append_column(KEY, number_array(key)).append_column(RECORD, records.framed)
 
-    def sort(self, bucket: Bucket) -> Iterator[tuple[Extent, Block]]:
+    def sort(self, bucket: Bucket) -> Iterator[tuple[BlockInfo, Block]]:
         """Sort one bucket of the shuffle, and yield its blocks."""
         split_by = []
         if bucket.is_oversized(_TAG) and not self.outputs[0].shuffle:
             # The key is the position, and the children of this one row are too many for one table.
-            split_by = [name for name in bucket.runs[0].block.load().column_names if name.startswith(FAN)]
+            split_by = [name for name in bucket.runs[0].block.load().column_names if name.startswith(CHILD_INDEX)]
         for number, table in enumerate(bucket.ranges(_TAG, split_by)):
             rows = Batch.from_table(table)
             keys = keys_of(table) if self.outputs[0].shuffle else rows.position
-            order = sort_order(rows.split, keys, rows.position, *rows.fan)
+            order = sort_order(rows.split, keys, rows.position, *rows.child_indices)
             framed = take(canonical(table[RECORD]), order)
             del table
             for start, stop in _equal_ranges(rows.split[order]):
@@ -94,13 +94,13 @@ class Sink:
 
     def _blocks(
         self, split: int, framed: pa.Array, position: Indices, order: tuple[int, ...]
-    ) -> Iterator[tuple[Extent, Block]]:
+    ) -> Iterator[tuple[BlockInfo, Block]]:
         output = self.outputs[split]
-        block, weights = self.spool.put(pa.table({RECORD: framed})), weights_of(framed, output)
+        block, weights = self.spill.put(pa.table({RECORD: framed})), record_weights(framed, output)
         files = position >> LINE_BITS
         for start, stop in _equal_ranges(files) if output.shards == "per_file" else [(0, len(framed))]:
             weight, max_weight = int(weights[start:stop].sum()), int(weights[start:stop].max())
-            yield Extent(split, (*order, start), int(files[start]), weight, max_weight), block.slice(start, stop)
+            yield BlockInfo(split, (*order, start), int(files[start]), weight, max_weight), block.slice(start, stop)
 
 
 def output_of_split(output: Output, split: str) -> Output:

@@ -20,7 +20,7 @@ FileNames = Sequence[str] | Mapping[int, str]
 """The name of each input, by its file index."""
 
 
-def keyed_rejects(element: tuple[str, pa.Table]) -> tuple[str, pa.Table]:
+def add_reject_key(element: tuple[str, pa.Table]) -> tuple[str, pa.Table]:
     """Give one of a counter's (tag, table) pairs its shuffle key, which is the position."""
     tag, table = element
     return tag, table.append_column(KEY, table["position"])

@@ -10,7 +10,7 @@ from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.counter import RowCounter
 from recordmill.transforms.plan.graph import ColumnGraph
 from recordmill.transforms.plan.rewrites import fuse_steps
-from recordmill.transforms.records.builder import encode_batch
+from recordmill.transforms.records.encode.batches import encode_batch
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.sources.reader import ReadPlan
 from recordmill.transforms.steps.base.analysis import Analysis

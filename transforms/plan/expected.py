@@ -6,9 +6,9 @@ from itertools import takewhile
 
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.plan.graph import ColumnGraph, feature_uses
-from recordmill.transforms.sources.absence import has_field
 from recordmill.transforms.sources.columns import ColumnUse
 from recordmill.transforms.sources.fields import FieldPath
+from recordmill.transforms.sources.file_checks import has_field
 from recordmill.transforms.sources.reader import ColumnTypes
 from recordmill.transforms.steps.base.step import RowEffect, Step
 from recordmill.transforms.steps.base.versions import Header

@@ -38,7 +38,7 @@ def _describe(spec: Spec, name: str, feature: Feature, infos: Mapping[str, Colum
     info = infos[name]
     tokenized = info.ids is not None and info.ids.step == "tokenize" and not info.exploded
     if tokenized and name in spec.features and not feature.shape:
-        raise SpecError("tokenizing gives a list of ids; write {type: int64, shape: [-1]}", spec.place_of(name))
+        raise SpecError("tokenizing gives a list of ids; write {type: int64, shape: [-1]}", spec.location_of(name))
     vocabulary = feature.vocabulary or info.vocabulary
     return FeatureInfo(
         type="bytes" if feature.packed else feature.type,

@@ -163,7 +163,7 @@ class ColumnGraph:
 
 
 def feature_uses(spec: Spec) -> list[ColumnUse]:
-    return [ColumnUse.column(spec.column_of(name), *spec.place_of(name)) for name in spec.all_features]
+    return [ColumnUse.column(spec.column_of(name), *spec.location_of(name)) for name in spec.all_features]
 
 
 def split_uses(spec: Spec) -> list[ColumnUse]:

@@ -8,22 +8,22 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from recordmill.schemas.errors import RecordmillError, SpecError, located
-from recordmill.schemas.load import Load
-from recordmill.schemas.loading import spec_data
+from recordmill.schemas.errors import RecordmillError, SpecError, error_location
 from recordmill.schemas.manifest import InputInfo, release
+from recordmill.schemas.parser import spec_data
+from recordmill.schemas.sources import Source
 from recordmill.schemas.spec import Spec
 from recordmill.schemas.steps import StepSpec
+from recordmill.schemas.steps.load import Load
 from recordmill.schemas.urls import without_secrets
 from recordmill.schemas.vocabularies import Pretrained
-from recordmill.transforms.dataset.lending import Lender, find_lender
-from recordmill.transforms.dataset.watching import MediaFolder, Watched, revision_of
-from recordmill.transforms.engine.sources import Source
+from recordmill.transforms.dataset.fitted_version import FittedVersion, find_fitted_version
+from recordmill.transforms.dataset.input_files import InputSnapshot, MediaFolder, revision_of
+from recordmill.transforms.sources.input_files import PATH_COLUMN, InputFile, folder_values
 from recordmill.transforms.sources.listing import list_files
-from recordmill.transforms.sources.parts import PATH_COLUMN, InputFile, folder_values
 from recordmill.transforms.storage import storage
 from recordmill.transforms.storage.storage import FileInfo
-from recordmill.transforms.text.model_files import fetch_chat_templates, fetch_model, fetch_settings, own_files
+from recordmill.transforms.text.model_files import fetch_chat_templates, fetch_config, fetch_model, local_files
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Inputs:
     carried: list[FileInfo] = field(default_factory=list)
     """The small files whose content travels in the graph: code, given vocabularies and tokenizers."""
     media: list[MediaFolder] = field(default_factory=list)
-    lender: Lender | None = None
+    lender: FittedVersion | None = None
     opened: list[str] = field(default_factory=list)
     """Hashes of the files that `python` steps open as they load."""
 
@@ -59,10 +59,10 @@ class Inputs:
             for each in file.aligned or (file,)
         ]
 
-    def watched(self) -> Watched:
+    def input_snapshot(self) -> InputSnapshot:
         """Return what must not change while the build runs."""
         files = {each.path: each for file in self.all_files for each in file.stored}
-        return Watched([*files.values(), *self.carried], self.media)
+        return InputSnapshot([*files.values(), *self.carried], self.media)
 
 
 def list_inputs(spec: Spec, files: list[InputFile] | None = None, dataset: str | None = None) -> Inputs:
@@ -71,11 +71,11 @@ def list_inputs(spec: Spec, files: list[InputFile] | None = None, dataset: str |
     inputs = Inputs(files or _source_files(spec, dataset), {})
     for index, step in enumerate(spec.steps):
         if source := step.files.source:
-            with located("steps", index, step.kind, "source", "path"):
+            with error_location("steps", index, step.kind, "source", "path"):
                 inputs.joined[index] = _list_files(source, origin.folder, len(inputs.all_files), dataset)
     # One that is missing is reported by the plan, with its place in the spec.
     inputs.carried.extend(filter(None, _carried(spec)))
-    return replace(inputs, lender=find_lender(spec, dataset), opened=list(_opened_by_code(spec)))
+    return replace(inputs, lender=find_fitted_version(spec, dataset), opened=list(_opened_by_code(spec)))
 
 
 def _list_files(source: Source, folder: str, first_index: int, dataset: str | None) -> list[InputFile]:
@@ -87,11 +87,11 @@ def _list_files(source: Source, folder: str, first_index: int, dataset: str | No
 def _source_files(spec: Spec, dataset: str | None) -> list[InputFile]:
     origin = spec.origin
     if spec.sources is None:
-        with located("source", "path"):
+        with error_location("source", "path"):
             return _list_files(spec.main_source, origin.input_folder or origin.folder, 0, dataset)
     files: list[InputFile] = []
     for index, (name, source) in enumerate(spec.sources.items()):
-        with located("sources", name, "path"):
+        with error_location("sources", name, "path"):
             found = _list_files(source, origin.folder, len(files), dataset)
         own_splits = source.path if isinstance(source.path, dict) else ["train"]
         splits = [spec.split_names.index(split) for split in own_splits] if spec.splits_by_path else [0]
@@ -102,7 +102,7 @@ def _source_files(spec: Spec, dataset: str | None) -> list[InputFile]:
 def _lists_of_steps(spec: Spec) -> Iterator[tuple[Spec, Sequence[StepSpec]]]:
     """Yield the steps of each of several sources, and then the spec's, each with the spec as they see it."""
     for name, source in (spec.sources or {}).items():
-        yield spec.with_only(name), source.steps
+        yield spec.with_single_source(name), source.steps
     yield spec, spec.steps
 
 
@@ -168,7 +168,7 @@ def _carried(spec: Spec) -> Iterator[FileInfo | None]:
     yield from (storage.info(storage.resolve(folder, name)) for name in names)
     for options in spec.vocabularies.values():
         if isinstance(options.tokenizer, Pretrained):
-            yield from own_files(options.tokenizer, folder)
+            yield from local_files(options.tokenizer, folder)
 
 
 def _opened_by_code(spec: Spec) -> Iterator[str]:
@@ -187,12 +187,12 @@ def _hub_digests(spec: Spec) -> Iterator[str]:
     """Yield a hash of each tokenizer on the Hugging Face hub. The plan reports one that cannot be fetched."""
     folder = spec.origin.folder
     for name, options in spec.vocabularies.items():
-        if isinstance(model := options.tokenizer, Pretrained) and model.huggingface and not own_files(model, folder):
+        if isinstance(model := options.tokenizer, Pretrained) and model.huggingface and not local_files(model, folder):
             chats = any(
                 step.tokenize and step.tokenize.vocabulary == name and step.tokenize.chat for step in spec.steps
             )
             with contextlib.suppress(RecordmillError):
-                content, settings = fetch_model(model, folder), fetch_settings(model, folder)
+                content, settings = fetch_model(model, folder), fetch_config(model, folder)
                 template = chats and fetch_chat_templates(model, folder, settings)
                 yield hashlib.sha256(content + json.dumps([settings, template]).encode()).hexdigest()
 

@@ -13,7 +13,7 @@ from recordmill.transforms.plan import pruning
 from recordmill.transforms.plan.graph import ColumnGraph, feature_uses
 from recordmill.transforms.plan.rewrites import move_sql_together
 from recordmill.transforms.plan.routes import Route, Router, StepSet, indices
-from recordmill.transforms.rows.notes import SOURCE_ROWS
+from recordmill.transforms.rows.hidden_columns import SOURCE_ROWS
 from recordmill.transforms.steps.base.analysis import Analysis
 from recordmill.transforms.steps.base.context import Branch, PlannedStep
 from recordmill.transforms.steps.base.step import RowEffect, Step

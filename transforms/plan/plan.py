@@ -23,7 +23,7 @@ from recordmill.transforms.plan.union import resolve_union
 from recordmill.transforms.records.containers.registry import container_of
 from recordmill.transforms.runtime.extras import require_extra
 from recordmill.transforms.sources.reader import ReadPlan
-from recordmill.transforms.sources.widening import HEAD, Reach
+from recordmill.transforms.sources.widening import HEAD, ScanExtent
 from recordmill.transforms.steps.base.analysis import Analysis
 from recordmill.transforms.steps.base.step import KeyedStep
 from recordmill.transforms.steps.registry import make_steps, open_files
@@ -59,7 +59,7 @@ class Plan:
 
 
 def make_plan(
-    spec: Spec, inputs: Inputs, limit: int | None = None, read_plan: ReadPlan | None = None, reach: Reach = HEAD
+    spec: Spec, inputs: Inputs, limit: int | None = None, read_plan: ReadPlan | None = None, reach: ScanExtent = HEAD
 ) -> Plan:
     """Check a spec against the first rows of its inputs, and plan its build.
 
@@ -109,7 +109,12 @@ def make_plan(
 
 
 def _resolve(
-    spec: Spec, graph: ColumnGraph, inputs: Inputs, limit: int | None, reach: Reach, fitted_from: StoredRecipe | None
+    spec: Spec,
+    graph: ColumnGraph,
+    inputs: Inputs,
+    limit: int | None,
+    reach: ScanExtent,
+    fitted_from: StoredRecipe | None,
 ) -> ResolvedSource:
     if spec.sources:
         return resolve_union(spec, graph, inputs.files, limit, reach, fitted_from)

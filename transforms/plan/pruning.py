@@ -49,8 +49,8 @@ def keep_live_columns(branch: Branch, last: Sequence[ColumnUse], *, checks: bool
     for source in branch.sources:
         whole = keep_live_columns(replace(source, steps=(*source.steps, *steps)), last, checks=checks)
         sources.append(replace(whole, steps=whole.steps[: len(source.steps)]))
-    read_plan = replace(branch.read_plan, opaque=any(step.is_function for step in steps))
-    read_plan = read_plan.producing(live_before(0), checks=checks)
+    read_plan = replace(branch.read_plan, has_user_function=any(step.is_function for step in steps))
+    read_plan = read_plan.select_columns(live_before(0), checks=checks)
     return replace(branch, read_plan=read_plan, steps=fuse_steps(pruned), sources=tuple(sources))
 
 
@@ -60,10 +60,10 @@ def _prune_second_source(planned: PlannedStep, live: Container[str] | None, *, c
         return None
     read_plan, needed = source.read_plan, {use.text for use in step.source_reads}
     if step.prefix is not None and live is None:
-        return replace(source, read_plan=replace(read_plan, opaque=True).producing(None, checks=checks))
+        return replace(source, read_plan=replace(read_plan, has_user_function=True).select_columns(None, checks=checks))
     if step.prefix is not None and live is not None:
         needed.update(name for name in read_plan.seen if step.prefix + name in live)
-    return replace(source, read_plan=read_plan.producing(needed, checks=checks))
+    return replace(source, read_plan=read_plan.select_columns(needed, checks=checks))
 
 
 def _live_spans(steps: Sequence[PlannedStep], last: Sequence[ColumnUse]) -> dict[str, list[range]]:

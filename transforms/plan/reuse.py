@@ -13,7 +13,7 @@ from recordmill.schemas.base import Model
 from recordmill.schemas.errors import Location, SpecError
 from recordmill.schemas.fitted import FittedValues
 from recordmill.schemas.spec import Spec
-from recordmill.transforms.dataset.lending import CURRENT, REFIT, reading_lender
+from recordmill.transforms.dataset.fitted_version import CURRENT, REFIT, explain_unreadable_version
 from recordmill.transforms.kernels.arrays import leaf_type
 from recordmill.transforms.plan.graph import ColumnGraph
 from recordmill.transforms.plan.stored import NOT_KEPT, StoredRecipe
@@ -103,7 +103,7 @@ class _Computations:
         self._spec, self._stored, self._count = spec, stored, len(steps)
         self._graphs: dict[str | None, ColumnGraph] = {None: ColumnGraph(steps)}
         for name in spec.sources or ():
-            self._graphs[name] = ColumnGraph([*make_steps(spec.with_only(name), name), *steps])
+            self._graphs[name] = ColumnGraph([*make_steps(spec.with_single_source(name), name), *steps])
         self._describe = functools.cache(self._describe_step)
 
     def of(self, fitted: Node) -> _Computation:
@@ -172,7 +172,7 @@ def _check_settings(own: Analysis, theirs: Mapping[str, Any] | None, stored: Sto
 
 
 def _load_artifact(own: Analysis, their_name: str, stored: StoredRecipe, at: Location) -> Any:
-    with reading_lender(stored.folder):
+    with explain_unreadable_version(stored.folder):
         artifact = stored.artifact(their_name)
     if artifact is NOT_KEPT:
         raise SpecError(f"{stored.folder} did not keep {own.name}; {REFIT}", at)

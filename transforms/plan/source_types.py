@@ -5,22 +5,22 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from recordmill.schemas.errors import SpecError, located
+from recordmill.schemas.errors import SpecError, error_location
 from recordmill.transforms.kernels.arrays import leaf_type
 from recordmill.transforms.plan.graph import ColumnGraph
-from recordmill.transforms.sources.columns import ColumnUse, settle_columns
+from recordmill.transforms.sources.batches import reader_for
+from recordmill.transforms.sources.columns import ColumnUse, resolve_columns
 from recordmill.transforms.sources.fields import FieldPath, FieldUse
-from recordmill.transforms.sources.parts import InputFile
+from recordmill.transforms.sources.input_files import InputFile
 from recordmill.transforms.sources.peeking import peek_columns
 from recordmill.transforms.sources.reader import ColumnTypes, ReadPlan
-from recordmill.transforms.sources.source import reader_for
 from recordmill.transforms.sources.widening import (
     HEAD,
-    Reach,
-    Widening,
-    widened_types,
-    with_meant_fields_first,
-    with_one_spelling,
+    ScanExtent,
+    WideningReader,
+    merge_case_variants,
+    order_case_variants,
+    scan_for_wider_types,
 )
 from recordmill.transforms.steps.base.fields import FieldTrace
 from recordmill.transforms.steps.base.step import Step
@@ -35,16 +35,16 @@ def resolve_types(
     sure: Sequence[ColumnUse],
     possible: Sequence[ColumnUse],
     fields_in: Callable[[ColumnTypes], FieldUse],
-    reach: Reach,
+    reach: ScanExtent,
     limit: int | None = None,
 ) -> ReadPlan:
-    """Fill in a plan's columns, as `settle_columns` does, with types that every batch will have or be checked for."""
+    """Fill in a plan's columns, as `resolve_columns` does, with types that every batch will have or be checked for."""
     reader = reader_for(read_plan, _BLOCK_BYTES)
-    if not isinstance(reader, Widening):
-        return settle_columns(read_plan, files, sure, possible)
+    if not isinstance(reader, WideningReader):
+        return resolve_columns(read_plan, files, sure, possible)
 
     def resolve(late: ColumnTypes) -> ReadPlan:
-        found = settle_columns(replace(read_plan, seen=late), files, sure, possible)
+        found = resolve_columns(replace(read_plan, seen=late), files, sure, possible)
         return replace(found, fields=replace(fields_in(found.seen), typed_by_head=frozenset(typed_by_head)))
 
     typed_by_head: set[FieldPath] = set()
@@ -52,7 +52,7 @@ def resolve_types(
     try:
         found = resolve(late)
     except SpecError:
-        if reader.varying or not (late := _late_declared_columns(reader, read_plan, files)):
+        if reader.schemaless or not (late := _late_declared_columns(reader, read_plan, files)):
             raise
         found = resolve(late)
     if not found.seen:
@@ -60,7 +60,7 @@ def resolve_types(
     typed_by_head.update(path for name, kind in found.seen.items() for path in _typed_paths((name,), kind))
     fields = replace(fields_in(found.seen), typed_by_head=frozenset(typed_by_head))
     found = replace(found, fields=fields)
-    if reader.varying and (merged := _merged_spellings(found.seen, fields)):
+    if reader.schemaless and (merged := _merged_spellings(found.seen, fields)):
         # The first block shows, before the build starts, whether objects have both spellings after all.
         late, reach = late | merged, replace(reach, size=max(reach.size, 1))
         found = resolve(late)
@@ -70,11 +70,16 @@ def resolve_types(
     while True:
         absent = (
             []
-            if reader.varying
-            else [*(name for use in sure for name in use.resolve(found.seen) if name not in found.seen), *found.awaited]
+            if reader.schemaless
+            else [
+                *(name for use in sure for name in use.resolve(found.seen) if name not in found.seen),
+                *found.unseen_optional,
+            ]
         )
-        opaque = found.fields is not None and found.fields.opaque
-        wider = widened_types(reader, replace(found, opaque=opaque), files, absent, reach, limit)
+        has_user_function = found.fields is not None and found.fields.has_user_function
+        wider = scan_for_wider_types(
+            reader, replace(found, has_user_function=has_user_function), files, absent, reach, limit
+        )
         late |= wider
         known, found = found, resolve(late) if wider else found
         if found.required == known.required:
@@ -102,14 +107,20 @@ def field_use(
     read_by_steps = {path[0] for path in trace.named}
     for column in graph.resolve(features):
         trace.read(column.paths)
-    opaque = bool(graph.functions)
-    batches_meet = opaque or any(node.shuffles or node.joins for node in graph.nodes)
-    loose = frozenset() if batches_meet else frozenset(seen.keys() - read_by_steps)
-    return FieldUse(frozenset(trace.named), frozenset(trace.whole), loose, opaque, written=frozenset(trace.written))
+    has_user_function = bool(graph.functions)
+    batches_meet = has_user_function or any(node.shuffles or node.joins for node in graph.nodes)
+    feature_only = frozenset() if batches_meet else frozenset(seen.keys() - read_by_steps)
+    return FieldUse(
+        frozenset(trace.named),
+        frozenset(trace.whole),
+        feature_only,
+        has_user_function,
+        written=frozenset(trace.written),
+    )
 
 
 def _merged_spellings(seen: ColumnTypes, fields: FieldUse) -> ColumnTypes:
-    merged = {name: with_one_spelling(kind, (name,), fields) for name, kind in seen.items() if kind is not None}
+    merged = {name: merge_case_variants(kind, (name,), fields) for name, kind in seen.items() if kind is not None}
     return {name: kind for name, kind in merged.items() if kind != seen[name]}
 
 
@@ -122,13 +133,13 @@ def _typed_paths(path: FieldPath, kind: pa.DataType | None) -> Iterator[FieldPat
             yield from _typed_paths((*path, field.name), field.type)
 
 
-def _late_declared_columns(reader: Widening, read_plan: ReadPlan, files: Sequence[InputFile]) -> ColumnTypes:
+def _late_declared_columns(reader: WideningReader, read_plan: ReadPlan, files: Sequence[InputFile]) -> ColumnTypes:
     """Return the columns under `types` and `lists` that the first file lacks, as later files have them."""
     declared = [*read_plan.options.types, *read_plan.options.lists]
     read_plan = replace(read_plan, names=frozenset(declared))
     seen, _ = peek_columns(read_plan, files)
     absent = [name for name in declared if name not in seen]
-    return widened_types(reader, replace(read_plan, seen=seen), files, absent, HEAD, None)
+    return scan_for_wider_types(reader, replace(read_plan, seen=seen), files, absent, HEAD, None)
 
 
 def _check_declared(read_plan: ReadPlan) -> None:
@@ -146,6 +157,6 @@ def _check_declared(read_plan: ReadPlan) -> None:
 
 def _with_fields_in_order(read_plan: ReadPlan) -> ReadPlan:
     assert read_plan.fields is not None
-    with located(*read_plan.at):
-        seen = {name: with_meant_fields_first(kind, (name,), read_plan.fields) for name, kind in read_plan.seen.items()}
+    with error_location(*read_plan.at):
+        seen = {name: order_case_variants(kind, (name,), read_plan.fields) for name, kind in read_plan.seen.items()}
     return replace(read_plan, seen=dict(seen))

@@ -12,13 +12,13 @@ from recordmill.transforms.plan.expected import expected_columns, expected_field
 from recordmill.transforms.plan.graph import ColumnGraph, feature_uses, final_uses, split_uses
 from recordmill.transforms.plan.inputs import Inputs
 from recordmill.transforms.plan.source_types import field_use, resolve_types
+from recordmill.transforms.sources.batches import reader_for
 from recordmill.transforms.sources.columns import ColumnUse
 from recordmill.transforms.sources.fields import FieldUse
-from recordmill.transforms.sources.parts import InputFile
+from recordmill.transforms.sources.input_files import InputFile
 from recordmill.transforms.sources.reader import ColumnTypes, ReadPlan
-from recordmill.transforms.sources.source import reader_for
 from recordmill.transforms.sources.tasks import ReadTasks, plan_tasks
-from recordmill.transforms.sources.widening import HEAD, Reach
+from recordmill.transforms.sources.widening import HEAD, ScanExtent
 from recordmill.transforms.steps.base.column import ColumnInfo, Origin
 from recordmill.transforms.steps.base.context import Branch, PlannedStep
 from recordmill.transforms.steps.base.node import Node
@@ -65,7 +65,7 @@ def resolve_source(
     graph: ColumnGraph,
     files: Sequence[InputFile],
     limit: int | None,
-    reach: Reach = HEAD,
+    reach: ScanExtent = HEAD,
     start: ReadPlan | None = None,
 ) -> ResolvedSource:
     """Read the header of `spec.source`, and plan its reading.
@@ -83,7 +83,7 @@ def resolve_source(
 
     def fields_in(seen: ColumnTypes) -> FieldUse:
         fields = field_use(seen, "", split_uses(spec), graph.steps, feature_uses(spec))
-        return replace(fields, loose=frozenset()) if spec.sources else fields  # The sources' types must agree.
+        return replace(fields, feature_only=frozenset()) if spec.sources else fields  # The sources' types must agree.
 
     read_plan = resolve_types(read_plan, files, sure, possible, fields_in, reach, limit)
     read_plan = _expect_columns(read_plan, expected_columns(spec, graph, uses, read_plan.seen))
@@ -92,7 +92,7 @@ def resolve_source(
 
 
 def resolve_second_sources(
-    spec: Spec, steps: Sequence[Step], inputs: Inputs, reach: Reach = HEAD
+    spec: Spec, steps: Sequence[Step], inputs: Inputs, reach: ScanExtent = HEAD
 ) -> tuple[list[Step], dict[Stage, ResolvedSource]]:
     """Read the header of each second source. Return the steps, which then know those, and the sources."""
     resolved, sources = list(steps), {}
@@ -134,12 +134,12 @@ def _common_info(name: str, info: ColumnInfo, sources: Sequence[ColumnGraph]) ->
     )
 
 
-def _resolve_looked_up(step: SecondSourceStep, files: Sequence[InputFile], reach: Reach) -> ReadPlan:
+def _resolve_looked_up(step: SecondSourceStep, files: Sequence[InputFile], reach: ScanExtent) -> ReadPlan:
     """Resolve a second source whose columns only its own step reads."""
     reads, types = step.source_reads, step.read_plan.options.types
 
     def fields_in(seen: ColumnTypes) -> FieldUse:
-        return replace(field_use(seen, "", reads, (), ()), loose=frozenset())
+        return replace(field_use(seen, "", reads, (), ()), feature_only=frozenset())
 
     if isinstance(step.read_plan.options, TfrecordSource):  # Its bytes do not say that they are text.
         types = {use.text: "string" for use in reads} | types
@@ -148,7 +148,7 @@ def _resolve_looked_up(step: SecondSourceStep, files: Sequence[InputFile], reach
 
 
 def _resolve_joined(
-    spec: Spec, step: SecondSourceStep, later: ColumnGraph, files: Sequence[InputFile], reach: Reach
+    spec: Spec, step: SecondSourceStep, later: ColumnGraph, files: Sequence[InputFile], reach: ScanExtent
 ) -> ReadPlan:
     """Resolve a second source whose columns reach the `later` steps."""
     prefix, unmet = step.prefix or "", list(chain(*later.unmet_uses(final_uses(spec))))
@@ -161,7 +161,7 @@ def _resolve_joined(
 
     def fields_in(seen: ColumnTypes) -> FieldUse:
         # All the rows of a second source meet in one table.
-        return replace(field_use(seen, prefix, keys, later.steps, feature_uses(spec)), loose=frozenset())
+        return replace(field_use(seen, prefix, keys, later.steps, feature_uses(spec)), feature_only=frozenset())
 
     read_plan = replace(step.read_plan, types=_types(spec, step.read_plan, later.nodes, prefix, step.source_reads))
     read_plan = resolve_types(read_plan, files, step.source_reads, possible, fields_in, reach)

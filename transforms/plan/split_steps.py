@@ -71,7 +71,7 @@ def _hash_source_rows(
         return _keep_spellings(source), [kind(spec.splits, key, spec)]
     sources = []
     for name, each, own in zip(spec.sources, source.sources, graph.sources, strict=True):
-        alone = spec.with_only(name)
+        alone = spec.with_single_source(name)
         key = RowKey(ignored_columns(alone, each.read_plan), _own_texts(own, texts), _own_fields(own, texts, fields))
         step = kind(spec.splits, key, alone)
         step.stage = Stage(StageKind.STEP, f"sources.{name} {step.stage.name}", name)
@@ -99,4 +99,4 @@ def _own_fields(own: ColumnGraph, texts: Collection[str], fields: FieldTree) -> 
 
 def _keep_spellings(source: ResolvedSource) -> ResolvedSource:
     """Have the reader keep the text of the typed columns, so that declaring a type moves no row."""
-    return replace(source, read_plan=replace(source.read_plan, as_read=frozenset(source.read_plan.types)))
+    return replace(source, read_plan=replace(source.read_plan, fingerprint_columns=frozenset(source.read_plan.types)))

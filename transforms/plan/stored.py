@@ -9,11 +9,11 @@ from typing import Any
 import pyarrow as pa
 
 from recordmill.schemas.fitted import Fitted, FittedValues
-from recordmill.schemas.loading import make_stored_spec, parse_document
 from recordmill.schemas.migration import migrate_spec
+from recordmill.schemas.parser import make_stored_spec, parse_document
 from recordmill.schemas.spec import Spec
 from recordmill.schemas.urls import without_secrets
-from recordmill.transforms.dataset.lending import read_fitted
+from recordmill.transforms.dataset.fitted_version import read_fitted
 from recordmill.transforms.dataset.versions import DamagedVersion
 from recordmill.transforms.plan.graph import ColumnGraph
 from recordmill.transforms.plan.sources import column_types
@@ -93,7 +93,7 @@ class StoredRecipe:
         recipe, own_types = copy.copy(self), {field.name: field.type for field in self.types[_own_columns(name)]}
         for cached in ("declared_types", "spelled_columns"):
             vars(recipe).pop(cached, None)
-        recipe.spec = self.spec.with_only(name)
+        recipe.spec = self.spec.with_single_source(name)
         own = ColumnGraph(make_steps(recipe.spec, name))
         made = {column.casefold() for column in (*own_types, *(each for node in own.nodes for each in node.writes))}
         united = {field.name: field.type for field in self.types[_UNITED_COLUMNS]}

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
-from recordmill.schemas.errors import SpecError, located
+from recordmill.schemas.errors import SpecError, error_location
 from recordmill.schemas.named_sources import SOURCE_COLUMN
 from recordmill.schemas.sources import PlainSource
 from recordmill.schemas.spec import Spec
-from recordmill.transforms.accounting.stages import source_read
+from recordmill.transforms.accounting.counts import source_read_stage
 from recordmill.transforms.kernels.arrays import STRING, leaf_type
 from recordmill.transforms.plan.checks import dry_run_steps, is_typed
 from recordmill.transforms.plan.expected import expected_columns
@@ -20,11 +20,11 @@ from recordmill.transforms.plan.stored import StoredRecipe
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.runtime.extras import require_extra
 from recordmill.transforms.sources.columns import ColumnUse
+from recordmill.transforms.sources.input_files import InputFile
 from recordmill.transforms.sources.listing import refuse_shared_files
-from recordmill.transforms.sources.parts import InputFile
 from recordmill.transforms.sources.reader import ColumnTypes, ReadPlan
 from recordmill.transforms.sources.tasks import ReadTasks
-from recordmill.transforms.sources.widening import Reach
+from recordmill.transforms.sources.widening import ScanExtent
 from recordmill.transforms.steps.base.column import Origin
 from recordmill.transforms.steps.base.context import PlannedStep
 from recordmill.transforms.steps.base.step import KeyedStep, RowEffect, SecondSourceStep, Step
@@ -51,7 +51,7 @@ def resolve_union(
     graph: ColumnGraph,
     files: Sequence[InputFile],
     limit: int | None,
-    reach: Reach,
+    reach: ScanExtent,
     fitted_from: StoredRecipe | None,
 ) -> ResolvedSource:
     """Resolve all the spec's `sources`, as `resolve_source` does for one. Each is read up to `limit`."""
@@ -59,7 +59,9 @@ def resolve_union(
     sources = []
     for index, name in enumerate(spec.sources or ()):
         own_files = [file for file in files if file.source == index]
-        sources.append(_resolve_named(spec.with_only(name), name, graph.steps, own_files, limit, reach, fitted_from))
+        sources.append(
+            _resolve_named(spec.with_single_source(name), name, graph.steps, own_files, limit, reach, fitted_from)
+        )
     wanted, required = _wanted_columns(spec, graph, sources)
     types = dict(_united_types(wanted, sources))
     _check_decimal_marks(spec, graph, wanted, sources)
@@ -91,7 +93,7 @@ def _check_shared_files(spec: Spec, files: Sequence[InputFile]) -> None:
         return
     ways = [repr(source.model_dump(exclude={"path"})) for source in spec.all_sources]
     for way in (way for way in dict.fromkeys(ways) if ways.count(way) > 1):
-        with located("sources"):
+        with error_location("sources"):
             refuse_shared_files([file for file in files if ways[file.source] == way], spec.split_names)
 
 
@@ -101,7 +103,7 @@ def _resolve_named(
     later: Sequence[Step],
     files: Sequence[InputFile],
     limit: int | None,
-    reach: Reach,
+    reach: ScanExtent,
     fitted_from: StoredRecipe | None,
 ) -> _Named:
     """Resolve one source. `alone` is the spec with that as its only one."""
@@ -118,7 +120,7 @@ def _resolve_named(
     steps = tuple(map(open_files, own.steps))
     graph, start = (
         ColumnGraph([*steps, Unite(name), *later]),
-        ReadPlan(None, ("sources", name), stage=source_read(name)),
+        ReadPlan(None, ("sources", name), stage=source_read_stage(name)),
     )
     source = resolve_source(alone, graph, files, limit, reach, start)
     if fitted_from and (typed := declare_stored_floats(alone, source.read_plan, fitted_from.of_source(name))):
@@ -137,7 +139,11 @@ def _types_after(graph: ColumnGraph, read_plan: ReadPlan) -> ColumnTypes:
     if not graph.is_complete:
         return {}
     if is_typed(read_plan) and (batch := _dry_run(graph, read_plan.seen)) is not None:
-        return {name: column.type for piece in batch.unshared(batch.columns) for name, column in piece.columns.items()}
+        return {
+            name: column.type
+            for piece in batch.unshare_in_slices(batch.columns)
+            for name, column in piece.columns.items()
+        }
     return {name: read_plan.seen[name] if graph.column(name).origin is Origin.SOURCE else None for name in graph.names}
 
 

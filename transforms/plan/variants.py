@@ -4,11 +4,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
-from recordmill.schemas.base import listed
+from recordmill.schemas.base import as_list
 from recordmill.schemas.errors import SpecError, unknown
-from recordmill.schemas.loading import make_stored_spec, spec_data
+from recordmill.schemas.parser import make_stored_spec, spec_data
 from recordmill.schemas.spec import Spec
-from recordmill.transforms.dataset import lending
+from recordmill.transforms.dataset import fitted_version
 from recordmill.transforms.plan.graph import ColumnGraph, Lineage, final_uses
 from recordmill.transforms.plan.inputs import Inputs, list_inputs
 from recordmill.transforms.plan.sources import column_types, resolve_second_sources
@@ -27,7 +27,7 @@ def into_split(spec: Spec, name: str) -> Spec:
     data = spec_data(spec)
     for source in data["sources"].values() if spec.sources else [data["source"]]:
         paths = source["path"].values() if isinstance(source["path"], dict) else [source["path"]]
-        source["path"] = {name: [each for value in paths for each in listed(value)]}
+        source["path"] = {name: [each for value in paths for each in as_list(value)]}
     data.pop("splits", None)
     data.get("checks", {}).pop("max_skew", None)
     if isinstance(shards := spec.output.shards, dict):
@@ -47,8 +47,8 @@ def check_fitting_split(spec: Spec, dataset: str | None = None) -> None:
     [name] = spec.split_names
     fitted = [f"the vocabulary {each}" for each, options in spec.vocabularies.items() if options.counted]
     fitted += [node.name for node in ColumnGraph(make_steps(spec)).nodes if node.made(Origin.FITTED)]
-    may_fit = spec.fitted_from in (None, lending.CURRENT)
-    if fitted and name != "train" and may_fit and lending.find_lender(spec, dataset) is None:
+    may_fit = spec.fitted_from in (None, fitted_version.CURRENT)
+    if fitted and name != "train" and may_fit and fitted_version.find_fitted_version(spec, dataset) is None:
         raise SpecError(
             f"--into-split {name} would fit {fitted[0]} on these rows, so it would not match the training data; "
             "add --fitted-from with the dataset that was trained on"

@@ -10,9 +10,9 @@ import pyarrow as pa
 from recordmill.schemas.errors import CheckError, excerpt
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.dataset.comparison import Snapshot
-from recordmill.transforms.dataset.differences import abbreviate_names
-from recordmill.transforms.stats.collector import CATEGORIES, Key
-from recordmill.transforms.text.labels import MOST_LABELS, bare_labels, kind_by_name
+from recordmill.transforms.dataset.diff import abbreviate_names
+from recordmill.transforms.stats.collector import CATEGORIES, SummaryKey
+from recordmill.transforms.text.labels import MAX_LABELS, guess_kind_from_name, normalize_labels
 
 _MAX_CLASSES = 100
 _MIN_VALUES_PER_CLASS = 20
@@ -40,7 +40,7 @@ class NewLabels:
 def new_labels(
     spec: Spec,
     version: Snapshot,
-    summaries: Mapping[Key, dict[str, Any]],
+    summaries: Mapping[SummaryKey, dict[str, Any]],
     respellings: Collection[tuple[str, int, str]],
 ) -> Iterator[NewLabels]:
     """Yield each feature that may be a label and has values that the training split lacks.
@@ -65,7 +65,7 @@ def new_labels(
         new = {split: set(found or ()) - known - {_hashable(feature.default)} for split, found in values.items()}
         info = version.manifest.all_features[name]
         column = info.ids.column if info.ids else feature.from_ or name
-        kind = kind_by_name(column, info.vocabulary or "", name)
+        kind = guess_kind_from_name(column, info.vocabulary or "", name)
         if info.vocabulary is None:
             may_be_label = kind == "label"
         else:
@@ -101,7 +101,7 @@ def check_spelling(spec: Spec, labels: NewLabels) -> None:
     """Refuse a new label that is a training label in another spelling, unless the spec lists both."""
     if labels.vocabulary and not spec.vocabularies[labels.vocabulary].counted:
         return
-    if not labels.is_named_label and len(labels.known) > MOST_LABELS:
+    if not labels.is_named_label and len(labels.known) > MAX_LABELS:
         return
     known = {bare: label for label, bare in _with_normalized(labels.known) if re.search(r"[^\W_]", bare)}
     pairs = [(label, known[bare]) for label, bare in _with_normalized(labels.new) if bare in known]
@@ -165,4 +165,4 @@ def _sorted_labels(values: set[Any], tokens: list[str]) -> list[Any]:
 
 def _with_normalized(labels: list[Any]) -> Iterator[tuple[Any, str]]:
     """Pair each label with its normalized spelling."""
-    return zip(labels, bare_labels(pa.array(map(str, labels), pa.string())).to_pylist(), strict=True)
+    return zip(labels, normalize_labels(pa.array(map(str, labels), pa.string())).to_pylist(), strict=True)

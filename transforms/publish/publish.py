@@ -9,7 +9,6 @@ from pydantic import BaseModel
 
 from recordmill.schemas.errors import CheckError, RecordmillError
 from recordmill.schemas.fitted import FITTED, Fitted
-from recordmill.schemas.loading import spec_data
 from recordmill.schemas.manifest import (
     FeatureInfo,
     InputInfo,
@@ -20,26 +19,26 @@ from recordmill.schemas.manifest import (
     SplitInfo,
     release,
 )
+from recordmill.schemas.parser import spec_data
 from recordmill.schemas.spec import Spec
 from recordmill.schemas.statistics import Statistics
 from recordmill.schemas.urls import without_secret_paths
 from recordmill.schemas.yaml_file import dump_yaml
 from recordmill.transforms.accounting.balance import check_passes
-from recordmill.transforms.accounting.counts import Counts
-from recordmill.transforms.accounting.stages import Stage
+from recordmill.transforms.accounting.counts import Counts, Stage
 from recordmill.transforms.dataset import leases, versions
 from recordmill.transforms.dataset.baseline import SPEC, Baseline, raise_problems
+from recordmill.transforms.dataset.checkpoints import CHECKPOINTS, checkpoint_files
 from recordmill.transforms.dataset.comparison import Snapshot, baseline_problems, check_partition_drift, check_skew
-from recordmill.transforms.dataset.finished_parts import FINISHED, checkpoint_files
 from recordmill.transforms.dataset.flushing import flush_version
+from recordmill.transforms.dataset.input_files import InputSnapshot
 from recordmill.transforms.dataset.versions import Destination
-from recordmill.transforms.dataset.watching import Watched
 from recordmill.transforms.incremental.causes import partition_warnings
 from recordmill.transforms.incremental.jobs import PartitionListing
 from recordmill.transforms.incremental.layout import VersionLayout
 from recordmill.transforms.incremental.outcomes import JobOutcome
 from recordmill.transforms.output import dropped, rejects
-from recordmill.transforms.output.sharding import ShardId, files_with_shards
+from recordmill.transforms.output.shard_plan import ShardId, files_with_shards
 from recordmill.transforms.plan.passes import Repeats
 from recordmill.transforms.plan.plan import Plan
 from recordmill.transforms.plan.split_identity import SplitIdentity
@@ -48,9 +47,9 @@ from recordmill.transforms.publish import label_checks, row_checks, split_checks
 from recordmill.transforms.publish.tf_metadata import schema_text, statistics_files
 from recordmill.transforms.publish.tfds import tfds_files
 from recordmill.transforms.records.containers.registry import container_of
-from recordmill.transforms.report.page import REPORT, report_bytes
-from recordmill.transforms.runtime.monitor import monitor_of
-from recordmill.transforms.stats.collector import Key, assemble, row_samples
+from recordmill.transforms.report.page import REPORT, render_report
+from recordmill.transforms.runtime.monitor import get_monitor
+from recordmill.transforms.stats.collector import SummaryKey, build_statistics, row_samples
 from recordmill.transforms.stats.row_sample import RowSample
 from recordmill.transforms.steps.base.analysis import vocabulary_analysis
 from recordmill.transforms.storage import storage
@@ -73,7 +72,7 @@ class Publication:
     inputs: list[InputInfo]
     shard_inputs: list[list[str]]
     """For `shards: per_file`, the input of each shard of each split."""
-    watched: Watched
+    input_snapshot: InputSnapshot
     fitted: Fitted
     """The content of `fitted.json` without its values, which are added in the order of `analyses`."""
     analyses: Sequence[str]
@@ -102,7 +101,7 @@ class Publication:
                 [file.name.encode(errors="replace").decode() for file in files]
                 for files in files_with_shards(plan.spec, plan.inputs.files)
             ],
-            watched=plan.inputs.watched(),
+            input_snapshot=plan.inputs.input_snapshot(),
         )
 
 
@@ -110,7 +109,7 @@ class Publication:
 class Results:
     """The outputs of a build's earlier phases."""
 
-    statistics: Sequence[tuple[Key, dict[str, Any]]]
+    statistics: Sequence[tuple[SummaryKey, dict[str, Any]]]
     counts: Sequence[tuple[int, Counts]]
     """The counts of each bundle, with the index of its pass."""
     artifacts: Sequence[tuple[str, Any]]
@@ -146,7 +145,7 @@ def publish(publication: Publication, results: Results) -> str:
     storage.remove(work)
     if leases.read(folder):
         flush_version(folder)
-        monitor_of(destination.version).check()
+        get_monitor(destination.version).check()
         if destination.parent:
             leases.release(storage.join(destination.dataset, destination.parent))
         versions.make_current(destination)
@@ -158,13 +157,13 @@ def publish(publication: Publication, results: Results) -> str:
 def _remove_checkpoints(publication: Publication) -> None:
     """Delete the checkpoints. Until the version is current, a later build may still need them."""
     if publication.parts:
-        storage.remove(storage.join(publication.destination.folder, FINISHED))
+        storage.remove(storage.join(publication.destination.folder, CHECKPOINTS))
 
 
 def _check_and_write(publication: Publication, results: Results) -> None:
     """Run the checks, and write the version's remaining files, ending with the manifest."""
     spec, folder = publication.spec, publication.destination.folder
-    publication.watched.check(folder)
+    publication.input_snapshot.check(folder)
     passes = [
         (stages, Counts.total(counts for index, counts in results.counts if index == number))
         for number, stages in enumerate(publication.stages)
@@ -177,7 +176,7 @@ def _check_and_write(publication: Publication, results: Results) -> None:
     manifest = _build_manifest(publication, results, counts)
     if layout:
         manifest = manifest.model_copy(update={"parts": layout.partitions, "removed_parts": layout.listing.removed})
-    statistics = assemble(spec, publication.repeats, results.statistics, thinned=counts.thinned_notes)
+    statistics = build_statistics(spec, publication.repeats, results.statistics, thinned=counts.thinned_hidden)
     if not counts.stopped_early:
         check_passes(passes)
         row_checks.check_records(manifest, statistics)
@@ -210,7 +209,7 @@ def _run_checks(
     publication: Publication,
     version: Snapshot,
     counts: Counts,
-    summaries: Mapping[Key, dict[str, Any]],
+    summaries: Mapping[SummaryKey, dict[str, Any]],
     samples: Mapping[str, RowSample],
 ) -> list[str]:
     """Raise `CheckError` for the first check of the whole version that fails, or else return the warnings."""
@@ -328,7 +327,7 @@ def _metadata_files(spec: Spec, manifest: Manifest, statistics: Statistics, fold
         "schema.pbtxt": schema_text(manifest).encode(),
         **statistics_files(manifest, statistics),
         versions.STATISTICS: _json_bytes(statistics),
-        REPORT: report_bytes(spec, manifest, statistics, folder),
+        REPORT: render_report(spec, manifest, statistics, folder),
         **tfds_files(manifest),
     }
 

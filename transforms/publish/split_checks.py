@@ -96,7 +96,7 @@ def moved_row_problems(
             )
         # A python step may be nondeterministic, and then no row's hash is found again.
         is_untraceable = any(step.python for step in spec.steps) and not any(
-            each.holds(sample.hashes).any() for each in earlier.values() for sample in samples.values()
+            each.contains(sample.hashes).any() for each in earlier.values() for sample in samples.values()
         )
         if moved or not (is_untraceable or None in fractions.values()):
             return

@@ -13,8 +13,8 @@ from tensorflow_metadata.proto.v0 import schema_pb2, statistics_pb2
 
 from recordmill.schemas.manifest import FeatureInfo, Manifest
 from recordmill.schemas.statistics import Distribution, FeatureStatistics, Statistics
-from recordmill.transforms.records.packing import stored_dtype
-from recordmill.transforms.stats.pooling import pooled
+from recordmill.transforms.records.raw_numbers import stored_dtype
+from recordmill.transforms.stats.pooling import pool_statistics
 
 SEQUENCE = "##SEQUENCE##"
 """The struct feature under which TFX expects a SequenceExample's feature lists."""
@@ -66,7 +66,9 @@ def statistics_files(manifest: Manifest, statistics: Statistics) -> dict[str, by
     files = {}
     if len(splits) > 1:
         files = {f"statistics/{dataset.name}.pb": [dataset] for dataset in datasets}
-        together = {name: pooled([each.features[name] for each in splits.values()]) for name in manifest.all_features}
+        together = {
+            name: pool_statistics([each.features[name] for each in splits.values()]) for name in manifest.all_features
+        }
         datasets.append(_dataset(ALL_SPLITS, manifest, manifest.records, together))
     return {
         name: statistics_pb2.DatasetFeatureStatisticsList(datasets=file_datasets).SerializeToString(deterministic=True)

@@ -12,19 +12,19 @@ from recordmill.schemas.base import format_size
 from recordmill.schemas.manifest import FeatureInfo
 from recordmill.transforms.storage import storage
 
-Tokens = Callable[[int], str | None]
+TokenLookup = Callable[[int], str | None]
 """A function that returns the token of an id, if it has one."""
 _IMAGES = {b"\xff\xd8\xff": "JPEG image", b"\x89PNG": "PNG image"}
 
 
-def listed(value: Any) -> Any:
+def to_python(value: Any) -> Any:
     """Convert NumPy's arrays and scalars in a value to Python's lists and numbers."""
     if isinstance(value, list):
-        return [listed(item) for item in value]
+        return [to_python(item) for item in value]
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
 
-def brief(value: Any, width: int, tokens: Tokens | None = None) -> str:
+def brief(value: Any, width: int, tokens: TokenLookup | None = None) -> str:
     """Format a value as one line of at most about `width` characters. With `tokens`, each id shows its token."""
     if value is None:
         return "missing"
@@ -44,7 +44,7 @@ def brief(value: Any, width: int, tokens: Tokens | None = None) -> str:
         is_plain = token and len(token) < 40 and token.isprintable() and " " not in token
         return f"{value}:{token if is_plain else brief(token, 100)}"
     items, used = [], 0
-    for item, count in runs(value[: 4 * width]) if tokens else ((item, 1) for item in value):
+    for item, count in collapse_runs(value[: 4 * width]) if tokens else ((item, 1) for item in value):
         if width <= 0:
             break
         items.append(brief(item, width, tokens) + (f" ×{count}" if count > 1 else ""))
@@ -53,7 +53,7 @@ def brief(value: Any, width: int, tokens: Tokens | None = None) -> str:
     return "[" + (" " if tokens else ", ").join(items + rest) + "]"
 
 
-def runs(ids: Any) -> Iterator[tuple[Any, int]]:
+def collapse_runs(ids: Any) -> Iterator[tuple[Any, int]]:
     """Yield (item, count). Only a run of more than three equal ids, such as padding, gets a count above 1."""
     for _, group in groupby(ids, lambda item: item if isinstance(item, np.integer) else object()):
         items = list(group)
@@ -72,7 +72,7 @@ def image_kind(content: bytes) -> str | None:
     return next((kind for signature, kind in _IMAGES.items() if content.startswith(signature)), None)
 
 
-def stored_tokens(path: str, max_bytes: int = -1) -> Tokens:
+def load_token_lookup(path: str, max_bytes: int = -1) -> TokenLookup:
     """Return a function that looks up tokens in a vocabulary's text file, or in its first `max_bytes`.
 
     The file is read when the first token is needed.
@@ -86,10 +86,10 @@ def stored_tokens(path: str, max_bytes: int = -1) -> Tokens:
     return lambda index: lines()[index].decode() if 0 <= index < len(lines()) else None
 
 
-def describe_feature(info: FeatureInfo, *, stepped: bool) -> str:
+def describe_feature(info: FeatureInfo, *, is_feature_list: bool) -> str:
     """Describe a feature's type and shape, such as `int64[-1]` or `steps of raw float32[128]`."""
     kind = f"raw {info.raw}" if info.raw else "quantized" if info.quantize else "image" if info.image else info.type
-    prefix = "steps of " if stepped else ""
+    prefix = "steps of " if is_feature_list else ""
     return f"{prefix}{kind}{info.shape or ''}"
 
 

@@ -17,7 +17,7 @@ REPORT = "report.html"
 _CONTENT_SECURITY_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
 
-def report_bytes(spec: Spec, manifest: Manifest, statistics: Statistics, folder: str) -> bytes:
+def render_report(spec: Spec, manifest: Manifest, statistics: Statistics, folder: str) -> bytes:
     """Render the page. The shards, vocabularies and rejects must already be in `folder`."""
     version = ReportedVersion(spec, manifest, statistics, folder)
     builders: dict[str, Callable[[ReportedVersion], Content]] = {

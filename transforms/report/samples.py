@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from recordmill.transforms.records.display import Tokens, brief, image_kind, is_textual, parse_record, runs
+from recordmill.transforms.records.decode.single import parse_record
+from recordmill.transforms.records.formatting import TokenLookup, brief, collapse_runs, image_kind, is_textual
 from recordmill.transforms.report.charts import split_class
 from recordmill.transforms.report.markup import Content, Html, caption, tag
 from recordmill.transforms.report.version import ReportedVersion
-from recordmill.transforms.text.files import load_vocabulary
-from recordmill.transforms.text.transcripts import Transcript, transcripts
+from recordmill.transforms.text.transcripts import Transcript, make_transcripts
+from recordmill.transforms.text.vocabulary_files import load_vocabulary
 
 _RECORDS, _FEATURES, _TOKENS, _THUMBNAILS = 6, 30, 60, 12
 _THUMBNAIL_SIDE, _MAX_PIXELS = 160, 2_000_000
@@ -32,7 +33,7 @@ def sample_records(version: ReportedVersion) -> Content:
         for number, payload in enumerate(islice(version.first_records(split), per_split), 1):
             record = parse_record(payload, shown)
             rows, images_left = [], thumbnails
-            texts = {text.feature: text for text in transcripts(record, shown, vocabulary_of)}
+            texts = {text.feature: text for text in make_transcripts(record, shown, vocabulary_of)}
             has_texts |= bool(texts)
             for name, value in record.items():
                 pictures = [_thumbnail(image) for image in _images_in(value)[:images_left]]
@@ -51,13 +52,13 @@ def sample_records(version: ReportedVersion) -> Content:
 
 def _render_transcript(transcript: Transcript) -> Content:
     spans = [
-        tag(("mark" if stretch.trained else "span") + ".more" * stretch.is_remark, stretch.text)
-        for stretch in transcript.stretches
+        tag(("mark" if segment.trained else "span") + ".more" * segment.is_elision, segment.text)
+        for segment in transcript.segments
     ]
     return tag("div.transcript", spans), caption(transcript.summary)
 
 
-def _render_value(value: Any, tokens: Tokens | None) -> Content:
+def _render_value(value: Any, tokens: TokenLookup | None) -> Content:
     """Show a value briefly or, if it holds ids and `tokens` names them, as a row of tokens."""
     if not (tokens and isinstance(value, np.integer | np.ndarray | list)):
         return tag("span.value", brief(value, 300 if is_textual(value) else 120))
@@ -65,7 +66,7 @@ def _render_value(value: Any, tokens: Tokens | None) -> Content:
     ids = np.concatenate([np.zeros(0, np.int64), *(np.ravel(step)[: 20 * _TOKENS] for step in steps)])
     if ids.dtype.kind != "i" or not len(ids):
         return tag("span.value", brief(value, 120))
-    found = list(islice(runs(ids[: 20 * _TOKENS]), _TOKENS))
+    found = list(islice(collapse_runs(ids[: 20 * _TOKENS]), _TOKENS))
     chips = [
         tag("span.token", (tokens(int(index)) or "")[:40], tag("small", str(index), f" ×{count}" * (count > 1)))
         for index, count in found

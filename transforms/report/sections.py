@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from recordmill.schemas.base import format_size
-from recordmill.schemas.id_steps import ToIds
 from recordmill.schemas.statistics import Distribution, SplitStatistics
-from recordmill.transforms.accounting.dropped import PAIRS_FILE, SIDES
-from recordmill.transforms.dataset.part_changes import describe_parts
+from recordmill.schemas.steps.tokenize import ToIds
+from recordmill.transforms.accounting.dropped import PAIR_ROLES, PAIRS_FILE
+from recordmill.transforms.dataset.diff import describe_partitions
 from recordmill.transforms.dataset.versions import WORK
-from recordmill.transforms.records.display import brief, describe_feature
+from recordmill.transforms.records.formatting import brief, describe_feature
 from recordmill.transforms.report import charts, tables
 from recordmill.transforms.report.charts import bar, split_class
 from recordmill.transforms.report.markup import Content, Html, caption, table, tag
@@ -74,7 +74,7 @@ def partitions(version: ReportedVersion) -> Content:
         for part in shown
     ]
     count, reused = len(manifest.parts), sum(part.reused for part in manifest.parts)
-    lines = [f"{count - reused:,} converted, {reused:,} reused", *describe_parts(manifest)]
+    lines = [f"{count - reused:,} converted, {reused:,} reused", *describe_partitions(manifest)]
     more = caption(f"{len(shown)} of {count:,} parts are shown.") if len(shown) < count else None
     figures = table(Table.of("Parts", body, ("part", "files", "shards")))
     return tag("article", (tag("p", line) for line in lines), figures, more)
@@ -146,7 +146,7 @@ def rejects(version: ReportedVersion) -> Content:
 
 def _dropped_pair(pair: dict[str, dict[str, Any]]) -> Html:
     halves = []
-    for role in SIDES:
+    for role in PAIR_ROLES:
         if half := pair.get(role):
             label = f"{_ROLE_LABELS[role]}: {half['file']}, line {half['line']}"
             halves.append(tag("div", tag("span.place", label), tag("code", half["text"])))
@@ -165,7 +165,7 @@ def _omission_notice(shown: int, count: int, what: str) -> Content:
 
 
 def _feature_card(version: ReportedVersion, name: str) -> Html:
-    info, stepped = version.manifest.all_features[name], name in version.manifest.feature_lists
+    info, is_feature_list = version.manifest.all_features[name], name in version.manifest.feature_lists
     found = {index: split.features[name] for index, (_, split) in version.compared.items()}
     lengths = {index: each.lengths for index, each in found.items() if each.lengths}
     first = next(iter(found.values()))
@@ -175,8 +175,8 @@ def _feature_card(version: ReportedVersion, name: str) -> Html:
         values = charts.histograms("values", found)
     omitted = ("min", "median", "max", "mean", "deviation") if info.vocabulary else ()
     figures = _side_by_side(version, lambda split: tables.feature_figures(split, name), omitted)
-    title = tag("h3", name, tag("small", describe_feature(info, stepped=stepped)))
-    return tag("article", title, values, charts.histograms("steps" if stepped else "lengths", lengths), figures)
+    title = tag("h3", name, tag("small", describe_feature(info, is_feature_list=is_feature_list)))
+    return tag("article", title, values, charts.histograms("steps" if is_feature_list else "lengths", lengths), figures)
 
 
 def _frequent_values_chart(

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from recordmill.schemas.base import format_size
 from recordmill.schemas.manifest import Manifest, TokenCounts
 from recordmill.schemas.statistics import Distribution, SplitStatistics, TokenStatistics
-from recordmill.transforms.dataset.lending import read_fitted
-from recordmill.transforms.records.display import brief, describe_feature
+from recordmill.transforms.dataset.fitted_version import read_fitted
+from recordmill.transforms.records.formatting import brief, describe_feature
 
 ESTIMATE = "~"
 """The mark before an approximate figure."""
@@ -130,7 +130,7 @@ def fitted(folder: str) -> Table:
 def features(title: str, manifest: Manifest, split: SplitStatistics) -> Table:
     infos, rows = manifest.all_features, []
     for name, found in split.features.items():
-        kind = describe_feature(infos[name], stepped=name in manifest.feature_lists)
+        kind = describe_feature(infos[name], is_feature_list=name in manifest.feature_lists)
         common = found.commonest[:3] if found.commonest and found.mean is None else []
         rows.append(
             {

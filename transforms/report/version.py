@@ -13,7 +13,7 @@ from recordmill.schemas.spec import Spec
 from recordmill.schemas.statistics import SplitStatistics, Statistics
 from recordmill.transforms.kernels.arrays import Indices, canonical, numbers_of
 from recordmill.transforms.records.containers.registry import container_of
-from recordmill.transforms.records.display import Tokens, stored_tokens
+from recordmill.transforms.records.formatting import TokenLookup, load_token_lookup
 from recordmill.transforms.storage import storage
 
 _SPLITS = 4
@@ -29,7 +29,7 @@ class ReportedVersion:
     manifest: Manifest
     statistics: Statistics
     folder: str
-    _tokens: dict[str, Tokens] = field(default_factory=dict)
+    _tokens: dict[str, TokenLookup] = field(default_factory=dict)
 
     @property
     def compared(self) -> dict[int, tuple[str, SplitStatistics]]:
@@ -37,12 +37,12 @@ class ReportedVersion:
         filled = [(index, split) for index, split in enumerate(self.statistics.splits.items()) if split[1].records]
         return dict(filled[:_SPLITS])
 
-    def tokens(self, vocabulary: str | None) -> Tokens | None:
+    def tokens(self, vocabulary: str | None) -> TokenLookup | None:
         """Return the function from a vocabulary's ids to its tokens, or None without a vocabulary."""
         if vocabulary is None:
             return None
         path = storage.join(self.folder, self.manifest.vocabularies[vocabulary].path)
-        return self._tokens.setdefault(vocabulary, stored_tokens(path, _TOKEN_BYTES))
+        return self._tokens.setdefault(vocabulary, load_token_lookup(path, _TOKEN_BYTES))
 
     def token_counts(self, vocabulary: str) -> Indices | None:
         """Return each token's count in descending order, or None if the vocabulary is huge or was not counted."""

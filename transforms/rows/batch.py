@@ -18,7 +18,14 @@ BATCH_BYTES = 16 << 20
 """The target size of the batches yielded by a step that multiplies or enlarges rows."""
 
 # The prefixes of the column names in `Batch.to_table`.
-POSITION, SPLIT, FAN, _COLUMN, _HIDDEN, _ORIGINAL = "position:", "split:", "child:", "column:", "hidden:", "original:"
+POSITION, SPLIT, CHILD_INDEX, _COLUMN, _HIDDEN, _ORIGINAL = (
+    "position:",
+    "split:",
+    "child:",
+    "column:",
+    "hidden:",
+    "original:",
+)
 
 
 def position_of(file: int, line: int = 0) -> int:
@@ -44,13 +51,13 @@ class Batch:
     """Each row's file and line or, in a format without lines, its number in the file from 1."""
     split: Indices
     """Each row's index into the spec's split names."""
-    fan: tuple[Indices, ...] = ()
+    child_indices: tuple[Indices, ...] = ()
     """One array for each fan-out so far, with each row's index among its parent's children."""
-    notes: dict[str, pa.Array] = field(default_factory=dict)
+    hidden: dict[str, pa.Array] = field(default_factory=dict)
     """Columns that a stage leaves for a later one and that the spec cannot see (see `hidden_columns.py`)."""
     originals: pa.Array | None = None
     """The source rows to show in rejects, as raw bytes or as a struct. A null one was sent separately."""
-    origin: Indices | None = None
+    original_index: Indices | None = None
     """Each row's index in `originals`."""
     original_depth: int = 0
     """How many of the fan-outs came before the `originals` were taken, as after a `group`."""
@@ -68,9 +75,9 @@ class Batch:
     def nbytes(self) -> int:
         return sum(column.nbytes for column in self.columns.values())
 
-    def place(self, row: int) -> tuple[int, ...]:
+    def full_position(self, row: int) -> tuple[int, ...]:
         """Return a row's position followed by its child indices: its sort key in source order."""
-        return tuple(int(index[row]) for index in (self.position, *self.fan))
+        return tuple(int(index[row]) for index in (self.position, *self.child_indices))
 
     def column(self, name: str) -> pa.Array:
         """Return a column, or raise a `SpecError` that suggests similar names."""
@@ -81,11 +88,19 @@ class Batch:
     def with_columns(self, columns: Mapping[str, pa.Array]) -> "Batch":
         """Return the batch with some columns added or replaced."""
         # This is on the path of a single served row, where `replace` would take several times as long.
-        others = self.position, self.split, self.fan, self.notes, self.originals, self.origin, self.original_depth
+        others = (
+            self.position,
+            self.split,
+            self.child_indices,
+            self.hidden,
+            self.originals,
+            self.original_index,
+            self.original_depth,
+        )
         return Batch({**self.columns, **columns}, *others)
 
-    def with_notes(self, notes: Mapping[str, pa.Array]) -> "Batch":
-        return replace(self, notes={**self.notes, **notes})
+    def with_hidden(self, hidden: Mapping[str, pa.Array]) -> "Batch":
+        return replace(self, hidden={**self.hidden, **hidden})
 
     def select(self, names: Container[str] | None) -> "Batch":
         """Keep only the named columns, where they exist. None keeps all."""
@@ -111,9 +126,9 @@ class Batch:
             columns=pick(self.columns),
             position=self.position[rows],
             split=self.split[rows],
-            fan=tuple(index[rows] for index in self.fan),
-            notes=pick(self.notes),
-            origin=None if self.origin is None else self.origin[rows],
+            child_indices=tuple(index[rows] for index in self.child_indices),
+            hidden=pick(self.hidden),
+            original_index=None if self.original_index is None else self.original_index[rows],
         )
 
     def filter(self, keep: Mask) -> "Batch":
@@ -136,17 +151,17 @@ class Batch:
         for start, stop in pairwise([*np.flatnonzero(np.diff(slots, prepend=-1)).tolist(), len(self)]):
             yield self.take(slice(start, stop))
 
-    def unshared(self, columns: Collection[str], notes: Collection[str] = ()) -> Iterator["Batch"]:
+    def unshare_in_slices(self, columns: Collection[str], hidden: Collection[str] = ()) -> Iterator["Batch"]:
         """Yield slices of bounded size in which the named columns and hidden columns are no longer shared."""
         columns = [name for name in columns if name in self.columns and is_shared(self.columns[name])]
-        notes = [name for name in notes if is_shared(self.notes[name])]
-        if not columns and not notes:
+        hidden = [name for name in hidden if is_shared(self.hidden[name])]
+        if not columns and not hidden:
             yield self
             return
-        shared = [*(self.columns[name] for name in columns), *(self.notes[name] for name in notes)]
+        shared = [*(self.columns[name] for name in columns), *(self.hidden[name] for name in hidden)]
         for chunk in self.slices(np.sum([unshared_sizes(column) for column in shared], axis=0)):
             copied = chunk.with_columns({name: unshare(chunk.columns[name]) for name in columns})
-            yield copied.with_notes({name: unshare(chunk.notes[name]) for name in notes})
+            yield copied.with_hidden({name: unshare(chunk.hidden[name]) for name in hidden})
 
     def to_table(self, originals: pa.Array | None = None) -> pa.Table:
         """Return the batch as one table, for a shuffle. No column may be shared.
@@ -157,9 +172,9 @@ class Batch:
         columns = {
             POSITION: number_array(self.position),
             SPLIT: number_array(self.split),
-            **{FAN + str(level): number_array(index) for level, index in enumerate(self.fan)},
+            **{CHILD_INDEX + str(level): number_array(index) for level, index in enumerate(self.child_indices)},
             **{_COLUMN + name: column for name, column in self.columns.items()},
-            **{_HIDDEN + name: column for name, column in self.notes.items()},
+            **{_HIDDEN + name: column for name, column in self.hidden.items()},
         }
         if originals is not None:
             columns[f"{_ORIGINAL}{self.original_depth}"] = originals
@@ -177,10 +192,10 @@ class Batch:
             columns=starting_with(_COLUMN),
             position=numbers_of(canonical(table[POSITION]), np.int64),
             split=numbers_of(canonical(table[SPLIT]), np.int64),
-            fan=tuple(numbers_of(index, np.int64) for index in starting_with(FAN).values()),
-            notes=starting_with(_HIDDEN),
+            child_indices=tuple(numbers_of(index, np.int64) for index in starting_with(CHILD_INDEX).values()),
+            hidden=starting_with(_HIDDEN),
         )
         if found := starting_with(_ORIGINAL):
             depth, originals = found.popitem()
-            return replace(batch, originals=originals, origin=np.arange(len(table)), original_depth=int(depth))
+            return replace(batch, originals=originals, original_index=np.arange(len(table)), original_depth=int(depth))
         return batch

@@ -31,8 +31,10 @@ class FanOut:
         if parents.originals is None and parents.columns:
             # These rows were merged from others, so a child's reject shows its parent as it is now.
             originals = pa.StructArray.from_arrays(list(parents.columns.values()), list(parents.columns))
-            origin = np.arange(len(parents))
-            parents = replace(parents, originals=originals, origin=origin, original_depth=len(parents.fan))
+            original_index = np.arange(len(parents))
+            parents = replace(
+                parents, originals=originals, original_index=original_index, original_depth=len(parents.child_indices)
+            )
         self._parents, self._counts = parents.select(inherited), counts
         self._shared: list[str] = []
         self._child_sizes = np.full(len(parents), _CHILD_BYTES)
@@ -69,11 +71,11 @@ class FanOut:
     def children(self, parents: Indices, order: Indices) -> Batch:
         """Return a child for each of the ascending `parents`. `order` sorts the children of one parent."""
         source = self._parents
-        copied = replace(source.drop(self._shared), notes={}).take(parents)
+        copied = replace(source.drop(self._shared), hidden={}).take(parents)
         shared = {name: share(source.columns[name], parents) for name in self._shared}
         return replace(
             copied,
             columns={name: shared[name] if name in shared else copied.columns[name] for name in source.columns},
-            fan=(*copied.fan, order),
-            notes={name: share(column, parents) for name, column in source.notes.items()},
+            child_indices=(*copied.child_indices, order),
+            hidden={name: share(column, parents) for name, column in source.hidden.items()},
         )

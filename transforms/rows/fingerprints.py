@@ -61,9 +61,9 @@ def _hash_texts(texts: pa.Array, decimal_marks: list[str]) -> Indices:
     """Hash each text as the number that it spells with one of the decimal marks, or else as text."""
     if not decimal_marks:
         return hash_values(texts)
-    integers, faults = convert(texts, "int64", decimal_marks[0])
+    integers, row_errors = convert(texts, "int64", decimal_marks[0])
     hashes = hash_values(integers)
-    others = np.sort(np.concatenate([np.zeros(0, np.int64), *(fault.rows for fault in faults)]))
+    others = np.sort(np.concatenate([np.zeros(0, np.int64), *(row_error.rows for row_error in row_errors)]))
     floats = convert(take(texts, others), "float64", decimal_marks[0])[0]
     hashes[others] = hash_values(floats)
     is_number = mask_of(pc.invert(pc.and_(pc.is_finite(floats), pc.greater_equal(pc.abs(floats), EXACT_FLOATS))))

@@ -39,7 +39,7 @@ _state = _State()
 
 
 @contextlib.contextmanager
-def handling_signals() -> Iterator[None]:
+def handle_signals() -> Iterator[None]:
     """Install the signal handlers for the duration of the block.
 
     A first signal is only recorded until `allow` is called. A second one ends the process at once.
@@ -49,7 +49,7 @@ def handling_signals() -> Iterator[None]:
     sys.excepthook, sys.unraisablehook = _mute_after_signal(hooks[0]), _mute_after_signal(hooks[1])
     signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
     try:
-        with reporting_stop():
+        with report_stop():
             yield
     finally:
         _state.received = None
@@ -59,7 +59,7 @@ def handling_signals() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def reporting_stop(outcome: str | None = None) -> Iterator[None]:
+def report_stop(outcome: str | None = None) -> Iterator[None]:
     """Raise `Stopped` in place of any error that follows a signal, and call `hold` at the end of the block.
 
     Args:

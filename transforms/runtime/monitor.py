@@ -58,12 +58,12 @@ class Monitor:
 _monitors: dict[str, Monitor] = {}
 
 
-def monitor_of(build: str) -> Monitor:
+def get_monitor(build: str) -> Monitor:
     """Return the monitor for a build's id, creating it on first use."""
     return _monitors.get(build) or _monitors.setdefault(build, Monitor())
 
 
-def forget(build: str) -> None:
+def drop_monitor(build: str) -> None:
     _monitors.pop(build, None)
 
 

@@ -18,7 +18,7 @@ from recordmill.schemas.errors import RecordmillError
 
 R = TypeVar("R")
 
-WORTH_A_PROCESS = 4 << 20
+MIN_OFFLOAD_BYTES = 4 << 20
 """The total bytes of work below which starting an interpreter does not pay."""
 
 
@@ -86,11 +86,11 @@ def offload(function: Callable[..., R], *arguments: Any, size: int) -> R:
     """
     with _pool.lock:
         _pool.work_bytes += size
-        allowed = _pool.open_blocks and _pool.work_bytes >= WORTH_A_PROCESS
-    return in_helper(function, *arguments) if allowed else function(*arguments)
+        allowed = _pool.open_blocks and _pool.work_bytes >= MIN_OFFLOAD_BYTES
+    return call_in_helper(function, *arguments) if allowed else function(*arguments)
 
 
-def in_helper(function: Callable[..., R], *arguments: Any) -> R:
+def call_in_helper(function: Callable[..., R], *arguments: Any) -> R:
     """Call a module-level function in a helper process, however little the work. The helper is kept for reuse."""
     with _pool.lock:
         helper = _pool.idle.pop() if _pool.idle else None

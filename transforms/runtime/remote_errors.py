@@ -12,14 +12,14 @@ _ERROR_IN_TRACEBACK = re.compile(
 )
 
 
-def note_place(error: RecordmillError) -> None:
+def attach_location(error: RecordmillError) -> None:
     """Add an exception note with the error's location in the spec or the input, so that its traceback shows it."""
     location = {key: value for key in ("at", "position") if (value := getattr(error, key, None)) is not None}
     if location and not any(note.startswith(_LOCATION_PREFIX) for note in getattr(error, "__notes__", ())):
         error.add_note(_LOCATION_PREFIX + json.dumps(location, default=int))
 
 
-def recover(text: str) -> RecordmillError | None:
+def recover_error(text: str) -> RecordmillError | None:
     """Rebuild the last `RecordmillError` in a runner's error text, or return None if there is none."""
     found = _ERROR_IN_TRACEBACK.findall(text + "\n")
     if not found:

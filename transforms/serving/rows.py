@@ -16,15 +16,15 @@ from recordmill.transforms.kernels.arrays import STRING, canonical, is_list, is_
 from recordmill.transforms.plan.stored import StoredRecipe
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.cells.convert import ARROW_TYPES, convert, describe_type
-from recordmill.transforms.rows.faults import Fault
-from recordmill.transforms.rows.written import as_written, holds_written, with_written
-from recordmill.transforms.sources.parts import LINE_COLUMN, PATH_COLUMN
+from recordmill.transforms.rows.raw_json import attach_raw_json, has_raw_json, restore_raw_json
+from recordmill.transforms.rows.row_errors import RowError
+from recordmill.transforms.sources.batches import typed_column
+from recordmill.transforms.sources.input_files import LINE_COLUMN, PATH_COLUMN
 from recordmill.transforms.sources.reader import FILE_COLUMN, ReadPlan
 from recordmill.transforms.sources.registry import reader_class
-from recordmill.transforms.sources.source import typed_column
 from recordmill.transforms.steps.base.step import SecondSourceStep
 from recordmill.transforms.steps.internal.splits import SPLIT_COLUMN
-from recordmill.transforms.text.chat.held import chat_columns
+from recordmill.transforms.text.chat.messages import chat_columns
 
 MADE_COLUMNS = (FILE_COLUMN, PATH_COLUMN, LINE_COLUMN, SPLIT_COLUMN)
 """A build makes these columns itself, so they are never absent there."""
@@ -56,9 +56,9 @@ class InputColumn:
         self.name, self._stored = name, recipe.types.get(name)
         self._options, self._own_name, is_joined = _source_of(recipe, name)
         reader = reader_class(self._options.format)
-        self._may_be_absent = reader.varying and name not in MADE_COLUMNS
+        self._may_be_absent = reader.schemaless and name not in MADE_COLUMNS
         self._keeps_null = is_joined or not reader.untyped
-        self._spelling = name if name in given else None if reader.varying else _in_any_case(name, given)
+        self._spelling = name if name in given else None if reader.schemaless else _in_any_case(name, given)
         if self._spelling is None and not self._may_be_absent:
             raise InputError(f"the rows lack a column that is needed: {unknown('column', name, given)}")
         kind = recipe.declared_types.get(name) or ("string" if reader.untyped and name != LINE_COLUMN else None)
@@ -67,24 +67,24 @@ class InputColumn:
         self._holds_floats = kind.startswith("float") if kind else is_float
         """Elsewhere NaN is pandas' spelling of a missing value."""
         is_chat_text = self._stored == STRING and name in chat_columns(recipe.spec)
-        self._is_written = is_chat_text or (self._stored is not None and holds_written(self._stored))
+        self._is_written = is_chat_text or (self._stored is not None and has_raw_json(self._stored))
         self._was_text = reader.untyped and kind == "string"
         self._spelling_matters = name in recipe.spelled_columns
         cut = self._options.model_copy(update={"lists": {}})
         self._plan_for_lists = ReadPlan(cut, types=self._plan.types)
 
-    def read(self, rows: GivenRows) -> tuple[pa.Array, list[Fault]]:
+    def read(self, rows: GivenRows) -> tuple[pa.Array, list[RowError]]:
         if self._spelling is None:
             return self._typed(pa.nulls(len(rows)))
         if isinstance(rows, pa.Table):
             column = rows[self._spelling]
-            if not (self._is_written or holds_written(column.type)):
+            if not (self._is_written or has_raw_json(column.type)):
                 return self._typed(canonical(column))
-            values = as_written(column.to_pylist())
+            values = restore_raw_json(column.to_pylist())
         else:
             values = self._values_of(rows, self._spelling)
         if self._is_written:
-            values = with_written([None if self._is_missing(value) else value for value in values], self._stored)
+            values = attach_raw_json([None if self._is_missing(value) else value for value in values], self._stored)
         if len(set(map(type, values)) - {type(None)}) > 1:
             return self._kind_by_kind(values)
         return self._typed(self._array(values))
@@ -96,19 +96,19 @@ class InputColumn:
             lacking = next(index for index, row in enumerate(rows) if name not in row)
             raise RejectedRow(lacking, f"there is no {self.name!r}; give a missing value as None or null") from None
 
-    def _kind_by_kind(self, values: list[Any]) -> tuple[pa.Array, list[Fault]]:
+    def _kind_by_kind(self, values: list[Any]) -> tuple[pa.Array, list[RowError]]:
         """Read values of several kinds, such as 7 and "8", each as it would be read without the others."""
         values = [None if self._is_missing(value) else value for value in values]
         first = next((type(value) for value in values if value is not None), type(None))
         places: dict[type, list[int]] = {}
         for index, value in enumerate(values):
             places.setdefault(first if value is None else type(value), []).append(index)
-        pieces, faults = [], []
+        pieces, row_errors = [], []
         for indices in places.values():
             piece, found = self._typed(self._array([values[index] for index in indices]))
             pieces.append(piece)
-            faults += [fault.of_rows(np.array(indices)) for fault in found]
-        return self._joined(pieces).take(np.argsort(np.concatenate(list(places.values())))), faults
+            row_errors += [row_error.for_rows(np.array(indices)) for row_error in found]
+        return self._joined(pieces).take(np.argsort(np.concatenate(list(places.values())))), row_errors
 
     def _joined(self, pieces: list[pa.Array]) -> pa.Array:
         """Return pieces of a column as one: in a type that holds them all, or else as text."""
@@ -119,7 +119,7 @@ class InputColumn:
             return pa.concat_arrays([convert(piece, "string")[0] for piece in pieces])
         raise self._unlike()
 
-    def _typed(self, column: pa.Array) -> tuple[pa.Array, list[Fault]]:
+    def _typed(self, column: pa.Array) -> tuple[pa.Array, list[RowError]]:
         if self._was_text and column.null_count < len(column):
             column = self._spelled(column)
         has_empty_cells = self._plan.types.get(self._own_name) == "string" or self._own_name in self._options.lists
@@ -127,11 +127,11 @@ class InputColumn:
             # A text file has an empty cell where the caller has no value.
             column = convert(column, "string")[0].fill_null("")
         is_cut = is_list(column.type)
-        column, faults = typed_column(self._own_name, column, self._plan_for_lists if is_cut else self._plan)
+        column, row_errors = typed_column(self._own_name, column, self._plan_for_lists if is_cut else self._plan)
         if self._plan.types or self._stored is None or column.type == self._stored:
-            return column, faults
+            return column, row_errors
         column, more = _as_stored(column, self._stored)
-        return column, faults + [fault.about(self.name) for fault in more]
+        return column, row_errors + [row_error.with_subject(self.name) for row_error in more]
 
     def _spelled(self, column: pa.Array) -> pa.Array:
         """Return typed values as the source's text would have them, or refuse those with several spellings."""
@@ -177,13 +177,13 @@ class InputColumn:
         return InputError(f"{self.name}: the rows hold values of different kinds, or of one that cannot be read")
 
 
-def read_rows(columns: Sequence[InputColumn], rows: GivenRows) -> tuple[Batch, list[Fault]]:
+def read_rows(columns: Sequence[InputColumn], rows: GivenRows) -> tuple[Batch, list[RowError]]:
     """Return the rows as a batch, in which each one's position is its index."""
-    arrays, faults = {}, []
+    arrays, row_errors = {}, []
     for column in columns:
         arrays[column.name], found = column.read(rows)
-        faults += found
-    return Batch(arrays, np.arange(len(rows)), np.zeros(len(rows), np.int64)), faults
+        row_errors += found
+    return Batch(arrays, np.arange(len(rows)), np.zeros(len(rows), np.int64)), row_errors
 
 
 def _source_of(recipe: StoredRecipe, name: str) -> tuple[BaseSource, str, bool]:
@@ -203,7 +203,7 @@ def _in_any_case(name: str, given: Collection[str]) -> str | None:
     return matches[0] if len(matches) == 1 else None
 
 
-def _as_stored(column: pa.Array, stored: pa.DataType) -> tuple[pa.Array, list[Fault]]:
+def _as_stored(column: pa.Array, stored: pa.DataType) -> tuple[pa.Array, list[RowError]]:
     """Give a column the type that its format gave it in the build, as far as that keeps its values."""
     ours, theirs = leaf_type(column.type), leaf_type(stored)
     kind = next((name for name, known in ARROW_TYPES.items() if known == theirs), None)
@@ -217,6 +217,6 @@ def _as_stored(column: pa.Array, stored: pa.DataType) -> tuple[pa.Array, list[Fa
         return column, []
     if kind == "timestamp" and not (is_text(ours) or pa.types.is_temporal(ours)):
         return column, []
-    converted, faults = convert(column, kind)
-    is_wider = faults and kind == "int64" and pa.types.is_floating(ours)
-    return (column, []) if is_wider else (converted, faults)
+    converted, row_errors = convert(column, kind)
+    is_wider = row_errors and kind == "int64" and pa.types.is_floating(ours)
+    return (column, []) if is_wider else (converted, row_errors)

@@ -45,8 +45,8 @@ def select_steps(recipe: StoredRecipe, features: Sequence[str], given: Collectio
     if needs_function:
         _check_function(recipe, graph.functions[-1].step, trusted)
         # The function may read or make any column, so it gets all that there is, and all that can run before it does.
-        is_varying = reader_class(recipe.spec.main_source.format).varying
-        offered = frozenset([*given, *(name for name in recipe.types if is_varying and name not in MADE_COLUMNS)])
+        is_schemaless = reader_class(recipe.spec.main_source.format).schemaless
+        offered = frozenset([*given, *(name for name in recipe.types if is_schemaless and name not in MADE_COLUMNS)])
         before, required = _steps_up_to_function(graph, offered)
         run |= before
     run |= _checks_of(graph, run, lineage.inputs)

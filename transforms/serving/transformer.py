@@ -6,21 +6,20 @@ from collections.abc import Collection, Sequence
 import numpy as np
 import pyarrow as pa
 
-from recordmill.schemas.errors import located
+from recordmill.schemas.errors import error_location
 from recordmill.schemas.manifest import Manifest
 from recordmill.transforms.accounting.counter import RowCounter
-from recordmill.transforms.accounting.counts import Count
-from recordmill.transforms.accounting.stages import ENCODE, READ, Stage
+from recordmill.transforms.accounting.counts import ENCODE, READ, Count, Stage
 from recordmill.transforms.kernels.arrays import BINARY, Indices
 from recordmill.transforms.kernels.spans import Spans
 from recordmill.transforms.plan.graph import ColumnGraph
 from recordmill.transforms.plan.stored import NOT_KEPT, StoredRecipe
-from recordmill.transforms.records.builder import encode_rows
+from recordmill.transforms.records.decode.batches import arrow_schema, to_batch
 from recordmill.transforms.records.decode.frames import Frames
-from recordmill.transforms.records.decode.shards import arrow_schema, to_batch
-from recordmill.transforms.records.features import conform
+from recordmill.transforms.records.encode.batches import encode_rows
+from recordmill.transforms.records.encode.features import conform
 from recordmill.transforms.rows.batch import Batch
-from recordmill.transforms.rows.faults import Fault
+from recordmill.transforms.rows.row_errors import RowError
 from recordmill.transforms.serving.rows import GivenRows, InputColumn, RejectedRow, read_rows
 from recordmill.transforms.serving.selection import select_steps
 from recordmill.transforms.sources.registry import reader_class
@@ -41,8 +40,8 @@ class Transformer:
         self._manifest, self._features = manifest, list(features)
         selection, types = select_steps(recipe, features, given, trusted=trusted), recipe.declared_types
         self._steps = selection.steps
-        is_varying = reader_class(recipe.spec.main_source.format).varying
-        spellings = {} if is_varying else {name.strip().casefold(): name for name in (*types, *recipe.types)}
+        is_schemaless = reader_class(recipe.spec.main_source.format).schemaless
+        spellings = {} if is_schemaless else {name.strip().casefold(): name for name in (*types, *recipe.types)}
         offered = {name if name in recipe.types else spellings.get(name.casefold(), name) for name in selection.offered}
         self._columns = [InputColumn(recipe, name, given) for name in sorted(selection.required | offered)]
         if recipe.fitted.columns is None and not reader_class(recipe.spec.main_source.format).untyped:
@@ -73,8 +72,8 @@ class Transformer:
         if not len(rows):
             return []
         counter = _StrictCounter()
-        batch, faults = read_rows(self._columns, rows)
-        counter.screen(READ, batch, faults)
+        batch, row_errors = read_rows(self._columns, rows)
+        counter.reject_to_mask(READ, batch, row_errors)
         batches = [
             each
             for each in apply_steps(self._steps, [batch], Context(counter, self._artifacts, has_statistics=False))
@@ -85,18 +84,20 @@ class Transformer:
         )
         for index in np.flatnonzero(counts != 1)[:1].tolist():
             raise RejectedRow(index, f"a python step makes {counts[index]} rows of it, and not one")
-        return [piece for each in batches for piece in each.unshared(each.columns)]
+        return [piece for each in batches for piece in each.unshare_in_slices(each.columns)]
 
     def _conformed(self, batch: Batch) -> pa.RecordBatch:
         spec, arrays = self._spec, []
         for name in self._features:
-            stepped = name not in spec.features
-            feature = (spec.feature_lists or {})[name] if stepped else spec.features[name]
-            with located(*spec.place_of(name)):
+            is_feature_list = name not in spec.features
+            feature = (spec.feature_lists or {})[name] if is_feature_list else spec.features[name]
+            with error_location(*spec.location_of(name)):
                 column = batch.column(feature.from_ or name)
-                conformed, faults = conform(column, feature, stepped=stepped, decimal=spec.decimal)
-            if faults:
-                _StrictCounter().screen(ENCODE, batch, [fault.about(name) for fault in faults])
+                conformed, row_errors = conform(column, feature, is_feature_list=is_feature_list, decimal=spec.decimal)
+            if row_errors:
+                _StrictCounter().reject_to_mask(
+                    ENCODE, batch, [row_error.with_subject(name) for row_error in row_errors]
+                )
             arrays.append(conformed.array)
         return pa.RecordBatch.from_arrays(arrays, schema=self.schema)
 
@@ -116,9 +117,9 @@ class _StrictCounter(RowCounter):
     def count(self, stage: Stage, what: Count, rows: int) -> None:
         """Count nothing, since nobody reads the counts."""
 
-    def reject_rows(self, stage: Stage, batch: Batch, rows: Indices, fault: Fault) -> None:
+    def reject_rows(self, stage: Stage, batch: Batch, rows: Indices, row_error: RowError) -> None:
         row = int(rows[0])
-        raise RejectedRow(int(batch.position[row]), f"{fault.describe(row)} [{fault.reason.value}]")
+        raise RejectedRow(int(batch.position[row]), f"{row_error.describe(row)} [{row_error.reason.value}]")
 
 
 def _warn_of_unknown_types(steps: Sequence[PlannedStep], graph: ColumnGraph, undeclared: Collection[str]) -> None:

@@ -9,9 +9,9 @@ import pyarrow as pa
 from recordmill.transforms.accounting.counter import RowCounter
 from recordmill.transforms.accounting.counts import Stage
 from recordmill.transforms.shuffle import runs
-from recordmill.transforms.shuffle.runs import KEY, Run, RunWriter, Sample, concat, key_sum
-from recordmill.transforms.shuffle.shares import Share, Stretch, group_slices, merged_runs
-from recordmill.transforms.shuffle.spill import Spool, temporary_spill
+from recordmill.transforms.shuffle.runs import KEY, KeySample, Run, RunWriter, concat, key_sum
+from recordmill.transforms.shuffle.slices import KeyRange, RunSlice, group_slices, merge_slices
+from recordmill.transforms.shuffle.spill import SpillStore, temporary_spill
 
 
 @dataclass(frozen=True)
@@ -26,25 +26,25 @@ class Bucket:
     @classmethod
     def of(cls, tables: Iterable[tuple[str, pa.Table]]) -> "Bucket":
         """Make a bucket from (tag, table) pairs that are already in memory."""
-        return cls(0, [Run(side, Spool().put(table), key_sum(table)) for side, table in tables])
+        return cls(0, [Run(tag, SpillStore().put(table), key_sum(table)) for tag, table in tables])
 
-    def nbytes(self, side: str) -> int:
-        return sum(run.block.nbytes for run in self.runs if run.side == side)
+    def nbytes(self, tag: str) -> int:
+        return sum(run.block.nbytes for run in self.runs if run.tag == tag)
 
-    def is_oversized(self, side: str) -> bool:
+    def is_oversized(self, tag: str) -> bool:
         """Return whether the bucket's single key has too many rows with this tag to load at once."""
-        return self.single_key and self.nbytes(side) > 2 * runs.RUN_BYTES
+        return self.single_key and self.nbytes(tag) > 2 * runs.RUN_BYTES
 
-    def table(self, side: str) -> pa.Table | None:
+    def table(self, tag: str) -> pa.Table | None:
         """Return all the rows with a tag as one table, or None if there are none."""
-        tables = [run.block.load() for run in self.runs if run.side == side]
+        tables = [run.block.load() for run in self.runs if run.tag == tag]
         return concat(tables) if tables else None
 
-    def tables(self, side: str) -> Iterator[pa.Table]:
+    def tables(self, tag: str) -> Iterator[pa.Table]:
         """Yield the rows with a tag in tables of bounded size, in no particular order."""
         pending, size = [], 0
         for run in self.runs:
-            if run.side == side:
+            if run.tag == tag:
                 pending.append(run.block.load())
                 size += run.block.nbytes
                 if size >= runs.RUN_BYTES:
@@ -53,7 +53,7 @@ class Bucket:
         if pending:
             yield concat(pending)
 
-    def ranges(self, side: str, columns: Sequence[str]) -> Iterator[pa.Table]:
+    def ranges(self, tag: str, columns: Sequence[str]) -> Iterator[pa.Table]:
         """Yield the rows with a tag in tables that fit in memory, and that cover ascending ranges.
 
         The rows within a table are not sorted. Usually there is only one table.
@@ -63,21 +63,21 @@ class Bucket:
             columns: The int64 columns by which to split an oversized bucket, in order of priority. The column that is
                 used replaces `KEY` in the tables.
         """
-        if not columns or not self.is_oversized(side):
-            if (table := self.table(side)) is not None:
+        if not columns or not self.is_oversized(tag):
+            if (table := self.table(tag)) is not None:
                 yield table
             return
-        with temporary_spill() as spool:
-            writer, written = RunWriter(spool), list[tuple[Run, Sample]]()
-            for table in self.tables(side):
-                written += writer.add(side, table.drop_columns(KEY).append_column(KEY, table[columns[0]]))
+        with temporary_spill() as spill:
+            writer, written = RunWriter(spill), list[tuple[Run, KeySample]]()
+            for table in self.tables(tag):
+                written += writer.add(tag, table.drop_columns(KEY).append_column(KEY, table[columns[0]]))
             written += writer.flush()
-            bounds = Sample.merge(sample for _, sample in written).bounds()
-            for bucket in local_buckets([run for run, _ in written], Stretch.whole(bounds)):
-                yield from bucket.ranges(side, columns[1:])
+            bounds = KeySample.merge(sample for _, sample in written).bounds()
+            for bucket in local_buckets([run for run, _ in written], KeyRange.whole(bounds)):
+                yield from bucket.ranges(tag, columns[1:])
 
 
-def open_buckets(element: tuple[int, Iterable[Share]], counter: RowCounter, stage: Stage) -> Iterator[Bucket]:
+def open_buckets(element: tuple[int, Iterable[RunSlice]], counter: RowCounter, stage: Stage) -> Iterator[Bucket]:
     """Yield the buckets in one group of a shuffle, in key order, and count their rows as received by `stage`.
 
     A bucket can be read only until the next one is requested.
@@ -88,23 +88,23 @@ def open_buckets(element: tuple[int, Iterable[Share]], counter: RowCounter, stag
         yield bucket
 
 
-def local_buckets(local_runs: Iterable[Run], stretch: Stretch) -> Iterator[Bucket]:
+def local_buckets(local_runs: Iterable[Run], key_range: KeyRange) -> Iterator[Bucket]:
     """Yield the buckets of runs that are all on this machine, in key order."""
-    for _, received in group_slices(local_runs, stretch):
+    for _, received in group_slices(local_runs, key_range):
         yield from _buckets(received)
 
 
-def _buckets(received: Iterable[Share]) -> Iterator[Bucket]:
+def _buckets(received: Iterable[RunSlice]) -> Iterator[Bucket]:
     """Yield the buckets of one key range. Slices that arrive as bytes are spilled, since there may be very many."""
     others = iter(received)
     first = next(others)
-    stretch, folder, received = first.stretch, first.run.block.folder, chain([first], others)
-    if stretch.buckets == 1 and folder:
-        yield Bucket(stretch.first, [share.run for share in received], stretch.single_key)
+    key_range, folder, received = first.key_range, first.run.block.folder, chain([first], others)
+    if key_range.buckets == 1 and folder:
+        yield Bucket(key_range.first, [run_slice.run for run_slice in received], key_range.single_key)
         return
-    with temporary_spill(folder) as spool:
-        merged = list(merged_runs(received, spool))
-        if stretch.buckets == 1:
-            yield Bucket(stretch.first, merged, stretch.single_key)
+    with temporary_spill(folder) as spill:
+        merged = list(merge_slices(received, spill))
+        if key_range.buckets == 1:
+            yield Bucket(key_range.first, merged, key_range.single_key)
         else:
-            yield from local_buckets(merged, stretch)
+            yield from local_buckets(merged, key_range)

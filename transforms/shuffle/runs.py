@@ -16,7 +16,7 @@ from recordmill.schemas.errors import InputError
 from recordmill.transforms.kernels.arrays import Indices, canonical, is_list, number_array, numbers_of, row_sizes, take
 from recordmill.transforms.kernels.hashing import combine
 from recordmill.transforms.kernels.sorting import sort_order
-from recordmill.transforms.shuffle.spill import Block, Spool
+from recordmill.transforms.shuffle.spill import Block, SpillStore
 
 KEY = "key"
 """The int64 column by which a table is shuffled."""
@@ -32,7 +32,7 @@ _MAX_SAMPLES = 1 << 21
 class Run:
     """Rows sorted by key."""
 
-    side: str
+    tag: str
     """A label for the kind of table. One shuffle may carry several kinds, each with its own columns."""
     block: Block
     key_sum: int
@@ -40,16 +40,16 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Sample:
+class KeySample:
     """A weighted sample of keys. Each stands for `weights` bytes of rows."""
 
     keys: Indices
     weights: Indices
 
     @classmethod
-    def merge(cls, samples: Iterable["Sample"]) -> "Sample":
+    def merge(cls, samples: Iterable["KeySample"]) -> "KeySample":
         """Combine samples into one that is sorted by key. If it is too large, it is halved."""
-        samples = [Sample(np.zeros(0, np.int64), np.zeros(0, np.int64)), *samples]
+        samples = [KeySample(np.zeros(0, np.int64), np.zeros(0, np.int64)), *samples]
         keys = np.concatenate([sample.keys for sample in samples])
         weights = np.concatenate([sample.weights for sample in samples])
         order = np.argsort(keys)
@@ -73,28 +73,28 @@ class Sample:
 class RunWriter:
     """Buffers tables, and spills them as sorted runs of about `RUN_BYTES`."""
 
-    def __init__(self, spool: Spool) -> None:
-        self._spool = spool
+    def __init__(self, spill: SpillStore) -> None:
+        self._spill = spill
         self._buffered: dict[str, list[pa.Table]] = {}
         self._size = 0
 
-    def add(self, side: str, table: pa.Table) -> Iterator[tuple[Run, Sample]]:
+    def add(self, tag: str, table: pa.Table) -> Iterator[tuple[Run, KeySample]]:
         """Buffer a table with a `KEY` column, and `flush` if the buffer is full."""
         if len(table):
-            self._buffered.setdefault(side, []).append(table)
+            self._buffered.setdefault(tag, []).append(table)
             self._size += table.nbytes
         if self._size >= RUN_BYTES:
             yield from self.flush()
 
-    def flush(self) -> Iterator[tuple[Run, Sample]]:
+    def flush(self) -> Iterator[tuple[Run, KeySample]]:
         """Yield a run for each tag in the buffer, with a sample of its keys."""
         self._size = 0
         while self._buffered:
-            side, tables = self._buffered.popitem()
+            tag, tables = self._buffered.popitem()
             table = concat(tables)
             del tables
             table = take_rows(table, sort_order(keys_of(table)))
-            yield Run(side, self._spool.put(table), key_sum(table)), _sample_keys(table)
+            yield Run(tag, self._spill.put(table), key_sum(table)), _sample_keys(table)
 
 
 def keys_of(table: pa.Table) -> Indices:
@@ -148,14 +148,14 @@ def cut_run(run: Run, bounds: Indices) -> Iterator[tuple[int, Run]]:
     cuts = [0, *np.searchsorted(keys, bounds).tolist(), len(run.block)]
     for index, (start, stop) in enumerate(pairwise(cuts)):
         if start < stop:
-            yield index, Run(run.side, run.block.slice(start, stop), int(keys[start:stop].sum()))
+            yield index, Run(run.tag, run.block.slice(start, stop), int(keys[start:stop].sum()))
 
 
-def _sample_keys(table: pa.Table) -> Sample:
+def _sample_keys(table: pa.Table) -> KeySample:
     keys = keys_of(table)
     sizes = sum(row_sizes(canonical(column)) for column in table.columns)
     totals = np.cumsum(np.broadcast_to(sizes, len(table)))
     # Without jitter, all runs would sample the same few quantiles.
     jitter = int(combine(len(keys), keys[:1])[0]) % 1024 / 1024
     picks = np.searchsorted(totals, (np.arange(_SAMPLES_PER_RUN) + jitter) * totals[-1] / _SAMPLES_PER_RUN)
-    return Sample(keys[picks], np.full(_SAMPLES_PER_RUN, totals[-1] // _SAMPLES_PER_RUN + 1))
+    return KeySample(keys[picks], np.full(_SAMPLES_PER_RUN, totals[-1] // _SAMPLES_PER_RUN + 1))

@@ -20,7 +20,7 @@ class Block:
     start: int
     stop: int
     nbytes: int
-    alone: bool = True
+    owns_file: bool = True
     """Whether no other block refers to its file."""
 
     def __len__(self) -> int:
@@ -38,7 +38,7 @@ class Block:
             with pa.memory_map(self.source) as file:
                 table = deserialise(file)
         table = table.slice(self.start, len(self))
-        if self.alone or not len(self):
+        if self.owns_file or not len(self):
             return table
         # Copy: a view would keep megabytes of the file mapped for each column, and a bucket has a slice of every run.
         return pa.table([pa.concat_arrays(column.chunks) for column in table.columns], schema=table.schema)
@@ -48,18 +48,18 @@ class Block:
         if stop - start == len(self):
             return self
         if isinstance(self.source, bytes):
-            return Spool().put(self.load()[start:stop])
+            return SpillStore().put(self.load()[start:stop])
         nbytes = self.nbytes * (stop - start) // len(self)
-        return replace(self, start=self.start + start, stop=self.start + stop, nbytes=nbytes, alone=False)
+        return replace(self, start=self.start + start, stop=self.start + stop, nbytes=nbytes, owns_file=False)
 
     def release(self) -> None:
         """Delete the file after the block's only use. Files are used only where bundles are never retried."""
-        if self.alone and isinstance(self.source, str):
+        if self.owns_file and isinstance(self.source, str):
             os.remove(self.source)
 
 
 @dataclass(frozen=True)
-class Spool:
+class SpillStore:
     """Where tables are spilled: a folder that every worker can read or, without one, the blocks themselves."""
 
     folder: str | None = None
@@ -79,10 +79,10 @@ class Spool:
 
 
 @contextlib.contextmanager
-def temporary_spill(parent: str | None = None) -> Iterator[Spool]:
+def temporary_spill(parent: str | None = None) -> Iterator[SpillStore]:
     """Yield a store in a temporary folder on this worker's disk, under `parent` if given."""
     with tempfile.TemporaryDirectory(prefix="recordmill-", dir=parent) as folder:
-        yield Spool(folder)
+        yield SpillStore(folder)
 
 
 def serialise(table: pa.Table) -> bytes:

@@ -8,11 +8,11 @@ import pyarrow as pa
 
 from recordmill.schemas.errors import InputError, Location, SpecError, unknown
 from recordmill.schemas.ranges import range_as_name
-from recordmill.transforms.sources.parts import InputFile
+from recordmill.transforms.sources.batches import reader_for, virtual_column_types
+from recordmill.transforms.sources.input_files import InputFile
 from recordmill.transforms.sources.peeking import peek_columns, peek_later_columns
-from recordmill.transforms.sources.places import available_virtual_columns, file_outside_folders
 from recordmill.transforms.sources.reader import FILE_COLUMN, ColumnTypes, ReadPlan
-from recordmill.transforms.sources.source import reader_for, virtual_column_types
+from recordmill.transforms.sources.virtual_columns import available_virtual_columns, file_outside_folders
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class ColumnUse:
                 raise SpecError(unknown("column", name, available), self.at)
 
 
-def settle_columns(
+def resolve_columns(
     read_plan: ReadPlan, files: Sequence[InputFile], sure: Sequence[ColumnUse], possible: Sequence[ColumnUse]
 ) -> ReadPlan:
     """Return the read plan with the source's columns filled in, and which of them the spec needs.
@@ -88,12 +88,12 @@ def settle_columns(
     if seen and reader.has_headers and not getattr(options, "columns", None):
         known = virtual | seen
         seen = seen | peek_later_columns(read_plan, files, _resolve_all(mandatory, known) - known.keys())
-    read_plan = replace(read_plan, from_places=_used_virtual_columns(uses, mandatory, virtual, seen, files))
+    read_plan = replace(read_plan, virtual_columns=_used_virtual_columns(uses, mandatory, virtual, seen, files))
     if not seen:
         return read_plan
 
     seen = seen | virtual_column_types(read_plan)
-    if reader.varying:
+    if reader.schemaless:
         # A key may first appear after the head, unless it looks like a typo for a key that the spec does not use.
         unused = seen.keys() - names
         later = [name for use in sure if not complete for name in use.resolve(seen)]
@@ -101,13 +101,13 @@ def settle_columns(
         seen = dict.fromkeys([*options.types, *absent], pa.null()) | seen
     for use in declared:
         use.check(seen)
-    stored = (_resolve_all(uses, seen) & seen.keys()) - read_plan.from_places
+    stored = (_resolve_all(uses, seen) & seen.keys()) - read_plan.virtual_columns
     value_uses = [*(use for use in declared if use.at[-2] == "lists"), *sure, *possible]
     return replace(
         read_plan,
         seen=seen,
         required=frozenset(stored - {FILE_COLUMN}),
-        awaited=frozenset(use.text for use in uses if use.is_optional and use.text not in seen),
+        unseen_optional=frozenset(use.text for use in uses if use.is_optional and use.text not in seen),
         only_declared=frozenset(options.types.keys() - _resolve_all(value_uses, seen)),
         expected=frozenset(stored & virtual.keys()),  # A folder name never fills in for a column that a file lacks.
     )

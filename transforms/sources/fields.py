@@ -15,9 +15,9 @@ class FieldUse:
     """The paths that the spec names, with fields in the spec's letter case."""
     whole: frozenset[FieldPath] = frozenset()
     """The paths whose values are used with all their fields, as in `dedupe` or `to_json`."""
-    loose: frozenset[str] = frozenset()
+    feature_only: frozenset[str] = frozenset()
     """The columns that only features read, batch by batch, so that each file may have its own type."""
-    opaque: bool = False
+    has_user_function: bool = False
     """Whether a `python` step may read any column or field."""
     typed_by_head: frozenset[FieldPath] = frozenset()
     """The paths that have a value in the head of the input. A `python` step may rely on their types."""
@@ -30,12 +30,12 @@ class FieldUse:
         Without a `python` step, so do the objects nested in them, which SQL may extract.
         """
         path = _fold_case(path)
-        ends = [len(path)] if self.opaque else range(1, len(path) + 1)
+        ends = [len(path)] if self.has_user_function else range(1, len(path) + 1)
         return any(path[:end] in self._written for end in ends)
 
     def is_text(self, path: FieldPath) -> bool:
         """Return whether a field is always read as text, because its object's JSON text preserves the real value."""
-        return len(path) > 1 and not self.opaque and self.is_written(path[:-1]) and not self.spellings(path)
+        return len(path) > 1 and not self.has_user_function and self.is_written(path[:-1]) and not self.spellings(path)
 
     def may_be_text(self, path: FieldPath) -> bool:
         """Return whether a field is read as text if its values differ in kind.
@@ -50,11 +50,11 @@ class FieldUse:
         return any(path[:end] in self._whole for end in range(1, len(path) + 1))
 
     def is_used(self, path: FieldPath) -> bool:
-        return self.opaque or self.is_whole(path) or bool(self.spellings(path))
+        return self.has_user_function or self.is_whole(path) or bool(self.spellings(path))
 
     def ignores_case(self, path: FieldPath) -> bool:
         """Return whether a field is read only by name in SQL, which ignores letter case."""
-        return bool(self.spellings(path)) and not (self.opaque or self.is_whole(path[:-1]))
+        return bool(self.spellings(path)) and not (self.has_user_function or self.is_whole(path[:-1]))
 
     def spellings(self, path: FieldPath) -> set[str]:
         """Return the spec's spellings of a path's last name, in any letter case. Empty if it is not named."""

@@ -9,12 +9,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from recordmill.schemas.base import listed
+from recordmill.schemas.base import as_list
 from recordmill.schemas.errors import InputError, RecordmillError, SpecError
 from recordmill.schemas.sources import Last
-from recordmill.transforms.dataset.outputs import without_outputs
+from recordmill.transforms.dataset.input_files import without_outputs
 from recordmill.transforms.rows.batch import MAX_FILES
-from recordmill.transforms.sources.parts import InputFile, folder_values
+from recordmill.transforms.sources.input_files import InputFile, folder_values
 from recordmill.transforms.storage import globs, storage
 from recordmill.transforms.storage.archives import members
 from recordmill.transforms.storage.signatures import NEEDS_MEMBERS
@@ -49,7 +49,7 @@ def list_files(options: Any, folder: str, first_index: int = 0, dataset: str | N
     for split, patterns in enumerate(by_split):
         found = {
             group[0].file.path: group
-            for pattern in listed(patterns)
+            for pattern in as_list(patterns)
             for group in _match_aligned(options, folder, pattern, dataset)
         }
         if options.format != "files":  # In `files`, each path is a row of its own.
@@ -188,7 +188,7 @@ def _match_members(folder: str, pattern: str, member_glob: str, dataset: str | N
             below = len(path + members.SEPARATOR + globs.fixed_folder(member_glob).removeprefix("./").lstrip("/"))
         found = [
             _Match(file, archive.name + file.path[len(path) :], below, archive.file)
-            for file in members.matching(archive.file, wanted)
+            for file in members.list_matching(archive.file, wanted)
         ]
         if not found:
             names = members.names_in(path)

@@ -6,10 +6,10 @@ from dataclasses import replace
 import pyarrow as pa
 
 from recordmill.transforms.kernels.arrays import STRING, leaf_type
-from recordmill.transforms.sources.parts import InputFile
+from recordmill.transforms.sources.batches import reader_for, to_batch
+from recordmill.transforms.sources.input_files import InputFile
 from recordmill.transforms.sources.reader import FILE_COLUMN, ColumnTypes, ReadPlan, Rows
-from recordmill.transforms.sources.source import reader_for, to_batch
-from recordmill.transforms.sources.widening import Widening, unify_types
+from recordmill.transforms.sources.widening import WideningReader, unify_types
 from recordmill.transforms.storage.streams import compression_of
 
 _PEEK_BYTES = 256 << 10
@@ -40,7 +40,7 @@ def peek_later_columns(read_plan: ReadPlan, files: Sequence[InputFile], names: I
 def _peek(read_plan: ReadPlan, files: Sequence[InputFile]) -> tuple[ColumnTypes, bool]:
     """Return the columns of the first non-empty file or, for a schemaless format, of the first few files together."""
     reader = reader_for(read_plan, _PEEK_BYTES)
-    can_widen = isinstance(reader, Widening)
+    can_widen = isinstance(reader, WideningReader)
     seen: ColumnTypes = {}
     for index, file in enumerate(files):
         # Widening needs some types to start from, so those readers skip any number of empty files.
@@ -52,7 +52,7 @@ def _peek(read_plan: ReadPlan, files: Sequence[InputFile]) -> tuple[ColumnTypes,
             found = typed | _all_null_columns(found, read_plan) if can_widen else typed
         if found is None:
             continue
-        if not reader.varying:
+        if not reader.schemaless:
             return ({**found, FILE_COLUMN: STRING} if found else {}), False
         for name, dtype in {**found, FILE_COLUMN: STRING}.items():
             seen[name] = _common_type(seen.get(name, dtype), dtype)

@@ -13,12 +13,12 @@ import pyarrow as pa
 
 from recordmill.schemas.errors import InputError, Location, unknown
 from recordmill.schemas.output import Limits
-from recordmill.transforms.accounting.stages import READ, Stage
+from recordmill.transforms.accounting.counts import READ, Stage
 from recordmill.transforms.kernels.arrays import Indices, Mask
 from recordmill.transforms.rows.cells.convert import Cells
-from recordmill.transforms.rows.faults import Fault
+from recordmill.transforms.rows.row_errors import RowError
 from recordmill.transforms.sources.fields import FieldPath, FieldUse
-from recordmill.transforms.sources.parts import InputFile, Part, folder_clash_message, folder_values
+from recordmill.transforms.sources.input_files import ByteRange, InputFile, folder_clash_message, folder_values
 
 BLOCK_BYTES = 4 << 20
 """The approximate amount of input in one batch."""
@@ -48,7 +48,7 @@ class ReadPlan:
     """The nested fields that every file must have."""
     cast: frozenset[str] = frozenset()
     """With `decimal: ","`: the columns without a declared type that SQL casts to numbers."""
-    awaited: frozenset[str] = frozenset()
+    unseen_optional: frozenset[str] = frozenset()
     """The columns that the spec uses only if they exist, and that have not been seen so far."""
     columns: frozenset[str] | None = None
     """The columns to produce, or None for all. A reader may produce more."""
@@ -62,13 +62,13 @@ class ReadPlan:
     """The columns and fields that the first file stores as UUIDs."""
     depths: dict[str, int] = field(default_factory=dict)
     """The number of list levels of each column for which the spec implies one."""
-    opaque: bool = False
+    has_user_function: bool = False
     """Whether a `python` step may read columns that the spec does not name."""
-    as_read: frozenset[str] = frozenset()
+    fingerprint_columns: frozenset[str] = frozenset()
     """The typed columns that decide splits. A hidden column gets the fingerprints of their untyped values."""
     only_declared: frozenset[str] = frozenset()
     """The columns that the spec names under `types` and nowhere else."""
-    from_places: frozenset[str] = frozenset()
+    virtual_columns: frozenset[str] = frozenset()
     """The virtual columns that the spec uses, such as `_path`."""
     stage: Stage = READ
     """The stage at which the rows are counted."""
@@ -78,7 +78,7 @@ class ReadPlan:
         """The factor by which blocks and tasks grow for a wide source, since each column has a fixed cost per batch."""
         return min(max(math.isqrt(len(self.seen) // 4), 1), _MAX_SIZE_FACTOR)
 
-    def producing(self, live: Container[str] | None, *, checks: bool) -> "ReadPlan":
+    def select_columns(self, live: Container[str] | None, *, checks: bool) -> "ReadPlan":
         """Return a plan that produces only some columns.
 
         Args:
@@ -87,8 +87,8 @@ class ReadPlan:
         """
         if live is None or not self.seen:
             return replace(self, columns=None)
-        needed = {name for name in (*self.required, *self.from_places, FILE_COLUMN) if name in live}
-        checked = self.types.keys() & (self.required | self.from_places) if checks else set()
+        needed = {name for name in (*self.required, *self.virtual_columns, FILE_COLUMN) if name in live}
+        checked = self.types.keys() & (self.required | self.virtual_columns) if checks else set()
         return replace(self, columns=frozenset(needed | checked))
 
 
@@ -112,11 +112,11 @@ class Rows:
     columns: dict[str, Cells]
     position: Indices
     """`position_of(file, line)` for each row, ascending."""
-    faults: Sequence[Fault] = ()
+    row_errors: Sequence[RowError] = ()
     """The row errors. Their rows are rejected."""
     originals: pa.Array | None = None
     """The original records for the reject file, as in `Batch`. If None, the columns serve, if all are Arrow arrays."""
-    origin: Indices | None = None
+    original_index: Indices | None = None
     """Each row's index into `originals`."""
     untyped: Mapping[str, pa.Array] = field(default_factory=dict)
     """For a reader that applies types itself: the plan's `fingerprint_columns` without their declared types."""
@@ -139,7 +139,7 @@ class Reader:
 
     untyped: ClassVar[bool] = False
     """Whether the cells are text without a type of their own."""
-    varying: ClassVar[bool] = False
+    schemaless: ClassVar[bool] = False
     """Whether each row has its own keys, as in JSON. A required column that a row lacks is then null."""
     ignores_case: ClassVar[bool] = False
     """Whether a `required` column also matches a key in another letter case."""
@@ -153,7 +153,7 @@ class Reader:
         self.options = read_plan.options
         self.block_bytes = block_bytes or BLOCK_BYTES * read_plan.size_factor
 
-    def read(self, byte_ranges: Sequence[Part]) -> Iterator[Rows]:
+    def read(self, byte_ranges: Sequence[ByteRange]) -> Iterator[Rows]:
         """Yield the rows of consecutive byte ranges, in batches of about `block_bytes`.
 
         Raise `InputError` for a file that cannot be read. Report a bad row as a row error instead.
@@ -161,7 +161,7 @@ class Reader:
         for byte_range in byte_ranges:
             yield from self.read_range(byte_range)
 
-    def read_range(self, byte_range: Part) -> Iterator[Rows]:
+    def read_range(self, byte_range: ByteRange) -> Iterator[Rows]:
         """Yield the rows of one byte range, which is a whole file unless `is_splittable`."""
         raise NotImplementedError
 
@@ -170,7 +170,7 @@ class Reader:
 
         An empty dict means that the columns are unknown. None means that the file is empty, so the next one is tried.
         """
-        return next(iter(self.read([Part(file)])), None)
+        return next(iter(self.read([ByteRange(file)])), None)
 
     def uuids(self, files: Sequence[InputFile]) -> frozenset[FieldPath]:
         """Return the columns and fields that are stored as UUIDs."""
@@ -184,11 +184,11 @@ class Reader:
         """Return whether `read` honours `ByteRange.stripes` for this file."""
         return False
 
-    def prescan(self, byte_range: Part) -> Any:
+    def prescan(self, byte_range: ByteRange) -> Any:
         """Return what `resolve_ranges` needs to know about one byte range. Ranges are pre-scanned in parallel."""
         return None
 
-    def resolve_ranges(self, prescans: Sequence[tuple[Part, Any]]) -> Iterable[Part]:
+    def resolve_ranges(self, prescans: Sequence[tuple[ByteRange, Any]]) -> Iterable[ByteRange]:
         """Return the byte ranges to read, given one file's evenly cut ranges in order, each with its pre-scan."""
         return [byte_range for byte_range, _ in prescans]
 

@@ -15,8 +15,10 @@ class Usage:
     def __init__(self, read_plan: ReadPlan) -> None:
         self.read_plan = read_plan
         self.fields = read_plan.fields or FieldUse()
-        self.opaque = read_plan.opaque
-        self.takes_every_key = read_plan.opaque and (read_plan.fields is None or read_plan.fields.opaque)
+        self.has_user_function = read_plan.has_user_function
+        self.takes_every_key = read_plan.has_user_function and (
+            read_plan.fields is None or read_plan.fields.has_user_function
+        )
         """Whether every key becomes a column or a field, because a `python` step may read it."""
 
     def uses_column(self, name: str) -> bool:
@@ -44,7 +46,7 @@ class Usage:
 
     def is_late(self, path: FieldPath) -> bool:
         """Return whether a `python` step gets a column or field that had no value in the head of the input."""
-        return self.fields.opaque and path not in self.fields.typed_by_head
+        return self.fields.has_user_function and path not in self.fields.typed_by_head
 
     @cached_property
     def _names(self) -> set[str]:

@@ -17,7 +17,7 @@ from recordmill.schemas.errors import SpecError, TypesChanged
 from recordmill.transforms.kernels.arrays import is_list, leaf_type, with_leaf_type
 from recordmill.transforms.rows.cells.convert import ARROW_TYPES, describe_type
 from recordmill.transforms.sources.fields import FieldPath, FieldUse
-from recordmill.transforms.sources.parts import InputFile
+from recordmill.transforms.sources.input_files import InputFile
 from recordmill.transforms.sources.reader import ColumnTypes, ReadPlan
 
 _SEARCH_BYTES = 64 << 20
@@ -27,7 +27,7 @@ _OVERSHOOT_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
-class Reach:
+class ScanExtent:
     """How much of a source to scan for types, beyond its head."""
 
     size: float = 0
@@ -40,7 +40,7 @@ class Reach:
     """If given, collects the path of each file that is scanned whole and widens a type."""
 
 
-HEAD, EVERYTHING = Reach(), Reach(math.inf)
+HEAD, EVERYTHING = ScanExtent(), ScanExtent(math.inf)
 
 
 @dataclass(frozen=True)
@@ -54,19 +54,19 @@ class WideningResult:
 
 
 @runtime_checkable
-class Widening(Protocol):
+class WideningReader(Protocol):
     """A reader that supports type widening."""
 
     def widen(self, file: InputFile, read_plan: ReadPlan) -> Iterator[WideningResult]:
         """Scan a file block by block, starting from the types in `read_plan.seen`."""
 
 
-def widened_types(
-    reader: Widening,
+def scan_for_wider_types(
+    reader: WideningReader,
     read_plan: ReadPlan,
     files: Sequence[InputFile],
     absent: Sequence[str],
-    extent: Reach,
+    extent: ScanExtent,
     limit: int | None,
 ) -> ColumnTypes:
     """Scan the files as far as needed, and return the columns that are new or have a wider type.
@@ -118,10 +118,10 @@ def _bytes_worth_searching(read_plan: ReadPlan, is_sample: bool) -> float:
             return math.inf  # The spec cannot run without it.
         if not pa.types.is_null(leaf_type(dtype)):
             continue
-        if name in fields.loose and not read_plan.depths.get(name):
+        if name in fields.feature_only and not read_plan.depths.get(name):
             continue  # A scalar feature accepts an all-null column.
         # With a declared type, only whether it holds lists is unknown.
-        can_start = is_sample or name in read_plan.types or name in fields.loose
+        can_start = is_sample or name in read_plan.types or name in fields.feature_only
         max_bytes = max(max_bytes, _SEARCH_BYTES if can_start else math.inf)
     return max_bytes
 
@@ -137,13 +137,13 @@ def _type_at(seen: ColumnTypes, path: FieldPath) -> pa.DataType | None:
     return dtype
 
 
-def with_one_spelling(dtype: pa.DataType, path: FieldPath, fields: FieldUse) -> pa.DataType:
+def merge_case_variants(dtype: pa.DataType, path: FieldPath, fields: FieldUse) -> pa.DataType:
     """Return a type without the named fields that repeat an earlier one in another letter case.
 
     The JSON reader then reads both spellings as one field, or widens the type again at an object that has both.
     """
     if is_list(dtype):
-        return pa.large_list(with_one_spelling(dtype.value_type, path, fields))
+        return pa.large_list(merge_case_variants(dtype.value_type, path, fields))
     if not pa.types.is_struct(dtype) or not fields.spellings(path):
         return dtype
     firsts: dict[str, pa.Field] = {}
@@ -151,17 +151,17 @@ def with_one_spelling(dtype: pa.DataType, path: FieldPath, fields: FieldUse) -> 
     for field in dtype:
         first, field_path = firsts.setdefault(field.name.casefold(), field), (*path, field.name)
         if first.name == field.name or first.type != field.type or not fields.ignores_case(field_path):
-            children.append((field.name, with_one_spelling(field.type, field_path, fields)))
+            children.append((field.name, merge_case_variants(field.type, field_path, fields)))
     return pa.struct(children)
 
 
-def with_meant_fields_first(dtype: pa.DataType, path: FieldPath, fields: FieldUse) -> pa.DataType:
+def order_case_variants(dtype: pa.DataType, path: FieldPath, fields: FieldUse) -> pa.DataType:
     """Among fields that differ only in letter case, put the spec's spelling first, since SQL takes the first."""
     if is_list(dtype):
-        return pa.large_list(with_meant_fields_first(dtype.value_type, path, fields))
+        return pa.large_list(order_case_variants(dtype.value_type, path, fields))
     if not pa.types.is_struct(dtype) or not fields.spellings(path):
         return dtype
-    children = [(field.name, with_meant_fields_first(field.type, (*path, field.name), fields)) for field in dtype]
+    children = [(field.name, order_case_variants(field.type, (*path, field.name), fields)) for field in dtype]
     for folded, count in Counter(name.casefold() for name in dtype.names).items():
         if count == 1 or not (spellings := fields.spellings((*path, folded))):
             continue

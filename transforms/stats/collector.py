@@ -8,22 +8,22 @@ import numpy as np
 import pyarrow as pa
 
 from recordmill.schemas.features import Feature
-from recordmill.schemas.id_steps import ToIds
 from recordmill.schemas.spec import Spec
 from recordmill.schemas.statistics import Distribution, SplitStatistics, Statistics, TokenStatistics
+from recordmill.schemas.steps.tokenize import ToIds
 from recordmill.transforms.kernels.arrays import Indices, is_list, numbers_of
 from recordmill.transforms.kernels.hashing import combine
 from recordmill.transforms.plan.passes import Repeats
-from recordmill.transforms.records.builder import EncodedRecords
-from recordmill.transforms.records.encoder import Values
+from recordmill.transforms.records.encode.batches import EncodedRecords
+from recordmill.transforms.records.encode.wire import FeatureValues
 from recordmill.transforms.rows.batch import Batch
-from recordmill.transforms.rows.notes import (
+from recordmill.transforms.rows.hidden_columns import (
     ROW_HASH,
     SOURCE_ROWS,
     count_truncated,
-    items_of_note,
-    text_note,
-    token_note,
+    flatten_hidden_column,
+    text_ids_name,
+    token_counts_name,
     unpack_token_counts,
 )
 from recordmill.transforms.stats.numbers import NumberSummary
@@ -32,7 +32,7 @@ from recordmill.transforms.stats.row_sample import RowSample, RowSampler, overla
 from recordmill.transforms.stats.strings import StringSummary
 from recordmill.transforms.text.labels import may_hold_labels
 
-Key = tuple[int, str, str]
+SummaryKey = tuple[int, str, str]
 """A summary's split index, its kind ("rows", "sample", "features" or "tokenized"), and its feature or column."""
 CATEGORIES = "categories"
 """The key, in a feature's description, of its distinct values if they are few and may be labels. Not stored."""
@@ -47,7 +47,7 @@ class Summary(Protocol):
     def describe(self) -> dict[str, Any]:
         """Return the statistics, as the fields of their model."""
 
-    def pack(self, seed: int) -> None:
+    def shrink(self, seed: int) -> None:
         """Shrink the summary of a whole partition for storage. Afterwards it can only be merged into another."""
 
 
@@ -60,15 +60,15 @@ class _Rows:
 
     def add(self, rows: Batch) -> None:
         self.records += len(rows)
-        note = rows.notes.get(SOURCE_ROWS)
+        hidden_column = rows.hidden.get(SOURCE_ROWS)
         if self.distinct is None:
-            self.source_rows += len(rows) if note is None else len(_flat(note))
+            self.source_rows += len(rows) if hidden_column is None else len(_flat(hidden_column))
             return
-        if note is None:
+        if hidden_column is None:
             owners = np.flatnonzero(np.diff(rows.position, prepend=-1))
             sources = rows.position[owners]
         else:
-            sources, owners = items_of_note(note)
+            sources, owners = flatten_hidden_column(hidden_column)
         self.source_rows += len(self.distinct.add(combine(0, sources), sources, rows.position[owners]))
 
     def merge(self, other: "_Rows") -> None:
@@ -77,7 +77,7 @@ class _Rows:
         if self.distinct and other.distinct:
             self.distinct.merge(other.distinct)
 
-    def pack(self, seed: int) -> None:
+    def shrink(self, seed: int) -> None:
         self.source_rows, self.distinct = self.describe()["source_rows"], None
 
     def describe(self) -> dict[str, Any]:
@@ -99,15 +99,15 @@ class FeatureSummary:
         lists_categories: Whether `describe` should include `CATEGORIES`.
     """
 
-    def __init__(self, feature: Feature, stepped: bool, capacity: int, lists_categories: bool) -> None:
+    def __init__(self, feature: Feature, is_feature_list: bool, capacity: int, lists_categories: bool) -> None:
         self.lists_categories = lists_categories
         self.count = self.missing = self.defaulted = 0
         self.dtype = None if feature.value_type in ("string", "bytes") else feature.value_type
         self.values: Any = NumberSummary(capacity) if self.dtype else StringSummary(capacity)
-        self.lengths = NumberSummary(capacity) if stepped or feature.shape else None
-        self.step_lengths = NumberSummary(capacity) if stepped and -1 in feature.shape else None
+        self.lengths = NumberSummary(capacity) if is_feature_list or feature.shape else None
+        self.step_lengths = NumberSummary(capacity) if is_feature_list and -1 in feature.shape else None
 
-    def add(self, values: Values, rows: int, defaulted: int, seed: int) -> None:
+    def add(self, values: FeatureValues, rows: int, defaulted: int, seed: int) -> None:
         count = rows if values.present is None else int(values.present.sum())
         self.count += count
         self.missing += rows - count
@@ -132,9 +132,9 @@ class FeatureSummary:
         if self.step_lengths and other.step_lengths:
             self.step_lengths.merge(other.step_lengths)
 
-    def pack(self, seed: int) -> None:
+    def shrink(self, seed: int) -> None:
         for summary in filter(None, (self.values, self.lengths, self.step_lengths)):
-            summary.pack(seed)
+            summary.shrink(seed)
 
     def describe(self) -> dict[str, Any]:
         lengths = self.lengths and Distribution(**self.lengths.describe())
@@ -160,13 +160,13 @@ class _Tokenized:
         self.distinct = None if repeats is Repeats.NEVER else DistinctItems(repeats)
 
     def add(self, rows: Batch, seed: int) -> None:
-        note = rows.notes[token_note(self.step.to)]
+        hidden_column = rows.hidden[token_counts_name(self.step.to)]
         if self.distinct is None:
-            self._count(_flat(note), seed)
+            self._count(_flat(hidden_column), seed)
             return
-        token_counts, owners = items_of_note(note)
+        token_counts, owners = flatten_hidden_column(hidden_column)
         self.longest = max(self.longest, int(unpack_token_counts(token_counts)[0].max(initial=0)))
-        text_ids = items_of_note(rows.notes[text_note(self.step.to)])[0]
+        text_ids = flatten_hidden_column(rows.hidden[text_ids_name(self.step.to)])[0]
         self._count(self.distinct.add(text_ids, token_counts, rows.position[owners]), seed)
 
     def merge(self, other: "_Tokenized") -> None:
@@ -178,11 +178,11 @@ class _Tokenized:
         if self.distinct and other.distinct:
             self.distinct.merge(other.distinct)
 
-    def pack(self, seed: int) -> None:
+    def shrink(self, seed: int) -> None:
         if self.distinct:  # Within a part repeats are adjacent, so the held items are all of them and no sample.
             self._count(self.distinct.held()[0], ~seed)
             self.distinct = None
-        self.lengths.pack(seed)
+        self.lengths.shrink(seed)
 
     def describe(self) -> dict[str, Any]:
         whole, weight = self, 1.0
@@ -215,28 +215,28 @@ class _Tokenized:
         self.truncated += count_truncated(token_counts)
 
 
-class Collector:
+class StatisticsCollector:
     """One worker's summaries. `repeats` comes from the plan, and says how each hidden column may be repeated."""
 
     def __init__(self, spec: Spec, repeats: Mapping[str, Repeats]) -> None:
         self._spec, self._repeats = spec, repeats
         self._tokenized = {step.options.to: step.options for step in spec.steps if isinstance(step.options, ToIds)}
         self._capacity = sketch_capacity(len(spec.all_features) * len(spec.split_names))
-        self.summaries: dict[Key, Any] = {}
+        self.summaries: dict[SummaryKey, Any] = {}
 
     def add(self, records: EncodedRecords) -> None:
         rows, split = records.rows, records.split
         self.open(split)
-        seed = int(combine(len(rows), rows.position[:1], *(index[:1] for index in rows.fan))[0])
+        seed = int(combine(len(rows), rows.position[:1], *(index[:1] for index in rows.child_indices))[0])
         self.summaries[split, "rows", ""].add(rows)
-        if ROW_HASH in rows.notes:
-            self.summaries[split, "sample", ""].add(rows.notes[ROW_HASH])
+        if ROW_HASH in rows.hidden:
+            self.summaries[split, "sample", ""].add(rows.hidden[ROW_HASH])
         for name, values in records.values.items():
             self.summaries[split, "features", name].add(values, len(rows), records.defaulted.get(name, 0), seed)
         for name in self._tokenized:
             self.summaries[split, "tokenized", name].add(rows, seed)
 
-    def merge(self, summaries: Mapping[Key, Summary]) -> None:
+    def merge(self, summaries: Mapping[SummaryKey, Summary]) -> None:
         for key, summary in summaries.items():
             self.open(key[0])
             self.summaries[key].merge(summary)
@@ -253,7 +253,10 @@ class Collector:
                 feature, name not in spec.features, self._capacity, may_hold_labels(spec, name)
             )
         for name, step in self._tokenized.items():
-            drops, repeats = spec.vocabularies[step.vocabulary].unknown == "drop", self._repeats[token_note(name)]
+            drops, repeats = (
+                spec.vocabularies[step.vocabulary].unknown == "drop",
+                self._repeats[token_counts_name(name)],
+            )
             self.summaries[split, "tokenized", name] = _Tokenized(step, drops, self._capacity, repeats)
 
 
@@ -262,8 +265,8 @@ def sketch_capacity(summaries: int) -> int:
     return min(max((1 << 19) >> summaries.bit_length(), 64), 4096)
 
 
-def assemble(
-    spec: Spec, repeats: Mapping[str, Repeats], described: Iterable[tuple[Key, dict[str, Any]]], *, thinned: bool
+def build_statistics(
+    spec: Spec, repeats: Mapping[str, Repeats], described: Iterable[tuple[SummaryKey, dict[str, Any]]], *, thinned: bool
 ) -> Statistics:
     """Build the statistics from the descriptions of the merged summaries.
 
@@ -277,7 +280,7 @@ def assemble(
     splits, samples = {}, row_samples(spec, found)
     training = samples[spec.split_names[spec.training_split]]
     for split, name in enumerate(spec.split_names):
-        blank = Collector(spec, repeats)
+        blank = StatisticsCollector(spec, repeats)
         blank.open(split)
         by_kind: dict[str, dict[str, Any]] = {"rows": {}, "sample": {}, "features": {}, "tokenized": {}}
         for key, summary in blank.summaries.items():
@@ -290,19 +293,19 @@ def assemble(
             rows = rows | {"overlap": overlap(samples[name], training)}
             rows["approximate"] = rows["approximate"] + ([] if is_exact else ["overlap"])
         for column, fields in by_kind["tokenized"].items():
-            if thinned and repeats[token_note(column)] is not Repeats.NEVER:
+            if thinned and repeats[token_counts_name(column)] is not Repeats.NEVER:
                 fields = fields | {"approximate": _TOKEN_ESTIMATES}
             tokenized[column] = TokenStatistics(**fields)
         splits[name] = SplitStatistics(**rows, features=by_kind["features"], tokenized=tokenized)
     return Statistics(splits=splits)
 
 
-def row_samples(spec: Spec, described: Mapping[Key, dict[str, Any]]) -> dict[str, RowSample]:
+def row_samples(spec: Spec, described: Mapping[SummaryKey, dict[str, Any]]) -> dict[str, RowSample]:
     """Return the row sample of each split, by name."""
     return {name: RowSample(**described.get((split, "sample", ""), {})) for split, name in enumerate(spec.split_names)}
 
 
-def _flat(note: pa.Array) -> Indices:
-    while is_list(note.type):
-        note = note.flatten()
-    return numbers_of(note.drop_null(), np.int64)
+def _flat(hidden_column: pa.Array) -> Indices:
+    while is_list(hidden_column.type):
+        hidden_column = hidden_column.flatten()
+    return numbers_of(hidden_column.drop_null(), np.int64)

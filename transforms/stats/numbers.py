@@ -83,7 +83,7 @@ class NumberSummary:
             self.distinct.merge(other.distinct)
             self.sample.merge(other.sample)
 
-    def pack(self, seed: int) -> None:
+    def shrink(self, seed: int) -> None:
         """Shrink the summary for storage. Afterwards it can only be merged into another."""
         is_exact, self.distinct = self.distinct.exact, self.distinct.to_stored()
         if is_exact:

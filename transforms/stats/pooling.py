@@ -11,7 +11,7 @@ from recordmill.schemas.statistics import QUANTILES, Distribution, FeatureStatis
 from recordmill.transforms.stats.numbers import COMMONEST
 
 
-def pooled(splits: Sequence[FeatureStatistics]) -> FeatureStatistics:
+def pool_statistics(splits: Sequence[FeatureStatistics]) -> FeatureStatistics:
     """Combine one feature's statistics over several splits.
 
     Counts, extremes and moments are exact. Quantiles are interpolated. `distinct` and `commonest` may be too low.

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from recordmill.transforms.kernels.arrays import Indices, Mask
-from recordmill.transforms.rows.notes import items_of_note
+from recordmill.transforms.rows.hidden_columns import flatten_hidden_column
 from recordmill.transforms.rows.shared import dictionary_indices, is_shared
 
 CAPACITY = 1 << 16
@@ -43,7 +43,7 @@ class RowSample:
     def is_exact(self) -> bool:
         return self.largest == _EVERY_HASH
 
-    def holds(self, hashes: Indices) -> Mask:
+    def contains(self, hashes: Indices) -> Mask:
         """Return which of some distinct hashes are in the sample."""
         return np.isin(hashes, self.hashes, assume_unique=True)
 
@@ -74,7 +74,7 @@ class RowSampler:
 
     def add(self, column: pa.Array) -> None:
         """Add a batch's `ROW_HASH` hidden column."""
-        hashes, rows = items_of_note(column)
+        hashes, rows = flatten_hidden_column(column)
         counts = np.ones(len(hashes), np.int64)
         if is_shared(column):
             indices = dictionary_indices(column)
@@ -87,7 +87,7 @@ class RowSampler:
         for chunk in other._chunks:
             self._append(*chunk)
 
-    def pack(self, seed: int) -> None:
+    def shrink(self, seed: int) -> None:
         self._compact()
 
     def describe(self) -> dict[str, Any]:
@@ -119,7 +119,7 @@ def overlap(held_out: RowSample, training: RowSample, *, only_long: bool = False
     With `only_long`, count only long rows, which the lowest bit of their hash marks.
     """
     rows = held_out.common_range([training])
-    is_repeated = training.holds(rows.hashes)
+    is_repeated = training.contains(rows.hashes)
     return rows.share(is_repeated & (rows.hashes & 1 == 1) if only_long else is_repeated)
 
 
@@ -138,7 +138,7 @@ def moved_share(
         The fraction, or None if the samples are too small.
     """
     rows = held_out.common_range([training, *earlier.values()])
-    has_moved = ~training.holds(rows.hashes)
+    has_moved = ~training.contains(rows.hashes)
     for name, sample in earlier.items():
-        has_moved &= sample.holds(rows.hashes) == (name == earlier_training)
+        has_moved &= sample.contains(rows.hashes) == (name == earlier_training)
     return rows.share(has_moved)

@@ -56,7 +56,7 @@ class StringSummary:
         self.distinct.merge(other.distinct)
         self._count(other.table.spans, other.table.values)
 
-    def pack(self, seed: int) -> None:
+    def shrink(self, seed: int) -> None:
         """Shrink the summary for storage. Afterwards it can only be merged into another."""
         if self.pruned or self.table.nbytes > 64 * self.capacity:
             self._prune()

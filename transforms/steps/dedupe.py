@@ -41,7 +41,7 @@ class Dedupe(KeyedStep[list[str]]):
         hashes = hash_keys(0, key_columns(batch, self.options))
         # Hashed by its place, a row without a key meets no other.
         missing = missing_keys(key_columns(batch, self.key))
-        hashes[missing] = combine(1, *(index[missing] for index in (batch.split, batch.position, *batch.fan)))
+        hashes[missing] = combine(1, *(index[missing] for index in (batch.split, batch.position, *batch.child_indices)))
         firsts = self._firsts(batch, hashes, context)
         yield ROWS, keyed(context.counter.to_table(batch.take(firsts)), hashes[firsts])
 

@@ -14,7 +14,7 @@ from recordmill.transforms.kernels.arrays import Indices, is_list, items_of, num
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.cells.convert import describe_type
 from recordmill.transforms.rows.fan_out import FanOut
-from recordmill.transforms.rows.faults import faults_at
+from recordmill.transforms.rows.row_errors import row_errors_at
 from recordmill.transforms.rows.shared import is_shared, unshare
 from recordmill.transforms.steps.base.column import Origin
 from recordmill.transforms.steps.base.context import StepContext
@@ -27,7 +27,7 @@ class Explode(RowStep[list[str]]):
     """Give a row for each item of a list, or of several lists side by side. Empty and missing lists are filtered."""
 
     effect = RowEffect.MORE
-    _parallel_notes: tuple[str, ...] = ()
+    _parallel_hidden: tuple[str, ...] = ()
     """The hidden columns that, if they are lists, have an item for each item of the exploded ones."""
 
     def bind(self, scope: Scope) -> None:
@@ -36,8 +36,10 @@ class Explode(RowStep[list[str]]):
             info = replace(column.info, exploded=True, levels=column.info.levels[1:])
             scope.write(column.name, Origin.EXPLODED, column, info=info, paths=column.paths)
         outermost = {column.info.levels[0] for column in lists if column.info.levels}
-        self._parallel_notes = tuple(name for name, levels in scope.hidden.items() if levels and levels[0] in outermost)
-        for name in self._parallel_notes:
+        self._parallel_hidden = tuple(
+            name for name, levels in scope.hidden.items() if levels and levels[0] in outermost
+        )
+        for name in self._parallel_hidden:
             scope.hidden[name] = scope.hidden[name][1:]
 
     def apply(self, batch: Batch, context: StepContext) -> Iterator[Batch]:
@@ -46,16 +48,17 @@ class Explode(RowStep[list[str]]):
         context.count(Count.ADDED, (counts - 1).sum())
         items = {name: items_of(batch.columns[name])[1] for name in self.options}
         note_items = {
-            name: _items_of_note(unshare(note), counts)
-            for name, note in batch.notes.items()
-            if name in self._parallel_notes and is_list((note.dictionary if is_shared(note) else note).type)
+            name: _items_of_note(unshare(hidden_column), counts)
+            for name, hidden_column in batch.hidden.items()
+            if name in self._parallel_hidden
+            and is_list((hidden_column.dictionary if is_shared(hidden_column) else hidden_column).type)
         }
         inherited = batch.select(context.keep).columns.keys() - items.keys()
         fan_out, start = FanOut(batch, counts, inherited), 0
         for parents, order in fan_out.pieces():
             piece = slice(start, start + len(parents))
             children = fan_out.children(parents, order).with_columns({name: c[piece] for name, c in items.items()})
-            yield children.with_notes({name: note[piece] for name, note in note_items.items()})
+            yield children.with_hidden({name: hidden_column[piece] for name, hidden_column in note_items.items()})
             start = piece.stop
 
     def _explodable(self, batch: Batch, context: StepContext) -> Batch:
@@ -67,14 +70,14 @@ class Explode(RowStep[list[str]]):
             sizes = ", ".join(f"{name} has {count}" for name, count in zip(self.options, lengths[:, row], strict=True))
             return f"the lists to explode side by side differ in length: {sizes}"
 
-        unequal = faults_at(np.flatnonzero((lengths != lengths[0]).any(axis=0)), Reason.WRONG_SHAPE, describe)
+        unequal = row_errors_at(np.flatnonzero((lengths != lengths[0]).any(axis=0)), Reason.WRONG_SHAPE, describe)
         return context.filter(batch, lengths[0] > 0, unequal)
 
 
-def _items_of_note(note: pa.Array, counts: Indices) -> pa.Array:
+def _items_of_note(hidden_column: pa.Array, counts: Indices) -> pa.Array:
     """Return an item for each child. The children of a row that has lost its note to `thin` get null."""
-    items = items_of(note)[1]
-    if (valid := valid_of(note)) is None:
+    items = items_of(hidden_column)[1]
+    if (valid := valid_of(hidden_column)) is None:
         return items
     has_item = np.repeat(valid, counts)
     return items.take(number_array(np.maximum(np.cumsum(has_item) - 1, 0), has_item))

@@ -11,7 +11,7 @@ from recordmill.schemas.spec import Spec
 from recordmill.transforms.kernels.arrays import Indices, is_text, number_array
 from recordmill.transforms.kernels.sorting import sort_keys
 from recordmill.transforms.rows.batch import Batch
-from recordmill.transforms.rows.faults import faults_at
+from recordmill.transforms.rows.row_errors import row_errors_at
 from recordmill.transforms.shuffle.runs import keys_of
 from recordmill.transforms.steps.base.column import refuse_untyped
 from recordmill.transforms.steps.base.context import StepContext
@@ -44,7 +44,7 @@ class GatheringStep(KeyedStep[Options]):
         """Reject the rows whose whole key is missing, since nothing says that they belong together."""
         rows = missing_keys(key_columns(batch, self.key))
         message = f"the key {', '.join(self.key)} is missing; to drop such rows, put a `filter` before this step"
-        return context.reject(batch, faults_at(rows, Reason.MISSING_VALUE, message))
+        return context.reject(batch, row_errors_at(rows, Reason.MISSING_VALUE, message))
 
     def in_order(self, table: pa.Table, hashes: Indices | None = None) -> tuple[Batch, Indices, Indices]:
         """Return a table's rows, an order that puts each key's together and in sequence, and the keys' offsets."""

@@ -24,8 +24,8 @@ from recordmill.transforms.kernels.arrays import (
 )
 from recordmill.transforms.kernels.sorting import sort_order
 from recordmill.transforms.rows.batch import Batch
-from recordmill.transforms.rows.faults import faults_at
-from recordmill.transforms.rows.notes import SOURCE_ROWS
+from recordmill.transforms.rows.hidden_columns import SOURCE_ROWS
+from recordmill.transforms.rows.row_errors import row_errors_at
 from recordmill.transforms.shuffle.buckets import Bucket
 from recordmill.transforms.shuffle.runs import concat
 from recordmill.transforms.steps.base.context import StepContext
@@ -70,10 +70,10 @@ class Group(GatheringStep[models.Group]):
             order, offsets = order[~is_rejected], offsets_from(lengths[~large])
         context.count(Count.MERGED, (np.diff(offsets) - 1).sum())
         grouped = self._gather(batch, order, offsets, context)
-        if context.makes_records and SOURCE_ROWS not in batch.notes:
+        if context.makes_records and SOURCE_ROWS not in batch.hidden:
             # Where nothing fans out, the source rows are only counted, and their positions need not be fetched.
-            rows = batch.position[order] if batch.fan or context.planned.fan_out_follows else order
-            grouped = grouped.with_notes({SOURCE_ROWS: list_array(offsets, number_array(rows))})
+            rows = batch.position[order] if batch.child_indices or context.planned.fan_out_follows else order
+            grouped = grouped.with_hidden({SOURCE_ROWS: list_array(offsets, number_array(rows))})
         del table, batch, order, sizes
         yield from grouped.slices(grouped.row_sizes())
 
@@ -88,9 +88,9 @@ class Group(GatheringStep[models.Group]):
         return table.take(number_array(kept))
 
     def _gather(self, batch: Batch, order: Indices, offsets: Indices, context: StepContext) -> Batch:
-        keys = replace(batch.select(self.options.by), notes={})
-        if batch.fan:
-            by_source = sort_order(batch.position, *batch.fan)
+        keys = replace(batch.select(self.options.by), hidden={})
+        if batch.child_indices:
+            by_source = sort_order(batch.position, *batch.child_indices)
             ranks = np.empty_like(by_source)
             ranks[by_source] = np.arange(len(batch))
             grouped = keys.take(by_source[np.minimum.reduceat(ranks[order], offsets[:-1])])
@@ -98,11 +98,11 @@ class Group(GatheringStep[models.Group]):
             earliest = np.minimum.reduceat(batch.position[order], offsets[:-1])
             grouped = replace(keys.take(order[offsets[:-1]]), position=earliest)
         columns = {name: c for name, c in batch.select(context.keep).columns.items() if name not in self.options.by}
-        lists, notes = (
+        lists, hidden = (
             {name: list_array(offsets, take(column, order)) for name, column in part.items()}
-            for part in (columns, batch.notes)
+            for part in (columns, batch.hidden)
         )
-        return grouped.with_columns(lists).with_notes(notes)
+        return grouped.with_columns(lists).with_hidden(hidden)
 
     def _reject(self, batch: Batch, rows: Indices, context: StepContext) -> Iterator[Batch]:
         """Reject the rows of oversized groups a few at a time. The batches without rows let the rejects leave."""
@@ -119,6 +119,6 @@ class Group(GatheringStep[models.Group]):
             return message(*(excerpt(batch.columns[name][row].as_py()) for name in self.key))
 
         for start in range(0, len(rows), _REJECTS_AT_ONCE):
-            faults = faults_at(rows[start : start + _REJECTS_AT_ONCE], Reason.GROUP_TOO_LARGE, describe)
-            context.screen(batch, faults)
+            row_errors = row_errors_at(rows[start : start + _REJECTS_AT_ONCE], Reason.GROUP_TOO_LARGE, describe)
+            context.reject_to_mask(batch, row_errors)
             yield Batch.empty({})

@@ -12,19 +12,18 @@ from recordmill.schemas import steps as models
 from recordmill.schemas.errors import Location, SpecError, excerpt
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.spec import Spec
-from recordmill.transforms.accounting.counts import Count
-from recordmill.transforms.accounting.stages import Stage, StageKind
+from recordmill.transforms.accounting.counts import Count, Stage, StageKind
 from recordmill.transforms.kernels.arrays import Indices, Mask, number_array, offsets_from, take, valid_of
 from recordmill.transforms.kernels.hashing import hash_keys
 from recordmill.transforms.kernels.sorting import sort_order
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.cells.convert import describe_type
 from recordmill.transforms.rows.fan_out import FanOut
-from recordmill.transforms.rows.faults import faults_at
+from recordmill.transforms.rows.row_errors import row_errors_at
 from recordmill.transforms.shuffle.buckets import Bucket
 from recordmill.transforms.shuffle.runs import keys_of
 from recordmill.transforms.sources.columns import ColumnUse
-from recordmill.transforms.sources.parts import LINE_COLUMN, PATH_COLUMN, InputFile
+from recordmill.transforms.sources.input_files import LINE_COLUMN, PATH_COLUMN, InputFile
 from recordmill.transforms.sources.reader import FILE_COLUMN, ReadPlan
 from recordmill.transforms.sources.tasks import expected_bytes
 from recordmill.transforms.steps.base.column import Origin
@@ -133,7 +132,7 @@ class Join(SecondSourceStep[models.Join, JoinIndex], KeyedStep[models.Join]):
         keys = self.options.key.items()
         common = {theirs for ours, theirs in keys if ours == theirs or self.options.prefix + theirs in taken}
         if not self.options.prefix:  # These then tell of the main source.
-            common |= {FILE_COLUMN} | (self.read_plan.from_places & {PATH_COLUMN, LINE_COLUMN})
+            common |= {FILE_COLUMN} | (self.read_plan.virtual_columns & {PATH_COLUMN, LINE_COLUMN})
         return {self.options.prefix + name: name for name in names if name not in common}
 
     def _keys(self, batch: Batch) -> list[pa.Array]:
@@ -187,7 +186,7 @@ class Join(SecondSourceStep[models.Join, JoinIndex], KeyedStep[models.Join]):
             key = ", ".join(f"{name} = {excerpt(batch.columns[name][row].as_py())}" for name in self.options.key)
             return f"{key} has no match; give the join `how: inner` to drop such rows, or `how: left` to keep them"
 
-        context.screen(batch, faults_at(rows, Reason.NO_MATCH, describe))
+        context.reject_to_mask(batch, row_errors_at(rows, Reason.NO_MATCH, describe))
 
     def _combine(
         self, batch: Batch, fan_out: FanOut, rows: Indices, theirs: Batch, matches: Indices, context: StepContext

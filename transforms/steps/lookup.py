@@ -22,7 +22,13 @@ from recordmill.transforms.kernels.arrays import (
 )
 from recordmill.transforms.kernels.hashing import combine
 from recordmill.transforms.rows.batch import Batch
-from recordmill.transforms.rows.notes import items_of_note, length_note, text_note, token_note, unpack_token_counts
+from recordmill.transforms.rows.hidden_columns import (
+    flatten_hidden_column,
+    text_ids_name,
+    token_counts_name,
+    unpack_token_counts,
+    unpadded_length_name,
+)
 from recordmill.transforms.sources.columns import ColumnUse
 from recordmill.transforms.steps.base.column import Column, ColumnInfo, Origin, new_levels
 from recordmill.transforms.steps.base.context import StepContext
@@ -30,7 +36,7 @@ from recordmill.transforms.steps.base.node import ReadAs
 from recordmill.transforms.steps.base.scope import Scope
 from recordmill.transforms.steps.base.step import FittedStep, RowEffect, changed
 from recordmill.transforms.text.ids import to_ids
-from recordmill.transforms.text.labels import MOST_LABELS, kind_by_name, respelled
+from recordmill.transforms.text.labels import MAX_LABELS, find_near_labels, guess_kind_from_name
 from recordmill.transforms.text.vocabulary import Vocabulary
 
 Options = TypeVar("Options", bound=models.ToIds)
@@ -56,9 +62,9 @@ class IdStep(FittedStep[Options, Vocabulary]):
         )
         self._keeps_lists = not (takes_lists and changes_lengths)
         self._states_case = vocabulary.lowercase is not None
-        self._length_note = length_note(self.stage.name) if options.pad else None
+        self._length_column = unpadded_length_name(self.stage.name) if options.pad else None
         features = (name for name in spec.all_features if spec.column_of(name) == options.to)
-        self._named_as = kind_by_name(options.inputs[0], options.vocabulary, *features)
+        self._named_as = guess_kind_from_name(options.inputs[0], options.vocabulary, *features)
         is_label_set = vocabulary.counted and vocabulary.tokenizer is None and self._named_as != "entity"
         self._compares_spellings = is_label_set and len(spec.split_names) > 1
         self._leaves_lengths = any(step.kind == "mask" for step in spec.steps)
@@ -85,9 +91,9 @@ class IdStep(FittedStep[Options, Vocabulary]):
             **text_options,
         )
         levels = (texts[0].info.levels if self._keeps_lists else ()) + new_levels(self.at)
-        for name in filter(None, (token_note(options.to), text_note(options.to), self._length_note)):
+        for name in filter(None, (token_counts_name(options.to), text_ids_name(options.to), self._length_column)):
             scope.write_hidden(name, levels)
-        return ColumnInfo(levels=levels, length_note=self._length_note, vocabulary=options.vocabulary, ids=source)
+        return ColumnInfo(levels=levels, length_column=self._length_column, vocabulary=options.vocabulary, ids=source)
 
     def for_serving(self, code_path: str | None) -> Self:
         options = self.options.model_copy(update={"min_length": 0, "max_unknown": None})
@@ -126,7 +132,7 @@ class IdStep(FittedStep[Options, Vocabulary]):
     def _convert(self, batch: Batch, vocabulary: Vocabulary, context: StepContext) -> Batch:
         options, name = self.options, self.options.inputs[0]
         encoded = to_ids(batch.column(name), vocabulary, options, whole=self.whole)
-        keep = context.screen(batch, [fault.about(name) for fault in encoded.faults])
+        keep = context.reject_to_mask(batch, [row_error.with_subject(name) for row_error in encoded.row_errors])
         context.count(Count.FILTERED, (keep & ~encoded.keep).sum())
         if self._compares_spellings and context.makes_records and not self._is_served:
             self._note_respellings(batch, encoded.token_counts, vocabulary, context)
@@ -139,18 +145,22 @@ class IdStep(FittedStep[Options, Vocabulary]):
         self, batch: Batch, token_counts: pa.Array, vocabulary: Vocabulary, context: StepContext
     ) -> None:
         """Note the unknown values that nearly equal a label, since their ids will no longer show that."""
-        if vocabulary.unknown_policy == "reject" or (self._named_as != "label" and len(vocabulary) > MOST_LABELS):
+        if vocabulary.unknown_policy == "reject" or (self._named_as != "label" and len(vocabulary) > MAX_LABELS):
             return
-        counts, rows = items_of_note(token_counts)
+        counts, rows = flatten_hidden_column(token_counts)
         rows = rows[np.flatnonzero(unpack_token_counts(counts)[1])]
         splits = batch.split[rows]
         for split in np.unique(splits).tolist():
-            values = respelled(batch.column(self.options.inputs[0]).take(np.unique(rows[splits == split])), vocabulary)
+            values = find_near_labels(
+                batch.column(self.options.inputs[0]).take(np.unique(rows[splits == split])), vocabulary
+            )
             context.counter.counts.respellings.update((self.options.to, split, value) for value in values)
 
     def _with_lengths(self, batch: Batch, lengths: pa.Array) -> Batch:
         """Note each list's length before its padding, if a later step needs that."""
-        return batch.with_notes({self._length_note: lengths}) if self._length_note and self._leaves_lengths else batch
+        return (
+            batch.with_hidden({self._length_column: lengths}) if self._length_column and self._leaves_lengths else batch
+        )
 
     def _with_statistics(
         self, batch: Batch, token_counts: pa.Array, vocabulary: Vocabulary, context: StepContext
@@ -160,10 +170,10 @@ class IdStep(FittedStep[Options, Vocabulary]):
             return batch
         to = self.options.to
         context.counter.counts.warnings.update(self._warnings(vocabulary))
-        notes = {token_note(to): token_counts}
+        hidden = {token_counts_name(to): token_counts}
         if context.planned.fan_out_follows or self.effect is RowEffect.MORE:
-            notes[text_note(to)] = _text_ids(token_counts, combine(0, batch.position, *batch.fan))
-        return batch.with_notes(notes)
+            hidden[text_ids_name(to)] = _text_ids(token_counts, combine(0, batch.position, *batch.child_indices))
+        return batch.with_hidden(hidden)
 
     def _warnings(self, vocabulary: Vocabulary) -> Iterator[str]:
         name = self.options.vocabulary

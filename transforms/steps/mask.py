@@ -12,7 +12,7 @@ from recordmill.schemas import steps as models
 from recordmill.schemas.errors import Location, SpecError
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.spec import Spec
-from recordmill.schemas.steps.sequences import LONGEST
+from recordmill.schemas.steps.sequences import MAX_LENGTH
 from recordmill.transforms.kernels.arrays import (
     Indices,
     empty,
@@ -27,8 +27,8 @@ from recordmill.transforms.kernels.intrinsics import shift_right
 from recordmill.transforms.kernels.jit import Bytes, Ints, OutInts, inline, kernel
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.cells.convert import convert
-from recordmill.transforms.rows.faults import faults_at
-from recordmill.transforms.rows.notes import length_note
+from recordmill.transforms.rows.hidden_columns import unpadded_length_name
+from recordmill.transforms.rows.row_errors import row_errors_at
 from recordmill.transforms.rows.shared import unshare
 from recordmill.transforms.steps.base.column import ColumnInfo, Origin, new_levels
 from recordmill.transforms.steps.base.context import StepContext
@@ -43,7 +43,7 @@ _STARTS_A_WORD, _CONTINUES_A_WORD, _SPECIAL = 0, 1, 2
 
 def draw_keys(batch: Batch, seed: int) -> Indices:
     """Return the key from which all of each row's draws follow."""
-    return combine(seed ^ _SALT, batch.position, *batch.fan)
+    return combine(seed ^ _SALT, batch.position, *batch.child_indices)
 
 
 class Mask(FittedStep[models.Mask, Vocabulary]):
@@ -67,7 +67,7 @@ class Mask(FittedStep[models.Mask, Vocabulary]):
         scope.use_vocabulary(options.vocabulary)
         read = self._read = column.info
         masked = replace(read, untyped=False, derived=True, vocabulary=options.vocabulary)
-        added = ColumnInfo(levels=new_levels(self.at), length_note=length_note(self.stage.name))
+        added = ColumnInfo(levels=new_levels(self.at), length_column=unpadded_length_name(self.stage.name))
         infos = masked, added, replace(added, vocabulary=options.vocabulary), added
         for name, info in zip((options.from_, *options.new_columns), infos, strict=True):
             scope.write(name, Origin.RANDOM, column, info=info)
@@ -80,7 +80,7 @@ class Mask(FittedStep[models.Mask, Vocabulary]):
             self._most = options.most
             return
         self._longest = self._packed_lengths.get(read.levels) or (read.ids.options.max_length if read.ids else None)
-        if not self._longest or options.rate * self._longest > LONGEST:
+        if not self._longest or options.rate * self._longest > MAX_LENGTH:
             raise self._needs_most()
         self._most = max(math.ceil(round(options.rate * self._longest, 9)), 1)  # As floats, 0.07 * 100 is above 7.
 
@@ -100,7 +100,7 @@ class Mask(FittedStep[models.Mask, Vocabulary]):
     def _maskable(self, batch: Batch, vocabulary: Vocabulary, context: StepContext) -> Batch:
         """Return the rows that hold a list of the vocabulary's ids, as int64."""
         name = self.options.from_
-        column, faults = flat_lists(name, batch.column(name))
+        column, row_errors = flat_lists(name, batch.column(name))
         column, unreadable = convert(column, "int64")
         offsets, items = items_of(column)
         ids = numbers_of(items.fill_null(0), np.int64)
@@ -108,13 +108,15 @@ class Mask(FittedStep[models.Mask, Vocabulary]):
         if len(strange):  # Padding may be any number.
             rows = np.searchsorted(offsets, strange, side="right") - 1
             strange = strange[strange < (offsets[:-1] + self._lengths(batch, offsets, ids, vocabulary))[rows]]
-        outside = faults_at(
+        outside = row_errors_at(
             strange,
             Reason.OUT_OF_RANGE,
             lambda at: f"{ids[at]} is not an id of the vocabulary {self.options.vocabulary}",
         )
-        faults += [fault.about(name) for fault in (*unreadable, *(each.of_lists(offsets) for each in outside))]
-        return context.reject(batch.with_columns({name: column}), faults)
+        row_errors += [
+            row_error.with_subject(name) for row_error in (*unreadable, *(each.for_lists(offsets) for each in outside))
+        ]
+        return context.reject(batch.with_columns({name: column}), row_errors)
 
     def _masked(self, batch: Batch, vocabulary: Vocabulary, kinds: np.ndarray) -> Batch:
         options, most = self.options, self._most
@@ -135,7 +137,7 @@ class Mask(FittedStep[models.Mask, Vocabulary]):
         bounds = np.arange(len(batch) + 1) * most
         added = [list_array(bounds, number_array(values)) for values in (positions, originals, weights)]
         columns = dict(zip(options.new_columns, added, strict=True))
-        batch = batch.with_notes({length_note(self.stage.name): number_array(counts)})
+        batch = batch.with_hidden({unpadded_length_name(self.stage.name): number_array(counts)})
         return batch.with_columns({options.from_: list_array(offsets, number_array(ids)), **columns})
 
     def _lengths(self, batch: Batch, offsets: Indices, ids: Indices, vocabulary: Vocabulary) -> Indices:
@@ -144,11 +146,13 @@ class Mask(FittedStep[models.Mask, Vocabulary]):
         The step that padded them says so. Only lists from elsewhere are taken to end where their last pad ids start.
         """
         info, lengths = self._read, np.diff(offsets)
-        if info.length_note is not None and not info.exploded:
-            note = unshare(batch.notes[info.length_note])
-            while is_list(note.type):  # After a `group` or `window` by these ids, it has a length for each old row.
-                note = pc.list_element(note, 0)
-            return np.minimum(numbers_of(note, np.int64), lengths)
+        if info.length_column is not None and not info.exploded:
+            hidden_column = unshare(batch.hidden[info.length_column])
+            while is_list(
+                hidden_column.type
+            ):  # After a `group` or `window` by these ids, it has a length for each old row.
+                hidden_column = pc.list_element(hidden_column, 0)
+            return np.minimum(numbers_of(hidden_column, np.int64), lengths)
         if "pad" in vocabulary.special and (info.is_padded or info.ids is None):
             _skip_padding(ids, offsets, vocabulary.special["pad"], lengths)
         return lengths

@@ -1,6 +1,6 @@
 """The class of each step, by its key in the spec."""
 
-from recordmill.schemas.errors import located
+from recordmill.schemas.errors import error_location
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.steps.base.step import Step
 from recordmill.transforms.steps.corpus.decontaminate import Decontaminate
@@ -54,12 +54,12 @@ def make_steps(spec: Spec, source: str | None = None) -> list[Step]:
     within = () if source is None else ("sources", source)
     for index, entry in enumerate(spec.steps if source is None else (spec.sources or {})[source].steps):
         at = (*within, "steps", index, entry.kind)
-        with located(*at):
+        with error_location(*at):
             steps += _STEPS[entry.kind].from_spec(entry.options, at, spec)
     return steps
 
 
 def open_files(step: Step) -> Step:
     """Return a step after it has read or checked its files. An error names the step's line."""
-    with located(*step.at):
+    with error_location(*step.at):
         return step.open_files()

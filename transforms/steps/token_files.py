@@ -8,7 +8,7 @@ from typing import Any
 from recordmill.schemas.errors import SpecError, excerpt
 from recordmill.transforms.sources.formats.pickle.safe import PLAIN, Refused, SafeUnpickler
 from recordmill.transforms.storage import storage
-from recordmill.transforms.text.files import check_distinct, tokens_of_lines
+from recordmill.transforms.text.given import check_distinct, parse_token_lines
 
 _PICKLE_SUFFIXES = (".pkl", ".pickle", ".pk", ".p")
 _PICKLE_START = b"\x80"
@@ -27,7 +27,7 @@ def read_tokens(path: str) -> list[str]:
     elif path.lower().endswith(_PICKLE_SUFFIXES) or content.startswith(_PICKLE_START):
         tokens = _in_id_order(_pickled_pairs(content, path), path)
     else:
-        tokens = tokens_of_lines(content, path)
+        tokens = parse_token_lines(content, path)
     if not tokens:
         raise SpecError(f"{path} has no tokens")
     return tokens

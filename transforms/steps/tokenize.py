@@ -23,10 +23,10 @@ from recordmill.transforms.steps.base.scope import Scope
 from recordmill.transforms.steps.base.step import RowEffect, changed
 from recordmill.transforms.steps.lookup import IdStep
 from recordmill.transforms.storage import storage
-from recordmill.transforms.text.model_files import template_text
-from recordmill.transforms.text.sequences import Made, Sequences
+from recordmill.transforms.text.model_files import decode_template
+from recordmill.transforms.text.pretokenized import looks_like_words
+from recordmill.transforms.text.sequences import ModelInputs, Sequences
 from recordmill.transforms.text.vocabulary import Vocabulary
-from recordmill.transforms.text.words import looks_like_words
 
 _TEMPLATE_BYTES = 8 << 10
 """What a chat counts for besides its messages when batches are cut, since a template may add much text."""
@@ -69,7 +69,7 @@ class Tokenize(IdStep[models.Tokenize]):
             content = storage.read_bytes(path)
         except OSError as error:
             raise SpecError(f"cannot read {path}: {error.strerror or error}", (*self.at, "chat")) from None
-        template = template_text(content, path)
+        template = decode_template(content, path)
         if "{" not in template or "messages" not in template:
             raise SpecError(f"{path} is not a Jinja template that uses `messages`", (*self.at, "chat"))
         return changed(self, options=self.options.model_copy(update={"chat": template}), code=content)
@@ -94,7 +94,7 @@ class Tokenize(IdStep[models.Tokenize]):
         is_one_text = len(options.inputs) == 1 and not options.every and not options.chat
         scope.write(options.to, Origin.IDS if is_one_text else Origin.COMPUTED, *texts, *tools, info=ids)
         for name in options.outputs[1:]:
-            info, parents = ColumnInfo(levels=ids.levels, length_note=ids.length_note), [*texts, *tools]
+            info, parents = ColumnInfo(levels=ids.levels, length_column=ids.length_column), [*texts, *tools]
             if options.labels and name == options.labels.to:
                 info = replace(info, vocabulary=labels[0].info.vocabulary, fill=options.labels.other)
                 parents += labels
@@ -130,7 +130,7 @@ class Tokenize(IdStep[models.Tokenize]):
         for piece in batch.slices(self._weights(batch, names)):
             columns = {name: piece.column(name) for name in names}
             sequences = Sequences(columns, vocabulary, options, is_served=self._is_served)
-            sound = context.screen(piece, sequences.faults)
+            sound = context.reject_to_mask(piece, sequences.row_errors)
             context.count(Count.FILTERED, (sound & ~sequences.keep).sum())
             rows, keep = (
                 self._with_statistics(piece, sequences.token_counts, vocabulary, context),
@@ -139,7 +139,7 @@ class Tokenize(IdStep[models.Tokenize]):
             if options.every:
                 yield from self._windows(rows, sequences, keep, context)
             else:
-                yield self._finished(rows, sequences.made(), keep, context)
+                yield self._finished(rows, sequences.model_inputs(), keep, context)
 
     def _weights(self, batch: Batch, read: Sequence[str]) -> Indices:
         """Return about how large each row becomes, as far as that may be many times its text."""
@@ -156,11 +156,15 @@ class Tokenize(IdStep[models.Tokenize]):
         fan_out = FanOut(batch, counts, batch.select(context.keep).columns.keys() - set(self.options.outputs))
         sizes = sequences.longest_windows * 8 * len(self.options.outputs)
         for parents, order in fan_out.pieces(sizes):
-            children, made = fan_out.children(parents, order), sequences.made(parents, order)
-            yield self._finished(children, made, np.ones(len(children), np.bool_), context)
+            children, model_inputs = fan_out.children(parents, order), sequences.model_inputs(parents, order)
+            yield self._finished(children, model_inputs, np.ones(len(children), np.bool_), context)
 
-    def _finished(self, batch: Batch, made: Made, keep: Mask, context: StepContext) -> Batch:
+    def _finished(self, batch: Batch, model_inputs: ModelInputs, keep: Mask, context: StepContext) -> Batch:
         if not self._is_served:
-            context.count(Count.FILTERED, (keep & ~made.has_loss).sum())
-            keep = keep & made.has_loss
-        return self._with_lengths(batch.with_columns(made.columns), made.lengths).select(context.keep).filter(keep)
+            context.count(Count.FILTERED, (keep & ~model_inputs.has_loss).sum())
+            keep = keep & model_inputs.has_loss
+        return (
+            self._with_lengths(batch.with_columns(model_inputs.columns), model_inputs.lengths)
+            .select(context.keep)
+            .filter(keep)
+        )

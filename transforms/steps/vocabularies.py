@@ -11,20 +11,28 @@ from typing import Any
 
 import pyarrow as pa
 
-from recordmill.schemas.errors import RecordmillError, SpecError, located
+from recordmill.schemas.errors import RecordmillError, SpecError, error_location
 from recordmill.schemas.manifest import VocabularyInfo
 from recordmill.schemas.spec import Spec
 from recordmill.schemas.urls import without_secret_paths
 from recordmill.schemas.vocabularies import VocabularyOptions
-from recordmill.transforms.dataset.history import Version, list_versions, newest_holders
+from recordmill.transforms.dataset.history import Version, list_versions, newest_with_vocabulary
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.steps.base.analysis import Analysis, Observation, vocabulary_analysis
 from recordmill.transforms.steps.token_files import read_tokens
 from recordmill.transforms.storage import storage
-from recordmill.transforms.text.counting import CountingRules, TokenCounts, is_masked, merge_counts, rank, summed
-from recordmill.transforms.text.files import check_distinct, given_vocabulary, load_vocabulary, save_vocabulary
-from recordmill.transforms.text.training import commonest_words, train
+from recordmill.transforms.text.counting import (
+    CountingRules,
+    TokenCounts,
+    build_vocabulary,
+    is_masked,
+    merge_counts,
+    sum_counts,
+)
+from recordmill.transforms.text.given import check_distinct, given_vocabulary
+from recordmill.transforms.text.subword_training import most_frequent_words, train_subwords
 from recordmill.transforms.text.vocabulary import Vocabulary
+from recordmill.transforms.text.vocabulary_files import load_vocabulary, save_vocabulary
 
 _loading = threading.Lock()
 _MOST_STABLE_BUCKETS = 10_000_000
@@ -83,7 +91,7 @@ class GivenVocabulary(_VocabularyAnalysis):
     def __init__(self, vocabulary: str, spec: Spec) -> None:
         options, folder = spec.vocabularies[vocabulary], spec.origin.folder
         super().__init__(vocabulary, options)
-        with located("vocabularies", vocabulary):
+        with error_location("vocabularies", vocabulary):
             check_distinct(options.tokens or [], "item")
             tokens = options.tokens if options.file is None else read_tokens(storage.resolve(folder, options.file))
             uses = [step.tokenize for step in spec.steps if step.tokenize and step.tokenize.vocabulary == vocabulary]
@@ -120,7 +128,7 @@ class CountedVocabulary(_VocabularyAnalysis):
         return merge_counts(tables, self._rules)
 
     def finish(self, parts: Iterable[pa.Table]) -> Vocabulary:
-        return rank(parts, self._rules)
+        return build_vocabulary(parts, self._rules)
 
     def continuing(self, dataset: str) -> Analysis:
         """Have a `stable` vocabulary extend the newest one ever published, unless that lacks the current one's ids."""
@@ -146,7 +154,7 @@ class CountedVocabulary(_VocabularyAnalysis):
 
     def _published_in(self, versions: Iterable[Version]) -> Vocabulary | None:
         """Return the vocabulary of this name from the first of the versions that has one."""
-        version = newest_holders(versions, [self.vocabulary]).get(self.vocabulary)
+        version = newest_with_vocabulary(versions, [self.vocabulary]).get(self.vocabulary)
         if version is None:
             return None
         try:
@@ -167,11 +175,11 @@ class TrainedVocabulary(CountedVocabulary):
     activity = "Counting words"
 
     def reduce(self, tables: Iterable[pa.Table]) -> pa.Table:
-        return commonest_words(summed(tables), self._rules)
+        return most_frequent_words(sum_counts(tables), self._rules)
 
     def finish(self, parts: Iterable[pa.Table]) -> Vocabulary:
-        with located("vocabularies", self.vocabulary):
-            return train(parts, self._rules)
+        with error_location("vocabularies", self.vocabulary):
+            return train_subwords(parts, self._rules)
 
 
 def ready_vocabulary(name: str, folder: str) -> Vocabulary:

@@ -25,8 +25,8 @@ from recordmill.transforms.kernels.arrays import (
 )
 from recordmill.transforms.kernels.sorting import first_words, sort_keys
 from recordmill.transforms.rows import batch as batches
-from recordmill.transforms.rows.batch import FAN, POSITION, Batch
-from recordmill.transforms.rows.notes import SOURCE_ROWS
+from recordmill.transforms.rows.batch import CHILD_INDEX, POSITION, Batch
+from recordmill.transforms.rows.hidden_columns import SOURCE_ROWS
 from recordmill.transforms.shuffle.buckets import Bucket
 from recordmill.transforms.shuffle.runs import KEY, concat
 from recordmill.transforms.steps.base.context import StepContext
@@ -103,7 +103,7 @@ class Window(GatheringStep[models.Window]):
         """Return the columns by which an oversized series can be divided into stretches that follow one another."""
         if not bucket.is_oversized(ROWS):
             return []
-        prefixes = _ORDER if self.options.order_by else (POSITION, FAN)
+        prefixes = _ORDER if self.options.order_by else (POSITION, CHILD_INDEX)
         return [name for name in next(bucket.tables(ROWS)).column_names if name.startswith(prefixes)]
 
     def _cut(self, offsets: Indices, *, is_last: bool) -> tuple[Indices, Indices]:
@@ -126,11 +126,11 @@ class Window(GatheringStep[models.Window]):
         context.count(Count.MERGED, in_a_window.sum() - windows)
 
     def _windows(self, batch: Batch, order: Indices, starts: Indices, context: StepContext) -> Iterator[Batch]:
-        keys = replace(batch.select(self.key), notes={})
+        keys = replace(batch.select(self.key), hidden={})
         columns = {name: c for name, c in batch.select(context.keep).columns.items() if name not in self.key}
-        notes = dict(batch.notes)
-        if context.makes_records and SOURCE_ROWS not in notes:
-            notes[SOURCE_ROWS] = number_array(batch.position)
+        hidden = dict(batch.hidden)
+        if context.makes_records and SOURCE_ROWS not in hidden:
+            hidden[SOURCE_ROWS] = number_array(batch.position)
         totals = offsets_from(batch.row_sizes()[order])
         slots = offsets_from(totals[starts + self.size] - totals[starts])[:-1] // batches.BATCH_BYTES
         for first, last in pairwise([0, *(np.flatnonzero(np.diff(slots)) + 1).tolist(), len(starts)]):
@@ -138,6 +138,6 @@ class Window(GatheringStep[models.Window]):
             offsets = np.arange(last - first + 1) * self.size
             lists, listed_notes = (
                 {name: list_array(offsets, take(column, rows)) for name, column in part.items()}
-                for part in (columns, notes)
+                for part in (columns, hidden)
             )
-            yield keys.take(order[starts[first:last]]).with_columns(lists).with_notes(listed_notes)
+            yield keys.take(order[starts[first:last]]).with_columns(lists).with_hidden(listed_notes)

@@ -25,13 +25,13 @@ def compression_of(path: str) -> str | None:
     return _CODECS.get(os.path.splitext(without_secrets(path.rpartition("!/")[2]))[1].lower())
 
 
-def codec_of(head: bytes) -> str | None:
+def detect_codec(head: bytes) -> str | None:
     """Return the codec whose data starts with these bytes."""
     found = _SIGNATURES.match(head)
     return found.lastgroup if found else None
 
 
-def head_of(file: BinaryIO) -> bytes:
+def peek_head(file: BinaryIO) -> bytes:
     """Return the first bytes of a file that has just been opened, and leave it at its start."""
     if isinstance(file, io.BufferedReader):
         return file.peek(_HEAD_BYTES)[:_HEAD_BYTES]
@@ -40,7 +40,7 @@ def head_of(file: BinaryIO) -> bytes:
     return head
 
 
-def decompressed(file: BinaryIO, codec: str) -> BinaryIO:
+def open_decompressed(file: BinaryIO, codec: str) -> BinaryIO:
     """Return a stream of the decompressed content of a file that is at its start."""
     import pyarrow as pa
 

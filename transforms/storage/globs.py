@@ -88,7 +88,7 @@ def _match_on_store(root: str, segments: Sequence[str]) -> list[FileInfo | None]
         if not _WILDCARD.search(segment):
             folders = [f"{folder}/{segment}" for folder in folders]
             continue
-        listings = stores.for_each(functools.partial(stores.listing, deep=is_deep), folders)
+        listings = stores.for_each(functools.partial(stores.list_entries, deep=is_deep), folders)
         wanted = segments[index:] if is_deep else [segment]
         found = [
             (url, details)

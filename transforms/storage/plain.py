@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from typing import Any, BinaryIO
 
 from recordmill.transforms.storage import stores
-from recordmill.transforms.storage.compression import codec_of, decompressed, head_of
+from recordmill.transforms.storage.compression import detect_codec, open_decompressed, peek_head
 
 READ_AHEAD = 4 << 20
 _URL = re.compile(r"[a-z][a-z0-9+]+://")
@@ -35,7 +35,7 @@ def is_remote(path: str) -> bool:
 def open_read(path: str) -> BinaryIO:
     if not is_remote(path):
         return open(path, "rb")
-    with stores.connected(path) as store:
+    with stores.connect(path) as store:
         file = store.open(path, "rb", block_size=READ_AHEAD)
         if not stores.is_encoded(getattr(file, "details", {})):
             return file
@@ -49,19 +49,19 @@ def _decoded_copy(url: str, stored_size: int) -> BinaryIO:
     with tempfile.NamedTemporaryFile(prefix="recordmill-") as download:
         stores.download_as_stored(url, download.name)
         with open(download.name, "rb") as file:
-            is_gzipped = os.path.getsize(download.name) == stored_size and codec_of(head_of(file)) == "gzip"
+            is_gzipped = os.path.getsize(download.name) == stored_size and detect_codec(peek_head(file)) == "gzip"
             if is_gzipped and url.lower().endswith(".gz"):
                 # Unless it is gzipped twice, the suffix and the encoding mean one layer, which the reader removes.
-                is_gzipped = codec_of(head_of(decompressed(file, "gzip"))) == "gzip"
+                is_gzipped = detect_codec(peek_head(open_decompressed(file, "gzip"))) == "gzip"
         with open(download.name, "rb") as file:
-            shutil.copyfileobj(decompressed(file, "gzip") if is_gzipped else file, copy, 1 << 20)
+            shutil.copyfileobj(open_decompressed(file, "gzip") if is_gzipped else file, copy, 1 << 20)
     copy.seek(0)
     return copy
 
 
 def read_range(path: str, start: int, size: int) -> bytes:
     if is_remote(path):
-        with stores.connected(path) as store:
+        with stores.connect(path) as store:
             return store.cat_file(path, start=start, end=start + size)
     with open(path, "rb", buffering=0) as file:
         return os.pread(file.fileno(), size, start)

@@ -21,7 +21,7 @@ from recordmill.transforms.storage.plain import remote_info
 
 TEMPORARY_NAME = re.compile(r"\.[0-9a-f]{32}\.tmp")
 """The name that `open_write` gives a local file until it is complete."""
-_WORTH_A_LISTING = 200
+_MIN_FILES_TO_LIST = 200
 """From this many files in one remote folder, listing the folder beats asking about each."""
 _CANNOT_LINK = (errno.EPERM, errno.EXDEV, errno.EMLINK, errno.ENOTSUP, errno.ENOSYS)
 """The errors by which a file system says that it cannot make this hard link."""
@@ -53,7 +53,7 @@ def read_bytes(path: str) -> bytes:
         with members.open_read(*member) as content:
             return content.read()
     if is_remote(path):
-        with stores.connected(path) as store:
+        with stores.connect(path) as store:
             return store.cat_file(path)
     with open(path, "rb") as file:
         return file.read()
@@ -63,11 +63,11 @@ def read_bytes(path: str) -> bytes:
 def open_write(path: str) -> Iterator[BinaryIO]:
     """Write a file atomically: it appears under its name only when complete, even with concurrent attempts."""
     if is_remote(path):
-        with stores.connected(path) as store:
+        with stores.connect(path) as store:
             file = store.open(path, "wb")
         try:
             yield file
-            with stores.connected(path):
+            with stores.connect(path):
                 file.close()
         except BaseException:
             with contextlib.suppress(Exception):
@@ -88,7 +88,7 @@ def open_write(path: str) -> Iterator[BinaryIO]:
 
 def write_bytes(path: str, content: bytes) -> None:
     if is_remote(path):
-        with stores.connected(path) as store:
+        with stores.connect(path) as store:
             store.pipe_file(path, content)
         return
     with open_write(path) as file:
@@ -102,7 +102,7 @@ def link(source: str, target: str) -> None:
     """
     try:
         if is_remote(target):
-            with stores.connected(source) as store:
+            with stores.connect(source) as store:
                 store.cp_file(source, target)
         else:
             _hard_link(source, target)
@@ -139,7 +139,7 @@ def update(path: str, change: Callable[[bytes | None], bytes | None]) -> None:
     while True:
         found = stores.details(path)
         content = change(None if found is None else read_if_present(path))
-        if content is None or stores.write_if(path, content, found):
+        if content is None or stores.write_if_unchanged(path, content, found):
             return
 
 
@@ -148,7 +148,7 @@ def write_once(path: str, content: bytes) -> None:
     if info(path):
         return
     if is_remote(path):
-        stores.write_if(path, content, None)
+        stores.write_if_unchanged(path, content, None)
     else:
         write_bytes(path, content)
 
@@ -180,7 +180,7 @@ def exists(path: str) -> bool:
         return members.info(*member) is not None
     if is_remote(path):
         # fsspec's own `exists` takes a lost connection for a missing file.
-        with contextlib.suppress(FileNotFoundError), stores.connected(path) as store:
+        with contextlib.suppress(FileNotFoundError), stores.connect(path) as store:
             return bool(store.info(path))
         return False
     return os.path.exists(path)
@@ -189,7 +189,7 @@ def exists(path: str) -> bool:
 def remove(path: str) -> None:
     """Delete a file or a whole folder, if it exists."""
     if is_remote(path):
-        remove_files([path] if stores.details(path) else stores.listing(path, deep=True))
+        remove_files([path] if stores.details(path) else stores.list_entries(path, deep=True))
     elif os.path.isdir(path) and not os.path.islink(path):
         # Another attempt may be deleting the same files.
         shutil.rmtree(path, ignore_errors=True)
@@ -215,7 +215,7 @@ def remove_empty_folders(folder: str) -> None:
 def names_in(folder: str) -> list[str]:
     """Return the names of the files and folders directly in a folder, sorted. A missing folder has none."""
     if is_remote(folder):
-        return sorted({posixpath.basename(url.rstrip("/")) for url in stores.listing(folder, deep=False)})
+        return sorted({posixpath.basename(url.rstrip("/")) for url in stores.list_entries(folder, deep=False)})
     return sorted(os.listdir(folder)) if os.path.isdir(folder) else []
 
 
@@ -229,7 +229,7 @@ def walk(folder: str, skip: Callable[[str], bool] = lambda _: False, *, follow_l
     """
     files: list[FileInfo | None] = []
     if is_remote(folder):
-        for url, details in stores.listing(folder, deep=True).items():
+        for url, details in stores.list_entries(folder, deep=True).items():
             if not any(map(skip, url[len(folder) + 1 :].split("/"))):
                 files.append(remote_info(url, details))
     else:
@@ -259,8 +259,8 @@ def infos(paths: Iterable[str]) -> dict[str, FileInfo | None]:
         else:
             found[path] = info(path)
     for folder, urls in by_folder.items():
-        if len(urls) >= _WORTH_A_LISTING:
-            listed = stores.listing(folder, deep=False)
+        if len(urls) >= _MIN_FILES_TO_LIST:
+            listed = stores.list_entries(folder, deep=False)
             found |= {url: remote_info(url, listed.get(url)) for url in urls}
     rest = [url for urls in by_folder.values() for url in urls if url not in found]
     return found | dict(zip(rest, stores.for_each(info, rest), strict=True))

@@ -44,7 +44,7 @@ def filesystem(url: str, **settings: Any) -> Any:
 
 
 @contextlib.contextmanager
-def connected(url: str, **settings: Any) -> Iterator[Any]:
+def connect(url: str, **settings: Any) -> Iterator[Any]:
     """Yield the file system of a URL, and turn a failure in the block into an `OSError` that names the URL."""
     try:
         yield filesystem(url, **settings)
@@ -59,7 +59,7 @@ def connected(url: str, **settings: Any) -> Iterator[Any]:
         raise OSError(errno.EIO, without_secrets(" ".join(cause.split())), without_secrets(url)) from error
 
 
-def write_if(url: str, content: bytes, expected: dict[str, Any] | None) -> bool:
+def write_if_unchanged(url: str, content: bytes, expected: dict[str, Any] | None) -> bool:
     """Write an object only if it has not changed, and return whether it was written.
 
     Args:
@@ -73,7 +73,7 @@ def write_if(url: str, content: bytes, expected: dict[str, Any] | None) -> bool:
         conditions = (
             {"if_generation_match": int(expected["generation"])} if is_gcs else {"IfMatch": expected.get("ETag")}
         )
-    with connected(url) as store:
+    with connect(url) as store:
         try:
             store.pipe_file(url, content, **conditions)
             return True
@@ -105,21 +105,21 @@ def is_encoded(metadata: dict[str, Any]) -> bool:
 
 def download_as_stored(url: str, path: str) -> None:
     """Download a gzip-encoded object as it is. The client would decompress it and miss a truncation."""
-    with connected(url, session_kwargs={"auto_decompress": False}) as store:
+    with connect(url, session_kwargs={"auto_decompress": False}) as store:
         store.get_file(url, path, headers={"Accept-Encoding": "gzip"}, concurrency=1)
 
 
 def details(url: str) -> dict[str, Any] | None:
     """Return an object's metadata, or None if there is none by that name."""
-    with contextlib.suppress(FileNotFoundError), connected(url) as store:
+    with contextlib.suppress(FileNotFoundError), connect(url) as store:
         found = store.info(url)
         return found if found["type"] == "file" else None
     return None
 
 
-def listing(url: str, *, deep: bool) -> dict[str, dict[str, Any]]:
+def list_entries(url: str, *, deep: bool) -> dict[str, dict[str, Any]]:
     """Return the metadata, by URL, of the entries in a folder or, with `deep`, anywhere below it."""
-    with contextlib.suppress(FileNotFoundError), connected(url) as store:
+    with contextlib.suppress(FileNotFoundError), connect(url) as store:
         found = store.find(url, detail=True).values() if deep else store.ls(url, detail=True)
         named = ((f"{scheme_of(url)}://{entry['name'].lstrip('/')}", entry) for entry in found)
         return {name: entry for name, entry in named if name.startswith(posixpath.join(url, "")) and name != f"{url}/"}
@@ -128,7 +128,7 @@ def listing(url: str, *, deep: bool) -> dict[str, dict[str, Any]]:
 
 def delete(url: str) -> None:
     """Delete one object, if it exists. Unlike fsspec's `rm`, this never reads the name as a pattern."""
-    with contextlib.suppress(FileNotFoundError), connected(url) as store:
+    with contextlib.suppress(FileNotFoundError), connect(url) as store:
         store.rm_file(url)
 
 

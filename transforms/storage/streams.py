@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 from recordmill.schemas.errors import InputError
-from recordmill.transforms.storage import glance, storage
+from recordmill.transforms.storage import read_budget, storage
 from recordmill.transforms.storage.archives import members
-from recordmill.transforms.storage.compression import SUFFIXES, codec_of, decompressed, head_of
+from recordmill.transforms.storage.compression import SUFFIXES, detect_codec, open_decompressed, peek_head
 from recordmill.transforms.storage.compression import compression_of as compression_of
 from recordmill.transforms.storage.signatures import NEEDS_MEMBERS, is_tar, unreadable_kind
 
@@ -31,7 +31,7 @@ def open_stored(path: str) -> Iterator[BinaryIO]:
     """Open an input without decompressing it. Raise an `InputError` if it fails or no format can read it."""
     try:
         with storage.open_read(path) as file:
-            _refuse_unreadable(path, head_of(file))
+            _refuse_unreadable(path, peek_head(file))
             yield file
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
@@ -47,18 +47,18 @@ def open_input(path: str, encoding: str = "utf-8", listed_size: int | None = Non
         listed_size: Its size, if known from a listing. A small file is then read in one system call.
     """
     codec = compression_of(path)
-    if (budget := glance.current()) and path in budget.heads:
+    if (budget := read_budget.current()) and path in budget.heads:
         yield io.BufferedReader(io.BytesIO(budget.heads[path]))
         return
     try:
         with _open_raw(path, listed_size) as stream:
-            _refuse_unreadable(path, head := head_of(stream))
+            _refuse_unreadable(path, head := peek_head(stream))
             if codec:
-                stream = decompressed(stream, codec)
-                _refuse_unreadable(path, head_of(stream))
-            elif found := codec_of(head):
+                stream = open_decompressed(stream, codec)
+                _refuse_unreadable(path, peek_head(stream))
+            elif found := detect_codec(head):
                 raise InputError(f"{path} is {found} data; give it the suffix {SUFFIXES[found]}")
-            stream = glance.metered(stream, codec)
+            stream = read_budget.meter(stream, codec)
             yield stream if encoding == "utf-8" else io.BufferedReader(_Transcoder(stream, _decoder_of(encoding)))
     except UnicodeError as error:
         raise InputError(f"{path}: cannot be read with `encoding: {encoding}`: {error}") from None
@@ -80,7 +80,7 @@ def _open_raw(path: str, listed_size: int | None) -> BinaryIO:
     return io.BytesIO(content) if len(content) == listed_size else storage.open_read(path)
 
 
-def check_kind(path: str) -> None:
+def check_readable(path: str) -> None:
     """Raise an `InputError` if a file holds something that no format reads."""
     with open_stored(path):
         pass
@@ -95,7 +95,7 @@ def _refuse_unreadable(path: str, head: bytes) -> None:
         raise InputError(f"{path} is a tar archive; {rename}{NEEDS_MEMBERS}")
 
 
-def with_line_feeds(stream: BinaryIO) -> BinaryIO:
+def normalize_newlines(stream: BinaryIO) -> BinaryIO:
     """Return UTF-8 text with an LF in place of every CR and CRLF."""
     return io.BufferedReader(_Transcoder(stream, io.IncrementalNewlineDecoder(_decoder_of("utf-8"), translate=True)))
 

@@ -29,10 +29,10 @@ def encode_completions(
         # A counted vocabulary saw the two texts separately, so a word that spans them would be unknown.
         joined, prefix_lengths = _concatenate(prompt, tokenize(name, second)), prompt.lengths
     else:
-        (prompts, _), (completions, faults) = convert(first, "string"), convert(second, "string")
+        (prompts, _), (completions, row_errors) = convert(first, "string"), convert(second, "string")
         joined = tokenize(name, pc.binary_join_element_wise(prompts, completions, pa.scalar("", STRING)))
         joined, prefix_lengths = (
-            replace(joined, faults=[*prompt.faults, *faults, *joined.faults]),
+            replace(joined, row_errors=[*prompt.row_errors, *row_errors, *joined.row_errors]),
             _common_prefix_lengths(prompt, joined),
         )
     annotations = np.ones(len(joined.ids), np.int64)
@@ -61,8 +61,8 @@ def _concatenate(first: TokenIds, second: TokenIds) -> TokenIds:
     ids[ranges(offsets[:-1] + first.lengths, second.lengths)] = second.ids
     masks = [each.valid for each in (first, second) if each.valid is not None]
     valid = np.logical_and.reduce(masks) if masks else None
-    faults, has_nulls = [*first.faults, *second.faults], first.has_nulls or second.has_nulls
-    return TokenIds(offsets, ids, first.unknown + second.unknown, valid, faults, has_nulls)
+    row_errors, has_nulls = [*first.row_errors, *second.row_errors], first.has_nulls or second.has_nulls
+    return TokenIds(offsets, ids, first.unknown + second.unknown, valid, row_errors, has_nulls)
 
 
 def _common_prefix_lengths(first: TokenIds, second: TokenIds) -> Indices:

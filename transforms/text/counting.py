@@ -23,7 +23,7 @@ from recordmill.transforms.kernels.hashing import hash_spans
 from recordmill.transforms.kernels.sorting import sort_keys, sort_order
 from recordmill.transforms.kernels.spans import Spans
 from recordmill.transforms.shuffle.runs import KEY
-from recordmill.transforms.text.ids import as_texts, takes_whole_values
+from recordmill.transforms.text.ids import takes_whole_values, to_normalized_text
 from recordmill.transforms.text.splitters import split_texts
 from recordmill.transforms.text.table import TokenTable
 from recordmill.transforms.text.vocabulary import Vocabulary
@@ -71,7 +71,7 @@ class TokenCounts:
         whole = takes_whole_values(column, options, whole)
         while is_list(column.type):
             column = column.flatten()
-        texts, valid, _ = as_texts(column, options)
+        texts, valid, _ = to_normalized_text(column, options)
         if options.tokenizer is None and self._rules.every_split:  # Empty text is not a label.
             non_empty = np.diff(offsets_of(texts)) > 0
             valid = None if non_empty.all() else non_empty
@@ -94,7 +94,7 @@ class TokenCounts:
         return _as_table(self._table).append_column(KEY, number_array(hash_spans(self._table.spans)))
 
 
-def summed(tables: Iterable[pa.Table]) -> pa.Table:
+def sum_counts(tables: Iterable[pa.Table]) -> pa.Table:
     """Add up the counts of equal tokens."""
     merged = TokenTable()
     for table in tables:
@@ -104,13 +104,13 @@ def summed(tables: Iterable[pa.Table]) -> pa.Table:
 
 def merge_counts(tables: Iterable[pa.Table], rules: CountingRules) -> pa.Table:
     """Sum the counts of one shuffle bucket, and drop the tokens that cannot be in the vocabulary."""
-    counts = summed(tables)
+    counts = sum_counts(tables)
     # Reserved tokens and a parent's tokens always stay, and the vocabulary's file lists their counts.
     old = pc.is_in(counts["token"], rules.parent.tokens if rules.parent else pa.array(rules.reserved, STRING))
     return pa.concat_tables([counts.filter(old), _top_tokens(counts.filter(pc.invert(old)), rules, rules.options.size)])
 
 
-def rank(tables: Iterable[pa.Table], rules: CountingRules) -> Vocabulary:
+def build_vocabulary(tables: Iterable[pa.Table], rules: CountingRules) -> Vocabulary:
     """Build the vocabulary from the results of `merge_counts`, which must not share any token.
 
     The reserved tokens, or the tokens of the parent, keep the first ids.

@@ -12,8 +12,8 @@ from recordmill.transforms.storage import storage
 from recordmill.transforms.text.model_files import (
     build_wordpiece_model,
     fetch_chat_templates,
+    fetch_config,
     fetch_model,
-    fetch_settings,
 )
 from recordmill.transforms.text.pretrained import load_model
 from recordmill.transforms.text.special_tokens import named_tokens
@@ -42,7 +42,7 @@ def given_vocabulary(
     model = load_model(options, content)
     vocabulary = Vocabulary.of(options, pa.array(model.tokens(), STRING), model_file=content)
     named = {role: vocabulary.require(role, "`special`") for role in options.special}
-    config = fetch_settings(options.tokenizer, folder)
+    config = fetch_config(options.tokenizer, folder)
     from_model = model.special_ids(config)
     if not masked:
         from_model.ids.pop("mask", None)
@@ -66,7 +66,7 @@ def _split_lines(content: bytes, path: str) -> list[str]:
     return text.split("\n") if text else []
 
 
-def tokens_of_lines(content: bytes, path: str) -> list[str]:
+def parse_token_lines(content: bytes, path: str) -> list[str]:
     """Parse a file with one token on each line. The placeholders that `save_vocabulary` writes are decoded."""
     lines = _split_lines(content, path)
     for index, line in enumerate(lines):

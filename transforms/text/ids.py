@@ -32,11 +32,11 @@ from recordmill.transforms.kernels.farmhash import hash_buckets
 from recordmill.transforms.kernels.jit import Ints, OutInts, kernel
 from recordmill.transforms.kernels.spans import Spans
 from recordmill.transforms.rows.cells.convert import convert
-from recordmill.transforms.rows.faults import Fault, faults_at
-from recordmill.transforms.rows.notes import pack_token_counts
-from recordmill.transforms.runtime.watch import current_watch
+from recordmill.transforms.rows.hidden_columns import pack_token_counts
+from recordmill.transforms.rows.row_errors import RowError, row_errors_at
+from recordmill.transforms.runtime.dependencies import current_dependencies
 from recordmill.transforms.text.pretrained import InputKind, encode_texts
-from recordmill.transforms.text.splitters import prepare, split_texts
+from recordmill.transforms.text.splitters import normalize_texts, split_texts
 from recordmill.transforms.text.table import UNKNOWN
 from recordmill.transforms.text.vocabulary import Vocabulary
 
@@ -54,7 +54,7 @@ class EncodedColumn:
     """For each text, its numbers of tokens and unknown tokens before truncation. See `pack_token_counts`."""
     keep: Mask
     """The rows that pass `min_length` and `max_unknown`."""
-    faults: list[Fault]
+    row_errors: list[RowError]
     lengths: pa.Array
     """For each text, the number of ids before padding."""
 
@@ -68,7 +68,7 @@ class TokenIds:
     unknown: Indices
     """The number of unknown tokens in each text."""
     valid: Mask | None
-    faults: list[Fault]
+    row_errors: list[RowError]
     has_nulls: bool = False
     """Whether some ids stand for null tokens."""
     annotations: Indices | None = None
@@ -96,8 +96,11 @@ def to_ids(column: pa.Array, vocabulary: Vocabulary, options: IdOptions, *, whol
     (offsets, items), valid = items_of(column), valid_of(column)
     inner = to_ids(items, vocabulary, options, whole=whole)
     ids, counts, lengths = (list_array(offsets, flat, valid) for flat in (inner.ids, inner.token_counts, inner.lengths))
-    keep, faults = sums_of(~inner.keep, offsets) == 0, [fault.of_lists(offsets) for fault in inner.faults]
-    return EncodedColumn(ids, counts, keep, faults, lengths)
+    keep, row_errors = (
+        sums_of(~inner.keep, offsets) == 0,
+        [row_error.for_lists(offsets) for row_error in inner.row_errors],
+    )
+    return EncodedColumn(ids, counts, keep, row_errors, lengths)
 
 
 def takes_whole_values(column: pa.Array, options: VocabularyOptions, whole: bool) -> bool:
@@ -109,7 +112,7 @@ def takes_whole_values(column: pa.Array, options: VocabularyOptions, whole: bool
     return True
 
 
-def as_texts(values: pa.Array, options: VocabularyOptions) -> tuple[pa.Array, Mask | None, list[Fault]]:
+def to_normalized_text(values: pa.Array, options: VocabularyOptions) -> tuple[pa.Array, Mask | None, list[RowError]]:
     """Convert values to normalized strings.
 
     Returns:
@@ -117,17 +120,17 @@ def as_texts(values: pa.Array, options: VocabularyOptions) -> tuple[pa.Array, Ma
     """
     if pa.types.is_nested(leaf_type(values.type)):
         raise SpecError("only text, numbers and lists of them have ids; derive the field that is meant")
-    texts, faults = convert(values, "string")
-    return prepare(texts.fill_null("") if texts.null_count else texts, options), valid_of(texts), faults
+    texts, row_errors = convert(values, "string")
+    return normalize_texts(texts.fill_null("") if texts.null_count else texts, options), valid_of(texts), row_errors
 
 
-def _as_whole_tokens(values: pa.Array, vocabulary: Vocabulary) -> tuple[pa.Array, Mask | None, list[Fault]]:
-    """Like `as_texts`, but treat empty text as null if it cannot be a label."""
-    texts, valid, faults = as_texts(values, vocabulary.options)
+def _as_whole_tokens(values: pa.Array, vocabulary: Vocabulary) -> tuple[pa.Array, Mask | None, list[RowError]]:
+    """Like `to_normalized_text`, but treat empty text as null if it cannot be a label."""
+    texts, valid, row_errors = to_normalized_text(values, vocabulary.options)
     if vocabulary.empty_is_missing:
         non_empty = np.diff(offsets_of(texts)) > 0
         valid = None if non_empty.all() else non_empty
-    return texts, valid, faults
+    return texts, valid, row_errors
 
 
 def _encode_scalars(column: pa.Array, vocabulary: Vocabulary, options: IdOptions) -> EncodedColumn:
@@ -138,13 +141,13 @@ def _encode_scalars(column: pa.Array, vocabulary: Vocabulary, options: IdOptions
                 "options such as `max_length`, `pad` and `end` are for lists, but this column has one value"
             )
         return _encode_sequences(column.cast(pa.large_list(pa.null())), vocabulary, options, whole=True)
-    texts, valid, faults = _as_whole_tokens(column, vocabulary)
+    texts, valid, row_errors = _as_whole_tokens(column, vocabulary)
     tokens = Spans.of(texts)
     ids = _look_up(tokens, valid, vocabulary)
-    faults = [*faults, *_special_value_errors(ids, vocabulary)]
+    row_errors = [*row_errors, *_special_value_errors(ids, vocabulary)]
     unknown = ids == UNKNOWN
     if vocabulary.unknown_policy == "reject":
-        faults = [*faults, *_unknown_token_errors(np.flatnonzero(unknown), tokens)]
+        row_errors = [*row_errors, *_unknown_token_errors(np.flatnonzero(unknown), tokens)]
     elif vocabulary.unknown_policy == "buckets":
         ids[unknown] = _bucket_ids(tokens[unknown], vocabulary)
     elif vocabulary.unknown_policy != "drop":
@@ -152,7 +155,9 @@ def _encode_scalars(column: pa.Array, vocabulary: Vocabulary, options: IdOptions
     present = ids >= 0
     token_counts = number_array(pack_token_counts(present.astype(np.int64), unknown.astype(np.int64)))
     values = number_array(ids, None if present.all() else present)
-    return EncodedColumn(values, token_counts, np.ones_like(present), faults, number_array(present.astype(np.int64)))
+    return EncodedColumn(
+        values, token_counts, np.ones_like(present), row_errors, number_array(present.astype(np.int64))
+    )
 
 
 def _encode_sequences(column: pa.Array, vocabulary: Vocabulary, options: IdOptions, *, whole: bool) -> EncodedColumn:
@@ -164,32 +169,34 @@ def _encode_sequences(column: pa.Array, vocabulary: Vocabulary, options: IdOptio
     lists = list_array(offsets, id_array(ids, has_nulls=encoded.has_nulls), encoded.valid)
     token_counts = number_array(pack_token_counts(lengths, encoded.unknown, truncated), encoded.valid)
     unpadded = number_array(np.minimum(lengths + options.start + options.end, np.diff(offsets)), encoded.valid)
-    return EncodedColumn(lists, token_counts, passes_filters([encoded], vocabulary, options), encoded.faults, unpadded)
+    return EncodedColumn(
+        lists, token_counts, passes_filters([encoded], vocabulary, options), encoded.row_errors, unpadded
+    )
 
 
 def encode_column(column: pa.Array, vocabulary: Vocabulary, *, whole: bool, kind: InputKind = "text") -> TokenIds:
     """Tokenize each text or, if `whole`, look up each list of tokens."""
     if whole:
         (offsets, items), valid = items_of(column), valid_of(column)
-        texts, token_valid, faults = _as_whole_tokens(items, vocabulary)
-        faults = [fault.of_lists(offsets) for fault in faults]
-        return _look_up_lists(offsets, Spans.of(texts), token_valid, vocabulary, valid, faults)
+        texts, token_valid, row_errors = _as_whole_tokens(items, vocabulary)
+        row_errors = [row_error.for_lists(offsets) for row_error in row_errors]
+        return _look_up_lists(offsets, Spans.of(texts), token_valid, vocabulary, valid, row_errors)
     options = vocabulary.text_options
-    texts, valid, faults = as_texts(column, options)
+    texts, valid, row_errors = to_normalized_text(column, options)
     if vocabulary.model is None:
-        return _look_up_lists(*split_texts(texts, str(options.tokenizer)), None, vocabulary, valid, faults)
+        return _look_up_lists(*split_texts(texts, str(options.tokenizer)), None, vocabulary, valid, row_errors)
     offsets, ids = encode_texts(vocabulary.model, texts, kind)
-    faults = [*faults, *_special_text_errors(texts, offsets, ids, vocabulary)]
-    return from_model_ids(offsets, ids, vocabulary, valid, faults)
+    row_errors = [*row_errors, *_special_text_errors(texts, offsets, ids, vocabulary)]
+    return from_model_ids(offsets, ids, vocabulary, valid, row_errors)
 
 
 def from_model_ids(
-    offsets: Indices, ids: Indices, vocabulary: Vocabulary, valid: Mask | None, faults: list[Fault]
+    offsets: Indices, ids: Indices, vocabulary: Vocabulary, valid: Mask | None, row_errors: list[RowError]
 ) -> TokenIds:
     """Apply the vocabulary's `unknown` setting to the ids from a tokenizer model. `ids` is modified."""
     if vocabulary.unknown_id is not None:
         ids[ids == vocabulary.unknown_id] = UNKNOWN
-    return _apply_unknown_policy(offsets, ids, None, vocabulary, valid, faults)
+    return _apply_unknown_policy(offsets, ids, None, vocabulary, valid, row_errors)
 
 
 def passes_filters(texts: Sequence[TokenIds], vocabulary: Vocabulary, options: IdOptions) -> Mask:
@@ -213,14 +220,14 @@ def _look_up_lists(
     token_valid: Mask | None,
     vocabulary: Vocabulary,
     valid: Mask | None,
-    faults: list[Fault],
+    row_errors: list[RowError],
 ) -> TokenIds:
     """Look up tokens that are already split. `token_valid` masks the null tokens, and `valid` the null rows."""
     ids = _look_up(tokens, token_valid, vocabulary)
-    faults = [*faults, *(fault.of_lists(offsets) for fault in _special_value_errors(ids, vocabulary))]
+    row_errors = [*row_errors, *(row_error.for_lists(offsets) for row_error in _special_value_errors(ids, vocabulary))]
     if vocabulary.unknown_policy == "characters":
         offsets, ids = _fall_back_to_characters(offsets, ids, tokens, vocabulary)
-    encoded = _apply_unknown_policy(offsets, ids, tokens, vocabulary, valid, faults)
+    encoded = _apply_unknown_policy(offsets, ids, tokens, vocabulary, valid, row_errors)
     return encoded if token_valid is None else replace(encoded, has_nulls=True)
 
 
@@ -230,13 +237,13 @@ def _apply_unknown_policy(
     tokens: Spans | None,
     vocabulary: Vocabulary,
     valid: Mask | None,
-    faults: list[Fault],
+    row_errors: list[RowError],
 ) -> TokenIds:
     """Count the `UNKNOWN` ids, and replace, drop or reject them."""
     policy, unknown = vocabulary.unknown_policy, empty(len(offsets) - 1)
     if policy == "reject":
         found = _unknown_token_errors(np.flatnonzero(ids == UNKNOWN), tokens)
-        faults = [*faults, *(fault.of_lists(offsets) for fault in found)]
+        row_errors = [*row_errors, *(row_error.for_lists(offsets) for row_error in found)]
     replacement = vocabulary.require("unknown", "`unknown`") if policy in ("token", "characters") else UNKNOWN
     _replace_unknown(ids, offsets, replacement, unknown)
     if policy == "buckets" and tokens is not None:
@@ -244,10 +251,10 @@ def _apply_unknown_policy(
         ids[unknown_indices] = _bucket_ids(tokens[unknown_indices], vocabulary)
     if policy == "drop":
         offsets, ids = offsets_from(np.diff(offsets) - unknown), ids[ids != UNKNOWN]
-    return TokenIds(offsets, ids, unknown, valid, faults)
+    return TokenIds(offsets, ids, unknown, valid, row_errors)
 
 
-def _special_text_errors(texts: pa.Array, offsets: Indices, ids: Indices, vocabulary: Vocabulary) -> list[Fault]:
+def _special_text_errors(texts: pa.Array, offsets: Indices, ids: Indices, vocabulary: Vocabulary) -> list[RowError]:
     """Return row errors for the texts that contain a special token, unless `special_in_text` allows that."""
     if (forbidden := vocabulary.forbidden_in_text) is None:
         return []
@@ -257,10 +264,10 @@ def _special_text_errors(texts: pa.Array, offsets: Indices, ids: Indices, vocabu
         rows, at = np.unique(np.searchsorted(offsets, found[unknown], side="right") - 1, return_inverse=True)
         spelling = vocabulary.tokens[vocabulary.unknown_id].as_py()
         found = np.delete(found, unknown[~mask_of(pc.match_substring(texts.take(rows), spelling))[at]])
-    return [fault.of_lists(offsets) for fault in _special_token_errors(found, ids[found], vocabulary)]
+    return [row_error.for_lists(offsets) for row_error in _special_token_errors(found, ids[found], vocabulary)]
 
 
-def _special_value_errors(ids: Indices, vocabulary: Vocabulary) -> list[Fault]:
+def _special_value_errors(ids: Indices, vocabulary: Vocabulary) -> list[RowError]:
     """Return row errors for the whole values that are special tokens of a model, if `special_in_text` rejects them."""
     if vocabulary.model is None or vocabulary.special_in_text != "reject":
         return []
@@ -268,7 +275,7 @@ def _special_value_errors(ids: Indices, vocabulary: Vocabulary) -> list[Fault]:
     return _special_token_errors(found, ids[found], vocabulary)
 
 
-def _special_token_errors(indices: Indices, ids: Indices, vocabulary: Vocabulary) -> list[Fault]:
+def _special_token_errors(indices: Indices, ids: Indices, vocabulary: Vocabulary) -> list[RowError]:
     def describe(index: int) -> str:
         token = excerpt(vocabulary.tokens[ids[indices.searchsorted(index)]].as_py())
         if vocabulary.special_in_text == "plain":
@@ -278,15 +285,15 @@ def _special_token_errors(indices: Indices, ids: Indices, vocabulary: Vocabulary
             "ordinary text, or `special_in_text: special` to read it as that token"
         )
 
-    return faults_at(indices, Reason.SPECIAL_TOKEN, describe)
+    return row_errors_at(indices, Reason.SPECIAL_TOKEN, describe)
 
 
 def _look_up(tokens: Spans, valid: Mask | None, vocabulary: Vocabulary) -> Indices:
     ids = vocabulary.table.lookup(tokens)
     if valid is not None:
         ids[~valid] = _ABSENT
-    if (watch := current_watch()) and (ids == UNKNOWN).any():
-        watch.missed.add(id(vocabulary))
+    if (dependencies := current_dependencies()) and (ids == UNKNOWN).any():
+        dependencies.missed.add(id(vocabulary))
     if vocabulary.options.digits == "token":
         unknown = np.flatnonzero(ids == UNKNOWN)
         numbers = unknown[mask_of(pc.utf8_is_decimal(tokens[unknown].to_array()))]
@@ -314,12 +321,12 @@ def _fall_back_to_characters(
     return starts[offsets], expanded
 
 
-def _unknown_token_errors(unknown: Indices, tokens: Spans | None) -> list[Fault]:
+def _unknown_token_errors(unknown: Indices, tokens: Spans | None) -> list[RowError]:
     def describe(index: int) -> str:
         token = "a token" if tokens is None else excerpt(tokens.item(index))
         return f"{token} is not in the vocabulary; its `unknown` setting can map or drop such tokens"
 
-    return faults_at(unknown, Reason.UNKNOWN_TOKEN, describe)
+    return row_errors_at(unknown, Reason.UNKNOWN_TOKEN, describe)
 
 
 def _truncate_and_pad(

@@ -8,10 +8,10 @@ import pyarrow.compute as pc
 
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.kernels.arrays import is_list
-from recordmill.transforms.text.ids import as_texts
+from recordmill.transforms.text.ids import to_normalized_text
 from recordmill.transforms.text.vocabulary import Vocabulary
 
-MOST_LABELS = 1000
+MAX_LABELS = 1000
 """A feature with more distinct values counts as a label only if its name suggests one."""
 _LABEL_WORDS = frozenset({"label", "labels", "class", "classes"})
 _ENTITY_WORDS = frozenset(
@@ -19,18 +19,18 @@ _ENTITY_WORDS = frozenset(
 )
 
 
-def bare_labels(labels: pa.Array) -> pa.Array:
+def normalize_labels(labels: pa.Array) -> pa.Array:
     """Remove what two files often write differently in a label: case, spaces, quotes and a final full stop."""
     joined = pc.replace_substring_regex(labels, r"""[\s\pZ"'`‘’“”]+""", "")
     return pc.replace_substring(pc.utf8_lower(pc.utf8_upper(pc.replace_substring_regex(joined, r"\.$", ""))), "ß", "ss")
 
 
-def respelled(values: pa.Array, vocabulary: Vocabulary) -> list[str]:
+def find_near_labels(values: pa.Array, vocabulary: Vocabulary) -> list[str]:
     """Return the distinct values that are not in the vocabulary, but nearly equal one of its labels."""
     while is_list(values.type):
         values = values.flatten()
-    texts = pc.unique(as_texts(values.drop_null(), vocabulary.options)[0])
-    near = texts.filter(pc.is_in(bare_labels(texts), bare_labels(vocabulary.tokens)))
+    texts = pc.unique(to_normalized_text(values.drop_null(), vocabulary.options)[0])
+    near = texts.filter(pc.is_in(normalize_labels(texts), normalize_labels(vocabulary.tokens)))
     return near.filter(pc.invert(pc.is_in(near, vocabulary.tokens))).to_pylist()
 
 
@@ -39,12 +39,12 @@ def may_hold_labels(spec: Spec, name: str) -> bool:
     feature = spec.all_features[name]
     if len(spec.split_names) == 1 or feature.value_type not in ("int64", "string"):
         return False
-    if kind_by_name(feature.from_ or name, name) == "label":
+    if guess_kind_from_name(feature.from_ or name, name) == "label":
         return True
     return feature.value_type == "int64" and any(each.tokenizer is None for each in spec.vocabularies.values())
 
 
-def kind_by_name(*names: str) -> Literal["label", "entity"] | None:
+def guess_kind_from_name(*names: str) -> Literal["label", "entity"] | None:
     """Guess from the first informative name whether a feature is a label (`class_id`) or an entity (`userId`).
 
     A spec does not say which feature is the label.

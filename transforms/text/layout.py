@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from recordmill.schemas.errors import SpecError
-from recordmill.schemas.id_steps import Tokenize
 from recordmill.schemas.reasons import Reason
+from recordmill.schemas.steps.tokenize import Tokenize
 from recordmill.transforms.kernels.arrays import Indices, Mask, empty, offsets_from
 from recordmill.transforms.kernels.jit import Ints, OutInts, inline, kernel
-from recordmill.transforms.rows.faults import Fault, faults_at
+from recordmill.transforms.rows.row_errors import RowError, row_errors_at
 from recordmill.transforms.text.special_tokens import PairTemplate
 from recordmill.transforms.text.vocabulary import Vocabulary
 
@@ -76,7 +76,7 @@ class Truncation:
         self.windows = np.ones_like(self._first_lengths)
         """The number of sequences that each row yields."""
         self.truncated: Mask = np.zeros(len(self.windows), np.bool_)
-        self.faults: list[Fault] = []
+        self.row_errors: list[RowError] = []
         if options.max_length is None:
             return
         is_pair = self._second_lengths > 0
@@ -102,7 +102,7 @@ class Truncation:
             else:
                 whole, cut, whole_name, second_kept = first, second, "first", np.clip(room - first, 0, second)
             no_room = too_long & (second > 0) & (whole + (cut > 0) > room)
-            self.faults = _no_room_errors(np.flatnonzero(no_room), whole, whole_name)
+            self.row_errors = _no_room_errors(np.flatnonzero(no_room), whole, whole_name)
             second_kept = np.where(no_room, 0, second_kept)
         self._first_kept, self._second_kept = np.minimum(first, room - second_kept), second_kept
 
@@ -119,13 +119,13 @@ class Truncation:
         )
 
 
-def _no_room_errors(rows: Indices, lengths: Indices, side: str) -> list[Fault]:
+def _no_room_errors(rows: Indices, lengths: Indices, side: str) -> list[RowError]:
     def describe(row: int) -> str:
         return (
             f"the {side} text must stay whole, and its {lengths[row]:,} tokens leave the other no room in `max_length`"
         )
 
-    return faults_at(rows, Reason.WRONG_SHAPE, describe)
+    return row_errors_at(rows, Reason.WRONG_SHAPE, describe)
 
 
 class Layout:

@@ -16,7 +16,7 @@ _MAX_WORD_LENGTH = 100
 """WordPiece treats a word of more characters as unknown, as in transformers."""
 
 
-def own_files(options: Pretrained, folder: str) -> list[storage.FileInfo]:
+def local_files(options: Pretrained, folder: str) -> list[storage.FileInfo]:
     """Return a tokenizer's model file and the configuration files beside it. A model on the hub has none."""
     model = _model_file(options, folder)
     if model is None:
@@ -42,7 +42,7 @@ def fetch_model(options: Pretrained, folder: str) -> bytes:
         raise SpecError(f"{name!r} is not a file, and the Hugging Face hub gave no tokenizer for it: {cause}") from None
 
 
-def fetch_settings(options: Pretrained, folder: str) -> dict[str, Any]:
+def fetch_config(options: Pretrained, folder: str) -> dict[str, Any]:
     """Return a Hugging Face tokenizer's configuration, merged from its files as transformers merges it."""
     if options.huggingface is None:
         return {}
@@ -60,7 +60,7 @@ def fetch_chat_templates(options: Pretrained, folder: str, config: dict[str, Any
         for name, file in _CHAT_TEMPLATES.items():
             path = _find_file(options, folder, file)
             if path and (content := storage.read_if_present(path)) is not None:
-                templates[name] = template_text(content, path)
+                templates[name] = decode_template(content, path)
     if "default" in templates:
         return templates
     return _templates_in_config(config) | templates
@@ -118,7 +118,7 @@ def build_wordpiece_model(lines: list[str], options: VocabularyOptions, path: st
     return json.dumps(description, ensure_ascii=False).encode()
 
 
-def template_text(content: bytes, path: str) -> str:
+def decode_template(content: bytes, path: str) -> str:
     """Decode the content of a chat template file. `path` is for the error message."""
     try:
         return content.decode("utf-8-sig")

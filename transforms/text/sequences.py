@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from recordmill.schemas.errors import SpecError
-from recordmill.schemas.id_steps import NO_LABEL, Tokenize
+from recordmill.schemas.steps.tokenize import NO_LABEL, Tokenize
 from recordmill.transforms.kernels.arrays import (
     Indices,
     Mask,
@@ -22,18 +22,18 @@ from recordmill.transforms.kernels.arrays import (
     sums_of,
     valid_of,
 )
-from recordmill.transforms.rows.faults import Fault
-from recordmill.transforms.rows.notes import pack_token_counts
+from recordmill.transforms.rows.hidden_columns import pack_token_counts
+from recordmill.transforms.rows.row_errors import RowError
 from recordmill.transforms.text.chat.encoding import encode_chats
 from recordmill.transforms.text.completions import append_end_token, encode_completions
 from recordmill.transforms.text.ids import TokenIds, encode_column, id_array, passes_filters, takes_whole_values
 from recordmill.transforms.text.layout import Layout, Truncation, special_token_template
+from recordmill.transforms.text.pretokenized import WordLabels, encode_words
 from recordmill.transforms.text.vocabulary import Vocabulary
-from recordmill.transforms.text.words import WordLabels, encode_words
 
 
 @dataclass(frozen=True)
-class Made:
+class ModelInputs:
     """The output of a `tokenize` step for some rows or windows."""
 
     columns: dict[str, pa.Array]
@@ -76,7 +76,7 @@ class Sequences:
         self._labels = None
         if options.labels:
             self._labels = WordLabels(columns[options.labels.from_], columns[options.inputs[0]])
-        self.faults = self._collect_errors()
+        self.row_errors = self._collect_errors()
 
         lengths = first.lengths + np.diff(second_offsets)
         unknown = np.sum([text.unknown for text in texts], axis=0)
@@ -84,14 +84,14 @@ class Sequences:
         self.token_counts = self._restore_nesting(counts)
         for offsets, _ in self._levels:
             self.keep = sums_of(~self.keep, offsets) == 0
-            self.faults = [fault.of_lists(offsets) for fault in self.faults]
+            self.row_errors = [row_error.for_lists(offsets) for row_error in self.row_errors]
 
     @property
     def longest_windows(self) -> Indices:
         """The length of each row's first and longest sequence, with its padding."""
         return np.diff(self._layout(slice(None), 0).offsets)
 
-    def made(self, rows: Indices | slice = slice(None), windows: Indices | int = 0) -> Made:
+    def model_inputs(self, rows: Indices | slice = slice(None), windows: Indices | int = 0) -> ModelInputs:
         """Return the step's columns for every row, or for the windows of these numbers in `rows`."""
         options, first, second = self._options, self._texts[0], self._texts[-1]
         layout = self._layout(rows, windows)
@@ -120,7 +120,7 @@ class Sequences:
             columns[options.labels.to] = list_array(layout.offsets, labels, self._labels.valid[rows])
         if self._levels:
             has_loss = np.ones_like(self.keep)
-        return Made(columns, self._restore_nesting(number_array(layout.lengths, valid)), has_loss)
+        return ModelInputs(columns, self._restore_nesting(number_array(layout.lengths, valid)), has_loss)
 
     def _layout(self, rows: Indices | slice, windows: Indices | int) -> Layout:
         padded_length = self._options.max_length if self._options.pad else None
@@ -136,16 +136,20 @@ class Sequences:
             return [encode_completions([(name, columns[name]) for name in options.inputs], vocabulary, tokenize)]
         return [tokenize(name, columns[name]) for name in options.inputs]
 
-    def _collect_errors(self) -> list[Fault]:
+    def _collect_errors(self) -> list[RowError]:
         """Return the errors of the texts, the truncation and the labels, each with the name of its column."""
         options = self._options
         all_inputs = " and ".join(options.inputs)
         names = options.inputs if options.is_pair else [all_inputs]
-        faults = [fault.about(name) for name, text in zip(names, self._texts, strict=True) for fault in text.faults]
-        faults += [fault.about(all_inputs) for fault in self._truncation.faults]
+        row_errors = [
+            row_error.with_subject(name)
+            for name, text in zip(names, self._texts, strict=True)
+            for row_error in text.row_errors
+        ]
+        row_errors += [row_error.with_subject(all_inputs) for row_error in self._truncation.row_errors]
         if options.labels and self._labels:
-            faults += [fault.about(options.labels.from_) for fault in self._labels.faults]
-        return faults
+            row_errors += [row_error.with_subject(options.labels.from_) for row_error in self._labels.row_errors]
+        return row_errors
 
     def _tokenize_column(self, name: str, column: pa.Array, vocabulary: Vocabulary) -> TokenIds:
         """Tokenize one column. Lists of texts are flattened, and their offsets are added to `_levels`."""

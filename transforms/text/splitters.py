@@ -22,7 +22,7 @@ from recordmill.transforms.kernels.intrinsics import (
 )
 from recordmill.transforms.kernels.jit import Bytes, Ints, OutInts, inline, kernel
 from recordmill.transforms.kernels.spans import Spans
-from recordmill.transforms.text.known_cuts import jieba_boundaries
+from recordmill.transforms.text.chinese import jieba_boundaries
 
 _SPACE, _WORD, _SINGLE, _MARK = range(4)
 """Character classes: separates tokens, forms words, stands alone, or continues a word (and else stands alone)."""
@@ -33,7 +33,7 @@ _CODE_POINTS = 0x40000
 _UNROLL = 8
 
 
-def prepare(texts: pa.Array, options: VocabularyOptions) -> pa.Array:
+def normalize_texts(texts: pa.Array, options: VocabularyOptions) -> pa.Array:
     """Apply a vocabulary's `normalize`, `lowercase` and `digits: zero` to strings that are not null."""
     if options.normalize:
         # Arrow's own normalizer decomposes but does not compose.

@@ -24,7 +24,7 @@ class Segment:
 
     text: str
     trained: bool = False
-    is_remark: bool = False
+    is_elision: bool = False
     """Whether the text describes what is left out here, instead of coming from the record."""
 
 
@@ -34,10 +34,10 @@ class Transcript:
 
     feature: str
     summary: str
-    stretches: list[Segment]
+    segments: list[Segment]
 
 
-def transcripts(
+def make_transcripts(
     record: Mapping[str, Any], features: Mapping[str, FeatureInfo], vocabulary_of: Callable[[str], Vocabulary]
 ) -> Iterator[Transcript]:
     """Yield a transcript of each feature that holds a chat or has a loss feature."""
@@ -79,9 +79,9 @@ def _split_into_segments(ids: Indices, trained: Mask, vocabulary: Vocabulary) ->
         yield from _shorten(both[len(skipped) :], bool(trained[start]))
         previous = start
     if bounds[-1] < end:
-        yield Segment(f"{len(ids) - bounds[-1]:,} more tokens", is_remark=True)
+        yield Segment(f"{len(ids) - bounds[-1]:,} more tokens", is_elision=True)
     elif end < len(ids):
-        yield Segment(f"{text_of(end, end + 1) or ids[-1]} ×{len(ids) - end:,}", is_remark=True)
+        yield Segment(f"{text_of(end, end + 1) or ids[-1]} ×{len(ids) - end:,}", is_elision=True)
 
 
 def _shorten(text: str, trained: bool) -> Iterator[Segment]:
@@ -91,5 +91,5 @@ def _shorten(text: str, trained: bool) -> Iterator[Segment]:
         yield Segment(text, trained)
         return
     yield Segment(text[:_END_CHARACTERS], trained)
-    yield Segment(f"{hidden:,} more characters", trained, is_remark=True)
+    yield Segment(f"{hidden:,} more characters", trained, is_elision=True)
     yield Segment(text[-_END_CHARACTERS:], trained)

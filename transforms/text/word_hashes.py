@@ -51,23 +51,23 @@ def word_hashes(column: pa.Array, *, symbols: bool = False) -> tuple[Indices, In
 
 
 @inline
-def extended(ngram: int, word: int) -> int:
+def extend_ngram(ngram: int, word: int) -> int:
     """Return the hash of an n-gram after appending `word`. The empty n-gram's hash is 0."""
     return wrapping_add(wrapping_multiply(ngram, _MULTIPLIER), word)
 
 
 @inline
-def hash_runs(words: Ints, start: int, end: int, length: int, out: OutInts) -> int:
+def hash_ngrams(words: Ints, start: int, end: int, length: int, out: OutInts) -> int:
     """Fill `out` with the rolling hash of each n-gram of `length` words in `words[start:end]`. Return the count."""
     if end - start < length:
         return 0
     ngram, weight = 0, 1
     for at in range(start, start + length):
-        ngram, weight = extended(ngram, words[at]), wrapping_multiply(weight, _MULTIPLIER)
+        ngram, weight = extend_ngram(ngram, words[at]), wrapping_multiply(weight, _MULTIPLIER)
     out[0] = ngram
     for index in range(1, end - start - length + 1):
         leaving = wrapping_multiply(words[start + index - 1], -weight)
-        ngram = extended(ngram, wrapping_add(words[start + index - 1 + length], leaving))
+        ngram = extend_ngram(ngram, wrapping_add(words[start + index - 1 + length], leaving))
         out[index] = ngram
     return end - start - length + 1
 

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from recordmill.loaders import foreign
+from recordmill.loaders import record_files
 from support import commands
 from support.builds import parse_record, raw_records
 from support.loader_data import plain
@@ -159,5 +159,5 @@ def test_wrong_arguments(run, monkeypatch):
     write_records("a", [record({"x": [1], "y": [1]})])
     assert run("verify", "b*")[::2] == (1, "error: no file matches b*\n")
     assert run("stats", "a", ".")[0] == run("stats", "a", "--split", "train")[0] == 2
-    monkeypatch.setattr(foreign, "MAX_FEATURES", 1)
+    monkeypatch.setattr(record_files, "MAX_FEATURES", 1)
     assert "more than 1 different features" in run("stats", "a")[2]

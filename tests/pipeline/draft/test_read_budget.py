@@ -23,7 +23,7 @@ from recordmill.pipeline.draft.document import to_dict
 from recordmill.pipeline.draft.draft import draft_spec
 from recordmill.schemas.errors import CheckError, InputError
 from recordmill.transforms.sources.listing import list_files
-from recordmill.transforms.storage import glance
+from recordmill.transforms.storage import read_budget
 from support.direct import convert
 
 PACKERS = {"": bytes, ".gz": gzip.compress, ".xz": lambda b: lzma.compress(b, preset=0), ".zst": zstandard.compress}
@@ -31,8 +31,8 @@ PACKERS = {"": bytes, ".gz": gzip.compress, ".xz": lambda b: lzma.compress(b, pr
 
 @pytest.fixture(autouse=True)
 def small_limits(monkeypatch):
-    monkeypatch.setattr(glance, "HEAD_MEMBERS", 20)
-    monkeypatch.setattr(glance, "HEAD_COST", 1 << 20)
+    monkeypatch.setattr(read_budget, "HEAD_MEMBERS", 20)
+    monkeypatch.setattr(read_budget, "HEAD_COST", 1 << 20)
     monkeypatch.setattr(listing, "MANY_FILES", 20)
     monkeypatch.setattr(pickle_heads, "SMALL_BYTES", 2000)
     monkeypatch.setattr(pickle_heads, "MAX_OPCODES", 15_000)
@@ -236,11 +236,11 @@ WITHOUT_A_HEAD = {
 
 @pytest.mark.parametrize("name", WITHOUT_A_HEAD)
 def test_input_that_cannot_be_sampled_needs_whole(mill, name, monkeypatch):
-    monkeypatch.setattr(glance, "ALLOWANCE", 2 << 20)
+    monkeypatch.setattr(read_budget, "BUDGET_BYTES", 2 << 20)
     path = str(mill.write(name, WITHOUT_A_HEAD[name]()))
     with pytest.raises(InputError, match=r"cannot be drafted in seconds: .*Add --whole"):
         draft_spec(path)
-    assert glance.current() is None
+    assert read_budget.current() is None
     assert "from all" in draft_spec(path, whole=True).notes[0]
 
 

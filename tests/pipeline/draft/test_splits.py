@@ -13,7 +13,7 @@ from recordmill.pipeline.draft import listing
 from recordmill.pipeline.draft.document import to_dict
 from recordmill.pipeline.draft.draft import draft_spec
 from recordmill.schemas.errors import InputError
-from recordmill.transforms.storage import glance
+from recordmill.transforms.storage import read_budget
 from support.direct import convert
 
 
@@ -124,7 +124,7 @@ def test_a_large_split_does_not_hide_another(mill, monkeypatch):
 
 
 def test_an_archive_whose_head_shows_one_split_must_be_seen_whole(mill, monkeypatch):
-    monkeypatch.setattr(glance, "HEAD_MEMBERS", 3)
+    monkeypatch.setattr(read_budget, "HEAD_MEMBERS", 3)
     names = [*(f"train/{number}.csv" for number in range(9)), "test/0.csv"]
     path = written(mill, tables(names), "d.zip")
     with pytest.raises(InputError, match=r"other splits may follow\. Add --whole"):

@@ -21,7 +21,7 @@ from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from recordmill.pipeline import build
 from recordmill.schemas import CheckError, InputError, RecordmillError, SpecError
 from recordmill.transforms.dataset import history, versions
-from recordmill.transforms.runtime.remote_errors import note_place, recover
+from recordmill.transforms.runtime.remote_errors import attach_location, recover_error
 from recordmill.transforms.storage import storage
 from support import emulators
 from support.days import check_nights
@@ -225,9 +225,9 @@ def test_an_interrupt_cancels_the_job(gcs, dataflow, monkeypatch):
     [SpecError("a\n  b", ("steps", 2)), InputError("c: d", 1 << 40), CheckError("e\n\nf"), RecordmillError("g")],
 )
 def test_an_error_survives_as_the_text_of_a_traceback(error):
-    note_place(error)
+    attach_location(error)
     text = "Error message from worker: " + "".join(traceback.format_exception(error))
-    found = recover(f"Dataflow pipeline failed. State: FAILED, Error:\n{text}")
+    found = recover_error(f"Dataflow pipeline failed. State: FAILED, Error:\n{text}")
     assert (type(found), str(found)) == (type(error), str(error))
     assert [getattr(found, key, None) for key in ("at", "position")] == [
         getattr(error, key, None) for key in ("at", "position")

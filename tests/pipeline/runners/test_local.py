@@ -6,7 +6,7 @@ import pytest
 
 from recordmill.pipeline.runners.local import run_locally
 from recordmill.transforms.engine.phases import Delivery, Program
-from recordmill.transforms.runtime.monitor import monitor_of
+from recordmill.transforms.runtime.monitor import get_monitor
 from support.programs import EXPECTED, sample_program
 
 
@@ -35,7 +35,7 @@ def two_workers(work, later):
 
 def wait_for_failure(stopped):
     for _ in range(6000):
-        if monitor_of("test").failure:
+        if get_monitor("test").failure:
             stopped.append(sum(range(1_000_000)))
             return
         threading.Event().wait(0.01)

@@ -17,4 +17,4 @@ def test_the_wheel_is_valid_and_pins_what_the_spec_needs(tmp_path):
         info, _ = parse_wheel(wheel, "recordmill")
         assert [line.split(",")[0] for line in wheel.read(f"{info}/RECORD").decode().splitlines()] == wheel.namelist()
         assert all(f"Requires-Dist: {each}\n" in wheel.read(f"{info}/METADATA").decode() for each in more)
-        assert "recordmill/pipeline/commands/building.py" in wheel.namelist()
+        assert "recordmill/pipeline/commands/build.py" in wheel.namelist()

@@ -7,7 +7,7 @@ import pytest
 from recordmill.schemas import CheckError, RecordmillError
 from recordmill.transforms.shuffle import buckets
 from recordmill.transforms.shuffle.buckets import Bucket
-from recordmill.transforms.shuffle.shares import Share
+from recordmill.transforms.shuffle.slices import RunSlice
 from recordmill.transforms.steps.dedupe import Dedupe
 from recordmill.transforms.steps.group import Group
 from support.builds import read_rejects
@@ -62,14 +62,14 @@ def test_a_lost_or_repeated_block_publishes_nothing(mill, monkeypatch, shuffle, 
         if not done:
             done.append(True)
             received = list(received)
-            runs, stretch = [share.run for share in received], received[0].stretch
+            runs, key_range = [run_slice.run for run_slice in received], received[0].key_range
             run = max(runs, key=lambda run: len(run.block))
             table = run.block.load()
             swapped = table.take([0, *range(len(table) - 1)])
-            swapped = Bucket.of([(run.side, swapped)]).runs[0]
+            swapped = Bucket.of([(run.tag, swapped)]).runs[0]
             others = [each for each in runs if each is not run]
             runs = {"lose": others, "repeat": [*runs, replace(run)], "swap": [*others, swapped]}[damage]
-            received = [Share(each, stretch) for each in runs]
+            received = [RunSlice(each, key_range) for each in runs]
         return open_all(received) if received else iter(())
 
     monkeypatch.setattr(buckets, "_buckets", damaged)

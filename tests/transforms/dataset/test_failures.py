@@ -18,7 +18,7 @@ from recordmill.pipeline import build
 from recordmill.schemas import CheckError, RecordmillError
 from recordmill.transforms import builds
 from recordmill.transforms.dataset import history, versions
-from recordmill.transforms.dataset.watching import Watched
+from recordmill.transforms.dataset.input_files import InputSnapshot
 from recordmill.transforms.publish import publish
 from recordmill.transforms.storage import storage
 from support import emulators, nightly
@@ -133,7 +133,7 @@ def test_a_signal_in_the_middle_of_a_build(night, number):
 
 
 def test_a_worker_process_that_dies(night, monkeypatch):
-    monkeypatch.setattr("recordmill.transforms.runtime.offload.WORTH_A_PROCESS", 0)
+    monkeypatch.setattr("recordmill.transforms.runtime.offload.MIN_OFFLOAD_BYTES", 0)
     night.write(
         "step.py", f"import os\ndef run(batch):\n    return batch if os.getpid() == {os.getpid()} else os._exit(9)\n"
     )
@@ -177,7 +177,7 @@ def test_of_two_builds_at_once_one_publishes(night, held, monkeypatch, request, 
     for word in ("one", "two"):
         night.feed(word)
         publication, results = held()
-        steps.append((replace(publication, watched=Watched()), results))
+        steps.append((replace(publication, input_snapshot=InputSnapshot()), results))
     errors = at_once(monkeypatch, *steps)
     (loser,) = filter(None, errors)
     assert (loser.exit_status, f"another build published {night.current} while" in str(loser)) == (1, True)

@@ -92,11 +92,11 @@ def test_prune_removes_only_what_the_product_wrote(night):
 def test_prune_spares_a_build_while_its_lease_is_renewed(tmp_path, monkeypatch):
     dataset, now = str(tmp_path), time.time()
     folder = Destination.new(dataset).folder
-    leases.take(folder, leases.ATTENDED)
+    leases.take(folder, leases.RENEWED_TERM)
     storage.write_bytes(f"{folder}/n-train.tfrecord-00000-of-00001", b"")
 
     def removed_at(terms):
-        monkeypatch.setattr(time, "time", lambda: now + terms * leases.ATTENDED)
+        monkeypatch.setattr(time, "time", lambda: now + terms * leases.RENEWED_TERM)
         return [each.removed for each in history.prune(dataset, 0)]
 
     assert removed_at(0.9) == [False]
@@ -108,7 +108,7 @@ def test_prune_spares_a_build_while_its_lease_is_renewed(tmp_path, monkeypatch):
 
 def test_a_revoked_lease_cannot_be_renewed(tmp_path):
     folder = Destination.new(str(tmp_path)).folder
-    leases.take(folder, leases.DETACHED)
+    leases.take(folder, leases.DETACHED_TERM)
     assert not leases.revoke(folder)
     assert leases.revoke(folder, even_if_running=True)
     with pytest.raises(RecordmillError, match="given up as abandoned"):

@@ -113,12 +113,12 @@ def test_an_input_that_changes_during_a_build_fails_it(night, name):
 
 def test_media_that_arrive_during_a_build_wait_for_the_next(everything):
     spec = resolve_spec(everything.spec)
-    watched = with_media(spec, list_inputs(spec)).watched()
+    input_snapshot = with_media(spec, list_inputs(spec)).input_snapshot()
     everything.write("media/new.jpg", "1")
-    watched.check(everything.out)
+    input_snapshot.check(everything.out)
     os.remove(everything.folder / "media/deep/a.jpg")
     with pytest.raises(InputError, match="changed or vanished"):
-        watched.check(everything.out)
+        input_snapshot.check(everything.out)
 
 
 def test_a_log_of_the_build_among_the_media_is_no_input(everything):

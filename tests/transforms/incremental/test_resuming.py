@@ -155,7 +155,7 @@ def test_nothing_is_taken_from_a_running_build_or_a_partition_without_its_record
     with pytest.raises(CheckError):
         days.build()
     (failed,) = history.list_versions(str(days.out))
-    leases.take(failed.folder, leases.DETACHED)
+    leases.take(failed.folder, leases.DETACHED_TERM)
     days.define(vocabularies={}, steps=[], features={"n": "int64"})
     current = days.build()
     assert len(days.read) == 2

@@ -13,7 +13,7 @@ import pytest
 from recordmill.pipeline import build
 from recordmill.schemas import CheckError, InputError, SpecError
 from recordmill.transforms.dataset.history import list_versions
-from recordmill.transforms.runtime.pickles import load_summary
+from recordmill.transforms.runtime.safe_pickle import load_summary
 from recordmill.transforms.storage import storage
 from support import days as support
 from support.builds import Built

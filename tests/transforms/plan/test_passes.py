@@ -158,7 +158,7 @@ def test_the_sample_rate_is_that_of_the_first_row_to_reach_the_step(mill, second
     built = mill.build(spec_of(mill, steps, features, checks={"max_rejected": 1}))
     assert [built.tokens(second_vocabulary)[ids[0]] for ids in built.column("b")] == ["Two"]
     assert [(reject["line"], reject["reason"]) for reject in built.rejects] == [(4, "sample_rate")]
-    assert history._erase(str(built.folder)) == [], "prune knows the saved rate for one of its own files"
+    assert history._delete_own_files(str(built.folder)) == [], "prune knows the saved rate for one of its own files"
 
 
 class Largest(Analysis):

@@ -85,7 +85,7 @@ def splits_of_rows(outcome):
 @pytest.mark.parametrize("seed", range(40))
 def test_pruning_changes_nothing(mill, monkeypatch, seed):
     def keep_everything(branch, last, checks):
-        read_plan = replace(branch.read_plan, opaque=any(step.is_function for step in branch.steps))
+        read_plan = replace(branch.read_plan, has_user_function=any(step.is_function for step in branch.steps))
         return replace(branch, read_plan=read_plan)
 
     spec = random_spec(mill, seed)

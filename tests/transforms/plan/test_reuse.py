@@ -6,7 +6,7 @@ import pytest
 
 from recordmill.loaders import open_dataset
 from recordmill.pipeline import build
-from recordmill.pipeline.specs import resolve_spec, varied
+from recordmill.pipeline.specs import apply_variant_flags, resolve_spec
 from recordmill.schemas import CheckError, SpecError
 from support.builds import Built
 from support.direct import convert, plan_of
@@ -115,7 +115,7 @@ def test_a_join_that_only_brings_the_label_goes_with_it(mill):
         "features": {"x": "int64", "label": "int64"},
         "splits": {**HALVES, "key": "k"},
     }
-    build(varied(resolve_spec(mill.spec(spec)), None, "test", ["label"]), mill.folder / "out", workers=1)
+    build(apply_variant_flags(resolve_spec(mill.spec(spec)), None, "test", ["label"]), mill.folder / "out", workers=1)
     assert Built(mill.folder / "out").records("test") == [{"x": [7]}]
 
 
@@ -161,7 +161,11 @@ def test_without_leaves_the_other_features_as_they_were(mill, case):
     }[case]
     spec = {"source": csv_source(mill, "a,b", [("007", 10), ("9", 30)]), "steps": steps, "features": features}
     whole, (dropped, kept) = mill.build(spec, "whole"), features
-    build(varied(resolve_spec(mill.spec(spec)), str(whole.dataset), "test", [dropped]), mill.folder / "out", workers=1)
+    build(
+        apply_variant_flags(resolve_spec(mill.spec(spec)), str(whole.dataset), "test", [dropped]),
+        mill.folder / "out",
+        workers=1,
+    )
     assert Built(mill.folder / "out").records("test") == [{kept: values} for values in whole.column(kept)]
 
 
@@ -176,7 +180,7 @@ def test_whole_numbers_are_floats_where_the_lenders_were(mill):
 def test_into_split_borrows_from_the_current_version_if_there_is_one(mill, trained):
     spec = resolve_spec(mill.spec(SPEC))
     with pytest.raises(SpecError, match="--into-split test would fit"):
-        varied(spec, "current", "test", [], str(mill.folder / "empty"))
+        apply_variant_flags(spec, "current", "test", [], str(mill.folder / "empty"))
     done = mill.run("build", "spec.yaml", "--output", "trained", "--fitted-from", "current", "--into-split", "test")
     assert done.returncode == 0, done.stderr
     assert [record["x"] for record in Built(mill.folder / "trained").records("test")] == [[0.5], [2]]

@@ -10,7 +10,7 @@ import pytest
 from recordmill.loaders import open_dataset
 from recordmill.pipeline import build
 from recordmill.pipeline.preview import preview
-from recordmill.pipeline.specs import resolve_spec, varied
+from recordmill.pipeline.specs import apply_variant_flags, resolve_spec
 from recordmill.schemas import InputError, SpecError, load_spec
 from support.direct import convert
 
@@ -189,7 +189,7 @@ def test_paths_name_the_splits_and_a_plain_one_is_train(mill):
     built = mill.build(spec)
     assert (built.column("n"), built.column("n", "test")) == ([[1], [3]], [[2], [4]])
     assert [shard["input"] for shard in built.manifest["splits"]["test"]["shards"]] == ["b.csv", "d.csv"]
-    one_split = varied(resolve_spec(mill.spec(spec)), None, "all", ())
+    one_split = apply_variant_flags(resolve_spec(mill.spec(spec)), None, "all", ())
     assert build(one_split, mill.folder / "all").manifest.splits["all"].records == 4
 
 

@@ -11,7 +11,7 @@ from recordmill.transforms.kernels.arrays import canonical
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.fan_out import FanOut
 from recordmill.transforms.rows.shared import unshare
-from recordmill.transforms.shuffle.spill import Spool
+from recordmill.transforms.shuffle.spill import SpillStore
 from support.direct import batch_sizes, convert, plan_of
 from support.specs import INTS, csv_source, jsonl_source, python_step, tokenize
 
@@ -29,7 +29,7 @@ def test_children_are_their_parents_repeated(tiny_pieces, seed):
     fan_out = FanOut(Batch({"text": canonical(pa.array(texts))}, rows, 0 * rows), counts, None)
     batches = [fan_out.children(*piece) for piece in fan_out.pieces()]
     found = [
-        (*batch.place(row), text)
+        (*batch.full_position(row), text)
         for batch in batches
         for row, text in enumerate(unshare(batch.columns["text"]).tolist())
     ]
@@ -97,12 +97,12 @@ GROWING = {
 def test_the_bytes_that_travel_grow_with_the_input_and_not_with_its_square(mill, monkeypatch, name):
     def traffic(sentences):
         sizes = []
-        monkeypatch.setattr(Spool, "put", lambda spool, table: sizes.append(table.nbytes) or put(spool, table))
+        monkeypatch.setattr(SpillStore, "put", lambda spill, table: sizes.append(table.nbytes) or put(spill, table))
         spec = {"source": jsonl_source(mill, documents(sentences)), "steps": GROWING[name], "features": {"id": "int64"}}
         convert(mill, {**spec, "vocabularies": {"v": {"tokenizer": "whitespace"}}})
         return sum(sizes)
 
-    put = Spool.put
+    put = SpillStore.put
     assert traffic(1600) < 5 * traffic(400)
 
 

@@ -46,8 +46,8 @@ def python_number(text):
 
 def test_integers_are_exact():
     texts = list(number_texts(random.Random(4), 20_000))
-    values, faults = parse_numbers(spans(texts), "int64")
-    faulty = {row for fault in faults for row in fault.rows.tolist()}
+    values, row_errors = parse_numbers(spans(texts), "int64")
+    faulty = {row for row_error in row_errors for row in row_error.rows.tolist()}
     for row, (text, value) in enumerate(zip(texts, values.to_pylist(), strict=True)):
         exact = python_number(text)
         expected = int(exact) if exact is not None and -(2**63) <= exact < 2**63 and exact == int(exact) else None
@@ -57,8 +57,8 @@ def test_integers_are_exact():
 @pytest.mark.parametrize(("kind", "decimal"), [("float64", "."), ("float32", "."), ("float64", ",")])
 def test_floats_equal_pythons(kind, decimal):
     texts = [*number_texts(random.Random(5), 20_000), "1e400", "1e-400", "3.4028235e38", "3.4028236e38", "-0"]
-    values, faults = parse_numbers(spans([text.replace(".", decimal) for text in texts]), kind, decimal)
-    faulty = {row for fault in faults for row in fault.rows.tolist()}
+    values, row_errors = parse_numbers(spans([text.replace(".", decimal) for text in texts]), kind, decimal)
+    faulty = {row for row_error in row_errors for row in row_error.rows.tolist()}
     for row, (text, value) in enumerate(zip(texts, values.to_pylist(), strict=True)):
         with np.errstate(over="ignore"):
             expected = math.inf if python_number(text) is None else float(np.dtype(kind).type(float(text)))

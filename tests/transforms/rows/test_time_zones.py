@@ -6,7 +6,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from recordmill.transforms.rows.duck import ZONE_ABBREVIATION, connection
+from recordmill.transforms.rows.duckdb_queries import ZONE_ABBREVIATION, connection
 from support.direct import convert
 from support.specs import csv_source, jsonl_source
 

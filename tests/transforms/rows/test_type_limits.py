@@ -21,9 +21,9 @@ TICKS = [0, 1, -1, 1_588_291_200_123, -(10**15) - 1, 2**62, -(2**62)]
 
 
 def converted(column, kind, **options):
-    values, faults = convert_cells(column, kind, **options)
+    values, row_errors = convert_cells(column, kind, **options)
     values = values.cast(pa.int64()) if kind == "timestamp" else values
-    return values.to_pylist(), {int(row): fault.reason for fault in faults for row in fault.rows}
+    return values.to_pylist(), {int(row): row_error.reason for row_error in row_errors for row in row_error.rows}
 
 
 def built_from(mill, columns, features, steps=(), source=(), **options):

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from recordmill.schemas import RecordmillError
-from recordmill.transforms.output.order import Sink
+from recordmill.transforms.output.order import RecordSink
 from recordmill.transforms.runtime.monitor import Monitor
-from recordmill.transforms.shuffle import shares
+from recordmill.transforms.shuffle import slice_run
 from recordmill.transforms.shuffle.buckets import local_buckets
-from recordmill.transforms.shuffle.shares import Stretch
-from recordmill.transforms.shuffle.spill import Spool
+from recordmill.transforms.shuffle.slices import KeyRange
+from recordmill.transforms.shuffle.spill import SpillStore
 from support.runs import expected_buckets, rows_of, runs_of
 from support.specs import csv_source
 
@@ -27,9 +27,9 @@ def case(seed, buckets):
 @pytest.mark.parametrize("on_disk", [True, False])
 def test_every_row_reaches_the_bucket_of_its_key(tiny_pieces, tmp_path, buckets, on_disk):
     keys, bounds = case(buckets, buckets)
-    runs, found = runs_of(keys, Spool(str(tmp_path) if on_disk else None), 12), []
+    runs, found = runs_of(keys, SpillStore(str(tmp_path) if on_disk else None), 12), []
     before = set(tmp_path.iterdir())
-    for bucket in local_buckets(runs, Stretch.whole(bounds)):
+    for bucket in local_buckets(runs, KeyRange.whole(bounds)):
         found.append((bucket.index, rows_of(bucket)))
         assert not bucket.single_key or len(set(keys[found[-1][1]])) == 1
     assert found == expected_buckets(keys, bounds)
@@ -38,15 +38,15 @@ def test_every_row_reaches_the_bucket_of_its_key(tiny_pieces, tmp_path, buckets,
 
 @pytest.mark.parametrize(("buckets", "count"), [(160, 160), (161, 13), (25_600, 160), (25_601, 30)])
 def test_a_run_is_cut_into_few_slices(buckets, count):
-    [run] = runs_of(np.arange(buckets), Spool(), 1)
-    cut = [share for _, share in shares.shares(run, Stretch.whole(np.arange(1, buckets)))]
+    [run] = runs_of(np.arange(buckets), SpillStore(), 1)
+    cut = [run_slice for _, run_slice in slice_run.slice_run(run, KeyRange.whole(np.arange(1, buckets)))]
     assert len(cut) == count
-    assert [len(share.run.block) for share in cut] == [share.stretch.buckets for share in cut]
+    assert [len(run_slice.run.block) for run_slice in cut] == [run_slice.key_range.buckets for run_slice in cut]
 
 
 @pytest.mark.parametrize("during", ["merging", "buckets"])
 def test_a_stop_does_not_wait_for_the_end_of_a_key_range(mill, tiny_pieces, monkeypatch, during):
-    monitors, done, check, merged, sort = [], [], Monitor.check, shares.merged_runs, Sink.sort
+    monitors, done, check, merged, sort = [], [], Monitor.check, slice_run.merge_slices, RecordSink.sort
 
     def stop(item):
         done.append(item)
@@ -55,10 +55,10 @@ def test_a_stop_does_not_wait_for_the_end_of_a_key_range(mill, tiny_pieces, monk
 
     monkeypatch.setattr(Monitor, "check", lambda monitor: (monitors.append(monitor), check(monitor)))
     if during == "merging":
-        merge = "recordmill.transforms.shuffle.buckets.merged_runs"
-        monkeypatch.setattr(merge, lambda received, spool: merged(map(stop, received), spool))
+        merge = "recordmill.transforms.shuffle.buckets.merge_slices"
+        monkeypatch.setattr(merge, lambda received, spill: merged(map(stop, received), spill))
     else:
-        monkeypatch.setattr(Sink, "sort", lambda sink, bucket: sort(sink, stop(bucket)))
+        monkeypatch.setattr(RecordSink, "sort", lambda sink, bucket: sort(sink, stop(bucket)))
     source = csv_source(mill, "x", [[row] for row in range(1000)])
     with pytest.raises(RecordmillError, match="stopped"):
         mill.build({"source": source, "features": {"x": "int64"}, "output": {"shuffle": True}}, "out", workers=1)

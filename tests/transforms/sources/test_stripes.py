@@ -20,11 +20,11 @@ def stripes(monkeypatch, tiny_pieces):
     counts = []
 
     def counting(*arguments):
-        striped = tasks.in_stripes(*arguments)
+        striped = tasks.stripe_large_files(*arguments)
         counts.append(len(striped))
         return striped
 
-    monkeypatch.setattr("recordmill.transforms.engine.sources.in_stripes", counting)
+    monkeypatch.setattr("recordmill.transforms.engine.sources.stripe_large_files", counting)
     return counts
 
 

@@ -16,14 +16,14 @@ from PIL import Image
 from recordmill.pipeline import build
 from recordmill.pipeline.specs import resolve_spec
 from recordmill.schemas.errors import InputError, SpecError
-from recordmill.schemas.load import Load
+from recordmill.schemas.steps.load import Load
 from recordmill.transforms.accounting.counter import RowCounter
 from recordmill.transforms.kernels.arrays import canonical
-from recordmill.transforms.media.arrays import as_row, in_form, read_array
 from recordmill.transforms.media.audio import to_samples
+from recordmill.transforms.media.errors import UnusableFile
 from recordmill.transforms.media.fetching import Fetcher
 from recordmill.transforms.media.images import to_image
-from recordmill.transforms.media.unusable import Unusable
+from recordmill.transforms.media.npy import cast_to_form, read_array, to_arrow_row
 from recordmill.transforms.plan.graph import ColumnGraph
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.steps.base.context import Context, PlannedStep
@@ -132,7 +132,7 @@ def test_images_are_turned_as_exif_says(kind, orientation):
 def test_a_damaged_image_is_refused_or_decodes_in_tensorflow(kind, options):
     whole, random = saved(Image.fromarray(NOISE), kind, **options), np.random.default_rng(1)
     for size in (0, 1, 30, len(whole) // 2, len(whole) - 40):
-        with pytest.raises(Unusable):
+        with pytest.raises(UnusableFile):
             to_jpeg(whole[:size], None, LIMIT)
     damaged = [whole[:-1], whole[:-2], whole + b"more"]
     for at in random.integers(0, len(whole), 300):
@@ -140,13 +140,13 @@ def test_a_damaged_image_is_refused_or_decodes_in_tensorflow(kind, options):
     for content in damaged:
         try:
             jpeg = to_jpeg(content, None, 1 << 20)
-        except Unusable:
+        except UnusableFile:
             continue
         assert pixels(jpeg).shape[2] == 3
 
 
 def test_a_small_file_of_a_huge_image_is_refused():
-    with pytest.raises(Unusable, match=r"has 2000 x 1000 pixels, which take 5\.7.*max_record_size \(1MiB\)"):
+    with pytest.raises(UnusableFile, match=r"has 2000 x 1000 pixels, which take 5\.7.*max_record_size \(1MiB\)"):
         to_jpeg(saved(Image.new("1", (2000, 1000)), "PNG"), None, 1 << 20)
 
 
@@ -175,7 +175,7 @@ def test_audio_that_is_cut_short_is_refused(kind):
     whole = sound(np.random.default_rng(0).uniform(-0.5, 0.5, 40000), kind=kind)
     assert len(to_samples(whole, None, LIMIT)[0]) == 40000
     for size in (0, 10, len(whole) // 2, len(whole) * 9 // 10):
-        with pytest.raises(Unusable):
+        with pytest.raises(UnusableFile):
             to_samples(whole[:size], None, LIMIT)
 
 
@@ -183,9 +183,9 @@ def test_other_awkward_audio():
     piped = bytearray(sound(TONE))
     piped[4:8] = piped[40:44] = b"\xff" * 4
     assert len(to_samples(bytes(piped), None, LIMIT)[0]) == len(TONE)
-    with pytest.raises(Unusable, match="not finite"):
+    with pytest.raises(UnusableFile, match="not finite"):
         to_samples(sound([0, np.nan], subtype="FLOAT"), None, LIMIT)
-    with pytest.raises(Unusable, match="max_record_size"):
+    with pytest.raises(UnusableFile, match="max_record_size"):
         to_samples(sound(TONE, rate=1), 48000, LIMIT)
 
 
@@ -204,7 +204,7 @@ def test_other_awkward_audio():
     ids=repr,
 )
 def test_arrays_keep_their_values(array):
-    assert as_row(read_array(npy(array), LIMIT)).to_pylist() == [array.tolist()]
+    assert to_arrow_row(read_array(npy(array), LIMIT)).to_pylist() == [array.tolist()]
 
 
 @pytest.mark.parametrize(
@@ -220,19 +220,19 @@ def test_arrays_keep_their_values(array):
     ids=range(6),
 )
 def test_unusable_arrays(content, message):
-    with pytest.raises(Unusable, match=message):
+    with pytest.raises(UnusableFile, match=message):
         read_array(content, LIMIT)
 
 
 def test_arrays_take_the_first_files_type_only_if_they_fit():
-    assert in_form(np.array([1.0, 2.0]), (1, "uint8"), "a").dtype == np.uint8
-    assert in_form(np.array([0.1, np.nan]), (1, "float32"), "a", may_round=True)[0] == np.float32(0.1)
+    assert cast_to_form(np.array([1.0, 2.0]), (1, "uint8"), "a").dtype == np.uint8
+    assert cast_to_form(np.array([0.1, np.nan]), (1, "float32"), "a", may_round=True)[0] == np.float32(0.1)
     for array, kind in [([0.1], "float32"), ([2**53 + 1], "float64"), ([-1], "uint64")]:
-        with pytest.raises(Unusable):
-            in_form(np.array(array), (1, kind), "a")
+        with pytest.raises(UnusableFile):
+            cast_to_form(np.array(array), (1, kind), "a")
     for array, kind in [([0.5], "int64"), ([300], "uint8"), ([1e300], "float32"), (["1"], "int64"), ([[1]], "int64")]:
-        with pytest.raises(Unusable):
-            in_form(np.array(array), (1, kind), "a")
+        with pytest.raises(UnusableFile):
+            cast_to_form(np.array(array), (1, kind), "a")
 
 
 def test_a_later_array_is_rounded_only_for_a_float32_feature(mill):
@@ -265,9 +265,9 @@ def test_remote_files(monkeypatch):
     fsspec.filesystem("memory").pipe({"/load/a": b"one", "/load/[a]": b"two"})
     fetcher = Fetcher("memory://load", 3)
     assert [read.result() for read in fetcher.read_ahead(["a", "[a]", "memory://load/a"])] == [b"one", b"two", b"one"]
-    with pytest.raises(Unusable, match="does not exist"):
+    with pytest.raises(UnusableFile, match="does not exist"):
         fetcher.read("*")
-    with pytest.raises(Unusable, match="holds 3B, more than limits"):
+    with pytest.raises(UnusableFile, match="holds 3B, more than limits"):
         Fetcher("memory://load", 2).read("a")
 
     def time_out(*_, **__):

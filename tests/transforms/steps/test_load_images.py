@@ -10,9 +10,9 @@ import tensorflow as tf
 from PIL import Image, ImageOps, TiffImagePlugin
 
 from recordmill.loaders import open_dataset
-from recordmill.schemas.load import Load
+from recordmill.schemas.steps.load import Load
+from recordmill.transforms.media.errors import UnusableFile
 from recordmill.transforms.media.images import to_image
-from recordmill.transforms.media.unusable import Unusable
 
 NOISE = np.random.default_rng(0).integers(0, 256, (40, 56, 3), np.uint8)
 BLOCKS = np.kron(np.array([[0, 50, 100], [150, 200, 250]], np.uint8), np.ones((8, 8), np.uint8))
@@ -97,7 +97,7 @@ def test_a_png_passes_untouched_only_if_tensorflow_reads_it():
     for content in damaged:
         try:
             png = loaded(content)
-        except Unusable:
+        except UnusableFile:
             continue
         assert np.array_equal(pixels(png), NOISE[:6, :6])
 
@@ -152,7 +152,7 @@ def test_the_full_range_is_that_of_each_type():
     for content in (grey, floats, deep_png(deep, deep, deep), with_alpha, saved(BLOCKS)):
         assert (pixels(loaded(content, white="full")) == BLOCKS[..., None]).all()
     assert (pixels(loaded(zero_is_white, white="full")) == 255 - BLOCKS[..., None]).all()
-    with pytest.raises(Unusable, match="set `white: 65535`"):
+    with pytest.raises(UnusableFile, match="set `white: 65535`"):
         loaded(with_alpha, white=4095)
 
 
@@ -168,7 +168,7 @@ def test_the_full_range_is_that_of_each_type():
     ],
 )
 def test_grey_that_would_be_clipped_or_black_is_refused(samples, white, message):
-    with pytest.raises(Unusable, match=re.escape(message)):
+    with pytest.raises(UnusableFile, match=re.escape(message)):
         loaded(saved(samples, "TIFF"), white=white)
 
 

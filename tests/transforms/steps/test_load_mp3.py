@@ -7,7 +7,7 @@ import pytest
 import soundfile
 
 from recordmill.transforms.media.audio import to_samples
-from recordmill.transforms.media.unusable import Unusable
+from recordmill.transforms.media.errors import UnusableFile
 
 LIMIT = 1 << 28
 ID3V2, ID3V1 = b"ID3\x03\0\0\0\0\1\0" + b"\xff\xfb\x90\0" * 32, b"TAG" + b"\xff" * 125
@@ -60,7 +60,7 @@ def test_joined_files_are_decoded_one_after_the_other(between):
     ids=["rates", "cut", "junk", "junk after xing", "flac", "ogg"],
 )
 def test_what_cannot_be_decoded_to_its_end_is_refused(content, message):
-    with pytest.raises(Unusable, match=message):
+    with pytest.raises(UnusableFile, match=message):
         decoded(content)
 
 

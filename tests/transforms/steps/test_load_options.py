@@ -14,8 +14,8 @@ from PIL import Image
 
 from recordmill.schemas.errors import SpecError
 from recordmill.transforms.media.audio import to_samples
+from recordmill.transforms.media.errors import UnusableFile
 from recordmill.transforms.media.fetching import Fetcher
-from recordmill.transforms.media.unusable import Unusable
 from recordmill.transforms.storage import storage, stores
 from support import emulators
 from support.direct import convert
@@ -122,7 +122,7 @@ def test_a_thin_image_cannot_be_scaled_past_the_limit(mill):
 def test_float_sound_is_exact_or_refused():
     assert to_samples(sound([1, -1, 0.25], subtype="FLOAT"), None, LIMIT)[0].tolist() == [1, -1, 0.25]
     for samples in ([0.0, 4096, -16384], [[2.0, -2.0]]):
-        with pytest.raises(Unusable, match=r"outside \[-1, 1\]"):
+        with pytest.raises(UnusableFile, match=r"outside \[-1, 1\]"):
             to_samples(sound(samples, subtype="FLOAT"), None, LIMIT)
 
 
@@ -135,7 +135,7 @@ def test_a_wav_whose_header_states_too_little_is_whole_or_refused(subtype):
     whole = sound(np.random.default_rng(0).uniform(-0.5, 0.5, 801), subtype=subtype)
     for riff_size in (whole[4:8], struct.pack("<I", 36), bytes(4)):
         for stated in (0, 100):
-            with pytest.raises(Unusable, match=f"states {stated} bytes of samples, but"):
+            with pytest.raises(UnusableFile, match=f"states {stated} bytes of samples, but"):
                 to_samples(whole[:4] + riff_size + whole[8:40] + struct.pack("<I", stated) + whole[44:], None, LIMIT)
     for tail in (b"LIST\x04\0\0\0INFO", b"cue \x04\0\0\0\0\0\0\0", b"TAG" + b"\xe9" * 125, bytes(512), b"\n"):
         assert len(to_samples(whole + tail, None, LIMIT)[0]) == 801
@@ -208,7 +208,7 @@ def test_a_file_on_a_store_takes_one_request(request, monkeypatch, store, method
     assert fetcher.read("empty") == b""
     refused = {"large": "holds 11B", "absent": "does not exist", "../other": "confine", f"{root}/other": "confine"}
     for name, message in refused.items():
-        with pytest.raises(Unusable, match=message):
+        with pytest.raises(UnusableFile, match=message):
             fetcher.read(name)
 
 
@@ -218,5 +218,5 @@ def test_an_object_that_is_stored_in_gzip_is_read_whole(gcs, always_decodes):
     server.always_decodes = always_decodes
     server.put(f"{gcs.rpartition('/')[2]}/a", gzip.compress(b"x" * 5000), contentEncoding="gzip")
     assert Fetcher(gcs, 5000).read("a") == b"x" * 5000
-    with pytest.raises(Unusable, match="max_record_size"):
+    with pytest.raises(UnusableFile, match="max_record_size"):
         Fetcher(gcs, 4999).read("a")

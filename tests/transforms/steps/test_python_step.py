@@ -12,7 +12,7 @@ from recordmill.schemas.errors import RecordmillError, SpecError
 from recordmill.transforms.accounting.counter import RowCounter
 from recordmill.transforms.kernels.arrays import canonical
 from recordmill.transforms.rows.batch import Batch
-from recordmill.transforms.rows.duck import DuckError, query
+from recordmill.transforms.rows.duckdb_queries import DuckError, query
 from recordmill.transforms.runtime.offload import helper_processes
 from recordmill.transforms.steps.base.step import Context
 from recordmill.transforms.steps.registry import make_steps
@@ -69,7 +69,7 @@ def run(mill, function, source=FUNCTIONS, size=12):
     step = step.prepared()
     n = np.arange(12)
     columns = {"n": pa.array(n), "text": canonical(pa.array(list("abcdefghijkl")))}
-    whole = Batch(columns, 100 + n, n % 2, notes={"note": pa.array(-n)})
+    whole = Batch(columns, 100 + n, n % 2, hidden={"note": pa.array(-n)})
     pieces = [whole.take(slice(0, 0)), *(whole.take(slice(at, at + size)) for at in range(0, 12, size))]
     batches = [batch for piece in pieces for batch in step.apply(piece, context)]
     return batches, context.counter.counts.of(step.stage).filtered
@@ -95,8 +95,8 @@ def test_rows_keep_their_position_split_and_notes(mill, function, expected, size
         row
         for batch in batches
         for row in zip(
-            *(column.to_pylist() for column in (batch.columns["n"], batch.columns["m"], batch.notes["note"])),
-            *(index.tolist() for index in (batch.position, batch.split, *batch.fan)),
+            *(column.to_pylist() for column in (batch.columns["n"], batch.columns["m"], batch.hidden["note"])),
+            *(index.tolist() for index in (batch.position, batch.split, *batch.child_indices)),
             strict=True,
         )
     ]
@@ -137,7 +137,7 @@ def test_a_file_as_windows_saves_it(mill):
 
 
 def test_helper_processes_run_the_function_and_report_its_errors(mill, monkeypatch):
-    monkeypatch.setattr("recordmill.transforms.runtime.offload.WORTH_A_PROCESS", 0)
+    monkeypatch.setattr("recordmill.transforms.runtime.offload.MIN_OFFLOAD_BYTES", 0)
     with helper_processes():
         assert run(mill, "process")[0][0].columns["m"][0].as_py() != os.getpid()
         with pytest.raises(RecordmillError, match=r"steps\.py, line 2, in f: KeyError"):

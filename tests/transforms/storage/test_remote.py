@@ -78,7 +78,7 @@ def test_names_and_globs_mean_the_same_everywhere(anywhere):
 
 
 def test_a_file_has_one_stamp_however_it_is_found_and_another_once_rewritten(anywhere, monkeypatch):
-    monkeypatch.setattr(storage, "_WORTH_A_LISTING", 2)
+    monkeypatch.setattr(storage, "_MIN_FILES_TO_LIST", 2)
     path, absent = f"{anywhere}/f.csv", f"{anywhere}/g.csv"
     storage.write_bytes(path, b"1")
     found = storage.info(path)
@@ -112,7 +112,7 @@ def test_an_update_starts_again_if_another_came_between(bucket, first):
 
 
 def test_a_renewal_does_not_bring_back_a_lease_that_was_released_meanwhile(bucket, monkeypatch):
-    folder, write_if = f"{bucket}/version", stores.write_if
+    folder, write_if = f"{bucket}/version", stores.write_if_unchanged
     storage.write_bytes(folder + leases.SUFFIX, leases.Lease(1).encode())
 
     def publish_first(*arguments):
@@ -120,7 +120,7 @@ def test_a_renewal_does_not_bring_back_a_lease_that_was_released_meanwhile(bucke
         leases.release(folder)
         return write_if(*arguments)
 
-    monkeypatch.setattr(stores, "write_if", publish_first)
+    monkeypatch.setattr(stores, "write_if_unchanged", publish_first)
     leases.renew(folder)
     assert leases.is_released(folder)
 
@@ -130,14 +130,14 @@ def test_of_two_builds_that_read_the_same_current_only_one_publishes(bucket, mon
     if parent:
         storage.write_bytes(f"{bucket}/CURRENT", parent.encode())
     ours, theirs = (replace(versions.Destination.new(f"{bucket}/none"), dataset=bucket, parent=parent) for _ in "ab")
-    write_if = stores.write_if
+    write_if = stores.write_if_unchanged
 
     def let_them_win(*arguments):
-        monkeypatch.setattr(stores, "write_if", write_if)
+        monkeypatch.setattr(stores, "write_if_unchanged", write_if)
         versions.make_current(theirs)
         return write_if(*arguments)
 
-    monkeypatch.setattr(stores, "write_if", let_them_win)
+    monkeypatch.setattr(stores, "write_if_unchanged", let_them_win)
     with pytest.raises(RecordmillError, match=f"another build published {theirs.version}"):
         versions.make_current(ours)
     assert versions.current_version(bucket) == theirs.version

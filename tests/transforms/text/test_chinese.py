@@ -11,7 +11,7 @@ from support.texts import text_spec
 @pytest.mark.parametrize("max_bytes", [1 << 20, 5000])
 def test_jieba_segments_alike_in_both_passes(mill, monkeypatch, tiny_pieces, max_bytes):
     rjieba = pytest.importorskip("rjieba")
-    monkeypatch.setattr("recordmill.transforms.text.known_cuts.MAX_BYTES", max_bytes)
+    monkeypatch.setattr("recordmill.transforms.text.chinese.MAX_BYTES", max_bytes)
     rng, words = random.Random(0), ["我们", "研究", "生命", "起源", "北京大学", "，", " ", "mill", "3.5", "🌾", "\n"]
     texts = ["".join(rng.choices(words, k=rng.randrange(6))) for _ in range(400)]
     # Only `train` is counted, so the last pass meets known and new texts side by side.

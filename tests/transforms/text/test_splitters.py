@@ -9,7 +9,7 @@ import pytest
 
 from recordmill.schemas.vocabularies import VocabularyOptions
 from recordmill.transforms.kernels.arrays import BINARY, STRING
-from recordmill.transforms.text.splitters import prepare, split_texts
+from recordmill.transforms.text.splitters import normalize_texts, split_texts
 
 ALPHABET = [*"aZ_09 .,'\t\n\x01\x1c\x7f@[`{/:", *"éßİΣ中，\u3000\xa0\x85\u2028😀²٣ﬁ", "word" * 9, " " * 33]
 
@@ -58,4 +58,4 @@ def test_normalization_equals_python(form):
     texts = random_texts(4, [*ALPHABET, "e\u0301", "ΟΔΟΣ", "한", "Ａ１"])
     options = VocabularyOptions(normalize=form, lowercase=True, digits="zero")
     expected = [re.sub(r"\d", "0", unicodedata.normalize(form.upper(), text).lower()) for text in texts]
-    assert prepare(pa.array(texts, STRING), options).to_pylist() == expected
+    assert normalize_texts(pa.array(texts, STRING), options).to_pylist() == expected

@@ -41,7 +41,7 @@ def test_a_trained_model_serves_on_its_own(mill, kind):
 def test_training_depends_on_the_counts_alone(mill, kind, limit, request, monkeypatch):
     rows, vocabulary = random_rows(), {"tokenizer": kind, "size": 50}
     unlimited = tokenized(mill, rows, vocabulary, {}).vocabularies["v"].model_file
-    monkeypatch.setattr(f"recordmill.transforms.text.training.{limit[0]}", limit[1])
+    monkeypatch.setattr(f"recordmill.transforms.text.subword_training.{limit[0]}", limit[1])
     first = tokenized(mill, rows, vocabulary, {}).vocabularies["v"].model_file
     request.getfixturevalue("tiny_pieces")
     built = mill.build(text_spec(mill, rows[::-1], vocabulary, {}), workers=2)
@@ -50,7 +50,7 @@ def test_training_depends_on_the_counts_alone(mill, kind, limit, request, monkey
 
 @pytest.mark.parametrize(("kind", "max_bytes"), [("bpe", 1), ("unigram", 1 << 20), ("unigram", 150_000)])
 def test_real_text_is_split_about_as_well_as_by_training_on_its_lines(mill, data, monkeypatch, kind, max_bytes):
-    monkeypatch.setattr("recordmill.transforms.text.training.MAX_TEXT_BYTES", max_bytes)
+    monkeypatch.setattr("recordmill.transforms.text.subword_training.MAX_TEXT_BYTES", max_bytes)
     lines = [line for line in (data / "text/alice_11-0.txt").read_text().splitlines() if line]
     outcome = tokenized(mill, [{"text": line} for line in lines], {"tokenizer": kind, "size": 1000}, {})
     file, settings = io.BytesIO(), {"vocab_size": 1001, "character_coverage": 1.0, "bos_id": -1, "eos_id": -1}

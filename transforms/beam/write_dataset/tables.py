@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from recordmill.schemas.errors import InputError
-from recordmill.transforms.text.chat.held import with_exact_chats
+from recordmill.transforms.text.chat.messages import attach_chat_json
 
 
 def is_frame(value: Any) -> bool:
@@ -49,7 +49,7 @@ def table_of_dicts(rows: Sequence[Mapping[str, Any]], chats: frozenset[str] = fr
 
 
 def _to_column(name: Any, values: Any, chats: frozenset[str], *, pandas: bool) -> pa.Array:
-    values = with_exact_chats(name, values, chats)
+    values = attach_chat_json(name, values, chats)
     try:
         try:
             return pa.array(values, from_pandas=pandas)

@@ -13,7 +13,7 @@ from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from apache_beam.transforms.window import GlobalWindows
 
 from recordmill.schemas.errors import InputError, SpecError
-from recordmill.transforms.accounting.stages import transfer
+from recordmill.transforms.accounting.counts import transfer_stage
 from recordmill.transforms.beam.specs import SpecLike, explained, read_document, with_table_source
 from recordmill.transforms.beam.translation import RunProgram
 from recordmill.transforms.beam.write_dataset.numbering import common_schema, key_by_content, number_rows
@@ -28,20 +28,20 @@ from recordmill.transforms.engine.tasks import CountingTask, Shuffle
 from recordmill.transforms.plan.inputs import fingerprint, list_inputs
 from recordmill.transforms.plan.plan import make_plan
 from recordmill.transforms.rows.batch import Batch
-from recordmill.transforms.shuffle.spill import Block, Spool
+from recordmill.transforms.shuffle.spill import Block, SpillStore
+from recordmill.transforms.sources.batches import count_and_type
 from recordmill.transforms.sources.columns import ColumnUse
-from recordmill.transforms.sources.parts import InputFile
+from recordmill.transforms.sources.input_files import InputFile
 from recordmill.transforms.sources.reader import ReadPlan, Rows
-from recordmill.transforms.sources.source import count_and_type
 from recordmill.transforms.steps.base.context import Branch, Context
 from recordmill.transforms.storage import storage
-from recordmill.transforms.text.chat.held import chat_columns
+from recordmill.transforms.text.chat.messages import chat_columns
 
 _FILE = InputFile("PCollection", 0, "", 0, "PCollection")
 """The input file that rejects and the manifest name, since the rows have none."""
 _BATCH_ROWS = (16, 16384)
 _BATCH_BYTES = 4 << 20
-_NUMBERING = Shuffle("Numbering", transfer("the shuffle that numbers the rows"))
+_NUMBERING = Shuffle("Numbering", transfer_stage("the shuffle that numbers the rows"))
 _ELEMENTS, _SCHEMAS, _BLOCKS = "elements", "schemas", "numbered blocks"
 
 
@@ -90,10 +90,10 @@ class WriteDataset(beam.PTransform):
         destination = versions.Destination.new(self._output, force=self._force)
         plan = self._plan.following(destination)
         local = isinstance(elements.pipeline.runner, FnApiRunner) and not storage.is_remote(self._output)
-        spool = Spool(storage.join(destination.folder, versions.WORK) if local else None)
+        spill = SpillStore(storage.join(destination.folder, versions.WORK) if local else None)
         if not elements.windowing.is_default():
             elements |= beam.WindowInto(GlobalWindows())
-        build = Build(plan, destination, fingerprint(plan.spec, plan.inputs, None), spool)
+        build = Build(plan, destination, fingerprint(plan.spec, plan.inputs, None), spill)
         program = build.program(partial(_add_rows, build))
         return elements | RunProgram(program, PUBLISHED, input_channel=_ELEMENTS)
 
@@ -175,7 +175,7 @@ class _NumberRows(CountingTask):
         sizes, [schema] = self.sides
         first = 1 + sum(size for index, size in sizes if index < group[0])
         for batch in number_rows(self.buckets(group, _NUMBERING), first, schema):
-            yield _BLOCKS, (int(batch.position[0]), self.spool.put(pa.table(batch.columns)))
+            yield _BLOCKS, (int(batch.position[0]), self.spill.put(pa.table(batch.columns)))
 
 
 def _block_reader(branch: Branch) -> Read:

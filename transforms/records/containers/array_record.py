@@ -19,9 +19,14 @@ import pyarrow.compute as pc
 from recordmill.schemas.errors import InputError
 from recordmill.schemas.manifest import Shard
 from recordmill.transforms.kernels.spans import as_bytes
-from recordmill.transforms.records.containers.container import CHUNK_BYTES, Container, OpenShard, Piece
+from recordmill.transforms.records.containers.container import CHUNK_BYTES, Chunk, Container, OpenShard
 from recordmill.transforms.records.decode.frames import ARRAY_RECORD_SIGNATURE, BLOCK_BYTES, Frames
-from recordmill.transforms.records.decode.identity import CheckedShard, check_count, check_shard, reading
+from recordmill.transforms.records.decode.shard_checks import (
+    CheckedShard,
+    check_count,
+    check_shard,
+    explain_read_errors,
+)
 from recordmill.transforms.runtime.extras import require_extra
 from recordmill.transforms.storage import storage
 
@@ -41,7 +46,7 @@ class ArrayRecord(Container):
     extra = "arrayrecord"
     copies_remote_shards = True
 
-    def encode(self, blocks: Iterable[pa.Array]) -> Iterator[Piece]:
+    def encode(self, blocks: Iterable[pa.Array]) -> Iterator[Chunk]:
         with tempfile.NamedTemporaryFile(prefix="recordmill-") as file:
             self._write(blocks, file.name)
             while chunk := file.read(CHUNK_BYTES):
@@ -100,7 +105,7 @@ class ArrayRecord(Container):
 
 def has_signature(path: str) -> bool:
     """Return whether a file starts with ArrayRecord's signature."""
-    with reading(path), storage.open_read(path) as file:
+    with explain_read_errors(path), storage.open_read(path) as file:
         return file.read(len(ARRAY_RECORD_SIGNATURE)) == ARRAY_RECORD_SIGNATURE
 
 
@@ -113,7 +118,7 @@ def read_file(path: str, block_bytes: int) -> Iterator[Frames]:
 class _File:
     """An open file, which closes with its last reference. It reads `local`, and its errors name `path`."""
 
-    holds_a_file = True
+    keeps_file_open = True
 
     def __init__(self, path: str, local: str, options: dict[str, Any]) -> None:
         self._path, self._lock = path, threading.Lock()
@@ -176,5 +181,5 @@ def _open_sequential(path: str, expected: Shard | None = None) -> _File:
 
 
 def _fetch(path: str, expected: Shard | None, copy: IO[bytes]) -> None:
-    with reading(path), storage.open_read(path) as file:
+    with explain_read_errors(path), storage.open_read(path) as file:
         shutil.copyfileobj(CheckedShard(file, path, expected) if expected else file, copy, CHUNK_BYTES)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from recordmill.schemas.manifest import Shard
 from recordmill.transforms.records.decode.frames import BLOCK_BYTES, Frames
 
-Piece = NDArray[np.uint8]
+Chunk = NDArray[np.uint8]
 CHUNK_BYTES = 1 << 20
 """A chunk of this size stays in the CPU cache between its checksum and its write."""
 
@@ -23,7 +23,7 @@ CHUNK_BYTES = 1 << 20
 class OpenShard(Protocol):
     """A shard that is open for random access."""
 
-    holds_a_file: bool
+    keeps_file_open: bool
     """Whether it keeps a file descriptor open."""
 
     def payload(self, number: int) -> bytes:
@@ -49,7 +49,7 @@ class Container(ABC):
         return f"{dataset}-{split}.{self.file_format}-{index:05}-of-{count:05}"
 
     @abstractmethod
-    def encode(self, blocks: Iterable[pa.Array]) -> Iterator[Piece]:
+    def encode(self, blocks: Iterable[pa.Array]) -> Iterator[Chunk]:
         """Yield the bytes of a shard, given arrays of framed records. The bytes must not depend on the batching."""
 
     @abstractmethod

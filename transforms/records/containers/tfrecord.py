@@ -11,10 +11,10 @@ from recordmill.schemas.errors import InputError
 from recordmill.schemas.manifest import Shard
 from recordmill.transforms.kernels.arrays import Indices, data_of, joined_bytes, number_array, offsets_from, offsets_of
 from recordmill.transforms.kernels.spans import as_bytes
-from recordmill.transforms.records.containers.container import CHUNK_BYTES, Container, OpenShard, Piece
-from recordmill.transforms.records.decode.frames import BLOCK_BYTES, Frames, read_frames, unframed
-from recordmill.transforms.records.decode.identity import check_count, check_shard, reading
-from recordmill.transforms.records.encoder import FRAMING
+from recordmill.transforms.records.containers.container import CHUNK_BYTES, Chunk, Container, OpenShard
+from recordmill.transforms.records.decode.frames import BLOCK_BYTES, Frames, read_frames, strip_framing
+from recordmill.transforms.records.decode.shard_checks import check_count, check_shard, explain_read_errors
+from recordmill.transforms.records.encode.wire import FRAMING
 from recordmill.transforms.storage import plain, storage
 
 _GZIP_LEVEL = 2
@@ -30,7 +30,7 @@ class TFRecord(Container):
     def shard_name(self, dataset: str, split: str, index: int, count: int) -> str:
         return super().shard_name(dataset, split, index, count) + (".gz" if self.compression == "gzip" else "")
 
-    def encode(self, blocks: Iterable[pa.Array]) -> Iterator[Piece]:
+    def encode(self, blocks: Iterable[pa.Array]) -> Iterator[Chunk]:
         return _gzip(_split_into_chunks(blocks)) if self.compression == "gzip" else _split_into_chunks(blocks)
 
     def read(
@@ -66,15 +66,15 @@ def index_lines(sizes: Indices) -> bytes:
 class _IndexedShard:
     """A shard read by byte ranges from its index, so that no file stays open and a remote one needs no copy."""
 
-    holds_a_file = False
+    keeps_file_open = False
 
     def __init__(self, path: str, offsets: Indices) -> None:
         self._path, self._offsets = path, offsets
 
     def payload(self, number: int) -> bytes:
         start, stop = self._offsets[number : number + 2].tolist()
-        with reading(self._path):
-            payload = unframed(plain.read_range(self._path, start, stop - start))
+        with explain_read_errors(self._path):
+            payload = strip_framing(plain.read_range(self._path, start, stop - start))
         if payload is None:
             raise InputError(
                 f"{self._path}: record {number + 1}, byte offset {start}: the record or its index is damaged"
@@ -85,7 +85,7 @@ class _IndexedShard:
 def _read_index(folder: str, shard: Shard) -> Indices:
     """Return where each record of a shard starts, and where the last one ends."""
     path = storage.join(folder, str(shard.index))
-    with reading(path):
+    with explain_read_errors(path):
         content = storage.read_bytes(path)
     try:
         sizes = np.fromstring(content, np.int64, sep=" ")[1::2]
@@ -97,7 +97,7 @@ def _read_index(folder: str, shard: Shard) -> Indices:
     return offsets
 
 
-def _split_into_chunks(blocks: Iterable[pa.Array]) -> Iterator[Piece]:
+def _split_into_chunks(blocks: Iterable[pa.Array]) -> Iterator[Chunk]:
     for framed in blocks:
         offsets = offsets_of(framed)
         data = data_of(framed)[offsets[0] : offsets[-1]]
@@ -105,7 +105,7 @@ def _split_into_chunks(blocks: Iterable[pa.Array]) -> Iterator[Piece]:
             yield data[start : start + CHUNK_BYTES]
 
 
-def _gzip(chunks: Iterable[Piece]) -> Iterator[Piece]:
+def _gzip(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
     """Yield one gzip stream without a timestamp. zlib is fed equal chunks, so that batching cannot change the bytes."""
     compressor, pending = zlib.compressobj(_GZIP_LEVEL, wbits=31), bytearray()
     for chunk in chunks:

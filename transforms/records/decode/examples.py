@@ -17,7 +17,7 @@ from recordmill.transforms.kernels.arrays import (
 )
 from recordmill.transforms.kernels.spans import Spans
 from recordmill.transforms.records.decode.wire import BYTES, FLOATS, INTS, NO_KIND, collect, index_records
-from recordmill.transforms.rows.faults import Fault, faults_at
+from recordmill.transforms.rows.row_errors import RowError, row_errors_at
 
 KINDS = {"int64": INTS, "float32": FLOATS, "bytes": BYTES}
 _NAMES = {tag: name for name, tag in KINDS.items()}
@@ -36,12 +36,12 @@ class ParsedRecords:
         names, codes = Spans.of(keys.dictionary), numbers_of(keys.indices, np.int32)
         if len(unreadable := names.not_utf8()):
             malformed[rows[np.isin(codes, unreadable)]] = True
-        self.faults = faults_at(
+        self.row_errors = row_errors_at(
             np.flatnonzero(malformed), Reason.BAD_RECORD, "the record is neither an Example nor a SequenceExample"
         )
         # Each name has two groups of entries: features, then feature lists. Malformed records go into one more.
         groups, group_count = 2 * codes + entries[:, _IS_LIST], 2 * len(names)
-        if self.faults:
+        if self.row_errors:
             groups[malformed[rows]] = group_count
         order = np.argsort(groups.astype(np.min_scalar_type(group_count)), kind="stable")
         bounds = offsets_from(np.bincount(groups, minlength=group_count)[:group_count])
@@ -54,22 +54,22 @@ class ParsedRecords:
     def __len__(self) -> int:
         return len(self.index.malformed)
 
-    def feature(self, name: str, *, stepped: bool) -> "Stored":
+    def feature(self, name: str, *, is_feature_list: bool) -> "StoredFeature":
         """Return a feature or feature list of all the records. It need not occur in any."""
-        entries = self.index.entries.take(self.keys.get((name, stepped), np.zeros(0, np.int64)), axis=0)
+        entries = self.index.entries.take(self.keys.get((name, is_feature_list), np.zeros(0, np.int64)), axis=0)
         if not (last := np.diff(entries[:, _ROW], append=-1) != 0).all():
             entries = entries[last]  # If a record repeats a key, the last entry wins.
         rows, firsts = entries[:, _ROW], entries[:, _FIRST_CELL]
-        if not stepped:
+        if not is_feature_list:
             cells = np.full(len(self), -1)
             cells[rows] = firsts
-            return Stored(self, cells)
+            return StoredFeature(self, cells)
         lengths, present = np.zeros(len(self), np.int64), np.zeros(len(self), np.bool_)
         lengths[rows], present[rows] = entries[:, _END_CELL] - firsts, True
-        return Stored(self, ranges(firsts, lengths[rows]), offsets_from(lengths), present)
+        return StoredFeature(self, ranges(firsts, lengths[rows]), offsets_from(lengths), present)
 
 
-class Stored:
+class StoredFeature:
     """One feature or feature list of a batch. A cell is one Feature message, and the cells' kinds may differ."""
 
     def __init__(
@@ -102,24 +102,24 @@ class Stored:
         valid = (matching | (self.counts == 0)) & self.has_kind()
         return list_array(offsets, self._items(tag, int(offsets[-1])), _none_if_all_valid(valid))
 
-    def holding(self, kind: str) -> Indices:
+    def cells_of_kind(self, kind: str) -> Indices:
         """Return the indices of the cells that hold values of a kind."""
         return np.flatnonzero((self._kinds == KINDS[kind]) & (self.counts > 0))
 
-    def mismatches(self, kind: str | None) -> list[Fault]:
+    def mismatches(self, kind: str | None) -> list[RowError]:
         """Return row errors for the cells that hold values of another kind."""
-        return faults_at(
+        return row_errors_at(
             np.flatnonzero((self._kinds != KINDS.get(kind or "", NO_KIND)) & (self.counts > 0)),
             Reason.WRONG_TYPE,
             lambda cell: f"found {_NAMES[self._kinds[cell]]} values where the feature has {kind}",
         )
 
-    def by_record(self, cells: pa.Array, faults: list[Fault]) -> tuple[pa.Array, list[Fault]]:
+    def by_record(self, cells: pa.Array, row_errors: list[RowError]) -> tuple[pa.Array, list[RowError]]:
         """Convert a value and row errors for each cell to a column and row errors for each record."""
         if self._steps is None:
-            return cells, faults
+            return cells, row_errors
         column = list_array(self._steps, cells, _none_if_all_valid(self._present))
-        return column, [f.of_lists(self._steps) for f in faults]
+        return column, [f.for_lists(self._steps) for f in row_errors]
 
     def _items(self, tag: int, count: int) -> pa.Array:
         if tag == NO_KIND:

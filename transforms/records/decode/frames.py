@@ -17,10 +17,10 @@ from recordmill.transforms.kernels.crc import masked_crc
 from recordmill.transforms.kernels.intrinsics import load32, load64
 from recordmill.transforms.kernels.jit import Bytes, OutInts, kernel
 from recordmill.transforms.kernels.spans import Spans, as_bytes
-from recordmill.transforms.records.decode.identity import CheckedShard, reading
-from recordmill.transforms.records.encoder import FRAMING
+from recordmill.transforms.records.decode.shard_checks import CheckedShard, explain_read_errors
+from recordmill.transforms.records.encode.wire import FRAMING
 from recordmill.transforms.storage import storage
-from recordmill.transforms.storage.compression import compression_of, decompressed
+from recordmill.transforms.storage.compression import compression_of, open_decompressed
 
 BLOCK_BYTES = 2 << 20
 MAX_RECORD_SIZE: int = Limits.model_fields["max_record_size"].default
@@ -51,7 +51,7 @@ class Frames:
         offsets = None if self.offsets is None else self.offsets[start:stop]
         return Frames(self.payloads[start:stop], offsets, self.first + start)
 
-    def place(self, index: int) -> str:
+    def describe_position(self, index: int) -> str:
         """Describe where a record is in its file, for an error message."""
         if self.offsets is None:
             return f"record {self.first + index + 1}"
@@ -99,7 +99,7 @@ def read_frames(
         )
 
 
-def unframed(frame: bytes) -> bytes | None:
+def strip_framing(frame: bytes) -> bytes | None:
     """Return the payload of a framed record, or None unless the bytes are exactly one frame with valid checksums."""
     bounds = empty(len(frame) // FRAMING + 1)
     count = _scan_frames(as_bytes(frame), len(frame), bounds)[0]
@@ -123,10 +123,10 @@ def _describe_problem(status: int, index: int, size: int, limit: int) -> str:
 
 @contextmanager
 def _open(path: str, shard: Shard | None) -> Iterator[BinaryIO]:
-    with reading(path), storage.open_read(path) as file:
+    with explain_read_errors(path), storage.open_read(path) as file:
         codec = compression_of(path) or _codec_from_content(file)
         stored: Any = CheckedShard(file, path, shard) if shard else file
-        yield decompressed(stored, codec) if codec else stored
+        yield open_decompressed(stored, codec) if codec else stored
 
 
 def _codec_from_content(file: BinaryIO) -> str | None:

@@ -12,7 +12,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
 from recordmill.schemas.manifest import FeatureInfo
-from recordmill.transforms.records.packing import unpack
+from recordmill.transforms.records.raw_numbers import unpack
 
 Record = dict[str, Any]
 """Values by feature name: numbers, strings and bytes, in lists or NumPy arrays. A missing feature is None."""

@@ -166,8 +166,8 @@ def _index(
         while at < end:
             section, in_map, at = _field(data, at, end)
             bad |= section == _MALFORMED
-            stepped = section == _FIELD_2
-            while in_map < at and (stepped or section == _FIELD_1):
+            is_feature_list = section == _FIELD_2
+            while in_map < at and (is_feature_list or section == _FIELD_1):
                 tag, in_entry, in_map = _field(data, in_map, at)
                 bad |= tag == _MALFORMED
                 if tag != _FIELD_1:
@@ -180,19 +180,21 @@ def _index(
                     if tag == _FIELD_1:
                         key_start, key_end = start, in_entry
                     while tag == _FIELD_2 and start < in_entry:
-                        step, left, start = _field(data, start, in_entry) if stepped else (_FIELD_1, start, in_entry)
+                        step, left, start = (
+                            _field(data, start, in_entry) if is_feature_list else (_FIELD_1, start, in_entry)
+                        )
                         bad |= step == _MALFORMED
                         if step == _FIELD_1:
                             cell, broken = _merge_feature(data, left, start, cell, runs)
                             bad, run_count = bad | broken, cell[3]
-                            if stepped:
+                            if is_feature_list:
                                 _put_cell(cells, cell_count, cell)
                                 cell_count, cell = cell_count + 1, (NO_KIND, 0, run_count, run_count)
-                if not stepped:
+                if not is_feature_list:
                     _put_cell(cells, cell_count, cell)
                     cell_count += 1
                 slot = min(6 * entry_count, len(entries) - 6)
-                entries[slot], entries[slot + 1], entries[slot + 2] = row, stepped, key_start
+                entries[slot], entries[slot + 1], entries[slot + 2] = row, is_feature_list, key_start
                 entries[slot + 3], entries[slot + 4], entries[slot + 5] = key_end, first_cell, cell_count
                 entry_count += 1
         malformed[row] = bad

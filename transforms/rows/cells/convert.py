@@ -27,7 +27,7 @@ from recordmill.transforms.kernels.spans import Spans
 from recordmill.transforms.rows.cells.numbers import parse_numbers
 from recordmill.transforms.rows.cells.times import convert_times, is_time
 from recordmill.transforms.rows.cells.timestamps import parse_timestamps
-from recordmill.transforms.rows.faults import Fault, faults_at
+from recordmill.transforms.rows.row_errors import RowError, row_errors_at
 
 ARROW_TYPES = {
     "int64": pa.int64(),
@@ -37,7 +37,7 @@ ARROW_TYPES = {
     "bytes": BINARY,
     "timestamp": TIMESTAMP,
 }
-Converted = tuple[pa.Array, list[Fault]]
+Converted = tuple[pa.Array, list[RowError]]
 """A converted column, and the errors of the rows that became null."""
 
 
@@ -74,8 +74,8 @@ def convert(cells: Cells, kind: str, decimal: str = ".", date_format: str | None
         (offsets, items), valid = items_of(cells), valid_of(cells)
     else:
         return _convert_values(cells, kind, decimal, date_format)
-    values, faults = convert(items, kind, decimal, date_format)
-    return list_array(offsets, values, valid), [fault.of_lists(offsets) for fault in faults]
+    values, row_errors = convert(items, kind, decimal, date_format)
+    return list_array(offsets, values, valid), [row_error.for_lists(offsets) for row_error in row_errors]
 
 
 def cast_exactly(column: pa.Array, kind: pa.DataType) -> Converted:
@@ -97,7 +97,7 @@ def cast_exactly(column: pa.Array, kind: pa.DataType) -> Converted:
             return f"a value does not fit the type {kind}"
         return f"{column[row : row + 1].to_string(skip_new_lines=True).strip('[]')} does not fit the type {kind}"
 
-    return kept.cast(kind, safe=not may_round), faults_at(bad, Reason.OUT_OF_RANGE, describe)
+    return kept.cast(kind, safe=not may_round), row_errors_at(bad, Reason.OUT_OF_RANGE, describe)
 
 
 def split_lists(cells: Cells, separator: str) -> TextLists:
@@ -139,8 +139,8 @@ def _convert_values(values: pa.Array, kind: str, decimal: str, date_format: str 
     ):
         raise SpecError(f"a column of {describe_type(source)} cannot become {kind}; derive the value that is meant")
     if is_time(source):
-        times, faults = convert_times(values, "string" if kind == "bytes" else kind)
-        return times.cast(target, safe=False), faults
+        times, row_errors = convert_times(values, "string" if kind == "bytes" else kind)
+        return times.cast(target, safe=False), row_errors
     if kind in ("string", "bytes"):
         return values.cast(STRING).view(target), []
     if pa.types.is_decimal(source):
@@ -154,7 +154,9 @@ def _decode_utf8(values: pa.Array) -> Converted:
     values = values.take(pa.array(np.arange(len(values)))) if values.null_count else values
     bad = Spans.of(values).not_utf8()
     text = _with_nulls_at(values, bad).view(STRING)
-    return text, faults_at(bad, Reason.BAD_ENCODING, lambda row: f"{excerpt(values[row].as_py())} is not UTF-8 text")
+    return text, row_errors_at(
+        bad, Reason.BAD_ENCODING, lambda row: f"{excerpt(values[row].as_py())} is not UTF-8 text"
+    )
 
 
 def _convert_numbers(values: pa.Array, kind: str) -> Converted:
@@ -173,20 +175,20 @@ def _convert_numbers(values: pa.Array, kind: str) -> Converted:
         valid = valid & (numbers == numbers)  # pandas holds a missing integer as NaN.
         outside = (numbers >= 2**63) | (numbers < -(2**63))
         fractional = ~outside & (converted != numbers) if floating else np.zeros_like(valid)
-    faults = [
-        *faults_at(
+    row_errors = [
+        *row_errors_at(
             np.flatnonzero(outside & valid),
             Reason.OUT_OF_RANGE,
             lambda row: f"{numbers[row]} is outside the range of {kind}",
         ),
-        *faults_at(
+        *row_errors_at(
             np.flatnonzero(fractional & valid),
             Reason.BAD_NUMBER,
             lambda row: f"{numbers[row]} is not a whole number, as int64 needs",
         ),
     ]
     keep = valid & ~outside & ~fractional
-    return number_array(converted, None if keep.all() else keep), faults
+    return number_array(converted, None if keep.all() else keep), row_errors
 
 
 def _with_nulls_at(values: pa.Array, rows: Indices) -> pa.Array:

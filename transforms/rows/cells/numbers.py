@@ -19,7 +19,7 @@ from recordmill.transforms.kernels.intrinsics import (
 )
 from recordmill.transforms.kernels.jit import Bytes, OutBytes, OutDoubles, OutInts, Strided, inline, kernel, outline
 from recordmill.transforms.kernels.spans import Spans
-from recordmill.transforms.rows.faults import Fault, faults_at
+from recordmill.transforms.rows.row_errors import RowError, row_errors_at
 
 _OK, _MISSING, _BAD, _FRACTION, _RANGE, _LONG, _INFINITY, _NAN = range(8)
 """The status of a parsed cell. `_LONG` is a float with too many digits for the exact fast path."""
@@ -34,7 +34,7 @@ _NA, _N_A, _NULL, _TRUE, _FALSE, _INF, _INFINITY_WORD, _NAN_WORD = (
 )
 
 
-def parse_numbers(cells: Spans, kind: str, decimal: str = ".") -> tuple[pa.Array, list[Fault]]:
+def parse_numbers(cells: Spans, kind: str, decimal: str = ".") -> tuple[pa.Array, list[RowError]]:
     """Parse text cells as "int64", "float32" or "float64". Missing cells and those with errors become null."""
     status = empty(len(cells), np.uint8)
     if kind == "int64":
@@ -69,9 +69,9 @@ def parse_numbers(cells: Spans, kind: str, decimal: str = ".") -> tuple[pa.Array
         return f"{excerpt(cells.item(row))} is outside the range of {kind}"
 
     return number_array(values, status == _OK), [
-        *faults_at(np.flatnonzero(status == _BAD), Reason.BAD_NUMBER, malformed),
-        *faults_at(np.flatnonzero(status == _FRACTION), Reason.BAD_NUMBER, fraction),
-        *faults_at(np.flatnonzero(status == _RANGE), Reason.OUT_OF_RANGE, out_of_range),
+        *row_errors_at(np.flatnonzero(status == _BAD), Reason.BAD_NUMBER, malformed),
+        *row_errors_at(np.flatnonzero(status == _FRACTION), Reason.BAD_NUMBER, fraction),
+        *row_errors_at(np.flatnonzero(status == _RANGE), Reason.OUT_OF_RANGE, out_of_range),
     ]
 
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from recordmill.schemas.reasons import Reason
 from recordmill.transforms.kernels.arrays import STRING, TIMESTAMP, Indices, Mask, number_array, numbers_of, valid_of
-from recordmill.transforms.rows.faults import Fault, faults_at
+from recordmill.transforms.rows.row_errors import RowError, row_errors_at
 
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _DAY = 86400
@@ -21,7 +21,7 @@ def is_time(kind: pa.DataType) -> bool:
     return bool(pa.types.is_timestamp(kind) or pa.types.is_date(kind) or pa.types.is_duration(kind))
 
 
-def convert_times(values: pa.Array, kind: str) -> tuple[pa.Array, list[Fault]]:
+def convert_times(values: pa.Array, kind: str) -> tuple[pa.Array, list[RowError]]:
     """Convert times to a timestamp, to text, or to seconds. For int64 the seconds are rounded down."""
     ticks, per_second, infinite = _ticks(values)
     limit = _INT64_MAX
@@ -41,16 +41,16 @@ def convert_times(values: pa.Array, kind: str) -> tuple[pa.Array, list[Fault]]:
             return f"an infinite time cannot become {kind}"
         return f"a time about {int(ticks[row]) // per_second // 31556952:,} years from 1970 is out of range for {kind}"
 
-    faults = faults_at(bad, Reason.OUT_OF_RANGE, describe)
+    row_errors = row_errors_at(bad, Reason.OUT_OF_RANGE, describe)
     if kind == "string":
-        return values.cast(STRING), faults
+        return values.cast(STRING), row_errors
     if kind == "int64":
-        return number_array(ticks // per_second, valid), faults
+        return number_array(ticks // per_second, valid), row_errors
     if per_second > 10**6 and not pa.types.is_duration(values.type):
         ticks, per_second = ticks // 1000, 10**6
     if kind == "timestamp":
-        return number_array(ticks * (10**6 // per_second), valid).view(TIMESTAMP), faults
-    return number_array(ticks / per_second, valid), faults
+        return number_array(ticks * (10**6 // per_second), valid).view(TIMESTAMP), row_errors
+    return number_array(ticks / per_second, valid), row_errors
 
 
 def _ticks(values: pa.Array) -> tuple[Indices, int, Mask]:
@@ -63,13 +63,15 @@ def _ticks(values: pa.Array) -> tuple[Indices, int, Mask]:
     return ticks, per_second, (ticks == _INT64_MAX) | (ticks == -_INT64_MAX)
 
 
-def numpy_time_faults(array: NDArray[Any]) -> list[Fault]:
+def numpy_time_errors(array: NDArray[Any]) -> list[RowError]:
     """Return errors for the rows of a NumPy array whose times would overflow as microseconds.
 
     Only units that Arrow lacks are checked.
     """
     if array.dtype.names:
-        return [fault.about(name) for name in array.dtype.names for fault in numpy_time_faults(array[name])]
+        return [
+            row_error.with_subject(name) for name in array.dtype.names for row_error in numpy_time_errors(array[name])
+        ]
     if array.dtype.kind not in "Mm" or not array.size or np.datetime_data(array.dtype)[0] == "generic":
         return []
     unit, count = np.datetime_data(array.dtype)
@@ -81,4 +83,4 @@ def numpy_time_faults(array: NDArray[Any]) -> list[Fault]:
     ticks = array.astype(np.int64)
     outside = ~np.isnat(array) & ((ticks > limit) | (ticks < -limit))
     rows = np.flatnonzero(outside.reshape(len(array), -1).any(axis=1))
-    return faults_at(rows, Reason.OUT_OF_RANGE, f"a value of {array.dtype} is too far from 1970 for a timestamp")
+    return row_errors_at(rows, Reason.OUT_OF_RANGE, f"a value of {array.dtype} is too far from 1970 for a timestamp")

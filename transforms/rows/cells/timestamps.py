@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 from recordmill.schemas.errors import SpecError, excerpt
 from recordmill.schemas.reasons import Reason
 from recordmill.transforms.kernels.arrays import BINARY, TIMESTAMP, mask_of
-from recordmill.transforms.rows.duck import ZONE_ABBREVIATION, DuckError, describe_error, query
-from recordmill.transforms.rows.faults import Fault, faults_at
+from recordmill.transforms.rows.duckdb_queries import ZONE_ABBREVIATION, DuckError, describe_error, query
+from recordmill.transforms.rows.row_errors import RowError, row_errors_at
 
 _YEAR_1000 = pa.scalar(datetime(1000, 1, 1), TIMESTAMP)
 _MISSING = r"(?i)^(|na|n/a|null|nat)$"
@@ -36,7 +36,7 @@ _BAD_OFFSET = r"[+-]((2[4-9]|[3-9]\d)(:?\d\d)*|\d\d(:?\d\d)?:?[6-9]\d(:?\d\d)?)$
 """Offsets beyond 23 hours or 59 minutes, which DuckDB would accept."""
 
 
-def parse_timestamps(cells: pa.Array, date_format: str | None) -> tuple[pa.Array, list[Fault]]:
+def parse_timestamps(cells: pa.Array, date_format: str | None) -> tuple[pa.Array, list[RowError]]:
     """Parse strings as ISO 8601 or by a strptime pattern. Missing cells and those with errors become null."""
     text = pc.ascii_trim_whitespace(cells)
     if date_format is None:
@@ -58,7 +58,7 @@ def parse_timestamps(cells: pa.Array, date_format: str | None) -> tuple[pa.Array
             return f"{excerpt(cell)} {_AMBIGUOUS_ZONE}"
         return f"{excerpt(cell)} is not {expected}"
 
-    return values, faults_at(bad, Reason.BAD_TIMESTAMP, describe)
+    return values, row_errors_at(bad, Reason.BAD_TIMESTAMP, describe)
 
 
 def _parse_by_format(text: pa.Array, date_format: str) -> pa.Array:

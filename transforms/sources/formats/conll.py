@@ -13,8 +13,8 @@ from recordmill.transforms.kernels.intrinsics import load8
 from recordmill.transforms.kernels.jit import Bytes, OutInts, Strided, kernel
 from recordmill.transforms.kernels.spans import Spans, count_byte, find
 from recordmill.transforms.rows.cells.convert import TextLists
-from recordmill.transforms.rows.faults import faults_at
-from recordmill.transforms.sources.formats.delimited.rows import scan_records
+from recordmill.transforms.rows.row_errors import row_errors_at
+from recordmill.transforms.sources.formats.delimited.records import scan_records
 from recordmill.transforms.sources.formats.line_reader import Layout
 from recordmill.transforms.sources.formats.multiline_reader import BLANK_LINE, MultilineReader, consecutive_runs
 from recordmill.transforms.sources.formats.text_file import Block, check_texts
@@ -77,14 +77,14 @@ class ConllReader(MultilineReader):
             return f"expected {width} fields{tabs}, found {widths[line]} in {excerpt(lines.item(line))}"
 
         line_positions = block.positions(numbers)
-        faults = check_texts(lines, line_positions, self.read_plan)
-        faults += faults_at(np.flatnonzero(is_token & ~fits), Reason.FIELD_COUNT, describe_count)
+        row_errors = check_texts(lines, line_positions, self.read_plan)
+        row_errors += row_errors_at(np.flatnonzero(is_token & ~fits), Reason.FIELD_COUNT, describe_count)
         position = line_positions[sentences[:-1]]
-        for fault in reversed(faults):  # Report a rejected sentence at the line of its error.
-            rows, first = np.unique(np.searchsorted(sentences, fault.rows, side="right") - 1, return_index=True)
-            position[rows] = line_positions[fault.rows[first]]
-        faults = [fault.of_lists(sentences) for fault in faults]
-        return self.make_multiline_rows(lines, sentences[:-1], sentences[1:] - 1, position, dict(columns), faults)
+        for row_error in reversed(row_errors):  # Report a rejected sentence at the line of its error.
+            rows, first = np.unique(np.searchsorted(sentences, row_error.rows, side="right") - 1, return_index=True)
+            position[rows] = line_positions[row_error.rows[first]]
+        row_errors = [row_error.for_lists(sentences) for row_error in row_errors]
+        return self.make_multiline_rows(lines, sentences[:-1], sentences[1:] - 1, position, dict(columns), row_errors)
 
 
 class ConlluReader(ConllReader):

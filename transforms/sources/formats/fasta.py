@@ -19,8 +19,8 @@ from recordmill.transforms.kernels.arrays import (
 )
 from recordmill.transforms.kernels.spans import Spans, count_byte
 from recordmill.transforms.rows.cells.convert import Cells
-from recordmill.transforms.rows.faults import faults_at
-from recordmill.transforms.sources.formats.delimited.rows import scan_records
+from recordmill.transforms.rows.row_errors import row_errors_at
+from recordmill.transforms.sources.formats.delimited.records import scan_records
 from recordmill.transforms.sources.formats.line_reader import Layout
 from recordmill.transforms.sources.formats.multiline_reader import MultilineReader
 from recordmill.transforms.sources.formats.text_file import Block, TextFile, check_texts
@@ -60,13 +60,15 @@ class FastaReader(MultilineReader):
         for space in b" \t\r":
             if count_byte(data_of(sequences), space):
                 sequences = pc.replace_substring(sequences, bytes([space]), b"")
-        faults = [fault.of_lists(offsets) for fault in check_texts(lines, line_positions, self.read_plan)]
+        row_errors = [row_error.for_lists(offsets) for row_error in check_texts(lines, line_positions, self.read_plan)]
         if count_byte(data_of(letters), _HEADER):
             merged = np.flatnonzero(mask_of(pc.match_substring(sequences, ">")))
-            faults += faults_at(merged, Reason.BAD_RECORD, "the sequence holds a `>`; a header must start its line")
+            row_errors += row_errors_at(
+                merged, Reason.BAD_RECORD, "the sequence holds a `>`; a header must start its line"
+            )
 
         columns: dict[str, Cells] = {**_split_headers(lines[headers]), "sequence": Spans.of(sequences)}
-        return self.make_multiline_rows(lines, headers, offsets[1:] - 1, line_positions[headers], columns, faults)
+        return self.make_multiline_rows(lines, headers, offsets[1:] - 1, line_positions[headers], columns, row_errors)
 
 
 def _split_headers(headers: Spans) -> dict[str, Spans]:

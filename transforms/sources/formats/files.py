@@ -10,7 +10,7 @@ from recordmill.schemas.urls import without_secrets
 from recordmill.transforms.kernels.arrays import BINARY
 from recordmill.transforms.rows.batch import position_of
 from recordmill.transforms.rows.cells.convert import convert
-from recordmill.transforms.sources.parts import InputFile, Part
+from recordmill.transforms.sources.input_files import ByteRange, InputFile
 from recordmill.transforms.sources.reader import Reader, Rows
 
 _ROW_BYTES = 256
@@ -19,7 +19,7 @@ _ROW_BYTES = 256
 class FilesReader(Reader):
     """A reader with the columns `path`, `name` and `folder`."""
 
-    def read(self, byte_ranges: Sequence[Part]) -> Iterator[Rows]:
+    def read(self, byte_ranges: Sequence[ByteRange]) -> Iterator[Rows]:
         step = max(self.block_bytes // _ROW_BYTES, 1)
         for start in range(0, len(byte_ranges), step):
             yield _file_rows([byte_range.file for byte_range in byte_ranges[start : start + step]])
@@ -44,7 +44,9 @@ def _file_rows(files: Sequence[InputFile]) -> Rows:
     return Rows(
         columns={key: column for key, (column, _) in converted.items()},
         position=np.array([position_of(file.index, 1) for file in files], np.int64),
-        faults=[fault.about(key) for key, (_, faults) in converted.items() for fault in faults],
+        row_errors=[
+            row_error.with_subject(key) for key, (_, row_errors) in converted.items() for row_error in row_errors
+        ],
         originals=raw["path"],
-        origin=np.arange(len(files)),
+        original_index=np.arange(len(files)),
     )

@@ -10,12 +10,12 @@ import numpy as np
 from recordmill.transforms.kernels.arrays import BINARY, text_array
 from recordmill.transforms.kernels.spans import count_byte
 from recordmill.transforms.rows.cells.convert import Cells
-from recordmill.transforms.rows.faults import Fault
-from recordmill.transforms.sources.formats.delimited.rows import DelimitedRecords, Dialect
+from recordmill.transforms.rows.row_errors import RowError
+from recordmill.transforms.sources.formats.delimited.records import DelimitedRecords, Dialect
 from recordmill.transforms.sources.formats.text_file import Block, TextFile, check_texts, open_text
-from recordmill.transforms.sources.parts import InputFile, Part
+from recordmill.transforms.sources.input_files import ByteRange, InputFile
 from recordmill.transforms.sources.reader import Reader, Rows
-from recordmill.transforms.storage import glance
+from recordmill.transforms.storage import read_budget
 from recordmill.transforms.storage.streams import compression_of
 
 
@@ -65,20 +65,20 @@ class LineReader(Reader):
         raise NotImplementedError
 
     def make_rows(
-        self, block: Block, records: DelimitedRecords, columns: dict[str, Cells], faults: Sequence[Fault] = ()
+        self, block: Block, records: DelimitedRecords, columns: dict[str, Cells], row_errors: Sequence[RowError] = ()
     ) -> Rows:
         """Return `Rows` with the records' positions and original text, after checking their length and encoding."""
         position = block.positions(records.lines)
         originals = text_array(records.bounds, block.data, BINARY) if len(records) else None
-        checked = [*check_texts(records.texts, position, self.read_plan), *faults]
+        checked = [*check_texts(records.texts, position, self.read_plan), *row_errors]
         return Rows(columns, position, checked, originals, np.arange(0, 2 * len(records), 2))
 
-    def read(self, byte_ranges: Sequence[Part]) -> Iterator[Rows]:
+    def read(self, byte_ranges: Sequence[ByteRange]) -> Iterator[Rows]:
         """Yield the rows of the byte ranges. Small blocks with equal layouts are parsed together."""
         pending: list[Block] = []
         size, pending_layout = 0, None
         for block, layout in self._blocks(byte_ranges):
-            glance.spend(glance.LINE_COST * block.line_count)
+            read_budget.spend(read_budget.LINE_COST * block.line_count)
             if pending_layout is not None and (layout != pending_layout or size + len(block.data) > self.block_bytes):
                 yield self.parse(Block.join(pending), pending_layout)
                 pending, size = [], 0
@@ -91,7 +91,7 @@ class LineReader(Reader):
         if pending_layout is not None:
             yield self.parse(Block.join(pending), pending_layout)
 
-    def _blocks(self, byte_ranges: Sequence[Part]) -> Iterator[tuple[Block, Layout]]:
+    def _blocks(self, byte_ranges: Sequence[ByteRange]) -> Iterator[tuple[Block, Layout]]:
         """Yield the blocks of each byte range, with the layout of its file."""
         checked = None
         for byte_range in byte_ranges:
@@ -118,7 +118,7 @@ class LineReader(Reader):
     def supports_stripes(self, file: InputFile) -> bool:
         return True
 
-    def prescan(self, byte_range: Part) -> tuple[int, Prescan | None]:
+    def prescan(self, byte_range: ByteRange) -> tuple[int, Prescan | None]:
         """Return the file's first data line, and the range's pre-scan or None if a line is over the size limit."""
         with open_text(byte_range.file.path, byte_range.file.index, self.read_plan) as text:
             layout = self.layout(text)
@@ -137,18 +137,18 @@ class LineReader(Reader):
         ends_inside = [last != len(data) for _, last in boundaries]
         return layout.line, Prescan(count_byte(data, dialect.newline), tuple(cuts), tuple(ends_inside))
 
-    def resolve_ranges(self, prescans: Sequence[tuple[Part, Any]]) -> Iterable[Part]:
+    def resolve_ranges(self, prescans: Sequence[tuple[ByteRange, Any]]) -> Iterable[ByteRange]:
         """Follow the quote state from range to range, and cut the file at the first record of each."""
         first_range, (first_line, _) = prescans[0]
         file, line, inside = first_range.file, first_line, False
-        current = Part(file)
+        current = ByteRange(file)
         for _, (_, prescan) in prescans:
             if prescan is None:
                 break
             if cut := prescan.cuts[inside]:
                 offset, lines_before = cut
                 if line + lines_before > first_line:
-                    yield Part(file, current.start, offset, current.line)
-                    current = Part(file, offset, None, line + lines_before)
+                    yield ByteRange(file, current.start, offset, current.line)
+                    current = ByteRange(file, offset, None, line + lines_before)
             line, inside = line + prescan.lines, prescan.ends_inside[inside]
         yield current

@@ -12,11 +12,11 @@ from recordmill.transforms.kernels.arrays import BINARY
 from recordmill.transforms.kernels.spans import Spans
 from recordmill.transforms.rows.batch import position_of
 from recordmill.transforms.rows.cells.convert import Cells, TextLists
-from recordmill.transforms.sources.formats.delimited.rows import Dialect, scan_records
+from recordmill.transforms.sources.formats.delimited.records import Dialect, scan_records
 from recordmill.transforms.sources.formats.line_reader import Layout, LineReader
 from recordmill.transforms.sources.formats.multiline_reader import BLANK_LINE, MultilineReader, consecutive_runs
 from recordmill.transforms.sources.formats.text_file import Block, TextFile, check_texts, open_text
-from recordmill.transforms.sources.parts import InputFile, Part
+from recordmill.transforms.sources.input_files import ByteRange, InputFile
 from recordmill.transforms.sources.reader import Rows
 
 
@@ -28,10 +28,10 @@ class DocumentsReader(MultilineReader):
     def parse(self, block: Block, layout: Layout) -> Rows:
         records = scan_records(block.data, layout.dialect)
         lines, line_positions, offsets = records.texts, block.positions(records.lines), consecutive_runs(records.lines)
-        faults = [fault.of_lists(offsets) for fault in check_texts(lines, line_positions, self.read_plan)]
+        row_errors = [row_error.for_lists(offsets) for row_error in check_texts(lines, line_positions, self.read_plan)]
         columns: dict[str, Cells] = {(self.options.columns or ["text"])[0]: TextLists(offsets, lines)}
         return self.make_multiline_rows(
-            lines, offsets[:-1], offsets[1:] - 1, line_positions[offsets[:-1]], columns, faults
+            lines, offsets[:-1], offsets[1:] - 1, line_positions[offsets[:-1]], columns, row_errors
         )
 
 
@@ -53,7 +53,7 @@ class LinesReader(LineReader):
     def supports_stripes(self, file: InputFile) -> bool:
         return not (file.aligned or self.options.documents)
 
-    def read(self, byte_ranges: Sequence[Part]) -> Iterator[Rows]:
+    def read(self, byte_ranges: Sequence[ByteRange]) -> Iterator[Rows]:
         if not any(byte_range.file.aligned for byte_range in byte_ranges):
             return self._documents().read(byte_ranges) if self.options.documents else super().read(byte_ranges)
         if self.options.documents:
@@ -91,13 +91,13 @@ class LinesReader(LineReader):
     def _zip_lines(self, lines_by_file: list[Spans], first: int) -> Rows:
         """Return rows from equally many lines of each file. `first` is the first row's position."""
         position = first + np.arange(len(lines_by_file[0]))
-        faults = [
-            fault.about(name)
+        row_errors = [
+            row_error.with_subject(name)
             for name, lines in zip(self.options.columns, lines_by_file, strict=True)
-            for fault in check_texts(lines, position, self.read_plan)
+            for row_error in check_texts(lines, position, self.read_plan)
         ]
         originals = pc.binary_join_element_wise(
             *(lines.to_array(BINARY) for lines in lines_by_file), pa.scalar(b"\n", BINARY)
         )
         columns: dict[str, Cells] = dict(zip(self.options.columns, lines_by_file, strict=True))
-        return Rows(columns, position, faults, originals, np.arange(len(position)))
+        return Rows(columns, position, row_errors, originals, np.arange(len(position)))

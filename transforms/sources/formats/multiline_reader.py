@@ -13,11 +13,11 @@ from recordmill.schemas.errors import InputError
 from recordmill.transforms.kernels.arrays import BINARY, Indices, text_array
 from recordmill.transforms.kernels.spans import Spans, count_byte
 from recordmill.transforms.rows.cells.convert import Cells
-from recordmill.transforms.rows.faults import Fault
-from recordmill.transforms.sources.formats.delimited.rows import Dialect
+from recordmill.transforms.rows.row_errors import RowError
+from recordmill.transforms.sources.formats.delimited.records import Dialect
 from recordmill.transforms.sources.formats.line_reader import Layout, LineReader
 from recordmill.transforms.sources.formats.text_file import Block, TextFile, open_text
-from recordmill.transforms.sources.parts import InputFile, Part
+from recordmill.transforms.sources.input_files import ByteRange, InputFile
 from recordmill.transforms.sources.reader import Rows
 
 BLANK_LINE = b"[ \t\r]*\n"
@@ -67,7 +67,7 @@ class MultilineReader(LineReader):
         lasts: Indices,
         position: Indices,
         columns: dict[str, Cells],
-        faults: Sequence[Fault],
+        row_errors: Sequence[RowError],
     ) -> Rows:
         """Return `Rows` whose original text runs from the line in `firsts` to the line in `lasts`."""
         bounds = np.stack([lines.starts[firsts], lines.ends[lasts]], axis=1).ravel()
@@ -75,12 +75,12 @@ class MultilineReader(LineReader):
         if too_large.any():
             raise self._too_large_error(int(position[too_large.argmax()]))
         originals = text_array(bounds, lines.data, BINARY) if len(bounds) else None
-        return Rows(columns, position, faults, originals, np.arange(0, len(bounds), 2))
+        return Rows(columns, position, row_errors, originals, np.arange(0, len(bounds), 2))
 
     def supports_stripes(self, file: InputFile) -> bool:
         return False
 
-    def _blocks(self, byte_ranges: Sequence[Part]) -> Iterator[tuple[Block, Layout]]:
+    def _blocks(self, byte_ranges: Sequence[ByteRange]) -> Iterator[tuple[Block, Layout]]:
         """Regroup blocks of whole lines into blocks of whole records."""
         for byte_range in byte_ranges:
             pending: list[NDArray[np.uint8]] = []

@@ -16,13 +16,13 @@ from numpy.typing import NDArray
 
 from recordmill.schemas.base import format_size
 from recordmill.schemas.errors import InputError
-from recordmill.transforms.rows.cells.times import numpy_time_faults
+from recordmill.transforms.rows.cells.times import numpy_time_errors
 from recordmill.transforms.sources.formats.table_types import FileTypes
 from recordmill.transforms.sources.formats.tables import MAX_BATCH_ROWS, from_numpy, open_seekable
-from recordmill.transforms.sources.parts import InputFile, Part
+from recordmill.transforms.sources.input_files import ByteRange, InputFile
 from recordmill.transforms.sources.reader import ColumnTypes, Reader, ReadPlan, Rows
 from recordmill.transforms.sources.widening import WideningResult
-from recordmill.transforms.storage import glance
+from recordmill.transforms.storage import read_budget
 
 _SIGNATURE = b"PK"
 
@@ -53,7 +53,7 @@ class _Member:
         if not self.fortran_order:
             return self._read_array(count)
         if self.unread is None:
-            glance.spend(glance.CODEC_COSTS["gzip"] * self.shape[0] * self.row_bytes)
+            read_budget.spend(read_budget.CODEC_COSTS["gzip"] * self.shape[0] * self.row_bytes)
             self.unread = self._read_array(self.shape[0])
         rows, self.unread = self.unread[:count], self.unread[count:]
         return rows
@@ -80,7 +80,7 @@ class NpzReader(Reader):
                 length, members = NpzReader(read_plan)._select_arrays(file, members)
             yield _file_types(file, members, read_plan).widened(length)
 
-    def read_range(self, byte_range: Part) -> Iterator[Rows]:
+    def read_range(self, byte_range: ByteRange) -> Iterator[Rows]:
         if not byte_range.file.size:
             return
         with _open(byte_range.file.path) as members:
@@ -99,11 +99,13 @@ class NpzReader(Reader):
             for done in range(0, length, step):
                 count = min(step, length - done)
                 arrays = {name: member.read(count) for name, member in members.items()}
-                used = [name for name in arrays if name in self.read_plan.required or self.read_plan.opaque]
-                faults = [fault.about(name) for name in used for fault in numpy_time_faults(arrays[name])]
+                used = [name for name in arrays if name in self.read_plan.required or self.read_plan.has_user_function]
+                row_errors = [
+                    row_error.with_subject(name) for name in used for row_error in numpy_time_errors(arrays[name])
+                ]
                 columns = {name: from_numpy(array) for name, array in arrays.items()}
                 rows = types.rows(columns, done, count, self.absent_columns(members, 0))
-                yield replace(rows, faults=[*faults, *rows.faults])
+                yield replace(rows, row_errors=[*row_errors, *rows.row_errors])
 
     def _select_arrays(self, file: InputFile, members: dict[str, _Member]) -> tuple[int, dict[str, _Member]]:
         """Return the number of rows, and the arrays to read. An unused array may have any length or type."""
@@ -149,7 +151,7 @@ def _open(path: str) -> Iterator[dict[str, _Member]]:
             names = [name for name in archive.namelist() if name.endswith(".npy")]
             if archive.namelist() and not names:
                 raise InputError(f"{path} is a zip archive without NumPy arrays")
-            glance.spend(glance.ENTRY_COST * len(names))
+            read_budget.spend(read_budget.ENTRY_COST * len(names))
             members = {name.removesuffix(".npy"): _Member(stack.enter_context(archive.open(name))) for name in names}
             _check_not_sparse(path, members)
             yield members

@@ -13,14 +13,14 @@ import pyarrow.parquet as pq
 
 from recordmill.schemas.errors import InputError
 from recordmill.transforms.kernels.arrays import BINARY, canonical, canonical_type, leaf_type
-from recordmill.transforms.rows.cells.exact import cast_exactly
-from recordmill.transforms.rows.faults import Fault
-from recordmill.transforms.sources.absence import absent_column_message, absent_field_message, has_field
+from recordmill.transforms.rows.cells.convert import cast_exactly
+from recordmill.transforms.rows.row_errors import RowError
 from recordmill.transforms.sources.fields import FieldPath
+from recordmill.transforms.sources.file_checks import absent_column_message, absent_field_message, has_field
 from recordmill.transforms.sources.formats.parquet_sizes import BatchSizes
 from recordmill.transforms.sources.formats.table_types import FileTypes
 from recordmill.transforms.sources.formats.tables import is_compressed, open_seekable
-from recordmill.transforms.sources.parts import InputFile, Part
+from recordmill.transforms.sources.input_files import ByteRange, InputFile
 from recordmill.transforms.sources.reader import FILE_COLUMN, ColumnTypes, Reader, ReadPlan, Rows
 from recordmill.transforms.sources.widening import WideningResult
 
@@ -59,7 +59,7 @@ class ParquetReader(Reader):
     def is_splittable(self, file: InputFile) -> bool:
         return not is_compressed(file.path, _SIGNATURE)
 
-    def read_range(self, byte_range: Part) -> Iterator[Rows]:
+    def read_range(self, byte_range: ByteRange) -> Iterator[Rows]:
         file = byte_range.file
         if not file.size:
             return
@@ -84,9 +84,9 @@ class ParquetReader(Reader):
                     columns = {name: self._canonical_column(types.names[name], batch[name]) for name in names}
                     for column in columns.values():
                         column.validate(full=True)  # Parquet's reader does not check that strings are UTF-8.
-                    faults = _take_nanoseconds(columns, next(nanos), types) if nanos else []
+                    row_errors = _take_nanoseconds(columns, next(nanos), types) if nanos else []
                     rows = types.rows(columns, done, len(batch), absent)
-                    yield replace(rows, faults=[*faults, *rows.faults])
+                    yield replace(rows, row_errors=[*row_errors, *rows.row_errors])
                     sizes.last, done = batch, done + len(batch)
                 if done != before + count:
                     raise InputError(f"{file.path} is damaged: a group of {count} rows holds {done - before}")
@@ -113,7 +113,7 @@ class ParquetReader(Reader):
         if self.read_plan.required.isdisjoint(types.types):
             self.check_columns(file, types.types)
         lacking = [name for name in self.read_plan.seen if name not in types.types and name != FILE_COLUMN]
-        virtual = self.read_plan.from_places
+        virtual = self.read_plan.virtual_columns
         return [name for name in lacking if self.wants(name) and self._is_used(name) and name not in virtual]
 
     def _check_fields(self, file: InputFile, schema: pa.Schema, types: FileTypes) -> None:
@@ -124,7 +124,7 @@ class ParquetReader(Reader):
                 raise InputError(f"{file.path}: {absent_field_message(path)}")
 
     def _is_used(self, name: str) -> bool:
-        return name in self.read_plan.required or self.read_plan.opaque or not self.read_plan.seen
+        return name in self.read_plan.required or self.read_plan.has_user_function or not self.read_plan.seen
 
     def _nanosecond_columns(
         self, parquet: pq.ParquetFile, reopen: Reopen, names: list[str], types: FileTypes
@@ -214,22 +214,22 @@ def _nanosecond_types(parquet: pq.ParquetFile, reopen: Reopen, names: Collection
     return types
 
 
-def _take_nanoseconds(columns: dict[str, pa.Array], nanos: pa.RecordBatch, types: FileTypes) -> list[Fault]:
+def _take_nanoseconds(columns: dict[str, pa.Array], nanos: pa.RecordBatch, types: FileTypes) -> list[RowError]:
     """Replace columns by their nanosecond versions in place, and return errors for the rows that overflow."""
-    faults = []
+    row_errors = []
     for name in nanos.schema.names:
         known_as, fine = types.names[name], canonical(nanos[name])
         _, overflows = cast_exactly(columns[name], fine.type)
-        for fault in overflows:
+        for row_error in overflows:
             advice = f"`types: {{{known_as}: timestamp}}` reads any year, in microseconds"
             is_declarable = pa.types.is_timestamp(leaf_type(fine.type))
-            faults.append((fault.advising(advice) if is_declarable else fault).about(known_as))
-            fine = fine.take(pa.array(np.arange(len(fine)), mask=np.isin(np.arange(len(fine)), fault.rows)))
+            row_errors.append((row_error.with_advice(advice) if is_declarable else row_error).with_subject(known_as))
+            fine = fine.take(pa.array(np.arange(len(fine)), mask=np.isin(np.arange(len(fine)), row_error.rows)))
         columns[name] = fine
-    return faults
+    return row_errors
 
 
-def _row_groups(parquet: pq.ParquetFile, byte_range: Part) -> Iterator[tuple[int, int, int]]:
+def _row_groups(parquet: pq.ParquetFile, byte_range: ByteRange) -> Iterator[tuple[int, int, int]]:
     """Yield the index of each row group in a byte range, the number of rows before it, and its number of rows."""
     before, total, size = 0, max(parquet.metadata.num_rows, 1), byte_range.file.size
     for index in range(parquet.num_row_groups):

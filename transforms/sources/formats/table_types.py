@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from recordmill.schemas.errors import InputError
-from recordmill.transforms.accounting.misreadings import unrelated_types
+from recordmill.transforms.accounting.balance import describe_type_conflict
 from recordmill.transforms.kernels.arrays import (
     BINARY,
     STRING,
@@ -24,12 +24,11 @@ from recordmill.transforms.kernels.arrays import (
     with_leaf_type,
 )
 from recordmill.transforms.rows.batch import position_of
-from recordmill.transforms.rows.cells.convert import ARROW_TYPES, Converted, convert, describe_type
-from recordmill.transforms.rows.cells.exact import cast_exactly
-from recordmill.transforms.rows.faults import Fault
+from recordmill.transforms.rows.cells.convert import ARROW_TYPES, Converted, cast_exactly, convert, describe_type
+from recordmill.transforms.rows.row_errors import RowError
 from recordmill.transforms.sources.fields import FieldPath
 from recordmill.transforms.sources.formats.tables import family_of, planned_type, promote, row_positions, type_families
-from recordmill.transforms.sources.parts import InputFile
+from recordmill.transforms.sources.input_files import InputFile
 from recordmill.transforms.sources.reader import ColumnTypes, ReadPlan, Rows
 from recordmill.transforms.sources.usage import Usage
 from recordmill.transforms.sources.widening import WideningResult, has_declared_type, types_changed_error, unify_types
@@ -84,7 +83,7 @@ class FileTypes:
         """
         read_plan = self.read_plan
         original = {self.names[name]: column for name, column in found.items()}
-        columns, faults = {}, list[Fault]()
+        columns, row_errors = {}, list[RowError]()
         for name, column in (original | dict.fromkeys(absent, pa.nulls(count))).items():
             planned = None if name in read_plan.options.lists else read_plan.seen.get(name)
             if planned is not None and pa.types.is_null(leaf_type(column.type)) and name in read_plan.types:
@@ -92,24 +91,24 @@ class FileTypes:
             elif planned is not None and self._is_strict(name) and name not in read_plan.types:
                 values = pa.nulls(count) if name in self.all_null else column
                 columns[name], cast_errors = self._conform(values, planned, (name,))
-                faults += [fault.about(name) for fault in cast_errors]
+                row_errors += [row_error.with_subject(name) for row_error in cast_errors]
             else:
                 columns[name] = promote(column, planned_type(read_plan, name))
-        feature_columns = {name: column for name, column in original.items() if name in self.fields.loose}
+        feature_columns = {name: column for name, column in original.items() if name in self.fields.feature_only}
         position = row_positions(self.file, before, count)
-        rows = Rows(dict(columns), position, faults, type_families=type_families(feature_columns, read_plan))
-        if not faults:
+        rows = Rows(dict(columns), position, row_errors, type_families=type_families(feature_columns, read_plan))
+        if not row_errors:
             return rows
         # The reject file must show the values from before the conversion.
         shown = pa.StructArray.from_arrays(
             [original.get(name, column) for name, column in columns.items()], list(columns)
         )
-        return replace(rows, originals=shown, origin=np.arange(count))
+        return replace(rows, originals=shown, original_index=np.arange(count))
 
     def _is_strict(self, name: str) -> bool:
         """Return whether a column must have the plan's type in every batch."""
         read_plan = self.read_plan
-        if read_plan.fields is None or not read_plan.seen or name in self.fields.loose:
+        if read_plan.fields is None or not read_plan.seen or name in self.fields.feature_only:
             return False
         return name in read_plan.required or self.usage.takes_every_key
 
@@ -129,7 +128,7 @@ class FileTypes:
             if name in read_plan.types and not pa.types.is_null(leaf_type(dtype)):
                 dtype = with_leaf_type(dtype, ARROW_TYPES[read_plan.types[name]])
             if known is None:
-                if self.fields.opaque or name.casefold() in named:
+                if self.fields.has_user_function or name.casefold() in named:
                     wider[name] = dtype
             elif self._is_strict(name) and (common := self._widen(known, dtype, (name,))) != known:
                 wider[name] = common
@@ -162,34 +161,38 @@ class FileTypes:
             return pa.nulls(len(column), dtype), []
         if is_list(column.type) and is_list(dtype):
             offsets, items = items_of(column)
-            items, faults = self._conform(items, dtype.value_type, path)
-            return list_array(offsets, items, valid_of(column)), [fault.of_lists(offsets) for fault in faults]
+            items, row_errors = self._conform(items, dtype.value_type, path)
+            return list_array(offsets, items, valid_of(column)), [
+                row_error.for_lists(offsets) for row_error in row_errors
+            ]
         if pa.types.is_struct(column.type) and pa.types.is_struct(dtype):
             found = dict(zip(_match_names(column.type.names, dtype.names).values(), column.flatten(), strict=True))
-            children, faults = [], []
+            children, row_errors = [], []
             for field in dtype:
                 child, cast_errors = self._conform(
                     found.get(field.name, pa.nulls(len(column))), field.type, (*path, field.name)
                 )
                 children.append(child)
-                faults += [fault.about(field.name) for fault in cast_errors]
-            return pa.StructArray.from_arrays(children, dtype.names, mask=column.is_null()), faults
+                row_errors += [row_error.with_subject(field.name) for row_error in cast_errors]
+            return pa.StructArray.from_arrays(children, dtype.names, mask=column.is_null()), row_errors
         return self._conform_values(column, dtype, path)
 
     def _conform_values(self, column: pa.Array, dtype: pa.DataType, path: FieldPath) -> Converted:
         """Convert a column of scalars to the plan's type where that is allowed, and refuse unrelated types."""
         common, stored = unify_types(dtype, column.type), column.type
         if common is None and family_of(stored) != family_of(dtype) and self.fields.is_used(path):
-            conflict = unrelated_types(path, describe_type(stored), describe_type(dtype))
+            conflict = describe_type_conflict(path, describe_type(stored), describe_type(dtype))
             raise InputError(f"{self.file.path}: {conflict}")
         if (stored, dtype) == (BINARY, STRING) and self._is_named(path):
             return convert(column, "string")
         if common != dtype or not pa.types.is_floating(dtype):
             return promote(column, dtype), []
-        converted, faults = cast_exactly(column, dtype)
-        if faults and not self._is_named(path):
+        converted, row_errors = cast_exactly(column, dtype)
+        if row_errors and not self._is_named(path):
             return column, []  # Do not reject rows for values that the spec may never read.
-        return converted, [fault.advising("the files differ in this type; `types` can declare one") for fault in faults]
+        return converted, [
+            row_error.with_advice("the files differ in this type; `types` can declare one") for row_error in row_errors
+        ]
 
 
 def _match_names(names: Collection[str], known: Collection[str]) -> dict[str, str]:

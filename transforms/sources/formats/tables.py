@@ -11,15 +11,15 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from recordmill.transforms.accounting.stages import READ
+from recordmill.transforms.accounting.counts import READ
 from recordmill.transforms.kernels.arrays import BINARY, STRING, Indices, canonical, is_list, is_text, list_array
 from recordmill.transforms.rows.batch import position_of
 from recordmill.transforms.rows.cells.convert import describe_type
-from recordmill.transforms.sources.parts import InputFile
+from recordmill.transforms.sources.input_files import InputFile
 from recordmill.transforms.sources.reader import ReadPlan
 from recordmill.transforms.sources.usage import Usage
 from recordmill.transforms.sources.widening import unify_types
-from recordmill.transforms.storage import glance
+from recordmill.transforms.storage import read_budget
 from recordmill.transforms.storage.archives.members import in_zip
 from recordmill.transforms.storage.streams import compression_of, open_input, open_stored
 
@@ -99,7 +99,7 @@ def open_seekable(path: str, signature: bytes) -> Iterator[BinaryIO]:
         return
     with tempfile.TemporaryFile() as unpacked:
         with open_input(path) if packed else open_stored(path) as stream:
-            shutil.copyfileobj(stream if packed else glance.metered(stream, "gzip"), unpacked, 1 << 20)
+            shutil.copyfileobj(stream if packed else read_budget.meter(stream, "gzip"), unpacked, 1 << 20)
         unpacked.seek(0)
         yield unpacked
 
@@ -113,7 +113,9 @@ def type_families(columns: Mapping[str, pa.Array], read_plan: ReadPlan) -> list[
     return [
         found
         for name, column in columns.items()
-        if (usage.opaque or usage.uses_column(name)) and name not in read_plan.types and column.null_count < len(column)
+        if (usage.has_user_function or usage.uses_column(name))
+        and name not in read_plan.types
+        and column.null_count < len(column)
         for found in _leaf_families(source + name, column.type, "", usage)
     ]
 
@@ -124,7 +126,7 @@ def _leaf_families(name: str, dtype: pa.DataType, lists: str, usage: Usage) -> I
     elif pa.types.is_struct(dtype):
         yield name, f"{lists}objects"
         for field in dtype:
-            if usage.opaque or usage.mentions_field(field.name):
+            if usage.has_user_function or usage.mentions_field(field.name):
                 yield from _leaf_families(f"{name}.{field.name}", field.type, "", usage)
     elif not pa.types.is_null(dtype):
         yield name, lists + family_of(dtype)

@@ -17,11 +17,11 @@ from recordmill.transforms.kernels.arrays import Indices, empty
 from recordmill.transforms.kernels.jit import Bytes, kernel
 from recordmill.transforms.kernels.spans import Spans, as_bytes, count_byte, find
 from recordmill.transforms.rows.batch import position_of
-from recordmill.transforms.rows.faults import Fault, faults_at
-from recordmill.transforms.sources.formats.delimited.rows import Dialect
+from recordmill.transforms.rows.row_errors import RowError, row_errors_at
+from recordmill.transforms.sources.formats.delimited.records import Dialect
 from recordmill.transforms.sources.formats.delimited.scanner import CR, LF, QUOTE
 from recordmill.transforms.sources.reader import ReadPlan
-from recordmill.transforms.storage.streams import open_input, with_line_feeds
+from recordmill.transforms.storage.streams import normalize_newlines, open_input
 
 ESCAPE_ADVICE = r'if a backslash escapes a quote, set `escape: "\\"`'
 _HEAD_BYTES = 64 << 10
@@ -253,7 +253,7 @@ def open_text(path: str, index: int, read_plan: ReadPlan, listed_size: int | Non
     """
     with open_input(path, read_plan.options.encoding, listed_size) as stream:
         ends_lines = read_plan.options.lone_cr == "line_end"
-        yield TextFile(with_line_feeds(stream) if ends_lines else stream, path, index, read_plan)
+        yield TextFile(normalize_newlines(stream) if ends_lines else stream, path, index, read_plan)
 
 
 def line_too_long_message(limit: int) -> str:
@@ -267,11 +267,11 @@ def check_lengths(texts: Spans, position: Indices, read_plan: ReadPlan) -> None:
         raise InputError(line_too_long_message(limit), int(position[long[0]]))
 
 
-def check_texts(texts: Spans, position: Indices, read_plan: ReadPlan) -> list[Fault]:
+def check_texts(texts: Spans, position: Indices, read_plan: ReadPlan) -> list[RowError]:
     """Check the rows' lengths, and return errors for the rows that are not in the source's encoding."""
     check_lengths(texts, position, read_plan)
     message = f"the bytes are not {read_plan.options.encoding} text; set `encoding` to the one the file was saved in"
-    return faults_at(texts.not_utf8(), Reason.BAD_ENCODING, message)
+    return row_errors_at(texts.not_utf8(), Reason.BAD_ENCODING, message)
 
 
 @kernel

@@ -82,7 +82,7 @@ class Analysis(Generic[Result]):
     picks_rows: ClassVar[bool] = False
     """Whether the artifact decides which rows stay. It must then see exactly those that reach its step in the end."""
     reports_misses: ClassVar[bool] = False
-    """Whether earlier results hold for a changed artifact, unless its step reported a miss to the `Watch`."""
+    """Whether earlier results hold for a changed artifact, unless its step reported a miss to the `Dependencies`."""
 
     requires: Sequence["Analysis"] = ()
     """Analyses of the same columns whose artifacts `select` needs."""

@@ -73,12 +73,12 @@ class ColumnInfo:
     image: bool = False
     exploded: bool = False
     levels: Levels = ()
-    length_note: str | None = None
+    length_column: str | None = None
     """For padded lists, the hidden column that has their lengths before padding."""
 
     @property
     def is_padded(self) -> bool:
-        return self.length_note is not None or (self.ids is not None and self.ids.options.pad)
+        return self.length_column is not None or (self.ids is not None and self.ids.options.pad)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -106,7 +106,7 @@ class Column:
 
     @property
     def original(self) -> "Column":
-        """Like `as_written`, but also follows copies back."""
+        """Like `restore_raw_json`, but also follows copies back."""
         return self.before(Origin.GROUPED, Origin.UNKNOWN, Origin.COPY)
 
     @property

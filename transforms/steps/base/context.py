@@ -5,13 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from recordmill.transforms.accounting.counter import RowCounter
-from recordmill.transforms.accounting.counts import Count
-from recordmill.transforms.accounting.stages import Stage
+from recordmill.transforms.accounting.counts import Count, Stage
 from recordmill.transforms.kernels.arrays import Mask
 from recordmill.transforms.rows.batch import Batch
-from recordmill.transforms.rows.faults import Fault
+from recordmill.transforms.rows.row_errors import RowError
 from recordmill.transforms.sources.columns import ColumnUse
-from recordmill.transforms.sources.parts import InputFile
+from recordmill.transforms.sources.input_files import InputFile
 from recordmill.transforms.sources.reader import ReadPlan
 from recordmill.transforms.sources.tasks import ReadTasks
 from recordmill.transforms.steps.base.analysis import Analysis, Partial
@@ -27,7 +26,7 @@ class PlannedStep:
     reads: tuple[ColumnUse, ...]
     writes: tuple[str, ...]
     hidden: tuple[str, ...]
-    unshared: tuple[ColumnUse, ...]
+    unshare_in_slices: tuple[ColumnUse, ...]
     """The reads for which it needs plain arrays after a fan-out."""
     artifacts: Mapping[str, bool]
     """As in `Node`. A fitted step gets the first as `fitted`."""
@@ -58,7 +57,7 @@ class PlannedStep:
             reads=node.uses,
             writes=node.writes,
             hidden=tuple(node.hidden),
-            unshared=tuple(read.use for read in node.reads if ReadAs.SHARED not in read.how),
+            unshare_in_slices=tuple(read.use for read in node.reads if ReadAs.SHARED not in read.how),
             artifacts=node.artifacts,
             is_function=node.is_function,
             reads_all=node.reads_all,
@@ -151,14 +150,14 @@ class StepContext:
         """Count rows that the step has filtered, added or merged."""
         self.bundle.counter.count(self.planned.stage, what, rows)
 
-    def reject(self, batch: Batch, faults: Sequence[Fault]) -> Batch:
+    def reject(self, batch: Batch, row_errors: Sequence[RowError]) -> Batch:
         """Reject the rows that have an error, and return the others."""
-        return self.bundle.counter.reject(self.planned.stage, batch, faults)
+        return self.bundle.counter.reject(self.planned.stage, batch, row_errors)
 
-    def screen(self, batch: Batch, faults: Sequence[Fault]) -> Mask:
+    def reject_to_mask(self, batch: Batch, row_errors: Sequence[RowError]) -> Mask:
         """Reject the rows that have an error, and return the mask of the others."""
-        return self.bundle.counter.screen(self.planned.stage, batch, faults)
+        return self.bundle.counter.reject_to_mask(self.planned.stage, batch, row_errors)
 
-    def filter(self, batch: Batch, keep: Mask, faults: Sequence[Fault] = ()) -> Batch:
+    def filter(self, batch: Batch, keep: Mask, row_errors: Sequence[RowError] = ()) -> Batch:
         """Return the rows to `keep`. The others count as filtered, and any row with an error is rejected."""
-        return self.bundle.counter.sift(self.planned.stage, batch, keep, faults)
+        return self.bundle.counter.reject_and_filter(self.planned.stage, batch, keep, row_errors)

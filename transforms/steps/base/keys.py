@@ -64,7 +64,7 @@ def find_groups(
     batch: Batch, hashes: Indices, columns: Sequence[pa.Array], order_by: Sequence[Indices] = ()
 ) -> tuple[Indices, Indices]:
     """Return an order that puts equal keys together, by `order_by` and then source order, and the groups' offsets."""
-    within = [*order_by, batch.position, *batch.fan]
+    within = [*order_by, batch.position, *batch.child_indices]
     order = sort_order(hashes, *within)
     offsets = run_offsets(hashes[order])
     # Each row is compared with its group's first, in the rows' own order, which reads memory in sequence.

@@ -7,13 +7,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from recordmill.schemas.errors import CheckError, SpecError, located
+from recordmill.schemas.errors import CheckError, SpecError, error_location
 from recordmill.transforms.accounting.counter import RowCounter
 from recordmill.transforms.accounting.counts import Count
 from recordmill.transforms.rows.batch import Batch
-from recordmill.transforms.rows.notes import thin
+from recordmill.transforms.rows.hidden_columns import thin_hidden_column
 from recordmill.transforms.shuffle.buckets import Bucket
-from recordmill.transforms.shuffle.stream import lined_up
+from recordmill.transforms.shuffle.prefix_sums import add_offsets
 from recordmill.transforms.steps.base.context import Context, PlannedStep, StepContext
 from recordmill.transforms.steps.base.step import FittedStep, Keyed, KeyedStep, PrefixSumStep, RowStep, SecondSourceStep
 
@@ -64,11 +64,11 @@ def apply_step(planned: PlannedStep, batch: Batch, context: Context) -> Iterator
     context.counter.count(planned.stage, Count.IN, len(batch))
     read = [name for use in planned.reads for name in use.resolve(batch.columns)]
     if planned.is_function:
-        unshared = list(batch.columns)
+        unshare_in_slices = list(batch.columns)
     else:
-        unshared = [name for use in planned.unshared for name in use.resolve(batch.columns)]
+        unshare_in_slices = [name for use in planned.unshare_in_slices for name in use.resolve(batch.columns)]
     with _errors_at(planned):
-        for piece in batch.unshared(unshared):
+        for piece in batch.unshare_in_slices(unshare_in_slices):
             for result in _call(planned, piece, context):
                 context.counter.count(planned.stage, Count.OUT, len(result))
                 yield _drop_unused_columns(planned, result, read)
@@ -98,7 +98,7 @@ def shuffle_in_memory(planned: PlannedStep, batch: Batch, context: Context) -> I
     """Run both halves of a keyed step on one batch."""
     bucket = Bucket.of(partition(planned, batch, context))
     if isinstance(step := planned.step, PrefixSumStep):
-        bucket = Bucket.of(keyed for table in lined_up(bucket, {}) for keyed in step.repartition(table))
+        bucket = Bucket.of(keyed for table in add_offsets(bucket, {}) for keyed in step.repartition(table))
     return merge(planned, bucket, context)
 
 
@@ -120,9 +120,11 @@ def fit_source(planned: PlannedStep, table: pa.Table | None) -> Any:
 
 def prepare_for_transfer(batch: Batch, counter: RowCounter) -> Iterator[Batch]:
     """Yield a batch in bounded slices without shared columns, which is how rows travel to other workers."""
-    notes = {name: thin(name, note) for name, note in batch.notes.items()}
-    counter.counts.thinned_notes |= any(notes[name] is not note for name, note in batch.notes.items())
-    return batch.with_notes(notes).unshared(batch.columns, notes)
+    hidden = {name: thin_hidden_column(name, hidden_column) for name, hidden_column in batch.hidden.items()}
+    counter.counts.thinned_hidden |= any(
+        hidden[name] is not hidden_column for name, hidden_column in batch.hidden.items()
+    )
+    return batch.with_hidden(hidden).unshare_in_slices(batch.columns, hidden)
 
 
 def _call(planned: PlannedStep, batch: Batch, context: Context) -> Iterable[Batch]:
@@ -151,7 +153,7 @@ def _drop_unused_columns(planned: PlannedStep, batch: Batch, read: list[str]) ->
 
 @contextmanager
 def _errors_at(planned: PlannedStep) -> Iterator[None]:
-    with located(*planned.step.at):
+    with error_location(*planned.step.at):
         try:
             yield
         except pa.ArrowNotImplementedError as error:

@@ -5,8 +5,8 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from recordmill.schemas.errors import SpecError, located
-from recordmill.transforms.rows.notes import SOURCE_ROWS
+from recordmill.schemas.errors import SpecError, error_location
+from recordmill.transforms.rows.hidden_columns import SOURCE_ROWS
 from recordmill.transforms.sources.columns import ColumnUse
 from recordmill.transforms.steps.base.analysis import Observation, vocabulary_analysis
 from recordmill.transforms.steps.base.column import Column, ColumnInfo, Levels, Origin
@@ -41,7 +41,7 @@ class Scope:
         """Bind a copy of the next step, and return its node."""
         self._node = Node(copy.copy(step), self._count)
         try:
-            with located(*step.at):
+            with error_location(*step.at):
                 self._node.step.bind(self)
         except SpecError as error:
             self.error = self.error or error
@@ -152,7 +152,7 @@ class Scope:
 
         Args:
             name: The vocabulary.
-            reports_misses: Whether the step only looks tokens up, and reports those that are missing to the `Watch`.
+            reports_misses: Whether the step only looks tokens up, and records the missing ones in `Dependencies`.
                 An incremental build can then keep a partition's records when the vocabulary grows.
         """
         self.use_artifact(vocabulary_analysis(name), reports_misses=reports_misses)

@@ -10,11 +10,11 @@ import pyarrow as pa
 
 from recordmill.schemas.errors import Location
 from recordmill.schemas.spec import Spec
-from recordmill.transforms.accounting.stages import Stage, StageKind
+from recordmill.transforms.accounting.counts import Stage, StageKind
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.shuffle.buckets import Bucket
 from recordmill.transforms.sources.columns import ColumnUse
-from recordmill.transforms.sources.parts import InputFile
+from recordmill.transforms.sources.input_files import InputFile
 from recordmill.transforms.sources.reader import ReadPlan
 from recordmill.transforms.steps.base.analysis import Analysis
 
@@ -51,7 +51,7 @@ class Slow:
 
 
 class Step(Generic[Options]):
-    """What all steps share. Subclass `RowStep`, `FittedStep` or `KeyedStep`.
+    """What all steps share. Subclass `RowStep`, `FittedOptions` or `KeyedStep`.
 
     Making a step reads no file. Threads share a step, so whatever changes as it runs belongs in `context.state`. A
     spec is checked by running its steps on a batch without rows, so every step must accept one.

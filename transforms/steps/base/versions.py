@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from recordmill.transforms.kernels.arrays import leaf_type
 from recordmill.transforms.sources.columns import ColumnUse
-from recordmill.transforms.sources.parts import LINE_COLUMN, PATH_COLUMN
+from recordmill.transforms.sources.input_files import LINE_COLUMN, PATH_COLUMN
 from recordmill.transforms.sources.reader import FILE_COLUMN, ColumnTypes, ReadPlan
 from recordmill.transforms.sources.registry import reader_class
 from recordmill.transforms.steps.base.column import Column, ColumnInfo, Origin, new_levels
@@ -130,7 +130,7 @@ class ColumnVersions:
 
 
 def _source_info(name: str, read_plan: ReadPlan) -> ColumnInfo:
-    if name in read_plan.from_places:
+    if name in read_plan.virtual_columns:
         is_text = name not in (PATH_COLUMN, LINE_COLUMN)
     else:
         is_text = reader_class(read_plan.options.format).untyped and name != FILE_COLUMN

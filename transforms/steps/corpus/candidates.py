@@ -71,7 +71,7 @@ class FindCandidates(TableAnalysis):
         offsets, words = compared_words(batch.column(observation.columns[0].text))
         found, signed = minhash.signatures(offsets, words, self._options.ngram, self._width), earlier or _Signed()
         signed.signatures.append(found)
-        signed.ids.append(row_ids(batch.position, *batch.fan)[found.rows])
+        signed.ids.append(row_ids(batch.position, *batch.child_indices)[found.rows])
         signed.size += found.keys.size
         return signed
 

@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 
 from recordmill.schemas import steps as models
-from recordmill.schemas.errors import InputError, Location, located
+from recordmill.schemas.errors import InputError, Location, error_location
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting import dropped
-from recordmill.transforms.accounting.stages import Stage, StageKind
+from recordmill.transforms.accounting.counts import Stage, StageKind
 from recordmill.transforms.kernels.arrays import Indices, canonical, items_of, number_array
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.shuffle.runs import KEY, keys_of
@@ -58,7 +58,7 @@ class Decontaminate(SecondSourceStep[models.Decontaminate, _Items]):
             self.source_table(Batch.empty({self._theirs.text: seen[self._theirs.text] or pa.null()}))
 
     def source_table(self, batch: Batch) -> Keyed:
-        with located(*self._theirs.at):
+        with error_location(*self._theirs.at):
             texts = batch.column(self._theirs.text)
             runs, openings = runs_of_items(texts, self.options.ngram)
         return "items", pa.table({KEY: number_array(batch.position), "runs": runs, "openings": openings, "text": texts})
@@ -82,8 +82,10 @@ class Decontaminate(SecondSourceStep[models.Decontaminate, _Items]):
             self._check_items(items)
             rows = np.flatnonzero(is_dropped)
             matches = np.searchsorted(items.offsets, runs[rows], side="right") - 1
-            dropped.note_rows(context.counter, self.stage, batch.position[rows], items.positions[matches])
-            for at in np.lexsort([part[rows] for part in (batch.position, *batch.fan)][::-1])[: dropped.SHOWN].tolist():
+            dropped.record_rows(context.counter, self.stage, batch.position[rows], items.positions[matches])
+            for at in np.lexsort([part[rows] for part in (batch.position, *batch.child_indices)][::-1])[
+                : dropped.PAIRS_SHOWN
+            ].tolist():
                 row, item = int(rows[at]), int(matches[at])
                 self._show(items, batch, row, int(words[row]), item, int(runs[row] - items.offsets[item]), context)
         yield context.filter(batch, ~is_dropped)
@@ -101,11 +103,11 @@ class Decontaminate(SecondSourceStep[models.Decontaminate, _Items]):
         """Send the texts of a row and its item for the report, unless enough earlier rows have been sent."""
         # These are the places of the earliest dropped rows so far, whose texts have been sent.
         shown = context.state = context.state or []
-        place = batch.place(row)
-        if bisect.bisect(shown, place) >= dropped.SHOWN:
+        full_position = batch.full_position(row)
+        if bisect.bisect(shown, full_position) >= dropped.PAIRS_SHOWN:
             return
-        bisect.insort(shown, place)
-        ours = place[0], excerpt_of(batch.column(self.options.from_)[row].as_py(), word)
+        bisect.insort(shown, full_position)
+        ours = full_position[0], excerpt_of(batch.column(self.options.from_)[row].as_py(), word)
         theirs = int(items.positions[item]), excerpt_of(items.texts[item].as_py(), item_word)
-        for side, (position, text) in zip(dropped.SIDES, (ours, theirs), strict=True):
-            dropped.note_text(context.counter, self.stage, place, side, position, text)
+        for side, (position, text) in zip(dropped.PAIR_ROLES, (ours, theirs), strict=True):
+            dropped.record_excerpt(context.counter, self.stage, full_position, side, position, text)

@@ -46,27 +46,30 @@ class FindDuplicates(TableAnalysis):
     def select(self, batch: Batch, artifacts: Mapping[str, Any]) -> Batch:
         """Return the candidates, each with its group."""
         ids, groups = (integers_of(artifacts[self.requires[0].name], name) for name in ("id", "group"))
-        own = row_ids(batch.position, *batch.fan)
+        own = row_ids(batch.position, *batch.child_indices)
         found = np.searchsorted(ids, own)
         is_candidate = found < len(ids)
         is_candidate[is_candidate] = ids[found[is_candidate]] == own[is_candidate]
         batch = batch.filter(is_candidate)
-        return batch.with_notes({KEY: number_array(groups[found[is_candidate]])})
+        return batch.with_hidden({KEY: number_array(groups[found[is_candidate]])})
 
     def partial(self, batch: Batch, observation: Observation, earlier: PartialTables | None) -> PartialTables | None:
         """Add a row for each candidate: its group as the key, the hash of its words as its name, and its rank."""
         if not len(batch):
             return earlier
         offsets, words = compared_words(batch.column(observation.columns[0].text))
-        groups = numbers_of(batch.notes[KEY], np.int64)
+        groups = numbers_of(batch.hidden[KEY], np.int64)
         names = combine(groups, hash_texts(offsets, words))
         # Of equal texts, only the first takes its words along. The others take the empty list at the end.
         lists = list_array(np.append(offsets, offsets[-1]), number_array(words))
         rows, firsts = np.full(len(batch), len(batch)), np.unique(names, return_index=True)[1]
         rows[firsts] = firsts
         is_training = (batch.split == self._training).astype(np.int8)
-        ranks = {f"rank {at}": number_array(part) for at, part in enumerate((is_training, batch.position, *batch.fan))}
-        table = pa.table({KEY: batch.notes[KEY], _NAME: number_array(names), _WORDS: take(lists, rows), **ranks})
+        ranks = {
+            f"rank {at}": number_array(part)
+            for at, part in enumerate((is_training, batch.position, *batch.child_indices))
+        }
+        table = pa.table({KEY: batch.hidden[KEY], _NAME: number_array(names), _WORDS: take(lists, rows), **ranks})
         return (earlier or PartialTables(most_bytes=_PARTIAL_BYTES)).add(table)
 
     def reduce(self, tables: Iterable[pa.Table]) -> pa.Table:
@@ -88,7 +91,7 @@ class FindDuplicates(TableAnalysis):
         _, *places = clusters.join_clusters(parts, self.name)
         ids, kept = (row_ids(*(part[side] for part in places)) for side in (0, 1))
         in_source_order = sort_order(*(part[0] for part in places))
-        shown = in_source_order[np.sort(np.unique(kept[in_source_order], return_index=True)[1])[: dropped.SHOWN]]
+        shown = in_source_order[np.sort(np.unique(kept[in_source_order], return_index=True)[1])[: dropped.PAIRS_SHOWN]]
         order = sort_order(ids)
         table = pa.table({"id": ids[order], "position": places[0][0][order], "match": places[0][1][order]})
         return table.replace_schema_metadata({"shown": json.dumps(np.stack([ids[shown], kept[shown]], 1).tolist())})

@@ -13,7 +13,7 @@ from recordmill.transforms.kernels.intrinsics import shift_right, wrapping_multi
 from recordmill.transforms.kernels.jit import Bytes, Ints, OutInts, inline, kernel
 from recordmill.transforms.kernels.sorting import sort_order
 from recordmill.transforms.steps.corpus.texts import hash_texts
-from recordmill.transforms.text.word_hashes import extended, hash_runs, word_hashes
+from recordmill.transforms.text.word_hashes import extend_ngram, hash_ngrams, word_hashes
 
 _LEAST_WORDS = 4
 """An item with fewer words than an n-gram is matched whole if it has this many. A shorter one must equal the text."""
@@ -77,10 +77,10 @@ def _hash_items(
         start, end, count = offsets[item], offsets[item + 1], starts[item + 1] - starts[item]
         if end - start < min(ngram, _LEAST_WORDS):
             continue
-        hash_runs(words, start, end, min(ngram, end - start), scratch)
+        hash_ngrams(words, start, end, min(ngram, end - start), scratch)
         for index in range(count):
             runs[starts[item] + index] = scramble(scratch[index])
-        hash_runs(words, start, end, min(ngram, _LEAST_WORDS), scratch)
+        hash_ngrams(words, start, end, min(ngram, _LEAST_WORDS), scratch)
         for index in range(count):
             openings[starts[item] + index] = scratch[index]
 
@@ -120,14 +120,14 @@ def _search(
     least = min(ngram, _LEAST_WORDS)
     for row in range(len(found)):
         start, end = offsets[row], offsets[row + 1]
-        for index in range(hash_runs(words, start, end, least, scratch)):
+        for index in range(hash_ngrams(words, start, end, least, scratch)):
             run = scratch[index]
             if not _may_hold(bits, shift, run):
                 continue
             match = _find(runs, bits, shift, scramble(run))
             for at in range(start + index + least, min(start + index + ngram, end)):
                 if match < 0:
-                    run = extended(run, words[at])
+                    run = extend_ngram(run, words[at])
                     match = _find(runs, bits, shift, scramble(run))
             if match >= 0:
                 found[row], places[row] = match, index

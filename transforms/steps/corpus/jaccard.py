@@ -15,7 +15,7 @@ from recordmill.transforms.steps.base.keys import run_offsets
 from recordmill.transforms.steps.corpus import minhash
 from recordmill.transforms.steps.corpus.clusters import WINDOW, flatten, likeness, root, sharing_keys
 from recordmill.transforms.steps.corpus.minhash import differences
-from recordmill.transforms.text.word_hashes import hash_runs
+from recordmill.transforms.text.word_hashes import hash_ngrams
 
 _GRAMS_AT_ONCE = 1 << 19
 
@@ -114,7 +114,7 @@ def _distinct_grams(
     size = 0
     for text in range(len(rows)):
         start, end, before = offsets[rows[text]], offsets[rows[text] + 1], size
-        count = hash_runs(words, start, end, min(ngram, end - start), runs)
+        count = hash_ngrams(words, start, end, min(ngram, end - start), runs)
         mask = _clear(table, count)
         for index in range(count):
             gram = scramble(runs[index]) | 1 << 62  # No n-gram is 0, which marks an empty slot.

@@ -18,7 +18,7 @@ from recordmill.transforms.kernels.arrays import Indices, empty
 from recordmill.transforms.kernels.hashing import combine, scramble
 from recordmill.transforms.kernels.intrinsics import count_ones, fold, shift_right
 from recordmill.transforms.kernels.jit import Ints, OutInts, inline, kernel
-from recordmill.transforms.text.word_hashes import extended, hash_runs
+from recordmill.transforms.text.word_hashes import extend_ngram, hash_ngrams
 
 _PLACES = 128
 SKETCH_WORDS = _PLACES // 16
@@ -106,7 +106,7 @@ def _sign(
     bands = _PLACES // width
     for index in range(len(rows)):
         start, end = offsets[rows[index]], offsets[rows[index] + 1]
-        count = hash_runs(words, start, end, min(ngram, end - start), grams)
+        count = hash_ngrams(words, start, end, min(ngram, end - start), grams)
         for at in range(count, count + 3):  # The n-grams go four at a time, and a repeat changes no least value.
             grams[at] = grams[0]
         for place in range(len(least)):
@@ -122,7 +122,7 @@ def _sign(
         for band in range(bands):
             key = band + 1
             for place in range(band * width, (band + 1) * width):
-                key = extended(key, _widened(least[place]))
+                key = extend_ngram(key, _widened(least[place]))
             keys[index * bands + band] = scramble(key)
         for word in range(SKETCH_WORDS):
             bits = 0

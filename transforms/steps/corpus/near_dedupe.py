@@ -38,7 +38,7 @@ class NearDedupe(FittedStep[models.NearDedupe, pa.Table]):
     def apply(self, batch: Batch, fitted: pa.Table, context: StepContext) -> Iterator[Batch]:
         if not len(batch):
             word_hashes(unshare(batch.column(self.options.from_)))  # This checks the column's type.
-        table, ids = fitted, row_ids(batch.position, *batch.fan)
+        table, ids = fitted, row_ids(batch.position, *batch.child_indices)
         if not len(table):
             yield batch
             return
@@ -46,14 +46,14 @@ class NearDedupe(FittedStep[models.NearDedupe, pa.Table]):
         found = np.searchsorted(known, ids).clip(max=len(known) - 1)
         is_dropped = (known[found] == ids) & (positions[found] == batch.position)
         if context.makes_records:
-            dropped.note_rows(context.counter, self.stage, batch.position[is_dropped], matches[found[is_dropped]])
+            dropped.record_rows(context.counter, self.stage, batch.position[is_dropped], matches[found[is_dropped]])
             self._show(batch, ids, json.loads(table.schema.metadata[b"shown"]), context)
         yield context.filter(batch, ~is_dropped)
 
     def _show(self, batch: Batch, ids: Indices, pairs: list[list[int]], context: StepContext) -> None:
         """Send the texts of the few pairs that the report shows, as far as they are in this batch."""
         for number, pair in enumerate(pairs):
-            for side, wanted in zip(dropped.SIDES, pair, strict=True):
+            for side, wanted in zip(dropped.PAIR_ROLES, pair, strict=True):
                 for row in np.flatnonzero(ids == wanted).tolist():
                     text = excerpt_of(batch.column(self.options.from_)[row].as_py())
-                    dropped.note_text(context.counter, self.stage, [number], side, int(batch.position[row]), text)
+                    dropped.record_excerpt(context.counter, self.stage, [number], side, int(batch.position[row]), text)

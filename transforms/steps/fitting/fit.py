@@ -12,13 +12,12 @@ from recordmill.schemas.errors import CheckError, Location
 from recordmill.schemas.fitted import FittedValues
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.spec import Spec
-from recordmill.schemas.steps.preprocessing import ColumnStep
-from recordmill.schemas.steps.preprocessing import FittedStep as ColumnFit
+from recordmill.schemas.steps.preprocessing import ColumnOptions, FittedOptions
 from recordmill.transforms.dataset.versions import WORK
 from recordmill.transforms.kernels.arrays import Indices
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.cells.convert import Converted, convert
-from recordmill.transforms.rows.faults import faults_at
+from recordmill.transforms.rows.row_errors import row_errors_at
 from recordmill.transforms.sources.columns import ColumnUse
 from recordmill.transforms.steps.base.analysis import Analysis
 from recordmill.transforms.steps.base.column import ColumnInfo, Origin
@@ -28,7 +27,7 @@ from recordmill.transforms.steps.base.step import FittedStep, kind_at
 from recordmill.transforms.steps.fitting.items import Items
 from recordmill.transforms.storage import storage
 
-Options = TypeVar("Options", bound=ColumnFit)
+Options = TypeVar("Options", bound=FittedOptions)
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ class Fit(Analysis[FittedValues]):
 
     def __init__(self, step: "FittedColumn", spec: Spec) -> None:
         super().__init__(step.stage.name, spec.fitting_splits)
-        self.options: ColumnFit = step.options
+        self.options: FittedOptions = step.options
         self.seed, self.decimal = spec.seed, spec.decimal
         self._path = storage.join(WORK, f"fitted-{step.at[1]}.json")
         settings = self.options.model_dump(by_alias=True, exclude_defaults=True, exclude={"from_", "to"})
@@ -112,7 +111,7 @@ class FittedColumn(FittedStep[Options, FittedValues]):
 
     def apply(self, batch: Batch, fitted: FittedValues | None, context: StepContext) -> Iterator[Batch]:
         items = Items.of(batch.column(self.options.from_))
-        values, faults = self.read(items.values)
+        values, row_errors = self.read(items.values)
         if fitted and not fitted.values and not context.makes_records:
             # The cause may be a step that rejects every row, which only the last pass is sure to run and to report.
             unknown = pa.nulls(len(values), self.change(values[:0], {}, None).type)
@@ -123,11 +122,11 @@ class FittedColumn(FittedStep[Options, FittedValues]):
             known = self._fitted_positions(fitted.values, positions is not None)
             if positions is not None:
                 message = f"the list is longer than {known}, the longest that the step was fitted on"
-                faults += faults_at((positions >= known).nonzero()[0], Reason.WRONG_SHAPE, message)
+                row_errors += row_errors_at((positions >= known).nonzero()[0], Reason.WRONG_SHAPE, message)
                 positions = positions.clip(max=known - 1)
         results = items.nested(self.change(values, fitted.values if fitted else {}, positions))
-        faults = [fault.about(self.options.from_) for fault in items.row_faults(faults)]
-        yield context.reject(batch.with_columns({self.options.target: results}), faults)
+        row_errors = [row_error.with_subject(self.options.from_) for row_error in items.row_faults(row_errors)]
+        yield context.reject(batch.with_columns({self.options.target: results}), row_errors)
 
     def _fitted_positions(self, fitted: dict[str, Any], elementwise: bool) -> int:
         """Return how many positions were fitted, or stop if there was nothing to fit on."""
@@ -139,7 +138,7 @@ class FittedColumn(FittedStep[Options, FittedValues]):
         return len(first) if elementwise else 1
 
 
-def describe_options(at: Location, options: ColumnStep) -> str:
+def describe_options(at: Location, options: ColumnOptions) -> str:
     return f"{kind_at(at)} {json.dumps(options.model_dump(by_alias=True, exclude_defaults=True))}"
 
 

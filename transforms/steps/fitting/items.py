@@ -21,7 +21,7 @@ from recordmill.transforms.kernels.arrays import (
     valid_of,
 )
 from recordmill.transforms.kernels.hashing import combine
-from recordmill.transforms.rows.faults import Fault
+from recordmill.transforms.rows.row_errors import RowError
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,11 @@ class Items:
             values = list_array(offsets, values, valid)
         return values
 
-    def row_faults(self, faults: list[Fault]) -> list[Fault]:
+    def row_faults(self, row_errors: list[RowError]) -> list[RowError]:
         """Turn faults of items into faults of their rows."""
         for offsets, _ in reversed(self.levels):
-            faults = [fault.of_lists(offsets) for fault in faults]
-        return faults
+            row_errors = [row_error.for_lists(offsets) for row_error in row_errors]
+        return row_errors
 
     def positions(self) -> Indices:
         """Return each item's index in its innermost list."""
@@ -60,12 +60,12 @@ class Items:
             raise SpecError("`elementwise` is for lists, but the column holds single values")
         return np.zeros(len(self.values), np.int64)
 
-    def draws(self, of_rows: Indices) -> Indices:
+    def draws(self, for_rows: Indices) -> Indices:
         """Return a hash for each item, from one for each row."""
         for offsets, _ in self.levels:
             parents = parents_of(offsets)
-            of_rows = combine(of_rows[parents], np.arange(len(parents)) - offsets[parents])
-        return of_rows
+            for_rows = combine(for_rows[parents], np.arange(len(parents)) - offsets[parents])
+        return for_rows
 
 
 def floats_of(values: pa.Array) -> NDArray[np.float64]:

@@ -15,7 +15,7 @@ from recordmill.transforms.kernels.arrays import BINARY, STRING, Indices, number
 from recordmill.transforms.kernels.hashing import combine
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.cells.convert import convert
-from recordmill.transforms.runtime.pickles import dump_summary, load_summary
+from recordmill.transforms.runtime.safe_pickle import dump_summary, load_summary
 from recordmill.transforms.shuffle.runs import KEY
 from recordmill.transforms.steps.base.analysis import Observation
 from recordmill.transforms.steps.base.keys import run_offsets
@@ -63,7 +63,7 @@ class FitNumbers(Fit):
         numbers = floats_of(convert(items.values, "float64", self.decimal)[0]) + 0.0  # This turns -0.0 into 0.0.
         draws = None
         if self._kind.needs_draws:
-            draws = items.draws(combine(self.seed ^ _SALT, batch.position, *batch.fan))
+            draws = items.draws(combine(self.seed ^ _SALT, batch.position, *batch.child_indices))
         for position, chosen in self._by_position(items, np.flatnonzero(np.isfinite(numbers))):
             if position not in summaries:
                 summaries[position] = self._kind()

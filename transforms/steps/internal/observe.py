@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from recordmill.transforms.accounting.stages import Stage, StageKind
+from recordmill.transforms.accounting.counts import Stage, StageKind
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.steps.base.analysis import Observation
 from recordmill.transforms.steps.base.column import Origin
@@ -28,12 +28,12 @@ class Observe(RowStep[Observation]):
 
     def apply(self, batch: Batch, context: StepContext) -> Iterator[Batch]:
         columns = {use.text: batch.column(use.text) for use in self.options.columns}
-        observed = Batch(columns, batch.position, batch.split, batch.fan)
+        observed = Batch(columns, batch.position, batch.split, batch.child_indices)
         if self._splits is not None:
             observed = observed.filter(np.logical_or.reduce([observed.split == split for split in self._splits]))
         name, bundle = self.options.analysis, context.bundle
         analysis = bundle.analyses[name]
-        for piece in analysis.select(observed, bundle.artifacts).unshared(columns):
+        for piece in analysis.select(observed, bundle.artifacts).unshare_in_slices(columns):
             bundle.partials[name] = analysis.partial(piece, self.options, bundle.partials.get(name))
         yield batch
 

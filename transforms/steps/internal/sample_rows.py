@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from recordmill.transforms.accounting.stages import Stage, StageKind
+from recordmill.transforms.accounting.counts import Stage, StageKind
 from recordmill.transforms.kernels.arrays import (
     Indices,
     fields_of,
@@ -21,10 +21,10 @@ from recordmill.transforms.kernels.arrays import (
 )
 from recordmill.transforms.kernels.hashing import hash_named
 from recordmill.transforms.rows.batch import Batch
-from recordmill.transforms.rows.notes import ROW_HASH
+from recordmill.transforms.rows.hidden_columns import ROW_HASH
 from recordmill.transforms.rows.shared import unshare
 from recordmill.transforms.sources.columns import ColumnUse
-from recordmill.transforms.sources.parts import LINE_COLUMN
+from recordmill.transforms.sources.input_files import LINE_COLUMN
 from recordmill.transforms.sources.reader import FILE_COLUMN
 from recordmill.transforms.steps.base.context import StepContext
 from recordmill.transforms.steps.base.fields import FieldTree, select_fields
@@ -80,7 +80,7 @@ class SampleRows(RowStep[None]):
         scope.write_hidden(ROW_HASH)
 
     def apply(self, batch: Batch, context: StepContext) -> Iterator[Batch]:
-        yield batch.with_notes({ROW_HASH: number_array(self._hashes(batch))})
+        yield batch.with_hidden({ROW_HASH: number_array(self._hashes(batch))})
 
     def _hashes(self, batch: Batch) -> Indices:
         content, used = self.content, self.used
@@ -101,7 +101,7 @@ class SampleResults(SampleRows):
         self.stage = Stage(StageKind.STEP, "row sample of the results")
 
     def _hashes(self, batch: Batch) -> Indices:
-        earlier = numbers_of(unshare(batch.notes[ROW_HASH]), np.int64)
+        earlier = numbers_of(unshare(batch.hidden[ROW_HASH]), np.int64)
         return super()._hashes(batch) & (earlier | ~1)
 
 

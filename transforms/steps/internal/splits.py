@@ -12,7 +12,7 @@ from recordmill.schemas.reasons import Reason
 from recordmill.schemas.spec import Spec
 from recordmill.schemas.splits import Splits
 from recordmill.schemas.vocabularies import VocabularyOptions
-from recordmill.transforms.accounting.stages import Stage, StageKind
+from recordmill.transforms.accounting.counts import Stage, StageKind
 from recordmill.transforms.kernels.arrays import (
     STRING,
     Indices,
@@ -30,9 +30,9 @@ from recordmill.transforms.kernels.arrays import (
 from recordmill.transforms.kernels.hashing import hash_keys, hash_named
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.cells.convert import convert
-from recordmill.transforms.rows.faults import faults_at
 from recordmill.transforms.rows.fingerprints import fingerprints, key_fingerprints, uniform
-from recordmill.transforms.rows.notes import as_read_note, column_as_read
+from recordmill.transforms.rows.hidden_columns import raw_fingerprints_name, raw_fingerprints_source
+from recordmill.transforms.rows.row_errors import row_errors_at
 from recordmill.transforms.rows.shared import unshare
 from recordmill.transforms.sources.reader import FILE_COLUMN, ReadPlan
 from recordmill.transforms.steps.base.column import Column, Origin
@@ -41,7 +41,7 @@ from recordmill.transforms.steps.base.fields import FieldTree, select_fields
 from recordmill.transforms.steps.base.keys import key_column, missing_keys
 from recordmill.transforms.steps.base.scope import Scope
 from recordmill.transforms.steps.base.step import RowStep, Step
-from recordmill.transforms.text.ids import as_texts
+from recordmill.transforms.text.ids import to_normalized_text
 
 SPLIT_COLUMN = "_split"
 _SALT = 0x73706C697473
@@ -65,7 +65,7 @@ class KeyColumn:
 def ignored_columns(spec: Spec, read_plan: ReadPlan) -> frozenset[str]:
     """Return the columns that a split by row ignores, because they depend on where the input lies."""
     own = {FILE_COLUMN, "path"} if spec.source and spec.source.format == "files" else {FILE_COLUMN}
-    return read_plan.from_places | own
+    return read_plan.virtual_columns | own
 
 
 @dataclass(frozen=True)
@@ -104,26 +104,26 @@ class AssignSplits(RowStep[Splits]):
         if self.options.column is None:
             draws = uniform(self._seed, self.key_hashes(batch, context))
             split = np.searchsorted(upper_shares(self.options)[:-1], draws, side="right")
-            yield replace(without_key_notes(batch), split=split).select(context.keep)
+            yield replace(drop_key_hashes(batch), split=split).select(context.keep)
             return
-        values, faults = convert(batch.column(self.options.column), "string")
+        values, row_errors = convert(batch.column(self.options.column), "string")
         split = pc.index_in(values, pa.array(self.options.names, STRING)).fill_null(-1).to_numpy().astype(np.int64)
         names = ", ".join(self.options.names or ())
-        faults += faults_at(
+        row_errors += row_errors_at(
             np.flatnonzero(split < 0),
             Reason.UNKNOWN_SPLIT,
             lambda row: f"{self.options.column}: {excerpt(values[row].as_py())} is not among `splits.names`: {names}",
         )
-        yield context.reject(replace(batch, split=split), faults)
+        yield context.reject(replace(batch, split=split), row_errors)
 
     def key_hashes(self, batch: Batch, context: StepContext) -> Indices:
         if not self._key_columns:
             return self._row_hashes(batch)
         columns = [self._key_values(part, batch, context) for part in self._key_columns]
         hashes = hash_keys(_SALT, (key_fingerprints(column, self._decimal) for column in columns))
-        if _ROW_HASH in batch.notes:
+        if _ROW_HASH in batch.hidden:
             missing = missing_keys(columns)
-            hashes[missing] = unshare(batch.notes[_ROW_HASH]).to_numpy()[missing]
+            hashes[missing] = unshare(batch.hidden[_ROW_HASH]).to_numpy()[missing]
         return hashes
 
     def _key_values(self, part: KeyColumn, batch: Batch, context: StepContext) -> pa.Array:
@@ -153,8 +153,10 @@ class AssignSplits(RowStep[Splits]):
         """Hash some columns as the source spells them, so that declaring a type moves no row."""
         hashed = {}
         for name, hashed_name in names.items():
-            note = batch.notes.get(as_read_note(name))
-            hashed[hashed_name] = fingerprints(batch.column(name), self._decimal) if note is None else note
+            hidden_column = batch.hidden.get(raw_fingerprints_name(name))
+            hashed[hashed_name] = (
+                fingerprints(batch.column(name), self._decimal) if hidden_column is None else hidden_column
+            )
         return hash_named(hashed, len(batch))
 
 
@@ -170,7 +172,7 @@ class HashRows(AssignSplits):
 
     def apply(self, batch: Batch, context: StepContext) -> Iterator[Batch]:
         hashes = number_array(self._row_hashes(batch))
-        yield without_key_notes(batch).with_notes({_ROW_HASH: hashes}).select(context.keep)
+        yield drop_key_hashes(batch).with_hidden({_ROW_HASH: hashes}).select(context.keep)
 
 
 class NameSplits(RowStep[None]):
@@ -196,9 +198,13 @@ def upper_shares(options: Splits) -> np.ndarray:
     return shares / shares[-1]
 
 
-def without_key_notes(batch: Batch) -> Batch:
-    kept = {name: note for name, note in batch.notes.items() if name != _ROW_HASH and column_as_read(name) is None}
-    return replace(batch, notes=kept)
+def drop_key_hashes(batch: Batch) -> Batch:
+    kept = {
+        name: hidden_column
+        for name, hidden_column in batch.hidden.items()
+        if name != _ROW_HASH and raw_fingerprints_source(name) is None
+    }
+    return replace(batch, hidden=kept)
 
 
 def _text_bytes(column: pa.Array) -> Indices:
@@ -231,4 +237,4 @@ def _normalized(column: pa.Array, options: VocabularyOptions) -> pa.Array:
     if is_list(column.type):
         offsets, items = items_of(column)
         return list_array(offsets, _normalized(items, options), valid_of(column))
-    return as_texts(column, options)[0]  # The empty text in place of null has the fingerprint of null.
+    return to_normalized_text(column, options)[0]  # The empty text in place of null has the fingerprint of null.

@@ -9,7 +9,7 @@ import pyarrow as pa
 from recordmill.schemas.errors import RecordmillError
 from recordmill.schemas.spec import Spec
 from recordmill.schemas.splits import Splits
-from recordmill.transforms.accounting.stages import Stage, StageKind
+from recordmill.transforms.accounting.counts import Stage, StageKind
 from recordmill.transforms.kernels.arrays import Indices, number_array
 from recordmill.transforms.kernels.hashing import combine, hash_values
 from recordmill.transforms.kernels.sorting import sort_order
@@ -22,7 +22,7 @@ from recordmill.transforms.steps.base.context import StepContext
 from recordmill.transforms.steps.base.keys import run_offsets
 from recordmill.transforms.steps.base.scope import Scope
 from recordmill.transforms.steps.base.step import FittedStep
-from recordmill.transforms.steps.internal.splits import AssignSplits, upper_shares, without_key_notes
+from recordmill.transforms.steps.internal.splits import AssignSplits, drop_key_hashes, upper_shares
 
 KEY_HASH = "_split_key"
 """This hidden column carries the hash of the key to where the stratum is known."""
@@ -38,7 +38,7 @@ class HashSplitKey(AssignSplits):
 
     def apply(self, batch: Batch, context: StepContext) -> Iterator[Batch]:
         hashes = number_array(self.key_hashes(batch, context))
-        yield without_key_notes(batch).with_columns({KEY_HASH: hashes}).select(context.keep)
+        yield drop_key_hashes(batch).with_columns({KEY_HASH: hashes}).select(context.keep)
 
 
 class Stratify(FittedStep[Splits, pa.Table]):
@@ -77,7 +77,9 @@ class DivideKeys(TableAnalysis):
     def partial(self, batch: Batch, observation: Observation, earlier: PartialTables | None) -> PartialTables:
         keys, values = (batch.column(use.text) for use in observation.columns)
         columns = {KEY: keys, _STRATUM: number_array(hash_values(key_fingerprints(values, self._decimal)))}
-        columns |= {f"place {level}": number_array(index) for level, index in enumerate((batch.position, *batch.fan))}
+        columns |= {
+            f"place {level}": number_array(index) for level, index in enumerate((batch.position, *batch.child_indices))
+        }
         return (earlier or PartialTables(_first_of_each_key)).add(_first_of_each_key(pa.table(columns)))
 
     def reduce(self, tables: Iterable[pa.Table]) -> pa.Table:

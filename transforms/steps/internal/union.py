@@ -8,13 +8,13 @@ import pyarrow as pa
 
 from recordmill.schemas.errors import SpecError, unknown
 from recordmill.schemas.named_sources import SOURCE_COLUMN
-from recordmill.transforms.accounting.stages import UNITE
-from recordmill.transforms.kernels.arrays import STRING, WRITTEN, is_list
+from recordmill.transforms.accounting.counts import UNITE
+from recordmill.transforms.accounting.rejects import wrap_originals
+from recordmill.transforms.kernels.arrays import RAW_JSON, STRING, is_list
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.cells.convert import describe_type
-from recordmill.transforms.rows.originals import from_source
+from recordmill.transforms.rows.raw_json import attach_raw_json, has_raw_json, restore_raw_json
 from recordmill.transforms.rows.shared import is_shared
-from recordmill.transforms.rows.written import as_written, holds_written, with_written
 from recordmill.transforms.sources.columns import ColumnUse
 from recordmill.transforms.steps.base.column import Origin
 from recordmill.transforms.steps.base.context import StepContext
@@ -52,12 +52,14 @@ class Unite(RowStep[CommonColumns]):
     def apply(self, batch: Batch, context: StepContext) -> Iterator[Batch]:
         wanted = [use for use in self.options.wanted if context.keep is None or use.text in context.keep]
         own_names = {use.text: use.resolve(batch.columns)[0] for use in wanted}
-        for piece in batch.unshared([own for name, own in own_names.items() if self._needs_cast(batch, name, own)]):
+        for piece in batch.unshare_in_slices(
+            [own for name, own in own_names.items() if self._needs_cast(batch, name, own)]
+        ):
             columns = {name: self._column(piece, name, own) for name, own in own_names.items()}
             columns[SOURCE_COLUMN] = pa.repeat(pa.scalar(self.source, STRING), len(piece))
             united = self._with_like_originals(piece).drop(own_names.values()).with_columns(columns)
-            padding = (np.zeros(len(piece), np.int64),) * (self.options.fan_outs - len(piece.fan))
-            yield replace(united, fan=piece.fan + padding).select(context.keep)
+            padding = (np.zeros(len(piece), np.int64),) * (self.options.fan_outs - len(piece.child_indices))
+            yield replace(united, child_indices=piece.child_indices + padding).select(context.keep)
 
     def _needs_cast(self, batch: Batch, name: str, own_name: str) -> bool:
         column = batch.columns.get(own_name)
@@ -77,8 +79,8 @@ class Unite(RowStep[CommonColumns]):
         if not self._needs_cast(batch, name, own_name):
             return column
         kind = united_type(name, self.options.types[name], (self.source, column.type))
-        if holds_written(kind) and _needs_text(column.type, kind):
-            return pa.array(with_written(as_written(column.to_pylist()), kind), kind)
+        if has_raw_json(kind) and _needs_text(column.type, kind):
+            return pa.array(attach_raw_json(restore_raw_json(column.to_pylist()), kind), kind)
         try:
             return column.cast(kind, safe=not pa.types.is_floating(kind))
         except pa.ArrowInvalid as error:
@@ -86,11 +88,11 @@ class Unite(RowStep[CommonColumns]):
 
     def _with_like_originals(self, batch: Batch) -> Batch:
         if batch.originals is not None:
-            return replace(batch, originals=from_source(batch.originals, self.source))
+            return replace(batch, originals=wrap_originals(batch.originals, self.source))
         if not batch.columns:
             return batch
         rows = pa.StructArray.from_arrays(list(batch.columns.values()), list(batch.columns))
-        return replace(batch, originals=from_source(rows, self.source), origin=np.arange(len(batch)))
+        return replace(batch, originals=wrap_originals(rows, self.source), original_index=np.arange(len(batch)))
 
 
 class NameSource(RowStep[None]):
@@ -122,7 +124,7 @@ def united_type(name: str, first: Typed, second: Typed) -> pa.DataType:
         if pa.types.is_struct(ours) and pa.types.is_struct(theirs):
             fields = {each.name: each.type for each in ours}
             for each in theirs:
-                if WRITTEN in (*ours.names, *theirs.names) and STRING in (fields.get(each.name), each.type):
+                if RAW_JSON in (*ours.names, *theirs.names) and STRING in (fields.get(each.name), each.type):
                     fields[each.name] = STRING  # A message's fields are text unless a step names them.
                     continue
                 fields[each.name] = unite(f"{path}.{each.name}", fields.get(each.name, pa.null()), each.type)

@@ -12,8 +12,8 @@ from recordmill.schemas.steps.load import Load
 from recordmill.transforms.kernels.arrays import STRING
 from recordmill.transforms.kernels.sorting import sort_order
 from recordmill.transforms.media.decoding import cells_of, decode
+from recordmill.transforms.media.errors import UnusableFile
 from recordmill.transforms.media.fetching import Fetcher
-from recordmill.transforms.media.unusable import Unusable
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.shuffle.runs import KEY
 from recordmill.transforms.steps.base.analysis import Analysis, Observation
@@ -24,7 +24,7 @@ from recordmill.transforms.storage import storage
 class FirstFile:
     """This is the earliest readable file among some rows. It serves as the partial result and as the artifact."""
 
-    place: list[int]
+    full_position: list[int]
     name: str
     """Empty where the column holds the files' bytes."""
     form: Any = field(compare=False)
@@ -50,22 +50,22 @@ class FindFirstFile(Analysis[FirstFile | None]):
 
     def partial(self, batch: Batch, observation: Observation, earlier: FirstFile | None) -> FirstFile | None:
         offsets, cells = cells_of(batch.column(self._options.from_), self._options)
-        for row in sort_order(batch.position, *batch.fan).tolist():
-            place = list(batch.place(row))
-            if earlier and earlier.place < place:
+        for row in sort_order(batch.position, *batch.child_indices).tolist():
+            full_position = list(batch.full_position(row))
+            if earlier and earlier.full_position < full_position:
                 break
             for cell in filter(None, cells[offsets[row] : offsets[row + 1]]):
                 try:
                     content = cell if isinstance(cell, bytes) else self._fetcher.read(cell)
                     form = decode(content, self._options, self._fetcher.limit).form
-                except Unusable:
+                except UnusableFile:
                     continue
-                return FirstFile(place, cell if isinstance(cell, str) else "", form)
+                return FirstFile(full_position, cell if isinstance(cell, str) else "", form)
         return earlier
 
     def of_part(self, table: pa.Table, rank: int) -> pa.Table:
         first = min(_files_in([table]))
-        return replace(first, place=[rank, *first.place]).table()
+        return replace(first, full_position=[rank, *first.full_position]).table()
 
     def reduce(self, tables: Iterable[pa.Table]) -> pa.Table:
         return min(_files_in(tables)).table()

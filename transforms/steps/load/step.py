@@ -10,12 +10,12 @@ import numpy as np
 import pyarrow as pa
 
 from recordmill.schemas import steps as models
-from recordmill.schemas.base import listed
+from recordmill.schemas.base import as_list
 from recordmill.schemas.errors import Location, SpecError, excerpt
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.sources import Source
 from recordmill.schemas.spec import Spec
-from recordmill.transforms.dataset.watching import ignored_suffixes
+from recordmill.transforms.dataset.input_files import ignored_suffixes
 from recordmill.transforms.kernels.arrays import (
     BINARY,
     is_list,
@@ -24,14 +24,13 @@ from recordmill.transforms.kernels.arrays import (
     text_array,
     valid_of,
 )
-from recordmill.transforms.media import arrays
+from recordmill.transforms.media import npy
 from recordmill.transforms.media.decoding import Cell, cells_of, decode
+from recordmill.transforms.media.errors import UnusableFile, check_resize
 from recordmill.transforms.media.fetching import Fetcher
-from recordmill.transforms.media.sizes import check_resize
-from recordmill.transforms.media.unusable import Unusable
 from recordmill.transforms.rows.batch import BATCH_BYTES, Batch
-from recordmill.transforms.rows.faults import Fault
-from recordmill.transforms.runtime.watch import current_watch
+from recordmill.transforms.rows.row_errors import RowError
+from recordmill.transforms.runtime.dependencies import current_dependencies
 from recordmill.transforms.steps.base.column import ColumnInfo, Origin
 from recordmill.transforms.steps.base.context import StepContext
 from recordmill.transforms.steps.base.scope import Scope
@@ -54,7 +53,7 @@ class _Loaded:
     size: tuple[int, int] | None
 
 
-_Outcome: TypeAlias = _Loaded | Unusable | None
+_Outcome: TypeAlias = _Loaded | UnusableFile | None
 """For one cell: its value, or why there is none, or None where the cell is missing."""
 
 
@@ -77,7 +76,7 @@ class Load(FittedStep[models.Load, FirstFile | None]):
         if options.resize:
             try:
                 check_resize(options.resize, spec.limits.max_record_size)
-            except Unusable as error:
+            except UnusableFile as error:
                 raise SpecError(f"a resized image {error}", (*at, "resize")) from None
 
     def fit(self, spec: Spec) -> FindFirstFile | None:
@@ -141,67 +140,67 @@ class Load(FittedStep[models.Load, FirstFile | None]):
             if isinstance(cell, bytes):
                 return self._load(cell, first)
             return self._load(next(reads).result(), first)
-        except Unusable as error:
-            if watch := current_watch():  # The message may name the first file.
-                watch.missed.add(id(first))
+        except UnusableFile as error:
+            if dependencies := current_dependencies():  # The message may name the first file.
+                dependencies.missed.add(id(first))
             if isinstance(cell, bytes):
-                return Unusable(f"the content of {self.options.from_!r} {error}", error.reason)
+                return UnusableFile(f"the content of {self.options.from_!r} {error}", error.reason)
             shown = excerpt(cell) if "\0" in cell or len(cell) > _LONGEST_SHOWN else repr(cell)
-            return Unusable(f"{shown} {error}", error.reason)
+            return UnusableFile(f"{shown} {error}", error.reason)
 
     def _load(self, content: bytes, first: FirstFile | None) -> _Loaded:
         decoded = decode(content, self.options, self.fetcher.limit)
         value = decoded.value
         if first and self.options.as_ == "npy":
-            value = arrays.in_form(value, first.form, first.describe(), may_round=self._is_stored_as_float32)
+            value = npy.cast_to_form(value, first.form, first.describe(), may_round=self._is_stored_as_float32)
         elif first and decoded.form != first.form:
-            raise Unusable(
+            raise UnusableFile(
                 f"is at {decoded.form} Hz, but {first.describe()} is at {first.form} Hz; set `sample_rate` to resample",
                 Reason.SAMPLE_RATE,
             )
         if isinstance(value, bytes):
             row = text_array(np.array([0, len(value)]), np.frombuffer(value, np.uint8), BINARY)
         else:
-            row = arrays.as_row(value)
+            row = npy.to_arrow_row(value)
         return _Loaded(row, decoded.size)
 
     def _finish(self, batch: Batch, outcomes: list[_Outcome], context: StepContext) -> Batch:
         loaded = [outcome if isinstance(outcome, _Loaded) else None for outcome in outcomes]
         null = pa.nulls(1, next((each.row.type for each in loaded if each), _TYPES[self.options.as_]))
         values = pa.concat_arrays([null[:0], *(each.row if each else null for each in loaded)])
-        faults = [
-            Fault(np.array([index]), outcome.reason, lambda index: str(outcomes[index]))
+        row_errors = [
+            RowError(np.array([index]), outcome.reason, lambda index: str(outcomes[index]))
             for index, outcome in enumerate(outcomes)
-            if isinstance(outcome, Unusable)
+            if isinstance(outcome, UnusableFile)
         ]
         cells, columns = batch.column(self.options.from_), {}
-        columns[self.options.to], faults = _nested_like(cells, values, faults)
+        columns[self.options.to], row_errors = _nested_like(cells, values, row_errors)
         for axis, name in enumerate((self.options.height, self.options.width)):
             if name is not None:
                 sides = pa.array([each.size[axis] if each and each.size else None for each in loaded], pa.int64())
                 columns[name], _ = _nested_like(cells, sides, [])
-        sound = context.screen(batch, faults)
+        sound = context.reject_to_mask(batch, row_errors)
         return batch.with_columns(columns).select(context.keep).filter(sound)
 
 
-def _nested_like(names: pa.Array, values: pa.Array, faults: list[Fault]) -> tuple[pa.Array, list[Fault]]:
+def _nested_like(names: pa.Array, values: pa.Array, row_errors: list[RowError]) -> tuple[pa.Array, list[RowError]]:
     if not is_list(names.type):
-        return values, faults
+        return values, row_errors
     offsets, items = items_of(names)
-    values, faults = _nested_like(items, values, faults)
-    return list_array(offsets, values, valid_of(names)), [fault.of_lists(offsets) for fault in faults]
+    values, row_errors = _nested_like(items, values, row_errors)
+    return list_array(offsets, values, valid_of(names)), [row_error.for_lists(offsets) for row_error in row_errors]
 
 
 def _make_fetcher(options: models.Load, spec: Spec, sources: Sequence[Source]) -> Fetcher:
-    spelled = tuple(pattern for source in sources for pattern in _patterns(source))
+    spec_paths = tuple(pattern for source in sources for pattern in _patterns(source))
     folder = storage.resolve(os.getcwd(), spec.origin.input_folder or spec.origin.folder)
     globs = tuple((folder, pattern) for each in sources if each.format == "files" for pattern in _patterns(each))
-    return Fetcher(_root(options, spec), spec.limits.max_record_size, spelled, options.confine, globs)
+    return Fetcher(_root(options, spec), spec.limits.max_record_size, spec_paths, options.confine, globs)
 
 
 def _patterns(source: Source) -> list[str]:
     paths = source.path.values() if isinstance(source.path, dict) else [source.path]
-    return [pattern for path in paths for pattern in listed(path)]
+    return [pattern for path in paths for pattern in as_list(path)]
 
 
 def _loads_the_source(options: models.Load, spec: Spec) -> bool:

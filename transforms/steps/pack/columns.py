@@ -22,10 +22,10 @@ from recordmill.transforms.kernels.arrays import (
     take,
 )
 from recordmill.transforms.rows.cells.convert import describe_type
-from recordmill.transforms.rows.faults import Fault, faults_at
+from recordmill.transforms.rows.row_errors import RowError, row_errors_at
 
 
-def flat_lists(name: str, column: pa.Array) -> tuple[pa.Array, list[Fault]]:
+def flat_lists(name: str, column: pa.Array) -> tuple[pa.Array, list[RowError]]:
     """Return a column as lists of single values, with the faults of the rows that lack the list or one of its items."""
     if pa.types.is_null(column.type):
         column = pa.nulls(len(column), pa.large_list(pa.null()))
@@ -34,9 +34,9 @@ def flat_lists(name: str, column: pa.Array) -> tuple[pa.Array, list[Fault]]:
     if pa.types.is_nested(column.type.value_type):
         raise SpecError(f"the lists of {name!r} hold more than single values; `explode` or flatten them first")
     offsets, items = items_of(column)
-    faults = faults_at(_nulls(column), Reason.MISSING_VALUE, f"{name}: the list is missing")
-    holes = faults_at(_nulls(items), Reason.MISSING_VALUE, f"{name}: an item of the list is missing")
-    return column, [*faults, *(fault.of_lists(offsets) for fault in holes)]
+    row_errors = row_errors_at(_nulls(column), Reason.MISSING_VALUE, f"{name}: the list is missing")
+    holes = row_errors_at(_nulls(items), Reason.MISSING_VALUE, f"{name}: an item of the list is missing")
+    return column, [*row_errors, *(row_error.for_lists(offsets) for row_error in holes)]
 
 
 def _nulls(values: pa.Array) -> Indices:
@@ -47,13 +47,13 @@ def lengths_of(lists: pa.Array) -> Indices:
     return np.diff(items_of(lists)[0])
 
 
-def unequal_lengths(lengths: Mapping[str, Indices]) -> list[Fault]:
+def unequal_lengths(lengths: Mapping[str, Indices]) -> list[RowError]:
     def describe(row: int) -> str:
         sizes = ", ".join(f"{name} has {each[row]}" for name, each in lengths.items())
         return f"the lists to pack side by side differ in length: {sizes}"
 
     table = np.array(list(lengths.values()))
-    return faults_at(np.flatnonzero((table != table[0]).any(axis=0)), Reason.WRONG_SHAPE, describe)
+    return row_errors_at(np.flatnonzero((table != table[0]).any(axis=0)), Reason.WRONG_SHAPE, describe)
 
 
 def truncated(lists: pa.Array, lengths: Indices) -> pa.Array:

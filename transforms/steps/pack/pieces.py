@@ -17,8 +17,8 @@ from recordmill.transforms.kernels.arrays import (
     take,
 )
 from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.shuffle.prefix_sums import OFFSET
 from recordmill.transforms.shuffle.runs import integers_of
-from recordmill.transforms.shuffle.stream import OFFSET
 
 _OPENS = "opens"
 
@@ -42,8 +42,8 @@ class Pieces:
         skipped = np.where(opens, 0, first_cuts[parents] + (numbers - 1) * length)
         cuts = np.append(bounds[parents] + skipped, bounds[-1])
         columns = {name: list_array(cuts, items_of(column)[1]) for name, column in rows.columns.items()}
-        notes = {name: note.take(number_array(parents, opens)) for name, note in rows.notes.items()}
-        pieces = Batch(columns, rows.position[parents], rows.split[parents], notes=notes)
+        hidden = {name: hidden_column.take(number_array(parents, opens)) for name, hidden_column in rows.hidden.items()}
+        pieces = Batch(columns, rows.position[parents], rows.split[parents], hidden=hidden)
         return cls(pieces, offsets[parents] + skipped, opens)
 
     @classmethod
@@ -64,4 +64,6 @@ class Pieces:
     def notes_of(self, bounds: Indices) -> dict[str, pa.Array]:
         """Return for the pieces between each two `bounds` a list of the notes of the rows that they open."""
         offsets, opening = offsets_from(self.opens)[bounds], np.flatnonzero(self.opens)
-        return {name: list_array(offsets, take(note, opening)) for name, note in self.rows.notes.items()}
+        return {
+            name: list_array(offsets, take(hidden_column, opening)) for name, hidden_column in self.rows.hidden.items()
+        }

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from recordmill.schemas import steps as models
-from recordmill.schemas.errors import Location, SpecError, located
+from recordmill.schemas.errors import Location, SpecError, error_location
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.counts import Count, Tokens
@@ -22,12 +22,16 @@ from recordmill.transforms.kernels.arrays import Indices, items_of, number_array
 from recordmill.transforms.kernels.hashing import combine
 from recordmill.transforms.kernels.sorting import sort_order
 from recordmill.transforms.rows.batch import Batch
-from recordmill.transforms.rows.faults import faults_at
-from recordmill.transforms.rows.notes import SOURCE_ROWS, length_note
-from recordmill.transforms.rows.packed import FIRST_ROW, at_source
+from recordmill.transforms.rows.hidden_columns import (
+    FIRST_ROW,
+    SOURCE_ROWS,
+    unpadded_length_name,
+    with_source_positions,
+)
+from recordmill.transforms.rows.row_errors import row_errors_at
 from recordmill.transforms.shuffle.buckets import Bucket
+from recordmill.transforms.shuffle.prefix_sums import OFFSET, STREAM, WEIGHT
 from recordmill.transforms.shuffle.runs import integers_of, keys_of
-from recordmill.transforms.shuffle.stream import OFFSET, STREAM, WEIGHT
 from recordmill.transforms.steps.base.column import ColumnInfo, Origin, new_levels
 from recordmill.transforms.steps.base.context import StepContext
 from recordmill.transforms.steps.base.keys import ROWS, keyed, run_offsets
@@ -65,11 +69,11 @@ class Pack(PrefixSumStep[models.Pack]):
         columns = [scope.read(name, "columns") for name in self.options.columns]
         scope.read_split()
         scope.drop_other_columns()
-        levels, lengths = new_levels(self.at), length_note(self.stage.name) if self.options.pads else None
+        levels, lengths = new_levels(self.at), unpadded_length_name(self.stage.name) if self.options.pads else None
         for name in self._added:
-            scope.write(name, Origin.COMPUTED, *columns, info=ColumnInfo(levels=levels, length_note=lengths))
+            scope.write(name, Origin.COMPUTED, *columns, info=ColumnInfo(levels=levels, length_column=lengths))
         for column in columns:
-            info = replace(column.info, derived=True, exploded=False, levels=levels, length_note=lengths)
+            info = replace(column.info, derived=True, exploded=False, levels=levels, length_column=lengths)
             scope.write(column.name, Origin.GROUPED, column, info=info, paths=column.paths)
 
         infos = {column.name: column.info for column in columns}
@@ -95,15 +99,17 @@ class Pack(PrefixSumStep[models.Pack]):
             self._count_tokens(Tokens.TRUNCATED, batch.split, np.maximum(lengths - self.length, 0), context)
             lengths = np.minimum(lengths, self.length)
             columns = {name: lists.truncated(column, lengths) for name, column in columns.items()}
-        notes = dict(batch.notes)
-        if context.makes_records and SOURCE_ROWS not in notes:
-            notes[SOURCE_ROWS] = number_array(batch.position)
-        rows = replace(batch, columns={name: lists.narrowed(column) for name, column in columns.items()}, notes=notes)
-        keys = combine(self.seed ^ _SALT, batch.position, *batch.fan) if self.options.shuffle else batch.position
+        hidden = dict(batch.hidden)
+        if context.makes_records and SOURCE_ROWS not in hidden:
+            hidden[SOURCE_ROWS] = number_array(batch.position)
+        rows = replace(batch, columns={name: lists.narrowed(column) for name, column in columns.items()}, hidden=hidden)
+        keys = (
+            combine(self.seed ^ _SALT, batch.position, *batch.child_indices) if self.options.shuffle else batch.position
+        )
         yield STREAM, keyed(rows.to_table(), keys).append_column(WEIGHT, number_array(lengths))
 
     def repartition(self, table: pa.Table) -> Iterator[Keyed]:
-        rows, offsets, start = at_source(Batch.from_table(table)), integers_of(table, OFFSET), 0
+        rows, offsets, start = with_source_positions(Batch.from_table(table)), integers_of(table, OFFSET), 0
         lengths = lists.lengths_of(rows.columns[self.options.columns[0]])
         for some in rows.slices(_PIECE_BYTES * (lengths // self.length + 1)):
             starts = offsets[start : start + len(some)]
@@ -138,21 +144,21 @@ class Pack(PrefixSumStep[models.Pack]):
 
     def _packable(self, batch: Batch, context: StepContext) -> tuple[Batch, Indices]:
         """Return the rows that have items and no fault, with only the packed columns, and their lengths."""
-        columns, faults = {}, []
+        columns, row_errors = {}, []
         for name in self.options.columns:
             columns[name], found = lists.flat_lists(name, batch.column(name))
-            faults += found
+            row_errors += found
         each = {name: lists.lengths_of(column) for name, column in columns.items()}
         lengths = each[self.options.columns[0]]
-        faults += lists.unequal_lengths(each)
+        row_errors += lists.unequal_lengths(each)
         if self.options.too_long == "reject" or self._keeps_answers:
             advice = "; raise `length`, or add `too_long: truncate` to keep its start" * self._keeps_answers
-            faults += faults_at(
+            row_errors += row_errors_at(
                 np.flatnonzero(lengths > self.length),
                 Reason.WRONG_SHAPE,
                 lambda row: f"the row has {lengths[row]:,} items, more than the {self.length:,} of a sequence{advice}",
             )
-        batch = context.filter(batch.with_columns(columns), lengths > 0, faults).select(columns)
+        batch = context.filter(batch.with_columns(columns), lengths > 0, row_errors).select(columns)
         return batch, lists.lengths_of(batch.columns[self.options.columns[0]])
 
     def _without_remainder(self, window: Pieces, context: StepContext) -> Pieces:
@@ -192,16 +198,16 @@ class Pack(PrefixSumStep[models.Pack]):
             items[self.options.positions] = number_array(ranges(np.zeros_like(sizes), sizes))
         fills |= dict.fromkeys(self._added, pa.scalar(0, pa.int64()))
         columns = {name: lists.padded(each, used, self.length, fills[name]) for name, each in items.items()}
-        notes = pieces.notes_of(bounds) | {
+        hidden = pieces.notes_of(bounds) | {
             FIRST_ROW: number_array(pieces.rows.position[leaders]),
-            length_note(self.stage.name): number_array(used),
+            unpadded_length_name(self.stage.name): number_array(used),
         }
-        return Batch(columns, first + numbers[leaders], split, notes=notes)
+        return Batch(columns, first + numbers[leaders], split, hidden=hidden)
 
     def _fill(self, name: str, kind: pa.DataType, context: StepContext) -> pa.Scalar | None:
         if not self.options.pads:
             return None
-        with located(*self.at, "fill", name):
+        with error_location(*self.at, "fill", name):
             return lists.fill_value(self._padding.value(name, kind, context.bundle.artifacts), kind)
 
     def _count_tokens(self, what: Tokens, splits: Indices, tokens: Indices, context: StepContext) -> None:

@@ -15,7 +15,7 @@ from recordmill.transforms.kernels.hashing import hash_values
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.fan_out import FanOut
 from recordmill.transforms.rows.fingerprints import key_fingerprints
-from recordmill.transforms.runtime.offload import WORTH_A_PROCESS, offload
+from recordmill.transforms.runtime.offload import MIN_OFFLOAD_BYTES, offload
 from recordmill.transforms.steps.base.context import StepContext
 from recordmill.transforms.steps.base.scope import Scope
 from recordmill.transforms.steps.base.step import RowEffect, RowStep, Slow, changed
@@ -68,7 +68,7 @@ class Python(RowStep[str]):
         columns = {name: pa.concat_arrays([c]).cast(_ordinary(c.type)) for name, c in batch.columns.items()}
         given, started = pa.record_batch({**columns, ROW: np.arange(len(batch))}), time.monotonic()
         # A function that was slow the last time is worth a process, however small its input.
-        size = given.nbytes + int((context.state or 0) * WORTH_A_PROCESS)
+        size = given.nbytes + int((context.state or 0) * MIN_OFFLOAD_BYTES)
         result = offload(apply_function, self.function, given, size=size)
         context.state = time.monotonic() - started
         return result

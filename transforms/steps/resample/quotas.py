@@ -23,8 +23,8 @@ from recordmill.transforms.kernels.arrays import STRING, Indices, Mask, canonica
 from recordmill.transforms.kernels.hashing import combine, hash_values
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.cells.convert import convert, describe_type
-from recordmill.transforms.rows.faults import Fault, faults_at
 from recordmill.transforms.rows.fingerprints import fingerprints, uniform
+from recordmill.transforms.rows.row_errors import RowError, row_errors_at
 from recordmill.transforms.shuffle.runs import KEY, concat
 from recordmill.transforms.steps.base.analysis import Observation, PartialTables, TableAnalysis
 from recordmill.transforms.steps.base.keys import run_offsets
@@ -53,7 +53,7 @@ class Drawn:
     bins: Indices
     weights: NDArray[np.float64]
     is_resampled: Mask
-    faults: list[Fault]
+    row_errors: list[RowError]
 
 
 class FindQuotas(TableAnalysis):
@@ -72,8 +72,8 @@ class FindQuotas(TableAnalysis):
         if pa.types.is_nested(values.type):
             raise SpecError(f"`by` takes a column of single values, but this one holds {describe_type(values.type)}")
         is_resampled = np.isin(self._split_names, self._options.splits)[batch.split]
-        draws = uniform(self._seed, combine(_SALT, batch.position, *batch.fan))
-        weights, faults = np.ones(len(batch)), []
+        draws = uniform(self._seed, combine(_SALT, batch.position, *batch.child_indices))
+        weights, row_errors = np.ones(len(batch)), []
         if self._options.weight is not None:
             column = batch.column(WEIGHT)
             if pa.types.is_nested(column.type):
@@ -81,10 +81,10 @@ class FindQuotas(TableAnalysis):
             weights = floats_of(convert(column, "float64")[0])
             bad = np.flatnonzero(is_resampled & ~((weights >= 0) & (weights <= _MOST_WEIGHT)))
             message = f"a weight is a number from 0 to {_MOST_WEIGHT:g}, but `{self._options.weight}` gives"
-            faults = faults_at(bad, Reason.BAD_NUMBER, lambda row: f"{message} {column[row].as_py()}")
+            row_errors = row_errors_at(bad, Reason.BAD_NUMBER, lambda row: f"{message} {column[row].as_py()}")
             is_resampled[bad] = False
         classes = combine(batch.split, hash_values(convert(values, "string")[0]))
-        return Drawn(values, classes, draws.view(np.int64) >> _DROPPED_BITS, weights, is_resampled, faults)
+        return Drawn(values, classes, draws.view(np.int64) >> _DROPPED_BITS, weights, is_resampled, row_errors)
 
     def partial(self, batch: Batch, observation: Observation, earlier: PartialTables | None) -> PartialTables | None:
         drawn = self.drawn(batch)

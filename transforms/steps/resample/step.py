@@ -47,7 +47,7 @@ class Resample(FittedStep[models.Resample, pa.Table]):
             raise RecordmillError(f"{self.stage.name} met a value that was not there when the rows were counted")
         found, counts = np.searchsorted(classes, drawn.classes[rows]), np.ones(len(batch), np.int64)
         counts[rows] = copies[found] + (drawn.bins[rows] <= last_bins[found])
-        sound = context.screen(batch, drawn.faults)
+        sound = context.reject_to_mask(batch, drawn.row_errors)
         context.count(Count.FILTERED, (sound & (counts == 0)).sum())
         counts *= sound
         context.count(Count.ADDED, np.maximum(counts - 1, 0).sum())

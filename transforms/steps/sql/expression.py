@@ -15,10 +15,10 @@ from recordmill.schemas.spec import Spec
 from recordmill.transforms.kernels.arrays import mask_of, number_array
 from recordmill.transforms.rows import batch as batches
 from recordmill.transforms.rows.batch import Batch
-from recordmill.transforms.rows.duck import DuckError, describe_error, query, query_first_rows
-from recordmill.transforms.rows.faults import Fault, faults_at
+from recordmill.transforms.rows.duckdb_queries import DuckError, describe_error, query, query_first_rows
+from recordmill.transforms.rows.raw_json import has_raw_json
+from recordmill.transforms.rows.row_errors import RowError, row_errors_at
 from recordmill.transforms.rows.shared import is_shared, unshared_sizes
-from recordmill.transforms.rows.written import holds_written
 from recordmill.transforms.sources.columns import ColumnUse
 from recordmill.transforms.steps.base.analysis import vocabulary_analysis
 from recordmill.transforms.steps.base.column import Column, refuse_untyped
@@ -32,7 +32,7 @@ _EXPLAINED = 20
 _GROWTH = 4
 """Each piece of a batch has at most this many times the rows of the last."""
 
-Evaluated = tuple[Batch, pa.Array, list[Fault]]
+Evaluated = tuple[Batch, pa.Array, list[RowError]]
 """A piece of a batch, the expression's value for each of its rows, and the rows on which it failed."""
 
 
@@ -72,7 +72,7 @@ class Expression:
         for name in names:
             if twins := [other for other in names if other != name and other.casefold() == name.casefold()]:
                 raise SpecError(f"SQL cannot tell {name!r} from {twins[0]!r}; derive one under another name first")
-        for piece in batch.unshared([name for name in names if name.lower() not in self.syntax.only_picked]):
+        for piece in batch.unshare_in_slices([name for name in names if name.lower() not in self.syntax.only_picked]):
             yield from self._in_pieces(piece, names, artifacts)
 
     def _in_pieces(self, batch: Batch, names: list[str], artifacts: Mapping[str, Any]) -> Iterator[Evaluated]:
@@ -87,17 +87,17 @@ class Expression:
         while start < len(batch):
             piece = batch if rows >= len(batch) and not start else batch.take(slice(start, start + rows))
             try:
-                values, faults = self._evaluate(*self._bound(piece, names, artifacts), check)
+                values, row_errors = self._evaluate(*self._bound(piece, names, artifacts), check)
             except DuckError as error:
                 # TRY does not catch every error. Halving the piece finds the row.
                 if rows := len(piece) // 2:
                     continue
                 values = pa.nulls(1, check().type)
-                faults = faults_at(np.arange(1), Reason.EXPRESSION_FAILED, self._failure(error))
+                row_errors = row_errors_at(np.arange(1), Reason.EXPRESSION_FAILED, self._failure(error))
             if len(values) != len(piece):
                 check()  # An aggregate would look like a result that was cut short.
                 piece = piece.take(slice(len(values)))
-            yield piece, values, faults
+            yield piece, values, row_errors
             start += len(piece)
             rows = min(_GROWTH * rows, len(piece) * batches.BATCH_BYTES // (values.nbytes + 1)) + 1
 
@@ -123,7 +123,7 @@ class Expression:
 
     def _evaluate(
         self, sql: str, columns: dict[str, pa.Array], check: Callable[[], pa.Array]
-    ) -> tuple[pa.Array, list[Fault]]:
+    ) -> tuple[pa.Array, list[RowError]]:
         """Return the values and faults of the first rows. `check` raises an error that lies in the spec."""
         try:
             return _values_of([self], [sql], columns)[0], []
@@ -150,9 +150,9 @@ class Expression:
         if any(map(is_shared, columns)):
             rewrites |= Rewrite.SLICES
         sql = self.syntax.rewritten.get(rewrites, self.text)
-        return with_written_json(sql) if any(holds_written(column.type) for column in columns) else sql
+        return with_written_json(sql) if any(has_raw_json(column.type) for column in columns) else sql
 
-    def _evaluate_failing(self, sql: str, columns: dict[str, pa.Array]) -> tuple[pa.Array, list[Fault]]:
+    def _evaluate_failing(self, sql: str, columns: dict[str, pa.Array]) -> tuple[pa.Array, list[RowError]]:
         [attempts] = query_first_rows([f"TRY({{'value': (\n{sql}\n)}})"], columns)
         failed = np.flatnonzero(mask_of(attempts.is_null()))
 
@@ -164,7 +164,7 @@ class Expression:
                 return self._failure(error)
             return f"`{self.text}` failed on this row"
 
-        return attempts.flatten()[0], faults_at(failed, Reason.EXPRESSION_FAILED, describe)
+        return attempts.flatten()[0], row_errors_at(failed, Reason.EXPRESSION_FAILED, describe)
 
 
 def evaluate_together(expressions: Sequence[Expression], batch: Batch) -> list[pa.Array] | None:

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from recordmill.transforms.kernels.arrays import STRING, canonical, depth_of, leaf_type, number_array
 from recordmill.transforms.kernels.hashing import hash_keys
-from recordmill.transforms.rows.duck import connection
+from recordmill.transforms.rows.duckdb_queries import connection
 from recordmill.transforms.rows.fingerprints import fingerprints, uniform
 
 SEED = "_seed"

@@ -1,4 +1,4 @@
-"""Three of DuckDB's habits do harm here, so expressions are rewritten to call macros of `rows/duck.py` instead.
+"""Rewrite expressions to avoid three harmful habits of DuckDB, with the macros of `rows/duckdb_queries.py`.
 
 To compare text with an integer, DuckDB rounds the text, so that '0.4' equals 0. In a cast it guesses what a zone
 abbreviation stands for. And for each slice of a list it copies the whole list, which for the windows of a long series

@@ -8,14 +8,14 @@ from typing import Any, Self, cast
 import numpy as np
 import pyarrow as pa
 
-from recordmill.schemas.errors import Location, SpecError, located
+from recordmill.schemas.errors import Location, SpecError, error_location
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.spec import Spec
-from recordmill.transforms.accounting.stages import Stage
+from recordmill.transforms.accounting.counts import Stage
 from recordmill.transforms.kernels.arrays import Mask, mask_of
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.cells.convert import describe_type
-from recordmill.transforms.rows.faults import faults_at
+from recordmill.transforms.rows.row_errors import row_errors_at
 from recordmill.transforms.rows.shared import unshare
 from recordmill.transforms.sources.columns import ColumnUse
 from recordmill.transforms.steps.base.column import Column, Origin
@@ -91,7 +91,7 @@ class Derive(_SqlStep):
         """Return a step for each column of a `derive`."""
         steps: list[Step] = []
         for name, sql in options.items():
-            with located(*at, name):
+            with error_location(*at, name):
                 steps.append(cls(sql, (*at, name), spec))
         return steps
 
@@ -105,10 +105,10 @@ class Derive(_SqlStep):
         return f"{self.column} = {' '.join(self.expression.text.split())}{seed}"
 
     def apply(self, batch: Batch, context: StepContext) -> Iterator[Batch]:
-        for piece, values, faults in self._evaluate(batch, context):
+        for piece, values, row_errors in self._evaluate(batch, context):
             derived = piece.with_columns({self.column: values})
-            if faults and not context.planned.is_provisional:
-                derived = derived.filter(context.screen(piece, faults))
+            if row_errors and not context.planned.is_provisional:
+                derived = derived.filter(context.reject_to_mask(piece, row_errors))
             yield derived
 
 
@@ -118,8 +118,8 @@ class Filter(_SqlStep):
     effect = RowEffect.FEWER
 
     def apply(self, batch: Batch, context: StepContext) -> Iterator[Batch]:
-        for piece, values, faults in self._evaluate(batch, context):
-            yield context.filter(piece, _is_true(values), faults)
+        for piece, values, row_errors in self._evaluate(batch, context):
+            yield context.filter(piece, _is_true(values), row_errors)
 
 
 class Require(_SqlStep):
@@ -127,9 +127,9 @@ class Require(_SqlStep):
 
     def apply(self, batch: Batch, context: StepContext) -> Iterator[Batch]:
         message = f"`{self.expression.text}` is not true"
-        for piece, values, faults in self._evaluate(batch, context):
-            unmet = faults_at(np.flatnonzero(~_is_true(values)), Reason.REQUIREMENT_FAILED, message)
-            yield context.reject(piece, [*faults, *unmet])
+        for piece, values, row_errors in self._evaluate(batch, context):
+            unmet = row_errors_at(np.flatnonzero(~_is_true(values)), Reason.REQUIREMENT_FAILED, message)
+            yield context.reject(piece, [*row_errors, *unmet])
 
 
 def _is_true(values: pa.Array) -> Mask:

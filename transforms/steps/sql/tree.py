@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
-from recordmill.transforms.rows.duck import connection
+from recordmill.transforms.rows.duckdb_queries import connection
 
 Node = dict[str, Any]
 

@@ -5,9 +5,9 @@ import json
 import threading
 from typing import Any
 
-from recordmill.transforms.kernels.arrays import WRITTEN
-from recordmill.transforms.rows.duck import connection
-from recordmill.transforms.rows.written import as_written, parsed
+from recordmill.transforms.kernels.arrays import RAW_JSON
+from recordmill.transforms.rows.duckdb_queries import connection
+from recordmill.transforms.rows.raw_json import parse_json_or_text, restore_raw_json
 from recordmill.transforms.steps.sql.tree import Node, expression_of, function_of, nodes_in, parse, to_sql
 
 _FUNCTION = "_as_written"
@@ -46,7 +46,7 @@ def makes_json(node: Node) -> bool:
 
 
 def _as_written(text):  # type: ignore[no-untyped-def]  # DuckDB would read annotations as SQL types.
-    value = parsed(text)
+    value = parse_json_or_text(text)
     restored = _without_texts(value)
     return text if restored == value else json.dumps(restored, ensure_ascii=False, separators=(",", ":"))
 
@@ -55,6 +55,6 @@ def _without_texts(value: Any) -> Any:
     """Return a value in which each object that carries its text is as written. Other objects keep their nulls."""
     if isinstance(value, list):
         return [_without_texts(item) for item in value]
-    if not isinstance(value, dict) or WRITTEN in value:
-        return as_written(value)
+    if not isinstance(value, dict) or RAW_JSON in value:
+        return restore_raw_json(value)
     return {key: _without_texts(item) for key, item in value.items()}

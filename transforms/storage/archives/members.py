@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from typing import BinaryIO
 
 from recordmill.schemas.errors import InputError
-from recordmill.transforms.storage import glance, plain
+from recordmill.transforms.storage import plain, read_budget
 from recordmill.transforms.storage.archives.archive import Archive
-from recordmill.transforms.storage.compression import codec_of, decompressed, head_of
+from recordmill.transforms.storage.compression import detect_codec, open_decompressed, peek_head
 from recordmill.transforms.storage.plain import FileInfo
 from recordmill.transforms.storage.signatures import is_tar, unreadable_kind
 
@@ -66,7 +66,7 @@ def in_zip(path: str) -> bool:
 
 def _handle_of(path: str) -> _Handle:
     """Return an archive's cache entry, and mark it as the most recently used."""
-    if budget := glance.current():
+    if budget := read_budget.current():
         return budget.archives.setdefault(path, _Handle())
     with _lock:
         handle = _recent.pop(path, None) or _handles.setdefault(path, _Handle())
@@ -77,7 +77,7 @@ def _handle_of(path: str) -> _Handle:
 
 
 @contextmanager
-def holding(paths: Iterable[str]) -> Iterator[None]:
+def keep_open(paths: Iterable[str]) -> Iterator[None]:
     """Keep these archives from being evicted from the cache within the block. This does not open them."""
     handles = [_handle_of(path) for path in paths]
     yield
@@ -90,7 +90,7 @@ def close_all() -> None:
         _recent.clear()
 
 
-def matching(file: FileInfo, wanted: Callable[[str], bool]) -> list[FileInfo]:
+def list_matching(file: FileInfo, wanted: Callable[[str], bool]) -> list[FileInfo]:
     """Return the members whose names pass `wanted`, sorted by name. Each has the archive's modification time."""
     handle = _handle_of(file.path)
     with handle.lock:
@@ -116,7 +116,7 @@ def names_in(path: str) -> list[str]:
     return list(archive.members) if archive else []
 
 
-def is_listed_whole(path: str) -> bool:
+def is_fully_listed(path: str) -> bool:
     """Return whether `names_in` returns every member. It always does without a read budget."""
     archive = _get_archive(path, None)
     return archive is None or archive.is_fully_listed
@@ -166,15 +166,15 @@ def _scan(file: FileInfo, wanted: Callable[[str], bool]) -> Archive:
     try:
         with ExitStack() as stack:
             stream = stack.enter_context(plain.open_read(file.path))
-            head = head_of(stream)
+            head = peek_head(stream)
             if kind := unreadable_kind(head):
                 raise InputError(f"{file.path} is {kind}")
-            codec = None if is_tar(head) else codec_of(head)
+            codec = None if is_tar(head) else detect_codec(head)
             if not (codec or is_tar(head)) and (head.startswith(b"PK") or file.path.lower().endswith(".zip")):
                 return ZipArchive(file, stream)
-            content = decompressed(stream, codec) if codec else stream
+            content = open_decompressed(stream, codec) if codec else stream
             is_streamed = bool(codec) or file.encoded
-            if glance.current() is None:
+            if read_budget.current() is None:
                 return TarArchive(file, content, wanted, is_streamed=is_streamed)
             archive = PartialTarArchive(file, content, codec, is_streamed=is_streamed)
             weakref.finalize(archive, stack.pop_all().close)

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import BinaryIO
 
 from recordmill.schemas.errors import InputError
-from recordmill.transforms.storage import glance, plain
+from recordmill.transforms.storage import plain, read_budget
 from recordmill.transforms.storage.archives.archive import Archive, Member, normalize_name, open_byte_range
 from recordmill.transforms.storage.plain import FileInfo
 
@@ -115,14 +115,18 @@ class PartialTarArchive(TarArchive):
 
     def __init__(self, file: FileInfo, stream: BinaryIO, codec: str | None, *, is_streamed: bool) -> None:
         can_skip_content = not is_streamed and not plain.is_remote(file.path)
-        self._scan_limit = math.inf if can_skip_content else glance.HEAD_COST // glance.CODEC_COSTS.get(codec or "", 1)
+        self._scan_limit = (
+            math.inf if can_skip_content else read_budget.HEAD_COST // read_budget.CODEC_COSTS.get(codec or "", 1)
+        )
         self._unread: _ForwardStream | None = None
         self._lock = threading.Lock()
-        super().__init__(file, glance.metered(stream, codec) if is_streamed else stream, bool, is_streamed=is_streamed)
+        super().__init__(
+            file, read_budget.meter(stream, codec) if is_streamed else stream, bool, is_streamed=is_streamed
+        )
 
     def _stop_early(self, entry: tarfile.TarInfo, count: int, stream: "_ForwardStream") -> bool:
-        glance.spend(glance.ENTRY_COST)
-        if count <= glance.HEAD_MEMBERS and entry.offset_data + entry.size <= self._scan_limit:
+        read_budget.spend(read_budget.ENTRY_COST)
+        if count <= read_budget.HEAD_MEMBERS and entry.offset_data + entry.size <= self._scan_limit:
             return False
         if entry.isreg() and not entry.issparse():
             locator = self._temporary_file.tell() if self.is_streamed else entry.offset_data
@@ -135,7 +139,7 @@ class PartialTarArchive(TarArchive):
         with self._lock:
             if self._unread and start + size > self._temporary_file.tell():
                 # Fail before copying if that would exceed the budget, as a read of a Parquet member's footer may.
-                glance.check_affordable(start + size - self._temporary_file.tell())
+                read_budget.check_affordable(start + size - self._temporary_file.tell())
                 self._copy_content(self._unread, start + size - self._temporary_file.tell())
         return super()._read_range(start, size)
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
-from recordmill.transforms.storage import glance, plain
+from recordmill.transforms.storage import plain, read_budget
 from recordmill.transforms.storage.archives.archive import Archive, Member, normalize_name, open_byte_range
 from recordmill.transforms.storage.plain import FileInfo
 
@@ -36,7 +36,7 @@ class ZipArchive(Archive):
             self._copy = os.dup(stream.fileno())
             weakref.finalize(self, os.close, self._copy)
         with _damage_as_os_error():
-            entries = _first_entries(stream) if glance.current() else None
+            entries = _first_entries(stream) if read_budget.current() else None
             self.is_fully_listed = entries is None
             if entries is None:
                 with zipfile.ZipFile(stream) as archive:
@@ -83,7 +83,7 @@ def _first_entries(stream: BinaryIO) -> list[zipfile.ZipInfo] | None:
         return None
     directory_start = stream.seek(start + end - size)
     directory = bytearray()
-    for _ in range(glance.HEAD_MEMBERS):
+    for _ in range(read_budget.HEAD_MEMBERS):
         if len(directory) >= size:
             break
         directory += (header := stream.read(_DIRECTORY_ENTRY.size))

@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from recordmill.schemas.errors import SpecError
-from recordmill.schemas.id_steps import Tokenize
+from recordmill.schemas.steps.tokenize import Tokenize
 from recordmill.transforms.kernels.arrays import STRING, Indices, depth_of, leaf_type, mask_of, offsets_from
-from recordmill.transforms.rows.faults import faults_at
+from recordmill.transforms.rows.row_errors import row_errors_at
 from recordmill.transforms.runtime.extras import require_extra
 from recordmill.transforms.text.chat.token_spans import tokens_in_spans
 from recordmill.transforms.text.ids import TokenIds, from_model_ids
@@ -50,9 +50,9 @@ def encode_chats(
         before_0_3=vocabulary.before_0_3,
     )
     rendered = render_in_helper(chats, tools, render_options)
-    faults = []
+    row_errors = []
     for reason, problems in rendered.problems.items():
-        faults += faults_at(np.array(list(problems), np.int64), reason, problems.__getitem__)
+        row_errors += row_errors_at(np.array(list(problems), np.int64), reason, problems.__getitem__)
     texts = pa.array(rendered.texts, STRING)
     offsets, ids = encode_texts(vocabulary.model, texts, "chat")
     annotations = None
@@ -65,7 +65,7 @@ def encode_chats(
     if annotations is not None and vocabulary.unknown_policy == "drop":
         annotations = annotations[ids != vocabulary.unknown_id]
     valid = np.logical_and.reduce([mask_of(chat.is_valid()) for chat in chats])
-    encoded = from_model_ids(offsets, ids, vocabulary, None if valid.all() else valid, faults)
+    encoded = from_model_ids(offsets, ids, vocabulary, None if valid.all() else valid, row_errors)
     return replace(encoded, annotations=annotations)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from recordmill.schemas.errors import excerpt
 from recordmill.schemas.spec import Spec
-from recordmill.transforms.rows.written import parsed, with_written
+from recordmill.transforms.rows.raw_json import attach_raw_json, parse_json_or_text
 
 Message = dict[str, Any]
 SYSTEM, USER, ASSISTANT, TOOL = "system", "user", "assistant", "tool"
@@ -30,7 +30,7 @@ def chat_columns(spec: Spec) -> frozenset[str]:
     return frozenset(name for options in chats for name in (*options.inputs, options.tools_column) if name)
 
 
-def with_exact_chats(name: Any, values: Iterable[Any], chats: frozenset[str]) -> Any:
+def attach_chat_json(name: Any, values: Iterable[Any], chats: frozenset[str]) -> Any:
     """Attach their raw JSON to a Python column's messages or tools, so that nulls and key order survive Arrow.
 
     Other columns are returned unchanged. A column of messages is recognized under any name, since a step may rename it.
@@ -43,16 +43,16 @@ def with_exact_chats(name: Any, values: Iterable[Any], chats: frozenset[str]) ->
     lists = (value for value in values if isinstance(value, list | tuple | np.ndarray) and len(value))
     first: Sequence[Any] | np.ndarray = next(lists, [None])
     if isinstance(first[0], dict) and (name in chats or "role" in first[0] or "from" in first[0]):
-        return with_written(values)
+        return attach_raw_json(values)
     return values
 
 
 def parse_messages(chat: Any, *, normalize: bool = True) -> list[Message]:
     """Parse a list of messages, or its JSON text. Without `normalize`, roles, contents and calls stay as given."""
-    chat = parsed(chat) if isinstance(chat, str) else chat
+    chat = parse_json_or_text(chat) if isinstance(chat, str) else chat
     if not isinstance(chat, list):
         raise BadChat(f"{excerpt(str(chat))} is not a list of messages")
-    chat = [parsed(given) if isinstance(given, str) else given for given in chat]
+    chat = [parse_json_or_text(given) if isinstance(given, str) else given for given in chat]
     if normalize and any(isinstance(given, dict) and given.get(_FUNCTION_CALL) for given in chat):
         chat = [given | {"role": TOOL} if _is_function_result(given) else given for given in chat]
     return [_parse_message(given, f"message {number}", normalize) for number, given in enumerate(chat, 1)]
@@ -159,8 +159,12 @@ def _normalize_calls(message: Message, name: str) -> None:
 
 
 def _parse_objects(value: Any, name: str) -> list[Message]:
-    value = parsed(value) if isinstance(value, str) else value
-    items = [parsed(item) if isinstance(item, str) else item for item in value] if isinstance(value, list) else [value]
+    value = parse_json_or_text(value) if isinstance(value, str) else value
+    items = (
+        [parse_json_or_text(item) if isinstance(item, str) else item for item in value]
+        if isinstance(value, list)
+        else [value]
+    )
     if not all(isinstance(item, dict) for item in items):
         raise BadChat(f"{name} are not JSON objects: {excerpt(str(value))}")
     return items
@@ -169,6 +173,6 @@ def _parse_objects(value: Any, name: str) -> list[Message]:
 def _parse_field(tool: Message, key: str) -> Message:
     """Parse a field of a tool in place, if it is the JSON text of an object."""
     holder = tool if key in tool else function_of(tool)
-    if isinstance(text := holder.get(key), str) and isinstance(value := parsed(text), dict):
+    if isinstance(text := holder.get(key), str) and isinstance(value := parse_json_or_text(text), dict):
         holder[key] = value
     return tool

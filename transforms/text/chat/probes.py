@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from recordmill.schemas.errors import excerpt
-from recordmill.transforms.rows.written import parsed
+from recordmill.transforms.rows.raw_json import parse_json_or_text
 from recordmill.transforms.text.chat.messages import (
     ASSISTANT,
     SYSTEM,
@@ -94,7 +94,7 @@ class TemplateProbe:
         arguments = function_of(call).get("arguments")
         takes_objects, takes_text = self._argument_support
         if isinstance(arguments, str) and not takes_text:
-            if isinstance(value := parsed(arguments.strip() or "{}"), str):
+            if isinstance(value := parse_json_or_text(arguments.strip() or "{}"), str):
                 raise BadChat(f"the arguments of a tool call are not JSON: {excerpt(arguments)}")
             return with_function(call, arguments=value)
         if isinstance(arguments, dict) and not takes_objects:

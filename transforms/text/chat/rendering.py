@@ -13,8 +13,8 @@ import pyarrow as pa
 from recordmill.schemas.errors import SpecError, excerpt
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.vocabularies import VocabularyOptions
-from recordmill.transforms.rows.written import as_written
-from recordmill.transforms.runtime.offload import HelperDied, in_helper
+from recordmill.transforms.rows.raw_json import restore_raw_json
+from recordmill.transforms.runtime.offload import HelperDied, call_in_helper
 from recordmill.transforms.text.chat.anchors import MessageLocator, Render
 from recordmill.transforms.text.chat.answers import AnswerFinder
 from recordmill.transforms.text.chat.messages import (
@@ -88,7 +88,7 @@ def render_in_helper(columns: Sequence[pa.Array], tools: pa.Array | None, option
     # Copy the arrays, since a slice would be pickled with the whole array behind it.
     tools, *columns = (pa.concat_arrays([column]) for column in (tools, *columns))
     try:
-        return in_helper(_render_batch, columns, tools, options)
+        return call_in_helper(_render_batch, columns, tools, options)
     except HelperDied as error:
         if error.status != OUT_OF_TIME:
             raise
@@ -146,9 +146,9 @@ class Renderer:
         """Return a chat's text and its trained spans. `given` has the chat's value in each input column."""
         options = self.options
         try:
-            chats = [parse_messages(as_written(chat), normalize=not options.before_0_3) for chat in given]
+            chats = [parse_messages(restore_raw_json(chat), normalize=not options.before_0_3) for chat in given]
             messages = [message for chat in chats for message in chat]
-            tools = parse_tools(as_written(given_tools))
+            tools = parse_tools(restore_raw_json(given_tools))
             size = len(json.dumps([messages, tools], ensure_ascii=False, default=str)) + _MESSAGE_SIZE * len(messages)
         except RecursionError:
             raise BadChat("the chat's values are nested too deeply") from None
@@ -223,14 +223,14 @@ def _retry_with_empty_contents(
 
 
 def _normalize_contents(messages: list[Message], options: VocabularyOptions) -> None:
-    from recordmill.transforms.text.splitters import prepare  # Imports Numba, which most helpers do not need.
+    from recordmill.transforms.text.splitters import normalize_texts  # Imports Numba, which most helpers do not need.
 
     with_text = [message for message in messages if isinstance(message.get("content"), str)]
     try:
         contents = pa.array([message["content"] for message in with_text], pa.large_string())
     except UnicodeError:
         raise BadChat("a message holds half of a surrogate pair, which is no character") from None
-    for message, content in zip(with_text, prepare(contents, options).to_pylist(), strict=True):
+    for message, content in zip(with_text, normalize_texts(contents, options).to_pylist(), strict=True):
         message["content"] = content
 
 

@@ -19,13 +19,13 @@ KINDS = ("int64", "float32", "bytes")
 def decode_records(payloads):
     """Read each feature as the first kind that it has."""
     records, sections = ParsedRecords(payloads), ({}, {})
-    faults = list(records.faults)
-    for name, stepped in records.keys:
-        feature = records.feature(name, stepped=stepped)
+    row_errors = list(records.row_errors)
+    for name, is_feature_list in records.keys:
+        feature = records.feature(name, is_feature_list=is_feature_list)
         kind = next(iter(feature.kinds()), None)
-        sections[stepped][name], found = feature.by_record(feature.cells(kind), feature.mismatches(kind))
-        faults += [fault.about(name) for fault in found]
-    return SimpleNamespace(features=sections[0], feature_lists=sections[1], faults=faults)
+        sections[is_feature_list][name], found = feature.by_record(feature.cells(kind), feature.mismatches(kind))
+        row_errors += [row_error.about(name) for row_error in found]
+    return SimpleNamespace(features=sections[0], feature_lists=sections[1], row_errors=row_errors)
 
 
 def spans_of(payloads):
@@ -92,13 +92,13 @@ def decoded_rows(payloads):
         return next((cell for cell in versions if cell is not None), None)
 
     records, rows = ParsedRecords(spans_of(payloads)), [{} for _ in payloads]
-    for name, stepped in sorted(records.keys):
-        stored = records.feature(name, stepped=stepped)
+    for name, is_feature_list in sorted(records.keys):
+        stored = records.feature(name, is_feature_list=is_feature_list)
         columns = [stored.by_record(stored.cells(kind), [])[0].to_pylist() for kind in KINDS]
         for row, versions in zip(rows, zip(*columns, strict=True), strict=True):
             if (value := merged(*versions)) is not None:
-                row[name] = [merged(*step) for step in zip(*versions, strict=True)] if stepped else value
-    malformed = {row for fault in records.faults for row in fault.rows}
+                row[name] = [merged(*step) for step in zip(*versions, strict=True)] if is_feature_list else value
+    malformed = {row for row_error in records.row_errors for row in row_error.rows}
     return [None if index in malformed else row for index, row in enumerate(rows)]
 
 
@@ -134,7 +134,7 @@ def test_a_record_at_the_very_end_of_its_buffer_is_never_read_past():
     rng = random.Random(3)
     whole = record({"a": [1, 2**40], "b": [1.5], "c": [b"text"]}, {"d": [[1], [2]]})
     for payload in [whole[:size] for size in range(len(whole))] + [rng.randbytes(rng.randrange(9)) for _ in range(300)]:
-        assert bool(decode_records(spans_of([payload])).faults) == (expected_row(payload) is None)
+        assert bool(decode_records(spans_of([payload])).row_errors) == (expected_row(payload) is None)
 
 
 def test_columns_hold_lists_and_nulls():
@@ -151,8 +151,8 @@ def test_columns_hold_lists_and_nulls():
         "never": [None] * 4,
     }
     assert decoded.feature_lists["steps"].to_pylist() == [[[b"a"], None, [b"b", b""]], None, [], None]
-    assert [(fault.rows.tolist(), fault.reason) for fault in decoded.faults] == [
+    assert [(row_error.rows.tolist(), row_error.reason) for row_error in decoded.row_errors] == [
         ([1], Reason.BAD_RECORD),
         ([3], Reason.WRONG_TYPE),
     ]
-    assert decoded.faults[1].describe(3) == "n: found float32 values where the feature has int64"
+    assert decoded.row_errors[1].describe(3) == "n: found float32 values where the feature has int64"

@@ -37,7 +37,7 @@ def test_a_timestamp_fits_wider_types_and_a_duration_fits_float32(mill):
 )
 def test_wide_values_come_in_batches_of_a_bounded_size(mill, monkeypatch, expression, feature, expected):
     monkeypatch.setattr("recordmill.transforms.rows.batch.BATCH_BYTES", 20_000)
-    monkeypatch.setattr("recordmill.transforms.rows.duck._CHUNK_ROWS", 64)
+    monkeypatch.setattr("recordmill.transforms.rows.duckdb_queries._CHUNK_ROWS", 64)
     spec = {
         "source": csv_source(mill, "n", [[n] for n in range(2000)], types={"n": "int64"}),
         "steps": [{"derive": {"x": expression, "m": "n + 1"}}],

@@ -10,7 +10,7 @@ import pytest
 from recordmill.pipeline.specs import resolve_spec
 from recordmill.transforms.accounting.counter import RowCounter
 from recordmill.transforms.kernels.arrays import canonical
-from recordmill.transforms.records.builder import encode_batch
+from recordmill.transforms.records.encode.batches import encode_batch
 from recordmill.transforms.rows.batch import Batch
 from support.builds import raw_records
 
@@ -51,14 +51,14 @@ def test_records_equal_protobufs_own(seed, tmp_path):
     sections, data, columns = {"features": {}, "feature_lists": {}}, {}, {}
     for index, (kind, shape) in enumerate(rng.sample([(k, s) for k in TYPES for s in SHAPES], rng.choice([1, 8, 24]))):
         name = rng.choice(["f", "名/ ", "n" * 130]) + str(index)
-        stepped, optional = sequences and rng.random() < 0.6, rng.random() < 0.4
-        sections["feature_lists" if stepped else "features"][name] = {
+        is_feature_list, optional = sequences and rng.random() < 0.6, rng.random() < 0.4
+        sections["feature_lists" if is_feature_list else "features"][name] = {
             "type": kind,
             "shape": shape,
             "optional": optional,
             "finite": False,
         }
-        dimensions = [-1] * stepped + shape
+        dimensions = [-1] * is_feature_list + shape
         values = [random_value(rng, kind, dimensions) for _ in range(skipped + rows + 2)]
         values = [None if optional and rng.random() < 0.3 else value for value in values]
         arrow = TYPES[kind]

@@ -19,11 +19,11 @@ def run(mill, records, features, source=None, **spec):
     return convert(mill, {"source": source, "features": features, **spec})
 
 
-def spec_for(records, stepped):
+def spec_for(records, is_feature_list):
     """The plainest features that hold the values: a shape only where some record has several."""
     features = {}
-    for name in {name for found in records for name in found if (name in STEPPED) == stepped}:
-        cells = [c for found in records for c in (found.get(name, []) if stepped else [found.get(name)]) if c]
+    for name in {name for found in records for name in found if (name in STEPPED) == is_feature_list}:
+        cells = [c for found in records for c in (found.get(name, []) if is_feature_list else [found.get(name)]) if c]
         kind = {int: "int64", float: "float32", bytes: "bytes"}[type(cells[0][0])] if cells else "int64"
         features[name] = {"type": kind, "optional": True, "shape": [-1] * any(len(cell) > 1 for cell in cells)}
     return features

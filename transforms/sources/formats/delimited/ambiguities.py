@@ -13,12 +13,12 @@ from recordmill.transforms.kernels.jit import Bytes, OutBytes, Strided, kernel
 from recordmill.transforms.kernels.spans import Spans, find
 from recordmill.transforms.rows.batch import LINE_BITS, file_and_line
 from recordmill.transforms.rows.cells.convert import TextLists, split_lists
-from recordmill.transforms.sources.absence import FileCheck, check_files
-from recordmill.transforms.sources.formats.delimited.rows import DelimitedRecords
+from recordmill.transforms.sources.batches import matches_spelling
+from recordmill.transforms.sources.file_checks import FileCheck, check_files
+from recordmill.transforms.sources.formats.delimited.heuristics import is_numeric
+from recordmill.transforms.sources.formats.delimited.records import DelimitedRecords
 from recordmill.transforms.sources.formats.delimited.scanner import QUOTE, SPACE
-from recordmill.transforms.sources.formats.delimited.titles import is_numeric
 from recordmill.transforms.sources.reader import ReadPlan, Rows
-from recordmill.transforms.sources.source import matches_spelling
 
 _FEW_NAMES = 5
 _ALL_QUOTED = "quotes in every row"

@@ -11,9 +11,9 @@ import numpy as np
 
 from recordmill.schemas.errors import InputError, excerpt
 from recordmill.transforms.kernels.spans import as_bytes
-from recordmill.transforms.sources.formats.delimited.rows import DelimitedRecords, Dialect, scan_records
+from recordmill.transforms.sources.formats.delimited.heuristics import could_be_row
+from recordmill.transforms.sources.formats.delimited.records import DelimitedRecords, Dialect, scan_records
 from recordmill.transforms.sources.formats.delimited.scanner import CR
-from recordmill.transforms.sources.formats.delimited.titles import could_be_row
 from recordmill.transforms.sources.formats.line_reader import Layout
 from recordmill.transforms.sources.formats.text_file import TextFile, line_too_long_message
 from recordmill.transforms.sources.reader import ReadPlan

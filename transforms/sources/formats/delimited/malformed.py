@@ -9,9 +9,9 @@ import numpy as np
 from recordmill.schemas.reasons import Reason
 from recordmill.transforms.kernels.arrays import Indices, Mask
 from recordmill.transforms.rows.batch import file_and_line
-from recordmill.transforms.rows.faults import Fault, faults_at
+from recordmill.transforms.rows.row_errors import RowError, row_errors_at
 from recordmill.transforms.sources.formats.delimited.header import Fields
-from recordmill.transforms.sources.formats.delimited.rows import DelimitedRecords, Dialect, scan_records
+from recordmill.transforms.sources.formats.delimited.records import DelimitedRecords, Dialect, scan_records
 from recordmill.transforms.sources.formats.line_reader import Layout
 from recordmill.transforms.sources.formats.text_file import ESCAPE_ADVICE, Block
 
@@ -20,7 +20,7 @@ _QUOTE_ADVICE = "double the quotes inside a quoted cell, or set `quoted: false` 
 
 def reject_malformed(
     records: DelimitedRecords, fits: Mask, stray: Mask, block: Block, layout: Layout
-) -> tuple[DelimitedRecords, Mask, list[Fault]]:
+) -> tuple[DelimitedRecords, Mask, list[RowError]]:
     """Split the malformed records into lines. Return the new records, a mask of the valid ones, and the errors.
 
     `fits` marks the records with the right number of fields, and `stray` those that are rows joined by a stray quote.
@@ -54,13 +54,13 @@ def reject_malformed(
     def joined(row: int) -> str:
         return f"a quote joins this line to the broken row on line {line_of(int(owners.searchsorted(owners[row])))}"
 
-    faults = [
-        *faults_at(np.flatnonzero(is_continuation), Reason.BAD_QUOTE, joined),
-        *faults_at(np.flatnonzero(rows.misquoted), Reason.BAD_QUOTE, misquoted),
-        *faults_at(np.flatnonzero(~fits[owners]), Reason.FIELD_COUNT, miscounted),
-        *faults_at(np.flatnonzero(stray[owners]), Reason.BAD_QUOTE, whole_lines),
+    row_errors = [
+        *row_errors_at(np.flatnonzero(is_continuation), Reason.BAD_QUOTE, joined),
+        *row_errors_at(np.flatnonzero(rows.misquoted), Reason.BAD_QUOTE, misquoted),
+        *row_errors_at(np.flatnonzero(~fits[owners]), Reason.FIELD_COUNT, miscounted),
+        *row_errors_at(np.flatnonzero(stray[owners]), Reason.BAD_QUOTE, whole_lines),
     ]
-    return rows, ~malformed[owners], faults
+    return rows, ~malformed[owners], row_errors
 
 
 def _split_into_lines(

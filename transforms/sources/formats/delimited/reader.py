@@ -10,8 +10,8 @@ from recordmill.transforms.kernels.intrinsics import LANES, load64, store64
 from recordmill.transforms.kernels.jit import Bytes, Ints, OutBytes, OutInts, kernel
 from recordmill.transforms.kernels.spans import Spans, copy_short, count_byte
 from recordmill.transforms.rows.cells.convert import Cells, TextLists
-from recordmill.transforms.rows.faults import Fault
-from recordmill.transforms.sources.absence import FileCheck
+from recordmill.transforms.rows.row_errors import RowError
+from recordmill.transforms.sources.file_checks import FileCheck
 from recordmill.transforms.sources.formats.delimited.ambiguities import (
     check_dots,
     check_numeric_header,
@@ -21,12 +21,12 @@ from recordmill.transforms.sources.formats.delimited.ambiguities import (
 )
 from recordmill.transforms.sources.formats.delimited.header import Fields, find_layout
 from recordmill.transforms.sources.formats.delimited.malformed import reject_malformed
-from recordmill.transforms.sources.formats.delimited.rows import DelimitedRecords, scan_records
+from recordmill.transforms.sources.formats.delimited.records import DelimitedRecords, scan_records
 from recordmill.transforms.sources.formats.delimited.scanner import QUOTE
 from recordmill.transforms.sources.formats.delimited.stray_records import find_joined_rows, find_repeated_headers
 from recordmill.transforms.sources.formats.line_reader import Layout, LineReader
 from recordmill.transforms.sources.formats.text_file import Block, TextFile, check_lengths
-from recordmill.transforms.sources.parts import InputFile
+from recordmill.transforms.sources.input_files import InputFile
 from recordmill.transforms.sources.reader import Rows
 
 _MANY_COLUMNS, _SHORT_CELL = 8, 24
@@ -67,7 +67,7 @@ class DelimitedReader(LineReader):
         records = scan_records(block.data, layout.dialect)
         counts = np.diff(records.offsets)
         fits = _has_field_count(records, counts, fields)
-        faults: list[Fault] = []
+        row_errors: list[RowError] = []
         stray = np.zeros(len(records), np.bool_)
         # `quoted: true` confirms that quotes may span lines, except with tabs, where any quoting needs it.
         trusts_quotes = self.options.quoted and layout.dialect.delimiter != b"\t"
@@ -75,12 +75,12 @@ class DelimitedReader(LineReader):
             stray = find_joined_rows(records, block.line_count, layout.dialect)
         if records.misquoted.any() or stray.any() or not fits.all():
             check_lengths(records.texts, block.positions(records.lines), self.read_plan)
-            records, fits, faults = reject_malformed(records, fits, stray, block, layout)
+            records, fits, row_errors = reject_malformed(records, fits, stray, block, layout)
             counts = np.diff(records.offsets)
-        stride = int(counts[0]) if len(counts) and not faults and (counts == counts[0]).all() else None
+        stride = int(counts[0]) if len(counts) and not row_errors and (counts == counts[0]).all() else None
         columns = self._columns(records, fields, counts, fits, stride)
         skipped, reordered = find_repeated_headers(records, fields) or (None, None)
-        rows = replace(self.make_rows(block, records, columns, faults), skipped=skipped)
+        rows = replace(self.make_rows(block, records, columns, row_errors), skipped=skipped)
         if reordered is not None and reordered.any():
             raise reordered_header_error(int(rows.position[reordered][0]))
         return replace(rows, checks=self._file_checks(rows, records, block, layout))
@@ -109,7 +109,7 @@ class DelimitedReader(LineReader):
         used = {
             name: cells
             for name, cells in rows.columns.items()
-            if isinstance(cells, Spans) and (name in read_plan.required or read_plan.opaque)
+            if isinstance(cells, Spans) and (name in read_plan.required or read_plan.has_user_function)
         }
         if options.quoted is None and not (layout.dialect.quoted or options.escape):
             has_quotes = count_byte(block.data, QUOTE) > 0

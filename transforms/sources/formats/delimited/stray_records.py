@@ -10,9 +10,9 @@ from recordmill.transforms.kernels.intrinsics import load8
 from recordmill.transforms.kernels.jit import Bytes, Flags, Ints, OutBytes, OutFlags, OutInts, Strided, inline, kernel
 from recordmill.transforms.kernels.spans import Spans, find, starts_with
 from recordmill.transforms.sources.formats.delimited.header import Fields
-from recordmill.transforms.sources.formats.delimited.rows import DelimitedRecords, Dialect
+from recordmill.transforms.sources.formats.delimited.heuristics import is_missing, is_numeric
+from recordmill.transforms.sources.formats.delimited.records import DelimitedRecords, Dialect
 from recordmill.transforms.sources.formats.delimited.scanner import CR, QUOTE, SPACE
-from recordmill.transforms.sources.formats.delimited.titles import is_missing, is_numeric
 
 _BOM = 0xEF, 0xBB, 0xBF
 _TAB, _COMMA, _UPPER_A, _UPPER_Z = b"\t,AZ"

@@ -27,7 +27,7 @@ from recordmill.transforms.sources.formats.json.scanner import (
     QUOTE,
 )
 from recordmill.transforms.sources.formats.text_file import TextFile, open_text
-from recordmill.transforms.sources.parts import InputFile, Part
+from recordmill.transforms.sources.input_files import ByteRange, InputFile
 from recordmill.transforms.sources.reader import ColumnTypes, Reader, ReadPlan, Rows
 from recordmill.transforms.sources.widening import WideningResult
 
@@ -46,7 +46,7 @@ class _PeekLimitReached(Exception):
 class JsonArrayReader(Reader):
     """The reader of `json`. One worker reads each file."""
 
-    varying = True
+    schemaless = True
     ignores_case = True
 
     def peek(self, file: InputFile) -> Rows | ColumnTypes | None:
@@ -55,7 +55,7 @@ class JsonArrayReader(Reader):
         except _PeekLimitReached:
             return {}
 
-    def read_range(self, byte_range: Part) -> Iterator[Rows]:
+    def read_range(self, byte_range: ByteRange) -> Iterator[Rows]:
         return json_rows(self._texts(byte_range.file, None), self.read_plan)
 
     def widen(self, file: InputFile, read_plan: ReadPlan) -> Iterator[WideningResult]:

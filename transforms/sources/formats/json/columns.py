@@ -14,8 +14,8 @@ import pyarrow.compute as pc
 from recordmill.schemas.errors import excerpt
 from recordmill.schemas.reasons import Reason
 from recordmill.transforms.kernels.arrays import (
+    RAW_JSON,
     STRING,
-    WRITTEN,
     Indices,
     Mask,
     is_list,
@@ -24,8 +24,9 @@ from recordmill.transforms.kernels.arrays import (
 )
 from recordmill.transforms.rows.cells.convert import Converted
 from recordmill.transforms.rows.cells.numbers import parse_numbers
-from recordmill.transforms.rows.faults import faults_at
-from recordmill.transforms.rows.written import respaced
+from recordmill.transforms.rows.raw_json import normalize_json
+from recordmill.transforms.rows.row_errors import row_errors_at
+from recordmill.transforms.sources.batches import matches_spelling
 from recordmill.transforms.sources.fields import FieldPath
 from recordmill.transforms.sources.formats.json import scanner as json
 from recordmill.transforms.sources.formats.json.keys import (
@@ -36,7 +37,6 @@ from recordmill.transforms.sources.formats.json.keys import (
     merge_spellings,
 )
 from recordmill.transforms.sources.formats.json.scanner import Children, Values, scan
-from recordmill.transforms.sources.source import matches_spelling
 from recordmill.transforms.sources.usage import Usage
 
 _BOOLEAN, _NUMBER, _TEXT, _ARRAY, _OBJECT = "true or false", "a number", "a string", "an array", "an object"
@@ -89,22 +89,22 @@ class Decoder:
         # pandas writes NaN for a missing value, so that is what it means outside a column of floats.
         floats = family == _NUMBER or (family == _SINGLE and self.declared in ("float32", "float64"))
         kinds = _KINDS[family] + [json.NAN] * floats
-        faults = []
+        row_errors = []
         if counts[kinds].sum() + counts[json.NULL] < len(values):
             original, fits = values, _is_of_kinds(values, kinds)
             mismatches = np.flatnonzero(~fits & ~_is_of_kinds(values, [json.NULL, json.NAN]))
             advice = "" if family in _DECLARED else "; `types` can convert single values"
             advice = advice if self.named else "; `format: lines` gives SQL the JSON text, which may hold any kinds"
-            faults = faults_at(
+            row_errors = row_errors_at(
                 mismatches,
                 Reason.WRONG_TYPE,
                 lambda row: f"expected {family}, found {_describe_value(original, row)}{advice}",
             )
             values = values.only(fits)
         column, more = self._decode_as(family, values, bool(counts[json.FLOAT] + counts[json.NAN]))
-        if pa.types.is_null(column.type) and faults and self.usage.read_plan.seen:
+        if pa.types.is_null(column.type) and row_errors and self.usage.read_plan.seen:
             return self.decode(original.only(original.kinds != json.OBJECT))  # Empty objects do not fix the family.
-        return column, faults + more
+        return column, row_errors + more
 
     def _most_common_family(self, values: Values, found: dict[str, int]) -> str:
         """Return the most common family. A tie goes to the one that occurs first."""
@@ -148,8 +148,10 @@ class Decoder:
         if family == _ARRAY:
             children = scan(values.spans, json.OPEN_ARRAY, ANY_DEPTH)
             base_type = self.base_type.value_type if self.base_type is not None and is_list(self.base_type) else None
-            items, faults = replace(self, base_type=base_type, depth=self.depth + 1).decode(children.values)
-            return list_array(children.offsets, items, _valid(values)), [f.of_lists(children.offsets) for f in faults]
+            items, row_errors = replace(self, base_type=base_type, depth=self.depth + 1).decode(children.values)
+            return list_array(children.offsets, items, _valid(values)), [
+                f.for_lists(children.offsets) for f in row_errors
+            ]
         if family == _OBJECT:
             try:
                 return self._structs(values)
@@ -171,43 +173,47 @@ class Decoder:
         if texts is values.spans or not len(bad := texts.not_utf8()):
             return texts.to_array(STRING, _valid(values)), []
         column, _ = self._texts(values.only(~np.isin(np.arange(len(values)), bad)))
-        return column, faults_at(bad, Reason.BAD_ENCODING, "a \\u escape is half of a surrogate pair, and no character")
+        return column, row_errors_at(
+            bad, Reason.BAD_ENCODING, "a \\u escape is half of a surrogate pair, and no character"
+        )
 
     def _normalized_texts(self, values: Values) -> Converted:
         """Return JSON texts with normalized whitespace, so that copies of a chat compare equal."""
-        (column, faults), is_nested = self._texts(values), values.kinds >= json.ARRAY
+        (column, row_errors), is_nested = self._texts(values), values.kinds >= json.ARRAY
         if is_nested.any():
             distinct = column.filter(is_nested).dictionary_encode()
-            texts = pa.array(map(respaced, distinct.dictionary.to_pylist()), STRING)
+            texts = pa.array(map(normalize_json, distinct.dictionary.to_pylist()), STRING)
             column = pc.replace_with_mask(column, is_nested, texts.take(distinct.indices))
-        return column, faults
+        return column, row_errors
 
     def _numbers(self, values: Values, fractional: bool) -> Converted:
         """Convert numbers to int64, or to float64 if there are floats. An integer that loses digits is a row error."""
         if not (fractional or self.base_type == pa.float64()):
-            column, faults = parse_numbers(values.spans, "int64")
+            column, row_errors = parse_numbers(values.spans, "int64")
         else:
-            column, faults = parse_numbers(values.spans, "float64")
+            column, row_errors = parse_numbers(values.spans, "float64")
             numbers, spans = numbers_of(column, np.float64), values.spans
             large = np.flatnonzero((values.kinds == json.INTEGER) & (np.abs(numbers) >= 2**53))
             exact = parse_numbers(spans[large], "int64")[0].fill_null(0).to_numpy()
             with np.errstate(invalid="ignore"):
                 changed = large[(exact != numbers[large].astype(np.int64)) | (numbers[large] >= 2**63)]
             advice = "would lose digits in a column of floats; declare its type in `types`"
-            faults += faults_at(changed, Reason.OUT_OF_RANGE, lambda row: f"{excerpt(spans.item(row))} {advice}")
+            row_errors += row_errors_at(
+                changed, Reason.OUT_OF_RANGE, lambda row: f"{excerpt(spans.item(row))} {advice}"
+            )
         is_open = self.base_type is None or pa.types.is_null(self.base_type)
         is_open = is_open or self.usage.fields.may_be_text(self.path)
         is_open = is_open or (self.base_type == pa.int64() and self.usage.is_late(self.path))
-        return self._texts(values) if faults and not self.named and is_open else (column, faults)
+        return self._texts(values) if row_errors and not self.named and is_open else (column, row_errors)
 
     def _declared_numbers(self, values: Values, kind: str) -> Converted:
         decimal = self.usage.read_plan.options.decimal
         if decimal == ".":
             return parse_numbers(values.texts(), kind)
         quoted = _is_of_kinds(values, _KINDS[_TEXT])
-        numbers, faults = parse_numbers(values.only(~quoted).spans, kind)
+        numbers, row_errors = parse_numbers(values.only(~quoted).spans, kind)
         strings, more = parse_numbers(values.only(quoted).texts(), kind, decimal)
-        return pc.coalesce(numbers, strings), faults + more
+        return pc.coalesce(numbers, strings), row_errors + more
 
     def _structs(self, values: Values) -> Converted:
         """Convert objects to a struct column, decoding each field in turn."""
@@ -223,23 +229,25 @@ class Decoder:
         is_written = usage.fields.is_written(self.path)
         if not (names or is_written):
             return pa.nulls(len(values)), []
-        fields, faults = {}, []
+        fields, row_errors = {}, []
         for name, rows in zip(names, table, strict=True):
             path = (*self.path, name)
-            if is_written and name == WRITTEN:
+            if is_written and name == RAW_JSON:
                 continue
             if name in base_types and not usage.is_read(path):
                 fields[name] = pa.nulls(len(values), base_types[name])
                 continue
             decoder = Decoder(usage, path, base_types.get(name), named=usage.is_named(path), depth=self.depth + 1)
             fields[name], found = decoder.decode(children.padded[rows])
-            faults += [
-                fault.about(name) for fault in found if decoder.named or usage.opaque or usage.fields.is_whole(path)
+            row_errors += [
+                row_error.with_subject(name)
+                for row_error in found
+                if decoder.named or usage.has_user_function or usage.fields.is_whole(path)
             ]
         if is_written:
-            fields[WRITTEN] = self._texts(values)[0]
+            fields[RAW_JSON] = self._texts(values)[0]
         is_null = pa.array(values.kinds == json.NULL)
-        return pa.StructArray.from_arrays(list(fields.values()), list(fields), mask=is_null), faults
+        return pa.StructArray.from_arrays(list(fields.values()), list(fields), mask=is_null), row_errors
 
     def _fill_named_fields(self, names: list[str], table: Indices, absent: int) -> None:
         """Where an object has a named field only in another letter case, copy its value to the field that SQL reads."""

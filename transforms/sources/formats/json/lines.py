@@ -6,11 +6,11 @@ from typing import cast
 
 from recordmill.schemas.errors import InputError
 from recordmill.transforms.kernels.spans import Spans
-from recordmill.transforms.sources.formats.delimited.rows import scan_records
+from recordmill.transforms.sources.formats.delimited.records import scan_records
 from recordmill.transforms.sources.formats.json.rows import Texts, json_rows, widen_json
 from recordmill.transforms.sources.formats.line_reader import Layout, LineReader
 from recordmill.transforms.sources.formats.text_file import Block, TextFile
-from recordmill.transforms.sources.parts import InputFile, Part
+from recordmill.transforms.sources.input_files import ByteRange, InputFile
 from recordmill.transforms.sources.reader import ReadPlan, Rows
 from recordmill.transforms.sources.widening import WideningResult
 
@@ -23,7 +23,7 @@ _SPREAD_OBJECT = re.compile(rb'\s*\{[ \t]*[\r\n]\s*"')
 class JsonLinesReader(LineReader):
     """The reader of `jsonl`."""
 
-    varying = True
+    schemaless = True
     ignores_case = True
 
     def layout(self, text: TextFile) -> Layout | None:
@@ -38,17 +38,17 @@ class JsonLinesReader(LineReader):
             )
         return super().layout(text)
 
-    def read(self, byte_ranges: Sequence[Part]) -> Iterator[Rows]:
+    def read(self, byte_ranges: Sequence[ByteRange]) -> Iterator[Rows]:
         return json_rows(self._texts(byte_ranges), self.read_plan)
 
     def widen(self, file: InputFile, read_plan: ReadPlan) -> Iterator[WideningResult]:
-        return widen_json(self._texts([Part(file)]), read_plan)
+        return widen_json(self._texts([ByteRange(file)]), read_plan)
 
     def parse(self, block: Block, layout: Layout) -> Rows:
         """Return the unparsed lines as one column, which `read` and `widen` then parse."""
         records = scan_records(block.data, layout.dialect)
         return Rows({"line": records.texts}, block.positions(records.lines))
 
-    def _texts(self, byte_ranges: Sequence[Part]) -> Iterator[Texts]:
+    def _texts(self, byte_ranges: Sequence[ByteRange]) -> Iterator[Texts]:
         for lines in super().read(byte_ranges):
             yield cast(Spans, lines.columns["line"]), lines.position

@@ -9,7 +9,7 @@ from recordmill.schemas.errors import InputError, excerpt
 from recordmill.schemas.reasons import Reason
 from recordmill.transforms.kernels.arrays import STRING, Indices, ranges
 from recordmill.transforms.kernels.spans import Spans
-from recordmill.transforms.rows.faults import Fault, faults_at
+from recordmill.transforms.rows.row_errors import RowError, row_errors_at
 from recordmill.transforms.sources.formats.json import scanner as json
 from recordmill.transforms.sources.formats.json.scanner import Children, scan
 from recordmill.transforms.sources.formats.text_file import check_texts
@@ -31,13 +31,13 @@ def too_deep_message(read_plan: ReadPlan) -> str:
     return f"the JSON is nested deeper than the limit of {limit}; raise limits.max_nesting if that is meant"
 
 
-def parse_entries(texts: Spans, position: Indices, read_plan: ReadPlan) -> tuple[Children, list[Fault]]:
+def parse_entries(texts: Spans, position: Indices, read_plan: ReadPlan) -> tuple[Children, list[RowError]]:
     """Return the entries of each row, and errors for the rows that cannot be parsed."""
     names = read_plan.options.columns
-    faults = check_texts(texts, position, read_plan)
+    row_errors = check_texts(texts, position, read_plan)
     ends = texts.ends.copy()
-    for fault in faults:
-        ends[fault.rows] = texts.starts[fault.rows]
+    for row_error in row_errors:
+        ends[row_error.rows] = texts.starts[row_error.rows]
     opening = json.OPEN_ARRAY if names else json.OPEN_OBJECT
     children = scan(Spans(texts.data, texts.starts, ends), opening, read_plan.limits.max_nesting)
     if (is_too_deep := children.status == json.TOO_DEEP).any():
@@ -45,11 +45,11 @@ def parse_entries(texts: Spans, position: Indices, read_plan: ReadPlan) -> tuple
     if not read_plan.seen and (children.status == json.OTHER_KIND).any() and not (children.status == json.VALID).any():
         row = int((children.status == json.OTHER_KIND).argmax())
         _check_kind_of_rows(texts.item(row).lstrip(), int(position[row]), bool(names))
-    faults += _syntax_errors(texts, children, "array, since `columns` is set" if names else "object")
+    row_errors += _syntax_errors(texts, children, "array, since `columns` is set" if names else "object")
     if names:
         children, miscounted = _with_keys(children, names)
-        faults += miscounted
-    return children, faults
+        row_errors += miscounted
+    return children, row_errors
 
 
 def _check_kind_of_rows(text: bytes, position: int, has_columns: bool) -> None:
@@ -61,21 +61,21 @@ def _check_kind_of_rows(text: bytes, position: int, has_columns: bool) -> None:
         raise InputError("the rows are objects, whose keys name the columns; leave out `columns`", position)
 
 
-def _with_keys(items: Children, names: list[str]) -> tuple[Children, list[Fault]]:
+def _with_keys(items: Children, names: list[str]) -> tuple[Children, list[RowError]]:
     """Give each array item its name from `columns`. An array of the wrong length gets nulls and a row error."""
     lengths = np.diff(items.offsets)
     wrong = (lengths != len(names)) & (items.status == json.VALID)
     indices = np.minimum(ranges(np.zeros_like(lengths), lengths), len(names) - 1)
     padded = items.padded.only(np.append(np.repeat(~wrong, lengths), False)) if wrong.any() else items.padded
-    faults = faults_at(
+    row_errors = row_errors_at(
         np.flatnonzero(wrong),
         Reason.FIELD_COUNT,
         lambda row: f"expected {len(names)} items, as in `columns`, but found {lengths[row]}",
     )
-    return replace(items, keys=Spans.of(pa.array(names, STRING))[indices], padded=padded), faults
+    return replace(items, keys=Spans.of(pa.array(names, STRING))[indices], padded=padded), row_errors
 
 
-def _syntax_errors(texts: Spans, children: Children, expected: str) -> list[Fault]:
+def _syntax_errors(texts: Spans, children: Children, expected: str) -> list[RowError]:
     """Return row errors for the texts that are not valid JSON, or not of the `expected` kind."""
 
     def broken(row: int) -> str:
@@ -89,6 +89,6 @@ def _syntax_errors(texts: Spans, children: Children, expected: str) -> list[Faul
         return f"a row must be a JSON {expected}, but this is {excerpt(texts.item(row))}"
 
     return [
-        *faults_at(np.flatnonzero(children.status > json.OTHER_KIND), Reason.BAD_JSON, broken),
-        *faults_at(np.flatnonzero(children.status == json.OTHER_KIND), Reason.BAD_JSON, other_kind),
+        *row_errors_at(np.flatnonzero(children.status > json.OTHER_KIND), Reason.BAD_JSON, broken),
+        *row_errors_at(np.flatnonzero(children.status == json.OTHER_KIND), Reason.BAD_JSON, other_kind),
     ]

@@ -19,7 +19,7 @@ from recordmill.transforms.kernels.arrays import (
 )
 from recordmill.transforms.kernels.spans import Spans
 from recordmill.transforms.rows.cells.convert import ARROW_TYPES
-from recordmill.transforms.sources.absence import check_expected_fields
+from recordmill.transforms.sources.file_checks import check_expected_fields
 from recordmill.transforms.sources.formats.json.columns import Decoder
 from recordmill.transforms.sources.formats.json.keys import (
     MAX_CELLS,
@@ -75,13 +75,15 @@ def widen_json(blocks: Iterable[Texts], read_plan: ReadPlan) -> Iterator[Widenin
 
 
 def _rows_per_batch(read_plan: ReadPlan) -> int:
-    dtypes = [dtype for name, dtype in read_plan.seen.items() if read_plan.opaque or name in read_plan.required]
+    dtypes = [
+        dtype for name, dtype in read_plan.seen.items() if read_plan.has_user_function or name in read_plan.required
+    ]
     return MAX_CELLS // max(sum(map(count_leaves, dtypes)), 1) + 1
 
 
 def _parse_rows(texts: Spans, position: Indices, read_plan: ReadPlan, *, hashed: bool = True) -> Rows:
     """Parse texts into rows. Without `hashed`, skip the hash of the other keys."""
-    children, faults = parse_entries(texts, position, read_plan)
+    children, row_errors = parse_entries(texts, position, read_plan)
     usage = Usage(read_plan)
     columns, untyped = {}, {}
     try:
@@ -92,8 +94,10 @@ def _parse_rows(texts: Spans, position: Indices, read_plan: ReadPlan, *, hashed:
                 base_type, declared = base_type and STRING, "string"
             decoder = Decoder(usage, (name,), base_type, declared, usage.uses_column(name))
             columns[name], found = decoder.decode(children.padded[rows])
-            faults += [fault.about(name) for fault in found if decoder.named or usage.opaque]
-            if declared == "float32" and name in read_plan.as_read:
+            row_errors += [
+                row_error.with_subject(name) for row_error in found if decoder.named or usage.has_user_function
+            ]
+            if declared == "float32" and name in read_plan.fingerprint_columns:
                 untyped[name] = replace(decoder, declared="float64").decode(children.padded[rows])[0]
     except TooManyKeys as error:
         objects = f"the objects in {'.'.join(error.path)}" if error.path else "the rows"
@@ -102,7 +106,7 @@ def _parse_rows(texts: Spans, position: Indices, read_plan: ReadPlan, *, hashed:
             "objects that a step takes whole; name the fields that are needed, or read the text with `format: lines`",
             int(position[0]),
         ) from None
-    if hashed and read_plan.columns is None and read_plan.seen and not usage.opaque:
+    if hashed and read_plan.columns is None and read_plan.seen and not usage.has_user_function:
         # Declaring a key's type must not move rows between splits, so such a key is hashed with the others.
         declared_only = [index for index, name in enumerate(names) if name in read_plan.only_declared]
         untyped |= {names[index]: pa.nulls(len(texts)) for index in declared_only}
@@ -113,7 +117,7 @@ def _parse_rows(texts: Spans, position: Indices, read_plan: ReadPlan, *, hashed:
     present = {
         name: rows < len(children.keys) for name, rows in zip(names, table, strict=True) if name in read_plan.expected
     }
-    return Rows(dict(columns), position, faults, originals, np.arange(0, len(bounds), 2), untyped, present=present)
+    return Rows(dict(columns), position, row_errors, originals, np.arange(0, len(bounds), 2), untyped, present=present)
 
 
 def _find_columns(children: Children, usage: Usage) -> tuple[list[str], Indices, Indices]:
@@ -122,14 +126,14 @@ def _find_columns(children: Children, usage: Usage) -> tuple[list[str], Indices,
     if read_plan.columns is not None:
         names = [*(name for name in read_plan.seen if name in read_plan.columns), *sorted(read_plan.columns)]
     elif read_plan.seen:
-        names = [name for name in read_plan.seen if usage.opaque or usage.uses_column(name)]
+        names = [name for name in read_plan.seen if usage.has_user_function or usage.uses_column(name)]
     else:
         common, rare = common_and_rare_keys(children)
         names = [*common, *filter(usage.uses_column, rare), *sorted(read_plan.required)]
     names = [name for name in dict.fromkeys(names) if name != FILE_COLUMN]
     takes_every_key = read_plan.seen and read_plan.columns is None and usage.takes_every_key
-    awaited = read_plan.awaited.__contains__ if read_plan.awaited else None
-    names, table, which = find_keys(children, names, FILE_COLUMN.__ne__ if takes_every_key else awaited)
+    unseen_optional = read_plan.unseen_optional.__contains__ if read_plan.unseen_optional else None
+    names, table, which = find_keys(children, names, FILE_COLUMN.__ne__ if takes_every_key else unseen_optional)
     fill_from_other_case(children, names, table, which, read_plan.required)
     return names, table, which
 

@@ -28,13 +28,13 @@ from recordmill.transforms.sources.formats.pickle.tables import (
     AT_ADVICE,
     Column,
     describe,
+    extract_table,
     is_column,
-    table_of,
     to_column,
     unwrap,
-    unwrapped_or_none,
+    unwrap_or_none,
 )
-from recordmill.transforms.sources.formats.pickle.values import Converter, TooLarge, name_of
+from recordmill.transforms.sources.formats.pickle.values import Converter, TooLarge, column_name
 from recordmill.transforms.sources.reader import ReadPlan
 from recordmill.transforms.sources.usage import Usage
 from recordmill.transforms.storage.streams import open_input
@@ -166,7 +166,7 @@ class Dumps:
             return
         index = int(self._at[0])
         for dump, converter in loaded:
-            is_item = not self.dumps_read and not stream.peek(1) and _can_select_item(unwrapped_or_none(dump), index)
+            is_item = not self.dumps_read and not stream.peek(1) and _can_select_item(unwrap_or_none(dump), index)
             if is_item or self.dumps_read == index:
                 value, where = _follow_path(unwrap(dump), self._at if is_item else self._at[1:], self._where)
                 yield value, converter, where
@@ -212,7 +212,7 @@ class Dumps:
     ) -> tuple[list[dict[str, Column]], int | None]:
         tables = []
         for value, converter, where in self._select(loaded, stream):
-            tables.append(table_of(value, converter, where))
+            tables.append(extract_table(value, converter, where))
             if not self._selects_one_dump and stream.tell() - self.offset >= size and stream.peek(1):
                 return tables, stream.tell()
         return tables, None
@@ -301,7 +301,7 @@ def _is_sequence(value: Any) -> bool:
 def _value_of_key(mapping: Mapping[Any, Any], step: int | str, where: str) -> Any:
     if step in mapping:
         return mapping[step]
-    named = {name_of(key): value for key, value in mapping.items()}
+    named = {column_name(key): value for key, value in mapping.items()}
     if str(step) not in named:
         raise InputError(f"{where}: `at` names an {unknown('key', str(step), list(named)[:1000])}")
     return named[str(step)]

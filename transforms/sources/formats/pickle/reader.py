@@ -15,13 +15,13 @@ from numpy.typing import NDArray
 
 from recordmill.schemas.errors import InputError
 from recordmill.transforms.kernels.arrays import empty
-from recordmill.transforms.rows.faults import Fault
+from recordmill.transforms.rows.row_errors import RowError
 from recordmill.transforms.runtime.offload import offload
 from recordmill.transforms.sources.formats.pickle.dumps import Dumps, open_at, parse_at
 from recordmill.transforms.sources.formats.pickle.numbers import HEAD_BYTES, NumberDump, may_be_numbers, read_numbers
 from recordmill.transforms.sources.formats.pickle.tables import AT_ADVICE, NOT_A_DICT, Column
 from recordmill.transforms.sources.formats.tables import planned_type, promote, row_positions, type_families
-from recordmill.transforms.sources.parts import InputFile, Part
+from recordmill.transforms.sources.input_files import ByteRange, InputFile
 from recordmill.transforms.sources.reader import ColumnTypes, Reader, Rows
 from recordmill.transforms.sources.usage import Usage
 from recordmill.transforms.storage.streams import compression_of
@@ -45,7 +45,7 @@ class PickleReader(Reader):
                     return super().peek(file)
         return dict.fromkeys(self.options.columns or ())
 
-    def read_range(self, byte_range: Part) -> Iterator[Rows]:
+    def read_range(self, byte_range: ByteRange) -> Iterator[Rows]:
         file, before = byte_range.file, 0
         for table in [self._named_table(file)] if self.options.columns else self._tables(file):
             lengths = {len(column) for column in table.values()}
@@ -125,7 +125,9 @@ class PickleReader(Reader):
         """Return the rows to reject in order, each with its reason and message."""
         usage, found = Usage(self.read_plan), {}
         for name, column in reversed(list(table.items())):
-            if isinstance(column, Column) and (name == NOT_A_DICT or usage.opaque or usage.uses_column(name)):
+            if isinstance(column, Column) and (
+                name == NOT_A_DICT or usage.has_user_function or usage.uses_column(name)
+            ):
                 found.update(column.bad_values)
         return sorted((row, reason, message) for row, (reason, message, _) in found.items())
 
@@ -141,8 +143,8 @@ class PickleReader(Reader):
         here = bad_values[bisect_left(bad_values, (start,)) : bisect_left(bad_values, (stop,))]
         messages = {row - start: message for row, _, message in here}
         original = partial(_original_row, table, columns, start)
-        faults = [
-            Fault(
+        row_errors = [
+            RowError(
                 np.array([row - start for row, row_reason, _ in here if row_reason == reason]),
                 reason,
                 messages.__getitem__,
@@ -152,7 +154,7 @@ class PickleReader(Reader):
         ]
         position = row_positions(file, before + start, stop - start)
         columns |= self.absent_columns(table, stop - start)
-        return Rows(dict(columns), position, faults, type_families=type_families(columns, self.read_plan))
+        return Rows(dict(columns), position, row_errors, type_families=type_families(columns, self.read_plan))
 
 
 def _python_value(column: pa.Array, row: int) -> Any:

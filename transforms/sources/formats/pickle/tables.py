@@ -15,7 +15,13 @@ from recordmill.schemas.reasons import Reason
 from recordmill.transforms.kernels.arrays import Indices, row_sizes
 from recordmill.transforms.sources.formats.pickle.frames import Frame, make_frame
 from recordmill.transforms.sources.formats.pickle.safe import Refused, resolve
-from recordmill.transforms.sources.formats.pickle.values import Converter, TooLarge, name_of, simplify, to_plain_data
+from recordmill.transforms.sources.formats.pickle.values import (
+    Converter,
+    TooLarge,
+    column_name,
+    simplify,
+    to_plain_data,
+)
 from recordmill.transforms.sources.formats.tables import planned_type, promote
 from recordmill.transforms.sources.usage import Usage
 
@@ -61,7 +67,7 @@ def unwrap(value: Any) -> Any:
     return value if isinstance(value, Frame | pa.Array | tuple) else simplify(value)
 
 
-def unwrapped_or_none(value: Any) -> Any:
+def unwrap_or_none(value: Any) -> Any:
     """Return the unwrapped value, or None if its type is not allowed."""
     try:
         return unwrap(value)
@@ -77,13 +83,13 @@ def describe(value: Any) -> str:
     return "a DataFrame" if isinstance(value, Frame) else f"of type {type(value).__name__}"
 
 
-def commonest_length(lengths: list[int]) -> int:
+def most_common_length(lengths: list[int]) -> int:
     """Return the most common length. A tie goes to the greatest."""
     counts = collections.Counter(lengths)
     return max(counts, key=lambda length: (counts[length], length))
 
 
-def table_of(dump: Any, converter: Converter, where: str) -> dict[str, Column]:
+def extract_table(dump: Any, converter: Converter, where: str) -> dict[str, Column]:
     """Return the columns of a dump that names them. Unreadable columns are dropped unless the spec uses them."""
     usage, table = converter.usage, {}
     columns = _named_columns(dump, usage, where)
@@ -91,7 +97,7 @@ def table_of(dump: Any, converter: Converter, where: str) -> dict[str, Column]:
         try:
             table[name] = to_column(converter, name, values)
         except (Refused, TooLarge):
-            if usage.opaque or usage.uses_column(name) or (number == len(columns) and not table):
+            if usage.has_user_function or usage.uses_column(name) or (number == len(columns) and not table):
                 raise
     return table
 
@@ -100,18 +106,18 @@ def _keyed_columns(pairs: Iterable[tuple[Any, Any]], usage: Usage, where: str) -
     """Return the values of a dict or a frame that are columns of the same length as those that the spec uses."""
     values: dict[str, Any] = {}
     for key, value in pairs:
-        if (name := name_of(key)) in values and usage.uses_column(name):
+        if (name := column_name(key)) in values and usage.uses_column(name):
             raise InputError(f"{where} has two columns named {name!r}")
         values[name] = value
-    columns = {name: column for name, value in values.items() if is_column(column := unwrapped_or_none(value))}
+    columns = {name: column for name, value in values.items() if is_column(column := unwrap_or_none(value))}
     for name in values:
         if name not in columns and (usage.uses_column(name) or not columns):
             found = describe(unwrap(values[name]))
             raise InputError(f"{where} is a dict, but its {name!r} is {found}, not a list or an array; {AT_ADVICE}")
     lengths = {len(column) for name, column in columns.items() if usage.uses_column(name)}
     every_length = [len(column) for column in columns.values()]
-    if not lengths and not usage.opaque and 0 < len(set(every_length)) <= _MAX_LENGTHS:
-        lengths = {commonest_length(every_length)}
+    if not lengths and not usage.has_user_function and 0 < len(set(every_length)) <= _MAX_LENGTHS:
+        lengths = {most_common_length(every_length)}
     return {name: column for name, column in columns.items() if len(column) in lengths or not lengths}
 
 
@@ -130,7 +136,7 @@ def _named_columns(dump: Any, usage: Usage, where: str) -> dict[str, Any]:
         )
     keys = dict.fromkeys(itertools.chain.from_iterable(dicts))
     room = 256 + 8 * sum(map(len, dicts)) // max(len(dicts), 1)
-    names = {key: name_of(key) for at, key in enumerate(keys) if at < room or usage.uses_column(name_of(key))}
+    names = {key: column_name(key) for at, key in enumerate(keys) if at < room or usage.uses_column(column_name(key))}
     filled = rows if len(dicts) == len(rows) else [row if isinstance(row, Mapping) else {} for row in rows]
     columns = {name: [row.get(key) for row in filled] for key, name in names.items()}
     if filled is not rows:
@@ -148,10 +154,10 @@ def to_column(converter: Converter, name: str, values: Any) -> Column:
         return Column(pa.nulls(len(values)), bad_values)
     usage = converter.usage
     base_type = planned_type(usage.read_plan, name)
-    array, faults = replace(converter, base_type=base_type).column(values)
+    array, row_errors = replace(converter, base_type=base_type).column(values)
     bad_values = {
         row: (error.reason, f"{name}: {error.describe(row)}", to_plain_data(values[row]))
-        for error in reversed(faults)
+        for error in reversed(row_errors)
         for row in error.rows.tolist()
     }
     return Column(promote(array, base_type), bad_values)

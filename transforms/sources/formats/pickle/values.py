@@ -19,8 +19,8 @@ from recordmill.schemas.errors import excerpt
 from recordmill.schemas.reasons import Reason
 from recordmill.transforms.kernels.arrays import BINARY, STRING, TIMESTAMP, canonical, list_array, offsets_from
 from recordmill.transforms.rows.cells.convert import Converted
-from recordmill.transforms.rows.cells.times import numpy_time_faults
-from recordmill.transforms.rows.faults import Fault, faults_at
+from recordmill.transforms.rows.cells.times import numpy_time_errors
+from recordmill.transforms.rows.row_errors import RowError, row_errors_at
 from recordmill.transforms.sources.formats.pickle.safe import Stored, plain_scalar, resolve
 from recordmill.transforms.sources.formats.tables import from_numpy, nest_items
 from recordmill.transforms.sources.usage import Usage
@@ -64,15 +64,15 @@ class Converter:
             return self.convert(values if type(values) is list else list(values))
         if values.dtype != object:
             try:
-                return from_numpy(values), numpy_time_faults(values)
+                return from_numpy(values), numpy_time_errors(values)
             except TypeError:
                 values = values.astype(object)
         inner = self
         for _ in values.shape[1:]:
             inner = inner._one_level_down(values.size)
-        items, faults = inner.convert([None if type(v) is float and v != v else v for v in values.ravel().tolist()])
+        items, row_errors = inner.convert([None if type(v) is float and v != v else v for v in values.ravel().tolist()])
         offsets = np.arange(len(values) + 1) * (values.size // max(len(values), 1))
-        return nest_items(items, values.shape), [fault.of_lists(offsets) for fault in faults]
+        return nest_items(items, values.shape), [row_error.for_lists(offsets) for row_error in row_errors]
 
     def convert(self, values: list[Any]) -> Converted:
         """Convert a list of Python values, and return the column with its row errors."""
@@ -88,14 +88,14 @@ class Converter:
         if not kinds:
             return pa.nulls(len(values)), []
         family = self._choose_family(values, kinds)
-        values, faults = _reject_kinds(
+        values, row_errors = _reject_kinds(
             values,
             {kind for kind in kinds if family is None or _family(kind) != family},
             f"expected {family}, found" if family else "there is no way to read",
         )
         kinds = {kind for kind in kinds if _family(kind) == family}
         column, more = self._convert_as(family, values, kinds) if family and kinds else (pa.nulls(len(values)), [])
-        return column, faults + more
+        return column, row_errors + more
 
     def _choose_family(self, values: list[Any], kinds: set[type]) -> str | None:
         """Return the first file's family if some value has it, or else the most common family."""
@@ -143,12 +143,12 @@ class Converter:
         # Concatenating times of different units could overflow.
         forms = {(each.shape[1:], each.dtype if each.dtype.kind in "Mm" else each.dtype.kind) for each in filled}
         if len(forms) == 1:
-            items, faults = inner.column(np.concatenate(filled))
+            items, row_errors = inner.column(np.concatenate(filled))
         else:
             if kinds - {list, tuple}:
                 lists = [_in_order(each) for each in lists]
-            items, faults = inner.convert(list(itertools.chain.from_iterable(lists)))
-        return list_array(offsets, items, None if valid.all() else valid), [f.of_lists(offsets) for f in faults]
+            items, row_errors = inner.convert(list(itertools.chain.from_iterable(lists)))
+        return list_array(offsets, items, None if valid.all() else valid), [f.for_lists(offsets) for f in row_errors]
 
     def _dicts(self, values: list[Any], kinds: set[type]) -> Converted:
         """Convert dicts to structs, or to lists of key-value pairs if their keys are data."""
@@ -163,15 +163,19 @@ class Converter:
         )
         if not (keys := list(dict.fromkeys([*base_types, *keys]))):
             return pa.nulls(len(values)), []
-        fields, faults, inner = [], [], self._one_level_down(len(keys) * len(values))
+        fields, row_errors, inner = [], [], self._one_level_down(len(keys) * len(values))
         for key in keys:
             column, found = replace(inner, base_type=base_types.get(key)).convert(
                 [v.get(key) if v else None for v in values]
             )
             fields.append(column)
-            faults += [fault.about(key) for fault in found if self.usage.opaque or self.usage.mentions_field(key)]
+            row_errors += [
+                row_error.with_subject(key)
+                for row_error in found
+                if self.usage.has_user_function or self.usage.mentions_field(key)
+            ]
         mask = pa.array([value is None for value in values])
-        return pa.StructArray.from_arrays(fields, [name_of(key) for key in keys], mask=mask), faults
+        return pa.StructArray.from_arrays(fields, [column_name(key) for key in keys], mask=mask), row_errors
 
     def _one_level_down(self, items: int) -> "Converter":
         limit = self.usage.read_plan.limits.max_nesting
@@ -216,11 +220,11 @@ def simplify(value: Any) -> Any:
     return vars(value) if getattr(value, "__dict__", None) and not callable(value) else value
 
 
-def name_of(key: Any) -> str:
+def column_name(key: Any) -> str:
     """Return a key or a label as the name of a column."""
     key = resolve(key)
     if isinstance(key, tuple):
-        return "_".join(name_of(level) for level in key if level != "")
+        return "_".join(column_name(level) for level in key if level != "")
     return (key if isinstance(key, bytes) else _encode(str(key))).decode(errors="replace")
 
 
@@ -234,7 +238,7 @@ def _family_of_type(kind: pa.DataType | None) -> str | None:
     return _LIST if pa.types.is_large_list(kind) else _NUMBER if kind in (pa.int64(), pa.float64()) else None
 
 
-def _reject_kinds(values: list[Any], kinds: set[type], problem: str) -> tuple[list[Any], list[Fault]]:
+def _reject_kinds(values: list[Any], kinds: set[type], problem: str) -> tuple[list[Any], list[RowError]]:
     if not kinds:
         return values, []
     rows = np.flatnonzero(np.fromiter((type(value) in kinds for value in values), np.bool_, len(values)))
@@ -242,7 +246,9 @@ def _reject_kinds(values: list[Any], kinds: set[type], problem: str) -> tuple[li
     def describe(row: int) -> str:
         return f"{problem} {excerpt(to_plain_data(values[row]))} ({type(values[row]).__name__})"
 
-    return [None if type(value) in kinds else value for value in values], faults_at(rows, Reason.WRONG_TYPE, describe)
+    return [None if type(value) in kinds else value for value in values], row_errors_at(
+        rows, Reason.WRONG_TYPE, describe
+    )
 
 
 def _numbers(values: list[Any], kinds: set[type]) -> Converted:
@@ -260,7 +266,7 @@ def _numbers(values: list[Any], kinds: set[type]) -> Converted:
         numbers = [value if value is None else _exact_or_none(value, floating) for value in values]
     rows = np.flatnonzero([new is None and old is not None for old, new in zip(values, numbers, strict=True)])
     problem = "would lose digits in a column of floats" if floating else "is outside the range of int64"
-    return pa.array(numbers, kind), faults_at(
+    return pa.array(numbers, kind), row_errors_at(
         rows, Reason.OUT_OF_RANGE, lambda row: f"{to_plain_data(values[row])} {problem}"
     )
 
@@ -293,7 +299,7 @@ def to_plain_data(value: Any, budget: Iterator[int] | None = None, depth: int = 
     if family in (_LIST, _DICT) and (depth > 32 or not next(budget, 0)):
         return "..."
     if family == _DICT:
-        return {name_of(key): to_plain_data(item, budget, depth + 1) for key, item in value.items()}
+        return {column_name(key): to_plain_data(item, budget, depth + 1) for key, item in value.items()}
     if family == _LIST:
         return [to_plain_data(item, budget, depth + 1) for item in _in_order(value)]
     if isinstance(value, int) and value.bit_length() > 4096:

@@ -10,7 +10,7 @@ import pytest
 
 from recordmill.schemas import InputError, SpecError
 from recordmill.transforms.kernels.spans import as_bytes
-from recordmill.transforms.sources.formats.delimited.rows import WHITESPACE, Dialect, scan_records
+from recordmill.transforms.sources.formats.delimited.records import WHITESPACE, Dialect, scan_records
 from support.direct import convert
 from support.sources import read_source
 

@@ -13,7 +13,7 @@ import pytest
 
 from recordmill.schemas import InputError, SpecError
 from recordmill.transforms.kernels.spans import as_bytes
-from recordmill.transforms.sources.formats.delimited.rows import Dialect, scan_records
+from recordmill.transforms.sources.formats.delimited.records import Dialect, scan_records
 from support.direct import convert
 
 CLEAN = 'id,name,price\n1,Ann,1.5\n2,"Lee, 李",7\n'

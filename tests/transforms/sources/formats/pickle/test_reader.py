@@ -289,7 +289,7 @@ def test_a_trusted_pickle_may_hold_anything(mill):
 
 def test_a_large_file_is_loaded_in_a_helper_and_not_to_plan(mill, monkeypatch):
     monkeypatch.setattr("recordmill.transforms.sources.formats.pickle.reader._PEEK_BYTES", 10)
-    monkeypatch.setattr(offload, "WORTH_A_PROCESS", 0)
+    monkeypatch.setattr(offload, "MIN_OFFLOAD_BYTES", 0)
     monkeypatch.setattr(safe.SafeUnpickler, "load", None)
     mill.write("in.pickle", dumped([{"a": 1}, {"a": "x"}, {"a": 3}]))
     with offload.helper_processes():

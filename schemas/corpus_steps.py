@@ -1,1 +1,0 @@
-from recordmill.schemas.steps.corpus import *  # noqa: F403

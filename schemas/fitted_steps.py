@@ -1,1 +1,0 @@
-from recordmill.schemas.steps.preprocessing import *  # noqa: F403

@@ -1,1 +1,0 @@
-from recordmill.schemas.steps.tokenize import *  # noqa: F403

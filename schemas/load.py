@@ -1,1 +1,0 @@
-from recordmill.schemas.steps.load import *  # noqa: F403

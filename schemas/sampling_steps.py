@@ -1,1 +1,0 @@
-from recordmill.schemas.steps import Resample, Temperature, Window  # noqa: F401

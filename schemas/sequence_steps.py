@@ -1,1 +1,0 @@
-from recordmill.schemas.steps.sequences import *  # noqa: F403

@@ -1,1 +1,0 @@
-from recordmill.transforms.accounting.balance import unrelated_types  # noqa: F401

@@ -1,5 +1,0 @@
-"""Moved to `transforms.dataset.watching`."""
-
-from recordmill.transforms.dataset.watching import without_outputs
-
-__all__ = ["without_outputs"]

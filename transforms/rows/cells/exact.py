@@ -1,1 +1,0 @@
-from recordmill.transforms.rows.cells.convert import cast_exactly  # noqa: F401

@@ -1,1 +1,0 @@
-from recordmill.transforms.accounting.rejects import from_source  # noqa: F401

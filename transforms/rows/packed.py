@@ -1,1 +1,0 @@
-from recordmill.transforms.rows.notes import FIRST_ROW, at_source  # noqa: F401

@@ -1,1 +1,0 @@
-from recordmill.transforms.runtime.monitor import LOGGER, log_warnings  # noqa: F401
