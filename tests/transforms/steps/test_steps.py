@@ -150,7 +150,7 @@ def hashes(request, monkeypatch):
     if request.param == "colliding hashes":
         from recordmill.transforms.kernels.hashing import hash_keys
 
-        for module in ("keys", "join", "dedupe"):
+        for module in ("base.keys", "join", "dedupe"):
             monkeypatch.setattr(f"recordmill.transforms.steps.{module}.hash_keys", lambda *a: hash_keys(*a) & 3)
 
 
