@@ -1,6 +1,7 @@
 """The `files` source and the `load` step."""
 
 import io
+import json
 import os
 import threading
 import wave
@@ -360,3 +361,17 @@ def test_splits_do_not_depend_on_where_the_files_lie(mill):
         found.append(convert(mill, {"source": source, "features": {"name": "string"}, "splits": splits}).values("name"))
     assert found[0] == found[1]
     assert 0 < len(found[0]) < 20
+
+
+def test_the_first_file_is_stored_and_read_as_earlier_releases_did(mill):
+    np.save(mill.folder / "a.npy", np.zeros(2, np.float32))
+    steps = [{"load": {"from": "path", "to": "x", "as": "npy"}}]
+    spec = {"source": {"format": "files", "path": "*.npy"}, "steps": steps}
+    mill.build({**spec, "features": {"x": {"type": "float32", "shape": [2]}}})
+    [path] = mill.folder.rglob("load-0.json")
+    assert list(json.loads(path.read_text())) == ["place", "name", "form"]
+
+    path.write_text('{"place": [7], "name": "b.npy", "form": [1, "int64"]}\n')
+    [step] = make_steps(resolve_spec(mill.spec({**spec, "features": {"x": "int64"}})))
+    first = step.analysis.loader()(str(path.parents[1]))
+    assert (first.position, first.name, first.form) == ([7], "b.npy", [1, "int64"])

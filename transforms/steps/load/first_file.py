@@ -24,7 +24,8 @@ from recordmill.transforms.storage import storage
 class FirstFile:
     """This is the earliest readable file among some rows. It serves as the partial result and as the artifact."""
 
-    full_position: list[int]
+    position: list[int]
+    """The `Batch.full_position` of its row. Datasets store it under the key "place"."""
     name: str
     """Empty where the column holds the files' bytes."""
     form: Any = field(compare=False)
@@ -34,7 +35,10 @@ class FirstFile:
         return f"the first file ({self.name!r})" if self.name else "the first file"
 
     def table(self) -> pa.Table:
-        return pa.table({KEY: [0], "json": pa.array([json.dumps(vars(self))], STRING)})
+        return pa.table({KEY: [0], "json": pa.array([self.to_json()], STRING)})
+
+    def to_json(self) -> str:
+        return json.dumps({"place": self.position, "name": self.name, "form": self.form})
 
 
 class FindFirstFile(Analysis[FirstFile | None]):
@@ -51,8 +55,8 @@ class FindFirstFile(Analysis[FirstFile | None]):
     def partial(self, batch: Batch, observation: Observation, earlier: FirstFile | None) -> FirstFile | None:
         offsets, cells = cells_of(batch.column(self._options.from_), self._options)
         for row in sort_order(batch.position, *batch.child_indices).tolist():
-            full_position = list(batch.full_position(row))
-            if earlier and earlier.full_position < full_position:
+            position = list(batch.full_position(row))
+            if earlier and earlier.position < position:
                 break
             for cell in filter(None, cells[offsets[row] : offsets[row + 1]]):
                 try:
@@ -60,12 +64,12 @@ class FindFirstFile(Analysis[FirstFile | None]):
                     form = decode(content, self._options, self._fetcher.limit).form
                 except UnusableFile:
                     continue
-                return FirstFile(full_position, cell if isinstance(cell, str) else "", form)
+                return FirstFile(position, cell if isinstance(cell, str) else "", form)
         return earlier
 
     def of_part(self, table: pa.Table, rank: int) -> pa.Table:
         first = min(_files_in([table]))
-        return replace(first, full_position=[rank, *first.full_position]).table()
+        return replace(first, position=[rank, *first.position]).table()
 
     def reduce(self, tables: Iterable[pa.Table]) -> pa.Table:
         return min(_files_in(tables)).table()
@@ -74,7 +78,8 @@ class FindFirstFile(Analysis[FirstFile | None]):
         return min(_files_in(parts), default=None)
 
     def save(self, artifact: FirstFile | None, folder: str) -> None:
-        storage.write_bytes(storage.join(folder, self._path), json.dumps(artifact and vars(artifact)).encode() + b"\n")
+        text = artifact.to_json() if artifact else "null"
+        storage.write_bytes(storage.join(folder, self._path), text.encode() + b"\n")
 
     def settings(self) -> dict[str, Any]:
         return {"as": self._options.as_}
@@ -84,9 +89,13 @@ class FindFirstFile(Analysis[FirstFile | None]):
 
 
 def _files_in(tables: Iterable[pa.Table]) -> list[FirstFile]:
-    return [FirstFile(**json.loads(text)) for table in tables for text in table["json"].to_pylist()]
+    return [_from_fields(json.loads(text)) for table in tables for text in table["json"].to_pylist()]
 
 
 def _load(path: str, folder: str) -> FirstFile | None:
     fields = json.loads(storage.read_bytes(storage.join(folder, path)))
-    return fields and FirstFile(**fields)
+    return fields and _from_fields(fields)
+
+
+def _from_fields(fields: dict[str, Any]) -> FirstFile:
+    return FirstFile(fields["place"], fields["name"], fields["form"])
