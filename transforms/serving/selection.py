@@ -77,9 +77,9 @@ def _refuse_other_rows(
 
 
 def _spread_columns(node: Node) -> set[str]:
-    """Return the columns that a step gives several values, or a random one, for one row."""
+    """Return the columns that a step gives several values for one row, or makes at random or from other rows."""
     spread = {column.name for column in node.made(Origin.EXPLODED, Origin.RANDOM)}
-    return spread.union(node.writes if node.effect is RowEffect.MORE else ())
+    return spread.union(node.writes if node.effect is RowEffect.MORE or node.shuffles else ())
 
 
 def _check_function(recipe: StoredRecipe, step: Step, trusted: bool) -> None:
@@ -97,7 +97,7 @@ def _steps_up_to_function(graph: ColumnGraph, given: Collection[str]) -> tuple[s
     """
     run, lacking, present = set(), set[str](), {name.casefold() for name in given}
     for node in graph.nodes[: graph.functions[-1].index + 1]:
-        if node.effect is not RowEffect.SAME and not node.writes and not node.is_function:
+        if node.shuffles or (node.effect is not RowEffect.SAME and not node.writes and not node.is_function):
             continue
         # An earlier function may have made a column that nothing else supplies.
         follows_function = node.index > graph.functions[0].index
@@ -117,7 +117,7 @@ def _checks_of(graph: ColumnGraph, run: Collection[Node], inputs: frozenset[str]
     for node in graph.nodes:
         if node.merges or node.made(Origin.EXPLODED, Origin.RANDOM) or (node.is_function and node not in run):
             break
-        if node.effect is RowEffect.SAME and not node.writes:
+        if node.effect is RowEffect.SAME and not (node.writes or node.shuffles):
             lineage = graph.lineage((), [node])
             if lineage.inputs <= inputs:
                 found.update(lineage.nodes)
