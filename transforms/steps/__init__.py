@@ -1,1 +1,1 @@
-"""Each step of a spec turns batches into batches, and describes itself to the planner."""
+"""The steps of a spec. Each turns batches into batches, and declares its columns to the planner."""

@@ -21,9 +21,9 @@ from recordmill.transforms.steps.internal.splits import SPLIT_COLUMN
 
 
 class Dedupe(KeyedStep[list[str]]):
-    """Keep one row of each key: the first that is held out, or else the first. Rows without a key all stay.
+    """Keep one row for each key: the first held-out row, or else the first row. Rows with a missing key all stay.
 
-    Each batch's own copies are filtered before the shuffle.
+    Duplicates within a batch are dropped before the shuffle.
     """
 
     effect = RowEffect.FEWER
@@ -31,7 +31,7 @@ class Dedupe(KeyedStep[list[str]]):
     def __init__(self, options: list[str], at: Location, spec: Spec) -> None:
         super().__init__(options, at, spec)
         self.key = [name for name in options if name != SPLIT_COLUMN] or options
-        self._training = spec.training_split
+        self._training_split = spec.training_split
 
     def bind(self, scope: Scope) -> None:
         for name in self.options:
@@ -39,23 +39,24 @@ class Dedupe(KeyedStep[list[str]]):
 
     def partition(self, batch: Batch, context: StepContext) -> Iterator[Keyed]:
         hashes = hash_keys(0, key_columns(batch, self.options))
-        # Hashed by its place, a row without a key meets no other.
+        # A row without a key is hashed by its position, so that it matches no other row.
         missing = missing_keys(key_columns(batch, self.key))
         hashes[missing] = combine(1, *(index[missing] for index in (batch.split, batch.position, *batch.child_indices)))
-        firsts = self._firsts(batch, hashes, context)
-        yield ROWS, keyed(context.counter.to_table(batch.take(firsts)), hashes[firsts])
+        kept = self._rows_to_keep(batch, hashes, context)
+        yield ROWS, keyed(context.counter.to_table(batch.take(kept)), hashes[kept])
 
     def merge(self, bucket: Bucket, context: StepContext) -> Iterator[Batch]:
         kept = None
         for table in bucket.tables(ROWS):
             table = table if kept is None else concat([kept, table])
-            kept = table.take(number_array(self._firsts(Batch.from_table(table), keys_of(table), context)))
+            kept = table.take(number_array(self._rows_to_keep(Batch.from_table(table), keys_of(table), context)))
         if kept is not None:
             batch = Batch.from_table(kept)
             yield from batch.slices(batch.row_sizes())
 
-    def _firsts(self, batch: Batch, hashes: Indices, context: StepContext) -> Indices:
-        is_training = batch.split == self._training
+    def _rows_to_keep(self, batch: Batch, hashes: Indices, context: StepContext) -> Indices:
+        """Return the index of the row to keep for each key, and count the others as filtered."""
+        is_training = batch.split == self._training_split
         order_by = [is_training.astype(np.int64)] if is_training.any() and not is_training.all() else []
         order, offsets = find_groups(batch, hashes, key_columns(batch, self.options), order_by)
         context.count(Count.FILTERED, len(batch) - (len(offsets) - 1))

@@ -1,4 +1,4 @@
-"""This is the `explode` step."""
+"""The `explode` step."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -24,11 +24,11 @@ from recordmill.transforms.steps.base.step import RowEffect, RowStep
 
 
 class Explode(RowStep[list[str]]):
-    """Give a row for each item of a list, or of several lists side by side. Empty and missing lists are filtered."""
+    """Make a row for each item of a list, or of several parallel lists. Empty and missing lists are filtered."""
 
     effect = RowEffect.MORE
     _parallel_hidden: tuple[str, ...] = ()
-    """The hidden columns that, if they are lists, have an item for each item of the exploded ones."""
+    """The hidden columns whose lists run parallel to the exploded ones, and so are exploded with them."""
 
     def bind(self, scope: Scope) -> None:
         lists = [scope.read(name, how=ReadAs.IN_PART) for name in self.options]
@@ -43,26 +43,25 @@ class Explode(RowStep[list[str]]):
             scope.hidden[name] = scope.hidden[name][1:]
 
     def apply(self, batch: Batch, context: StepContext) -> Iterator[Batch]:
-        batch = self._explodable(batch, context)
+        batch = self._check_rows(batch, context)
         counts = _lengths(batch.columns[self.options[0]])
         context.count(Count.ADDED, (counts - 1).sum())
         items = {name: items_of(batch.columns[name])[1] for name in self.options}
-        note_items = {
-            name: _items_of_note(unshare(hidden_column), counts)
-            for name, hidden_column in batch.hidden.items()
-            if name in self._parallel_hidden
-            and is_list((hidden_column.dictionary if is_shared(hidden_column) else hidden_column).type)
+        hidden_items = {
+            name: _hidden_items(unshare(column), counts)
+            for name, column in batch.hidden.items()
+            if name in self._parallel_hidden and is_list((column.dictionary if is_shared(column) else column).type)
         }
         inherited = batch.select(context.keep).columns.keys() - items.keys()
         fan_out, start = FanOut(batch, counts, inherited), 0
         for parents, order in fan_out.pieces():
             piece = slice(start, start + len(parents))
             children = fan_out.children(parents, order).with_columns({name: c[piece] for name, c in items.items()})
-            yield children.with_hidden({name: hidden_column[piece] for name, hidden_column in note_items.items()})
+            yield children.with_hidden({name: column[piece] for name, column in hidden_items.items()})
             start = piece.stop
 
-    def _explodable(self, batch: Batch, context: StepContext) -> Batch:
-        """Return the rows whose lists have items, and equally many."""
+    def _check_rows(self, batch: Batch, context: StepContext) -> Batch:
+        """Filter the rows whose lists are empty, and reject those whose lists differ in length."""
         batch = batch.with_columns({name: _as_lists(name, batch.column(name)) for name in self.options})
         lengths = np.array([_lengths(batch.columns[name]) for name in self.options])
 
@@ -74,10 +73,10 @@ class Explode(RowStep[list[str]]):
         return context.filter(batch, lengths[0] > 0, unequal)
 
 
-def _items_of_note(hidden_column: pa.Array, counts: Indices) -> pa.Array:
-    """Return an item for each child. The children of a row that has lost its note to `thin` get null."""
-    items = items_of(hidden_column)[1]
-    if (valid := valid_of(hidden_column)) is None:
+def _hidden_items(column: pa.Array, counts: Indices) -> pa.Array:
+    """Return an item for each child row. It is null where `thin_hidden_column` has dropped the parent's list."""
+    items = items_of(column)[1]
+    if (valid := valid_of(column)) is None:
         return items
     has_item = np.repeat(valid, counts)
     return items.take(number_array(np.maximum(np.cumsum(has_item) - 1, 0), has_item))

@@ -1,4 +1,4 @@
-"""This is the `join` step. A small source goes to every worker, and a large one meets the rows in the exchange."""
+"""The `join` step. A small second source is broadcast to every worker, and a large one is shuffled with the rows."""
 
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -35,18 +35,19 @@ from recordmill.transforms.steps.base.step import Keyed, KeyedStep, RowEffect, S
 from recordmill.transforms.steps.base.versions import Header
 
 _JOINED = "joined"
-"""The side of the exchange on which the second source travels."""
+"""The tag of the second source's rows in the shuffle."""
 BROADCAST_BYTES = 24 << 20
+"""The largest second source that is broadcast."""
 
 
 class JoinIndex:
-    """Holds rows of the second source, by the hash of their key and then in source order."""
+    """Rows of the second source, sorted by the hash of their key and then in source order."""
 
     def __init__(self, table: pa.Table) -> None:
         self.batch = Batch.from_table(table)
         self.order = sort_order(keys_of(table), self.batch.position)
         self._totals = offsets_from(self.batch.row_sizes()[self.order])
-        """The bytes before each place in `order`."""
+        """The prefix sums of the rows' sizes, in `order`."""
         hashes = keys_of(table)[self.order]
         offsets = run_offsets(hashes)
         self._hashes = np.append(hashes[offsets[:-1]], 0)
@@ -55,19 +56,19 @@ class JoinIndex:
 
     def candidates(self, hashes: Indices) -> tuple[Indices, Indices]:
         """Return, for each hash, where its rows start in `order` and how many there are."""
-        places = np.searchsorted(self._hashes[:-1], hashes)
-        places[self._hashes[places] != hashes] = len(self._hashes) - 1
-        return self._offsets[places], self._offsets[places + 1] - self._offsets[places]
+        slots = np.searchsorted(self._hashes[:-1], hashes)
+        slots[self._hashes[slots] != hashes] = len(self._hashes) - 1
+        return self._offsets[slots], self._offsets[slots + 1] - self._offsets[slots]
 
     def mean_sizes(self, starts: Indices, counts: Indices) -> Indices:
-        """Return the mean bytes of the rows in each of these stretches of `order`."""
+        """Return the mean size of the rows in each of these ranges of `order`."""
         return (self._totals[starts + counts] - self._totals[starts]) // np.maximum(counts, 1)
 
 
 class Join(SecondSourceStep[models.Join, JoinIndex], KeyedStep[models.Join]):
-    """Give a row for each match in a second source. A missing key, or empty text, matches nothing.
+    """Make a row for each match in a second source. A missing key, or empty text, matches nothing.
 
-    It runs as a fitted step if that source is small, and else as a keyed step.
+    It runs as a fitted step if that source is small, and otherwise as a keyed step.
     """
 
     effect = RowEffect.MORE
@@ -97,7 +98,7 @@ class Join(SecondSourceStep[models.Join, JoinIndex], KeyedStep[models.Join]):
         for use in self.source_reads:
             use.check(theirs)
         if scope.is_complete and (clashing := [name for name in added if name in scope.names]):
-            raise self._clash(clashing[0])
+            raise self._name_clash_error(clashing[0])
 
     def source_table(self, batch: Batch) -> Keyed:
         for name in self.options.key.values():
@@ -128,10 +129,10 @@ class Join(SecondSourceStep[models.Join, JoinIndex], KeyedStep[models.Join]):
                 yield from self._join(Batch.from_table(table.slice(row, 1)), keys_of(table)[[row]], indexes, context)
 
     def _added_names(self, names: Iterable[str], taken: Container[str] = ()) -> dict[str, str]:
-        """Map each added column to its name in the second source. That source's key yields to a `taken` name."""
+        """Map each added column to its name in the second source. A key column is left out if its name is `taken`."""
         keys = self.options.key.items()
         common = {theirs for ours, theirs in keys if ours == theirs or self.options.prefix + theirs in taken}
-        if not self.options.prefix:  # These then tell of the main source.
+        if not self.options.prefix:  # Without a prefix, these columns keep describing the main source.
             common |= {FILE_COLUMN} | (self.read_plan.virtual_columns & {PATH_COLUMN, LINE_COLUMN})
         return {self.options.prefix + name: name for name in names if name not in common}
 
@@ -147,18 +148,19 @@ class Join(SecondSourceStep[models.Join, JoinIndex], KeyedStep[models.Join]):
     def _join(
         self, batch: Batch, hashes: Indices, indexes: Iterable[JoinIndex], context: StepContext
     ) -> Iterator[Batch]:
-        """Yield the matches of a batch's rows in all the indexes, and then deal with those that have none."""
+        """Yield the matches of a batch's rows in all the indexes. Unmatched rows are handled with the last index."""
         matched = np.zeros(len(batch), np.bool_)
         for index, following in pairwise(chain(indexes, [None])):
             assert index is not None
-            self._check(batch, index.batch)
+            self._check_columns(batch, index.batch)
             yield from self._join_index(batch, hashes, index, matched, following is None, context)
 
     def _join_index(
         self, batch: Batch, hashes: Indices, index: JoinIndex, matched: Mask, is_last: bool, context: StepContext
     ) -> Iterator[Batch]:
+        """Yield the matches in one index, and set `matched` for their rows."""
         starts, counts = index.candidates(hashes)
-        tries = np.maximum(counts, 1)  # A row without a candidate still needs a turn.
+        tries = np.maximum(counts, 1)  # A row without candidates gets one try, which counts it as unmatched.
         fan_out, keys = FanOut(batch, tries, context.keep), self._keys(batch)
         for rows, ranks in fan_out.pieces(index.mean_sizes(starts, counts)):
             matches = np.full(len(rows), -1)
@@ -178,10 +180,10 @@ class Join(SecondSourceStep[models.Join, JoinIndex], KeyedStep[models.Join]):
             elif self.options.how == "inner":
                 context.count(Count.FILTERED, unmatched.sum())
             else:
-                self._reject(batch, rows[unmatched], context)
+                self._reject_unmatched(batch, rows[unmatched], context)
             yield self._combine(batch, fan_out, rows[found], index.batch, matches[found], context)
 
-    def _reject(self, batch: Batch, rows: Indices, context: StepContext) -> None:
+    def _reject_unmatched(self, batch: Batch, rows: Indices, context: StepContext) -> None:
         def describe(row: int) -> str:
             key = ", ".join(f"{name} = {excerpt(batch.columns[name][row].as_py())}" for name in self.options.key)
             return f"{key} has no match; give the join `how: inner` to drop such rows, or `how: left` to keep them"
@@ -202,7 +204,8 @@ class Join(SecondSourceStep[models.Join, JoinIndex], KeyedStep[models.Join]):
         }
         return fan_out.children(rows, order).with_columns(columns)
 
-    def _check(self, batch: Batch, right: Batch) -> None:
+    def _check_columns(self, batch: Batch, right: Batch) -> None:
+        """Refuse keys whose types cannot be compared, and columns that both sides have."""
         for ours, theirs in self.options.key.items():
             kinds = batch.column(ours).type, right.column(theirs).type
             families = (is_exact_number, pa.types.is_floating, pa.types.is_timestamp)
@@ -215,7 +218,7 @@ class Join(SecondSourceStep[models.Join, JoinIndex], KeyedStep[models.Join]):
                 )
         added = self._added_names(right.columns, batch.columns)
         if len(right) and (clashing := [name for name in added if name in batch.columns]):
-            raise self._clash(clashing[0])
+            raise self._name_clash_error(clashing[0])
 
-    def _clash(self, name: str) -> SpecError:
+    def _name_clash_error(self, name: str) -> SpecError:
         return SpecError(f"both sides have a column {name!r}; set `prefix` to keep them apart", self.at)

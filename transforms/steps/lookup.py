@@ -48,7 +48,7 @@ class IdStep(FittedStep[Options, Vocabulary]):
     whole: ClassVar[bool]
     """Whether each value is one token."""
     _is_served = False
-    """Whether it serves a stored version, whose build has resolved what the spec left open."""
+    """Whether it runs in `Dataset.transform`, where no row is filtered and the spec has been checked already."""
 
     def __init__(self, options: Options, at: Location, spec: Spec) -> None:
         super().__init__(options, at, spec)
@@ -61,17 +61,19 @@ class IdStep(FittedStep[Options, Vocabulary]):
             options.max_length or options.start or options.end or vocabulary.unknown in ("drop", "characters")
         )
         self._keeps_lists = not (takes_lists and changes_lengths)
-        self._states_case = vocabulary.lowercase is not None
+        """Whether the input's lists have the same lengths in the output."""
+        self._has_case_setting = vocabulary.lowercase is not None
         self._length_column = unpadded_length_name(self.stage.name) if options.pad else None
         features = (name for name in spec.all_features if spec.column_of(name) == options.to)
-        self._named_as = guess_kind_from_name(options.inputs[0], options.vocabulary, *features)
-        is_label_set = vocabulary.counted and vocabulary.tokenizer is None and self._named_as != "entity"
+        self._kind_by_name = guess_kind_from_name(options.inputs[0], options.vocabulary, *features)
+        is_label_set = vocabulary.counted and vocabulary.tokenizer is None and self._kind_by_name != "entity"
         self._compares_spellings = is_label_set and len(spec.split_names) > 1
-        self._leaves_lengths = any(step.kind == "mask" for step in spec.steps)
+        self._writes_lengths = any(step.kind == "mask" for step in spec.steps)
         if options.pad and (options.max_length or 0) > spec.limits.max_record_size // 8:
             raise SpecError("padding to this length would pass limits.max_record_size", (*at, "max_length"))
 
     def _read_texts(self, scope: Scope, how: ReadAs) -> list[Column]:
+        """Declare the columns of text and the vocabulary, and return those columns."""
         texts = [scope.read(name, "from", how=how) for name in dict.fromkeys(self.options.inputs)]
         scope.use_vocabulary(self.options.vocabulary, reports_misses=True)
         if self._is_counted:
@@ -79,7 +81,7 @@ class IdStep(FittedStep[Options, Vocabulary]):
         return texts
 
     def _bind_ids(self, scope: Scope, texts: Sequence[Column], **text_options: Any) -> ColumnInfo:
-        """Declare the hidden columns, and return what is known about the ids."""
+        """Declare the step's hidden columns, and return the info of the column of ids."""
         options = self.options
         source = IdSource(
             step="lookup" if self.whole else "tokenize",
@@ -104,13 +106,13 @@ class IdStep(FittedStep[Options, Vocabulary]):
 
     def apply(self, batch: Batch, fitted: Vocabulary, context: StepContext) -> Iterator[Batch]:
         if not self._is_served:
-            self._refuse_guesses(batch, fitted)
+            self._refuse_ambiguity(batch, fitted)
         return self._apply(batch, fitted, context)
 
-    def _refuse_guesses(self, batch: Batch, vocabulary: Vocabulary) -> None:
-        """Refuse a spec that leaves open which ids are meant."""
+    def _refuse_ambiguity(self, batch: Batch, vocabulary: Vocabulary) -> None:
+        """Refuse a spec that leaves the letter case or a special token ambiguous."""
         at = ("vocabularies", self.options.vocabulary)
-        if not self._states_case and vocabulary.is_uncased:
+        if not self._has_case_setting and vocabulary.is_uncased:
             raise SpecError(
                 "the vocabulary has no capitals, so every word with one would be unknown; add `lowercase: true` for an "
                 "uncased model, or `lowercase: false` to keep the text as it is",
@@ -135,37 +137,35 @@ class IdStep(FittedStep[Options, Vocabulary]):
         keep = context.reject_to_mask(batch, [row_error.with_subject(name) for row_error in encoded.row_errors])
         context.count(Count.FILTERED, (keep & ~encoded.keep).sum())
         if self._compares_spellings and context.makes_records and not self._is_served:
-            self._note_respellings(batch, encoded.token_counts, vocabulary, context)
-        batch = self._with_statistics(batch, encoded.token_counts, vocabulary, context).with_columns(
-            {options.to: encoded.ids}
-        )
-        return self._with_lengths(batch, encoded.lengths).select(context.keep).filter(keep & encoded.keep)
+            self._record_respellings(batch, encoded.token_counts, vocabulary, context)
+        batch = self._add_statistics(batch, encoded.token_counts, vocabulary, context)
+        batch = batch.with_columns({options.to: encoded.ids})
+        return self._add_lengths(batch, encoded.lengths).select(context.keep).filter(keep & encoded.keep)
 
-    def _note_respellings(
+    def _record_respellings(
         self, batch: Batch, token_counts: pa.Array, vocabulary: Vocabulary, context: StepContext
     ) -> None:
-        """Note the unknown values that nearly equal a label, since their ids will no longer show that."""
-        if vocabulary.unknown_policy == "reject" or (self._named_as != "label" and len(vocabulary) > MAX_LABELS):
+        """Record the unknown values that nearly equal a label, since their ids will no longer show that."""
+        if vocabulary.unknown_policy == "reject" or (self._kind_by_name != "label" and len(vocabulary) > MAX_LABELS):
             return
         counts, rows = flatten_hidden_column(token_counts)
         rows = rows[np.flatnonzero(unpack_token_counts(counts)[1])]
         splits = batch.split[rows]
         for split in np.unique(splits).tolist():
-            values = find_near_labels(
-                batch.column(self.options.inputs[0]).take(np.unique(rows[splits == split])), vocabulary
-            )
+            unknown = batch.column(self.options.inputs[0]).take(np.unique(rows[splits == split]))
+            values = find_near_labels(unknown, vocabulary)
             context.counter.counts.respellings.update((self.options.to, split, value) for value in values)
 
-    def _with_lengths(self, batch: Batch, lengths: pa.Array) -> Batch:
-        """Note each list's length before its padding, if a later step needs that."""
-        return (
-            batch.with_hidden({self._length_column: lengths}) if self._length_column and self._leaves_lengths else batch
-        )
+    def _add_lengths(self, batch: Batch, lengths: pa.Array) -> Batch:
+        """Add the hidden column of lengths before padding, if a `mask` step may need it."""
+        if self._length_column and self._writes_lengths:
+            return batch.with_hidden({self._length_column: lengths})
+        return batch
 
-    def _with_statistics(
+    def _add_statistics(
         self, batch: Batch, token_counts: pa.Array, vocabulary: Vocabulary, context: StepContext
     ) -> Batch:
-        """Give the step's warnings, and leave its notes for the statistics."""
+        """Report the step's warnings, and add the hidden columns that the statistics read."""
         if not (context.makes_records and context.bundle.has_statistics):
             return batch
         to = self.options.to

@@ -1,4 +1,4 @@
-"""This is the `mask` step."""
+"""The `mask` step, which prepares ids for a masked language model as BERT does."""
 
 import math
 import zlib
@@ -42,14 +42,14 @@ _STARTS_A_WORD, _CONTINUES_A_WORD, _SPECIAL = 0, 1, 2
 
 
 def draw_keys(batch: Batch, seed: int) -> Indices:
-    """Return the key from which all of each row's draws follow."""
+    """Return each row's random key, from which all its random choices are derived."""
     return combine(seed ^ _SALT, batch.position, *batch.child_indices)
 
 
 class Mask(FittedStep[models.Mask, Vocabulary]):
-    """Hide some ids of each list. The choice depends on the seed and the row's position, never on its batch."""
+    """Mask some ids of each list. The choice depends on the seed and the row's position, never on its batch."""
 
-    _read: ColumnInfo
+    _input: ColumnInfo
     _most: int
     """The most ids to mask in one list."""
     _longest: int | None = None
@@ -65,7 +65,7 @@ class Mask(FittedStep[models.Mask, Vocabulary]):
     def bind(self, scope: Scope) -> None:
         options, column = self.options, scope.read(self.options.from_, "from")
         scope.use_vocabulary(options.vocabulary)
-        read = self._read = column.info
+        read = self._input = column.info
         masked = replace(read, untyped=False, derived=True, vocabulary=options.vocabulary)
         added = ColumnInfo(levels=new_levels(self.at), length_column=unpadded_length_name(self.stage.name))
         infos = masked, added, replace(added, vocabulary=options.vocabulary), added
@@ -81,10 +81,10 @@ class Mask(FittedStep[models.Mask, Vocabulary]):
             return
         self._longest = self._packed_lengths.get(read.levels) or (read.ids.options.max_length if read.ids else None)
         if not self._longest or options.rate * self._longest > MAX_LENGTH:
-            raise self._needs_most()
+            raise self._unknown_length_error()
         self._most = max(math.ceil(round(options.rate * self._longest, 9)), 1)  # As floats, 0.07 * 100 is above 7.
 
-    def _needs_most(self) -> SpecError:
+    def _unknown_length_error(self) -> SpecError:
         return SpecError(
             f"neither `max_length` nor `pack` gives the length of {self.options.from_!r}, so it is unknown how many "
             "ids may be masked; add `most: N`, where N is `rate` times the longest list",
@@ -95,36 +95,35 @@ class Mask(FittedStep[models.Mask, Vocabulary]):
         if context.state is None:
             context.state = _kinds_of_ids(fitted, whole_words=self.options.whole_words)
         for piece in batch.slices(np.full(len(batch), 20 * self._most)):
-            yield self._masked(self._maskable(piece, fitted, context), fitted, context.state)
+            yield self._mask_rows(self._check_rows(piece, fitted, context), fitted, context.state)
 
-    def _maskable(self, batch: Batch, vocabulary: Vocabulary, context: StepContext) -> Batch:
-        """Return the rows that hold a list of the vocabulary's ids, as int64."""
+    def _check_rows(self, batch: Batch, vocabulary: Vocabulary, context: StepContext) -> Batch:
+        """Reject the rows that do not hold a list of the vocabulary's ids, and convert the others' ids to int64."""
         name = self.options.from_
         column, row_errors = flat_lists(name, batch.column(name))
         column, unreadable = convert(column, "int64")
         offsets, items = items_of(column)
         ids = numbers_of(items.fill_null(0), np.int64)
-        strange = np.flatnonzero((ids < 0) | (ids >= vocabulary.id_count))
-        if len(strange):  # Padding may be any number.
-            rows = np.searchsorted(offsets, strange, side="right") - 1
-            strange = strange[strange < (offsets[:-1] + self._lengths(batch, offsets, ids, vocabulary))[rows]]
+        invalid = np.flatnonzero((ids < 0) | (ids >= vocabulary.id_count))
+        if len(invalid):  # Padding may be any number.
+            rows = np.searchsorted(offsets, invalid, side="right") - 1
+            invalid = invalid[invalid < (offsets[:-1] + self._unpadded_lengths(batch, offsets, ids, vocabulary))[rows]]
         outside = row_errors_at(
-            strange,
+            invalid,
             Reason.OUT_OF_RANGE,
             lambda at: f"{ids[at]} is not an id of the vocabulary {self.options.vocabulary}",
         )
-        row_errors += [
-            row_error.with_subject(name) for row_error in (*unreadable, *(each.for_lists(offsets) for each in outside))
-        ]
+        id_errors = [*unreadable, *(error.for_lists(offsets) for error in outside)]
+        row_errors += [error.with_subject(name) for error in id_errors]
         return context.reject(batch.with_columns({name: column}), row_errors)
 
-    def _masked(self, batch: Batch, vocabulary: Vocabulary, kinds: np.ndarray) -> Batch:
+    def _mask_rows(self, batch: Batch, vocabulary: Vocabulary, kinds: np.ndarray) -> Batch:
         options, most = self.options, self._most
         offsets, items = items_of(batch.columns[options.from_])
         ids = numbers_of(items, np.int64).copy()
-        lengths = self._lengths(batch, offsets, ids, vocabulary)
-        if self._longest and (lengths > self._longest).any():  # A step such as `python` has made them longer.
-            raise self._needs_most()
+        lengths = self._unpadded_lengths(batch, offsets, ids, vocabulary)
+        if self._longest and (lengths > self._longest).any():  # A `python` step has made them longer.
+            raise self._unknown_length_error()
         counts = np.clip(np.rint(options.rate * lengths), 1, most).astype(np.int64)
         # Two steps on one row have different prefixes, and must not choose alike.
         keys = combine(zlib.crc32(options.prefix.encode()), draw_keys(batch, self.seed))
@@ -140,25 +139,25 @@ class Mask(FittedStep[models.Mask, Vocabulary]):
         batch = batch.with_hidden({unpadded_length_name(self.stage.name): number_array(counts)})
         return batch.with_columns({options.from_: list_array(offsets, number_array(ids)), **columns})
 
-    def _lengths(self, batch: Batch, offsets: Indices, ids: Indices, vocabulary: Vocabulary) -> Indices:
-        """Return how many ids each list has before its padding.
+    def _unpadded_lengths(self, batch: Batch, offsets: Indices, ids: Indices, vocabulary: Vocabulary) -> Indices:
+        """Return each list's length without padding.
 
-        The step that padded them says so. Only lists from elsewhere are taken to end where their last pad ids start.
+        If a step padded the lists, its hidden column has the lengths. Otherwise trailing pad ids count as padding.
         """
-        info, lengths = self._read, np.diff(offsets)
+        info, lengths = self._input, np.diff(offsets)
         if info.length_column is not None and not info.exploded:
-            hidden_column = unshare(batch.hidden[info.length_column])
-            while is_list(
-                hidden_column.type
-            ):  # After a `group` or `window` by these ids, it has a length for each old row.
-                hidden_column = pc.list_element(hidden_column, 0)
-            return np.minimum(numbers_of(hidden_column, np.int64), lengths)
+            unpadded = unshare(batch.hidden[info.length_column])
+            # After a `group` or `window` by these ids, there is a length for each merged row.
+            while is_list(unpadded.type):
+                unpadded = pc.list_element(unpadded, 0)
+            return np.minimum(numbers_of(unpadded, np.int64), lengths)
         if "pad" in vocabulary.special and (info.is_padded or info.ids is None):
             _skip_padding(ids, offsets, vocabulary.special["pad"], lengths)
         return lengths
 
 
 def _kinds_of_ids(vocabulary: Vocabulary, *, whole_words: bool) -> np.ndarray:
+    """Return for each id whether it starts a word, continues one, or is special and never masked."""
     kinds = np.full(vocabulary.id_count, _STARTS_A_WORD, np.uint8)
     if whole_words and vocabulary.continues_word is not None:
         kinds[np.flatnonzero(vocabulary.continues_word)] = _CONTINUES_A_WORD
@@ -175,7 +174,7 @@ def _skip_padding(ids: Ints, offsets: Ints, pad: int, lengths: OutInts) -> None:
 
 @inline
 def _draw(key: int, number: int, below: int) -> int:
-    """Return a row's draw of that number, which is uniform from 0 to just `below`."""
+    """Return a row's random integer with this `number`, uniform in [0, below)."""
     return shift_right(scramble(key ^ scramble(number)), 1) % below
 
 
@@ -194,7 +193,7 @@ def _mask(
     positions: OutInts,
     originals: OutInts,
 ) -> None:
-    """Mask each row in place. `counts` comes with how many ids to choose, and is left with how many were."""
+    """Mask each row in place. `counts` holds how many ids to mask, and afterwards how many were masked."""
     for row in range(len(lengths)):
         text, key = ids[offsets[row] : offsets[row] + lengths[row]], keys[row]
         _choose(text, kinds, key, counts[row], words, is_chosen)
@@ -212,7 +211,7 @@ def _mask(
 
 @inline
 def _choose(text: OutInts, kinds: Bytes, key: int, wanted: int, words: OutInts, is_chosen: OutInts) -> None:
-    """Take words in a random order until they have `wanted` ids, and skip each that would make them too many."""
+    """Choose words in random order until they have `wanted` ids. Skip any word that would exceed that."""
     count, before = 0, _SPECIAL
     for at in range(len(text)):
         is_chosen[at], kind = 0, int(kinds[text[at]])

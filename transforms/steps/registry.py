@@ -18,7 +18,7 @@ from recordmill.transforms.steps.lookup import Lookup
 from recordmill.transforms.steps.mask import Mask
 from recordmill.transforms.steps.pack.step import Pack
 from recordmill.transforms.steps.python.step import Python
-from recordmill.transforms.steps.resample.step import Resample
+from recordmill.transforms.steps.resample import Resample
 from recordmill.transforms.steps.sql.steps import Derive, Filter, Require
 from recordmill.transforms.steps.tokenize import Tokenize
 from recordmill.transforms.steps.window import Window

@@ -1,4 +1,4 @@
-"""A given vocabulary's `file` is read here: lines of text, or a JSON or pickled mapping from token to id."""
+"""Read a given vocabulary's `file`: lines of text, or a JSON or pickled mapping from token to id."""
 
 import io
 import json
@@ -12,8 +12,8 @@ from recordmill.transforms.text.given import check_distinct, parse_token_lines
 
 _PICKLE_SUFFIXES = (".pkl", ".pickle", ".pk", ".p")
 _PICKLE_START = b"\x80"
-"""How a pickle of protocol 2 or later starts, and UTF-8 text cannot."""
-_MOST_UNUSED_IDS = 1 << 20
+"""The first byte of a pickle of protocol 2 or later. No UTF-8 text starts with it."""
+_MAX_UNUSED_IDS = 1 << 20
 
 
 def read_tokens(path: str) -> list[str]:
@@ -66,7 +66,7 @@ def _pairs_of(value: Any, path: str) -> Iterable[tuple[Any, Any]]:
 
 
 def _in_id_order(pairs: Iterable[tuple[Any, Any]], path: str) -> list[str]:
-    """Return the tokens by id. An id that no token has, as 0 in Keras's `word_index`, gets a stand-in."""
+    """Return the tokens by id. An id that no token has, as 0 in Keras's `word_index`, gets a placeholder."""
     by_id: dict[int, str] = {}
     for key, index in pairs:
         token = _as_token(key, path)
@@ -79,9 +79,9 @@ def _in_id_order(pairs: Iterable[tuple[Any, Any]], path: str) -> list[str]:
             raise SpecError(f"{path} gives the id {index} to both {excerpt(by_id[index])} and {excerpt(token)}")
         by_id[index] = token
     size = max(by_id, default=-1) + 1
-    if size - len(by_id) > _MOST_UNUSED_IDS:
+    if size - len(by_id) > _MAX_UNUSED_IDS:
         raise SpecError(
-            f"{path} has {len(by_id):,} tokens but ids up to {size - 1:,}; at most {_MOST_UNUSED_IDS:,} may be unused"
+            f"{path} has {len(by_id):,} tokens but ids up to {size - 1:,}; at most {_MAX_UNUSED_IDS:,} may be unused"
         )
     tokens = [by_id.get(index, f"<unused id {index}>") for index in range(size)]
     check_distinct(tokens, "id", first=0)

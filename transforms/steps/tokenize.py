@@ -1,4 +1,4 @@
-"""This is the `tokenize` step."""
+"""The `tokenize` step."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
@@ -29,7 +29,7 @@ from recordmill.transforms.text.sequences import ModelInputs, Sequences
 from recordmill.transforms.text.vocabulary import Vocabulary
 
 _TEMPLATE_BYTES = 8 << 10
-"""What a chat counts for besides its messages when batches are cut, since a template may add much text."""
+"""The allowance for the text that a template adds to each chat, when batches are sized."""
 
 
 class Tokenize(IdStep[models.Tokenize]):
@@ -110,9 +110,11 @@ class Tokenize(IdStep[models.Tokenize]):
             return self
         return changed(self, options=self.options.model_copy(update={"labels": None}))
 
-    def _refuse_guesses(self, batch: Batch, vocabulary: Vocabulary) -> None:
-        super()._refuse_guesses(batch, vocabulary)
-        for name in self.options.inputs if self.options.words is None and not self.options.chat else ():
+    def _refuse_ambiguity(self, batch: Batch, vocabulary: Vocabulary) -> None:
+        super()._refuse_ambiguity(batch, vocabulary)
+        if self.options.words is not None or self.options.chat:
+            return
+        for name in self.options.inputs:
             if vocabulary.model and vocabulary.model.is_byte_level and looks_like_words(batch.column(name)):
                 raise SpecError(
                     f"{name!r} holds a list of single words, which get other ids alone than in a sentence; add "
@@ -123,48 +125,45 @@ class Tokenize(IdStep[models.Tokenize]):
     def _apply(self, batch: Batch, vocabulary: Vocabulary, context: StepContext) -> Iterator[Batch]:
         if self.options.is_plain:
             return super()._apply(batch, vocabulary, context)
-        return self._sequences(batch, vocabulary, context)
+        return self._apply_to_sequences(batch, vocabulary, context)
 
-    def _sequences(self, batch: Batch, vocabulary: Vocabulary, context: StepContext) -> Iterator[Batch]:
+    def _apply_to_sequences(self, batch: Batch, vocabulary: Vocabulary, context: StepContext) -> Iterator[Batch]:
+        """Tokenize pairs, words, chats or windows, or plain texts with further outputs."""
         options, names = self.options, [name for use in context.planned.reads for name in use.resolve(batch.columns)]
-        for piece in batch.slices(self._weights(batch, names)):
+        for piece in batch.slices(self._output_sizes(batch, names)):
             columns = {name: piece.column(name) for name in names}
             sequences = Sequences(columns, vocabulary, options, is_served=self._is_served)
-            sound = context.reject_to_mask(piece, sequences.row_errors)
-            context.count(Count.FILTERED, (sound & ~sequences.keep).sum())
-            rows, keep = (
-                self._with_statistics(piece, sequences.token_counts, vocabulary, context),
-                sound & sequences.keep,
-            )
+            is_valid = context.reject_to_mask(piece, sequences.row_errors)
+            context.count(Count.FILTERED, (is_valid & ~sequences.keep).sum())
+            rows = self._add_statistics(piece, sequences.token_counts, vocabulary, context)
+            keep = is_valid & sequences.keep
             if options.every:
-                yield from self._windows(rows, sequences, keep, context)
+                yield from self._make_windows(rows, sequences, keep, context)
             else:
-                yield self._finished(rows, sequences.model_inputs(), keep, context)
+                yield self._add_outputs(rows, sequences.model_inputs(), keep, context)
 
-    def _weights(self, batch: Batch, read: Sequence[str]) -> Indices:
-        """Return about how large each row becomes, as far as that may be many times its text."""
+    def _output_sizes(self, batch: Batch, read: Sequence[str]) -> Indices:
+        """Estimate each row's size in the output, where padding or a template can make it far larger than its text."""
         options = self.options
-        weights = np.full(len(batch), 8 * len(self.options.outputs) * (options.max_length or 0) if options.pad else 0)
+        output_sizes = np.full(len(batch), 8 * len(options.outputs) * (options.max_length or 0) if options.pad else 0)
         if options.chat:
             sizes = sum(unshared_sizes(batch.column(name)) for name in read)
-            weights += sizes * len(self.options.outputs) + _TEMPLATE_BYTES
-        return weights
+            output_sizes += sizes * len(self.options.outputs) + _TEMPLATE_BYTES
+        return output_sizes
 
-    def _windows(self, batch: Batch, sequences: Sequences, keep: Mask, context: StepContext) -> Iterator[Batch]:
+    def _make_windows(self, batch: Batch, sequences: Sequences, keep: Mask, context: StepContext) -> Iterator[Batch]:
         counts = sequences.windows * keep
         context.count(Count.ADDED, counts.sum() - keep.sum())
         fan_out = FanOut(batch, counts, batch.select(context.keep).columns.keys() - set(self.options.outputs))
         sizes = sequences.longest_windows * 8 * len(self.options.outputs)
         for parents, order in fan_out.pieces(sizes):
             children, model_inputs = fan_out.children(parents, order), sequences.model_inputs(parents, order)
-            yield self._finished(children, model_inputs, np.ones(len(children), np.bool_), context)
+            yield self._add_outputs(children, model_inputs, np.ones(len(children), np.bool_), context)
 
-    def _finished(self, batch: Batch, model_inputs: ModelInputs, keep: Mask, context: StepContext) -> Batch:
+    def _add_outputs(self, batch: Batch, model_inputs: ModelInputs, keep: Mask, context: StepContext) -> Batch:
+        """Add the output columns, and filter the rows that have no token to train on."""
         if not self._is_served:
             context.count(Count.FILTERED, (keep & ~model_inputs.has_loss).sum())
             keep = keep & model_inputs.has_loss
-        return (
-            self._with_lengths(batch.with_columns(model_inputs.columns), model_inputs.lengths)
-            .select(context.keep)
-            .filter(keep)
-        )
+        batch = self._add_lengths(batch.with_columns(model_inputs.columns), model_inputs.lengths)
+        return batch.select(context.keep).filter(keep)

@@ -1,4 +1,4 @@
-"""Vocabularies are analyses. A counted one observes text, and a given one needs no pass."""
+"""The analyses that make vocabularies. A counted one needs a pass over the text, and a given one does not."""
 
 import copy
 import errno
@@ -35,11 +35,12 @@ from recordmill.transforms.text.vocabulary import Vocabulary
 from recordmill.transforms.text.vocabulary_files import load_vocabulary, save_vocabulary
 
 _loading = threading.Lock()
-_MOST_STABLE_BUCKETS = 10_000_000
+_MAX_STABLE_BUCKETS = 10_000_000
 """Each bucket becomes a line of the vocabulary once that grows."""
 
 
 def vocabulary_analyses(spec: Spec) -> list[Analysis]:
+    """Return an analysis for each of the spec's vocabularies."""
     analyses: list[Analysis] = []
     for name, options in spec.vocabularies.items():
         kind = TrainedVocabulary if options.trained else CountedVocabulary if options.counted else GivenVocabulary
@@ -48,13 +49,16 @@ def vocabulary_analyses(spec: Spec) -> list[Analysis]:
 
 
 def vocabulary_settings(options: VocabularyOptions) -> dict[str, Any]:
-    """Return what shapes a vocabulary, apart from where its file lies, whether it grows and which texts it takes."""
+    """Return the options that decide a vocabulary's content, which `fitted_from` compares.
+
+    The folder of its file, `stable` and `special_in_text` are left out.
+    """
     ignored = {"stable", "special_in_text"} | (set() if options.lowercase else {"lowercase"})
     settings = without_secret_paths(options.model_dump(exclude_defaults=True, exclude=ignored))
     return settings | ({"file": posixpath.basename(settings["file"])} if options.file else {})
 
 
-def counted_splits(spec: Spec, vocabulary: str) -> tuple[int, ...] | None:
+def _counted_splits(spec: Spec, vocabulary: str) -> tuple[int, ...] | None:
     """Return the splits on which a counted vocabulary is counted, or None for all."""
     return None if CountingRules.of(spec, vocabulary).every_split else spec.fitting_splits
 
@@ -86,7 +90,7 @@ class _VocabularyAnalysis(Analysis[Vocabulary]):
 
 
 class GivenVocabulary(_VocabularyAnalysis):
-    """Reads its tokens or its model when the plan is made."""
+    """A vocabulary whose tokens or model are read while the plan is made."""
 
     def __init__(self, vocabulary: str, spec: Spec) -> None:
         options, folder = spec.vocabularies[vocabulary], spec.origin.folder
@@ -103,17 +107,17 @@ class GivenVocabulary(_VocabularyAnalysis):
 
 
 class CountedVocabulary(_VocabularyAnalysis):
-    """Counts tokens. An observation's `settings` say whether each value is one whole token."""
+    """A vocabulary of the commonest tokens. An observation's `settings` say whether each value is one whole token."""
 
     skips_ids = True
     activity = "Counting tokens"
 
     def __init__(self, vocabulary: str, spec: Spec) -> None:
-        super().__init__(vocabulary, spec.vocabularies[vocabulary], counted_splits(spec, vocabulary))
+        super().__init__(vocabulary, spec.vocabularies[vocabulary], _counted_splits(spec, vocabulary))
         self._rules = CountingRules.of(spec, vocabulary)
-        if self.options.stable and self.options.buckets > _MOST_STABLE_BUCKETS:
+        if self.options.stable and self.options.buckets > _MAX_STABLE_BUCKETS:
             raise SpecError(
-                f"a `stable` vocabulary can have up to {_MOST_STABLE_BUCKETS:,} buckets; "
+                f"a `stable` vocabulary can have up to {_MAX_STABLE_BUCKETS:,} buckets; "
                 "for more, drop `stable` and keep its ids with `fitted_from: current`",
                 ("vocabularies", vocabulary, "unknown"),
             )
@@ -131,13 +135,16 @@ class CountedVocabulary(_VocabularyAnalysis):
         return build_vocabulary(parts, self._rules)
 
     def continuing(self, dataset: str) -> Analysis:
-        """Have a `stable` vocabulary extend the newest one ever published, unless that lacks the current one's ids."""
+        """Make a `stable` vocabulary extend the newest published one.
+
+        If that one does not start with the current version's tokens, the current version's is extended instead.
+        """
         if not self.options.stable:
             return self
         published = [version for version in list_versions(dataset) if version.published]
         current = [version for version in published if version.state == "current"]
-        parent = self._published_in(published)
-        in_use = self._published_in(current)
+        parent = self._load_newest(published)
+        in_use = self._load_newest(current)
         if parent is None:
             return self
         if in_use is not None and not parent.tokens[: len(in_use)].equals(in_use.tokens):
@@ -152,7 +159,7 @@ class CountedVocabulary(_VocabularyAnalysis):
         extending._rules = replace(self._rules, parent=parent)
         return extending
 
-    def _published_in(self, versions: Iterable[Version]) -> Vocabulary | None:
+    def _load_newest(self, versions: Iterable[Version]) -> Vocabulary | None:
         """Return the vocabulary of this name from the first of the versions that has one."""
         version = newest_with_vocabulary(versions, [self.vocabulary]).get(self.vocabulary)
         if version is None:
@@ -170,7 +177,7 @@ class CountedVocabulary(_VocabularyAnalysis):
 
 
 class TrainedVocabulary(CountedVocabulary):
-    """Counts words, and trains a SentencePiece model on the commonest."""
+    """A SentencePiece model that is trained on the commonest words."""
 
     activity = "Counting words"
 
@@ -183,6 +190,7 @@ class TrainedVocabulary(CountedVocabulary):
 
 
 def ready_vocabulary(name: str, folder: str) -> Vocabulary:
+    """Load a version's vocabulary, and build its model or lookup table."""
     with _loading:  # The threads of a process share one copy, and one table of it.
         vocabulary = load_vocabulary(folder, name)
         _ = vocabulary.model or vocabulary.table

@@ -1,4 +1,4 @@
-"""This is the `window` step."""
+"""The `window` step."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -15,12 +15,10 @@ from recordmill.transforms.kernels.arrays import (
     Indices,
     Mask,
     is_text,
-    list_array,
     mask_of,
     number_array,
     offsets_from,
     ranges,
-    take,
     valid_of,
 )
 from recordmill.transforms.kernels.sorting import first_words, sort_keys
@@ -33,17 +31,18 @@ from recordmill.transforms.steps.base.context import StepContext
 from recordmill.transforms.steps.base.keys import ROWS, keyed, split_hashes
 from recordmill.transforms.steps.base.scope import Scope
 from recordmill.transforms.steps.base.step import Keyed
-from recordmill.transforms.steps.gathering import GatheringStep
+from recordmill.transforms.steps.grouping import GroupingStep, gather_lists
 
 _ORDER, _IN_A_WINDOW = "order:", "in a window:"
 _TEXT_WORDS = 4
+"""The number of 8-byte words at the start of a text by which it is sorted on disk."""
 
 
-class Window(GatheringStep[models.Window]):
-    """Gives a row for each run of rows of a key, where the run's first row stood. Rows in no window are filtered.
+class Window(GroupingStep[models.Window]):
+    """Make a row for each window of consecutive rows of a key, at its first row's position.
 
-    A series that is too large for memory is sorted on disk and taken in stretches. The rows that later windows need
-    are carried from one stretch into the next.
+    Rows in no window are filtered. A series that is too large for memory is sorted on disk and read in chunks. The rows
+    that later windows need are carried over into the next chunk.
     """
 
     def __init__(self, options: models.Window, at: Location, spec: Spec) -> None:
@@ -56,24 +55,24 @@ class Window(GatheringStep[models.Window]):
         super().bind(scope)
 
     def partition(self, batch: Batch, context: StepContext) -> Iterator[Keyed]:
-        batch = self.with_keys(batch, context)
+        batch = self.reject_missing_keys(batch, context)
         table = keyed(batch.to_table(), self._hashes(batch))
         for index, key in enumerate(self._order_keys(batch)):
             table = table.append_column(f"{_ORDER}{index}", number_array(key))
         yield ROWS, table
 
     def merge(self, bucket: Bucket, context: StepContext) -> Iterator[Batch]:
-        stretches = bucket.ranges(ROWS, self._order_columns(bucket))
-        table, carried = next(stretches, None), None
+        chunks = bucket.ranges(ROWS, self._order_columns(bucket))
+        table, carried = next(chunks, None), None
         while table is not None:
-            following = next(stretches, None)
+            following = next(chunks, None)
             table = table.drop_columns(KEY).append_column(_IN_A_WINDOW, pa.array(np.zeros(len(table), np.bool_)))
             table = table if carried is None else concat([carried, table])
-            batch, order, offsets = self.in_order(table, self._hashes(Batch.from_table(table)))
-            starts, kept = self._cut(offsets, is_last=following is None)
-            in_a_window = mask_of(table[_IN_A_WINDOW].combine_chunks())[order] | self._covered(starts, len(order))
+            batch, order, offsets = self.sort_rows(table, self._hashes(Batch.from_table(table)))
+            starts, kept = self._find_windows(offsets, is_last=following is None)
+            in_a_window = mask_of(table[_IN_A_WINDOW].combine_chunks())[order] | self._is_in_window(starts, len(order))
             self._count(np.delete(in_a_window, kept), len(starts), context)
-            yield from self._windows(batch, order, starts, context)
+            yield from self._make_windows(batch, order, starts, context)
             carried = table.take(order[kept]).drop_columns(_IN_A_WINDOW)
             carried = carried.append_column(_IN_A_WINDOW, pa.array(in_a_window[kept]))
             table = following
@@ -82,7 +81,7 @@ class Window(GatheringStep[models.Window]):
         return split_hashes(batch, self.key) if self.key else batch.split
 
     def _order_keys(self, batch: Batch) -> list[Indices]:
-        """Return keys of the first ordering column that mean the same in every batch. They may leave ties."""
+        """Return sort keys for the first `order_by` column that compare across batches. They may leave ties."""
         if not self.options.order_by:
             return []
         column = batch.column(self.options.order_by[0])
@@ -100,14 +99,14 @@ class Window(GatheringStep[models.Window]):
         return [is_null, *keys[: _TEXT_WORDS if is_text(kind) else 1]]
 
     def _order_columns(self, bucket: Bucket) -> list[str]:
-        """Return the columns by which an oversized series can be divided into stretches that follow one another."""
+        """Return the columns by which to sort an oversized series on disk, or none if it fits in memory."""
         if not bucket.is_oversized(ROWS):
             return []
         prefixes = _ORDER if self.options.order_by else (POSITION, CHILD_INDEX)
         return [name for name in next(bucket.tables(ROWS)).column_names if name.startswith(prefixes)]
 
-    def _cut(self, offsets: Indices, *, is_last: bool) -> tuple[Indices, Indices]:
-        """Return where the windows start among the ordered rows, and which of those rows the next stretch needs."""
+    def _find_windows(self, offsets: Indices, *, is_last: bool) -> tuple[Indices, Indices]:
+        """Return where the windows start among the sorted rows, and which rows to carry into the next chunk."""
         lengths = np.diff(offsets)
         reach = self.size if is_last else max(self.size, self.every)
         counts = np.maximum((lengths - reach) // self.every + 1, 0)
@@ -116,28 +115,25 @@ class Window(GatheringStep[models.Window]):
             return starts, np.zeros(0, np.int64)
         return starts, ranges(offsets[:-1] + counts * self.every, lengths - counts * self.every)
 
-    def _covered(self, starts: Indices, rows: int) -> Mask:
+    def _is_in_window(self, starts: Indices, rows: int) -> Mask:
         changes = np.bincount(starts, minlength=rows + 1) - np.bincount(starts + self.size, minlength=rows + 1)
         return np.cumsum(changes[:rows]) > 0
 
     def _count(self, in_a_window: Mask, windows: int, context: StepContext) -> None:
-        """Count the rows that are done with. Each window stands for its first row, so that one is not merged."""
+        """Count the rows that are not carried over. A window's first row becomes the window, so it is not merged."""
         context.count(Count.FILTERED, (~in_a_window).sum())
         context.count(Count.MERGED, in_a_window.sum() - windows)
 
-    def _windows(self, batch: Batch, order: Indices, starts: Indices, context: StepContext) -> Iterator[Batch]:
+    def _make_windows(self, batch: Batch, order: Indices, starts: Indices, context: StepContext) -> Iterator[Batch]:
         keys = replace(batch.select(self.key), hidden={})
         columns = {name: c for name, c in batch.select(context.keep).columns.items() if name not in self.key}
         hidden = dict(batch.hidden)
         if context.makes_records and SOURCE_ROWS not in hidden:
             hidden[SOURCE_ROWS] = number_array(batch.position)
         totals = offsets_from(batch.row_sizes()[order])
-        slots = offsets_from(totals[starts + self.size] - totals[starts])[:-1] // batches.BATCH_BYTES
-        for first, last in pairwise([0, *(np.flatnonzero(np.diff(slots)) + 1).tolist(), len(starts)]):
+        batch_numbers = offsets_from(totals[starts + self.size] - totals[starts])[:-1] // batches.BATCH_BYTES
+        for first, last in pairwise([0, *(np.flatnonzero(np.diff(batch_numbers)) + 1).tolist(), len(starts)]):
             rows = order[(starts[first:last, None] + np.arange(self.size)).ravel()]
             offsets = np.arange(last - first + 1) * self.size
-            lists, listed_notes = (
-                {name: list_array(offsets, take(column, rows)) for name, column in part.items()}
-                for part in (columns, hidden)
-            )
-            yield keys.take(order[starts[first:last]]).with_columns(lists).with_hidden(listed_notes)
+            windows = keys.take(order[starts[first:last]]).with_columns(gather_lists(columns, rows, offsets))
+            yield windows.with_hidden(gather_lists(hidden, rows, offsets))

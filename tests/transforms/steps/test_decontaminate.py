@@ -144,6 +144,6 @@ def test_mistakes_are_refused(mill, monkeypatch):
     for items in ([None], ["", "?"]):
         with pytest.raises(InputError, match="so nothing could match"):
             mill.build(spec_of(mill, texts, items))
-    monkeypatch.setattr(decontaminate, "MOST_RUNS", 7)
+    monkeypatch.setattr(decontaminate, "MAX_NGRAMS", 7)
     with pytest.raises(InputError, match=r"has 8 n-grams.* limit is 7"):
         convert(mill, spec_of(mill, texts, texts))

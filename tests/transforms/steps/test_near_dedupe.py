@@ -140,7 +140,7 @@ def test_clusters_are_those_of_a_plain_search_however_the_links_arrive(monkeypat
 
 
 def test_past_the_limit_it_refuses(mill, monkeypatch):
-    monkeypatch.setattr(clusters, "MOST_DROPPED", 3)
+    monkeypatch.setattr(clusters, "MAX_DROPPED", 3)
     assert kept(mill, ["a"] * 2 + ["b"] * 3) == [0, 2]
     with pytest.raises(InputError, match=r"steps\[0\] near_dedupe would drop .* limit of 3 rows"):
         kept(mill, ["a"] * 3 + ["b"] * 3)

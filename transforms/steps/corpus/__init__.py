@@ -1,1 +1,1 @@
-"""These steps drop the rows whose text is too like another: `near_dedupe` and `decontaminate`."""
+"""The `near_dedupe` and `decontaminate` steps, which drop rows whose text resembles another."""

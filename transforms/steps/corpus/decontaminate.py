@@ -1,4 +1,4 @@
-"""The `decontaminate` step. Every worker holds the other source's items, so no row changes workers."""
+"""The `decontaminate` step. Its second source is broadcast to every worker, so it needs no shuffle."""
 
 import bisect
 from collections.abc import Iterator
@@ -20,20 +20,19 @@ from recordmill.transforms.sources.reader import ReadPlan
 from recordmill.transforms.steps.base.context import StepContext
 from recordmill.transforms.steps.base.scope import Scope
 from recordmill.transforms.steps.base.step import Keyed, RowEffect, SecondSourceStep
-from recordmill.transforms.steps.corpus.excerpts import excerpt_of
-from recordmill.transforms.steps.corpus.gram_index import GramIndex, runs_of_items
-from recordmill.transforms.steps.corpus.texts import bind_compared_text
+from recordmill.transforms.steps.corpus.ngram_index import NgramIndex, hash_items
+from recordmill.transforms.steps.corpus.texts import bind_compared_text, excerpt_of
 
-MOST_RUNS = 20_000_000
+MAX_NGRAMS = 20_000_000
 
 
 @dataclass(frozen=True)
 class _Items:
-    """Holds the other source's rows in their order. Several threads may share it."""
+    """The second source's rows, in source order. Several threads may share it."""
 
-    index: GramIndex
+    index: NgramIndex
     offsets: Indices
-    """Where each item's runs start among those of the index."""
+    """Where each item's n-grams start among those of the index."""
     positions: Indices
     texts: pa.Array
 
@@ -45,69 +44,69 @@ class Decontaminate(SecondSourceStep[models.Decontaminate, _Items]):
 
     def __init__(self, options: models.Decontaminate, at: Location, spec: Spec) -> None:
         super().__init__(options, at, spec)
-        self._theirs = ColumnUse.column(options.column or options.from_, *at, "column")
+        self._source_column = ColumnUse.column(options.column or options.from_, *at, "column")
         reading = Stage(StageKind.JOINED_READ, f"{self.stage.name} source")
         self.read_plan = ReadPlan(options.source, (*at, "source"), spec.limits, stage=reading)
-        self.source_reads = (self._theirs,)
+        self.source_reads = (self._source_column,)
         self._splits = [spec.split_names.index(name) for name in options.splits]
 
     def bind(self, scope: Scope) -> None:
         bind_compared_text(scope, self.options.from_)
         if seen := self.read_plan.seen:
-            self._theirs.check(seen)
-            self.source_table(Batch.empty({self._theirs.text: seen[self._theirs.text] or pa.null()}))
+            self._source_column.check(seen)
+            self.source_table(Batch.empty({self._source_column.text: seen[self._source_column.text] or pa.null()}))
 
     def source_table(self, batch: Batch) -> Keyed:
-        with error_location(*self._theirs.at):
-            texts = batch.column(self._theirs.text)
-            runs, openings = runs_of_items(texts, self.options.ngram)
-        return "items", pa.table({KEY: number_array(batch.position), "runs": runs, "openings": openings, "text": texts})
+        with error_location(*self._source_column.at):
+            texts = batch.column(self._source_column.text)
+            ngrams, prefixes = hash_items(texts, self.options.ngram)
+        return "items", pa.table(
+            {KEY: number_array(batch.position), "ngrams": ngrams, "prefixes": prefixes, "text": texts}
+        )
 
     def fit_source(self, table: pa.Table) -> _Items:
         table = table.sort_by(KEY)
-        (offsets, runs), (_, openings) = (items_of(canonical(table[name])) for name in ("runs", "openings"))
-        if len(runs) > MOST_RUNS:
+        (offsets, ngrams), (_, prefixes) = (items_of(canonical(table[name])) for name in ("ngrams", "prefixes"))
+        if len(ngrams) > MAX_NGRAMS:
             raise InputError(
-                f"{self.stage.name}: its source has {len(runs):,} n-grams, and every worker would hold them; "
-                f"the limit is {MOST_RUNS:,}"
+                f"{self.stage.name}: its source has {len(ngrams):,} n-grams, and every worker would hold them; "
+                f"the limit is {MAX_NGRAMS:,}"
             )
-        index = GramIndex(runs.to_numpy(), openings.to_numpy(), self.options.ngram)
+        index = NgramIndex(ngrams.to_numpy(), prefixes.to_numpy(), self.options.ngram)
         return _Items(index, offsets, keys_of(table), canonical(table["text"]))
 
     def apply(self, batch: Batch, fitted: _Items, context: StepContext) -> Iterator[Batch]:
-        items = fitted
-        runs, words = items.index.search(batch.column(self.options.from_))
-        is_dropped = (runs >= 0) & np.isin(batch.split, self._splits)
+        ngrams, words = fitted.index.search(batch.column(self.options.from_))
+        is_dropped = (ngrams >= 0) & np.isin(batch.split, self._splits)
         if len(batch) and context.makes_records:
-            self._check_items(items)
+            self._check_items(fitted)
             rows = np.flatnonzero(is_dropped)
-            matches = np.searchsorted(items.offsets, runs[rows], side="right") - 1
-            dropped.record_rows(context.counter, self.stage, batch.position[rows], items.positions[matches])
-            for at in np.lexsort([part[rows] for part in (batch.position, *batch.child_indices)][::-1])[
-                : dropped.PAIRS_SHOWN
-            ].tolist():
+            matches = np.searchsorted(fitted.offsets, ngrams[rows], side="right") - 1
+            dropped.record_rows(context.counter, self.stage, batch.position[rows], fitted.positions[matches])
+            in_source_order = np.lexsort([index[rows] for index in (batch.position, *batch.child_indices)][::-1])
+            for at in in_source_order[: dropped.PAIRS_SHOWN].tolist():
                 row, item = int(rows[at]), int(matches[at])
-                self._show(items, batch, row, int(words[row]), item, int(runs[row] - items.offsets[item]), context)
+                item_word = int(ngrams[row] - fitted.offsets[item])
+                self._record_excerpts(fitted, batch, row, int(words[row]), item, item_word, context)
         yield context.filter(batch, ~is_dropped)
 
     def _check_items(self, items: _Items) -> None:
         if not items.offsets[-1]:
             raise InputError(
                 f"{self.stage.name}: none of the {len(items.positions):,} rows of its source has a word in "
-                f"{self._theirs.text!r}, so nothing could match; check `column`"
+                f"{self._source_column.text!r}, so nothing could match; check `column`"
             )
 
-    def _show(
+    def _record_excerpts(
         self, items: _Items, batch: Batch, row: int, word: int, item: int, item_word: int, context: StepContext
     ) -> None:
-        """Send the texts of a row and its item for the report, unless enough earlier rows have been sent."""
-        # These are the places of the earliest dropped rows so far, whose texts have been sent.
-        shown = context.state = context.state or []
+        """Record the texts of a dropped row and its match for the report, unless enough earlier rows have been."""
+        shown = context.state = context.state or []  # The sorted positions of the rows recorded so far.
         full_position = batch.full_position(row)
         if bisect.bisect(shown, full_position) >= dropped.PAIRS_SHOWN:
             return
         bisect.insort(shown, full_position)
         ours = full_position[0], excerpt_of(batch.column(self.options.from_)[row].as_py(), word)
         theirs = int(items.positions[item]), excerpt_of(items.texts[item].as_py(), item_word)
-        for side, (position, text) in zip(dropped.PAIR_ROLES, (ours, theirs), strict=True):
-            dropped.record_excerpt(context.counter, self.stage, full_position, side, position, text)
+        for role, (position, text) in zip(dropped.PAIR_ROLES, (ours, theirs), strict=True):
+            dropped.record_excerpt(context.counter, self.stage, full_position, role, position, text)

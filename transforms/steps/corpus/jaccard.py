@@ -13,52 +13,60 @@ from recordmill.transforms.kernels.jit import Ints, OutInts, inline, kernel
 from recordmill.transforms.kernels.sorting import sort_order
 from recordmill.transforms.steps.base.keys import run_offsets
 from recordmill.transforms.steps.corpus import minhash
-from recordmill.transforms.steps.corpus.clusters import WINDOW, flatten, likeness, root, sharing_keys
+from recordmill.transforms.steps.corpus.clusters import (
+    WINDOW,
+    compress_paths,
+    find_root,
+    rows_with_shared_keys,
+    similarity_sort_key,
+)
 from recordmill.transforms.steps.corpus.minhash import differences
 from recordmill.transforms.text.word_hashes import hash_ngrams
 
 _GRAMS_AT_ONCE = 1 << 19
 
 
-class Texts:
+class CandidateTexts:
     """The signatures and n-grams of candidates. The n-grams wait in a file, since one group may not fit in memory."""
 
     def __init__(self, file: IO[bytes], ngram: int, similarity: float) -> None:
         self._file, self._ngram, self._similarity = file, ngram, similarity
-        self._width, self._limit = minhash.band_width(similarity), minhash.most_differences(similarity)
-        self._parts: list[tuple[Indices, ...]] = []
+        self._width, self._max_differences = minhash.band_width(similarity), minhash.max_differences(similarity)
+        self._chunks: list[tuple[Indices, ...]] = []
 
-    def add(self, groups: Indices, names: Indices, offsets: Indices, words: Indices) -> None:
-        """Add the texts that have words. Those with one name must be equal, and in one group."""
-        signed = minhash.signatures(offsets, words, self._ngram, self._width)
-        rows, longest = signed.rows, int(np.diff(offsets).max(initial=0))
+    def add(self, groups: Indices, hashes: Indices, offsets: Indices, words: Indices) -> None:
+        """Add the texts that have words. Texts with the same hash must be equal, and in one group."""
+        signatures = minhash.signatures(offsets, words, self._ngram, self._width)
+        rows, longest = signatures.rows, int(np.diff(offsets).max(initial=0))
         grams, sizes = empty(offsets[-1]), empty(len(rows))
         _distinct_grams(offsets, words, rows, self._ngram, empty(longest), _new_table(longest), sizes, grams)
         starts = self._file.tell() + 8 * offsets_from(sizes)[:-1]
         self._file.write(grams[: sizes.sum()].data)
-        self._parts.append((names[rows], groups[rows], starts, sizes, signed.sketches, *signed.keys.T))
+        self._chunks.append((hashes[rows], groups[rows], starts, sizes, signatures.sketches, *signatures.keys.T))
 
     def clusters(self, wanted: Indices) -> Indices:
-        """Return a number for each of these names, which is the same for those that a chain of duplicates connects.
+        """Return a cluster number for each of these hashes. Texts that a chain of duplicates connects share one.
 
         A text is compared with its neighbours in its group under each band's key, whatever order the texts came in.
         """
-        columns = (np.concatenate(parts) for parts in zip(*self._parts, strict=True))
-        names, distinct = np.unique(next(columns), return_index=True)
+        columns = (np.concatenate(arrays) for arrays in zip(*self._chunks, strict=True))
+        hashes, distinct = np.unique(next(columns), return_index=True)
         columns = (column[distinct] for column in columns)
         groups, starts, sizes, sketches = islice(columns, 4)
-        parents = np.arange(len(names))
+        parents = np.arange(len(hashes))
         for keys in columns:
-            rows, windows = _undecided(groups, keys, sketches, parents)
+            rows, windows = _rows_to_compare(groups, keys, sketches, parents)
             for start, stop in _pieces(sizes[rows]):
                 first = windows[start]
                 loaded = rows[first:stop]
                 offsets, grams = offsets_from(sizes[loaded]), self._read(starts[loaded], sizes[loaded])
                 texts = loaded, sketches[loaded].reshape(-1), offsets, grams
                 table = _new_table(int(sizes[loaded].max()))
-                _unite_duplicates(*texts, windows[start:stop] - first, self._limit, self._similarity, table, parents)
-            flatten(parents)
-        return parents[np.searchsorted(names, wanted)]
+                _link_duplicates(
+                    *texts, windows[start:stop] - first, self._max_differences, self._similarity, table, parents
+                )
+            compress_paths(parents)
+        return parents[np.searchsorted(hashes, wanted)]
 
     def _read(self, starts: Indices, sizes: Indices) -> Indices:
         pieces = []
@@ -68,16 +76,16 @@ class Texts:
         return np.frombuffer(b"".join(pieces), np.int64)
 
 
-def _undecided(groups: Indices, keys: Indices, sketches: Indices, roots: Indices) -> tuple[Indices, Indices]:
+def _rows_to_compare(groups: Indices, keys: Indices, sketches: Indices, roots: Indices) -> tuple[Indices, Indices]:
     """Return the texts that share a key with one of another cluster, in order, and where each one's window starts."""
-    meeting = combine(groups, keys)
-    rows = sharing_keys(meeting)
+    band_keys = combine(groups, keys)
+    rows = rows_with_shared_keys(band_keys)
     if not len(rows):
         return rows, rows
-    offsets = run_offsets(meeting[rows])
+    offsets = run_offsets(band_keys[rows])
     is_open = np.minimum.reduceat(roots[rows], offsets[:-1]) < np.maximum.reduceat(roots[rows], offsets[:-1])
     rows, counts = rows[np.repeat(is_open, np.diff(offsets))], np.diff(offsets)[is_open]
-    rows = rows[sort_order(meeting[rows], likeness(keys, sketches, rows))]
+    rows = rows[sort_order(band_keys[rows], similarity_sort_key(keys, sketches, rows))]
     return rows, np.maximum(np.repeat(offsets_from(counts)[:-1], counts), np.arange(len(rows)) - WINDOW)
 
 
@@ -109,15 +117,15 @@ def _slot(table: OutInts, mask: int, gram: int) -> int:
 
 @kernel
 def _distinct_grams(
-    offsets: Ints, words: Ints, rows: Ints, ngram: int, runs: OutInts, table: OutInts, sizes: OutInts, grams: OutInts
+    offsets: Ints, words: Ints, rows: Ints, ngram: int, scratch: OutInts, table: OutInts, sizes: OutInts, grams: OutInts
 ) -> None:
     size = 0
     for text in range(len(rows)):
         start, end, before = offsets[rows[text]], offsets[rows[text] + 1], size
-        count = hash_ngrams(words, start, end, min(ngram, end - start), runs)
+        count = hash_ngrams(words, start, end, min(ngram, end - start), scratch)
         mask = _clear(table, count)
         for index in range(count):
-            gram = scramble(runs[index]) | 1 << 62  # No n-gram is 0, which marks an empty slot.
+            gram = scramble(scratch[index]) | 1 << 62  # No n-gram is 0, which marks an empty slot.
             slot = _slot(table, mask, gram)
             if not table[slot]:
                 table[slot] = grams[size] = gram
@@ -126,8 +134,8 @@ def _distinct_grams(
 
 
 @inline
-def _reaches(table: OutInts, mask: int, size: int, grams: Ints, start: int, end: int, similarity: float) -> bool:
-    """Return whether the `size` n-grams in the table and those from `start` to `end` have at least this index."""
+def _is_similar(table: OutInts, mask: int, size: int, grams: Ints, start: int, end: int, similarity: float) -> bool:
+    """Return whether the `size` n-grams in the table and those from `start` to `end` reach this Jaccard index."""
     shared, either = end - start, size
     for at in range(start, end):
         if not table[_slot(table, mask, grams[at])]:
@@ -138,7 +146,7 @@ def _reaches(table: OutInts, mask: int, size: int, grams: Ints, start: int, end:
 
 
 @kernel
-def _unite_duplicates(
+def _link_duplicates(
     rows: Ints,
     sketches: Ints,
     offsets: Ints,
@@ -154,12 +162,12 @@ def _unite_duplicates(
         text, mask = len(rows) - len(windows) + index, 0
         size = offsets[text + 1] - offsets[text]
         for other in range(text - 1, windows[index] - 1, -1):
-            ours, theirs = root(parents, rows[text]), root(parents, rows[other])
+            ours, theirs = find_root(parents, rows[text]), find_root(parents, rows[other])
             if ours == theirs or differences(sketches, text, other) > limit:
                 continue
             if not mask:
                 mask = _clear(table, size)
                 for at in range(offsets[text], offsets[text + 1]):
                     table[_slot(table, mask, grams[at])] = grams[at]
-            if _reaches(table, mask, size, grams, offsets[other], offsets[other + 1], similarity):
+            if _is_similar(table, mask, size, grams, offsets[other], offsets[other + 1], similarity):
                 parents[max(ours, theirs)] = min(ours, theirs)

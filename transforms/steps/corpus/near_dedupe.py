@@ -1,4 +1,4 @@
-"""The `near_dedupe` step. One analysis finds candidates, another compares them, and later passes drop by place."""
+"""The `near_dedupe` step. One analysis finds candidates, another compares them, and later passes drop by position."""
 
 import json
 from collections.abc import Iterator
@@ -18,13 +18,12 @@ from recordmill.transforms.steps.base.scope import Scope
 from recordmill.transforms.steps.base.step import FittedStep, RowEffect
 from recordmill.transforms.steps.corpus.candidates import FindCandidates, row_ids
 from recordmill.transforms.steps.corpus.duplicates import FindDuplicates
-from recordmill.transforms.steps.corpus.excerpts import excerpt_of
-from recordmill.transforms.steps.corpus.texts import bind_compared_text
+from recordmill.transforms.steps.corpus.texts import bind_compared_text, excerpt_of
 from recordmill.transforms.text.word_hashes import word_hashes
 
 
 class NearDedupe(FittedStep[models.NearDedupe, pa.Table]):
-    """Filters all but one row of each cluster of nearly equal texts."""
+    """Filter all but one row of each cluster of nearly equal texts."""
 
     effect = RowEffect.FEWER
 
@@ -38,22 +37,22 @@ class NearDedupe(FittedStep[models.NearDedupe, pa.Table]):
     def apply(self, batch: Batch, fitted: pa.Table, context: StepContext) -> Iterator[Batch]:
         if not len(batch):
             word_hashes(unshare(batch.column(self.options.from_)))  # This checks the column's type.
-        table, ids = fitted, row_ids(batch.position, *batch.child_indices)
-        if not len(table):
+        if not len(fitted):
             yield batch
             return
-        known, positions, matches = (column.to_numpy() for column in table.columns)
+        ids = row_ids(batch.position, *batch.child_indices)
+        known, positions, matches = (column.to_numpy() for column in fitted.columns)
         found = np.searchsorted(known, ids).clip(max=len(known) - 1)
         is_dropped = (known[found] == ids) & (positions[found] == batch.position)
         if context.makes_records:
             dropped.record_rows(context.counter, self.stage, batch.position[is_dropped], matches[found[is_dropped]])
-            self._show(batch, ids, json.loads(table.schema.metadata[b"shown"]), context)
+            self._record_excerpts(batch, ids, json.loads(fitted.schema.metadata[b"shown"]), context)
         yield context.filter(batch, ~is_dropped)
 
-    def _show(self, batch: Batch, ids: Indices, pairs: list[list[int]], context: StepContext) -> None:
-        """Send the texts of the few pairs that the report shows, as far as they are in this batch."""
+    def _record_excerpts(self, batch: Batch, ids: Indices, pairs: list[list[int]], context: StepContext) -> None:
+        """Record the texts of the few pairs that the report shows, as far as they are in this batch."""
         for number, pair in enumerate(pairs):
-            for side, wanted in zip(dropped.PAIR_ROLES, pair, strict=True):
+            for role, wanted in zip(dropped.PAIR_ROLES, pair, strict=True):
                 for row in np.flatnonzero(ids == wanted).tolist():
                     text = excerpt_of(batch.column(self.options.from_)[row].as_py())
-                    dropped.record_excerpt(context.counter, self.stage, [number], side, int(batch.position[row]), text)
+                    dropped.record_excerpt(context.counter, self.stage, [number], role, int(batch.position[row]), text)

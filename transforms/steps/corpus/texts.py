@@ -1,10 +1,13 @@
-"""Whole texts as `near_dedupe` and `decontaminate` compare them."""
+"""The texts that `near_dedupe` and `decontaminate` compare, and their excerpts for the report."""
+
+import bisect
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from recordmill.schemas.errors import SpecError
-from recordmill.transforms.kernels.arrays import Indices, items_of, list_array, number_array, numbers_of, take
+from recordmill.transforms.kernels.arrays import STRING, Indices, items_of, list_array, number_array, numbers_of, take
 from recordmill.transforms.kernels.hashing import hash_spans
 from recordmill.transforms.kernels.spans import Spans
 from recordmill.transforms.steps.base.node import ReadAs
@@ -13,6 +16,7 @@ from recordmill.transforms.text.word_hashes import word_hashes
 
 _SHORT_WORDS = 20
 """Texts with fewer words are compared with their symbols."""
+_EXCERPT_LENGTH, _EXCERPT_LEAD = 400, 60
 
 
 def bind_compared_text(scope: Scope, name: str, how: ReadAs = ReadAs.VALUE) -> None:
@@ -40,3 +44,18 @@ def compared_words(texts: pa.Array) -> tuple[Indices, Indices]:
 def hash_texts(offsets: Indices, words: Indices) -> Indices:
     """Return one hash for each text that `word_hashes` gave."""
     return hash_spans(Spans(words.view(np.uint8), 8 * offsets[:-1], 8 * offsets[1:]))
+
+
+def excerpt_of(value: Any, word: int = 0) -> str:
+    """Return the part of a text, or of a list of them, that begins a little before the word with this index."""
+    text = _join_texts(value)
+
+    def words_before(end: int) -> int:
+        return len(word_hashes(pa.array([text[:end]], STRING))[1])
+
+    start = max(bisect.bisect_right(range(len(text) + 1), word, key=words_before) - 1 - _EXCERPT_LEAD, 0) if word else 0
+    return "..." * bool(start) + text[start : start + _EXCERPT_LENGTH] + "..." * (len(text) > start + _EXCERPT_LENGTH)
+
+
+def _join_texts(value: Any) -> str:
+    return "\n".join(map(_join_texts, value)) if isinstance(value, list) else value or ""

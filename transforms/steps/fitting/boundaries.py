@@ -1,4 +1,4 @@
-"""Choose the boundaries of buckets with about equal counts. A value that would start several gets one of its own."""
+"""Choose the boundaries of buckets with about equal counts. A value that would fill several gets one of its own."""
 
 import heapq
 from itertools import pairwise
@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from recordmill.transforms.kernels.arrays import Indices
 
-Run = tuple[int, int]
+Range = tuple[int, int]
 """The start and stop of a range of the sorted, distinct values."""
 _ABOVE_ZERO = float(np.finfo(np.float64).tiny)
 """The boundary after a bucket of zeros. A smaller one would be subnormal, which TensorFlow reads as 0."""
@@ -17,7 +17,10 @@ _ABOVE_ZERO = float(np.finfo(np.float64).tiny)
 def boundaries_of(values: NDArray[np.float64], totals: Indices, buckets: int) -> list[float]:
     """Return the boundaries of at most `buckets` buckets.
 
-    `values` are sorted and distinct, and `totals` says how many numbers there are up to and including each.
+    Args:
+        values: The distinct values, sorted.
+        totals: Their cumulative counts.
+        buckets: The most buckets to make.
     """
     before = np.concatenate([[0], totals])
     firsts: list[int] = []
@@ -31,9 +34,9 @@ def boundaries_of(values: NDArray[np.float64], totals: Indices, buckets: int) ->
         firsts += frequent or found.tolist()
         if frequent:
             alone.update(frequent)
-            runs = [(low + 1, high) for low, high in pairwise([start - 1, *frequent, stop]) if high > low + 1]
-            pending += zip(runs, _share_out(runs, before, count - len(frequent)), strict=True)
-    # A bucket of one value ends right above it, so that it takes no larger value that the fit has not seen.
+            ranges = [(low + 1, high) for low, high in pairwise([start - 1, *frequent, stop]) if high > low + 1]
+            pending += zip(ranges, _allocate_buckets(ranges, before, count - len(frequent)), strict=True)
+    # A bucket of one value ends just above that value, so that larger unseen values do not fall into it.
     return [
         min(_just_above(values[first - 1]), float(values[first]))
         if first - 1 in alone and first not in alone
@@ -42,18 +45,18 @@ def boundaries_of(values: NDArray[np.float64], totals: Indices, buckets: int) ->
     ]
 
 
-def _share_out(runs: list[Run], before: Indices, buckets: int) -> list[int]:
-    """Give each run a bucket, and each further one to the run with the fullest buckets that can still be divided."""
-    sizes, shares = [int(before[stop] - before[start]) for start, stop in runs], [1] * len(runs)
+def _allocate_buckets(ranges: list[Range], before: Indices, buckets: int) -> list[int]:
+    """Return each range's number of buckets: one each, and every further one to the fullest that can be divided."""
+    sizes, counts = [int(before[stop] - before[start]) for start, stop in ranges], [1] * len(ranges)
     fullest = sorted((-float(size), index) for index, size in enumerate(sizes))
-    spare = buckets - len(runs)
+    spare = buckets - len(ranges)
     while spare and fullest:
         _, index = heapq.heappop(fullest)
-        if shares[index] < runs[index][1] - runs[index][0]:
-            shares[index] += 1
+        if counts[index] < ranges[index][1] - ranges[index][0]:
+            counts[index] += 1
             spare -= 1
-            heapq.heappush(fullest, (-sizes[index] / shares[index], index))
-    return shares
+            heapq.heappush(fullest, (-sizes[index] / counts[index], index))
+    return counts
 
 
 def _just_above(value: float) -> float:

@@ -1,4 +1,4 @@
-"""This is the `bucketize` step."""
+"""The `bucketize` step."""
 
 import functools
 from itertools import pairwise
@@ -18,7 +18,7 @@ from recordmill.transforms.steps.fitting.ranks import Ranks
 
 
 class Bucketize(FittedColumn[models.Bucketize]):
-    """Gives each number the count of the boundaries that are not above it. NaN gives a missing value."""
+    """Replace each number by its bucket: the count of boundaries at or below it. NaN becomes a missing value."""
 
     def fit(self, spec: Spec) -> Fit | None:
         if self.options.buckets is None:

@@ -1,4 +1,4 @@
-"""This is the `fill` step."""
+"""The `fill` step."""
 
 from dataclasses import replace
 from typing import Any
@@ -15,16 +15,16 @@ from recordmill.transforms.rows.cells.convert import Converted, describe_type
 from recordmill.transforms.steps.base.column import Origin
 from recordmill.transforms.steps.base.node import ReadAs
 from recordmill.transforms.steps.base.scope import Scope
-from recordmill.transforms.steps.fitting.commonest import FitCommonest, countable
+from recordmill.transforms.steps.fitting.commonest import FitCommonest, to_countable
 from recordmill.transforms.steps.fitting.fit import Fit, FittedColumn
-from recordmill.transforms.steps.fitting.items import floats_of, takes_part
+from recordmill.transforms.steps.fitting.items import floats_of, is_usable
 from recordmill.transforms.steps.fitting.moments import Moments
 from recordmill.transforms.steps.fitting.numbers import FitNumbers
 from recordmill.transforms.steps.fitting.ranks import Ranks
 
 
 class Fill(FittedColumn[models.Fill]):
-    """Replaces missing items, NaN and empty text. The commonest value keeps the column's type; others give float64."""
+    """Replace missing items, NaN and empty text. `commonest` keeps the column's type; the others return float64."""
 
     def fit(self, spec: Spec) -> Fit:
         if self.options.with_ == "commonest":
@@ -42,16 +42,15 @@ class Fill(FittedColumn[models.Fill]):
         scope.write(self.options.target, Origin.FITTED, column, info=info, itemwise=True)
 
     def read(self, values: pa.Array) -> Converted:
-        return (countable(values), []) if self.options.with_ == "commonest" else super().read(values)
+        return (to_countable(values), []) if self.options.with_ == "commonest" else super().read(values)
 
     def change(self, values: pa.Array, fitted: dict[str, Any], positions: Indices | None) -> pa.Array:
         if not len(values):
             return values
         if values.type == pa.float64():
             numbers, fillers = floats_of(values), np.asarray(fitted[self.options.with_], np.float64)
-            return number_array(
-                np.where(np.isnan(numbers), fillers if positions is None else fillers[positions], numbers)
-            )
+            fillers = fillers if positions is None else fillers[positions]
+            return number_array(np.where(np.isnan(numbers), fillers, numbers))
         value = fitted[self.options.with_]
         fillers = canonical(pa.array([value] if positions is None else value, _unsigned(values.type)))
         if not pa.types.is_null(values.type) and (values.type == STRING) != (fillers.type == STRING):
@@ -62,7 +61,7 @@ class Fill(FittedColumn[models.Fill]):
         fillers = fillers.cast(values.type)
         filler = fillers[0] if positions is None else fillers.take(number_array(positions))
         if values.type == STRING and not self.options.only_null_is_missing:
-            return pc.if_else(takes_part(values), values, filler)
+            return pc.if_else(is_usable(values), values, filler)
         return pc.if_else(pc.is_null(values, nan_is_null=True), filler, values)
 
 

@@ -31,8 +31,8 @@ Options = TypeVar("Options", bound=FittedOptions)
 
 
 @dataclass(frozen=True)
-class Found:
-    """This is what a fit found at one position of a list, or among all the items."""
+class PositionFit:
+    """The values fitted at one position of a list. Without `elementwise`, all items count as position 0."""
 
     position: int
     count: int
@@ -41,7 +41,7 @@ class Found:
 
 
 class Fit(Analysis[FittedValues]):
-    """A fit gives `FittedValues`. A subclass has `partial` and `reduce`, and reads the latter's results in `found`."""
+    """An analysis whose artifact is `FittedValues`. A subclass implements `partial`, `reduce` and `read_fits`."""
 
     activity = "Fitting"
     fits_values = True
@@ -56,22 +56,23 @@ class Fit(Analysis[FittedValues]):
             step=self.name, kind=kind_at(step.at), column=self.options.from_, to=self.options.target, settings=settings
         )
 
-    def found(self, parts: Iterable[pa.Table]) -> list[Found]:
+    def read_fits(self, parts: Iterable[pa.Table]) -> list[PositionFit]:
+        """Return the fit of each position, given the results of `reduce`."""
         raise NotImplementedError
 
     def settings(self) -> dict[str, Any]:
         return self.unfitted.settings
 
     def finish(self, parts: Iterable[pa.Table]) -> FittedValues:
-        found = sorted(self.found(parts), key=lambda each: each.position)
-        if not found:
+        fits = sorted(self.read_fits(parts), key=lambda each: each.position)
+        if not fits:
             return self.unfitted
-        values = found[0].values
+        values = fits[0].values
         if self.options.elementwise:
-            by_position = {each.position: each.values for each in found}
-            positions = range(found[-1].position + 1)
+            by_position = {each.position: each.values for each in fits}
+            positions = range(fits[-1].position + 1)
             values = {name: [by_position.get(at, {}).get(name) for at in positions] for name in values}
-        count, approximate = sum(each.count for each in found), not all(each.is_exact for each in found)
+        count, approximate = sum(each.count for each in fits), not all(each.is_exact for each in fits)
         return self.unfitted.model_copy(update={"count": count, "values": values, "approximate": approximate})
 
     def save(self, artifact: FittedValues, folder: str) -> FittedValues:
@@ -85,7 +86,7 @@ class Fit(Analysis[FittedValues]):
 class FittedColumn(FittedStep[Options, FittedValues]):
     """Change each item of a column by fitted values. A subclass implements `fit` and `change`.
 
-    This class takes care of lists, missing values, `elementwise`, rejects, and of there being nothing to fit on.
+    The base class handles lists, missing values, `elementwise`, rejects, and a column with nothing to fit on.
     """
 
     def __init__(self, options: Options, at: Location, spec: Spec) -> None:
@@ -95,15 +96,22 @@ class FittedColumn(FittedStep[Options, FittedValues]):
         self._no_values = spec.origin.describe(at, f"{options.from_!r} has no finite value in the split {fitted_on}")
 
     def read(self, values: pa.Array) -> Converted:
-        """Return the items as the step takes them."""
+        """Convert the items to the type that `change` takes, and return them with their errors."""
         return convert(values, "float64", self._decimal)
 
     def change(self, values: pa.Array, fitted: dict[str, Any], positions: Indices | None) -> pa.Array:
-        """Return the new items. With `positions`, each fitted value is a list, and those are indices into it."""
+        """Return the new items.
+
+        Args:
+            values: The items, as `read` returned them.
+            fitted: The fitted values by name. It is empty if there is no fit, or while a spec is checked.
+            positions: With `elementwise`, each item's index in its list. Each fitted value is then a list too.
+        """
         raise NotImplementedError
 
     def bind(self, scope: Scope) -> None:
-        column, origin = scope.read(self.options.from_, "from"), Origin.FITTED if self.analysis else Origin.COMPUTED
+        column = scope.read(self.options.from_, "from")
+        origin = Origin.FITTED if self.analysis else Origin.COMPUTED
         scope.write(self.options.target, origin, column, info=ColumnInfo(levels=column.info.levels), itemwise=True)
 
     def describe(self, reads: Sequence[ColumnUse]) -> str:
@@ -125,7 +133,7 @@ class FittedColumn(FittedStep[Options, FittedValues]):
                 row_errors += row_errors_at((positions >= known).nonzero()[0], Reason.WRONG_SHAPE, message)
                 positions = positions.clip(max=known - 1)
         results = items.nested(self.change(values, fitted.values if fitted else {}, positions))
-        row_errors = [row_error.with_subject(self.options.from_) for row_error in items.row_faults(row_errors)]
+        row_errors = [row_error.with_subject(self.options.from_) for row_error in items.to_row_errors(row_errors)]
         yield context.reject(batch.with_columns({self.options.target: results}), row_errors)
 
     def _fitted_positions(self, fitted: dict[str, Any], elementwise: bool) -> int:
@@ -139,6 +147,7 @@ class FittedColumn(FittedStep[Options, FittedValues]):
 
 
 def describe_options(at: Location, options: ColumnOptions) -> str:
+    """Implement `Step.describe` for a step whose options say all about its result."""
     return f"{kind_at(at)} {json.dumps(options.model_dump(by_alias=True, exclude_defaults=True))}"
 
 

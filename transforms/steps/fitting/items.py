@@ -1,4 +1,4 @@
-"""A fitted step works on a column's items: its single values, or those below all its lists."""
+"""The items of a column, on which fitted steps work."""
 
 from dataclasses import dataclass
 
@@ -26,9 +26,11 @@ from recordmill.transforms.rows.row_errors import RowError
 
 @dataclass(frozen=True)
 class Items:
+    """A column's single values, or the values inside its innermost lists."""
+
     values: pa.Array
     levels: tuple[tuple[Indices, Mask | None], ...] = ()
-    """The offsets of each level of lists, outermost first, and which of its lists are there."""
+    """The offsets and the validity mask of each level of lists, outermost first."""
 
     @classmethod
     def of(cls, column: pa.Array) -> "Items":
@@ -45,8 +47,8 @@ class Items:
             values = list_array(offsets, values, valid)
         return values
 
-    def row_faults(self, row_errors: list[RowError]) -> list[RowError]:
-        """Turn faults of items into faults of their rows."""
+    def to_row_errors(self, row_errors: list[RowError]) -> list[RowError]:
+        """Turn errors of items into errors of their rows."""
         for offsets, _ in reversed(self.levels):
             row_errors = [row_error.for_lists(offsets) for row_error in row_errors]
         return row_errors
@@ -60,12 +62,12 @@ class Items:
             raise SpecError("`elementwise` is for lists, but the column holds single values")
         return np.zeros(len(self.values), np.int64)
 
-    def draws(self, for_rows: Indices) -> Indices:
-        """Return a hash for each item, from one for each row."""
+    def draws(self, hashes: Indices) -> Indices:
+        """Return a hash for each item, given one for each row."""
         for offsets, _ in self.levels:
             parents = parents_of(offsets)
-            for_rows = combine(for_rows[parents], np.arange(len(parents)) - offsets[parents])
-        return for_rows
+            hashes = combine(hashes[parents], np.arange(len(parents)) - offsets[parents])
+        return hashes
 
 
 def floats_of(values: pa.Array) -> NDArray[np.float64]:
@@ -74,8 +76,8 @@ def floats_of(values: pa.Array) -> NDArray[np.float64]:
     return numbers if valid is None else np.where(valid, numbers, np.nan)
 
 
-def takes_part(values: pa.Array) -> Mask:
-    """Return which values a fit counts: those that are there, and are neither empty text, NaN nor infinite."""
+def is_usable(values: pa.Array) -> Mask:
+    """Return which values a fit uses: those that are not missing, empty text, NaN or infinite."""
     if values.type == STRING:
         return mask_of(pc.not_equal(values, ""))
     return mask_of(pc.is_finite(values) if pa.types.is_floating(values.type) else values.is_valid())

@@ -1,4 +1,4 @@
-"""The mean and the deviation come from exact sums, so that they do not depend on the order of the values."""
+"""The mean and the deviation from exact sums, which do not depend on the order of the values."""
 
 import math
 from fractions import Fraction
@@ -13,11 +13,14 @@ from recordmill.transforms.kernels.jit import Ints, OutInts, inline, kernel
 # that are held in 64, so that 2 ** 29 values can be added before any carry is needed.
 _UNIT_BITS, _DIGIT_BITS = 1074, 32
 _SUM_DIGITS, _SQUARE_DIGITS = 68, 134
-_MOST_AT_ONCE = 1 << 28
+_MAX_WITHOUT_CARRY = 1 << 28
 
 
 class Moments:
-    """Holds the count, the ends, the sum and the sum of squares of some finite numbers."""
+    """The count, minimum, maximum, sum and sum of squares of finite numbers.
+
+    Incremental datasets store pickles of this class, so its name and its attributes' names must stay.
+    """
 
     needs_draws = False
 
@@ -34,10 +37,10 @@ class Moments:
         numbers = numbers_of(values, np.float64)
         self.count += len(numbers)
         self.least, self.most = min(self.least, float(numbers.min())), max(self.most, float(numbers.max()))
-        for start in range(0, len(numbers), _MOST_AT_ONCE):
-            if self._in_digits > _MOST_AT_ONCE:
+        for start in range(0, len(numbers), _MAX_WITHOUT_CARRY):
+            if self._in_digits > _MAX_WITHOUT_CARRY:
                 self._carry()
-            piece = numbers[start : start + _MOST_AT_ONCE]
+            piece = numbers[start : start + _MAX_WITHOUT_CARRY]
             _add_exactly(piece.view(np.int64), self._digits)
             self._in_digits += len(piece)
 
@@ -59,17 +62,18 @@ class Moments:
         return float(Fraction(root, self.count << (_UNIT_BITS + extra_bits)))
 
     def _carry(self) -> None:
-        self._sum += _number(self._digits[:_SUM_DIGITS])
-        self._squares += _number(self._digits[_SUM_DIGITS:])
+        self._sum += _digits_to_int(self._digits[:_SUM_DIGITS])
+        self._squares += _digits_to_int(self._digits[_SUM_DIGITS:])
         self._digits, self._in_digits = np.zeros_like(self._digits), 0
 
 
-def _number(digits: Indices) -> int:
-    return sum(int(digits[place]) << (_DIGIT_BITS * place) for place in np.flatnonzero(digits).tolist())
+def _digits_to_int(digits: Indices) -> int:
+    return sum(int(digits[index]) << (_DIGIT_BITS * index) for index in np.flatnonzero(digits).tolist())
 
 
 @kernel
 def _add_exactly(bits: Ints, digits: OutInts) -> None:
+    """Add float64 values, given by their bits, to the digits of the sum and of the sum of squares."""
     for value in bits:
         exponent = (value >> 52) & 0x7FF
         mantissa = (value & ((1 << 52) - 1)) | ((1 << 52) if exponent else 0)
@@ -85,8 +89,8 @@ def _add_exactly(bits: Ints, digits: OutInts) -> None:
 @inline
 def _add_shifted(digits: OutInts, value: int, shift: int, sign: int) -> None:
     """Add a value of up to 54 bits, shifted left, to three neighbouring digits."""
-    place, bits, mask = shift >> 5, shift & 31, (1 << _DIGIT_BITS) - 1
+    index, bits, mask = shift >> 5, shift & 31, (1 << _DIGIT_BITS) - 1
     rest = value >> (_DIGIT_BITS - bits)
-    digits[place] += sign * (((value & mask) << bits) & mask)
-    digits[place + 1] += sign * (rest & mask)
-    digits[place + 2] += sign * (rest >> _DIGIT_BITS)
+    digits[index] += sign * (((value & mask) << bits) & mask)
+    digits[index + 1] += sign * (rest & mask)
+    digits[index + 2] += sign * (rest >> _DIGIT_BITS)

@@ -1,4 +1,4 @@
-"""This analysis fits numbers. It keeps a summary for each position, and the exchange brings those together."""
+"""The analysis that fits numbers. Each worker keeps a summary for each position, and the shuffle merges them."""
 
 import json
 import zlib
@@ -19,19 +19,19 @@ from recordmill.transforms.runtime.safe_pickle import dump_summary, load_summary
 from recordmill.transforms.shuffle.runs import KEY
 from recordmill.transforms.steps.base.analysis import Observation
 from recordmill.transforms.steps.base.keys import run_offsets
-from recordmill.transforms.steps.fitting.fit import Fit, FittedColumn, Found
+from recordmill.transforms.steps.fitting.fit import Fit, FittedColumn, PositionFit
 from recordmill.transforms.steps.fitting.items import Items, floats_of
 from recordmill.transforms.steps.fitting.moments import Moments
 from recordmill.transforms.steps.fitting.ranks import Ranks
 
-MOST_POSITIONS = 16_384
+_MAX_POSITIONS = 16_384
 _LARGE_BYTES = 16 << 20
 _SALT = 0x666974
 """Keeps the samples independent of the other uses of the seed."""
 
 
 class Summaries(dict[int, Any]):
-    """Maps each position to its `Moments` or `Ranks`."""
+    """A worker's partial result: the `Moments` or `Ranks` of each position."""
 
     def __init__(self, first_key: int) -> None:
         self._first_key = first_key
@@ -47,15 +47,15 @@ class Summaries(dict[int, Any]):
 
 
 class FitNumbers(Fit):
-    """`result` turns one position's summary into the fitted values."""
+    """Summarize a column's finite numbers in a `kind` of summary, which `result` turns into the fitted values."""
 
     def __init__(
         self, step: FittedColumn, spec: Spec, kind: type[Moments | Ranks], result: Callable[[Any], dict[str, Any]]
     ) -> None:
         super().__init__(step, spec)
         self._kind, self._result = kind, result
-        # Each analysis has keys of its own, so that the workers share the fits of many columns.
-        self._first_key = zlib.crc32(self.name.encode()) * MOST_POSITIONS
+        # Each analysis has its own shuffle keys, which spreads the fits of many columns over the workers.
+        self._first_key = zlib.crc32(self.name.encode()) * _MAX_POSITIONS
 
     def partial(self, batch: Batch, observation: Observation, earlier: Summaries | None) -> Summaries:
         summaries = Summaries(self._first_key) if earlier is None else earlier
@@ -75,14 +75,14 @@ class FitNumbers(Fit):
         for table in tables:
             for position, content in zip(table["position"].to_pylist(), table["summary"], strict=True):
                 merged.setdefault(position, self._kind()).merge(load_summary(content.as_py()))
-        found = [
-            Found(position, summary.count, self._result(summary), getattr(summary, "is_exact", True))
+        fits = [
+            PositionFit(position, summary.count, self._result(summary), getattr(summary, "is_exact", True))
             for position, summary in merged.items()
         ]
-        return pa.table({"json": pa.array([json.dumps(asdict(each)) for each in found], STRING)})
+        return pa.table({"json": pa.array([json.dumps(asdict(each)) for each in fits], STRING)})
 
-    def found(self, parts: Iterable[pa.Table]) -> list[Found]:
-        return [Found(**json.loads(text)) for part in parts for text in part["json"].to_pylist()]
+    def read_fits(self, parts: Iterable[pa.Table]) -> list[PositionFit]:
+        return [PositionFit(**json.loads(text)) for table in parts for text in table["json"].to_pylist()]
 
     def _by_position(self, items: Items, usable: Indices) -> Iterator[tuple[int, Indices]]:
         if not len(usable):
@@ -98,7 +98,8 @@ class FitNumbers(Fit):
 
 
 def checked_positions(items: Items) -> Indices:
+    """Return each item's index in its list, and refuse lists that are too long for `elementwise`."""
     positions = items.positions()
-    if positions.max(initial=0) >= MOST_POSITIONS:
-        raise SpecError(f"`elementwise` takes lists of up to {MOST_POSITIONS:,} items, but one has more")
+    if positions.max(initial=0) >= _MAX_POSITIONS:
+        raise SpecError(f"`elementwise` takes lists of up to {_MAX_POSITIONS:,} items, but one has more")
     return positions

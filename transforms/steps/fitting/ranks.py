@@ -1,7 +1,7 @@
-"""The values at given ranks are found here: exactly among few different numbers, and from a sample among many.
+"""Quantiles: exact if there are few distinct numbers, and otherwise from a sample.
 
-The sample is the values with the lowest draws, and a draw follows from the seed and the row's place. So the result
-does not depend on which worker saw which rows.
+The sample is the values with the lowest random draws. A draw depends only on the seed and the row's position, so the
+result does not depend on which worker saw which rows.
 """
 
 from collections.abc import Sequence
@@ -22,7 +22,10 @@ Numbers = NDArray[np.float64]
 
 
 class Ranks:
-    """Holds finite numbers, as counts of each while those are few enough, and as a sample."""
+    """A summary of finite numbers: a count of each while few are distinct, and a sample.
+
+    Incremental datasets store pickles of this class, so its name and its attributes' names must stay.
+    """
 
     needs_draws = True
 
@@ -72,7 +75,7 @@ class Ranks:
         return boundaries_of(*self._sorted(), buckets)
 
     def _sorted(self) -> tuple[Numbers, Indices]:
-        """Return the values in order, and how many there are up to each."""
+        """Return the distinct values, sorted, and their cumulative counts."""
         self._compact()
         values, counts = self._counted[0] if self._counted else np.unique(self._sampled[0][0], return_counts=True)
         return values, np.cumsum(counts)
@@ -84,12 +87,12 @@ class Ranks:
 
     def _compact(self) -> None:
         if self._counted:
-            values, counts = _joined(self._counted)
+            values, counts = _concatenate(self._counted)
             order = np.argsort(values, kind="stable")
             distinct, starts = np.unique(values[order], return_index=True)
             is_small = len(distinct) <= EXACT_VALUES
             self._counted = [(distinct, np.add.reduceat(counts[order], starts))] if is_small else None
-        values, draws = _joined(self._sampled)
+        values, draws = _concatenate(self._sampled)
         if len(draws) > SAMPLE_SIZE:
             self._highest_draw = int(np.partition(draws, SAMPLE_SIZE - 1)[SAMPLE_SIZE - 1])
             low = draws <= self._highest_draw
@@ -97,5 +100,5 @@ class Ranks:
         self._sampled = [(values, draws)]
 
 
-def _joined(pairs: Sequence[tuple[Numbers, Indices]]) -> tuple[Numbers, Indices]:
+def _concatenate(pairs: Sequence[tuple[Numbers, Indices]]) -> tuple[Numbers, Indices]:
     return np.concatenate([values for values, _ in pairs]), np.concatenate([others for _, others in pairs])

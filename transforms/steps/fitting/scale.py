@@ -1,4 +1,4 @@
-"""This is the `scale` step."""
+"""The `scale` step."""
 
 from typing import Any
 
@@ -14,10 +14,10 @@ from recordmill.transforms.steps.fitting.numbers import FitNumbers
 
 
 class Scale(FittedColumn[models.Scale]):
-    """Subtracts the mean or the least value, and divides by the deviation or the range unless that is 0."""
+    """Scale a column by its mean and deviation, or its range, in the training split. A spread of 0 counts as 1."""
 
     def fit(self, spec: Spec) -> Fit:
-        return FitNumbers(self, spec, Moments, _mean_and_deviation if self.options.how == "z_score" else _ends)
+        return FitNumbers(self, spec, Moments, _mean_and_deviation if self.options.how == "z_score" else _min_and_max)
 
     def change(self, values: pa.Array, fitted: dict[str, Any], positions: Indices | None) -> pa.Array:
         if not len(values):
@@ -37,5 +37,5 @@ def _mean_and_deviation(moments: Moments) -> dict[str, Any]:
     return {"mean": moments.mean(), "deviation": moments.deviation()}
 
 
-def _ends(moments: Moments) -> dict[str, Any]:
+def _min_and_max(moments: Moments) -> dict[str, Any]:
     return {"min": moments.least, "max": moments.most}

@@ -1,4 +1,4 @@
-"""The steps that the planner adds to a pass that serves analyses."""
+"""The steps that the planner adds to a pass that runs analyses."""
 
 from collections.abc import Iterator
 
@@ -14,7 +14,7 @@ from recordmill.transforms.steps.base.step import RowStep, Step
 
 
 class Observe(RowStep[Observation]):
-    """Add the rows of some splits, or of all, to the worker's partial result."""
+    """Feed the rows of some splits, or of all, to an analysis. The rows pass through unchanged."""
 
     def __init__(self, observer: Step, observation: Observation, splits: tuple[int, ...] | None) -> None:
         self.options, self.at, self._splits = observation, observer.at, splits
@@ -39,7 +39,7 @@ class Observe(RowStep[Observation]):
 
 
 class CopyText(RowStep[tuple[str, str]]):
-    """Put a column's text where its ids would be, for a `group` that only compares them."""
+    """Copy a column's text to where its ids would be, for a `group` that only compares them."""
 
     def __init__(self, replaced: Step, text: str, ids: str) -> None:
         self.options, self.at, self.stage = (text, ids), replaced.at, replaced.stage

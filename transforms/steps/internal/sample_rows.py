@@ -1,4 +1,4 @@
-"""Hash the source values that each row's records are made from, so that splits can be compared."""
+"""Hash the source values behind each row's records, so that the statistics can find rows that splits share."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
@@ -44,7 +44,7 @@ class UsedValues:
     has_all_columns: bool = False
 
     def columns_among(self, available: Collection[str]) -> list[str]:
-        """Return the columns to hash. A row stays the same row when lines are added above it."""
+        """Return the columns to hash. The line number is left out, so that inserting lines changes no hash."""
         present = set(available)
         used = {name for use in self.uses for name in use.resolve(present)}
         if self.has_all_columns:
@@ -62,10 +62,10 @@ class UsedValues:
 
 
 class SampleRows(RowStep[None]):
-    """Leaves a hash of each row in a note.
+    """Write a hash of each row to a hidden column.
 
-    A row whose `content` holds a long value is known by that alone. Any other is known by all that is `used` of it,
-    which tells apart more of the rows that repeat naturally.
+    If a row's `content` holds a long value, only that content is hashed. Otherwise all `used` values are, which tells
+    apart more of the short rows that repeat naturally.
     """
 
     def __init__(self, content: UsedValues, used: UsedValues) -> None:
@@ -91,9 +91,9 @@ class SampleRows(RowStep[None]):
 
 
 class SampleResults(SampleRows):
-    """Hashes the rows again after a function, since only its results show what it used.
+    """Hash the rows again after a user function, since only its results show what it used.
 
-    A value counts as long only if the source's row held one too, as a short text may give a long list.
+    A value counts as long only if the source's row held one too, as a short text may become a long list.
     """
 
     def __init__(self, content: UsedValues, used: UsedValues) -> None:

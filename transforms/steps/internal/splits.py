@@ -1,4 +1,4 @@
-"""The steps that give each row its split, and that name it. The planner decides where they go."""
+"""The steps that assign each row its split, and that name it. The planner decides where they go."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -46,7 +46,7 @@ from recordmill.transforms.text.ids import to_normalized_text
 SPLIT_COLUMN = "_split"
 _SALT = 0x73706C697473
 """Keeps splits independent of the other uses of the seed."""
-_SHORTEST_TEXT = 32
+_MIN_TEXT_BYTES = 32
 """Texts of fewer bytes repeat naturally, so their copies need not share a split."""
 _ROW_HASH = "hash of the row"
 
@@ -57,13 +57,13 @@ class KeyColumn:
 
     column: str
     normalized_by: VocabularyOptions | None = None
-    """The values are first prepared as this vocabulary would prepare them, so that equal ids have equal splits."""
+    """If set, the values are first normalized as by this vocabulary, so that equal ids have equal splits."""
     tokens_of: str | None = None
-    """The values are ids, and stand for their tokens in this vocabulary's artifact."""
+    """If the values are ids, the analysis of their vocabulary. Their tokens are hashed in their place."""
 
 
 def ignored_columns(spec: Spec, read_plan: ReadPlan) -> frozenset[str]:
-    """Return the columns that a split by row ignores, because they depend on where the input lies."""
+    """Return the columns that a split by row ignores, because they depend on the input's file names or layout."""
     own = {FILE_COLUMN, "path"} if spec.source and spec.source.format == "files" else {FILE_COLUMN}
     return read_plan.virtual_columns | own
 
@@ -73,7 +73,7 @@ class RowKey:
     """How a whole source row is hashed, where the splits have no key."""
 
     ignored: frozenset[str] = frozenset()
-    """The columns that depend on where the input lies."""
+    """The result of `ignored_columns`."""
     texts: Mapping[str, str] = field(default_factory=dict)
     """The source's columns that are tokenized, in lower case, each with the name under which it is hashed."""
     text_fields: FieldTree = field(default_factory=dict)
@@ -81,7 +81,7 @@ class RowKey:
 
 
 class AssignSplits(RowStep[Splits]):
-    """Divide rows by `splits.column`, by a hash of the key or, without one, by a hash of the source's row."""
+    """Assign splits by `splits.column`, by a hash of the key or, without a key, by a hash of the source's row."""
 
     def __init__(self, options: Splits, key: Sequence[KeyColumn] | RowKey, spec: Spec) -> None:
         super().__init__(options, ("splits",), spec)
@@ -93,17 +93,18 @@ class AssignSplits(RowStep[Splits]):
         scope.write_split()
 
     def read_key(self, scope: Scope) -> list[Column]:
+        """Declare the columns of the key, and return them."""
         if not self._key_columns:
             scope.read_all()
         for each in self._key_columns:
             if each.tokens_of:
-                scope.use_artifact(each.tokens_of, reports_misses=True)  # The ids that it meets keep their tokens.
+                scope.use_artifact(each.tokens_of, reports_misses=True)  # Existing ids keep their tokens.
         return [scope.read(each.column, "column" if self.options.column else "key") for each in self._key_columns]
 
     def apply(self, batch: Batch, context: StepContext) -> Iterator[Batch]:
         if self.options.column is None:
             draws = uniform(self._seed, self.key_hashes(batch, context))
-            split = np.searchsorted(upper_shares(self.options)[:-1], draws, side="right")
+            split = np.searchsorted(cumulative_fractions(self.options)[:-1], draws, side="right")
             yield replace(drop_key_hashes(batch), split=split).select(context.keep)
             return
         values, row_errors = convert(batch.column(self.options.column), "string")
@@ -117,21 +118,22 @@ class AssignSplits(RowStep[Splits]):
         yield context.reject(replace(batch, split=split), row_errors)
 
     def key_hashes(self, batch: Batch, context: StepContext) -> Indices:
+        """Return the hash of each row's key."""
         if not self._key_columns:
             return self._row_hashes(batch)
-        columns = [self._key_values(part, batch, context) for part in self._key_columns]
+        columns = [self._key_values(key, batch, context) for key in self._key_columns]
         hashes = hash_keys(_SALT, (key_fingerprints(column, self._decimal) for column in columns))
         if _ROW_HASH in batch.hidden:
             missing = missing_keys(columns)
             hashes[missing] = unshare(batch.hidden[_ROW_HASH]).to_numpy()[missing]
         return hashes
 
-    def _key_values(self, part: KeyColumn, batch: Batch, context: StepContext) -> pa.Array:
-        column = key_column(batch.column(part.column))
-        if part.tokens_of:
-            return _tokens(column, context.bundle.artifacts[part.tokens_of].tokens)
-        if part.normalized_by:
-            return key_column(_normalized(column, part.normalized_by))
+    def _key_values(self, key: KeyColumn, batch: Batch, context: StepContext) -> pa.Array:
+        column = key_column(batch.column(key.column))
+        if key.tokens_of:
+            return _ids_to_tokens(column, context.bundle.artifacts[key.tokens_of].tokens)
+        if key.normalized_by:
+            return key_column(_normalize(column, key.normalized_by))
         return _as_digits(column) if leaf_type(column.type) == pa.float32() else column
 
     def _row_hashes(self, batch: Batch) -> Indices:
@@ -141,7 +143,7 @@ class AssignSplits(RowStep[Splits]):
         nested = {name: fields for name in texts if (fields := self._row_key.text_fields.get(name.casefold()))}
         used = batch.with_columns({name: select_fields(batch.column(name), fields) for name, fields in nested.items()})
         sizes = sum((_text_bytes(used.columns[name]) for name in texts), np.zeros(len(batch), np.int64))
-        short = np.flatnonzero(sizes < _SHORTEST_TEXT)
+        short = np.flatnonzero(sizes < _MIN_TEXT_BYTES)
         if len(short) == len(batch):
             return self._hash_as_read(batch, names)
         hashes = self._hash_as_read(used, texts)
@@ -153,15 +155,13 @@ class AssignSplits(RowStep[Splits]):
         """Hash some columns as the source spells them, so that declaring a type moves no row."""
         hashed = {}
         for name, hashed_name in names.items():
-            hidden_column = batch.hidden.get(raw_fingerprints_name(name))
-            hashed[hashed_name] = (
-                fingerprints(batch.column(name), self._decimal) if hidden_column is None else hidden_column
-            )
+            raw = batch.hidden.get(raw_fingerprints_name(name))
+            hashed[hashed_name] = fingerprints(batch.column(name), self._decimal) if raw is None else raw
         return hash_named(hashed, len(batch))
 
 
 class HashRows(AssignSplits):
-    """Note the hash of the source's row, which stands in for a default key that is missing."""
+    """Write the hash of the source's row to a hidden column. It replaces the default key where that is missing."""
 
     def __init__(self, options: Splits, key: RowKey, spec: Spec) -> None:
         super().__init__(options, key, spec)
@@ -192,16 +192,17 @@ class NameSplits(RowStep[None]):
         yield batch.with_columns({SPLIT_COLUMN: take(pa.array(self._names, STRING), batch.split)})
 
 
-def upper_shares(options: Splits) -> np.ndarray:
-    """Return where each split ends, between 0 and 1."""
-    shares = np.cumsum(list((options.fractions or {}).values()))
-    return shares / shares[-1]
+def cumulative_fractions(options: Splits) -> np.ndarray:
+    """Return the cumulative fractions of the splits. The last is 1."""
+    totals = np.cumsum(list((options.fractions or {}).values()))
+    return totals / totals[-1]
 
 
 def drop_key_hashes(batch: Batch) -> Batch:
+    """Drop the hidden columns that were only needed to hash the key."""
     kept = {
-        name: hidden_column
-        for name, hidden_column in batch.hidden.items()
+        name: column
+        for name, column in batch.hidden.items()
         if name != _ROW_HASH and raw_fingerprints_source(name) is None
     }
     return replace(batch, hidden=kept)
@@ -226,15 +227,15 @@ def _as_digits(column: pa.Array) -> pa.Array:
     return pc.add(column, pa.scalar(0, pa.float32())).cast(STRING)  # Adding zero turns -0.0 into 0.0.
 
 
-def _tokens(ids: pa.Array, tokens: pa.Array) -> pa.Array:
+def _ids_to_tokens(ids: pa.Array, tokens: pa.Array) -> pa.Array:
     if is_list(ids.type):
         offsets, items = items_of(ids)
-        return list_array(offsets, _tokens(items, tokens), valid_of(ids))
+        return list_array(offsets, _ids_to_tokens(items, tokens), valid_of(ids))
     return tokens.take(ids.cast(pa.int64()))
 
 
-def _normalized(column: pa.Array, options: VocabularyOptions) -> pa.Array:
+def _normalize(column: pa.Array, options: VocabularyOptions) -> pa.Array:
     if is_list(column.type):
         offsets, items = items_of(column)
-        return list_array(offsets, _normalized(items, options), valid_of(column))
+        return list_array(offsets, _normalize(items, options), valid_of(column))
     return to_normalized_text(column, options)[0]  # The empty text in place of null has the fingerprint of null.

@@ -1,4 +1,4 @@
-"""With `splits.stratify`, an analysis gives each key its split, so that every value of a column is divided alike."""
+"""`splits.stratify`: an analysis assigns each key a split, so that every value of a column has the same fractions."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -22,16 +22,16 @@ from recordmill.transforms.steps.base.context import StepContext
 from recordmill.transforms.steps.base.keys import run_offsets
 from recordmill.transforms.steps.base.scope import Scope
 from recordmill.transforms.steps.base.step import FittedStep
-from recordmill.transforms.steps.internal.splits import AssignSplits, drop_key_hashes, upper_shares
+from recordmill.transforms.steps.internal.splits import AssignSplits, cumulative_fractions, drop_key_hashes
 
 KEY_HASH = "_split_key"
-"""This hidden column carries the hash of the key to where the stratum is known."""
-_STRATUM = "stratum"
+"""The column that carries the key's hash to the step at which the stratum is known."""
+_STRATUM, _POSITION = "stratum", "position "
 _STAGE = Stage(StageKind.STEP, "splits stratify")
 
 
 class HashSplitKey(AssignSplits):
-    """Hashes the key where the rows would get their splits without `stratify`."""
+    """Hash the key, at the point where the rows would get their splits without `stratify`."""
 
     def bind(self, scope: Scope) -> None:
         scope.write(KEY_HASH, Origin.COMPUTED, *self.read_key(scope))
@@ -42,14 +42,14 @@ class HashSplitKey(AssignSplits):
 
 
 class Stratify(FittedStep[Splits, pa.Table]):
-    """Give each row the split that `DivideKeys` chose for its key."""
+    """Assign each row the split that `StratifyKeys` chose for its key."""
 
     def __init__(self, options: Splits, column: str, spec: Spec) -> None:
         super().__init__(options, ("splits",), spec)
         self.stage, self._column = _STAGE, column
 
-    def fit(self, spec: Spec) -> "DivideKeys":
-        return DivideKeys(_STAGE.name, self.options, spec)
+    def fit(self, spec: Spec) -> "StratifyKeys":
+        return StratifyKeys(_STAGE.name, self.options, spec)
 
     def bind(self, scope: Scope) -> None:
         scope.read(KEY_HASH)
@@ -65,20 +65,21 @@ class Stratify(FittedStep[Splits, pa.Table]):
         yield replace(batch, split=split).drop([KEY_HASH]).select(context.keep)
 
 
-class DivideKeys(TableAnalysis):
-    """The artifact is a table of every key's hash, in order, with its `split`."""
+class StratifyKeys(TableAnalysis):
+    """Choose a split for each key. The artifact is a table of the keys' hashes, sorted, and their `split`."""
 
     activity = "Dividing the keys"
 
     def __init__(self, name: str, options: Splits, spec: Spec) -> None:
         super().__init__(name, "strata")
-        self._shares, self._seed, self._decimal = upper_shares(options), spec.seed, spec.decimal
+        self._fractions, self._seed, self._decimal = cumulative_fractions(options), spec.seed, spec.decimal
 
     def partial(self, batch: Batch, observation: Observation, earlier: PartialTables | None) -> PartialTables:
         keys, values = (batch.column(use.text) for use in observation.columns)
         columns = {KEY: keys, _STRATUM: number_array(hash_values(key_fingerprints(values, self._decimal)))}
         columns |= {
-            f"place {level}": number_array(index) for level, index in enumerate((batch.position, *batch.child_indices))
+            f"{_POSITION}{level}": number_array(index)
+            for level, index in enumerate((batch.position, *batch.child_indices))
         }
         return (earlier or PartialTables(_first_of_each_key)).add(_first_of_each_key(pa.table(columns)))
 
@@ -86,13 +87,13 @@ class DivideKeys(TableAnalysis):
         return _first_of_each_key(concat([_first_of_each_key(table) for table in tables])).select([KEY, _STRATUM])
 
     def finish(self, parts: Iterable[pa.Table]) -> pa.Table:
-        none = number_array(np.zeros(0, np.int64))
-        table = concat([pa.table({KEY: none, _STRATUM: none}), *parts])
+        no_rows = number_array(np.zeros(0, np.int64))
+        table = concat([pa.table({KEY: no_rows, _STRATUM: no_rows}), *parts])
         keys, strata = keys_of(table), table[_STRATUM].to_numpy()
         order = sort_order(strata, combine(self._seed, keys))
         offsets = run_offsets(strata[order])
         counts = self._counts(np.diff(offsets), strata[order[offsets[:-1]]])
-        splits = np.repeat(np.tile(np.arange(len(self._shares), dtype=np.int16), len(counts)), counts.ravel())
+        splits = np.repeat(np.tile(np.arange(len(self._fractions), dtype=np.int16), len(counts)), counts.ravel())
         by_key = np.argsort(keys[order])
         return pa.table({KEY: keys[order][by_key], "split": splits[by_key]})
 
@@ -101,7 +102,7 @@ class DivideKeys(TableAnalysis):
 
         Small strata all round the same way. Where that would miss the fractions, they take turns to round up.
         """
-        exact = np.outer(sizes, self._shares)
+        exact = np.outer(sizes, self._fractions)
         ends = np.floor(exact + 0.5)
         if sizes.sum() >= 100 and np.abs((ends - exact).sum(axis=0)).max() > 0.05 * sizes.sum():
             turns = np.argsort(np.argsort(combine(self._seed, strata)))
@@ -110,6 +111,7 @@ class DivideKeys(TableAnalysis):
 
 
 def _first_of_each_key(table: pa.Table) -> pa.Table:
+    """Keep each key's earliest row, which decides its stratum."""
     keys = keys_of(table)
-    order = sort_order(keys, *(table[name].to_numpy() for name in table.column_names if name.startswith("place ")))
+    order = sort_order(keys, *(table[name].to_numpy() for name in table.column_names if name.startswith(_POSITION)))
     return table.take(number_array(order[run_offsets(keys[order])[:-1]]))

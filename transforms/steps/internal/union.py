@@ -1,4 +1,4 @@
-"""This step ends each of several sources. After it their rows are alike, and can meet in one table."""
+"""The step that ends each of several `sources`, after which all their rows have one schema."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -27,12 +27,12 @@ Typed = tuple[str, pa.DataType]
 
 @dataclass(frozen=True)
 class CommonColumns:
-    """The columns that all sources must have alike."""
+    """The schema that all sources must share."""
 
     wanted: tuple[ColumnUse, ...] = ()
     """A use for each column that is read later, by the name that it is to have."""
     required: frozenset[str] = frozenset()
-    """Those that every source must have. The others are missing values where it does not."""
+    """The columns that every source must have. Any other is null in a source that lacks it."""
     types: Mapping[str, Typed] = field(default_factory=dict)
     """For each column whose type the plan knows: a source that has it, and the type that holds those of all."""
     fan_outs: int = 0
@@ -52,14 +52,13 @@ class Unite(RowStep[CommonColumns]):
     def apply(self, batch: Batch, context: StepContext) -> Iterator[Batch]:
         wanted = [use for use in self.options.wanted if context.keep is None or use.text in context.keep]
         own_names = {use.text: use.resolve(batch.columns)[0] for use in wanted}
-        for piece in batch.unshare_in_slices(
-            [own for name, own in own_names.items() if self._needs_cast(batch, name, own)]
-        ):
-            columns = {name: self._column(piece, name, own) for name, own in own_names.items()}
+        to_cast = [own for name, own in own_names.items() if self._needs_cast(batch, name, own)]
+        for piece in batch.unshare_in_slices(to_cast):
+            columns = {name: self._common_column(piece, name, own) for name, own in own_names.items()}
             columns[SOURCE_COLUMN] = pa.repeat(pa.scalar(self.source, STRING), len(piece))
-            united = self._with_like_originals(piece).drop(own_names.values()).with_columns(columns)
+            common = self._wrap_originals(piece).drop(own_names.values()).with_columns(columns)
             padding = (np.zeros(len(piece), np.int64),) * (self.options.fan_outs - len(piece.child_indices))
-            yield replace(united, child_indices=piece.child_indices + padding).select(context.keep)
+            yield replace(common, child_indices=piece.child_indices + padding).select(context.keep)
 
     def _needs_cast(self, batch: Batch, name: str, own_name: str) -> bool:
         column = batch.columns.get(own_name)
@@ -67,7 +66,8 @@ class Unite(RowStep[CommonColumns]):
             return False
         return bool((column.dictionary if is_shared(column) else column).type != self.options.types[name][1])
 
-    def _column(self, batch: Batch, name: str, own_name: str) -> pa.Array:
+    def _common_column(self, batch: Batch, name: str, own_name: str) -> pa.Array:
+        """Return the column that this source calls `own_name`, in the type that all sources share."""
         if own_name not in batch.columns:
             if name in self.options.required:
                 raise SpecError(
@@ -86,7 +86,8 @@ class Unite(RowStep[CommonColumns]):
         except pa.ArrowInvalid as error:
             raise SpecError(f"{name!r} does not fit {describe_type(kind)}, as other sources need: {error}") from None
 
-    def _with_like_originals(self, batch: Batch) -> Batch:
+    def _wrap_originals(self, batch: Batch) -> Batch:
+        """Give the rows' original values, which rejects show, one type in all sources."""
         if batch.originals is not None:
             return replace(batch, originals=wrap_originals(batch.originals, self.source))
         if not batch.columns:
@@ -96,7 +97,7 @@ class Unite(RowStep[CommonColumns]):
 
 
 class NameSource(RowStep[None]):
-    """Stands in for `Unite` where rows are served. It adds `_source`, and the columns that the source is `lacking`."""
+    """The replacement for `Unite` in serving. It adds `_source`, and nulls for the `lacking` columns."""
 
     def __init__(self, source: str, lacking: Mapping[str, pa.DataType]) -> None:
         self.options, self.at, self.stage = None, ("sources", source), UNITE
@@ -114,20 +115,20 @@ class NameSource(RowStep[None]):
 def united_type(name: str, first: Typed, second: Typed) -> pa.DataType:
     """Return the type that holds a column of two sources. Only widths, and the fields of objects, may differ."""
 
-    def unite(path: str, ours: pa.DataType, theirs: pa.DataType) -> pa.DataType:
+    def merge(path: str, ours: pa.DataType, theirs: pa.DataType) -> pa.DataType:
         if ours == theirs or pa.types.is_null(theirs):
             return ours
         if pa.types.is_null(ours):
             return theirs
         if is_list(ours) and is_list(theirs):
-            return pa.large_list(unite(f"{path}[]", ours.value_type, theirs.value_type))
+            return pa.large_list(merge(f"{path}[]", ours.value_type, theirs.value_type))
         if pa.types.is_struct(ours) and pa.types.is_struct(theirs):
             fields = {each.name: each.type for each in ours}
             for each in theirs:
                 if RAW_JSON in (*ours.names, *theirs.names) and STRING in (fields.get(each.name), each.type):
                     fields[each.name] = STRING  # A message's fields are text unless a step names them.
                     continue
-                fields[each.name] = unite(f"{path}.{each.name}", fields.get(each.name, pa.null()), each.type)
+                fields[each.name] = merge(f"{path}.{each.name}", fields.get(each.name, pa.null()), each.type)
             return pa.struct(fields.items())
         if (widest := _widest_of_family(ours)) == _widest_of_family(theirs):
             return widest
@@ -137,16 +138,16 @@ def united_type(name: str, first: Typed, second: Typed) -> pa.DataType:
             ("sources", second[0]),
         )
 
-    return unite(name, first[1], second[1])
+    return merge(name, first[1], second[1])
 
 
-def _needs_text(own: pa.DataType, united: pa.DataType) -> bool:
+def _needs_text(own: pa.DataType, common: pa.DataType) -> bool:
     """Return whether a field that has a type of its own must become JSON text."""
-    if is_list(own) and is_list(united):
-        return _needs_text(own.value_type, united.value_type)
-    if pa.types.is_struct(own) and pa.types.is_struct(united):
-        return any(_needs_text(each.type, united.field(each.name).type) for each in own)
-    return bool(united == STRING and own not in (STRING, pa.null()))
+    if is_list(own) and is_list(common):
+        return _needs_text(own.value_type, common.value_type)
+    if pa.types.is_struct(own) and pa.types.is_struct(common):
+        return any(_needs_text(each.type, common.field(each.name).type) for each in own)
+    return bool(common == STRING and own not in (STRING, pa.null()))
 
 
 def _widest_of_family(kind: pa.DataType) -> pa.DataType:

@@ -1,4 +1,4 @@
-"""Whether a spec's records could hold coordinates in an image, which turning the image would make wrong."""
+"""Guess whether a spec's records hold coordinates in an image, which rotating the image would make wrong."""
 
 from collections.abc import Iterable
 
@@ -12,32 +12,32 @@ _NUMBERS_IN_A_BOX = 4
 def could_hold_coordinates(spec: Spec) -> bool:
     """Return whether the features have a list of numbers, or four or more numbers, that come from the data."""
     own_steps = [step for source in (spec.sources or {}).values() for step in source.steps]
-    made = _made_columns([*own_steps, *spec.steps])
+    excluded = _non_coordinate_columns([*own_steps, *spec.steps])
     are_lists = [
         bool(feature.shape) or name not in spec.features
         for name, feature in spec.all_features.items()
         if feature.value_type not in ("string", "bytes")
         and not feature.vocabulary
-        and spec.column_of(name).casefold() not in made
+        and spec.column_of(name).casefold() not in excluded
     ]
     return any(are_lists) or len(are_lists) >= _NUMBERS_IN_A_BOX
 
 
-def _made_columns(steps: Iterable[StepSpec]) -> set[str]:
-    """Return the columns that hold ids, sounds or images' sizes, or are derived from nothing else."""
-    made: set[str] = set()
+def _non_coordinate_columns(steps: Iterable[StepSpec]) -> set[str]:
+    """Return the columns that hold ids, media or image sizes, or are derived from nothing else."""
+    excluded: set[str] = set()
     for step in steps:
-        made.update(name.casefold() for name in _made_by(step) if name)
+        excluded.update(name.casefold() for name in _non_coordinate_outputs(step) if name)
         for name, sql in (step.derive or {}).items():
             syntax = analyse(sql.strip())
-            if all(ref.casefold() in made for ref in ([sql.strip()] if syntax.problem else syntax.refs)):
-                made.add(name.casefold())
+            if all(ref.casefold() in excluded for ref in ([sql.strip()] if syntax.problem else syntax.refs)):
+                excluded.add(name.casefold())
             else:
-                made.discard(name.casefold())
-    return made
+                excluded.discard(name.casefold())
+    return excluded
 
 
-def _made_by(step: StepSpec) -> Iterable[str | None]:
+def _non_coordinate_outputs(step: StepSpec) -> Iterable[str | None]:
     if step.tokenize:
         return step.tokenize.outputs
     if step.lookup:

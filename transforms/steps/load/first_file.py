@@ -1,4 +1,4 @@
-"""The first readable file of a `load` step sets the sample rate, or the form of the arrays, that all must have."""
+"""Find the first readable file of a `load` step. All others must have its sample rate, or its rank and dtype."""
 
 import functools
 import json
@@ -22,7 +22,7 @@ from recordmill.transforms.storage import storage
 
 @dataclass(frozen=True, order=True)
 class FirstFile:
-    """This is the earliest readable file among some rows. It serves as the partial result and as the artifact."""
+    """The earliest readable file among some rows. It is both the partial result and the artifact."""
 
     position: list[int]
     """The `Batch.full_position` of its row. Datasets store it under the key "place"."""
@@ -42,7 +42,7 @@ class FirstFile:
 
 
 class FindFirstFile(Analysis[FirstFile | None]):
-    """Finds the first readable file in source order. The artifact is None if there is none."""
+    """Find the first readable file in source order. The artifact is None if there is none."""
 
     activity = "Finding the first file"
     reports_misses = True

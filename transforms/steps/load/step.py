@@ -42,23 +42,23 @@ from recordmill.transforms.storage import storage
 _TYPES = {"bytes": BINARY, "image": BINARY, "audio": pa.large_list(pa.float32()), "npy": pa.null()}
 _EXTRAS = {"image": "images", "audio": "audio"}
 _ROWS_PER_TASK, _PREVIEW_ROWS = 256, 64
-_LONGEST_SHOWN = 300
+_MAX_SHOWN_NAME = 300
 """A longer name is cut short in a message."""
 
 
 @dataclass(frozen=True)
-class _Loaded:
+class _LoadedFile:
     row: pa.Array
     """An array whose one row is the file's value."""
     size: tuple[int, int] | None
 
 
-_Outcome: TypeAlias = _Loaded | UnusableFile | None
-"""For one cell: its value, or why there is none, or None where the cell is missing."""
+_Outcome: TypeAlias = _LoadedFile | UnusableFile | None
+"""A cell's value, the error that its file caused, or None if the cell is missing."""
 
 
 class Load(FittedStep[models.Load, FirstFile | None]):
-    """A name gives its file's value, and a list of names a list of values. A row with an unusable file is rejected."""
+    """Turn a file name into the file's value, and a list of names into a list. An unusable file rejects its row."""
 
     def __init__(self, options: models.Load, at: Location, spec: Spec) -> None:
         if options.as_ == "image" and options.exif is None and not could_hold_coordinates(spec):
@@ -109,46 +109,46 @@ class Load(FittedStep[models.Load, FirstFile | None]):
     def apply(self, batch: Batch, fitted: FirstFile | None, context: StepContext) -> Iterator[Batch]:
         offsets, cells = cells_of(batch.column(self.options.from_), self.options)
         if not len(batch):
-            yield self._finish(batch, [], context)
+            yield self._add_outputs(batch, [], context)
             return
         if not all(self.fetcher.is_watched(cell, *self._listing) for cell in set(cells) if isinstance(cell, str)):
             context.counter.counts.read_unlisted_files = True
-        outcomes = self._outcomes(cells, fitted)
+        outcomes = self._load_cells(cells, fitted)
         held: list[_Outcome] = []
         start = size = 0
         for stop, count in enumerate(np.diff(offsets).tolist(), 1):
             more = [next(outcomes) for _ in range(count)]
             held += more
-            size += sum(outcome.row.nbytes for outcome in more if isinstance(outcome, _Loaded))
+            size += sum(outcome.row.nbytes for outcome in more if isinstance(outcome, _LoadedFile))
             if size >= BATCH_BYTES or stop == len(batch):
-                yield self._finish(batch.take(slice(start, stop)), held, context)
+                yield self._add_outputs(batch.take(slice(start, stop)), held, context)
                 held, start, size = [], stop, 0
 
-    def _outcomes(self, cells: list[Cell | None], first: FirstFile | None) -> Iterator[_Outcome]:
+    def _load_cells(self, cells: list[Cell | None], first: FirstFile | None) -> Iterator[_Outcome]:
         """Yield each cell's outcome. A file that is named several times is read once, and kept until its last use."""
         last = {cell: index for index, cell in enumerate(cells)}
         reads = self.fetcher.read_ahead(cell for cell in last if isinstance(cell, str))
         kept: dict[Cell | None, _Outcome] = {}
         for index, cell in enumerate(cells):
             if cell not in kept:
-                kept[cell] = None if cell is None else self._outcome(cell, reads, first)
+                kept[cell] = None if cell is None else self._load_cell(cell, reads, first)
             yield kept.pop(cell) if last[cell] == index else kept[cell]
 
-    def _outcome(self, cell: Cell, reads: Iterator[Future[bytes]], first: FirstFile | None) -> _Outcome:
-        """Return the outcome of some bytes, or of a name, whose file is the next of `reads`."""
+    def _load_cell(self, cell: Cell, reads: Iterator[Future[bytes]], first: FirstFile | None) -> _Outcome:
+        """Load a cell that holds a file's bytes, or a name whose content is the next of `reads`."""
         try:
             if isinstance(cell, bytes):
-                return self._load(cell, first)
-            return self._load(next(reads).result(), first)
+                return self._decode(cell, first)
+            return self._decode(next(reads).result(), first)
         except UnusableFile as error:
             if dependencies := current_dependencies():  # The message may name the first file.
                 dependencies.missed.add(id(first))
             if isinstance(cell, bytes):
                 return UnusableFile(f"the content of {self.options.from_!r} {error}", error.reason)
-            shown = excerpt(cell) if "\0" in cell or len(cell) > _LONGEST_SHOWN else repr(cell)
+            shown = excerpt(cell) if "\0" in cell or len(cell) > _MAX_SHOWN_NAME else repr(cell)
             return UnusableFile(f"{shown} {error}", error.reason)
 
-    def _load(self, content: bytes, first: FirstFile | None) -> _Loaded:
+    def _decode(self, content: bytes, first: FirstFile | None) -> _LoadedFile:
         decoded = decode(content, self.options, self.fetcher.limit)
         value = decoded.value
         if first and self.options.as_ == "npy":
@@ -162,10 +162,10 @@ class Load(FittedStep[models.Load, FirstFile | None]):
             row = text_array(np.array([0, len(value)]), np.frombuffer(value, np.uint8), BINARY)
         else:
             row = npy.to_arrow_row(value)
-        return _Loaded(row, decoded.size)
+        return _LoadedFile(row, decoded.size)
 
-    def _finish(self, batch: Batch, outcomes: list[_Outcome], context: StepContext) -> Batch:
-        loaded = [outcome if isinstance(outcome, _Loaded) else None for outcome in outcomes]
+    def _add_outputs(self, batch: Batch, outcomes: list[_Outcome], context: StepContext) -> Batch:
+        loaded = [outcome if isinstance(outcome, _LoadedFile) else None for outcome in outcomes]
         null = pa.nulls(1, next((each.row.type for each in loaded if each), _TYPES[self.options.as_]))
         values = pa.concat_arrays([null[:0], *(each.row if each else null for each in loaded)])
         row_errors = [
@@ -174,20 +174,21 @@ class Load(FittedStep[models.Load, FirstFile | None]):
             if isinstance(outcome, UnusableFile)
         ]
         cells, columns = batch.column(self.options.from_), {}
-        columns[self.options.to], row_errors = _nested_like(cells, values, row_errors)
+        columns[self.options.to], row_errors = _nest_like(cells, values, row_errors)
         for axis, name in enumerate((self.options.height, self.options.width)):
             if name is not None:
                 sides = pa.array([each.size[axis] if each and each.size else None for each in loaded], pa.int64())
-                columns[name], _ = _nested_like(cells, sides, [])
-        sound = context.reject_to_mask(batch, row_errors)
-        return batch.with_columns(columns).select(context.keep).filter(sound)
+                columns[name], _ = _nest_like(cells, sides, [])
+        is_valid = context.reject_to_mask(batch, row_errors)
+        return batch.with_columns(columns).select(context.keep).filter(is_valid)
 
 
-def _nested_like(names: pa.Array, values: pa.Array, row_errors: list[RowError]) -> tuple[pa.Array, list[RowError]]:
+def _nest_like(names: pa.Array, values: pa.Array, row_errors: list[RowError]) -> tuple[pa.Array, list[RowError]]:
+    """Put the values into the same lists as their file names, and turn their errors into those of rows."""
     if not is_list(names.type):
         return values, row_errors
     offsets, items = items_of(names)
-    values, row_errors = _nested_like(items, values, row_errors)
+    values, row_errors = _nest_like(items, values, row_errors)
     return list_array(offsets, values, valid_of(names)), [row_error.for_lists(offsets) for row_error in row_errors]
 
 
@@ -208,6 +209,7 @@ def _loads_the_source(options: models.Load, spec: Spec) -> bool:
 
 
 def _root(options: models.Load, spec: Spec) -> str:
+    """Return the folder that relative file names start from."""
     origin = spec.origin
     if options.root is not None:
         return storage.resolve(origin.folder, options.root)

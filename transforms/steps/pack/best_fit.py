@@ -1,4 +1,4 @@
-"""Best-fit-decreasing puts the longest piece first, each into the fullest sequence that still has room for it."""
+"""Best-fit-decreasing bin packing: longest piece first, each into the fullest sequence that has room for it."""
 
 import numpy as np
 
@@ -16,17 +16,18 @@ def best_fit(sizes: Indices, length: int) -> Indices:
     """
     sequences, leaves = empty(len(sizes)), 1 << length.bit_length()
     has_room, latest = np.zeros(2 * leaves, np.bool_), np.full(length + 1, _NONE)
-    _place(sizes, sort_order(-sizes), length, has_room, latest, empty(len(sizes)), sequences)
+    _assign_sequences(sizes, sort_order(-sizes), length, has_room, latest, empty(len(sizes)), sequences)
     firsts = np.unique(sequences, return_index=True)[1]
     return np.argsort(np.argsort(firsts))[sequences]
 
 
 @kernel
-def _place(
+def _assign_sequences(
     sizes: Ints, order: Ints, length: int, has_room: OutFlags, latest: OutInts, earlier: OutInts, sequences: OutInts
 ) -> None:
-    """The sequences with equal room are a stack, whose top is in `latest` and whose links are in `earlier`.
+    """Assign each piece a sequence.
 
+    The sequences with equal free room form a stack, whose top is in `latest` and whose links are in `earlier`.
     `has_room` is a binary tree with a leaf for each amount of room, which is set if that stack holds a sequence.
     """
     count = 0

@@ -1,4 +1,4 @@
-"""These functions check, shrink and pad the columns that are packed."""
+"""Check, truncate, narrow and pad the lists that are packed."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -26,7 +26,7 @@ from recordmill.transforms.rows.row_errors import RowError, row_errors_at
 
 
 def flat_lists(name: str, column: pa.Array) -> tuple[pa.Array, list[RowError]]:
-    """Return a column as lists of single values, with the faults of the rows that lack the list or one of its items."""
+    """Return a column as lists of single values, with errors for the rows that lack the list or one of its items."""
     if pa.types.is_null(column.type):
         column = pa.nulls(len(column), pa.large_list(pa.null()))
     if not is_list(column.type):
@@ -34,12 +34,12 @@ def flat_lists(name: str, column: pa.Array) -> tuple[pa.Array, list[RowError]]:
     if pa.types.is_nested(column.type.value_type):
         raise SpecError(f"the lists of {name!r} hold more than single values; `explode` or flatten them first")
     offsets, items = items_of(column)
-    row_errors = row_errors_at(_nulls(column), Reason.MISSING_VALUE, f"{name}: the list is missing")
-    holes = row_errors_at(_nulls(items), Reason.MISSING_VALUE, f"{name}: an item of the list is missing")
+    row_errors = row_errors_at(_null_indices(column), Reason.MISSING_VALUE, f"{name}: the list is missing")
+    holes = row_errors_at(_null_indices(items), Reason.MISSING_VALUE, f"{name}: an item of the list is missing")
     return column, [*row_errors, *(row_error.for_lists(offsets) for row_error in holes)]
 
 
-def _nulls(values: pa.Array) -> Indices:
+def _null_indices(values: pa.Array) -> Indices:
     return np.flatnonzero(mask_of(values.is_null())) if values.null_count else np.zeros(0, np.int64)
 
 
@@ -47,7 +47,7 @@ def lengths_of(lists: pa.Array) -> Indices:
     return np.diff(items_of(lists)[0])
 
 
-def unequal_lengths(lengths: Mapping[str, Indices]) -> list[RowError]:
+def check_equal_lengths(lengths: Mapping[str, Indices]) -> list[RowError]:
     def describe(row: int) -> str:
         sizes = ", ".join(f"{name} has {each[row]}" for name, each in lengths.items())
         return f"the lists to pack side by side differ in length: {sizes}"
@@ -56,12 +56,12 @@ def unequal_lengths(lengths: Mapping[str, Indices]) -> list[RowError]:
     return row_errors_at(np.flatnonzero((table != table[0]).any(axis=0)), Reason.WRONG_SHAPE, describe)
 
 
-def truncated(lists: pa.Array, lengths: Indices) -> pa.Array:
+def truncate(lists: pa.Array, lengths: Indices) -> pa.Array:
     offsets, items = items_of(lists)
     return list_array(offsets_from(lengths), take(items, ranges(offsets[:-1], lengths)))
 
 
-def narrowed(lists: pa.Array) -> pa.Array:
+def narrow(lists: pa.Array) -> pa.Array:
     """Return lists of int64 in the smallest type that holds them, since ids mostly need a quarter of those bytes."""
     offsets, items = items_of(lists)
     if items.type != pa.int64():
@@ -74,13 +74,13 @@ def narrowed(lists: pa.Array) -> pa.Array:
     return lists
 
 
-def widened(items: pa.Array) -> pa.Array:
-    """Return integers as int64, whatever type they travelled in."""
+def widen(items: pa.Array) -> pa.Array:
+    """Return integers as int64, whatever type `narrow` gave them."""
     return items.cast(pa.int64()) if pa.types.is_integer(items.type) and items.type != pa.uint64() else items
 
 
 def fill_value(value: Any, kind: pa.DataType) -> pa.Scalar:
-    """Return a value in the type of a column's items. Without one, that is 0 or the empty text."""
+    """Cast a padding value to the type of a column's items. None means 0, or the empty text."""
     if pa.types.is_null(kind):  # No row has shown the type yet.
         return pa.scalar(None)
     if value is None:
@@ -91,11 +91,11 @@ def fill_value(value: Any, kind: pa.DataType) -> pa.Scalar:
         raise SpecError(f"a column that holds {describe_type(kind)} cannot be padded with {excerpt(value)}") from None
 
 
-def padded(items: pa.Array, used: Indices, length: int, fill: pa.Scalar) -> pa.Array:
+def pad(items: pa.Array, used: Indices, length: int, fill: pa.Scalar) -> pa.Array:
     """Return lists of `length`, each of which starts with the next `used` of the items."""
     count = len(used)
     if len(items) < count * length:
         padding = pa.repeat(fill, count * length - len(items))
-        parts = list_array(offsets_from(np.concatenate([used, length - used])), pa.concat_arrays([items, padding]))
-        items = items_of(take(parts, np.arange(2 * count).reshape(2, count).T.ravel()))[1]
+        halves = list_array(offsets_from(np.concatenate([used, length - used])), pa.concat_arrays([items, padding]))
+        items = items_of(take(halves, np.arange(2 * count).reshape(2, count).T.ravel()))[1]
     return list_array(np.arange(count + 1) * length, items)

@@ -1,4 +1,4 @@
-"""What each packed column is padded with."""
+"""Choose the value that pads each packed column."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -21,7 +21,7 @@ class Padding:
     vocabularies: Mapping[str, str]
     """The vocabulary of each column that holds ids."""
     fills: Mapping[str, Any]
-    """For some columns, their feature's `fill` or else that of their info, such as `labels.other`."""
+    """The columns' fills: that of their feature, or else that of their `ColumnInfo`, such as `labels.other`."""
 
     @classmethod
     def of(cls, options: Pack, spec: Spec) -> "Padding":
@@ -30,8 +30,8 @@ class Padding:
         fills = {column: feature.fill for column, feature in features if feature.fill is not None}
         return cls(options, {column: each.vocabulary for column, each in features if each.vocabulary}, fills)
 
-    def knowing(self, columns: Mapping[str, ColumnInfo]) -> "Padding":
-        """Return the padding of columns that have these lineages."""
+    def with_columns(self, columns: Mapping[str, ColumnInfo]) -> "Padding":
+        """Add what the column graph knows about the packed columns."""
         unfilled = [name for name in columns if self.options.pads and name not in self.options.fill]
         found = {name: columns[name].vocabulary or self.vocabularies.get(name) for name in unfilled}
         others = {name: info.fill for name, info in columns.items() if info.fill is not None}

@@ -1,4 +1,4 @@
-"""A piece is a row, or a part of one, that goes into one sequence and is a segment there."""
+"""Pieces: the rows, or parts of rows, that each become one segment of a sequence."""
 
 from dataclasses import dataclass
 
@@ -20,17 +20,17 @@ from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.shuffle.prefix_sums import OFFSET
 from recordmill.transforms.shuffle.runs import integers_of
 
-_OPENS = "opens"
+_IS_FIRST = "is first"
 
 
 @dataclass(frozen=True)
 class Pieces:
     rows: Batch
-    """Each piece's items, and the position of its row. Only the piece that opens a row has that row's notes."""
+    """Each piece's items, and the position of its row. Only a row's first piece has its hidden columns."""
     offsets: Indices
     """Where each piece starts in the stream of its split."""
-    opens: Mask
-    """Which pieces are the first of their rows."""
+    is_first: Mask
+    """Whether each piece is the first of its row."""
 
     @classmethod
     def cut(cls, rows: Batch, offsets: Indices, first_cuts: Indices, length: int) -> "Pieces":
@@ -38,32 +38,30 @@ class Pieces:
         bounds = items_of(next(iter(rows.columns.values())))[0]
         counts = 1 + np.maximum(np.diff(bounds) - first_cuts + length - 1, 0) // length
         parents, numbers = parents_of(offsets_from(counts)), ranges(np.zeros_like(counts), counts)
-        opens = numbers == 0
-        skipped = np.where(opens, 0, first_cuts[parents] + (numbers - 1) * length)
+        is_first = numbers == 0
+        skipped = np.where(is_first, 0, first_cuts[parents] + (numbers - 1) * length)
         cuts = np.append(bounds[parents] + skipped, bounds[-1])
         columns = {name: list_array(cuts, items_of(column)[1]) for name, column in rows.columns.items()}
-        hidden = {name: hidden_column.take(number_array(parents, opens)) for name, hidden_column in rows.hidden.items()}
+        hidden = {name: column.take(number_array(parents, is_first)) for name, column in rows.hidden.items()}
         pieces = Batch(columns, rows.position[parents], rows.split[parents], hidden=hidden)
-        return cls(pieces, offsets[parents] + skipped, opens)
+        return cls(pieces, offsets[parents] + skipped, is_first)
 
     @classmethod
     def from_table(cls, table: pa.Table) -> "Pieces":
-        return cls(Batch.from_table(table), integers_of(table, OFFSET), integers_of(table, _OPENS) != 0)
+        return cls(Batch.from_table(table), integers_of(table, OFFSET), integers_of(table, _IS_FIRST) != 0)
 
     def to_table(self) -> pa.Table:
         table = self.rows.to_table().append_column(OFFSET, number_array(self.offsets))
-        return table.append_column(_OPENS, number_array(self.opens.astype(np.int64)))
+        return table.append_column(_IS_FIRST, number_array(self.is_first.astype(np.int64)))
 
     @property
     def sizes(self) -> Indices:
         return np.diff(items_of(next(iter(self.rows.columns.values())))[0])
 
     def take(self, rows: Indices | slice) -> "Pieces":
-        return Pieces(self.rows.take(rows), self.offsets[rows], self.opens[rows])
+        return Pieces(self.rows.take(rows), self.offsets[rows], self.is_first[rows])
 
-    def notes_of(self, bounds: Indices) -> dict[str, pa.Array]:
-        """Return for the pieces between each two `bounds` a list of the notes of the rows that they open."""
-        offsets, opening = offsets_from(self.opens)[bounds], np.flatnonzero(self.opens)
-        return {
-            name: list_array(offsets, take(hidden_column, opening)) for name, hidden_column in self.rows.hidden.items()
-        }
+    def hidden_lists(self, bounds: Indices) -> dict[str, pa.Array]:
+        """Return the hidden columns of the sequences between `bounds`: a list over the rows that start in each."""
+        offsets, firsts = offsets_from(self.is_first)[bounds], np.flatnonzero(self.is_first)
+        return {name: list_array(offsets, take(column, firsts)) for name, column in self.rows.hidden.items()}

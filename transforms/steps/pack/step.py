@@ -1,12 +1,12 @@
-"""This is the `pack` step.
+"""The `pack` step.
 
-The rows are read once, and pass through two exchanges as narrow integers. The first lines them up, so that each knows
-where it starts in its split's stream, and they are then cut into pieces. The second brings together the pieces of each
-window, which is a fixed stretch of that stream, and every window is packed by itself. So the data alone decides the
-sequences.
+The rows are read once, and pass through two shuffles as narrow integers. The first is a prefix sum, which gives each
+row its offset in its split's stream of items. The rows are then cut into pieces. The second brings together the pieces
+of each window, a fixed range of that stream, and every window is packed by itself. So the sequences depend only on the
+data, and not on the workers.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import pairwise
 
@@ -17,8 +17,9 @@ from recordmill.schemas import steps as models
 from recordmill.schemas.errors import Location, SpecError, error_location
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.spec import Spec
+from recordmill.schemas.steps.tokenize import NO_LABEL
 from recordmill.transforms.accounting.counts import Count, Tokens
-from recordmill.transforms.kernels.arrays import Indices, items_of, number_array, ranges, sums_of
+from recordmill.transforms.kernels.arrays import Indices, Mask, items_of, number_array, ranges, sums_of
 from recordmill.transforms.kernels.hashing import combine
 from recordmill.transforms.kernels.sorting import sort_order
 from recordmill.transforms.rows.batch import Batch
@@ -39,18 +40,18 @@ from recordmill.transforms.steps.base.scope import Scope
 from recordmill.transforms.steps.base.step import Keyed, PrefixSumStep
 from recordmill.transforms.steps.pack import columns as lists
 from recordmill.transforms.steps.pack.best_fit import best_fit
-from recordmill.transforms.steps.pack.loss import in_trained_sequences, untrained_values
 from recordmill.transforms.steps.pack.padding import Padding
 from recordmill.transforms.steps.pack.pieces import Pieces
 
 WINDOW_ITEMS, WINDOW_SEQUENCES = 1 << 21, 16
-"""A window is as many sequences as hold these items, but at least this many. Records depend on both."""
+"""A window holds about this many items, and at least this many sequences. Changing either changes the records."""
 _SALT = 0x7061636B
 _PIECE_BYTES = 128
+_UNTRAINED = {"mask": 0, "labels": NO_LABEL}
 
 
 class Pack(PrefixSumStep[models.Pack]):
-    """Gives the sequences in the stream's order. Empty rows, and those in a dropped sequence, are filtered."""
+    """Join rows into sequences, in stream order. Empty rows, and those in a dropped sequence, are filtered."""
 
     def __init__(self, options: models.Pack, at: Location, spec: Spec) -> None:
         super().__init__(options, at, spec)
@@ -61,15 +62,16 @@ class Pack(PrefixSumStep[models.Pack]):
         self.window = self.length * max(WINDOW_ITEMS // self.length, WINDOW_SEQUENCES)
         self._padding = Padding.of(options, spec)
         self._untrained: dict[str, int] = {}
-        """For each loss column, what it holds where a token is not trained."""
+        """The value that marks an untrained token in each loss column."""
         self._keeps_answers = False
-        """Whether long rows are rejected only because a cut would part an answer from its question."""
+        """Whether long rows are rejected only because a cut would separate an answer from its question."""
 
     def bind(self, scope: Scope) -> None:
         columns = [scope.read(name, "columns") for name in self.options.columns]
         scope.read_split()
         scope.drop_other_columns()
-        levels, lengths = new_levels(self.at), unpadded_length_name(self.stage.name) if self.options.pads else None
+        levels = new_levels(self.at)
+        lengths = unpadded_length_name(self.stage.name) if self.options.pads else None
         for name in self._added:
             scope.write(name, Origin.COMPUTED, *columns, info=ColumnInfo(levels=levels, length_column=lengths))
         for column in columns:
@@ -84,38 +86,38 @@ class Pack(PrefixSumStep[models.Pack]):
                     "leave the padding to this step",
                     (*self.at, "columns"),
                 )
-        self._padding = self._padding.knowing(infos)
+        self._padding = self._padding.with_columns(infos)
         for vocabulary in self._padding.vocabularies.values():
             scope.use_vocabulary(vocabulary)
-        self._untrained = untrained_values(infos)
+        self._untrained = _untrained_values(infos)
         has_loss = any(info.loss for info in infos.values())
         self._keeps_answers = has_loss and self.options.how == "whole" and self.options.too_long is None
 
     def partition(self, batch: Batch, context: StepContext) -> Iterator[Keyed]:
-        batch, lengths = self._packable(batch, context)
+        batch, lengths = self._check_rows(batch, context)
         self._count_tokens(Tokens.IN, batch.split, lengths, context)
         columns = batch.columns
         if self.options.too_long == "truncate" and (lengths > self.length).any():
             self._count_tokens(Tokens.TRUNCATED, batch.split, np.maximum(lengths - self.length, 0), context)
             lengths = np.minimum(lengths, self.length)
-            columns = {name: lists.truncated(column, lengths) for name, column in columns.items()}
+            columns = {name: lists.truncate(column, lengths) for name, column in columns.items()}
         hidden = dict(batch.hidden)
         if context.makes_records and SOURCE_ROWS not in hidden:
             hidden[SOURCE_ROWS] = number_array(batch.position)
-        rows = replace(batch, columns={name: lists.narrowed(column) for name, column in columns.items()}, hidden=hidden)
-        keys = (
-            combine(self.seed ^ _SALT, batch.position, *batch.child_indices) if self.options.shuffle else batch.position
-        )
+        rows = replace(batch, columns={name: lists.narrow(column) for name, column in columns.items()}, hidden=hidden)
+        keys = batch.position
+        if self.options.shuffle:
+            keys = combine(self.seed ^ _SALT, batch.position, *batch.child_indices)
         yield STREAM, keyed(rows.to_table(), keys).append_column(WEIGHT, number_array(lengths))
 
     def repartition(self, table: pa.Table) -> Iterator[Keyed]:
         rows, offsets, start = with_source_positions(Batch.from_table(table)), integers_of(table, OFFSET), 0
         lengths = lists.lengths_of(rows.columns[self.options.columns[0]])
-        for some in rows.slices(_PIECE_BYTES * (lengths // self.length + 1)):
-            starts = offsets[start : start + len(some)]
-            start += len(some)
+        for chunk in rows.slices(_PIECE_BYTES * (lengths // self.length + 1)):
+            starts = offsets[start : start + len(chunk)]
+            start += len(chunk)
             taken = starts % self.length if self.options.how == "concatenate" else np.zeros_like(starts)
-            pieces = Pieces.cut(some, starts, self.length - taken, self.length)
+            pieces = Pieces.cut(chunk, starts, self.length - taken, self.length)
             windows = pieces.offsets // self.window * len(self.split_names) + pieces.rows.split
             yield ROWS, keyed(pieces.to_table(), windows)
 
@@ -126,7 +128,7 @@ class Pack(PrefixSumStep[models.Pack]):
         pieces, windows = Pieces.from_table(table), keys_of(table)
         order = sort_order(windows, pieces.offsets)
         if not len(order):
-            yield self._sequences(pieces, order, 0, context)
+            yield self._make_sequences(pieces, order, 0, context)
         for start, stop in pairwise(run_offsets(windows[order]).tolist()):
             window = pieces.take(order[start:stop])
             if self.options.how == "whole":
@@ -134,23 +136,23 @@ class Pack(PrefixSumStep[models.Pack]):
                 by_sequence = sort_order(numbers)
                 window, numbers = window.take(by_sequence), numbers[by_sequence]
             else:
-                window = window if self.options.pads else self._without_remainder(window, context)
+                window = window if self.options.pads else self._drop_remainder(window, context)
                 numbers = window.offsets % self.window // self.length
             if self._untrained:
-                window, numbers = self._without_untrained(window, numbers, context)
+                window, numbers = self._drop_untrained(window, numbers, context)
             # Any two sequences of a window hold more than `length` items, so there are fewer than this many.
             most = 2 * (self.window // self.length + 2)
-            yield self._sequences(window, numbers, int(windows[order[start]]) * most, context)
+            yield self._make_sequences(window, numbers, int(windows[order[start]]) * most, context)
 
-    def _packable(self, batch: Batch, context: StepContext) -> tuple[Batch, Indices]:
-        """Return the rows that have items and no fault, with only the packed columns, and their lengths."""
+    def _check_rows(self, batch: Batch, context: StepContext) -> tuple[Batch, Indices]:
+        """Filter empty rows and reject invalid ones. Return the others' packed columns, and their lengths."""
         columns, row_errors = {}, []
         for name in self.options.columns:
             columns[name], found = lists.flat_lists(name, batch.column(name))
             row_errors += found
-        each = {name: lists.lengths_of(column) for name, column in columns.items()}
-        lengths = each[self.options.columns[0]]
-        row_errors += lists.unequal_lengths(each)
+        all_lengths = {name: lists.lengths_of(column) for name, column in columns.items()}
+        lengths = all_lengths[self.options.columns[0]]
+        row_errors += lists.check_equal_lengths(all_lengths)
         if self.options.too_long == "reject" or self._keeps_answers:
             advice = "; raise `length`, or add `too_long: truncate` to keep its start" * self._keeps_answers
             row_errors += row_errors_at(
@@ -161,48 +163,48 @@ class Pack(PrefixSumStep[models.Pack]):
         batch = context.filter(batch.with_columns(columns), lengths > 0, row_errors).select(columns)
         return batch, lists.lengths_of(batch.columns[self.options.columns[0]])
 
-    def _without_remainder(self, window: Pieces, context: StepContext) -> Pieces:
+    def _drop_remainder(self, window: Pieces, context: StepContext) -> Pieces:
         """Drop the pieces of an unfinished sequence, which only the last window of a split can have."""
         sizes = window.sizes
         end = int(window.offsets[-1] + sizes[-1])
         kept = int(np.searchsorted(window.offsets, end - end % self.length))
-        context.count(Count.FILTERED, window.opens[kept:].sum())
+        context.count(Count.FILTERED, window.is_first[kept:].sum())
         self._count_tokens(Tokens.REMAINDER, window.rows.split[kept:], sizes[kept:], context)
         return window.take(slice(0, kept))
 
-    def _without_untrained(self, window: Pieces, numbers: Indices, context: StepContext) -> tuple[Pieces, Indices]:
+    def _drop_untrained(self, window: Pieces, numbers: Indices, context: StepContext) -> tuple[Pieces, Indices]:
         """Drop the sequences that a cut has left without a trained token."""
-        kept = in_trained_sequences(window, numbers, self._untrained)
+        kept = _is_in_trained_sequence(window, numbers, self._untrained)
         if kept.all():
             return window, numbers
-        context.count(Count.FILTERED, window.opens[~kept].sum())
+        context.count(Count.FILTERED, window.is_first[~kept].sum())
         self._count_tokens(Tokens.TRUNCATED, window.rows.split[~kept], window.sizes[~kept], context)
         return window.take(np.flatnonzero(kept)), numbers[kept]
 
-    def _sequences(self, pieces: Pieces, numbers: Indices, first: int, context: StepContext) -> Batch:
+    def _make_sequences(self, pieces: Pieces, numbers: Indices, first: int, context: StepContext) -> Batch:
         """Join pieces, which have the ascending `numbers` of their sequences, into rows with positions from `first`."""
         bounds, sizes = run_offsets(numbers), pieces.sizes
-        leaders, used = bounds[:-1], sums_of(sizes, bounds)
-        split = pieces.rows.split[leaders]
-        # A sequence stands for its first piece, which is a new row unless it opens an old one.
-        context.count(Count.ADDED, (~pieces.opens[leaders]).sum())
-        context.count(Count.MERGED, np.delete(pieces.opens, leaders).sum())
+        first_pieces, used = bounds[:-1], sums_of(sizes, bounds)
+        split = pieces.rows.split[first_pieces]
+        # A sequence counts as its first piece: an existing row if the piece starts one, and otherwise an added row.
+        context.count(Count.ADDED, (~pieces.is_first[first_pieces]).sum())
+        context.count(Count.MERGED, np.delete(pieces.is_first, first_pieces).sum())
         self._count_tokens(Tokens.PACKED, split, used, context)
         self._count_tokens(Tokens.PADDING, split, self.length - used, context)
-        items = {name: lists.widened(items_of(column)[1]) for name, column in pieces.rows.columns.items()}
+        items = {name: lists.widen(items_of(column)[1]) for name, column in pieces.rows.columns.items()}
         fills = {name: self._fill(name, items[name].type, context) for name in items}
         if self.options.segment_ids is not None:
-            segments = ranges(np.ones_like(leaders), np.diff(bounds))
+            segments = ranges(np.ones_like(first_pieces), np.diff(bounds))
             items[self.options.segment_ids] = number_array(np.repeat(segments, sizes))
         if self.options.positions is not None:
             items[self.options.positions] = number_array(ranges(np.zeros_like(sizes), sizes))
         fills |= dict.fromkeys(self._added, pa.scalar(0, pa.int64()))
-        columns = {name: lists.padded(each, used, self.length, fills[name]) for name, each in items.items()}
-        hidden = pieces.notes_of(bounds) | {
-            FIRST_ROW: number_array(pieces.rows.position[leaders]),
+        columns = {name: lists.pad(each, used, self.length, fills[name]) for name, each in items.items()}
+        hidden = pieces.hidden_lists(bounds) | {
+            FIRST_ROW: number_array(pieces.rows.position[first_pieces]),
             unpadded_length_name(self.stage.name): number_array(used),
         }
-        return Batch(columns, first + numbers[leaders], split, hidden=hidden)
+        return Batch(columns, first + numbers[first_pieces], split, hidden=hidden)
 
     def _fill(self, name: str, kind: pa.DataType, context: StepContext) -> pa.Scalar | None:
         if not self.options.pads:
@@ -213,3 +215,19 @@ class Pack(PrefixSumStep[models.Pack]):
     def _count_tokens(self, what: Tokens, splits: Indices, tokens: Indices, context: StepContext) -> None:
         for split in np.unique(splits).tolist():
             context.counter.count_tokens(self.stage, self.split_names[split], what, tokens[splits == split].sum())
+
+
+def _untrained_values(columns: Mapping[str, ColumnInfo]) -> dict[str, int]:
+    """Return the value that marks an untrained token in each loss mask and each column of labels."""
+    forms = {name: info.loss.form for name, info in columns.items() if info.loss}
+    return {name: _UNTRAINED[form] for name, form in forms.items() if form in _UNTRAINED}
+
+
+def _is_in_trained_sequence(pieces: Pieces, numbers: Indices, untrained: Mapping[str, int]) -> Mask:
+    """Return the pieces whose sequence has a trained token. `numbers` are their sequences, in ascending order."""
+    trained = np.zeros(len(numbers), np.bool_)
+    for name, value in untrained.items():
+        offsets, items = items_of(pieces.rows.columns[name])
+        trained |= sums_of(items.to_numpy(zero_copy_only=False) != value, offsets) > 0
+    bounds = run_offsets(numbers)
+    return np.repeat(sums_of(trained, bounds) > 0, np.diff(bounds))

@@ -1,4 +1,4 @@
-"""This is the `python` step."""
+"""The `python` step."""
 
 import time
 from collections.abc import Iterator
@@ -61,19 +61,20 @@ class Python(RowStep[str]):
             raise SpecError(f"a python step needs the name {ROW!r} for itself; give that column another name")
         if len(batch):
             for piece in batch.slices(batch.row_sizes()):
-                yield from self._children(piece, self._call(piece, context), context)
+                yield from self._to_batches(piece, self._call(piece, context), context)
 
     def _call(self, batch: Batch, context: StepContext) -> pa.Table:
         # A slice would be pickled with all of the array that it is cut from.
-        columns = {name: pa.concat_arrays([c]).cast(_ordinary(c.type)) for name, c in batch.columns.items()}
-        given, started = pa.record_batch({**columns, ROW: np.arange(len(batch))}), time.monotonic()
-        # A function that was slow the last time is worth a process, however small its input.
-        size = given.nbytes + int((context.state or 0) * MIN_OFFLOAD_BYTES)
-        result = offload(apply_function, self.function, given, size=size)
+        columns = {name: pa.concat_arrays([c]).cast(_to_small_type(c.type)) for name, c in batch.columns.items()}
+        arguments, started = pa.record_batch({**columns, ROW: np.arange(len(batch))}), time.monotonic()
+        # A function that was slow on the last batch goes to a helper process, however small its input.
+        size = arguments.nbytes + int((context.state or 0) * MIN_OFFLOAD_BYTES)
+        result = offload(apply_function, self.function, arguments, size=size)
         context.state = time.monotonic() - started
         return result
 
-    def _children(self, batch: Batch, result: pa.Table, context: StepContext) -> Iterator[Batch]:
+    def _to_batches(self, batch: Batch, result: pa.Table, context: StepContext) -> Iterator[Batch]:
+        """Count the dropped and added rows, and yield the function's result in the order of its parent rows."""
         parents = result[ROW].to_numpy().astype(np.int64) if len(result) else np.zeros(0, np.int64)
         counts = np.bincount(parents, minlength=len(batch))
         context.count(Count.FILTERED, (counts == 0).sum())
@@ -92,7 +93,7 @@ class Python(RowStep[str]):
     def _check_split_columns(
         self, batch: Batch, parents: Indices, columns: dict[str, pa.Array], context: StepContext
     ) -> None:
-        """Stop if the function has changed a column that the splits were decided from, which no plan can foresee."""
+        """Stop if the function has changed a column that decided the splits, which the planner cannot foresee."""
         for name in sorted(batch.columns.keys() & columns.keys() & set(context.planned.split_columns)):
             before, after = take(batch.columns[name], parents), columns[name]
             if (
@@ -106,10 +107,10 @@ class Python(RowStep[str]):
                 )
 
 
-def _ordinary(kind: pa.DataType) -> pa.DataType:
-    """Return the type as `pyarrow.array` would infer it. Several of Arrow's functions refuse its large twin."""
+def _to_small_type(kind: pa.DataType) -> pa.DataType:
+    """Return the type as `pyarrow.array` would infer it, since several Arrow functions refuse the large types."""
     if is_list(kind):
-        return pa.list_(_ordinary(kind.value_type))
+        return pa.list_(_to_small_type(kind.value_type))
     if pa.types.is_struct(kind):
-        return pa.struct([(field.name, _ordinary(field.type)) for field in kind])
+        return pa.struct([(field.name, _to_small_type(field.type)) for field in kind])
     return {STRING: pa.string(), BINARY: pa.binary()}.get(kind, kind)

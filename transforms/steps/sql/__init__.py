@@ -1,1 +1,1 @@
-"""The `derive`, `filter` and `require` steps evaluate SQL expressions."""
+"""The `derive`, `filter` and `require` steps, which evaluate SQL expressions with DuckDB."""

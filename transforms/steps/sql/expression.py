@@ -1,4 +1,4 @@
-"""An SQL expression is evaluated over a batch. A row on which it fails is a fault; its neighbours keep their values."""
+"""Evaluate an SQL expression over a batch. A row on which it fails gets an error; the others keep their values."""
 
 import contextlib
 import functools
@@ -23,12 +23,12 @@ from recordmill.transforms.sources.columns import ColumnUse
 from recordmill.transforms.steps.base.analysis import vocabulary_analysis
 from recordmill.transforms.steps.base.column import Column, refuse_untyped
 from recordmill.transforms.steps.sql.functions import SEED, define_draw, define_token_id, define_vocabulary_size
+from recordmill.transforms.steps.sql.raw_json import rewrite_to_json
 from recordmill.transforms.steps.sql.rewriting import Rewrite
 from recordmill.transforms.steps.sql.syntax import analyse
-from recordmill.transforms.steps.sql.written_json import with_written_json
 
-_EXPLAINED = 20
-"""For this many failing rows of a batch, DuckDB is asked for the cause."""
+_MAX_EXPLAINED = 20
+"""The number of failing rows in a batch for which DuckDB is asked for the cause."""
 _GROWTH = 4
 """Each piece of a batch has at most this many times the rows of the last."""
 
@@ -37,6 +37,8 @@ Evaluated = tuple[Batch, pa.Array, list[RowError]]
 
 
 class Expression:
+    """One SQL expression of the spec, parsed and ready to run on any thread."""
+
     def __init__(self, text: str, at: Location, spec: Spec) -> None:
         self.text, self.seed, self._decimal = text.strip(), spec.seed, spec.decimal
         self.syntax = analyse(self.text)
@@ -46,8 +48,8 @@ class Expression:
             if name not in spec.vocabularies:
                 raise SpecError(unknown("vocabulary", name, spec.vocabularies))
 
-    def copied(self, columns: Collection[str]) -> str | None:
-        """Return the column that the expression is, if it is nothing more."""
+    def copied_column(self, columns: Collection[str]) -> str | None:
+        """Return the column's name if the expression is just one of `columns`, and otherwise None."""
         names = self.use.resolve(columns)
         plain = len(names) == 1 and self.text.casefold() in (names[0].casefold(), f'"{names[0].casefold()}"')
         return names[0] if plain and names[0] in columns else None
@@ -63,37 +65,37 @@ class Expression:
 
     def evaluate(self, batch: Batch, artifacts: Mapping[str, Any]) -> Iterator[Evaluated]:
         """Evaluate the expression over a batch, in pieces whose results are of a bounded size."""
-        if name := self.copied(batch.columns):
+        if name := self.copied_column(batch.columns):
             yield batch, batch.columns[name], []
             return
         if self.syntax.problem:
             raise SpecError(self.syntax.problem)
         names = self.use.resolve(batch.columns)
         for name in names:
-            if twins := [other for other in names if other != name and other.casefold() == name.casefold()]:
-                raise SpecError(f"SQL cannot tell {name!r} from {twins[0]!r}; derive one under another name first")
-        for piece in batch.unshare_in_slices([name for name in names if name.lower() not in self.syntax.only_picked]):
-            yield from self._in_pieces(piece, names, artifacts)
+            if same_names := [other for other in names if other != name and other.casefold() == name.casefold()]:
+                raise SpecError(f"SQL cannot tell {name!r} from {same_names[0]!r}; derive one under another name first")
+        for piece in batch.unshare_in_slices([name for name in names if name.lower() not in self.syntax.indexed_only]):
+            yield from self._evaluate_in_pieces(piece, names, artifacts)
 
-    def _in_pieces(self, batch: Batch, names: list[str], artifacts: Mapping[str, Any]) -> Iterator[Evaluated]:
-        check = functools.cache(lambda: self._of_no_rows(*self._bound(batch.take(slice(0)), names, artifacts)))
+    def _evaluate_in_pieces(self, batch: Batch, names: list[str], artifacts: Mapping[str, Any]) -> Iterator[Evaluated]:
+        check = functools.cache(lambda: self._check_query(*self._prepare_query(batch.take(slice(0)), names, artifacts)))
         if not len(batch):
             yield batch, check(), []
             return
         start, rows = 0, len(batch)
         if shared := [column for column in map(batch.column, names) if is_shared(column)]:
-            # A slice may be as long as its list, so the first piece allows for that. The results then set the pace.
+            # A slice may be as long as its list, so the first piece allows for that. Later ones go by the results.
             rows = batches.BATCH_BYTES // sum(int(unshared_sizes(column).max(initial=1)) for column in shared) + 1
         while start < len(batch):
             piece = batch if rows >= len(batch) and not start else batch.take(slice(start, start + rows))
             try:
-                values, row_errors = self._evaluate(*self._bound(piece, names, artifacts), check)
+                values, row_errors = self._evaluate(*self._prepare_query(piece, names, artifacts), check)
             except DuckError as error:
                 # TRY does not catch every error. Halving the piece finds the row.
                 if rows := len(piece) // 2:
                     continue
                 values = pa.nulls(1, check().type)
-                row_errors = row_errors_at(np.arange(1), Reason.EXPRESSION_FAILED, self._failure(error))
+                row_errors = row_errors_at(np.arange(1), Reason.EXPRESSION_FAILED, self._describe_failure(error))
             if len(values) != len(piece):
                 check()  # An aggregate would look like a result that was cut short.
                 piece = piece.take(slice(len(values)))
@@ -101,18 +103,20 @@ class Expression:
             start += len(piece)
             rows = min(_GROWTH * rows, len(piece) * batches.BATCH_BYTES // (values.nbytes + 1)) + 1
 
-    def prepared(self, names: list[str], batch: Batch, columns: dict[str, pa.Array]) -> str:
-        """Return the SQL to run over the named columns, and add to `columns` what it needs besides."""
+    def prepare_sql(self, names: list[str], batch: Batch, columns: dict[str, pa.Array]) -> str:
+        """Return the SQL to run over the named columns, and add the seed to `columns` if the query needs it."""
         if self.syntax.seeded or not names:
             columns[SEED] = number_array(np.full(len(batch), self.seed))
         if self.syntax.draws:
             define_draw(self.seed, self._decimal)
-        return self._sql_for([batch.column(name) for name in names])
+        return self._rewrite([batch.column(name) for name in names])
 
-    def _bound(self, batch: Batch, names: list[str], artifacts: Mapping[str, Any]) -> tuple[str, dict[str, pa.Array]]:
+    def _prepare_query(
+        self, batch: Batch, names: list[str], artifacts: Mapping[str, Any]
+    ) -> tuple[str, dict[str, pa.Array]]:
         """Return the SQL and the columns of a query, and define the functions that it calls."""
         columns = {name: batch.column(name) for name in names}
-        sql = self.prepared(names, batch, columns)
+        sql = self.prepare_sql(names, batch, columns)
         if self.syntax.vocabularies:
             define_vocabulary_size(
                 {name: artifacts[vocabulary_analysis(name)].id_count for name in self.syntax.vocabularies}
@@ -124,25 +128,25 @@ class Expression:
     def _evaluate(
         self, sql: str, columns: dict[str, pa.Array], check: Callable[[], pa.Array]
     ) -> tuple[pa.Array, list[RowError]]:
-        """Return the values and faults of the first rows. `check` raises an error that lies in the spec."""
+        """Return the values and errors of as many leading rows as fit. `check` raises if the spec is at fault."""
         try:
-            return _values_of([self], [sql], columns)[0], []
+            return _query_values([self], [sql], columns)[0], []
         except DuckError:
             check()
             return self._evaluate_failing(sql, columns)
 
-    def _of_no_rows(self, sql: str, columns: Mapping[str, pa.Array]) -> pa.Array:
-        """Return the result for columns without rows. An error there lies in the spec, and any other in a row."""
+    def _check_query(self, sql: str, columns: Mapping[str, pa.Array]) -> pa.Array:
+        """Run the query on no rows. An error there is a mistake in the spec, and not in a row."""
         try:
             _refuse_aggregates([self.text], columns)
             return query(sql, columns)
         except DuckError as error:
-            raise SpecError(_advise(describe_error(error))) from None
+            raise SpecError(_add_advice(describe_error(error))) from None
 
-    def _failure(self, error: DuckError) -> str:
+    def _describe_failure(self, error: DuckError) -> str:
         return f"`{self.text}` failed: {describe_error(error)}"
 
-    def _sql_for(self, columns: Collection[pa.Array]) -> str:
+    def _rewrite(self, columns: Collection[pa.Array]) -> str:
         """Return the text after the rewrites that these columns need."""
         rewrites = Rewrite.NONE
         if any("string" in str(column.type) for column in columns):
@@ -150,18 +154,19 @@ class Expression:
         if any(map(is_shared, columns)):
             rewrites |= Rewrite.SLICES
         sql = self.syntax.rewritten.get(rewrites, self.text)
-        return with_written_json(sql) if any(has_raw_json(column.type) for column in columns) else sql
+        return rewrite_to_json(sql) if any(has_raw_json(column.type) for column in columns) else sql
 
     def _evaluate_failing(self, sql: str, columns: dict[str, pa.Array]) -> tuple[pa.Array, list[RowError]]:
+        """Evaluate under TRY, so that a failing row gets null and an error."""
         [attempts] = query_first_rows([f"TRY({{'value': (\n{sql}\n)}})"], columns)
         failed = np.flatnonzero(mask_of(attempts.is_null()))
 
         def describe(row: int) -> str:
             try:
-                if failed.searchsorted(row) < _EXPLAINED:
+                if failed.searchsorted(row) < _MAX_EXPLAINED:
                     query(sql, {name: column[row : row + 1] for name, column in columns.items()})
             except DuckError as error:
-                return self._failure(error)
+                return self._describe_failure(error)
             return f"`{self.text}` failed on this row"
 
         return attempts.flatten()[0], row_errors_at(failed, Reason.EXPRESSION_FAILED, describe)
@@ -176,22 +181,25 @@ def evaluate_together(expressions: Sequence[Expression], batch: Batch) -> list[p
         return None
     texts = []
     for expression, names in zip(expressions, reads, strict=True):
-        if expression.copied(batch.columns):
+        if expression.copied_column(batch.columns):
             return None
-        texts.append(expression.prepared(names, batch, columns))
+        texts.append(expression.prepare_sql(names, batch, columns))
     try:
         if not len(batch):
             _refuse_aggregates([expression.text for expression in expressions], columns)
-        results = _values_of(expressions, texts, columns)
+        results = _query_values(expressions, texts, columns)
     except DuckError:
         return None
     return results if all(len(values) == len(batch) for values in results) else None
 
 
-def _values_of(
+def _query_values(
     expressions: Sequence[Expression], texts: Sequence[str], columns: Mapping[str, pa.Array]
 ) -> list[pa.Array]:
-    """Return the values of the first rows. Arrow takes an outermost `log1p`, for which DuckDB would call Python."""
+    """Return the values of as many leading rows as fit.
+
+    Arrow computes an outermost `log1p`, for which DuckDB would call Python.
+    """
     arguments = [expression.syntax.log1p_of for expression in expressions]
     if any(arguments) and len(next(iter(columns.values()))):
         with contextlib.suppress(DuckError):
@@ -217,7 +225,7 @@ def _token_id(artifacts: Mapping[str, Any], vocabulary: str, token: str, is_requ
     return index
 
 
-def _advise(message: str) -> str:
+def _add_advice(message: str) -> str:
     if "aggregate" in message.lower() or "unnest" in message.lower():
         return (
             "aggregates and unnest are not allowed, since each row has one value; for figures of a whole column see "

@@ -1,4 +1,4 @@
-"""The SQL functions that depend on the spec are defined here: `draw`, `vocabulary_size` and `token_id`."""
+"""The SQL functions that depend on the spec: `draw`, `vocabulary_size` and `token_id`."""
 
 import threading
 from collections.abc import Mapping
@@ -19,13 +19,13 @@ _local = threading.local()
 
 
 def draw(seed: int, *arguments: pa.Array, decimal: str = ".") -> np.ndarray:
-    """Return a number in [0, 1) for each row. It follows from the seed and the values alone, and must never change."""
+    """Return a number in [0, 1) for each row, from the seed and the values alone. No release may change it."""
     hashes = hash_keys(_SALT, (fingerprints(_without_decimals(column), decimal) for column in arguments))
     return uniform(seed, hashes)
 
 
 def define_draw(seed: int, decimal: str) -> None:
-    """Have `draw` use this seed on this thread's connection."""
+    """Define `draw` with this seed on this thread's connection."""
     if getattr(_local, "settings", None) == (seed, decimal):
         return
     if hasattr(_local, "settings"):
@@ -44,7 +44,7 @@ def define_vocabulary_size(sizes: Mapping[str, int]) -> None:
 
 
 def define_token_id(ids: Mapping[tuple[str, str], int]) -> None:
-    """Have `token_id` give these ids, each for a vocabulary and a token."""
+    """Define `token_id` with the id of each pair of a vocabulary and a token."""
     cases = " ".join(
         f"WHEN name = {_literal(name)} AND token = {_literal(token)} THEN {index}"
         for (name, token), index in ids.items()
@@ -53,7 +53,7 @@ def define_token_id(ids: Mapping[tuple[str, str], int]) -> None:
 
 
 def _define(name: str, definition: str) -> None:
-    """Create a macro on this thread's connection, unless it is already there as it should be."""
+    """Create a macro on this thread's connection, unless it already has this definition."""
     macros = vars(_local).setdefault("macros", {})
     if macros.get(name) != definition:
         connection().execute(f"CREATE OR REPLACE TEMP MACRO {name}{definition}").fetchall()

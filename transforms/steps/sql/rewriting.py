@@ -28,24 +28,24 @@ _PICKS = {"len", "length", "array_length", "list_extract", "array_extract", "lis
 class Rewrite(Flag):
     NONE = 0
     TEXT = auto()
-    """This is needed where a column holds text."""
+    """Safe comparisons and casts, for a query with a column of text."""
     SLICES = auto()
-    """This is needed where a column is shared."""
+    """Slices that copy only their items, for a query with a shared column."""
 
 
-def variants(text: str, root: Node) -> dict[Rewrite, str]:
+def rewrite_variants(text: str, root: Node) -> dict[Rewrite, str]:
     """Return the text after each combination of rewrites, or nothing if no rewrite would touch it."""
-    if not any(_compared_text(node) or _is_zoned_cast(node) or _is_slice(node) for node in nodes_in(root)):
+    if not any(_compares_text(node) or _is_zoned_cast(node) or _is_slice(node) for node in nodes_in(root)):
         return {}
     found = {}
     for rewrites in (Rewrite.TEXT, Rewrite.SLICES, Rewrite.TEXT | Rewrite.SLICES):
         tree, changed = parse(text), False
         for node in reversed(nodes_in(expression_of(tree))):
-            if Rewrite.TEXT in rewrites and _compared_text(node):
+            if Rewrite.TEXT in rewrites and _compares_text(node):
                 _replace(node, _as_numbers(node))
                 changed = True
             elif Rewrite.TEXT in rewrites and _is_zoned_cast(node):
-                node["child"] = _fill("_with_sure_zone(a)", a=node["child"])
+                node["child"] = _from_template("_with_sure_zone(a)", a=node["child"])
                 changed = True
             elif Rewrite.SLICES in rewrites and _is_slice(node):
                 _replace(node, _item_by_item(node))
@@ -55,8 +55,8 @@ def variants(text: str, root: Node) -> dict[Rewrite, str]:
     return found
 
 
-def only_picked(root: Node) -> frozenset[str]:
-    """Return the columns, in lower case, that can stay shared: DuckDB is never asked to go through them whole."""
+def indexed_only(root: Node) -> frozenset[str]:
+    """Return the columns, in lower case, that are only indexed, sliced or measured, and so can stay shared."""
     whole_uses: Counter[str] = Counter()
     for node in nodes_in(root):
         names = [*node.get("column_names", ())[:1], node.get("catalog"), node.get("schema")]
@@ -68,7 +68,7 @@ def only_picked(root: Node) -> frozenset[str]:
     return frozenset(name for name, count in whole_uses.items() if not count)
 
 
-def _compared_text(node: Node) -> bool:
+def _compares_text(node: Node) -> bool:
     """Return whether a node compares something that may be text with something that may be a number."""
     is_nullif = function_of(node) == "nullif" and "schema" not in node
     if not (is_nullif or node["type"] in _EQUALITIES or node["type"] in ("COMPARE_IN", "COMPARE_NOT_IN")):
@@ -96,18 +96,18 @@ def _as_numbers(node: Node) -> Node:
     if node["type"] in _EQUALITIES:
         return {**node, "left": _number_like(first, others[0]), "right": _number_like(others[0], first)}
     if function_of(node) == "nullif":
-        is_equal = _equal(_fill("_first"), others[0])
-        return _fill("[CASE WHEN a THEN NULL ELSE _first END FOR _first IN [b]][1]", a=is_equal, b=first)
+        is_equal = _equal(_from_template("_first"), others[0])
+        return _from_template("[CASE WHEN a THEN NULL ELSE _first END FOR _first IN [b]][1]", a=is_equal, b=first)
     if all(other["class"] == "CONSTANT" for other in others):
         numbers = [other for kind in ("NUMERIC", "INTEGER") for other in others if _literal_kind(other) == kind]
         return {**node, "children": [_number_like(first, numbers[0]), *others]}
-    any_equal = {**_fill("a OR b"), "children": [_equal(first, other) for other in others]}
+    any_equal = {**_from_template("a OR b"), "children": [_equal(first, other) for other in others]}
     any_equal = any_equal if len(others) > 1 else any_equal["children"][0]
-    return any_equal if node["type"] == "COMPARE_IN" else _fill("NOT a", a=any_equal)
+    return any_equal if node["type"] == "COMPARE_IN" else _from_template("NOT a", a=any_equal)
 
 
 def _equal(left: Node, right: Node) -> Node:
-    return _fill("a = b", a=_number_like(left, right), b=_number_like(right, left))
+    return _from_template("a = b", a=_number_like(left, right), b=_number_like(right, left))
 
 
 def _number_like(operand: Node, other: Node) -> Node:
@@ -115,8 +115,8 @@ def _number_like(operand: Node, other: Node) -> Node:
         return operand
     # A macro repeats its argument, so one inside another would grow exponentially unless it is bound once.
     if any(function_of(node) == "_number_like" for node in nodes_in(operand)):
-        return _fill("[_number_like(_text, b) FOR _text IN [a]][1]", a=operand, b=other)
-    return _fill("_number_like(a, b)", a=operand, b=other)
+        return _from_template("[_number_like(_text, b) FOR _text IN [a]][1]", a=operand, b=other)
+    return _from_template("_number_like(a, b)", a=operand, b=other)
 
 
 def _is_zoned_cast(node: Node) -> bool:
@@ -137,17 +137,17 @@ def _is_slice(node: Node) -> bool:
 def _item_by_item(node: Node) -> Node:
     items, first, last = children_of(node)
     # The parser spells a bound that is left out as an empty list.
-    first = _fill("1") if function_of(first) == "list_value" else first
-    last = _fill("-1") if function_of(last) == "list_value" else last
-    return _fill("_slice_of_shared(a, b, c)", a=items, b=first, c=last)
+    first = _from_template("1") if function_of(first) == "list_value" else first
+    last = _from_template("-1") if function_of(last) == "list_value" else last
+    return _from_template("_slice_of_shared(a, b, c)", a=items, b=first, c=last)
 
 
-def _fill(template: str, **parts: Node) -> Node:
-    """Return the tree of a template, with `parts` in place of the columns of those names."""
+def _from_template(template: str, **nodes: Node) -> Node:
+    """Return the tree of a template, with `nodes` in place of the columns of those names."""
     root = expression_of(parse(template))
     for node in nodes_in(root):
-        if (name := column_of(node)) in parts:
-            _replace(node, parts[str(name)])
+        if (name := column_of(node)) in nodes:
+            _replace(node, nodes[str(name)])
     return root
 
 

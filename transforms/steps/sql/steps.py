@@ -1,4 +1,4 @@
-"""These are the `derive`, `filter` and `require` steps."""
+"""The `derive`, `filter` and `require` steps."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -24,10 +24,9 @@ from recordmill.transforms.steps.base.fields import NO_PATHS, Paths
 from recordmill.transforms.steps.base.node import ReadAs
 from recordmill.transforms.steps.base.scope import Scope
 from recordmill.transforms.steps.base.step import FusableStep, RowEffect, Step, changed
+from recordmill.transforms.steps.sql.column_info import infer_info
 from recordmill.transforms.steps.sql.expression import Evaluated, Expression, evaluate_together
 from recordmill.transforms.steps.sql.fields import trace_expression
-from recordmill.transforms.steps.sql.ids import with_kept_ids
-from recordmill.transforms.steps.sql.loss import derived_info
 
 
 class _SqlStep(FusableStep[str]):
@@ -48,7 +47,7 @@ class _SqlStep(FusableStep[str]):
         for name in syntax.vocabularies:
             # `vocabulary_size` changes whenever a vocabulary grows, and `token_id` does not.
             scope.use_vocabulary(name, reports_misses=len(syntax.vocabularies) == len(syntax.tokens))
-        if expression.copied([column.name for column in columns]):
+        if expression.copied_column([column.name for column in columns]):
             self._bind_result(scope, Origin.COPY, columns, columns[0].paths)
             return
         is_nested = any(map(scope.may_have_fields, columns))
@@ -65,23 +64,27 @@ class _SqlStep(FusableStep[str]):
 
     def _evaluate(self, batch: Batch, context: StepContext) -> Iterable[Evaluated]:
         """Evaluate the expression, unless an earlier step's query has done so for these very rows."""
-        states = context.bundle.states
-        rows, values = states.pop(self.stage, (None, None))
-        if rows is not batch.position and self._fused:
-            stages, expressions = zip(*self._fused, strict=True)
-            # If the shared query fails, None tells each of its steps not to try again.
-            values, *others = evaluate_together([self.expression, *expressions], batch) or [None] * (len(stages) + 1)
-            states.update({stage: (batch.position, each) for stage, each in zip(stages, others, strict=True)})
-        elif rows is not batch.position:
-            values = None
+        rows, values = context.bundle.states.pop(self.stage, (None, None))
+        if rows is not batch.position:
+            values = self._evaluate_fused(batch, context) if self._fused else None
         return self.expression.evaluate(batch, context.bundle.artifacts) if values is None else [(batch, values, [])]
+
+    def _evaluate_fused(self, batch: Batch, context: StepContext) -> pa.Array | None:
+        """Run the fused query. Return this step's values, and leave the later steps' values in their states.
+
+        If the query fails, all values are None, and each step evaluates its own expression.
+        """
+        stages, expressions = zip(*self._fused, strict=True)
+        values, *later = evaluate_together([self.expression, *expressions], batch) or [None] * (len(stages) + 1)
+        context.bundle.states.update({stage: (batch.position, each) for stage, each in zip(stages, later, strict=True)})
+        return values
 
 
 class Derive(_SqlStep):
     """Add or replace one column."""
 
     def __init__(self, options: str, at: Location, spec: Spec, column: str | None = None) -> None:
-        """The `column` is by default the key under which the spec has the expression."""
+        """`column` defaults to the expression's key in the spec."""
         super().__init__(options, at, spec)
         self.column = str(at[-1]) if column is None else column
         self.stage = replace(self.stage, name=f"{self.stage.name} {at[-1]}")
@@ -96,8 +99,7 @@ class Derive(_SqlStep):
         return steps
 
     def _bind_result(self, scope: Scope, origin: Origin, columns: Sequence[Column], paths: Paths) -> None:
-        text, infos = self.expression.text, {column.name: column.info for column in columns}
-        info = columns[0].info if origin is Origin.COPY else with_kept_ids(derived_info(text, infos), text, infos)
+        info = columns[0].info if origin is Origin.COPY else infer_info(self.expression.text, columns)
         scope.write(self.column, origin, *columns, info=info, paths=paths)
 
     def describe(self, reads: Sequence[ColumnUse]) -> str:

@@ -1,11 +1,10 @@
-"""DuckDB's own syntax tree tells what an SQL expression reads, and whether it is allowed."""
+"""Find what an SQL expression reads, and whether it is allowed, from DuckDB's syntax tree."""
 
 import re
 from dataclasses import dataclass, field
 
 from recordmill.transforms.steps.sql import rewriting
 from recordmill.transforms.steps.sql.functions import SEED
-from recordmill.transforms.steps.sql.mistakes import find_mistake
 from recordmill.transforms.steps.sql.tree import (
     Node,
     children_of,
@@ -37,14 +36,22 @@ _NUMBER_TYPE = re.compile(r"DOUBLE.*|FLOAT\d*|REAL|DEC(IMAL)?|NUMERIC|U?(TINY|SM
 _KEEP_NUMBERS = {"trim", "ltrim", "rtrim", "nullif", "OPERATOR_COALESCE"}
 _TOO_DEEP = "this SQL is nested too deeply to handle; derive parts of it as columns of their own first"
 _PLAIN_SELECT = {"type", "cte_map", "select_list", "from_table", "aggregate_handling"}
+_EXTRACTS = {"array_extract", "list_extract", "list_element"}
+_HASHED_SEED = (
+    "hash(_seed, ...) gives the same or related rows for every seed; use draw instead, as in `draw(user) < 0.1` for a "
+    "tenth of the users, or `floor(draw(user) * n)` for one of n"
+)
+_INDEX_ZERO = "SQL counts from 1, so the index 0 finds nothing; write 1 for the first item, as in `items[1]`"
 
 
 @dataclass
 class Syntax:
-    """`problem` is why the text cannot be used as SQL. It may still be the name of a column."""
+    """What an expression's text shows, without any data."""
 
     problem: str | None = None
+    """Why the text cannot be used as SQL. It may still be the name of a column."""
     refs: list[str] = field(default_factory=list)
+    """The names of the columns that it reads."""
     ordered: list[str] = field(default_factory=list)
     """The columns whose values are compared by order."""
     cast: list[str] = field(default_factory=list)
@@ -57,7 +64,7 @@ class Syntax:
     draws: bool = False
     mistake: str | None = None
     """Why a build refuses it, though it runs. A stored version that has it is still served."""
-    only_picked: frozenset[str] = frozenset()
+    indexed_only: frozenset[str] = frozenset()
     """The columns, in lower case, of which it takes only items, slices or the length."""
     rewritten: dict[rewriting.Rewrite, str] = field(default_factory=dict)
     """The text after each combination of rewrites that changes it."""
@@ -66,6 +73,7 @@ class Syntax:
 
 
 def analyse(text: str) -> Syntax:
+    """Parse an expression. Invalid SQL raises nothing, but sets `Syntax.problem`."""
     if text.isidentifier() and text.lower() not in {"true", "false", "null", SEED, *_CLOCK}:
         return Syntax(refs=[text])
     try:
@@ -93,16 +101,16 @@ def _analyse(text: str) -> Syntax:
     _visit(root, frozenset(), syntax)
     syntax.refs = list(dict.fromkeys(syntax.refs))
     if not syntax.problem:
-        syntax.mistake = find_mistake(root)
-        syntax.only_picked = rewriting.only_picked(root)
-        syntax.rewritten = rewriting.variants(text, root)
+        syntax.mistake = _find_mistake(root)
+        syntax.indexed_only = rewriting.indexed_only(root)
+        syntax.rewritten = rewriting.rewrite_variants(text, root)
         is_plain_call = function_of(root) == "log1p" and "schema" not in root and len(root.get("arguments", ())) == 1
         if is_plain_call and not syntax.rewritten:
             syntax.log1p_of = to_sql(root["arguments"][0]["expression"])
     return syntax
 
 
-def _names(root: Node) -> set[str]:
+def _parameter_names(root: Node) -> set[str]:
     return {node["column_names"][0].lower() for node in nodes_in(root) if node["class"] == "COLUMN_REF"}
 
 
@@ -114,7 +122,7 @@ def _visit(node: Node, bound: frozenset[str], syntax: Syntax) -> None:
         syntax.problem = _REFUSED_CLASSES[kind]
         return
     if kind == "LAMBDA" and node["expr"]["class"] != "CONSTANT":  # `column -> 'key'` is JSON's arrow.
-        _visit(node["expr"], bound | _names(node["lhs"]), syntax)
+        _visit(node["expr"], bound | _parameter_names(node["lhs"]), syntax)
         return
     if kind == "LAMBDA" and node.get("syntax_type") == "LAMBDA_KEYWORD":
         return
@@ -156,3 +164,35 @@ def _visit(node: Node, bound: frozenset[str], syntax: Syntax) -> None:
             syntax.cast.append(column)
     for child in children:
         _visit(child, bound, syntax)
+
+
+def _find_mistake(root: Node) -> str | None:
+    """Find SQL that runs without an error but is never what was meant. Return advice on it, or None."""
+    for node in nodes_in(root):
+        if function_of(node) == "hash" and any(SEED in (column_of(n), n.get("schema")) for n in nodes_in(node)):
+            return _HASHED_SEED
+        if _takes_item_zero(node):
+            return _INDEX_ZERO
+    return None
+
+
+def _takes_item_zero(node: Node) -> bool:
+    if not (_is_extract(node) or function_of(node) == "split_part"):
+        return False
+    operands = list(children_of(node))
+    is_zero = any(index.get("literal") == {"kind": "INTEGER", "text": "0"} for index in operands[-1:])
+    return is_zero and not (_is_extract(node) and _may_have_key_zero(operands[0]))
+
+
+def _is_extract(node: Node) -> bool:
+    return node["type"] == "ARRAY_EXTRACT" or function_of(node) in _EXTRACTS
+
+
+def _may_have_key_zero(node: Node) -> bool:
+    """Return whether a value is JSON, which counts from 0, or a map. Columns hold those as text and as lists."""
+    if node["class"] == "CAST":
+        return str(node.get("type_expr", {}).get("type_name")).upper() in ("JSON", "MAP")
+    if _is_extract(node) or node["type"] == "STRUCT_EXTRACT":
+        return any(map(_may_have_key_zero, children_of(node)))
+    is_arrow = node["class"] == "LAMBDA"
+    return is_arrow or function_of(node) in ("json", "json_extract", "to_json", "map", "map_concat", "map_from_entries")

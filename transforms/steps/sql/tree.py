@@ -1,4 +1,4 @@
-"""DuckDB gives the syntax tree of an expression as JSON, and turns such a tree back into SQL."""
+"""Parse SQL into DuckDB's JSON syntax tree, walk that tree, and turn it back into SQL."""
 
 import functools
 import json
@@ -11,7 +11,7 @@ from recordmill.transforms.rows.duckdb_queries import connection
 
 Node = dict[str, Any]
 
-_MOST_DEPTH = 100
+_MAX_DEPTH = 100
 """This many levels of JSON are well within what DuckDB reads back."""
 _SELF_CONTAINED = {"FUNCTION", "CASE", "CAST", "COMPARISON", "CONJUNCTION", "OPERATOR"}
 
@@ -34,7 +34,7 @@ def read_only_tree(text: str) -> Node:
 
 def to_sql(root: Node) -> str:
     """Return the text of an expression. DuckDB takes only shallow trees, so deep parts are written on their own."""
-    parts: dict[str, str] = {}
+    subtrees: dict[str, str] = {}
     prefix = f"_part_{uuid.uuid4().hex}_"
 
     def shallow(value: Any, depth: int) -> Any:
@@ -42,16 +42,16 @@ def to_sql(root: Node) -> str:
             return [shallow(each, depth + 1) for each in value]
         if not isinstance(value, dict):
             return value
-        if depth > _MOST_DEPTH and value.get("class") in _SELF_CONTAINED and "alias" not in value:
-            name = f"{prefix}{len(parts)}_"
-            parts[name] = f"({to_sql(value)})"
+        if depth > _MAX_DEPTH and value.get("class") in _SELF_CONTAINED and "alias" not in value:
+            name = f"{prefix}{len(subtrees)}_"
+            subtrees[name] = f"({to_sql(value)})"
             return expression_of(parse(name))
         return {key: shallow(each, depth + 1) for key, each in value.items()}
 
     tree = parse("1")
     tree["statements"][0]["node"]["select_list"] = [shallow(root, 0)]
     select = connection().execute("SELECT json_deserialize_sql($1)", [json.dumps(tree)]).fetchall()[0][0]
-    return re.sub(rf"{prefix}\d+_", lambda found: parts[found[0]], str(select).removeprefix("SELECT "))
+    return re.sub(rf"{prefix}\d+_", lambda found: subtrees[found[0]], str(select).removeprefix("SELECT "))
 
 
 def children_of(value: Any) -> Iterator[Node]:
@@ -79,5 +79,5 @@ def function_of(node: Node) -> str:
 
 
 def column_of(node: Node) -> str | None:
-    """Return the column that a node is, if it is nothing more."""
+    """Return the column's name if a node is just a column, and otherwise None."""
     return node["column_names"][0] if node["class"] == "COLUMN_REF" and len(node["column_names"]) == 1 else None

@@ -1,5 +1,6 @@
-"""`group` and `window` both put the rows of each key in order, and turn their other columns into lists."""
+"""What `group` and `window` share: both sort the rows of each key, and turn the other columns into lists."""
 
+from collections.abc import Mapping
 from typing import TypeVar
 
 import pyarrow as pa
@@ -8,7 +9,7 @@ from recordmill.schemas import steps as models
 from recordmill.schemas.errors import Location, SpecError
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.spec import Spec
-from recordmill.transforms.kernels.arrays import Indices, is_text, number_array
+from recordmill.transforms.kernels.arrays import Indices, is_text, list_array, number_array, take
 from recordmill.transforms.kernels.sorting import sort_keys
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.row_errors import row_errors_at
@@ -23,7 +24,7 @@ from recordmill.transforms.steps.base.step import KeyedStep, RowEffect
 Options = TypeVar("Options", bound=models.Group | models.Window)
 
 
-class GatheringStep(KeyedStep[Options]):
+class GroupingStep(KeyedStep[Options]):
     """The base of `group` and `window`."""
 
     effect = RowEffect.MERGED
@@ -32,7 +33,9 @@ class GatheringStep(KeyedStep[Options]):
         super().__init__(options, at, spec)
         self.key = tuple(options.by)
         features = spec.all_features.items()
-        self.numbers = {spec.column_of(name) for name, f in features if f.value_type not in ("string", "bytes")}
+        self._numeric_columns = {
+            spec.column_of(name) for name, feature in features if feature.value_type not in ("string", "bytes")
+        }
 
     def bind(self, scope: Scope) -> None:
         for name in self.options.by:
@@ -40,20 +43,25 @@ class GatheringStep(KeyedStep[Options]):
         for column in [scope.read(name, "order_by") for name in self.options.order_by]:
             refuse_untyped(column)
 
-    def with_keys(self, batch: Batch, context: StepContext) -> Batch:
+    def reject_missing_keys(self, batch: Batch, context: StepContext) -> Batch:
         """Reject the rows whose whole key is missing, since nothing says that they belong together."""
         rows = missing_keys(key_columns(batch, self.key))
         message = f"the key {', '.join(self.key)} is missing; to drop such rows, put a `filter` before this step"
         return context.reject(batch, row_errors_at(rows, Reason.MISSING_VALUE, message))
 
-    def in_order(self, table: pa.Table, hashes: Indices | None = None) -> tuple[Batch, Indices, Indices]:
-        """Return a table's rows, an order that puts each key's together and in sequence, and the keys' offsets."""
+    def sort_rows(self, table: pa.Table, hashes: Indices | None = None) -> tuple[Batch, Indices, Indices]:
+        """Return a table's rows, the order that sorts them by key and then `order_by`, and each key's offset in it."""
         batch = Batch.from_table(table)
         if nested := [name for name in self.options.order_by if pa.types.is_nested(batch.column(name).type)]:
             raise SpecError(f"cannot order by {nested[0]!r}, which holds more than one value", (*self.at, "order_by"))
-        for name in self.numbers.intersection(self.options.order_by):
+        for name in self._numeric_columns.intersection(self.options.order_by):
             if is_text(batch.columns[name].type):
                 raise SpecError(f"{name!r} is still text here, so 10 would come before 9; cast it to a number first")
         order_by = [key for name in self.options.order_by for key in sort_keys(batch.columns[name])]
         keys = [number_array(batch.split), *key_columns(batch, self.key)]
         return batch, *find_groups(batch, keys_of(table) if hashes is None else hashes, keys, order_by)
+
+
+def gather_lists(columns: Mapping[str, pa.Array], rows: Indices, offsets: Indices) -> dict[str, pa.Array]:
+    """Take `rows` from each column, and cut them into lists at `offsets`."""
+    return {name: list_array(offsets, take(column, rows)) for name, column in columns.items()}

@@ -1,4 +1,4 @@
-"""SQL's `to_json` gives a chat's objects as they were written, and not the fields in which they travel."""
+"""Make SQL's `to_json` return a chat's objects as the source wrote them, and not as their typed fields."""
 
 import functools
 import json
@@ -15,9 +15,9 @@ _MAKE_JSON = {"to_json", "json_quote", "array_to_json", "row_to_json", "json_obj
 _local = threading.local()
 
 
-def with_written_json(sql: str) -> str:
-    """Return the SQL for columns whose objects carry their text, and define the function that it calls."""
-    rewritten = _rewritten(sql)
+def rewrite_to_json(sql: str) -> str:
+    """Rewrite SQL over columns that carry raw JSON, and define the function that it then calls."""
+    rewritten = _wrap_json_calls(sql)
     if rewritten != sql and not hasattr(_local, "is_defined"):
         connection().create_function(_FUNCTION, _as_written, ["VARCHAR"], "VARCHAR")
         _local.is_defined = True
@@ -25,7 +25,7 @@ def with_written_json(sql: str) -> str:
 
 
 @functools.lru_cache(maxsize=256)
-def _rewritten(sql: str) -> str:
+def _wrap_json_calls(sql: str) -> str:
     if "json" not in sql.lower():
         return sql
     root = expression_of(parse(sql))
@@ -47,14 +47,14 @@ def makes_json(node: Node) -> bool:
 
 def _as_written(text):  # type: ignore[no-untyped-def]  # DuckDB would read annotations as SQL types.
     value = parse_json_or_text(text)
-    restored = _without_texts(value)
+    restored = _restore_objects(value)
     return text if restored == value else json.dumps(restored, ensure_ascii=False, separators=(",", ":"))
 
 
-def _without_texts(value: Any) -> Any:
-    """Return a value in which each object that carries its text is as written. Other objects keep their nulls."""
+def _restore_objects(value: Any) -> Any:
+    """Replace each object that carries its raw JSON by what that holds. Other objects keep their nulls."""
     if isinstance(value, list):
-        return [_without_texts(item) for item in value]
+        return [_restore_objects(item) for item in value]
     if not isinstance(value, dict) or RAW_JSON in value:
         return restore_raw_json(value)
-    return {key: _without_texts(item) for key, item in value.items()}
+    return {key: _restore_objects(item) for key, item in value.items()}
