@@ -66,7 +66,7 @@ def test_positions_are_uniform_and_fates_are_80_10_10(mill):
     assert len(fates) > 950 and max(fates) < 1000 and max(fates.values()) < 20
 
 
-def test_draws_follow_the_seed_and_the_place_but_not_the_batches(mill, monkeypatch):
+def test_draws_follow_the_seed_and_the_position_but_not_the_batches(mill, monkeypatch):
     source = write_rows(mill, [{"ids": list(range(5, 105)), "copy": [1, 2, 3]}] * 30)
     spec = mask_spec(source, {"explode": "copy"})
     first, other = (convert(mill, spec | {"seed": seed}).records for seed in (1, 2))

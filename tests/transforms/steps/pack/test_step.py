@@ -208,7 +208,7 @@ def test_lists_in_text_cells_take_their_features_type(mill):
     assert (outcome.column("ids"), outcome.reasons) == ([[1, 2, 4, 0]], [(3, "bad_number")])
 
 
-def test_faulty_rows_are_rejected_alone_and_a_sequence_at_its_first_row(mill):
+def test_invalid_rows_are_rejected_alone_and_a_sequence_at_its_first_row(mill):
     pairs = [([1], [1]), (None, [2]), ([3, None], [3, 3]), ([4], [4, 4]), ([5], [5]), ([6], [6]), ([7], [7])]
     source = write_rows(mill, [{"ids": ids, "other": other} for ids, other in pairs])
     spec = pack_spec(source, after=[{"require": "ids[1] < 6"}], columns=["ids", "other"], length=2, how="concatenate")

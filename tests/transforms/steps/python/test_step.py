@@ -89,7 +89,7 @@ def run(mill, function, source=FUNCTIONS, size=12):
         ("nothing_left", []),
     ],
 )
-def test_rows_keep_their_position_split_and_notes(mill, function, expected, size):
+def test_rows_keep_their_position_split_and_hidden_columns(mill, function, expected, size):
     batches, filtered = run(mill, function, size=size)
     found = [
         row

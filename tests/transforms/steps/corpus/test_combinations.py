@@ -37,7 +37,7 @@ def test_a_row_that_is_gone_before_the_step_does_not_take_its_copy_along(mill, s
     assert ids_of(mill, sources, steps, checks={"max_rejected": 2}) == [*range(3, 12), 100, 101, 102]
 
 
-def test_after_exchanges_a_function_and_a_join(mill, sources, tiny_pieces):
+def test_after_shuffles_a_function_and_a_join(mill, sources, tiny_pieces):
     mill.write("f.py", "def twice(batch):\n    return batch.take(sorted(list(range(len(batch))) * 2))\n")
     mill.write("tags.csv", "_source,tag\na,x\na,y\nb,z\n")
     join = {"join": {"source": {"format": "csv", "path": "tags.csv"}, "key": "_source"}}
