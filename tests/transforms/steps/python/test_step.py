@@ -11,11 +11,13 @@ from recordmill.pipeline.specs import resolve_spec
 from recordmill.schemas.errors import RecordmillError, SpecError
 from recordmill.transforms.accounting.counter import RowCounter
 from recordmill.transforms.kernels.arrays import canonical
+from recordmill.transforms.plan.graph import ColumnGraph
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.duckdb_queries import DuckError, query
 from recordmill.transforms.runtime.offload import helper_processes
-from recordmill.transforms.steps.base.step import Context
-from recordmill.transforms.steps.registry import make_steps
+from recordmill.transforms.steps.base.context import Context, PlannedStep
+from recordmill.transforms.steps.base.running import apply_step
+from recordmill.transforms.steps.registry import make_steps, open_files
 from support.direct import convert
 
 FUNCTIONS = """\
@@ -65,13 +67,13 @@ def spec_of(function, **more):
 def run(mill, function, source=FUNCTIONS, size=12):
     """Twelve rows through the step, `size` at a time."""
     mill.write("steps.py", source)
-    [step], context = make_steps(resolve_spec(mill.spec(spec_of(function)))), Context(RowCounter())
-    step = step.prepared()
+    [node] = ColumnGraph(map(open_files, make_steps(resolve_spec(mill.spec(spec_of(function)))))).nodes
+    step, context = PlannedStep.of(node), Context(RowCounter())
     n = np.arange(12)
     columns = {"n": pa.array(n), "text": canonical(pa.array(list("abcdefghijkl")))}
-    whole = Batch(columns, 100 + n, n % 2, hidden={"note": pa.array(-n)})
+    whole = Batch(columns, 100 + n, n % 2, hidden={"extra": pa.array(-n)})
     pieces = [whole.take(slice(0, 0)), *(whole.take(slice(at, at + size)) for at in range(0, 12, size))]
-    batches = [batch for piece in pieces for batch in step.apply(piece, context)]
+    batches = [batch for piece in pieces for batch in apply_step(step, piece, context)]
     return batches, context.counter.counts.of(step.stage).filtered
 
 
@@ -95,7 +97,7 @@ def test_rows_keep_their_position_split_and_hidden_columns(mill, function, expec
         row
         for batch in batches
         for row in zip(
-            *(column.to_pylist() for column in (batch.columns["n"], batch.columns["m"], batch.hidden["note"])),
+            *(column.to_pylist() for column in (batch.columns["n"], batch.columns["m"], batch.hidden["extra"])),
             *(index.tolist() for index in (batch.position, batch.split, *batch.child_indices)),
             strict=True,
         )
