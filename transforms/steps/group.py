@@ -13,14 +13,7 @@ from recordmill.schemas.errors import Location, excerpt
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.counts import Count
-from recordmill.transforms.kernels.arrays import (
-    Indices,
-    list_array,
-    number_array,
-    offsets_from,
-    ranges,
-    sums_of,
-)
+from recordmill.transforms.kernels.arrays import Indices, list_array, number_array, offsets_from, ranges, sums_of
 from recordmill.transforms.kernels.sorting import sort_order
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.hidden_columns import SOURCE_ROWS

@@ -17,7 +17,7 @@ from recordmill.transforms.steps.base.node import ReadAs
 from recordmill.transforms.steps.base.scope import Scope
 from recordmill.transforms.steps.base.step import RowStep
 from recordmill.transforms.steps.fitting.fit import describe_options
-from recordmill.transforms.steps.fitting.items import Items
+from recordmill.transforms.steps.items import Items
 
 
 class Hash(RowStep[models.Hash]):

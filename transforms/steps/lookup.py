@@ -11,15 +11,7 @@ from recordmill.schemas.errors import Location, SpecError, excerpt
 from recordmill.schemas.manifest import IdSource
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.counts import Count
-from recordmill.transforms.kernels.arrays import (
-    Indices,
-    is_list,
-    items_of,
-    list_array,
-    number_array,
-    parents_of,
-    valid_of,
-)
+from recordmill.transforms.kernels.arrays import Indices, number_array, valid_of
 from recordmill.transforms.kernels.hashing import combine
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.hidden_columns import (
@@ -35,6 +27,7 @@ from recordmill.transforms.steps.base.context import StepContext
 from recordmill.transforms.steps.base.node import ReadAs
 from recordmill.transforms.steps.base.scope import Scope
 from recordmill.transforms.steps.base.step import FittedStep, RowEffect, changed
+from recordmill.transforms.steps.items import Items
 from recordmill.transforms.text.ids import to_ids
 from recordmill.transforms.text.labels import MAX_LABELS, find_near_labels, guess_kind_from_name
 from recordmill.transforms.text.vocabulary import Vocabulary
@@ -200,9 +193,5 @@ class Lookup(IdStep[models.ToIds]):
 
 def _text_ids(token_counts: pa.Array, row_ids: Indices) -> pa.Array:
     """Return a different hash for each text, nested and null as `token_counts` is."""
-    if not is_list(token_counts.type):
-        return number_array(row_ids, valid_of(token_counts))
-    offsets, items = items_of(token_counts)
-    parents = parents_of(offsets)
-    item_ids = combine(row_ids[parents], np.arange(len(parents)) - offsets[parents])
-    return list_array(offsets, _text_ids(items, item_ids), valid_of(token_counts))
+    items = Items.of(token_counts)
+    return items.nested(number_array(items.hashes(row_ids), valid_of(items.values)))

@@ -13,15 +13,7 @@ from recordmill.schemas.errors import Location, SpecError
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.spec import Spec
 from recordmill.schemas.steps.sequences import MAX_LENGTH
-from recordmill.transforms.kernels.arrays import (
-    Indices,
-    empty,
-    is_list,
-    items_of,
-    list_array,
-    number_array,
-    numbers_of,
-)
+from recordmill.transforms.kernels.arrays import Indices, empty, is_list, items_of, list_array, number_array, numbers_of
 from recordmill.transforms.kernels.hashing import combine, scramble
 from recordmill.transforms.kernels.intrinsics import shift_right
 from recordmill.transforms.kernels.jit import Bytes, Ints, OutInts, inline, kernel

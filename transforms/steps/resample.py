@@ -33,7 +33,7 @@ from recordmill.transforms.steps.base.context import StepContext
 from recordmill.transforms.steps.base.keys import run_offsets
 from recordmill.transforms.steps.base.scope import Scope
 from recordmill.transforms.steps.base.step import FittedStep, RowEffect, Step
-from recordmill.transforms.steps.fitting.items import floats_of
+from recordmill.transforms.steps.items import floats_of
 from recordmill.transforms.steps.sql.steps import Derive
 
 _WEIGHT = "_weight"

@@ -12,14 +12,7 @@ from recordmill.schemas import steps as models
 from recordmill.schemas.errors import Location
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting import dropped
-from recordmill.transforms.kernels.arrays import (
-    canonical,
-    items_of,
-    list_array,
-    number_array,
-    numbers_of,
-    take,
-)
+from recordmill.transforms.kernels.arrays import canonical, items_of, list_array, number_array, numbers_of, take
 from recordmill.transforms.kernels.hashing import combine
 from recordmill.transforms.kernels.sorting import sort_order
 from recordmill.transforms.rows.batch import Batch

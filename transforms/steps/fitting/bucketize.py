@@ -12,9 +12,9 @@ from recordmill.schemas.spec import Spec
 from recordmill.transforms.kernels.arrays import Indices, number_array, numbers_of, valid_of
 from recordmill.transforms.steps.base.keys import run_offsets
 from recordmill.transforms.steps.fitting.fit import Fit, FittedColumn
-from recordmill.transforms.steps.fitting.items import floats_of
 from recordmill.transforms.steps.fitting.numbers import FitNumbers
 from recordmill.transforms.steps.fitting.ranks import Ranks
+from recordmill.transforms.steps.items import floats_of
 
 
 class Bucketize(FittedColumn[models.Bucketize]):

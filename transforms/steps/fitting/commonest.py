@@ -15,8 +15,8 @@ from recordmill.transforms.shuffle.runs import KEY, concat
 from recordmill.transforms.steps.base.analysis import Observation, PartialTables
 from recordmill.transforms.steps.base.keys import run_offsets
 from recordmill.transforms.steps.fitting.fit import Fit, PositionFit
-from recordmill.transforms.steps.fitting.items import Items, is_usable
 from recordmill.transforms.steps.fitting.numbers import checked_positions
+from recordmill.transforms.steps.items import Items, is_usable
 
 _LARGE_BYTES = 8 << 20
 

@@ -17,10 +17,10 @@ from recordmill.transforms.steps.base.node import ReadAs
 from recordmill.transforms.steps.base.scope import Scope
 from recordmill.transforms.steps.fitting.commonest import FitCommonest, to_countable
 from recordmill.transforms.steps.fitting.fit import Fit, FittedColumn
-from recordmill.transforms.steps.fitting.items import floats_of, is_usable
 from recordmill.transforms.steps.fitting.moments import Moments
 from recordmill.transforms.steps.fitting.numbers import FitNumbers
 from recordmill.transforms.steps.fitting.ranks import Ranks
+from recordmill.transforms.steps.items import floats_of, is_usable
 
 
 class Fill(FittedColumn[models.Fill]):

@@ -24,7 +24,7 @@ from recordmill.transforms.steps.base.column import ColumnInfo, Origin
 from recordmill.transforms.steps.base.context import StepContext
 from recordmill.transforms.steps.base.scope import Scope
 from recordmill.transforms.steps.base.step import FittedStep, kind_at
-from recordmill.transforms.steps.fitting.items import Items
+from recordmill.transforms.steps.items import Items
 from recordmill.transforms.storage import storage
 
 Options = TypeVar("Options", bound=FittedOptions)

@@ -20,9 +20,9 @@ from recordmill.transforms.shuffle.runs import KEY
 from recordmill.transforms.steps.base.analysis import Observation
 from recordmill.transforms.steps.base.keys import run_offsets
 from recordmill.transforms.steps.fitting.fit import Fit, FittedColumn, PositionFit
-from recordmill.transforms.steps.fitting.items import Items, floats_of
 from recordmill.transforms.steps.fitting.moments import Moments
 from recordmill.transforms.steps.fitting.ranks import Ranks
+from recordmill.transforms.steps.items import Items, floats_of
 
 _MAX_POSITIONS = 16_384
 _LARGE_BYTES = 16 << 20
@@ -63,7 +63,7 @@ class FitNumbers(Fit):
         numbers = floats_of(convert(items.values, "float64", self.decimal)[0]) + 0.0  # This turns -0.0 into 0.0.
         draws = None
         if self._kind.needs_draws:
-            draws = items.draws(combine(self.seed ^ _SALT, batch.position, *batch.child_indices))
+            draws = items.hashes(combine(self.seed ^ _SALT, batch.position, *batch.child_indices))
         for position, chosen in self._by_position(items, np.flatnonzero(np.isfinite(numbers))):
             if position not in summaries:
                 summaries[position] = self._kind()

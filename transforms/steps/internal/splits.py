@@ -21,11 +21,9 @@ from recordmill.transforms.kernels.arrays import (
     is_text,
     items_of,
     leaf_type,
-    list_array,
     number_array,
     sums_of,
     take,
-    valid_of,
 )
 from recordmill.transforms.kernels.hashing import hash_keys, hash_named
 from recordmill.transforms.rows.batch import Batch
@@ -41,6 +39,7 @@ from recordmill.transforms.steps.base.fields import FieldTree, select_fields
 from recordmill.transforms.steps.base.keys import key_column, missing_keys
 from recordmill.transforms.steps.base.scope import Scope
 from recordmill.transforms.steps.base.step import RowStep, Step
+from recordmill.transforms.steps.items import Items
 from recordmill.transforms.text.ids import to_normalized_text
 
 SPLIT_COLUMN = "_split"
@@ -221,21 +220,16 @@ def _text_bytes(column: pa.Array) -> Indices:
 
 def _as_digits(column: pa.Array) -> pa.Array:
     """Spell float32 values with their shortest digits, which are those of their text unless that had too many."""
-    if is_list(column.type):
-        offsets, items = items_of(column)
-        return list_array(offsets, _as_digits(items), valid_of(column))
-    return pc.add(column, pa.scalar(0, pa.float32())).cast(STRING)  # Adding zero turns -0.0 into 0.0.
+    items = Items.of(column)
+    return items.nested(pc.add(items.values, pa.scalar(0, pa.float32())).cast(STRING))  # Adding 0 turns -0.0 into 0.0.
 
 
 def _ids_to_tokens(ids: pa.Array, tokens: pa.Array) -> pa.Array:
-    if is_list(ids.type):
-        offsets, items = items_of(ids)
-        return list_array(offsets, _ids_to_tokens(items, tokens), valid_of(ids))
-    return tokens.take(ids.cast(pa.int64()))
+    items = Items.of(ids)
+    return items.nested(tokens.take(items.values.cast(pa.int64())))
 
 
 def _normalize(column: pa.Array, options: VocabularyOptions) -> pa.Array:
-    if is_list(column.type):
-        offsets, items = items_of(column)
-        return list_array(offsets, _normalize(items, options), valid_of(column))
-    return to_normalized_text(column, options)[0]  # The empty text in place of null has the fingerprint of null.
+    """Return texts as a vocabulary normalizes them. Null becomes the empty text, which has the same fingerprint."""
+    items = Items.of(column)
+    return items.nested(to_normalized_text(items.values, options)[0])

@@ -16,14 +16,7 @@ from recordmill.schemas.reasons import Reason
 from recordmill.schemas.sources import Source
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.dataset.input_files import ignored_suffixes
-from recordmill.transforms.kernels.arrays import (
-    BINARY,
-    is_list,
-    items_of,
-    list_array,
-    text_array,
-    valid_of,
-)
+from recordmill.transforms.kernels.arrays import BINARY, text_array
 from recordmill.transforms.media import npy
 from recordmill.transforms.media.decoding import Cell, cells_of, decode
 from recordmill.transforms.media.errors import UnusableFile, check_resize
@@ -35,6 +28,7 @@ from recordmill.transforms.steps.base.column import ColumnInfo, Origin
 from recordmill.transforms.steps.base.context import StepContext
 from recordmill.transforms.steps.base.scope import Scope
 from recordmill.transforms.steps.base.step import FittedStep, Slow, changed
+from recordmill.transforms.steps.items import Items
 from recordmill.transforms.steps.load.coordinates import could_hold_coordinates
 from recordmill.transforms.steps.load.first_file import FindFirstFile, FirstFile
 from recordmill.transforms.storage import storage
@@ -173,23 +167,14 @@ class Load(FittedStep[models.Load, FirstFile | None]):
             for index, outcome in enumerate(outcomes)
             if isinstance(outcome, UnusableFile)
         ]
-        cells, columns = batch.column(self.options.from_), {}
-        columns[self.options.to], row_errors = _nest_like(cells, values, row_errors)
+        cells = Items.of(batch.column(self.options.from_))
+        columns = {self.options.to: cells.nested(values)}
         for axis, name in enumerate((self.options.height, self.options.width)):
             if name is not None:
                 sides = pa.array([each.size[axis] if each and each.size else None for each in loaded], pa.int64())
-                columns[name], _ = _nest_like(cells, sides, [])
-        is_valid = context.reject_to_mask(batch, row_errors)
+                columns[name] = cells.nested(sides)
+        is_valid = context.reject_to_mask(batch, cells.to_row_errors(row_errors))
         return batch.with_columns(columns).select(context.keep).filter(is_valid)
-
-
-def _nest_like(names: pa.Array, values: pa.Array, row_errors: list[RowError]) -> tuple[pa.Array, list[RowError]]:
-    """Put the values into the same lists as their file names, and turn their errors into those of rows."""
-    if not is_list(names.type):
-        return values, row_errors
-    offsets, items = items_of(names)
-    values, row_errors = _nest_like(items, values, row_errors)
-    return list_array(offsets, values, valid_of(names)), [row_error.for_lists(offsets) for row_error in row_errors]
 
 
 def _make_fetcher(options: models.Load, spec: Spec, sources: Sequence[Source]) -> Fetcher:

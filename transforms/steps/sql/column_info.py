@@ -5,13 +5,7 @@ from dataclasses import replace
 
 from recordmill.schemas.steps.tokenize import NO_LABEL
 from recordmill.transforms.steps.base.column import Column, ColumnInfo, Loss
-from recordmill.transforms.steps.sql.tree import (
-    Node,
-    children_of,
-    function_of,
-    nodes_in,
-    read_only_tree,
-)
+from recordmill.transforms.steps.sql.tree import Node, children_of, function_of, nodes_in, read_only_tree
 
 _PICKING = {"ARRAY_SLICE", "ARRAY_EXTRACT", "flatten", "filter"} | {
     f"{prefix}_{name}"

@@ -128,7 +128,7 @@ class Expression:
     def _evaluate(
         self, sql: str, columns: dict[str, pa.Array], check: Callable[[], pa.Array]
     ) -> tuple[pa.Array, list[RowError]]:
-        """Return the values and errors of as many leading rows as fit. `check` raises if the spec is at fault."""
+        """Return the values and errors of as many leading rows as fit. `check` raises on a mistake in the spec."""
         try:
             return _query_values([self], [sql], columns)[0], []
         except DuckError:

@@ -6,13 +6,7 @@ from collections.abc import Mapping, Sequence
 from recordmill.transforms.steps.base.column import Column
 from recordmill.transforms.steps.base.fields import NO_PATHS, FieldTrace, Paths
 from recordmill.transforms.steps.sql.raw_json import makes_json
-from recordmill.transforms.steps.sql.tree import (
-    Node,
-    children_of,
-    function_of,
-    nodes_in,
-    read_only_tree,
-)
+from recordmill.transforms.steps.sql.tree import Node, children_of, function_of, nodes_in, read_only_tree
 
 _EXTRACTS = {"array_extract", "struct_extract", "list_extract", "list_element"}
 _JSON_EXTRACTS = {"->>", "json_extract", "json_extract_string"}

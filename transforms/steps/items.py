@@ -1,4 +1,4 @@
-"""The items of a column, on which fitted steps work."""
+"""The items of a column, for the steps that treat single values and nested lists alike."""
 
 from dataclasses import dataclass
 
@@ -62,7 +62,7 @@ class Items:
             raise SpecError("`elementwise` is for lists, but the column holds single values")
         return np.zeros(len(self.values), np.int64)
 
-    def draws(self, hashes: Indices) -> Indices:
+    def hashes(self, hashes: Indices) -> Indices:
         """Return a hash for each item, given one for each row."""
         for offsets, _ in self.levels:
             parents = parents_of(offsets)
