@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import apache_beam as beam
 
 from recordmill.pipeline.runners.startup import options_class, shared_by_threads, skip_beam_overheads
-from recordmill.transforms.beam.staging import InMemory, LocalRunner, Staged
+from recordmill.transforms.beam.staging import LocalRunner
 from recordmill.transforms.beam.translation import RunProgram
 from recordmill.transforms.dataset.attempt import one_line_error
 from recordmill.transforms.engine.phases import Channel, Output, Program, Task
@@ -74,8 +74,7 @@ def _run_pipeline(program: Program, monitor: Monitor, workers: int, beam_args: S
         disable_beartype=True,
     )
     guard = _Guard(monitor)
-    reference = InMemory(guard)
-    phases = [replace(phase, task=_GuardedTask(phase.task, reference)) for phase in program.phases]
+    phases = [replace(phase, task=_GuardedTask(phase.task, guard)) for phase in program.phases]
     helpers = helper_processes() if workers > 1 else contextlib.nullcontext()
     with quiet_beam(), skip_beam_overheads(), helpers, cache_jieba_boundaries():
         pipeline = beam.Pipeline(LocalRunner(), options)
@@ -125,21 +124,17 @@ class _GuardedTask(Task):
     """A task that runs another through a `_Guard`."""
 
     task: Task
-    guard: Staged[_Guard]
-
-    @property
-    def copy_for_each_thread(self) -> bool:  # type: ignore[override]
-        return self.task.copy_for_each_thread
+    guard: _Guard
 
     @property
     def writes(self) -> Sequence[Channel]:
         return self.task.writes
 
     def start(self, *sides: list[Any]) -> None:
-        self.task = self.guard.load().call(self.task.start_copy, sides) or self.task
+        self.task = self.guard.call(self.task.start_copy, sides) or self.task
 
     def process(self, element: Any) -> Iterable[Output]:
-        return self.guard.load().outputs(self.task.process, element)
+        return self.guard.outputs(self.task.process, element)
 
     def finish(self) -> Iterable[Output]:
-        return self.guard.load().outputs(self.task.finish)
+        return self.guard.outputs(self.task.finish)

@@ -43,15 +43,14 @@ class Staged(Generic[T]):
     path: str | None = None
 
     @classmethod
-    def of(cls, value: T, pipeline: beam.Pipeline, *, inline: bool = True, shared: bool = True) -> "Staged[T]":
+    def of(cls, value: T, pipeline: beam.Pipeline, *, inline: bool = True) -> "Staged[T]":
         """Stage a value if the runner needs that.
 
         Args:
             inline: Whether a small value may stay in the graph.
-            shared: Whether the local runner's threads may share the value. If not, each gets a copy.
         """
         if is_local(pipeline):
-            return InMemory(value) if shared else _PickledInMemory(cloudpickle.dumps(value))
+            return _InMemory(value)
         folder = _staging_folder(pipeline)
         if folder is None:
             return cls(value)
@@ -73,17 +72,12 @@ class Staged(Generic[T]):
         return pickle.loads(zlib.decompress(content))
 
 
-class InMemory(Staged[Any]):
+class _InMemory(Staged[Any]):
     """A value for threads of this process. It is pickled as a reference, which is valid while the object exists."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         _in_memory[id(self)] = self
         return _find_in_memory, (id(self),)
-
-
-class _PickledInMemory(InMemory):
-    def load(self) -> Any:
-        return pickle.loads(super().load())
 
 
 _in_memory: weakref.WeakValueDictionary[int, Staged[Any]] = weakref.WeakValueDictionary()
@@ -101,7 +95,7 @@ class CreateStaged(beam.PTransform):
 
     def expand(self, begin: Any) -> beam.PCollection:
         if is_local(begin.pipeline):
-            return begin | beam.Impulse() | "Load" >> beam.FlatMap(_load_argument, InMemory(self.elements))
+            return begin | beam.Impulse() | "Load" >> beam.FlatMap(_load_argument, _InMemory(self.elements))
         staged = []
         if _staging_folder(begin.pipeline):
             step = max(-(-len(self.elements) // _MAX_FILES), _MIN_ELEMENTS)

@@ -44,7 +44,7 @@ class _Graph:
 
     def add(self, phase: Phase) -> None:
         tags = {channel: f"out{index}" for index, channel in enumerate(phase.task.writes)}
-        work = _RunTask(Staged.of(phase.task, self._pipeline, shared=not phase.task.copy_for_each_thread), tags)
+        work = _RunTask(Staged.of(phase.task, self._pipeline), tags)
         sides = [beam.pvalue.AsList(self.collection(side)) for side in phase.sides]
         outputs = self._main_input(phase) | phase.name >> beam.ParDo(work, *sides).with_outputs(*tags.values())
         for channel, tag in tags.items():

@@ -14,7 +14,7 @@ import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, ClassVar
+from typing import Any
 
 Channel = str
 """The name of an unordered collection. Several phases may write to it, but all before the first that reads it.
@@ -38,11 +38,9 @@ class Delivery(Enum):
 class Task:
     """The work of a phase on one bundle: `start`, `process` for each element, then `finish`.
 
-    Each bundle gets a shallow copy of the phase's task, so whatever changes during a bundle must be made in `start`.
+    Each bundle gets a shallow copy of the phase's task, and several threads may hold copies at once. So create in
+    `start` whatever changes during a bundle, and never change the values of the task's fields.
     """
-
-    copy_for_each_thread: ClassVar[bool] = False
-    """Whether each thread of the local runner should unpickle its own copy, as a worker on a cluster does."""
 
     @property
     def writes(self) -> Sequence[Channel]:

@@ -88,7 +88,6 @@ class CountingTask(Task):
 
     info: PassInfo
 
-    copy_for_each_thread = True
     rejects_rows: ClassVar[bool] = False
     """Whether it may reject rows. Such work is skipped once the build is sure to fail."""
 
