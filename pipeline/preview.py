@@ -1,4 +1,4 @@
-"""`preview` runs a spec on the head of its input, in this process and without Beam."""
+"""`preview`: running a spec on the head of its input, in this process and without Beam."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -32,11 +32,15 @@ from recordmill.transforms.steps.base.step import FittedStep, RowEffect
 from recordmill.transforms.text.vocabulary import Vocabulary
 
 SAMPLE_ROWS, SAMPLE_BYTES = 200_000, 16 << 20
+"""The most that is read of the main source."""
 JOINED_BYTES = 128 << 20
+"""The most that is read of each second source."""
 
 
 @dataclass(frozen=True)
-class Shown:
+class PreviewRecord:
+    """A record, with its split and the line that it came from."""
+
     split: str
     file: str
     line: int
@@ -45,11 +49,13 @@ class Shown:
 
 @dataclass
 class Preview:
+    """The first records and rejects of a spec, and the row counts of the sample."""
+
     plan: Plan
     vocabularies: dict[str, Vocabulary] = field(default_factory=dict)
-    records: list[Shown] = field(default_factory=list)
+    records: list[PreviewRecord] = field(default_factory=list)
     rejects: list[dict[str, Any]] = field(default_factory=list)
-    """The first, as in a reject file."""
+    """The first lines of the reject file, parsed."""
     read: int = 0
     made: int = 0
     filtered: int = 0
@@ -58,12 +64,18 @@ class Preview:
     whole: bool = True
     """Whether every row of the input went through every step."""
     notes: list[str] = field(default_factory=list)
-    """How a build may differ."""
+    """Messages on how a build's results may differ from these."""
     warnings: list[str] = field(default_factory=list)
 
 
 def preview(spec: Spec, count: int, limit: int | None = None) -> Preview:
-    """Return the first `count` records and rejects. A `limit` on the source rows replaces the bounds of the sample."""
+    """Run a spec on a sample of its input.
+
+    Args:
+        spec: The validated spec.
+        count: How many records, and how many rejects, to return.
+        limit: The number of source rows to read, instead of a sample of the default size.
+    """
     with explained(spec):
         inputs = list_inputs(spec)
     with explained(spec, inputs.names):
@@ -74,29 +86,29 @@ def preview(spec: Spec, count: int, limit: int | None = None) -> Preview:
 
 
 def _preview(plan: Plan, count: int, limit: int | None) -> Preview:
-    found, sampler = Preview(plan), _Sampler(plan, count, limit)
-    run = run_in_memory(_streaming(plan), sampler.take, Sampling(sampler.read, sampler.apply, count))
-    _describe_artifacts(found, run, is_cut=sampler.analyses_are_cut)
-    _describe_records(found, run, sampler)
-    _summarise(found, run, sampler)
-    return found
+    result, sampler = Preview(plan), _Sampler(plan, count, limit)
+    run = run_in_memory(_without_transfers(plan), sampler.take, Sampling(sampler.read, sampler.apply, count))
+    _add_artifacts(result, run, is_cut=sampler.analyses_are_cut)
+    _add_records(result, run, sampler)
+    _add_counts_and_notes(result, run, sampler)
+    return result
 
 
-def _streaming(plan: Plan) -> Plan:
+def _without_transfers(plan: Plan) -> Plan:
     """Return the plan without repartitioning or shuffled joins, so that a slow step can stop the reading early."""
 
-    def in_place(branch: Branch) -> Branch:
+    def simplify(branch: Branch) -> Branch:
         steps = (
             replace(step, rows_per_task=None, shuffles=step.shuffles and not step.second_source)
             for step in branch.steps
         )
         return replace(branch, steps=tuple(steps))
 
-    return replace(plan, passes=tuple(replace(each, source=in_place(each.source)) for each in plan.passes))
+    return replace(plan, passes=tuple(replace(each, source=simplify(each.source)) for each in plan.passes))
 
 
 class _Sampler:
-    """Cuts each pass down to a sample, remembers where, and keeps the first records."""
+    """The hooks that limit each pass to a sample. They record which stages were cut short, and the first records."""
 
     def __init__(self, plan: Plan, count: int, limit: int | None) -> None:
         self.plan, self.count, self.limit = plan, count, limit
@@ -104,10 +116,11 @@ class _Sampler:
         self.cut: set[Stage] = set()
         """The stages of the last pass that did not see all their rows."""
         self.made = 0
-        self.firsts: list[tuple[tuple[int, ...], int, int, bytes]] = []
-        """The place, source position, split and payload of each of the first records."""
+        self.first_records: list[tuple[tuple[int, ...], int, int, bytes]] = []
+        """The full position, source position, split and payload of each of the first records."""
 
     def read(self, branch: Branch, context: Context) -> Iterator[Batch]:
+        """Yield the sample of a source."""
         if branch.sources:
             for source in branch.sources:
                 yield from self.apply(source.steps, self.read(source, context), context)
@@ -116,10 +129,10 @@ class _Sampler:
         elif self.limit:
             yield from self._read_head(branch.read_plan, branch.files, context, self.limit, None)
         else:
-            # Each source has its share of the sample, and so has each split that its path names.
+            # The sample is divided equally among the sources, and among the splits that their paths name.
             splits = sorted({file.split for file in branch.files})
-            shares = len(splits) * len(self.plan.last_pass.source.readers)
-            rows, size = max(SAMPLE_ROWS // shares, self.count), SAMPLE_BYTES // shares
+            divisor = len(splits) * len(self.plan.last_pass.source.readers)
+            rows, size = max(SAMPLE_ROWS // divisor, self.count), SAMPLE_BYTES // divisor
             for split in splits:
                 files = [file for file in branch.files if file.split == split]
                 yield from self._read_head(branch.read_plan, files, context, rows, size)
@@ -139,19 +152,19 @@ class _Sampler:
                 return
 
     def take(self, records: EncodedRecords) -> None:
+        """Count a batch of records, and keep those that are among the first in source order."""
         rows, sources = records.rows, with_source_positions(records.rows).position
-        for at in np.lexsort((rows.position, *rows.child_indices)[::-1])[: self.count].tolist():
-            self.firsts.append(
-                (rows.full_position(at), int(sources[at]), records.split, records.framed[at].as_py()[12:-4])
-            )
-        self.firsts = sorted(self.firsts)[: self.count]
+        for row in np.lexsort((rows.position, *rows.child_indices)[::-1])[: self.count].tolist():
+            payload = records.framed[row].as_py()[12:-4]  # Without the TFRecord's length and checksums.
+            self.first_records.append((rows.full_position(row), int(sources[row]), records.split, payload))
+        self.first_records = sorted(self.first_records)[: self.count]
         self.made += len(rows)
 
     def _first_rows(self, stage: Stage, rows: int, batches: Iterable[Batch], context: Context) -> Iterator[Batch]:
         for batch in batches:
             yield batch.take(slice(0, rows))
             if (rows := rows - len(batch)) < 0:
-                self._note_cut(stage, context)
+                self._record_cut(stage, context)
                 return
 
     def _read_head(
@@ -164,56 +177,56 @@ class _Sampler:
             read = counter.counts.rows[read_plan.stage, Count.IN] - before
             taken += max(batch.nbytes, 0 if batch.originals is None else batch.originals.nbytes)
             if read == rows or (size and taken >= size and read >= self.count):
-                self._note_cut(read_plan.stage, context)
+                self._record_cut(read_plan.stage, context)
                 return
 
-    def _note_cut(self, stage: Stage, context: Context) -> None:
+    def _record_cut(self, stage: Stage, context: Context) -> None:
         if context.makes_records:
             self.cut.add(stage)
         else:
             self.analyses_are_cut = True
 
 
-def _describe_artifacts(found: Preview, run: MemoryRun, *, is_cut: bool) -> None:
-    vocabularies = found.plan.spec.vocabularies
-    found.vocabularies = {name: run.artifacts[Artifact(vocabulary_analysis(name))] for name in vocabularies}
+def _add_artifacts(result: Preview, run: MemoryRun, *, is_cut: bool) -> None:
+    vocabularies = result.plan.spec.vocabularies
+    result.vocabularies = {name: run.artifacts[Artifact(vocabulary_analysis(name))] for name in vocabularies}
     counted = [name for name, options in vocabularies.items() if options.counted]
-    if is_cut and counted and not found.plan.inputs.lender:
-        found.notes.append(f"the ids of {', '.join(counted)} come from a sample and may differ from the build's")
-    fitted = [node.name for node in found.plan.graph.nodes if _is_fitted(node, found.plan)]
+    if is_cut and counted and not result.plan.inputs.lender:
+        result.notes.append(f"the ids of {', '.join(counted)} come from a sample and may differ from the build's")
+    fitted = [node.name for node in result.plan.graph.nodes if _is_fitted(node, result.plan)]
     if is_cut and fitted:
         names = ", ".join(fitted[:3]) + (f" and {len(fitted) - 3} more" if fitted[3:] else "")
-        found.notes.append(f"{names}: fitted on the head of the input, so the build's values will differ")
+        result.notes.append(f"{names}: fitted on the head of the input, so the build's values will differ")
     if stable := [name for name, options in vocabularies.items() if options.stable]:
-        found.notes.append(f"the build keeps the published ids of {', '.join(stable)}, which may differ from these")
+        result.notes.append(f"the build keeps the published ids of {', '.join(stable)}, which may differ from these")
 
 
 def _is_fitted(node: Node, plan: Plan) -> bool:
     return node.effect is not RowEffect.FEWER and any(plan.analyses[each.name].needs_rows for each in node.analyses)
 
 
-def _describe_records(found: Preview, run: MemoryRun, sampler: _Sampler) -> None:
-    plan = found.plan
-    for _, position, split, payload in sampler.firsts:
+def _add_records(result: Preview, run: MemoryRun, sampler: _Sampler) -> None:
+    plan = result.plan
+    for _, position, split, payload in sampler.first_records:
         file, line = file_and_line(position)
         record = parse_record(payload, plan.features)
-        found.records.append(Shown(plan.spec.split_names[split], plan.inputs.names[file], line, record))
-    found.made, found.rejects = sampler.made, run.rejects
+        result.records.append(PreviewRecord(plan.spec.split_names[split], plan.inputs.names[file], line, record))
+    result.made, result.rejects = sampler.made, run.rejects
 
 
-def _summarise(found: Preview, run: MemoryRun, sampler: _Sampler) -> None:
-    plan, counts = found.plan, run.counts
-    found.whole = not (sampler.analyses_are_cut or sampler.cut)
-    if found.whole:
+def _add_counts_and_notes(result: Preview, run: MemoryRun, sampler: _Sampler) -> None:
+    plan, counts = result.plan, run.counts
+    result.whole = not (sampler.analyses_are_cut or sampler.cut)
+    if result.whole:
         run.check_counts()
     stages = list(map(counts.of, plan.last_pass.listed_stages))
-    found.read = stages[0].rows_in
-    found.filtered, found.rejected = sum(stage.filtered for stage in stages), sum(stage.rejected for stage in stages)
-    found.rejects_are_tolerated = is_tolerated(plan.spec.checks, stages)
-    found.warnings = sorted(counts.warnings)
-    found.notes += _caveats(plan, counts, sampler.cut)
+    result.read = stages[0].rows_in
+    result.filtered, result.rejected = sum(stage.filtered for stage in stages), sum(stage.rejected for stage in stages)
+    result.rejects_are_tolerated = is_tolerated(plan.spec.checks, stages)
+    result.warnings = sorted(counts.warnings)
+    result.notes += _caveats(plan, counts, sampler.cut)
     if plan.spec.output.shuffle:
-        found.notes.append("these records are in source order; the build shuffles them")
+        result.notes.append("these records are in source order; the build shuffles them")
 
 
 def _compares_rows(step: PlannedStep) -> bool:
@@ -223,12 +236,12 @@ def _compares_rows(step: PlannedStep) -> bool:
 
 def _caveats(plan: Plan, counts: Counts, cut: set[Stage]) -> Iterator[str]:
     for step in plan.last_pass.source.all_steps:
-        found = counts.of(step.stage)
+        stage = counts.of(step.stage)
         if step.stage in cut:
-            yield f"{found.name} ran on its first {found.rows_in:,} rows only"
+            yield f"{stage.name} ran on its first {stage.rows_in:,} rows only"
         elif step.second_source and (second := step.second_source.read_plan.stage) in cut:
-            yield f"{found.name} saw only the first {counts.of(second).rows_in:,} rows of its source"
-        elif found.rows_in and found.unmatched == found.rows_in and not found.rows_out:
-            yield f"{found.name}: no row has a match; check that both sides spell the key alike"
+            yield f"{stage.name} saw only the first {counts.of(second).rows_in:,} rows of its source"
+        elif stage.rows_in and stage.unmatched == stage.rows_in and not stage.rows_out:
+            yield f"{stage.name}: no row has a match; check that both sides spell the key alike"
         elif _compares_rows(step) and cut:
-            yield f"{found.name} saw only the sample; in the build, later rows take part too"
+            yield f"{stage.name} saw only the sample; in the build, later rows take part too"

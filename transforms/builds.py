@@ -1,4 +1,4 @@
-"""A whole build as a program: its passes, then writing, then publishing. Making one reads no file."""
+"""A whole build as a program: its passes, then writing, then publishing. Making the program reads no file."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -32,12 +32,12 @@ from recordmill.transforms.steps.base.step import PrefixSumStep
 from recordmill.transforms.storage.archives import members
 
 PUBLISHED: Channel = "published"
-"""The one element that a build ends with: the folder of its version."""
+"""The channel of a build's result. Its one element is the version's folder."""
 
 
 @dataclass(frozen=True)
 class Build:
-    """A plan, with the version that it is to become and the place where it runs."""
+    """A plan, with the version to write and the environment to run in."""
 
     plan: Plan
     destination: Destination
@@ -55,7 +55,11 @@ class Build:
         return Site(self.version, self.spill, self.local_workers)
 
     def program(self, add_rows: Callable[[Program], Source] | None = None) -> Program:
-        """Return the program that converts all the input. `add_rows` gives rows in place of the main source's files."""
+        """Return the program that converts all the input.
+
+        Args:
+            add_rows: Adds a channel of rows to read instead of the main source's files.
+        """
         program, plan, spec = Program(), self.plan, self.plan.spec
 
         def add_source(branch: Branch) -> Source:
@@ -74,30 +78,30 @@ class Build:
         _add_publishing(program, publication, results, saved)
         return program
 
-    def incremental_program(self, parts: IncrementalPlan) -> Program:
-        """Return the program that converts only the parts whose earlier results no longer hold."""
+    def incremental_program(self, incremental: IncrementalPlan) -> Program:
+        """Return the program that converts only the partitions whose earlier results cannot be reused."""
         program = Program()
-        publication = replace(Publication.of(parts.plan, self.destination, self.fingerprint), parts=parts.listing)
-        saved = add_partition_passes(program, parts, self.site, self.version, publication.repeats)
+        publication = Publication.of(incremental.plan, self.destination, self.fingerprint)
+        publication = replace(publication, parts=incremental.listing)
+        saved = add_partition_passes(program, incremental, self.site, self.version, publication.repeats)
         _add_publishing(program, publication, {"outcomes": OUTCOMES}, saved)
         return program
 
     def _sink(self) -> RecordSink:
         spec, shuffles = self.plan.spec, [step for step in self.plan.last_pass.steps if step.shuffles]
         outputs = tuple(output_of_split(spec.output, name) for name in spec.split_names)
-        return RecordSink(
-            outputs, spec.seed, self.spill, bool(shuffles) and not isinstance(shuffles[-1].step, PrefixSumStep)
-        )
+        reordered = bool(shuffles) and not isinstance(shuffles[-1].step, PrefixSumStep)
+        return RecordSink(outputs, spec.seed, self.spill, reordered)
 
 
 def _write_shard(
-    version: VersionWorkspace, spec: Spec, place: ShardId, pieces: Pieces
+    version: VersionWorkspace, spec: Spec, shard_id: ShardId, pieces: Pieces
 ) -> Iterator[tuple[ShardId, Shard]]:
     version.check()
     if not version.is_complete():
-        shard = write_shard(spec, version.folder, place, pieces)
+        shard = write_shard(spec, version.folder, shard_id, pieces)
         version.advance(WRITING, shard.records)
-        yield place, shard
+        yield shard_id, shard
 
 
 def _write_rejects(version: VersionWorkspace, names: Sequence[str], bucket: Bucket) -> Iterator[str]:
@@ -110,7 +114,7 @@ def _write_rejects(version: VersionWorkspace, names: Sequence[str], bucket: Buck
 def _add_publishing(
     program: Program, publication: Publication, results: Mapping[str, Channel], saved: Sequence[Channel]
 ) -> None:
-    """Add the last phase. `results` has a channel for some fields of `Results`, and `saved` those of the artifacts."""
+    """Add the last phase. `results` maps fields of `Results` to channels, and `saved` has the artifacts' channels."""
     results = {**results, "statistics": add_statistics(program), "counts": COUNTS}
     function, sides = partial(_publish, publication, list(results)), [*results.values(), *saved]
     program.flat_map("Publish", function, program.once("Publish"), sides=sides, to=PUBLISHED)

@@ -36,7 +36,7 @@ class RunProgram(beam.PTransform):
 
 class _Graph:
     def __init__(self, pipeline: beam.Pipeline, program: Program, inputs: Mapping[Channel, beam.PCollection]) -> None:
-        self._pipeline, self._seeds = pipeline, program.seeds
+        self._pipeline, self._initial = pipeline, program.seeds
         self._keyed = {phase.reads for phase in program.phases if phase.delivery is not Delivery.AS_WRITTEN}
         self._written: dict[Channel, list[beam.PCollection]] = defaultdict(list)
         self._collections = dict(inputs)
@@ -54,8 +54,8 @@ class _Graph:
         """Return all the elements of a channel."""
         if channel not in self._collections:
             pieces = self._written[channel]
-            if channel in self._seeds or not pieces:
-                pieces.append(self._pipeline | f"Create {channel}" >> CreateStaged(self._seeds.get(channel, ())))
+            if channel in self._initial or not pieces:
+                pieces.append(self._pipeline | f"Create {channel}" >> CreateStaged(self._initial.get(channel, ())))
             for piece in pieces:  # Runners need the inputs of a Flatten to have one coder.
                 piece.element_type = beam.typehints.Tuple[Any, Any] if channel in self._keyed else beam.typehints.Any
             self._collections[channel] = (
@@ -79,17 +79,17 @@ class _Graph:
         Each phase gets its own. FnApiRunner holds a Flatten back until the inputs of the stages that feed it have been
         read by all their readers, so sharing one with a later pass would deadlock.
         """
-        if is_local(self._pipeline) and channel in self._seeds and not self._written[channel]:
+        if is_local(self._pipeline) and channel in self._initial and not self._written[channel]:
             # Long lists of files would be slow to pickle, so only their indices are grouped.
-            seeds = self._seeds[channel]
-            indices = self._pipeline | f"{label}: indices" >> CreateStaged([(at, None) for at in range(len(seeds))])
+            elements = self._initial[channel]
+            indices = self._pipeline | f"{label}: indices" >> CreateStaged([(at, None) for at in range(len(elements))])
             groups = indices | label >> beam.GroupByKey()
-            return groups | f"{label}: load" >> beam.Map(_seed_at, Staged.of(seeds, self._pipeline))
+            return groups | f"{label}: load" >> beam.Map(_element_at, Staged.of(elements, self._pipeline))
         return self.collection(channel) | label >> beam.GroupByKey() | f"{label}: ungroup" >> beam.FlatMap(_ungroup)
 
 
-def _seed_at(group: Any, seeds: Any) -> Any:
-    return seeds.load()[group[0]]
+def _element_at(group: Any, elements: Any) -> Any:
+    return elements.load()[group[0]]
 
 
 def _ungroup(group: Any) -> Any:

@@ -1,31 +1,28 @@
 """The phases that turn partial results into artifacts, and save them for the later passes."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
 from recordmill.transforms.accounting.counts import transfer_stage
-from recordmill.transforms.engine.phases import Channel, Delivery, Output, Program
+from recordmill.transforms.engine.phases import Channel, Delivery, Program
 from recordmill.transforms.engine.shuffle import add_shuffle
-from recordmill.transforms.engine.tasks import CountingTask, PassInfo, Shuffle
+from recordmill.transforms.engine.tasks import CountingFlatMap, CountingTask, PassInfo, Shuffle
 from recordmill.transforms.engine.workspace import Workspace
 from recordmill.transforms.plan.passes import Artifact
 from recordmill.transforms.plan.plan import Plan
 from recordmill.transforms.shuffle.spill import Block
 from recordmill.transforms.steps.base.analysis import Analysis
 
-_PARTIALS, _REDUCED = (
-    transfer_stage("the exchange of partial results"),
-    transfer_stage("the gathering of reduced results"),
-)
+_PARTIALS = transfer_stage("the shuffle of partial results")
+_REDUCED = transfer_stage("the gathering of reduced results")
 
 Saved = tuple[str | None, Any]
-"""The name of a finished analysis, or None for a draft, and what saving its artifact returned."""
+"""The name of a finished analysis, or None if its artifact is provisional, and what `save_artifact` returned."""
 
 
 def partials_of(info: PassInfo) -> Shuffle:
-    """Return the shuffle of a pass's partial results. The side of each table is the name of its analysis."""
+    """Return the shuffle of a pass's partial results. The tag of each table is the name of its analysis."""
     return Shuffle(info.name("partial results"), _PARTIALS)
 
 
@@ -44,42 +41,26 @@ def add_analyses(program: Program, plan: Plan, info: PassInfo) -> Channel:
     # An analysis that no row reached must still be finished.
     reduced, saved = program.seed(info.name("reduced"), [(name, None) for name in analyses]), info.name("saved")
     groups = add_shuffle(program, partials_of(info), info.site)
-    program.add(info.name("reduce"), _Reduce(info, analyses, reduced), groups, Delivery.GROUPED)
-    program.add(info.name("finish"), _Finish(info, artifacts, analyses, saved), reduced, Delivery.GROUPED)
+    reduce, finish = partial(_reduce, analyses), partial(_finish, artifacts, analyses)
+    program.add(info.name("reduce"), CountingFlatMap(info, reduce, reduced), groups, Delivery.GROUPED)
+    program.add(info.name("finish"), CountingFlatMap(info, finish, saved), reduced, Delivery.GROUPED)
     return saved
 
 
-@dataclass
-class _Reduce(CountingTask):
-    analyses: Mapping[str, Analysis]
-    to: Channel
-
-    @property
-    def outputs(self) -> Sequence[Channel]:
-        return [self.to]
-
-    def work(self, group: Any) -> Iterator[Output]:
-        for bucket in self.buckets(group, partials_of(self.info)):
-            for name in dict.fromkeys(run.tag for run in bucket.runs):
-                block = self.spill.put(self.analyses[name].reduce(bucket.tables(name)))
-                self.counter.sent(_REDUCED, len(block))
-                yield self.to, (name, block)
+def _reduce(analyses: Mapping[str, Analysis], group: Any, task: CountingTask) -> Iterator[tuple[str, Block]]:
+    for bucket in task.buckets(group, partials_of(task.info)):
+        for name in dict.fromkeys(run.tag for run in bucket.runs):
+            block = task.spill.put(analyses[name].reduce(bucket.tables(name)))
+            task.counter.sent(_REDUCED, len(block))
+            yield name, block
 
 
-@dataclass
-class _Finish(CountingTask):
-    artifacts: Mapping[str, Artifact]
-    analyses: Mapping[str, Analysis]
-    to: Channel
-
-    @property
-    def outputs(self) -> Sequence[Channel]:
-        return [self.to]
-
-    def work(self, group: Any) -> Iterator[Output]:
-        name, blocks = group[0], [block for block in group[1] if block is not None]
-        self.counter.received(_REDUCED, sum(map(len, blocks)))
-        yield self.to, _save(self.workspace, self.artifacts[name], self.analyses[name], blocks)
+def _finish(
+    artifacts: Mapping[str, Artifact], analyses: Mapping[str, Analysis], group: Any, task: CountingTask
+) -> list[Saved]:
+    name, blocks = group[0], [block for block in group[1] if block is not None]
+    task.counter.received(_REDUCED, sum(map(len, blocks)))
+    return [_save(task.workspace, artifacts[name], analyses[name], blocks)]
 
 
 def _save_constant(workspace: Workspace, constant: tuple[Artifact, Analysis]) -> list[Saved]:

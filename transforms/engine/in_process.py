@@ -1,4 +1,4 @@
-"""The engine that runs a program in this process, on the calling thread or on a pool of threads."""
+"""The in-process engine, which runs a program on the calling thread or on a pool of threads."""
 
 import contextlib
 import contextvars
@@ -43,7 +43,7 @@ def run_in_process(program: Program, threads: Threads | None = None) -> dict[Cha
     channels: dict[Channel, list[Any]] = defaultdict(list, {name: list(each) for name, each in program.seeds.items()})
     last_readers = program.last_readers()
     for phase in program.phases:
-        elements, sides = _arrange(channels[phase.reads], phase.delivery), [channels[side] for side in phase.sides]
+        elements, sides = _deliver(channels[phase.reads], phase.delivery), [channels[side] for side in phase.sides]
         for channel, value in _run_task(phase.task, elements, sides, threads):
             channels[channel].append(value)
         for channel in {phase.reads, *phase.sides}:
@@ -64,7 +64,7 @@ def _drain(waiting: deque[Any]) -> Iterator[Any]:
             yield waiting.popleft()
 
 
-def _arrange(elements: list[Any], delivery: Delivery) -> list[Any]:
+def _deliver(elements: list[Any], delivery: Delivery) -> list[Any]:
     if delivery is Delivery.AS_WRITTEN:
         return elements
     if delivery is Delivery.GROUPED:

@@ -1,4 +1,4 @@
-"""A plan's passes on the in-process engine, with the results in memory. `preview` and the tests of steps use this."""
+"""Running a plan on the in-process engine, with its results in memory, for `preview` and the tests of steps."""
 
 import json
 from collections.abc import Callable, Iterable, Sequence
@@ -31,25 +31,28 @@ from recordmill.transforms.steps.base.running import apply_steps
 
 @dataclass(frozen=True)
 class Sampling:
-    """How to run on a part of the input that fits in memory."""
+    """The hooks that limit a run to a sample of the input."""
 
     read: Callable[[Branch, Context], Iterable[Batch]]
-    """Gives the sample of a source, after any steps of its members."""
+    """Yields the sample of a branch. With several sources, their own steps are already applied."""
     apply: ApplySteps
-    most_rejects: int
+    """Runs a chain's steps, and may stop early."""
+    max_rejects: int
 
 
 @dataclass(frozen=True)
 class MemoryRun:
+    """The results of `run_in_memory`, apart from the records."""
+
     plan: Plan
     artifacts: dict[Artifact, Any]
     pass_counts: list[Counts]
     rejects: list[dict[str, Any]]
-    """In source order, as a reject file holds them."""
+    """The lines of the reject files, parsed and in source order."""
 
     @property
     def counts(self) -> Counts:
-        """Those of the last pass."""
+        """The counts of the last pass."""
         return self.pass_counts[-1]
 
     def check_counts(self) -> None:
@@ -61,7 +64,8 @@ def run_in_memory(plan: Plan, take: Callable[[EncodedRecords], None], sampling: 
     """Run a plan without writing a version.
 
     Args:
-        take: Called with each batch of records. After a shuffle they are not in source order, but know their places.
+        plan: The plan to run.
+        take: Called with each batch of records. After a shuffle, only their positions give the source order.
         sampling: What to read in place of the whole input.
     """
     program, workspace = Program(), MemoryWorkspace()
@@ -69,7 +73,7 @@ def run_in_memory(plan: Plan, take: Callable[[EncodedRecords], None], sampling: 
     add_source = partial(_add_sample, program, sampling) if sampling else partial(add_file_source, program, site)
     ending = partial(_TakeRecords, spec=plan.spec, take=take)
     add_passes(program, plan, site, add_source, ending, sampling.apply if sampling else apply_steps)
-    parse = partial(parsed_rejects, names=plan.inputs.names, count=sampling.most_rejects if sampling else None)
+    parse = partial(parsed_rejects, names=plan.inputs.names, count=sampling.max_rejects if sampling else None)
     rejects = add_rejects(program, pass_info(plan, site), parse)
     results = run_in_process(program)
     counts = [
@@ -79,7 +83,7 @@ def run_in_memory(plan: Plan, take: Callable[[EncodedRecords], None], sampling: 
 
 
 def parsed_rejects(bucket: Bucket, names: Sequence[str], count: int | None = None) -> list[dict[str, Any]]:
-    """Return the first rejects of a bucket, as a reject file holds them. `names` are those of the inputs."""
+    """Parse the first `count` lines of a bucket's reject file. `names` has the name of each input file."""
     lines = (line for lines in reject_lines(bucket, names) for line in lines.split(b"\n")[:-1])
     return [json.loads(line) for line in islice(lines, count)]
 
@@ -91,6 +95,8 @@ def _add_sample(program: Program, sampling: Sampling, branch: Branch) -> Source:
 
 @dataclass
 class _TakeRecords(RunSteps):
+    """A task that encodes the rows, and passes the records to a callback."""
+
     spec: Spec
     take: Callable[[EncodedRecords], None]
 

@@ -16,15 +16,14 @@ from recordmill.transforms.engine.steps import (
     BranchToShuffle,
     Chain,
     RunSteps,
-    SaveBroadcast,
     ToRepartition,
     ToShuffle,
     broadcast_name,
-    broadcast_stage,
     read_repartitioned,
     read_shuffled,
+    save_broadcast,
 )
-from recordmill.transforms.engine.tasks import PassInfo, Shuffle, Site
+from recordmill.transforms.engine.tasks import CountingFlatMap, PassInfo, Shuffle, Site
 from recordmill.transforms.engine.workspace import Workspace
 from recordmill.transforms.plan.passes import Pass
 from recordmill.transforms.plan.plan import Plan
@@ -34,11 +33,11 @@ from recordmill.transforms.steps.base.running import Segment, apply_steps, split
 from recordmill.transforms.steps.base.step import PrefixSumStep
 
 Ending = Callable[[PassInfo, Chain], RunSteps]
-"""Makes the task that runs a chain, and so decides where its rows go."""
+"""A factory for the task of a branch's last chain, which decides where the rows go."""
 
 
 def pass_info(plan: Plan, site: Site, number: int = -1) -> PassInfo:
-    """Describe a pass to its tasks, by default the last."""
+    """Return the `PassInfo` of the pass at an index, by default of the last."""
     number %= len(plan.passes)
     return PassInfo(site, number, number == len(plan.passes) - 1)
 
@@ -51,20 +50,23 @@ def add_passes(
     ending: Ending,
     apply: ApplySteps = apply_steps,
 ) -> list[Channel]:
-    """Add every pass of a plan, and return the channels that tell of the saved artifacts.
+    """Add every pass of a plan, and return the channels that get a `Saved` for each artifact.
 
     Args:
-        add_source: Called once for the main source, and once for each step's second source.
-        ending: What becomes of the rows of the last pass.
-        apply: What runs a chain's steps.
+        program: The program to add to.
+        plan: The plan, whose passes are added in order.
+        site: Where the program runs.
+        add_source: Adds a source's channel. It is called for the main source, and for each step's second source.
+        ending: Makes the task that takes the rows of the last pass.
+        apply: Runs a chain's steps.
     """
     branches = [plan.last_pass.source, *(step.second_source for step in plan.last_pass.steps if step.second_source)]
     sources = {branch.read_plan.stage: add_source(branch) for branch in branches}
     saved = add_constants(program, plan, site.workspace)
     for number, planned in enumerate(plan.passes):
         info = pass_info(plan, site, number)
-        loaders, served = artifact_loaders(plan, planned, site.workspace), served_analyses(plan, planned)
-        builder = PassBuilder(program, info, lambda branch: sources[branch.read_plan.stage], loaders, served, apply)
+        loaders, analyses = artifact_loaders(plan, planned, site.workspace), served_analyses(plan, planned)
+        builder = PassBuilder(program, info, lambda branch: sources[branch.read_plan.stage], loaders, analyses, apply)
         builder.add_branch(planned.source, ending if info.is_last else RunSteps, saved)
         if planned.makes:
             saved.append(add_analyses(program, plan, info))
@@ -77,12 +79,13 @@ def artifact_loaders(plan: Plan, planned: Pass, workspace: Workspace) -> dict[st
 
 
 def served_analyses(plan: Plan, planned: Pass) -> dict[str, Analysis]:
+    """Return the analyses that a pass computes, by name."""
     return {each.analysis: plan.analyses[each.analysis] for each in planned.makes}
 
 
 @dataclass(frozen=True)
 class _Input:
-    """Where a chain gets its rows."""
+    """The channel that a chain reads, and how it turns the elements into rows."""
 
     channel: Channel
     delivery: Delivery
@@ -92,7 +95,7 @@ class _Input:
 
 @dataclass(frozen=True)
 class PassBuilder:
-    """Adds the phases of one pass to a program."""
+    """A builder that adds the phases of one pass to a program."""
 
     program: Program
     info: PassInfo
@@ -109,7 +112,7 @@ class PassBuilder:
         self.add_segments(branch, ending, waits_for)
 
     def add_segments(self, branch: Branch, ending: Ending, waits_for: Sequence[Channel] = ()) -> None:
-        """Add a phase for each segment of a branch's steps. Only the first need wait, since the others follow it."""
+        """Add a phase for each segment of a branch's steps. The first starts once `waits_for` are complete."""
         source = self.source_of(branch)
         rows = _Input(source.channel, source.delivery, source.reader(branch), waits_for)
         segments = split_into_segments(branch.steps)
@@ -119,16 +122,16 @@ class PassBuilder:
             task = self._task_before(following, chain) if following else ending(self.info, chain)
             self.program.add(name, task, rows.channel, rows.delivery, rows.waits_for)
             if following:
-                rows = self._add_handover(following)
+                rows = self._add_transfer(following)
 
     def add_second_source(self, step: PlannedStep, branch: Branch) -> list[Channel]:
-        """Add the phases that read a step's second source, and return what the step must wait for."""
+        """Add the phases that read a step's second source, and return the channels that the step must wait for."""
         if step.shuffles:
             self.add_branch(branch, partial(BranchToShuffle, step=step, shuffle=self._shuffle(step)))
             return []
         blocks, saved = self._name(step, "second source"), self._name(step, "broadcast")
         self.add_branch(branch, partial(BranchToBroadcast, step=step, to=blocks))
-        save = SaveBroadcast(self.info, broadcast_stage(step), broadcast_name(self.info, step), saved)
+        save = CountingFlatMap(self.info, partial(save_broadcast, step.stage, broadcast_name(self.info, step)), saved)
         self.program.add(saved, save, blocks, Delivery.GROUPED)
         return [saved]
 
@@ -139,29 +142,25 @@ class PassBuilder:
     def _task_before(self, step: PlannedStep, chain: Chain) -> RunSteps:
         """Return the task of a chain whose rows must change workers for `step`."""
         if step.shuffles:
-            return ToShuffle(
-                self.info,
-                chain,
-                step,
-                self._stream(step) if isinstance(step.step, PrefixSumStep) else self._shuffle(step),
-            )
+            shuffle = self._prefix_sum(step) if isinstance(step.step, PrefixSumStep) else self._shuffle(step)
+            return ToShuffle(self.info, chain, step, shuffle)
         return ToRepartition(self.info, chain, step.rows_per_task or 1, self._name(step, "pieces"))
 
-    def _add_handover(self, step: PlannedStep) -> _Input:
+    def _add_transfer(self, step: PlannedStep) -> _Input:
         """Add the phases between `_task_before` and the chain that starts at `step`."""
         if not step.shuffles:
             return _Input(self._name(step, "pieces"), Delivery.SPREAD, read_repartitioned)
         shuffle = self._shuffle(step)
         if isinstance(step.step, PrefixSumStep):
-            add_prefix_sums(self.program, self.info, self._stream(step), step.step.repartition, shuffle)
+            add_prefix_sums(self.program, self.info, self._prefix_sum(step), step.step.repartition, shuffle)
         groups = add_shuffle(self.program, shuffle, self.info.site)
         return _Input(groups, Delivery.GROUPED, partial(read_shuffled, step, shuffle))
 
     def _shuffle(self, step: PlannedStep) -> Shuffle:
         return Shuffle(self._name(step, "shuffle"), step.stage)
 
-    def _stream(self, step: PlannedStep) -> Shuffle:
-        return Shuffle(self._name(step, "stream"), transfer_stage(f"the stream of {step.stage.name}"))
+    def _prefix_sum(self, step: PlannedStep) -> Shuffle:
+        return Shuffle(self._name(step, "prefix sum"), transfer_stage(f"the prefix sum of {step.stage.name}"))
 
     def _name(self, step: PlannedStep, what: str) -> str:
         return self.info.name(f"{step.stage.name} ({what})")

@@ -5,7 +5,7 @@ elements of the channel into bundles as it likes, and runs each on its own copy 
 
 Example:
     program = Program()
-    words = program.seed("words", [("a", 1), ("b", 2), ("a", 3)])
+    words = program.create("words", [("a", 1), ("b", 2), ("a", 3)])
     sums = program.flat_map("sums", lambda group: [sum(group[1])], words, Delivery.GROUPED)
     run_in_process(program)[sums]  # [4, 2]
 """
@@ -59,7 +59,7 @@ class Task:
         return ()
 
     def metrics(self) -> Mapping[str, int]:
-        """Return what the finished bundle adds to the job's counters, for an engine that can show any."""
+        """Return what the finished bundle adds to the runner's metrics."""
         return {}
 
     def start_copy(self, sides: Iterable[list[Any]]) -> "Task":
@@ -90,13 +90,13 @@ class Phase:
 
 @dataclass
 class Program:
-    """A list of phases, in an order in which they can run, and the elements that some channels start with."""
+    """Phases in an order in which they can run, and the initial elements of some channels."""
 
     phases: list[Phase] = field(default_factory=list)
     seeds: dict[Channel, Sequence[Any]] = field(default_factory=dict)
 
     def seed(self, channel: Channel, elements: Sequence[Any]) -> Channel:
-        """Set the initial elements of a channel, and return the channel."""
+        """Set the initial elements of a channel, like `beam.Create`, and return the channel."""
         self.seeds[channel] = elements
         return channel
 
@@ -112,7 +112,9 @@ class Program:
 
         Args:
             name: A unique name, which a runner's monitoring shows.
+            task: The work to do on each bundle.
             reads: The channel whose elements go to `task.process`.
+            delivery: Whether those elements are first spread or grouped by key.
             sides: Small channels whose elements all go to `task.start`.
 
         Raises:
@@ -145,7 +147,7 @@ class Program:
         return {channel: phase for phase in self.phases for channel in (phase.reads, *phase.sides)}
 
     def once(self, name: str) -> Channel:
-        """Return a channel with a single element, for the phase `name` to run once."""
+        """Return a channel with a single element, so that the phase `name` runs once if it reads it."""
         return self.seed(f"{name}: once", [None])
 
 

@@ -20,6 +20,7 @@ from recordmill.transforms.shuffle.slices import KeyRange, RunSlice, merge_slice
 from recordmill.transforms.shuffle.spill import SpillStore
 
 _BUCKETS_PER_MERGER = 4
+"""On a cluster, the second round has one merging task for this many buckets."""
 _KEY_RANGES_PER_WORKER = 4
 _SAMPLES_AT_ONCE = 1024
 
@@ -39,7 +40,7 @@ def add_cuts(program: Program, shuffle: Shuffle, site: Site) -> Channel:
     """Add the phases that cut a shuffle's runs at its bounds, and return the channel of the slices."""
     name, finished = f"{shuffle.name}: cut", f"{shuffle.name}: slices"
     if site.spill.folder:
-        # A worker copies a key range and takes it through the later rounds by itself. With several for each worker,
+        # Locally, one worker copies a key range and runs all its later rounds. With several ranges for each worker,
         # none is idle and only a fraction of the data is copied at any time.
         wanted = _KEY_RANGES_PER_WORKER * (site.local_workers or available_cores())
         return program.flat_map(name, partial(_cut, wanted), shuffle.runs, sides=[shuffle.bounds], to=finished)
@@ -51,21 +52,25 @@ def add_cuts(program: Program, shuffle: Shuffle, site: Site) -> Channel:
 def add_prefix_sums(
     program: Program,
     info: PassInfo,
-    stream: Shuffle,
-    relay: Callable[[pa.Table], Iterable[tuple[str, pa.Table]]],
+    source: Shuffle,
+    repartition: Callable[[pa.Table], Iterable[tuple[str, pa.Table]]],
     to: Shuffle,
 ) -> None:
     """Add the phases that sort rows and compute each row's offset: the total weight of earlier rows in its split.
 
     Args:
-        stream: The shuffle that the rows were sent to.
-        relay: Turns a table of rows with offsets into the tagged tables to send on.
+        program: The program to add to.
+        info: The pass that the phases belong to.
+        source: The shuffle that the rows were sent to.
+        repartition: Turns a table of rows with offsets into the tagged tables to send on.
         to: The shuffle that gets those tables.
     """
-    groups, weights = add_shuffle(program, stream, info.site), f"{stream.name}: weights"
-    program.add(weights, _WeighBuckets(weights), stream.runs, sides=[stream.bounds])
-    totals = program.flat_map(f"{stream.name}: total weights", _add_weights, weights, Delivery.GROUPED)
-    program.add(f"{stream.name}: offsets", _AddOffsets(info, stream, relay, to), groups, Delivery.GROUPED, [totals])
+    groups, weights = add_shuffle(program, source, info.site), f"{source.name}: weights"
+    program.add(weights, _WeighBuckets(weights), source.runs, sides=[source.bounds])
+    totals = program.flat_map(f"{source.name}: total weights", _add_weights, weights, Delivery.GROUPED)
+    program.add(
+        f"{source.name}: offsets", _AddOffsets(info, source, repartition, to), groups, Delivery.GROUPED, [totals]
+    )
 
 
 def _choose_bounds(group: tuple[int, Iterable[KeySample]]) -> list[Indices]:
@@ -87,7 +92,7 @@ def _cut(wanted: int, run: Run, bounds: list[Indices]) -> Iterator[tuple[int, Ru
 
 @dataclass
 class _CutForCluster(Task):
-    """A task that cuts runs. A slice that spans several buckets goes to a merger of its key range, for round two."""
+    """A task that cuts runs. A slice of several buckets goes to one of the tasks that merge its key range."""
 
     finished: Channel
     unfinished: Channel
@@ -101,17 +106,17 @@ class _CutForCluster(Task):
 
     def process(self, run: Run) -> Iterator[Output]:
         # The sum is hashed, since sums of positions tend to have common factors.
-        draw = int(combine(0, np.array([run.key_sum], np.int64))[0])
+        run_hash = int(combine(0, np.array([run.key_sum], np.int64))[0])
         for first, run_slice in _cut(1, run, self._bounds):
             if run_slice.key_range.buckets == 1:
                 yield self.finished, (first, run_slice)
             else:
                 mergers = max(run_slice.key_range.buckets // _BUCKETS_PER_MERGER, 1)
-                yield self.unfinished, ((first, draw % mergers), run_slice)
+                yield self.unfinished, ((first, run_hash % mergers), run_slice)
 
 
 def _cut_again(group: tuple[Any, Iterable[RunSlice]]) -> Iterator[tuple[int, RunSlice]]:
-    """Merge one merger's slices into new runs, and cut those more finely."""
+    """Merge a group's slices into new runs, and cut those more finely."""
     others = iter(group[1])
     first = next(others)
     for run in merge_slices(chain([first], others), SpillStore()):
@@ -148,8 +153,8 @@ def _add_weights(group: tuple[int, Iterable[BySplit]]) -> list[BySplit]:
 class _AddOffsets(CountingTask):
     """A task that adds offsets to sorted rows, and sends them on to another shuffle."""
 
-    stream: Shuffle
-    relay: Callable[[pa.Table], Iterable[tuple[str, pa.Table]]]
+    source: Shuffle
+    repartition: Callable[[pa.Table], Iterable[tuple[str, pa.Table]]]
     to: Shuffle
 
     @property
@@ -158,7 +163,7 @@ class _AddOffsets(CountingTask):
 
     def work(self, group: Any) -> Iterator[Output]:
         [[weights]] = self.sides
-        for bucket in self.buckets(group, self.stream):
+        for bucket in self.buckets(group, self.source):
             for table in self.cancellable(add_offsets(bucket, weights)):
-                for tag, relayed in self.relay(table):
-                    yield from self.send(self.to, tag, relayed)
+                for tag, keyed in self.repartition(table):
+                    yield from self.send(self.to, tag, keyed)

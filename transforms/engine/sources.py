@@ -1,4 +1,4 @@
-"""Where a pass gets its rows: a channel of read tasks, and the function that turns one into batches."""
+"""The input of a pass: a channel of read tasks, and the function that turns each into batches."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -21,18 +21,18 @@ Read = Callable[[Any, CountingTask, Context], Iterable[Batch]]
 
 @dataclass(frozen=True)
 class Source:
-    """A channel that every pass reads."""
+    """The channel from which every pass reads one source."""
 
     channel: Channel
     reader: Callable[[Branch], Read]
-    """Gives the `Read` for one pass, whose branch says which columns it needs."""
+    """Returns the `Read` for one pass. The pass's branch says which columns to read."""
     delivery: Delivery = Delivery.SPREAD
 
 
 def add_file_source(program: Program, site: Site, branch: Branch) -> Source:
     """Add the read tasks of a branch's files.
 
-    Large files are first surveyed in parallel, so that they can be cut between records and every row knows its line.
+    Large files are pre-scanned in parallel, so that they can be cut between records and every row knows its line.
     """
     name, tasks = branch.read_plan.stage.name, branch.tasks
     channel, read_plans = f"{name}: tasks", [reader.read_plan for reader in branch.readers]
@@ -42,21 +42,21 @@ def add_file_source(program: Program, site: Site, branch: Branch) -> Source:
     if tasks.whole:
         program.seed(channel, [(task_key(task), task) for task in tasks.whole])
     ranges = program.seed(f"{name}: byte ranges", list(enumerate(tasks.ranges)))
-    surveys = program.flat_map(f"{name}: survey", partial(_survey, read_plans), ranges, Delivery.SPREAD)
-    program.flat_map(f"{name}: cut files", partial(_cut_file, read_plans), surveys, Delivery.GROUPED, to=channel)
+    scans = program.flat_map(f"{name}: pre-scan", partial(_prescan, read_plans), ranges, Delivery.SPREAD)
+    program.flat_map(f"{name}: cut files", partial(_cut_file, read_plans), scans, Delivery.GROUPED, to=channel)
     return Source(channel, _file_reader)
 
 
-def _survey(
+def _prescan(
     read_plans: Sequence[ReadPlan], element: tuple[int, ByteRange]
 ) -> Iterator[tuple[int, tuple[ByteRange, Any]]]:
-    _, part = element
-    yield part.file.index, prescan_range(part, read_plans[part.file.source])
+    _, byte_range = element
+    yield byte_range.file.index, prescan_range(byte_range, read_plans[byte_range.file.source])
 
 
 def _cut_file(read_plans: Sequence[ReadPlan], group: tuple[int, Iterable[tuple[ByteRange, Any]]]) -> Iterator[Any]:
-    surveys = list(group[1])
-    for task in tasks_of_file(surveys, read_plans[surveys[0][0].file.source]):
+    scans = list(group[1])
+    for task in tasks_of_file(scans, read_plans[scans[0][0].file.source]):
         yield task_key(task), task
 
 
@@ -67,15 +67,15 @@ def _file_reader(branch: Branch) -> Read:
 
 @dataclass(frozen=True)
 class _ReadFiles:
-    """Reads one task. With several sources, its rows also go through their source's own steps."""
+    """The `Read` of files. With several sources, it also applies each source's own steps."""
 
     read_plans: Sequence[ReadPlan]
     own_steps: Sequence[Sequence[PlannedStep]]
     limit: int | None
 
     def __call__(self, element: tuple[Any, list[ByteRange]], task: CountingTask, context: Context) -> Iterator[Batch]:
-        _, parts = element
-        source = parts[0].file.source
-        batches = read_batches(self.read_plans[source], parts, task.counter, self.limit)
+        _, byte_ranges = element
+        source = byte_ranges[0].file.source
+        batches = read_batches(self.read_plans[source], byte_ranges, task.counter, self.limit)
         yield from apply_steps(self.own_steps[source], batches, context)
-        task.workspace.advance(task.info.number, sum(part.size for part in parts))
+        task.workspace.advance(task.info.number, sum(each.size for each in byte_ranges))

@@ -1,6 +1,6 @@
-"""The tasks that run steps. Each takes rows from a `Read` through a chain of steps, and they differ in where they end.
+"""The tasks that run steps. Each reads rows and applies a chain of steps; they differ in where the rows go next.
 
-All of that is one phase, so no engine ever sees a batch.
+Reading, applying and sending are one phase, so no engine ever sees a batch.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -24,14 +24,14 @@ from recordmill.transforms.steps.base.running import merge, partition, prepare_f
 from recordmill.transforms.steps.internal.observe import Observe
 
 ApplySteps = Callable[[Sequence[PlannedStep], Iterable[Batch], Context], Iterable[Batch]]
-"""`apply_steps`, or a function that stands in for it."""
+"""`apply_steps`, or a replacement for it such as `preview`'s."""
 _Piece = tuple[Block, int, int]
 """A block, and the start and stop of some of its rows."""
 
 
 @dataclass(frozen=True)
 class Chain:
-    """The steps between two places at which rows change workers, with what they need."""
+    """Consecutive steps that one worker applies, with the reader, artifacts and analyses that they need."""
 
     read: Read
     steps: tuple[PlannedStep, ...]
@@ -39,29 +39,25 @@ class Chain:
     artifacts: Mapping[str, Callable[[], Any]]
     """A function that loads each artifact, by the name of its analysis."""
     analyses: Mapping[str, Analysis]
-    """Those that the pass serves."""
+    """The analyses that the pass computes."""
 
 
 @dataclass
 class RunSteps(CountingTask):
-    """Runs a chain for the sake of its analyses. A subclass also passes the rows on, in `deliver`."""
+    """A task that runs a chain and sends its partial results. A subclass also passes the rows on, in `deliver`."""
 
     chain: Chain
 
     rejects_rows = True
-
-    @property
-    def delivers_to(self) -> Sequence[Channel]:
-        return ()
 
     def deliver(self, batch: Batch, context: Context) -> Iterable[Output]:
         """Yield the outputs for a batch that has left the last step. It has at least one row."""
         return ()
 
     @property
-    def outputs(self) -> Sequence[Channel]:
+    def writes(self) -> Sequence[Channel]:
         observes = any(isinstance(each.step, Observe) for each in self.chain.steps)
-        return [*self.delivers_to, *(partials_of(self.info).inputs if observes else ())]
+        return [*super().writes, *(partials_of(self.info).inputs if observes else ())]
 
     def start(self, *sides: list[Any]) -> None:
         super().start(*sides)
@@ -101,13 +97,13 @@ class RunSteps(CountingTask):
 
 @dataclass
 class ToShuffle(RunSteps):
-    """Ends at a step that needs rows with equal keys together."""
+    """A task whose rows go to the shuffle of a keyed step."""
 
     step: PlannedStep
     shuffle: Shuffle
 
     @property
-    def delivers_to(self) -> Sequence[Channel]:
+    def outputs(self) -> Sequence[Channel]:
         return self.shuffle.inputs
 
     def deliver(self, batch: Batch, context: Context) -> Iterator[Output]:
@@ -118,20 +114,20 @@ class ToShuffle(RunSteps):
 def read_shuffled(
     step: PlannedStep, shuffle: Shuffle, group: Any, task: CountingTask, context: Context
 ) -> Iterator[Batch]:
-    """Yield what a step makes of one group of its shuffle."""
+    """Yield a keyed step's output for one group of its shuffle."""
     for bucket in task.buckets(group, shuffle):
         yield from merge(step, bucket, context)
 
 
 @dataclass
 class ToRepartition(RunSteps):
-    """Ends before a slow step, and spills the rows in small pieces so that every worker gets some."""
+    """A task that spills its rows in small pieces before a slow step, so that every worker gets some."""
 
-    most_rows: int
+    max_rows: int
     to: Channel
 
     @property
-    def delivers_to(self) -> Sequence[Channel]:
+    def outputs(self) -> Sequence[Channel]:
         return [self.to]
 
     def deliver(self, batch: Batch, context: Context) -> Iterator[Output]:
@@ -139,7 +135,7 @@ class ToRepartition(RunSteps):
             table = self.counter.to_table(rows)
             block = self.spill.put(table) if self.spill.folder else None
             # Small batches are cut finer, so that a short list of slow rows still reaches every worker.
-            size = min(self.most_rows, max(len(rows) // 16, 4))
+            size = min(self.max_rows, max(len(rows) // 16, 4))
             for start, stop in pairwise([*range(0, len(rows), size), len(rows)]):
                 piece = (block, start, stop) if block else (self.spill.put(table[start:stop]), 0, stop - start)
                 yield self.to, (rows.full_position(start), piece)
@@ -158,7 +154,7 @@ def read_repartitioned(element: tuple[Any, _Piece], task: CountingTask, context:
 
 @dataclass
 class BranchToShuffle(ToShuffle):
-    """Ends a step's second source, if that is large, in the same shuffle as the step's own rows."""
+    """A task that sends a large second source to the same shuffle as its step's own rows."""
 
     def deliver(self, batch: Batch, context: Context) -> Iterator[Output]:
         return self.send(self.shuffle, *source_table(self.step, batch))
@@ -166,44 +162,34 @@ class BranchToShuffle(ToShuffle):
 
 @dataclass
 class BranchToBroadcast(RunSteps):
-    """Ends a step's second source, if that is small, in blocks for `SaveBroadcast`."""
+    """A task that spills a small second source in blocks, for `save_broadcast`."""
 
     step: PlannedStep
-    to: Channel
-
-    @property
-    def delivers_to(self) -> Sequence[Channel]:
-        return [self.to]
-
-    def deliver(self, batch: Batch, context: Context) -> Iterator[Output]:
-        tag, table = source_table(self.step, batch)
-        self.counter.sent(broadcast_stage(self.step), len(table), key_sum(table))
-        yield self.to, (tag, self.spill.put(table))
-
-
-@dataclass
-class SaveBroadcast(CountingTask):
-    """Saves a small second source as one table, which every task that runs its step loads."""
-
-    stage: Stage
-    table_name: str
     to: Channel
 
     @property
     def outputs(self) -> Sequence[Channel]:
         return [self.to]
 
-    def work(self, group: Any) -> Iterator[Output]:
-        table = concat([block.load() for block in group[1]])
-        self.counter.received(self.stage, len(table), key_sum(table))
-        self.workspace.save_table(self.table_name, table)
-        yield self.to, self.table_name
+    def deliver(self, batch: Batch, context: Context) -> Iterator[Output]:
+        tag, table = source_table(self.step, batch)
+        self.counter.sent(_broadcast_stage(self.step.stage), len(table), key_sum(table))
+        yield self.to, (tag, self.spill.put(table))
 
 
-def broadcast_stage(step: PlannedStep) -> Stage:
-    """Return where a broadcast is counted. Under the step's own stage, it would tell `RejectTracker` of a shuffle."""
-    return transfer_stage(f"the broadcast of {step.stage.name}")
+def save_broadcast(stage: Stage, name: str, group: tuple[str, Iterable[Block]], task: CountingTask) -> list[str]:
+    """Save the small second source of the step at `stage` as one table, and return the table's name."""
+    table = concat([block.load() for block in group[1]])
+    task.counter.received(_broadcast_stage(stage), len(table), key_sum(table))
+    task.workspace.save_table(name, table)
+    return [name]
+
+
+def _broadcast_stage(stage: Stage) -> Stage:
+    """Return the stage that counts a step's broadcast. In its own stage, `RejectTracker` would see a shuffle."""
+    return transfer_stage(f"the broadcast of {stage.name}")
 
 
 def broadcast_name(info: PassInfo, step: PlannedStep) -> str:
+    """Return the name under which a step's second source is saved in the workspace."""
     return f"pass-{info.number}-step-{step.step.at[1]}"

@@ -1,9 +1,9 @@
-"""The base of the tasks that handle rows. It owns their counts, rejects, spill files and cancellation.
+"""The base class of the tasks that handle rows. It owns their counts, rejects, spill files and cancellation.
 
 Counts and rejects are outputs like any other, so a bundle that runs twice is still counted once.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
@@ -32,7 +32,7 @@ class Shuffle:
 
     name: str
     stage: Stage
-    """Where its rows are counted as sent and as received."""
+    """The stage under which its rows are counted as sent and as received."""
 
     @property
     def runs(self) -> Channel:
@@ -52,25 +52,25 @@ class Shuffle:
         return self.runs, self.samples
 
 
-REJECTS = Shuffle("Rejects", transfer_stage("the exchange of rejects"))
+REJECTS = Shuffle("Rejects", transfer_stage("the shuffle of rejects"))
 
 
 @dataclass(frozen=True)
 class Site:
-    """Where a program runs."""
+    """What a program's tasks know about where they run."""
 
     workspace: Workspace
     spill: SpillStore
-    """Where rows spill between phases. Without a folder they travel inside the elements, as on a cluster."""
+    """Storage for rows between phases. If it has no folder, they travel inside the elements, as on a cluster."""
     local_workers: int = 0
     """The number of workers if they are all threads of this process, and else 0."""
     one_bucket: bool = False
-    """Whether the input is a sample that fits in memory, so that no shuffle need divide it."""
+    """Whether the input is a sample that fits in memory, so that each shuffle makes a single bucket."""
 
 
 @dataclass(frozen=True)
 class PassInfo:
-    """What every task of a pass knows about it."""
+    """What every task knows about its pass."""
 
     site: Site
     number: int
@@ -78,7 +78,7 @@ class PassInfo:
     is_last: bool
 
     def name(self, what: str) -> str:
-        """Return a name for one of its phases or channels."""
+        """Return the name of one of the pass's phases or channels."""
         return f"Pass {self.number + 1}: {what}"
 
 
@@ -97,6 +97,7 @@ class CountingTask(Task):
         return ()
 
     def work(self, element: Any) -> Iterable[Output]:
+        """Yield the outputs for one element. Rejects, errors and cancellation are handled by the caller."""
         raise NotImplementedError
 
     def flush(self) -> Iterable[Output]:
@@ -111,7 +112,7 @@ class CountingTask(Task):
         return _run_outputs(shuffle, self._writers[shuffle].add(tag, table))
 
     def buckets(self, group: Any, shuffle: Shuffle) -> Iterator[Bucket]:
-        """Yield the buckets in one group of a shuffle. It may hold gigabytes, so a stop takes effect within it."""
+        """Yield the buckets in one group of a shuffle. A group may hold gigabytes, so this checks for a stop often."""
         key, slices = group
         return self.cancellable(open_buckets((key, self.cancellable(slices)), self.counter, shuffle.stage))
 
@@ -152,9 +153,9 @@ class CountingTask(Task):
         except SureToFail:
             self.counter.counts.stopped_early = True
         except RecordmillError as error:
-            if (explained := self.workspace.explained(error)) is error:
+            if (located := self.workspace.locate_error(error)) is error:
                 raise
-            raise explained from None
+            raise located from None
         yield from self._send_rejects()
 
     def finish(self) -> Iterator[Output]:
@@ -178,6 +179,21 @@ class CountingTask(Task):
     def _send_rejects(self) -> Iterator[Output]:
         for table in self.counter.rejects.drain():
             yield from self.send(REJECTS, *add_reject_key(table))
+
+
+@dataclass
+class CountingFlatMap(CountingTask):
+    """A task that calls `function(element, task)`, and writes what that yields to one channel."""
+
+    function: Callable[[Any, CountingTask], Iterable[Any]]
+    to: Channel
+
+    @property
+    def outputs(self) -> Sequence[Channel]:
+        return [self.to]
+
+    def work(self, element: Any) -> Iterator[Output]:
+        return ((self.to, value) for value in self.function(element, self))
 
 
 def _run_outputs(shuffle: Shuffle, runs: Iterable[tuple[Run, KeySample]]) -> Iterator[Output]:

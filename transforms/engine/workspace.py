@@ -25,10 +25,10 @@ from recordmill.transforms.storage import storage
 
 
 class Workspace:
-    """The tasks' view of their build. By default nothing stops it early, and nobody follows its progress."""
+    """The tasks' view of their build. By default it is never stopped early, and progress is not reported."""
 
-    def save_artifact(self, artifact: Artifact, analysis: Analysis, parts: Iterable[pa.Table]) -> Any:
-        """Finish an analysis from its reduced results, keep the artifact, and return what the manifest says of it."""
+    def save_artifact(self, artifact: Artifact, analysis: Analysis, reduced: Iterable[pa.Table]) -> Any:
+        """Finish an analysis from its reduced results, save the artifact, and return its entry for the manifest."""
         raise NotImplementedError
 
     def artifact_loader(self, artifact: Artifact, analysis: Analysis) -> Callable[[], Any]:
@@ -36,6 +36,7 @@ class Workspace:
         raise NotImplementedError
 
     def save_table(self, name: str, table: pa.Table) -> None:
+        """Save a table for the tasks of later phases."""
         raise NotImplementedError
 
     def load_table(self, name: str) -> pa.Table | None:
@@ -43,27 +44,28 @@ class Workspace:
         raise NotImplementedError
 
     def load_broadcast(self, name: str, step: PlannedStep) -> Any:
-        """Return what a step makes of its small second source, which was saved as the table `name`."""
+        """Return a step's index of its small second source, which was saved as the table `name`."""
         return fit_source(step, self.load_table(name))
 
     def check(self) -> None:
         """Raise if the build has been stopped."""
 
     def advance(self, activity: int | str, amount: int) -> None:
-        """Report progress."""
+        """Add to the progress of an activity, which is a key of `Monitor.progress`."""
 
     def add_rejects(self, stage: Stage, full_position: tuple[int, ...], rows: int) -> None:
-        """Take note of rejects in the last pass, and raise `SureToFail` if they are too many to publish."""
+        """Record rejects of the last pass, and raise `SureToFail` if there are too many to publish."""
 
     def add_finished(self, counts: Counts) -> None:
-        """Take note of the counts of a finished bundle of the last pass."""
+        """Record the counts of a finished bundle of the last pass."""
 
     @property
     def sure_to_fail(self) -> bool:
+        """Whether the rejects so far already exceed what the spec's checks allow."""
         return False
 
-    def explained(self, error: RecordmillError) -> RecordmillError:
-        """Return a task's error in the form in which it should leave the worker."""
+    def locate_error(self, error: RecordmillError) -> RecordmillError:
+        """Return a task's error with its location in a form that survives the way from a worker to the launcher."""
         return error
 
 
@@ -87,10 +89,10 @@ class VersionWorkspace(Workspace):
         """Return whether the version has its manifest. A bundle that runs again must then leave its files alone."""
         return leases.has_manifest(self.folder)
 
-    def save_artifact(self, artifact: Artifact, analysis: Analysis, parts: Iterable[pa.Table]) -> Any:
+    def save_artifact(self, artifact: Artifact, analysis: Analysis, reduced: Iterable[pa.Table]) -> Any:
         if artifact.provisional_until is None and self.is_complete():
             return None
-        return analysis.save(analysis.finish(parts), artifact.folder(self.folder))
+        return analysis.save(analysis.finish(reduced), artifact.folder(self.folder))
 
     def artifact_loader(self, artifact: Artifact, analysis: Analysis) -> Callable[[], Any]:
         return functools.partial(analysis.loader(), artifact.folder(self.folder))
@@ -104,7 +106,7 @@ class VersionWorkspace(Workspace):
         return deserialise(content) if content else None
 
     def check(self) -> None:
-        """Raise if the build has been stopped, and else keep its lease."""
+        """Raise if the build has been stopped, and else renew its lease."""
         self.monitor.check()
         leases.keep_alive(self.folder)
 
@@ -122,8 +124,8 @@ class VersionWorkspace(Workspace):
     def sure_to_fail(self) -> bool:
         return self.monitor.singleton(RejectTracker).sure_to_fail
 
-    def explained(self, error: RecordmillError) -> RecordmillError:
-        # In a user's own pipeline, no launcher of ours would name the spec's line.
+    def locate_error(self, error: RecordmillError) -> RecordmillError:
+        # With `WriteDataset` there is no launcher to add the spec's line later.
         if isinstance(error, SpecError) and error.at is not None:
             return SpecError(self.origin.describe(error.at, str(error)))
         attach_location(error)
@@ -134,14 +136,14 @@ class VersionWorkspace(Workspace):
 
 
 class MemoryWorkspace(Workspace):
-    """Dictionaries in this process, for a run that writes no version."""
+    """A workspace in this process's memory, for a run that writes no version."""
 
     def __init__(self) -> None:
         self.artifacts: dict[Artifact, Any] = {}
         self.tables: dict[str, pa.Table] = {}
 
-    def save_artifact(self, artifact: Artifact, analysis: Analysis, parts: Iterable[pa.Table]) -> None:
-        self.artifacts[artifact] = analysis.finish(parts)
+    def save_artifact(self, artifact: Artifact, analysis: Analysis, reduced: Iterable[pa.Table]) -> None:
+        self.artifacts[artifact] = analysis.finish(reduced)
 
     def artifact_loader(self, artifact: Artifact, analysis: Analysis) -> Callable[[], Any]:
         return lambda: self.artifacts[artifact]

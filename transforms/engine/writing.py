@@ -1,4 +1,4 @@
-"""The phases that end the last pass: they encode the records, and write the shards, the rejects and the statistics."""
+"""The phases at the end of the last pass: encoding records, writing shards and rejects, and merging statistics."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass
@@ -10,7 +10,7 @@ from recordmill.transforms.accounting.counts import transfer_stage
 from recordmill.transforms.engine.phases import Channel, Delivery, Output, Program, Task
 from recordmill.transforms.engine.shuffle import add_shuffle
 from recordmill.transforms.engine.steps import RunSteps
-from recordmill.transforms.engine.tasks import REJECTS, CountingTask, PassInfo, Shuffle
+from recordmill.transforms.engine.tasks import REJECTS, CountingFlatMap, CountingTask, PassInfo, Shuffle
 from recordmill.transforms.output.order import BlockInfo, RecordSink
 from recordmill.transforms.output.shard_plan import ShardId, SplitPlan, plan_shards
 from recordmill.transforms.plan.passes import Repeats
@@ -23,26 +23,26 @@ from recordmill.transforms.stats.collector import StatisticsCollector, Summary, 
 from recordmill.transforms.steps.base.context import Context
 
 Pieces = Iterable[tuple[tuple[int, ...], Block]]
-"""The blocks of one shard, each with its place in the order."""
+"""The blocks of one shard, each with its sort key."""
 WriteShard = Callable[[ShardId, Pieces], Iterable[Any]]
 
 SUMMARIES: Channel = "summaries"
 """Each bundle's `Summary` for each key of the statistics."""
-_RECORDS = Shuffle("Records", transfer_stage("the exchange of records"))
-_BLOCKS, _EXTENTS, _SHARD_PLANS, _SHARD_PIECES = "record blocks", "extents", "shard plans", "shard pieces"
+_RECORDS = Shuffle("Records", transfer_stage("the shuffle of records"))
+_BLOCKS, _BLOCK_INFOS, _SHARD_PLANS, _SHARD_PIECES = "record blocks", "block infos", "shard plans", "shard pieces"
 
 
 @dataclass
 class EncodeRecords(RunSteps):
-    """Ends the last pass with records, which spill in blocks or go to a shuffle if they must be sorted."""
+    """A task that encodes the last pass's rows. The records spill in blocks, or go to a shuffle to be sorted."""
 
     spec: Spec
     sink: RecordSink
     repeats: Mapping[str, Repeats]
 
     @property
-    def delivers_to(self) -> Sequence[Channel]:
-        return [*(_RECORDS.inputs if self.sink.needs_sort else (_BLOCKS, _EXTENTS)), SUMMARIES]
+    def outputs(self) -> Sequence[Channel]:
+        return [*(_RECORDS.inputs if self.sink.needs_sort else (_BLOCKS, _BLOCK_INFOS)), SUMMARIES]
 
     def start(self, *sides: list[Any]) -> None:
         super().start(*sides)
@@ -67,12 +67,19 @@ def add_shards(
 ) -> Channel:
     """Cut the records of `EncodeRecords` into shards, and return the channel of what `write` yields for each.
 
-    The blocks' sizes decide where the shards are cut. For `shards: per_file`, `files` has each split's inputs.
+    The blocks' sizes decide where the shards are cut.
+
+    Args:
+        program: The program to add to.
+        info: The last pass.
+        sink: The sink that `EncodeRecords` was given.
+        files: For `shards: per_file`, the indices of each split's input files.
+        write: Writes one shard.
     """
     if sink.needs_sort:
         groups = add_shuffle(program, _RECORDS, info.site)
         program.add("Sort records", _SortRecords(info, sink), groups, Delivery.GROUPED)
-    program.add("Plan shards", _PlanShards(sink, files), program.once("Plan shards"), sides=[_EXTENTS])
+    program.add("Plan shards", _PlanShards(sink, files), program.once("Plan shards"), sides=[_BLOCK_INFOS])
     program.flat_map("Assign records to shards", _assign, _BLOCKS, sides=[_SHARD_PLANS], to=_SHARD_PIECES)
     return program.flat_map("Write shards", partial(_write_shard, write), _SHARD_PIECES, Delivery.GROUPED)
 
@@ -80,17 +87,19 @@ def add_shards(
 def add_rejects(program: Program, info: PassInfo, write: Callable[[Bucket], Iterable[Any]]) -> Channel:
     """Sort the rejected and the dropped rows by position, and return the channel of what `write` yields for them."""
     groups, written = add_shuffle(program, REJECTS, info.site), "written rejects"
-    program.add("Write rejects", _WriteRejects(info, write, written), groups, Delivery.GROUPED)
+    program.add(
+        "Write rejects", CountingFlatMap(info, partial(_write_rejects, write), written), groups, Delivery.GROUPED
+    )
     return written
 
 
 def add_statistics(program: Program) -> Channel:
-    """Merge the `SUMMARIES`, and return the channel of each key with what its summary describes."""
+    """Merge the `SUMMARIES`, and return the channel of (key, statistics) pairs."""
     return program.flat_map("Merge statistics", _merge_summaries, SUMMARIES, Delivery.GROUPED)
 
 
 def _block_outputs(block_info: BlockInfo, block: Block) -> list[Output]:
-    return [(_BLOCKS, (block_info, block)), (_EXTENTS, block_info)]
+    return [(_BLOCKS, (block_info, block)), (_BLOCK_INFOS, block_info)]
 
 
 @dataclass
@@ -99,7 +108,7 @@ class _SortRecords(CountingTask):
 
     @property
     def outputs(self) -> Sequence[Channel]:
-        return _BLOCKS, _EXTENTS
+        return _BLOCKS, _BLOCK_INFOS
 
     def work(self, group: Any) -> Iterator[Output]:
         for bucket in self.buckets(group, _RECORDS):
@@ -117,10 +126,10 @@ class _PlanShards(Task):
         return _SHARD_PLANS, _SHARD_PIECES
 
     def start(self, *sides: list[Any]) -> None:
-        [self._extents] = sides
+        [self._block_infos] = sides
 
     def process(self, element: None) -> Iterator[Output]:
-        plans = plan_shards(self._extents, self.sink.outputs, self.files)
+        plans = plan_shards(self._block_infos, self.sink.outputs, self.files)
         yield _SHARD_PLANS, plans
         for plan in plans:
             for shard in plan.shards():
@@ -137,19 +146,9 @@ def _write_shard(write: WriteShard, group: Any) -> Iterable[Any]:
     return write(ShardId(*group[0]), filter(None, group[1]))
 
 
-@dataclass
-class _WriteRejects(CountingTask):
-    write: Callable[[Bucket], Iterable[Any]]
-    to: Channel
-
-    @property
-    def outputs(self) -> Sequence[Channel]:
-        return [self.to]
-
-    def work(self, group: Any) -> Iterator[Output]:
-        for bucket in self.buckets(group, REJECTS):
-            for written in self.write(bucket):
-                yield self.to, written
+def _write_rejects(write: Callable[[Bucket], Iterable[Any]], group: Any, task: CountingTask) -> Iterator[Any]:
+    for bucket in task.buckets(group, REJECTS):
+        yield from write(bucket)
 
 
 def _merge_summaries(group: tuple[SummaryKey, Iterable[Summary]]) -> Iterator[tuple[SummaryKey, dict[str, Any]]]:

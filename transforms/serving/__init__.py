@@ -1,1 +1,1 @@
-"""A version's recipe is applied to new rows here, without Beam."""
+"""Applying a version's stored recipe to new rows, without Beam."""

@@ -1,4 +1,4 @@
-"""A caller's rows get the types that the build's source gave them here. Values may be typed, or text."""
+"""Converting a caller's rows, whose values may be typed or text, to the types that the build's source had."""
 
 import contextlib
 import math
@@ -27,13 +27,13 @@ from recordmill.transforms.steps.internal.splits import SPLIT_COLUMN
 from recordmill.transforms.text.chat.messages import chat_columns
 
 MADE_COLUMNS = (FILE_COLUMN, PATH_COLUMN, LINE_COLUMN, SPLIT_COLUMN)
-"""A build makes these columns itself, so they are never absent there."""
+"""The columns that a build makes itself. They are never null there, so a caller cannot leave them out."""
 
 GivenRows: TypeAlias = Sequence[Mapping[str, Any]] | pa.Table
 
 
 class RejectedRow(InputError):
-    """The build would have rejected one of the caller's rows."""
+    """The error for a caller's row that the build would have rejected."""
 
     def __init__(self, index: int, problem: str) -> None:
         super().__init__(f"row {index + 1}: {problem}")
@@ -44,50 +44,60 @@ class RejectedRow(InputError):
 
 
 def names_in(rows: GivenRows) -> frozenset[str]:
+    """Return the name of every column that any of the rows has."""
     if isinstance(rows, pa.Table):
         return frozenset(rows.column_names)
     return frozenset(str(name) for row in rows for name in row)
 
 
 class InputColumn:
-    """Reads one column of the caller's rows."""
+    """A reader for one column of the caller's rows.
+
+    Args:
+        recipe: The version's recipe.
+        name: The column, as the steps know it.
+        given: The columns of the caller's rows.
+    """
 
     def __init__(self, recipe: StoredRecipe, name: str, given: Collection[str]) -> None:
-        self.name, self._stored = name, recipe.types.get(name)
+        self.name, self._stored_type = name, recipe.types.get(name)
         self._options, self._own_name, is_joined = _source_of(recipe, name)
         reader = reader_class(self._options.format)
         self._may_be_absent = reader.schemaless and name not in MADE_COLUMNS
         self._keeps_null = is_joined or not reader.untyped
-        self._spelling = name if name in given else None if reader.schemaless else _in_any_case(name, given)
-        if self._spelling is None and not self._may_be_absent:
+        self._given_name = name if name in given else None if reader.schemaless else _find_ignoring_case(name, given)
+        if self._given_name is None and not self._may_be_absent:
             raise InputError(f"the rows lack a column that is needed: {unknown('column', name, given)}")
         kind = recipe.declared_types.get(name) or ("string" if reader.untyped and name != LINE_COLUMN else None)
         self._plan = ReadPlan(self._options, types={self._own_name: kind} if kind else {})
-        is_float = self._stored is None or pa.types.is_floating(leaf_type(self._stored))
+        is_float = self._stored_type is None or pa.types.is_floating(leaf_type(self._stored_type))
         self._holds_floats = kind.startswith("float") if kind else is_float
-        """Elsewhere NaN is pandas' spelling of a missing value."""
-        is_chat_text = self._stored == STRING and name in chat_columns(recipe.spec)
-        self._is_written = is_chat_text or (self._stored is not None and has_raw_json(self._stored))
+        """If not, NaN is taken for a missing value, as in pandas."""
+        is_chat_text = self._stored_type == STRING and name in chat_columns(recipe.spec)
+        self._keeps_raw_json = is_chat_text or (self._stored_type is not None and has_raw_json(self._stored_type))
         self._was_text = reader.untyped and kind == "string"
-        self._spelling_matters = name in recipe.spelled_columns
-        cut = self._options.model_copy(update={"lists": {}})
-        self._plan_for_lists = ReadPlan(cut, types=self._plan.types)
+        self._exact_text_matters = name in recipe.spelled_columns
+        self._plan_for_lists = ReadPlan(self._options.model_copy(update={"lists": {}}), types=self._plan.types)
+        """The plan for values that are lists already, and so need no splitting."""
 
     def read(self, rows: GivenRows) -> tuple[pa.Array, list[RowError]]:
-        if self._spelling is None:
-            return self._typed(pa.nulls(len(rows)))
+        """Return the column with its type in the build, and the errors of the rows that do not fit that."""
+        if self._given_name is None:
+            return self._convert(pa.nulls(len(rows)))
         if isinstance(rows, pa.Table):
-            column = rows[self._spelling]
-            if not (self._is_written or has_raw_json(column.type)):
-                return self._typed(canonical(column))
+            column = rows[self._given_name]
+            if not (self._keeps_raw_json or has_raw_json(column.type)):
+                return self._convert(canonical(column))
             values = restore_raw_json(column.to_pylist())
         else:
-            values = self._values_of(rows, self._spelling)
-        if self._is_written:
-            values = attach_raw_json([None if self._is_missing(value) else value for value in values], self._stored)
+            values = self._values_of(rows, self._given_name)
+        if self._keeps_raw_json:
+            values = attach_raw_json(
+                [None if self._is_missing(value) else value for value in values], self._stored_type
+            )
         if len(set(map(type, values)) - {type(None)}) > 1:
-            return self._kind_by_kind(values)
-        return self._typed(self._array(values))
+            return self._read_mixed_types(values)
+        return self._convert(self._to_array(values))
 
     def _values_of(self, rows: Sequence[Mapping[str, Any]], name: str) -> list[Any]:
         try:
@@ -96,49 +106,49 @@ class InputColumn:
             lacking = next(index for index, row in enumerate(rows) if name not in row)
             raise RejectedRow(lacking, f"there is no {self.name!r}; give a missing value as None or null") from None
 
-    def _kind_by_kind(self, values: list[Any]) -> tuple[pa.Array, list[RowError]]:
-        """Read values of several kinds, such as 7 and "8", each as it would be read without the others."""
+    def _read_mixed_types(self, values: list[Any]) -> tuple[pa.Array, list[RowError]]:
+        """Read values of several Python types, such as 7 and "8", each as it would be read without the others."""
         values = [None if self._is_missing(value) else value for value in values]
         first = next((type(value) for value in values if value is not None), type(None))
-        places: dict[type, list[int]] = {}
+        rows_by_type: dict[type, list[int]] = {}
         for index, value in enumerate(values):
-            places.setdefault(first if value is None else type(value), []).append(index)
+            rows_by_type.setdefault(first if value is None else type(value), []).append(index)
         pieces, row_errors = [], []
-        for indices in places.values():
-            piece, found = self._typed(self._array([values[index] for index in indices]))
+        for indices in rows_by_type.values():
+            piece, found = self._convert(self._to_array([values[index] for index in indices]))
             pieces.append(piece)
             row_errors += [row_error.for_rows(np.array(indices)) for row_error in found]
-        return self._joined(pieces).take(np.argsort(np.concatenate(list(places.values())))), row_errors
+        return self._concatenate(pieces).take(np.argsort(np.concatenate(list(rows_by_type.values())))), row_errors
 
-    def _joined(self, pieces: list[pa.Array]) -> pa.Array:
-        """Return pieces of a column as one: in a type that holds them all, or else as text."""
+    def _concatenate(self, pieces: list[pa.Array]) -> pa.Array:
+        """Concatenate pieces of a column, in a type that holds them all, or else as text."""
         with contextlib.suppress(pa.ArrowException):
             tables = [pa.table({"column": piece}) for piece in pieces]
             return canonical(pa.concat_tables(tables, promote_options="permissive")["column"])
         with contextlib.suppress(pa.ArrowException, SpecError):
             return pa.concat_arrays([convert(piece, "string")[0] for piece in pieces])
-        raise self._unlike()
+        raise self._mixed_types_error()
 
-    def _typed(self, column: pa.Array) -> tuple[pa.Array, list[RowError]]:
+    def _convert(self, column: pa.Array) -> tuple[pa.Array, list[RowError]]:
         if self._was_text and column.null_count < len(column):
-            column = self._spelled(column)
+            column = self._to_source_text(column)
         has_empty_cells = self._plan.types.get(self._own_name) == "string" or self._own_name in self._options.lists
         if has_empty_cells and not self._keeps_null and column.null_count and not is_list(column.type):
             # A text file has an empty cell where the caller has no value.
             column = convert(column, "string")[0].fill_null("")
-        is_cut = is_list(column.type)
-        column, row_errors = typed_column(self._own_name, column, self._plan_for_lists if is_cut else self._plan)
-        if self._plan.types or self._stored is None or column.type == self._stored:
+        read_plan = self._plan_for_lists if is_list(column.type) else self._plan
+        column, row_errors = typed_column(self._own_name, column, read_plan)
+        if self._plan.types or self._stored_type is None or column.type == self._stored_type:
             return column, row_errors
-        column, more = _as_stored(column, self._stored)
+        column, more = _cast_to_stored_type(column, self._stored_type)
         return column, row_errors + [row_error.with_subject(self.name) for row_error in more]
 
-    def _spelled(self, column: pa.Array) -> pa.Array:
-        """Return typed values as the source's text would have them, or refuse those with several spellings."""
+    def _to_source_text(self, column: pa.Array) -> pa.Array:
+        """Prepare typed values for a column that was text in the source. Refuse them if their exact text matters."""
         kind = leaf_type(column.type)
         if is_text(kind) or pa.types.is_integer(kind) or pa.types.is_null(kind):
             return column
-        if self._spelling_matters:
+        if self._exact_text_matters:
             raise InputError(
                 f"{self.name} was text in the source and its spelling matters, but here it is {describe_type(kind)}; "
                 "give it as text, as pandas does with `dtype=str`"
@@ -147,13 +157,13 @@ class InputColumn:
             return pc.replace_substring(convert(column, "string")[0], ".", ",")
         return column
 
-    def _array(self, values: list[Any]) -> pa.Array:
+    def _to_array(self, values: list[Any]) -> pa.Array:
         """Return values as a column. Lists of mixed items, and integers past int64, become text first."""
         with contextlib.suppress(pa.ArrowException, OverflowError):
             return canonical(pa.array(values, from_pandas=not self._holds_floats))
         with contextlib.suppress(pa.ArrowException, OverflowError, SpecError, UnicodeError):
             return canonical(pa.array(list(map(self._as_text, values))))
-        raise self._unlike()
+        raise self._mixed_types_error()
 
     def _as_text(self, value: Any) -> Any:
         if isinstance(value, list | tuple | np.ndarray):
@@ -165,7 +175,7 @@ class InputColumn:
         if isinstance(value, str) or type(value) is int:
             return str(value)
         cell = canonical(pa.array([value]))
-        return convert(self._spelled(cell) if self._was_text else cell, "string")[0][0].as_py()
+        return convert(self._to_source_text(cell) if self._was_text else cell, "string")[0][0].as_py()
 
     def _is_missing(self, value: Any) -> bool:
         if isinstance(value, float | np.floating):
@@ -173,12 +183,12 @@ class InputColumn:
         pandas = sys.modules.get("pandas")
         return value is None or (pandas is not None and (value is pandas.NA or value is pandas.NaT))
 
-    def _unlike(self) -> InputError:
+    def _mixed_types_error(self) -> InputError:
         return InputError(f"{self.name}: the rows hold values of different kinds, or of one that cannot be read")
 
 
 def read_rows(columns: Sequence[InputColumn], rows: GivenRows) -> tuple[Batch, list[RowError]]:
-    """Return the rows as a batch, in which each one's position is its index."""
+    """Return the rows as a batch whose positions are the rows' indices, and the errors of the rows."""
     arrays, row_errors = {}, []
     for column in columns:
         arrays[column.name], found = column.read(rows)
@@ -198,13 +208,13 @@ def _source_of(recipe: StoredRecipe, name: str) -> tuple[BaseSource, str, bool]:
     return recipe.spec.main_source, name, False
 
 
-def _in_any_case(name: str, given: Collection[str]) -> str | None:
+def _find_ignoring_case(name: str, given: Collection[str]) -> str | None:
     matches = [each for each in given if each.strip().casefold() == name.strip().casefold()]
     return matches[0] if len(matches) == 1 else None
 
 
-def _as_stored(column: pa.Array, stored: pa.DataType) -> tuple[pa.Array, list[RowError]]:
-    """Give a column the type that its format gave it in the build, as far as that keeps its values."""
+def _cast_to_stored_type(column: pa.Array, stored: pa.DataType) -> tuple[pa.Array, list[RowError]]:
+    """Cast a column to the type that it had in the build, unless that would change its values."""
     ours, theirs = leaf_type(column.type), leaf_type(stored)
     kind = next((name for name, known in ARROW_TYPES.items() if known == theirs), None)
     kind = "int64" if pa.types.is_integer(theirs) else kind

@@ -1,4 +1,4 @@
-"""Choose the steps that serving must run for the wanted features."""
+"""Choosing the steps that serving must run for the requested features."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,6 +19,8 @@ from recordmill.transforms.steps.base.versions import Header
 
 @dataclass(frozen=True)
 class Selection:
+    """The steps to run, and the columns that they start from."""
+
     steps: tuple[PlannedStep, ...]
     required: frozenset[str]
     """The columns that the caller must give."""
@@ -30,6 +32,8 @@ def select_steps(recipe: StoredRecipe, features: Sequence[str], given: Collectio
     """Choose the steps for some features.
 
     Args:
+        recipe: The version's recipe.
+        features: The names of the features to compute.
         given: The columns of the caller's rows.
         trusted: Whether the dataset's own Python code may run.
     """
@@ -38,7 +42,7 @@ def select_steps(recipe: StoredRecipe, features: Sequence[str], given: Collectio
     graph = graph.without_unused_outputs(map(graph.column, names))
     columns = [graph.column(name) for name in names]
     needs_function = any(column.origin is Origin.UNKNOWN for column in graph.ancestors(columns))
-    _refuse_other_rows(recipe, graph, dict(zip(features, columns, strict=True)), needs_function)
+    _check_one_value_per_row(recipe, graph, dict(zip(features, columns, strict=True)), needs_function)
 
     lineage = graph.lineage(columns)
     run, required, offered = set(lineage.nodes), lineage.inputs, frozenset[str]()
@@ -49,7 +53,7 @@ def select_steps(recipe: StoredRecipe, features: Sequence[str], given: Collectio
         offered = frozenset([*given, *(name for name in recipe.types if is_schemaless and name not in MADE_COLUMNS)])
         before, required = _steps_up_to_function(graph, offered)
         run |= before
-    run |= _checks_of(graph, run, lineage.inputs)
+    run |= _validation_steps(graph, run, lineage.inputs)
 
     served = []
     for node in group_fusable_steps([node for node in graph.nodes if node in run]):
@@ -57,7 +61,7 @@ def select_steps(recipe: StoredRecipe, features: Sequence[str], given: Collectio
     return Selection(fuse_steps(served), required, offered)
 
 
-def _refuse_other_rows(
+def _check_one_value_per_row(
     recipe: StoredRecipe, graph: ColumnGraph, features: Mapping[str, Column], needs_function: bool
 ) -> None:
     """Refuse a feature whose values a step spreads over several rows, gathers from several, or draws at random."""
@@ -111,8 +115,8 @@ def _steps_up_to_function(graph: ColumnGraph, given: Collection[str]) -> tuple[s
     return run, frozenset(lacking)
 
 
-def _checks_of(graph: ColumnGraph, run: Collection[Node], inputs: frozenset[str]) -> set[Node]:
-    """Return the steps that only reject rows, with what they need, as far as that takes no further column."""
+def _validation_steps(graph: ColumnGraph, run: Collection[Node], inputs: frozenset[str]) -> set[Node]:
+    """Return the steps that only reject rows, with the steps that they need, unless that takes more `inputs`."""
     found: set[Node] = set()
     for node in graph.nodes:
         if node.merges or node.made(Origin.EXPLODED, Origin.RANDOM) or (node.is_function and node not in run):

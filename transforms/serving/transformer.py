@@ -1,13 +1,15 @@
-"""A transformer gives new rows the values that a version's build would have stored for them."""
+"""Computing, for new rows, the values that a version's build would have stored."""
 
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
-from recordmill.schemas.errors import error_location
+from recordmill.schemas.errors import InputError, error_location, unknown
 from recordmill.schemas.manifest import Manifest
+from recordmill.schemas.named_sources import SOURCE_COLUMN
 from recordmill.transforms.accounting.counter import RowCounter
 from recordmill.transforms.accounting.counts import ENCODE, READ, Count, Stage
 from recordmill.transforms.kernels.arrays import BINARY, Indices
@@ -28,11 +30,21 @@ from recordmill.transforms.steps.base.context import Context, PlannedStep
 from recordmill.transforms.steps.base.running import apply_steps
 from recordmill.transforms.text.vocabulary import Vocabulary
 
+Served: TypeAlias = pa.Table | pa.Array
+"""The features of some rows, or their serialized records."""
 _FRAME_HEAD, _FRAME_TAIL = 12, 4
 
 
 class Transformer:
-    """Serves some features for rows that have the `given` columns. It never changes, so threads may share it."""
+    """The steps and artifacts that compute some features. It never changes, so threads may share it.
+
+    Args:
+        recipe: The version's recipe.
+        manifest: The version's manifest.
+        features: The names of the features to compute.
+        given: The columns of the caller's rows.
+        trusted: Whether the dataset's own Python code may run.
+    """
 
     def __init__(
         self, recipe: StoredRecipe, manifest: Manifest, features: Sequence[str], given: Collection[str], trusted: bool
@@ -47,7 +59,7 @@ class Transformer:
         if recipe.fitted.columns is None and not reader_class(recipe.spec.main_source.format).untyped:
             _warn_of_unknown_types(self._steps, recipe.graph, selection.required - types.keys())
         self._artifacts = {
-            name: _artifact(recipe, name, manifest.release) for step in self._steps for name in step.artifacts
+            name: _load_artifact(recipe, name, manifest.release) for step in self._steps for name in step.artifacts
         }
         spec = recipe.spec
         context = {name: feature for name, feature in spec.features.items() if name in features}
@@ -59,7 +71,8 @@ class Transformer:
     def columns(self, rows: GivenRows) -> pa.Table:
         """Return the features as the loaders would read them."""
         batches = [
-            self._decoded(batch) if self._needs_decoding else self._conformed(batch) for batch in self._run(rows)
+            self._encode_and_decode(batch) if self._needs_decoding else self._conform(batch)
+            for batch in self._run(rows)
         ]
         return pa.Table.from_batches(batches, self.schema)
 
@@ -86,7 +99,7 @@ class Transformer:
             raise RejectedRow(index, f"a python step makes {counts[index]} rows of it, and not one")
         return [piece for each in batches for piece in each.unshare_in_slices(each.columns)]
 
-    def _conformed(self, batch: Batch) -> pa.RecordBatch:
+    def _conform(self, batch: Batch) -> pa.RecordBatch:
         spec, arrays = self._spec, []
         for name in self._features:
             is_feature_list = name not in spec.features
@@ -106,13 +119,50 @@ class Transformer:
         framed = Spans.of(records.framed)
         return Spans(framed.data, framed.starts + _FRAME_HEAD, framed.ends - _FRAME_TAIL)
 
-    def _decoded(self, batch: Batch) -> pa.RecordBatch:
+    def _encode_and_decode(self, batch: Batch) -> pa.RecordBatch:
         payloads = self._payloads(batch)
         return to_batch(Frames(payloads, payloads.starts, 0), self._manifest, self._features, "the records")
 
 
+def serve_by_source(sources: list[str], rows: GivenRows, serve: Callable[[str, GivenRows], Served]) -> Served:
+    """Call `serve` with each source's name and the rows whose `_source` it is. Return the results in row order."""
+    names, results, order = _source_names(sources, rows), [], []
+    for source in sources:
+        chosen = [index for index, name in enumerate(names) if name == source]
+        if not chosen:
+            continue
+        own = rows.take(chosen) if isinstance(rows, pa.Table) else [rows[index] for index in chosen]
+        try:
+            results.append(serve(source, own))
+        except RejectedRow as error:
+            raise RejectedRow(chosen[error.index], error.problem) from None
+        order += chosen
+    if len(results) == 1:
+        return results[0]
+    together = pa.concat_tables(results) if isinstance(results[0], pa.Table) else pa.concat_arrays(results)
+    return together.take(np.argsort(order))
+
+
+def _source_names(sources: list[str], rows: GivenRows) -> list[object]:
+    if not isinstance(rows, pa.Table):
+        names = [row.get(SOURCE_COLUMN) for row in rows]
+    else:
+        names = rows[SOURCE_COLUMN].to_pylist() if SOURCE_COLUMN in rows.column_names else [None] * len(rows)
+    if len(sources) == 1:
+        return [sources[0]] * len(names)
+    for index, name in enumerate(names):
+        if name is None:
+            raise InputError(
+                f"the dataset has several sources, so each row needs {SOURCE_COLUMN}, which says whose columns and "
+                f"steps it has: one of {', '.join(sources)}"
+            )
+        if name not in sources:
+            raise RejectedRow(index, unknown("source", str(name), sources))
+    return names
+
+
 class _StrictCounter(RowCounter):
-    """Raises an error for the first row that would be rejected."""
+    """A counter that raises `RejectedRow` for the first reject."""
 
     def count(self, stage: Stage, what: Count, rows: int) -> None:
         """Count nothing, since nobody reads the counts."""
@@ -133,7 +183,7 @@ def _warn_of_unknown_types(steps: Sequence[PlannedStep], graph: ColumnGraph, und
         )
 
 
-def _artifact(recipe: StoredRecipe, name: str, release: str) -> object:
+def _load_artifact(recipe: StoredRecipe, name: str, release: str) -> object:
     artifact = recipe.artifact(name)
     if isinstance(artifact, Vocabulary):
         return artifact.as_built_by(release)

@@ -88,25 +88,23 @@ def test_join_dedupe_and_group_through_the_shuffle(mill, request, monkeypatch):
     broadcast = mill.build(spec)
     request.getfixturevalue("tiny_pieces")
     monkeypatch.setattr("recordmill.transforms.steps.join.BROADCAST_BYTES", 0)
-    exchanged = mill.build(spec, workers=2)
-    assert exchanged.content() == broadcast.content()
-    assert exchanged.manifest["steps"] == broadcast.manifest["steps"]
+    shuffled = mill.build(spec, workers=2)
+    assert shuffled.content() == broadcast.content()
+    assert shuffled.manifest["steps"] == broadcast.manifest["steps"]
     firsts, histories = {}, defaultdict(list)
     for user, movie, time in rows:
         firsts.setdefault((user, movie), time)
     for (user, movie), time in firsts.items():
         for title in (title for key, title in titles if key == movie):
             histories[user].append((time, title))
-    tokens = exchanged.tokens("titles")
-    assert [(r["user"][0], [tokens[index] for index in r["title"]]) for r in exchanged.records()] == [
+    tokens = shuffled.tokens("titles")
+    assert [(r["user"][0], [tokens[index] for index in r["title"]]) for r in shuffled.records()] == [
         (user, [title for _, title in sorted(history, key=lambda event: event[0])])
         for user, history in histories.items()
     ]
     unmatched = sum(movie >= 35 for _, movie in firsts)
-    assert exchanged.manifest["rows"] == {"read": 501, "rejected": 1, "filtered": 500 - len(firsts) + unmatched}
-    assert [stage["unmatched"] for stage in exchanged.manifest["steps"] if stage["name"].endswith("join")] == [
-        unmatched
-    ]
+    assert shuffled.manifest["rows"] == {"read": 501, "rejected": 1, "filtered": 500 - len(firsts) + unmatched}
+    assert [stage["unmatched"] for stage in shuffled.manifest["steps"] if stage["name"].endswith("join")] == [unmatched]
 
 
 def test_one_huge_group_does_not_sink_the_build(mill, tiny_pieces):

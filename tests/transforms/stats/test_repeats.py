@@ -66,7 +66,7 @@ def test_many_scattered_repeats_are_estimated_and_said_to_be(mill, monkeypatch):
     assert (found["approximate"], "total" in tokens["approximate"], tokens["mean_length"]) == (["source_rows"], True, 3)
 
 
-def test_a_grouped_list_may_be_exploded_after_a_fan_out_and_an_exchange(mill):
+def test_a_grouped_list_may_be_exploded_after_a_fan_out_and_a_shuffle(mill):
     source = csv_source(mill, "user,item", [(n % 3, n) for n in range(300)], types={"item": "int64"})
     fan_out = [{"derive": {"k": "range(40)"}}, {"explode": "k"}, {"dedupe": ["user", "k"]}]
     steps = [{"group": {"by": "user"}}, *fan_out, {"explode": "item"}, {"filter": "k > 37"}]

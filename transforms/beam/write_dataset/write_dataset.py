@@ -24,7 +24,7 @@ from recordmill.transforms.engine.passes import pass_info
 from recordmill.transforms.engine.phases import Channel, Delivery, Output, Program
 from recordmill.transforms.engine.shuffle import add_shuffle
 from recordmill.transforms.engine.sources import Read, Source
-from recordmill.transforms.engine.tasks import CountingTask, Shuffle
+from recordmill.transforms.engine.tasks import CountingFlatMap, CountingTask, Shuffle
 from recordmill.transforms.plan.inputs import fingerprint, list_inputs
 from recordmill.transforms.plan.plan import make_plan
 from recordmill.transforms.rows.batch import Batch
@@ -105,7 +105,7 @@ def _add_rows(build: Build, program: Program) -> Source:
     schema = program.flat_map("Merge schemas", _merge_schemas, _SCHEMAS, Delivery.GROUPED)
     groups = add_shuffle(program, _NUMBERING, build.site)
     sizes = program.flat_map("Count rows", _count_rows, groups, Delivery.GROUPED)
-    program.add("Number rows", _NumberRows(info), groups, Delivery.GROUPED, [sizes, schema])
+    program.add("Number rows", CountingFlatMap(info, _number_group, _BLOCKS), groups, Delivery.GROUPED, [sizes, schema])
     # A single pass reads the blocks where they are made, which saves a shuffle.
     return Source(_BLOCKS, _block_reader, Delivery.SPREAD if build.plan.passes[1:] else Delivery.AS_WRITTEN)
 
@@ -163,19 +163,12 @@ def _count_rows(group: tuple[int, Iterable[Any]]) -> list[tuple[int, int]]:
     return [(group[0], sum(len(run_slice.run.block) for run_slice in group[1]))]
 
 
-@dataclass
-class _NumberRows(CountingTask):
-    """A task that gives the sorted rows their positions, and spills them as blocks."""
-
-    @property
-    def outputs(self) -> Sequence[Channel]:
-        return [_BLOCKS]
-
-    def work(self, group: Any) -> Iterator[Output]:
-        sizes, [schema] = self.sides
-        first = 1 + sum(size for index, size in sizes if index < group[0])
-        for batch in number_rows(self.buckets(group, _NUMBERING), first, schema):
-            yield _BLOCKS, (int(batch.position[0]), self.spill.put(pa.table(batch.columns)))
+def _number_group(group: Any, task: CountingTask) -> Iterator[tuple[int, Block]]:
+    """Give a group's sorted rows their positions, and spill them as blocks."""
+    sizes, [schema] = task.sides
+    first = 1 + sum(size for index, size in sizes if index < group[0])
+    for batch in number_rows(task.buckets(group, _NUMBERING), first, schema):
+        yield int(batch.position[0]), task.spill.put(pa.table(batch.columns))
 
 
 def _block_reader(branch: Branch) -> Read:
