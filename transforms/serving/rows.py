@@ -50,6 +50,17 @@ def names_in(rows: GivenRows) -> frozenset[str]:
     return frozenset(str(name) for row in rows for name in row)
 
 
+def available_columns(recipe: StoredRecipe, given: Collection[str]) -> frozenset[str]:
+    """Return every column of the build's sources that can be read from the `given` ones, and the rest of those."""
+    available, unmatched = set(), set(given)
+    for name in recipe.types:
+        given_name, may_be_absent = _find_given(recipe, name, given)
+        if given_name is not None or may_be_absent:
+            available.add(name)
+            unmatched -= {given_name}
+    return frozenset(available | unmatched)
+
+
 class InputColumn:
     """A reader for one column of the caller's rows.
 
@@ -63,9 +74,8 @@ class InputColumn:
         self.name, self._stored_type = name, recipe.types.get(name)
         self._options, self._own_name, is_joined = _source_of(recipe, name)
         reader = reader_class(self._options.format)
-        self._may_be_absent = reader.schemaless and name not in MADE_COLUMNS
         self._keeps_null = is_joined or not reader.untyped
-        self._given_name = name if name in given else None if reader.schemaless else _find_ignoring_case(name, given)
+        self._given_name, self._may_be_absent = _find_given(recipe, name, given)
         if self._given_name is None and not self._may_be_absent:
             raise InputError(f"the rows lack a column that is needed: {unknown('column', name, given)}")
         kind = recipe.declared_types.get(name) or ("string" if reader.untyped and name != LINE_COLUMN else None)
@@ -208,9 +218,14 @@ def _source_of(recipe: StoredRecipe, name: str) -> tuple[BaseSource, str, bool]:
     return recipe.spec.main_source, name, False
 
 
-def _find_ignoring_case(name: str, given: Collection[str]) -> str | None:
+def _find_given(recipe: StoredRecipe, name: str, given: Collection[str]) -> tuple[str | None, bool]:
+    """Return the caller's name for a column, if any, and whether rows may lack it. Its source's format decides both."""
+    if reader_class(_source_of(recipe, name)[0].format).schemaless:
+        return name if name in given else None, name not in MADE_COLUMNS
+    if name in given:
+        return name, False
     matches = [each for each in given if each.strip().casefold() == name.strip().casefold()]
-    return matches[0] if len(matches) == 1 else None
+    return matches[0] if len(matches) == 1 else None, False
 
 
 def _cast_to_stored_type(column: pa.Array, stored: pa.DataType) -> tuple[pa.Array, list[RowError]]:

@@ -8,8 +8,7 @@ from recordmill.schemas.errors import SpecError
 from recordmill.transforms.plan.graph import ColumnGraph
 from recordmill.transforms.plan.rewrites import fuse_steps, group_fusable_steps
 from recordmill.transforms.plan.stored import StoredRecipe
-from recordmill.transforms.serving.rows import MADE_COLUMNS
-from recordmill.transforms.sources.registry import reader_class
+from recordmill.transforms.serving.rows import available_columns
 from recordmill.transforms.steps.base.column import Column, Origin
 from recordmill.transforms.steps.base.context import PlannedStep
 from recordmill.transforms.steps.base.node import Node
@@ -49,8 +48,7 @@ def select_steps(recipe: StoredRecipe, features: Sequence[str], given: Collectio
     if needs_function:
         _check_function(recipe, graph.functions[-1].step, trusted)
         # The function may read or make any column, so it gets all that there is, and all that can run before it does.
-        is_schemaless = reader_class(recipe.spec.main_source.format).schemaless
-        offered = frozenset([*given, *(name for name in recipe.types if is_schemaless and name not in MADE_COLUMNS)])
+        offered = available_columns(recipe, given)
         before, required = _steps_up_to_function(graph, offered)
         run |= before
     run |= _validation_steps(graph, run, lineage.inputs)

@@ -52,10 +52,7 @@ class Transformer:
         self._manifest, self._features = manifest, list(features)
         selection, types = select_steps(recipe, features, given, trusted=trusted), recipe.declared_types
         self._steps = selection.steps
-        is_schemaless = reader_class(recipe.spec.main_source.format).schemaless
-        spellings = {} if is_schemaless else {name.strip().casefold(): name for name in (*types, *recipe.types)}
-        offered = {name if name in recipe.types else spellings.get(name.casefold(), name) for name in selection.offered}
-        self._columns = [InputColumn(recipe, name, given) for name in sorted(selection.required | offered)]
+        self._columns = [InputColumn(recipe, name, given) for name in sorted(selection.required | selection.offered)]
         if recipe.fitted.columns is None and not reader_class(recipe.spec.main_source.format).untyped:
             _warn_of_unknown_types(self._steps, recipe.graph, selection.required - types.keys())
         self._artifacts = {
