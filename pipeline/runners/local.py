@@ -1,7 +1,8 @@
 """The local runner: Beam's batch engine on threads of this process. It downloads nothing and opens no port.
 
 Beam would raise one worker's error while the others run on. So no error of a task reaches Beam: it is recorded in the
-build's monitor, every task does nothing from then on, and `run_locally` raises the error once the pipeline has ended.
+build's monitor, and every task does nothing from then on. The last bundle to finish ends the pipeline, and
+`run_locally` then raises the error.
 """
 
 import contextlib
@@ -20,7 +21,7 @@ from recordmill.transforms.beam.translation import RunProgram
 from recordmill.transforms.dataset.attempt import one_line_error
 from recordmill.transforms.engine.phases import Channel, Output, Program, Task
 from recordmill.transforms.runtime import interrupts
-from recordmill.transforms.runtime.monitor import Monitor, drop_monitor, get_monitor
+from recordmill.transforms.runtime.monitor import Cancelled, Monitor, drop_monitor, get_monitor
 from recordmill.transforms.runtime.offload import helper_processes
 from recordmill.transforms.text.chinese import cache_jieba_boundaries
 
@@ -81,7 +82,7 @@ def _run_pipeline(program: Program, monitor: Monitor, workers: int, beam_args: S
         pipeline | RunProgram(replace(program, phases=phases))
         try:
             pipeline.run().wait_until_finish()
-        except BaseException as error:  # Beam's own code failed, as when it runs out of memory.
+        except BaseException as error:  # The guard ended the pipeline, or Beam's own code failed.
             monitor.fail(one_line_error(error))
             guard.wait_until_idle()
 
@@ -91,7 +92,8 @@ class _Guard:
 
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
-        self._calls = 0
+        self._calls = self._open_bundles = 0
+        self._has_aborted = False
         self._changed = threading.Condition()
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T | None:
@@ -114,6 +116,18 @@ class _Guard:
         while outputs is not None and (output := self.call(next, outputs, None)) is not None:
             yield output
 
+    def open_bundle(self) -> None:
+        with self._changed:
+            self._open_bundles += 1
+
+    def close_bundle(self) -> None:
+        """After a failure, raise in the last open bundle, so that Beam does not run all the remaining stages empty."""
+        with self._changed:
+            self._open_bundles -= 1
+            if self._monitor.failure and not (self._open_bundles or self._has_aborted):
+                self._has_aborted = True
+                raise Cancelled("the build was stopped")
+
     def wait_until_idle(self) -> None:
         with self._changed:
             self._changed.wait_for(lambda: not self._calls)
@@ -131,10 +145,12 @@ class _GuardedTask(Task):
         return self.task.writes
 
     def start(self, *sides: list[Any]) -> None:
+        self.guard.open_bundle()
         self.task = self.guard.call(self.task.start_copy, sides) or self.task
 
     def process(self, element: Any) -> Iterable[Output]:
         return self.guard.outputs(self.task.process, element)
 
     def finish(self) -> Iterable[Output]:
-        return self.guard.outputs(self.task.finish)
+        yield from self.guard.outputs(self.task.finish)
+        self.guard.close_bundle()

@@ -55,7 +55,7 @@ def add_passes(
     Args:
         program: The program to add to.
         plan: The plan, whose passes are added in order.
-        site: Where the program runs.
+        environment: Where the program runs.
         add_source: Adds a source's channel. It is called for the main source, and for each step's second source.
         ending: Makes the task that takes the rows of the last pass.
         apply: Runs a chain's steps.

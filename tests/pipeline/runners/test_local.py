@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from recordmill.pipeline.runners.local import run_locally
+from recordmill.pipeline.runners.local import _GuardedTask, run_locally
 from recordmill.transforms.engine.phases import Delivery, Program
 from recordmill.transforms.runtime.monitor import get_monitor
 from support.programs import EXPECTED, sample_program
@@ -56,3 +56,12 @@ def test_the_first_error_is_raised_once_every_worker_has_stopped(caplog, failing
     with pytest.raises(Exception, match="first"):
         run_locally(two_workers(work, lambda *_: [later.append(True)]), "test", 2)
     assert (len(stopped), later, caplog.text) == (1, [], "")
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_beam_runs_no_later_stage_after_a_failure(monkeypatch, caplog, workers):
+    started, start = set(), _GuardedTask.start
+    monkeypatch.setattr(_GuardedTask, "start", lambda task, *sides: (started.update(task.writes), start(task, *sides)))
+    with pytest.raises(KeyError, match="first"):
+        run_locally(two_workers(lambda _: fail_in_task(), lambda *_: ()), "test", workers)
+    assert (started, caplog.text) == ({"work"}, "")
