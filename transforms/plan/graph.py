@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.sources.columns import ColumnUse
-from recordmill.transforms.steps.base.column import Column, Origin
+from recordmill.transforms.steps.base.column import MOVED, Column, Origin
 from recordmill.transforms.steps.base.fields import FieldTrace, FieldTree
 from recordmill.transforms.steps.base.node import Node, Read
 from recordmill.transforms.steps.base.scope import Scope
@@ -96,14 +96,19 @@ class ColumnGraph:
         return next(later, len(self.nodes))
 
     def ancestors(self, columns: Iterable[Column], since: int = 0) -> set[Column]:
-        """Return some columns and all that they are made from, going back no further than the step at `since`."""
+        """Return some columns and all that is read to make them, going back no further than the step at `since`."""
         found, waiting = set[Column](), list(columns)
         while waiting:
             column = waiting.pop()
             if column not in found:
                 found.add(column)
-                waiting += column.parents if column.index >= since else ()
+                waiting += self._read_for(column) if column.index >= since else ()
         return found
+
+    def _read_for(self, column: Column) -> Sequence[Column]:
+        """Return a column's parents or, if a step computes it, all that step's inputs: it cannot run on fewer."""
+        is_computed = column.origin not in (Origin.SOURCE, Origin.UNKNOWN, *MOVED)
+        return self.nodes[column.index].inputs if is_computed else column.parents
 
     def lineage(self, columns: Iterable[Column], nodes: Collection[Node] = (), since: int = 0) -> Lineage:
         """Return what it takes to make some columns, and to run some `nodes`, from the step at `since` on."""

@@ -142,7 +142,7 @@ def _releases_that_differ(
     if has_new_default or has_uuid or is_now_by_value:
         return ("0.1.0", "0.2.0")
     was_typed_first = spec.decimal == "," or any(kind in ("float32", "timestamp") for kind in kinds)
-    ids = {column.name for node in graph.nodes for column in node.made(Origin.IDS)}
+    ids = {name for node in graph.nodes if node.made(Origin.IDS) for name in node.writes}
     was_an_id = any(column.name in ids for column in key.columns)
     return ("0.1.0",) if has_dedupe or was_typed_first or was_an_id else ()
 

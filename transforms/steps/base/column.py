@@ -45,6 +45,10 @@ class Origin(Enum):
     """Its parent after a user function, which may have changed or made it."""
 
 
+MOVED = Origin.JOINED, Origin.EXPLODED, Origin.GROUPED
+"""The origins of columns whose values a step only moves between rows, and does not compute."""
+
+
 @dataclass(frozen=True)
 class Loss:
     """The form of a column that says which tokens are trained."""

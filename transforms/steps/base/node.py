@@ -6,7 +6,7 @@ from functools import cached_property
 
 from recordmill.transforms.sources.columns import ColumnUse
 from recordmill.transforms.steps.base.analysis import Analysis, Observation
-from recordmill.transforms.steps.base.column import Column, Origin
+from recordmill.transforms.steps.base.column import MOVED, Column, Origin
 from recordmill.transforms.steps.base.fields import FieldTrace
 from recordmill.transforms.steps.base.step import KeyedStep, RowEffect, SecondSourceStep, Step, kind_at
 
@@ -106,8 +106,7 @@ class Node:
     @cached_property
     def writes(self) -> tuple[str, ...]:
         """The names of the columns whose values it computes."""
-        moved = Origin.JOINED, Origin.EXPLODED, Origin.GROUPED
-        return tuple(column.name for column in self.outputs if column.origin not in moved)
+        return tuple(column.name for column in self.outputs if column.origin not in MOVED)
 
     @cached_property
     def key(self) -> tuple[Column, ...]:
