@@ -16,6 +16,7 @@ from recordmill.transforms.steps.base.fields import NO_PATHS, Paths
 from recordmill.transforms.steps.base.node import Node
 
 _NOTHING_KNOWN = ColumnInfo()
+_AS_READ = ColumnInfo(derived=False)
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ class ColumnVersions:
     def of(self, name: str) -> list[Column]:
         """Return all the versions of a name so far, oldest first."""
         if name not in self._versions:
-            info = self.header.columns.get(name) or self.header.possible.get(name, _NOTHING_KNOWN)
+            info = self.header.columns.get(name) or self.header.possible.get(name, _AS_READ)
             self._versions[name] = [Column(name, Origin.SOURCE, (), -1, info, self.header.paths(name))]
         versions = self._versions[name]
         first = bisect_right(self._changing_all, versions[-1].index, key=lambda node: node.index)
