@@ -79,7 +79,7 @@ def resolve_source(
     sure, possible = graph.unmet_uses(final_uses(spec))
     uses, depths = [*sure, *possible], _list_depths(spec, graph)
     read_plan = replace(start or ReadPlan(None), options=spec.source, limits=spec.limits, depths=depths)
-    read_plan = replace(read_plan, types=_types(spec, read_plan, graph.nodes, ""))
+    read_plan = replace(read_plan, types=given_types(spec, read_plan, graph.nodes))
 
     def fields_in(seen: ColumnTypes) -> FieldUse:
         fields = field_use(seen, "", split_uses(spec), graph.steps, feature_uses(spec))
@@ -114,10 +114,10 @@ def column_types(spec: Spec, graph: ColumnGraph) -> dict[str, str]:
     types: dict[str, str] = {}
     for node in graph.nodes:
         if isinstance(step := node.step, SecondSourceStep) and step.prefix is not None:
-            theirs = _types(spec, step.read_plan, graph.nodes[node.index + 1 :], step.prefix, step.source_reads)
+            theirs = given_types(spec, step.read_plan, graph.nodes[node.index + 1 :], step.prefix, step.source_reads)
             types |= {step.prefix + name: kind for name, kind in theirs.items()}
     for options in [spec.source] if spec.source else spec.all_sources:
-        types |= _types(spec, ReadPlan(options), graph.nodes, "")
+        types |= given_types(spec, ReadPlan(options), graph.nodes)
     return types
 
 
@@ -163,9 +163,9 @@ def _resolve_joined(
         # All the rows of a second source meet in one table.
         return replace(field_use(seen, prefix, keys, later.steps, feature_uses(spec)), feature_only=frozenset())
 
-    read_plan = replace(step.read_plan, types=_types(spec, step.read_plan, later.nodes, prefix, step.source_reads))
+    read_plan = replace(step.read_plan, types=given_types(spec, step.read_plan, later.nodes, prefix, step.source_reads))
     read_plan = resolve_types(read_plan, files, step.source_reads, possible, fields_in, reach)
-    expected = expected_columns(spec, later, [*keys, *unmet], [prefix + name for name in read_plan.seen])
+    expected = expected_columns(spec, later, [*keys, *unmet], {prefix + name: None for name in read_plan.seen})
     read_plan = _add_sql_checks(read_plan, spec, later.steps, [*keys, *unmet], prefix)
     return _expect_columns(read_plan, {name for name in read_plan.seen if prefix + name in expected})
 
@@ -194,12 +194,17 @@ def _expect_columns(read_plan: ReadPlan, names: set[str]) -> ReadPlan:
     return replace(read_plan, expected=read_plan.expected | expected)
 
 
-def _types(
-    spec: Spec, read_plan: ReadPlan, nodes: Sequence[Node], prefix: str, own_uses: Sequence[ColumnUse] = ()
+def given_types(
+    spec: Spec, read_plan: ReadPlan, nodes: Sequence[Node], prefix: str = "", own_uses: Sequence[ColumnUse] = ()
 ) -> dict[str, str]:
-    """Give a text column its declared type, or else that of the features that take it unchanged.
+    """Return the declared types of a source's columns and, for text, those of the features that take one unchanged.
 
     A feature must not round what the steps and the splits see, so float32 becomes float64 if any of them reads it.
+
+    Args:
+        nodes: The steps that the source's columns reach.
+        prefix: What those steps put before the columns' names.
+        own_uses: For a second source, the columns that its own step reads.
     """
     written = {name for node in nodes for name in node.writes}
     uses = [*split_uses(spec), *(use for node in nodes for use in node.uses)]

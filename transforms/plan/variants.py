@@ -1,6 +1,6 @@
 """`--into-split` and `--without` make a variant of a spec, for new files that differ from the training data."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from recordmill.schemas.spec import Spec
 from recordmill.transforms.dataset import fitted_version
 from recordmill.transforms.plan.graph import ColumnGraph, Lineage, final_uses
 from recordmill.transforms.plan.inputs import Inputs, list_inputs
-from recordmill.transforms.plan.sources import column_types, resolve_second_sources
+from recordmill.transforms.plan.sources import given_types, resolve_second_sources
 from recordmill.transforms.sources.peeking import peek_columns
 from recordmill.transforms.sources.reader import ReadPlan
 from recordmill.transforms.steps.base.analysis import vocabulary_analysis
@@ -80,7 +80,7 @@ def without_features(spec: Spec, names: Collection[str]) -> Spec:
             )
     dropped |= _only_about(trimmed, gone | unwritten, dropped, after)
 
-    _declare_feature_types(spec, graph, data, {spec.column_of(name) for name in names} - gone)
+    _declare_feature_types(spec, inputs, graph, data, {spec.column_of(name) for name in names} - gone)
     _remove_columns(data, names, gone)
     remaining = [node for node in graph.nodes if node.index not in dropped]
     for name in _vocabularies(spec, graph.nodes, spec.all_features) - _vocabularies(spec, remaining, kept):
@@ -131,15 +131,27 @@ def _lacks(graph: ColumnGraph, index: int, gone: Collection[str], dropped: Colle
     return not lineage.inputs.isdisjoint(gone) or any(node.index in dropped for node in lineage.nodes)
 
 
-def _declare_feature_types(spec: Spec, graph: ColumnGraph, data: dict[str, Any], columns: Collection[str]) -> None:
+def _declare_feature_types(
+    spec: Spec, inputs: Inputs, graph: ColumnGraph, data: dict[str, Any], columns: Collection[str]
+) -> None:
     """Declare the types that some columns had from their features, since the steps must go on seeing those."""
-    types = column_types(spec, graph)
-    for name in types.keys() & columns:
-        source, own_name = data["source"], name
-        for node in graph.nodes:
-            if isinstance(step := node.step, SecondSourceStep) and any(each.name == name for each in node.outputs):
-                source, own_name = data["steps"][step.at[1]][step.at[2]]["source"], name.removeprefix(step.prefix or "")
-        source["types"] = {own_name: types[name], **source.get("types", {})}
+    own = set(columns)
+    for node in graph.joins:
+        step = node.step
+        assert isinstance(step, SecondSourceStep)
+        joined = own.intersection(column.name for column in node.outputs)
+        own -= joined
+        names = {name.removeprefix(step.prefix or "") for name in joined}
+        _declare(data["steps"][step.at[1]][step.at[2]]["source"], step.read_plan.types, names)
+    types = given_types(spec, ReadPlan(spec.source), graph.nodes)
+    if own := own & types.keys():
+        _declare(data["source"], types, own - _absent(spec, inputs, frozenset(own)))  # A function may make some.
+
+
+def _declare(source: dict[str, Any], types: Mapping[str, str], columns: Collection[str]) -> None:
+    """Add the types of some columns to a source's options."""
+    if added := {name: kind for name, kind in types.items() if name in columns}:
+        source["types"] = added | source.get("types", {})
 
 
 def _only_about(graph: ColumnGraph, gone: Collection[str], dropped: Collection[int], after: Lineage) -> set[int]:

@@ -184,3 +184,17 @@ def test_into_split_borrows_from_the_current_version_if_there_is_one(mill, train
     done = mill.run("build", "spec.yaml", "--output", "trained", "--fitted-from", "current", "--into-split", "test")
     assert done.returncode == 0, done.stderr
     assert [record["x"] for record in Built(mill.folder / "trained").records("test")] == [[0.5], [2]]
+
+
+@pytest.mark.parametrize("maker", ["derive", "function", "jsonl"])
+def test_without_declares_a_type_only_for_a_source_that_has_the_column_as_text(mill, maker):
+    source, first = csv_source(mill, "k", [[1]]), []
+    if maker == "jsonl":
+        source, first = jsonl_source(mill, [{"k": "1", "y": 0.1}]), [{"filter": "y::DOUBLE = 0.1"}]
+    else:
+        function = python_step(mill, "return batch.append_column('y', batch['k'])")
+        first = [function if maker == "function" else {"derive": {"y": "k"}}, {"filter": "y IS NOT NULL"}]
+    join = {"join": {"source": csv_source(mill, "k,name", [(1, "a")], "names.csv"), "key": "k"}}
+    spec = {"source": source, "steps": [*first, join], "features": {"y": "float32", "name": "string"}}
+    variant = apply_variant_flags(resolve_spec(mill.spec(spec)), None, None, ["y"])
+    assert convert(mill, variant).records == [{"name": [b"a"]}]
