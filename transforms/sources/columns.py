@@ -78,7 +78,9 @@ def resolve_columns(
     declared = _declared_columns(read_plan)
     mandatory, uses = [*declared, *sure], [*declared, *sure, *possible]
     plain = {use.text for use in uses if not use.sql}
-    names = plain | {name for use in uses for name in (use.text, *use.resolve(plain))}
+    # A header matches each spelling in `names`, so SQL's own would give it a copy that lacks the declared conversion.
+    converted = {use.text.casefold() for use in declared}
+    names = plain | {use.text for use in uses if use.text.casefold() not in converted} | _resolve_all(uses, plain)
     read_plan = replace(read_plan, names=frozenset(names - {FILE_COLUMN}))
 
     seen, complete = peek_columns(read_plan, files)

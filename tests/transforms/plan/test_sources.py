@@ -104,3 +104,10 @@ def test_files_that_are_only_named_like_a_datasets_are_read(mill):
         len(convert(mill, {"source": {"format": "lines", "path": "data/**/*"}, "features": {"text": "string"}}).records)
         == 3
     )
+
+
+def test_sql_gets_a_columns_declared_type_and_lists_in_any_letter_case(mill):
+    source = csv_source(mill, "tags,n", [("a|bc", "007")], lists={"tags": "|"}, types={"n": "int64"})
+    steps = [{"derive": {"items": "TAGS", "size": "len(items)", "number": "N"}}]
+    outcome = convert(mill, {"source": source, "steps": steps, "features": {"size": "int64", "number": "string"}})
+    assert (outcome.values("size"), outcome.values("number")) == ([2], ["7"])
