@@ -1,8 +1,10 @@
 """The whole spec, and the checks that span its sections."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Self, get_args
+from functools import cached_property
+from typing import Any, Self, get_args
 
 from pydantic import Field, PrivateAttr, model_validator
 
@@ -182,7 +184,29 @@ class Spec(Model):
 
     @property
     def all_features(self) -> dict[str, Feature]:
-        return {**self.features, **(self.feature_lists or {})}
+        return self._index.features
+
+    @cached_property
+    def _index(self) -> "_Index":
+        return _Index(self)
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """Return a copy with some fields changed."""
+        copy = super().model_copy(update=update, deep=deep)
+        vars(copy).pop("_index", None)  # It describes the original.
+        return copy
+
+    def has_step(self, kind: str) -> bool:
+        """Return whether `steps` has one with this key, such as "mask"."""
+        return kind in self._index.step_kinds
+
+    def steps_using(self, vocabulary: str) -> list[StepSpec]:
+        """Return the steps whose `vocabulary` option names this one."""
+        return self._index.steps_by_vocabulary.get(vocabulary, [])
+
+    def features_from(self, column: str) -> list[str]:
+        """Return the features that are made from a column."""
+        return self._index.features_by_column.get(column, [])
 
     @property
     def all_sources(self) -> list[Source]:
@@ -232,8 +256,7 @@ class Spec(Model):
         options = self.vocabularies[name]
         if options.reserved is not None:
             return options.reserved
-        steps = [step.options for step in self.steps if getattr(step.options, "vocabulary", None) == name]
-        roles: set[Role] = {role for step in steps for role in step.special_tokens}
+        roles: set[Role] = {role for step in self.steps_using(name) for role in step.options.special_tokens}
         is_text = options.tokenizer is not None
         if is_text:
             roles.add("pad")
@@ -242,3 +265,18 @@ class Spec(Model):
         if options.digits == "token":
             roles.add("number")
         return list(dict.fromkeys(options.spelling(role) for role in get_args(Role) if role in roles))
+
+
+class _Index:
+    """Lookup tables for a spec, so that its thousands of steps need not each search it."""
+
+    def __init__(self, spec: Spec) -> None:
+        self.features = {**spec.features, **(spec.feature_lists or {})}
+        self.step_kinds = dict.fromkeys(step.kind for step in spec.steps)
+        self.features_by_column: dict[str, list[str]] = {}
+        for name in self.features:
+            self.features_by_column.setdefault(spec.column_of(name), []).append(name)
+        self.steps_by_vocabulary: dict[str, list[StepSpec]] = {}
+        for step in spec.steps:
+            if (vocabulary := getattr(step.options, "vocabulary", None)) is not None:
+                self.steps_by_vocabulary.setdefault(vocabulary, []).append(step)

@@ -82,7 +82,7 @@ class StepSpec(Model):
     @property
     def kind(self) -> str:
         """The step's key, such as "filter"."""
-        return next(name for name in type(self).model_fields if getattr(self, name) is not None)
+        return next(name for name in self.model_fields_set if getattr(self, name) is not None)
 
     @property
     def options(self) -> Any:

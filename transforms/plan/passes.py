@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from typing import NamedTuple
 
 from recordmill.schemas.errors import SpecError
 from recordmill.schemas.spec import Spec
@@ -21,8 +22,7 @@ from recordmill.transforms.steps.internal.observe import CopyText, Observe
 from recordmill.transforms.storage import storage
 
 
-@dataclass(frozen=True)
-class Artifact:
+class Artifact(NamedTuple):
     """The name of an analysis's result, or of a provisional form of it.
 
     A provisional form is used where an analysis needs a step that needs its own result, as when one vocabulary is used

@@ -35,7 +35,7 @@ _MAX_WORD_LENGTH = 64
 
 def is_masked(spec: Spec, name: str) -> bool:
     """Return whether a `mask` step uses the vocabulary `name`."""
-    return any(step.kind == "mask" and step.options.vocabulary == name for step in spec.steps)
+    return any(step.kind == "mask" for step in spec.steps_using(name))
 
 
 @dataclass(frozen=True)
