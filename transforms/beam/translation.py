@@ -27,7 +27,7 @@ class RunProgram(beam.PTransform):
         super().__init__()
         self._program, self._result, self._input_channel = program, result, input_channel
 
-    def expand(self, start: Any) -> beam.PCollection | None:
+    def expand(self, start: Any) -> Any:  # Beam would log a warning about `PCollection | None`.
         graph = _Graph(start.pipeline, self._program, {self._input_channel: start} if self._input_channel else {})
         for phase in self._program.phases:
             graph.add(phase)

@@ -5,10 +5,10 @@ from recordmill.transforms.beam.translation import RunProgram
 from support.programs import EXPECTED, sample_program
 
 
-def test_plain_beam_runs_a_program(tmp_path):
+def test_plain_beam_runs_a_program_without_warnings(tmp_path, caplog):
     with beam.Pipeline(FnApiRunner()) as pipeline:
         pipeline | RunProgram(sample_program(tmp_path / "report"))
-    assert (tmp_path / "report").read_text() == EXPECTED
+    assert ((tmp_path / "report").read_text(), caplog.text) == (EXPECTED, "")
 
 
 def test_the_inputs_of_a_flatten_have_one_coder(tmp_path):
