@@ -143,7 +143,8 @@ def _explain(details: ErrorDetails, data: Any) -> tuple[Location, str]:
     if kind == "union_tag_invalid":
         return (*at, "format"), unknown("format", context["tag"], re.findall(r"'(.*?)'", context["expected_tags"]))
     if kind == "literal_error":
-        return at, unknown("value", str(details["input"]), re.findall(r"'(.*?)'", context["expected"]))
+        choices = re.findall(r"'(.*?)'", context["expected"]) or [context["expected"]]
+        return at, unknown("value", str(details["input"]), choices)
     if kind == "too_short":
         return at, "this cannot be empty"
     if kind in ("model_type", "model_attributes_type", "dict_type"):

@@ -17,6 +17,49 @@ os.environ.update(
 )
 
 
+QUICK_FOLDERS = [
+    ROOT / "tests" / "schemas",
+    *(ROOT / "tests" / "transforms" / name for name in ("engine", "plan", "records", "rows", "serving", "shuffle")),
+    *(ROOT / "tests" / "transforms" / name for name in ("sources", "stats", "steps", "text")),
+]
+QUICK_SKIPS = ["support.builds.Mill.build", "support.builds.Mill.run", "support.oracle.oracle_folder"]
+"""What takes seconds: a build on Beam, a command in a new process, and transformers."""
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--quick",
+        action="store_true",
+        help="Run the first case of each test in QUICK_FOLDERS that needs no Beam build.",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--quick"):
+        config.option.reportchars = "fE"
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("--quick") and collection_path.is_file():
+        return not any(map(collection_path.is_relative_to, QUICK_FOLDERS)) or None
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--quick"):
+        firsts = {}
+        for item in items:
+            firsts.setdefault(item.nodeid.partition("[")[0], item)
+        items[:] = firsts.values()
+
+
+@pytest.fixture(autouse=True)
+def _skip_slow_calls(request, monkeypatch):
+    if request.config.getoption("--quick"):
+        for name in QUICK_SKIPS:
+            monkeypatch.setattr(name, lambda *_, **__: pytest.skip("not in the quick tier"))
+
+
 @pytest.fixture
 def mill(tmp_path):
     """A temporary folder in which to write inputs and build datasets."""

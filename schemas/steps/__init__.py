@@ -1,6 +1,7 @@
 """The `steps` section.
 
-To add a step, write a subclass of `StepOptions` in this package, and give `StepSpec` a field of that type.
+A step's model is a subclass of `StepOptions` in this package, and a field of `StepSpec`. `docs/architecture.md` walks
+through adding a step.
 """
 
 from typing import Any, get_args

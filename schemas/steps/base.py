@@ -37,9 +37,9 @@ class StepOptions(Model):
     - `source` is a second source, whose files are inputs of the build.
 
     Example:
-        class Clip(StepOptions):
+        class Concatenate(StepOptions):
             columns: Columns
-            quantile: float = Field(0.99, gt=0.5, le=1)
+            to: str
     """
 
     path_keys: ClassVar[tuple[str, ...]] = ()

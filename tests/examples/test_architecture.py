@@ -14,7 +14,7 @@ from recordmill.loaders import open_dataset
 
 ROOT = Path(__file__).resolve().parents[2]
 BLOCKS = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "architecture.md").read_text(), re.DOTALL)
-STEPS = {"length": "Length", "center": "Center", "count_rows": "CountRows"}
+STEPS = {"length": "Length", "fitting.center": "Center", "fitting.frequency": "Frequency", "count_rows": "CountRows"}
 ROWS = [(n, "abc"[n % 3] * (1 + n % 2)) for n in range(60)]
 SPEC = {
     "name": "walkthrough",
@@ -23,9 +23,17 @@ SPEC = {
         {"derive": {"key": "trim(key)"}},
         {"length": {"from": "key", "to": "length"}},
         {"center": {"from": "n", "to": "centered"}},
+        {"frequency": {"from": "key", "to": "share"}},
         {"count_rows": {"by": "key", "to": "count"}},
     ],
-    "features": {"n": "int64", "key": "string", "length": "int64", "centered": "float32", "count": "int64"},
+    "features": {
+        "n": "int64",
+        "key": "string",
+        "length": "int64",
+        "centered": "float32",
+        "share": "float32",
+        "count": "int64",
+    },
     "splits": {"fractions": {"train": 0.5, "test": 0.5}, "key": "n"},
 }
 SERVE = """
@@ -50,10 +58,11 @@ def extended(tmp_path):
         if path := re.match(r"# (\S+\.py)\n", block):
             (package / path[1]).write_text(block)
     models, registry = package / "schemas/steps/__init__.py", package / "transforms/steps/registry.py"
-    for key, name in STEPS.items():
+    for module, name in STEPS.items():
+        key = module.rpartition(".")[2]
         insert(models, "class Each(", f"from recordmill.schemas.steps.examples import {name}\n")
         insert(models, "    each: Each", f"    {key}: {name} | None = None\n")
-        insert(registry, "_STEPS: dict", f"from recordmill.transforms.steps.{key} import {name}\n")
+        insert(registry, "_STEPS: dict", f"from recordmill.transforms.steps.{module} import {name}\n")
         insert(registry, '    "derive":', f'    "{key}": {name},\n')
     [model], [line] = (
         [block for block in BLOCKS if f"# In {path}" in block] for path in ("schemas/sources", "transforms/sources")
@@ -76,12 +85,14 @@ def test_the_walkthroughs_build_and_serve(extended, tmp_path, monkeypatch):
     }
     mean = sum(row["n"] for row in splits["train"]) / len(splits["train"])
     assert sorted((row["n"], row["key"]) for rows in splits.values() for row in rows) == ROWS
+    trained = [row["key"] for row in splits["train"]]
     for rows in splits.values():
         counts = Counter(row["key"] for row in rows)
         for row in rows:
             assert (row["length"], row["count"]) == (len(row["key"]), counts[row["key"]])
             assert row["centered"] == pytest.approx(row["n"] - mean)
+            assert row["share"] == pytest.approx(trained.count(row["key"]) / len(trained))
 
     served = subprocess.run([sys.executable, "-c", SERVE], capture_output=True, text=True)
     assert json.loads(served.stdout) == [{"length": 2, "centered": pytest.approx(5 - mean)}]
-    assert "the feature 'count' passes through steps[3] count_rows" in served.stderr
+    assert "the feature 'count' passes through steps[4] count_rows" in served.stderr

@@ -54,7 +54,7 @@ def test_large_shards(mill, monkeypatch):
     built, other = build(mill, range(20_000), shards=2), build(mill, [*range(19_999), -1], shards=2)
     shutil.copy(other.shards()[1], built.shards()[1])
     assert_refused(built, LOADERS, "its checksum differs")
-    monkeypatch.setattr(tf_data, "CHECKED_WHOLE", 0)
+    monkeypatch.setattr(tf_data, "MAX_FULL_CHECK_BYTES", 0)
     shutil.copy(*built.shards())
     assert_refused(built, ["tf_dataset"], "its checksum differs")
     built.shards()[1].write_bytes(b"")

@@ -54,6 +54,8 @@ def make_steps(spec: Spec, source: str | None = None) -> list[Step]:
     within = () if source is None else ("sources", source)
     for index, entry in enumerate(spec.steps if source is None else (spec.sources or {})[source].steps):
         at = (*within, "steps", index, entry.kind)
+        if entry.kind not in _STEPS:
+            raise NotImplementedError(f"the step {entry.kind} has a model, but no entry in _STEPS of {__file__}")
         with error_location(*at):
             steps += _STEPS[entry.kind].from_spec(entry.options, at, spec)
     return steps

@@ -6,7 +6,7 @@ import pytest
 from recordmill.schemas import RecordmillError
 from recordmill.transforms.output.order import RecordSink
 from recordmill.transforms.runtime.monitor import Monitor
-from recordmill.transforms.shuffle import slice_run
+from recordmill.transforms.shuffle import slices
 from recordmill.transforms.shuffle.buckets import local_buckets
 from recordmill.transforms.shuffle.slices import KeyRange
 from recordmill.transforms.shuffle.spill import SpillStore
@@ -39,14 +39,14 @@ def test_every_row_reaches_the_bucket_of_its_key(tiny_pieces, tmp_path, buckets,
 @pytest.mark.parametrize(("buckets", "count"), [(160, 160), (161, 13), (25_600, 160), (25_601, 30)])
 def test_a_run_is_cut_into_few_slices(buckets, count):
     [run] = runs_of(np.arange(buckets), SpillStore(), 1)
-    cut = [run_slice for _, run_slice in slice_run.slice_run(run, KeyRange.whole(np.arange(1, buckets)))]
+    cut = [run_slice for _, run_slice in slices.slice_run(run, KeyRange.whole(np.arange(1, buckets)))]
     assert len(cut) == count
     assert [len(run_slice.run.block) for run_slice in cut] == [run_slice.key_range.buckets for run_slice in cut]
 
 
 @pytest.mark.parametrize("during", ["merging", "buckets"])
 def test_a_stop_does_not_wait_for_the_end_of_a_key_range(mill, tiny_pieces, monkeypatch, during):
-    monitors, done, check, merged, sort = [], [], Monitor.check, slice_run.merge_slices, RecordSink.sort
+    monitors, done, check, merged, sort = [], [], Monitor.check, slices.merge_slices, RecordSink.sort
 
     def stop(item):
         done.append(item)

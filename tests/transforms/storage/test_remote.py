@@ -159,7 +159,7 @@ def test_a_write_whose_answer_is_lost_is_made_once(gcs):
 
 def test_a_build_publishes_though_the_answers_about_its_lease_and_current_are_lost(gcs, tmp_path, local, monkeypatch):
     monkeypatch.setattr(leases, "_SECONDS_BETWEEN_RENEWALS", 1e-3)  # Every renewal is due.
-    monkeypatch.setattr(leases, "attend", lambda *_, **__: contextlib.nullcontext())
+    monkeypatch.setattr(leases, "heartbeat", lambda *_, **__: contextlib.nullcontext())
     monkeypatch.setattr(leases, "keep_alive", lambda _: None)
     stub = emulators.gcs_server()
     stub.loses_answer = lambda name: name.endswith((leases.SUFFIX, "CURRENT"))

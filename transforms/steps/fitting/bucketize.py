@@ -25,15 +25,15 @@ class Bucketize(FittedColumn[models.Bucketize]):
             return None
         return FitNumbers(self, spec, Ranks, functools.partial(_boundaries, self.options.buckets))
 
-    def change(self, values: pa.Array, fitted: dict[str, Any], positions: Indices | None) -> pa.Array:
+    def change(self, values: pa.Array, fitted: dict[str, Any], list_indices: Indices | None) -> pa.Array:
         numbers, boundaries = numbers_of(values, np.float64), self.options.boundaries or fitted.get("boundaries", [])
         valid = valid_of(values) if self.options.only_null_is_missing else ~np.isnan(floats_of(values))
-        if positions is None:
+        if list_indices is None:
             return number_array(np.searchsorted(boundaries, numbers, side="right"), valid)
-        buckets, order = np.zeros(len(numbers), np.int64), np.argsort(positions, kind="stable")
-        for start, stop in pairwise(run_offsets(positions[order]).tolist()):
+        buckets, order = np.zeros(len(numbers), np.int64), np.argsort(list_indices, kind="stable")
+        for start, stop in pairwise(run_offsets(list_indices[order]).tolist()):
             chosen = order[start:stop]
-            buckets[chosen] = np.searchsorted(boundaries[positions[chosen[0]]], numbers[chosen], side="right")
+            buckets[chosen] = np.searchsorted(boundaries[list_indices[chosen[0]]], numbers[chosen], side="right")
         return number_array(buckets, valid)
 
 

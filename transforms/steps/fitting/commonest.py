@@ -30,7 +30,7 @@ class FitCommonest(Fit):
         usable = is_usable(values)
         if not usable.any():
             return earlier
-        positions = checked_positions(items) if self.options.elementwise else np.zeros(len(values), np.int64)
+        positions = checked_positions(items) if self.elementwise else np.zeros(len(values), np.int64)
         if pa.types.is_floating(values.type):
             values = pc.add(values.cast(pa.float64()), 0.0)  # This turns -0.0 into 0.0.
         table = pa.table({"position": positions, "value": values, "count": np.ones(len(values), np.int64)})

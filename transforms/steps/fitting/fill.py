@@ -44,22 +44,22 @@ class Fill(FittedColumn[models.Fill]):
     def read(self, values: pa.Array) -> Converted:
         return (to_countable(values), []) if self.options.with_ == "commonest" else super().read(values)
 
-    def change(self, values: pa.Array, fitted: dict[str, Any], positions: Indices | None) -> pa.Array:
+    def change(self, values: pa.Array, fitted: dict[str, Any], list_indices: Indices | None) -> pa.Array:
         if not len(values):
             return values
         if values.type == pa.float64():
             numbers, fillers = floats_of(values), np.asarray(fitted[self.options.with_], np.float64)
-            fillers = fillers if positions is None else fillers[positions]
+            fillers = fillers if list_indices is None else fillers[list_indices]
             return number_array(np.where(np.isnan(numbers), fillers, numbers))
         value = fitted[self.options.with_]
-        fillers = canonical(pa.array([value] if positions is None else value, _unsigned(values.type)))
+        fillers = canonical(pa.array([value] if list_indices is None else value, _unsigned(values.type)))
         if not pa.types.is_null(values.type) and (values.type == STRING) != (fillers.type == STRING):
             fitted_on = describe_type(fillers.type)
             raise SpecError(f"the step was fitted on {fitted_on}, but the column holds {describe_type(values.type)}")
         if pa.types.is_null(values.type) or (pa.types.is_floating(fillers.type) and pa.types.is_integer(values.type)):
             values = values.cast(fillers.type, safe=False)
         fillers = fillers.cast(values.type)
-        filler = fillers[0] if positions is None else fillers.take(number_array(positions))
+        filler = fillers[0] if list_indices is None else fillers.take(number_array(list_indices))
         if values.type == STRING and not self.options.only_null_is_missing:
             return pc.if_else(is_usable(values), values, filler)
         return pc.if_else(pc.is_null(values, nan_is_null=True), filler, values)
@@ -75,4 +75,4 @@ def _mean(moments: Moments) -> dict[str, Any]:
 
 
 def _median(ranks: Ranks) -> dict[str, Any]:
-    return {"median": ranks.median()}
+    return {"median": ranks.quantile(0.5)}

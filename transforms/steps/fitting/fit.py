@@ -3,8 +3,8 @@
 import functools
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, TypeVar
 
 import pyarrow as pa
 
@@ -17,7 +17,7 @@ from recordmill.transforms.dataset.versions import WORK
 from recordmill.transforms.kernels.arrays import Indices
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.cells.convert import Converted, convert
-from recordmill.transforms.rows.row_errors import row_errors_at
+from recordmill.transforms.rows.row_errors import RowError, row_errors_at
 from recordmill.transforms.sources.columns import ColumnUse
 from recordmill.transforms.steps.base.analysis import Analysis
 from recordmill.transforms.steps.base.column import ColumnInfo, Origin
@@ -27,7 +27,7 @@ from recordmill.transforms.steps.base.step import FittedStep, kind_at
 from recordmill.transforms.steps.items import Items
 from recordmill.transforms.storage import storage
 
-Options = TypeVar("Options", bound=FittedOptions)
+Options = TypeVar("Options", bound=ColumnOptions)
 
 
 @dataclass(frozen=True)
@@ -48,13 +48,19 @@ class Fit(Analysis[FittedValues]):
 
     def __init__(self, step: "FittedColumn", spec: Spec) -> None:
         super().__init__(step.stage.name, spec.fitting_splits)
-        self.options: FittedOptions = step.options
+        self.options: ColumnOptions = step.options
+        self.elementwise, self._item_type = step.elementwise, step.item_type
         self.seed, self.decimal = spec.seed, spec.decimal
         self._path = storage.join(WORK, f"fitted-{step.at[1]}.json")
         settings = self.options.model_dump(by_alias=True, exclude_defaults=True, exclude={"from_", "to"})
         self.unfitted = FittedValues(
             step=self.name, kind=kind_at(step.at), column=self.options.from_, to=self.options.target, settings=settings
         )
+
+    def read_items(self, batch: Batch) -> Items:
+        """Return the items of the step's column in its `item_type`. Those that do not convert are null."""
+        items = Items.of(batch.column(self.options.from_))
+        return replace(items, values=convert(items.values, self._item_type, self.decimal)[0])
 
     def read_fits(self, parts: Iterable[pa.Table]) -> list[PositionFit]:
         """Return the fit of each position, given the results of `reduce`."""
@@ -68,7 +74,7 @@ class Fit(Analysis[FittedValues]):
         if not fits:
             return self.unfitted
         values = fits[0].values
-        if self.options.elementwise:
+        if self.elementwise:
             by_position = {each.position: each.values for each in fits}
             positions = range(fits[-1].position + 1)
             values = {name: [by_position.get(at, {}).get(name) for at in positions] for name in values}
@@ -86,10 +92,14 @@ class Fit(Analysis[FittedValues]):
 class FittedColumn(FittedStep[Options, FittedValues]):
     """Change each item of a column by fitted values. A subclass implements `fit` and `change`.
 
-    The base class handles lists, missing values, `elementwise`, rejects, and a column with nothing to fit on.
+    The base class handles lists, rejects, a column with nothing to fit on and, if the options have it, `elementwise`.
     """
 
+    item_type: ClassVar[str] = "float64"
+    """The type that items are converted to, named as in a source's `types`. If one fails, its row is rejected."""
+
     def __init__(self, options: Options, at: Location, spec: Spec) -> None:
+        self.elementwise = isinstance(options, FittedOptions) and options.elementwise
         super().__init__(options, at, spec)
         self._decimal = spec.decimal
         fitted_on = " or ".join(spec.split_names[at] for at in spec.fitting_splits or range(len(spec.split_names)))
@@ -97,15 +107,15 @@ class FittedColumn(FittedStep[Options, FittedValues]):
 
     def read(self, values: pa.Array) -> Converted:
         """Convert the items to the type that `change` takes, and return them with their errors."""
-        return convert(values, "float64", self._decimal)
+        return convert(values, self.item_type, self._decimal)
 
-    def change(self, values: pa.Array, fitted: dict[str, Any], positions: Indices | None) -> pa.Array:
+    def change(self, values: pa.Array, fitted: dict[str, Any], list_indices: Indices | None) -> pa.Array:
         """Return the new items.
 
         Args:
-            values: The items, as `read` returned them.
+            values: The items, as `read` returned them. Missing ones are null.
             fitted: The fitted values by name. It is empty if there is no fit, or while a spec is checked.
-            positions: With `elementwise`, each item's index in its list. Each fitted value is then a list too.
+            list_indices: With `elementwise`, each item's index in its list. Each fitted value is then a list too.
         """
         raise NotImplementedError
 
@@ -125,9 +135,9 @@ class FittedColumn(FittedStep[Options, FittedValues]):
             unknown = pa.nulls(len(values), self.change(values[:0], {}, None).type)
             yield batch.with_columns({self.options.target: items.nested(unknown)})
             return
-        positions = items.positions() if fitted and self.options.elementwise else None
+        positions = items.positions() if fitted and self.elementwise else None
         if fitted and len(batch):
-            known = self._fitted_positions(fitted.values, positions is not None)
+            known = self._fitted_positions(fitted.values, row_errors)
             if positions is not None:
                 message = f"the list is longer than {known}, the longest that the step was fitted on"
                 row_errors += row_errors_at((positions >= known).nonzero()[0], Reason.WRONG_SHAPE, message)
@@ -136,14 +146,16 @@ class FittedColumn(FittedStep[Options, FittedValues]):
         row_errors = [row_error.with_subject(self.options.from_) for row_error in items.to_row_errors(row_errors)]
         yield context.reject(batch.with_columns({self.options.target: results}), row_errors)
 
-    def _fitted_positions(self, fitted: dict[str, Any], elementwise: bool) -> int:
+    def _fitted_positions(self, fitted: dict[str, Any], row_errors: list[RowError]) -> int:
         """Return how many positions were fitted, or stop if there was nothing to fit on."""
         if not fitted:
-            raise CheckError(f"{self._no_values} to fit on; no row reached the step there, or none has a value")
+            causes = (error.describe(int(error.rows[0])) for error in row_errors if len(error.rows))
+            cause = next(causes, "no row reached the step there, or none has a value")
+            raise CheckError(f"{self._no_values} to fit on; {cause}")
         first = next(iter(fitted.values()))
-        if elementwise and None in first:
+        if self.elementwise and None in first:
             raise CheckError(f"{self._no_values} to fit on at position {first.index(None) + 1} of its lists")
-        return len(first) if elementwise else 1
+        return len(first) if self.elementwise else 1
 
 
 def describe_options(at: Location, options: ColumnOptions) -> str:

@@ -14,7 +14,6 @@ from recordmill.schemas.spec import Spec
 from recordmill.transforms.kernels.arrays import BINARY, STRING, Indices, number_array
 from recordmill.transforms.kernels.hashing import combine
 from recordmill.transforms.rows.batch import Batch
-from recordmill.transforms.rows.cells.convert import convert
 from recordmill.transforms.runtime.safe_pickle import dump_summary, load_summary
 from recordmill.transforms.shuffle.runs import KEY
 from recordmill.transforms.steps.base.analysis import Observation
@@ -59,8 +58,8 @@ class FitNumbers(Fit):
 
     def partial(self, batch: Batch, observation: Observation, earlier: Summaries | None) -> Summaries:
         summaries = Summaries(self._first_key) if earlier is None else earlier
-        items = Items.of(batch.column(self.options.from_))
-        numbers = floats_of(convert(items.values, "float64", self.decimal)[0]) + 0.0  # This turns -0.0 into 0.0.
+        items = self.read_items(batch)
+        numbers = floats_of(items.values) + 0.0  # This turns -0.0 into 0.0.
         draws = None
         if self._kind.needs_draws:
             draws = items.hashes(combine(self.seed ^ _SALT, batch.position, *batch.child_indices))
@@ -87,7 +86,7 @@ class FitNumbers(Fit):
     def _by_position(self, items: Items, usable: Indices) -> Iterator[tuple[int, Indices]]:
         if not len(usable):
             return
-        if not self.options.elementwise:
+        if not self.elementwise:
             yield 0, usable
             return
         positions = checked_positions(items)[usable]

@@ -4,6 +4,7 @@ The sample is the values with the lowest random draws. A draw depends only on th
 result does not depend on which worker saw which rows.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -65,9 +66,11 @@ class Ranks:
         self._sampled += other._sampled
         self._compact_if_large()
 
-    def median(self) -> float:
+    def quantile(self, share: float) -> float:
+        """Return the value below which this share of the values lie. Between two values, it is their midpoint."""
         values, totals = self._sorted()
-        low, high = values[np.searchsorted(totals, [(totals[-1] - 1) // 2, totals[-1] // 2], side="right")].tolist()
+        rank = (int(totals[-1]) - 1) * share
+        low, high = values[np.searchsorted(totals, [math.floor(rank), math.ceil(rank)], side="right")].tolist()
         middle = (low + high) / 2
         return middle if np.isfinite(middle) else low / 2 + high / 2
 

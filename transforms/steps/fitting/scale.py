@@ -19,7 +19,7 @@ class Scale(FittedColumn[models.Scale]):
     def fit(self, spec: Spec) -> Fit:
         return FitNumbers(self, spec, Moments, _mean_and_deviation if self.options.how == "z_score" else _min_and_max)
 
-    def change(self, values: pa.Array, fitted: dict[str, Any], positions: Indices | None) -> pa.Array:
+    def change(self, values: pa.Array, fitted: dict[str, Any], list_indices: Indices | None) -> pa.Array:
         if not len(values):
             return values
         with np.errstate(all="ignore"):
@@ -28,8 +28,8 @@ class Scale(FittedColumn[models.Scale]):
             else:
                 offset, spread = np.asarray(fitted["min"]), np.subtract(fitted["max"], fitted["min"])
             divisor = np.where(spread == 0, 1.0, spread)
-            if positions is not None:
-                offset, divisor = offset[positions], divisor[positions]
+            if list_indices is not None:
+                offset, divisor = offset[list_indices], divisor[list_indices]
             return number_array((numbers_of(values, np.float64) - offset) / divisor, valid_of(values))
 
 

@@ -24,7 +24,7 @@ def decode_records(payloads):
         feature = records.feature(name, is_feature_list=is_feature_list)
         kind = next(iter(feature.kinds()), None)
         sections[is_feature_list][name], found = feature.by_record(feature.cells(kind), feature.mismatches(kind))
-        row_errors += [row_error.about(name) for row_error in found]
+        row_errors += [row_error.with_subject(name) for row_error in found]
     return SimpleNamespace(features=sections[0], feature_lists=sections[1], row_errors=row_errors)
 
 

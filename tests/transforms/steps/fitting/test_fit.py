@@ -46,6 +46,12 @@ def test_a_fit_on_nothing_is_an_error(mill, train):
         fitted(mill, "scale", train=train, how="range")
 
 
+def test_a_fit_on_text_shows_a_value_that_is_no_number(mill):
+    steps = [{"scale": {"from": "city", "how": "range"}}]
+    with pytest.raises(CheckError, match=r"has no finite value in the split train to fit on; .*'Oslo'"):
+        convert(mill, {"source": csv_source(mill, "city", [["Oslo"]]), "steps": steps, "features": {"city": "float32"}})
+
+
 @pytest.mark.parametrize("max_rejected", [0, "1%"])
 def test_independent_fits_share_a_pass(mill, max_rejected):
     passes = plan_of(mill, table_spec(mill, checks={"max_rejected": max_rejected})).passes

@@ -37,3 +37,12 @@ def test_many_different_values_are_ranked_closely_and_alike_in_any_order():
         found.append((total.boundaries(100), total.is_exact))
     assert found[0] == found[1] == (found[0][0], False)
     assert np.abs(np.searchsorted(np.sort(values), found[0][0]) / len(values) - np.arange(1, 100) / 100).max() < 0.005
+
+
+@pytest.mark.parametrize("count", [1, 2, 7, 100])
+def test_quantiles_equal_numpys(count):
+    values = np.random.default_rng(count).integers(0, 20, count).astype(float)
+    summary = ranks.Ranks()
+    summary.add(pa.array(values), np.arange(count))
+    for share in (0, 0.1, 0.5, 0.99, 1):
+        assert summary.quantile(share) == np.quantile(values, share, method="midpoint")
