@@ -20,10 +20,10 @@ os.environ.update(
 QUICK_FOLDERS = [
     ROOT / "tests" / "schemas",
     *(ROOT / "tests" / "transforms" / name for name in ("engine", "plan", "records", "rows", "serving", "shuffle")),
-    *(ROOT / "tests" / "transforms" / name for name in ("sources", "stats", "steps", "text")),
+    *(ROOT / "tests" / "transforms" / name for name in ("sources", "stats", "steps")),
 ]
-QUICK_SKIPS = ["support.builds.Mill.build", "support.builds.Mill.run", "support.oracle.oracle_folder"]
-"""What takes seconds: a build on Beam, a command in a new process, and transformers."""
+QUICK_SKIPS = ["support.builds.Mill.build", "support.builds.Mill.run"]
+"""What takes seconds: a build on Beam, and a command in a new process."""
 
 
 def pytest_addoption(parser):
