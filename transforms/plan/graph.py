@@ -168,6 +168,7 @@ class ColumnGraph:
 
 
 def feature_uses(spec: Spec) -> list[ColumnUse]:
+    """Return a use of each feature's column."""
     return [ColumnUse.column(spec.column_of(name), *spec.location_of(name)) for name in spec.all_features]
 
 

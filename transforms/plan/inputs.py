@@ -1,4 +1,4 @@
-"""Find all that a build depends on outside the spec, without reading the data, and give it a fingerprint."""
+"""List the files that a build depends on, without reading the data, and compute the build's fingerprint."""
 
 import contextlib
 import functools
@@ -28,20 +28,24 @@ from recordmill.transforms.text.model_files import fetch_chat_templates, fetch_c
 
 @dataclass(frozen=True)
 class Inputs:
+    """All that a build reads besides its spec."""
+
     files: list[InputFile]
     """The files of the source, or of all the `sources` in their order."""
     joined: dict[int, list[InputFile]]
     """The files of each second source, by the index of its step."""
     carried: list[FileInfo] = field(default_factory=list)
-    """The small files whose content travels in the graph: code, given vocabularies and tokenizers."""
+    """The small files whose content is embedded in the plan: code, given vocabularies and tokenizers."""
     media: list[MediaFolder] = field(default_factory=list)
+    """The folders that `load` steps read. Only `with_media` lists them."""
     lender: FittedVersion | None = None
+    """The version that `fitted_from` names."""
     opened: list[str] = field(default_factory=list)
     """Hashes of the files that `python` steps open as they load."""
 
     @property
     def all_files(self) -> list[InputFile]:
-        """Return the files in the order of their indices."""
+        """The files of all the sources, in the order of their indices."""
         return [*self.files, *(file for files in self.joined.values() for file in files)]
 
     @property
@@ -49,6 +53,7 @@ class Inputs:
         return [file.name for file in self.all_files]
 
     def described(self) -> list[InputInfo]:
+        """Return the files as the manifest lists them."""
         return [
             InputInfo(
                 path=without_secrets(each.path).encode(errors="replace").decode(),
@@ -73,13 +78,13 @@ def list_inputs(spec: Spec, files: list[InputFile] | None = None, dataset: str |
         if source := step.files.source:
             with error_location("steps", index, step.kind, "source", "path"):
                 inputs.joined[index] = _list_files(source, origin.folder, len(inputs.all_files), dataset)
-    # One that is missing is reported by the plan, with its place in the spec.
-    inputs.carried.extend(filter(None, _carried(spec)))
+    # The plan reports a missing one, with its location in the spec.
+    inputs.carried.extend(filter(None, _embedded_files(spec)))
     return replace(inputs, lender=find_fitted_version(spec, dataset), opened=list(_opened_by_code(spec)))
 
 
 def _list_files(source: Source, folder: str, first_index: int, dataset: str | None) -> list[InputFile]:
-    """List a source. Rejects, parts and records show the files' names, so those lose a URL's secrets."""
+    """List a source's files. Their names lose a URL's secrets, since rejects, partitions and records show them."""
     files = list_files(source, folder, first_index, dataset)
     return [file if (name := without_secrets(file.name)) == file.name else replace(file, name=name) for file in files]
 
@@ -142,7 +147,7 @@ def fingerprint(spec: Spec, inputs: Inputs, limit: int | None) -> str:
         return [name, names_path and file.path[file.below :], "=" in file.name and folder_values(file.name)]
 
     files = [[f.split, *spelling(f), *map(identity, f.aligned or (f,))] for f in inputs.all_files]
-    parts: list[object] = [
+    values: list[object] = [
         release(),
         data,
         limit,
@@ -153,15 +158,15 @@ def fingerprint(spec: Spec, inputs: Inputs, limit: int | None) -> str:
         [folder.digest for folder in inputs.media],
     ]
     if spec.sources:
-        parts.append([file.source for file in inputs.files])
-    return hashlib.sha256(json.dumps(parts, default=repr).encode()).hexdigest()
+        values.append([file.source for file in inputs.files])
+    return hashlib.sha256(json.dumps(values, default=repr).encode()).hexdigest()
 
 
 def _code_files(spec: Spec) -> list[str]:
     return [code for _, steps in _lists_of_steps(spec) for step in steps if (code := step.files.code)]
 
 
-def _carried(spec: Spec) -> Iterator[FileInfo | None]:
+def _embedded_files(spec: Spec) -> Iterator[FileInfo | None]:
     folder = spec.origin.folder
     names = [*_code_files(spec), *(options.file for options in spec.vocabularies.values() if options.file)]
     names += [template for step in spec.steps if (template := step.files.template)]
@@ -205,6 +210,7 @@ def _hash(file: FileInfo) -> str | None:
 
 
 def _loads_the_source(spec: Spec, steps: Sequence[StepSpec], load: Load) -> bool:
+    """Return whether a `load` step reads just the files of a `files` source, which are listed already."""
     rewritten = any(step.files.code or "path" in (step.derive or ()) for step in steps)
     is_files = spec.source is not None and spec.source.format == "files"
     return is_files and load.from_ == "path" and load.root is None and not rewritten

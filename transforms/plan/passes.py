@@ -99,7 +99,7 @@ def schedule_passes(
 
     scheduler = _Scheduler(Router(graph, analyses, tolerates_rejects=tolerates_rejects), analyses)
     for name in analyses:
-        scheduler.place(Artifact(name))
+        scheduler.schedule(Artifact(name))
     passes = []
     for each in scheduler.passes:
         routed = replace(branch, steps=tuple(each.steps(graph, branch.steps)))
@@ -163,10 +163,10 @@ class _Scheduler:
     constants: list[Artifact] = field(default_factory=list)
     passes: list[_SharedPass] = field(default_factory=list)
     _first_use: dict[Artifact, int] = field(default_factory=dict)
-    """For each artifact that has been placed, the index of the first pass that can use it."""
-    _being_placed: set[str] = field(default_factory=set)
+    """For each artifact that has been scheduled, the index of the first pass that can use it."""
+    _in_progress: set[str] = field(default_factory=set)
 
-    def place(self, artifact: Artifact) -> int:
+    def schedule(self, artifact: Artifact) -> int:
         """Put an artifact into a pass, after those that it needs, and return the first pass that can use it."""
         if artifact not in self._first_use:
             self._first_use[artifact] = self._find_pass(artifact)
@@ -179,11 +179,11 @@ class _Scheduler:
             self.constants.append(artifact)
             return 0
         if until is None:
-            self._being_placed.add(name)
+            self._in_progress.add(name)
         uses = list(self._needed_by(route))
-        number = max(map(self.place, uses), default=0)
+        number = max(map(self.schedule, uses), default=0)
         if until is None:
-            self._being_placed.remove(name)
+            self._in_progress.remove(name)
         while number < len(self.passes) and not self.passes[number].accepts(artifact, route, uses):
             number += 1
         if number == len(self.passes):
@@ -196,7 +196,7 @@ class _Scheduler:
         for name, last_use in route.artifacts.items():
             if self.analyses[name].picks_rows and self._waits(name, set()):
                 yield Artifact(name, last_use)
-            elif name not in self._being_placed:
+            elif name not in self._in_progress:
                 yield Artifact(name)
             elif name in route.needs_ids:
                 column, at = route.needs_ids[name]
@@ -206,8 +206,8 @@ class _Scheduler:
                 yield Artifact(name, last_use)
 
     def _waits(self, name: str, seen: set[str]) -> bool:
-        """Return whether an analysis is being placed, or needs one that is, however indirectly."""
-        if name in self._being_placed:
+        """Return whether an analysis is being scheduled, or needs one that is, however indirectly."""
+        if name in self._in_progress:
             return True
         if Artifact(name) in self._first_use:
             return False

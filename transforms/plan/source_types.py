@@ -1,4 +1,4 @@
-"""Find the types of a source's columns: from the first rows of its files and, where that is not enough, from more."""
+"""Find the types of a source's columns: from the first rows of its files and, if need be, from more rows."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -38,7 +38,15 @@ def resolve_types(
     reach: ScanExtent,
     limit: int | None = None,
 ) -> ReadPlan:
-    """Fill in a plan's columns, as `resolve_columns` does, with types that every batch will have or be checked for."""
+    """Like `resolve_columns`, but also find types that every batch will have, or else be checked against.
+
+    Args:
+        sure: The uses that only this source can meet.
+        possible: The uses that a join or a user function may meet instead.
+        fields_in: Returns how the spec uses a source that has the given types.
+        reach: How much more than the first rows is read.
+        limit: The most rows to read.
+    """
     reader = reader_for(read_plan, _BLOCK_BYTES)
     if not isinstance(reader, WideningReader):
         return resolve_columns(read_plan, files, sure, possible)
@@ -61,21 +69,14 @@ def resolve_types(
     fields = replace(fields_in(found.seen), typed_by_head=frozenset(typed_by_head))
     found = replace(found, fields=fields)
     if reader.schemaless and (merged := _merged_spellings(found.seen, fields)):
-        # The first block shows, before the build starts, whether objects have both spellings after all.
+        # Read the first block again, to find out before the build whether any object has both spellings.
         late, reach = late | merged, replace(reach, size=max(reach.size, 1))
         found = resolve(late)
-    if fields.written:  # The head was read before it was known which objects carry their text.
+    if fields.written:  # The first rows were read without the JSON text that these objects must keep.
         reach = replace(reach, size=max(reach.size, 1))
-    # A new column can change what the spec's names mean, and with that what else is looked for.
+    # A new column can change what the spec's names mean, and so which other columns are looked for.
     while True:
-        absent = (
-            []
-            if reader.schemaless
-            else [
-                *(name for use in sure for name in use.resolve(found.seen) if name not in found.seen),
-                *found.unseen_optional,
-            ]
-        )
+        absent = [] if reader.schemaless else _unseen_columns(found, sure)
         has_user_function = found.fields is not None and found.fields.has_user_function
         wider = scan_for_wider_types(
             reader, replace(found, has_user_function=has_user_function), files, absent, reach, limit
@@ -85,7 +86,7 @@ def resolve_types(
         if found.required == known.required:
             break
     _check_declared(found)
-    return replace(_with_fields_in_order(found), uuids=reader.uuids(files))
+    return replace(_order_fields(found), uuids=reader.uuids(files))
 
 
 def field_use(
@@ -119,12 +120,20 @@ def field_use(
     )
 
 
+def _unseen_columns(read_plan: ReadPlan, uses: Sequence[ColumnUse]) -> list[str]:
+    """Return the columns to look for in later files."""
+    needed = (name for use in uses for name in use.resolve(read_plan.seen) if name not in read_plan.seen)
+    return [*needed, *read_plan.unseen_optional]
+
+
 def _merged_spellings(seen: ColumnTypes, fields: FieldUse) -> ColumnTypes:
+    """Return the types that change if fields whose names differ only in letter case become one."""
     merged = {name: merge_case_variants(kind, (name,), fields) for name, kind in seen.items() if kind is not None}
     return {name: kind for name, kind in merged.items() if kind != seen[name]}
 
 
 def _typed_paths(path: FieldPath, kind: pa.DataType | None) -> Iterator[FieldPath]:
+    """Yield the paths of a column and of its nested fields, as far as their types are known."""
     if kind is None or pa.types.is_null(kind):
         return
     yield path
@@ -155,7 +164,8 @@ def _check_declared(read_plan: ReadPlan) -> None:
             )
 
 
-def _with_fields_in_order(read_plan: ReadPlan) -> ReadPlan:
+def _order_fields(read_plan: ReadPlan) -> ReadPlan:
+    """Among fields whose names differ only in letter case, put the one that the spec names first."""
     assert read_plan.fields is not None
     with error_location(*read_plan.at):
         seen = {name: order_case_variants(kind, (name,), read_plan.fields) for name, kind in read_plan.seen.items()}

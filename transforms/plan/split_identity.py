@@ -63,7 +63,7 @@ def _used_values(spec: Spec, graph: ColumnGraph) -> tuple[UsedValues, UsedValues
 def split_identity(
     spec: Spec, key: SplitKey, graph: ColumnGraph, read_plan: ReadPlan, sampling: Sequence[SampleRows]
 ) -> SplitIdentity:
-    """Return the digests that a version stores. Changing how they are made would hide or feign moved rows."""
+    """Return the digests that a version stores. Keep them stable, since rebuilds compare them with stored ones."""
     if not sampling:
         return SplitIdentity()
     given = column_types(spec, graph)
@@ -73,7 +73,7 @@ def split_identity(
         unseen = {name for use in values.uses for name in use.refs} if len(sampling) > 1 or not types else ()
         columns = values.columns_among({*types, *unseen})
         sampled.append(
-            [(name.casefold(), _family(types.get(name)), values.fields.get(name.casefold())) for name in columns]
+            [(name.casefold(), _type_family(types.get(name)), values.fields.get(name.casefold())) for name in columns]
         )
     if not spec.divides_rows:
         return SplitIdentity(_digest(sampled))
@@ -82,7 +82,7 @@ def split_identity(
     for column in key.hashed:
         lineage = graph.lineage([column])
         # A key is hashed by value, so its type counts only if it is computed, rounded or parsed as a time.
-        kinds = [_family(types.get(name)) for name in sorted(lineage.inputs)]
+        kinds = [_type_family(types.get(name)) for name in sorted(lineage.inputs)]
         steps = [node.describe() for node in lineage.nodes]
         made.append(steps + [kind for kind in kinds if steps or kind not in ("number", "text")])
         inputs |= lineage.inputs
@@ -91,7 +91,7 @@ def split_identity(
         made += [[node.describe() for node in own.lineage([column]).nodes] for column in before_union]
     texts = frozenset[str]() if key.hashing else tokenized_columns(graph)
     if not key.hashing:
-        inputs = _whole_row(spec, read_plan)
+        inputs = _whole_row_columns(spec, read_plan)
     fields = tokenized_fields(graph) if texts else {}
     hashed = [sorted(name.strip().casefold() for name in each) for each in (inputs, texts)]
     changed = _releases_that_differ(spec, key, texts, {name: types.get(name) for name in inputs}, graph, read_plan)
@@ -102,7 +102,7 @@ def _type_name(kind: _Type) -> str:
     return str(leaf_type(kind) if isinstance(kind, pa.DataType) else kind)
 
 
-def _family(kind: _Type) -> str:
+def _type_family(kind: _Type) -> str:
     """Return one word for all the types whose equal values hash alike."""
     name = _type_name(kind)
     if name.startswith(("int", "uint", "float64", "double", "decimal", "bool")):
@@ -112,7 +112,7 @@ def _family(kind: _Type) -> str:
     return "text"
 
 
-def _whole_row(spec: Spec, read_plan: ReadPlan) -> set[str]:
+def _whole_row_columns(spec: Spec, read_plan: ReadPlan) -> set[str]:
     """Return the columns of a split by row. Of JSON, only the keys that the spec names are read."""
     if spec.sources:
         return set()
@@ -128,7 +128,7 @@ def _releases_that_differ(
     graph: ColumnGraph,
     read_plan: ReadPlan,
 ) -> tuple[str, ...]:
-    """Return which of the releases 0.1.0 and 0.2.0 may have split otherwise. `types` are those of the key's inputs."""
+    """Return which of the releases 0.1.0 and 0.2.0 may have split differently, given the key's input `types`."""
     if spec.splits and spec.splits.column:
         return ()  # The column names the split, and nothing is hashed.
     kinds = [_type_name(kind) for kind in types.values()]

@@ -29,16 +29,20 @@ from recordmill.transforms.steps.vocabularies import ready_vocabulary
 from recordmill.transforms.storage import storage
 
 NOT_KEPT = object()
-"""An artifact that the version's release did not keep."""
+"""Stands for an artifact that the version does not store, since an earlier release built it."""
 _UNITED_COLUMNS = "columns of all sources"
 
 
 class StoredRecipe:
-    def __init__(self, folder: str, fallback_folder: str = ".", release: str = "") -> None:
-        """Read a version's recipe. With the `release` that built it, its spec gets the defaults of that release.
+    """A published version's spec, steps and artifacts, for serving and for `fitted_from`.
 
-        The spec's paths start at `fallback_folder` if the version does not say where they did.
-        """
+    Args:
+        folder: The version's folder.
+        fallback_folder: Where the spec's relative paths start, if the version does not record that.
+        release: The release that built the version. The spec then gets that release's defaults.
+    """
+
+    def __init__(self, folder: str, fallback_folder: str = ".", release: str = "") -> None:
         self.folder, self.fitted = folder, read_fitted(folder)
         path = storage.join(folder, "spec.yaml")
         content = storage.read_if_present(path)
@@ -106,6 +110,7 @@ class StoredRecipe:
         return recipe
 
     def code_path(self, step: Step) -> str | None:
+        """Return where the version stores a step's `code`, if it does."""
         path = self.fitted.code.get(step.stage.name)
         return path and storage.join(self.folder, path)
 
@@ -125,19 +130,19 @@ class StoredRecipe:
 
 
 def recipe_files(spec: Spec, graph: ColumnGraph, source: Branch) -> tuple[Fitted, dict[str, bytes]]:
-    """Return what a version must say about its recipe apart from the fitted values, and the code that it must keep."""
+    """Return the content of `fitted.json` without the fitted values, and the code files to store, by path."""
     types: ColumnTypes = {}
     for node in graph.nodes:
         if isinstance(step := node.step, SecondSourceStep) and step.prefix is not None:
             types |= {step.prefix + name: kind for name, kind in step.read_plan.seen.items()}
     if spec.sources:
         # Each source's columns are kept as the fields of one struct.
-        types[_UNITED_COLUMNS] = pa.struct(_typed(source.read_plan.seen))
+        types[_UNITED_COLUMNS] = pa.struct(_known_types(source.read_plan.seen))
         for name, each in zip(spec.sources, source.sources, strict=True):
-            types[_own_columns(name)] = pa.struct(_typed(each.read_plan.seen))
+            types[_own_columns(name)] = pa.struct(_known_types(each.read_plan.seen))
     else:
         types |= source.read_plan.seen
-    schema = pa.schema(_typed(types))
+    schema = pa.schema(_known_types(types))
     with_code = {_code_path(node): node.step for node in graph.all_nodes if node.step.code is not None}
     fitted = Fitted(
         columns=base64.b64encode(schema.serialize()).decode(),
@@ -152,7 +157,7 @@ def _own_columns(source: str) -> str:
     return f"columns of the source {source}"
 
 
-def _typed(types: ColumnTypes) -> list[tuple[str, pa.DataType]]:
+def _known_types(types: ColumnTypes) -> list[tuple[str, pa.DataType]]:
     return [(name, kind) for name, kind in types.items() if kind is not None]
 
 
@@ -164,7 +169,7 @@ def _code_path(node: Node) -> str:
 
 
 def with_values(fitted: Fitted, names: Sequence[str], saved: Mapping[str, Any]) -> Fitted:
-    """Add the fitted values among what the analyses saved, in the order of their `names`."""
+    """Add the fitted values to `fitted`. `saved` has what each analysis saved, and `names` gives their order."""
     return fitted.model_copy(
         update={"steps": [saved[name] for name in names if isinstance(saved.get(name), FittedValues)]}
     )

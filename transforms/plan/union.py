@@ -33,13 +33,13 @@ from recordmill.transforms.steps.registry import make_steps, open_files
 
 
 @dataclass(frozen=True)
-class _Named:
+class _NamedSource:
     """One of the sources, with the columns that it has after its own steps."""
 
     name: str
     source: ResolvedSource
     columns: ColumnTypes
-    complete: bool
+    is_complete: bool
     """Whether it can have no other columns."""
 
     def type_of(self, use: ColumnUse) -> pa.DataType | None:
@@ -70,7 +70,7 @@ def resolve_union(
     for each in sources:
         unite = Unite(each.name, CommonColumns(wanted, required, types, fan_outs))
         united.append(replace(each.source, own_steps=(*each.source.own_steps, unite)))
-        if each.complete and each.source.files:
+        if each.is_complete and each.source.files:
             _dry_run(ColumnGraph([unite]), dict.fromkeys(each.columns, pa.null()))
     seen: ColumnTypes = {use.text: types[use.text][1] if use.text in types else None for use in wanted}
     read_plan = ReadPlan(
@@ -81,20 +81,20 @@ def resolve_union(
     )
     tasks = ReadTasks(
         tuple(task for each in united for task in each.tasks.whole),
-        tuple(part for each in united for part in each.tasks.ranges),
+        tuple(byte_range for each in united for byte_range in each.tasks.ranges),
         limit,
     )
     return ResolvedSource(read_plan, tuple(files), tasks, sources=tuple(united))
 
 
 def _check_shared_files(spec: Spec, files: Sequence[InputFile]) -> None:
-    """Refuse a file that two sources read alike into two splits. Their own steps or keys may pick different rows."""
+    """Refuse a file that two sources put into different splits. Sources that differ may pick different rows."""
     if not spec.splits_by_path:
         return
-    ways = [repr(source.model_dump(exclude={"path"})) for source in spec.all_sources]
-    for way in (way for way in dict.fromkeys(ways) if ways.count(way) > 1):
+    settings = [repr(source.model_dump(exclude={"path"})) for source in spec.all_sources]
+    for shared in (each for each in dict.fromkeys(settings) if settings.count(each) > 1):
         with error_location("sources"):
-            refuse_shared_files([file for file in files if ways[file.source] == way], spec.split_names)
+            refuse_shared_files([file for file in files if settings[file.source] == shared], spec.split_names)
 
 
 def _resolve_named(
@@ -105,7 +105,7 @@ def _resolve_named(
     limit: int | None,
     reach: ScanExtent,
     fitted_from: StoredRecipe | None,
-) -> _Named:
+) -> _NamedSource:
     """Resolve one source. `alone` is the spec with that as its only one."""
     own = ColumnGraph(make_steps(alone, name))
     for node in own.nodes:
@@ -127,7 +127,7 @@ def _resolve_named(
         source = resolve_source(typed, graph, files, limit, reach, start)
     own = source.graph(steps)
     own.check()
-    return _Named(name, replace(source, own_steps=steps), _types_after(own, source.read_plan), own.is_complete)
+    return _NamedSource(name, replace(source, own_steps=steps), _types_after(own, source.read_plan), own.is_complete)
 
 
 def _dry_run(graph: ColumnGraph, types: ColumnTypes) -> Batch | None:
@@ -148,14 +148,14 @@ def _types_after(graph: ColumnGraph, read_plan: ReadPlan) -> ColumnTypes:
 
 
 def _wanted_columns(
-    spec: Spec, graph: ColumnGraph, sources: Sequence[_Named]
+    spec: Spec, graph: ColumnGraph, sources: Sequence[_NamedSource]
 ) -> tuple[tuple[ColumnUse, ...], frozenset[str]]:
     """Return a use for each column that the sources must agree on, and those that every source must have."""
     known = {name: None for each in sources for name in each.columns}
     sure, possible = graph.with_steps([Unite(""), *graph.steps]).unmet_uses(final_uses(spec))
     wanted: dict[str, ColumnUse] = {}
     for use, is_sure in [*((use, True) for use in sure), *((use, False) for use in possible)]:
-        if is_sure and all(each.complete for each in sources):
+        if is_sure and all(each.is_complete for each in sources):
             use.check(known)
         for name in use.resolve(known):
             if name in known or is_sure:
@@ -166,7 +166,8 @@ def _wanted_columns(
     return tuple(wanted.values()), frozenset(expected_columns(spec, graph, sure, known))
 
 
-def _united_types(wanted: Sequence[ColumnUse], sources: Sequence[_Named]) -> Iterator[tuple[str, Typed]]:
+def _united_types(wanted: Sequence[ColumnUse], sources: Sequence[_NamedSource]) -> Iterator[tuple[str, Typed]]:
+    """Yield each wanted column whose type is known, with the type that holds its values from all the sources."""
     for use in wanted:
         found = [(each.name, kind) for each in sources if (kind := each.type_of(use)) is not None]
         found = [(name, kind) for name, kind in found if not pa.types.is_null(kind)]
@@ -181,9 +182,9 @@ def _united_types(wanted: Sequence[ColumnUse], sources: Sequence[_Named]) -> Ite
 
 
 def _check_decimal_marks(
-    spec: Spec, graph: ColumnGraph, wanted: Sequence[ColumnUse], sources: Sequence[_Named]
+    spec: Spec, graph: ColumnGraph, wanted: Sequence[ColumnUse], sources: Sequence[_NamedSource]
 ) -> None:
-    """Refuse to read text as numbers where the sources, and with them their decimal marks, are no longer told apart."""
+    """Refuse to parse text as numbers after sources with different decimal marks have been combined."""
     numbers = {column.parents[0].name for node in graph.nodes for column in node.made(Origin.FITTED)} | {
         spec.column_of(name)
         for name, feature in spec.all_features.items()

@@ -1,4 +1,4 @@
-"""`--into-split` and `--without` make a variant of a spec, for new files that differ from the training data."""
+"""Rewrite a spec for `--into-split` and `--without`, to convert new files that differ from the training data."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -39,7 +39,7 @@ def into_split(spec: Spec, name: str) -> Spec:
             data["steps"][index][step.kind]["splits"] = [name]
         elif splits is not None:
             dropped.add(index)
-    return _without_steps(spec, data, dropped)
+    return _spec_without_steps(spec, data, dropped)
 
 
 def check_fitting_split(spec: Spec, dataset: str | None = None) -> None:
@@ -69,7 +69,7 @@ def without_features(spec: Spec, names: Collection[str]) -> Spec:
     gone, dropped = before.inputs - after.inputs, {node.index for node in before.nodes} - needed
     if graph.functions:
         # A user function may read any column, so only what the files have no columns for can go before it.
-        gone, last = _absent(spec, inputs, gone), graph.functions[-1].index
+        gone, last = _absent_columns(spec, inputs, gone), graph.functions[-1].index
         dropped = {index for index in dropped if index > last or _lacks(graph, index, gone)}
     data, unwritten = spec_data(spec), set[str]()
     for old, new in zip(whole.nodes, trimmed.nodes, strict=True):
@@ -78,17 +78,17 @@ def without_features(spec: Spec, names: Collection[str]) -> Spec:
             data["steps"][new.step.at[1]][new.step.at[2]] = new.step.options.model_dump(
                 by_alias=True, exclude_defaults=True
             )
-    dropped |= _only_about(trimmed, gone | unwritten, dropped, after)
+    dropped |= _orphaned_steps(trimmed, gone | unwritten, dropped, after)
 
     _declare_feature_types(spec, inputs, graph, data, {spec.column_of(name) for name in names} - gone)
     _remove_columns(data, names, gone)
     remaining = [node for node in graph.nodes if node.index not in dropped]
-    for name in _vocabularies(spec, graph.nodes, spec.all_features) - _vocabularies(spec, remaining, kept):
+    for name in _used_vocabularies(spec, graph.nodes, spec.all_features) - _used_vocabularies(spec, remaining, kept):
         del data["vocabularies"][name]
     for at in (graph.steps[index].at for index in dropped):
         if at[2] == "derive":
             del data["steps"][at[1]]["derive"][at[3]]
-    return _without_steps(spec, data, set(range(len(spec.steps))) - {int(node.step.at[1]) for node in remaining})
+    return _spec_without_steps(spec, data, set(range(len(spec.steps))) - {int(node.step.at[1]) for node in remaining})
 
 
 def _remove_columns(data: dict[str, Any], features: Collection[str], columns: Collection[str]) -> None:
@@ -118,8 +118,8 @@ def _needs(spec: Spec, graph: ColumnGraph, features: Collection[str]) -> tuple[C
     return graph, graph.lineage(map(graph.column, names), arranging(graph))
 
 
-def _absent(spec: Spec, inputs: Inputs, columns: frozenset[str]) -> frozenset[str]:
-    """Return those of some columns that the head of the source is known to lack."""
+def _absent_columns(spec: Spec, inputs: Inputs, columns: frozenset[str]) -> frozenset[str]:
+    """Return those of some columns that the source's first rows are known to lack."""
     names = frozenset({*columns, *map(spec.column_of, spec.all_features)})
     seen = peek_columns(ReadPlan(spec.source, limits=spec.limits, names=names), inputs.files)[0]
     return columns - seen.keys() if seen else frozenset()
@@ -134,7 +134,7 @@ def _lacks(graph: ColumnGraph, index: int, gone: Collection[str], dropped: Colle
 def _declare_feature_types(
     spec: Spec, inputs: Inputs, graph: ColumnGraph, data: dict[str, Any], columns: Collection[str]
 ) -> None:
-    """Declare the types that some columns had from their features, since the steps must go on seeing those."""
+    """Declare the types that some columns got from the removed features, so that the steps see no change."""
     own = set(columns)
     for node in graph.joins:
         step = node.step
@@ -145,7 +145,9 @@ def _declare_feature_types(
         _declare(data["steps"][step.at[1]][step.at[2]]["source"], step.read_plan.types, names)
     types = given_types(spec, ReadPlan(spec.source), graph.nodes)
     if own := own & types.keys():
-        _declare(data["source"], types, own - _absent(spec, inputs, frozenset(own)))  # A function may make some.
+        _declare(
+            data["source"], types, own - _absent_columns(spec, inputs, frozenset(own))
+        )  # A function may make some.
 
 
 def _declare(source: dict[str, Any], types: Mapping[str, str], columns: Collection[str]) -> None:
@@ -154,7 +156,7 @@ def _declare(source: dict[str, Any], types: Mapping[str, str], columns: Collecti
         source["types"] = added | source.get("types", {})
 
 
-def _only_about(graph: ColumnGraph, gone: Collection[str], dropped: Collection[int], after: Lineage) -> set[int]:
+def _orphaned_steps(graph: ColumnGraph, gone: Collection[str], dropped: Collection[int], after: Lineage) -> set[int]:
     """Return the joins that only add columns which are `gone`, and the other steps that cannot do without those."""
     found, needed = set(), set(after.nodes)
     for node in graph.nodes:
@@ -166,20 +168,21 @@ def _only_about(graph: ColumnGraph, gone: Collection[str], dropped: Collection[i
     return found
 
 
-def _vocabularies(spec: Spec, nodes: Sequence[Node], features: Collection[str]) -> set[str]:
+def _used_vocabularies(spec: Spec, nodes: Sequence[Node], features: Collection[str]) -> set[str]:
+    """Return the vocabularies that some steps and features use."""
     used = {name for node in nodes for name in node.artifacts}
     declared = spec.all_features
     named = {declared[name].vocabulary for name in features}
     return {name for name in spec.vocabularies if name in named or vocabulary_analysis(name) in used}
 
 
-def _without_steps(spec: Spec, data: dict[str, Any], dropped: Collection[int]) -> Spec:
-    """Return the spec of some data without the steps at some indices. The others keep their lines."""
+def _spec_without_steps(spec: Spec, data: dict[str, Any], dropped: Collection[int]) -> Spec:
+    """Make a spec from `data`, without the `dropped` steps. Errors still point at the other steps' original lines."""
     kept = [index for index in range(len(spec.steps)) if index not in dropped]
-    places = {str(old): str(new) for new, old in enumerate(kept)}
+    new_indices = {str(old): str(new) for new, old in enumerate(kept)}
     lines = {keys: line for keys, line in spec.origin.lines.items() if keys[:1] != ("steps",)}
     for keys, line in spec.origin.lines.items():
-        if keys[:1] == ("steps",) and keys[1:] and keys[1] in places:
-            lines["steps", places[keys[1]], *keys[2:]] = line
+        if keys[:1] == ("steps",) and keys[1:] and keys[1] in new_indices:
+            lines["steps", new_indices[keys[1]], *keys[2:]] = line
     steps = [data["steps"][index] for index in kept]
     return make_stored_spec({**data, "steps": steps}, replace(spec.origin, lines=lines))

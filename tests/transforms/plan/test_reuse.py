@@ -35,7 +35,7 @@ def trained(mill):
     return built
 
 
-def test_borrowed_values_do_not_grow_and_need_no_pass(mill, trained):
+def test_reused_values_do_not_grow_and_need_no_pass(mill, trained):
     spec = {**SPEC, "steps": SPEC["steps"][:-1], "fitted_from": "trained"}
     built = mill.build(spec)
     assert (built.column("x"), built.column("city")) == ([[0.5], [2]], [[2], [0]])
@@ -56,7 +56,7 @@ def test_an_unlabelled_file_from_the_command_line(mill, trained):
     assert list(built.manifest["vocabularies"]) == ["cities"]
 
 
-def test_the_borrowed_values_enter_the_fingerprint(mill, trained):
+def test_the_reused_values_enter_the_fingerprint(mill, trained):
     following = {name: options | {"stable": False} for name, options in SPEC["vocabularies"].items()}
     spec = {**SPEC, "vocabularies": following, "fitted_from": "trained"}
 
@@ -146,7 +146,7 @@ def scaled(name):
     ]
 
 
-@pytest.mark.parametrize("case", ["scratch column", "function", "lent type"])
+@pytest.mark.parametrize("case", ["scratch column", "function", "type of a feature"])
 def test_without_leaves_the_other_features_as_they_were(mill, case):
     steps, features = {
         "scratch column": ([*scaled("a"), *scaled("b")], {"a_01": "float32", "b_01": "float32"}),
@@ -157,7 +157,7 @@ def test_without_leaves_the_other_features_as_they_were(mill, case):
             ],
             {"a": "float32", "y": "float32"},
         ),
-        "lent type": ([{"derive": {"y": "a || '_'"}}], {"a": "int64", "y": "string"}),
+        "type of a feature": ([{"derive": {"y": "a || '_'"}}], {"a": "int64", "y": "string"}),
     }[case]
     spec = {"source": csv_source(mill, "a,b", [("007", 10), ("9", 30)]), "steps": steps, "features": features}
     whole, (dropped, kept) = mill.build(spec, "whole"), features
@@ -169,7 +169,7 @@ def test_without_leaves_the_other_features_as_they_were(mill, case):
     assert Built(mill.folder / "out").records("test") == [{kept: values} for values in whole.column(kept)]
 
 
-def test_whole_numbers_are_floats_where_the_lenders_were(mill):
+def test_whole_numbers_are_floats_where_the_stored_versions_were(mill):
     steps = [{"fill": {"from": "x", "with": "commonest"}}, {"derive": {"x": "x // 2"}}]
     spec = {"source": jsonl_source(mill, [{"x": 1.5}]), "steps": steps, "features": {"x": "float32"}}
     mill.build(spec, "trained")
@@ -177,7 +177,7 @@ def test_whole_numbers_are_floats_where_the_lenders_were(mill):
     assert convert(mill, spec | {"fitted_from": "trained"}).values("x") == [1.5, 0.75]
 
 
-def test_into_split_borrows_from_the_current_version_if_there_is_one(mill, trained):
+def test_into_split_reuses_the_current_version_if_there_is_one(mill, trained):
     spec = resolve_spec(mill.spec(SPEC))
     with pytest.raises(SpecError, match="--into-split test would fit"):
         apply_variant_flags(spec, "current", "test", [], str(mill.folder / "empty"))

@@ -1,4 +1,4 @@
-"""A feature lends its type to a text column without loss, and a glob never reads what a build wrote."""
+"""A text column takes its feature's type without loss, and a glob never reads what a build wrote."""
 
 import pytest
 
@@ -24,7 +24,7 @@ def test_a_float32_feature_does_not_round_what_steps_see(mill, kind):
     )
 
 
-def test_nor_what_a_function_sees(mill):
+def test_a_float32_feature_does_not_round_what_a_function_sees(mill):
     steps = [python_step(mill, "return batch.append_column('n', batch['ts'].cast('int64'))")]
     spec = {
         "source": csv_source(mill, "ts", [[1700000063]]),
@@ -35,7 +35,7 @@ def test_nor_what_a_function_sees(mill):
 
 
 @pytest.mark.parametrize("their_key", ["ts", "time"])
-def test_nor_the_keys_of_a_join(mill, their_key):
+def test_a_float32_feature_does_not_round_the_keys_of_a_join(mill, their_key):
     rows = [(1700000001, "a"), (1700000002, "b")]
     right = csv_source(mill, f"{their_key},name", rows, "right.csv")
     steps = [{"join": {"source": right, "key": {"ts": their_key}}}]

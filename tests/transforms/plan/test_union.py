@@ -212,7 +212,7 @@ def test_splits_can_be_stratified_by_source(mill):
     assert [names.count(name) for name in (b"web", b"math", b"notes")] == [5, 5, 10]
 
 
-def test_builds_agree_through_exchanges_and_rejects_keep_their_rows(mill, tiny_pieces):
+def test_builds_agree_through_shuffles_and_rejects_keep_their_rows(mill, tiny_pieces):
     sources = three_sources(mill, 60)
     mill.write("p.pkl", pickle.dumps({"id": [3000, 3001], "text": ["page 1", "pickled"]}))
     sources["old"] = {"format": "pickle", "path": "p.pkl"}
@@ -281,7 +281,7 @@ def test_the_fingerprint_follows_files_code_and_which_source_has_a_file(mill):
     assert status("a.csv", "[bc].csv") == "published"
 
 
-def test_served_rows_go_through_their_sources_steps_and_fits_can_be_borrowed(mill):
+def test_served_rows_go_through_their_sources_steps_and_fits_can_be_reused(mill):
     sources = three_sources(mill)
     del sources["notes"]
     spec = {

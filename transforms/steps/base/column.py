@@ -110,7 +110,7 @@ class Column:
 
     @property
     def original(self) -> "Column":
-        """Like `restore_raw_json`, but also follows copies back."""
+        """Like `as_written`, but also follows copies back."""
         return self.before(Origin.GROUPED, Origin.UNKNOWN, Origin.COPY)
 
     @property

@@ -26,8 +26,8 @@ class PlannedStep:
     reads: tuple[ColumnUse, ...]
     writes: tuple[str, ...]
     hidden: tuple[str, ...]
-    unshare_in_slices: tuple[ColumnUse, ...]
-    """The reads for which it needs plain arrays after a fan-out."""
+    plain_reads: tuple[ColumnUse, ...]
+    """The reads for which it needs plain arrays, where a fan-out has left shared ones."""
     artifacts: Mapping[str, bool]
     """As in `Node`. A fitted step gets the first as `fitted`."""
     is_function: bool
@@ -57,7 +57,7 @@ class PlannedStep:
             reads=node.uses,
             writes=node.writes,
             hidden=tuple(node.hidden),
-            unshare_in_slices=tuple(read.use for read in node.reads if ReadAs.SHARED not in read.how),
+            plain_reads=tuple(read.use for read in node.reads if ReadAs.SHARED not in read.how),
             artifacts=node.artifacts,
             is_function=node.is_function,
             reads_all=node.reads_all,

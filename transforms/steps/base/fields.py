@@ -22,7 +22,7 @@ _WITHIN = "\0within"
 
 @dataclass
 class FieldTrace:
-    """The parts of the source that one step uses."""
+    """The source's columns and nested fields that one step uses."""
 
     named: set[FieldPath] = field(default_factory=set)
     whole: set[FieldPath] = field(default_factory=set)

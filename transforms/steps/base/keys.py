@@ -1,4 +1,4 @@
-"""Rows with equal keys are found by hash, and then compared exactly."""
+"""Find rows with equal keys: first by hash, and then by comparing the values."""
 
 from collections.abc import Iterable, Sequence
 
@@ -25,15 +25,16 @@ from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.shuffle.runs import KEY
 
 ROWS = "rows"
-"""The side of the exchange on which a step's own rows travel."""
+"""The tag of a step's own rows in a shuffle, as opposed to those of a second source."""
 
 
 def keyed(table: pa.Table, hashes: Indices) -> pa.Table:
+    """Return a table with `hashes` as its `KEY` column, ready for a shuffle."""
     return table.append_column(KEY, number_array(hashes))
 
 
 def key_column(column: pa.Array) -> pa.Array:
-    """Return a column as keys are compared: with null in place of empty text and NaN."""
+    """Normalize a key column, so that empty text and NaN become null."""
     if is_text(column.type):
         offsets = offsets_of(column)
         missing = offsets[1:] == offsets[:-1]
@@ -45,11 +46,12 @@ def key_column(column: pa.Array) -> pa.Array:
 
 
 def key_columns(batch: Batch, names: Iterable[str]) -> list[pa.Array]:
+    """Return some columns of a batch, each through `key_column`."""
     return [key_column(batch.column(name)) for name in names]
 
 
 def missing_keys(columns: Sequence[pa.Array]) -> Indices:
-    """Return the rows that have no value in any of some `key_columns`."""
+    """Return the rows whose whole key is missing. The `columns` come from `key_columns`."""
     if not columns or not all(column.null_count for column in columns):
         return np.zeros(0, np.int64)
     return np.flatnonzero(np.logical_and.reduce([mask_of(column.is_null()) for column in columns]))
@@ -63,7 +65,16 @@ def split_hashes(batch: Batch, names: Sequence[str]) -> Indices:
 def find_groups(
     batch: Batch, hashes: Indices, columns: Sequence[pa.Array], order_by: Sequence[Indices] = ()
 ) -> tuple[Indices, Indices]:
-    """Return an order that puts equal keys together, by `order_by` and then source order, and the groups' offsets."""
+    """Group a batch's rows by key.
+
+    Args:
+        hashes: The hash of each row's key.
+        columns: The key's columns, from `key_columns`.
+        order_by: Sort keys for the rows within a group. Ties keep their source order.
+
+    Returns:
+        The row indices with equal keys together, and the offsets of the groups in those.
+    """
     within = [*order_by, batch.position, *batch.child_indices]
     order = sort_order(hashes, *within)
     offsets = run_offsets(hashes[order])
@@ -73,11 +84,11 @@ def find_groups(
     same = np.logical_and.reduce([equal_values(column, take(column, leaders)) for column in columns])
     if same.all():
         return order, offsets
-    # Different keys share a hash. Number them apart.
-    strays = np.flatnonzero(~same)
-    spellings = [repr(key) for key in zip(*(take(column, strays).to_pylist() for column in columns), strict=True)]
+    # A hash collision: give each of the colliding keys a number, and sort by that too.
+    colliding = np.flatnonzero(~same)
+    spellings = [repr(key) for key in zip(*(take(column, colliding).to_pylist() for column in columns), strict=True)]
     variants = np.zeros(len(batch), np.int64)
-    variants[strays] = 1 + np.unique(spellings, return_inverse=True)[1]
+    variants[colliding] = 1 + np.unique(spellings, return_inverse=True)[1]
     order = sort_order(hashes, variants, *within)
     return order, np.union1d(offsets, run_offsets(variants[order]))
 
@@ -96,7 +107,7 @@ def equal_values(left: pa.Array, right: pa.Array) -> Mask:
         equal = np.logical_and.reduce([mask_of(pc.and_(left.is_valid(), right.is_valid())), *fields])
     else:
         if left.type != right.type and is_exact_number(left.type) and is_exact_number(right.type):
-            left, right = _in_one_type(left, right)
+            left, right = _cast_to_common_type(left, right)
         equal = mask_of(pc.equal(left, right))
         if pa.types.is_floating(left.type):
             equal |= mask_of(pc.and_(pc.is_nan(left), pc.is_nan(right)))
@@ -104,10 +115,11 @@ def equal_values(left: pa.Array, right: pa.Array) -> Mask:
 
 
 def is_exact_number(kind: pa.DataType) -> bool:
+    """Return whether a type is an integer or a decimal."""
     return bool(pa.types.is_integer(kind) or pa.types.is_decimal(kind))
 
 
-def _in_one_type(*numbers: pa.Array) -> list[pa.Array]:
+def _cast_to_common_type(*numbers: pa.Array) -> list[pa.Array]:
     """Cast integers and decimals to a type that holds them all, where Arrow's own choice may overflow."""
     if all(pa.types.is_integer(each.type) and each.type != pa.uint64() for each in numbers):
         return list(numbers)

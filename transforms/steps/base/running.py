@@ -64,11 +64,11 @@ def apply_step(planned: PlannedStep, batch: Batch, context: Context) -> Iterator
     context.counter.count(planned.stage, Count.IN, len(batch))
     read = [name for use in planned.reads for name in use.resolve(batch.columns)]
     if planned.is_function:
-        unshare_in_slices = list(batch.columns)
+        plain = list(batch.columns)
     else:
-        unshare_in_slices = [name for use in planned.unshare_in_slices for name in use.resolve(batch.columns)]
+        plain = [name for use in planned.plain_reads for name in use.resolve(batch.columns)]
     with _errors_at(planned):
-        for piece in batch.unshare_in_slices(unshare_in_slices):
+        for piece in batch.unshare_in_slices(plain):
             for result in _call(planned, piece, context):
                 context.counter.count(planned.stage, Count.OUT, len(result))
                 yield _drop_unused_columns(planned, result, read)
@@ -120,10 +120,8 @@ def fit_source(planned: PlannedStep, table: pa.Table | None) -> Any:
 
 def prepare_for_transfer(batch: Batch, counter: RowCounter) -> Iterator[Batch]:
     """Yield a batch in bounded slices without shared columns, which is how rows travel to other workers."""
-    hidden = {name: thin_hidden_column(name, hidden_column) for name, hidden_column in batch.hidden.items()}
-    counter.counts.thinned_hidden |= any(
-        hidden[name] is not hidden_column for name, hidden_column in batch.hidden.items()
-    )
+    hidden = {name: thin_hidden_column(name, values) for name, values in batch.hidden.items()}
+    counter.counts.thinned_hidden |= any(hidden[name] is not values for name, values in batch.hidden.items())
     return batch.with_hidden(hidden).unshare_in_slices(batch.columns, hidden)
 
 

@@ -184,8 +184,9 @@ class Scope:
 
     @property
     def fields(self) -> FieldTrace:
-        """The parts of the source that the step uses. A step that reads a column `IN_PART` adds to this."""
+        """The source's nested fields that the step uses. A step that reads a column `IN_PART` adds to this."""
         return self._node.fields
 
     def may_have_fields(self, column: Column) -> bool:
+        """Return whether a column may hold objects of the source."""
         return any(self.versions.header.may_have_fields(path[0]) for path in column.paths)

@@ -26,7 +26,7 @@ Options = TypeVar("Options")
 Fitted = TypeVar("Fitted")
 
 Keyed = tuple[str, pa.Table]
-"""Rows for a shuffle: the name of their side, and a table with a `KEY` column."""
+"""Rows for a shuffle: a tag that tells a step's inputs apart, and a table with a `KEY` column."""
 
 
 class RowEffect(Enum):
@@ -51,7 +51,7 @@ class Slow:
 
 
 class Step(Generic[Options]):
-    """What all steps share. Subclass `RowStep`, `FittedOptions` or `KeyedStep`.
+    """What all steps share. Subclass `RowStep`, `FittedStep` or `KeyedStep`.
 
     Making a step reads no file. Threads share a step, so whatever changes as it runs belongs in `context.state`. A
     spec is checked by running its steps on a batch without rows, so every step must accept one.
@@ -142,7 +142,7 @@ class KeyedStep(Step[Options]):
 
 
 class FusableStep(RowStep[Options]):
-    """A row step that is quicker if it also computes the values of the like steps after it, as SQL is."""
+    """A row step that is quicker if it also computes the values of similar steps after it, as SQL is."""
 
     can_fuse = True
 

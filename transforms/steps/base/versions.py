@@ -35,15 +35,18 @@ class Header:
 
     @classmethod
     def of(cls, read_plan: ReadPlan) -> "Header":
+        """Return the header of a source. It is complete if the first rows were read."""
         infos = {name: _source_info(name, read_plan) for name in read_plan.seen or read_plan.names}
         return cls(infos, True, types=read_plan.seen) if read_plan.seen else cls(possible=infos, types={})
 
     @classmethod
     def of_names(cls, names: Iterable[str]) -> "Header":
+        """Return a header that has at least these columns."""
         return cls(dict.fromkeys(names, _NOTHING_KNOWN))
 
     @classmethod
     def of_types(cls, types: ColumnTypes, prefix: str = "") -> "Header":
+        """Return a header that has at least these columns, and tracks their nested fields."""
         return cls({prefix + name: _NOTHING_KNOWN for name in types}, types=types, prefix=prefix)
 
     def paths(self, name: str) -> Paths:
