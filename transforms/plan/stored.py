@@ -15,7 +15,7 @@ from recordmill.schemas.spec import Spec
 from recordmill.schemas.urls import without_secrets
 from recordmill.transforms.dataset.fitted_version import read_fitted
 from recordmill.transforms.dataset.versions import DamagedVersion
-from recordmill.transforms.plan.graph import ColumnGraph
+from recordmill.transforms.plan.graph import ColumnGraph, feature_uses
 from recordmill.transforms.plan.sources import column_types
 from recordmill.transforms.sources.reader import ColumnTypes
 from recordmill.transforms.steps.base.analysis import vocabulary_analysis
@@ -101,9 +101,11 @@ class StoredRecipe:
         own = ColumnGraph(make_steps(recipe.spec, name))
         made = {column.casefold() for column in (*own_types, *(each for node in own.nodes for each in node.writes))}
         united = {field.name: field.type for field in self.types[_UNITED_COLUMNS]}
-        lacking = {column: kind for column, kind in united.items() if column.casefold() not in made}
-        is_known = own_types and not own.functions
-        recipe.steps = [*own.steps, NameSource(name, lacking if is_known else {}), *self.steps]
+        # A column whose type the plan did not know is not among the stored ones.
+        uses, _ = self.graph.unmet_uses(feature_uses(self.spec))
+        united = {column: pa.null() for use in uses for column in use.resolve(united)} | united
+        lacking = {column: kind for column, kind in united.items() if own_types and column.casefold() not in made}
+        recipe.steps = [*own.steps, NameSource(name, lacking, after_function=bool(own.functions)), *self.steps]
         recipe.graph = ColumnGraph(recipe.steps)
         kept_apart = {_UNITED_COLUMNS, *map(_own_columns, self.spec.sources or ())}
         recipe.types = {column: kind for column, kind in self.types.items() if column not in kept_apart} | own_types

@@ -97,19 +97,27 @@ class Unite(RowStep[CommonColumns]):
 
 
 class NameSource(RowStep[None]):
-    """The replacement for `Unite` in serving. It adds `_source`, and nulls for the `lacking` columns."""
+    """The replacement for `Unite` in serving. It adds `_source`, and nulls for the `lacking` columns.
 
-    def __init__(self, source: str, lacking: Mapping[str, pa.DataType]) -> None:
+    After a user function, which may have made any of those columns, it adds only the ones that are still absent.
+    """
+
+    def __init__(self, source: str, lacking: Mapping[str, pa.DataType], *, after_function: bool) -> None:
         self.options, self.at, self.stage = None, ("sources", source), UNITE
         self._values = {name: pa.scalar(None, kind) for name, kind in lacking.items()}
         self._values[SOURCE_COLUMN] = pa.scalar(source, STRING)
+        self._may_exist = lacking.keys() - {SOURCE_COLUMN} if after_function else set()
 
     def bind(self, scope: Scope) -> None:
         for name in self._values:
-            scope.write(name, Origin.COMPUTED)
+            parents = scope.versions.of(name)[-1:] if name in self._may_exist else ()
+            scope.write(name, Origin.COMPUTED, *parents)
 
     def apply(self, batch: Batch, context: StepContext) -> Iterator[Batch]:
-        yield batch.with_columns({name: pa.repeat(value, len(batch)) for name, value in self._values.items()})
+        made = self._may_exist.intersection(batch.columns)
+        yield batch.with_columns(
+            {name: pa.repeat(value, len(batch)) for name, value in self._values.items() if name not in made}
+        )
 
 
 def united_type(name: str, first: Typed, second: Typed) -> pa.DataType:
