@@ -57,11 +57,11 @@ class IdStep(FittedStep[Options, Vocabulary]):
         """Whether the input's lists have the same lengths in the output."""
         self._has_case_setting = vocabulary.lowercase is not None
         self._length_column = unpadded_length_name(self.stage.name) if options.pad else None
-        features = (name for name in spec.all_features if spec.column_of(name) == options.to)
+        features = spec.features_from(options.to)
         self._kind_by_name = guess_kind_from_name(options.inputs[0], options.vocabulary, *features)
         is_label_set = vocabulary.counted and vocabulary.tokenizer is None and self._kind_by_name != "entity"
         self._compares_spellings = is_label_set and len(spec.split_names) > 1
-        self._writes_lengths = any(step.kind == "mask" for step in spec.steps)
+        self._writes_lengths = spec.has_step("mask")
         if options.pad and (options.max_length or 0) > spec.limits.max_record_size // 8:
             raise SpecError("padding to this length would pass limits.max_record_size", (*at, "max_length"))
 

@@ -98,7 +98,7 @@ class GivenVocabulary(_VocabularyAnalysis):
         with error_location("vocabularies", vocabulary):
             check_distinct(options.tokens or [], "item")
             tokens = options.tokens if options.file is None else read_tokens(storage.resolve(folder, options.file))
-            uses = [step.tokenize for step in spec.steps if step.tokenize and step.tokenize.vocabulary == vocabulary]
+            uses = [step.tokenize for step in spec.steps_using(vocabulary) if step.tokenize]
             chats = any(use.chat for use in uses)
             self._given = given_vocabulary(options, folder, tokens, masked=is_masked(spec, vocabulary), chats=chats)
 
