@@ -13,7 +13,7 @@ from recordmill.transforms.plan.graph import ColumnGraph
 from recordmill.transforms.plan.stored import StoredRecipe
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.row_errors import RowError
-from recordmill.transforms.serving.rows import MADE_COLUMNS, InputColumn, read_rows
+from recordmill.transforms.serving.rows import VIRTUAL_COLUMNS, InputColumn, read_rows
 from recordmill.transforms.steps.base.column import Origin
 from recordmill.transforms.steps.base.context import Context, PlannedStep
 from recordmill.transforms.steps.base.running import apply_steps
@@ -40,7 +40,7 @@ class Preparation:
         columns = [graph.column(name) for name in self._outputs]
         inputs = [graph.lineage([column]).inputs for column in columns]
         self._inputs = [name for names in inputs for name in names]
-        if any(len(names) != 1 for names in inputs) or len(set(self._inputs) - {*MADE_COLUMNS}) < len(inputs):
+        if any(len(names) != 1 for names in inputs) or len(set(self._inputs) - {*VIRTUAL_COLUMNS}) < len(inputs):
             raise NotRepeatable(f"its text is made from {', '.join(sorted(set(self._inputs))) or 'no column'}")
         nodes = graph.lineage(columns).nodes
         blocking = [node.index for node in nodes if node.kind not in _REPEATED]

@@ -15,9 +15,8 @@ from recordmill.schemas.errors import InputError, SpecError
 from recordmill.schemas.manifest import Manifest
 from recordmill.transforms.plan.stored import StoredRecipe
 from recordmill.transforms.records.decode.batches import arrow_schema
-from recordmill.transforms.serving.by_source import Served, serve_by_source
-from recordmill.transforms.serving.rows import GivenRows, names_in
-from recordmill.transforms.serving.transformer import Transformer
+from recordmill.transforms.serving.rows import GivenRows, column_names
+from recordmill.transforms.serving.transformer import Served, Transformer, serve_by_source
 from recordmill.transforms.text.chat.messages import attach_chat_json, chat_columns
 
 
@@ -34,7 +33,7 @@ class Server:
         wanted = None if features is None else tuple(as_list(features))
 
         def serve(source: str | None, source_rows: GivenRows) -> Served:
-            transformer = self._transformer(source, wanted, tuple(as_list(without)), names_in(source_rows), trusted)
+            transformer = self._transformer(source, wanted, tuple(as_list(without)), column_names(source_rows), trusted)
             return transformer.records(source_rows) if serialized else transformer.columns(source_rows)
 
         try:

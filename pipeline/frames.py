@@ -14,9 +14,9 @@ from typing import Any
 from recordmill.schemas.errors import InputError, SpecError
 from recordmill.schemas.parser import make_spec
 from recordmill.schemas.spec import Spec
-from recordmill.transforms.beam.specs import SpecLike, read_document, with_table_source
-from recordmill.transforms.beam.write_dataset.tables import is_frame, table_of_frame
 from recordmill.transforms.plan.inputs import Inputs
+from recordmill.transforms.plan.spec_loading import SpecLike, read_document, with_table_source
+from recordmill.transforms.sources.dataframes import is_frame, table_of_frame
 from recordmill.transforms.text.chat.messages import chat_columns
 
 _FILE = "table.parquet"

@@ -75,7 +75,7 @@ def plan_job(
     current, baseline = destination.parent_manifest(), Baseline.of(destination)
 
     def plan_with(reach: ScanExtent) -> Plan:
-        plan = make_plan(spec, inputs, limit, reach=reach).following(destination)
+        plan = make_plan(spec, inputs, limit, reach=reach).continue_from(destination)
         if baseline:
             check_schema(spec, plan.features, baseline)
         return plan

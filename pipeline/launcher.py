@@ -16,13 +16,13 @@ from recordmill.pipeline.runners.flags import DASK, DATAFLOW, LOCAL, Flags, chec
 from recordmill.pipeline.runners.startup import import_beam_for_local_run
 from recordmill.schemas.errors import SpecError, TypesChanged
 from recordmill.schemas.manifest import Manifest
-from recordmill.transforms.beam.specs import SpecLike, explained
 from recordmill.transforms.dataset import leases, versions
 from recordmill.transforms.dataset.attempt import JobLost, attempt, explain_write_errors, is_published
 from recordmill.transforms.dataset.baseline import check_limit
 from recordmill.transforms.dataset.history import recover_current
 from recordmill.transforms.dataset.versions import Destination
 from recordmill.transforms.plan.inputs import fingerprint, list_inputs, with_media
+from recordmill.transforms.plan.spec_loading import SpecLike, locate_errors
 from recordmill.transforms.runtime import interrupts
 from recordmill.transforms.runtime.monitor import log_warnings
 from recordmill.transforms.runtime.offload import available_cores
@@ -106,7 +106,7 @@ def build(
             recovered = not flags.is_on("dry_run") and recover_current(dataset)
             destination = Destination.new(dataset, force=force, limit=limit)
             check_limit(destination)
-        with explained(spec):
+        with locate_errors(spec):
             inputs = with_media(spec, without_frame_times(spec, list_inputs(spec, dataset=dataset)))
         inputs_hash, current = fingerprint(spec, inputs, limit), destination.parent_manifest()
         is_unchanged = current is not None and not (force or recovered) and current.fingerprint == inputs_hash
@@ -120,7 +120,7 @@ def build(
 
         if flags.given:
             check_with_beam(flags)
-        with explained(spec, inputs.names):
+        with locate_errors(spec, inputs.names):
             job = plan_job(spec, inputs, destination, inputs_hash, limit, force=force, reads_everything=False)
             try:
                 result = _run(job, flags, workers=workers, wait=wait, progress=progress)
@@ -186,8 +186,8 @@ def _build_remotely(job: "BuildJob", flags: Flags, *, wait: bool, progress: bool
     if flags.runner == DATAFLOW:
         remote.check_reachable(plan, destination.dataset)
     # The launcher's small local files travel in the graph, and the workers cannot check them for changes.
-    carried = [file for file in plan.inputs.carried if storage.is_remote(file.path)]
-    plan = replace(plan, inputs=replace(plan.inputs, carried=carried))
+    embedded = [file for file in plan.inputs.embedded if storage.is_remote(file.path)]
+    plan = replace(plan, inputs=replace(plan.inputs, embedded=embedded))
     program, name = replace(job, plan=plan).program(), remote.job_name(plan.spec.name, destination)
     extras = remote.required_extras(plan, destination.dataset)
     remote.check_credentials(flags, extras)

@@ -11,11 +11,11 @@ from recordmill.schemas.errors import TypesChanged
 from recordmill.schemas.spec import Spec
 from recordmill.transforms.accounting.counts import ENCODE, Count, Counts, Stage, StageKind
 from recordmill.transforms.accounting.tolerance import is_tolerated
-from recordmill.transforms.beam.specs import explained
 from recordmill.transforms.engine.memory import MemoryRun, Sampling, run_in_memory
 from recordmill.transforms.plan.inputs import list_inputs
 from recordmill.transforms.plan.passes import Artifact
 from recordmill.transforms.plan.plan import Plan, make_plan
+from recordmill.transforms.plan.spec_loading import locate_errors
 from recordmill.transforms.records.decode.single import Record, parse_record
 from recordmill.transforms.records.encode.batches import EncodedRecords
 from recordmill.transforms.rows.batch import Batch, file_and_line
@@ -76,9 +76,9 @@ def preview(spec: Spec, count: int, limit: int | None = None) -> Preview:
         count: How many records, and how many rejects, to return.
         limit: The number of source rows to read, instead of a sample of the default size.
     """
-    with explained(spec):
+    with locate_errors(spec):
         inputs = list_inputs(spec)
-    with explained(spec, inputs.names):
+    with locate_errors(spec, inputs.names):
         for size in (0, 2 * SAMPLE_BYTES, 2 * JOINED_BYTES):
             with suppress(TypesChanged):
                 return _preview(make_plan(spec, inputs, reach=ScanExtent(size, sample=True)), count, limit)
@@ -191,7 +191,7 @@ def _add_artifacts(result: Preview, run: MemoryRun, *, is_cut: bool) -> None:
     vocabularies = result.plan.spec.vocabularies
     result.vocabularies = {name: run.artifacts[Artifact(vocabulary_analysis(name))] for name in vocabularies}
     counted = [name for name, options in vocabularies.items() if options.counted]
-    if is_cut and counted and not result.plan.inputs.lender:
+    if is_cut and counted and not result.plan.inputs.fitted_version:
         result.notes.append(f"the ids of {', '.join(counted)} come from a sample and may differ from the build's")
     fitted = [node.name for node in result.plan.graph.nodes if _is_fitted(node, result.plan)]
     if is_cut and fitted:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from recordmill.schemas.errors import SpecError
 from recordmill.schemas.parser import make_spec, make_stored_spec, spec_data
 from recordmill.schemas.spec import Spec
-from recordmill.transforms.beam.specs import SpecLike, explained, read_document
 from recordmill.transforms.dataset import fitted_version
+from recordmill.transforms.plan.spec_loading import SpecLike, locate_errors, read_document
 from recordmill.transforms.storage import storage
 
 
@@ -35,12 +35,12 @@ def apply_variant_flags(
         raise SpecError("--without does not take a spec with `sources`; remove the features from a copy of the spec")
     from recordmill.transforms.plan import variants  # This imports the kernels.
 
-    with explained(spec):
+    with locate_errors(spec):
         if into_split is not None:
             spec = variants.into_split(spec, into_split)
         if without:
             spec = variants.without_features(spec, without)
     if into_split is not None:
-        with explained(spec):
+        with locate_errors(spec):
             variants.check_fitting_split(spec, output and storage.resolve(os.getcwd(), output))
     return spec

@@ -4,12 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from recordmill.transforms.beam.write_dataset.write_dataset import WriteDataset
+    from recordmill.transforms.beam.write_dataset import WriteDataset
 
 __all__ = ["WriteDataset"]
 
 
 def __getattr__(name: str) -> Any:
     if name == "WriteDataset":
-        return import_module("recordmill.transforms.beam.write_dataset.write_dataset").WriteDataset
+        return import_module("recordmill.transforms.beam.write_dataset").WriteDataset
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -11,8 +11,8 @@ from recordmill.transforms.accounting.counts import READ
 from recordmill.transforms.dataset.versions import Destination
 from recordmill.transforms.engine.passes import add_passes, pass_info
 from recordmill.transforms.engine.phases import Channel, Program
-from recordmill.transforms.engine.sources import Source, add_file_source
-from recordmill.transforms.engine.tasks import COUNTS, Site
+from recordmill.transforms.engine.sources import SourceChannel, add_file_source
+from recordmill.transforms.engine.tasks import COUNTS, Environment
 from recordmill.transforms.engine.workspace import VersionWorkspace
 from recordmill.transforms.engine.writing import EncodeRecords, Pieces, add_rejects, add_shards, add_statistics
 from recordmill.transforms.incremental.jobs import IncrementalPlan
@@ -51,10 +51,10 @@ class Build:
         return VersionWorkspace(self.destination, self.plan.spec.checks, self.plan.spec.origin)
 
     @cached_property
-    def site(self) -> Site:
-        return Site(self.version, self.spill, self.local_workers)
+    def environment(self) -> Environment:
+        return Environment(self.version, self.spill, self.local_workers)
 
-    def program(self, add_rows: Callable[[Program], Source] | None = None) -> Program:
+    def program(self, add_rows: Callable[[Program], SourceChannel] | None = None) -> Program:
         """Return the program that converts all the input.
 
         Args:
@@ -62,14 +62,14 @@ class Build:
         """
         program, plan, spec = Program(), self.plan, self.plan.spec
 
-        def add_source(branch: Branch) -> Source:
+        def add_source(branch: Branch) -> SourceChannel:
             if add_rows and branch.read_plan.stage == READ:
                 return add_rows(program)
-            return add_file_source(program, self.site, branch)
+            return add_file_source(program, self.environment, branch)
 
         publication, sink = Publication.of(plan, self.destination, self.fingerprint), self._sink()
         ending = partial(EncodeRecords, spec=spec, sink=sink, repeats=publication.repeats)
-        saved, last = add_passes(program, plan, self.site, add_source, ending), pass_info(plan, self.site)
+        saved, last = add_passes(program, plan, self.environment, add_source, ending), pass_info(plan, self.environment)
         files = [[file.index for file in split] for split in files_with_shards(spec, plan.inputs.files)]
         results = {
             "shards": add_shards(program, last, sink, files, partial(_write_shard, self.version, spec)),
@@ -83,7 +83,7 @@ class Build:
         program = Program()
         publication = Publication.of(incremental.plan, self.destination, self.fingerprint)
         publication = replace(publication, parts=incremental.listing)
-        saved = add_partition_passes(program, incremental, self.site, self.version, publication.repeats)
+        saved = add_partition_passes(program, incremental, self.environment, self.version, publication.repeats)
         _add_publishing(program, publication, {"outcomes": OUTCOMES}, saved)
         return program
 

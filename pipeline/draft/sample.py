@@ -18,8 +18,8 @@ from recordmill.schemas.parser import make_spec
 from recordmill.schemas.reasons import Reason
 from recordmill.schemas.sources import TextSource
 from recordmill.schemas.spec import Origin, Spec
-from recordmill.transforms.beam.specs import explained
 from recordmill.transforms.kernels.arrays import Mask, is_list
+from recordmill.transforms.plan.spec_loading import locate_errors
 from recordmill.transforms.rows.batch import Batch, file_and_line
 from recordmill.transforms.rows.row_errors import RowError
 from recordmill.transforms.sources.batches import reader_for, to_batch
@@ -117,7 +117,7 @@ def read_sample(
     max_rejects = 1 if until_reject else _MAX_REJECTS
     sample.whole, files = len(files) <= max_files(files), files[: max_files(files)]
     read_plan = ReadPlan(spec.source, required=frozenset(required))
-    with explained(spec, [file.name for file in files]), suppress(read_budget.BudgetExceeded):
+    with locate_errors(spec, [file.name for file in files]), suppress(read_budget.BudgetExceeded):
         for rows in reader_for(read_plan).read([ByteRange(file) for file in files]):
             if (is_bounded and work > SAMPLE_BYTES) or sample.rejected >= max_rejects:
                 sample.whole = False

@@ -50,7 +50,7 @@ class _Engine:
 
     def run(self, program: Program) -> None:
         channels: dict[Channel, Bundles] = defaultdict(list)
-        for channel, elements in program.seeds.items():
+        for channel, elements in program.initial_elements.items():
             channels[channel].append(self.submit(pickle.loads, cloudpickle.dumps(elements)))
         last_readers, leaves = program.last_readers(), []
         for phase in program.phases:

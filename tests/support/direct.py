@@ -7,12 +7,12 @@ from pathlib import Path
 from recordmill.pipeline.specs import resolve_spec
 from recordmill.schemas.errors import TypesChanged
 from recordmill.schemas.spec import Spec
-from recordmill.transforms.beam.specs import explained
-from recordmill.transforms.engine.memory import parsed_rejects, run_in_memory
+from recordmill.transforms.engine.memory import parse_rejects, run_in_memory
 from recordmill.transforms.output.rejects import add_reject_key
 from recordmill.transforms.plan.inputs import list_inputs
 from recordmill.transforms.plan.passes import Artifact
 from recordmill.transforms.plan.plan import make_plan
+from recordmill.transforms.plan.spec_loading import locate_errors
 from recordmill.transforms.shuffle.buckets import Bucket
 from recordmill.transforms.sources.widening import EVERYTHING, HEAD
 from recordmill.transforms.stats.collector import StatisticsCollector, build_statistics
@@ -60,19 +60,19 @@ class Outcome:
 def plan_of(mill, spec, reach=HEAD):
     """Plan a spec, which may be a dict, YAML text, a path or a `Spec`."""
     spec = resolve_spec(spec if isinstance(spec, Path | Spec) else mill.spec(spec))
-    with explained(spec):
+    with locate_errors(spec):
         inputs = list_inputs(spec)
-    with explained(spec, inputs.names):
+    with locate_errors(spec, inputs.names):
         return make_plan(spec, inputs, reach=reach)
 
 
 def convert(mill, spec):
     """Run a spec in memory. Like a build, start again if later rows need wider types than the first ones."""
     plan = plan_of(mill, spec)
-    with explained(plan.spec, plan.inputs.names), suppress(TypesChanged):
+    with locate_errors(plan.spec, plan.inputs.names), suppress(TypesChanged):
         return _run(plan)
     plan = plan_of(mill, spec, EVERYTHING)
-    with explained(plan.spec, plan.inputs.names):
+    with locate_errors(plan.spec, plan.inputs.names):
         return _run(plan)
 
 
@@ -85,7 +85,7 @@ def batch_sizes(plan):
 
 def first_rejects(counter, names, count):
     """Return a counter's first rejects in source order, as a reject file holds them."""
-    return parsed_rejects(Bucket.of(map(add_reject_key, counter.rejects.tables)), names, count)
+    return parse_rejects(Bucket.of(map(add_reject_key, counter.rejects.tables)), names, count)
 
 
 def _run(plan):

@@ -31,8 +31,8 @@ def sample_program(path):
         return ()
 
     program = Program()
-    numbers = program.seed("numbers", [(number // 2, number) for number in range(10)])
-    program.seed("by parity", [("none", 0)])
+    numbers = program.create("numbers", [(number // 2, number) for number in range(10)])
+    program.create("by parity", [("none", 0)])
     program.add("classify", Classify(), numbers, Delivery.SPREAD)
     sums = program.flat_map("sums", lambda group: [(group[0], sum(group[1]))], "by parity", Delivery.GROUPED)
     program.flat_map("idle", lambda _: 1 / 0, "never")

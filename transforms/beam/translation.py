@@ -36,7 +36,7 @@ class RunProgram(beam.PTransform):
 
 class _Graph:
     def __init__(self, pipeline: beam.Pipeline, program: Program, inputs: Mapping[Channel, beam.PCollection]) -> None:
-        self._pipeline, self._initial = pipeline, program.seeds
+        self._pipeline, self._initial = pipeline, program.initial_elements
         self._keyed = {phase.reads for phase in program.phases if phase.delivery is not Delivery.AS_WRITTEN}
         self._written: dict[Channel, list[beam.PCollection]] = defaultdict(list)
         self._collections = dict(inputs)

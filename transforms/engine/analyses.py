@@ -30,7 +30,7 @@ def add_constants(program: Program, plan: Plan, workspace: Workspace) -> list[Ch
     """Save the artifacts that need no pass. If there are any, return the channel with a `Saved` for each."""
     if not plan.constants:
         return []
-    constants = program.seed("constants", [(each, plan.analyses[each.analysis]) for each in plan.constants])
+    constants = program.create("constants", [(each, plan.analyses[each.analysis]) for each in plan.constants])
     return [program.flat_map("Save constants", partial(_save_constant, workspace), constants)]
 
 
@@ -39,8 +39,8 @@ def add_analyses(program: Program, plan: Plan, info: PassInfo) -> Channel:
     artifacts = {each.analysis: each for each in plan.passes[info.number].makes}
     analyses = {name: plan.analyses[name] for name in artifacts}
     # An analysis that no row reached must still be finished.
-    reduced, saved = program.seed(info.name("reduced"), [(name, None) for name in analyses]), info.name("saved")
-    groups = add_shuffle(program, partials_of(info), info.site)
+    reduced, saved = program.create(info.name("reduced"), [(name, None) for name in analyses]), info.name("saved")
+    groups = add_shuffle(program, partials_of(info), info.environment)
     reduce, finish = partial(_reduce, analyses), partial(_finish, artifacts, analyses)
     program.add(info.name("reduce"), CountingFlatMap(info, reduce, reduced), groups, Delivery.GROUPED)
     program.add(info.name("finish"), CountingFlatMap(info, finish, saved), reduced, Delivery.GROUPED)

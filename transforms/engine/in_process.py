@@ -40,7 +40,9 @@ def run_in_process(program: Program, threads: Threads | None = None) -> dict[Cha
 
     Keyed elements are processed in key order, so on one thread the error raised is the first in the input.
     """
-    channels: dict[Channel, list[Any]] = defaultdict(list, {name: list(each) for name, each in program.seeds.items()})
+    channels: dict[Channel, list[Any]] = defaultdict(
+        list, {name: list(each) for name, each in program.initial_elements.items()}
+    )
     last_readers = program.last_readers()
     for phase in program.phases:
         elements, sides = _deliver(channels[phase.reads], phase.delivery), [channels[side] for side in phase.sides]

@@ -13,9 +13,9 @@ from recordmill.transforms.accounting.counts import Counts
 from recordmill.transforms.engine.in_process import run_in_process
 from recordmill.transforms.engine.passes import add_passes, pass_info
 from recordmill.transforms.engine.phases import Delivery, Output, Program
-from recordmill.transforms.engine.sources import Source, add_file_source
+from recordmill.transforms.engine.sources import SourceChannel, add_file_source
 from recordmill.transforms.engine.steps import ApplySteps, RunSteps
-from recordmill.transforms.engine.tasks import COUNTS, Site
+from recordmill.transforms.engine.tasks import COUNTS, Environment
 from recordmill.transforms.engine.workspace import MemoryWorkspace
 from recordmill.transforms.engine.writing import add_rejects
 from recordmill.transforms.output.rejects import reject_lines
@@ -69,12 +69,12 @@ def run_in_memory(plan: Plan, take: Callable[[EncodedRecords], None], sampling: 
         sampling: What to read in place of the whole input.
     """
     program, workspace = Program(), MemoryWorkspace()
-    site = Site(workspace, SpillStore(), local_workers=1, one_bucket=sampling is not None)
-    add_source = partial(_add_sample, program, sampling) if sampling else partial(add_file_source, program, site)
+    environment = Environment(workspace, SpillStore(), local_workers=1, one_bucket=sampling is not None)
+    add_source = partial(_add_sample, program, sampling) if sampling else partial(add_file_source, program, environment)
     ending = partial(_TakeRecords, spec=plan.spec, take=take)
-    add_passes(program, plan, site, add_source, ending, sampling.apply if sampling else apply_steps)
-    parse = partial(parsed_rejects, names=plan.inputs.names, count=sampling.max_rejects if sampling else None)
-    rejects = add_rejects(program, pass_info(plan, site), parse)
+    add_passes(program, plan, environment, add_source, ending, sampling.apply if sampling else apply_steps)
+    parse = partial(parse_rejects, names=plan.inputs.names, count=sampling.max_rejects if sampling else None)
+    rejects = add_rejects(program, pass_info(plan, environment), parse)
     results = run_in_process(program)
     counts = [
         Counts.total(each for index, each in results[COUNTS] if index == number) for number in range(len(plan.passes))
@@ -82,15 +82,17 @@ def run_in_memory(plan: Plan, take: Callable[[EncodedRecords], None], sampling: 
     return MemoryRun(plan, workspace.artifacts, counts, results[rejects])
 
 
-def parsed_rejects(bucket: Bucket, names: Sequence[str], count: int | None = None) -> list[dict[str, Any]]:
+def parse_rejects(bucket: Bucket, names: Sequence[str], count: int | None = None) -> list[dict[str, Any]]:
     """Parse the first `count` lines of a bucket's reject file. `names` has the name of each input file."""
     lines = (line for lines in reject_lines(bucket, names) for line in lines.split(b"\n")[:-1])
     return [json.loads(line) for line in islice(lines, count)]
 
 
-def _add_sample(program: Program, sampling: Sampling, branch: Branch) -> Source:
+def _add_sample(program: Program, sampling: Sampling, branch: Branch) -> SourceChannel:
     channel = program.once(branch.read_plan.stage.name)
-    return Source(channel, lambda branch: lambda _, task, context: sampling.read(branch, context), Delivery.AS_WRITTEN)
+    return SourceChannel(
+        channel, lambda branch: lambda _, task, context: sampling.read(branch, context), Delivery.AS_WRITTEN
+    )
 
 
 @dataclass

@@ -9,7 +9,7 @@ from recordmill.transforms.accounting.counts import transfer_stage
 from recordmill.transforms.engine.analyses import add_analyses, add_constants
 from recordmill.transforms.engine.phases import Channel, Delivery, Program
 from recordmill.transforms.engine.shuffle import add_prefix_sums, add_shuffle
-from recordmill.transforms.engine.sources import Read, Source
+from recordmill.transforms.engine.sources import Read, SourceChannel
 from recordmill.transforms.engine.steps import (
     ApplySteps,
     BranchToBroadcast,
@@ -23,7 +23,7 @@ from recordmill.transforms.engine.steps import (
     read_shuffled,
     save_broadcast,
 )
-from recordmill.transforms.engine.tasks import CountingFlatMap, PassInfo, Shuffle, Site
+from recordmill.transforms.engine.tasks import CountingFlatMap, Environment, PassInfo, Shuffle
 from recordmill.transforms.engine.workspace import Workspace
 from recordmill.transforms.plan.passes import Pass
 from recordmill.transforms.plan.plan import Plan
@@ -36,17 +36,17 @@ Ending = Callable[[PassInfo, Chain], RunSteps]
 """A factory for the task of a branch's last chain, which decides where the rows go."""
 
 
-def pass_info(plan: Plan, site: Site, number: int = -1) -> PassInfo:
+def pass_info(plan: Plan, environment: Environment, number: int = -1) -> PassInfo:
     """Return the `PassInfo` of the pass at an index, by default of the last."""
     number %= len(plan.passes)
-    return PassInfo(site, number, number == len(plan.passes) - 1)
+    return PassInfo(environment, number, number == len(plan.passes) - 1)
 
 
 def add_passes(
     program: Program,
     plan: Plan,
-    site: Site,
-    add_source: Callable[[Branch], Source],
+    environment: Environment,
+    add_source: Callable[[Branch], SourceChannel],
     ending: Ending,
     apply: ApplySteps = apply_steps,
 ) -> list[Channel]:
@@ -62,10 +62,10 @@ def add_passes(
     """
     branches = [plan.last_pass.source, *(step.second_source for step in plan.last_pass.steps if step.second_source)]
     sources = {branch.read_plan.stage: add_source(branch) for branch in branches}
-    saved = add_constants(program, plan, site.workspace)
+    saved = add_constants(program, plan, environment.workspace)
     for number, planned in enumerate(plan.passes):
-        info = pass_info(plan, site, number)
-        loaders, analyses = artifact_loaders(plan, planned, site.workspace), served_analyses(plan, planned)
+        info = pass_info(plan, environment, number)
+        loaders, analyses = artifact_loaders(plan, planned, environment.workspace), analyses_of_pass(plan, planned)
         builder = PassBuilder(program, info, lambda branch: sources[branch.read_plan.stage], loaders, analyses, apply)
         builder.add_branch(planned.source, ending if info.is_last else RunSteps, saved)
         if planned.makes:
@@ -78,7 +78,7 @@ def artifact_loaders(plan: Plan, planned: Pass, workspace: Workspace) -> dict[st
     return {each.analysis: workspace.artifact_loader(each, plan.analyses[each.analysis]) for each in planned.uses}
 
 
-def served_analyses(plan: Plan, planned: Pass) -> dict[str, Analysis]:
+def analyses_of_pass(plan: Plan, planned: Pass) -> dict[str, Analysis]:
     """Return the analyses that a pass computes, by name."""
     return {each.analysis: plan.analyses[each.analysis] for each in planned.makes}
 
@@ -99,7 +99,7 @@ class PassBuilder:
 
     program: Program
     info: PassInfo
-    source_of: Callable[[Branch], Source]
+    source_of: Callable[[Branch], SourceChannel]
     loaders: Mapping[str, Callable[[], Any]]
     analyses: Mapping[str, Analysis]
     apply: ApplySteps = apply_steps
@@ -153,7 +153,7 @@ class PassBuilder:
         shuffle = self._shuffle(step)
         if isinstance(step.step, PrefixSumStep):
             add_prefix_sums(self.program, self.info, self._prefix_sum(step), step.step.repartition, shuffle)
-        groups = add_shuffle(self.program, shuffle, self.info.site)
+        groups = add_shuffle(self.program, shuffle, self.info.environment)
         return _Input(groups, Delivery.GROUPED, partial(read_shuffled, step, shuffle))
 
     def _shuffle(self, step: PlannedStep) -> Shuffle:

@@ -93,11 +93,11 @@ class Program:
     """Phases in an order in which they can run, and the initial elements of some channels."""
 
     phases: list[Phase] = field(default_factory=list)
-    seeds: dict[Channel, Sequence[Any]] = field(default_factory=dict)
+    initial_elements: dict[Channel, Sequence[Any]] = field(default_factory=dict)
 
-    def seed(self, channel: Channel, elements: Sequence[Any]) -> Channel:
+    def create(self, channel: Channel, elements: Sequence[Any]) -> Channel:
         """Set the initial elements of a channel, like `beam.Create`, and return the channel."""
-        self.seeds[channel] = elements
+        self.initial_elements[channel] = elements
         return channel
 
     def add(
@@ -148,7 +148,7 @@ class Program:
 
     def once(self, name: str) -> Channel:
         """Return a channel with a single element, so that the phase `name` runs once if it reads it."""
-        return self.seed(f"{name}: once", [None])
+        return self.create(f"{name}: once", [None])
 
 
 @dataclass

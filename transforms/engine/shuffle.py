@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from recordmill.transforms.engine.phases import Channel, Delivery, Output, Program, Task
-from recordmill.transforms.engine.tasks import CountingTask, PassInfo, Shuffle, Site
+from recordmill.transforms.engine.tasks import CountingTask, Environment, PassInfo, Shuffle
 from recordmill.transforms.kernels.arrays import Indices
 from recordmill.transforms.kernels.hashing import combine
 from recordmill.transforms.runtime.offload import available_cores
@@ -25,24 +25,24 @@ _KEY_RANGES_PER_WORKER = 4
 _SAMPLES_AT_ONCE = 1024
 
 
-def add_shuffle(program: Program, shuffle: Shuffle, site: Site) -> Channel:
+def add_shuffle(program: Program, shuffle: Shuffle, environment: Environment) -> Channel:
     """Add the phases that sort what was sent to a shuffle.
 
     Returns:
         A channel to read as `GROUPED`. `CountingTask.buckets` opens each of its groups.
     """
-    choose = _no_bounds if site.one_bucket else _choose_bounds
+    choose = _no_bounds if environment.one_bucket else _choose_bounds
     program.flat_map(shuffle.bounds, choose, shuffle.samples, Delivery.GROUPED)
-    return add_cuts(program, shuffle, site)
+    return add_cuts(program, shuffle, environment)
 
 
-def add_cuts(program: Program, shuffle: Shuffle, site: Site) -> Channel:
+def add_cuts(program: Program, shuffle: Shuffle, environment: Environment) -> Channel:
     """Add the phases that cut a shuffle's runs at its bounds, and return the channel of the slices."""
     name, finished = f"{shuffle.name}: cut", f"{shuffle.name}: slices"
-    if site.spill.folder:
+    if environment.spill.folder:
         # Locally, one worker copies a key range and runs all its later rounds. With several ranges for each worker,
         # none is idle and only a fraction of the data is copied at any time.
-        wanted = _KEY_RANGES_PER_WORKER * (site.local_workers or available_cores())
+        wanted = _KEY_RANGES_PER_WORKER * (environment.local_workers or available_cores())
         return program.flat_map(name, partial(_cut, wanted), shuffle.runs, sides=[shuffle.bounds], to=finished)
     unfinished = f"{shuffle.name}: second round"
     program.add(name, _CutForCluster(finished, unfinished), shuffle.runs, sides=[shuffle.bounds])
@@ -65,7 +65,7 @@ def add_prefix_sums(
         repartition: Turns a table of rows with offsets into the tagged tables to send on.
         to: The shuffle that gets those tables.
     """
-    groups, weights = add_shuffle(program, source, info.site), f"{source.name}: weights"
+    groups, weights = add_shuffle(program, source, info.environment), f"{source.name}: weights"
     program.add(weights, _WeighBuckets(weights), source.runs, sides=[source.bounds])
     totals = program.flat_map(f"{source.name}: total weights", _add_weights, weights, Delivery.GROUPED)
     program.add(

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from recordmill.transforms.engine.phases import Channel, Delivery, Program
-from recordmill.transforms.engine.tasks import CountingTask, Site
+from recordmill.transforms.engine.tasks import CountingTask, Environment
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.sources.batches import read_batches
 from recordmill.transforms.sources.input_files import ByteRange
@@ -20,7 +20,7 @@ Read = Callable[[Any, CountingTask, Context], Iterable[Batch]]
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceChannel:
     """The channel from which every pass reads one source."""
 
     channel: Channel
@@ -29,7 +29,7 @@ class Source:
     delivery: Delivery = Delivery.SPREAD
 
 
-def add_file_source(program: Program, site: Site, branch: Branch) -> Source:
+def add_file_source(program: Program, environment: Environment, branch: Branch) -> SourceChannel:
     """Add the read tasks of a branch's files.
 
     Large files are pre-scanned in parallel, so that they can be cut between records and every row knows its line.
@@ -37,14 +37,14 @@ def add_file_source(program: Program, site: Site, branch: Branch) -> Source:
     name, tasks = branch.read_plan.stage.name, branch.tasks
     channel, read_plans = f"{name}: tasks", [reader.read_plan for reader in branch.readers]
     if not tasks.ranges:
-        striped = stripe_large_files(tasks.whole, read_plans, 0 if tasks.limit else site.local_workers)
-        return Source(program.seed(channel, list(enumerate(striped))), _file_reader)
+        striped = stripe_large_files(tasks.whole, read_plans, 0 if tasks.limit else environment.local_workers)
+        return SourceChannel(program.create(channel, list(enumerate(striped))), _file_reader)
     if tasks.whole:
-        program.seed(channel, [(task_key(task), task) for task in tasks.whole])
-    ranges = program.seed(f"{name}: byte ranges", list(enumerate(tasks.ranges)))
+        program.create(channel, [(task_key(task), task) for task in tasks.whole])
+    ranges = program.create(f"{name}: byte ranges", list(enumerate(tasks.ranges)))
     scans = program.flat_map(f"{name}: pre-scan", partial(_prescan, read_plans), ranges, Delivery.SPREAD)
     program.flat_map(f"{name}: cut files", partial(_cut_file, read_plans), scans, Delivery.GROUPED, to=channel)
-    return Source(channel, _file_reader)
+    return SourceChannel(channel, _file_reader)
 
 
 def _prescan(

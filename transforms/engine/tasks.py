@@ -56,7 +56,7 @@ REJECTS = Shuffle("Rejects", transfer_stage("the shuffle of rejects"))
 
 
 @dataclass(frozen=True)
-class Site:
+class Environment:
     """What a program's tasks know about where they run."""
 
     workspace: Workspace
@@ -72,7 +72,7 @@ class Site:
 class PassInfo:
     """What every task knows about its pass."""
 
-    site: Site
+    environment: Environment
     number: int
     """The index of the pass."""
     is_last: bool
@@ -131,11 +131,11 @@ class CountingTask(Task):
 
     @property
     def workspace(self) -> Workspace:
-        return self.info.site.workspace
+        return self.info.environment.workspace
 
     @property
     def spill(self) -> SpillStore:
-        return self.info.site.spill
+        return self.info.environment.spill
 
     @property
     def writes(self) -> Sequence[Channel]:

@@ -77,7 +77,7 @@ def add_shards(
         write: Writes one shard.
     """
     if sink.needs_sort:
-        groups = add_shuffle(program, _RECORDS, info.site)
+        groups = add_shuffle(program, _RECORDS, info.environment)
         program.add("Sort records", _SortRecords(info, sink), groups, Delivery.GROUPED)
     program.add("Plan shards", _PlanShards(sink, files), program.once("Plan shards"), sides=[_BLOCK_INFOS])
     program.flat_map("Assign records to shards", _assign, _BLOCKS, sides=[_SHARD_PLANS], to=_SHARD_PIECES)
@@ -86,7 +86,7 @@ def add_shards(
 
 def add_rejects(program: Program, info: PassInfo, write: Callable[[Bucket], Iterable[Any]]) -> Channel:
     """Sort the rejected and the dropped rows by position, and return the channel of what `write` yields for them."""
-    groups, written = add_shuffle(program, REJECTS, info.site), "written rejects"
+    groups, written = add_shuffle(program, REJECTS, info.environment), "written rejects"
     program.add(
         "Write rejects", CountingFlatMap(info, partial(_write_rejects, write), written), groups, Delivery.GROUPED
     )

@@ -109,7 +109,7 @@ class _Conversion:
         self, channels: _Channels, *, has_shards: bool
     ) -> tuple[_Channels, list[KeptFile], dict[int, list[Shard]]]:
         """Run the writing phases. Return the remaining channels, the reject files, and the shards of each split."""
-        program, info = Program(seeds=dict(channels)), self._builder.info
+        program, info = Program(initial_elements=dict(channels)), self._builder.info
         rejects_channel, shards_channel = add_rejects(program, info, self._write_rejects), None
         if has_shards:
             files = [[file.index for file in split] for split in self._shard_inputs]

@@ -71,7 +71,7 @@ def partials_of(config: PassConfig, outcome: JobOutcome, last: State) -> Iterato
     """Yield a partition's partial results, each with the name of its analysis."""
     for state in chain(load_earlier_states(outcome.result.folder, outcome.result.record.states), [last]):
         for name, content in state.partials:
-            yield name, config.analyses[name].of_part(deserialise(content), outcome.partition_index or 0)
+            yield name, config.analyses[name].adjust_for_partition(deserialise(content), outcome.partition_index or 0)
 
 
 def new_collector(config: PassConfig) -> StatisticsCollector:

@@ -7,9 +7,9 @@ from typing import Any
 
 from recordmill.transforms.accounting.counts import Counts
 from recordmill.transforms.engine.analyses import add_analyses, add_constants, partials_of
-from recordmill.transforms.engine.passes import artifact_loaders, pass_info, served_analyses
+from recordmill.transforms.engine.passes import analyses_of_pass, artifact_loaders, pass_info
 from recordmill.transforms.engine.phases import Channel, Delivery, Output, Program
-from recordmill.transforms.engine.tasks import CountingTask, PassInfo, Site
+from recordmill.transforms.engine.tasks import CountingTask, Environment, PassInfo
 from recordmill.transforms.engine.workspace import VersionWorkspace
 from recordmill.transforms.engine.writing import SUMMARIES
 from recordmill.transforms.incremental import outcomes
@@ -24,7 +24,7 @@ OUTCOMES: Channel = "outcomes"
 def add_partition_passes(
     program: Program,
     incremental: IncrementalPlan,
-    site: Site,
+    environment: Environment,
     version: VersionWorkspace,
     repeats: Mapping[str, Repeats],
 ) -> list[Channel]:
@@ -33,15 +33,15 @@ def add_partition_passes(
     Args:
         program: The program to add to.
         incremental: The plan and its jobs.
-        site: Where the program runs.
+        environment: Where the program runs.
         version: The workspace of the version being built.
         repeats: How the rows repeat each hidden column, for the statistics.
     """
     plan = incremental.plan
     saved = add_constants(program, plan, version)
     for pass_index, planned in enumerate(plan.passes):
-        info = pass_info(plan, site, pass_index)
-        jobs = program.seed(info.name("jobs"), list(enumerate(incremental.jobs[pass_index])))
+        info = pass_info(plan, environment, pass_index)
+        jobs = program.create(info.name("jobs"), list(enumerate(incremental.jobs[pass_index])))
         task = _RunJobs(info, _pass_config(incremental, info, version, repeats))
         program.add(info.name("parts"), task, jobs, Delivery.SPREAD, saved)
         if planned.makes:
@@ -58,13 +58,13 @@ def _pass_config(
         version=version,
         pass_index=info.number,
         planned=planned,
-        analyses=served_analyses(plan, planned),
+        analyses=analyses_of_pass(plan, planned),
         loaders=artifact_loaders(plan, planned, version),
         repeats=repeats,
         joined=incremental.joined,
         media=plan.inputs.media,
-        scratch=info.site.spill.folder,
-        threads=info.site.local_workers or None,
+        scratch=info.environment.spill.folder,
+        threads=info.environment.local_workers or None,
     )
 
 
@@ -93,7 +93,7 @@ class _RunJobs(CountingTask):
             if self.config.version.is_complete():
                 return
             self._cache = WorkerCache.of(self.config)
-            if not self.info.site.local_workers:
+            if not self.info.environment.local_workers:
                 self._cache_holder[:] = [self._cache]
         outcome, state = outcomes.run_job(self._cache, job)
         self.counter.counts = Counts.total([self.counter.counts, state.counts])

@@ -14,8 +14,8 @@ from recordmill.transforms.dataset.versions import Destination
 from recordmill.transforms.engine.in_process import Threads, run_in_process
 from recordmill.transforms.engine.passes import PassBuilder
 from recordmill.transforms.engine.phases import Delivery, Program
-from recordmill.transforms.engine.sources import Source
-from recordmill.transforms.engine.tasks import CountingTask, PassInfo, Site
+from recordmill.transforms.engine.sources import SourceChannel
+from recordmill.transforms.engine.tasks import CountingTask, Environment, PassInfo
 from recordmill.transforms.engine.workspace import MemoryWorkspace, VersionWorkspace
 from recordmill.transforms.incremental.artifacts import ArtifactDigests
 from recordmill.transforms.incremental.media import MediaStamps
@@ -86,7 +86,7 @@ class WorkerCache(MemoryWorkspace):
 
     def new_pass(self, spill: SpillStore, *, is_last: bool) -> PassBuilder:
         """Return a builder with an empty program, in which each branch reads its own `files`."""
-        program, info = Program(), PassInfo(Site(self, spill), self.config.pass_index, is_last)
+        program, info = Program(), PassInfo(Environment(self, spill), self.config.pass_index, is_last)
         loaders = {name: partial(self.artifact_digests.by_name.get, name) for name in self.artifact_digests.by_name}
         return PassBuilder(program, info, partial(_add_source, program), loaders, self.config.analyses)
 
@@ -113,11 +113,11 @@ class WorkerCache(MemoryWorkspace):
         return self.config.version.sure_to_fail
 
 
-def _add_source(program: Program, branch: Branch) -> Source:
+def _add_source(program: Program, branch: Branch) -> SourceChannel:
     """Add a branch's read tasks. They depend only on its files, so sums in the statistics are reproducible."""
     tasks = tasks_in_order(branch.read_plan, plan_tasks(branch.read_plan, branch.files, coarse=True))
-    channel = program.seed(f"{branch.read_plan.stage.name}: tasks", tasks)
-    return Source(channel, lambda branch: partial(_read, branch.read_plan), Delivery.AS_WRITTEN)
+    channel = program.create(f"{branch.read_plan.stage.name}: tasks", tasks)
+    return SourceChannel(channel, lambda branch: partial(_read, branch.read_plan), Delivery.AS_WRITTEN)
 
 
 def _read(read_plan: ReadPlan, byte_ranges: list[ByteRange], task: CountingTask, _: Context) -> Iterator[Batch]:

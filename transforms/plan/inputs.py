@@ -34,11 +34,11 @@ class Inputs:
     """The files of the source, or of all the `sources` in their order."""
     joined: dict[int, list[InputFile]]
     """The files of each second source, by the index of its step."""
-    carried: list[FileInfo] = field(default_factory=list)
+    embedded: list[FileInfo] = field(default_factory=list)
     """The small files whose content is embedded in the plan: code, given vocabularies and tokenizers."""
     media: list[MediaFolder] = field(default_factory=list)
     """The folders that `load` steps read. Only `with_media` lists them."""
-    lender: FittedVersion | None = None
+    fitted_version: FittedVersion | None = None
     """The version that `fitted_from` names."""
     opened: list[str] = field(default_factory=list)
     """Hashes of the files that `python` steps open as they load."""
@@ -52,7 +52,7 @@ class Inputs:
     def names(self) -> list[str]:
         return [file.name for file in self.all_files]
 
-    def described(self) -> list[InputInfo]:
+    def describe_files(self) -> list[InputInfo]:
         """Return the files as the manifest lists them."""
         return [
             InputInfo(
@@ -67,7 +67,7 @@ class Inputs:
     def input_snapshot(self) -> InputSnapshot:
         """Return what must not change while the build runs."""
         files = {each.path: each for file in self.all_files for each in file.stored}
-        return InputSnapshot([*files.values(), *self.carried], self.media)
+        return InputSnapshot([*files.values(), *self.embedded], self.media)
 
 
 def list_inputs(spec: Spec, files: list[InputFile] | None = None, dataset: str | None = None) -> Inputs:
@@ -79,8 +79,8 @@ def list_inputs(spec: Spec, files: list[InputFile] | None = None, dataset: str |
             with error_location("steps", index, step.kind, "source", "path"):
                 inputs.joined[index] = _list_files(source, origin.folder, len(inputs.all_files), dataset)
     # The plan reports a missing one, with its location in the spec.
-    inputs.carried.extend(filter(None, _embedded_files(spec)))
-    return replace(inputs, lender=find_fitted_version(spec, dataset), opened=list(_opened_by_code(spec)))
+    inputs.embedded.extend(filter(None, _embedded_files(spec)))
+    return replace(inputs, fitted_version=find_fitted_version(spec, dataset), opened=list(_opened_by_code(spec)))
 
 
 def _list_files(source: Source, folder: str, first_index: int, dataset: str | None) -> list[InputFile]:
@@ -129,8 +129,8 @@ def fingerprint(spec: Spec, inputs: Inputs, limit: int | None) -> str:
     data = spec_data(spec)
     for source in data["sources"].values() if spec.sources else [data["source"]]:
         source["path"] = spec.split_names
-    if inputs.lender and inputs.lender.digest:
-        data["fitted_from"] = inputs.lender.digest
+    if inputs.fitted_version and inputs.fitted_version.digest:
+        data["fitted_from"] = inputs.fitted_version.digest
     real_folder = functools.cache(os.path.realpath)
 
     def identity(file: FileInfo) -> list[object]:
@@ -152,7 +152,7 @@ def fingerprint(spec: Spec, inputs: Inputs, limit: int | None) -> str:
         data,
         limit,
         files,
-        [*map(_hash, inputs.carried)],
+        [*map(_hash, inputs.embedded)],
         inputs.opened,
         [*_hub_digests(spec)],
         [folder.digest for folder in inputs.media],

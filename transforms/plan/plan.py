@@ -52,9 +52,9 @@ class Plan:
         """The optional dependencies that the workers need, each with what needs it."""
         return _needed_extras(self.spec, self.graph, self.analyses)
 
-    def following(self, destination: Destination) -> "Plan":
+    def continue_from(self, destination: Destination) -> "Plan":
         """Return the plan with what it carries over from a dataset's earlier versions."""
-        analyses = {name: analysis.continuing(destination.dataset) for name, analysis in self.analyses.items()}
+        analyses = {name: analysis.continue_from(destination.dataset) for name, analysis in self.analyses.items()}
         return replace(self, analyses=analyses)
 
 
@@ -78,7 +78,7 @@ def make_plan(
     for extra, purpose in _needed_extras(spec, graph, analyses).items():
         require_extra(extra, purpose)
 
-    fitted_from = StoredRecipe(inputs.lender.folder) if inputs.lender else None
+    fitted_from = StoredRecipe(inputs.fitted_version.folder) if inputs.fitted_version else None
     source = ResolvedSource(read_plan) if read_plan else _resolve(spec, graph, inputs, limit, reach, fitted_from)
     steps, second_sources = resolve_second_sources(spec, graph.steps, inputs, reach)
     source = replace(source, second_sources=second_sources)

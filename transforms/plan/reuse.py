@@ -42,7 +42,7 @@ class Reused(Analysis):
         super().__init__(own.name)
         self._own, self._artifact = own, artifact
 
-    def finish(self, parts: Iterable[pa.Table]) -> Any:
+    def finish(self, reduced: Iterable[pa.Table]) -> Any:
         return self._artifact
 
     def save(self, artifact: Any, folder: str) -> Any:

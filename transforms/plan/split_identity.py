@@ -19,7 +19,7 @@ from recordmill.transforms.steps.base.column import Origin
 from recordmill.transforms.steps.base.node import Node
 from recordmill.transforms.steps.base.step import RowEffect
 from recordmill.transforms.steps.base.versions import Header
-from recordmill.transforms.steps.internal.sample_rows import SampleResults, SampleRows, UsedValues
+from recordmill.transforms.steps.internal.row_hashes import HashFunctionResults, HashSourceValues, UsedValues
 from recordmill.transforms.steps.internal.splits import ignored_columns
 
 _Type: TypeAlias = pa.DataType | str | None
@@ -35,16 +35,18 @@ class SplitIdentity:
     """The releases without a row sample under which this key gave other splits."""
 
 
-def sampling_steps(spec: Spec, graph: ColumnGraph) -> list[SampleRows]:
+def sampling_steps(spec: Spec, graph: ColumnGraph) -> list[HashSourceValues]:
     """Return the step that hashes the source's rows, and any that hashes them again after the last user function."""
     if len(spec.split_names) == 1:
         return []
     if not graph.functions:
-        return [SampleRows(*_used_values(spec, graph))]
+        return [HashSourceValues(*_used_values(spec, graph))]
     everything, last = UsedValues(has_all_columns=True), graph.functions[-1].index
-    sampling = [SampleRows(everything, everything)]
+    sampling = [HashSourceValues(everything, everything)]
     if not any(node.merges for node in graph.nodes[:last]):  # A merged row is many of the source's.
-        sampling.append(SampleResults(*_used_values(spec, ColumnGraph(graph.steps[last + 1 :], Header(types={})))))
+        sampling.append(
+            HashFunctionResults(*_used_values(spec, ColumnGraph(graph.steps[last + 1 :], Header(types={}))))
+        )
     return sampling
 
 
@@ -61,7 +63,7 @@ def _used_values(spec: Spec, graph: ColumnGraph) -> tuple[UsedValues, UsedValues
 
 
 def split_identity(
-    spec: Spec, key: SplitKey, graph: ColumnGraph, read_plan: ReadPlan, sampling: Sequence[SampleRows]
+    spec: Spec, key: SplitKey, graph: ColumnGraph, read_plan: ReadPlan, sampling: Sequence[HashSourceValues]
 ) -> SplitIdentity:
     """Return the digests that a version stores. Keep them stable, since rebuilds compare them with stored ones."""
     if not sampling:

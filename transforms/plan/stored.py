@@ -23,9 +23,9 @@ from recordmill.transforms.steps.base.column import Origin
 from recordmill.transforms.steps.base.context import Branch
 from recordmill.transforms.steps.base.node import Node, ReadAs
 from recordmill.transforms.steps.base.step import SecondSourceStep, Step
-from recordmill.transforms.steps.internal.union import NameSource
+from recordmill.transforms.steps.internal.union import AddSourceName
 from recordmill.transforms.steps.registry import make_steps
-from recordmill.transforms.steps.vocabularies import ready_vocabulary
+from recordmill.transforms.steps.vocabularies import load_shared_vocabulary
 from recordmill.transforms.storage import storage
 
 NOT_KEPT = object()
@@ -105,7 +105,7 @@ class StoredRecipe:
         uses, _ = self.graph.unmet_uses(feature_uses(self.spec))
         united = {column: pa.null() for use in uses for column in use.resolve(united)} | united
         lacking = {column: kind for column, kind in united.items() if own_types and column.casefold() not in made}
-        recipe.steps = [*own.steps, NameSource(name, lacking, after_function=bool(own.functions)), *self.steps]
+        recipe.steps = [*own.steps, AddSourceName(name, lacking, after_function=bool(own.functions)), *self.steps]
         recipe.graph = ColumnGraph(recipe.steps)
         kept_apart = {_UNITED_COLUMNS, *map(_own_columns, self.spec.sources or ())}
         recipe.types = {column: kind for column, kind in self.types.items() if column not in kept_apart} | own_types
@@ -119,7 +119,7 @@ class StoredRecipe:
     def artifact(self, name: str) -> Any:
         """Return what an analysis found, or `NOT_KEPT`."""
         if name in self._vocabularies:
-            return ready_vocabulary(self._vocabularies[name], self.folder)
+            return load_shared_vocabulary(self._vocabularies[name], self.folder)
         if self._analyses[name].fits_values:
             values = self._values.get(name)
             if values is None:
@@ -170,7 +170,7 @@ def _code_path(node: Node) -> str:
     return f"code/step-{step.at[1]}.{'py' if node.is_function else 'jinja'}"
 
 
-def with_values(fitted: Fitted, names: Sequence[str], saved: Mapping[str, Any]) -> Fitted:
+def add_fitted_values(fitted: Fitted, names: Sequence[str], saved: Mapping[str, Any]) -> Fitted:
     """Add the fitted values to `fitted`. `saved` has what each analysis saved, and `names` gives their order."""
     return fitted.model_copy(
         update={"steps": [saved[name] for name in names if isinstance(saved.get(name), FittedValues)]}

@@ -28,7 +28,7 @@ from recordmill.transforms.sources.widening import ScanExtent
 from recordmill.transforms.steps.base.column import Origin
 from recordmill.transforms.steps.base.context import PlannedStep
 from recordmill.transforms.steps.base.step import KeyedStep, RowEffect, SecondSourceStep, Step
-from recordmill.transforms.steps.internal.union import CommonColumns, Typed, Unite, united_type
+from recordmill.transforms.steps.internal.union import AlignSource, CommonColumns, SourceType, common_type
 from recordmill.transforms.steps.registry import make_steps, open_files
 
 
@@ -68,7 +68,7 @@ def resolve_union(
     fan_outs = max(sum(step.effect is RowEffect.MORE for step in each.source.own_steps) for each in sources)
     united = []
     for each in sources:
-        unite = Unite(each.name, CommonColumns(wanted, required, types, fan_outs))
+        unite = AlignSource(each.name, CommonColumns(wanted, required, types, fan_outs))
         united.append(replace(each.source, own_steps=(*each.source.own_steps, unite)))
         if each.is_complete and each.source.files:
             _dry_run(ColumnGraph([unite]), dict.fromkeys(each.columns, pa.null()))
@@ -119,7 +119,7 @@ def _resolve_named(
             require_extra(extra, node.name)
     steps = tuple(map(open_files, own.steps))
     graph, start = (
-        ColumnGraph([*steps, Unite(name), *later]),
+        ColumnGraph([*steps, AlignSource(name), *later]),
         ReadPlan(None, ("sources", name), stage=source_read_stage(name)),
     )
     source = resolve_source(alone, graph, files, limit, reach, start)
@@ -152,7 +152,7 @@ def _wanted_columns(
 ) -> tuple[tuple[ColumnUse, ...], frozenset[str]]:
     """Return a use for each column that the sources must agree on, and those that every source must have."""
     known = {name: None for each in sources for name in each.columns}
-    sure, possible = graph.with_steps([Unite(""), *graph.steps]).unmet_uses(final_uses(spec))
+    sure, possible = graph.with_steps([AlignSource(""), *graph.steps]).unmet_uses(final_uses(spec))
     wanted: dict[str, ColumnUse] = {}
     for use, is_sure in [*((use, True) for use in sure), *((use, False) for use in possible)]:
         if is_sure and all(each.is_complete for each in sources):
@@ -166,7 +166,7 @@ def _wanted_columns(
     return tuple(wanted.values()), frozenset(expected_columns(spec, graph, sure, known))
 
 
-def _united_types(wanted: Sequence[ColumnUse], sources: Sequence[_NamedSource]) -> Iterator[tuple[str, Typed]]:
+def _united_types(wanted: Sequence[ColumnUse], sources: Sequence[_NamedSource]) -> Iterator[tuple[str, SourceType]]:
     """Yield each wanted column whose type is known, with the type that holds its values from all the sources."""
     for use in wanted:
         found = [(each.name, kind) for each in sources if (kind := each.type_of(use)) is not None]
@@ -176,8 +176,8 @@ def _united_types(wanted: Sequence[ColumnUse], sources: Sequence[_NamedSource]) 
         first, united = found[0]
         for index, typed in enumerate(found):
             for earlier in found[:index]:  # Pair by pair, so that an error names the two that differ.
-                united_type(use.text, earlier, typed)
-            united = united_type(use.text, (first, united), typed)
+                common_type(use.text, earlier, typed)
+            united = common_type(use.text, (first, united), typed)
         yield use.text, (first, united)
 
 

@@ -42,7 +42,7 @@ from recordmill.transforms.output.shard_plan import ShardId, files_with_shards
 from recordmill.transforms.plan.passes import Repeats
 from recordmill.transforms.plan.plan import Plan
 from recordmill.transforms.plan.split_identity import SplitIdentity
-from recordmill.transforms.plan.stored import recipe_files, with_values
+from recordmill.transforms.plan.stored import add_fitted_values, recipe_files
 from recordmill.transforms.publish import label_checks, row_checks, split_checks
 from recordmill.transforms.publish.tf_metadata import schema_text, statistics_files
 from recordmill.transforms.publish.tfds import tfds_files
@@ -96,7 +96,7 @@ class Publication:
             features=plan.features,
             repeats=plan.last_pass.repeats,
             split_identity=plan.split_identity,
-            inputs=plan.inputs.described(),
+            inputs=plan.inputs.describe_files(),
             shard_inputs=[
                 [file.name.encode(errors="replace").decode() for file in files]
                 for files in files_with_shards(plan.spec, plan.inputs.files)
@@ -192,7 +192,7 @@ def _check_and_write(publication: Publication, results: Results) -> None:
     if layout:
         layout.link_remaining_files()
     _check_files_exist(manifest, folder)
-    fitted = with_values(publication.fitted, publication.analyses, dict(results.artifacts))
+    fitted = add_fitted_values(publication.fitted, publication.analyses, dict(results.artifacts))
     if layout:
         warnings += partition_warnings(
             publication.destination, manifest, layout.listing, layout.last_outcomes, fitted.steps

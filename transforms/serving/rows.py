@@ -26,7 +26,7 @@ from recordmill.transforms.steps.base.step import SecondSourceStep
 from recordmill.transforms.steps.internal.splits import SPLIT_COLUMN
 from recordmill.transforms.text.chat.messages import chat_columns
 
-MADE_COLUMNS = (FILE_COLUMN, PATH_COLUMN, LINE_COLUMN, SPLIT_COLUMN)
+VIRTUAL_COLUMNS = (FILE_COLUMN, PATH_COLUMN, LINE_COLUMN, SPLIT_COLUMN)
 """The columns that a build makes itself. They are never null there, so a caller cannot leave them out."""
 
 GivenRows: TypeAlias = Sequence[Mapping[str, Any]] | pa.Table
@@ -43,7 +43,7 @@ class RejectedRow(InputError):
         return type(self), (self.index, self.problem)
 
 
-def names_in(rows: GivenRows) -> frozenset[str]:
+def column_names(rows: GivenRows) -> frozenset[str]:
     """Return the name of every column that any of the rows has."""
     if isinstance(rows, pa.Table):
         return frozenset(rows.column_names)
@@ -221,7 +221,7 @@ def _source_of(recipe: StoredRecipe, name: str) -> tuple[BaseSource, str, bool]:
 def _find_given(recipe: StoredRecipe, name: str, given: Collection[str]) -> tuple[str | None, bool]:
     """Return the caller's name for a column, if any, and whether rows may lack it. Its source's format decides both."""
     if reader_class(_source_of(recipe, name)[0].format).schemaless:
-        return name if name in given else None, name not in MADE_COLUMNS
+        return name if name in given else None, name not in VIRTUAL_COLUMNS
     if name in given:
         return name, False
     matches = [each for each in given if each.strip().casefold() == name.strip().casefold()]

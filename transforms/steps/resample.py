@@ -150,9 +150,9 @@ class FindQuotas(TableAnalysis):
     def reduce(self, tables: Iterable[pa.Table]) -> pa.Table:
         return _sum_weights(concat([_sum_weights(table) for table in tables]))
 
-    def finish(self, parts: Iterable[pa.Table]) -> pa.Table:
+    def finish(self, reduced: Iterable[pa.Table]) -> pa.Table:
         quotas: list[tuple[int, int, int]] = []
-        if tables := list(parts):
+        if tables := list(reduced):
             table = concat(tables).sort_by([(name, "ascending") for name in ("split", KEY, "bin")])
             for start, stop in pairwise(run_offsets(table["split"].to_numpy()).tolist()):
                 quotas += self._quotas_of_split(table[start:stop])

@@ -74,7 +74,7 @@ class _VocabularyAnalysis(Analysis[Vocabulary]):
         return save_vocabulary(artifact, folder, self.vocabulary)
 
     def loader(self) -> Callable[[str], Vocabulary]:
-        return functools.partial(ready_vocabulary, self.vocabulary)
+        return functools.partial(load_shared_vocabulary, self.vocabulary)
 
     def settings(self) -> dict[str, Any]:
         return vocabulary_settings(self.options)
@@ -102,7 +102,7 @@ class GivenVocabulary(_VocabularyAnalysis):
             chats = any(use.chat for use in uses)
             self._given = given_vocabulary(options, folder, tokens, masked=is_masked(spec, vocabulary), chats=chats)
 
-    def finish(self, parts: Iterable[pa.Table]) -> Vocabulary:
+    def finish(self, reduced: Iterable[pa.Table]) -> Vocabulary:
         return self._given
 
 
@@ -131,10 +131,10 @@ class CountedVocabulary(_VocabularyAnalysis):
     def reduce(self, tables: Iterable[pa.Table]) -> pa.Table:
         return merge_counts(tables, self._rules)
 
-    def finish(self, parts: Iterable[pa.Table]) -> Vocabulary:
-        return build_vocabulary(parts, self._rules)
+    def finish(self, reduced: Iterable[pa.Table]) -> Vocabulary:
+        return build_vocabulary(reduced, self._rules)
 
-    def continuing(self, dataset: str) -> Analysis:
+    def continue_from(self, dataset: str) -> Analysis:
         """Make a `stable` vocabulary extend the newest published one.
 
         If that one does not start with the current version's tokens, the current version's is extended instead.
@@ -184,12 +184,12 @@ class TrainedVocabulary(CountedVocabulary):
     def reduce(self, tables: Iterable[pa.Table]) -> pa.Table:
         return most_frequent_words(sum_counts(tables), self._rules)
 
-    def finish(self, parts: Iterable[pa.Table]) -> Vocabulary:
+    def finish(self, reduced: Iterable[pa.Table]) -> Vocabulary:
         with error_location("vocabularies", self.vocabulary):
-            return train_subwords(parts, self._rules)
+            return train_subwords(reduced, self._rules)
 
 
-def ready_vocabulary(name: str, folder: str) -> Vocabulary:
+def load_shared_vocabulary(name: str, folder: str) -> Vocabulary:
     """Load a version's vocabulary, and build its model or lookup table."""
     with _loading:  # The threads of a process share one copy, and one table of it.
         vocabulary = load_vocabulary(folder, name)

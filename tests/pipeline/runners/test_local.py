@@ -27,7 +27,7 @@ def test_a_program_runs(tmp_path, workers):
 
 def two_workers(work, later):
     program = Program()
-    numbers = program.seed("numbers", [(number, None) for number in range(2)])
+    numbers = program.create("numbers", [(number, None) for number in range(2)])
     results = program.flat_map("work", work, numbers, Delivery.SPREAD)
     program.flat_map("later", later, program.once("later"), sides=[results])
     return program

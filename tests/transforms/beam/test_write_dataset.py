@@ -18,10 +18,10 @@ from recordmill.pipeline import build
 from recordmill.pipeline.frames import frame_as_source
 from recordmill.schemas.errors import CheckError, InputError, SpecError
 from recordmill.transforms import WriteDataset
-from recordmill.transforms.beam.write_dataset.numbering import _content_order
-from recordmill.transforms.beam.write_dataset.tables import table_of_dicts, table_of_frame
+from recordmill.transforms.beam.numbering import _content_order
 from recordmill.transforms.dataset.history import roll_back
 from recordmill.transforms.rows.batch import Batch
+from recordmill.transforms.sources.dataframes import table_of_dicts, table_of_frame
 from support.builds import Built
 from support.direct import convert
 
@@ -71,7 +71,7 @@ def test_the_bytes_follow_from_the_rows_alone(tmp_path, request):
 
 def test_a_spec_file_with_a_join_a_group_and_rejects(mill, monkeypatch):
     # As on a remote runner, where blocks travel through the shuffle itself.
-    monkeypatch.setattr("recordmill.transforms.beam.write_dataset.write_dataset.FnApiRunner", type(None))
+    monkeypatch.setattr("recordmill.transforms.beam.write_dataset.FnApiRunner", type(None))
     mill.write("names.csv", "user,name\na,Ash\nb,Birch\n")
     spec = {
         "source": {"types": {"time": "int64"}, "lists": {"tags": "|"}},

@@ -29,7 +29,7 @@ def test_an_error_is_raised_only_once_every_thread_has_stopped():
         return ()
 
     program = Program()
-    program.flat_map("work", work, program.seed("numbers", range(2)))
+    program.flat_map("work", work, program.create("numbers", range(2)))
     with pytest.raises(KeyError, match="first"):
         run_in_process(program, Threads(2))
     assert len(finished) == 1
@@ -37,6 +37,6 @@ def test_an_error_is_raised_only_once_every_thread_has_stopped():
 
 def test_keyed_elements_run_in_the_order_of_their_keys():
     program = Program()
-    letters = program.seed("letters", [((1, 0), "c"), ((0, 5), "b"), ((0, 2), "a")])
+    letters = program.create("letters", [((1, 0), "c"), ((0, 5), "b"), ((0, 2), "a")])
     program.flat_map("seen", lambda pair: pair[1], letters, Delivery.SPREAD)
     assert run_in_process(program)["seen"] == ["a", "b", "c"]

@@ -8,7 +8,7 @@ from recordmill.transforms.accounting.counts import transfer_stage
 from recordmill.transforms.engine.in_process import run_in_process
 from recordmill.transforms.engine.phases import Delivery, Program
 from recordmill.transforms.engine.shuffle import add_cuts
-from recordmill.transforms.engine.tasks import Shuffle, Site
+from recordmill.transforms.engine.tasks import Environment, Shuffle
 from recordmill.transforms.engine.workspace import MemoryWorkspace
 from recordmill.transforms.shuffle.buckets import open_buckets
 from recordmill.transforms.shuffle.spill import SpillStore
@@ -18,8 +18,8 @@ SHUFFLE = Shuffle("test", transfer_stage("a test"))
 
 
 def program_that_cuts(runs, bounds, spill, workers=0):
-    program = Program(seeds={SHUFFLE.runs: runs, SHUFFLE.bounds: [bounds]})
-    return program, add_cuts(program, SHUFFLE, Site(MemoryWorkspace(), spill, workers))
+    program = Program(initial_elements={SHUFFLE.runs: runs, SHUFFLE.bounds: [bounds]})
+    return program, add_cuts(program, SHUFFLE, Environment(MemoryWorkspace(), spill, workers))
 
 
 def buckets_of_each_receiver(program, slices):

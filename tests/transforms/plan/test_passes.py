@@ -207,7 +207,7 @@ def test_running_a_plan_or_building_its_graph_changes_nothing_and_reads_nothing(
     spec = spec_of(mill, steps, {"ids": INTS, "n": "int64"}, splits={**HALVES, "key": "label"})
     spec["vocabularies"]["words"] = {**WORDS, "stable": True}
     destination = Destination.new(str(mill.folder / "out"))
-    plan = plan_of(mill, spec).following(destination)
+    plan = plan_of(mill, spec).continue_from(destination)
     before = pickle.dumps(plan)
     assert sum(batch_sizes(plan)) == 3
     for name in ("open_read", "read_bytes", "info", "names_in", "walk", "exists"):

@@ -100,7 +100,7 @@ class Analysis(Generic[Result]):
         """Add a batch of the observed columns to the `earlier` partial result, which is None at first."""
         raise NotImplementedError
 
-    def of_part(self, table: pa.Table, rank: int) -> pa.Table:
+    def adjust_for_partition(self, table: pa.Table, rank: int) -> pa.Table:
         """Adjust a partial result of an incremental build, where positions are ordered only within a partition.
 
         `rank` is the index of the table's partition.
@@ -111,7 +111,7 @@ class Analysis(Generic[Result]):
         """Combine the partial results of one bucket."""
         raise NotImplementedError
 
-    def finish(self, parts: Iterable[pa.Table]) -> Result:
+    def finish(self, reduced: Iterable[pa.Table]) -> Result:
         """Return the artifact, given the results of `reduce`. There are none while a spec is being checked."""
         raise NotImplementedError
 
@@ -127,7 +127,7 @@ class Analysis(Generic[Result]):
         """Return what must match for `fitted_from` to reuse another dataset's artifact, or None if it never can."""
         return None
 
-    def continuing(self, dataset: str) -> "Analysis[Result]":
+    def continue_from(self, dataset: str) -> "Analysis[Result]":
         """Return the analysis with whatever it carries over from the dataset's earlier versions."""
         return self
 

@@ -90,8 +90,8 @@ class FindCandidates(TableAnalysis):
         pairs = clusters.find_links(keys_of(table), sketches, minhash.max_differences(self._options.similarity))
         return clusters.links_table([integers_of(table, "id")[pairs]])
 
-    def finish(self, parts: Iterable[pa.Table]) -> pa.Table:
-        others, groups = clusters.join_clusters(parts, self._step)[0]
+    def finish(self, reduced: Iterable[pa.Table]) -> pa.Table:
+        others, groups = clusters.join_clusters(reduced, self._step)[0]
         firsts = np.unique(groups)
         ids, groups = np.append(others, firsts), np.append(groups, firsts)
         order = sort_order(ids)

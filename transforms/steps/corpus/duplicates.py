@@ -80,8 +80,8 @@ class FindDuplicates(TableAnalysis):
         pairs = np.stack([np.arange(len(hashes)), firsts[cluster]])
         return clusters.links_table([component[pairs[:, pairs[0] != pairs[1]]] for component in ranks])
 
-    def finish(self, parts: Iterable[pa.Table]) -> pa.Table:
-        _, *positions = clusters.join_clusters(parts, self.name)
+    def finish(self, reduced: Iterable[pa.Table]) -> pa.Table:
+        _, *positions = clusters.join_clusters(reduced, self.name)
         ids, kept = (row_ids(*(component[end] for component in positions)) for end in (0, 1))
         in_source_order = sort_order(*(component[0] for component in positions))
         shown = in_source_order[np.sort(np.unique(kept[in_source_order], return_index=True)[1])[: dropped.PAIRS_SHOWN]]

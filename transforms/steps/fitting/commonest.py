@@ -40,8 +40,8 @@ class FitCommonest(Fit):
         table = _sum_counts(concat([_sum_counts(table) for table in tables]))
         return _commonest_rows(table.append_column("total", table["count"]))
 
-    def read_fits(self, parts: Iterable[pa.Table]) -> list[PositionFit]:
-        tables = list(parts)
+    def read_fits(self, reduced: Iterable[pa.Table]) -> list[PositionFit]:
+        tables = list(reduced)
         rows = _commonest_rows(concat(tables)).to_pylist() if tables else []
         return [PositionFit(row["position"], row["total"], {"commonest": row["value"]}) for row in rows]
 

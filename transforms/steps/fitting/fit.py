@@ -62,15 +62,15 @@ class Fit(Analysis[FittedValues]):
         items = Items.of(batch.column(self.options.from_))
         return replace(items, values=convert(items.values, self._item_type, self.decimal)[0])
 
-    def read_fits(self, parts: Iterable[pa.Table]) -> list[PositionFit]:
+    def read_fits(self, reduced: Iterable[pa.Table]) -> list[PositionFit]:
         """Return the fit of each position, given the results of `reduce`."""
         raise NotImplementedError
 
     def settings(self) -> dict[str, Any]:
         return self.unfitted.settings
 
-    def finish(self, parts: Iterable[pa.Table]) -> FittedValues:
-        fits = sorted(self.read_fits(parts), key=lambda each: each.position)
+    def finish(self, reduced: Iterable[pa.Table]) -> FittedValues:
+        fits = sorted(self.read_fits(reduced), key=lambda each: each.position)
         if not fits:
             return self.unfitted
         values = fits[0].values

@@ -80,8 +80,8 @@ class FitNumbers(Fit):
         ]
         return pa.table({"json": pa.array([json.dumps(asdict(each)) for each in fits], STRING)})
 
-    def read_fits(self, parts: Iterable[pa.Table]) -> list[PositionFit]:
-        return [PositionFit(**json.loads(text)) for table in parts for text in table["json"].to_pylist()]
+    def read_fits(self, reduced: Iterable[pa.Table]) -> list[PositionFit]:
+        return [PositionFit(**json.loads(text)) for table in reduced for text in table["json"].to_pylist()]
 
     def _by_position(self, items: Items, usable: Indices) -> Iterator[tuple[int, Indices]]:
         if not len(usable):

@@ -86,9 +86,9 @@ class StratifyKeys(TableAnalysis):
     def reduce(self, tables: Iterable[pa.Table]) -> pa.Table:
         return _first_of_each_key(concat([_first_of_each_key(table) for table in tables])).select([KEY, _STRATUM])
 
-    def finish(self, parts: Iterable[pa.Table]) -> pa.Table:
+    def finish(self, reduced: Iterable[pa.Table]) -> pa.Table:
         no_rows = number_array(np.zeros(0, np.int64))
-        table = concat([pa.table({KEY: no_rows, _STRATUM: no_rows}), *parts])
+        table = concat([pa.table({KEY: no_rows, _STRATUM: no_rows}), *reduced])
         keys, strata = keys_of(table), table[_STRATUM].to_numpy()
         order = sort_order(strata, combine(self._seed, keys))
         offsets = run_offsets(strata[order])

@@ -21,7 +21,7 @@ from recordmill.transforms.steps.base.context import StepContext
 from recordmill.transforms.steps.base.scope import Scope
 from recordmill.transforms.steps.base.step import RowStep
 
-Typed = tuple[str, pa.DataType]
+SourceType = tuple[str, pa.DataType]
 """The name of a source, and the type that a column has in it."""
 
 
@@ -33,13 +33,13 @@ class CommonColumns:
     """A use for each column that is read later, by the name that it is to have."""
     required: frozenset[str] = frozenset()
     """The columns that every source must have. Any other is null in a source that lacks it."""
-    types: Mapping[str, Typed] = field(default_factory=dict)
+    types: Mapping[str, SourceType] = field(default_factory=dict)
     """For each column whose type the plan knows: a source that has it, and the type that holds those of all."""
     fan_outs: int = 0
     """The most fan-outs that the steps of any source make."""
 
 
-class Unite(RowStep[CommonColumns]):
+class AlignSource(RowStep[CommonColumns]):
     """Add `_source`, and give the columns that later steps read the same names and types in every source."""
 
     def __init__(self, source: str, common: CommonColumns | None = None) -> None:
@@ -78,7 +78,7 @@ class Unite(RowStep[CommonColumns]):
         column = batch.columns[own_name]
         if not self._needs_cast(batch, name, own_name):
             return column
-        kind = united_type(name, self.options.types[name], (self.source, column.type))
+        kind = common_type(name, self.options.types[name], (self.source, column.type))
         if has_raw_json(kind) and _needs_text(column.type, kind):
             return pa.array(attach_raw_json(restore_raw_json(column.to_pylist()), kind), kind)
         try:
@@ -96,8 +96,8 @@ class Unite(RowStep[CommonColumns]):
         return replace(batch, originals=wrap_originals(rows, self.source), original_index=np.arange(len(batch)))
 
 
-class NameSource(RowStep[None]):
-    """The replacement for `Unite` in serving. It adds `_source`, and nulls for the `lacking` columns.
+class AddSourceName(RowStep[None]):
+    """The replacement for `AlignSource` in serving. It adds `_source`, and nulls for the `lacking` columns.
 
     After a user function, which may have made any of those columns, it adds only the ones that are still absent.
     """
@@ -120,7 +120,7 @@ class NameSource(RowStep[None]):
         )
 
 
-def united_type(name: str, first: Typed, second: Typed) -> pa.DataType:
+def common_type(name: str, first: SourceType, second: SourceType) -> pa.DataType:
     """Return the type that holds a column of two sources. Only widths, and the fields of objects, may differ."""
 
     def merge(path: str, ours: pa.DataType, theirs: pa.DataType) -> pa.DataType:

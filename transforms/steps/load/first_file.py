@@ -67,15 +67,15 @@ class FindFirstFile(Analysis[FirstFile | None]):
                 return FirstFile(position, cell if isinstance(cell, str) else "", form)
         return earlier
 
-    def of_part(self, table: pa.Table, rank: int) -> pa.Table:
+    def adjust_for_partition(self, table: pa.Table, rank: int) -> pa.Table:
         first = min(_files_in([table]))
         return replace(first, position=[rank, *first.position]).table()
 
     def reduce(self, tables: Iterable[pa.Table]) -> pa.Table:
         return min(_files_in(tables)).table()
 
-    def finish(self, parts: Iterable[pa.Table]) -> FirstFile | None:
-        return min(_files_in(parts), default=None)
+    def finish(self, reduced: Iterable[pa.Table]) -> FirstFile | None:
+        return min(_files_in(reduced), default=None)
 
     def save(self, artifact: FirstFile | None, folder: str) -> None:
         text = artifact.to_json() if artifact else "null"

@@ -117,7 +117,7 @@ def names_in(path: str) -> list[str]:
 
 
 def is_fully_listed(path: str) -> bool:
-    """Return whether `names_in` returns every member. It always does without a read budget."""
+    """Return whether `column_names` returns every member. It always does without a read budget."""
     archive = _get_archive(path, None)
     return archive is None or archive.is_fully_listed
 

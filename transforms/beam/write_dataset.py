@@ -14,23 +14,23 @@ from apache_beam.transforms.window import GlobalWindows
 
 from recordmill.schemas.errors import InputError, SpecError
 from recordmill.transforms.accounting.counts import transfer_stage
-from recordmill.transforms.beam.specs import SpecLike, explained, read_document, with_table_source
+from recordmill.transforms.beam.numbering import common_schema, key_by_content, number_rows
 from recordmill.transforms.beam.translation import RunProgram
-from recordmill.transforms.beam.write_dataset.numbering import common_schema, key_by_content, number_rows
-from recordmill.transforms.beam.write_dataset.tables import is_frame, table_of_dicts, table_of_frame
 from recordmill.transforms.builds import PUBLISHED, Build
 from recordmill.transforms.dataset import versions
 from recordmill.transforms.engine.passes import pass_info
 from recordmill.transforms.engine.phases import Channel, Delivery, Output, Program
 from recordmill.transforms.engine.shuffle import add_shuffle
-from recordmill.transforms.engine.sources import Read, Source
+from recordmill.transforms.engine.sources import Read, SourceChannel
 from recordmill.transforms.engine.tasks import CountingFlatMap, CountingTask, Shuffle
 from recordmill.transforms.plan.inputs import fingerprint, list_inputs
 from recordmill.transforms.plan.plan import make_plan
+from recordmill.transforms.plan.spec_loading import SpecLike, locate_errors, read_document, with_table_source
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.shuffle.spill import Block, SpillStore
 from recordmill.transforms.sources.batches import count_and_type
 from recordmill.transforms.sources.columns import ColumnUse
+from recordmill.transforms.sources.dataframes import is_frame, table_of_dicts, table_of_frame
 from recordmill.transforms.sources.input_files import InputFile
 from recordmill.transforms.sources.reader import ReadPlan, Rows
 from recordmill.transforms.steps.base.context import Branch, Context
@@ -75,11 +75,11 @@ class WriteDataset(beam.PTransform):
         self._force = force
         self._output = storage.resolve(os.getcwd(), os.fspath(output))
         spec = with_table_source(*read_document(spec), _FILE.name)
-        with explained(spec):
+        with locate_errors(spec):
             if spec.output.incremental:
                 raise SpecError("a PCollection has no files to make parts of", ("output", "incremental"))
             inputs = list_inputs(spec, [_FILE], self._output)
-        with explained(spec, inputs.names):
+        with locate_errors(spec, inputs.names):
             self._plan = make_plan(
                 spec, inputs, read_plan=ReadPlan(spec.source, limits=spec.limits, types=spec.main_source.types)
             )
@@ -88,7 +88,7 @@ class WriteDataset(beam.PTransform):
         if not elements.is_bounded:
             raise SpecError("WriteDataset publishes one finished version, so it needs a bounded PCollection")
         destination = versions.Destination.new(self._output, force=self._force)
-        plan = self._plan.following(destination)
+        plan = self._plan.continue_from(destination)
         local = isinstance(elements.pipeline.runner, FnApiRunner) and not storage.is_remote(self._output)
         spill = SpillStore(storage.join(destination.folder, versions.WORK) if local else None)
         if not elements.windowing.is_default():
@@ -98,16 +98,16 @@ class WriteDataset(beam.PTransform):
         return elements | RunProgram(program, PUBLISHED, input_channel=_ELEMENTS)
 
 
-def _add_rows(build: Build, program: Program) -> Source:
+def _add_rows(build: Build, program: Program) -> SourceChannel:
     """Add the phases that turn the input into blocks with one schema, each keyed by its first row's position."""
-    info = pass_info(build.plan, build.site)
+    info = pass_info(build.plan, build.environment)
     program.add("Batch rows", _KeyTables(info, chat_columns(build.plan.spec)), _ELEMENTS)
     schema = program.flat_map("Merge schemas", _merge_schemas, _SCHEMAS, Delivery.GROUPED)
-    groups = add_shuffle(program, _NUMBERING, build.site)
+    groups = add_shuffle(program, _NUMBERING, build.environment)
     sizes = program.flat_map("Count rows", _count_rows, groups, Delivery.GROUPED)
     program.add("Number rows", CountingFlatMap(info, _number_group, _BLOCKS), groups, Delivery.GROUPED, [sizes, schema])
     # A single pass reads the blocks where they are made, which saves a shuffle.
-    return Source(_BLOCKS, _block_reader, Delivery.SPREAD if build.plan.passes[1:] else Delivery.AS_WRITTEN)
+    return SourceChannel(_BLOCKS, _block_reader, Delivery.SPREAD if build.plan.passes[1:] else Delivery.AS_WRITTEN)
 
 
 @dataclass

@@ -50,7 +50,7 @@ def with_table_source(data: Any, origin: Origin, path: str) -> Spec:
 
 
 @contextmanager
-def explained(spec: Spec, names: Sequence[str] = ()) -> Iterator[None]:
+def locate_errors(spec: Spec, names: Sequence[str] = ()) -> Iterator[None]:
     """Add the spec's line, or the input's name and line, to the errors raised in the block.
 
     Args:

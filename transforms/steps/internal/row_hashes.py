@@ -61,7 +61,7 @@ class UsedValues:
         return hash_named(columns, len(batch)) & ~1 | is_long
 
 
-class SampleRows(RowStep[None]):
+class HashSourceValues(RowStep[None]):
     """Write a hash of each row to a hidden column.
 
     If a row's `content` holds a long value, only that content is hashed. Otherwise all `used` values are, which tells
@@ -90,7 +90,7 @@ class SampleRows(RowStep[None]):
         return hashes if (hashes & 1).all() else np.where(hashes & 1, hashes, used.hashes(batch))
 
 
-class SampleResults(SampleRows):
+class HashFunctionResults(HashSourceValues):
     """Hash the rows again after a user function, since only its results show what it used.
 
     A value counts as long only if the source's row held one too, as a short text may become a long list.

@@ -1,1 +1,0 @@
-"""`WriteDataset`, and what it needs to take a PCollection's rows as a source."""

@@ -1,1 +1,0 @@
-from recordmill.transforms.serving.transformer import Served as Served, serve_by_source as serve_by_source  # noqa
