@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from recordmill.schemas.base import as_list
@@ -17,7 +18,7 @@ from recordmill.transforms.sources.reader import ReadPlan
 from recordmill.transforms.steps.base.analysis import vocabulary_analysis
 from recordmill.transforms.steps.base.column import Origin
 from recordmill.transforms.steps.base.node import Node
-from recordmill.transforms.steps.base.step import RowEffect, SecondSourceStep
+from recordmill.transforms.steps.base.step import RowEffect, SecondSourceStep, Step
 from recordmill.transforms.steps.base.versions import Header
 from recordmill.transforms.steps.registry import make_steps
 
@@ -61,8 +62,8 @@ def without_features(spec: Spec, names: Collection[str]) -> Spec:
         if name not in spec.all_features:
             raise SpecError(f"--without: {unknown('feature', name, spec.all_features)}")
     inputs, kept = list_inputs(spec), [name for name in spec.all_features if name not in names]
-    header = Header.of_names([*spec.main_source.types, *(use.text for use in final_uses(spec))])
-    graph = ColumnGraph(resolve_second_sources(spec, make_steps(spec), inputs)[0], header)
+    steps = resolve_second_sources(spec, make_steps(spec), inputs)[0]
+    graph = ColumnGraph(steps, _header_from_spec(spec, steps))
     (whole, before), (trimmed, after) = (_needs(spec, graph, each) for each in (spec.all_features, kept))
 
     needed = {node.index for node in after.nodes}
@@ -89,6 +90,15 @@ def without_features(spec: Spec, names: Collection[str]) -> Spec:
         if at[2] == "derive":
             del data["steps"][at[1]]["derive"][at[3]]
     return _spec_without_steps(spec, data, set(range(len(spec.steps))) - {int(node.step.at[1]) for node in remaining})
+
+
+def _header_from_spec(spec: Spec, steps: Sequence[Step]) -> Header:
+    """Return the columns that the spec reads, since the new files may lack some. SQL's spellings of one count once."""
+    uses = list(chain(*ColumnGraph(steps).unmet_uses(final_uses(spec))))
+    exact = [*spec.main_source.types, *(name for use in uses if not use.sql for name in use.refs)]
+    in_sql = {name.casefold(): name for use in uses for name in use.refs}
+    exact_folded = {name.casefold() for name in exact}
+    return Header.of_names([*exact, *(name for folded, name in in_sql.items() if folded not in exact_folded)])
 
 
 def _remove_columns(data: dict[str, Any], features: Collection[str], columns: Collection[str]) -> None:

@@ -8,6 +8,7 @@ from recordmill.loaders import open_dataset
 from recordmill.pipeline import build
 from recordmill.pipeline.specs import apply_variant_flags, resolve_spec
 from recordmill.schemas import CheckError, SpecError
+from recordmill.transforms.plan.variants import without_features
 from support.builds import Built
 from support.direct import convert, plan_of
 from support.specs import HALVES, csv_source, jsonl_source, lookup, python_step
@@ -198,3 +199,10 @@ def test_without_declares_a_type_only_for_a_source_that_has_the_column_as_text(m
     spec = {"source": source, "steps": [*first, join], "features": {"y": "float32", "name": "string"}}
     variant = apply_variant_flags(resolve_spec(mill.spec(spec)), None, None, ["y"])
     assert convert(mill, variant).records == [{"name": [b"a"]}]
+
+
+def test_without_drops_sql_that_names_a_dropped_column_in_another_case(mill):
+    steps = [{"derive": {"unused": "len(LABEL)"}}, {"hash": {"from": "label", "to": "y", "buckets": 4}}]
+    source = csv_source(mill, "x,other", [(1, "a")])
+    spec = {"source": source, "steps": steps, "features": {"x": "int64", "y": "int64"}}
+    assert without_features(resolve_spec(mill.spec(spec)), ["y"]).steps == []
