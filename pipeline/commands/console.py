@@ -95,10 +95,10 @@ def _print_transcript(transcript: "Transcript") -> None:
     """Print a transcript. Trained lines are marked in a margin, which works without colour and cannot be faked."""
     has_colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     print(f"  {one_line(f'{transcript.feature} as text ({transcript.summary})')}")
-    for stretch in transcript.segments:
-        margin = f"{'trained' * stretch.trained:>11}"
-        if stretch.is_elision:
-            print(f"{margin} : {one_line(stretch.text)}")
+    for segment in transcript.segments:
+        margin = f"{'trained' * segment.trained:>11}"
+        if segment.is_elision:
+            print(f"{margin} : {one_line(segment.text)}")
             continue
-        for line in map(one_line, re.findall(r"[^\n]*\n|[^\n]+", stretch.text)):
-            print(f"{margin} | {_HIGHLIGHT.format(line) if stretch.trained and has_colour else line}")
+        for line in map(one_line, re.findall(r"[^\n]*\n|[^\n]+", segment.text)):
+            print(f"{margin} | {_HIGHLIGHT.format(line) if segment.trained and has_colour else line}")

@@ -132,7 +132,8 @@ def _absent_columns(spec: Spec, inputs: Inputs, columns: frozenset[str]) -> froz
     """Return those of some columns that the source's first rows are known to lack."""
     names = frozenset({*columns, *map(spec.column_of, spec.all_features)})
     seen = peek_columns(ReadPlan(spec.source, limits=spec.limits, names=names), inputs.files)[0]
-    return columns - seen.keys() if seen else frozenset()
+    present = {name.casefold() for name in seen}  # SQL may spell a column in another letter case.
+    return frozenset(name for name in columns if seen and name.casefold() not in present)
 
 
 def _lacks(graph: ColumnGraph, index: int, gone: Collection[str], dropped: Collection[int] = ()) -> bool:
