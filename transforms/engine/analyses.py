@@ -49,8 +49,8 @@ def add_analyses(program: Program, plan: Plan, info: PassInfo) -> Channel:
 
 def _reduce(analyses: Mapping[str, Analysis], group: Any, task: CountingTask) -> Iterator[tuple[str, Block]]:
     for bucket in task.buckets(group, partials_of(task.info)):
-        for name in dict.fromkeys(run.tag for run in bucket.runs):
-            block = task.spill.put(analyses[name].reduce(bucket.tables(name)))
+        for name, own in bucket.by_tag().items():
+            block = task.spill.put_unless_small(analyses[name].reduce(own.tables(name)))
             task.counter.sent(_REDUCED, len(block))
             yield name, block
 

@@ -28,6 +28,13 @@ class Bucket:
         """Make a bucket from (tag, table) pairs that are already in memory."""
         return cls(0, [Run(tag, SpillStore().put(table), key_sum(table)) for tag, table in tables])
 
+    def by_tag(self) -> dict[str, "Bucket"]:
+        """Divide the bucket into one for each tag."""
+        tagged: dict[str, list[Run]] = {}
+        for run in self.runs:
+            tagged.setdefault(run.tag, []).append(run)
+        return {tag: Bucket(self.index, own, self.single_key) for tag, own in tagged.items()}
+
     def nbytes(self, tag: str) -> int:
         return sum(run.block.nbytes for run in self.runs if run.tag == tag)
 

@@ -94,7 +94,7 @@ class RunWriter:
             table = concat(tables)
             del tables
             table = take_rows(table, sort_order(keys_of(table)))
-            yield Run(tag, self._spill.put(table), key_sum(table)), _sample_keys(table)
+            yield Run(tag, self._spill.put_unless_small(table), key_sum(table)), _sample_keys(table)
 
 
 def keys_of(table: pa.Table) -> Indices:

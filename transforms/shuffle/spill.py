@@ -10,6 +10,8 @@ from typing import BinaryIO
 
 import pyarrow as pa
 
+_SMALL_BYTES = 4 << 10
+
 
 @dataclass(frozen=True)
 class Block:
@@ -22,14 +24,11 @@ class Block:
     nbytes: int
     owns_file: bool = True
     """Whether no other block refers to its file."""
+    folder: str | None = None
+    """The folder of the store that it was put in, if that has one."""
 
     def __len__(self) -> int:
         return self.stop - self.start
-
-    @property
-    def folder(self) -> str | None:
-        """The folder of its file, if it has one."""
-        return os.path.dirname(self.source) if isinstance(self.source, str) else None
 
     def load(self) -> pa.Table:
         if isinstance(self.source, bytes):
@@ -48,7 +47,7 @@ class Block:
         if stop - start == len(self):
             return self
         if isinstance(self.source, bytes):
-            return SpillStore().put(self.load()[start:stop])
+            return replace(SpillStore().put(self.load()[start:stop]), folder=self.folder)
         nbytes = self.nbytes * (stop - start) // len(self)
         return replace(self, start=self.start + start, stop=self.start + stop, nbytes=nbytes, owns_file=False)
 
@@ -71,7 +70,13 @@ class SpillStore:
         path = os.path.join(self.folder, f"{uuid.uuid4().hex}.arrows")
         with pa.OSFile(path, "wb") as file:
             write_table(table, file)
-        return Block(path, 0, len(table), table.nbytes)
+        return Block(path, 0, len(table), table.nbytes, folder=self.folder)
+
+    def put_unless_small(self, table: pa.Table) -> Block:
+        """Like `put`, but keep a tiny table in its block. Use it only where few such tables can arise."""
+        if table.nbytes > _SMALL_BYTES:
+            return self.put(table)
+        return Block(serialise(table), 0, len(table), table.nbytes, folder=self.folder)
 
     def move_to_disk(self, block: Block) -> Block:
         """Return the block, first writing it to the folder if it is held in memory."""
