@@ -90,6 +90,9 @@ def cases(text: Path, folder: Path) -> Iterator[Case]:
     read = "import sys, pyarrow.csv as c\nc.read_csv(sys.argv[1], c.ReadOptions(use_threads=False))"
     spec = {"source": {"format": "csv", "path": str(wide)}, "features": dict.fromkeys(WIDE, "float32")}
     yield "2,000 features of 2,000 rows", spec, "`pyarrow.csv`", read, wide
+    fits = [{"fill": {"from": "$column", "with": "median"}}, {"scale": {"from": "$column", "how": "z_score"}}]
+    spec = spec | {"steps": [{"each": {"column": list(WIDE), "steps": fits}}]}
+    yield "2,000 features, each filled and scaled", spec, "`pyarrow.csv`", read, wide
     derived = {f"d{index}": f"c0 * {index} + c1" for index in range(500)}
     spec = {
         "source": {"format": "csv", "path": str(narrow), "types": {"c0": "float64", "c1": "float64"}},

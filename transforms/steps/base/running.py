@@ -65,6 +65,8 @@ def apply_step(planned: PlannedStep, batch: Batch, context: Context) -> Iterator
     read = [name for use in planned.reads for name in use.resolve(batch.columns)]
     if planned.is_function:
         plain = list(batch.columns)
+    elif len(planned.plain_reads) == len(planned.reads):
+        plain = read
     else:
         plain = [name for use in planned.plain_reads for name in use.resolve(batch.columns)]
     with _errors_at(planned):
