@@ -86,6 +86,8 @@ class SpillStore:
 @contextlib.contextmanager
 def temporary_spill(parent: str | None = None) -> Iterator[SpillStore]:
     """Yield a store in a temporary folder on this worker's disk, under `parent` if given."""
+    if parent:
+        os.makedirs(parent, exist_ok=True)  # Tiny blocks name a folder that may have no file yet.
     with tempfile.TemporaryDirectory(prefix="recordmill-", dir=parent) as folder:
         yield SpillStore(folder)
 

@@ -110,7 +110,7 @@ class AddSourceName(RowStep[None]):
 
     def bind(self, scope: Scope) -> None:
         for name in self._values:
-            parents = scope.versions.of(name)[-1:] if name in self._may_exist else ()
+            parents = [scope.read(name)] if name in self._may_exist else []
             scope.write(name, Origin.COMPUTED, *parents)
 
     def apply(self, batch: Batch, context: StepContext) -> Iterator[Batch]:
