@@ -11,6 +11,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from recordmill.schemas.errors import InputError
 from recordmill.schemas.manifest import Shard
 from recordmill.schemas.partitions import KeptFile, PassRecord, Reliance
@@ -25,25 +27,30 @@ from recordmill.transforms.engine.steps import RunSteps
 from recordmill.transforms.engine.tasks import COUNTS
 from recordmill.transforms.engine.writing import SUMMARIES, EncodeRecords, Pieces, add_rejects, add_shards
 from recordmill.transforms.incremental.artifacts import ArtifactDigests
-from recordmill.transforms.incremental.jobs import Job
+from recordmill.transforms.incremental.jobs import Job, StoredResult
 from recordmill.transforms.incremental.media import RequestedFiles
 from recordmill.transforms.incremental.states import State, save_state
 from recordmill.transforms.incremental.worker_cache import WorkerCache
+from recordmill.transforms.kernels.arrays import Indices
 from recordmill.transforms.output.dropped import write_reject_files
 from recordmill.transforms.output.order import RecordSink
 from recordmill.transforms.output.shard_plan import ShardId, files_with_shards
 from recordmill.transforms.output.shard_writer import write_shard
-from recordmill.transforms.rows.batch import file_and_line, position_of
+from recordmill.transforms.rows.batch import LINE_BITS, POSITION, file_and_line, position_of
 from recordmill.transforms.runtime.dependencies import Dependencies, record_dependencies
 from recordmill.transforms.shuffle import runs
 from recordmill.transforms.shuffle.buckets import Bucket
+from recordmill.transforms.shuffle.runs import integers_of
 from recordmill.transforms.shuffle.spill import SpillStore, serialise
 from recordmill.transforms.stats.collector import Summary, SummaryKey
 from recordmill.transforms.steps.base.context import Branch, PlannedStep
+from recordmill.transforms.steps.base.row_analysis import ROW_ID
 from recordmill.transforms.steps.base.step import PrefixSumStep, changed
 from recordmill.transforms.storage import prefetch, storage
 
 _Channels = dict[Channel, list[Any]]
+_SMALL_STATE_BYTES = 256 << 10
+"""A last state below this size is written again with the added summaries, so that not every build adds a file."""
 
 
 def convert_partition(cache: WorkerCache, job: Job, artifacts: ArtifactDigests) -> tuple[PassRecord, State]:
@@ -51,13 +58,34 @@ def convert_partition(cache: WorkerCache, job: Job, artifacts: ArtifactDigests) 
 
     The result is checkpointed, unless the work stopped early because the build is sure to fail.
     """
-    scratch = cache.config.scratch
+    with _start_conversion(cache, job, artifacts) as conversion:
+        return conversion.run()
+
+
+def add_summaries(
+    cache: WorkerCache, job: Job, artifacts: ArtifactDigests, earlier: StoredResult, last: State
+) -> tuple[PassRecord, State]:
+    """Extend a valid earlier result with the summaries of more rows, and return the new record and last state.
+
+    Args:
+        cache: The worker's cache, for a pass that has a `selecting_list`.
+        job: The partition to read.
+        artifacts: The partition's artifacts, in which that list holds only the rows to add.
+        earlier: The result to extend.
+        last: Its last state.
+    """
+    with _start_conversion(cache, job, artifacts) as conversion:
+        return conversion.extend(earlier, last)
+
+
+@contextlib.contextmanager
+def _start_conversion(cache: WorkerCache, job: Job, artifacts: ArtifactDigests) -> Iterator["_Conversion"]:
     with (
-        tempfile.TemporaryDirectory(prefix="recordmill-", dir=scratch) as folder,
+        tempfile.TemporaryDirectory(prefix="recordmill-", dir=cache.config.scratch) as folder,
         _translate_error_position(cache, job),
         prefetch.preloaded(_files_to_preload(cache, job)),
     ):
-        return _Conversion(cache, job, artifacts, SpillStore(folder)).run()
+        yield _Conversion(cache, job, artifacts, SpillStore(folder))
 
 
 def _files_to_preload(cache: WorkerCache, job: Job) -> list[storage.FileInfo]:
@@ -83,6 +111,8 @@ class _Conversion:
         self._requested = RequestedFiles(cache.media, job.partition)
         self._dependencies = Dependencies(files=self._requested)
         self._state = State()
+        if name := self._config.selecting_list:
+            self._state.summarized = integers_of(artifacts.by_name[name], ROW_ID)
         self._saved_states: list[KeptFile] = []
 
     def run(self) -> tuple[PassRecord, State]:
@@ -101,7 +131,24 @@ class _Conversion:
         checkpoints.commit(self._folder, self._attempt, record)
         return record, self._state
 
-    def _run_steps(self) -> _Channels:
+    def extend(self, earlier: StoredResult, last: State) -> tuple[PassRecord, State]:
+        """Read only the listed rows. The earlier result read them all, so its counts and dependencies still hold."""
+        assert self._config.selecting_list and last.summarized is not None
+        listed, files = self._artifacts.by_name[self._config.selecting_list], earlier.record.states
+        if files[-1].bytes < _SMALL_STATE_BYTES:
+            self._state.partials, files = list(last.partials), files[:-1]
+        for file in files:
+            self._saved_states.append(file.model_copy(update={"path": self._next_state_path()}))
+            path = storage.join(self._folder, self._saved_states[-1].path)
+            storage.link(storage.join(earlier.folder, file.path), path)
+        channels = self._run_steps(only_positions=np.sort(integers_of(listed, POSITION)))
+        self._store_partials(channels[partials_of(self._builder.info).runs])
+        summarized = np.append(last.summarized, integers_of(listed, ROW_ID))
+        state = replace(last, partials=self._state.partials, summarized=summarized)
+        self._save(state)
+        return earlier.record.model_copy(update={"states": self._saved_states}), state
+
+    def _run_steps(self, only_positions: Indices | None = None) -> _Channels:
         """Run the steps on the shared threads. The job for the joined sources only counts their rows and rejects."""
         config, source, files = self._config, self._config.planned.source, self._job.partition.files
         if self._job.partition_index is None:
@@ -113,9 +160,11 @@ class _Conversion:
             steps = (*(reader.steps if source.sources else ()), *source.steps)
             steps = tuple(_numbering_from(position_of(files[0].index), step) for step in steps)
             encode = partial(EncodeRecords, spec=config.spec, sink=self._sink, repeats=config.repeats)
-            self._builder.add_segments(
-                Branch(reader.read_plan, files, steps=steps), encode if config.is_last else RunSteps
-            )
+            if only_positions is not None:
+                wanted = set(np.unique(only_positions >> LINE_BITS).tolist())
+                files = tuple(file for file in files if file.index in wanted)
+            branch = Branch(replace(reader.read_plan, only_positions=only_positions), files, steps=steps)
+            self._builder.add_segments(branch, encode if config.is_last else RunSteps)
         with record_dependencies(self._dependencies):
             return run_in_process(self._builder.program, self._cache.threads)
 
@@ -187,8 +236,10 @@ class _Conversion:
         return merged
 
     def _save(self, state: State) -> None:
-        path = f"{self._attempt}/{len(self._saved_states)}.state"
-        self._saved_states.append(save_state(state, self._folder, path))
+        self._saved_states.append(save_state(state, self._folder, self._next_state_path()))
+
+    def _next_state_path(self) -> str:
+        return f"{self._attempt}/{len(self._saved_states)}.state"
 
     def _check_inputs(self) -> None:
         """Raise if an input changed meanwhile. If it were then restored, a later build would reuse wrong data."""
@@ -204,7 +255,8 @@ class _Conversion:
         artifacts, steps = self._artifacts, self._config.planned.steps
         wholly = {name for step in steps for name, is_whole in step.artifacts.items() if is_whole}
         wholly |= {name for name, artifact in artifacts.by_name.items() if id(artifact) in self._dependencies.missed}
-        return {name: artifacts.reliance(name, wholly=name in wholly) for name in artifacts.by_name}
+        names = [name for name in artifacts.by_name if name != self._config.selecting_list]  # See `add_summaries`.
+        return {name: artifacts.reliance(name, wholly=name in wholly) for name in names}
 
 
 def _numbering_from(position: int, planned: PlannedStep) -> PlannedStep:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from recordmill.schemas.partitions import KeptFile
@@ -13,7 +14,7 @@ from recordmill.transforms.accounting.counter import RowCounter
 from recordmill.transforms.accounting.dropped import record_rows
 from recordmill.transforms.dataset import checkpoints
 from recordmill.transforms.incremental.artifacts import ArtifactDigests
-from recordmill.transforms.incremental.conversion import convert_partition
+from recordmill.transforms.incremental.conversion import add_summaries, convert_partition
 from recordmill.transforms.incremental.jobs import Job, StoredResult
 from recordmill.transforms.incremental.row_lists import ByPartition, RowLists, as_artifact
 from recordmill.transforms.incremental.states import State, load_earlier_states, load_last_state
@@ -23,10 +24,10 @@ from recordmill.transforms.output.rejects import add_reject_key
 from recordmill.transforms.plan.passes import Repeats
 from recordmill.transforms.rows.batch import POSITION
 from recordmill.transforms.shuffle.buckets import Bucket
-from recordmill.transforms.shuffle.runs import integers_of
+from recordmill.transforms.shuffle.runs import integers_of, take_rows
 from recordmill.transforms.shuffle.spill import deserialise
 from recordmill.transforms.stats.collector import StatisticsCollector, build_statistics
-from recordmill.transforms.steps.base.row_analysis import MATCH
+from recordmill.transforms.steps.base.row_analysis import MATCH, ROW_ID
 from recordmill.transforms.storage import storage
 
 MEDIA = "a media file"
@@ -69,6 +70,9 @@ def run_job(cache: WorkerCache, job: Job) -> FinishedJob:
         state, changed = _load_if_valid(cache, artifacts, candidate)
         if state:
             result, reused = _with_current_artifacts(candidate, artifacts), True
+            if missing := _rows_without_summaries(config, own, state):
+                record, state = add_summaries(cache, job, artifacts.with_row_lists(own | missing), result, state)
+                result = StoredResult(config.destination.folder, record)
             break
         changes.append(changed)
     else:
@@ -90,6 +94,15 @@ def _listed_rows(cache: WorkerCache, job: Job) -> dict[str, pa.Table | None]:
         for name, artifact in cache.artifact_digests.by_name.items()
         if isinstance(artifact, RowLists)
     }
+
+
+def _rows_without_summaries(config: PassConfig, own: Mapping[str, pa.Table], state: State) -> dict[str, pa.Table]:
+    """Return the rows of the pass's `selecting_list` that a stored result lacks, under the list's name, if any."""
+    name = config.selecting_list
+    if name is None or state.summarized is None:
+        return {}
+    rows = np.flatnonzero(np.isin(integers_of(own[name], ROW_ID), state.summarized, invert=True))
+    return {name: take_rows(own[name], rows)} if len(rows) else {}
 
 
 def _write_matches(config: PassConfig, listed: Mapping[str, pa.Table | None]) -> KeptFile | None:

@@ -50,7 +50,7 @@ class ByPartition(Analysis[Iterable[pa.Table]]):
         """Yield a partition's stored summaries as this build would make them, in pieces for `for_shuffle`."""
         table = self.analysis.refresh(stored, artifacts)
         table = with_numbers(table, POSITION, _build_positions(partition, integers_of(table, POSITION)))
-        rows = len(table) * self.analysis.partial_bytes // table.nbytes + 1
+        rows = len(table) * self.analysis.partial_bytes // max(table.nbytes, 1) + 1
         return (table[start : start + rows] for start in range(0, len(table), rows))
 
     def reduce(self, tables: Iterable[pa.Table]) -> pa.Table:

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from recordmill.schemas.partitions import KeptFile
 from recordmill.transforms.accounting.counts import Counts
+from recordmill.transforms.kernels.arrays import Indices
 from recordmill.transforms.kernels.crc import crc32c
 from recordmill.transforms.kernels.spans import as_bytes
 from recordmill.transforms.output.dropped import Pairs
@@ -34,6 +35,8 @@ class State:
     dropped_pairs: Pairs = field(default_factory=dict)
     media: dict[str, str | None] = field(default_factory=dict)
     """The size and time of each media file that the steps requested, or None for a missing one."""
+    summarized: Indices | None = None
+    """If the pass summarizes only the rows of a list, the ids of those that the states hold."""
 
 
 def save_state(state: State, folder: str, path: str) -> KeptFile:

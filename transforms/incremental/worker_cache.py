@@ -20,6 +20,7 @@ from recordmill.transforms.engine.workspace import MemoryWorkspace, VersionWorks
 from recordmill.transforms.incremental.artifacts import ArtifactDigests
 from recordmill.transforms.incremental.media import MediaStamps
 from recordmill.transforms.incremental.partitions import Partition
+from recordmill.transforms.incremental.row_lists import ByPartition
 from recordmill.transforms.plan.passes import Pass, Repeats
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.runtime.offload import available_cores
@@ -69,6 +70,12 @@ class PassConfig:
     @property
     def is_last(self) -> bool:
         return not self.analyses
+
+    @property
+    def selecting_list(self) -> str | None:
+        """If the pass does nothing but summarize the rows of one list, the name of that list."""
+        only = next(iter(self.analyses.values())) if len(self.analyses) == 1 else None
+        return only.analysis.selected_by if isinstance(only, ByPartition) else None
 
 
 class WorkerCache(MemoryWorkspace):
@@ -123,7 +130,11 @@ class WorkerCache(MemoryWorkspace):
 
 def _add_source(program: Program, branch: Branch) -> SourceChannel:
     """Add a branch's read tasks. They depend only on its files, so sums in the statistics are reproducible."""
-    tasks = tasks_in_order(branch.read_plan, plan_tasks(branch.read_plan, branch.files, coarse=True))
+    planned = plan_tasks(branch.read_plan, branch.files, coarse=True)
+    if branch.read_plan.only_positions is None:
+        tasks = tasks_in_order(branch.read_plan, planned)
+    else:  # Finding where to cut a file would take as long as finding the few rows.
+        tasks = [*planned.whole, *([ByteRange(each.file)] for each in planned.ranges if not each.start)]
     channel = program.create(f"{branch.read_plan.stage.name}: tasks", tasks)
     return SourceChannel(channel, lambda branch: partial(_read, branch.read_plan), Delivery.AS_WRITTEN)
 

@@ -103,7 +103,7 @@ def count_and_type(
             ]
             batch = counter.reject_and_filter(read_plan.stage, batch, ~rows.skipped[: len(batch)], row_errors)
         counter.count(read_plan.stage, Count.OUT, len(batch))
-        yield batch
+        yield batch if read_plan.only_positions is None else batch.filter(read_plan.wanted_rows(batch.position))
         if limit == 0:
             return
 

@@ -77,11 +77,19 @@ class ReadPlan:
     """The virtual columns that the spec uses, such as `_path`."""
     stage: Stage = READ
     """The stage at which the rows are counted."""
+    only_positions: Indices | None = field(default=None, compare=False)
+    """The sorted positions of the only rows to produce, or None for all. A reader may produce more."""
 
     @property
     def size_factor(self) -> int:
         """The factor by which blocks and tasks grow for a wide source, since each column has a fixed cost per batch."""
         return min(max(math.isqrt(len(self.seen) // 4), 1), _MAX_SIZE_FACTOR)
+
+    def wanted_rows(self, position: Indices) -> Mask:
+        """Return which of some rows are among `only_positions`, which must be set."""
+        wanted = self.only_positions
+        assert wanted is not None
+        return wanted.searchsorted(position, "right") > wanted.searchsorted(position)
 
     def select_columns(self, live: Container[str] | None, *, checks: bool) -> "ReadPlan":
         """Return a plan that produces only some columns.

@@ -10,15 +10,19 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from pyarrow import csv
 
 from recordmill.pipeline import build
 from recordmill.pipeline.runners import local
 from recordmill.schemas import RecordmillError, SpecError
+from recordmill.transforms.dataset import history
+from recordmill.transforms.dataset.checkpoints import read_index
 from recordmill.transforms.engine.in_process import run_in_process
-from recordmill.transforms.incremental import partitions, repeated_keys, states
+from recordmill.transforms.incremental import conversion, partitions, repeated_keys, states
 from recordmill.transforms.rows.batch import POSITION
 from recordmill.transforms.shuffle import runs
 from recordmill.transforms.steps.corpus.candidates import FindCandidates
+from recordmill.transforms.steps.corpus.duplicates import FindDuplicates
 from recordmill.transforms.storage import storage
 from support import days as support
 from support import emulators
@@ -183,6 +187,70 @@ def test_old_files_are_read_only_for_new_candidates_and_new_drops(days):
     part = days.build().manifest.parts[2]
     assert (part.reused, part.cause) == (False, "steps[0] dedupe now drops other rows")
     assert set(days.read) == {"2.jsonl", "4.jsonl"}
+
+
+def write_table(days, name, rows):
+    sink = pa.BufferOutputStream()
+    (pq.write_table if name.endswith("parquet") else csv.write_csv)(pa.Table.from_pylist(rows), sink)
+    days.write(f"days/{name}", sink.getvalue().to_pybytes())
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "csv", "parquet"])
+def test_an_old_row_is_summarized_once(quick, monkeypatch, kind):
+    """Each day replaces the day before, and has a near copy of one row of the first file."""
+    summarized, summarize = [], FindDuplicates.summarize
+
+    def record(self, batch, observation):
+        summarized.extend(batch.column("text").to_pylist())
+        return summarize(self, batch, observation)
+
+    def add(name, texts):
+        rows = [{"n": n, "text": text} for n, text in enumerate(texts)]
+        write_rows(quick, name, rows) if kind == "jsonl" else write_table(quick, f"{name}.{kind}", rows)
+
+    monkeypatch.setattr(FindDuplicates, "summarize", record)
+    spec = BASE | {"steps": [NEAR], "source": {"format": kind, "path": f"days/*.{kind}"}}
+    add("0", [page(topic) for topic in range(20)])
+    check(quick, spec)
+    for day, (topic, is_new) in enumerate([(3, True), (7, True), (3, False)], 1):
+        for path in quick.folder.glob("days/[1-9].*"):
+            path.unlink()
+        add(str(day), [page(topic, 1), page(100 + day)])
+        summarized.clear()
+        assert quick.build().manifest.splits["train"].records == 21
+        assert sorted(summarized) == [page(topic)] * is_new + [page(topic, 1)]
+        assert (f"0.{kind}" in quick.read) == is_new
+        check(quick, spec)
+
+
+@pytest.mark.parametrize("small", [0, conversion._SMALL_STATE_BYTES])
+@pytest.mark.parametrize("seed", range(2))
+def test_summaries_gathered_over_many_nights(quick, monkeypatch, small, seed):
+    monkeypatch.setattr(conversion, "_SMALL_STATE_BYTES", small)
+    rng, numbers = random.Random(seed), itertools.count()
+    spec = BASE | SPLITS | {"steps": [{"explode": "tags"}, NEAR], "source": SOURCE | {"last": {"folders": 4}}}
+    for day in range(7):
+        for name in "ab":
+            texts = [page(rng.randrange(40), rng.randrange(4)) for _ in range(6)]
+            rows = [{"n": next(numbers), "tags": ["p"] * rng.choice([1, 1, 1, 2]), "text": text} for text in texts]
+            write_rows(quick, f"{day}/{name}", rows)
+        check(quick, spec | BY_FOLDER)
+        list(history.prune(str(quick.out), keep=1))
+    most = max(len(record.states) for record in read_index(str(quick.built.folder)).records)
+    assert most == 1 if small else most > 1
+
+
+def test_a_damaged_state_among_several_is_made_again(quick, monkeypatch):
+    monkeypatch.setattr(conversion, "_SMALL_STATE_BYTES", 0)
+    spec = BASE | {"steps": [NEAR]}
+    write_rows(quick, 0, [{"n": n, "text": text} for n, text in enumerate([page(0), page(0, 1), page(1), page(2)])])
+    for day in (1, 2):
+        check(quick, spec)
+        write_rows(quick, day, [{"n": 10 + day, "text": page(day, 1)}])
+    [record] = [each for each in read_index(str(quick.built.folder)).records if len(each.states) == 2]
+    path = quick.built.folder / record.states[0].path
+    path.write_bytes(path.read_bytes()[::-1])
+    assert check(quick, spec).splits["train"].records == 3
 
 
 def test_a_new_match_converts_nothing(quick):

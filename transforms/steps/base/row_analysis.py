@@ -32,6 +32,8 @@ class RowAnalysis(TableAnalysis):
     picks_rows = True
     partial_bytes: ClassVar[int] = 4 << 20
     """How much of the summaries `for_shuffle` gets at once."""
+    selected_by: str | None = None
+    """If it summarizes only the rows that another `RowAnalysis` lists, the name of that one."""
 
     def summarize(self, batch: Batch, observation: Observation) -> pa.Table:
         """Return what the comparison needs of a batch's rows, with their positions and a `KEY` column.
@@ -41,7 +43,7 @@ class RowAnalysis(TableAnalysis):
         raise NotImplementedError
 
     def refresh(self, summaries: pa.Table, artifacts: Mapping[str, Any]) -> pa.Table:
-        """Update whatever stored summaries took from the artifacts of an earlier build."""
+        """Update what stored summaries took from the artifacts of an earlier build, and drop any no longer selected."""
         return summaries
 
     def for_shuffle(self, summaries: pa.Table) -> pa.Table:

@@ -15,7 +15,7 @@ from recordmill.transforms.accounting import dropped
 from recordmill.transforms.kernels.arrays import canonical, items_of, list_array, number_array, numbers_of, take
 from recordmill.transforms.kernels.sorting import sort_order
 from recordmill.transforms.rows.batch import Batch
-from recordmill.transforms.shuffle.runs import KEY, integers_of, keys_of
+from recordmill.transforms.shuffle.runs import KEY, integers_of, keys_of, take_rows
 from recordmill.transforms.steps.base.analysis import Analysis, Observation
 from recordmill.transforms.steps.base.row_analysis import (
     MATCH,
@@ -43,6 +43,7 @@ class FindDuplicates(RowAnalysis):
     def __init__(self, step: str, candidates: Analysis, options: models.NearDedupe, at: Location, spec: Spec) -> None:
         super().__init__(step, f"duplicates-{at[1]}")
         self.requires, self._options, self._training_split = (candidates,), options, spec.training_split
+        self.selected_by = candidates.name
 
     def select(self, batch: Batch, artifacts: Mapping[str, Any]) -> Batch:
         """Return the candidates, each with its group."""
@@ -64,9 +65,13 @@ class FindDuplicates(RowAnalysis):
         return table.append_column(_WORDS, take(lists, rows)).append_column(KEY, batch.hidden[KEY])
 
     def refresh(self, summaries: pa.Table, artifacts: Mapping[str, Any]) -> pa.Table:
-        """Give the same candidates their new groups, which other partitions may have joined or divided."""
+        """Give the candidates their new groups, which other partitions may have joined or divided."""
         candidates = artifacts[self.requires[0].name]
-        _, found = find_rows(candidates, *full_positions(summaries))
+        is_candidate, found = find_rows(candidates, *full_positions(summaries))
+        if not is_candidate.any():
+            return summaries[:0]
+        if not is_candidate.all():  # Equal texts are candidates together, so the one with the words stays.
+            summaries = take_rows(summaries, np.flatnonzero(is_candidate))
         return with_numbers(summaries, KEY, integers_of(candidates, GROUP)[found])
 
     def reduce(self, tables: Iterable[pa.Table]) -> pa.Table:

@@ -51,4 +51,5 @@ class JsonLinesReader(LineReader):
 
     def _texts(self, byte_ranges: Sequence[ByteRange]) -> Iterator[Texts]:
         for lines in super().read(byte_ranges):
-            yield cast(Spans, lines.columns["line"]), lines.position
+            rows = slice(None) if self.read_plan.only_positions is None else self.read_plan.wanted_rows(lines.position)
+            yield cast(Spans, lines.columns["line"])[rows], lines.position[rows]
