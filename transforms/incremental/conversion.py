@@ -41,7 +41,7 @@ from recordmill.transforms.runtime.dependencies import Dependencies, record_depe
 from recordmill.transforms.shuffle import runs
 from recordmill.transforms.shuffle.buckets import Bucket
 from recordmill.transforms.shuffle.runs import integers_of
-from recordmill.transforms.shuffle.spill import SpillStore, serialise
+from recordmill.transforms.shuffle.spill import SpillStore, deserialise, serialise
 from recordmill.transforms.stats.collector import Summary, SummaryKey
 from recordmill.transforms.steps.base.context import Branch, PlannedStep
 from recordmill.transforms.steps.base.row_analysis import ROW_ID
@@ -49,8 +49,8 @@ from recordmill.transforms.steps.base.step import PrefixSumStep, changed
 from recordmill.transforms.storage import prefetch, storage
 
 _Channels = dict[Channel, list[Any]]
-_SMALL_STATE_BYTES = 256 << 10
-"""A last state below this size is written again with the added summaries, so that not every build adds a file."""
+_PENDING_BYTES = 512 << 10
+"""Summaries that a later build may add to wait in the last state until they reach this size, and then get a file."""
 
 
 def convert_partition(cache: WorkerCache, job: Job, artifacts: ArtifactDigests) -> tuple[PassRecord, State]:
@@ -134,10 +134,9 @@ class _Conversion:
     def extend(self, earlier: StoredResult, last: State) -> tuple[PassRecord, State]:
         """Read only the listed rows. The earlier result read them all, so its counts and dependencies still hold."""
         assert self._config.selecting_list and last.summarized is not None
-        listed, files = self._artifacts.by_name[self._config.selecting_list], earlier.record.states
-        if files[-1].bytes < _SMALL_STATE_BYTES:
-            self._state.partials, files = list(last.partials), files[:-1]
-        for file in files:
+        listed = self._artifacts.by_name[self._config.selecting_list]
+        self._state.partials = list(last.partials)
+        for file in earlier.record.states[:-1]:
             self._saved_states.append(file.model_copy(update={"path": self._next_state_path()}))
             path = storage.join(self._folder, self._saved_states[-1].path)
             storage.link(storage.join(earlier.folder, file.path), path)
@@ -223,7 +222,19 @@ class _Conversion:
             self._state.partials.append((run.tag, serialise(run.block.load())))
             counter.received(partials_of(self._builder.info).stage, len(run.block), run.key_sum)
             size += run.block.nbytes
+        if self._config.selecting_list and self._state.partials:
+            self._keep_last_state_small()
         return counter.counts
+
+    def _keep_last_state_small(self) -> None:
+        """Move the summaries to a state of their own, or join them if few. `extend` replaces the last state."""
+        partials = self._state.partials
+        if sum(len(content) for _, content in partials) >= _PENDING_BYTES:
+            self._save(State(partials))
+            self._state.partials = []
+        else:
+            table = runs.concat([deserialise(content) for _, content in partials])
+            self._state.partials = [(partials[0][0], serialise(table))]
 
     def _compact_summaries(self, summaries: Iterable[tuple[SummaryKey, Summary]]) -> dict[SummaryKey, Summary]:
         """Merge the threads' summaries, and compact them for storage."""

@@ -70,8 +70,10 @@ def run_job(cache: WorkerCache, job: Job) -> FinishedJob:
         state, changed = _load_if_valid(cache, artifacts, candidate)
         if state:
             result, reused = _with_current_artifacts(candidate, artifacts), True
-            if missing := _rows_without_summaries(config, own, state):
-                record, state = add_summaries(cache, job, artifacts.with_row_lists(own | missing), result, state)
+            if (name := config.selecting_list) and len(missing := _rows_without_summaries(own[name], state)):
+                record, state = add_summaries(
+                    cache, job, artifacts.with_row_lists(own | {name: missing}), result, state
+                )
                 result = StoredResult(config.destination.folder, record)
             break
         changes.append(changed)
@@ -96,13 +98,10 @@ def _listed_rows(cache: WorkerCache, job: Job) -> dict[str, pa.Table | None]:
     }
 
 
-def _rows_without_summaries(config: PassConfig, own: Mapping[str, pa.Table], state: State) -> dict[str, pa.Table]:
-    """Return the rows of the pass's `selecting_list` that a stored result lacks, under the list's name, if any."""
-    name = config.selecting_list
-    if name is None or state.summarized is None:
-        return {}
-    rows = np.flatnonzero(np.isin(integers_of(own[name], ROW_ID), state.summarized, invert=True))
-    return {name: take_rows(own[name], rows)} if len(rows) else {}
+def _rows_without_summaries(listed: pa.Table, last: State) -> pa.Table:
+    """Return the listed rows that a stored result has not summarized."""
+    assert last.summarized is not None
+    return take_rows(listed, np.flatnonzero(np.isin(integers_of(listed, ROW_ID), last.summarized, invert=True)))
 
 
 def _write_matches(config: PassConfig, listed: Mapping[str, pa.Table | None]) -> KeptFile | None:

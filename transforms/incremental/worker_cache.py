@@ -133,7 +133,7 @@ def _add_source(program: Program, branch: Branch) -> SourceChannel:
     planned = plan_tasks(branch.read_plan, branch.files, coarse=True)
     if branch.read_plan.only_positions is None:
         tasks = tasks_in_order(branch.read_plan, planned)
-    else:  # Finding where to cut a file would take as long as finding the few rows.
+    else:  # Finding where to cut a file would take as long as finding the wanted rows, which are usually few.
         tasks = [*planned.whole, *([ByteRange(each.file)] for each in planned.ranges if not each.start)]
     channel = program.create(f"{branch.read_plan.stage.name}: tasks", tasks)
     return SourceChannel(channel, lambda branch: partial(_read, branch.read_plan), Delivery.AS_WRITTEN)

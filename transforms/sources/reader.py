@@ -78,7 +78,7 @@ class ReadPlan:
     stage: Stage = READ
     """The stage at which the rows are counted."""
     only_positions: Indices | None = field(default=None, compare=False)
-    """The sorted positions of the only rows to produce, or None for all. A reader may produce more."""
+    """The sorted positions of the only rows wanted, or None for all. `count_and_type` drops any that a reader adds."""
 
     @property
     def size_factor(self) -> int:

@@ -223,10 +223,10 @@ def test_an_old_row_is_summarized_once(quick, monkeypatch, kind):
         check(quick, spec)
 
 
-@pytest.mark.parametrize("small", [0, conversion._SMALL_STATE_BYTES])
+@pytest.mark.parametrize("small", [0, conversion._PENDING_BYTES])
 @pytest.mark.parametrize("seed", range(2))
 def test_summaries_gathered_over_many_nights(quick, monkeypatch, small, seed):
-    monkeypatch.setattr(conversion, "_SMALL_STATE_BYTES", small)
+    monkeypatch.setattr(conversion, "_PENDING_BYTES", small)
     rng, numbers = random.Random(seed), itertools.count()
     spec = BASE | SPLITS | {"steps": [{"explode": "tags"}, NEAR], "source": SOURCE | {"last": {"folders": 4}}}
     for day in range(7):
@@ -237,17 +237,32 @@ def test_summaries_gathered_over_many_nights(quick, monkeypatch, small, seed):
         check(quick, spec | BY_FOLDER)
         list(history.prune(str(quick.out), keep=1))
     most = max(len(record.states) for record in read_index(str(quick.built.folder)).records)
-    assert most == 1 if small else most > 1
+    assert most == 1 if small else most > 2
+
+
+def test_a_few_added_summaries_add_no_file_to_a_large_part(quick, monkeypatch):
+    monkeypatch.setattr(conversion, "_PENDING_BYTES", 8000)
+    texts = [*(page(n // 2) for n in range(3000)), *(page(-day) for day in (1, 2, 3))]
+    write_rows(quick, 0, [{"n": n, "text": text} for n, text in enumerate(texts)])
+    quick.define(**BASE | {"steps": [NEAR]})
+    for day in (1, 2, 3):
+        quick.build()
+        write_rows(quick, day, [{"n": day, "text": page(-day, 1)}])
+    assert quick.build().manifest.splits["train"].records == 1503
+    folder = str(quick.built.folder)
+    [record] = [each for each in read_index(folder).records if len(each.states) > 1]
+    assert len(record.states) == 2
+    assert len(states.load_last_state(folder, record.states).partials) == 1
 
 
 def test_a_damaged_state_among_several_is_made_again(quick, monkeypatch):
-    monkeypatch.setattr(conversion, "_SMALL_STATE_BYTES", 0)
+    monkeypatch.setattr(conversion, "_PENDING_BYTES", 0)
     spec = BASE | {"steps": [NEAR]}
     write_rows(quick, 0, [{"n": n, "text": text} for n, text in enumerate([page(0), page(0, 1), page(1), page(2)])])
     for day in (1, 2):
         check(quick, spec)
         write_rows(quick, day, [{"n": 10 + day, "text": page(day, 1)}])
-    [record] = [each for each in read_index(str(quick.built.folder)).records if len(each.states) == 2]
+    [record] = [each for each in read_index(str(quick.built.folder)).records if len(each.states) == 3]
     path = quick.built.folder / record.states[0].path
     path.write_bytes(path.read_bytes()[::-1])
     assert check(quick, spec).splits["train"].records == 3
