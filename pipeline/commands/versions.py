@@ -54,7 +54,7 @@ def diff(
     new: Annotated[str | None, typer.Argument(help="By default the current version.", show_default=False)] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Show what changed between two versions: records, schema, drift, vocabularies and inputs."""
+    """Show what changed between two versions: spec, records, schema, drift, vocabularies and inputs."""
     from recordmill.transforms.dataset.comparison import Snapshot
     from recordmill.transforms.dataset.diff import describe_diff, diff_versions
     from recordmill.transforms.dataset.history import find_published

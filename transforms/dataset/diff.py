@@ -8,6 +8,7 @@ from recordmill.schemas.fitted import FittedValues
 from recordmill.schemas.manifest import Manifest
 from recordmill.transforms.dataset.comparison import Snapshot, drift_of, schema_changes, schema_of
 from recordmill.transforms.dataset.fitted_version import read_fitted
+from recordmill.transforms.dataset.spec_diff import describe_spec_changes, spec_changes
 
 _NAMES_SHOWN = 5
 
@@ -20,6 +21,7 @@ def diff_versions(old: Snapshot, new: Snapshot) -> dict[str, Any]:
     return {
         "old": before.version,
         "new": after.version,
+        "spec": spec_changes(old.folder, new.folder),
         "rows": _old_and_new(before.rows.model_dump(), after.rows.model_dump()),
         "records": _old_and_new(*({name: split.records for name, split in m.splits.items()} for m in (before, after))),
         "schema": schema_changes(before, schema_of(after.features, after.feature_lists)),
@@ -44,6 +46,7 @@ def describe_diff(found: dict[str, Any]) -> Iterator[str]:
     """Yield the JSON form of a diff as lines of text."""
     yield f"{found['old']} -> {found['new']}"
     sections = {
+        "spec": describe_spec_changes(found["spec"]),
         "rows": [f"{name}: {_describe_change(pair)}" for name, pair in found["rows"].items()],
         "records": [f"{name}: {_describe_change(pair)}" for name, pair in found["records"].items()],
         "schema": found["schema"],
@@ -61,7 +64,7 @@ def describe_diff(found: dict[str, Any]) -> Iterator[str]:
         "inputs": [f"{what}: {abbreviate_names(paths)}" for what, paths in found["inputs"].items() if paths],
     }
     for title, lines in sections.items():
-        if lines or title in ("schema", "inputs"):
+        if lines or title in ("spec", "schema", "inputs"):
             yield f"{title}:" if lines else f"{title}: unchanged"
             yield from (f"  {line}" for line in lines)
 

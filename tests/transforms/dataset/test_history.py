@@ -68,6 +68,37 @@ def test_diff(night):
     assert "  train: 1 -> 2 (+100.0%)\n" in text
 
 
+def test_diff_shows_where_the_spec_changed(night):
+    def changes(**edits):
+        night.define(**edits)
+        night.build(force=True)
+        return night.command("diff")[1].partition("\nrows:")[0].splitlines()[1:]
+
+    [tokenize] = nightly.SPEC["steps"]
+    night.build()
+    assert changes() == ["spec: unchanged"]
+    steps = [{"filter": "x >= 0"}, {"derive": {"a": "1", "b": "2"}}, tokenize]
+    assert changes(steps=steps, seed=3) == [
+        "spec:",
+        "  seed: added 3",
+        '  steps[0]: added {"filter": "x >= 0"}',
+        '  steps[1]: added {"derive": {"a": "1", "b": "2"}}',
+    ]
+    assert changes(steps=[{"derive": {"b": "5", "a": "1"}}, tokenize], seed=3) == [
+        "spec:",
+        '  steps[0].derive.b: "2" -> "5"',
+        '  order of steps[0].derive: ["a", "b"] -> ["b", "a"]',
+        '  steps[0]: removed {"filter": "x >= 0"}',
+    ]
+    assert json.loads(night.command("diff", "--json")[1])["spec"][::2] == [
+        {"key": "steps[0].derive.b", "old": "2", "new": "5"},
+        {"key": "steps[0]", "old": {"filter": "x >= 0"}},
+    ]
+    os.remove(f"{night.out}/{night.current}/spec.yaml")
+    assert "spec:\n  cannot be compared" in night.command("diff")[1]
+    assert json.loads(night.command("diff", "--json")[1])["spec"] is None
+
+
 def test_prune_removes_only_what_the_product_wrote(night):
     first, second, third = three(night, output={"index": True})
     mine = [
