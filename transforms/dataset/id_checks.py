@@ -1,5 +1,6 @@
 """Checks that token ids keep their meaning between versions, and that the rate of unknown ids does not jump."""
 
+import posixpath
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -25,7 +26,7 @@ def moved_id_problems(spec: Spec, old: Baseline, folder: str) -> Iterator[Proble
     for name, options in spec.vocabularies.items():
         if options.stable is False or spec.fitted_from == CURRENT or (options.keeps_ids and not is_reused):
             continue
-        path, setting = f"vocabularies/{name}.parquet", f"vocabularies.{name}.stable=false"
+        path, setting = _tokens_path(name), f"vocabularies.{name}.stable=false"
         before, after = (_read_tokens(storage.join(each, path)) for each in (old.folder, folder))
         if before is None or after is None:
             yield Problem.unchecked(f"the ids of the vocabulary {name}", path, setting)
@@ -33,6 +34,47 @@ def moved_id_problems(spec: Spec, old: Baseline, folder: str) -> Iterator[Proble
             keep, follow = _remedies(options, is_reused=is_reused)
             advice = f"to keep the published ids, {keep}; to {follow} each time, give it `stable: false`"
             yield Problem(f"the ids of the vocabulary {name} would move: {change}; {advice}", setting)
+
+
+def moved_id_warnings(spec: Spec, old: Baseline, manifest: Manifest, folder: str) -> Iterator[str]:
+    """Yield a warning for each vocabulary whose ids an edited spec has moved, unless it has `stable: false`.
+
+    The warnings quote no token, because the new version stores them and the edit may have been meant to remove one.
+    """
+    if old.has_spec(spec):  # `moved_id_problems` refuses such a build.
+        return
+    version = posixpath.basename(old.folder)
+    for old_name, name in _vocabulary_pairs(old, manifest):
+        options, path = spec.vocabularies[name], _tokens_path(old_name)
+        if options.stable is False:
+            continue
+        before, after = (
+            _read_tokens(storage.join(old.folder, path)),
+            _read_tokens(storage.join(folder, _tokens_path(name))),
+        )
+        subject = f"the vocabulary {name}" + ("" if name == old_name else f" (which replaces {old_name})")
+        if before is None or after is None:
+            yield f"the spec changed, and {subject} may have other ids: {path} of {version} is missing or damaged"
+        elif _first_change(before, after, has_buckets=options.buckets > 0):
+            moved = _is_moved(before, after).true_count
+            extent = f"{moved:,} of its {len(before):,} ids" if moved else "its buckets for unknown tokens"
+            is_kept = options.keeps_ids or spec.fitted_from == CURRENT
+            keep, _ = _remedies(options, is_reused=spec.fitted_from is not None)
+            yield (
+                f"the spec changed, and {subject} moved {extent}, so a model that was trained on {version} does not "
+                "fit this version" + ("" if is_kept or not options.counted else f"; to keep ids from now on, {keep}")
+            )
+
+
+def _vocabulary_pairs(old: Baseline, new: Manifest) -> list[tuple[str, str]]:
+    """Return the names of old and new vocabularies that correspond: by name, or by giving one feature its ids."""
+    if old.manifest is None:
+        return [(name, name) for name in new.vocabularies]
+    pairs = [(name, name) for name in new.vocabularies if name in old.manifest.vocabularies]
+    for name, feature in new.all_features.items():
+        if (earlier := old.manifest.all_features.get(name)) and earlier.vocabulary and feature.vocabulary:
+            pairs.append((earlier.vocabulary, feature.vocabulary))
+    return list(dict.fromkeys(pairs))
 
 
 def _remedies(options: VocabularyOptions, *, is_reused: bool) -> tuple[str, str]:
@@ -89,14 +131,24 @@ def _first_change(before: "pa.Array", after: "pa.Array", *, has_buckets: bool) -
     """
     import pyarrow.compute as pc
 
-    shared = min(len(before), len(after))
-    is_kept = pc.or_(pc.equal(before[:shared], after[:shared]), pc.starts_with(after[:shared], FORGOTTEN))
-    index = pc.index(is_kept, False).as_py()
+    index = pc.index(_is_moved(before, after), True).as_py()
     if index >= 0:
         return f"id {index} was {excerpt(before[index].as_py(), 40)} and would be {excerpt(after[index].as_py(), 40)}"
     if has_buckets and len(before) != len(after):
         return f"the buckets for unknown tokens started at id {len(before)} and would start at {len(after)}"
     return None
+
+
+def _is_moved(before: "pa.Array", after: "pa.Array") -> "pa.BooleanArray":
+    """Return, for each id that both vocabularies have, whether it now stands for another token."""
+    import pyarrow.compute as pc
+
+    shared = min(len(before), len(after))
+    return pc.and_not(pc.not_equal(before[:shared], after[:shared]), pc.starts_with(after[:shared], FORGOTTEN))
+
+
+def _tokens_path(vocabulary: str) -> str:
+    return f"vocabularies/{vocabulary}.parquet"
 
 
 def _read_tokens(path: str) -> "pa.Array | None":

@@ -31,6 +31,7 @@ from recordmill.transforms.dataset.baseline import SPEC, Baseline, raise_problem
 from recordmill.transforms.dataset.checkpoints import CHECKPOINTS, checkpoint_files
 from recordmill.transforms.dataset.comparison import Snapshot, baseline_problems, check_partition_drift, check_skew
 from recordmill.transforms.dataset.flushing import flush_version
+from recordmill.transforms.dataset.id_checks import moved_id_warnings
 from recordmill.transforms.dataset.input_files import InputSnapshot
 from recordmill.transforms.dataset.versions import Destination
 from recordmill.transforms.incremental.causes import partition_warnings
@@ -226,10 +227,12 @@ def _run_checks(
         label_checks.check_spelling(spec, each)
     check_skew(spec, version)
     erasure_checks.check_other_vocabularies(spec, publication.forgotten, version.folder)
+    warnings = list(label_checks.unlearnable_warnings(spec, version, new_labels))
     if old := Baseline.of(publication.destination):
         moved = split_checks.moved_row_problems(spec, publication.split_identity, manifest, samples, old)
         raise_problems(old, [*baseline_problems(spec, old, version), *moved])
-    return list(label_checks.unlearnable_warnings(spec, version, new_labels))
+        warnings += moved_id_warnings(spec, old, manifest, version.folder)
+    return warnings
 
 
 def _check_new_drift(publication: Publication, manifest: Manifest, layout: VersionLayout) -> None:

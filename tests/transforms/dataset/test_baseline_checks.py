@@ -65,6 +65,64 @@ def test_ids_that_would_move_are_refused_until_stable_is_set(night):
     assert night.build().status == "published"
 
 
+@pytest.mark.parametrize(
+    ("options", "more", "warns"),
+    [
+        ({}, {}, True),
+        ({"stable": False}, {}, False),
+        ({"stable": True}, {}, False),
+        ({}, {"fitted_from": "current"}, False),
+    ],
+)
+def test_an_edit_that_moves_ids_gives_a_warning(night, options, more, warns):
+    night.define(**labels(**options), **more)
+    night.feed("ant", "cat", "dog")
+    first = night.build().version
+    spec = labels(**options)
+    night.define(**spec | {"steps": [{"filter": "x > 0"}, *spec["steps"]]}, **more)
+    status, out, err = night.command("build", "--json")
+    expected = (
+        f"the spec changed, and the vocabulary v moved 2 of its 3 ids, so a model that was trained on {first} does not "
+        "fit this version; to keep ids from now on, give it `stable: true`"
+    )
+    assert (status, json.loads(out)["warnings"], f"warning: {expected}" in err) == (0, [expected] * warns, warns)
+    if warns:
+        assert night.command("build", "--set", f"fitted_from=out/{first}")[0] == 0
+        assert ids(night) == {"cat": 1, "dog": 2}
+
+
+def test_an_edit_that_keeps_ids_gives_no_warning(night):
+    night.define(**labels())
+    night.feed("cat")
+    night.build()
+    night.feed("cat", "dog")
+    spec = labels(lookup("text", "other", "new"))
+    night.define(**spec | {"vocabularies": {"v": {}, "new": {}}})
+    assert night.build().manifest.warnings == []
+
+
+def test_a_renamed_vocabulary_is_compared_through_its_feature(night):
+    night.define(**labels(stable=True))
+    night.feed("cat")
+    night.build()
+    night.feed("ant", "cat")
+    night.define(**labels() | {"vocabularies": {"w": {"stable": True}}, "steps": [lookup("text", "id", "w")]})
+    [warning] = night.build().manifest.warnings
+    assert "the vocabulary w (which replaces v) moved 1 of its 1 ids" in warning
+
+
+def test_an_edit_warns_of_moved_buckets_and_of_ids_that_cannot_be_compared(night):
+    night.feed("a", "a", "b")
+    night.define(**labels(min_count=2, unknown={"buckets": 2}))
+    night.build()
+    night.define(**labels(unknown={"buckets": 2}))
+    built = night.build()
+    assert "moved its buckets for unknown tokens" in built.manifest.warnings[0]
+    Path(built.path, "vocabularies/v.parquet").unlink()
+    night.define(**labels())
+    assert "may have other ids" in night.build().manifest.warnings[0]
+
+
 @pytest.mark.parametrize(("reused", "stable"), [(False, None), (True, None), (True, True)])
 def test_ids_from_a_file_or_another_dataset_do_not_move(night, reused, stable):
     options, more = ({}, {"fitted_from": "other"}) if reused else ({"file": "tokens.txt"}, {})
