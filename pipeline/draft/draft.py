@@ -14,6 +14,7 @@ from recordmill.pipeline.draft.chats import drop_mixed_contents
 from recordmill.pipeline.draft.delimited import check_headers_match, check_sheets_match, sheet_options
 from recordmill.pipeline.draft.document import Draft, Entry, to_dict
 from recordmill.pipeline.draft.features import add_features
+from recordmill.pipeline.draft.file_columns import SearchFolders
 from recordmill.pipeline.draft.files import FoundFiles, find_files
 from recordmill.pipeline.draft.listing import take_evenly
 from recordmill.pipeline.draft.numpy_files import parallel_arrays
@@ -144,7 +145,7 @@ def _add_file_features(draft: Draft, found: FoundFiles) -> Sample:
 
 def _add_row_features(draft: Draft, found: FoundFiles, files: Sequence[InputFile]) -> Sample:
     """Add a feature for each column of `files`, and try the draft unless sampling has shown all of its rejects."""
-    sample = _sample_columns(draft, files, found.files)
+    sample = _sample_columns(draft, files, found)
     sample.whole &= len(files) == len(found.files) and not _has_truncated_pickle()
     if len(files) > 1 or sample.has_quotes or to_dict(draft.source)["format"] not in ("csv", "tsv", "lines"):
         return _try_draft(draft, found, sample)
@@ -165,15 +166,16 @@ def _dataset_name(target: str) -> str:
     return re.sub(r"\W+", "_", name).encode()[:60].decode(errors="ignore").strip("_") or "dataset"
 
 
-def _sample_columns(draft: Draft, files: Sequence[InputFile], listed: Sequence[InputFile]) -> Sample:
-    """Sample the rows of `files`, and add their features and those of the KEY=VALUE folders of all `listed` files."""
+def _sample_columns(draft: Draft, files: Sequence[InputFile], found: FoundFiles) -> Sample:
+    """Sample the rows of `files`, and add their features and those of the KEY=VALUE folders of all `found` files."""
     kind = to_dict(draft.source)["format"]
     arrays, others = parallel_arrays(files[0].path) if kind == "npz" else ([], [])
     if others:
         draft.notes.append(f"Left out, for another length or a type that cannot be read: {', '.join(others)}.")
     sample = read_delimited_sample(draft, files) if kind in ("csv", "tsv") else read_sample(draft.source, files, arrays)
-    profiles = sample.profiles | folders.folder_columns(draft, listed, sample.profiles)
-    add_features(draft, profiles, sample.read - sample.rejected, wrapped=kind == "tfrecord")
+    profiles = sample.profiles | folders.folder_columns(draft, found.files, sample.profiles)
+    search = SearchFolders(files[0].path, found.folder)
+    add_features(draft, profiles, sample.read - sample.rejected, search, wrapped=kind == "tfrecord")
     if not (draft.features or draft.feature_lists) or sample.rejected == sample.read > 0:
         cause = f": line {sample.rejects[0]['line']}: {sample.rejects[0]['message']}" if sample.rejects else ""
         raise InputError(f"{files[0].name} has no columns that can be read as {kind}{cause}")

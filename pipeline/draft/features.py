@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from recordmill.pipeline.draft.chats import add_chat_hints, chat_columns, is_content, without_chat_details
 from recordmill.pipeline.draft.document import Draft, Entry, to_dict, to_yaml, unique_name
 from recordmill.pipeline.draft.fields import usable_profiles
+from recordmill.pipeline.draft.file_columns import SearchFolders, add_load_hints
 from recordmill.pipeline.draft.profiles import Path, Profile, TextProfile
 
 _FILLERS: dict[str, tuple[object, str]] = {"int64": (0, "0"), "string": ("", "''"), "bytes": ("", "''::BLOB")}
@@ -57,13 +58,16 @@ def _choose_missing_markers(draft: Draft, profiles: Collection[Profile], decimal
     return markers
 
 
-def add_features(draft: Draft, profiles: Mapping[Path, Profile], rows: int, *, wrapped: bool) -> None:
-    """Add a feature for each usable column or field, and hints on how to turn the texts into ids.
+def add_features(
+    draft: Draft, profiles: Mapping[Path, Profile], rows: int, search: SearchFolders, *, wrapped: bool
+) -> None:
+    """Add a feature for each usable column or field, and hints on how to load files and turn texts into ids.
 
     Args:
         draft: The draft to extend.
         profiles: The profile of each column or nested field.
         rows: The number of rows that were profiled.
+        search: Where to look for the files that a column names.
         wrapped: Whether single values come as lists of one, and lists of lists are feature lists, as in TFRecords.
     """
     decimal = _choose_decimal_mark(draft, profiles.values())
@@ -106,7 +110,8 @@ def add_features(draft: Draft, profiles: Mapping[Path, Profile], rows: int, *, w
         draft.source.append(Entry("types", mixed, "the rows have several types here"))
     draft.note("Left out, since no feature can hold them as they are: {}.", unfit)
     draft.note("Lists cannot have missing items, so those are filled in: {}.", filled)
-    _add_id_hints(draft, texts, taken)
+    file_columns = add_load_hints(draft, texts, search, taken)
+    _add_id_hints(draft, {name: each for name, each in texts.items() if name not in file_columns}, taken)
     if chats:
         add_chat_hints(draft, chats, rows, taken)
 

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import pyarrow as pa
 
@@ -28,6 +29,11 @@ _SUFFIXES_BY_LOAD_KIND = {
     "image": ".jpg .jpeg .png .gif .bmp .webp .tif .tiff .ppm .pgm .avif .jp2",
     "audio": ".wav .flac .ogg .mp3",
     "npy": ".npy",
+}
+LOAD_COMMENTS = {
+    "image": "to make them one size, add `resize: [224, 224]`",
+    "mask": "these are palette PNGs; if they are pictures and not class numbers, write `as: image`",
+    "audio": "to resample, add `sample_rate`",
 }
 _MAX_PROBED = 1000
 
@@ -170,23 +176,23 @@ def add_load_step(draft: Draft, paths: Sequence[str], unlabelled: Collection[str
     elif has_classes:
         _add_label(draft, sorted(unlabelled))
     column = {"npy": "array", "bytes": "content"}.get(kind, kind)
-    comment = {
-        "image": "to make them one size, add `resize: [224, 224]`",
-        "mask": "these are palette PNGs; if they are pictures and not class numbers, write `as: image`",
-        "audio": "to resample, add `sample_rate`",
-    }
     options = {"from": "path", "to": column, "as": kind}
     if kind == "audio" and len(rates := _sample_rates(paths)) > 1:
         draft.steps.append(Entry(None, {"load": {**options, "sample_rate": max(rates)}}, "the files' rates differ"))
     else:
-        draft.steps.append(Entry(None, {"load": options}, comment.get(kind, "")))
-    if kind == "npy":
-        draft.features.append(Entry(column, array_feature(paths[0])))
-    elif kind == "audio":
-        draft.features.append(Entry(column, {"type": "float32", "shape": [-1]}))
+        draft.steps.append(Entry(None, {"load": options}, LOAD_COMMENTS.get(kind, "")))
+    if kind in ("npy", "audio"):
+        draft.features.append(Entry(column, loaded_feature(kind, paths[0])))
     else:
         draft.features.append(Entry(column, "bytes", "JPEG, or PNG for a lossless file" if kind == "image" else ""))
     draft.features.append(Entry("name", "string"))
+
+
+def loaded_feature(kind: str, path: str) -> dict[str, Any]:
+    """Return the feature that holds what a `load` step with `as: kind` makes of a file."""
+    if kind == "npy":
+        return array_feature(path)
+    return {"type": "float32", "shape": [-1]} if kind == "audio" else {"type": "bytes"}
 
 
 def _add_label(draft: Draft, unlabelled: Sequence[str]) -> None:
