@@ -135,7 +135,7 @@ def test_coco_captions_whose_images_are_missing_are_rejected_by_name(data, tmp_p
     assert len(found) == 60
     assert built.column("image/data") == [[file.read_bytes()] for file, _ in found]
     assert decoded(built, "image/caption_ids", "words") == [["<s>", *text.lower().split(), "</s>"] for _, text in found]
-    assert [(reject["reason"], reject["message"]) for reject in built.rejects] == [
+    assert [(reject["reason"], reject["message"].partition(";")[0]) for reject in built.rejects] == [
         ("unreadable_file", f"{file.name!r} does not exist (looked for {file})")
         for file, _ in rows
         if not file.exists()

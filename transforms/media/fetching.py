@@ -122,6 +122,8 @@ class Fetcher:
         except (UnusableFile, RecordmillError):
             raise
         except FileNotFoundError:
+            if not (os.path.isabs(name) or "://" in name):
+                hint += f"; names are relative to the step's `root` (by default the spec's folder), here {self.root}"
             raise MissingFile(f"does not exist{hint}") from None
         except Exception as error:
             cause = getattr(error, "strerror", None) or error

@@ -262,6 +262,12 @@ def test_a_name_is_only_a_name(mill):
     assert "was not fetched" in rejects[5]
 
 
+def test_the_message_for_a_missing_file_says_where_names_start(mill):
+    _, (relative, absolute) = load(mill, ["a/gone", str(mill.folder / "gone")])
+    assert f"relative to the step's `root` (by default the spec's folder), here {mill.folder}" in relative
+    assert "`root`" not in absolute
+
+
 def test_remote_files(monkeypatch):
     fsspec.filesystem("memory").pipe({"/load/a": b"one", "/load/[a]": b"two"})
     fetcher = Fetcher("memory://load", 3)
