@@ -41,11 +41,12 @@ class _Graph:
         self._written: dict[Channel, list[beam.PCollection]] = defaultdict(list)
         self._collections = dict(inputs)
         self._grouped: dict[Channel, beam.PCollection] = {}
+        self._untagged: dict[Channel, beam.PCollection] = {}
 
     def add(self, phase: Phase) -> None:
         tags = {channel: f"out{index}" for index, channel in enumerate(phase.task.writes)}
         work = _RunTask(Staged.of(phase.task, self._pipeline), tags)
-        sides = [beam.pvalue.AsList(self.collection(side)) for side in phase.sides]
+        sides = [self._side_input(side) for side in phase.sides]
         outputs = self._main_input(phase) | phase.name >> beam.ParDo(work, *sides).with_outputs(*tags.values())
         for channel, tag in tags.items():
             self._written[channel].append(outputs[tag])
@@ -62,6 +63,16 @@ class _Graph:
                 pieces[0] if len(pieces) == 1 else pieces | f"Flatten {channel}" >> beam.Flatten()
             )
         return self._collections[channel]
+
+    def _side_input(self, channel: Channel) -> beam.pvalue.AsList:
+        """Return a channel as a side input, never directly from a tagged output.
+
+        BundleBasedDirectRunner, which DirectRunner may choose, silently leaves such a side input empty.
+        """
+        if channel not in self._untagged:
+            elements = self.collection(channel)
+            self._untagged[channel] = elements | f"Untag {channel}" >> beam.Map(_identity) if elements.tag else elements
+        return beam.pvalue.AsList(self._untagged[channel])
 
     def _main_input(self, phase: Phase) -> beam.PCollection:
         if phase.delivery is Delivery.SPREAD:
@@ -86,6 +97,10 @@ class _Graph:
             groups = indices | label >> beam.GroupByKey()
             return groups | f"{label}: load" >> beam.Map(_element_at, Staged.of(elements, self._pipeline))
         return self.collection(channel) | label >> beam.GroupByKey() | f"{label}: ungroup" >> beam.FlatMap(_ungroup)
+
+
+def _identity(element: Any) -> Any:
+    return element
 
 
 def _element_at(group: Any, elements: Any) -> Any:

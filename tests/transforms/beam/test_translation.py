@@ -1,12 +1,15 @@
 import apache_beam as beam
+import pytest
+from apache_beam.runners.direct.direct_runner import BundleBasedDirectRunner
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
 from recordmill.transforms.beam.translation import RunProgram
 from support.programs import EXPECTED, sample_program
 
 
-def test_plain_beam_runs_a_program_without_warnings(tmp_path, caplog):
-    with beam.Pipeline(FnApiRunner()) as pipeline:
+@pytest.mark.parametrize("runner", [FnApiRunner, BundleBasedDirectRunner])
+def test_plain_beam_runs_a_program_without_warnings(tmp_path, caplog, runner):
+    with beam.Pipeline(runner()) as pipeline:
         pipeline | RunProgram(sample_program(tmp_path / "report"))
     assert ((tmp_path / "report").read_text(), caplog.text) == (EXPECTED, "")
 

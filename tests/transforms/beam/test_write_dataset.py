@@ -15,6 +15,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 from apache_beam.options.pipeline_options import PipelineOptions
+from apache_beam.runners.direct.direct_runner import BundleBasedDirectRunner
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from apache_beam.utils.timestamp import MAX_TIMESTAMP, Timestamp
 
@@ -39,9 +40,9 @@ SPEC = {
 NUMBERS = {"name": "numbers", "features": {"n": "int64"}}
 
 
-def write(elements, spec, output, workers=1, force=False):
+def write(elements, spec, output, workers=1, force=False, runner=FnApiRunner):
     options = PipelineOptions([], direct_running_mode="in_memory", direct_num_workers=workers)
-    with beam.Pipeline(FnApiRunner(), options) as pipeline:
+    with beam.Pipeline(runner(), options) as pipeline:
         folder = pipeline | beam.Create(elements) | WriteDataset(spec, output, force=force)
         folder | beam.Map(lambda path: Path(f"{output}.txt").write_text(path))
     built = Built(output)
@@ -71,6 +72,17 @@ def test_the_bytes_follow_from_the_rows_alone(tmp_path, request):
         *rows[220:],
     ]
     assert write(mixed, spec, tmp_path / "mixed", workers=2).content() == built.content()
+
+
+def test_the_bundle_based_direct_runner_writes_the_same_dataset(tmp_path):
+    steps = [{"dedupe": "n"}, {"scale": {"from": "n", "to": "x", "how": "range"}}, *SPEC["steps"]]
+    spec = SPEC | {"steps": steps, "features": SPEC["features"] | {"x": "float32"}}
+    spec |= {"splits": {"fractions": {"train": 0.7, "test": 0.3}, "key": "n"}, "output": {"shuffle": True, "shards": 2}}
+    expected, found = (
+        write(ROWS, spec, tmp_path / runner.__name__, runner=runner)
+        for runner in (FnApiRunner, BundleBasedDirectRunner)
+    )
+    assert (found.content(), found.statistics) == (expected.content(), expected.statistics)
 
 
 def test_a_spec_file_with_a_join_a_group_and_rejects(mill, monkeypatch):
