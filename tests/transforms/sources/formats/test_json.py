@@ -9,8 +9,8 @@ import pyarrow as pa
 import pytest
 
 from recordmill.schemas import InputError, SpecError
+from recordmill.transforms.kernels import json_scanner as scanner
 from recordmill.transforms.kernels.spans import Spans
-from recordmill.transforms.sources.formats.json import scanner
 from support.direct import convert
 from support.sources import read_source
 from support.specs import jsonl_source

@@ -13,11 +13,7 @@ from recordmill.schemas.output import Limits
 from recordmill.transforms.kernels.arrays import Indices, empty
 from recordmill.transforms.kernels.intrinsics import load8
 from recordmill.transforms.kernels.jit import Bytes, Ints, OutInts, kernel
-from recordmill.transforms.kernels.spans import Spans, as_bytes, count_between, count_byte, find_either
-from recordmill.transforms.rows.batch import position_of
-from recordmill.transforms.sources.formats.json.objects import too_deep_message
-from recordmill.transforms.sources.formats.json.rows import Texts, json_rows, widen_json
-from recordmill.transforms.sources.formats.json.scanner import (
+from recordmill.transforms.kernels.json_scanner import (
     BACKSLASH,
     CLOSE_ARRAY,
     CLOSE_OBJECT,
@@ -26,6 +22,10 @@ from recordmill.transforms.sources.formats.json.scanner import (
     OPEN_OBJECT,
     QUOTE,
 )
+from recordmill.transforms.kernels.spans import Spans, as_bytes, count_between, count_byte, find_either
+from recordmill.transforms.rows.batch import position_of
+from recordmill.transforms.sources.formats.json.objects import too_deep_message
+from recordmill.transforms.sources.formats.json.rows import Texts, json_rows, widen_json
 from recordmill.transforms.sources.formats.text_file import TextFile, open_text
 from recordmill.transforms.sources.input_files import ByteRange, InputFile
 from recordmill.transforms.sources.reader import ColumnTypes, Reader, ReadPlan, Rows

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from recordmill.schemas.errors import excerpt
 from recordmill.schemas.reasons import Reason
+from recordmill.transforms.kernels import json_scanner as json
 from recordmill.transforms.kernels.arrays import (
     RAW_JSON,
     STRING,
@@ -22,13 +23,13 @@ from recordmill.transforms.kernels.arrays import (
     list_array,
     numbers_of,
 )
+from recordmill.transforms.kernels.json_scanner import Children, Values, scan
 from recordmill.transforms.rows.cells.convert import Converted
 from recordmill.transforms.rows.cells.numbers import parse_numbers
 from recordmill.transforms.rows.raw_json import normalize_json
 from recordmill.transforms.rows.row_errors import row_errors_at
 from recordmill.transforms.sources.batches import matches_spelling
 from recordmill.transforms.sources.fields import FieldPath
-from recordmill.transforms.sources.formats.json import scanner as json
 from recordmill.transforms.sources.formats.json.keys import (
     ANY_DEPTH,
     TooManyKeys,
@@ -36,7 +37,6 @@ from recordmill.transforms.sources.formats.json.keys import (
     find_keys,
     merge_spellings,
 )
-from recordmill.transforms.sources.formats.json.scanner import Children, Values, scan
 from recordmill.transforms.sources.usage import Usage
 
 _BOOLEAN, _NUMBER, _TEXT, _ARRAY, _OBJECT = "true or false", "a number", "a string", "an array", "an object"

@@ -5,10 +5,10 @@ from collections.abc import Callable, Container
 import numpy as np
 import pyarrow.compute as pc
 
+from recordmill.transforms.kernels import json_scanner as json
 from recordmill.transforms.kernels.arrays import BINARY, Indices, Mask, mask_of, ranges, sums_of
 from recordmill.transforms.kernels.hashing import combine, hash_spans
-from recordmill.transforms.sources.formats.json import scanner as json
-from recordmill.transforms.sources.formats.json.scanner import Children, Values, scan
+from recordmill.transforms.kernels.json_scanner import Children, Values, scan
 
 ANY_DEPTH = 256
 MAX_KEYS = 4096

@@ -7,11 +7,11 @@ import pyarrow as pa
 
 from recordmill.schemas.errors import InputError, excerpt
 from recordmill.schemas.reasons import Reason
+from recordmill.transforms.kernels import json_scanner as json
 from recordmill.transforms.kernels.arrays import STRING, Indices, ranges
+from recordmill.transforms.kernels.json_scanner import Children, scan
 from recordmill.transforms.kernels.spans import Spans
 from recordmill.transforms.rows.row_errors import RowError, row_errors_at
-from recordmill.transforms.sources.formats.json import scanner as json
-from recordmill.transforms.sources.formats.json.scanner import Children, scan
 from recordmill.transforms.sources.formats.text_file import check_texts
 from recordmill.transforms.sources.reader import ReadPlan
 

@@ -17,6 +17,7 @@ from recordmill.transforms.kernels.arrays import (
     text_array,
     with_leaf_type,
 )
+from recordmill.transforms.kernels.json_scanner import Children
 from recordmill.transforms.kernels.spans import Spans
 from recordmill.transforms.rows.cells.convert import ARROW_TYPES
 from recordmill.transforms.sources.file_checks import check_expected_fields
@@ -31,7 +32,6 @@ from recordmill.transforms.sources.formats.json.keys import (
     hash_entries,
 )
 from recordmill.transforms.sources.formats.json.objects import parse_entries
-from recordmill.transforms.sources.formats.json.scanner import Children
 from recordmill.transforms.sources.reader import FILE_COLUMN, ColumnTypes, ReadPlan, Rows
 from recordmill.transforms.sources.usage import Usage
 from recordmill.transforms.sources.widening import WideningResult, has_declared_type, types_changed_error
