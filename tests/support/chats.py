@@ -1,6 +1,8 @@
 """Chat templates for tests, and a tokenizer with one token for each byte."""
 
 import json
+from importlib.util import find_spec
+from pathlib import Path
 
 from support.texts import tokenized
 
@@ -14,6 +16,15 @@ WITH_TOOLS = "{% if tools %}{{ tools | tojson }}{% endif %}" + CHATML.replace(
     "{{ BODY }}", "{{ m.content or '' }}" + CALLS
 )
 SPECIAL = ["<go>", "<end>", "<pad>"]
+CONTROL = r"<go>|<end>|<\|[^<>\s]+>|<｜[^<>｜]+｜>|</?s>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]"
+"""A pattern for the special tokens of these templates and of TRL's."""
+
+
+def trl_templates():
+    """Return the templates of the trl wheel by name, if it is installed."""
+    trl = find_spec("trl")
+    paths = sorted(Path(trl.origin).with_name("chat_templates").glob("*.jinja")) if trl else []
+    return {path.stem: path.read_text() for path in paths if not path.stem.endswith("_training")}
 
 
 def byte_model(mill, special=SPECIAL, **settings):

@@ -3,6 +3,8 @@
 `anchors.py` supplies an anchor in each message, and `probes.py` what the template writes around an answer. An answer
 starts after the generation prompt that follows the previous message, and ends with the first stop token after its own
 anchor. Each search stays between two neighbouring anchors, so the time is linear in the chat's length.
+
+`FixedAnswerFinder` overrides each method that reads the text of a chat without calls, so change the two together.
 """
 
 import re
@@ -95,9 +97,9 @@ class AnswerFinder:
         # A template may put a call's result between the call and the rest of its message.
         is_resumed = previous.role == TOOL and run.message < previous.message
         for header in (*prefix.headers, *(prefix.closers if is_resumed else ())):
-            found = self._text.find(header, previous.at, limit)
-            if found >= 0 and (previous.is_exact or header.strip()):
-                return self._after_prefill(prefix, found + len(header), limit)
+            end = self._after(header, previous.at, limit)
+            if end is not None and (previous.is_exact or header.strip()):
+                return self._after_prefill(prefix, end, limit)
         if previous.role == ASSISTANT:  # The template merges both messages into one turn.
             return previous.at
         raise BadChat(f"{NOT_FOUND}: no generation prompt comes before message {run.message + 1}")

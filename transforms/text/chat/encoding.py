@@ -26,7 +26,8 @@ def encode_chats(
     With `needs_answer`, a chat that has no answer to train is a row error.
     """
     require_extra("chat", "`chat`")
-    from recordmill.transforms.text.chat.rendering import RenderOptions, render_in_helper
+    from recordmill.transforms.text.chat.assembly import chat_texts
+    from recordmill.transforms.text.chat.rendering import RenderOptions
 
     source = options.chat if isinstance(options.chat, str) else vocabulary.chat_template
     if source is None or vocabulary.model is None:
@@ -49,16 +50,14 @@ def encode_chats(
         end_token=vocabulary.tokens[vocabulary.require("end", "`end`")].as_py() if adds_end_token else "",
         before_0_3=vocabulary.before_0_3,
     )
-    rendered = render_in_helper(chats, tools, render_options)
+    rendered = chat_texts(chats, tools, render_options)
     row_errors = []
     for reason, problems in rendered.problems.items():
         row_errors += row_errors_at(np.array(list(problems), np.int64), reason, problems.__getitem__)
-    texts = pa.array(rendered.texts, STRING)
-    offsets, ids = encode_texts(vocabulary.model, texts, "chat")
+    offsets, ids = encode_texts(vocabulary.model, rendered.texts, "chat")
     annotations = None
     if options.has_loss:
-        trained = np.array(rendered.trained, np.int64).reshape(-1, 3)
-        annotations = np.where(tokens_in_spans(texts, offsets, ids, trained, vocabulary), 1, -1)
+        annotations = np.where(tokens_in_spans(rendered.texts, offsets, ids, rendered.trained, vocabulary), 1, -1)
     if options.start and not vocabulary.before_0_3:
         offsets, kept = _strip_leading(vocabulary.require("start", "`start`"), offsets, ids)
         ids, annotations = ids[kept], None if annotations is None else annotations[kept]

@@ -11,7 +11,7 @@ import re
 from recordmill.transforms.text.chat.anchors import Anchor, Render
 from recordmill.transforms.text.chat.messages import BadChat, Message, calls_of
 
-_MAX_MESSAGES = 64
+MAX_MESSAGES = 64
 """Longer chats rarely share their roles."""
 _CONTENTS = "7000{:04}", "Other text, 7000{:04}"
 """Two kinds of made-up content, each with its message's index. A layout must be the same for both."""
@@ -28,7 +28,7 @@ class Layouts:
         """Return an anchor at the end of each content, or None unless the chat's text follows its layout."""
         contents = [message.get("content") for message in messages if not calls_of(message)]
         texts = [content for content in contents if isinstance(content, str) and content.strip()]
-        if not len(texts) == len(messages) <= _MAX_MESSAGES:
+        if not len(texts) == len(messages) <= MAX_MESSAGES:
             return None
         layout = self._layout_for(tuple(message["role"] for message in messages))
         if layout is None:

@@ -24,7 +24,7 @@ from recordmill.transforms.text.chat.sandbox import ChatTemplate
 
 LATER_SYSTEM = "system after a question"
 """A pseudo-role, since a template may start an answer differently after a later system message than after the first."""
-_BEFORE, _ANSWER, _AFTER = "70000001", "70000002", "70000003"
+BEFORE, _ANSWER, _AFTER = "70000001", "70000002", "70000003"
 """The contents of an answer and of the messages around it, by which they are found in the rendered text."""
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": []}
 _TOOLS = [{"type": "function", "function": {"name": "find", "description": "Finds.", "parameters": _PARAMETERS}}]
@@ -123,20 +123,20 @@ class TemplateProbe:
 
     def _probe_prefix(self, role: str) -> AnswerPrefix | None:
         if role == LATER_SYSTEM:
-            chat = [_make_message(USER), _make_message(SYSTEM, _BEFORE)]
+            chat = [_make_message(USER), _make_message(SYSTEM, BEFORE)]
         else:
             chat = [
                 *([_make_message(USER), self._make_call("value")] if role == TOOL else []),
-                _make_message(role, _BEFORE),
+                _make_message(role, BEFORE),
             ]
         answer = _make_message(ASSISTANT, _ANSWER)
         lead_ins = self._texts_before_answer([*chat, answer], [*chat, answer, _make_message(USER)])
         if not lead_ins:
             return None
         prompt, unprompted = self._render(chat, prompt=True), self._render(chat) or ""
-        if prompt is None or prompt == unprompted or _BEFORE not in prompt:
+        if prompt is None or prompt == unprompted or BEFORE not in prompt:
             prompt = self._common_prefix(*lead_ins)
-        prompt, unprompted = prompt.rpartition(_BEFORE)[2], unprompted.rpartition(_BEFORE)[2]
+        prompt, unprompted = prompt.rpartition(BEFORE)[2], unprompted.rpartition(BEFORE)[2]
         prompt = self._as_within_chat(prompt, unprompted, lead_ins[0])
         lead_ins += self._texts_before_answer(
             [*chat, self._make_call(_ANSWER)], [*chat, answer | dict.fromkeys(_REASONING, "Text")]
@@ -160,8 +160,8 @@ class TemplateProbe:
 
     def _prefill_under(self, system: str, header: str) -> str:
         """Return the generation prompt's prefill under a system message, which may switch thinking off."""
-        prompt = self._render([_make_message(SYSTEM, system), _make_message(USER, _BEFORE)], prompt=True) or ""
-        return prompt.rpartition(_BEFORE)[2].partition(header)[2] if header and _BEFORE in prompt else ""
+        prompt = self._render(prefill_chat(system), prompt=True) or ""
+        return prompt.rpartition(BEFORE)[2].partition(header)[2] if header and BEFORE in prompt else ""
 
     def _suffixes(self, text: str) -> list[str]:
         """Return the text, and its suffixes that start at a delimiter or a line, longest first."""
@@ -170,8 +170,8 @@ class TemplateProbe:
         return [text[start:] for start in sorted(starts) if not start or text[start:].strip()]
 
     def _texts_before_answer(self, *chats: list[Message]) -> list[str]:
-        """Return the text between `_BEFORE` and `_ANSWER` in each chat that renders both."""
-        return [lead_in for chat in chats if (lead_in := _between(self._render(chat), _BEFORE, _ANSWER)) is not None]
+        """Return the text between `BEFORE` and `_ANSWER` in each chat that renders both."""
+        return [lead_in for chat in chats if (lead_in := _between(self._render(chat), BEFORE, _ANSWER)) is not None]
 
     @functools.cached_property
     def answer_suffix(self) -> AnswerSuffix | None:
@@ -209,6 +209,11 @@ class TemplateProbe:
         """The content for a message that has only calls. Some templates write the calls only if it is null."""
         chats = ([_make_message(USER), _make_call(each, "")] for each in (_ARGUMENTS, json.dumps(_ARGUMENTS)))
         return "" if any(_ANSWER in (self._render(chat) or "") for chat in chats) else None
+
+
+def prefill_chat(system: str) -> list[Message]:
+    """Return the test chat whose generation prompt shows the prefill under a system message."""
+    return [_make_message(SYSTEM, system), _make_message(USER, BEFORE)]
 
 
 def _make_message(role: str, content: str = "Text") -> Message:

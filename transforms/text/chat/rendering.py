@@ -4,18 +4,20 @@ import contextlib
 import functools
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import pyarrow as pa
 
 from recordmill.schemas.errors import SpecError, excerpt
 from recordmill.schemas.reasons import Reason
+from recordmill.transforms.kernels.arrays import Indices
 from recordmill.transforms.rows.raw_json import restore_raw_json
 from recordmill.transforms.runtime.offload import HelperDied, call_in_helper
 from recordmill.transforms.text.chat.anchors import MessageLocator, Render
 from recordmill.transforms.text.chat.answers import AnswerFinder
+from recordmill.transforms.text.chat.fixed_layouts import FixedAnswerFinder, FixedLayout, PlaceholderTemplate
 from recordmill.transforms.text.chat.layouts import Layouts
 from recordmill.transforms.text.chat.messages import (
     ASSISTANT,
@@ -27,6 +29,7 @@ from recordmill.transforms.text.chat.messages import (
     parse_tools,
     texts_in,
 )
+from recordmill.transforms.text.chat.placeholders import PLACEHOLDER, placeholder, require
 from recordmill.transforms.text.chat.probes import TemplateProbe
 from recordmill.transforms.text.chat.release_0_2 import AnswerFinder02, Span
 from recordmill.transforms.text.chat.sandbox import (
@@ -39,6 +42,9 @@ from recordmill.transforms.text.chat.sandbox import (
 
 if TYPE_CHECKING:
     from recordmill.schemas.vocabularies import VocabularyOptions
+    from recordmill.transforms.text.chat.plain_chats import Roles
+
+R = TypeVar("R")
 
 _MESSAGE_SIZE = 32
 """The size that each message adds to its chat, besides its text."""
@@ -72,7 +78,7 @@ class RenderOptions:
 
 @dataclass(frozen=True)
 class RenderedChats:
-    """The texts of a batch. A null or rejected chat has empty text."""
+    """The texts of some rows. A null or rejected chat has empty text."""
 
     texts: list[str] = field(default_factory=list)
     trained: list[tuple[int, int, int]] = field(default_factory=list)
@@ -85,24 +91,40 @@ class _SpecialTokenInMessage(BadChat):
     """A message contains a special token."""
 
 
-def render_in_helper(columns: Sequence[pa.Array], tools: pa.Array | None, options: RenderOptions) -> RenderedChats:
-    """Render each row's chat in a helper process. `columns` are the messages, or a prompt and a completion."""
-    if tools is None:
-        tools = pa.nulls(len(columns[0]))
-    # Copy the arrays, since a slice would be pickled with the whole array behind it.
-    tools, *columns = (pa.concat_arrays([column]) for column in (tools, *columns))
+def render_in_helper(
+    rows: Indices, columns: Sequence[pa.Array], tools: pa.Array, options: RenderOptions
+) -> RenderedChats:
+    """Render the chats of the ascending `rows`. `columns` are the messages, or a prompt and a completion."""
+    tools, *columns = (column.take(rows) for column in (tools, *columns))
+    return _call_with_time_limit(_render_batch, rows.tolist(), columns, tools, options)
+
+
+def find_layouts_in_helper(roles: Sequence["Roles"], options: RenderOptions) -> list[FixedLayout | None]:
+    """Return the fixed layout of the plain chats with each of `roles`, or None if they have none."""
+    return _call_with_time_limit(_find_layouts, roles, options)
+
+
+def _call_with_time_limit(function: Callable[..., R], *arguments: Any) -> R:
     try:
-        return call_in_helper(_render_batch, columns, tools, options)
+        return call_in_helper(function, *arguments)
     except HelperDied as error:
         if error.status != OUT_OF_TIME:
             raise
         raise SpecError(f"the chat template was stopped after more than {BASE_SECONDS} seconds on one chat") from None
 
 
-def _render_batch(columns: Sequence[pa.Array], tools: pa.Array, options: RenderOptions) -> RenderedChats:
-    renderer, found, limit_failures = _get_renderer(options), RenderedChats(), 0
-    rows = zip(tools.to_pylist(), *(column.to_pylist() for column in columns), strict=True)
-    for row, (given_tools, *given) in enumerate(rows):
+def _find_layouts(roles: Sequence["Roles"], options: RenderOptions) -> list[FixedLayout | None]:
+    return list(map(_get_renderer(options).fixed_layout, roles))
+
+
+def _render_batch(
+    rows: list[int], columns: Sequence[pa.Array], tools: pa.Array, options: RenderOptions
+) -> RenderedChats:
+    renderer, found, limit_failures, previous = _get_renderer(options), RenderedChats(), 0, -1
+    for row, given_tools, *given in zip(rows, *(column.to_pylist() for column in (tools, *columns)), strict=True):
+        if row > previous + 1:  # The chats in between were assembled, within the limits.
+            limit_failures = 0
+        previous = row
         try:
             text, spans = ("", []) if None in given else renderer.render(given, given_tools)
             limit_failures = 0
@@ -165,11 +187,39 @@ class Renderer:
             if options.before_0_3:
                 return self._render_as_0_2(messages, size)
             text, spans = self._render(messages, tools, size, first_trained=len(messages) - len(chats[-1]))
-        if options.end_token and not text.rstrip().endswith(options.end_token):
-            if spans and spans[-1][1] == len(text):  # Train the stop token too, since the template wrote none.
-                spans[-1] = spans[-1][0], len(text) + len(options.end_token)
-            text += options.end_token
-        return text, spans
+        return _add_end_token(text, spans, options.end_token)
+
+    def fixed_layout(self, roles: "Roles") -> FixedLayout | None:
+        """Return the layout of the plain chats with these roles, or None if each must be rendered to know its text."""
+        every_role = [role for column in roles for role in column]
+        given = [{"role": role, "content": placeholder(index)} for index, role in enumerate(every_role)]
+        with contextlib.suppress(BadChat, SpecError, MemoryError), resource_limits(len(self.options.template)):
+            if given and (template := self._placeholder_template):
+                return self._find_layout(template, parse_messages(given), len(given) - len(roles[-1]))
+        return None
+
+    @functools.cached_property
+    def _placeholder_template(self) -> PlaceholderTemplate | None:
+        with contextlib.suppress(BadChat, SpecError):
+            return PlaceholderTemplate(self.options.template, self.options.variables)
+        return None
+
+    def _find_layout(self, template: PlaceholderTemplate, messages: list[Message], first_trained: int) -> FixedLayout:
+        """Take the steps of `render` with placeholders. Raise `BadChat` if one fails or could depend on a content."""
+        options = self.options
+        self._check_tokens(messages, None)
+        template.sandbox.reset()
+        text = template.render(messages, None, prompt=options.generation_prompt)
+        anchors = self._layouts.anchors(messages, text) or []
+        require(len(anchors) == len(messages) == len(PLACEHOLDER.findall(text)))
+        spans = []
+        if trained := self._trained_messages(messages, first_trained):
+            answers = FixedAnswerFinder(text, messages, self._get_probe(self._template, False), template)
+            spans = [(answer.start, answer.end) for answer in answers.answers(anchors) if answer.message in trained]
+        if token := options.end_token:  # The last content must not decide whether the text ends with the token.
+            closing = text[anchors[-1].at :].rstrip()
+            require(closing == token or not token.endswith(closing))
+        return FixedLayout.of(*_add_end_token(text, spans, token), frozenset(template.sandbox.excluded))
 
     def _render(self, messages: list[Message], tools: Any, size: int, first_trained: int) -> tuple[str, list[Span]]:
         options = self.options
@@ -215,6 +265,15 @@ class Renderer:
                 f"a message holds the special token {excerpt(token[0])}; give the vocabulary `special_in_text: "
                 "special` to read it as that token, since a chat cannot keep it `plain`"
             )
+
+
+def _add_end_token(text: str, spans: list[Span], token: str) -> tuple[str, list[Span]]:
+    """Append a token to a text, unless it ends with it."""
+    if text.rstrip().endswith(token):
+        return text, spans
+    if spans and spans[-1][1] == len(text):  # Train the stop token too, since the template wrote none.
+        spans = [*spans[:-1], (spans[-1][0], len(text) + len(token))]
+    return text + token, spans
 
 
 def _retry_with_empty_contents(

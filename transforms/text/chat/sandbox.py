@@ -54,7 +54,7 @@ class _GenerationTag(Extension):
         return Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
 
 
-class _Sandbox(ImmutableSandboxedEnvironment):
+class Sandbox(ImmutableSandboxedEnvironment):
     """A sandbox that counts calls and loop iterations, and refuses a product or power that is too large."""
 
     intercepted_binops = frozenset(["*", "**"])
@@ -64,11 +64,11 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
         self.max_characters = self.max_steps = self.steps = 0
         self._is_safe: dict[tuple[type, str], bool] = {}
-        self.filters |= {"tojson": _to_json, _COUNTED: self._count_items}
+        self.filters |= {"tojson": _to_json, _COUNTED: self._count_filter}
         self.globals |= {"raise_exception": _raise_exception, "range": safe_range, "strftime_now": _NO_DATE}
         del self.filters["random"], self.globals["lipsum"]
 
-    def parse_with_loop_counting(self, source: str) -> jinja2.nodes.Template:
+    def parse_with_checks(self, source: str) -> jinja2.nodes.Template:
         """Parse a template, and pass the items of every loop through the filter that counts them."""
         tree = self.parse(source)
         for loop in list(tree.find_all(For)):
@@ -104,7 +104,10 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return super().call_binop(context, operator, left, right)
 
     @jinja2.pass_context  # Without this, Jinja would run the filter on constants while it compiles.
-    def _count_items(self, _: Context, items: Iterable[Any]) -> Iterator[Any]:
+    def _count_filter(self, _: Context, items: Iterable[Any]) -> Iterator[Any]:
+        return self.count_items(items)
+
+    def count_items(self, items: Iterable[Any]) -> Iterator[Any]:
         for item in items:
             self._step()
             yield item
@@ -118,12 +121,12 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 class ChatTemplate:
     """A compiled template with its variables. It counts its steps, so only one thread may use it at a time."""
 
-    def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
-        self._sandbox, variables = _Sandbox(), {"documents": None, **variables}
+    def __init__(self, source: str, variables: Mapping[str, Any], sandbox: Sandbox | None = None) -> None:
+        self._sandbox, variables = sandbox or Sandbox(), {"documents": None, **variables}
         if "date" in variables:
             variables["strftime_now"] = datetime.datetime.fromisoformat(variables["date"]).strftime
         try:
-            self._template = self._sandbox.from_string(self._sandbox.parse_with_loop_counting(source), variables)
+            self._template = self._sandbox.from_string(self._sandbox.parse_with_checks(source), variables)
         except jinja2.TemplateSyntaxError as error:
             raise SpecError(f"line {error.lineno} of the chat template: {error.message}") from None
         except (RecursionError, SyntaxError, ValueError, MemoryError) as error:

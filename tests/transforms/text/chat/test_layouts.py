@@ -5,8 +5,6 @@ import random
 import re
 import subprocess
 import sys
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 
@@ -14,15 +12,12 @@ from recordmill.transforms.text.chat.layouts import Layouts
 from recordmill.transforms.text.chat.messages import BadChat
 from recordmill.transforms.text.chat.rendering import Renderer, RenderOptions
 from recordmill.transforms.text.chat.sandbox import ChatTemplate
-from support.chats import CHATML, PLAIN, chat
+from support.chats import CHATML, CONTROL, PLAIN, chat, trl_templates
 
 BODIES = "m.content | trim", "m.content | upper", "m.content[:12]", "m.content * 2", "m.content.split('</think>')[-1]"
 TEMPLATES = {body: CHATML.replace("BODY", body) for body in (*BODIES, "(m.content | length) ~ m.content")}
-if trl := find_spec("trl"):
-    paths = sorted(Path(trl.origin).with_name("chat_templates").glob("*.jinja"))
-    TEMPLATES |= {path.stem: path.read_text() for path in paths if not path.stem.endswith("_training")}
+TEMPLATES |= trl_templates()
 WORDS = ["a", "é", " ", "\n", "user", "assistant", "70000001", "<think>", "</think>", "/no_think", "some longer text"]
-CONTROL = r"<go>|<end>|<\|[^<>\s]+>|<｜[^<>｜]+｜>|</?s>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]"
 
 
 @pytest.fixture(autouse=True)
