@@ -128,6 +128,13 @@ def _no_room_errors(rows: Indices, lengths: Indices, side: str) -> list[RowError
     return row_errors_at(rows, Reason.WRONG_SHAPE, describe)
 
 
+def any_in_each(flags: Mask, offsets: Indices) -> Mask:
+    """Return whether each list has a flag that is set. The offsets must cover all the flags."""
+    found: Mask = np.diff(offsets) > 0
+    found[found] = np.logical_or.reduceat(flags, offsets[:-1][found])
+    return found
+
+
 class Layout:
     """The columns of a batch of sequences, as flat values that share `offsets`."""
 

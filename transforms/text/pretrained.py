@@ -153,6 +153,10 @@ class _HuggingFace:
         return caches.get(kind)
 
     def tokens(self) -> list[str]:
+        return self._tokens
+
+    @functools.cached_property
+    def _tokens(self) -> list[str]:
         known = {index: token for token, index in self._tokenizer.library.get_vocab().items()}
         return [known.get(index, f"<unused id {index}>") for index in range(max(known) + 1)]
 

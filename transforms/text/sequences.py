@@ -28,7 +28,7 @@ from recordmill.transforms.text.chat.encoding import encode_chats
 from recordmill.transforms.text.completions import append_end_token, encode_completions
 from recordmill.transforms.text.ids import TokenIds, encode_column, id_array, passes_filters, takes_whole_values
 from recordmill.transforms.text.labelled_spans import SpanColumns
-from recordmill.transforms.text.layout import Layout, Truncation, special_token_template
+from recordmill.transforms.text.layout import Layout, Truncation, any_in_each, special_token_template
 from recordmill.transforms.text.offsets import TokenOffsets
 from recordmill.transforms.text.pretokenized import WordLabels, encode_words
 from recordmill.transforms.text.vocabulary import Vocabulary
@@ -122,7 +122,7 @@ class Sequences:
                 values[options.loss_mask] = number_array(is_trained.astype(np.int64))
             if options.loss_labels is not None:
                 values[options.loss_labels] = id_array(np.where(is_trained, ids, NO_LABEL), has_nulls=first.has_nulls)
-            has_loss = sums_of(is_trained, layout.offsets) > 0
+            has_loss = any_in_each(is_trained, layout.offsets)
             if valid is not None:  # Keep a null chat, since its feature decides what happens to missing values.
                 has_loss |= ~valid
         columns = {

@@ -36,7 +36,8 @@ class _Release1:
             texts, add_special_tokens=False, encode_special_tokens=plain, padding=None, truncation=None
         )
         rows = [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
-        return np.fromiter(map(len, rows), np.int64, len(rows)), np.concatenate(rows, dtype=np.int64)
+        ids = np.frombuffer(b"".join(rows), rows[0].dtype)  # `np.concatenate` would give up the GIL for each row.
+        return np.fromiter(map(len, rows), np.int64, len(rows)), ids.astype(np.int64)
 
     def encode_byte_level_words(self, words: pa.Array, others: Encode) -> tuple[Indices, Indices]:
         """Return what `others` would for the words that a cache of GPT-2's kind lacks."""

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from recordmill.schemas.errors import SpecError, excerpt
 from recordmill.schemas.reasons import Reason
@@ -66,17 +67,20 @@ def narrow(lists: pa.Array) -> pa.Array:
     offsets, items = items_of(lists)
     if items.type != pa.int64():
         return lists
-    numbers = numbers_of(items, np.int64)
+    return list_array(offsets, number_array(narrow_numbers(numbers_of(items, np.int64))))
+
+
+def narrow_numbers(numbers: Indices) -> NDArray[Any]:
     least, most = numbers.min(initial=0), numbers.max(initial=0)
     for dtype in (np.uint8, np.uint16, np.int32):
         if np.iinfo(dtype).min <= least and most <= np.iinfo(dtype).max:
-            return list_array(offsets, number_array(numbers.astype(dtype)))
-    return lists
+            return numbers.astype(dtype)
+    return numbers
 
 
-def widen(items: pa.Array) -> pa.Array:
-    """Return integers as int64, whatever type `narrow` gave them."""
-    return items.cast(pa.int64()) if pa.types.is_integer(items.type) and items.type != pa.uint64() else items
+def wide_type(kind: pa.DataType) -> pa.DataType:
+    """Return int64 for integers, whatever type `narrow` gave them."""
+    return pa.int64() if pa.types.is_integer(kind) and kind != pa.uint64() else kind
 
 
 def fill_value(value: Any, kind: pa.DataType) -> pa.Scalar:
@@ -92,10 +96,14 @@ def fill_value(value: Any, kind: pa.DataType) -> pa.Scalar:
 
 
 def pad(items: pa.Array, used: Indices, length: int, fill: pa.Scalar) -> pa.Array:
-    """Return lists of `length`, each of which starts with the next `used` of the items."""
+    """Return lists of `length`, each of which starts with the next `used` of the items. Integers are widened."""
     count = len(used)
     if len(items) < count * length:
+        try:
+            fill = fill.cast(items.type)  # Narrow integers are quicker to copy.
+        except pa.ArrowInvalid:
+            items = items.cast(fill.type)
         padding = pa.repeat(fill, count * length - len(items))
         halves = list_array(offsets_from(np.concatenate([used, length - used])), pa.concat_arrays([items, padding]))
         items = items_of(take(halves, np.arange(2 * count).reshape(2, count).T.ravel()))[1]
-    return list_array(np.arange(count + 1) * length, items)
+    return list_array(np.arange(count + 1) * length, items.cast(wide_type(items.type)))

@@ -47,6 +47,7 @@ from recordmill.transforms.steps.pack.best_fit import best_fit
 from recordmill.transforms.steps.pack.padding import Padding
 from recordmill.transforms.steps.pack.pieces import Pieces
 from recordmill.transforms.steps.pack.several_lengths import fill_sequences, shares_of
+from recordmill.transforms.text.layout import any_in_each
 
 WINDOW_ITEMS, WINDOW_SEQUENCES = 1 << 21, 16
 """A window holds about this many items, and at least this many sequences. Changing either changes the records."""
@@ -219,11 +220,11 @@ class Pack(PrefixSumStep[models.Pack]):
         columns: dict[str, pa.Array] = {}
         hidden = pieces.hidden_lists(bounds) | {FIRST_ROW: number_array(pieces.rows.position[first_pieces])}
         for group, own_sizes, own_used in zip(self.groups, sizes, used, strict=True):
-            items = {name: lists.widen(items_of(pieces.rows.columns[name])[1]) for name in group.names}
-            fills = {name: self._fill(name, items[name].type, context) for name in items}
+            items = {name: items_of(pieces.rows.columns[name])[1] for name in group.names}
+            fills = {name: self._fill(name, lists.wide_type(items[name].type), context) for name in items}
             if group.segment_ids is not None:
                 segments = ranges(np.ones_like(first_pieces), np.diff(bounds))
-                items[group.segment_ids] = number_array(np.repeat(segments, own_sizes))
+                items[group.segment_ids] = number_array(np.repeat(lists.narrow_numbers(segments), own_sizes))
             if group.positions is not None:
                 items[group.positions] = number_array(ranges(np.zeros_like(own_sizes), own_sizes))
             fills |= dict.fromkeys(group.added, pa.scalar(0, pa.int64()))
@@ -258,6 +259,6 @@ def _is_in_trained_sequence(pieces: Pieces, numbers: Indices, untrained: Mapping
     trained = np.zeros(len(numbers), np.bool_)
     for name, value in untrained.items():
         offsets, items = items_of(pieces.rows.columns[name])
-        trained |= sums_of(items.to_numpy(zero_copy_only=False) != value, offsets) > 0
+        trained |= any_in_each(items.to_numpy(zero_copy_only=False) != value, offsets)
     bounds = run_offsets(numbers)
     return np.repeat(sums_of(trained, bounds) > 0, np.diff(bounds))

@@ -11,7 +11,7 @@ from recordmill.schemas.steps.tokenize import Tokenize
 from recordmill.transforms.kernels.arrays import STRING, Indices, depth_of, leaf_type, mask_of, offsets_from
 from recordmill.transforms.rows.row_errors import row_errors_at
 from recordmill.transforms.runtime.extras import require_extra
-from recordmill.transforms.text.chat.token_spans import tokens_in_spans
+from recordmill.transforms.text.chat.token_spans import annotate_spans
 from recordmill.transforms.text.ids import TokenIds, from_model_ids
 from recordmill.transforms.text.pretrained import encode_texts
 from recordmill.transforms.text.special_tokens import CONFIG_KEYS
@@ -57,7 +57,7 @@ def encode_chats(
     offsets, ids = encode_texts(vocabulary.model, rendered.texts, "chat")
     annotations = None
     if options.has_loss:
-        annotations = np.where(tokens_in_spans(rendered.texts, offsets, ids, rendered.trained, vocabulary), 1, -1)
+        annotations = annotate_spans(rendered.texts, offsets, ids, rendered.trained, vocabulary)
     if options.start and not vocabulary.before_0_3:
         offsets, kept = _strip_leading(vocabulary.require("start", "`start`"), offsets, ids)
         ids, annotations = ids[kept], None if annotations is None else annotations[kept]

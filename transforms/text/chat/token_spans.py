@@ -11,39 +11,60 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recordmill.transforms.kernels.arrays import (
-    BINARY,
-    Indices,
-    Mask,
-    data_of,
-    mask_of,
-    offsets_of,
-    ranges,
-    take,
-    text_array,
-)
+from recordmill.transforms.kernels.arrays import BINARY, Indices, data_of, empty, mask_of, offsets_of, take, text_array
+from recordmill.transforms.kernels.intrinsics import LANES
+from recordmill.transforms.kernels.jit import Bytes, Ints, OutBytes, OutFlags, OutInts, kernel
+from recordmill.transforms.kernels.spans import copy_short
 from recordmill.transforms.text.vocabulary import Vocabulary
 
 
-def tokens_in_spans(texts: pa.Array, offsets: Indices, ids: Indices, spans: Indices, vocabulary: Vocabulary) -> Mask:
-    """Return for each id whether its token overlaps a span. Each span is (row, start byte, end byte)."""
-    rows, starts, ends = spans[spans[:, 1] < spans[:, 2]].T
-    if not len(rows):  # As in the checks of a spec, which need not wait for `token_bytes`.
-        return np.zeros(len(ids), np.bool_)
-    token_bytes = take(vocabulary.token_bytes, ids)
-    byte_offsets = offsets_of(token_bytes)
-    concatenated = text_array(byte_offsets[offsets], data_of(token_bytes), BINARY)
-    firsts = np.searchsorted(byte_offsets, byte_offsets[offsets[rows]] + starts, side="right") - 1
-    lasts = np.searchsorted(byte_offsets, byte_offsets[offsets[rows]] + ends)
-    is_exact = mask_of(pc.equal(concatenated, texts.cast(BINARY)))
+def annotate_spans(texts: pa.Array, offsets: Indices, ids: Indices, spans: Indices, vocabulary: Vocabulary) -> Indices:
+    """Return 1 for each id whose token overlaps a span, and else -1. A span is (row, start byte, end byte)."""
+    spans = spans[spans[:, 1] < spans[:, 2]]
+    if not len(spans):  # As in the checks of a spec, which need not wait for `token_bytes`.
+        return np.full(len(ids), -1)
+    rows, starts, ends = np.ascontiguousarray(spans[np.lexsort((spans[:, 1], spans[:, 0]))].T)
+    tokens, text_offsets = vocabulary.token_bytes, offsets_of(texts)
+    bounds = offsets, text_offsets, np.searchsorted(rows, np.arange(len(texts) + 1))
+    found, joined, is_exact = empty(len(ids)), empty(text_offsets[-1] + LANES, np.uint8), empty(len(texts), np.bool_)
+    _annotate(data_of(tokens), offsets_of(tokens), ids, *bounds, starts, ends, found, joined, is_exact)
+    is_exact &= mask_of(pc.equal(text_array(text_offsets, joined, BINARY), texts.cast(BINARY)))
     for row, indices in groupby(np.flatnonzero(~is_exact[rows]).tolist(), rows.__getitem__):
-        text = _InexactText(texts[row].as_py().encode(), ids[offsets[row] : offsets[row + 1]], vocabulary)
+        own = slice(offsets[row], offsets[row + 1])
+        text, found[own] = _InexactText(texts[row].as_py().encode(), ids[own], vocabulary), -1
         for index in indices:
-            first, last = text.tokens_before(starts[index]), text.tokens_through(ends[index])
-            firsts[index], lasts[index] = offsets[row] + first, offsets[row] + max(first, last)
-    found = np.zeros(len(ids), np.bool_)
-    found[ranges(firsts, lasts - firsts)] = True
+            found[own][text.tokens_before(starts[index]) : text.tokens_through(ends[index])] = 1
     return found
+
+
+@kernel
+def _annotate(
+    tokens: Bytes,
+    token_offsets: Ints,
+    ids: Ints,
+    offsets: Ints,
+    text_offsets: Ints,
+    span_offsets: Ints,
+    starts: Ints,
+    ends: Ints,
+    found: OutInts,
+    joined: OutBytes,
+    has_same_size: OutFlags,
+) -> None:
+    """Annotate each row's ids as if their tokens concatenate to its text. Concatenate them in `joined`, if they fit."""
+    for row in range(len(has_same_size)):
+        base, length = text_offsets[row], text_offsets[row + 1] - text_offsets[row]
+        at, span, last_span = 0, span_offsets[row], span_offsets[row + 1]
+        for index in range(offsets[row], offsets[row + 1]):
+            first = token_offsets[ids[index]]
+            size = token_offsets[ids[index] + 1] - first
+            if at + size <= length:
+                copy_short(joined, base + at, tokens, first, size)
+            while span < last_span and ends[span] <= at:
+                span += 1
+            at += size
+            found[index] = 1 if span < last_span and starts[span] < at else -1
+        has_same_size[row] = at == length
 
 
 class _InexactText:
