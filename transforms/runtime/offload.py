@@ -6,6 +6,7 @@ program, and exits when its parent does.
 
 import atexit
 import contextlib
+import importlib
 import os
 import pickle
 import subprocess
@@ -35,11 +36,11 @@ class HelperDied(RecordmillError):
 
 
 class Helper:
-    """A helper process. It takes one call at a time."""
+    """A helper process. It imports `modules`, and then takes one call at a time."""
 
-    def __init__(self) -> None:
+    def __init__(self, *modules: str) -> None:
         environment = {**os.environ, "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path)}
-        command = [sys.executable, "-P", "-m", __name__]
+        command = [sys.executable, "-P", "-m", __name__, *modules]
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, start_new_session=True
         )
@@ -79,6 +80,8 @@ class _Pool:
         self.open_blocks = 0
         self.work_bytes = 0
         self.idle: list[Helper] = []
+        self.libraries: dict[Callable[[int], None], tuple[int, set[int]]] = {}
+        """By the function that sets a library's limit on threads: its former limit, and the threads that use it."""
 
     def stop_idle(self) -> None:
         with self.lock:
@@ -117,7 +120,23 @@ def helper_processes() -> Iterator[None]:
         with _pool.lock:
             _pool.open_blocks -= 1
             _pool.work_bytes = 0
+            while _pool.libraries:
+                set_limit, (former, _) = _pool.libraries.popitem()
+                set_limit(former)
         _pool.stop_idle()
+
+
+def share_cores(get_limit: Callable[[], int], set_limit: Callable[[int], None]) -> None:
+    """Divide a library's own threads among the threads that call this, until the `helper_processes` block ends.
+
+    When every core has a worker, a library's thread pool only adds the cost of handing work over.
+    """
+    with _pool.lock:
+        if _pool.open_blocks:
+            former, threads = _pool.libraries.setdefault(set_limit, (get_limit(), set()))
+            if threading.get_ident() not in threads:
+                threads.add(threading.get_ident())
+                set_limit(max(former // len(threads), 1))
 
 
 def offload(function: Callable[..., R], *arguments: Any, size: int) -> R:
@@ -132,6 +151,13 @@ def offload(function: Callable[..., R], *arguments: Any, size: int) -> R:
         _pool.work_bytes += size
         allowed = _pool.open_blocks and _pool.work_bytes >= MIN_OFFLOAD_BYTES
     return call_in_helper(function, *arguments) if allowed else function(*arguments)
+
+
+def start_helper(module: str) -> None:
+    """Start a helper that imports a module, unless one is idle, so that a later call need not wait for that."""
+    with _pool.lock:
+        if not _pool.idle:
+            _pool.idle.append(Helper(module))
 
 
 def call_in_helper(function: Callable[..., R], *arguments: Any) -> R:
@@ -152,6 +178,9 @@ def _serve() -> None:
     """Run in the helper: answer pickled calls from standard input until it closes."""
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What the work prints must not mix with the replies.
+    for module in sys.argv[1:]:
+        with contextlib.suppress(ImportError):  # The call that needs the module reports that.
+            importlib.import_module(module)
     with contextlib.suppress(EOFError, BrokenPipeError):
         while True:
             function, arguments = pickle.load(sys.stdin.buffer)

@@ -16,6 +16,7 @@ from recordmill.transforms.kernels.arrays import Indices, Mask
 from recordmill.transforms.rows.batch import Batch
 from recordmill.transforms.rows.fan_out import FanOut
 from recordmill.transforms.rows.shared import unshared_sizes
+from recordmill.transforms.runtime.offload import start_helper
 from recordmill.transforms.sources.columns import ColumnUse
 from recordmill.transforms.steps.base.analysis import vocabulary_analysis
 from recordmill.transforms.steps.base.column import Column, ColumnInfo, Loss, Origin
@@ -58,6 +59,8 @@ class Tokenize(IdStep[models.Tokenize]):
         self._counts_tags = options.entities and spec.vocabularies[options.entities.vocabulary].counted
 
     def open_files(self) -> Self:
+        if self.options.chat:  # It starts while the tokenizer is loaded.
+            start_helper("recordmill.transforms.text.chat.rendering")
         if (file := self.options.files.template) is None:
             return self
         path = storage.resolve(self._folder, file)

@@ -10,6 +10,7 @@ import pyarrow as pa
 import tokenizers
 
 from recordmill.transforms.kernels.arrays import Indices
+from recordmill.transforms.runtime.offload import share_cores
 from recordmill.transforms.text.letter_words import Encode, LetterWords
 
 
@@ -32,12 +33,13 @@ class _Release1:
 
     def encode(self, texts: list[str], *, plain: bool) -> tuple[Indices, Indices]:
         """Return the number of ids of each text, and all the ids. With `plain`, special tokens are ordinary text."""
+        share_cores(vars(tokenizers)["get_max_threads"], vars(tokenizers)["set_max_threads"])
         encodings = self.library.encode_batch(
             texts, add_special_tokens=False, encode_special_tokens=plain, padding=None, truncation=None
         )
         rows = [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
-        ids = np.frombuffer(b"".join(rows), rows[0].dtype)  # `np.concatenate` would give up the GIL for each row.
-        return np.fromiter(map(len, rows), np.int64, len(rows)), ids.astype(np.int64)
+        ids = np.frombuffer(bytearray().join(rows), np.int64)  # `np.concatenate` would give up the GIL for each row.
+        return np.fromiter(map(len, rows), np.int64, len(rows)), ids
 
     def encode_byte_level_words(self, words: pa.Array, others: Encode) -> tuple[Indices, Indices]:
         """Return what `others` would for the words that a cache of GPT-2's kind lacks."""
