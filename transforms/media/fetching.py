@@ -5,6 +5,7 @@ import functools
 import itertools
 import os
 import posixpath
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -24,6 +25,8 @@ _STORES = ("gs://", "gcs://", "s3://")
 _MAX_NAME_LENGTH = 4096
 _READ_AHEAD = 16
 """The number of files that are being read, or are waiting to be decoded, at one time."""
+_QUICK_READ_SECONDS, _SPARE_SECONDS = 0.001, 0.02
+"""Local files are read without threads while that takes this long for each, and this long besides."""
 
 
 @dataclass(frozen=True)
@@ -142,7 +145,24 @@ class Fetcher:
         return content if len(content) <= self.limit else None
 
     def read_ahead(self, names: Iterable[str]) -> Iterator[Future[bytes]]:
-        """Yield a future of `read` for each name, in order, with several reads running ahead."""
+        """Yield a future of `read` for each name, in order. If reads are remote or slow, several run ahead.
+
+        Handing a file over from another thread takes longer than reading it from the page cache.
+        """
+        names, spare = iter(names), _SPARE_SECONDS
+        for name in names:
+            if spare < 0 or storage.is_remote(name) or storage.is_remote(self.root):
+                yield from self._read_in_threads(itertools.chain([name], names))
+                return
+            read, started = Future[bytes](), time.perf_counter()
+            try:
+                read.set_result(self.read(name))
+            except UnusableFile as error:
+                read.set_exception(error)
+            spare += _QUICK_READ_SECONDS - (time.perf_counter() - started)
+            yield read
+
+    def _read_in_threads(self, names: Iterable[str]) -> Iterator[Future[bytes]]:
         with ThreadPoolExecutor(_READ_AHEAD) as pool:
             futures = (pool.submit(contextvars.copy_context().run, self.read, name) for name in names)
             waiting = deque(itertools.islice(futures, _READ_AHEAD))

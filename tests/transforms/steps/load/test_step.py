@@ -4,6 +4,7 @@ import io
 import json
 import os
 import threading
+import time
 import wave
 
 import fsspec
@@ -279,10 +280,29 @@ def test_remote_files(monkeypatch):
         fetcher.read("a")
 
 
-def test_reads_overlap(mill, monkeypatch):
+@pytest.mark.parametrize("names", [["slow", *"abcd"], [f"gs://bucket/{name}" for name in "abcd"]])
+def test_reads_overlap_if_they_are_remote_or_one_was_slow(mill, monkeypatch, names):
+    def read(self, name):
+        time.sleep(0.05) if name == "slow" else together.wait()
+        return name.encode()
+
     together = threading.Barrier(4, timeout=20)
-    monkeypatch.setattr(Fetcher, "read", lambda self, name: (together.wait(), name.encode())[1])
-    assert values(load(mill, list("abcd"))[0]) == [b"a", b"b", b"c", b"d"]
+    monkeypatch.setattr(Fetcher, "read", read)
+    assert values(load(mill, names)[0]) == [name.encode() for name in names]
+
+
+def test_quick_local_reads_need_no_threads(monkeypatch):
+    monkeypatch.setattr(Fetcher, "read", lambda self, name: threading.get_ident())
+    monkeypatch.setattr("recordmill.transforms.media.fetching._SPARE_SECONDS", 60)
+    assert {read.result() for read in Fetcher("/", 3).read_ahead("abcd")} == {threading.get_ident()}
+
+
+@pytest.mark.parametrize("channels", [1, 2, 3])
+def test_16_bit_channels_are_averaged_exactly(channels):
+    samples = np.random.default_rng(channels).integers(-32768, 32768, (1001, channels), np.int16)
+    soundfile.write(file := io.BytesIO(), samples, 8000, format="WAV")
+    expected = (samples.mean(axis=1) / 32768).astype(np.float32)
+    assert to_samples(file.getvalue(), None, 1 << 20)[0].tolist() == expected.tolist()
 
 
 def test_lists_of_names_and_repeats(mill, monkeypatch):
