@@ -33,7 +33,7 @@ class _Release1:
 
     def encode(self, texts: list[str], *, plain: bool) -> tuple[Indices, Indices]:
         """Return the number of ids of each text, and all the ids. With `plain`, special tokens are ordinary text."""
-        share_cores(vars(tokenizers)["get_max_threads"], vars(tokenizers)["set_max_threads"])
+        share_cores(tokenizers.get_max_threads, tokenizers.set_max_threads)  # type: ignore[attr-defined,unused-ignore]
         encodings = self.library.encode_batch(
             texts, add_special_tokens=False, encode_special_tokens=plain, padding=None, truncation=None
         )
