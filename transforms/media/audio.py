@@ -2,17 +2,15 @@
 
 import io
 import re
-from typing import Annotated, Any
 
-import numba
 import numpy as np
 import soundfile
 import soxr
 from numpy.typing import NDArray
 
 from recordmill.schemas.reasons import Reason
-from recordmill.transforms.kernels.jit import kernel
 from recordmill.transforms.media.errors import UnusableFile, check_size
+from recordmill.transforms.media.mixing import mix
 from recordmill.transforms.media.mp3 import Stream, split_streams
 
 _SHORT_DATA = re.compile(r"^\s*(?:data|SSND|Data Size)\s*: (\d+) \(should be (\d+)\)", re.MULTILINE)
@@ -26,8 +24,6 @@ _CHUNK_NAME = re.compile(rb"[ -~]{4}")
 _FLAC_START = re.compile(rb"fLaC[\0\x80]\0\0\x22")
 _MAX_EMPTY_BYTES = 1024
 """An AIFF, AU, W64 or RF64 file without samples is shorter than this."""
-_Shorts = Annotated[NDArray[np.int16], numba.types.Array(numba.int16, 1, "C", readonly=True)]
-_OutFloats = Annotated[NDArray[np.float32], numba.types.Array(numba.float32, 1, "C")]
 
 
 def to_samples(content: bytes, sample_rate: int | None, limit: int) -> tuple[NDArray[np.float32], int]:
@@ -62,7 +58,7 @@ def _read(sound: soundfile.SoundFile, content: bytes, rate: int, limit: int, bef
     if _is_truncated(sound, len(channels)):
         raise UnusableFile(f"is cut short after {before + len(channels):,} samples")
     _check_stated_size(sound, content)
-    samples = _mix(channels)
+    samples = mix(channels)
     if channels.dtype == np.float32 and not np.isfinite(samples).all():
         raise UnusableFile("has samples that are not finite numbers")
     if sound.subtype in ("FLOAT", "DOUBLE") and (peak := np.abs(channels).max(initial=0)) > 1:
@@ -70,30 +66,6 @@ def _read(sound: soundfile.SoundFile, content: bytes, rate: int, limit: int, bef
             f"has float samples as large as {peak:g}, outside [-1, 1]; scale them first", Reason.OUT_OF_RANGE
         )
     return samples
-
-
-def _mix(channels: NDArray[Any]) -> NDArray[np.float32]:
-    """Return the mean of the channels, with 16-bit samples scaled to [-1, 1]. `mean(axis=1)` is many times slower."""
-    is_pcm = channels.dtype == np.int16
-    if is_pcm and channels.shape[1] <= 2:
-        _mix_mono_or_stereo(channels.ravel(), mixed := np.empty(len(channels), np.float32))
-        return mixed
-    # float32 holds a sum of up to 512 such channels exactly.
-    total: NDArray[Any] = channels[:, 0].astype(np.float32 if is_pcm else np.float64)
-    for channel in channels.T[1:]:
-        total += channel
-    total /= channels.shape[1] * (32768 if is_pcm else 1)
-    return total.astype(np.float32, copy=False)
-
-
-@kernel
-def _mix_mono_or_stereo(samples: _Shorts, mixed: _OutFloats) -> None:
-    if len(samples) == len(mixed):
-        for index in range(len(mixed)):
-            mixed[index] = np.float32(samples[index]) / np.float32(32768)
-    else:
-        for index in range(len(mixed)):
-            mixed[index] = (np.float32(samples[2 * index]) + np.float32(samples[2 * index + 1])) / np.float32(65536)
 
 
 def _read_streams(streams: list[Stream], own_rate: int, rate: int, limit: int) -> NDArray[np.float32]:

@@ -37,7 +37,7 @@ class _Release1:
         encodings = self.library.encode_batch(
             texts, add_special_tokens=False, encode_special_tokens=plain, padding=None, truncation=None
         )
-        rows = [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
+        rows: list[Any] = [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
         ids = np.frombuffer(bytearray().join(rows), np.int64)  # `np.concatenate` would give up the GIL for each row.
         return np.fromiter(map(len, rows), np.int64, len(rows)), ids
 

@@ -20,7 +20,7 @@ from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 from recordmill.transforms.text.chat.messages import BadChat
-from recordmill.transforms.text.chat.sandbox import Sandbox
+from recordmill.transforms.text.chat.sandbox import COUNTED, Sandbox
 
 PLACEHOLDER = re.compile("[\U00100000-\U001000ff]")
 _SPACE = r"[\t-\r\x1c-\x20\x85\p{Z}]"
@@ -70,10 +70,10 @@ class PlaceholderSandbox(Sandbox):
         super().__init__()
         self.excluded: set[str] = set()
         self._copies: Counter[str] = Counter()
-        for table, check in ((self.filters, self._check_filter), (self.tests, self._check_test)):
-            for name, function in table.items():
-                if name.isidentifier() or table is self.tests:
-                    table[name] = _checked(function, functools.partial(check, name))
+        self.tests |= {name: _checked(name, test, self._check_test) for name, test in self.tests.items()}
+        self.filters |= {
+            name: _checked(name, each, self._check_filter) for name, each in self.filters.items() if name != COUNTED
+        }
         self.filters |= {"as text": self._as_text, "as list": _as_list, "as constant": _as_constant}
 
     def reset(self) -> None:
@@ -93,7 +93,7 @@ class PlaceholderSandbox(Sandbox):
     def parse_with_checks(self, source: str) -> nodes.Template:
         tree = _AddChecks().visit(super().parse_with_checks(source))
         tree.set_lineno(1).set_environment(self)
-        return tree  # type: ignore[no-any-return]
+        return tree
 
     def getitem(self, obj: Any, argument: Any) -> Any:
         require(_is_constant(argument))
@@ -200,22 +200,23 @@ class _AddChecks(NodeTransformer):
                 test = nodes.Test(node.expr, name, [operand.expr], [], None, None)
                 return nodes.Not(test) if operand.op == "notin" else test
             case nodes.Compare():
-                for each in (node, *node.ops):
-                    each.expr = _through("as constant", each.expr)
+                node.expr = _through("as constant", node.expr)
+                for operand in node.ops:
+                    operand.expr = _through("as constant", operand.expr)
         return node
 
 
-def _through(check: str, node: nodes.Expr) -> nodes.Expr:
+def _through(check: str, node: nodes.Node) -> nodes.Expr:
     return nodes.Filter(node, check, [], [], None, None)
 
 
-def _checked(function: Callable[..., Any], check: Callable[..., None]) -> Callable[..., Any]:
-    """Return a filter or test that first calls `check` with its value, arguments and keywords."""
+def _checked(name: str, function: Any, check: Callable[..., None]) -> Callable[..., Any]:
+    """Return a filter or test that first calls `check` with its name, value, arguments and keywords."""
     first = int(hasattr(function, "jinja_pass_arg"))
 
     @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
-        check(arguments[first], arguments[first + 1 :], keywords)
+        check(name, arguments[first], arguments[first + 1 :], keywords)
         return function(*arguments, **keywords)
 
     return call

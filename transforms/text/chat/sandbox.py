@@ -30,7 +30,7 @@ if sys.platform == "linux":
 BASE_LIMIT, LIMIT_FACTOR = 1 << 16, 8
 """A chat may render to BASE_LIMIT characters, plus LIMIT_FACTOR for each character of its messages and tools."""
 _LARGEST_POWER_BITS = 4096
-_COUNTED = "counted items"
+COUNTED = "counted items"
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _NO_DATE = jinja2.Undefined(name="strftime_now")
 """An undefined clock, so that a template that tests for one falls back on its own fixed date."""
@@ -64,7 +64,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
         self.max_characters = self.max_steps = self.steps = 0
         self._is_safe: dict[tuple[type, str], bool] = {}
-        self.filters |= {"tojson": _to_json, _COUNTED: self._count_filter}
+        self.filters |= {"tojson": _to_json, COUNTED: self._count_filter}
         self.globals |= {"raise_exception": _raise_exception, "range": safe_range, "strftime_now": _NO_DATE}
         del self.filters["random"], self.globals["lipsum"]
 
@@ -72,7 +72,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         """Parse a template, and pass the items of every loop through the filter that counts them."""
         tree = self.parse(source)
         for loop in list(tree.find_all(For)):
-            loop.iter = Filter(loop.iter, _COUNTED, [], [], None, None, lineno=loop.lineno, environment=self)
+            loop.iter = Filter(loop.iter, COUNTED, [], [], None, None, lineno=loop.lineno, environment=self)
         return tree
 
     def getattr(self, obj: Any, attribute: str) -> Any:
