@@ -2,7 +2,6 @@
 
 import io
 import re
-from typing import Any
 
 import numpy as np
 import soundfile
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 
 from recordmill.schemas.reasons import Reason
 from recordmill.transforms.media.errors import UnusableFile, check_size
+from recordmill.transforms.media.mixing import mix
 from recordmill.transforms.media.mp3 import Stream, split_streams
 
 _SHORT_DATA = re.compile(r"^\s*(?:data|SSND|Data Size)\s*: (\d+) \(should be (\d+)\)", re.MULTILINE)
@@ -58,7 +58,7 @@ def _read(sound: soundfile.SoundFile, content: bytes, rate: int, limit: int, bef
     if _is_truncated(sound, len(channels)):
         raise UnusableFile(f"is cut short after {before + len(channels):,} samples")
     _check_stated_size(sound, content)
-    samples = _mix(channels)
+    samples = mix(channels)
     if channels.dtype == np.float32 and not np.isfinite(samples).all():
         raise UnusableFile("has samples that are not finite numbers")
     if sound.subtype in ("FLOAT", "DOUBLE") and (peak := np.abs(channels).max(initial=0)) > 1:
@@ -66,17 +66,6 @@ def _read(sound: soundfile.SoundFile, content: bytes, rate: int, limit: int, bef
             f"has float samples as large as {peak:g}, outside [-1, 1]; scale them first", Reason.OUT_OF_RANGE
         )
     return samples
-
-
-def _mix(channels: NDArray[Any]) -> NDArray[np.float32]:
-    """Return the mean of the channels, with 16-bit samples scaled to [-1, 1]. `mean(axis=1)` is many times slower."""
-    is_pcm = channels.dtype == np.int16
-    # float32 holds a sum of up to 512 such channels exactly.
-    total: NDArray[Any] = channels[:, 0].astype(np.float32 if is_pcm else np.float64)
-    for channel in channels.T[1:]:
-        total += channel
-    total /= channels.shape[1] * (32768 if is_pcm else 1)
-    return total.astype(np.float32, copy=False)
 
 
 def _read_streams(streams: list[Stream], own_rate: int, rate: int, limit: int) -> NDArray[np.float32]:
