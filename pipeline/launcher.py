@@ -79,7 +79,8 @@ def build(
         output: The dataset's folder: a local path, or a gs:// or s3:// URL.
         source: A DataFrame or an Arrow table to read instead of the spec's source.
         variables: Values that replace the defaults under the spec's `variables`.
-        workers: The number of local threads, or of processes in a local Dask cluster. By default one for each core.
+        workers: The number of local threads, or of processes in a local Dask cluster. By default one for each core, and
+            fewer threads for a small input.
         limit: Read only this many source rows, as a trial. It cannot replace a full build.
         force: Build even if nothing has changed, or after a rollback, and reuse no partition. The checks still apply.
         wait: Wait for a remote job to end.
@@ -163,7 +164,10 @@ def _run(job: "BuildJob", flags: Flags, *, workers: int | None, wait: bool, prog
 
 
 def _build_locally(job: "BuildJob", flags: Flags, *, workers: int | None, progress: bool) -> None:
-    plan, destination, workers = job.plan, job.destination, workers or available_cores()
+    from recordmill.pipeline.runners.workers import default_workers
+
+    plan, destination = job.plan, job.destination
+    workers = workers or default_workers(plan, available_cores())
     with attempt(destination, plan.inputs.input_snapshot, in_process=True), _scratch_folder(destination) as scratch:
         import_beam_for_local_run()
         from recordmill.pipeline.progress import show_progress

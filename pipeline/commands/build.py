@@ -41,7 +41,9 @@ def build(
     inputs: InputOption = None,
     settings: SetOption = None,
     variables: VarOption = None,
-    workers: Annotated[int | None, typer.Option(min=1, help="Local workers. By default one for each core.")] = None,
+    workers: Annotated[
+        int | None, typer.Option(min=1, help="Local workers. By default one for each core, or fewer for a small input.")
+    ] = None,
     limit: Annotated[int | None, typer.Option(min=1, help="Read only the first N source rows.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Build all anew, even if unchanged or rolled back.")] = False,
     no_wait: Annotated[bool, typer.Option("--no-wait", help="Return once a Dataflow job is submitted.")] = False,
