@@ -76,13 +76,20 @@ def _check_disk(shard: str, size: int) -> None:
 
 
 def _load_records(blocks: list[Block], sizes: list[Indices] | None) -> Iterator[pa.Array]:
-    """Yield each block's framed records, append their sizes to `sizes`, and free the block after use."""
-    for block, table in zip(blocks, load_in_order(blocks), strict=True):
+    """Yield each block's framed records, append their sizes to `sizes`, and free the block after use.
+
+    A block is released one turn late, when the caller no longer maps its file. Otherwise the unmapping would free the
+    file's pages, and it holds the GIL.
+    """
+    for index, table in enumerate(load_in_order(blocks)):
         framed = canonical(table[RECORD])
         if sizes is not None:
             sizes.append(np.diff(offsets_of(framed)))
         yield framed
-        block.release()
+        if index:
+            blocks[index - 1].release()
+    if blocks:
+        blocks[-1].release()
 
 
 def _write(pieces: Iterable[Chunk], file: BinaryIO, *, local: bool) -> tuple[int, int, int]:
