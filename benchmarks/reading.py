@@ -1,12 +1,11 @@
 #!/usr/bin/env python3
-"""The readers, plain and shuffled, beside a hand-written `parse_single_example` map, on a built `table` dataset."""
+"""The readers beside a hand-written `parse_single_example` map, on a built `table` dataset."""
 
 import argparse
 import math
 import statistics
 import time
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -62,10 +61,6 @@ def main() -> None:
         print(f"{name:22}{seconds[name]:8.2f} s{records / seconds[name]:12,.0f} records/s", flush=True)
     ratio = seconds["parse_single_example"] / seconds["tf_dataset"]
     print(f"tf_dataset is {ratio:.1f} times as fast as the hand-written map (target: {TARGET})")
-    for name in ("tf_dataset", "numpy_batches", "arrow_batches"):
-        make = partial(getattr(dataset, name), "train", size, shuffle=True)
-        shuffled = statistics.median(one_pass(make, records) for _ in range(arguments.runs))
-        print(f"{name} takes {shuffled / seconds[name]:.2f} times as long when it shuffles", flush=True)
 
 
 if __name__ == "__main__":
