@@ -6,6 +6,7 @@ from typing import Any
 
 from recordmill.schemas.fitted import FittedValues
 from recordmill.schemas.manifest import Manifest
+from recordmill.schemas.urls import without_secrets
 from recordmill.transforms.dataset.comparison import Snapshot, drift_of, schema_changes, schema_of
 from recordmill.transforms.dataset.fitted_version import read_fitted
 from recordmill.transforms.dataset.spec_diff import describe_spec_changes, spec_changes
@@ -34,10 +35,12 @@ def diff_versions(old: Snapshot, new: Snapshot) -> dict[str, Any]:
         },
         "fitted": _fitted_changes(*(read_fitted(each.folder).steps for each in (old, new))),
         **({"parts": _compare_partitions(before, after)} if before.parts or after.parts else {}),
-        "inputs": {
-            "added": [path for path in new_inputs if path not in old_inputs],
-            "removed": [path for path in old_inputs if path not in new_inputs],
-            "changed": [path for path, each in new_inputs.items() if old_inputs.get(path, each) != each],
+        "inputs": {  # Releases before 0.3.0 stored the secrets of URLs.
+            "added": [without_secrets(path) for path in new_inputs if path not in old_inputs],
+            "removed": [without_secrets(path) for path in old_inputs if path not in new_inputs],
+            "changed": [
+                without_secrets(path) for path, each in new_inputs.items() if old_inputs.get(path, each) != each
+            ],
         },
     }
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from recordmill.schemas.errors import SpecError
 from recordmill.schemas.parser import parse_document
+from recordmill.schemas.urls import without_secret_paths
 from recordmill.transforms.dataset.baseline import SPEC
 from recordmill.transforms.storage import storage
 
@@ -18,7 +19,7 @@ _MAX_LINES, _MAX_WIDTH = 40, 200
 def spec_changes(old_folder: str, new_folder: str) -> list[SpecChange] | None:
     """Return how the specs of two versions differ, or None if either is missing or damaged."""
     old, new = _read_spec(old_folder), _read_spec(new_folder)
-    return list(_compare(old, new, "")) if isinstance(old, dict) and isinstance(new, dict) else None
+    return None if old is None or new is None else list(_compare(old, new, ""))
 
 
 def describe_spec_changes(changes: Sequence[SpecChange] | None) -> list[str]:
@@ -29,13 +30,16 @@ def describe_spec_changes(changes: Sequence[SpecChange] | None) -> list[str]:
     return [*map(_describe, changes[:_MAX_LINES]), *([f"and {more:,} more, which --json lists"] if more > 0 else [])]
 
 
-def _read_spec(folder: str) -> Any:
-    """Return a stored spec as JSON data. It is not validated, since another release may have written it."""
+def _read_spec(folder: str) -> dict[str, Any] | None:
+    """Return a stored spec as JSON data, or None. It is not validated, since another release may have written it."""
     path = storage.join(folder, SPEC)
     try:
         data, _ = parse_document(storage.read_if_present(path) or b"", path, folder)
     except SpecError:
         return None
+    if not isinstance(data, dict) or not isinstance(data.get("variables", {}), dict):
+        return None
+    data = without_secret_paths(data)  # Releases before 0.3.0 stored them.
     # NaN becomes a string, which is valid JSON and equals itself.
     return json.loads(json.dumps(data, default=repr), parse_constant=str)
 

@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from pathlib import Path
 
 import pytest
 
@@ -97,6 +98,19 @@ def test_diff_shows_where_the_spec_changed(night):
     os.remove(f"{night.out}/{night.current}/spec.yaml")
     assert "spec:\n  cannot be compared" in night.command("diff")[1]
     assert json.loads(night.command("diff", "--json")[1])["spec"] is None
+
+
+def test_diff_shows_no_secret_that_an_earlier_release_stored(night):
+    first = night.build()
+    night.build(force=True)
+    url = "https://me:SECRET@host.invalid/a.csv?token=SECRET"
+    Path(first.path, "spec.yaml").write_text(json.dumps({"source": {"path": url}}))
+    manifest = json.loads((path := Path(first.path, "manifest.json")).read_text())
+    manifest["inputs"][0]["path"] = url
+    path.write_text(json.dumps(manifest))
+    for flags in ((), ("--json",)):
+        _, out, _ = night.command("diff", *flags)
+        assert "https://host.invalid/a.csv" in out and "SECRET" not in out
 
 
 def test_prune_removes_only_what_the_product_wrote(night):
