@@ -57,13 +57,22 @@ def moved_id_warnings(spec: Spec, old: Baseline, manifest: Manifest, folder: str
             yield f"the spec changed, and {subject} may have other ids: {path} of {version} is missing or damaged"
         elif _first_change(before, after, has_buckets=options.buckets > 0):
             moved = _is_moved(before, after).true_count
-            extent = f"{moved:,} of its {len(before):,} ids" if moved else "its buckets for unknown tokens"
-            is_kept = options.keeps_ids or spec.fitted_from == CURRENT
-            keep, _ = _remedies(options, is_reused=spec.fitted_from is not None)
+            extent = f"{moved:,} of {len(before):,} ids" if moved else "the buckets for unknown tokens"
+            advice = _how_to_restore(spec, options) if name == old_name else ""
             yield (
-                f"the spec changed, and {subject} moved {extent}, so a model that was trained on {version} does not "
-                "fit this version" + ("" if is_kept or not options.counted else f"; to keep ids from now on, {keep}")
+                f"the spec changed, and {subject} gave another meaning to {extent}, so a model that was trained on "
+                f"{version} does not fit this version{advice}"
             )
+
+
+def _how_to_restore(spec: Spec, options: VocabularyOptions) -> str:
+    """Return a clause on how to get a vocabulary's earlier ids back, or nothing if no setting would keep them."""
+    is_reused = spec.fitted_from not in (None, CURRENT)
+    if not is_reused and (options.keeps_ids or not options.counted or spec.fitted_from == CURRENT):
+        return ""
+    setting = "add `fitted_from: current`" if options.trained else "give the vocabulary `stable: true`"
+    setting = "set `fitted_from: current`" if is_reused else setting
+    return f"; to get the earlier ids back, run `recordmill rollback`, {setting}, and build with --force"
 
 
 def _vocabulary_pairs(old: Baseline, new: Manifest) -> list[tuple[str, str]]:

@@ -82,13 +82,27 @@ def test_an_edit_that_moves_ids_gives_a_warning(night, options, more, warns):
     night.define(**spec | {"steps": [{"filter": "x > 0"}, *spec["steps"]]}, **more)
     status, out, err = night.command("build", "--json")
     expected = (
-        f"the spec changed, and the vocabulary v moved 2 of its 3 ids, so a model that was trained on {first} does not "
-        "fit this version; to keep ids from now on, give it `stable: true`"
+        "the spec changed, and the vocabulary v gave another meaning to 2 of 3 ids, so a model that was trained on "
+        f"{first} does not fit this version; to get the earlier ids back, run `recordmill rollback`, give the "
+        "vocabulary `stable: true`, and build with --force"
     )
     assert (status, json.loads(out)["warnings"], f"warning: {expected}" in err) == (0, [expected] * warns, warns)
     if warns:
         assert night.command("build", "--set", f"fitted_from=out/{first}")[0] == 0
         assert ids(night) == {"cat": 1, "dog": 2}
+
+
+def test_the_advice_of_the_warning_works_after_an_edit_of_the_vocabulary(night):
+    night.feed("ant", "cat", "cat", "dog", "dog")
+    night.define(**labels(reserved=["<pad>", "<unk>"], min_count=2))
+    night.build()
+    earlier = ids(night)
+    night.define(**labels(reserved=["<pad>", "<unk>"]))
+    assert "run `recordmill rollback`" in night.build().manifest.warnings[0]
+    night.command("rollback")
+    night.define(**labels(reserved=["<pad>", "<unk>"], stable=True))
+    assert night.build(force=True).manifest.warnings == []
+    assert ids(night) == earlier | {"ant": 4}
 
 
 def test_an_edit_that_keeps_ids_gives_no_warning(night):
@@ -108,7 +122,10 @@ def test_a_renamed_vocabulary_is_compared_through_its_feature(night):
     night.feed("ant", "cat")
     night.define(**labels() | {"vocabularies": {"w": {"stable": True}}, "steps": [lookup("text", "id", "w")]})
     [warning] = night.build().manifest.warnings
-    assert "the vocabulary w (which replaces v) moved 1 of its 1 ids" in warning
+    assert (
+        "the vocabulary w (which replaces v) gave another meaning to 1 of 1 ids" in warning
+        and "rollback" not in warning
+    )
 
 
 def test_an_edit_warns_of_moved_buckets_and_of_ids_that_cannot_be_compared(night):
@@ -117,7 +134,7 @@ def test_an_edit_warns_of_moved_buckets_and_of_ids_that_cannot_be_compared(night
     night.build()
     night.define(**labels(unknown={"buckets": 2}))
     built = night.build()
-    assert "moved its buckets for unknown tokens" in built.manifest.warnings[0]
+    assert "another meaning to the buckets for unknown tokens" in built.manifest.warnings[0]
     Path(built.path, "vocabularies/v.parquet").unlink()
     night.define(**labels())
     assert "may have other ids" in night.build().manifest.warnings[0]
