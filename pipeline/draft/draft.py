@@ -174,7 +174,7 @@ def _sample_columns(draft: Draft, files: Sequence[InputFile], found: FoundFiles)
         draft.notes.append(f"Left out, for another length or a type that cannot be read: {', '.join(others)}.")
     sample = read_delimited_sample(draft, files) if kind in ("csv", "tsv") else read_sample(draft.source, files, arrays)
     profiles = sample.profiles | folders.folder_columns(draft, found.files, sample.profiles)
-    search = SearchFolders(files[0].path, found.folder)
+    search = SearchFolders([file.path for file in found.files], found.folder)
     add_features(draft, profiles, sample.read - sample.rejected, search, wrapped=kind == "tfrecord")
     if not (draft.features or draft.feature_lists) or sample.rejected == sample.read > 0:
         cause = f": line {sample.rejects[0]['line']}: {sample.rejects[0]['message']}" if sample.rejects else ""

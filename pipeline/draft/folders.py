@@ -177,7 +177,7 @@ def add_load_step(draft: Draft, paths: Sequence[str], unlabelled: Collection[str
         _add_label(draft, sorted(unlabelled))
     column = {"npy": "array", "bytes": "content"}.get(kind, kind)
     options = {"from": "path", "to": column, "as": kind}
-    if kind == "audio" and len(rates := _sample_rates(paths)) > 1:
+    if kind == "audio" and len(rates := sample_rates(paths)) > 1:
         draft.steps.append(Entry(None, {"load": {**options, "sample_rate": max(rates)}}, "the files' rates differ"))
     else:
         draft.steps.append(Entry(None, {"load": options}, LOAD_COMMENTS.get(kind, "")))
@@ -213,7 +213,7 @@ def _ending(name: str) -> str:
     return f"{ending[: len(suffix)]}-*" if ending[len(suffix) :].startswith("-") else ending
 
 
-def _sample_rates(paths: Sequence[str]) -> set[int]:
+def sample_rates(paths: Sequence[str]) -> set[int]:
     """Return the sample rates of audio files that are evenly spaced through a list."""
     require_extra("audio", "audio")
     import soundfile

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import re
 
 import numpy as np
@@ -67,9 +68,60 @@ def test_empty_names_and_a_few_missing_files(mill):
     for name in ("a.jpg", "b.jpg"):
         mill.write(name, PHOTO)
     draft = draft_spec(str(write_table(mill, "t.csv", ["a.jpg", "", "b.jpg", "gone.jpg"])))
-    assert "some files are missing" in draft.text()
+    assert "Some files that 'file' names are missing" in draft.text()
     outcome = convert(mill, uncommented(draft))
     assert (outcome.column("file_data"), outcome.reasons) == ([[PHOTO], None, [PHOTO]], [(5, "unreadable_file")])
+
+
+@pytest.mark.parametrize(("link", "target"), [("d/a.jpg", "disk/a.jpg"), ("d/images", "disk")])
+def test_files_behind_a_link_are_loaded(mill, link, target):
+    mill.write("disk/a.jpg", PHOTO)
+    table = write_table(mill, "d/t.csv", ["a.jpg" if link.endswith(".jpg") else "images/a.jpg"])
+    (mill.folder / link).symlink_to(mill.folder / target)
+    draft = draft_spec(str(table))
+    assert "only if you trust the table" in draft.text()
+    assert convert(mill, uncommented(draft)).column("file_data") == [[PHOTO]]
+
+
+@pytest.mark.parametrize(("prefix", "stray"), [("", "../c.jpg"), ("{}/d/", "/gone/c.jpg")])
+def test_one_stray_name_does_not_widen_what_may_be_read(mill, prefix, stray):
+    for name in ("d/a.jpg", "d/b.jpg", "c.jpg"):
+        mill.write(name, PHOTO)
+    names = [prefix.format(mill.folder) + name for name in ("a.jpg", "b.jpg")]
+    [step] = draft_spec(str(write_table(mill, "d/t.csv", [*names, stray]))).steps
+    assert (step.value["load"]["root"], step.value["load"].get("confine")) == (str(mill.folder / "d"), None)
+
+
+@pytest.mark.parametrize(("table", "root"), [("train.csv", "train_images"), ("t.csv", "files")])
+def test_the_same_names_in_several_folders(mill, table, root):
+    for folder in ("a", root):
+        mill.write(f"{folder}/0.jpg", PHOTO)
+    draft = draft_spec(str(write_table(mill, table, ["0.jpg"])))
+    assert draft.steps[0].value["load"]["root"] == str(mill.folder / root)
+    assert "files with the same names are also in 'a'" in draft.text()
+
+
+def test_tables_that_each_name_the_files_beside_them_get_no_single_root(mill):
+    for split in ("train", "test"):
+        mill.write(f"d/{split}/0.jpg", PHOTO)
+        write_table(mill, f"d/{split}/metadata.csv", ["0.jpg"])
+    assert "- load" not in draft_spec(f"{mill.folder}/d/*/metadata.csv").text()
+
+
+def test_clips_of_several_rates_are_resampled(mill):
+    for rate in (8000, 16000):
+        soundfile.write(mill.folder / f"{rate}.wav", np.zeros(80), rate)
+    draft = draft_spec(str(write_table(mill, "t.csv", ["8000.wav", "16000.wav"])))
+    assert list(map(len, convert(mill, uncommented(draft)).column("file_data"))) == [160, 80]
+
+
+def test_the_search_is_bounded_among_many_folders(mill, monkeypatch):
+    for index in range(1000):
+        (mill.folder / str(index)).mkdir()
+    table, probed, isfile = write_table(mill, "t.csv", ["gone.jpg"]), [], os.path.isfile
+    monkeypatch.setattr(os.path, "isfile", lambda path: probed.append(path) or isfile(path))
+    draft_spec(str(table))
+    assert sum(str(path).endswith("gone.jpg") for path in probed) < 110
 
 
 @pytest.mark.parametrize(
