@@ -160,7 +160,7 @@ class TemplateProbe:
 
     def _prefill_under(self, system: str, header: str) -> str:
         """Return the generation prompt's prefill under a system message, which may switch thinking off."""
-        prompt = self._render(prefill_chat(system), prompt=True) or ""
+        prompt = self._render(prefill_chat(system), prompt=True, size=len(system)) or ""
         return prompt.rpartition(BEFORE)[2].partition(header)[2] if header and BEFORE in prompt else ""
 
     def _suffixes(self, text: str) -> list[str]:
@@ -194,11 +194,11 @@ class TemplateProbe:
             shared = shared[: tokens[-1].start()] if tokens[1:] else shared
         return AnswerSuffix(shared, last[len(shared) :], (inner or "")[len(shared) :])
 
-    def _render(self, chat: list[Message], *, prompt: bool = False) -> str | None:
+    def _render(self, chat: list[Message], *, prompt: bool = False, size: int = 0) -> str | None:
         """Render a test chat, with a system message if it needs one. Return None if the template refuses it."""
         for messages in (chat, [_make_message(SYSTEM), *chat]):
             with contextlib.suppress(BadChat):
-                return self._template.render(messages, self._tools, prompt=prompt)
+                return self._template.render(messages, self._tools, size=size, prompt=prompt)
         return None
 
     def _make_call(self, value: str) -> Message:

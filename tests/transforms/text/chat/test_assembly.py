@@ -222,3 +222,12 @@ def test_assembled_chats_interrupt_a_run_of_chats_that_exceed_a_limit(mill):
     assert len(run(mill, template, [chat("spin", "a"), chat("q", "a")] * 9).records) == 9
     with pytest.raises(SpecError, match="as for the 7 chats before it"):
         run(mill, template, [chat("q", "a")] * 4 + [chat("spin", "a")] * 8)
+
+
+@pytest.mark.parametrize("count", [1, assembly.MIN_CHATS])
+def test_the_prefill_under_a_long_system_message_is_not_trained(mill, count):
+    prefill = "{{ '<think>' if messages[0].role == 'system' }}"
+    answer = "{{ m.role }}\n{% if m.role == 'assistant' %}" + prefill + "{% endif %}"
+    template = PLAIN.replace("assistant\n", "assistant\n" + prefill).replace("{{ m.role }}\n", answer)
+    row = {"text": [{"role": "system", "content": "s" * 70_000}, *chat("q", "a")["text"]]}
+    assert [text[-17:] for text in shown(run(mill, template, [row] * count))] == ["\n<think>[a<end>]\n"] * count
