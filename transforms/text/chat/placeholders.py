@@ -8,6 +8,7 @@ result for nearly all contents. These are allowed, and record a pattern for the 
 import datetime
 import functools
 import re
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -29,6 +30,8 @@ _BLANK, _PADDED = f"^{_SPACE}*$", (f"^{_SPACE}", f"{_SPACE}$")
 _MAX_PATTERNS, _MAX_PATTERN_LENGTH, _MAX_VALUES = 32, 64, 1024
 _MAX_COPIES = 32
 """A template that copies a content more often might exceed its memory limit on a real one."""
+_MAX_SECONDS = 0.25
+"""The CPU time for one chat. The checks can make a loop hundreds of times slower, and must not stop the build."""
 
 _SCALARS = (type(None), bool, int, float, range, datetime.datetime, jinja2.Undefined)
 _TYPE_TESTS = {"defined", "undefined", "none", "string", "mapping", "iterable", "sequence", "number", "true", "false"}
@@ -70,6 +73,7 @@ class PlaceholderSandbox(Sandbox):
         super().__init__()
         self.excluded: set[str] = set()
         self._copies: Counter[str] = Counter()
+        self._deadline = 0.0
         self.tests |= {name: _checked(name, test, self._check_test) for name, test in self.tests.items()}
         self.filters |= {
             name: _checked(name, each, self._check_filter) for name, each in self.filters.items() if name != COUNTED
@@ -114,6 +118,12 @@ class PlaceholderSandbox(Sandbox):
 
     def count_items(self, items: Iterable[Any]) -> Iterator[Any]:
         return super().count_items(_as_list(items))
+
+    def _step(self) -> None:
+        if not self.steps:
+            self._deadline = time.thread_time() + _MAX_SECONDS
+        require(time.thread_time() < self._deadline)
+        super()._step()
 
     def _as_text(self, value: Any) -> Any:
         """Check a value that is written, or joined to other text."""

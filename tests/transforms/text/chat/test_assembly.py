@@ -231,3 +231,8 @@ def test_the_prefill_under_a_long_system_message_is_not_trained(mill, count):
     template = PLAIN.replace("assistant\n", "assistant\n" + prefill).replace("{{ m.role }}\n", answer)
     row = {"text": [{"role": "system", "content": "s" * 70_000}, *chat("q", "a")["text"]]}
     assert [text[-17:] for text in shown(run(mill, template, [row] * count))] == ["\n<think>[a<end>]\n"] * count
+
+
+def test_a_template_whose_checks_are_slow_is_rendered(mill):
+    loop = "{% set known = range(900) | list %}{% for i in range(60000) %}{{ '' if 0 in known and 1 in known }}"
+    assert len(run(mill, loop + "{% endfor %}" + PLAIN, [chat("q", "a")] * 4).records) == 4
