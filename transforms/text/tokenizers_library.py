@@ -33,7 +33,7 @@ class _Release1:
 
     def encode(self, texts: list[str], *, plain: bool) -> tuple[Indices, Indices]:
         """Return the number of ids of each text, and all the ids. With `plain`, special tokens are ordinary text."""
-        share_cores(tokenizers.get_max_threads, tokenizers.set_max_threads)  # type: ignore[attr-defined,unused-ignore]
+        share_cores(tokenizers.get_max_threads, _set_max_threads)  # type: ignore[attr-defined,unused-ignore]
         encodings = self.library.encode_batch(
             texts, add_special_tokens=False, encode_special_tokens=plain, padding=None, truncation=None
         )
@@ -44,6 +44,14 @@ class _Release1:
     def encode_byte_level_words(self, words: pa.Array, others: Encode) -> tuple[Indices, Indices]:
         """Return what `others` would for the words that a cache of GPT-2's kind lacks."""
         return others(words)
+
+
+def _set_max_threads(count: int) -> None:
+    """Limit the threads of tokenizers 1.x. Prefer its default, which follows later changes to the process's cores."""
+    library: Any = tokenizers
+    library.set_max_threads(None)
+    if library.get_max_threads() != count:
+        library.set_max_threads(count)
 
 
 class _Release0:
