@@ -129,9 +129,12 @@ class PlaceholderSandbox(Sandbox):
         """Check a value that is written, or joined to other text."""
         if type(value) is not str:
             return _as_constant(value)
-        self._copies.update(PLACEHOLDER.findall(value))
-        require(max(self._copies.values(), default=0) <= _MAX_COPIES)
+        self._count_copies(value)
         return value
+
+    def _count_copies(self, text: str) -> None:
+        self._copies.update(PLACEHOLDER.findall(text))
+        require(max(self._copies.values(), default=0) <= _MAX_COPIES)
 
     def _check_method(self, method: Any, arguments: Sequence[Any]) -> None:
         """Check a call whose arguments are constant."""
@@ -148,6 +151,8 @@ class PlaceholderSandbox(Sandbox):
     def _check_strip(self, text: Any, arguments: Sequence[Any]) -> None:
         require(type(text) is str and all(type(each) is str and each.isspace() for each in arguments))
         self.exclude_padded()
+        if not PLACEHOLDER.fullmatch(text):  # A content alone has nothing to strip, and is not copied.
+            self._count_copies(text)
 
     def _check_search(self, text: Any, wanted: Any) -> None:
         """Allow a search in a whole content, for a text that it then must not contain."""

@@ -101,6 +101,7 @@ STATEMENTS = [
     "{% macro f(s) %}{{ s }}{% endmacro %}{{ f(m.content) | length }}",
     "{% set n = namespace(['x' + m.content]) %}",
     "{% set n = namespace(s=m.content) %}{% for i in range(9) %}{% set n.s = n.s + n.s %}{% endfor %}",
+    "{% set s = ' ' + m.content %}{% for i in range(99) %}{% set copy = s.strip() %}{% endfor %}",
 ]
 TEMPLATES = {body: CHATML.replace("BODY", body) for body in FIXED} | {
     "macro": "{% macro f(s) %}{{ s }}{% endmacro %}" + CHATML.replace("BODY", "f(m.content)"),
