@@ -101,6 +101,7 @@ STATEMENTS = [
     "{% macro f(s) %}{{ s }}{% endmacro %}{{ f(m.content) | length }}",
     "{% set n = namespace(['x' + m.content]) %}",
     "{% set n = namespace(s=m.content) %}{% for i in range(9) %}{% set n.s = n.s + n.s %}{% endfor %}",
+    "{% set s = ' ' + m.content %}{% for i in range(99) %}{% set copy = s.strip() %}{% endfor %}",
 ]
 TEMPLATES = {body: CHATML.replace("BODY", body) for body in FIXED} | {
     "macro": "{% macro f(s) %}{{ s }}{% endmacro %}" + CHATML.replace("BODY", "f(m.content)"),
@@ -222,3 +223,17 @@ def test_assembled_chats_interrupt_a_run_of_chats_that_exceed_a_limit(mill):
     assert len(run(mill, template, [chat("spin", "a"), chat("q", "a")] * 9).records) == 9
     with pytest.raises(SpecError, match="as for the 7 chats before it"):
         run(mill, template, [chat("q", "a")] * 4 + [chat("spin", "a")] * 8)
+
+
+@pytest.mark.parametrize("count", [1, assembly.MIN_CHATS])
+def test_the_prefill_under_a_long_system_message_is_not_trained(mill, count):
+    prefill = "{{ '<think>' if messages[0].role == 'system' }}"
+    answer = "{{ m.role }}\n{% if m.role == 'assistant' %}" + prefill + "{% endif %}"
+    template = PLAIN.replace("assistant\n", "assistant\n" + prefill).replace("{{ m.role }}\n", answer)
+    row = {"text": [{"role": "system", "content": "s" * 70_000}, *chat("q", "a")["text"]]}
+    assert [text[-17:] for text in shown(run(mill, template, [row] * count))] == ["\n<think>[a<end>]\n"] * count
+
+
+def test_a_template_whose_checks_are_slow_is_rendered(mill):
+    loop = "{% set known = range(900) | list %}{% for i in range(60000) %}{{ '' if 0 in known and 1 in known }}"
+    assert len(run(mill, loop + "{% endfor %}" + PLAIN, [chat("q", "a")] * 4).records) == 4
