@@ -126,7 +126,7 @@ class Fetcher:
             raise
         except FileNotFoundError:
             if not (os.path.isabs(name) or "://" in name):
-                hint += f"; names are relative to the step's `root` (by default the spec's folder), here {self.root}"
+                hint += "; names are relative to the step's `root`, by default the spec's folder"
             raise MissingFile(f"does not exist{hint}") from None
         except Exception as error:
             cause = getattr(error, "strerror", None) or error

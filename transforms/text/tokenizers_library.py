@@ -38,8 +38,8 @@ class _Release1:
             texts, add_special_tokens=False, encode_special_tokens=plain, padding=None, truncation=None
         )
         rows: list[Any] = [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
-        ids = np.frombuffer(bytearray().join(rows), np.int64)  # `np.concatenate` would give up the GIL for each row.
-        return np.fromiter(map(len, rows), np.int64, len(rows)), ids
+        ids = np.frombuffer(bytearray().join(rows), rows[0].dtype)  # `np.concatenate` gives up the GIL for each row.
+        return np.fromiter(map(len, rows), np.int64, len(rows)), ids.astype(np.int64, copy=False)
 
     def encode_byte_level_words(self, words: pa.Array, others: Encode) -> tuple[Indices, Indices]:
         """Return what `others` would for the words that a cache of GPT-2's kind lacks."""

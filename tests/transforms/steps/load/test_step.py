@@ -265,7 +265,7 @@ def test_a_name_is_only_a_name(mill):
 
 def test_the_message_for_a_missing_file_says_where_names_start(mill):
     _, (relative, absolute) = load(mill, ["a/gone", str(mill.folder / "gone")])
-    assert f"relative to the step's `root` (by default the spec's folder), here {mill.folder}" in relative
+    assert f"(looked for {mill.folder}/a/gone); names are relative to the step's `root`" in relative
     assert "`root`" not in absolute
 
 
