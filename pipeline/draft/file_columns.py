@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from recordmill.pipeline.draft import folders, masks
@@ -16,6 +15,7 @@ from recordmill.pipeline.draft.listing import take_evenly
 from recordmill.pipeline.draft.profiles import Profile
 from recordmill.schemas.base import as_list
 from recordmill.schemas.errors import InputError, SpecError, excerpt
+from recordmill.transforms.media.fetching import Fetcher
 from recordmill.transforms.storage import storage
 
 _PROBED = 20
@@ -112,8 +112,8 @@ def _add_hint(draft: Draft, column: str, profile: Profile, gaps: bool, search: S
     options = {"from": column, "to": to, "as": kind, **_root_options(draft, root, examples, search)}
     comment = folders.LOAD_COMMENTS.get(kind, "")
     with suppress(SpecError):  # Drafting a table needs no `audio` extra.
-        if kind == "audio" and len(rates := folders.sample_rates(paths)) > 1:
-            options["sample_rate"], comment = max(rates), "the files' rates differ"
+        further, comment = folders.load_options(kind, paths)
+        options |= further
     subject = f"files that {excerpt(column)} names"
     if other_roots:
         others = format_names([os.path.basename(each) for each in other_roots])
@@ -155,5 +155,5 @@ def _root_options(draft: Draft, root: str, names: Sequence[str], search: SearchF
 
 
 def _is_within(path: str, folder: str) -> bool:
-    """Return whether a path is below a folder, once links are followed."""
-    return Path(path).resolve().is_relative_to(Path(folder).resolve())
+    """Return whether `confine` lets a step with this folder as its `root` read a path."""
+    return Fetcher(folder, limit=0).allows(path)

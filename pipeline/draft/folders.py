@@ -176,16 +176,20 @@ def add_load_step(draft: Draft, paths: Sequence[str], unlabelled: Collection[str
     elif has_classes:
         _add_label(draft, sorted(unlabelled))
     column = {"npy": "array", "bytes": "content"}.get(kind, kind)
-    options = {"from": "path", "to": column, "as": kind}
-    if kind == "audio" and len(rates := sample_rates(paths)) > 1:
-        draft.steps.append(Entry(None, {"load": {**options, "sample_rate": max(rates)}}, "the files' rates differ"))
-    else:
-        draft.steps.append(Entry(None, {"load": options}, LOAD_COMMENTS.get(kind, "")))
+    options, comment = load_options(kind, paths)
+    draft.steps.append(Entry(None, {"load": {"from": "path", "to": column, "as": kind, **options}}, comment))
     if kind in ("npy", "audio"):
         draft.features.append(Entry(column, loaded_feature(kind, paths[0])))
     else:
         draft.features.append(Entry(column, "bytes", "JPEG, or PNG for a lossless file" if kind == "image" else ""))
     draft.features.append(Entry("name", "string"))
+
+
+def load_options(kind: str, paths: Sequence[str]) -> tuple[dict[str, Any], str]:
+    """Return any further options that a `load` step with `as: kind` needs for these files, and the step's comment."""
+    if kind == "audio" and len(rates := _sample_rates(paths)) > 1:
+        return {"sample_rate": max(rates)}, "the files' rates differ"
+    return {}, LOAD_COMMENTS.get(kind, "")
 
 
 def loaded_feature(kind: str, path: str) -> dict[str, Any]:
@@ -213,7 +217,7 @@ def _ending(name: str) -> str:
     return f"{ending[: len(suffix)]}-*" if ending[len(suffix) :].startswith("-") else ending
 
 
-def sample_rates(paths: Sequence[str]) -> set[int]:
+def _sample_rates(paths: Sequence[str]) -> set[int]:
     """Return the sample rates of audio files that are evenly spaced through a list."""
     require_extra("audio", "audio")
     import soundfile
