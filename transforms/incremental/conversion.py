@@ -111,8 +111,6 @@ class _Conversion:
         self._requested = RequestedFiles(cache.media, job.partition)
         self._dependencies = Dependencies(files=self._requested)
         self._state = State()
-        if name := self._config.selecting_list:
-            self._state.summarized = integers_of(artifacts.by_name[name], ROW_ID)
         self._saved_states: list[KeptFile] = []
 
     def run(self) -> tuple[PassRecord, State]:
@@ -183,11 +181,13 @@ class _Conversion:
         return channels, channels[rejects_channel], shards
 
     def _complete_state(self, channels: _Channels) -> None:
-        """Move the partial results, counts, summaries and media stamps into the last state."""
+        """Move the partial results, counts, summaries, media stamps and summarized rows into the last state."""
         received = self._store_partials(channels[partials_of(self._builder.info).runs])
         self._state.counts = Counts.total([received, *(counts for _, counts in channels[COUNTS])])
         self._state.summaries = self._compact_summaries(channels[SUMMARIES])
         self._state.media = dict(sorted(self._requested.stamps.items()))
+        if name := self._config.selecting_list:
+            self._state.summarized = integers_of(self._artifacts.by_name[name], ROW_ID)
 
     def _write_rejects(self, bucket: Bucket) -> Iterator[KeptFile]:
         """Write one bucket's rejected and dropped rows, and yield the files."""

@@ -70,11 +70,7 @@ def run_job(cache: WorkerCache, job: Job) -> FinishedJob:
         state, changed = _load_if_valid(cache, artifacts, candidate)
         if state:
             result, reused = _with_current_artifacts(candidate, artifacts), True
-            if (name := config.selecting_list) and len(missing := _rows_without_summaries(own[name], state)):
-                record, state = add_summaries(
-                    cache, job, artifacts.with_row_lists(own | {name: missing}), result, state
-                )
-                result = StoredResult(config.destination.folder, record)
+            result, state = _with_all_summaries(cache, job, own, result, state)
             break
         changes.append(changed)
     else:
@@ -98,10 +94,19 @@ def _listed_rows(cache: WorkerCache, job: Job) -> dict[str, pa.Table | None]:
     }
 
 
-def _rows_without_summaries(listed: pa.Table, last: State) -> pa.Table:
-    """Return the listed rows that a stored result has not summarized."""
+def _with_all_summaries(
+    cache: WorkerCache, job: Job, own: Mapping[str, pa.Table], result: StoredResult, last: State
+) -> tuple[StoredResult, State]:
+    """Return a valid result and its last state, extended by any rows of the `selecting_list` that it lacks."""
+    if (name := cache.config.selecting_list) is None:
+        return result, last
     assert last.summarized is not None
-    return take_rows(listed, np.flatnonzero(np.isin(integers_of(listed, ROW_ID), last.summarized, invert=True)))
+    missing = np.flatnonzero(np.isin(integers_of(own[name], ROW_ID), last.summarized, invert=True))
+    if not len(missing):
+        return result, last
+    artifacts = cache.artifact_digests.with_row_lists({**own, name: take_rows(own[name], missing)})
+    record, last = add_summaries(cache, job, artifacts, result, last)
+    return StoredResult(cache.config.destination.folder, record), last
 
 
 def _write_matches(config: PassConfig, listed: Mapping[str, pa.Table | None]) -> KeptFile | None:
